@@ -1,0 +1,1 @@
+"""The tfrio command: argument parsing and display only."""

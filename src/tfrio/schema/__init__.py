@@ -1,0 +1,1 @@
+"""Features, the column layout, and the conversions between types and wire values."""

@@ -1,0 +1,153 @@
+"""Rows of different lengths, as users see them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+
+
+def splits_from(lengths: Any) -> Array:
+    """Row splits for rows of these lengths."""
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=splits[1:])
+    return splits
+
+
+def take_rows(splits: Array, rows: Array) -> tuple[Array, Array]:
+    """The splits of the chosen rows, and the positions of their values."""
+    starts = splits[:-1][rows]
+    lengths = splits[1:][rows] - starts
+    taken = splits_from(lengths)
+    return taken, np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
+
+
+class Ragged:
+    """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
+
+    Attributes:
+        values: All rows end to end. Itself a `Ragged` when the items vary in length too.
+        row_splits: int64, one longer than the number of rows, starting at 0.
+        mask: None, or True for each row that is null. A null row is not an empty row.
+    """
+
+    __slots__ = ("mask", "row_splits", "values")
+
+    def __init__(self, values: Any, row_splits: Any, mask: Any = None) -> None:
+        self.values: Any = values if isinstance(values, Ragged) else np.asanyarray(values)
+        self.row_splits: Array = np.asarray(row_splits, np.int64)
+        self.mask: Array | None = None if mask is None else np.asarray(mask, bool)
+        splits = self.row_splits
+        if (
+            splits.ndim != 1
+            or not len(splits)
+            or splits[0] != 0
+            or splits[-1] != len(self.values)
+            or (splits[1:] < splits[:-1]).any()
+        ):
+            raise ValueError(
+                f"row_splits must rise from 0 to the number of values ({len(self.values)}), "
+                f"but is {splits}"
+            )
+        if self.mask is not None and self.mask.shape != (len(self),):
+            raise ValueError(f"mask must have one entry for each of the {len(self)} rows")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values."""
+        return np.dtype(self.values.dtype)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The shape, with None for each dimension that varies."""
+        return (len(self), None, *self.values.shape[1:])
+
+    @property
+    def lengths(self) -> Array:
+        """The length of each row; 0 for a null."""
+        return np.diff(self.row_splits)
+
+    def __len__(self) -> int:
+        return len(self.row_splits) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        """One row (None if it is null), or a `Ragged` for a slice, indices or a mask."""
+        if isinstance(index, slice):
+            rows = np.arange(*index.indices(len(self)))
+        elif np.ndim(index):
+            rows = np.asarray(index) if len(index) else np.zeros(0, np.int64)
+        else:
+            row = operator.index(index)
+            if not -len(self) <= row < len(self):
+                raise IndexError(f"row {row} is out of range for {len(self)} rows")
+            row %= len(self)
+            if self.mask is not None and self.mask[row]:
+                return None
+            return self.values[self.row_splits[row] : self.row_splits[row + 1]]
+        splits, positions = take_rows(self.row_splits, rows)
+        return Ragged(
+            self.values[positions], splits, None if self.mask is None else self.mask[rows]
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def to_list(self) -> list[Any]:
+        """Nested Python lists, with None for null rows."""
+        items = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
+        splits = self.row_splits.tolist()
+        nulls = [False] * len(self) if self.mask is None else self.mask.tolist()
+        return [None if null else items[a:b] for a, b, null in zip(splits, splits[1:], nulls)]
+
+    def to_padded(
+        self, length: int | None = None, *, pad_value: Any = None, truncate: bool = False
+    ) -> Array:
+        """A dense array, padded on the right; a masked array if there is a `mask`.
+
+        Args:
+            length: The width; by default that of the longest row.
+            pad_value: By default zero, or the empty string.
+            truncate: Cut rows that are longer than `length`, instead of raising.
+        """
+        values = self.values
+        if isinstance(values, Ragged):
+            values = values.to_padded(pad_value=pad_value)
+        lengths = self.lengths
+        longest = int(lengths.max(initial=0))
+        width = longest if length is None else length
+        if longest > width:
+            if not truncate:
+                raise ValueError(
+                    f"row {int(lengths.argmax())} has {longest} values, more than {width}; "
+                    "pad to a greater length, or pass truncate=True"
+                )
+            values = values[np.arange(len(values)) - self.row_splits[:-1].repeat(lengths) < width]
+        padded = np.zeros((len(self), width, *values.shape[1:]), values.dtype)
+        if pad_value is None and values.dtype == object:
+            pad_value = "" if values.size and isinstance(values.flat[0], str) else b""
+        if pad_value is not None:
+            padded.fill(pad_value)
+        padded[np.arange(width) < lengths[:, None]] = values
+        return padded if self.mask is None else masked_rows(padded, self.mask)
+
+    def __repr__(self) -> str:
+        rows = [str(row if row is None else _abridged(row)) for row in self[:4]]
+        more = ", ..." if len(self) > 4 else ""
+        return f"Ragged([{', '.join(rows)}{more}], rows={len(self)}, dtype={self.dtype})"
+
+
+def _abridged(row: Any) -> str:
+    if isinstance(row, Ragged):
+        return repr(row)
+    return np.array2string(row, threshold=8, separator=", ").replace("\n", "")
+
+
+def masked_rows(values: Array, nulls: Array) -> Array:
+    """A masked array in which every entry of each null row is masked."""
+    mask = np.empty(values.shape, bool)
+    mask[...] = nulls.reshape(nulls.shape + (1,) * (values.ndim - nulls.ndim))
+    return np.ma.MaskedArray(values, mask)

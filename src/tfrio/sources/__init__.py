@@ -1,0 +1,1 @@
+"""Arrays, tables, records and files, turned into batches of columns."""

@@ -1,0 +1,1 @@
+"""What needs both directions: convert, verify and repair."""

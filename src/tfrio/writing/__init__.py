@@ -1,0 +1,1 @@
+"""The one writer: source, plan, pieces, ordered map, sink and transaction."""
