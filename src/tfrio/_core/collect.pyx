@@ -1,0 +1,295 @@
+"""Python values to typed buffers. Compiled because it runs once for each value of each record.
+
+It needs the GIL, as it reads Python objects. Values are sorted into buckets by their own type
+and shape, so that none is ever converted to suit its neighbours. Arrays are copied at once,
+since callers reuse them; bytes and text cannot change, and are only referred to.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_AsUTF8String
+from libc.stdint cimport int64_t, uint8_t
+
+from .memory cimport Growable, append, release, to_array
+from .wire cimport Span
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_COMPACT_ASCII(object text)
+    void* PyUnicode_DATA(object text)
+    Py_ssize_t PyUnicode_GET_LENGTH(object text)
+
+cdef extern from "numpy/arrayobject.h":
+    cnp.dtype PyArray_DescrFromScalar(object scalar)
+    void PyArray_ScalarAsCtype(object scalar, void* out)
+
+cdef object BOOL = np.dtype(np.bool_)
+cdef object INT64 = np.dtype(np.int64)
+cdef object FLOAT64 = np.dtype(np.float64)
+cdef object SPAN = np.dtype("V16")
+cdef object TEXT = "string", BYTES = "bytes", OTHER = "other"
+cdef object NDARRAY = np.ndarray, GENERIC = np.generic
+
+
+@cython.final
+cdef class Bucket:
+    """The values of one key that have one dtype, and one shape after the first dimension."""
+
+    cdef object dtype  # a NumPy dtype, TEXT, BYTES, OTHER, or None for empty lists
+    cdef object inner  # None for scalars
+    cdef Growable rows, lengths, data
+    cdef list objects
+
+    def __dealloc__(self):
+        release(&self.rows)
+        release(&self.lengths)
+        release(&self.data)
+
+    cdef inline int put(self, const void* data, int64_t size) except -1:
+        if not append(&self.data, data, size):
+            raise MemoryError
+        return 0
+
+    cdef inline int64_t put_string(self, object value) except -1:
+        cdef Span span
+        if isinstance(value, str) and PyUnicode_IS_COMPACT_ASCII(value):
+            span = Span(<uint8_t*>PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value))
+        else:
+            if isinstance(value, str):
+                value = PyUnicode_AsUTF8String(value)
+            span = Span(<uint8_t*>PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
+        self.objects.append(value)
+        self.put(&span, sizeof(Span))
+        return span.size + sizeof(Span)
+
+    cdef tuple result(self):
+        stored = self.dtype if isinstance(self.dtype, cnp.dtype) else SPAN
+        return (
+            self.dtype,
+            self.inner,
+            to_array(&self.rows, INT64),
+            to_array(&self.lengths, INT64),
+            to_array(&self.data, stored),
+            self.objects,
+        )
+
+
+@cython.final
+cdef class Slot:
+    """Everything collected under one key."""
+
+    cdef dict buckets
+    cdef Bucket latest
+    cdef int64_t latest_row
+
+
+cdef object dtype_of_items(object items):
+    """The dtype of a flat list of plain values of one kind, or OTHER."""
+    cdef int overflow
+    cdef int seen = 0
+    for item in items:
+        kind = type(item)
+        if kind is int:
+            PyLong_AsLongLongAndOverflow(item, &overflow)
+            seen |= 32 if overflow else 1
+        else:
+            seen |= (
+                2 if kind is float else 4 if kind is str else 8 if kind is bytes
+                else 16 if kind is bool else 32
+            )
+    return (
+        None if seen == 0 else INT64 if seen == 1 else FLOAT64 if seen == 2 or seen == 3
+        else TEXT if seen == 4 else BYTES if seen == 8 else BOOL if seen == 16 else OTHER
+    )
+
+
+@cython.final
+cdef class Collector:
+    """Gathers records, or the values of columns, until `take` is called.
+
+    `simplify(value)` turns whatever is not handled here into something that is, or into a
+    `deferred` instance, which is kept as it is and has an `nbytes`.
+    """
+
+    cdef readonly int64_t rows, nbytes
+    cdef readonly bint surprised  # a key has had a dtype that it never had before
+    cdef readonly object key      # the one being collected, for error messages
+    cdef dict slots, dtypes_seen
+    cdef object simplify, deferred
+
+    def __init__(self, simplify, deferred):
+        self.simplify, self.deferred = simplify, deferred
+        self.slots, self.dtypes_seen = {}, {}
+
+    cdef Slot slot_for(self, object key):
+        self.key = key
+        slot = self.slots.get(key)
+        if slot is None:
+            if not isinstance(key, str):
+                raise ValueError(f"feature names must be str, not {type(key).__name__}")
+            slot = self.slots[key] = Slot.__new__(Slot)
+            (<Slot>slot).buckets = {}
+            (<Slot>slot).latest_row = -1
+        return <Slot>slot
+
+    cdef Bucket open(self, Slot slot, object dtype, object inner, int64_t length):
+        """The bucket for this row's value, with the row noted in it."""
+        cdef Bucket bucket = slot.latest
+        if slot.latest_row == self.rows:
+            raise ValueError("the name is used twice: a struct's fields are named parent/child")
+        slot.latest_row = self.rows
+        if bucket is None or bucket.dtype is not dtype or bucket.inner != inner:
+            # None must not meet a dtype in a comparison: NumPy takes it for float64.
+            signature = (dtype is None, type(dtype), dtype)
+            bucket = slot.buckets.get((signature, inner))
+            if bucket is None:
+                bucket = slot.buckets[signature, inner] = Bucket.__new__(Bucket)
+                bucket.dtype, bucket.inner, bucket.objects = dtype, inner, []
+                seen = self.dtypes_seen.setdefault(self.key, {signature})
+                self.surprised |= signature not in seen
+                seen.add(signature)
+            slot.latest = bucket
+        if not append(&bucket.rows, &self.rows, 8) or (
+            inner is not None and not append(&bucket.lengths, &length, 8)
+        ):
+            raise MemoryError
+        self.nbytes += 16
+        return bucket
+
+    cdef bint put_array(self, Slot slot, cnp.ndarray array) except -1:
+        cdef int ndim = cnp.PyArray_NDIM(array)
+        cdef int64_t size = cnp.PyArray_NBYTES(array)
+        cdef Bucket bucket
+        dtype = array.descr
+        if not cnp.PyArray_ISNOTSWAPPED(array) or array.descr.kind not in b"biufc":
+            return False
+        if size == 0 and ndim == 1 and dtype is FLOAT64:  # np.array([]) says nothing of its type
+            dtype = None
+        if ndim == 0:
+            bucket = self.open(slot, dtype, None, 1)
+        else:
+            inner = () if ndim == 1 else (<object>array).shape[1:]
+            bucket = self.open(slot, dtype, inner, array.shape[0])
+        if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+            array = cnp.PyArray_GETCONTIGUOUS(array)
+        bucket.put(cnp.PyArray_DATA(array), size)
+        self.nbytes += size
+        return True
+
+    cdef bint put_list(self, Slot slot, object items) except -1:
+        cdef int64_t integer
+        cdef double real
+        cdef uint8_t flag
+        dtype = dtype_of_items(items)
+        if dtype is OTHER:
+            return False
+        cdef Bucket bucket = self.open(slot, dtype, (), len(items))
+        for item in items:
+            if dtype is INT64:
+                integer = item
+                bucket.put(&integer, 8)
+            elif dtype is FLOAT64:
+                real = item
+                bucket.put(&real, 8)
+            elif dtype is BOOL:
+                flag = item is True
+                bucket.put(&flag, 1)
+            else:
+                self.nbytes += bucket.put_string(item)
+        self.nbytes += 8 * len(items)
+        return True
+
+    cdef bint put_plain(self, Slot slot, object value) except -1:
+        """False if the value has to be simplified first."""
+        cdef int64_t integer
+        cdef int64_t scalar[8]
+        cdef double real
+        cdef uint8_t flag
+        cdef int overflow
+        cdef cnp.dtype dtype
+        kind = type(value)
+        if kind is NDARRAY:
+            return self.put_array(slot, value)
+        if kind is int:
+            integer = PyLong_AsLongLongAndOverflow(value, &overflow)
+            if overflow:
+                return False
+            self.open(slot, INT64, None, 1).put(&integer, 8)
+        elif isinstance(value, float):
+            real = PyFloat_AS_DOUBLE(value)
+            self.open(slot, FLOAT64, None, 1).put(&real, 8)
+        elif isinstance(value, (str, bytes)):
+            text = TEXT if isinstance(value, str) else BYTES
+            integer = self.open(slot, text, None, 1).put_string(value)
+            self.nbytes += integer
+        elif kind is bool:
+            flag = value is True
+            self.open(slot, BOOL, None, 1).put(&flag, 1)
+        elif kind is list or kind is tuple:
+            return self.put_list(slot, value)
+        elif isinstance(value, GENERIC):
+            dtype = PyArray_DescrFromScalar(value)
+            if dtype.kind not in b"biufc":
+                return False
+            PyArray_ScalarAsCtype(value, scalar)
+            self.open(slot, dtype, None, 1).put(scalar, dtype.itemsize)
+        elif kind is self.deferred:
+            self.open(slot, OTHER, None, 1).objects.append(value)
+            self.nbytes += value.nbytes
+        else:
+            return value is None
+        return True
+
+    cdef int put(self, object key, object value, int depth) except -1:
+        cdef Slot slot
+        if not isinstance(value, dict):
+            slot = self.slot_for(key)
+            if self.put_plain(slot, value):
+                return 0
+            value = self.simplify(value)
+            if not isinstance(value, dict):
+                if not self.put_plain(slot, value):
+                    raise ValueError(f"cannot store a {type(value).__name__}")
+                return 0
+        self.key = key
+        if depth == 32:
+            raise ValueError("structs are nested more than 32 deep")
+        for name, child in value.items():
+            if not isinstance(name, str) or not isinstance(key, str):
+                raise ValueError(f"the names of a struct and its fields must be str, not {name!r}")
+            self.put(f"{key}/{name}", child, depth + 1)
+        return 0
+
+    def add_record(self, dict record not None):
+        """Add a row. Returns the bytes collected so far."""
+        for key, value in record.items():
+            self.put(key, value, 0)
+        self.rows += 1
+        self.nbytes += 16
+        return self.nbytes
+
+    def add_values(self, key, values):
+        """Add a row for each value."""
+        for value in values:
+            self.put(key, value, 0)
+            self.rows += 1
+
+    def take(self):
+        """Start afresh, and return for each key its buckets.
+
+        A bucket is its dtype, its inner shape, its rows, their lengths, the values end to end,
+        and the objects that they point into.
+        """
+        slots, self.slots = self.slots, {}
+        self.rows = self.nbytes = 0
+        self.surprised = False
+        return {
+            key: [(<Bucket>bucket).result() for bucket in (<Slot>slot).buckets.values()]
+            for key, slot in slots.items()
+        }

@@ -1,0 +1,17 @@
+import enum
+from typing import Any
+
+import numpy as np
+
+MAX_FEATURES: int
+
+class Status(enum.IntEnum):
+    OK = 0
+    MALFORMED = 1
+    TOO_MANY_FEATURES = 2
+    TOO_SPARSE = 3
+    NO_MEMORY = 4
+
+def decode(
+    payloads: np.ndarray[Any, np.dtype[Any]], wanted: list[bytes] | None = None
+) -> tuple[Status, int, int, list[tuple[Any, ...]]]: ...

@@ -1,0 +1,12 @@
+from typing import Any, TypeAlias
+
+import numpy as np
+
+_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+class RecordTooLarge(Exception): ...
+class FloatOverflow(Exception): ...
+
+def encode(
+    keys: list[bytes], wires: list[tuple[Any, ...]], rows: int, sequence_examples: bool
+) -> tuple[_Array, _Array, _Array, list[int]]: ...

@@ -1,0 +1,275 @@
+"""Record framing and its checksums. Compiled because it touches every byte of every file.
+
+    | length: u64 | masked CRC32C of the length: u32 | payload | masked CRC32C of the payload: u32 |
+"""
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from .memory cimport Growable, append, data_of, empty, release, to_array
+from .wire cimport MAX_RECORD, Span, load32, load64, store32, store64
+
+import numpy as np
+
+
+cdef extern from "crc32c.h" nogil:
+    uint32_t CRC_POLYNOMIAL
+    const char* crc_prepare()
+    uint32_t crc_extend(uint32_t crc, const uint8_t* data, size_t size)
+    uint32_t crc_portable(uint32_t crc, const uint8_t* data, size_t size)
+    uint32_t crc_skip(uint32_t crc, uint64_t size)
+
+
+CRC_IMPLEMENTATION = crc_prepare().decode()
+MAX_RECORD_BYTES = MAX_RECORD
+
+cdef object BYTE = np.dtype(np.uint8)
+cdef object UINT32 = np.dtype(np.uint32)
+cdef object INT64 = np.dtype(np.int64)
+cdef uint32_t MASK_DELTA = 0xa282ead8u
+
+cpdef enum Stop:
+    NEEDS_MORE
+    BAD_LENGTH
+    BAD_PAYLOAD
+    TOO_LONG
+
+
+cdef inline uint32_t mask(uint32_t crc) noexcept nogil:
+    return (crc >> 15 | crc << 17) + MASK_DELTA
+
+
+cdef inline uint32_t unmask(uint32_t masked) noexcept nogil:
+    masked -= MASK_DELTA
+    return masked << 15 | masked >> 17
+
+
+cdef inline uint32_t masked_crc(const uint8_t* data, int64_t size) noexcept nogil:
+    return mask(~crc_extend(0xffffffffu, data, size))
+
+
+cdef inline bint is_header(const uint8_t* at) noexcept nogil:
+    # Runs of zeros are common in payloads, and an empty record's checksum is not zero.
+    if load64(at) > MAX_RECORD or (load64(at) == 0 and load32(at + 8) == 0):
+        return False
+    return masked_crc(at, 8) == load32(at + 8)
+
+
+def crc32c(const uint8_t[::1] data, uint32_t start=0, *, bint portable=False):
+    """The checksum of `data`, continuing from `start`."""
+    cdef uint32_t crc = ~start
+    with nogil:
+        if portable:
+            crc = crc_portable(crc, &data[0], data.shape[0])
+        else:
+            crc = crc_extend(crc, &data[0], data.shape[0])
+    return <uint32_t>~crc
+
+
+cdef void seal(uint8_t* data, const int64_t* offsets, int64_t count, uint32_t* crcs) noexcept nogil:
+    """Write the header and the trailer around payloads that are already in place."""
+    cdef int64_t i, size, previous = -1
+    cdef uint32_t length_crc = 0
+    cdef uint8_t* record
+    for i in range(count):
+        record = data + offsets[i]
+        size = offsets[i + 1] - offsets[i] - OVERHEAD
+        store64(record, size)
+        if size != previous:
+            length_crc = masked_crc(record, 8)
+            previous = size
+        store32(record + 8, length_crc)
+        crcs[i] = masked_crc(record + HEADER, size)
+        store32(record + HEADER + size, crcs[i])
+
+
+def frame(payloads):
+    """Frame an array of spans. Returns the bytes, the records' offsets and their checksums."""
+    cdef int64_t i, count = payloads.size
+    cdef const Span* spans = <Span*>data_of(payloads, sizeof(Span), count)
+    offsets, crcs = empty(count + 1, INT64), empty(count, UINT32)
+    cdef int64_t* at = <int64_t*>data_of(offsets, 8, count + 1)
+    cdef uint32_t* sums = <uint32_t*>data_of(crcs, 4, count)
+    at[0] = 0
+    for i in range(count):
+        at[i + 1] = at[i] + spans[i].size + OVERHEAD
+    data = empty(at[count], BYTE)
+    cdef uint8_t* out = <uint8_t*>data_of(data, 1, at[count])
+    with nogil:
+        for i in range(count):
+            if spans[i].size:
+                memcpy(out + at[i] + HEADER, spans[i].start, spans[i].size)
+        seal(out, at, count, sums)
+    return data, offsets, crcs
+
+
+def scan(const uint8_t[::1] data, uint32_t digest):
+    """Check records from the start of `data` for as long as they are whole and good.
+
+    Returns their offsets and the offset after them, `digest` continued over their payload
+    checksums, why the scan stopped, and the size of the record there (16 if that is unknown).
+    """
+    cdef Growable offsets = Growable(NULL, 0, 0)
+    cdef int64_t at = 0, total = data.shape[0]
+    cdef uint64_t size = 0
+    cdef const uint8_t* record
+    cdef Stop stop = NEEDS_MORE
+    cdef bint allocated = True
+    digest = ~digest
+    with nogil:
+        while True:
+            allocated = append(&offsets, &at, 8)
+            size = 0
+            if not allocated or total - at < HEADER:
+                break
+            record = &data[at]
+            if masked_crc(record, 8) != load32(record + 8):
+                stop = BAD_LENGTH
+                break
+            size = load64(record)
+            if size > MAX_RECORD:
+                stop = TOO_LONG
+                break
+            if <int64_t>size + OVERHEAD > total - at:
+                break
+            if masked_crc(record + HEADER, size) != load32(record + HEADER + size):
+                stop = BAD_PAYLOAD
+                break
+            digest = crc_extend(digest, record + HEADER + size, 4)
+            at += size + OVERHEAD
+    if not allocated:
+        release(&offsets)
+        raise MemoryError
+    return to_array(&offsets, INT64), <uint32_t>~digest, stop, <object>size + 16
+
+
+def first_damaged(const uint8_t[::1] data, const int64_t[:] starts, const int64_t[:] ends):
+    """The first index at which `data[starts[i]:ends[i]]` is not exactly one good record, or -1."""
+    cdef int64_t i, size
+    cdef const uint8_t* record
+    for i in range(min(starts.shape[0], ends.shape[0])):
+        if starts[i] < 0 or not starts[i] <= ends[i] - OVERHEAD <= data.shape[0] - OVERHEAD:
+            return i
+        record, size = &data[starts[i]], ends[i] - starts[i] - OVERHEAD
+        if not is_header(record) or <int64_t>load64(record) != size:
+            return i
+        if masked_crc(record + HEADER, size) != load32(record + HEADER + size):
+            return i
+    return -1
+
+
+def find_header(const uint8_t[::1] data):
+    """The first offset that holds a length and its right checksum, or -1."""
+    cdef int64_t at = 0, last = data.shape[0] - HEADER
+    with nogil:
+        while at <= last:
+            if data[at + 7]:  # a length ends in four zeros
+                at += 4
+            elif is_header(&data[at]):
+                break
+            else:
+                at += 1
+    return at if at <= last else -1
+
+
+# Salvage. Any offset may claim a long payload, so checking each claim directly would take
+# quadratic time. The register is noted every MARK bytes, which gives any range's checksum at once.
+
+cdef enum:
+    MARK = 512
+
+
+cdef inline uint32_t register_at(
+    const uint8_t* data, const uint32_t* marks, int64_t at
+) noexcept nogil:
+    return crc_extend(marks[at // MARK], data + at // MARK * MARK, at % MARK)
+
+
+cdef uint32_t mismatch(
+    const uint8_t* data, const uint32_t* marks, int64_t record, int64_t size
+) noexcept nogil:
+    """The payload's checksum xor the stored one: zero for a good record."""
+    cdef int64_t start = record + HEADER
+    cdef uint32_t crc
+    if size < 8 * MARK:
+        crc = crc_extend(0xffffffffu, data + start, size)
+    else:
+        crc = crc_skip(~register_at(data, marks, start), size)
+        crc ^= register_at(data, marks, start + size)
+    return ~crc ^ unmask(load32(data + start + size))
+
+
+cdef bint one_byte_explains(uint32_t difference, int64_t size) noexcept nogil:
+    """Whether one changed payload byte gives this mismatch: run the register backwards."""
+    cdef int64_t bit
+    for bit in range(1, 8 * size + 1):
+        difference = (difference ^ CRC_POLYNOMIAL) << 1 | 1 if difference >> 31 else difference << 1
+        if bit % 8 == 0 and difference < 256:
+            return True
+    return False
+
+
+cdef int64_t size_despite_header(
+    const uint8_t* data, const uint32_t* marks, int64_t record, int64_t total
+) noexcept nogil:
+    """The size of a record whose payload is good and whose length is at most a bit off, or -1."""
+    cdef int bit
+    cdef int64_t size
+    for bit in range(33):
+        size = load32(data + record) ^ <uint32_t>(1ULL << bit)
+        if 0 < size <= total - record - OVERHEAD and mismatch(data, marks, record, size) == 0:
+            return size
+    return -1
+
+
+def salvage(const uint8_t[::1] buffer, int64_t remaining, bint aligned):
+    """Find every intact record, whatever lies between them.
+
+    `remaining` bounds the bytes that follow the buffer; `aligned` says that a record should start
+    at its first byte. Returns the records' (start, end) pairs, how far the buffer is dealt with,
+    and the bytes needed from there. A record with one damaged byte is passed over whole, so that
+    TFRecord data inside its payload is not taken for records.
+    """
+    cdef int64_t i, size, at = 0, total = buffer.shape[0], needed = OVERHEAD
+    cdef int64_t expected = 0 if aligned else -1, examined = 0
+    cdef int64_t found[2]
+    cdef uint32_t difference
+    cdef const uint8_t* data = &buffer[0]
+    cdef Growable records = Growable(NULL, 0, 0)
+    cdef bint allocated = True
+    noted = empty(total // MARK + 1, UINT32)
+    cdef uint32_t* marks = <uint32_t*>data_of(noted, 4, total // MARK + 1)
+    with nogil:
+        marks[0] = 0
+        for i in range(total // MARK):
+            marks[i + 1] = crc_extend(marks[i], data + i * MARK, MARK)
+        while allocated and total - at >= OVERHEAD:
+            if not is_header(data + at):
+                size = size_despite_header(data, marks, at, total) if at == expected else -1
+            else:
+                size = load64(data + at)
+                if size + OVERHEAD > total - at:
+                    if size + OVERHEAD - (total - at) <= remaining:
+                        needed = size + OVERHEAD
+                        break
+                    at += 1
+                    continue
+                difference = mismatch(data, marks, at, size)
+                if difference == 0:
+                    found[0], found[1] = at, at + size + OVERHEAD
+                    allocated = append(&records, found, sizeof(found))
+                elif at < examined:
+                    size = -1
+                else:
+                    examined = at + size
+                    # Beyond a megabyte, chance would explain too many mismatches.
+                    if size >> 20 or not one_byte_explains(difference, size):
+                        size = -1
+            if size < 0:
+                at += 1
+            else:
+                at = expected = at + size + OVERHEAD
+    if not allocated:
+        release(&records)
+        raise MemoryError
+    return to_array(&records, INT64).reshape(-1, 2), at, needed

@@ -1,0 +1,36 @@
+/* The few things that compilers spell differently: unaligned access, bit counts, prefetch. */
+#ifndef TFRIO_MACHINE_H
+#define TFRIO_MACHINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "tfrio needs a little-endian machine"
+#endif
+
+static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
+static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
+static inline void store32(uint8_t *at, uint32_t v) { memcpy(at, &v, 4); }
+static inline void store64(uint8_t *at, uint64_t v) { memcpy(at, &v, 8); }
+
+#ifdef _MSC_VER
+#include <intrin.h>
+static inline unsigned top_bit(uint64_t v) { unsigned long i; _BitScanReverse64(&i, v); return i; }
+#define prefetch(at) ((void)(at))
+#else
+static inline unsigned top_bit(uint64_t v) { return 63 ^ __builtin_clzll(v); }
+#define prefetch(at) __builtin_prefetch(at)
+#endif
+
+/* Reused blocks would hide overruns and use after free from AddressSanitizer. */
+#if defined(__SANITIZE_ADDRESS__)
+#define REUSE_MEMORY 0
+#elif defined(__has_feature)
+#define REUSE_MEMORY (!__has_feature(address_sanitizer))
+#else
+#define REUSE_MEMORY 1
+#endif
+
+#endif

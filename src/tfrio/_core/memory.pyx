@@ -1,0 +1,161 @@
+"""The one allocator. Compiled because buffers must grow while the GIL is released.
+
+Touching fresh pages costs more than encoding into them, so freed blocks are kept for reuse. A
+block is freed when the last array that views it dies, which makes reuse safe for every caller.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_release_lock,
+    PyThread_type_lock,
+)
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport free, malloc, realloc
+from libc.string cimport memcpy, memmove
+
+from .wire cimport REUSE_MEMORY
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        type cls, cnp.dtype descr, int ndim, cnp.npy_intp* dims, cnp.npy_intp* strides,
+        void* data, int flags, void* parent,
+    )
+
+cdef enum:
+    SMALLEST_KEPT = 1 << 15
+    LARGEST_KEPT = 1 << 24
+    KEPT_BYTES = 48 << 20
+    KEPT_BLOCKS = 128
+
+cdef Growable kept[KEPT_BLOCKS]  # oldest first
+cdef int kept_count = 0
+cdef int64_t kept_bytes = 0
+# Never waited for, so a fork while another thread holds it costs only the reuse.
+cdef PyThread_type_lock lock = PyThread_allocate_lock()
+
+BYTE = np.dtype(np.uint8)
+
+
+cdef Growable take_kept(int index) noexcept nogil:
+    global kept_count, kept_bytes
+    cdef Growable block = kept[index]
+    kept_count -= 1
+    kept_bytes -= block.capacity
+    memmove(&kept[index], &kept[0] + index + 1, (kept_count - index) * sizeof(Growable))
+    return block
+
+
+cdef Growable new_block(int64_t capacity) noexcept nogil:
+    cdef Growable block = Growable(NULL, 0, capacity)
+    cdef int i
+    if REUSE_MEMORY and SMALLEST_KEPT <= capacity <= LARGEST_KEPT:
+        block.capacity += capacity // 8  # so that it fits the next request, of about this size
+        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+            for i in range(kept_count - 1, -1, -1):
+                if capacity <= kept[i].capacity <= capacity + capacity // 2:
+                    block = take_kept(i)
+                    break
+            PyThread_release_lock(lock)
+    if block.data == NULL:
+        block.data = <uint8_t*>malloc(block.capacity)
+    return block
+
+
+cdef void release(Growable* buffer) noexcept nogil:
+    global kept_count, kept_bytes
+    if (
+        REUSE_MEMORY
+        and SMALLEST_KEPT <= buffer.capacity <= LARGEST_KEPT
+        and PyThread_acquire_lock(lock, NOWAIT_LOCK)
+    ):
+        while kept_count == KEPT_BLOCKS or kept_bytes + buffer.capacity > KEPT_BYTES:
+            free(take_kept(0).data)
+        kept[kept_count] = buffer[0]
+        kept_count += 1
+        kept_bytes += buffer.capacity
+        PyThread_release_lock(lock)
+    else:
+        free(buffer.data)
+    buffer[0] = Growable(NULL, 0, 0)
+
+
+cdef bint grow(Growable* buffer, int64_t extra) noexcept nogil:
+    cdef Growable block
+    if extra < 0 or extra >> 56:
+        return False
+    block.capacity = max(buffer.size + extra, 2 * buffer.capacity, 1)
+    if buffer.capacity > LARGEST_KEPT:
+        block.data = <uint8_t*>realloc(buffer.data, block.capacity)
+    else:
+        block = new_block(block.capacity)
+    if block.data == NULL:
+        return False
+    block.size = buffer.size
+    if buffer.capacity <= LARGEST_KEPT:
+        if buffer.size:
+            memcpy(block.data, buffer.data, buffer.size)
+        release(buffer)
+    buffer[0] = block
+    return True
+
+
+@cython.final
+cdef class Block:
+    """The base of an array whose memory came from here."""
+
+    cdef Growable buffer
+
+    def __dealloc__(self):
+        release(&self.buffer)
+
+
+cdef object to_array(Growable* buffer, object dtype):
+    """Hand the contents over to a new array, and leave the buffer empty."""
+    cdef cnp.npy_intp count = buffer.size // (<cnp.dtype?>dtype).itemsize
+    if buffer.data == NULL:
+        return np.empty(0, dtype)
+    cdef Block block = Block.__new__(Block)
+    block.buffer = buffer[0]
+    buffer[0] = Growable(NULL, 0, 0)
+    Py_INCREF(dtype)  # the call takes this reference
+    array = PyArray_NewFromDescr(
+        cnp.ndarray, dtype, 1, &count, NULL, block.buffer.data, cnp.NPY_ARRAY_CARRAY, NULL
+    )
+    cnp.set_array_base(array, block)
+    return array
+
+
+cdef object empty(int64_t count, object dtype):
+    cdef Growable buffer = Growable(NULL, 0, 0)
+    cdef int64_t size = count * (<cnp.dtype?>dtype).itemsize
+    if not grow(&buffer, size):
+        raise MemoryError(f"cannot allocate {size} bytes")
+    buffer.size = size
+    return to_array(&buffer, dtype)
+
+
+cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL:
+    """The memory of a contiguous array, checked to hold `count` items of this size."""
+    cdef cnp.ndarray checked = <cnp.ndarray?>array
+    if (
+        array is None
+        or not cnp.PyArray_ISCARRAY_RO(checked)
+        or cnp.PyArray_ITEMSIZE(checked) != itemsize
+        or cnp.PyArray_SIZE(checked) != count
+    ):
+        raise ValueError(f"expected {count} contiguous items of {itemsize} bytes")
+    return cnp.PyArray_DATA(checked)
+
+
+def allocate(int64_t size):
+    """An uninitialised uint8 array."""
+    return empty(size, BYTE)
