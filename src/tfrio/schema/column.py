@@ -1,0 +1,199 @@
+"""The one in-memory layout of a column, shared by writing and reading."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio.schema.feature import Shape
+from tfrio.schema.ragged import Array, splits_from, take_rows
+
+
+class Column:
+    """Rows of one dtype.
+
+    Attributes:
+        dtype: None when there are only nulls and empty lists.
+        values: Of shape (items, *inner), with any strides. Text is held as spans.
+        splits: For each dimension that varies, outermost first, where each row starts in the next
+            level. Each runs from 0 to that level's length. With none, an item is a row.
+        valid: False for null rows, which are empty or hold filler; None if there are none.
+        owners: The objects that spans point into.
+    """
+
+    __slots__ = ("dtype", "owners", "splits", "valid", "values")
+
+    def __init__(
+        self,
+        dtype: str | None,
+        values: Array,
+        splits: tuple[Array, ...] = (),
+        valid: Array | None = None,
+        owners: Any = None,
+    ) -> None:
+        self.dtype = dtype
+        self.values = values
+        self.splits = splits
+        self.valid = valid
+        self.owners = owners
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a column holds addresses, and cannot leave its process")
+
+    def __len__(self) -> int:
+        return len(self.splits[0]) - 1 if self.splits else len(self.values)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of a row."""
+        return (None,) * len(self.splits) + self.values.shape[1:]
+
+    @property
+    def width(self) -> int:
+        """The number of values in an item."""
+        return math.prod(self.values.shape[1:])
+
+    @property
+    def is_spans(self) -> bool:
+        """Whether the values are addresses."""
+        return self.values.dtype == spans.SPAN
+
+    def replace(self, **changes: Any) -> Column:
+        """A copy with other attributes."""
+        return Column(**{name: getattr(self, name) for name in self.__slots__} | changes)
+
+    def row_of(self, position: int) -> int:
+        """The row that holds the value at this position of the flattened values."""
+        index = position // max(self.width, 1)
+        for splits in reversed(self.splits):
+            index = int(np.searchsorted(splits, index, "right")) - 1
+        return index
+
+    def row_nbytes(self) -> Array:
+        """The size in memory of each row's values."""
+        if self.is_spans:
+            sizes = (span_sizes(self.values) + 16).reshape(len(self.values), self.width).sum(1)
+            if not self.splits:
+                return np.asarray(sizes)
+            ends = splits_from(sizes)[self.splits[-1]]
+        elif not self.splits:
+            return np.full(len(self), self.width * self.values.itemsize)
+        else:
+            ends = self.splits[-1] * (self.width * self.values.itemsize)
+        for splits in reversed(self.splits[:-1]):
+            ends = ends[splits]
+        return np.diff(ends)
+
+    def slice(self, start: int, stop: int) -> Column:
+        """A view of some rows."""
+        valid = None if self.valid is None else self.valid[start:stop]
+        levels = []
+        for splits in self.splits:
+            kept = splits[start : stop + 1]
+            start, stop = kept[0], kept[-1]
+            levels.append(kept - start)
+        return Column(self.dtype, self.values[start:stop], tuple(levels), valid, self.owners)
+
+    def take(self, rows: Array) -> Column:
+        """A copy of some rows."""
+        valid = None if self.valid is None else self.valid[rows]
+        levels = []
+        for splits in self.splits:
+            taken, rows = take_rows(splits, rows)
+            levels.append(taken)
+        return Column(self.dtype, self.values.take(rows, 0), tuple(levels), valid, self.owners)
+
+    def as_lists(self) -> Column:
+        """The same rows with a first dimension that may vary. A scalar becomes a list of one."""
+        if self.splits:
+            return self
+        column = self if self.valid is None else self.take(np.flatnonzero(self.valid))
+        values = column.values if column.values.ndim > 1 else column.values[:, None]
+        present = np.ones(len(self), np.int64) if self.valid is None else self.valid
+        items = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+        return self.replace(values=items, splits=(splits_from(present) * values.shape[1],))
+
+    def tightened(self, keep: int = 0) -> Column:
+        """The same rows, with inner levels whose lists all have one length made dimensions."""
+        values, levels = self.values, list(self.splits)
+        while len(levels) > keep:
+            lengths = np.diff(levels[-1])
+            if not len(lengths) or not lengths[0] or (lengths != lengths[0]).any():
+                break
+            values = values.reshape(len(lengths), lengths[0], *values.shape[1:])
+            levels.pop()
+        return self.replace(values=values, splits=tuple(levels))
+
+    def spread(self, valid: Array) -> Column:
+        """These rows at the True places of `valid`, and nulls at the others."""
+        if self.splits:
+            splits = self.splits[0][splits_from(valid)]
+            return self.replace(splits=(splits, *self.splits[1:]), valid=valid)
+        values = np.zeros((len(valid), *self.values.shape[1:]), self.values.dtype)
+        values[valid] = self.values
+        return self.replace(values=values, valid=valid)
+
+
+class Part(NamedTuple):
+    """The rows of a batch whose values, under one name, have one type. None is all rows."""
+
+    rows: Array | None
+    column: Column
+
+    def row(self, index: int) -> int:
+        """The place in the batch of one of the column's rows."""
+        return index if self.rows is None else int(self.rows[index])
+
+
+# What is to be written under each name. Rows that are in no part are null.
+Parts: TypeAlias = dict[str, list[Part]]
+
+
+def concat(columns: Sequence[Column]) -> Column:
+    """Columns of one dtype and shape, end to end."""
+    first = columns[0]
+    if len(columns) == 1:
+        return first
+    levels = tuple(
+        splits_from(np.concatenate([np.diff(column.splits[level]) for column in columns]))
+        for level in range(len(first.splits))
+    )
+    valid = None
+    if any(column.valid is not None for column in columns):
+        valid = np.concatenate(
+            [np.ones(len(c), bool) if c.valid is None else c.valid for c in columns]
+        )
+    values = np.concatenate([column.values for column in columns])
+    owners = [column.owners for column in columns] if first.is_spans else None
+    return Column(first.dtype, values, levels, valid, owners)
+
+
+def merge(parts: Sequence[Part], count: int) -> Column:
+    """Parts of one dtype and shape as one column, in the order of the rows."""
+    if parts[0].rows is None:
+        return parts[0].column
+    rows = np.concatenate([part.rows for part in parts])
+    column = concat([part.column for part in parts])
+    if len(parts) > 1:
+        column = column.take(np.argsort(rows, kind="stable"))
+    if len(rows) == count:
+        return column
+    valid = np.zeros(count, bool)
+    valid[rows] = True
+    return column.spread(valid)
+
+
+def span_sizes(values: Array) -> Array:
+    """The length of each span, flattened."""
+    return np.ascontiguousarray(values).reshape(-1).view(np.int64)[1::2]
+
+
+def text_column(dtype: str, strings: Sequence[bytes]) -> Column:
+    """A column with a row for each string."""
+    data = b"".join(strings)
+    offsets = splits_from([len(string) for string in strings])
+    return Column(dtype, spans.spans_in(data, offsets[:-1], offsets[1:]), owners=data)

@@ -1,0 +1,141 @@
+"""The dtypes that a feature can have. They go by NumPy's names, plus "string" and "bytes"."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from tfrio._core.spans import SPAN
+
+# What a record holds under a key. The three lists have their field numbers in Feature.
+ABSENT, BYTES_LIST, FLOAT_LIST, INT64_LIST, NO_KIND = range(5)
+WIRE_DTYPES = {BYTES_LIST: "bytes", FLOAT_LIST: "float32", INT64_LIST: "int64"}
+
+INTEGERS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+COMPLEX = ("complex64", "complex128")
+TEXT = ("string", "bytes")
+# Only ever the type of an input, held as text until a schema says what to store.
+DECIMAL = "decimal"
+
+_TIME = re.compile(r"(datetime64|timedelta64|date64|time)\[(D|s|ms|us|ns)(?:, *([^\]]+))?\]")
+_UNITS = ("D", "s", "ms", "us", "ns")
+_ALIASES = {"str": "string", "int": "int64", "float": "float32", "date": "datetime64[D]"}
+
+
+def parse(dtype: Any) -> str:
+    """The name of a dtype that a user gave as a name, a NumPy dtype or a Python type."""
+    if isinstance(dtype, type) and dtype in (str, bytes, int, float):
+        dtype = dtype.__name__
+    if isinstance(dtype, str):
+        name = _ALIASES.get(dtype, dtype)
+        if name in (*INTEGERS, *FLOATS, *COMPLEX, *TEXT):
+            return name
+        if is_time(name):
+            family, unit, zone = time_parts(name)
+            if (family == "datetime64" and unit != "D") or (
+                zone is None and (unit != "D" or family == "datetime64")
+            ):
+                return time_name(family, unit, zone)
+    else:
+        try:
+            found = name_of(np.dtype(getattr(dtype, "as_numpy_dtype", dtype)))
+        except TypeError:
+            found = None
+        if found is not None:
+            return found
+    raise ValueError(
+        f"unknown dtype {dtype!r}; use one of {', '.join((*INTEGERS, *FLOATS, *COMPLEX, *TEXT))}, "
+        "or a time such as datetime64[D], datetime64[us, UTC] or timedelta64[ms]"
+    )
+
+
+@functools.lru_cache(256)
+def name_of(dtype: np.dtype[Any]) -> str | None:
+    """Our name for a NumPy dtype, or None if it has none."""
+    if dtype.kind in "UT":
+        return "string"
+    if dtype.kind == "S":
+        return "bytes"
+    if dtype.kind in "mM":
+        unit = np.datetime_data(dtype)[0]
+        if unit in ("ps", "fs", "as") or (dtype.kind == "m" and unit in "YM"):
+            return None
+        if unit not in _UNITS[1:]:
+            unit = "D" if dtype.kind == "M" and unit in "YMWD" else "s"
+        return f"{'datetime64' if dtype.kind == 'M' else 'timedelta64'}[{unit}]"
+    return dtype.name if dtype.name in (*INTEGERS, *FLOATS, *COMPLEX) else None
+
+
+def is_time(name: str) -> bool:
+    """Whether this is a date, a timestamp, a time of day or a duration."""
+    return name[-1:] == "]" and _TIME.fullmatch(name) is not None
+
+
+def time_parts(name: str) -> tuple[str, str, str | None]:
+    """A time dtype's family, unit and zone."""
+    match = _TIME.fullmatch(name)
+    assert match is not None
+    return match[1], match[2], match[3]
+
+
+def time_name(family: str, unit: str, zone: str | None = None) -> str:
+    """The inverse of `time_parts`."""
+    return f"{family}[{unit}]" if zone is None else f"{family}[{unit}, {zone}]"
+
+
+@functools.lru_cache(256)
+def storage(name: str) -> np.dtype[Any]:
+    """The NumPy dtype that holds a column's values."""
+    if name in (*TEXT, DECIMAL):
+        return SPAN
+    if name == "bfloat16":
+        try:
+            import ml_dtypes
+        except ImportError as error:
+            raise ImportError(
+                "NumPy needs a package for bfloat16: pip install ml_dtypes"
+            ) from error
+        return np.dtype(ml_dtypes.bfloat16)
+    if is_time(name):
+        family, unit, _ = time_parts(name)
+        return np.dtype(f"{'M' if family.startswith('date') else 'm'}8[{unit}]")
+    return np.dtype(name)
+
+
+def kind_of(name: str) -> int:
+    """The list in which values of this dtype are stored by default."""
+    return BYTES_LIST if name in TEXT else FLOAT_LIST if name in FLOATS else INT64_LIST
+
+
+def promote(first: str, second: str) -> str | None:
+    """The dtype of a feature that has had values of both, or None if they cannot share one."""
+    both = {first, second}
+    if first == second:
+        return first
+    if both <= set(TEXT):
+        return "bytes"
+    if both <= set(INTEGERS):
+        common = np.promote_types(first, second)
+        return "int64" if common.kind == "f" else common.name
+    if both <= {*INTEGERS, *FLOATS}:
+        return "float32"
+    return None
+
+
+def widen(first: str, second: str) -> str | None:
+    """A dtype to which values of both can be converted without loss, where `promote` has none."""
+    if is_time(first) and is_time(second):
+        (family, unit, zone), (other_family, other_unit, other_zone) = map(
+            time_parts, (first, second)
+        )
+        if family != other_family or (zone is None) != (other_zone is None):
+            return None
+        unit = max(unit, other_unit, key=_UNITS.index)
+        return time_name(family, unit, zone if zone == other_zone else "UTC")
+    if {first, second} <= {*INTEGERS, *FLOATS, *COMPLEX} - {"bfloat16"}:
+        return np.promote_types(first, second).name
+    return promote(first, second)

@@ -1,0 +1,290 @@
+"""Features and schemas."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tfrio.errors import SchemaError, whole_number
+from tfrio.schema import dtypes
+
+Shape: TypeAlias = tuple[int | None, ...]
+SchemaLike: TypeAlias = "Mapping[str, Any]"
+
+ENCODINGS = ("raw", "tensor")
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Feature:
+    """How one feature is stored and read back. Whatever is left out is inferred.
+
+    Attributes:
+        dtype: A name such as "int64", "float32", "string", "bytes" or "datetime64[us, UTC]".
+            NumPy dtypes and Python types are accepted too.
+        shape: The shape of one record's value, or of one step of a sequence: `()` for a scalar,
+            `(None,)` for a list of any length. Only the first dimension may be None, unless the
+            encoding is "tensor".
+        encoding: None for the usual lists, "raw" for `tf.io.decode_raw`, or "tensor" for
+            `tf.io.parse_tensor`.
+        sequence: Store a feature list, with a step for each item, in a SequenceExample.
+        default: What a null is read back as.
+        nullable: Whether nulls were seen. It is reported, not enforced, and `==` ignores it.
+    """
+
+    dtype: str | None
+    shape: Shape | None
+    encoding: str | None
+    sequence: bool
+    default: Any
+    nullable: bool = dataclasses.field(compare=False)
+    # Empty lists that were written before the feature had a type have no kind on disk.
+    _unset_is_empty: bool = dataclasses.field(compare=False)
+
+    def __init__(
+        self,
+        dtype: Any = None,
+        shape: Any = None,
+        *,
+        encoding: str | None = None,
+        sequence: bool = False,
+        default: Any = None,
+        nullable: bool = False,
+        _unset_is_empty: bool = False,
+    ) -> None:
+        if encoding is not None and encoding not in ENCODINGS:
+            raise SchemaError(f"encoding must be None, 'raw' or 'tensor', not {encoding!r}")
+        try:
+            name = None if dtype is None else dtypes.parse(dtype)
+            dims = None if shape is None else _parse_shape(shape)
+        except (TypeError, ValueError) as error:
+            raise SchemaError(str(error)) from None
+        if encoding != "tensor" and dims and None in dims[1:]:
+            raise SchemaError(
+                f"only the first dimension may vary, not those of {dims}; "
+                "use encoding='tensor', or sequence=True for lists of lists"
+            )
+        if encoding == "raw" and name in dtypes.TEXT:
+            raise SchemaError(f"encoding='raw' is for numbers; {name} values need no encoding")
+        if encoding is None and name in dtypes.COMPLEX:
+            raise SchemaError(f"{name} values need encoding='raw' or 'tensor'")
+        vars(self).update(
+            dtype=name,
+            shape=dims,
+            encoding=encoding,
+            sequence=bool(sequence),
+            default=_frozen(default),
+            nullable=bool(nullable),
+            _unset_is_empty=bool(_unset_is_empty),
+        )
+
+    def __repr__(self) -> str:
+        options = "".join(
+            f", {name}={value!r}"
+            for name in ("encoding", "sequence", "default", "nullable")
+            if (value := getattr(self, name)) is not None
+            and (value is not False or name == "default")
+        )
+        return f"Feature({self.dtype!r}, {self.shape!r}{options})"
+
+
+def _parse_shape(shape: Any) -> Shape:
+    dims = shape if isinstance(shape, tuple | list) else (shape,)
+    if len(dims) > 32:
+        raise ValueError("a shape has at most 32 dimensions")
+    parsed = tuple(None if d is None or d == -1 else whole_number("a length", d, 0) for d in dims)
+    if math.prod(d or 1 for d in parsed) >= 2**31:
+        raise ValueError(f"no record can hold the shape {parsed}")
+    return parsed
+
+
+def _frozen(value: Any) -> Any:
+    """A default as plain, hashable Python values."""
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(value, datetime.date | np.datetime64):
+        return np.datetime64(value)
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(value)
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        return value.item()
+    if isinstance(value, list | tuple | np.ndarray):
+        return tuple(_frozen(item) for item in value)
+    if value is None or isinstance(value, int | float | str | bytes):
+        return value
+    raise SchemaError(f"a default must be a number, text, a time or a list of them, not {value!r}")
+
+
+def _default_to_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_default_to_json(item) for item in value]
+    if isinstance(value, bytes):
+        return {"hex": value.hex()}
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return {"time": str(value.dtype), "count": int(value.astype(np.int64))}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    return value
+
+
+def _default_from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_default_from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "time" in value:
+        return np.int64(value["count"]).astype(dtypes.storage(dtypes.parse(value["time"])))
+    return bytes.fromhex(value["hex"]) if "hex" in value else float(value["float"])
+
+
+class Schema(Mapping[str, Feature]):
+    """A read-only mapping of names to features.
+
+    It can be made from any mapping whose values are features, dtypes or encodings.
+    """
+
+    def __init__(self, features: SchemaLike | None = None) -> None:
+        if features is not None and not isinstance(features, Mapping):
+            raise TypeError(f"schema must map names to features, not be {type(features).__name__}")
+        self._features: dict[str, Feature] = {}
+        for name, spec in (features or {}).items():
+            if not isinstance(name, str):
+                raise SchemaError(f"feature names must be str, not {name!r}")
+            try:
+                if not isinstance(spec, Feature):
+                    is_encoding = isinstance(spec, str) and spec in ENCODINGS
+                    spec = Feature(encoding=spec) if is_encoding else Feature(spec)
+            except SchemaError as error:
+                raise SchemaError(f"feature {name!r}: {error}") from None
+            self._features[name] = spec
+
+    def __getitem__(self, name: str) -> Feature:
+        return self._features[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __repr__(self) -> str:
+        lines = "".join(f"\n    {name!r}: {feature!r}," for name, feature in self.items())
+        return f"Schema({{{lines}\n}})" if lines else "Schema({})"
+
+    def tf_features(self) -> dict[str, Any]:
+        """The spec for `tf.io.parse_example`, or the context's for a SequenceExample."""
+        from tfrio.schema.tensorflow import specs
+
+        return specs(self, sequence=False)
+
+    def tf_sequence_features(self) -> dict[str, Any]:
+        """The spec of the feature lists, for `tf.io.parse_sequence_example`."""
+        from tfrio.schema.tensorflow import specs
+
+        return specs(self, sequence=True)
+
+    def tf_parser(self) -> Callable[[Any], dict[str, Any]]:
+        """A function, made of TensorFlow ops alone, that parses one record or a batch of them.
+
+        It restores dtypes, shapes, and raw and tensor encodings. Lengths that vary within a batch
+        give a `RaggedTensor`. Times stay integers, in their unit.
+        """
+        from tfrio.schema.tensorflow import parser
+
+        return parser(self)
+
+
+def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
+    """A schema as the manifest holds it."""
+    entries = []
+    for name, feature in schema.items():
+        shape = None if feature.shape is None else list(feature.shape)
+        entry: dict[str, Any] = {"name": name, "dtype": feature.dtype, "shape": shape}
+        for option in ("encoding", "sequence", "nullable", "_unset_is_empty"):
+            if getattr(feature, option):
+                entry[option.lstrip("_")] = getattr(feature, option)
+        if feature.default is not None:
+            entry["default"] = _default_to_json(feature.default)
+        entries.append(entry)
+    return entries
+
+
+def schema_from_json(entries: Any) -> Schema:
+    """The inverse of `schema_to_json`, for input that cannot be trusted."""
+    try:
+        return Schema(
+            {
+                entry["name"]: Feature(
+                    None if entry["dtype"] is None else str(entry["dtype"]),
+                    entry["shape"],
+                    encoding=entry.get("encoding"),
+                    sequence=entry.get("sequence", False),
+                    default=_default_from_json(entry.get("default")),
+                    nullable=entry.get("nullable", False),
+                    _unset_is_empty=entry.get("unset_is_empty", False),
+                )
+                for entry in entries
+            }
+        )
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as e:
+        raise SchemaError(f"the stored schema is malformed ({e})") from None
+
+
+def column_names(option: str, names: Any) -> tuple[str, ...]:
+    """Check an argument that names one column or several."""
+    listed = (names,) if isinstance(names, str) else names
+    if not hasattr(listed, "__iter__") or not all(
+        isinstance(name, str) for name in (listed := tuple(listed))
+    ):
+        raise TypeError(f"{option} must be a column name or a list of them, not {names!r}")
+    if not listed or len(set(listed)) != len(listed):
+        raise ValueError(f"{option} must name at least one column, and none twice: {names!r}")
+    return tuple(listed)
+
+
+def unknown_names(option: str, names: Any, known: Any) -> SchemaError:
+    """The error for an option that names columns which do not exist."""
+    known = list(known)
+    shown = ", ".join(map(repr, known[:30])) + (", ..." if len(known) > 30 else "")
+    return SchemaError(
+        f"{option} names {', '.join(map(repr, names))}, which the data does not have; "
+        f"it has {shown or 'no columns'}"
+    )
+
+
+def with_open_length(feature: Feature) -> Feature:
+    """The feature with its shape left to be inferred, unless records alone could not tell it."""
+    return dataclasses.replace(feature, shape=None) if len(feature.shape or ()) < 2 else feature
+
+
+def null_in_tensor(name: str) -> SchemaError:
+    """The error for a null on its way into a framework, which would drop the mask."""
+    return SchemaError(
+        f"feature {name!r} has nulls, which a tensor cannot hold; give it a default, as in "
+        f"schema={{{name!r}: tfrio.Feature(default=...)}}, or leave it out with columns="
+    )
+
+
+def covers(name: str, leaf: str) -> bool:
+    """Whether `leaf` is the column `name`, or a field of the struct of that name."""
+    return leaf == name or leaf.startswith(name + "/")
+
+
+def lineage(name: str) -> list[str]:
+    """The names that cover this one: "a/b/c" gives "a", "a/b" and "a/b/c"."""
+    return [name[:end] for end, character in enumerate(name + "/") if character == "/"]
+
+
+def merge_shapes(first: Shape | None, second: Shape | None, *, freely: bool) -> Shape | None:
+    """The shape of a feature that has had both. None if there is none, or for any rank."""
+    if first is None or second is None or first == second:
+        return first if first == second else None
+    if not freely:
+        return (None, *first[1:]) if first[1:] == second[1:] else None
+    if len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second))
