@@ -1,0 +1,100 @@
+"""Compression in parallel, into one gzip member or zlib stream.
+
+Blocks are cut at fixed offsets and deflated independently, so the bytes do not depend on the
+number of threads, and damage to one block leaves the others readable.
+"""
+
+from __future__ import annotations
+
+import collections
+import struct
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from tfrio.parallel import Threads
+
+BLOCK_BYTES = 1 << 20
+DEFAULT_LEVEL = 2
+_HEADERS = {"gzip": bytes.fromhex("1f8b0800000000000003"), "zlib": b"\x78\x9c"}
+_SUFFIXES = {".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib", ".z": "zlib"}
+_UNSUPPORTED = (".bz2", ".xz", ".zst", ".zstd", ".snappy", ".lz4", ".zip")
+
+
+def compression_suffix(name: str) -> str:
+    """The end of a name that says how it is compressed, or ""."""
+    suffix = name[name.rfind(".") :]
+    return suffix if suffix.lower() in _SUFFIXES else ""
+
+
+def choose_compression(compression: object, name: str) -> str | None:
+    """The `compression` option as "gzip", "zlib" or None."""
+    word = compression.lower() if isinstance(compression, str) else compression
+    if word == "infer":
+        if name.lower().endswith(_UNSUPPORTED):
+            raise ValueError(f"TensorFlow reads only gzip and zlib, not {name!r}; use .gz")
+        return _SUFFIXES.get(compression_suffix(name).lower())
+    if word in (None, "", "none"):
+        return None
+    if word not in ("gzip", "zlib"):
+        raise ValueError(f"compression must be 'infer', None, 'gzip' or 'zlib', not {word!r}")
+    return str(word)
+
+
+def _deflate(pieces: list[memoryview], level: int, last: bool) -> bytes:
+    from isal import isal_zlib
+
+    engine: Any = isal_zlib if 1 <= level <= 3 else zlib
+    compressor = engine.compressobj(level, zlib.DEFLATED, -15)
+    # In one call, since the output would otherwise depend on how the block was cut.
+    data = compressor.compress(pieces[0] if len(pieces) == 1 else b"".join(pieces))
+    return bytes(data + compressor.flush(zlib.Z_FINISH if last else zlib.Z_SYNC_FLUSH))
+
+
+class Deflater:
+    """Compresses what it is given, and passes the result to `emit` in order."""
+
+    def __init__(
+        self, emit: Callable[[bytes], None], compression: str, level: int, threads: Threads
+    ) -> None:
+        from isal import isal_zlib
+
+        self._emit, self._level, self._threads = emit, level, threads
+        self._is_gzip = compression == "gzip"
+        self._update: Any = isal_zlib.crc32 if self._is_gzip else isal_zlib.adler32
+        self._checksum = self._update(b"")
+        self._size = 0
+        self._pieces: list[memoryview] = []
+        self._pending: collections.deque[Any] = collections.deque()
+        emit(_HEADERS[compression])
+
+    def write(self, data: Any) -> None:
+        """Add bytes, which the caller will not change afterwards."""
+        view = memoryview(data)
+        self._checksum = self._update(view, self._checksum)
+        while len(view):
+            room = BLOCK_BYTES - self._size % BLOCK_BYTES
+            self._pieces.append(view[:room])
+            self._size += len(self._pieces[-1])
+            if len(view) >= room:
+                self._submit()
+            view = view[room:]
+
+    def _submit(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        if self._threads.count == 1:
+            self._emit(_deflate(pieces, self._level, False))
+            return
+        self._pending.append(self._threads.submit(_deflate, pieces, self._level, False))
+        while len(self._pending) > 2 * self._threads.count:
+            self._emit(self._pending.popleft().result())
+
+    def finish(self) -> None:
+        """End the stream."""
+        last = _deflate(self._pieces, self._level, True)
+        while self._pending:
+            self._emit(self._pending.popleft().result())
+        if self._is_gzip:
+            self._emit(last + struct.pack("<II", self._checksum, self._size & 0xFFFFFFFF))
+        else:
+            self._emit(last + struct.pack(">I", self._checksum))

@@ -1,0 +1,83 @@
+"""From what users call a path to a location in a store."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfrio.storage.local import LOCAL
+from tfrio.storage.store import Location
+
+# Two letters at least: one would be a Windows drive.
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
+_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s?]*=\S*")
+
+
+def redacted(text: str) -> str:
+    """Text without the passwords and query strings of any URLs in it."""
+    return _SECRETS.sub("", text) if "://" in text else text
+
+
+def is_open_file(value: object, method: str) -> bool:
+    """Whether this is a file object with that method, and not a path."""
+    return hasattr(value, method) and not isinstance(value, str | os.PathLike)
+
+
+def path_text(path: object) -> str:
+    """A path or URL as a string."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        if "://" in str(path) and hasattr(path, "protocol"):  # a path object for remote files
+            return str(path)
+        raise TypeError(f"expected a path or a URL, got {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("the path is empty")
+    return text
+
+
+class Locator:
+    """Finds the stores of one call's paths, and connects to each only once."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+        self._options = dict(storage_options or {})
+        self._stores: dict[str, Any] = {}
+
+    def __call__(self, path: object) -> Location:
+        text = path_text(path)
+        match = _URL.match(text)
+        if match and match[1] in ("file", "local") and match[2] == "://":
+            text, match = text[match.end(2) :], None
+        if not match or "://" not in text:
+            # Absolute, so that it survives a change of folder and reaches workers unchanged.
+            return Location(LOCAL, _absolute(os.path.expanduser(text)))
+        from tfrio.storage.remote import RemoteStore
+
+        key = text if "::" in text else match[0]
+        if key not in self._stores:
+            self._stores[key] = RemoteStore(text, self._options)
+        store = self._stores[key]
+        return Location(store, store.path_of(text))
+
+
+def _absolute(path: str) -> str:
+    # Tidying "link/.." by its spelling would name another folder.
+    if ".." in path.split(os.sep):
+        folder, name = os.path.split(path)
+        return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    return os.path.abspath(path)
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts 2 before 10."""
+    parts: list[Any] = re.split(r"([0-9]+)", name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+def has_pattern(path: str) -> bool:
+    """Whether a path could be a glob."""
+    return any(character in path for character in "*?[")

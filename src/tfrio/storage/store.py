@@ -1,0 +1,179 @@
+"""What every place that holds files can do, and the name of a file in one."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, NamedTuple, Protocol
+
+from tfrio.errors import CorruptRecordError
+from tfrio.schema.ragged import Array
+
+
+class Stat(NamedTuple):
+    """A file or folder as it was at one moment."""
+
+    size: int
+    version: str  # changes when the content does
+    is_folder: bool = False
+    identity: str = ""  # changes even if the time is forged, but may differ between machines
+
+
+class Source(Protocol):
+    """A file open for reading. Raises if the file is no longer what its `Stat` said."""
+
+    def read_into(self, buffer: Array, offset: int) -> None:
+        """Fill the buffer with the bytes from `offset` on, which must exist."""
+
+    def close(self) -> None:
+        """Let go of the file."""
+
+
+class Upload(Protocol):
+    """A file being written."""
+
+    def write(self, data: Any) -> None:
+        """Append bytes, which the caller will not change afterwards."""
+
+    def close(self) -> None:
+        """Hand over the last bytes."""
+
+    def publish(self) -> None:
+        """After `close`, make the file appear, if it has not yet."""
+
+    def discard(self) -> None:
+        """Leave nothing behind. Never raises."""
+
+
+class Store(abc.ABC):
+    """A file system. Paths are literal, and a missing thing is not an error unless it is read."""
+
+    is_remote = False
+    # Whether an upload stays invisible until it is published, so that it needs no staging.
+    hides_uploads = False
+
+    @abc.abstractmethod
+    def url(self, path: str) -> str:
+        """The path as other programs would take it."""
+
+    def display(self, path: str) -> str:
+        """The path for a message, with no credentials."""
+        return self.url(path)
+
+    @abc.abstractmethod
+    def split(self, path: str) -> tuple[str, str]:
+        """The folder and the name."""
+
+    @abc.abstractmethod
+    def join(self, folder: str, name: str) -> str:
+        """The inverse of `split`."""
+
+    @abc.abstractmethod
+    def stat(self, path: str) -> Stat | None:
+        """None if there is no such file or folder."""
+
+    @abc.abstractmethod
+    def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
+        """What is in a folder right now, under names that start with `prefix`."""
+
+    @abc.abstractmethod
+    def glob(self, pattern: str) -> dict[str, Stat]:
+        """The paths that match."""
+
+    @abc.abstractmethod
+    def read(self, path: str) -> bytes:
+        """A whole file."""
+
+    @abc.abstractmethod
+    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
+        """Open a file; `read_ahead` says that it will be read from start to end."""
+
+    @abc.abstractmethod
+    def write(self, path: str, data: bytes, fsync: bool = False) -> None:
+        """Make or replace a small file, all at once."""
+
+    @abc.abstractmethod
+    def create(self, path: str, fsync: bool = False) -> Upload:
+        """Start a large file."""
+
+    @abc.abstractmethod
+    def move(self, source: str, target: str) -> None:
+        """Replace `target` all at once. A store that cannot rename copies, and keeps `source`."""
+
+    @abc.abstractmethod
+    def remove(self, path: str) -> None:
+        """Remove a file."""
+
+    @abc.abstractmethod
+    def make_folder(self, path: str) -> None:
+        """Make a folder and its parents, where there are such things."""
+
+    @abc.abstractmethod
+    def prune(self, folder: str) -> None:
+        """Remove a folder if it is empty."""
+
+    def sync(self, folder: str) -> None:  # noqa: B027
+        """Make the folder's entries durable, where they are not already."""
+
+
+class Location(NamedTuple):
+    """A path in a store. It prints without credentials."""
+
+    store: Store
+    path: str
+
+    def __str__(self) -> str:
+        return self.store.display(self.path)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __truediv__(self, name: str) -> Location:
+        path = self.path
+        for part in name.split("/"):
+            path = self.store.join(path, part)
+        return Location(self.store, path)
+
+    @property
+    def url(self) -> str:
+        """The path as other programs would take it."""
+        return self.store.url(self.path)
+
+    @property
+    def parent(self) -> Location:
+        """The folder."""
+        return Location(self.store, self.store.split(self.path)[0])
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return self.store.split(self.path)[1]
+
+    def stat(self) -> Stat | None:
+        """None if nothing is here."""
+        return self.store.stat(self.path)
+
+    def list(self, prefix: str = "") -> dict[str, Stat]:
+        """What is in this folder."""
+        return self.store.list(self.path, prefix)
+
+    def read(self) -> bytes:
+        """The whole file."""
+        return self.store.read(self.path)
+
+    def write(self, data: bytes, fsync: bool = False) -> None:
+        """Replace the file all at once."""
+        self.store.write(self.path, data, fsync)
+
+    def remove(self) -> None:
+        """Remove the file, if it is there."""
+        self.store.remove(self.path)
+
+
+def changed(name: str, offset: int) -> CorruptRecordError:
+    """The error for a file that is no longer the one that was opened."""
+    return CorruptRecordError(
+        f"{name} was changed or replaced after it was opened; call tfrio.read again",
+        name,
+        None,
+        offset,
+    )

@@ -1,0 +1,162 @@
+"""Uploads that run beside the encoder, and that never publish part of a file."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from tfrio.parallel import Threads
+
+PART_BYTES = 8 << 20
+PARTS_IN_FLIGHT = 4
+_FIXED_PART_BYTES = 64 << 20
+_BLOCK_BYTES = 32 << 20
+
+
+def part_size(number: int) -> int:
+    """The size of part `number`, from 1. It doubles, so that 10,000 parts hold over 5 TiB."""
+    return PART_BYTES << (number - 1) // 1000
+
+
+class _Parts:
+    """Gathers bytes into parts, and sends them from other threads."""
+
+    def __init__(self, threads: int, depth: int) -> None:
+        self._threads, self._depth = Threads(threads), depth
+        self._pending: collections.deque[Any] = collections.deque()
+        self._pieces: list[memoryview] = []
+        self._gathered = 0
+        self._count = 0
+        self._replies: list[Any] = []
+
+    def _size(self, number: int) -> int:
+        return PART_BYTES
+
+    def _send(self, number: int, data: bytes) -> Any:
+        """Runs in another thread."""
+
+    def _take(self) -> bytes:
+        data, self._pieces, self._gathered = b"".join(self._pieces), [], 0
+        return data
+
+    def _submit(self) -> None:
+        self._wait(self._depth - 1)
+        self._count += 1
+        self._pending.append(self._threads.submit(self._send, self._count, self._take()))
+
+    def _wait(self, keep: int) -> None:
+        while len(self._pending) > keep:
+            self._replies.append(self._pending.popleft().result())
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        while len(view):
+            room = self._size(self._count + 1) - self._gathered
+            self._pieces.append(view[:room])
+            self._gathered += len(self._pieces[-1])
+            if len(view) >= room:
+                self._submit()
+            view = view[room:]
+
+
+class MultipartUpload(_Parts):
+    """S3's own calls, because s3fs's file sends one part at a time and ignores their limit."""
+
+    def __init__(self, fs: Any, path: str, errors: Callable[[str], Any]) -> None:
+        super().__init__(PARTS_IN_FLIGHT, PARTS_IN_FLIGHT)
+        self._fs, self._path, self._errors = fs, path, errors
+        self._upload_id: str | None = None
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        bucket, key, _ = self._fs.split_path(self._path)
+        with self._errors(self._path):
+            return self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+
+    def _size(self, number: int) -> int:
+        fixed = getattr(self._fs, "fixed_upload_size", False)  # for stores that insist on it
+        return _FIXED_PART_BYTES if fixed else part_size(number)
+
+    def _submit(self) -> None:
+        if self._upload_id is None:
+            self._upload_id = self._call("create_multipart_upload")["UploadId"]
+        super()._submit()
+
+    def _send(self, number: int, data: bytes) -> Any:
+        reply = self._call("upload_part", UploadId=self._upload_id, PartNumber=number, Body=data)
+        return {"PartNumber": number, "ETag": reply["ETag"]}
+
+    def close(self) -> None:
+        """Send the last part. A file that needs only one is sent whole, when it is published."""
+        if self._upload_id is not None and self._gathered:
+            self._submit()
+        self._wait(0)
+        self._threads.close()
+
+    def publish(self) -> None:
+        """Make the object appear."""
+        if self._upload_id is None:
+            self._call("put_object", Body=self._take())
+            return
+        parts = {"Parts": self._replies}
+        self._call("complete_multipart_upload", UploadId=self._upload_id, MultipartUpload=parts)
+        self._upload_id = None
+
+    def discard(self) -> None:
+        """Drop the parts, which the store would otherwise keep, and charge for."""
+        self._threads.close()
+        if self._upload_id is not None:
+            with contextlib.suppress(OSError):
+                self._call("abort_multipart_upload", UploadId=self._upload_id)
+
+
+class FileUpload(_Parts):
+    """Through fsspec's file object, which publishes whatever it holds if it is merely dropped."""
+
+    def __init__(self, fs: Any, path: str, errors: Callable[[str], Any], hidden: bool) -> None:
+        super().__init__(1, 2)
+        self._fs, self._path, self._errors, self._hidden = fs, path, errors, hidden
+        self._failed = False
+        with errors(path):
+            if hidden:
+                self._file = fs.open(path, "wb", block_size=PART_BYTES, autocommit=False)
+                # Left in the shared queue, it would be committed by someone else's transaction.
+                with contextlib.suppress(ValueError):
+                    fs.transaction.files.remove(self._file)
+            else:
+                self._file = fs.open(path, "wb", block_size=_BLOCK_BYTES)
+
+    def _send(self, number: int, data: bytes) -> None:
+        if not self._failed:
+            self._failed = True
+            with self._errors(self._path):
+                self._file.write(data)
+            self._failed = False
+
+    def close(self) -> None:
+        """Send the last bytes."""
+        self._wait(0)
+        self._threads.close()
+        with self._errors(self._path):
+            self._file.write(self._take())
+            self._file.close()
+
+    def publish(self) -> None:
+        """Make the object appear."""
+        if self._hidden:
+            with self._errors(self._path):
+                self._file.commit()
+
+    def discard(self) -> None:
+        """A hidden upload is cancelled. Any other is under a staged name, and is removed."""
+        self._threads.close()
+        if self._hidden:
+            with contextlib.suppress(Exception):
+                self._file.discard()
+            self._file.closed = True
+            return
+        with contextlib.suppress(Exception):
+            self._file.close()
+        with contextlib.suppress(Exception):
+            self._fs.rm_file(self._path)
