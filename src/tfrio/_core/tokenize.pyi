@@ -1,0 +1,49 @@
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes: TypeAlias = NDArray[np.uint8] | bytes
+_Ints: TypeAlias = NDArray[np.int64]
+_Nulls: TypeAlias = NDArray[np.uint8] | NDArray[np.bool_] | None
+
+@final
+class Vocabulary:
+    @property
+    def nbytes(self) -> int: ...
+    def __init__(
+        self,
+        data: _Bytes,
+        offsets: _Ints,
+        masked: bool,
+        buckets: int,
+        salt: Sequence[int] | None = None,
+    ) -> None: ...
+    def integers(self, values: _Ints, out: _Ints, hashed: bool) -> None: ...
+
+@final
+class Tokenizer:
+    def __init__(
+        self,
+        lower: bool = False,
+        strip: bool = False,
+        split: Literal["whitespace", "character"] | None = None,
+        widths: Sequence[int] = (1,),
+    ) -> None: ...
+    def padded(
+        self, vocabulary: Vocabulary, data: _Bytes, offsets: _Ints, nulls: _Nulls, out: _Ints
+    ) -> None: ...
+    def ragged(
+        self,
+        vocabulary: Vocabulary,
+        data: _Bytes,
+        offsets: _Ints,
+        nulls: _Nulls,
+        limit: int | None = None,
+    ) -> tuple[_Ints, _Ints]: ...
+    def count(
+        self, data: _Bytes, offsets: _Ints, nulls: _Nulls, weights: _Ints | None = None
+    ) -> tuple[NDArray[np.uint8], _Ints, _Ints]: ...
+
+def pack(items: list[Any]) -> tuple[NDArray[np.uint8], _Ints, NDArray[np.uint8]]: ...
