@@ -1,1 +1,7 @@
 """Vocabularies that give the same ids as the Keras layers of the same names."""
+
+from tfrio.transforms.keras import from_keras, is_keras_layer
+from tfrio.transforms.lookup import IntegerLookup, StringLookup
+from tfrio.transforms.text import TextVectorization
+
+__all__ = ["IntegerLookup", "StringLookup", "TextVectorization", "from_keras", "is_keras_layer"]

@@ -1,0 +1,188 @@
+"""Converting Keras layers and their configs, without importing Keras."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from tfrio.transforms import files
+from tfrio.transforms.lookup import IntegerLookup, StringLookup
+from tfrio.transforms.text import TextVectorization
+
+Converted: TypeAlias = TextVectorization | StringLookup | IntegerLookup
+
+_CLASSES: dict[str, type[Converted]] = {
+    "TextVectorization": TextVectorization,
+    "StringLookup": StringLookup,
+    "IntegerLookup": IntegerLookup,
+}
+_NAMES = "TextVectorization, StringLookup or IntegerLookup"
+
+# Config entries that have no bearing on ids.
+_IGNORED = frozenset(
+    {
+        "autocast",
+        "batch_input_shape",
+        "dtype",
+        "dynamic",
+        "has_input_vocabulary",
+        "trainable",
+        "vocabulary",
+        "vocabulary_size",
+    }
+)
+
+
+def _is_from_keras(kind: type) -> bool:
+    return kind.__module__.startswith(("keras.", "tf_keras.", "tensorflow.python.keras."))
+
+
+def is_keras_layer(value: object) -> bool:
+    """Whether this is a Keras 2 or Keras 3 layer of any kind."""
+    return any(kind.__name__ == "Layer" and _is_from_keras(kind) for kind in type(value).__mro__)
+
+
+def from_keras(
+    source: Any, *, vocabulary: Any = None, storage_options: files.StorageOptions = None
+) -> Converted:
+    """The transform that gives the same ids as a Keras layer.
+
+    Args:
+        source: A Keras 2 or 3 `TextVectorization`, `StringLookup` or `IntegerLookup`; or, with no
+            need for TensorFlow, its `get_config()` as a dict or as the path or URL of a JSON file.
+        vocabulary: The layer's `get_vocabulary()`, or a file with one word a line. A config needs
+            this unless the words were passed to the layer's constructor as a list.
+        storage_options: For fsspec, when a file is a URL.
+
+    Raises:
+        ValueError: The vocabulary is missing or is not of the size that the config records, or
+            an option cannot be reproduced.
+    """
+    if is_keras_layer(source):
+        kind = _layer_class(source)
+        config = source.get_config()
+        if vocabulary is None:
+            transform = _build(kind, config)
+            transform._set_words(_layer_words(source))
+            return transform
+    else:
+        if isinstance(source, str | os.PathLike):
+            source = files.read_json(source, storage_options)
+        if not isinstance(source, Mapping):
+            raise TypeError(
+                "from_keras takes a Keras layer, its config, or the path of a JSON file, "
+                f"not {type(source).__name__}"
+            )
+        kind, config = _read_config(source)
+    transform = _build(kind, config)
+    if vocabulary is None:
+        vocabulary = _config_vocabulary(config)
+    transform._set_words(transform._words_of(vocabulary, storage_options))
+    # A config taken before the layer had any words counts only the special slots.
+    size = config.get("vocabulary_size")
+    if size not in (None, len(transform._specials()), transform.vocabulary_size()):
+        raise ValueError(
+            f"the layer had {size} tokens with its mask and OOV slots, but this vocabulary makes "
+            f"{transform.vocabulary_size()}, so the ids would differ; "
+            "pass vocabulary=layer.get_vocabulary()"
+        )
+    return transform
+
+
+def _layer_class(layer: Any) -> type[Converted]:
+    for kind in type(layer).__mro__:
+        if _is_from_keras(kind):
+            if kind.__name__ in _CLASSES:
+                return _CLASSES[kind.__name__]
+            break
+        if vars(kind).keys() & {"call", "__call__", "_preprocess", "_lookup_dense"}:
+            raise ValueError(
+                f"{kind.__name__} computes its result with its own code, which cannot be "
+                f"reproduced; use a plain {_NAMES}, or a function of the column"
+            )
+    raise ValueError(
+        f"cannot convert a Keras {type(layer).__name__}, only a {_NAMES}; "
+        "use a function of the column instead"
+    )
+
+
+def _layer_words(layer: Any) -> list[Any]:
+    # The table itself is exact. get_vocabulary drops trailing NULs and fails on invalid UTF-8.
+    table = getattr(layer, "_lookup_layer", layer).lookup_table
+    if not int(table.size()):
+        raise ValueError(
+            f"the Keras layer {layer.name!r} has no vocabulary; adapt it, or pass vocabulary="
+        )
+    tokens, ids = table.export()
+    words: list[Any] = tokens.numpy()[ids.numpy().argsort()].tolist()
+    return words
+
+
+def _read_config(source: Mapping[str, Any]) -> tuple[type[Converted], dict[str, Any]]:
+    """The class that a config belongs to, and its options."""
+    if source.get("format") == files.FORMAT:
+        raise ValueError(f"this was written by save(); use {source.get('class')}.load")
+    # Keras leaves the class out, so people add it under a key of their own.
+    labels = {
+        key: value
+        for key, value in source.items()
+        if isinstance(value, str)
+        and key not in ("name", "mask_token", "oov_token", "vocabulary")
+        and ("class" in str(key).lower() or value in _CLASSES)
+    }
+    if isinstance(source.get("config"), Mapping):
+        source = source["config"]
+    config = {key: _decoded(value) for key, value in source.items() if key not in labels}
+    for label in labels.values():
+        named = _CLASSES.get(re.split(r"\W+", label.strip("<>' "))[-1])
+        if named is None:
+            raise ValueError(f"cannot convert the config of a {label}, only of a {_NAMES}")
+        return named, config
+    if "standardize" in config:
+        return TextVectorization, config
+    if "num_oov_indices" not in config:
+        raise ValueError(f"this is not the config of a {_NAMES}; its keys are {list(config)}")
+    if config.get("vocabulary_dtype", "string") != "string" or isinstance(
+        config.get("oov_token"), int
+    ):
+        return IntegerLookup, config
+    return StringLookup, config
+
+
+def _decoded(value: Any) -> Any:
+    """Undo the wrapping that Keras gives to values that JSON lacks."""
+    if isinstance(value, list | tuple):
+        return [_decoded(item) for item in value]
+    wrappers = ("__tuple__", "__bytes__", "__numpy__", "__tensor__")
+    if isinstance(value, dict) and value.get("class_name") in wrappers:
+        inner = value.get("config", value.get("items"))
+        return _decoded(inner["value"] if isinstance(inner, dict) else inner)
+    return value
+
+
+def _build(kind: type[Converted], config: Mapping[str, Any]) -> Converted:
+    ignored = _IGNORED | ({"oov_method", "vocabulary_dtype"} if kind is StringLookup else set())
+    options = {key: value for key, value in config.items() if key not in ignored}
+    unknown = options.keys() - inspect.signature(kind).parameters.keys()
+    if unknown:
+        raise ValueError(
+            f"{kind.__name__} has no option {', '.join(sorted(map(repr, unknown)))}; "
+            "remove from the config whatever has no effect on ids"
+        )
+    return kind(**options)
+
+
+def _config_vocabulary(config: Mapping[str, Any]) -> Any:
+    vocabulary = config.get("vocabulary")
+    if vocabulary is None:
+        raise ValueError(
+            "the config has no vocabulary, since Keras leaves out any that came from adapt(), "
+            "set_vocabulary() or a file; pass vocabulary=layer.get_vocabulary(), or the layer"
+        )
+    if not isinstance(vocabulary, list):
+        return vocabulary
+    # The layer's table lost these NULs, though its config still shows them.
+    return [word.rstrip("\0") if isinstance(word, str) else word for word in vocabulary]

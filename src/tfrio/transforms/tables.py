@@ -1,0 +1,71 @@
+"""A vocabulary as it travels between processes, and its hash table, which does not."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from tfrio._core.tokenize import Vocabulary
+from tfrio.transforms.values import Packed
+
+# Dask unpickles a transform for every task. These bound what a process keeps for the next one.
+CACHE_TABLES = 128
+CACHE_BYTES = 256 << 20
+
+_cache: OrderedDict[str, Vocabulary] = OrderedDict()
+_lock = threading.Lock()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    # A thread that was building a table does not exist in the child to release the lock.
+    os.register_at_fork(after_in_child=_new_lock)
+
+
+class Table:
+    """Tokens in order of id, starting with the mask if there is one. It never changes."""
+
+    def __init__(self, tokens: Packed, masked: bool, buckets: int, salt: list[int] | None) -> None:
+        self.tokens = tokens
+        self.masked = masked
+        self.buckets = buckets
+        self.salt = salt
+        content = hashlib.sha256(repr((len(tokens.offsets), masked, buckets, salt)).encode())
+        content.update(np.asarray(tokens.offsets, "<i8").data)
+        content.update(tokens.data.data)
+        self.digest = content.hexdigest()
+        self._native: Vocabulary | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_native": None}
+
+    @property
+    def size(self) -> int:
+        """The number of ids."""
+        return len(self.tokens.offsets) - 1 + self.buckets
+
+    def native(self) -> Vocabulary:
+        """The hash table, built on first use unless this process has an equal one."""
+        if self._native is None:
+            with _lock:
+                if self.digest not in _cache:
+                    # An array that came over the network may lie at any address.
+                    data, offsets = self.tokens.data, np.require(self.tokens.offsets, None, "A")
+                    salt = self.salt and [half % 2**64 for half in self.salt]
+                    _cache[self.digest] = Vocabulary(data, offsets, self.masked, self.buckets, salt)
+                _cache.move_to_end(self.digest)
+                self._native = _cache[self.digest]
+                while len(_cache) > CACHE_TABLES or (
+                    len(_cache) > 1 and sum(table.nbytes for table in _cache.values()) > CACHE_BYTES
+                ):
+                    _cache.popitem(last=False)
+        return self._native

@@ -1,0 +1,144 @@
+"""Text to sequences of ids."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfrio._core.tokenize import Tokenizer
+from tfrio.errors import one_of, whole_number
+from tfrio.schema.ragged import Array, Ragged, masked_rows, splits_from
+from tfrio.transforms.base import Transform, refuse_unsupported
+from tfrio.transforms.columns import flatten, row_error
+from tfrio.transforms.threads import in_ranges
+from tfrio.transforms.values import Packed, strings
+
+
+class TextVectorization(Transform):
+    """Turns each text into token ids, exactly as `keras.layers.TextVectorization` does.
+
+    Id 0 is padding, 1 is any unknown token, and words start at 2.
+
+    Args:
+        max_tokens: The greatest size of the vocabulary, counting ids 0 and 1.
+        standardize: `"lower_and_strip_punctuation"`, `"lower"`, `"strip_punctuation"` or None.
+            Both steps touch ASCII only.
+        split: `"whitespace"`, `"character"`, or None to keep each text as one token.
+        ngrams: `n` for n-grams of every width up to `n`, or a sequence of widths.
+        output_mode: Only `"int"`.
+        output_sequence_length: Cut each row, and pad it with 0, to this length. Without it rows
+            are not padded, where Keras would pad them to the longest in the batch.
+        pad_to_max_tokens: Has no effect on ids.
+        vocabulary: As for `set_vocabulary`. Without one, call `adapt`.
+        idf_weights: Only None.
+        sparse: Only False.
+        ragged: Cut rows to `output_sequence_length`, but do not pad them.
+        encoding: Only `"utf-8"`.
+        name: Has no effect.
+    """
+
+    _kind = "TextVectorization"
+
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        standardize: str | None = "lower_and_strip_punctuation",
+        split: str | None = "whitespace",
+        ngrams: int | Sequence[int] | None = None,
+        output_mode: str = "int",
+        output_sequence_length: int | None = None,
+        pad_to_max_tokens: bool = False,
+        vocabulary: Any = None,
+        idf_weights: None = None,
+        sparse: bool = False,
+        ragged: bool = False,
+        encoding: str = "utf-8",
+        name: str | None = None,
+    ) -> None:
+        refuse_unsupported(
+            output_mode=output_mode, idf_weights=idf_weights, sparse=sparse, encoding=encoding
+        )
+        _step(
+            "standardize", standardize, "lower_and_strip_punctuation", "lower", "strip_punctuation"
+        )
+        _step("split", split, "whitespace", "character")
+        if isinstance(ngrams, Sequence):
+            ngrams = [whole_number("each of ngrams", width) for width in ngrams]
+            if not ngrams:
+                raise ValueError("ngrams must have at least one width")
+        elif ngrams is not None:
+            ngrams = whole_number("ngrams", ngrams)
+        if output_sequence_length is not None:
+            output_sequence_length = whole_number("output_sequence_length", output_sequence_length)
+        options = {
+            "max_tokens": max_tokens,
+            "standardize": standardize,
+            "split": split,
+            "ngrams": ngrams,
+            "output_sequence_length": output_sequence_length,
+            "ragged": bool(ragged),
+        }
+        super().__init__(options, vocabulary, mask="", oov="[UNK]", buckets=1)
+
+    def __call__(self, column: Any) -> Array | Ragged:
+        """The ids of each text in a column.
+
+        Returns:
+            With `output_sequence_length`, an int64 array of that width, which is a masked array
+            if any text is null. Without it, or with `ragged`, a `Ragged`.
+        """
+        vocabulary = self._ready().native()
+        tokenizer = Tokenizer(**self._steps())
+        texts = _texts(column)
+        length = self._options["output_sequence_length"]
+        if length is None or self._options["ragged"]:
+            parts = in_ranges(
+                lambda a, b: tokenizer.ragged(vocabulary, *texts.part(a, b), length), texts
+            )
+            ids, lengths = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts))
+            return Ragged(ids, splits_from(lengths), texts.nulls)
+        out = np.empty((len(texts.offsets) - 1, length), np.int64)
+        in_ranges(lambda a, b: tokenizer.padded(vocabulary, *texts.part(a, b), out[a:b]), texts)
+        return out if texts.nulls is None else masked_rows(out, texts.nulls)
+
+    def _steps(self) -> dict[str, Any]:
+        standardize = self._options["standardize"] or ""
+        ngrams = self._options["ngrams"] or 1
+        return {
+            "lower": "lower" in standardize,
+            "strip": "strip" in standardize,
+            "split": self._options["split"],
+            "widths": ngrams if isinstance(ngrams, list) else range(1, ngrams + 1),
+        }
+
+
+def _step(name: str, value: object, *choices: str) -> None:
+    # A saved Keras config holds a function as a dict.
+    if callable(value) or isinstance(value, dict):
+        raise ValueError(
+            f"{name} is a Python function, which cannot be reproduced; do that step to the column "
+            f"beforehand, and use None or one of {', '.join(map(repr, choices))}"
+        )
+    if value is not None:
+        one_of(name, value, *choices)
+
+
+def _texts(data: Any) -> Packed:
+    """One string for each row. Like Keras, this also takes a column of shape (n, 1)."""
+    column = flatten(data, strings)
+    values, levels = column
+    if not levels:
+        return values
+    splits, nulls, _ = levels[0]
+    wrong = (np.diff(splits) != 1) | (len(levels) > 1)
+    if nulls is not None:
+        wrong &= ~nulls
+    if wrong.any():
+        raise row_error(
+            "expected one text, but got a list; StringLookup takes lists of tokens",
+            int(wrong.argmax()),
+        )
+    column.refuse_inner_nulls()
+    return Packed(values.data, values.offsets[splits], nulls)
