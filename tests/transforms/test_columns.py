@@ -292,6 +292,6 @@ def test_results_do_not_depend_on_threads(monkeypatch):
 
     expected = results()
     monkeypatch.setattr(threads, "SHARE_BYTES", 16)
-    monkeypatch.setattr(threads, "_cores", lambda: 7)
+    monkeypatch.setattr(threads, "worker_count", lambda _: 7)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(results, range(8))) == [expected] * 8

@@ -61,7 +61,7 @@ cdef Problem read_shape(Cursor shape, Output* out, int64_t* rank, int64_t* count
         if rank[0] > MAX_RANK or length > MAX_RECORD or count[1] * length > MAX_RECORD:
             return TOO_LARGE
         count[0] *= length
-        count[1] *= max(length, 1)
+        count[1] *= max(<int64_t>length, 1)
         if not append(&out.dims, &length, 8):
             return NO_MEMORY
     return NONE

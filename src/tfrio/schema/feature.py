@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -236,14 +236,13 @@ def schema_from_json(entries: Any) -> Schema:
 
 def column_names(option: str, names: Any) -> tuple[str, ...]:
     """Check an argument that names one column or several."""
-    listed = (names,) if isinstance(names, str) else names
-    if not hasattr(listed, "__iter__") or not all(
-        isinstance(name, str) for name in (listed := tuple(listed))
-    ):
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    listed = tuple(names) if several else (names,)
+    if not all(isinstance(name, str) for name in listed):
         raise TypeError(f"{option} must be a column name or a list of them, not {names!r}")
     if not listed or len(set(listed)) != len(listed):
         raise ValueError(f"{option} must name at least one column, and none twice: {names!r}")
-    return tuple(listed)
+    return listed
 
 
 def unknown_names(option: str, names: Any, known: Any) -> SchemaError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def to_rows(column: Column) -> list[Any]:
         rows = list(to_numpy(column.replace(values=values, valid=None)))
     elif column.splits:
         splits = column.splits[0].tolist()
-        rows = [values[start:stop].copy() for start, stop in zip(splits, splits[1:])]
+        rows = [values[start:stop].copy() for start, stop in itertools.pairwise(splits)]
     else:
         rows = [row.copy() for row in values] if values.ndim > 1 else list(values)
     if column.valid is not None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
+from tfrio.system import worker_count
 from tfrio.transforms.values import Packed
 
 T = TypeVar("T")
@@ -18,18 +18,12 @@ T = TypeVar("T")
 SHARE_BYTES = 2 << 20
 
 
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def in_ranges(work: Callable[[int, int], T], values: Packed) -> list[T]:
     """Call `work(start, stop)` on ranges that cover the values, and return its results in order."""
     offsets = values.offsets
     count = len(offsets) - 1
     shares = min((int(offsets[-1]) - int(offsets[0])) // SHARE_BYTES, count)
-    if shares < 2 or (shares := min(shares, _cores())) < 2:
+    if shares < 2 or (shares := min(shares, worker_count(None))) < 2:
         return [work(0, count)]
     inner = offsets.searchsorted(np.linspace(offsets[0], offsets[-1], shares + 1, dtype=np.int64))
     edges = [0, *inner[1:-1].tolist(), count]

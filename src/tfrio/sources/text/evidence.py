@@ -6,8 +6,9 @@ import reprlib
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -56,6 +57,22 @@ class ColumnTypes:
 
     def __repr__(self) -> str:
         return f"ColumnTypes({', '.join(f'{f.name}: {f.type}' for f in self.schema)})"
+
+    def to_json(self) -> list[list[Any]]:
+        """For a write that may be resumed."""
+        return [
+            [list(path), [kind.name for kind in kinds], stated, self._examples.get(path)]
+            for path, (kinds, stated) in self.columns.items()
+        ]
+
+    @classmethod
+    def from_json(cls, entries: list[list[Any]]) -> ColumnTypes:
+        """The inverse of `to_json`."""
+        columns = {
+            tuple(path): Column(reduce(or_, (Kind[name] for name in kinds), Kind.NONE), stated)
+            for path, kinds, stated, _ in entries
+        }
+        return cls(columns, {tuple(entry[0]): entry[3] for entry in entries if entry[3]})
 
     def merge(self, other: ColumnTypes) -> ColumnTypes:
         """The evidence of both. Only the order of the columns depends on which is first."""
