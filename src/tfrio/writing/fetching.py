@@ -1,0 +1,272 @@
+"""The worker's side of `write_groups`: fetch a group's files, and pad their columns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tfrio.errors import RowError, SchemaError
+from tfrio.parallel import Threads, ordered_map
+from tfrio.schema import dtypes
+from tfrio.schema.cast import cast, first_valid_row
+from tfrio.schema.column import Column, Part
+from tfrio.schema.ragged import Array, splits_from
+from tfrio.schema.to_numpy import plain_values
+from tfrio.sources.columns import to_parts
+from tfrio.sources.files import read_table, require_columns
+from tfrio.sources.tables import Table
+from tfrio.sources.text.evidence import ColumnTypes
+from tfrio.sources.text.options import CsvOptions
+from tfrio.sources.values import unified
+from tfrio.storage.paths import Locator, redacted
+from tfrio.storage.store import Location
+from tfrio.writing.pipeline import Outcome
+from tfrio.writing.result import Skip
+from tfrio.writing.tasks import Task
+
+FETCHES_AT_ONCE = 32
+MISSING = "no such file: "
+
+
+class Group(NamedTuple):
+    """The files of one record, and the features that come from the listing."""
+
+    key: Any
+    features: dict[str, Any]
+    uris: list[str]
+
+
+class Hints(NamedTuple):
+    """The types that other files have shown."""
+
+    cells: ColumnTypes  # of the CSV columns
+    floats: frozenset[str]  # the series that hold them
+
+
+@dataclasses.dataclass
+class Notes:
+    """The types that a task used, and how many blank cells it filled in each series."""
+
+    cells: set[ColumnTypes] = dataclasses.field(default_factory=set)
+    floats: set[str] = dataclasses.field(default_factory=set)
+    integers: set[str] = dataclasses.field(default_factory=set)
+    blanks: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class GroupReader:
+    """The work of `write_groups`."""
+
+    series: tuple[str, ...]
+    stated: Mapping[str, str]
+    count: str | None
+    lengths: str | None
+    pad_value: float
+    prepare: Callable[[Any], Any] | None
+    skip_missing: bool
+    csv: CsvOptions | None
+    locate: Locator
+
+    @contextlib.contextmanager
+    def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Group], Any]]:
+        """The function to call on each of the task's groups, in order."""
+        locations = [self.locate(uri) for group in task.items for uri in group.uris]
+        sizes = [0]
+
+        def fetch(location: Location) -> tuple[str, bytes | Exception]:
+            try:
+                data = location.read()
+            except Exception as error:  # raised in its turn
+                return str(location), error
+            sizes[0] = len(data)
+            return str(location), data
+
+        with Threads(FETCHES_AT_ONCE) as threads:
+            # Local files are quicker to read than to hand from one thread to another.
+            executor = threads if any(place.store.is_remote for place in locations) else None
+            depth = 2 * FETCHES_AT_ONCE
+            files = ordered_map(fetch, locations, executor, depth, lambda _: sizes[0])
+            with contextlib.closing(files):
+                yield _Reading(self, task.hints, outcome, files).record
+
+
+class _Reading:
+    def __init__(
+        self, job: GroupReader, hints: Hints, outcome: Outcome, files: Iterator[Any]
+    ) -> None:
+        self._job, self._outcome, self._files = job, outcome, files
+        self._cells, self._floats = hints.cells, set(hints.floats)
+        self._notes = outcome.notes = Notes()
+        self._index = -1
+        self._as_read = {name: job.stated.get(name, "number") for name in job.series}
+
+    def record(self, group: Group) -> dict[str, Any] | None:
+        self._index += 1
+        job, files = self._job, []
+        for uri in group.uris:
+            name, data = next(self._files)
+            if isinstance(data, FileNotFoundError):
+                if not job.skip_missing:
+                    cure = "pass on_missing='skip' to leave out such files"
+                    raise FileNotFoundError(f"{name} does not exist; {cure}")
+                self._skip(redacted(uri), MISSING + redacted(uri))
+            elif isinstance(data, Exception):
+                raise data
+            else:
+                files.append((name, *self._parsed(name, data)))
+        if not files:
+            self._skip(group.key, "none of the group's files exists")
+            return None
+        lengths = np.array([length for _, length, _ in files], np.int64)
+        record = dict(group.features)
+        filled = (np.arange(lengths.max()) < lengths[:, None]).reshape(-1)
+        for series in job.series:
+            record[series] = self._padded(series, files, filled)
+        for name, value in ((job.count, len(files)), (job.lengths, lengths)):
+            if name is not None:
+                record[name] = value
+        return record
+
+    def _skip(self, item: Any, reason: str) -> None:
+        self._outcome.skips.append((self._index, Skip(item, reason)))
+
+    def _parsed(self, name: str, data: bytes) -> tuple[int, Any]:
+        """The number of rows, and something that gives a column for each series."""
+        job = self._job
+        columns, stated = (None, {}) if job.prepare else (job.series, self._as_read)
+        table, self._cells = read_table(data, name, job.csv, columns, stated, self._cells)
+        self._notes.cells.add(self._cells)
+        if job.prepare is None or not table.num_columns:
+            return table.num_rows, table
+        try:
+            frame = job.prepare(_nullable_frame(table))
+        except Exception as error:
+            error.add_note(f"It was raised by prepare, for {name}.")
+            raise
+        if not hasattr(frame, "columns"):
+            raise TypeError(
+                f"prepare must return a DataFrame, but gave {type(frame).__name__} for {name}"
+            )
+        prepared = Table(frame)
+        if prepared.length:
+            require_columns(f"{name}, after prepare,", job.series, list(prepared.columns))
+        return prepared.length, prepared.columns
+
+    def _padded(self, series: str, files: list[tuple[str, int, Any]], filled: Array) -> Array:
+        job, stated = self._job, self._job.stated.get(series)
+        pieces = list(self._pieces(series, [file for file in files if file[1]]))
+        dtype, pad = stated, job.pad_value
+        if stated is None:
+            if pad % 1 != 0 or any(_has_floats(column) for _, column in pieces):
+                self._floats.add(series)
+            is_float = series in self._floats
+            (self._notes.floats if is_float else self._notes.integers).add(series)
+            dtype = "float64" if is_float else "int64"
+        assert dtype is not None
+        if dtype in dtypes.TEXT:
+            pad = "" if dtype == "string" else b""  # type: ignore[assignment]
+        padded = np.full(
+            len(filled), pad, object if dtype in dtypes.TEXT else dtypes.storage(dtype)
+        )
+        values = []
+        for place, column in pieces:
+            try:
+                values.append(self._filled(series, column, dtype, pad))
+            except RowError as error:
+                raise SchemaError(
+                    f"{place(error.row)}, column {series!r}: {error.problem}"
+                ) from None
+        if values:
+            padded[filled] = np.concatenate(values)
+        return padded
+
+    def _pieces(
+        self, series: str, files: list[tuple[str, int, Any]]
+    ) -> Iterator[tuple[Any, Column]]:
+        """The series end to end: as one column if every file has the same Arrow type."""
+        columns = [table[series] for _, _, table in files]
+        if len(columns) > 1 and all(
+            isinstance(column, pa.ChunkedArray) and column.type == columns[0].type
+            for column in columns
+        ):
+            runs = [(files, pa.concat_arrays([c for column in columns for c in column.chunks]))]
+        else:
+            runs = [([file], column[0 : file[1]]) for file, column in zip(files, columns)]
+        for members, array in runs:
+            place = functools.partial(_place, members)
+            try:
+                parts = to_parts(series, array).get(series, [])
+                rows = sum(length for _, length, _ in members)
+                yield place, _one_column(parts, rows)
+            except RowError as error:
+                raise SchemaError(
+                    f"{place(error.row)}, column {series!r}: {error.problem}"
+                ) from None
+
+    def _filled(self, series: str, column: Column, dtype: str, pad: Any) -> Array:
+        if (
+            series not in self._job.stated
+            and column.dtype not in (None, *_NUMBERS)
+            and _any_valid(column)
+        ):
+            raise RowError(
+                f"expected numbers, got {column.dtype} values such as "
+                f"{plain_values(column)[first_valid_row(column)]!r}; state another type in schema=",
+                first_valid_row(column),
+            )
+        blank = None if column.valid is None else ~column.valid
+        if column.dtype in dtypes.FLOATS and dtype not in dtypes.FLOATS:
+            blank = np.isnan(column.values) | (False if blank is None else blank)
+            column = column.replace(valid=~blank)
+        if (
+            column.dtype in dtypes.INTEGERS
+            and series not in self._job.stated
+            and dtype == "float64"
+        ):
+            column = column.replace(dtype=dtype, values=column.values.astype(np.float64))
+        values = plain_values(cast(column, dtype))
+        if blank is None or not blank.any():
+            return values
+        self._notes.blanks[series] = self._notes.blanks.get(series, 0) + int(blank.sum())
+        values = values.copy()
+        values[blank] = np.nan if dtype in dtypes.FLOATS else pad
+        return values
+
+
+_NUMBERS = (*dtypes.INTEGERS, *dtypes.FLOATS, dtypes.DECIMAL)
+
+
+def _any_valid(column: Column) -> bool:
+    return column.valid is None or bool(column.valid.any())
+
+
+def _has_floats(column: Column) -> bool:
+    return column.dtype in (*dtypes.FLOATS, dtypes.DECIMAL)
+
+
+def _one_column(parts: list[Part], rows: int) -> Column:
+    column = unified(parts, rows)
+    if column.shape:
+        raise RowError("a series must hold one value in each cell, not lists")
+    return column
+
+
+def _place(files: list[tuple[str, int, Any]], row: int) -> str:
+    starts = splits_from([length for _, length, _ in files])
+    index = min(int(np.searchsorted(starts, row, "right")), len(files)) - 1
+    return f"{files[index][0]}, row {row - starts[index]}"
+
+
+def _nullable_frame(table: Any) -> Any:
+    from tfrio.sources.pandas import nullable_dtype
+
+    # A column of nothing but blanks must still take part in arithmetic.
+    fields = [f.with_type(pa.int64()) if pa.types.is_null(f.type) else f for f in table.schema]
+    table = table.cast(pa.schema(fields, table.schema.metadata))
+    return table.to_pandas(types_mapper=nullable_dtype, date_as_object=False, use_threads=False)

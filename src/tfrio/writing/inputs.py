@@ -1,0 +1,202 @@
+"""The sources behind `write`: tables and streams, encoded on threads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+from tfrio.errors import RowError
+from tfrio.parallel import BARRIER, thread_map
+from tfrio.sources.items import AnyChunk, Gatherer
+from tfrio.sources.tables import Chunk, Table, is_in_memory, is_table, tables_of
+from tfrio.writing.pipeline import Outcome, Pipeline
+from tfrio.writing.plan import encode
+from tfrio.writing.source import Source, digest
+
+
+class Unit(NamedTuple):
+    """Input for one task. Its fields become those of an `Outcome`."""
+
+    chunk: AnyChunk | RowError | None
+    ends: Sequence[int] | None = None
+    ends_shard: int | None = None
+
+
+def encoded(
+    pipeline: Pipeline, units: Iterable[Unit], workers: int
+) -> Generator[Outcome, None, None]:
+    """The outcome of each unit, in order."""
+
+    def work(unit: Unit) -> Outcome:
+        outcome = Outcome([], unit.ends, ends_shard=unit.ends_shard)
+        try:
+            if isinstance(unit.chunk, RowError):
+                raise unit.chunk
+            if unit.chunk is not None:
+                outcome.pieces.append(encode(pipeline.plan, pipeline.inference.known, unit.chunk))
+        except RowError as error:
+            outcome.failure = error
+        return outcome
+
+    return thread_map(work, units, workers, lambda unit: getattr(unit.chunk, "nbytes", 0))
+
+
+def wrong_length(length: int, got: str) -> ValueError:
+    """The error for an input that is not as long as it said."""
+    return ValueError(f"the input said that it had {length} items, but it has {got}")
+
+
+class RowSource(Source):
+    """Input whose items are its rows. It comes in parts that can be cut at any row."""
+
+    fixed_columns = True
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+
+    def parts(self) -> Iterator[Any]:
+        """Things with a `length`, and a method `chunks(start, stop)`."""
+        return iter(())
+
+    def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
+        """See `Source`."""
+        return encoded(pipeline, self._units(pipeline), self.workers)
+
+    def _units(self, pipeline: Pipeline) -> Iterator[Unit]:
+        ends = list(reversed(pipeline.shard_ends))
+        row, offset = pipeline.start.item, 0
+        for part in self.parts():
+            if not part.length:
+                yield from map(Unit, part.chunks(0, 0))
+            while row < offset + part.length:
+                stop = min(offset + part.length, ends[-1][1] if ends else 2**63)
+                if stop > row:
+                    yield from map(Unit, part.chunks(row - offset, stop - offset))
+                row = stop
+                if ends and ends[-1][1] == row:
+                    yield Unit(None, (), ends.pop()[0])
+            offset += part.length
+        if self.length not in (None, offset):
+            raise wrong_length(self.length or 0, str(offset))
+        if offset < pipeline.start.item:
+            pipeline.row = -1  # which the job refuses
+        yield from (Unit(None, (), shard) for shard, _ in reversed(ends))
+
+
+class TableSource(RowSource):
+    """Columns or a table in memory."""
+
+    replayable = True
+
+    def __init__(self, data: Any, workers: int) -> None:
+        self._table = Table(data)
+        self.length = self._table.length
+        is_small = next(self._table.chunks(0, self.length)).rows == self.length
+        super().__init__(1 if is_small else workers)
+
+    def identity(self) -> dict[str, Any]:
+        """See `Source`."""
+        return {"the schema of the input": digest(self._table.types())}
+
+    def parts(self) -> Iterator[Table]:
+        """See `RowSource`."""
+        yield self._table
+
+
+class ArrowStreamSource(RowSource):
+    """Anything with `__arrow_c_stream__`."""
+
+    def __init__(self, data: Any, workers: int, needs_length: bool) -> None:
+        super().__init__(workers)
+        self._data = data
+        # Counting may mean reading it all.
+        self.length = len(data) if needs_length and isinstance(data, Sized) else None
+
+    def parts(self) -> Iterator[Table]:
+        """See `RowSource`."""
+        return tables_of(self._data)
+
+
+class ItemSource(Source):
+    """Any other iterable: of records, serialized records, tables and batches."""
+
+    def __init__(self, items: Iterable[Any], workers: int) -> None:
+        self._items, self._workers = items, workers
+        self.length = length_of(items)
+
+    def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
+        """See `Source`."""
+        return encoded(pipeline, self._units(pipeline), self._workers)
+
+    def _units(self, pipeline: Pipeline) -> Iterator[Unit]:
+        items, position = iter(self._items), pipeline.start.item
+        if sum(1 for _ in itertools.islice(items, position)) < position:
+            pipeline.row = -1  # which the job refuses
+        gatherer = Gatherer()
+        for shard, end in pipeline.shard_ends:
+            count = yield from item_units(gatherer, itertools.islice(items, end - position))
+            if position + count < end:
+                raise wrong_length(self.length or 0, str(position + count))
+            yield Unit(None, (), shard)
+            position = end
+        if not pipeline.shard_ends and not (position and position == self.length):
+            yield from item_units(gatherer, items)
+        elif any(True for _ in items):
+            raise wrong_length(self.length or 0, "more")
+
+
+def length_of(items: Any) -> int | None:
+    """The length of an iterable, if it has one."""
+    try:
+        return len(items)
+    except TypeError:  # as from a progress bar around a generator
+        return None
+
+
+def item_units(gatherer: Gatherer, items: Iterable[Any]) -> Generator[Unit, None, int]:
+    """All the units of these items. Returns the number of items."""
+    count, failure = 0, None
+    try:
+        for item in items:
+            count += 1
+            if type(item) is dict and not gatherer.serialized:
+                if gatherer.add_record(item):
+                    yield from map(Unit, gatherer.flush())
+            else:
+                yield from units_of_item(gatherer, item)
+    except RowError as error:
+        yield Unit(error)
+        return count
+    except Exception as error:
+        failure = error  # the records before it may finish shards that a resume can keep
+    yield from map(Unit, gatherer.flush())
+    if failure is not None:
+        raise failure
+    return count
+
+
+def units_of_item(gatherer: Gatherer, item: Any) -> Iterator[Unit]:
+    """The units that one item completes."""
+    for chunk in gatherer.add(item):
+        yield Unit(chunk, () if isinstance(chunk, Chunk) else None)
+    if is_table(item):
+        yield Unit(None, (0,))
+        yield BARRIER  # the producer may fill the same arrays again
+
+
+def source_for(data: Any, workers: int, needs_length: bool) -> Source:
+    """The source that reads `data`."""
+    if is_in_memory(data):
+        return TableSource(data, workers)
+    if is_table(data):
+        return ArrowStreamSource(data, workers, needs_length)
+    if isinstance(data, str | bytes | bytearray) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
+        hint = "; the data comes first and the path second" if isinstance(data, str) else ""
+        raise TypeError(
+            "expected a mapping of columns, a table, or an iterable of records, "
+            f"but got a value of type {type(data).__name__}{hint}"
+        )
+    return ItemSource(data, workers)

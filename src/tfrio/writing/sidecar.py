@@ -1,0 +1,145 @@
+"""The Parquet file beside a shard, whose row n belongs to record n."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tfrio.errors import RowError, SchemaError
+from tfrio.schema.feature import covers
+from tfrio.schema.to_arrow import to_arrow
+from tfrio.sources import columns as any_column
+from tfrio.sources.items import Records
+from tfrio.sources.tables import Chunk
+from tfrio.sources.values import unified
+from tfrio.storage.store import Upload
+from tfrio.system import is_instance
+
+ROW_GROUP = 1 << 16
+_GROUP_BYTES = 32 << 20
+_PLAIN = {
+    pa.string_view(): pa.string(),
+    pa.large_string(): pa.string(),
+    pa.binary_view(): pa.binary(),
+    pa.large_binary(): pa.binary(),
+}
+
+
+def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> Any:
+    """The chunk's values from before any transform, in their own types."""
+    arrays = {}
+    for name in names:
+        column = chunk.column(name) if name in chunk.names else None
+        if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
+            from tfrio.sources.pandas import extension_values
+
+            column = extension_values(column)
+        if any_column.is_arrow_array(column):
+            arrays[name] = _plain(column)
+            continue
+        related = [other for other in chunk.names if covers(other, name) or covers(name, other)]
+        parts = any_column.joined({other: chunk.column(other) for other in related})
+        for leaf in [leaf for leaf in parts if covers(name, leaf)] or [name]:
+            try:
+                arrays[leaf] = to_arrow(unified(parts.get(leaf, []), chunk.rows))
+            except RowError as error:
+                raise RowError(error.problem, error.row, leaf) from None
+    # A copy: it waits for its row group, while the caller may refill the arrays.
+    return take(pa.table(arrays), np.arange(chunk.rows))
+
+
+def _plain(array: Any) -> Any:
+    """One type for one kind of value, whichever way a partition happened to hold it."""
+    if pa.types.is_dictionary(array.type):
+        kind = array.type.value_type
+        array = array.cast(pa.dictionary(array.type.index_type, _PLAIN.get(kind, kind)))
+        return array.cast(array.type.value_type)
+    return array.cast(_PLAIN[array.type]) if array.type in _PLAIN else array
+
+
+def take(table: Any, rows: Any) -> Any:
+    """Some rows of a table, chosen by a NumPy array."""
+    indices = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, indices]))
+
+
+class _Counting(io.RawIOBase):
+    def __init__(self, upload: Upload) -> None:
+        self.upload: Upload | None = upload
+        self.size = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.size += len(data)
+        if self.upload is not None:
+            self.upload.write(bytes(data))
+        return len(data)
+
+
+class SidecarFile:
+    """Row groups end at fixed rows, so the bytes do not depend on how work was chunked."""
+
+    def __init__(self, upload: Upload, names: Sequence[str], schema: Any) -> None:
+        self.upload, self.schema = upload, schema
+        self._names = names
+        self._file = _Counting(upload)
+        self._writer: Any = None
+        self._tables: list[Any] = []
+        self._rows = self._nbytes = 0
+
+    def write(self, table: Any) -> None:
+        """Append rows."""
+        self._tables.append(table)
+        self._rows += table.num_rows
+        self._nbytes += table.nbytes
+        if self._rows >= ROW_GROUP or self._nbytes > 2 * _GROUP_BYTES:
+            self._flush(last=False)
+
+    def _flush(self, last: bool) -> None:
+        start = [] if self.schema is None else [pa.Table.from_batches([], self.schema)]
+        try:
+            table = pa.concat_tables(start + self._tables, promote_options="permissive")
+            if self._writer is not None:
+                table = table.cast(self.schema)
+        except (pa.ArrowException, ValueError) as error:
+            raise SchemaError(
+                f"the sidecar's columns {list(self._names)} must each keep one type: {error}"
+            ) from None
+        self._tables = [table]
+        if self._writer is None:
+            if not last and pa.null() in table.schema.types:
+                return  # a Parquet file's types are fixed with its first row group
+            self.schema = table.schema
+            self._writer = pq.ParquetWriter(self._file, self.schema, compression="snappy")
+        while table.num_rows and (
+            last or table.num_rows >= ROW_GROUP or table.nbytes > _GROUP_BYTES
+        ):
+            self._writer.write_table(table.slice(0, ROW_GROUP).combine_chunks())
+            table = table.slice(ROW_GROUP)
+        self._tables, self._rows, self._nbytes = [table], table.num_rows, table.nbytes
+
+    def finish(self, if_empty: Any) -> int:
+        """Write the footer, and return the file's size. The upload is still to be closed."""
+        if not self._tables and self.schema is None:
+            self.schema = if_empty or pa.schema([(name, pa.null()) for name in self._names])
+        self._flush(last=True)
+        self._writer.close()
+        return self._file.size
+
+    def abandon(self) -> None:
+        """Stop, with nothing more written."""
+        self._file.upload = None
+        if self._writer is not None:
+            self._writer.close()
+
+
+def read_sidecar(data: bytes) -> Any:
+    """A staged sidecar."""
+    return pq.ParquetFile(pa.BufferReader(data)).read()

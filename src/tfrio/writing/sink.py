@@ -1,0 +1,208 @@
+"""The shard sink: takes records in order, rolls shards, and returns receipts."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tfrio.parallel import Threads
+from tfrio.schema.ragged import Array
+from tfrio.schema.to_wire import Framed
+from tfrio.storage.staging import Receipt, ShardFile, Staging
+from tfrio.storage.store import Upload
+
+CLOSING_AT_ONCE = 3
+
+
+class Rows(NamedTuple):
+    """Records on their way to one output."""
+
+    framed: Framed
+    numbers: Array | range  # in the whole input
+    sidecar: Any
+    # Where to start again, if a shard ends before this row of the input.
+    progress_at: Callable[[int], Any]
+
+
+class Sink(Protocol):
+    """Where one split's records go."""
+
+    def write(self, rows: Rows) -> None:
+        """Append records."""
+
+    def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
+        """The input's range for this shard is over."""
+
+    def rewind(self) -> None:
+        """Forget everything written."""
+
+
+class ShardRules(NamedTuple):
+    """How shards are cut and stored."""
+
+    compression: str | None
+    level: int
+    max_bytes: int | None
+    max_records: int | None
+    sidecar: tuple[str, ...]
+
+
+def range_end(number: int, count: int, length: int) -> int:
+    """Where range `number` of `count` ends. The first ranges take the remainder."""
+    size, longer = divmod(length, count)
+    return (number + 1) * size + min(number + 1, longer)
+
+
+class ShardSink:
+    """Writes one set's shards, or one segment of them.
+
+    Args:
+        staging: None if the only file is `upload`.
+        upload: A single file that needs no staging.
+        kept: Shards that an earlier attempt finished. Their rows are dropped if they come again.
+        leave_receipts: Record each finished shard, so that it survives a failure.
+    """
+
+    def __init__(
+        self,
+        rules: ShardRules,
+        staging: Staging | None,
+        threads: Threads,
+        *,
+        upload: Upload | None = None,
+        kept: list[Receipt] | None = None,
+        leave_receipts: bool = False,
+        segment: int = 0,
+    ) -> None:
+        self._rules, self._staging, self._threads = rules, staging, threads
+        self._upload, self._leave_receipts, self._segment = upload, leave_receipts, segment
+        self.receipts = list(kept or ())
+        self._first_row = self.receipts[-1].progress["row"] if self.receipts else 0
+        self._file: ShardFile | None = None
+        self._sidecar: Any = None
+        self._sidecar_schema: Any = None
+        self._empty_schema: Any = None
+        self._names: tuple[str, str | None] = ("", None)
+        # Finishing an upload waits on the network, so the next shard starts meanwhile.
+        self._closers = Threads(CLOSING_AT_ONCE)
+        self._closing: collections.deque[Any] = collections.deque()
+
+    def _open(self) -> ShardFile:
+        if self._file is None:
+            name, upload = ("", self._upload) if self._upload else self._create()
+            self._names = (name, None)
+            self._file = ShardFile(upload, *self._rules[:2], self._threads)
+            if self._rules.sidecar:
+                from tfrio.writing.sidecar import SidecarFile
+
+                sidecar_name, upload = self._create()
+                self._names = (name, sidecar_name)
+                self._sidecar = SidecarFile(upload, self._rules.sidecar, self._sidecar_schema)
+        return self._file
+
+    def _create(self) -> tuple[str, Upload]:
+        assert self._staging is not None
+        return self._staging.create()
+
+    def expect_sidecar(self, schema: Any) -> None:
+        """The types for a sidecar that may get no rows to show them."""
+        self._empty_schema = schema
+
+    def write(self, rows: Rows) -> None:
+        """Append records, ending a shard before the record that would not fit in it."""
+        data, offsets, crcs = rows.framed
+        max_bytes, max_records = self._rules.max_bytes, self._rules.max_records
+        if rows.sidecar is not None and not len(crcs):
+            self.expect_sidecar(rows.sidecar.schema)
+        start = 0
+        if len(crcs) and rows.numbers[0] < self._first_row:
+            start = int(np.searchsorted(rows.numbers, self._first_row))
+        while start < len(crcs):
+            file = self._open()
+            stop = len(crcs)
+            if max_records:
+                stop = min(stop, start + max_records - file.records)
+            if max_bytes:
+                room = min(max_bytes - file.nbytes, int(offsets[-1]))
+                fitting = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
+                stop = min(stop, max(fitting, start + (not file.records)))
+            file.write(data[offsets[start] : offsets[stop]], crcs[start:stop])
+            if self._sidecar is not None:
+                self._sidecar.write(rows.sidecar.slice(start, stop - start))
+            if file.records == max_records:
+                self._close(rows.progress_at(int(rows.numbers[stop - 1]) + 1))
+            elif stop < len(crcs):
+                self._close(rows.progress_at(int(rows.numbers[stop])))
+            start = stop
+
+    def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
+        """End this shard, even if it is empty, unless an earlier attempt already did."""
+        if number == len(self.receipts):
+            self._close(progress())
+
+    def finish(self, progress: Callable[[], Any]) -> list[Receipt]:
+        """End the last shard. With no records at all, there is one empty shard."""
+        if self._file is not None or not self.receipts:
+            self._close(progress())
+        self._wait(0)
+        self._closers.close()
+        return self.receipts
+
+    def _close(self, progress: Any) -> None:
+        file = self._open()
+        shard = file.finish(self._names[0])._replace(sidecar=self._names[1])
+        uploads, sidecar_size = [file.upload], 0
+        if self._sidecar is not None:
+            sidecar_size = self._sidecar.finish(self._empty_schema)
+            self._sidecar_schema = self._sidecar.schema
+            uploads.append(self._sidecar.upload)
+        receipt = Receipt(self._segment, len(self.receipts), shard, sidecar_size, progress)
+        if self._staging is not None and self._staging.folder.store.is_remote and not self._upload:
+            self._wait(CLOSING_AT_ONCE - 1)
+            self._closing.append(self._closers.submit(self._complete, uploads, receipt))
+        else:
+            self._complete(uploads, receipt)
+        self._file = self._sidecar = None
+        self.receipts.append(receipt)
+
+    def _complete(self, uploads: list[Upload], receipt: Receipt) -> None:
+        try:
+            for upload in uploads:
+                upload.close()
+                if upload is not self._upload:
+                    upload.publish()
+        except BaseException:
+            for upload in uploads:
+                upload.discard()
+            raise
+        if self._leave_receipts and self._staging is not None:
+            self._staging.leave(receipt)
+
+    def _wait(self, keep: int) -> None:
+        while len(self._closing) > keep:
+            self._closing.popleft().result()
+
+    def abort(self) -> None:
+        """Drop the shard that is open. Those that are being closed are allowed to finish."""
+        if self._sidecar is not None:
+            with contextlib.suppress(Exception):
+                self._sidecar.abandon()
+            self._sidecar.upload.discard()
+        if self._file is not None and self._file.upload is not self._upload:
+            self._file.upload.discard()
+        self._file = self._sidecar = None
+        while self._closing:
+            self._closing.popleft().exception()
+        self._closers.close()
+
+    def rewind(self) -> None:
+        """Forget everything written, and remove it."""
+        self.abort()
+        if self._staging is not None:
+            for receipt in self.receipts:
+                self._staging.withdraw(receipt)
+        self.receipts, self._sidecar_schema = [], None

@@ -1,0 +1,115 @@
+"""`write` and `encode`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio.schema.ragged import Array, splits_from
+from tfrio.system import is_instance
+from tfrio.writing.inference import Inference
+from tfrio.writing.inputs import source_for
+from tfrio.writing.job import Job
+from tfrio.writing.names import check_names
+from tfrio.writing.options import OutputOptions, RecordOptions, parse_options
+from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.plan import Plan
+from tfrio.writing.result import WriteResult
+from tfrio.writing.sink import Rows
+
+
+def is_dask(data: Any) -> bool:
+    """Whether this is a Dask DataFrame, or a mapping that holds Dask arrays."""
+    if isinstance(data, dict):
+        return any(is_instance(column, "dask.array", "Array") for column in data.values())
+    return is_instance(data, "dask.dataframe", "DataFrame")
+
+
+def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult:
+    """Write columns, a table or a stream of records as `tf.train.Example` records.
+
+    Nothing appears under a final name unless the whole call succeeds. Records keep their order,
+    and the bytes do not depend on the number of workers.
+
+    Args:
+        data: A mapping of columns, whose first axis is the record. Or a table: pandas, polars,
+            Arrow, Dask, a structured array, or anything with `__arrow_c_stream__`. Or any other
+            iterable of mappings (a record each), bytes (a serialized record each), tables and
+            `Batch` objects.
+        path: A path, an fsspec URL or an open binary file. It may hold `{shard}`, `{num_shards}`
+            and `{split}`.
+        transform: Maps column names to vocabularies, Keras layers or functions of a column; or
+            one function of a whole batch. It must keep the rows.
+        columns: The features to keep, after the transform.
+        schema: Features, dtypes or encodings for some or all of those features.
+        compression: "infer" from the name (the default), None, "gzip" or "zlib".
+        compression_level: 0 to 9. Levels 1 to 3 are many times faster; the default is 2.
+        shards: Cut an input of known length into this many contiguous ranges.
+        max_shard_bytes: Instead, end a shard before it passes this size, before compression.
+        max_shard_records: Or after this many records.
+        split: A `Split`, or a dict of fractions.
+        sidecar: Columns for a Parquet file beside each shard, instead of in the records.
+        mode: If the output exists: "error" (the default), "overwrite" or "resume".
+        workers: By default, the cores that this process may use.
+        fsync: Make the output survive a power cut. Off by default.
+        manifest: Keep the schema and counts in `_tfrio/`. On by default.
+        storage_options: For fsspec.
+        progress: By default, a bar is shown at a terminal and in a notebook.
+    """
+    checked = parse_options(options)
+    if is_dask(data):
+        from tfrio.writing.dask import write_dask
+
+        return write_dask(data, path, checked)
+    return Job(path, checked, source_for(data, checked.workers, bool(checked.shards))).run()
+
+
+class _MemorySink:
+    def __init__(self) -> None:
+        self.payloads: list[tuple[Array, Array]] = []
+
+    def write(self, rows: Rows) -> None:
+        data, offsets, _ = rows.framed
+        self.payloads.append(spans.join(spans.spans_in(data, offsets[:-1] + 12, offsets[1:] - 4)))
+
+    def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
+        """There are no shards."""
+
+    def rewind(self) -> None:
+        self.payloads.clear()
+
+
+def encode(data: Any, **options: Unpack[RecordOptions]) -> Any:
+    """The records that `write` would write, as a `pyarrow.LargeBinaryArray`.
+
+    It takes the same data, and the options `transform`, `columns`, `schema` and `workers`.
+    """
+    import pyarrow as pa
+
+    if is_dask(data):
+        raise TypeError("encode works in memory; call it on each partition, with map_partitions")
+    checked = parse_options(options, RecordOptions)
+    plan, source = Plan.of(checked), source_for(data, checked.workers, False)
+    sink = _MemorySink()
+
+    def attempt(seeds: dict[str, str]) -> Pipeline:
+        sink.rewind()
+        return Pipeline(
+            plan,
+            Inference(plan, seeds),
+            [sink],
+            replayable=source.replayable,
+            fixed_columns=source.fixed_columns,
+        )
+
+    pipeline = source.pull(attempt)
+    pipeline.finish()
+    check_names(plan, pipeline.inference, all_seen=False)
+    pipeline.inference.give_warnings()
+    values = np.concatenate([np.zeros(0, np.uint8), *(data for data, _ in sink.payloads)])
+    sizes = np.concatenate([np.zeros(0, np.int64), *(np.diff(ends) for _, ends in sink.payloads)])
+    buffers = [None, pa.py_buffer(splits_from(sizes)), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)

@@ -1,0 +1,192 @@
+"""`Writer`: the one writer, for records that are pushed into it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, NoReturn, Unpack
+
+from tfrio.errors import RowError, TfrioError, warn
+from tfrio.sources.items import Gatherer
+from tfrio.sources.tables import CHUNK_BYTES, Batch, is_table
+from tfrio.writing.inputs import Unit, encoded, units_of_item
+from tfrio.writing.job import Job
+from tfrio.writing.options import OutputOptions, parse_options
+from tfrio.writing.result import WriteResult
+from tfrio.writing.source import Source
+
+_ONE_WRITER = "a file has one writer. To make records in several processes, use tfrio.write_map"
+
+
+class _Pushed(Source):
+    pushes = True
+
+
+def _abandon(job: Job, pid: int) -> None:
+    if os.getpid() == pid:
+        job.fail(None)
+        warn("a tfrio.Writer was never closed, so nothing was written; use it in a `with` block")
+
+
+class Writer:
+    """Writes records one at a time, or in batches. Threads may share it.
+
+    The output appears when the writer is closed. If its `with` block raises, or one of its calls
+    has raised, nothing is published. Records are encoded a megabyte at a time, so an error about
+    a value, which names the row, may come from a later call.
+
+    Args:
+        path: A path, an fsspec URL or an open binary file.
+        **options: Those of `tfrio.write`, except `shards`. With `mode="resume"`, write all the
+            records again: those that are already in finished shards are dropped.
+    """
+
+    def __init__(self, path: Any, **options: Unpack[OutputOptions]) -> None:
+        self._job = Job(path, parse_options(options), _Pushed())
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._gatherer = Gatherer()
+        self._failure: BaseException | None = None
+        self._result = self._job.begin()
+        self._closed = False
+        self._active = self._result is None
+        if self._active:
+            try:
+                self._pipeline = self._job.pipeline()
+            except BaseException as error:
+                self._job.fail(error)
+                raise
+            self._finalizer = weakref.finalize(self, _abandon, self._job, self._pid)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a Writer cannot be sent to another process: {_ONE_WRITER}")
+
+    @property
+    def result(self) -> WriteResult | None:
+        """What was written, once the writer is closed."""
+        return self._result
+
+    def write(self, record: Mapping[str, Any] | bytes) -> None:
+        """Write one record: a mapping, or bytes that are already serialized.
+
+        Arrays are copied, so the caller may reuse them.
+        """
+        if os.getpid() != self._pid:
+            raise self._forked()
+        with self._lock:
+            if not self._active:
+                self._check_open()
+                return
+            gatherer = self._gatherer
+            try:
+                if type(record) is dict and not gatherer.serialized:
+                    # A new type may not fit its feature, and the caller should hear so now.
+                    if gatherer.add_record(record) or gatherer.collector.surprised:
+                        self._push(map(Unit, gatherer.flush()))
+                elif is_table(record):
+                    raise TypeError("write takes one record; use write_batch for a table")
+                else:
+                    self._push(map(Unit, gatherer.add(record)))
+            except BaseException as error:
+                self._fail(error)
+
+    def write_batch(self, data: Any) -> None:
+        """Write many records: a mapping of columns, a table or a `Batch`. They stay together."""
+        if os.getpid() != self._pid:
+            raise self._forked()
+        with self._lock:
+            if not self._active:
+                self._check_open()
+                return
+            try:
+                self._push(units_of_item(self._gatherer, Batch(data)))
+            except BaseException as error:
+                self._fail(error)
+
+    def _push(self, units: Iterable[Unit]) -> None:
+        # Threads are only worth starting for a batch of more than one chunk.
+        rest, head, nbytes = iter(units), [], 0
+        for unit in rest:
+            head.append(unit)
+            nbytes += getattr(getattr(unit, "chunk", None), "nbytes", 0)
+            if nbytes > 2 * CHUNK_BYTES:
+                break
+        if head:
+            workers = self._job.options.workers if nbytes > 2 * CHUNK_BYTES else 1
+            outcomes = encoded(self._pipeline, itertools.chain(head, rest), workers)
+            with contextlib.closing(outcomes):
+                for outcome in outcomes:
+                    self._pipeline.push(outcome)
+
+    def _forked(self) -> TfrioError:
+        return TfrioError(f"this Writer belongs to process {self._pid}: {_ONE_WRITER}")
+
+    def _check_open(self) -> None:
+        if self._failure is not None:
+            raise TfrioError(
+                f"the Writer failed earlier, and nothing was published: {self._failure}"
+            ) from self._failure
+        if self._closed:
+            raise ValueError("the Writer is closed")
+
+    def _stop(self, error: BaseException | None) -> None:
+        self._active = False
+        self._finalizer.detach()
+        self._job.fail(error)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        if isinstance(error, RowError):
+            error = error.at(f"row {self._pipeline.row + error.row}")
+            error.__suppress_context__ = True
+        self._failure = error
+        self._stop(error)
+        raise error
+
+    def close(self) -> WriteResult:
+        """Publish the output. Closing again does nothing."""
+        if os.getpid() != self._pid:
+            raise self._forked()
+        with self._lock:
+            if self._active:
+                try:
+                    self._push(map(Unit, self._gatherer.flush()))
+                    self._result = self._job.finish(self._pipeline)
+                except BaseException as error:
+                    self._fail(error)
+                self._active = False
+                self._finalizer.detach()
+            if self._result is None:
+                self._check_open()
+            self._closed = True
+            assert self._result is not None
+            return self._result
+
+    def abort(self) -> None:
+        """Stop, and publish nothing."""
+        self._abort(None)
+
+    def _abort(self, error: BaseException | None) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                if self._active:
+                    self._stop(error)
+                self._closed = True
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is not None:
+            self._abort(error)
+        elif os.getpid() == self._pid and not self._closed:
+            self.close()
