@@ -1,3 +1,94 @@
-"""Write and read TFRecord files at disk speed, without TensorFlow."""
+"""Write and read TFRecord files at disk speed, without TensorFlow.
+
+The names here are the public API. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tfrio.errors import CorruptRecordError, SchemaError, TfrioError
+    from tfrio.reading.dataset import Dataset
+    from tfrio.reading.loader import Loader
+    from tfrio.reading.read import decode, read
+    from tfrio.schema.feature import Feature, Schema
+    from tfrio.schema.ragged import Ragged
+    from tfrio.sources.tables import Batch
+    from tfrio.sources.text.options import CsvOptions
+    from tfrio.tools.convert import convert
+    from tfrio.tools.repair import RepairResult, repair
+    from tfrio.tools.verify import Problem, VerifyReport, verify
+    from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, from_keras
+    from tfrio.writing.groups import write_groups
+    from tfrio.writing.mapping import write_map
+    from tfrio.writing.result import WriteResult
+    from tfrio.writing.split import Split
+    from tfrio.writing.write import encode, write
+    from tfrio.writing.writer import Writer
+else:
+    # Each is imported on first use, so that a small job or `tfrio --help` starts at once.
+    _HOMES = {
+        "errors": "CorruptRecordError SchemaError TfrioError",
+        "reading.dataset": "Dataset",
+        "reading.loader": "Loader",
+        "reading.read": "decode read",
+        "schema.feature": "Feature Schema",
+        "schema.ragged": "Ragged",
+        "sources.tables": "Batch",
+        "sources.text.options": "CsvOptions",
+        "tools.convert": "convert",
+        "tools.repair": "RepairResult repair",
+        "tools.verify": "Problem VerifyReport verify",
+        "transforms": "IntegerLookup StringLookup TextVectorization from_keras",
+        "writing.groups": "write_groups",
+        "writing.mapping": "write_map",
+        "writing.result": "WriteResult",
+        "writing.split": "Split",
+        "writing.write": "encode write",
+        "writing.writer": "Writer",
+    }
+
+    def __getattr__(name):
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"tfrio.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'tfrio' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__"]
+
+
+__all__ = [
+    "Batch",
+    "CorruptRecordError",
+    "CsvOptions",
+    "Dataset",
+    "Feature",
+    "IntegerLookup",
+    "Loader",
+    "Problem",
+    "Ragged",
+    "RepairResult",
+    "Schema",
+    "SchemaError",
+    "Split",
+    "StringLookup",
+    "TextVectorization",
+    "TfrioError",
+    "VerifyReport",
+    "WriteResult",
+    "Writer",
+    "convert",
+    "decode",
+    "encode",
+    "from_keras",
+    "read",
+    "repair",
+    "verify",
+    "write",
+    "write_groups",
+    "write_map",
+]

@@ -1,0 +1,146 @@
+"""`read` and `decode`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from tfrio.errors import RowError, SchemaError, one_of, warn
+from tfrio.reading import whole
+from tfrio.reading.dataset import Dataset
+from tfrio.reading.fields import Fields, Payloads
+from tfrio.reading.files import DataFile
+from tfrio.schema.column import merge
+from tfrio.schema.feature import (
+    Schema,
+    SchemaLike,
+    column_names,
+    schema_from_json,
+    with_open_length,
+)
+from tfrio.schema.from_wire import check_defaults
+from tfrio.storage.discovery import Found, discover
+from tfrio.storage.manifest import unreadable
+from tfrio.storage.paths import Locator
+from tfrio.system import worker_count
+
+
+def _fields(found: Found | None, schema: SchemaLike | None, columns: Any) -> Fields:
+    described: list[Schema] = []
+    seen: list[Any] = []
+    manifests = {id(m): m for m in found.manifests if m is not None}.values() if found else ()
+    # An empty set says nothing about the others, unless they are all empty.
+    filled = [m for m in manifests if any(shard.records for shard in m.shards)]
+    for manifest in filled or manifests:
+        if manifest.schema not in seen[-8:]:
+            seen.append(manifest.schema)
+            try:
+                described.append(schema_from_json(manifest.schema))
+            except SchemaError as error:
+                raise unreadable(f"of {manifest.name!r}", error) from None
+    complete = found is not None and all(m is not None and m.complete for m in found.manifests)
+    stated = Schema(schema)
+    check_defaults(stated)
+    names = None if columns is None else column_names("columns", columns)
+    if found is not None and None in found.manifests:  # other files may hold other lengths
+        described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
+    return Fields(described, complete, stated, names)
+
+
+def read(
+    paths: Any,
+    *,
+    schema: SchemaLike | None = None,
+    columns: str | Sequence[str] | None = None,
+    manifest: bool = True,
+    on_corrupt: Literal["raise", "skip"] = "raise",
+    workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Find TFRecord files, to be read lazily. Both checksums of every record read are checked.
+
+    Args:
+        paths: A file, the name that a sharded set was written under, a folder, a glob, an open
+            binary file, or a list of those. Any path may be an fsspec URL.
+        schema: Features, dtypes or encodings for some or all features; the rest are inferred.
+        columns: The features to read. A struct's name stands for all its fields.
+        manifest: False ignores manifests, and reads whatever files are there.
+        on_corrupt: With "skip", damaged ranges are passed over with a warning.
+        workers: Threads that decode. By default, the cores that this process may use.
+        storage_options: For fsspec.
+        index_dir: Where indexes for random access are kept, instead of the user's cache folder.
+    """
+    one_of("on_corrupt", on_corrupt, "raise", "skip")
+    count, skip = worker_count(workers), on_corrupt == "skip"
+    found = discover(paths, manifest, storage_options)
+    for missing in found.missing:
+        if not skip or not found.files:
+            raise missing
+        warn(str(missing))
+    folder = None if index_dir is None else os.path.abspath(index_dir)
+    files = [DataFile(file, skip, folder) for file in found.files]
+    for file in files:
+        if not skip and file.file.expected and file.file.expected.size != file.size:
+            file.file.check()
+    return Dataset(files, _fields(found, schema, columns), count, Locator(storage_options))
+
+
+def _payloads(records: Any) -> Iterator[Payloads]:
+    from tfrio.sources.columns import to_parts
+    from tfrio.sources.tables import Table
+
+    if isinstance(records, bytes | bytearray | memoryview):
+        records = [records]
+    elif hasattr(records, "numpy"):  # a TensorFlow tensor
+        records = records.numpy()
+    if not (hasattr(records, "__getitem__") and hasattr(records, "__len__")):
+        records = list(records)
+    table = Table({"": records})
+    for chunk in table.chunks(0, table.length) if table.length else ():
+        try:
+            parts = to_parts("", chunk.column("")).get("", [])
+        except RowError:
+            parts = []
+        columns = [part.column for part in parts]
+        if sum(map(len, columns)) != chunk.rows or any(
+            c.dtype != "bytes" or c.shape or (c.valid is not None and not c.valid.all())
+            for c in columns
+        ):
+            raise TypeError("decode takes serialized records: bytes, with no nulls among them")
+        column = merge(parts, chunk.rows)
+        yield Payloads(
+            np.ascontiguousarray(column.values),
+            column.owners,
+            lambda row, start=chunk.start: f"record {start + row}",  # type: ignore[misc]
+        )
+
+
+def decode(
+    records: Any,
+    *,
+    schema: SchemaLike | None = None,
+    columns: str | Sequence[str] | None = None,
+    workers: int | None = None,
+) -> Any:
+    """Serialized Examples or SequenceExamples as a `pyarrow.Table`.
+
+    Args:
+        records: An Arrow binary array, or any iterable of bytes.
+        schema: As for `read`. Whatever it leaves out is inferred from all the records.
+        columns: The features to decode.
+        workers: Threads that decode.
+    """
+    import pyarrow as pa
+
+    from tfrio.reading.frames import record_batch
+
+    fields, source = _fields(None, schema, columns), _payloads(records)
+    first = list(itertools.islice(source, 2))
+    count = worker_count(workers) if len(first) > 1 else 1
+    _, batches = whole.read_all(fields, itertools.chain(first, source), count, record_batch)
+    return pa.Table.from_batches(batches)
