@@ -6,6 +6,7 @@ import collections
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -51,56 +52,84 @@ class Threads:
         self.close()
 
 
+class _Pending:
+    """Tasks that have been submitted, in order."""
+
+    def __init__(self, function: Callable[[Any], Any], helps: bool) -> None:
+        self._function, self._helps = function, helps
+        self.entries: collections.deque[list[Any]] = collections.deque()  # future, task, weight
+        self.weight = 0
+
+    def add(self, future: Future[Any], task: Any, weight: int) -> None:
+        self.entries.append([future, task if self._helps else None, weight])
+        self.weight += weight
+
+    def wait(self) -> None:
+        """For the first, doing meanwhile tasks that no thread has started."""
+        for entry in self.entries if self._helps else ():
+            if self.entries[0][0].done():
+                break
+            if entry[0].cancel():
+                entry[0] = type(entry[0])()
+                try:
+                    entry[0].set_result(self._function(entry[1]))
+                except Exception as error:
+                    entry[0].set_exception(error)
+        self.entries[0][0].exception()
+
+    def pop(self) -> Any:
+        self.wait()
+        future, _, weight = self.entries.popleft()
+        self.weight -= weight
+        return future.result()
+
+
 def ordered_map(
     function: Callable[[Task], Result],
     tasks: Iterable[Task],
     executor: Executor | Threads | None,
     depth: int,
     weigh: Callable[[Task], int] | None = None,
+    helps: bool = False,
 ) -> Generator[Result, None, None]:
     """`map`, with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
 
-    With no executor, each task runs in the consumer's thread. If `tasks` raises, the results of
-    the tasks before that come first.
+    With no executor, each task runs in the consumer's thread; if it `helps`, some do. If `tasks`
+    raises, the results of the tasks before that come first.
     """
     if executor is None:
         yield from (function(task) for task in tasks if task is not BARRIER)
         return
-    pending: collections.deque[tuple[Future[Result], int]] = collections.deque()
-    in_flight = 0
-    failure = None
-    source = iter(tasks)
+    pending = _Pending(function, helps)
+    entries, failure, source = pending.entries, None, iter(tasks)
     try:
         while True:
+            asked = time.monotonic()
             try:
                 task = next(source)
+                slow = time.monotonic() - asked > 0.02
             except StopIteration:
                 break
             except Exception as error:
                 failure = error
                 break
             if task is BARRIER:
-                while len(pending) > 1:
-                    in_flight -= pending[0][1]
-                    yield pending.popleft()[0].result()
-                if pending:
-                    pending[0][0].exception()
+                while entries:
+                    yield pending.pop()
                 continue
-            weight = weigh(task) if weigh else 0
-            pending.append((executor.submit(function, task), weight))
-            in_flight += weight
+            pending.add(executor.submit(function, task), task, weigh(task) if weigh else 0)
             del task
-            while pending and (
-                len(pending) >= depth or in_flight > MAX_BYTES_IN_FLIGHT or pending[0][0].done()
-            ):
-                in_flight -= pending[0][1]
-                yield pending.popleft()[0].result()
-        while pending:
-            yield pending.popleft()[0].result()
+            while len(entries) >= depth or pending.weight > MAX_BYTES_IN_FLIGHT:
+                yield pending.pop()
+            # Filling up comes first, unless the source is so slow that results would go stale.
+            while slow and entries and entries[0][0].done():
+                yield pending.pop()
+        while entries:
+            yield pending.pop()
         if failure is not None:
             raise failure
     finally:
-        for future, _ in pending:
+        for future, *_ in entries:
             future.cancel()
 
 
@@ -110,10 +139,13 @@ def thread_map(
     workers: int,
     weigh: Callable[[Task], int] | None = None,
 ) -> Generator[Result, None, None]:
-    """The ordered map on threads of its own, which end with it."""
-    with Threads(workers) as threads:
+    """The ordered map on threads that end with it.
+
+    The consumer is one of the workers: with more threads than cores, they wait on each other.
+    """
+    with Threads(workers - 1) as threads:
         executor = threads if workers > 1 else None
-        yield from ordered_map(function, tasks, executor, 2 * workers, weigh)
+        yield from ordered_map(function, tasks, executor, 2 * workers + 2, weigh, helps=True)
 
 
 def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, None]:

@@ -8,7 +8,7 @@ wins, and unknown fields are skipped. `encode.pyx` draws the layout.
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcmp, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from .memory cimport Growable, append, data_of, release, reserve, to_array
 from .wire cimport (
@@ -20,8 +20,10 @@ from .wire cimport (
     NO_KIND,
     Cursor,
     Span,
+    load32,
     prefetch,
     read_field,
+    store32,
 )
 
 import os
@@ -102,19 +104,21 @@ cdef inline void set_kind(Track* track, int64_t cell, int kind) noexcept nogil:
     track.kinds.data[cell] = kind
 
 
-cdef inline Status read_varints(Cursor body, Growable* values) noexcept nogil:
+cdef inline Status read_varints(
+    const uint8_t* at, const uint8_t* end, Growable* values
+) noexcept nogil:
     """Lengths are unpredictable, so this loop does not branch on them."""
     cdef uint64_t byte, more, value = 0, shift = 0, too_long = 0
-    if body.at == body.end:
+    if at == end:
         return OK
-    if body.end[-1] > 127:
+    if (end - 1)[0] > 127:
         return MALFORMED
-    if not reserve(values, 8 * (body.end - body.at)):
+    if not reserve(values, 8 * (end - at)):
         return NO_MEMORY
     cdef uint64_t* out = <uint64_t*>(values.data + values.size)
-    while body.at != body.end:
-        byte = body.at[0]
-        body.at += 1
+    while at != end:
+        byte = at[0]
+        at += 1
         too_long |= shift
         value |= (byte & 127) << (shift & 63)
         out[0] = value
@@ -150,7 +154,7 @@ cdef inline Status read_feature(Cursor feature, Track* track, int64_t cell) noex
             span = Span(body.at, body.end - body.at)
             if kind == INT64_LIST:
                 if tag == 0x0a or tag == 0x08:
-                    status = read_varints(body, values)
+                    status = read_varints(body.at, body.end, values)
                     if status != OK:
                         return status
             elif kind == FLOAT_LIST:
@@ -194,6 +198,15 @@ cdef void forget_steps(Track* track, int64_t row) noexcept nogil:
         track.counts.size -= 4
         steps[0] -= 1
     steps[0] = 0
+
+
+cdef inline const uint8_t* after_length(const uint8_t* at, const uint8_t* end) noexcept nogil:
+    """The body of the field at `at`, if it is not empty and runs exactly to `end`; or NULL."""
+    cdef int64_t size = end - at - 2
+    if size < 128:
+        return at + 2 if size > 0 and at[1] == size else NULL
+    size -= 1
+    return at + 3 if at[1] == (size | 128) & 255 and at[2] == size >> 7 and at[2] < 128 else NULL
 
 
 @cython.final
@@ -250,23 +263,27 @@ cdef class Decoder:
         cdef int32_t number = (
             self.first if self.previous < 0 else self.track(self.previous).successor
         )
-        cdef Status status
         if number >= self.count or not has_key(self.track(number), key, is_list):
-            number = self.slot_for(key, is_list)[0]
-            if number < 0:
-                number = self.count
-                if self.keep_new and number == FEATURE_LIMIT:
-                    return TOO_MANY_FEATURES
-                if not self.keep_new and number >= FEATURE_LIMIT:
-                    found[0] = NULL
-                    return OK
-                status = self.add_track(key, is_list)
-                if status != OK:
-                    return status
-            if self.previous < 0:
-                self.first = number
-            else:
-                self.track(self.previous).successor = number
+            return self.look_up(key, is_list, found)
+        self.previous = number
+        found[0] = self.track(number)
+        return OK
+
+    cdef Status look_up(self, Span key, bint is_list, Track** found) noexcept nogil:
+        cdef int32_t number = self.slot_for(key, is_list)[0]
+        cdef Status status
+        if number < 0:
+            number = self.count
+            if number >= FEATURE_LIMIT:
+                found[0] = NULL
+                return TOO_MANY_FEATURES if self.keep_new else OK
+            status = self.add_track(key, is_list)
+            if status != OK:
+                return status
+        if self.previous < 0:
+            self.first = number
+        else:
+            self.track(self.previous).successor = number
         self.previous = number
         found[0] = self.track(number)
         return OK
@@ -322,9 +339,65 @@ cdef class Decoder:
                 status = read_steps(body, track, row) if is_list else read_feature(body, track, row)
         return status
 
+    cdef inline const uint8_t* read_usual(
+        self, const uint8_t* at, const uint8_t* end, int64_t row
+    ) noexcept nogil:
+        """The fast path: an entry of packed numbers, laid out as every writer does it.
+
+        Returns where it ends, or else NULL, with no value read.
+        """
+        cdef int64_t size, before
+        cdef int kind
+        cdef Span key
+        cdef Track* track
+        cdef Growable* values
+        if end - at < 12 or at[0] != 0x0a:
+            return NULL
+        size = at[1] if at[1] < 128 else at[1] + ((<int64_t>at[2] - 1) << 7)
+        at += 2 + (at[1] > 127)
+        if (at - 1)[0] > 127 or size > end - at:
+            return NULL
+        if at[0] != 0x0a or at[1] > 127 or at[1] + 9 > size:
+            return NULL
+        end, key = at + size, Span(at + 2, at[1])
+        at += 2 + key.size
+        if at[0] != 0x12:
+            return NULL
+        at = after_length(at, end)
+        if at == NULL or (at[0] != 0x12 and at[0] != 0x1a):
+            return NULL
+        kind = at[0] >> 3
+        at = after_length(at, end)
+        if at == NULL or at[0] != 0x0a:
+            return NULL
+        at = after_length(at, end)
+        if at == NULL or self.find(key, False, &track) != OK:
+            return NULL
+        if track == NULL or not track.wanted:
+            return end
+        if track.kinds.data == NULL or track.kinds.data[row] != ABSENT:
+            return NULL
+        values = &track.values[kind]
+        before = values.size
+        if kind == FLOAT_LIST:
+            if (end - at) & 3 or not reserve(values, end - at):
+                return NULL
+            if end - at == 4:
+                store32(values.data + before, load32(at))
+            else:
+                memcpy(values.data + before, at, end - at)
+            values.size += end - at
+        elif read_varints(at, end, values) != OK:
+            values.size = before
+            return NULL
+        track.kinds.data[row] = kind
+        (<int32_t*>track.counts.data)[row] = (values.size - before) >> kind
+        return end
+
     cdef Status read_record(self, Span span, int64_t row) noexcept nogil:
         cdef Cursor entries, entry, record = Cursor(span.start, span.start + span.size)
         cdef uint64_t part, tag
+        cdef const uint8_t* after
         cdef Status status
         self.previous = -1
         if span.size > MAX_RECORD:
@@ -332,10 +405,14 @@ cdef class Decoder:
         while record.at != record.end:
             if not read_field(&record, &part, &entries):
                 return MALFORMED
-            if part != 0x0a and (part != 0x12 or not is_message(entries)):
+            if part != 0x0a and (part != 0x12 or not is_message(entries.at, entries.end)):
                 self.strangers += 1
                 continue
             while entries.at != entries.end:
+                after = self.read_usual(entries.at, entries.end, row) if part == 0x0a else NULL
+                if after != NULL:
+                    entries.at = after
+                    continue
                 if not read_field(&entries, &tag, &entry):
                     return MALFORMED
                 if tag != 0x0a:
@@ -379,10 +456,10 @@ cdef class Decoder:
         )
 
 
-cdef bint is_message(Cursor message) noexcept nogil:
+cdef bint is_message(const uint8_t* at, const uint8_t* end) noexcept nogil:
     """Field 2 holds a SequenceExample's lists; in an Example it may hold anything at all."""
     cdef uint64_t tag
-    cdef Cursor body
+    cdef Cursor body, message = Cursor(at, end)
     while message.at != message.end:
         if not read_field(&message, &tag, &body):
             return False

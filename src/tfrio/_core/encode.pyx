@@ -1,6 +1,8 @@
 """Columns to framed records. Compiled because it visits every value of every record.
 
-One pass sizes everything and a second writes it, straight from the caller's buffers:
+One pass sizes everything and a second writes it, straight from the caller's buffers, a column
+at a time over as many rows as fit the first-level cache. Headers and varints are stored in whole
+words, which spill by less than the 16 bytes of framing that are written last.
 
     Example:          0a size { 0a size { 0a size key  12 size Feature } ... }
     SequenceExample:  the same, then 12 size { 0a size { 0a size key  12 size Steps } ... }
@@ -29,6 +31,7 @@ from .wire cimport (
     Span,
     load32,
     load64,
+    prefetch,
     put_varint,
     store32,
     store64,
@@ -45,7 +48,9 @@ cdef object INT64 = np.dtype(np.int64)
 
 cdef enum:
     TEMPLATE = 64
-    SLACK = TEMPLATE + 16  # templates and varints are written in whole words
+    TILE_BYTES = 12 << 10
+    TILE_ROWS = 128
+    SLACK = 16
 
 cdef struct Field:
     Span key
@@ -60,9 +65,9 @@ cdef struct Field:
     const uint8_t* present  # per row, for a feature list; NULL for all
     int64_t cells
     int64_t* sizes          # per cell, the bytes of its values
-    int64_t template_for    # the size of values that `template` is the header of
-    int64_t template_size
-    uint8_t template[TEMPLATE]
+    bint uniform            # every row has one item of floats, so all share one size
+    int64_t template_size   # 0 if the key is too long for one
+    uint8_t template[TEMPLATE]  # a uniform field's whole header; any other's, up to its key
     int64_t overflow_row
     bint rounded
 
@@ -76,6 +81,8 @@ class FloatOverflow(Exception):
 
 
 cdef inline int64_t delimited(int64_t size) noexcept nogil:
+    if size < 1 << 14:
+        return 2 + (size > 127) + size
     return 1 + varint_size(size) + size
 
 
@@ -113,35 +120,48 @@ cdef int64_t steps_size(const Field* field, int64_t row) noexcept nogil:
     return size
 
 
-cdef inline int64_t values_size(const Field* field, const uint8_t* at, int64_t n) noexcept nogil:
-    cdef int64_t i, size = 0
-    if field.kind == FLOAT_LIST:
-        return 4 * n
-    if field.kind == INT64_LIST:
-        for i in range(n):
+cdef inline int64_t varints_size(const uint8_t* at, int64_t count) noexcept nogil:
+    cdef int64_t i
+    cdef uint64_t value, any_bits = 0, size = count
+    # Counting bits is slow on some processors, and most values take at most three bytes.
+    for i in range(count):
+        value = load64(at + 8 * i)
+        any_bits |= value
+        size += ((value + 0x1fff80) >> 21) + ((value + 0x1fc000) >> 21)
+    if any_bits >> 21:
+        size = 0
+        for i in range(count):
             size += varint_size(load64(at + 8 * i))
-    else:
-        for i in range(n):
-            size += delimited(load64(at + sizeof(Span) * i + 8))
     return size
 
 
-cdef void measure(Field* field, int64_t rows, int64_t* totals) noexcept nogil:
+cdef void measure(Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
     """Size each cell, and add the field's map entries to `totals`."""
-    cdef int64_t cell, row, first
+    cdef Field field = shared[0]  # a copy cannot alias the arrays, so it stays in registers
+    cdef int64_t i, cell, row, count, size
+    cdef const uint8_t* at
+    if field.uniform:
+        size = delimited(entry_size(&field, delimited(list_size(&field, 4 * field.width))))
+        for row in range(rows):
+            totals[row] += size
+        return
     for cell in range(field.cells):
-        first = first_item(field, cell)
-        field.sizes[cell] = values_size(
-            field,
-            field.values + first * field.stride,
-            (first_item(field, cell + 1) - first) * field.width,
-        )
+        at = field.values + first_item(&field, cell) * field.stride
+        count = (first_item(&field, cell + 1) - first_item(&field, cell)) * field.width
+        size = 4 * count
+        if field.kind == INT64_LIST:
+            size = varints_size(at, count)
+        elif field.kind == BYTES_LIST:
+            size = 0
+            for i in range(count):
+                size += delimited(load64(at + sizeof(Span) * i + 8))
+        field.sizes[cell] = size
     for row in range(rows):
         if not field.steps:
-            if state_of(field, row) != ABSENT:
-                totals[row] += delimited(entry_size(field, feature_size(field, row)))
+            if state_of(&field, row) != ABSENT:
+                totals[row] += delimited(entry_size(&field, feature_size(&field, row)))
         elif not field.present or field.present[row]:
-            totals[row] += delimited(entry_size(field, steps_size(field, row)))
+            totals[row] += delimited(entry_size(&field, steps_size(&field, row)))
 
 
 cdef inline void put_floats(uint8_t* out, const uint8_t* at, int64_t count) noexcept nogil:
@@ -190,22 +210,21 @@ cdef inline uint8_t* put_varints(
     uint8_t* out, const uint8_t* end, const uint8_t* at, int64_t count
 ) noexcept nogil:
     """NULL unless the values fill `out` to `end`, as they do if nobody changed them meanwhile."""
-    cdef int64_t i, size
-    cdef uint64_t value
+    cdef int64_t i
+    cdef uint64_t value, second, third
     for i in range(count):
         if out >= end:
             return NULL
         value = load64(at + 8 * i)
-        if value >> 56:
+        if value >> 21:
             out = put_varint(out, value)
             continue
-        # Spread the bits seven to a byte, without a branch on the length.
-        size = varint_size(value)
-        value = (value & 0xfffffffULL) | (value & 0xfffffff0000000ULL) << 4
-        value = (value & 0x3fff00003fffULL) | (value & 0xfffc0000fffc000ULL) << 2
-        value = (value & 0x7f007f007f007fULL) | (value & 0x3f803f803f803f80ULL) << 1
-        store64(out, value | 0x80808080808080ULL >> (64 - 8 * size))
-        out += size
+        # With no branch on the length, which is unpredictable.
+        second, third = (value + 0x1fff80) >> 21, (value + 0x1fc000) >> 21
+        value += value & 0x1fff80
+        value += value & 0x3f8000
+        store32(out, <uint32_t>(value | second << 7 | third << 15))
+        out += 1 + second + third
     return out if out == end else NULL
 
 
@@ -245,24 +264,88 @@ cdef uint8_t* put_entry_header(uint8_t* out, Field* field, int64_t value_size) n
     return put_header(out + field.key.size, 0x12, value_size)
 
 
-cdef inline uint8_t* put_feature(uint8_t* out, Field* field, int64_t row) noexcept nogil:
-    cdef int state = state_of(field, row)
-    cdef uint8_t* start = out
-    if state == ABSENT:
-        return out
-    if state == NO_KIND:
-        return put_entry_header(out, field, 0)
-    if field.sizes[row] == field.template_for:
-        memcpy(out, field.template, TEMPLATE)
-        out += field.template_size
-    else:
-        out = put_entry_header(out, field, feature_size(field, row))
-        out = put_list_header(out, field, field.sizes[row])
-        # Only once a size repeats: reading back what was just stored stalls the processor.
-        if out - start <= TEMPLATE and row and field.sizes[row] == field.sizes[row - 1]:
-            field.template_for, field.template_size = field.sizes[row], out - start
-            memcpy(field.template, start, out - start)
-    return put_values(out, field, row, row)
+cdef inline uint8_t* put_template(uint8_t* out, const Field* field) noexcept nogil:
+    cdef int64_t i
+    memcpy(out, field.template, 16)
+    for i in range(16, field.template_size, 16):
+        memcpy(out + i, &field.template[i], 16)
+    return out + field.template_size
+
+
+cdef void make_template(Field* field) noexcept nogil:
+    cdef int64_t size = 4 * field.width
+    cdef uint8_t* out = field.template
+    if field.uniform:
+        out = put_entry_header(out, field, delimited(list_size(field, size)))
+        field.template_size = put_list_header(out, field, size) - field.template
+    elif field.key.size <= TEMPLATE - 8:
+        field.template_size = put_entry_header(out, field, 0) - field.template - 2
+
+
+cdef void put_uniform(uint8_t** cursors, Field* shared, int64_t first, int64_t rows) noexcept nogil:
+    cdef Field field = shared[0]
+    cdef int64_t i, line
+    cdef uint8_t* out
+    cdef const uint8_t* at = field.values + first * field.stride
+    cdef int64_t row_bytes = min(field.width * (8 if field.doubles else 4), 1024)
+    for i in range(rows):
+        out = put_template(cursors[i], &field)
+        cursors[i] = out + 4 * field.width
+        for line in range(0, row_bytes, 64):
+            prefetch(<void*>(<size_t>at + rows * field.stride + line))  # the next tile's
+        if not field.doubles:
+            put_floats(out, at, field.width)
+        elif put_doubles(out, at, field.width):
+            inspect_doubles(shared, at, field.width, first + i)
+        at += field.stride
+
+
+cdef bint put_features(uint8_t** cursors, Field* shared, int64_t first, int64_t rows) noexcept nogil:
+    cdef Field field = shared[0]
+    cdef int64_t row, size
+    cdef int state
+    cdef uint8_t* out
+    for row in range(first, first + rows):
+        state, size, out = state_of(&field, row), field.sizes[row], cursors[row - first]
+        if state == ABSENT:
+            continue
+        if state == NO_KIND:
+            cursors[row - first] = put_entry_header(out, &field, 0)
+            continue
+        if field.kind != BYTES_LIST and field.template_size and 0 < size < 120 - field.key.size:
+            # Each of the four sizes takes one byte.
+            out = put_template(out, &field)
+            out[1 - field.template_size] = <uint8_t>(field.key.size + 8 + size)
+            store64(out, 0x000a02020412ULL + (<uint64_t>field.kind << 19) + size * 0x010001000100LL)
+            out += 6
+        else:
+            out = put_entry_header(out, &field, feature_size(&field, row))
+            out = put_list_header(out, &field, size)
+        out = cursors[row - first] = put_values(out, &field, row, row)
+        if out == NULL:
+            return False
+    shared.overflow_row, shared.rounded = field.overflow_row, field.rounded
+    return True
+
+
+cdef bint put_tile(
+    uint8_t** cursors, Field* fields, int64_t count, int64_t first, int64_t rows, bint lists
+) noexcept nogil:
+    """Write some rows' context features, or their feature lists."""
+    cdef int64_t i, row
+    for i in range(count):
+        if (fields[i].steps != NULL) != lists:
+            continue
+        if lists:
+            for row in range(rows):
+                cursors[row] = put_steps(cursors[row], &fields[i], first + row)
+                if cursors[row] == NULL:
+                    return False
+        elif fields[i].uniform:
+            put_uniform(cursors, &fields[i], first, rows)
+        elif not put_features(cursors, &fields[i], first, rows):
+            return False
+    return True
 
 
 cdef uint8_t* put_steps(uint8_t* out, Field* field, int64_t row) noexcept nogil:
@@ -297,7 +380,7 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
     field.key = Span(<const uint8_t*>key, len(key))
     field.kind = kind
     field.doubles = itemsize == 8
-    field.template_for = field.overflow_row = -1
+    field.overflow_row = -1
     if values.ndim != 2 or (kind, itemsize) not in ((1, 16), (2, 4), (2, 8), (3, 8)):
         raise ValueError("values must be two-dimensional and of their kind's type")
     field.values = <uint8_t*>cnp.PyArray_DATA(values)
@@ -315,6 +398,9 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
         raise ValueError("a column differs in length from its batch")
     if present is not None:
         field.present = <uint8_t*>data_of(present, 1, rows)
+    plain = splits is None and states is None and steps is None
+    field.uniform = plain and kind == FLOAT_LIST and len(key) <= 24 and field.width < 1 << 28
+    make_template(field)
     return 0
 
 
@@ -361,23 +447,23 @@ def encode(list keys not None, list wires not None, int64_t rows, bint sequence_
 
     data = empty(at[rows] + SLACK, BYTE)
     cdef uint8_t* start = <uint8_t*>data_of(data, 1, at[rows] + SLACK)
-    cdef uint8_t* out = start
+    cdef uint8_t* cursors[TILE_ROWS]
+    cdef int64_t first = 0, tile = min(max(TILE_BYTES * rows // (at[rows] + 1), 8), TILE_ROWS)
+    cdef bint intact = True
     with nogil:
-        for row in range(rows):
-            out = put_header(start + at[row] + HEADER, 0x0a, contexts[row])
-            for i in range(count):
-                if out and not fields[i].steps:
-                    out = put_feature(out, &fields[i], row)
-            if out and sequence_examples:
-                out = put_header(out, 0x12, lists[row])
-                for i in range(count):
-                    if out and fields[i].steps:
-                        out = put_steps(out, &fields[i], row)
-            if out == NULL:
-                break
-        if out:
-            seal(start, at, rows, sums)
-    if out == NULL:
+        while intact and first < rows:
+            tile = min(tile, rows - first)
+            for i in range(tile):
+                cursors[i] = put_header(start + at[first + i] + HEADER, 0x0a, contexts[first + i])
+            intact = put_tile(cursors, fields, count, first, tile, False)
+            if intact and sequence_examples:
+                for i in range(tile):
+                    cursors[i] = put_header(cursors[i], 0x12, lists[first + i])
+                intact = put_tile(cursors, fields, count, first, tile, True)
+            if intact:
+                seal(start, at + first, tile, sums + first)
+            first += tile
+    if not intact:
         raise RuntimeError("an array was changed while it was being written")
     overflows = [(fields[i].overflow_row, i) for i in range(count) if fields[i].overflow_row >= 0]
     if overflows:

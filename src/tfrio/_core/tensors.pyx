@@ -74,7 +74,8 @@ cdef Problem read_typed(Cursor message, Layout layout, Growable* values) noexcep
     cdef bint stored
     cdef uint64_t unpacked = 0 if layout.fixed == 0 else 5 if layout.fixed == 4 else 1
     while message.at != message.end:
-        read_field(&message, &tag, &body)
+        if not read_field(&message, &tag, &body):
+            return MALFORMED
         if tag >> 3 != layout.field:
             continue
         if tag & 7 != 2 and (tag & 7 != unpacked or layout.dtype == STRING):

@@ -34,6 +34,11 @@ cdef struct Cursor:
     const uint8_t* at
     const uint8_t* end
 
+cdef struct Found:
+    uint64_t tag  # 0 if the field is malformed
+    const uint8_t* start
+    const uint8_t* end
+
 
 cdef inline int64_t varint_size(uint64_t value) noexcept nogil:
     return (top_bit(value | 1) * 9 + 73) >> 6
@@ -85,15 +90,34 @@ cdef inline bint read_delimited(Cursor* cursor, Cursor* body) noexcept nogil:
 
 cdef inline bint read_field(Cursor* cursor, uint64_t* tag, Cursor* body) noexcept nogil:
     """Read a field of any wire type. `body` is its value, without any length prefix."""
-    if not read_tag(cursor, tag):
-        return False
-    if tag[0] & 7 == 2:
-        return read_delimited(cursor, body)
-    body.at = cursor.at
-    if not skip_value(cursor, tag[0], 0):
-        return False
-    body.end = cursor.at
-    return True
+    cdef const uint8_t* at = cursor.at
+    cdef int64_t size, left = cursor.end - at
+    cdef Found found
+    # Nearly every field has a one-byte tag, and a length of one or two bytes.
+    if left > 2 and at[0] & 0x87 == 2 and at[0] > 7 and at[1] & at[2] < 128:
+        tag[0], size = at[0], at[1]
+        at += 2
+        if size > 127:
+            size += (<int64_t>at[0] - 1) << 7
+            at += 1
+        if size > cursor.end - at:
+            return False
+        body.at = at
+        body.end = cursor.at = at + size
+        return True
+    found = find_field(at, cursor.end)  # by value, so that the cursors can stay in registers
+    tag[0], body.at, body.end, cursor.at = found.tag, found.start, found.end, found.end
+    return found.tag != 0
+
+
+cdef inline Found find_field(const uint8_t* at, const uint8_t* end) noexcept nogil:
+    cdef Cursor body, cursor = Cursor(at, end)
+    cdef uint64_t tag
+    if read_tag(&cursor, &tag):
+        body.at = cursor.at
+        if read_delimited(&cursor, &body) if tag & 7 == 2 else skip_value(&cursor, tag, 0):
+            return Found(tag, body.at, cursor.at)
+    return Found(0, end, end)
 
 
 cdef inline bint skip_value(Cursor* cursor, uint64_t tag, int depth) noexcept nogil:

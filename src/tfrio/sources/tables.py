@@ -11,7 +11,7 @@ from tfrio.errors import SchemaError
 from tfrio.sources import columns as any_column
 from tfrio.system import is_instance
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 4 << 20
 
 
 class Batch:
@@ -141,7 +141,7 @@ class Table:
         fixed = 18 + sum(len(name) + 10 + (width or 0) for name, width in widths.items())
         varying = [self.columns[name] for name, width in widths.items() if width is None]
         # Each column of a chunk costs some Python, so wide tables get larger chunks.
-        target = min(max(CHUNK_BYTES, len(widths) << 12), 8 * CHUNK_BYTES)
+        target = min(max(CHUNK_BYTES, len(widths) << 12), 4 * CHUNK_BYTES)
         target = max(target, self._stored_chunk_rows(fixed) * fixed)
         step = max(1, target // fixed)
         if start == stop:
@@ -159,7 +159,7 @@ class Table:
         """HDF5 and Zarr read a whole stored chunk for any part of it, so do not cut much finer."""
         shapes = [getattr(c, "chunks", None) for c in self.columns.values() if hasattr(c, "shape")]
         rows = max((s[0] for s in shapes if isinstance(s, tuple) and type(s[0]) is int), default=0)
-        return min(rows, 8 * CHUNK_BYTES // row_bytes)
+        return min(rows, 4 * CHUNK_BYTES // row_bytes)
 
 
 def _flattened(columns: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

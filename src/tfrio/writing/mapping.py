@@ -229,10 +229,11 @@ class _Run:
         if slot is not None and self._free_slots is not None:
             if report.in_slot:
                 sizes = [int(piece.framed.offsets[-1]) for piece in outcome.pieces]
-                data = slot.get(sum(sizes))
+                data = slot.get(sum(sizes), self._free_slots.append)
                 for piece, size in zip(outcome.pieces, sizes):
                     piece.framed, data = piece.framed._replace(data=data[:size]), data[size:]
-            self._free_slots.append(slot)
+            else:
+                self._free_slots.append(slot)
         outcome.skips = [
             (index, Skip(items[index], skip.reason) if skip.item is None else skip)
             for index, skip in outcome.skips

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import signal
 import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfrio import system
-from tfrio._core.memory import allocate
 from tfrio.schema.ragged import Array
 
 IDLE_SECONDS = 300
+_SMALLEST_VIEW = 1 << 20
 _idle: list[tuple[int, Any]] = []  # at most one pool, and its size
 system.after_fork(_idle.clear)
 
@@ -141,22 +145,25 @@ class Slot:
         self._is_temporary = shared is None
         descriptor, path = shared or tempfile.mkstemp(prefix="tfrio-")
         self._file = open(descriptor, "rb", buffering=0)  # noqa: SIM115
+        self._map: mmap.mmap | None = None
         self.address = SlotAddress(path, os.fstat(descriptor).st_ino)
 
-    def get(self, size: int) -> Array:
-        """What a worker put there."""
-        data = allocate(size)
-        self._file.seek(0)
-        filled = 0
-        while filled < size:
-            count = self._file.readinto(data[filled:].data)
-            if not count:
-                raise OSError("the memory shared with a worker was cut short")
-            filled += count
+    def get(self, size: int, when_free: Callable[[Slot], None]) -> Array:
+        """What a worker put there. The slot is free again once nothing views it."""
+        if self._map is None or len(self._map) < size:
+            self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        data: Array = np.frombuffer(self._map, np.uint8, size)
+        # Uploads and the compressor hold on to data, and many small pieces would pin many slots.
+        if size < _SMALLEST_VIEW or self._is_temporary:
+            data, self._map = data.copy(), None
+            when_free(self)
+        else:
+            weakref.finalize(data, when_free, self)
         return data
 
     def close(self) -> None:
-        """Free it."""
+        """Free it, as soon as nothing views it."""
+        self._map = None
         self._file.close()
         if self._is_temporary:
             with contextlib.suppress(OSError):
