@@ -30,6 +30,8 @@ text_options = st.fixed_dictionaries(
         "output_sequence_length": st.none() | st.integers(1, 12),
     }
 )
+
+pytestmark = pytest.mark.framework
 int64s = st.integers(-4, 9) | st.integers(-(2**63), 2**63 - 1)
 
 

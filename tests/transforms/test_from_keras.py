@@ -16,6 +16,8 @@ from tfrio.transforms import (
     is_keras_layer,
 )
 
+pytestmark = pytest.mark.framework
+
 TEXTS = ["The cat sat", "the dog, the cat", "a bird"]
 
 

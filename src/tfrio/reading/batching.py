@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tfrio.errors import SchemaError, whole_number
+from tfrio.schema import dtypes
 from tfrio.schema.column import Column
 from tfrio.schema.feature import Schema, unknown_names
 from tfrio.schema.from_wire import is_loose
-from tfrio.schema.ragged import Ragged, masked_rows
+from tfrio.schema.ragged import Ragged, check_pad_value, masked_rows
 from tfrio.schema.to_numpy import detached, to_numpy
 
 
@@ -47,6 +48,15 @@ def parse_pad(pad: Any, schema: Schema) -> dict[str, int | None]:
     return widths
 
 
+def _pad_value(given: Any, name: str, schema: Schema) -> Any:
+    value, dtype = given.get(name) if isinstance(given, Mapping) else given, str(schema[name].dtype)
+    if dtype in dtypes.TEXT:
+        return value if isinstance(value, str | bytes) else "" if dtype == "string" else b""
+    if value is not None:
+        check_pad_value(value, dtypes.storage(dtype))
+    return value
+
+
 class Batcher:
     """Cuts columns into batches, of records or of windows of `length` records."""
 
@@ -60,7 +70,8 @@ class Batcher:
         truncate: bool,
     ) -> None:
         self.schema, self.batch_size, self.length, self.widths = schema, batch_size, length, widths
-        self._pad_value, self._truncate = pad_value, truncate
+        self._truncate = truncate
+        self._pad_values = {name: _pad_value(pad_value, name, schema) for name in widths}
 
     def batches(self, columns: Mapping[str, Column], count: int) -> list[dict[str, Any]]:
         """The batches of `count` items. None of them shares memory with another."""
@@ -94,11 +105,7 @@ class Batcher:
         return rows.reshape(len(rows) // self.length, self.length, *rows.shape[1:])
 
     def _padded(self, name: str, column: Column, nullable: bool) -> tuple[Any, Any]:
-        ragged, pad_value = to_numpy(column, nullable), self._pad_value
-        if isinstance(pad_value, Mapping):
-            pad_value = pad_value.get(name)
-        if column.values.dtype == object and not isinstance(pad_value, str | bytes):
-            pad_value = "" if column.dtype == "string" else b""
+        ragged, pad_value = to_numpy(column, nullable), self._pad_values[name]
         width, longest = self.widths[name], int(ragged.lengths.max(initial=0))
         if width is not None and longest > width and not self._truncate:
             raise SchemaError(

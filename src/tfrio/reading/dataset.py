@@ -102,7 +102,7 @@ class Dataset:
 
     @property
     def compression(self) -> str:
-        """ "For `tf.data.TFRecordDataset`: "GZIP", "ZLIB" or "". Raises if the files differ."""
+        """For `tf.data.TFRecordDataset`: "GZIP", "ZLIB" or "". Raises if the files differ."""
         kinds = self._each_file(lambda file: (file.file.compression() or "").upper())
         found = {kind: file.file.name for kind, file in zip(kinds, self._files) if file.size}
         if len(found) > 1:

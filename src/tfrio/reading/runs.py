@@ -152,6 +152,7 @@ class Windows(Records):
         assert fields is not None
         carried: dict[str, Column] = {}
         rows = age = 0  # the rows carried, and how far into its series the first of them is
+        behind = 0  # of those, the rows that are only there to compare the next key with
         for block in blocks:
             run = record_run(block)
             columns = {n: detached(c) for n, c in fields.decode(payloads_of([run])).items()}
@@ -160,7 +161,10 @@ class Windows(Records):
             rows += len(run.items)
             done = max(rows - self.overlap, 0)
             if self.by:
-                starts, age = self._starts_by_key(columns, rows, done, age)
+                starts, ages = self._starts_by_key(columns, rows, done, age)
+                starts = starts[starts >= behind]
+                if done:
+                    done, behind, age = done - 1, 1, int(ages[done - 1])
             else:
                 starts, age = np.arange(-age % self.shift, done, self.shift), age + done
             nbytes = max(_nbytes(columns), int(run.item_bytes * rows))
@@ -175,9 +179,7 @@ class Windows(Records):
 
     def _starts_by_key(
         self, columns: dict[str, Column], rows: int, done: int, age: int
-    ) -> tuple[Array, int]:
-        if not rows:
-            return np.zeros(0, np.int64), age
+    ) -> tuple[Array, Array]:
         changed = np.zeros(rows, bool)
         for column in map(columns.__getitem__, self.by):
             values = column.values.reshape(rows, column.width)
@@ -189,9 +191,7 @@ class Windows(Records):
         firsts = np.maximum.accumulate(np.where(changed, numbers, -age))
         ages = numbers - firsts
         whole = firsts[self.overlap :] == firsts[:done] if done else np.zeros(0, bool)
-        return np.flatnonzero(whole & (ages[:done] % self.shift == 0)), int(
-            ages[min(done, rows - 1)]
-        )
+        return np.flatnonzero(whole & (ages[:done] % self.shift == 0)), ages
 
     def shuffled(self, runs: Sequence[Run], order: Array) -> Run:
         """See `Records`."""

@@ -19,7 +19,7 @@ def cast(column: Column, dtype: str) -> Column:
     source = column.dtype
     if source == dtype:
         return column
-    if source is None or not column.values.size or _all_null(column):
+    if source is None or not column.values.size or is_all_null(column):
         values = np.zeros(column.values.shape, dtypes.storage(dtype))
     elif source == dtypes.DECIMAL and dtype not in dtypes.TEXT:
         return cast(_parse_decimals(column, dtype), dtype)
@@ -53,8 +53,9 @@ def refuse_where(column: Column, bad: Array, problem: str) -> None:
         raise RowError(f"{column.values.flat[position]} {problem}", column.row_of(position))
 
 
-def _all_null(column: Column) -> bool:
-    return column.valid is not None and not column.valid.any()
+def is_all_null(column: Column) -> bool:
+    """Whether no row has a value, as is so if there are none."""
+    return not (len(column) if column.valid is None else column.valid.any())
 
 
 def _refusal(column: Column, dtype: str) -> RowError:

@@ -59,7 +59,8 @@ class Ragged:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the values."""
-        return np.dtype(self.values.dtype)
+        dtype: np.dtype[Any] = self.values.dtype
+        return dtype
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -77,7 +78,12 @@ class Ragged:
     def __getitem__(self, index: Any) -> Any:
         """One row (None if it is null), or a `Ragged` for a slice, indices or a mask."""
         if isinstance(index, slice):
-            rows = np.arange(*index.indices(len(self)))
+            start, stop, step = index.indices(len(self))
+            if step == 1:
+                splits = self.row_splits[start : max(start, stop) + 1]
+                mask = None if self.mask is None else self.mask[index]
+                return Ragged(self.values[splits[0] : splits[-1]], splits - splits[0], mask)
+            rows = np.arange(start, stop, step)
         elif np.ndim(index):
             rows = np.asarray(index) if len(index) else np.zeros(0, np.int64)
         else:
@@ -130,6 +136,7 @@ class Ragged:
         if pad_value is None and values.dtype == object:
             pad_value = "" if values.size and isinstance(values.flat[0], str) else b""
         if pad_value is not None:
+            check_pad_value(pad_value, values.dtype)
             padded.fill(pad_value)
         padded[np.arange(width) < lengths[:, None]] = values
         return padded if self.mask is None else masked_rows(padded, self.mask)
@@ -138,6 +145,14 @@ class Ragged:
         rows = [str(row if row is None else _abridged(row)) for row in self[:4]]
         more = ", ..." if len(self) > 4 else ""
         return f"Ragged([{', '.join(rows)}{more}], rows={len(self)}, dtype={self.dtype})"
+
+
+def check_pad_value(value: Any, dtype: np.dtype[Any]) -> None:
+    """Raise if filling integers with this value would change it."""
+    if dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if isinstance(value, str | bytes) or not (low <= value <= high and value % 1 == 0):
+            raise ValueError(f"pad_value {value!r} does not fit {dtype}")
 
 
 def _abridged(row: Any) -> str:

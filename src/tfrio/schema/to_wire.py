@@ -12,7 +12,7 @@ from tfrio._core import encode as native
 from tfrio._core.decode import MAX_FEATURES
 from tfrio.errors import RowError
 from tfrio.schema import dtypes, tensors
-from tfrio.schema.cast import cast, first_valid_row, refuse_where
+from tfrio.schema.cast import cast, first_valid_row, is_all_null, refuse_where
 from tfrio.schema.column import Column, Part, concat, merge
 from tfrio.schema.dtypes import ABSENT, BYTES_LIST, FLOAT_LIST, INT64_LIST, NO_KIND
 from tfrio.schema.feature import Feature, Shape
@@ -121,7 +121,7 @@ def _flattened(column: Column, depth: int) -> Column:
 
 
 def _lower(column: Column, stated: Feature) -> tuple[Column, list[Sighting]]:
-    present = len(column) > 0 and (column.valid is None or bool(column.valid.any()))
+    present = not is_all_null(column)
     first = first_valid_row(column)
     column = _with_stated_dtype(column, stated)
     dtype = column.dtype
@@ -158,7 +158,11 @@ def _with_stated_dtype(column: Column, stated: Feature) -> Column:
         values, counts = tensors.from_raw(np.ascontiguousarray(column.values), dtype)
         return Column(dtype, values, (splits_from(counts),), column.valid)
     if dtype is None and column.dtype is None and stated.encoding == "tensor":
-        raise RowError("an empty list has no type; state the tensor's dtype in schema=")
+        # A tensor holds its dtype. Null rows, and sequences with no steps, hold no tensor.
+        lengths = np.diff(column.splits[0]) if column.splits else None
+        if lengths is not None and (lengths.any() or not (stated.sequence or is_all_null(column))):
+            problem = "an empty list has no type; state the tensor's dtype in schema="
+            raise RowError(problem, int(lengths.argmax()) or first_valid_row(column))
     if dtype == "float64" and stated.encoding is None and column.dtype in dtypes.INTEGERS:
         dtype = "float32"  # as it is stored
     if dtype == "float32" and stated.encoding is None and column.dtype == "float64":
@@ -170,7 +174,7 @@ def _with_stated_dtype(column: Column, stated: Feature) -> Column:
             "a decimal has no exact stored form; state 'string' or 'float32' in schema=",
             first_valid_row(column),
         )
-    if stated.encoding == "raw" and column.is_spans:
+    if stated.encoding == "raw" and column.dtype in dtypes.TEXT and not is_all_null(column):
         raise RowError(
             f"encoding='raw' is for numbers, not {column.dtype}; leave it out, "
             "or state the dtype that the bytes hold",
@@ -209,7 +213,7 @@ def _lower_cells(
     if hollow and shape == (None,) and stated.encoding != "tensor":
         shape = None
     if stated.encoding is not None:
-        cells = cells if cells.dtype else cast(cells, "int64")
+        cells = cells if cells.dtype and any_present else cast(cells, "int64")
         cells = tensors.to_raw(cells) if stated.encoding == "raw" else tensors.to_tensors(cells)
     return cells, [(0, shape)]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import datetime
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -35,7 +36,11 @@ def _secrets(options: Any, secret: bool = False) -> Iterator[str]:
 
 
 def _stat(info: Mapping[str, Any]) -> Stat:
-    version = next((str(info[key]).strip('"') for key in _VERSIONS if info.get(key)), "")
+    version = next((info[key] for key in _VERSIONS if info.get(key)), "")
+    # A listing and a single look-up may give one time as a number and as a datetime.
+    if isinstance(version, float):
+        version = datetime.datetime.fromtimestamp(version, datetime.UTC)
+    version = str(version).strip('"')
     is_folder = info.get("type") == "directory"
     return Stat(-1 if info.get("size") is None else int(info["size"]), version, is_folder)
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from tfrio.errors import RowError, SchemaError
 from tfrio.parallel import Threads, ordered_map
 from tfrio.schema import dtypes
-from tfrio.schema.cast import cast, first_valid_row
+from tfrio.schema.cast import cast, first_valid_row, is_all_null
 from tfrio.schema.column import Column, Part
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.schema.to_numpy import plain_values
@@ -213,7 +213,7 @@ class _Reading:
         if (
             series not in self._job.stated
             and column.dtype not in (None, *_NUMBERS)
-            and _any_valid(column)
+            and not is_all_null(column)
         ):
             raise RowError(
                 f"expected numbers, got {column.dtype} values such as "
@@ -240,10 +240,6 @@ class _Reading:
 
 
 _NUMBERS = (*dtypes.INTEGERS, *dtypes.FLOATS, dtypes.DECIMAL)
-
-
-def _any_valid(column: Column) -> bool:
-    return column.valid is None or bool(column.valid.any())
 
 
 def _has_floats(column: Column) -> bool:

@@ -13,9 +13,9 @@ import numpy as np
 
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.schema import dtypes
-from tfrio.schema.cast import cast
 from tfrio.schema.column import Column
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
+from tfrio.schema.ragged import check_pad_value
 from tfrio.schema.to_numpy import to_rows
 from tfrio.sources.columns import to_parts
 from tfrio.sources.files import read_table, text_types
@@ -208,13 +208,8 @@ def _choices(context: Any) -> dict[str, str | None]:
 def _check_pad_value(pad_value: Any, stated: Mapping[str, str]) -> None:
     if not isinstance(pad_value, numbers.Real):
         raise TypeError(f"pad_value must be a number, not {pad_value!r}")
-    pad = np.array([pad_value])
-    for name, dtype in stated.items():
-        try:
-            if dtype not in dtypes.TEXT:
-                cast(Column(pad.dtype.name, pad), dtype)
-        except RowError as error:
-            raise RowError(error.problem, 0, name).at("pad_value") from None
+    for dtype in stated.values():
+        check_pad_value(pad_value, dtypes.storage(dtype))
 
 
 def write_groups(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import marshal
 import os
 import pickle
 import random
 import sys
 import traceback
+import types
 from typing import Any
 
 import numpy as np
@@ -65,6 +67,8 @@ def _dumps(value: Any) -> bytes:
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, np.random.Generator | np.random.RandomState):
                 generators.append(obj)
+            if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
+                return marshal.loads, (marshal.dumps(obj),)
             return super().reducer_override(obj)
 
     class Found:
