@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 import zlib
@@ -19,7 +20,10 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _INPUT_BYTES = 1 << 18
 _CAREFUL_INPUT_BYTES = 1 << 12
 # Where inflating can start again after damage: after a flush marker, or at another gzip member.
-_RESTART = re.compile(b"\x00\x00\xff\xff|\x1f\x8b\x08")
+_MEMBER = re.compile(b"\x1f\x8b\x08[\x00-\x1f].{4}[\x00\x02\x04]", re.DOTALL)
+_RESTART = re.compile(b"\x00\x00\xff\xff|" + _MEMBER.pattern, re.DOTALL)
+_LONGEST_RESTART = 9
+_LOOK_BACK_BYTES = 1 << 17
 
 
 def read_at(source: Source, offset: int, size: int) -> Array:
@@ -81,7 +85,7 @@ class InflatingStream:
 
     def __init__(self, source: Source, size: int, compression: str, engine: Any = None) -> None:
         if engine is None:
-            from isal import isal_zlib as engine  # type: ignore[no-redef]
+            from isal import isal_zlib as engine
         self.source, self.size, self.position = source, size, 0
         self.problem: str | None = None
         self.members: list[tuple[int, bool]] = []
@@ -158,38 +162,56 @@ class SalvagingStream(InflatingStream):
         self._input_bytes = _CAREFUL_INPUT_BYTES
         self._before: Any = None
         self._restarted_at = 0
+        self._markers_from = 0  # those before it have been used, and would repeat records
 
     def _inflate(self, most: int) -> bytes:
         self._before = self._inflater.copy()
-        return super()._inflate(1 << 24)  # all that the input holds, whatever was asked for
+        starved = not len(self._input)
+        piece = super()._inflate(1 << 24)  # all that the input holds, whatever was asked for
+        if starved and self._ended and self.problem:
+            self._restart(self.size)
+        return piece
 
     def _damaged(self, error: Exception) -> bytes:
         # A failing call gives nothing, so go over its input again a byte at a time.
         data, pieces = bytes(self._input), []
-        try:
+        with contextlib.suppress(zlib.error):
             for index in range(len(data)):
                 pieces.append(self._before.decompress(data[index : index + 1]))
-        except zlib.error:
-            pass
         self._member_is_empty &= not any(pieces)
-        super()._damaged(error)
-        # The failure may have come from reading a marker as data, so look back a little.
-        failed_at = self.position - len(data) + len(pieces)
-        self._restart(max(failed_at - 4, self._restarted_at + 1))
+        # Damaged deflate data can copy earlier bytes, and a copied record has good checksums.
+        self._end(
+            f"the {self._compression} stream is damaged ({error}), and a few records near the "
+            "damage may be repeats of earlier ones"
+        )
+        self._restart(self.position - len(data) + len(pieces))
         return b"".join(pieces)
 
-    def _restart(self, offset: int) -> None:
-        while offset < self.size - 3:
-            count = min(_CAREFUL_INPUT_BYTES, self.size - offset)
-            match = _RESTART.search(read_at(self.source, offset, count).tobytes())
-            if match:
-                is_member = match[0][0] == 0x1F
-                self._restarted_at = offset + match.start()
-                self.position = offset + (match.start() if is_member else match.end())
-                # With a window of zeros, references to lost bytes give wrong ones and no error.
-                self._inflater = (
-                    zlib.decompressobj(31) if is_member else zlib.decompressobj(-15, bytes(1 << 15))
-                )
-                self._input, self._ended = b"", False
-                return
-            offset += count - 3
+    def _restart(self, failed_at: int) -> None:
+        """Go on from the next place that allows it, if there is one."""
+        # A marker may have been read as data just before the failure. A member that was appended
+        # to a cut one may have been read so for much longer.
+        begun = max(self._restarted_at, self.members[-1][0] if self.members else 0) + 1
+        self._markers_from = max(self._markers_from, failed_at - 4, begun)
+        found = None
+        if self._compression == "gzip":
+            found = self._find(_MEMBER, max(begun, failed_at - _LOOK_BACK_BYTES), failed_at)
+        found = found or self._find(_RESTART, self._markers_from, self.size)
+        if found is None:
+            return
+        self._restarted_at, is_member = found
+        self.position = self._restarted_at + (0 if is_member else 4)
+        # With a window of zeros, references to lost bytes give wrong ones and no error.
+        self._inflater = (
+            zlib.decompressobj(31) if is_member else zlib.decompressobj(-15, bytes(1 << 15))
+        )
+        self._input, self._ended = b"", False
+
+    def _find(self, pattern: re.Pattern[bytes], start: int, stop: int) -> tuple[int, bool] | None:
+        """The first match that starts in this range, and whether it is a member."""
+        for offset in range(start, stop, _CAREFUL_INPUT_BYTES):
+            count = min(_CAREFUL_INPUT_BYTES + _LONGEST_RESTART, self.size - offset)
+            match = pattern.search(read_at(self.source, offset, count).tobytes())
+            if match and offset + match.start() < stop:
+                return offset + match.start(), match[0][0] == 0x1F
+        return None
