@@ -1,0 +1,146 @@
+"""`convert`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack
+
+from tfrio.errors import one_of, whole_number
+from tfrio.reading.read import read
+from tfrio.sources.stored import Input
+from tfrio.sources.text.options import CsvOptions
+from tfrio.storage.store import Location
+from tfrio.tools import formats
+from tfrio.tools.feeding import check_output, write_input
+from tfrio.tools.records import RecordsInput, needed_columns
+from tfrio.writing.options import Options, OutputOptions, parse_options
+from tfrio.writing.result import WriteResult
+
+_NOT_FOR_EXPORT = (
+    "transform",
+    "shards",
+    "max_shard_bytes",
+    "max_shard_records",
+    "split",
+    "sidecar",
+)
+
+
+def convert(
+    inputs: Any,
+    output: Any,
+    *,
+    input_format: str | None = None,
+    output_format: str | None = None,
+    csv: CsvOptions | None = None,
+    slices: Mapping[str, slice | int] | None = None,
+    shuffle: bool | None = None,
+    seed: int = 0,
+    on_corrupt: Literal["raise", "skip"] = "raise",
+    input_manifest: bool = True,
+    exact: bool = False,
+    **options: Unpack[OutputOptions],
+) -> WriteResult:
+    """Convert files to TFRecord, or TFRecord to Parquet, JSON Lines, CSV or TFRecord again.
+
+    It streams, publishes nothing unless it succeeds, and never replaces an input.
+
+    Args:
+        inputs: A file, folder, glob, URL or open binary file, or a list of them, of one format:
+            CSV or TSV, JSON Lines, Parquet, `.npy` or `.npz`, a folder with a subfolder for each
+            class, or TFRecord.
+        output: A path, URL or open binary file. Its extension chooses the format.
+        input_format: "csv", "jsonl", "parquet", "numpy", "folder" or "tfrecord", where names and
+            content would mislead.
+        output_format: "tfrecord", "parquet", "jsonl", "csv" or "tsv".
+        csv: What cannot be told from the content of CSV or JSON Lines input.
+        slices: Cuts a 2-D array into features: `{"X": slice(0, 42), "y": 42}`.
+        shuffle: Whether to mix the files of class folders. They are mixed by default.
+        seed: Fixes that shuffle.
+        on_corrupt: With "skip", damaged ranges of TFRecord input are passed over with a warning.
+        input_manifest: False ignores the manifests of TFRecord input.
+        exact: Write text to CSV unchanged, even if a spreadsheet would run it as a formula.
+        **options: Those of `write`. Payloads are copied untouched from TFRecord to TFRecord,
+            unless `columns`, `schema`, `transform`, `sidecar` or a split's `by` needs the values.
+    """
+    checked = parse_options(options)
+    one_of("on_corrupt", on_corrupt, "raise", "skip")
+    if input_format is not None:
+        one_of("input_format", input_format, *formats.INPUT_FORMATS)
+    if csv is not None and not isinstance(csv, CsvOptions):
+        raise TypeError(f"csv must be a tfrio.CsvOptions, not {type(csv).__name__}")
+    target = output_format or formats.output_format(output)
+    one_of("output_format", target, *formats.OUTPUT_FORMATS)
+    found = formats.find_inputs(inputs, input_format, checked.storage_options)
+    origin = found.format
+    if "tfrecord" not in (origin, target):
+        raise ValueError(
+            f"one side must be TFRecord, but the input is {origin} and the output, which comes "
+            f"last, is {target}"
+        )
+    misplaced = {
+        "csv=": csv not in (None, CsvOptions()) and origin not in ("csv", "jsonl"),
+        "slices=": slices is not None and origin != "numpy",
+        "shuffle=": bool(shuffle) and origin != "folder",
+        "on_corrupt='skip'": on_corrupt == "skip" and origin != "tfrecord",
+        "exact=True": exact and target not in ("csv", "tsv"),
+    }
+    if target != "tfrecord":
+        misplaced |= {f"{name}=": bool(getattr(checked, name)) for name in _NOT_FOR_EXPORT}
+        misplaced["mode='resume'"] = checked.mode == "resume"
+    for option, is_misplaced in misplaced.items():
+        if is_misplaced:
+            raise ValueError(f"{option} does not apply when converting {origin} to {target}")
+    reading: dict[str, Any] = {
+        "manifest": input_manifest,
+        "on_corrupt": on_corrupt,
+        "workers": checked.workers,
+        "storage_options": checked.storage_options,
+    }
+    if target != "tfrecord":
+        from tfrio.tools.export import export
+
+        dataset = read(found.paths, schema=checked.schema, columns=checked.columns, **reading)
+        return export(dataset, output, target, checked, exact)
+    if origin == "tfrecord":
+        records = RecordsInput(found.paths, checked, reading)
+        check_output(records.files, output, checked)
+        records.survey()
+        return write_input(records, output, dataclasses.replace(checked, schema=records.schema))
+    check_output(found.files, output, checked)
+    order = None if shuffle is False else whole_number("seed", seed, 0)
+    rows = _open(found, checked, csv, slices, order)
+    if origin == "folder":
+        check_output(rows.files, output, checked)
+    return write_input(rows, output, checked)
+
+
+def _open(
+    found: formats.Inputs, options: Options, csv: CsvOptions | None, slices: Any, seed: int | None
+) -> Input:
+    # Each is imported late, so that arrays and folders never load Arrow.
+    columns = needed_columns(options)
+    if found.format == "folder":
+        from tfrio.sources.class_folders import FolderInput
+
+        folders = [file.location for file in found.files if isinstance(file.location, Location)]
+        if len(folders) < len(found.files):
+            raise ValueError("an open file is not a folder")
+        return FolderInput(folders, seed, options.workers)
+    if found.format == "numpy":
+        from tfrio.sources.numpy_files import NumpyInput, check_slices
+
+        return NumpyInput(found.files, columns, None if slices is None else check_slices(slices))
+    if found.format == "parquet":
+        from tfrio.sources.parquet_files import ParquetInput
+
+        return ParquetInput(found.files, columns, options.workers)
+    from tfrio.sources.files import text_types
+    from tfrio.sources.text_files import TextInput
+
+    # The schema describes what a transform gives, not what it takes.
+    transform = options.transform
+    stated = {} if callable(transform) else text_types(options.schema)
+    stated = {name: dtype for name, dtype in stated.items() if name not in (transform or ())}
+    return TextInput(found.files, found.format == "jsonl", csv, columns, stated, options.progress)

@@ -1,0 +1,178 @@
+"""From TFRecord to one Parquet, JSON Lines or CSV file."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from tfrio.errors import SchemaError, warn
+from tfrio.parallel import Threads, thread_map
+from tfrio.progress import Progress
+from tfrio.reading.dataset import Dataset
+from tfrio.storage.deflate import Deflater
+from tfrio.storage.store import Location
+from tfrio.tools import lines
+from tfrio.tools.publishing import Sink, published, single_target
+from tfrio.writing.options import Options
+from tfrio.writing.result import WriteResult
+
+_ROW_GROUP_BYTES = 32 << 20
+
+
+def _compression(options: Options, name: str, kind: str) -> str:
+    word = str(options.compression or "none").lower()
+    suffix = re.search(r"\.(gz|gzip|bz2|xz|zst|zstd|zip|zz|zlib|z)$", name.lower())
+    if kind == "parquet":
+        choices = ["snappy", "zstd", "gzip", "none"]
+        word = "snappy" if word == "infer" and not suffix else word
+    else:
+        choices = ["gzip", "none"]
+    if word == "infer":
+        word = "none" if suffix is None else "gzip" if suffix[1] == "gz" else suffix[1]
+    if word not in choices:
+        raise ValueError(f"the compression of {kind} is one of {', '.join(choices)}, not {word!r}")
+    return word
+
+
+def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool) -> WriteResult:
+    """Write every record. `kind` is "parquet", "jsonl", "csv" or "tsv"."""
+    target = single_target(dataset, path, options.mode == "overwrite", options.storage_options)
+    wraps = hasattr(path, "fileobj")  # as gzip.open's file does, whose name says so too
+    compression = _compression(options, "" if wraps else target.name, kind)
+    schema = dataset.infer_schema()
+    if not schema:
+        raise SchemaError(f"{dataset._files[0].file.name} has no features, so there is no table")
+    counts = [file.known_count or file.listed_count for file in dataset._files]
+    total = None if None in counts else sum(filter(None, counts))
+    count = 0
+
+    def batches(sink: Sink) -> Iterator[Any]:
+        nonlocal count
+        written = 0
+        for batch in dataset._record_batches()[1]:
+            if len(batch):
+                yield batch
+            count += len(batch)
+            progress.advance(len(batch), len(batch), sink.tell() - written)
+            written = sink.tell()
+        progress.close()
+
+    binary = [] if kind == "parquet" else _not_text(dataset)
+    with (
+        contextlib.closing(Progress(options.progress, "Writing", total)) as progress,
+        published(target, options.mode == "overwrite", options.fsync) as sink,
+    ):
+        if kind == "parquet":
+            _write_parquet(dataset, batches(sink), sink, compression, options)
+        else:
+            with Threads(options.workers) as threads:
+                level = options.compression_level
+                out: Any = sink
+                if compression == "gzip":
+                    out = Deflater(sink.write, compression, level, threads)  # type: ignore[arg-type]
+                _write_text(list(schema), batches(sink), out, kind, binary, exact, options.workers)
+                if out is not sink:
+                    out.finish()
+    files = [target.url] if isinstance(target, Location) else []
+    return WriteResult(files, count, sink.tell(), schema)
+
+
+def _leaves(array: Any) -> Any:
+    while pa.types.is_nested(array.type):
+        array = array.flatten()[0] if pa.types.is_struct(array.type) else array.flatten()
+    return array
+
+
+def _not_text(dataset: Dataset) -> list[str]:
+    """The bytes features that are not UTF-8 throughout. A column must be written in one way."""
+    open_names = [name for name, feature in dataset.schema.items() if feature.dtype == "bytes"]
+    binary = []
+    with contextlib.closing(dataset._record_batches()[1]) as batches:  # type: ignore[type-var]
+        while open_names and (batch := next(batches, None)) is not None:
+            for name in list(open_names):
+                try:
+                    _leaves(batch.column(name)).cast(pa.string())
+                except pa.ArrowInvalid:
+                    open_names.remove(name)
+                    binary.append(name)
+    return binary
+
+
+def _write_text(
+    names: list[str],
+    batches: Iterator[Any],
+    out: Any,
+    kind: str,
+    binary: list[str],
+    exact: bool,
+    workers: int,
+) -> None:
+    delimiter, guarded = "\t" if kind == "tsv" else ",", 0
+    if kind != "jsonl":
+        header, guarded = lines.csv_header(names, delimiter, exact)
+        out.write(header)
+
+    def render(batch: Any) -> tuple[memoryview, int]:
+        if kind == "jsonl":
+            return lines.json_lines(batch, binary), 0
+        return lines.csv_lines(batch, binary, delimiter, exact)
+
+    with contextlib.closing(thread_map(render, batches, workers)) as rendered:
+        for data, count in rendered:
+            out.write(data)
+            guarded += count
+    if binary:
+        warn(f"{', '.join(map(repr, binary))} is not text, and is written in base64")
+    if guarded:
+        warn(
+            f"guarded {guarded:,} cell{'s' * (guarded > 1)} with a leading ', since a spreadsheet "
+            "would run such text as a formula; pass exact=True to write it unchanged"
+        )
+
+
+def _open_lists(kind: Any) -> Any:
+    is_list = pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind)
+    return pa.list_(_open_lists(kind.value_type)) if is_list else kind
+
+
+def _write_parquet(
+    dataset: Dataset, batches: Iterator[Any], sink: Sink, compression: str, options: Options
+) -> None:
+    import pyarrow.parquet as pq
+
+    # Many Arrow releases cannot read back a fixed-size list that is null or has no items.
+    features = dataset.schema
+    schema = pa.schema(
+        field.with_type(_open_lists(field.type))
+        if features[field.name].nullable or 0 in (features[field.name].shape or ())
+        else field
+        for field in dataset._record_batches()[0]
+    )
+    level = max(options.compression_level, 1) if compression in ("gzip", "zstd") else None
+    writer = pq.ParquetWriter(sink, schema, compression=compression, compression_level=level)
+    held: list[Any] = []
+
+    def flush() -> None:
+        writer.write_table(pa.Table.from_batches(held).cast(schema))
+        held.clear()
+
+    try:
+        nbytes = 0
+        for batch in batches:
+            held.append(batch)
+            nbytes += batch.nbytes
+            if nbytes >= _ROW_GROUP_BYTES:
+                flush()
+                nbytes = 0
+        if held:
+            flush()
+    except BaseException:
+        sink.abandon()
+        with contextlib.suppress(Exception):
+            writer.close()
+        raise
+    writer.close()

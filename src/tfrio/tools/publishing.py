@@ -1,0 +1,92 @@
+"""One output file that appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from tfrio.reading.dataset import Dataset
+from tfrio.storage.local import OpenFile
+from tfrio.storage.paths import Locator, is_open_file, path_text
+from tfrio.storage.store import Location, Upload
+from tfrio.tools.feeding import exists, refuse_replacing
+from tfrio.tools.records import files_of
+
+
+class Sink(io.RawIOBase):
+    """An upload as a file. Closing it publishes nothing."""
+
+    def __init__(self, upload: Upload) -> None:
+        self._upload: Upload | None = upload
+        self._size = 0
+
+    def writable(self) -> bool:
+        """Always."""
+        return True
+
+    def write(self, data: Any) -> int:
+        """Append bytes, which the caller will not change afterwards."""
+        view = memoryview(data).cast("B")
+        if self._upload is not None and len(view):
+            self._upload.write(view)
+        self._size += len(view)
+        return len(view)
+
+    def tell(self) -> int:
+        """The bytes written."""
+        return self._size
+
+    def abandon(self) -> None:
+        """Drop what is still written, such as a footer that would make a part look whole."""
+        self._upload = None
+
+
+def single_target(
+    dataset: Dataset, path: Any, replace: bool, storage_options: Any
+) -> Location | OpenFile:
+    """Where one file made from a dataset goes. Raises if something is in the way."""
+    if is_open_file(path, "write"):
+        return OpenFile(path)
+    target = Locator(storage_options)(path)
+    stat = target.stat()
+    if path_text(path).endswith(("/", "\\")) or (stat is not None and stat.is_folder):
+        raise IsADirectoryError(f"{target} is a folder; name a file in it")
+    if stat is not None:
+        refuse_replacing(files_of(dataset), [(target, stat)])
+        if not replace:
+            raise exists(target)
+    return target
+
+
+@contextlib.contextmanager
+def published(target: Location | OpenFile, replace: bool, fsync: bool) -> Iterator[Sink]:
+    """A file that takes the target's name only if the block ends without an error."""
+    if isinstance(target, OpenFile):
+        yield Sink(target)
+        target.publish()
+        return
+    store = target.store
+    store.make_folder(target.parent.path)
+    staged = target if store.hides_uploads else target.parent / f".tfrio-{os.urandom(8).hex()}.part"
+    upload = store.create(staged.path, fsync)
+    try:
+        try:
+            yield Sink(upload)
+            upload.close()
+            if not replace and target.stat() is not None:
+                raise exists(target)
+            upload.publish()
+        except BaseException:
+            upload.discard()
+            raise
+        if staged != target:
+            store.move(staged.path, target.path)
+            if fsync:
+                store.sync(target.parent.path)
+    finally:
+        if staged != target:
+            with contextlib.suppress(OSError):
+                staged.remove()

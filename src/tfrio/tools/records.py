@@ -1,0 +1,159 @@
+"""TFRecord files as the input of a write: their payloads as they are, or decoded."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+from tfrio.errors import warn
+from tfrio.parallel import thread_map
+from tfrio.reading.dataset import Dataset
+from tfrio.reading.fields import Payloads
+from tfrio.reading.read import read
+from tfrio.schema.column import Column, Part, Parts, span_sizes
+from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
+from tfrio.schema.to_numpy import to_rows
+from tfrio.sources.items import Records, Serialized
+from tfrio.sources.stored import Input, StoredFile
+from tfrio.sources.tables import Table, is_in_memory
+from tfrio.sources.values import values_parts
+from tfrio.writing.options import Options
+from tfrio.writing.plan import Plan
+
+
+class SerializedPart:
+    """Payloads, which a shard may end among."""
+
+    def __init__(self, spans: Any, owners: Any) -> None:
+        self._spans, self._owners, self.length = spans, owners, len(spans)
+
+    def chunks(self, start: int, stop: int) -> Iterator[Serialized]:
+        """See `RowSource`."""
+        spans = self._spans[start:stop]
+        yield Serialized(spans, self._owners, int(span_sizes(spans).sum()))
+
+
+class _DecodedPart:
+    def __init__(self, columns: Mapping[str, Column], length: int, nbytes: int) -> None:
+        self._columns, self.length, self._nbytes = columns, length, nbytes
+
+    def chunks(self, start: int, stop: int) -> Iterator[Records]:
+        parts: Parts = {}
+        for name, column in self._columns.items():
+            rows = column.slice(start, stop)
+            is_loose = rows.values.dtype == object  # tensors, each of its own shape
+            parts |= values_parts(name, to_rows(rows)) if is_loose else {name: [Part(None, rows)]}
+        yield Records(parts, stop - start, self._nbytes * (stop - start) // max(self.length, 1))
+
+
+def files_of(dataset: Dataset) -> list[StoredFile]:
+    """The files that a dataset reads."""
+    return [StoredFile(file.file.location, file.file.stat) for file in dataset._files]
+
+
+class RecordsInput(Input):
+    """Decodes only if an option needs the values.
+
+    Attributes:
+        schema: What the writer is to be told, so that types and encodings carry over.
+    """
+
+    def __init__(self, paths: list[Any], options: Options, reading: Mapping[str, Any]) -> None:
+        self._options = options
+        self._dataset = read(paths, **reading, columns=needed_columns(options))
+        super().__init__(files_of(self._dataset))
+        described = self._dataset._given
+        named = any(Plan.of(options).named_inputs().values())
+        self._decodes = bool(options.transform or options.columns or options.schema or named)
+        if described.converted and not self._decodes:
+            names = ", ".join(map(repr, sorted(described.converted)))
+            warn(f"the inputs store {names} in different ways, so the records are encoded again")
+            self._decodes = True
+        self.schema = described.schema
+        if options.schema:
+            stated = {n: f for n, f in options.schema.items() if self._is_for_reading(n, f)}
+            if stated:
+                for path in paths:
+                    if hasattr(path, "seek"):
+                        path.seek(0)
+                self._dataset = read(
+                    paths, **reading, columns=needed_columns(options), schema=stated
+                )
+
+    def _is_for_reading(self, name: str, stated: Feature) -> bool:
+        """Whether a stated feature says what the input holds, and not only what to make of it."""
+        if self._is_transformed(name):
+            return False
+        known = self.schema.get(name)
+        return not known or known.dtype == "bytes" or stated.encoding in (None, known.encoding)
+
+    def _is_transformed(self, name: str) -> bool:
+        transform = self._options.transform
+        return callable(transform) or not set(transform or ()).isdisjoint(lineage(name))
+
+    def survey(self) -> None:
+        """Make the passes that the options need before writing can start."""
+        if self._decodes:
+            self.schema = self._written(self._dataset.infer_schema())
+        if self._options.shards or all(file.file.expected for file in self._dataset._files):
+            skips = self._dataset._files[0].skip_damage
+            self.length = len(self._dataset) if self._options.shards or not skips else None
+        self.settings = schema_to_json(self.schema)
+
+    def _written(self, found: Schema) -> Schema:
+        options, plan = self._options, Plan.of(self._options)
+        features = {n: f for n, f in found.items() if not self._is_transformed(n)}
+        if callable(options.transform):
+            # It may change types and shapes, but what keeps its name keeps its encoding.
+            stored = {n: f for n, f in found.items() if f.encoding or f.sequence}
+            names = self._transformed_names() if stored else []
+            features = {
+                name: Feature(encoding=feature.encoding, sequence=feature.sequence)
+                for name, feature in stored.items()
+                if name in names
+            }
+        for name, stated in options.schema.items():
+            known = features.get(name, stated)
+            features[name] = dataclasses.replace(
+                known,
+                dtype=stated.dtype or known.dtype,
+                shape=known.shape if stated.shape is None else stated.shape,
+                encoding=stated.encoding or known.encoding,
+                sequence=stated.sequence or known.sequence,
+                default=known.default if stated.default is None else stated.default,
+            )
+        return Schema({n: f for n, f in features.items() if plan.keeps(n) or n in options.schema})
+
+    def _transformed_names(self) -> list[str]:
+        with contextlib.closing(self.parts(0)) as parts:
+            first = next(parts)
+            if not first.length:
+                return []
+            result = self._options.transform(next(first.chunks(0, first.length)).native())
+        return list(Table(result).columns) if is_in_memory(result) else []
+
+    def parts(self, start: int) -> Generator[Any, None, None]:
+        """See `Input`."""
+        payloads = self._dataset._payloads()
+        if not self._decodes:
+            yield from (SerializedPart(some.spans, some.owners) for some in payloads)
+            return
+        fields = self._dataset._fields
+
+        def decode(some: Payloads) -> _DecodedPart:
+            nbytes = int(span_sizes(some.spans).sum())
+            return _DecodedPart(fields.decode(some), len(some.spans), nbytes)
+
+        with contextlib.closing(thread_map(decode, payloads, self._options.workers)) as parts:
+            yield next(parts, None) or _DecodedPart(fields.no_rows(), 0, 0)
+            yield from parts
+
+
+def needed_columns(options: Options) -> list[str] | None:
+    """The only columns that need be read, so that the others cannot get in the way."""
+    if options.columns is None or options.transform is not None:
+        return None
+    named = (name for names in Plan.of(options).named_inputs().values() for name in names)
+    return list(dict.fromkeys([*options.columns, *named]))
