@@ -1,0 +1,271 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tfrio._core import framing
+from tfrio.errors import CorruptRecordError, TfrioError
+from tfrio.parallel import Threads, ordered_map, thread_map
+from tfrio.progress import Progress
+from tfrio.storage.discovery import Found, as_list, discover
+from tfrio.storage.inflate import InflatingStream, PlainStream, read_at
+from tfrio.storage.records import Block, Damage, RecordFile, Scanner, salvaged_blocks
+from tfrio.storage.staging import REQUESTS_AT_ONCE
+from tfrio.storage.store import Location
+from tfrio.system import worker_count
+
+# TensorFlow's inflater takes its input in pieces of this size.
+_TF_BUFFER = 256 << 10
+_TF_SLACK = 12  # a gzip trailer, and the end of a deflate stream, which gives no output
+_SHORTEST_RANGE = 8 << 20
+_SEARCH_BYTES = 256 << 10
+
+_Advance = Callable[[int, int], None]  # by records and stored bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Something wrong with a file.
+
+    Attributes:
+        path: The file.
+        message: What is wrong.
+        offset: Where it starts, in bytes of the uncompressed stream; None for the whole file.
+        size: How many bytes from there hold no intact record.
+        record: The number of intact records before it.
+    """
+
+    path: str
+    message: str
+    offset: int | None = None
+    size: int = 0
+    record: int | None = None
+
+    def __str__(self) -> str:
+        if self.offset is None:
+            return f"{self.path}: {self.message}"
+        end = self.offset + self.size
+        where = f"bytes {self.offset} to {end}" if self.size else f"at byte {self.offset}"
+        return f"{self.path}: {where}, after {self.record} good records: {self.message}"
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyReport:
+    """What `verify` found. It is true if it is `ok`.
+
+    Attributes:
+        files: The files that were read.
+        num_records: The intact records in them.
+        num_bytes: Their size as stored.
+        problems: Each damaged range, missing shard and difference from a manifest.
+        warnings: Intact files that TensorFlow would not read to the end.
+    """
+
+    files: list[str]
+    num_records: int
+    num_bytes: int
+    problems: list[Problem]
+    warnings: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no problems."""
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def find(paths: Any, manifest: bool, storage_options: Any) -> tuple[Found, list[Problem]]:
+    """The files, and what is wrong with the set as a whole."""
+    paths, problems = as_list(paths), []
+    try:
+        found = discover(paths, manifest, storage_options)
+    except TfrioError as error:
+        if not manifest:
+            raise
+        found = discover(paths, False, storage_options)  # raises again, unless a manifest is bad
+        problems.append(Problem(found.files[0].name, _without_advice(str(error))))
+    for missing in found.missing:
+        path = str(missing.path)
+        problems.append(Problem(path, "it " + _without_advice(str(missing)[len(path) + 1 :])))
+    return found, problems
+
+
+def _without_advice(message: str) -> str:
+    return message.partition("; pass manifest=False")[0]
+
+
+def intact_blocks(file: RecordFile, problems: list[Problem]) -> Iterator[Block]:
+    """Every record that can be rescued. What cannot is added to `problems`."""
+
+    def report(damage: Damage) -> None:
+        message = _without_advice(damage.message)
+        problems.append(Problem(file.name, message, damage.offset, damage.size, damage.record))
+
+    with file.open(read_ahead=True) as source:
+        yield from salvaged_blocks(file, file.stream(source, salvaging=True), report)
+
+
+def problem_of(file: RecordFile, error: OSError) -> Problem:
+    """An error that ended the reading of a file."""
+    message = str(error).replace(f"{file.name}: ", "", 1).partition("; if only its start")[0]
+    return Problem(file.name, message)
+
+
+def _cut_short_by_tensorflow(stream: InflatingStream, compression: str | None) -> str | None:
+    filled = [number for number, (_, empty) in enumerate(stream.members) if not empty]
+    followed = stream.members[: filled[-1]] if filled else []  # by more records
+    if compression == "zlib":
+        return "it is several zlib streams, and TensorFlow reads just one" if followed else None
+    last_buffer = (stream.size - 1) // _TF_BUFFER * _TF_BUFFER
+    for end, empty in followed:
+        if end > last_buffer and (empty or (last_buffer and end - last_buffer <= _TF_SLACK)):
+            member = "an empty gzip member" if empty else "a gzip member"
+            return f"{member} ends at stored byte {end}, where TensorFlow may stop reading"
+    return None
+
+
+class _Checked(NamedTuple):
+    records: int
+    problems: list[Problem]
+    warnings: list[Problem]
+
+
+def _cuts(file: RecordFile, parts: int) -> list[int]:
+    """Offsets that seem to start a record, and the end. One range if the file cannot be cut."""
+    size, cuts = file.stat.size, {0}
+    parts = min(parts, size // _SHORTEST_RANGE)
+    if parts > 1:
+        with file.open() as source:
+            for part in range(1, 1 if file.compression(source) else parts):
+                near = size * part // parts
+                found = framing.find_header(read_at(source, near, min(_SEARCH_BYTES, size - near)))
+                cuts |= {near + found} if found >= 0 else set()
+    return [*sorted(cuts), size]
+
+
+def _count_in_ranges(file: RecordFile, parts: int, advance: _Advance) -> int | None:
+    """The records of a sound plain file, on several threads; None if that proves nothing.
+
+    A range passes only if its last record ends where the next range starts, so a header that lies
+    inside a payload cannot be taken for a record.
+    """
+
+    def scan(ends: tuple[int, int]) -> Scanner:
+        with file.open(read_ahead=True) as source:
+            scanner = Scanner(file, PlainStream(source, ends[1], ends[0]), ends[0])
+            for block in scanner:
+                advance(len(block.starts), int(block.ends[-1]))
+        return scanner
+
+    ranges = list(itertools.pairwise(_cuts(file, parts)))
+    if len(ranges) < 2:
+        return None
+    try:
+        scanners = list(thread_map(scan, ranges, len(ranges)))
+    except CorruptRecordError:
+        return None
+    digest = 0
+    for scanner in scanners if file.expected else ():
+        # A CRC is linear: carry the digest so far over as many zeros as the range has checksums.
+        zeros = bytes(4 * scanner.count)
+        digest = framing.crc32c(zeros, digest) ^ framing.crc32c(zeros) ^ scanner.digest
+    count = sum(scanner.count for scanner in scanners)
+    return count if file.matches(count, digest) and file.looks_as_expected() else None
+
+
+def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
+    problems: list[Problem] = []
+    if isinstance(file.location, Location) and file.expected and file.expected.sidecar:
+        sidecar = file.location.parent / file.expected.sidecar
+        if sidecar.stat() is None:
+            problems.append(Problem(str(sidecar), "the manifest lists it, but it is missing"))
+    count = 0
+    try:
+        if (sound := _count_in_ranges(file, parts, advance)) is not None:
+            return _Checked(sound, problems, [])
+        try:
+            why, count = _check_strictly(file, advance)
+        except CorruptRecordError as error:
+            # Only now the slower search, which finds every damaged range and not just the first.
+            before = len(problems)
+            for block in intact_blocks(file, problems):
+                count += len(block.starts)
+                advance(0, 0)
+            if len(problems) == before:
+                problems.append(Problem(file.name, _without_advice(str(error))))
+            return _Checked(count, problems, [])
+    except OSError as error:
+        return _Checked(count, [*problems, problem_of(file, error)], [])
+    cure = "converting it again with tfrio gives a file that is safe"
+    return _Checked(count, problems, [Problem(file.name, f"{why}; {cure}")] if why else [])
+
+
+def _check_strictly(file: RecordFile, advance: _Advance) -> tuple[str | None, int]:
+    with file.open(read_ahead=True) as source:
+        compression, stream = file.compression(source), file.stream(source)
+        scanner, position = Scanner(file, stream), 0
+        for block in scanner:
+            advance(len(block.starts), stream.position - position)
+            position = stream.position
+        advance(0, file.stat.size - position)
+        if not (file.matches(scanner.count, scanner.digest) and file.looks_as_expected(source)):
+            raise file.mismatch(scanner.count, scanner.offset)
+    if isinstance(stream, InflatingStream):
+        return _cut_short_by_tensorflow(stream, compression), scanner.count
+    return None, scanner.count
+
+
+def verify(
+    paths: Any,
+    *,
+    manifest: bool = True,
+    workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool | None = None,
+) -> VerifyReport:
+    """Check every checksum, the end of each compressed stream, and the manifest.
+
+    Damage is reported, not raised. What the records hold is not looked at.
+
+    Args:
+        paths: As for `read`.
+        manifest: False checks the files alone.
+        workers: Threads, for files and for ranges of plain ones. By default, one for each core.
+        storage_options: For fsspec.
+        progress: By default, a bar is shown at a terminal and in a notebook.
+    """
+    threads = worker_count(workers)
+    found, problems = find(paths, manifest, storage_options)
+    if workers is None and any(file.is_remote for file in found.files):
+        threads = max(threads, REQUESTS_AT_ONCE // 4)  # each file keeps several requests going
+    size = sum(file.stat.size for file in found.files)
+    lock, stopped = threading.Lock(), threading.Event()
+    records, warnings = 0, []
+
+    def advance(count: int, nbytes: int) -> None:
+        if stopped.is_set():  # or Ctrl-C would wait for whole files
+            raise KeyboardInterrupt
+        with lock:
+            bar.advance(nbytes, count, nbytes)
+
+    with contextlib.closing(Progress(progress, "Verifying", size)) as bar, Threads(threads) as pool:
+        parts = threads // max(len(found.files), 1)
+        executor = pool if threads > 1 and len(found.files) > 1 else None
+        try:
+            for checked in ordered_map(
+                lambda file: _check(file, parts, advance), found.files, executor, 4 * threads
+            ):
+                records += checked.records
+                problems += checked.problems
+                warnings += checked.warnings
+        finally:
+            stopped.set()
+    return VerifyReport([file.name for file in found.files], records, size, problems, warnings)
