@@ -1,0 +1,201 @@
+"""Results on the terminal. Values are only ever plain text here, never markup."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.cells import cell_len, set_cell_size
+
+from tfrio.cli.messages import safe, say, short
+from tfrio.progress import readable_size
+from tfrio.reading import preview as words
+from tfrio.schema.feature import Schema
+
+if TYPE_CHECKING:
+    from tfrio import Problem, RepairResult, VerifyReport, WriteResult
+    from tfrio.tools.describe import Description
+
+_GAP = "  "
+_MOST_FEATURES = 12  # in the summary of a conversion
+_MOST_FILES = 8
+
+
+def line(text: str, to_stderr: bool = False) -> None:
+    """One line, made safe."""
+    click.echo(safe(short(text)), err=to_stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1,200 records"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _print_json(content: Any) -> None:
+    click.echo(json.dumps(content, indent=2, allow_nan=False))
+
+
+def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*rows)]
+
+
+def _table(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), err: bool = False) -> None:
+    """The first row is the heading."""
+    rows = [[safe(cell) for cell in row] for row in rows]
+    widths = _widths(rows)
+    for number, row in enumerate(rows):
+        cells = [
+            " " * (width - cell_len(cell)) + cell if flush else set_cell_size(cell, width)
+            for cell, width, flush in zip(row, widths, right or [False] * len(row))
+        ]
+        text = _GAP.join(cells).rstrip()
+        click.echo(text if number else click.style(text, bold=True), err=err)
+
+
+def _features(schema: Schema, most: int | None = None, err: bool = False) -> None:
+    rows = [
+        [name, words.type_text(feature), words.shape_text(feature), words.nulls_text(feature)]
+        for name, feature in list(schema.items())[:most]
+    ]
+    if rows:
+        click.echo(err=err)
+        _table([["feature", "type", "shape", "nulls"], *rows], err=err)
+    if len(rows) < len(schema):
+        line(f"and {len(schema) - len(rows):,} more", err)
+
+
+def _where(files: Sequence[str]) -> str:
+    if len(files) < 2:
+        return files[0] if files else "standard output"
+    return f"{len(files):,} files, {files[0]} to {files[-1]}"
+
+
+def _written(result: WriteResult | RepairResult) -> str:
+    size = readable_size(result.num_bytes)
+    return f"{counted(result.num_records, 'record')} ({size}) in {_where(result.files)}"
+
+
+def converted(result: WriteResult, to_stderr: bool) -> None:
+    """The summary of a conversion."""
+    for item, reason in result.skipped[:_MOST_FILES]:
+        say("warning", f"left out {item}: {reason}")
+    if len(result.skipped) > _MOST_FILES:
+        say("warning", f"left out {len(result.skipped) - _MOST_FILES:,} more")
+    for part in result.splits.values() or [result]:
+        line(f"Wrote {_written(part)}", to_stderr)
+    if not to_stderr:
+        _features(result.schema, _MOST_FEATURES)
+
+
+def _schema_json(schema: Schema) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "dtype": feature.dtype,
+            "shape": feature.shape,
+            "encoding": feature.encoding,
+            "sequence": feature.sequence,
+            "nullable": feature.nullable,
+            "default": words.as_json(feature.default),
+        }
+        for name, feature in schema.items()
+    ]
+
+
+def described(found: Description, as_json: bool) -> None:
+    """The result of `info`."""
+    files, size = found.files, sum(file.size for file in found.files)
+    kinds = sorted({file.compression or "none" for file in files if file.size}) or ["none"]
+    if found.failure:
+        say("warning", f"the records are not Examples of one schema: {found.failure}")
+    if as_json:
+        _print_json(
+            {
+                "files": [file._asdict() for file in files],
+                "num_records": found.records,
+                "num_bytes": size,
+                "compression": kinds[0] if len(kinds) == 1 else "mixed",
+                "schema_from": found.schema_from,
+                "features": None if found.failure else _schema_json(found.schema),
+            }
+        )
+        return
+    facts = {
+        "files": _where([file.path for file in files]),
+        "records": "not counted" if found.records is None else f"{found.records:,}",
+        "size": readable_size(size),
+        "compression": " and ".join(kinds),
+        "schema": "unknown" if found.failure else f"from {found.schema_from}",
+    }
+    for name, fact in facts.items():
+        click.echo(click.style(f"{name:13}", bold=True) + safe(short(fact)))
+    _features(found.schema)
+
+
+def previewed(preview: words.Preview, as_json: bool) -> None:
+    """The result of `head`: a table if one fits, and otherwise a record after another."""
+    if preview.undecoded:
+        say("warning", f"the records are shown as bytes: {preview.undecoded}")
+    records, names = preview.records, [safe(name) for name in preview.schema]
+    if as_json:
+        objects = [json.dumps({n: words.as_json(v) for n, v in r.items()}) for r in records]
+        click.echo("[\n  " + ",\n  ".join(objects) + "\n]" if objects else "[]")
+        return
+    if not records and not names:
+        line("No records")
+        return
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else 160
+    for width in (120, 80, 60, 48, 40, 32, 26):
+        rows = [["#", *names]]
+        for number, record in enumerate(records):
+            rows.append([str(number), *(words.abridged(v, width) for v in record.values())])
+        if sum(_widths(rows)) + len(_GAP) * len(names) <= room or not records:
+            _table(rows, [True, *preview.numeric_columns()])
+            return
+    indent = min(max(map(cell_len, names), default=0), room // 2)
+    for number, record in enumerate(records):
+        click.echo("\n" * bool(number) + click.style(f"record {number}", bold=True))
+        for name, value in zip(names, record.values()):
+            text = words.abridged(value, max(room - indent - 6, 20))
+            click.echo(f"  {name}{' ' * (indent - cell_len(name))}  {text}")
+
+
+def _problems(problems: Sequence[Problem], to_stderr: bool = False) -> None:
+    for problem in problems:
+        line(str(problem), to_stderr)
+
+
+def verified(report: VerifyReport, as_json: bool) -> None:
+    """The result of `verify`."""
+    if as_json:
+        _print_json({"ok": report.ok, **dataclasses.asdict(report)})
+        return
+    for warning in report.warnings:
+        say("warning", str(warning))
+    _problems(report.problems)
+    where = f"in {counted(len(report.files), 'file')} ({readable_size(report.num_bytes)})"
+    if report.ok:
+        line(f"OK: {counted(report.num_records, 'record')} {where}")
+        return
+    intact = counted(report.num_records, "intact record")
+    cure = "; `tfrio repair` copies those" * bool(report.num_records)
+    line(f"FAILED: {counted(len(report.problems), 'problem')}, and {intact} {where}{cure}")
+
+
+def repaired(result: RepairResult, to_stderr: bool) -> None:
+    """The result of `repair`."""
+    _problems(result.problems, to_stderr)
+    line(f"Kept {_written(result)}", to_stderr)
+    if not result.problems:
+        line("Nothing was damaged", to_stderr)
+        return
+    lost = f"{counted(result.lost_bytes, 'damaged byte')} left out"
+    if result.lost_records is None:
+        line(f"{lost}; with no manifest, the number of lost records is unknown", to_stderr)
+    else:
+        line(f"{lost}; {counted(result.lost_records, 'record')} lost", to_stderr)

@@ -1,0 +1,212 @@
+"""The flags that several commands share, and how their values are parsed."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_COUNT = click.IntRange(1)
+_SHAPE = re.compile(r"([0-9]+|N)(x([0-9]+|N))*")
+
+
+def together(*decorators: Any) -> Callable[[Command], Command]:
+    """Several decorators as one."""
+
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def parsed_by(parse: Callable[[Any], Any]) -> Callable[[Any, Any, Any], Any]:
+    """A callback that gives None for a flag that is absent, and a usage error for a bad value."""
+
+    def callback(_: Any, __: Any, value: Any) -> Any:
+        try:
+            return None if value in (None, ()) else parse(value)
+        except (ValueError, TypeError) as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _pairs(texts: Iterable[str], example: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise ValueError(f"expected something like {example}, not {text!r}")
+        if name in pairs:
+            raise ValueError(f"{name!r} is given twice")
+        pairs[name] = value
+    return pairs
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def names(texts: Iterable[str]) -> list[str]:
+    """Names between commas. One that holds a comma is quoted, as in CSV."""
+    import csv
+
+    rows = csv.reader([text.replace("\n", " ") for text in texts], skipinitialspace=True)
+    return [name for row in rows for name in row]
+
+
+def _feature(text: str) -> Any:
+    from tfrio.schema.feature import ENCODINGS, Feature
+
+    text, has_default, default = f":{text}".partition(":default=")
+    stated: dict[str, Any] = {}
+    for word in re.split(r":(?![^\[]*\])", text)[1:]:  # a time zone may hold a colon
+        if word in ENCODINGS:
+            part: tuple[str, Any] = "encoding", word
+        elif word == "sequence":
+            part = "sequence", True
+        elif word == "scalar" or _SHAPE.fullmatch(word):
+            dims = [] if word == "scalar" else word.split("x")
+            part = "shape", [None if dim == "N" else int(dim) for dim in dims]
+        else:
+            part = "dtype", word
+        if part[0] in stated:
+            raise ValueError(f"{text[1:]!r} gives the {part[0]} twice")
+        stated[part[0]] = part[1]
+    if has_default:
+        is_text = stated.get("dtype") in ("string", "str", "bytes") and not stated.get("shape")
+        stated["default"] = default if is_text else _json_or_text(default)
+    return Feature(**stated)
+
+
+def features(texts: Iterable[str]) -> dict[str, Any]:
+    """NAME=float64:raw:3x4, with the parts in any order."""
+    return {name: _feature(text) for name, text in _pairs(texts, "price=float64:raw").items()}
+
+
+def slices(texts: Iterable[str]) -> dict[str, Any]:
+    """NAME=START:STOP, or NAME=COLUMN for a scalar."""
+    cuts: dict[str, Any] = {}
+    for name, text in _pairs(texts, "X=0:42").items():
+        if not re.fullmatch(r"-?[0-9]+|(-?[0-9]+)?(:(-?[0-9]+)?){1,2}", text):
+            raise ValueError(f"expected a column or a range, as in X=0:42, not {text!r}")
+        ends = [int(end) if end else None for end in text.split(":")]
+        cuts[name] = slice(*ends) if len(ends) > 1 else ends[0]
+    return cuts
+
+
+def fractions(text: str) -> dict[str, float]:
+    """train=0.8,test=0.2"""
+    return {name: float(share) for name, share in _pairs(names([text]), "a=0.8,b=0.2").items()}
+
+
+def _storage_options(texts: Iterable[str]) -> dict[str, Any]:
+    texts = list(texts)
+    if not all("=" in text for text in texts):
+        raise ValueError("expected KEY=VALUE")  # without the text, which may be a secret
+    return {key: _json_or_text(value) for key, value in _pairs(texts, "anon=true").items()}
+
+
+def sources(paths: Iterable[str]) -> list[Any]:
+    """The paths, with standard input for `-`."""
+    return [sys.stdin.buffer if path == "-" else path for path in paths]
+
+
+def destination(path: str) -> Any:
+    """The path, or standard output for `-`."""
+    return sys.stdout.buffer if path == "-" else path
+
+
+def output_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments for what `writing` and `finding` have parsed."""
+    overwrite, resume = given.pop("overwrite"), given.pop("resume")
+    if overwrite and resume:
+        raise click.UsageError("give either --overwrite or --resume, not both")
+    return {
+        "mode": "overwrite" if overwrite else "resume" if resume else "error",
+        "manifest": not given.pop("no_manifest"),
+        "input_manifest": not given.pop("ignore_manifest"),
+        **given,
+    }
+
+
+def listed(flag: str, help: str) -> Callable[[Command], Command]:
+    """A flag that takes names."""
+    return click.option(flag, metavar="A,B", multiple=True, callback=parsed_by(names), help=help)
+
+
+paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+progress = click.option(
+    "--progress/--no-progress", default=None, help="By default, a bar is shown at a terminal."
+)
+skip_corrupt = click.option(
+    "--skip-corrupt", is_flag=True, help="Pass over damaged records, with a warning."
+)
+choosing = together(
+    listed("--columns", "Keep only these features."),
+    click.option(
+        "--feature",
+        "schema",
+        metavar="NAME=SPEC",
+        multiple=True,
+        callback=parsed_by(features),
+        help="A feature's dtype, encoding (raw, tensor), shape (28x28, Nx4), 'sequence' or "
+        "default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
+    ),
+)
+finding = together(
+    click.option("--ignore-manifest", is_flag=True, help="Read TFRecord files as they are."),
+    click.option("--workers", type=_COUNT, metavar="N", help="Threads. By default, all cores."),
+    click.option(
+        "--storage-option",
+        "storage_options",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=parsed_by(_storage_options),
+        help="For URLs, such as anon=true. Repeatable.",
+    ),
+)
+writing = together(
+    click.option("--shards", type=_COUNT, metavar="N", help="Write this many files."),
+    click.option("--max-shard-bytes", metavar="SIZE", help="Or files of up to, say, 256MB."),
+    click.option("--max-shard-records", type=_COUNT, metavar="N", help="Or of up to N records."),
+    click.option(
+        "--compression",
+        default="infer",
+        metavar="KIND",
+        help="none, gzip or zlib. By default, what the name says.",
+    ),
+    click.option(
+        "--compression-level", type=click.IntRange(0, 9), metavar="N", help="By default, 2."
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+    click.option("--resume", is_flag=True, help="Keep the shards of an interrupted run."),
+    click.option("--no-manifest", is_flag=True, help="Write no _tfrio folder."),
+    click.option("--fsync", is_flag=True, help="Make the output survive a power cut."),
+    progress,
+)
+csv = together(
+    click.option("--delimiter", metavar="CHAR", help="CSV: the character between cells."),
+    click.option("--quote", metavar="CHAR", default='"', help="CSV: the quote, or '' for none."),
+    click.option("--encoding", metavar="CODEC", help="CSV: such as cp1250."),
+    click.option("--decimal", metavar="CHAR", help="CSV: the decimal mark."),
+    click.option("--thousands", metavar="CHAR", help="CSV: the mark between groups of digits."),
+    click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="CSV: for 03/04/2024."),
+    click.option(
+        "--skip-rows", type=click.IntRange(0), metavar="N", help="CSV: lines above the header."
+    ),
+    listed("--names", "CSV: the columns of a file with no header."),
+    listed("--missing", "CSV: the cells that mean no value."),
+)

@@ -1,0 +1,52 @@
+"""What `tfrio info` says of a dataset."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tfrio.errors import SchemaError
+from tfrio.reading.dataset import Dataset
+from tfrio.schema.feature import Schema
+
+
+class FileInfo(NamedTuple):
+    """One file. Its count is None if it was not taken."""
+
+    path: str
+    size: int
+    records: int | None
+    compression: str | None
+
+
+class Description(NamedTuple):
+    """A dataset. If its records are not Examples of one schema, `failure` says why."""
+
+    files: list[FileInfo]
+    schema: Schema
+    schema_from: str  # "manifest", "all records" or "first records"
+    failure: str | None
+
+    @property
+    def records(self) -> int | None:
+        """In all the files."""
+        counts = [file.records for file in self.files]
+        return None if None in counts else sum(filter(None, counts))
+
+
+def describe(dataset: Dataset, sample: bool) -> Description:
+    """What no manifest tells is found from every record, or with `sample` from the first few."""
+    origin = "first records" if sample else "all records"
+    origin = origin if dataset._given.needs_records else "manifest"
+    try:
+        schema, failure = dataset.schema if sample else dataset.infer_schema(), None
+    except SchemaError as error:
+        schema, failure = Schema(), str(error)
+    files = dataset._each_file(
+        lambda file: FileInfo(
+            file.file.name,
+            file.size,
+            file.listed_count if sample else file.count(),
+            file.file.compression(),
+        )
+    )
+    return Description(files, schema, origin, failure)
