@@ -1,4 +1,4 @@
-"""Storage servers on loopback, and a proxy in front of them that delays, counts or fails requests."""
+"""Storage servers on loopback, and a proxy for them that counts or fails requests."""
 
 import contextlib
 import http.client

@@ -173,7 +173,7 @@ class FileLock:
             return
         descriptor, self._descriptor = self._descriptor, None
         # POSIX must remove the file while it is still locked; Windows can only once it is closed.
-        steps = [lambda: os.unlink(self._path), lambda: os.close(descriptor)]
+        steps = [functools.partial(os.unlink, self._path), functools.partial(os.close, descriptor)]
         for step in reversed(steps) if sys.platform == "win32" else steps:
             with contextlib.suppress(OSError):
                 step()

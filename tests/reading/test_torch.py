@@ -22,13 +22,15 @@ RANK = """
         ds, found = tfrio.read("ids"), {}
         for name, context, workers, options in CASES:
             batches = ds.batches(4, shuffle=True, **options).to_torch()
-            loader = DataLoader(batches, batch_size=None, num_workers=workers, multiprocessing_context=context, persistent_workers=context == "spawn")
+            how = dict(multiprocessing_context=context, persistent_workers=context == "spawn")
+            loader = DataLoader(batches, batch_size=None, num_workers=workers, **how)
             found[name] = [[batch["id"].tolist() for batch in loader] for epoch in range(2)]
         with open(f"{rank}.json", "w") as file:
             json.dump(found, file)
         dist.destroy_process_group()
 
-    CASES = [("fork", "fork", 4, {}), ("spawn", "spawn", 2, {}), ("none", None, 0, {}), ("even", "fork", 4, {"even": True})]
+    CASES = [("fork", "fork", 4, {}), ("spawn", "spawn", 2, {})]
+    CASES += [("none", None, 0, {}), ("even", "fork", 4, {"even": True})]
     if __name__ == "__main__":
         torch.multiprocessing.start_processes(work, (None,), 2, start_method="fork")
 """
@@ -105,7 +107,8 @@ def test_the_tfrecord_package_reads_our_index(path):
         from tfrecord.reader import tfrecord_iterator as records
         from tfrecord.tools.tfrecord2idx import create_index
         create_index("data.tfrecord", "theirs.idx")
-        print([bytes(r) for half in (0, 1) for r in records("data.tfrecord", "data.tfindex", (half, 2))])
+        halves = [records("data.tfrecord", "data.tfindex", (half, 2)) for half in (0, 1)]
+        print([bytes(record) for half in halves for record in half])
     """
     assert run_python(path.parent, code).stdout.strip() == str(list(tfrio.read(path).serialized()))
     assert (path.parent / "data.tfindex").read_text() == (path.parent / "theirs.idx").read_text()

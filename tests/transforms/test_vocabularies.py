@@ -16,7 +16,6 @@ import pytest
 from tfrio.errors import SchemaError
 from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, tables
 
-
 pytestmark = pytest.mark.framework
 # Every later release must open these. Never edit them.
 VERSION_1 = {

@@ -203,7 +203,7 @@ def test_lists_that_dask_has_printed(path):
 def test_a_task_that_runs_twice_doubles_nothing_and_resume_skips_it(tmp_path, monkeypatch):
     def load(partition):
         loaded.append(partition)
-        return claims(100 * partition) if partition != broken else 1 / 0
+        return claims(100 * partition) if len(loaded) != broken else 1 / 0
 
     def twice(*arguments):
         write(*arguments)
@@ -218,7 +218,7 @@ def test_a_task_that_runs_twice_doubles_nothing_and_resume_skips_it(tmp_path, mo
     write, loaded, broken = dask_writing._write_partition, [], None
     run("whole")
     monkeypatch.setattr(dask_writing, "_write_partition", twice)
-    broken, loaded = loaded[4], []
+    broken, loaded = 5, []
     with pytest.raises(ZeroDivisionError, match="finished shards"):
         run("resumed")
     finished, loaded, broken = set(loaded[1:-1]), [], None

@@ -214,10 +214,13 @@ class Fields:
             fallback = "float32" if wanted.encoding else tally.hint or "bytes"
             any_rank = wanted.encoding == "tensor"
             shape = tally.shapes[0] if tally.shapes else None if any_rank else ()
+            shape = shape if wanted.shape is None else wanted.shape
+            if wanted.default == () and shape and not wanted.sequence:  # so the length may vary
+                shape = (None, *shape[1:])
             wanted = dataclasses.replace(
                 wanted,
                 dtype=wanted.dtype or tally.dtype or fallback,
-                shape=shape if wanted.shape is None else wanted.shape,
+                shape=shape,
                 sequence=wanted.sequence or tally.sequence,
                 nullable=wanted.nullable or tally.present < census.rows,
             )
@@ -294,5 +297,7 @@ def located(payloads: Payloads) -> Iterator[None]:
     """Turns an error about a row into one that names the file and the record."""
     try:
         yield
-    except RowError as error:
+    except (RowError, MemoryError) as error:
+        if not isinstance(error, RowError):
+            error = RowError("decoding from here on takes more memory than there is")
         raise error.at(payloads.place(error.row) if len(payloads.spans) else "no record") from None

@@ -44,7 +44,9 @@ def _series(pd: Any, columns: Sequence[Column], feature: Feature) -> Any:
         return chunks.to_pandas()
     column = concat(columns)
     values = column.values.astype(np.float32) if feature.dtype == "bfloat16" else column.values
-    if column.valid is None and not (feature.nullable and feature.default is None):
+    if (column.valid is None or column.valid.all()) and not (
+        feature.nullable and feature.default is None
+    ):
         return values
     if values.dtype.kind == "c":
         return object_array(to_rows(column))
@@ -78,7 +80,7 @@ class _Partition:
 def _read_partition(partition: _Partition, columns: Any = None) -> Any:
     kind, fields = Records([partition.file]), partition.fields
     loads = mixing.in_order(kind, len(fields.fields), [partition.strand])
-    parts = [(kind.columns(load.runs, fields), load.count) for load in loads]
+    parts = [(kind.columns(load.runs, fields), load.length) for load in loads]
     names = fields.schema if columns is None else [columns] if isinstance(columns, str) else columns
     frame = data_frame(
         parts or [(fields.no_rows(), 0)], Schema({n: fields.schema[n] for n in names})

@@ -14,7 +14,7 @@ from tfrio.parallel import prefetched, thread_map
 from tfrio.reading import mixing, state, strands
 from tfrio.reading.batching import Batcher, parse_pad
 from tfrio.reading.fields import Fields
-from tfrio.reading.mixing import Load, Mark
+from tfrio.reading.mixing import Load, Mark, Place
 from tfrio.reading.runs import Records, Run, Windows
 from tfrio.reading.state import Cursor
 from tfrio.reading.strands import Strand
@@ -88,7 +88,9 @@ class Loader:
         self._batcher = Batcher(self.schema, self._size, kind.length, widths, pad_value, truncate)
         self._counts: dict[Any, int] = {}
         self._next = Cursor(0, Mark(0))  # where the next pass starts
-        self._latest: list[Any] | None = None  # the cursor, load and items of the latest pass
+        self._latest: list[Any] | None = (
+            None  # the cursor, places, items and steps of the latest pass
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}
@@ -194,23 +196,24 @@ class Loader:
             whose = f"rank {self._part} of {self._parts} gets" if others_have else "there are"
             raise ValueError(f"{whose} no records to repeat for ever")
 
-    def _decoded(self, cursor: Cursor) -> Generator[tuple[Load, list[dict[str, Any]]], None, None]:
-        def finish(load: Load) -> tuple[Load, list[dict[str, Any]]]:
-            batches = self._batcher.batches(self._kind.columns(load.runs, self._fields), load.count)
-            if self._drop_remainder and load.count % self._size:
+    def _decoded(
+        self, cursor: Cursor
+    ) -> Generator[tuple[list[Place], list[dict[str, Any]]], None, None]:
+        def finish(load: Load) -> tuple[list[Place], list[dict[str, Any]]]:
+            batches = self._batcher.batches(
+                self._kind.columns(load.runs, self._fields), load.length
+            )
+            if self._drop_remainder and load.length % self._size:
                 batches.pop()
-            # Without the records, which the batches no longer need.
-            return load._replace(
-                runs=[r._replace(items=range(len(r.items)), store=None) for r in load.runs]
-            ), batches
+            return load.places, batches
 
         share, limit = self._share()
         loads = mixing.loads(self._groups(share, cursor), self._size, len(self.schema), cursor.used)
         left = None if limit is None else limit - cursor.steps
         finished = thread_map(finish, loads, self._workers, lambda load: load.nbytes)
         with contextlib.closing(loads), contextlib.closing(finished):
-            for load, batches in finished:
-                yield load, batches[:left]
+            for places, batches in finished:
+                yield places, batches[:left]
                 if left is not None and (left := left - len(batches)) <= 0:
                     return
 
@@ -227,10 +230,10 @@ class Loader:
             decoded = prefetched(decoded, self._prefetch)
         steps = itertools.count(cursor.steps + 1)
         with contextlib.closing(decoded):
-            for load, batches in decoded:
+            for places, batches in decoded:
                 batches.reverse()
                 for items in range(self._size, (len(batches) + 1) * self._size, self._size):
-                    latest[1:] = load, items, next(steps)
+                    latest[1:] = places, items, next(steps)
                     yield batches.pop()
 
     def set_epoch(self, epoch: int) -> None:
@@ -252,11 +255,10 @@ class Loader:
         """The position after the last batch that was taken, as small JSON."""
         cursor = self._next
         if self._latest is not None:
-            cursor, load, items, steps = self._latest
-            if load is not None:
-                cursor = Cursor(
-                    cursor.first_epoch, *load.place_after(min(items, load.count)), steps
-                )
+            cursor, places, items, steps = self._latest
+            if places is not None:
+                mark, used = mixing.place_after(places, items)
+                cursor = Cursor(cursor.first_epoch, mark, used, steps)
         return state.dump(cursor, self._seed, self._identity())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

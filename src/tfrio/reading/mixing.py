@@ -117,21 +117,30 @@ def groups(
             yield mark, runs.pop()
 
 
+class Place(NamedTuple):
+    """Where in which group one run of a load lies."""
+
+    mark: Mark
+    start: int
+    length: int
+
+
 class Load(NamedTuple):
     """Items to be decoded together: whole batches, unless they are the last."""
 
     runs: list[Run]
-    places: list[tuple[Mark, int]]  # for each run, its group and how far into that it starts
-    count: int
+    places: list[Place]
+    length: int
     nbytes: int
 
-    def place_after(self, items: int) -> tuple[Mark, int]:
-        """The group of the last of so many items, and how many of its items are then used."""
-        for run, (mark, start) in zip(self.runs, self.places):
-            if items <= len(run.items):
-                return mark, start + items
-            items -= len(run.items)
-        raise AssertionError("the load is not that long")
+
+def place_after(places: Sequence[Place], items: int) -> tuple[Mark, int]:
+    """The group of the last of so many items of a load, and how many of its items are then used."""
+    for place in places[:-1]:
+        if items <= place.length:
+            return place.mark, place.start + items
+        items -= place.length
+    return places[-1].mark, places[-1].start + min(items, places[-1].length)
 
 
 def loads(
@@ -147,32 +156,32 @@ def loads(
                 start, skip, item_bytes = skip, 0, run.item_bytes + features
                 while start < len(run.items):
                     room = int(max(budget - load.nbytes, 0) / item_bytes)
-                    batches = max(load.count // batch_size + 1, (load.count + room) // batch_size)
-                    items = run.items[start : start + batches * batch_size - load.count]
+                    batches = max(load.length // batch_size + 1, (load.length + room) // batch_size)
+                    items = run.items[start : start + batches * batch_size - load.length]
                     load.runs.append(run._replace(items=items))
-                    load.places.append((mark, start))
+                    load.places.append(Place(mark, start, len(items)))
                     nbytes = load.nbytes + int(len(items) * item_bytes) + _RUN_COST
-                    load = load._replace(count=load.count + len(items), nbytes=nbytes)
+                    load = load._replace(length=load.length + len(items), nbytes=nbytes)
                     start += len(items)
-                    if load.count == batches * batch_size:
+                    if load.length == batches * batch_size:
                         yield load
                         load = Load([], [], 0, 0)
                 del run
     except Exception:
         yield from _whole_batches(load, batch_size)  # the records before damage are good
         raise
-    if load.count:
+    if load.length:
         yield load
 
 
 def _whole_batches(load: Load, batch_size: int) -> Iterator[Load]:
-    count = left = load.count - load.count % batch_size
+    count = left = load.length - load.length % batch_size
     runs = []
     for run in load.runs:
         runs.append(run._replace(items=run.items[:left]))
         left -= len(runs[-1].items)
     if count:
-        yield load._replace(runs=runs, count=count)
+        yield load._replace(runs=runs, length=count)
 
 
 def in_order(kind: Records, features: int = 1, strands: Any = None) -> Generator[Load, None, None]:

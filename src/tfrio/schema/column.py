@@ -50,7 +50,7 @@ class Column:
     @property
     def shape(self) -> Shape:
         """The shape of a row."""
-        return (None,) * len(self.splits) + self.values.shape[1:]
+        return (*[None] * len(self.splits), *self.values.shape[1:])
 
     @property
     def width(self) -> int:

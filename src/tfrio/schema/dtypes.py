@@ -99,7 +99,8 @@ def storage(name: str) -> np.dtype[Any]:
             raise ImportError(
                 "NumPy needs a package for bfloat16: pip install ml_dtypes"
             ) from error
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     if is_time(name):
         family, unit, _ = time_parts(name)
         return np.dtype(f"{'M' if family.startswith('date') else 'm'}8[{unit}]")

@@ -32,6 +32,7 @@ _FAILURES = {
         "or read smaller batches"
     ),
 }
+MAX_FILLER_BYTES = 256 << 20  # what a batch's nulls may take, if it has next to no values
 _LISTS = 1 << 1 | 1 << 2 | 1 << 3
 
 
@@ -42,7 +43,7 @@ class Track(NamedTuple):
     values: dict[int, Array]  # by kind
     kinds: Array
     counts: Array
-    count: int | None  # that all cells share
+    uniform: int | None  # the count that all cells share
     steps: Array | None  # for each row, or -1, if this is a feature list
 
     def row_of(self, cell: int) -> int:
@@ -58,7 +59,7 @@ class Cells(NamedTuple):
     track: Track
     flat: Column  # one value a row
     counts: Array  # for each cell
-    count: int | None  # that all cells share, if none is null
+    uniform: int | None  # the count that all cells share, if none is null
     valid: Array | None  # for each cell
     shapes: tuple[Array, Array] | None = None  # of tensors: their ranks, and all dimensions
 
@@ -99,7 +100,7 @@ def unpack(track: Track, stored: Feature, owners: Any, convert_to: str | None = 
         valid = track.kinds != ABSENT
         if not stored._unset_is_empty:
             valid &= track.kinds != NO_KIND
-    count = track.count if valid is None else None
+    count = track.uniform if valid is None else None
     if stored.encoding is None:
         flat = _listed_values(track, stored.dtype, owners, convert_to)
         return Cells(track, flat, track.counts, count, valid)
@@ -208,7 +209,7 @@ def _shaped(cells: Cells, feature: Feature) -> Column:
     varies = shape[:1] == (None,)
     inner: Any = shape[varies:]
     size = math.prod(inner)
-    if (cells.count != size or varies) and (size != 1 or not varies):
+    if (cells.uniform != size or varies) and (size != 1 or not varies):
         bad = (counts % size if size else counts) != 0 if varies else counts != size
         if valid is not None:
             bad &= valid
@@ -224,6 +225,12 @@ def _shaped(cells: Cells, feature: Feature) -> Column:
         values = flat.values.reshape(splits[-1], *inner)
         return Column(flat.dtype, values, (splits,), valid, flat.owners)
     present = len(counts) if valid is None else int(valid.sum())
+    if (
+        len(counts) - present
+    ) * size * flat.values.itemsize > MAX_FILLER_BYTES + 4096 * flat.values.nbytes:
+        raise RowError(
+            f"nulls of the shape {shape} would take too much memory; read smaller batches"
+        )
     column = Column(flat.dtype, flat.values.reshape(present, *inner), (), None, flat.owners)
     return column if valid is None else column.spread(valid)
 
@@ -282,6 +289,8 @@ def default_column(feature: Feature) -> Column:
             arrays[0] = values
             return Column(feature.dtype, arrays)
         levels = shape.count(None)
+        if math.prod(dim or 1 for dim in shape) * flat.values.itemsize > 2**31:
+            raise ValueError
         if not levels:
             return flat.replace(values=np.broadcast_to(values, shape)[None])
         if levels == 2 and values.size:

@@ -205,7 +205,9 @@ def _lower_cells(
         pieces = list(_tensor_by_tensor(cells, stated))
         joined = concat([tensors.to_tensors(piece) for piece in pieces])
         valid = np.ones(len(cells), bool) if cells.valid is None else cells.valid
-        shapes = dict(zip([piece.shape for piece in pieces][::-1], np.flatnonzero(valid)[::-1]))
+        shapes: dict[Shape | None, Any] = dict(
+            zip([piece.shape for piece in pieces][::-1], np.flatnonzero(valid)[::-1])
+        )
         return joined.spread(valid), [(int(row), shape) for shape, row in shapes.items()][::-1]
     if stated.shape is not None and any_present:
         cells = _reshaped(cells, stated.shape)
@@ -229,7 +231,7 @@ def _irregular(cells: Column) -> RowError:
 
 
 def _tensor_by_tensor(cells: Column, stated: Feature) -> Iterator[Column]:
-    for row in range(len(cells)) if cells.valid is None else np.flatnonzero(cells.valid):
+    for row in range(len(cells)) if cells.valid is None else np.flatnonzero(cells.valid).tolist():
         cell = cells.slice(row, row + 1).replace(valid=None)
         shape = [1]
         for splits in cell.splits:

@@ -58,7 +58,7 @@ def array_column(array: Array) -> Column:
     if nulls is None or not nulls.any():
         return Column(name, values, owners=owners)
     nulls = nulls.reshape(len(nulls), -1)
-    whole = nulls.all(axis=1)
+    whole = np.asarray(nulls.all(axis=1))
     if (partly := nulls.any(axis=1) & ~whole).any():
         raise RowError(NULL_IN_LIST, int(partly.argmax()))
     return Column(name, values, (), ~whole, owners)

@@ -155,7 +155,7 @@ def _lists(array: Any, path: tuple[int, ...], valid: Array | None) -> Column:
 def _flat(array: Any, valid: Array | None) -> Column:
     kind = array.type
     if types.is_boolean(kind):
-        values = _bits(array.buffers()[1], array.offset, len(array)) if len(array) else []
+        values: Any = _bits(array.buffers()[1], array.offset, len(array)) if len(array) else []
         return Column("bool", np.asarray(values, bool), (), valid)
     if name := _PLAIN.get(str(kind)):
         return Column(name, _view(array, 1, name), (), valid)

@@ -96,7 +96,7 @@ def _to_parts(name: str, column: Any) -> Parts:
         return {name: [Part(None, empty)]}
     rows = column.tolist()
     if arrays.is_masked(column) and column.ndim > 1:
-        whole = np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1)
+        whole: Any = np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1)
         rows = [None if null else row for null, row in zip(whole, rows)]
     return values.values_parts(name, rows)
 

@@ -46,7 +46,7 @@ class ObjectColumn:
     def __getitem__(self, rows: slice) -> Array:
         values = self._values[rows]
         missing = pd.isna(values)
-        return np.where(missing, None, values) if missing.any() else values  # type: ignore[call-overload,no-any-return]
+        return np.where(missing, None, values) if missing.any() else values  # type: ignore[call-overload]
 
 
 def backing_array(series: Any) -> Any:

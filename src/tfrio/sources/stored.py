@@ -94,12 +94,14 @@ class Input(abc.ABC):
 
     Attributes:
         length: The number of rows, if it is known.
+        described: Whether manifests describe every record, so that the output's can too.
         settings: JSON for whatever else, beside the files, decides the rows.
         warned: The warnings that have been given, and that reading would give again.
         left_out: The name of each file that is passed over, and why.
     """
 
     length: int | None = None
+    described = False
     settings: Any = None
     warned: Sequence[str] = ()
     left_out: Sequence[tuple[str, str]] = ()

@@ -57,6 +57,8 @@ def read_intent(location: Location, stat: Stat) -> Intent:
         inside = all(map(manifest.is_set_file, intent.names))
     except (KeyError, TypeError) as error:
         raise ValueError(f"it is malformed ({error})") from None
+    if not intent.moves:
+        raise ValueError("it moves no file")
     if not inside or not all(map(naming.is_plain_name, staged)):
         raise ValueError("it names a file outside the set's folder")
     return intent
@@ -111,6 +113,8 @@ def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging)
         place.write(manifest.dumps(intent.manifest.to_json()), staging.fsync)
     else:
         place.remove()
+        if staging.fsync:
+            store.sync(place.parent.path)
     if intent.removals:
         for_each(folder, lambda name: (folder / name).remove(), intent.removals)
         sync()

@@ -162,7 +162,12 @@ class LocalStore(Store):
             os.unlink(path)
 
     def make_folder(self, path: str) -> None:
-        os.makedirs(path, exist_ok=True)
+        try:
+            os.makedirs(path, exist_ok=True)
+        except FileExistsError as error:  # which callers would take for "the output exists"
+            if not modes.S_ISDIR(os.stat(error.filename).st_mode):
+                raise NotADirectoryError(f"{error.filename} is not a folder") from None
+            os.makedirs(path, exist_ok=True)
 
     def prune(self, folder: str) -> None:
         with contextlib.suppress(OSError):

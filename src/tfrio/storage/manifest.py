@@ -74,13 +74,16 @@ def load(location: Location, stat: Stat, kind: str) -> dict[str, Any]:
 
 def is_set_file(name: object) -> bool:
     """Whether a name from a document is that of a shard or a sidecar, inside the set's folder."""
-    return isinstance(name, str) and naming.is_plain_name(name.removeprefix(f"{naming.SIDECARS}/"))
+    if isinstance(name, str) and name.endswith(".parquet"):
+        name = name.removeprefix(f"{naming.SIDECARS}/")
+    return naming.is_plain_name(name)
 
 
 def parse_shard(entry: Any) -> Shard:
     """A shard from JSON that cannot be trusted."""
     shard = Shard(**{name: entry[name] for name in Shard._fields if name in entry})
-    if not naming.is_plain_name(shard.name) or not is_set_file(shard.sidecar or shard.name):
+    sidecar_is_inside = shard.sidecar is None or is_set_file(shard.sidecar)
+    if not naming.is_plain_name(shard.name) or not sidecar_is_inside:
         raise ValueError(f"the shard {shard.name!r} is not inside the set's folder")
     if not all(type(number) is int and number >= 0 for number in (shard.size, shard.records)):
         raise ValueError(f"the size and count of {shard.name!r} must be whole numbers")
@@ -96,6 +99,8 @@ def parse_manifest(content: Any) -> Manifest:
     if compression not in (None, "gzip", "zlib"):
         raise ValueError(f"the compression {compression!r} is unknown")
     for shard in shards:
+        if shard.sidecar not in (None, naming.sidecar_name(shard.name)):
+            raise ValueError(f"{shard.sidecar!r} is not the sidecar of {shard.name!r}")
         if shard.records * 16 > shard.size * (1032 if compression else 1):
             raise ValueError(f"{shard.name!r} is too small for {shard.records} records")
     name, schema, complete = str(content["name"]), content["schema"], bool(content["complete"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from typing import Any, NamedTuple
 
@@ -29,6 +30,10 @@ class Receipt(NamedTuple):
     shard: Shard
     sidecar_size: int
     progress: Any  # JSON for the writer: how far the input had come
+
+
+def _crc(document: Any) -> int:
+    return framing.crc32c(json.dumps(document).encode())
 
 
 def for_each(folder: Location, function: Any, items: Any) -> list[Any]:
@@ -96,13 +101,16 @@ class Staging(NamedTuple):
         return name, self.folder.store.create((self.folder / name).path, self.fsync)
 
     def save(self, name: str, kind: str, **content: Any) -> None:
-        """Write a small document."""
-        (self.folder / name).write(manifest.dumps(manifest.document(kind, **content)), self.fsync)
+        """Write a small document, with a checksum: a wrong number in one would lose records."""
+        document = manifest.document(kind, **content)
+        (self.folder / name).write(manifest.dumps({**document, "crc": _crc(document)}), self.fsync)
 
     def load(self, name: str, stat: Stat | None, kind: str) -> dict[str, Any] | None:
         """A small document, or None if it is missing or cannot be used."""
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return None if stat is None else manifest.load(self.folder / name, stat, kind)
+        with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
+            document = {} if stat is None else manifest.load(self.folder / name, stat, kind)
+            if document.pop("crc", None) == _crc(document):
+                return document
         return None
 
     def leave(self, receipt: Receipt) -> None:

@@ -132,6 +132,10 @@ class Transaction:
     def _lock(self, output: Output) -> None:
         if output.target.store.is_remote:
             return
+        if os.path.islink(output.staging.folder.path):  # clearing it would empty some other folder
+            raise TfrioError(
+                f"{output.staging.folder} is a link, which tfrio never makes; remove it"
+            )
         if not output.lock.acquire():
             raise TfrioError(
                 f"{output.target} is already being written by another process or Writer. A file "
@@ -274,8 +278,8 @@ class Transaction:
         for output, intent in planned.items():
             if len(planned) > 1 and not started:
                 output.staging.save(_COMMIT, "intent", **intent.to_json())
-            elif self._fsync and left[output]:
-                output.target.store.sync(output.staging.folder.path)
+            if self._fsync:
+                _sync_upwards(output.staging.folder)
         self._committing = True
         for output, intent in planned.items():
             content = manifest.dumps(manifest.document("intent", **intent.to_json()))
@@ -333,6 +337,16 @@ def resume_refused(target: object, which: str, why: str) -> SchemaError:
         f"cannot resume the {which} write of {target}: {why}. Repeat the original call, "
         "or start afresh with mode='overwrite'"
     )
+
+
+def _sync_upwards(folder: Location) -> None:
+    """Any of these folders may be new, and a new folder is only an entry in its parent."""
+    while not folder.store.is_remote:
+        with contextlib.suppress(PermissionError):  # then it is not one that was made here
+            folder.store.sync(folder.path)
+        if folder.parent == folder:
+            return
+        folder = folder.parent
 
 
 def _exists(location: Location) -> FileExistsError:

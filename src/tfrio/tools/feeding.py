@@ -26,7 +26,7 @@ class _FileSource(RowSource):
 
     def __init__(self, rows: Input, workers: int) -> None:
         super().__init__(workers)
-        self._rows, self.length = rows, rows.length
+        self._rows, self.length, self.described = rows, rows.length, rows.described
         self._parts: Iterator[Any] = iter(())
 
     def identity(self) -> dict[str, Any]:

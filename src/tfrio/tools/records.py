@@ -71,7 +71,7 @@ class RecordsInput(Input):
             names = ", ".join(map(repr, sorted(described.converted)))
             warn(f"the inputs store {names} in different ways, so the records are encoded again")
             self._decodes = True
-        self.schema = described.schema
+        self.schema, self.described = described.schema, described.closed
         if options.schema:
             stated = {n: f for n, f in options.schema.items() if self._is_for_reading(n, f)}
             if stated:

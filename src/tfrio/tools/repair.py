@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from tfrio.errors import CorruptRecordError, SchemaError, warn
 from tfrio.reading.fields import Fields
-from tfrio.schema.feature import Schema, schema_from_json, with_open_length
+from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
 from tfrio.sources.stored import Input, StoredFile
 from tfrio.storage.discovery import Found
 from tfrio.storage.store import Location
@@ -121,7 +121,11 @@ def repair(
     check_output(salvage.files, output, checked)
     if checked.shards:
         salvage.length = salvage.count()
-    schema = Schema({**_carried_schema(found), **checked.schema})
+    carried = _carried_schema(found)
+    schema = Schema({**carried, **checked.schema})
+    salvage.described = not checked.schema and all(
+        m and m.complete and m.schema == schema_to_json(carried) for m in found.manifests
+    )
     result = write_input(salvage, output, dataclasses.replace(checked, schema=schema))
     if salvage.problems is None:  # the write that was to be resumed had finished
         salvage.count()

@@ -212,7 +212,9 @@ class Inference:
         data, offsets, _ = piece.framed
         tracks = from_wire.parse(spans.spans_in(data, offsets[:-1] + 12, offsets[1:] - 4))
         wires = {name: _as_wire(track, piece.rows, data) for name, track in tracks.items()}
-        parents = {name: wires[name].column.valid for *_, names in wrong.values() for name in names}
+        parents: Any = {
+            name: wires[name].column.valid for *_, names in wrong.values() for name in names
+        }
         for name, (kind, typed_from, taken_from) in wrong.items():
             wire = wires.get(name) or _as_wire(
                 from_wire.absent(piece.rows, False), piece.rows, None

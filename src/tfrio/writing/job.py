@@ -239,7 +239,8 @@ class Job:
                     (r.shard for r in staged), self._shard_names(output.names, len(staged))
                 )
             ]
-            described = (self.rules.compression, schema_to_json(schema), not inference.serialized)
+            complete = self.source.described or not inference.serialized
+            described = (self.rules.compression, schema_to_json(schema), complete)
             manifests.append(Manifest(output.target.name, shards, *described, self._identity))
         self.transaction.commit(list(zip(manifests, receipts)), self.options.manifest, self._upload)
         self._upload = None

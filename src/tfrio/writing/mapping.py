@@ -16,7 +16,7 @@ from tfrio.writing import tasks
 from tfrio.writing.inputs import length_of, wrong_length
 from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
-from tfrio.writing.pipeline import Outcome, Pipeline
+from tfrio.writing.pipeline import Outcome, Pipeline, StartOver
 from tfrio.writing.processes import Slot, processes
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.shipping import Parcel
@@ -201,8 +201,14 @@ class _Run:
                     outcome.ends_shard = shard
                 if done:
                     self._learn(report, done)
-                self._source.review(outcome)
-                yield outcome
+                try:
+                    self._source.review(outcome)
+                except StartOver:
+                    # The item that widened a type is the one to blame, and only this pass knows it.
+                    if report.raised is None:
+                        raise
+                else:
+                    yield outcome
                 if report.raised is not None:
                     culprit = self._source.describe(
                         position + report.culprit, items[report.culprit]

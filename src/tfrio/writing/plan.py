@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -154,14 +155,15 @@ class _Lazy:
     """A chunk's column, which is not read unless it is chosen."""
 
     def __init__(self, chunk: Chunk | Records, name: str) -> None:
-        self.get = lambda: chunk.column(name)
+        self.get = functools.partial(chunk.column, name)
 
 
 def _transformed(transform: Any, chunk: Chunk | Records) -> dict[str, Any]:
     if transform is None or isinstance(transform, Mapping):
         columns: dict[str, Any] = {name: _Lazy(chunk, name) for name in chunk.names}
-        for name in [name for name in transform or () if name in columns]:
-            function = transform[name]
+        for name, function in (transform or {}).items():
+            if name not in columns:
+                continue
             is_ours = hasattr(function, "_digest")
             if not chunk.rows and not is_ours:
                 columns[name] = []  # users' functions need not cope with no rows

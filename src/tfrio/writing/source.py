@@ -20,6 +20,7 @@ class Source:
         replayable: Whether it can be read again from its start, with the same result.
         fixed_columns: Whether its first chunk shows every column that it has.
         pushes: Whether it starts at its first item even when the write is resumed.
+        described: Whether the stated schema covers all that its serialized records hold.
         state: JSON that it needs back when the write is resumed.
         saved_skips: The item's number and the reason, for each skip before the write was resumed.
     """
@@ -28,6 +29,7 @@ class Source:
     replayable = False
     fixed_columns = False
     pushes = False
+    described = False
     state: Any = None
     saved_skips: Sequence[Any] = ()
 

@@ -73,7 +73,7 @@ def _mix(state: Array) -> Array:
     state = state + np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return state ^ state >> np.uint64(31)
+    return np.asarray(state ^ state >> np.uint64(31))
 
 
 def _tagged(column: Column) -> tuple[Any, Array]:

@@ -1,0 +1,58 @@
+# Needs Python 3.11 or later, a C compiler and make. Everything is installed in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet
+CORE := $(wildcard src/tfrio/_core/*.pyx src/tfrio/_core/*.pxd src/tfrio/_core/*.h)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums package clean
+
+demo: $(VENV)/built
+	$(BIN)/python examples/arrays.py
+
+test: $(VENV)/built $(VENV)/tools
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/built $(VENV)/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint src
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/built $(VENV)/tools .venv-tfx/tools
+	TFX_BSL_PYTHON=$(abspath .venv-tfx)/bin/python $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Only shows that every row still runs: ratios mean nothing at this size.
+bench-smoke: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/run.py --scale 0.002 --rounds 1 > /dev/null
+
+crash sanitize checksums package: $(VENV)/built $(VENV)/tools
+	$(BIN)/python campaigns/$@.py $(ARGS)
+
+fuzz: $(VENV)/built $(VENV)/tools
+	$(PIP) atheris
+	$(BIN)/python campaigns/fuzz.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) .venv-tfx build dist src/*.egg-info src/tfrio/_core/*.so
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml setup.py $(CORE) | $(VENV)/pyvenv.cfg
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/tools: requirements-dev.txt | $(VENV)/pyvenv.cfg
+	$(PIP) --requirement requirements-dev.txt
+	$(PIP) --no-deps 'tf_keras==2.22.*'
+	touch $@
+
+# tfx-bsl, a peer in the benchmarks, pins its own TensorFlow and Arrow.
+.venv-tfx/tools:
+	$(PYTHON) -m venv .venv-tfx
+	.venv-tfx/bin/python -m pip install --quiet tfx-bsl 'tensorflow==2.21.*'
+	touch $@
