@@ -128,7 +128,7 @@ def upload(bench):
     with servers.s3_server(bench.folder) as port:
         options = servers.s3_options(port)
         fs = fsspec.filesystem("s3", **options, use_listings_cache=False)
-        fs.mkdir("bucket")
+        fs.call_s3("create_bucket", Bucket="bucket")
 
         def timed(send):
             def run(_):

@@ -119,6 +119,8 @@ class _Forward(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, self.headers))
         fault = self.server.fault(self.command, self.path)
+        if self.command == "DELETE" and "upload_id=" in self.path:
+            fault = 499  # how GCS confirms a cancelled upload, which its emulator cannot do
         if isinstance(fault, int):
             code = {403: "AccessDenied", 500: "InternalError"}.get(fault, "InvalidRequest")
             text = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()

@@ -30,7 +30,7 @@ def _bucket(protocol, server, options, folder):
     with server(folder) as port, servers.Proxy(port) as proxy:
         fs = fsspec.filesystem(protocol, **options(port), use_listings_cache=False)
         if protocol == "s3":
-            fs.mkdir("bucket")
+            fs.call_s3("create_bucket", Bucket="bucket")
         yield lambda: Place(
             f"{protocol}://bucket/{uuid.uuid4().hex}", options(proxy.port), fs, proxy
         )

@@ -85,7 +85,7 @@ class _Folder:
             )
         described = []
         for name, stat in stats.items():
-            claims: Any = self._claims.get(name) or [(None, None)]
+            claims: Any = self._claims.get(name, ((None, None),))
             manifest, shard = next(
                 (c for c in claims if c[1] and c[1].size == stat.size), claims[0]
             )
