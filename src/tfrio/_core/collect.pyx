@@ -63,6 +63,8 @@ cdef class Bucket:
         else:
             if isinstance(value, str):
                 value = PyUnicode_AsUTF8String(value)
+            elif not isinstance(value, bytes):
+                raise RuntimeError("a list was changed while it was being written")
             span = Span(<uint8_t*>PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
         self.objects.append(value)
         self.put(&span, sizeof(Span))

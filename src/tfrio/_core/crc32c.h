@@ -11,12 +11,20 @@
 #define CRC_HARDWARE "sse4.2"
 #define CRC_WORD(crc, word) _mm_crc32_u64(crc, word)
 #define CRC_BYTE(crc, byte) _mm_crc32_u8((uint32_t)(crc), byte)
-#ifdef _MSC_VER
+#if defined(__GNUC__) || defined(__clang__)
+#define CRC_TARGET __attribute__((target("sse4.2")))
+#else
 #define CRC_TARGET
+#endif
+/* Not __builtin_cpu_supports, which needs a run-time library that not every linker adds. */
+#ifdef _MSC_VER
 static int crc_cpu_has_it(void) { int info[4]; __cpuid(info, 1); return info[2] >> 20 & 1; }
 #else
-#define CRC_TARGET __attribute__((target("sse4.2")))
-static int crc_cpu_has_it(void) { return __builtin_cpu_supports("sse4.2"); }
+#include <cpuid.h>
+static int crc_cpu_has_it(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) && c >> 20 & 1;
+}
 #endif
 
 #elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))

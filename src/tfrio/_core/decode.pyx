@@ -20,6 +20,7 @@ from .wire cimport (
     NO_KIND,
     Cursor,
     Span,
+    is_utf8,
     load32,
     prefetch,
     read_field,
@@ -214,8 +215,10 @@ cdef class Decoder:
     cdef Growable memory  # of Track
     cdef Growable slots   # an open hash table of int32 track numbers, -1 where free
     cdef int32_t count, previous, first
-    cdef int64_t rows, spare_cells, strangers
+    cdef int64_t rows, failed_row, spare_cells, strangers
+    cdef Status status
     cdef bint keep_new
+    cdef bint in_lists    # the part being read is field 2
 
     def __dealloc__(self):
         cdef int i, kind
@@ -273,6 +276,8 @@ cdef class Decoder:
         cdef int32_t number = self.slot_for(key, is_list)[0]
         cdef Status status
         if number < 0:
+            if is_list and not is_utf8(key):
+                return MALFORMED
             number = self.count
             if number >= FEATURE_LIMIT:
                 found[0] = NULL
@@ -353,7 +358,7 @@ cdef class Decoder:
         cdef Growable* values
         if end - at < 12 or at[0] != 0x0a:
             return NULL
-        size = at[1] if at[1] < 128 else at[1] + ((<int64_t>at[2] - 1) << 7)
+        size = at[1] if at[1] < 128 else at[1] + (<int64_t>at[2] - 1) * 128
         at += 2 + (at[1] > 127)
         if (at - 1)[0] > 127 or size > end - at:
             return NULL
@@ -394,7 +399,7 @@ cdef class Decoder:
         (<int32_t*>track.counts.data)[row] = (values.size - before) >> kind
         return end
 
-    cdef Status read_record(self, Span span, int64_t row) noexcept nogil:
+    cdef Status read_record(self, Span span, int64_t row, bint has_lists) noexcept nogil:
         cdef Cursor entries, entry, record = Cursor(span.start, span.start + span.size)
         cdef uint64_t part, tag
         cdef const uint8_t* after
@@ -404,8 +409,10 @@ cdef class Decoder:
             return MALFORMED
         while record.at != record.end:
             if not read_field(&record, &part, &entries):
+                self.in_lists = False
                 return MALFORMED
-            if part != 0x0a and (part != 0x12 or not is_message(entries.at, entries.end)):
+            self.in_lists = part == 0x12 and has_lists
+            if part != 0x0a and not self.in_lists:
                 self.strangers += 1
                 continue
             while entries.at != entries.end:
@@ -421,6 +428,25 @@ cdef class Decoder:
                 status = self.read_entry(entry, part == 0x12, row)
                 if status != OK:
                     return status
+        return OK
+
+    cdef Status read_rows(self, const Span* spans, const uint8_t* listless) noexcept nogil:
+        cdef int64_t row, line, total = 0, rows = self.rows
+        cdef Status status
+        for row in range(rows):
+            total += spans[row].size
+        self.spare_cells = FREE_CELLS + total
+        for row in range(rows):
+            # Shuffled records are scattered over far more memory than the cache holds.
+            if row + 4 < rows:
+                for line in range(0, min(spans[row + 4].size, 512), 64):
+                    prefetch(spans[row + 4].start + line)
+            status = self.read_record(spans[row], row, listless == NULL or not listless[row])
+            if status != OK:
+                self.failed_row = row
+                return status
+            if row == 0:
+                self.expect_more(min(rows, 1.05 * total / (spans[0].size + 1)) - 1)
         return OK
 
     cdef void expect_more(self, double times) noexcept nogil:
@@ -456,30 +482,9 @@ cdef class Decoder:
         )
 
 
-cdef bint is_message(const uint8_t* at, const uint8_t* end) noexcept nogil:
-    """Field 2 holds a SequenceExample's lists; in an Example it may hold anything at all."""
-    cdef uint64_t tag
-    cdef Cursor body, message = Cursor(at, end)
-    while message.at != message.end:
-        if not read_field(&message, &tag, &body):
-            return False
-    return True
-
-
-def decode(payloads, list wanted=None):
-    """Decode an array of spans, keeping the keys in `wanted`, or all.
-
-    Returns a status, the row at which it arose, the number of fields that have no place in an
-    Example, and for each key: the key, a bit for each kind seen, the values by kind, each cell's
-    kind and count, the count that all cells share (or None), and each row's steps (or None).
-    Bytes values point into the payloads.
-    """
-    cdef int64_t row = 0, total = 0, rows = payloads.size, line
-    cdef const Span* spans = <Span*>data_of(payloads, sizeof(Span), rows)
+cdef Decoder decoded(const Span* spans, int64_t rows, list wanted, const uint8_t* listless):
     cdef Decoder decoder = Decoder.__new__(Decoder)
-    cdef Status status = OK
     cdef Span key
-    cdef Track* track
     cdef bytes name
     cdef int i
     decoder.rows, decoder.keep_new = rows, True
@@ -492,24 +497,37 @@ def decode(payloads, list wanted=None):
                 raise MemoryError
     decoder.keep_new = wanted is None
     with nogil:
-        for row in range(rows):
-            total += spans[row].size
-        decoder.spare_cells = FREE_CELLS + total
-        for row in range(rows):
-            # Shuffled records are scattered over far more memory than the cache holds.
-            if row + 4 < rows:
-                for line in range(0, min(spans[row + 4].size, 512), 64):
-                    prefetch(spans[row + 4].start + line)
-            status = decoder.read_record(spans[row], row)
-            if status != OK:
-                break
-            if row == 0:
-                decoder.expect_more(min(rows, 1.05 * total / (spans[0].size + 1)) - 1)
-    if status == NO_MEMORY:
+        decoder.status = decoder.read_rows(spans, listless)
+    if decoder.status == NO_MEMORY:
         raise MemoryError
+    return decoder
+
+
+cdef bint lists_failed(Decoder decoder) noexcept:
+    return decoder.status == MALFORMED and decoder.in_lists
+
+
+def decode(payloads, list wanted=None):
+    """Decode an array of spans, keeping the keys in `wanted`, or all.
+
+    Returns a status, the row at which it arose, the number of fields that have no place in an
+    Example, and for each key: the key, a bit for each kind seen, the values by kind, each cell's
+    kind and count, the count that all cells share (or None), and each row's steps (or None).
+    Bytes values point into the payloads.
+    """
+    cdef int64_t i, rows = payloads.size
+    cdef const Span* spans = <Span*>data_of(payloads, sizeof(Span), rows)
+    cdef Decoder decoder = decoded(spans, rows, wanted, NULL)
+    cdef Track* track
+    cdef bytes listless
+    # Field 2 holds a SequenceExample's lists, but in an Example it may hold anything at all.
+    # That is rare, so only now is each record tried alone to tell which it is.
+    if lists_failed(decoder):
+        listless = bytes([lists_failed(decoded(spans + i, 1, None, NULL)) for i in range(rows)])
+        decoder = decoded(spans, rows, wanted, listless)
     tracks = []
-    for i in range(decoder.count if status == OK else 0):
-        track = decoder.track(i)
+    for i in range(decoder.count if decoder.status == OK else 0):
+        track = decoder.track(<int32_t>i)
         if track.kinds.data or track.steps.data:
             tracks.append(decoder.result(track))
-    return status, row, decoder.strangers, tracks
+    return decoder.status, decoder.failed_row, decoder.strangers, tracks

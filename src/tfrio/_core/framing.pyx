@@ -218,7 +218,9 @@ cdef int64_t size_despite_header(
     for bit in range(33):
         size = load32(data + record) ^ <uint32_t>(1ULL << bit)
         if 0 < size <= total - record - OVERHEAD and mismatch(data, marks, record, size) == 0:
-            return size
+            # The next record's header is also eight bytes followed by their checksum.
+            if size != 8 or not is_header(data + record + HEADER):
+                return size
     return -1
 
 
@@ -264,6 +266,11 @@ def salvage(const uint8_t[::1] buffer, int64_t remaining, bint aligned):
                     examined = at + size
                     # Beyond a megabyte, chance would explain too many mismatches.
                     if size >> 20 or not one_byte_explains(difference, size):
+                        size = -1
+                    # It explains some below that: those of records cut short, which end nowhere.
+                    elif total - examined >= OVERHEAD + HEADER and not is_header(
+                        data + examined + OVERHEAD
+                    ):
                         size = -1
             if size < 0:
                 at += 1

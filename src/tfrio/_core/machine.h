@@ -15,6 +15,10 @@ static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8)
 static inline void store32(uint8_t *at, uint32_t v) { memcpy(at, &v, 4); }
 static inline void store64(uint8_t *at, uint64_t v) { memcpy(at, &v, 8); }
 
+#if SIZE_MAX < UINT64_MAX
+#error "tfrio needs a 64-bit machine"
+#endif
+
 #ifdef _MSC_VER
 #include <intrin.h>
 static inline unsigned top_bit(uint64_t v) { unsigned long i; _BitScanReverse64(&i, v); return i; }

@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
 from .memory cimport data_of, empty
-from .wire cimport Span
+from .wire cimport Span, is_utf8
 
 import numpy as np
 
@@ -79,31 +79,6 @@ def to_objects(source, bint text):
             PyUnicode_DecodeUTF8(<char*>spans[i].start, spans[i].size, NULL) for i in range(count)
         ]
     return [PyBytes_FromStringAndSize(<char*>spans[i].start, spans[i].size) for i in range(count)]
-
-
-cdef bint is_utf8(Span span) noexcept nogil:
-    cdef int64_t i = 0, j, extra
-    cdef unsigned first, second
-    while i < span.size:
-        first = span.start[i]
-        i += 1
-        if first < 0x80:
-            continue
-        extra = 1 + (first >= 0xe0) + (first >= 0xf0)
-        if not 0xc2 <= first <= 0xf4 or extra > span.size - i:
-            return False
-        second = span.start[i]
-        # Overlong forms, surrogates, and code points above U+10FFFF.
-        if (
-            (first == 0xe0 and second < 0xa0) or (first == 0xed and second > 0x9f)
-            or (first == 0xf0 and second < 0x90) or (first == 0xf4 and second > 0x8f)
-        ):
-            return False
-        for j in range(i, i + extra):
-            if span.start[j] >> 6 != 2:
-                return False
-        i += extra
-    return True
 
 
 def first_invalid_utf8(source):

@@ -14,5 +14,5 @@ class Problem(enum.IntEnum):
     NO_MEMORY = 5
 
 def parse_tensors(
-    protos: _Array, dtype: int, itemsize: int, field: int, fixed: int
+    protos: _Array, dtype: int, itemsize: int, field: int, fixed: int, spare: int = ...
 ) -> tuple[Problem, int, int, _Array, _Array, _Array]: ...

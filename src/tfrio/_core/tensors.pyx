@@ -5,7 +5,7 @@
 Without field 4, the values come from a field that depends on the dtype, and the last one repeats.
 """
 
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .memory cimport Growable, append, data_of, release, reserve, to_array
@@ -132,6 +132,7 @@ cdef Problem read_tensor(Span span, Layout layout, Output* out, uint64_t* dtype)
             return MALFORMED
         if tag == 0x08:
             read_varint(&body, dtype, 10)
+            dtype[0] = <uint32_t>dtype[0]  # an enum
         elif tag == 0x12:
             problem = read_shape(body, out, &rank, count)
             if problem != NONE:
@@ -163,6 +164,9 @@ cdef Problem read_tensor(Span span, Layout layout, Output* out, uint64_t* dtype)
     have = min(size, (out.values.size - start) // layout.itemsize * layout.itemsize)
     out.values.size = start + have
     out.spare -= size - have
+    if layout.dtype == STRING and have:  # whoever takes the strings will copy each repeat
+        i = (<Span*>(out.values.data + out.values.size) - 1).size
+        out.spare -= (size - have) // layout.itemsize * i
     if out.spare < 0:
         return TOO_LARGE
     if not reserve(&out.values, size - have):
@@ -177,8 +181,13 @@ cdef Problem read_tensor(Span span, Layout layout, Output* out, uint64_t* dtype)
     return NONE
 
 
-def parse_tensors(protos, uint64_t dtype, int64_t itemsize, uint64_t field, int64_t fixed):
+def parse_tensors(
+    protos, uint64_t dtype, int64_t itemsize, uint64_t field, int64_t fixed,
+    int64_t spare=MAX_REPEATED_BYTES,
+):
     """Parse an array of spans, all of TensorFlow's dtype number `dtype`.
+
+    Repeating last values may add at most `spare` bytes.
 
     Returns a problem, the index at which it arose, the dtype found there, the bytes of all the
     values (spans, for strings), each tensor's rank, and all the dimensions.
@@ -192,7 +201,7 @@ def parse_tensors(protos, uint64_t dtype, int64_t itemsize, uint64_t field, int6
     if not 0 < itemsize <= (16 if fixed or dtype == STRING else 8):
         raise ValueError("no such item size")
     memset(&out, 0, sizeof(Output))
-    out.spare = MAX_REPEATED_BYTES
+    out.spare = spare
     try:
         with nogil:
             for i in range(count):

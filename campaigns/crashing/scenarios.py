@@ -1,0 +1,84 @@
+"""The jobs that get interrupted: a way of writing, a layout, and what was there before."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tfrio
+
+OLD, NEW = 1, 2
+
+
+def columns(version, rows):
+    # Different counts, or resume could not tell a job that left no trace from the older one.
+    rows += 7 * (version == OLD)
+    values = np.random.default_rng(version).integers(0, 50, (rows, 40)).astype(np.float32)
+    return {"id": np.arange(rows) + version * 10**6, "x": values}
+
+
+def _pieces(data):
+    step = len(data["id"]) // 9
+    return [
+        tfrio.Batch({name: column[start : start + step] for name, column in data.items()})
+        for start in range(0, len(data["id"]), step)
+    ]
+
+
+def by_columns(data, path, **options):
+    tfrio.write(data, path, **options)
+
+
+def by_stream(data, path, **options):
+    tfrio.write(iter(_pieces(data)), path, **options)
+
+
+def by_map(data, path, **options):
+    pieces = _pieces(data)
+    tfrio.write_map(lambda n: pieces[n], range(len(pieces)), path, executor="thread", **options)
+
+
+def by_writer(data, path, **options):
+    with tfrio.Writer(path, **options) as writer:
+        for piece in _pieces(data):
+            writer.write_batch(piece)
+
+
+class Scenario(NamedTuple):
+    name: str
+    writer: Any
+    path: str
+    new: dict
+    old: dict | None = None
+
+    @property
+    def sets(self):
+        return [self.path.format(split=name) for name in self.new.get("split", [""])]
+
+    def write(self, folder, version, rows, **more):
+        options = self.new if version == NEW else self.old
+        options = {"mode": "error" if self.old is None else "overwrite", **options, **more}
+        if "max_shard_records" in options:
+            options["max_shard_records"] = int(options["max_shard_records"] * rows)
+        writer = self.writer if version == NEW else by_columns
+        writer(columns(version, rows), f"{folder}/{self.path}", progress=False, **options)
+
+
+PLAIN, GZIP, SPLIT = "data.tfrecord", "data.tfrecord.gz", "{split}/data.tfrecord"
+COUNTED = {"shards": 3}
+ROLLING = {"max_shard_records": 0.4}  # of the rows
+SPLITS = {"split": {"train": 0.7, "test": 0.3}, "sidecar": ["id"]}
+
+SCENARIOS = [
+    Scenario("file", by_columns, PLAIN, {}),
+    Scenario("file over file", by_writer, GZIP, {"fsync": True}, {}),
+    Scenario("file over shards", by_columns, PLAIN, {}, COUNTED | {"sidecar": ["id"]}),
+    Scenario("counted shards", by_map, GZIP, COUNTED),
+    Scenario("counted over counted", by_columns, PLAIN, COUNTED | {"fsync": True}, COUNTED),
+    Scenario("counted over file", by_columns, PLAIN, COUNTED, {}),
+    Scenario("rolling shards", by_writer, PLAIN, ROLLING),
+    Scenario("rolling over more", by_stream, PLAIN, ROLLING, {"max_shard_records": 0.22}),
+    Scenario("no manifest over rolling", by_columns, PLAIN, ROLLING | {"manifest": False}, ROLLING),
+    Scenario("splits", by_stream, SPLIT, SPLITS | ROLLING),
+    Scenario("splits over splits", by_columns, SPLIT, SPLITS | {"shards": 2}, SPLITS | ROLLING),
+    Scenario("split files over split files", by_map, SPLIT, SPLITS | {"fsync": True}, SPLITS),
+]

@@ -1,0 +1,107 @@
+"""One scenario in one folder, and what must hold there after any interruption."""
+
+import os
+import shutil
+from pathlib import Path
+
+import tfrio
+from crashing.scenarios import NEW, OLD
+
+
+class Broken(Exception):
+    """A guarantee does not hold."""
+
+
+def expect(condition, problem):
+    if not condition:
+        raise Broken(problem)
+
+
+def snapshot(folder):
+    """Each file's bytes, and None for each folder."""
+    return {
+        path.relative_to(folder).as_posix(): None if path.is_dir() else path.read_bytes()
+        for path in sorted(folder.rglob("*"))
+    }
+
+
+class Trial:
+    def __init__(self, scenario, folder: Path, rows):
+        self.scenario, self.folder, self.rows = scenario, folder, rows
+        self.trees, self.records = {OLD: {}}, {}
+        self.reset()
+        for version in [NEW] if scenario.old is None else [OLD, NEW]:
+            scenario.write(folder, version, rows)
+            self.trees[version] = snapshot(folder)
+            self.records[version] = {name: self._records(name) for name in scenario.sets}
+
+    def reset(self):
+        """Put back what was there before the job."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        for name, content in self.trees[OLD].items():
+            path = self.folder / name
+            path.mkdir() if content is None else path.write_bytes(content)
+
+    def run(self, **options):
+        self.scenario.write(self.folder, NEW, self.rows, **options)
+
+    def _records(self, name):
+        return list(tfrio.read(self.folder / name, workers=1).serialized())
+
+    def _reads_as(self, name, spelling):
+        try:
+            records = self._records(spelling)
+        except FileNotFoundError:
+            expect(self.scenario.old is None, f"{spelling} has vanished")
+            return "absent"
+        except tfrio.TfrioError as error:
+            expect("mode='resume'" in str(error), f"reading {spelling} says: {error}")
+            return "refused"
+        versions = [version for version, sets in self.records.items() if sets[name] == records]
+        expect(versions, f"{spelling} reads as {len(records)} records, neither the old nor the new")
+        return {OLD: "old", NEW: "new"}[versions[0]]
+
+    def inspect(self):
+        """Check the folder as it was left. Returns what a reader finds."""
+        tree = snapshot(self.folder)
+        for name, content in tree.items():
+            if "_tfrio" in name:
+                expect(".tfrecord" not in name, f"{name} matches a glob for data")
+            elif content is not None:
+                whole = any(content == known.get(name) for known in self.trees.values())
+                expect(whole, f"{name} is not a whole file")
+        found = set()
+        for name in self.scenario.sets:
+            folder = os.path.dirname(name)
+            by_name = self._reads_as(name, name)
+            found |= {by_name, self._reads_as(name, folder)}
+            found.add(self._reads_as(name, os.path.join(folder, "*.tfrecord*")))
+            if by_name in ("old", "new"):
+                wanted = self.trees[OLD if by_name == "old" else NEW]
+                same = _published(tree, folder) == _published(wanted, folder)
+                expect(same, f"{name} reads as {by_name}, beside files of the other version")
+        expect(len(found - {"refused"}) <= 1, f"readers find a mixture: {sorted(found)}")
+        return "refused" if "refused" in found else found.pop()
+
+    def finish(self, found):
+        """Resume, and compare with the run that was never interrupted."""
+        has_trace = any(self.folder.rglob("*.staged/job"))
+        try:
+            self.run(mode="resume")
+        except tfrio.SchemaError as error:
+            # With nothing of the new job there, resume sees another, finished job, and says so.
+            excused = found == "old" and not has_trace and "mode='overwrite'" in str(error)
+            expect(excused, f"resume says: {error}")
+            self.run()
+        tree, wanted = snapshot(self.folder), self.trees[NEW]
+        different = sorted(n for n in {*tree, *wanted} if tree.get(n, 0) != wanted.get(n, 0))
+        expect(not different, f"after resume, these are stray, missing or wrong: {different}")
+
+
+def _published(tree, folder):
+    return {
+        name: content
+        for name, content in tree.items()
+        if name.startswith(folder) and content is not None and "_tfrio" not in name
+    }

@@ -1,0 +1,66 @@
+"""Coverage-guided fuzzing of the core, under AddressSanitizer and UBSan.
+
+Each target in fuzzing/ has `seeds()` and `check(data)`. Corpora, logs and failing inputs stay in
+build/fuzz/, so a run carries on from the last.
+"""
+
+import argparse
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import building
+
+# Each target's share of the time.
+TARGETS = {"framing": 3, "examples": 6, "columns": 4, "tensors": 3, "encoder": 2, "tokenizer": 2}
+FOLDER = building.ROOT / "build/fuzz"
+
+
+def fuzz(name: str, seconds: int, seed: int, environment: dict[str, str]) -> tuple[bool, str]:
+    """Whether the target held, and libFuzzer's output."""
+    command = [sys.executable, "-m", "fuzzing", name, str(FOLDER / "corpus" / name)]
+    command += [f"-max_total_time={seconds}", f"-seed={seed}", "-max_len=2048", "-timeout=20"]
+    command += ["-malloc_limit_mb=1024"]
+    command += [f"-artifact_prefix={FOLDER}/{name}-"]
+    log = FOLDER / f"{name}.log"
+    with log.open("w") as output:
+        status = subprocess.run(
+            command, cwd=Path(__file__).parent, env=environment, stdout=output, stderr=output
+        ).returncode
+    return status == 0, log.read_text(errors="replace")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20, help="for all the targets together")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    options = parser.parse_args()
+    atheris = importlib.util.find_spec("atheris")
+    if atheris is None or atheris.origin is None:
+        sys.exit("atheris was not found; pip install atheris")
+    flags = ["-O1", *building.SANITIZERS, "-fsanitize=fuzzer-no-link"]
+    flags.append(f"-fsanitize-ignorelist={Path(__file__).resolve().parent}/fuzzing/generated.ignore")
+    library = building.build("fuzz", building.require("clang", "clang"), flags)
+    runtime = Path(atheris.origin).parent.parent / "asan_with_fuzzer.so"
+    environment = building.sanitized(library, str(runtime))
+
+    failed = False
+    share = 60 * options.minutes / sum(TARGETS[name] for name in options.targets)
+    for name in options.targets:
+        seconds = max(round(share * TARGETS[name]), 1)
+        held, log = fuzz(name, seconds, options.seed, environment)
+        if held:
+            runs, edges = re.findall(r"#(\d+)\s+DONE\s+cov: (\d+)", log)[0]
+            print(f"{name}: {int(runs):,} executions in {seconds} s, {edges} edges", flush=True)
+        else:
+            failed = True
+            lines = [line for line in log.splitlines() if not re.match(r"#\d| +#\d\d", line)]
+            print(f"{name}: FAILED", *lines[-60:], sep="\n", flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
