@@ -7,8 +7,8 @@ import collections
 import itertools
 
 import numpy as np
-
 from core import plain
+
 from tfrio._core import spans
 from tfrio._core.decode import Status, decode
 from tfrio._core.encode import encode

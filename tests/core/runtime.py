@@ -3,10 +3,9 @@
 import math
 
 import numpy as np
+from core import plain
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
-
-from core import plain
 
 # A field is "name number type", with * for repeated and | for part of the one oneof.
 _MESSAGES = {

@@ -1,0 +1,34 @@
+"""The tokenizer's word-wide loads, at the very end of buffers of an exact size."""
+
+import pytest
+from core import native
+from hypothesis import given
+from hypothesis import strategies as st
+
+SPLITS = [None, "whitespace", "character"]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("length", [2, 3])
+def test_tokens_of_every_length(split, length):
+    texts = [bytes(65 + i % 26 for i in range(size)) for size in [*range(135), 255, 256, 257]]
+    native.check_tokenizer(texts, (True, False, split, [1]), length)
+    for text in texts[:20]:
+        native.check_tokenizer([text], (False, False, split, [1, 2]), length)
+
+
+@pytest.mark.parametrize("length", [0, 1, 31, 32, 33, 127, 128, 129, 400])
+def test_stopping_early_in_a_long_row(length):
+    native.check_tokenizer([b"a b " * 150, b"c"], (False, True, "whitespace", [2, 1]), length)
+
+
+pieces = st.binary(max_size=5) | st.sampled_from([b" ", b".", b"\xe2\x82", b"\xac", b"\xf0\x9f"])
+
+
+@given(
+    texts=st.lists(st.none() | st.lists(pieces).map(b"".join)),
+    steps=st.tuples(st.booleans(), st.booleans(), st.sampled_from(SPLITS), st.just([1, 3])),
+    length=st.integers(0, 5),
+)
+def test_any_bytes(texts, steps, length):
+    native.check_tokenizer(texts, steps, length)
