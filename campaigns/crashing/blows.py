@@ -7,9 +7,8 @@ import signal
 import time
 import traceback
 
-from hardening.operations import observed
-
 from crashing.trial import expect
+from hardening.operations import observed
 
 NEEDS_SPACE = {"create", "write", "close", "fsync", "rename", "mkdir"}
 
@@ -68,6 +67,8 @@ def fail_at(trial, step, code):
         still_full = raised and code == errno.ENOSPC and operation.kind in NEEDS_SPACE
         if next(steps) == step or still_full:
             raised.append(operation)
+            if operation.kind == "rmdir" and "_tfrio" not in operation.path:
+                trial.stuck.add(operation.path)
             raise OSError(code, os.strerror(code), operation.path)
 
     try:

@@ -4,8 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-import tfrio
 from crashing.scenarios import NEW, OLD
+
+import tfrio
 
 
 class Broken(Exception):
@@ -39,6 +40,7 @@ class Trial:
         """Put back what was there before the job."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
+        self.stuck = set()  # empty folders that the system refused to remove
         for name, content in self.trees[OLD].items():
             path = self.folder / name
             path.mkdir() if content is None else path.write_bytes(content)
@@ -95,7 +97,8 @@ class Trial:
             expect(excused, f"resume says: {error}")
             self.run()
         tree, wanted = snapshot(self.folder), self.trees[NEW]
-        different = sorted(n for n in {*tree, *wanted} if tree.get(n, 0) != wanted.get(n, 0))
+        names = {*tree, *wanted} - self.stuck
+        different = sorted(name for name in names if tree.get(name, 0) != wanted.get(name, 0))
         expect(not different, f"after resume, these are stray, missing or wrong: {different}")
 
 
