@@ -42,7 +42,9 @@ def main() -> int:
     if atheris is None or atheris.origin is None:
         sys.exit("atheris was not found; pip install atheris")
     flags = ["-O1", *building.SANITIZERS, "-fsanitize=fuzzer-no-link"]
-    flags.append(f"-fsanitize-ignorelist={Path(__file__).resolve().parent}/fuzzing/generated.ignore")
+    flags.append(
+        f"-fsanitize-ignorelist={Path(__file__).resolve().parent}/fuzzing/generated.ignore"
+    )
     library = building.build("fuzz", building.require("clang", "clang"), flags)
     runtime = Path(atheris.origin).parent.parent / "asan_with_fuzzer.so"
     environment = building.sanitized(library, str(runtime))

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 from core import plain, runtime
+from fuzzing import examples
 
 import tfrio
-from fuzzing import examples
 
 SCHEMAS = [
     None,
@@ -41,9 +41,7 @@ def _flat(value):
 
 def _values(cell):
     kind, values = cell
-    return (
-        np.array(values, np.uint32).view(np.float32).tolist() if kind == plain.FLOATS else values
-    )
+    return np.array(values, np.uint32).view(np.float32).tolist() if kind == plain.FLOATS else values
 
 
 def check(data):

@@ -31,7 +31,11 @@ def check(data):
     records = [({}, {}) for _ in range(rows if rows > 250 else rows % 12)]
     keys, list_keys = [], [] if take() % 2 else None
     for index in range(take() % 5):
-        key, kind, style = b"k" * (take() % 140) + b"%d" % index, (BYTES, FLOATS, INTS)[take() % 3], take()
+        key, kind, style = (
+            b"k" * (take() % 140) + b"%d" % index,
+            (BYTES, FLOATS, INTS)[take() % 3],
+            take(),
+        )
         width = take() % (3 if rows > 250 else 40) if style & 1 else None
         is_list = list_keys is not None and style & 2
         (list_keys if is_list else keys).append(key)

@@ -74,7 +74,7 @@ def _follows_mended_length(data, start):
     for at in range(start):
         for bit in range(33):
             end = at + 16 + (int.from_bytes(data[at : at + 4], "little") ^ (1 << bit) % 2**32)
-            good = start < end <= len(data)
+            good = start < end <= len(data) and end != start + 12  # which is its own header
             if good and data[end - 4 : end] == plain.checksum(data[at + 12 : end - 4]):
                 return True
     return False

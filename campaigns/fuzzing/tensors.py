@@ -3,8 +3,8 @@
 import math
 
 from core import native, plain, runtime
-
 from fuzzing.examples import CLOSE, OPEN, payloads_in
+
 from tfrio._core import spans
 from tfrio._core.tensors import Problem, parse_tensors
 
@@ -69,9 +69,10 @@ def check(data):
             assert ours == Problem.TOO_LARGE
         elif ours == Problem.TOO_LARGE:
             assert math.prod(shape) * (layout[1] + len(payload) * (layout[0] == 7)) > SPARE
-        elif math.prod(shape) > SPARE + len(payload):
-            assert isinstance(ours, Problem)
-        elif (expected := runtime.tensor_values(message, shape, *layout[1:])) is None:
+        elif (
+            math.prod(shape) > SPARE + len(payload)
+            or (expected := runtime.tensor_values(message, shape, *layout[1:])) is None
+        ):
             assert isinstance(ours, Problem)
         else:
             assert ours == (shape, expected)
