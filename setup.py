@@ -36,5 +36,6 @@ setup(
             "auto_pickle": False,
         },
     ),
+    include_package_data=False,  # or the wheel would hold the core's sources, as the sdist does
     options={"build_ext": {"parallel": 2}},
 )

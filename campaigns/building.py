@@ -27,7 +27,8 @@ def compiler_with(compiler: str, flags: list[str], folder: Path) -> dict[str, st
     folder.mkdir(parents=True, exist_ok=True)
     script.write_text(text)
     script.chmod(0o755)
-    return os.environ | {"CC": str(script), "LDSHARED": f"{compiler} -shared"}
+    linking = "--coverage" * ("--coverage" in flags)  # the sanitizers' runtime is preloaded instead
+    return os.environ | {"CC": str(script), "LDSHARED": f"{compiler} -shared {linking}"}
 
 
 def build(name: str, compiler: str, flags: list[str]) -> Path:

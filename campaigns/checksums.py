@@ -35,7 +35,7 @@ FLAGS = ["-O3", "-static", "-Wall", "-Wextra", "-Werror", f"-I{building.ROOT}/sr
 
 
 def vectors(data):
-    """Every length to past two rounds of the three-lane loop, at every alignment; then long ones."""
+    """Every length to past two rounds of the three-lane loop, and some long ones, at 8 offsets."""
     yield 0, 9, 0xE3069283
     for offset in range(8):
         crc = 0

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import building
+from fuzzing import coverage
 
 # Each target's share of the time.
 TARGETS = {"framing": 3, "examples": 6, "columns": 4, "tensors": 3, "encoder": 2, "tokenizer": 2}
@@ -37,7 +38,11 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=20, help="for all the targets together")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--coverage", action="store_true", help="only report what was reached")
     options = parser.parse_args()
+    if options.coverage:
+        coverage.report(FOLDER / "corpus")
+        return 0
     atheris = importlib.util.find_spec("atheris")
     if atheris is None or atheris.origin is None:
         sys.exit("atheris was not found; pip install atheris")

@@ -1,6 +1,6 @@
 """The native modules, called with the plain values of `plain.py`.
 
-Every input gets an allocation of exactly its size, so that a sanitizer sees a read one byte past it.
+Every input gets an allocation of exactly its size, so that a sanitizer sees any read past it.
 """
 
 import collections

@@ -300,7 +300,9 @@ cdef void put_uniform(uint8_t** cursors, Field* shared, int64_t first, int64_t r
         at += field.stride
 
 
-cdef bint put_features(uint8_t** cursors, Field* shared, int64_t first, int64_t rows) noexcept nogil:
+cdef bint put_features(
+    uint8_t** cursors, Field* shared, int64_t first, int64_t rows
+) noexcept nogil:
     cdef Field field = shared[0]
     cdef int64_t row, size
     cdef int state
