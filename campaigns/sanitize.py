@@ -12,7 +12,7 @@ def main() -> int:
     # With the C++ library too, or the runtime could not hook the exceptions of NumPy and Arrow.
     runtimes = [
         subprocess.check_output([gcc, f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in ("libasan.so", "libubsan.so", "libstdc++.so")
     ]
     environment = building.sanitized(library, " ".join(runtimes))
     where = [sys.executable, "-c", "import tfrio._core.decode as d; print(d.__file__)"]

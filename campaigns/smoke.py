@@ -26,9 +26,9 @@ def use(folder: Path) -> None:
     tfrio.write_map(lambda n: {"t": np.full(2, n / 3)}, range(50), path, schema={"t": "tensor"})
     assert tfrio.read(path)[49]["t"].tolist() == [49 / 3] * 2
 
-    table = pa.table({"text": ["a b", "c"], "list": [[1, 2], None]})
+    table = pa.table({"text": ["a b", "c"], "list": [[1, 2], None], "id": [8, 9]})
     words = tfrio.TextVectorization(vocabulary=["a", "b"])
-    tfrio.write(table, folder / "table.tfrecord", transform={"text": words}, sidecar="list")
+    tfrio.write(table, folder / "table.tfrecord", transform={"text": words}, sidecar="id")
     found = tfrio.read(folder / "table.tfrecord").to_arrow().to_pydict()
     assert found == {"text": [[2, 3], [1]], "list": [[1, 2], None]}
 

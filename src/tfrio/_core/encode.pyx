@@ -367,7 +367,7 @@ cdef uint8_t* put_steps(uint8_t* out, Field* field, int64_t row) noexcept nogil:
 cdef const int64_t* checked_splits(object splits, int64_t count, int64_t limit) except NULL:
     cdef const int64_t* values = <int64_t*>data_of(splits, 8, count + 1)
     cdef int64_t i
-    cdef bint bad = values[0] < 0 or values[count] > limit
+    cdef bint bad = count < 0 or values[0] < 0 or values[count] > limit
     for i in range(count):
         bad |= values[i] > values[i + 1]
     if bad:
