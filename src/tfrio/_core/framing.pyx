@@ -148,7 +148,7 @@ def first_damaged(const uint8_t[::1] data, const int64_t[:] starts, const int64_
     cdef int64_t i, size
     cdef const uint8_t* record
     for i in range(min(starts.shape[0], ends.shape[0])):
-        if starts[i] < 0 or not starts[i] <= ends[i] - OVERHEAD <= data.shape[0] - OVERHEAD:
+        if not 0 <= starts[i] <= ends[i] <= data.shape[0] or ends[i] - starts[i] < OVERHEAD:
             return i
         record, size = &data[starts[i]], ends[i] - starts[i] - OVERHEAD
         if not is_header(record) or <int64_t>load64(record) != size:
