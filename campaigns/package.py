@@ -120,11 +120,15 @@ def main() -> None:
         workshop.try_out("wheel", wheel)
         commit = workshop.run("git", "rev-parse", "HEAD", cwd=ROOT)
         workshop.try_out("git", f"git+{ROOT.as_uri()}@{commit}")
+        failed = []
         for version in options.pythons:
             python = workshop.try_out(f"sdist-{version}", sdist, workshop.interpreter(version))
             workshop.install(python, *TEST_PACKAGES)
             tests = [python, "-m", "pytest", "-q", "-m", "not framework", "-p", "no:cacheprovider"]
-            print(f"tests-{version}:", workshop.run(*tests, cwd=ROOT).splitlines()[-1], flush=True)
+            if subprocess.run(tests, cwd=ROOT, env=workshop.environment).returncode:
+                failed.append(version)
+    if failed:
+        sys.exit(f"FAILED: the tests, on Python {' and '.join(failed)}")
 
 
 if __name__ == "__main__":
