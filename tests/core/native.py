@@ -83,6 +83,9 @@ def _wire(cells, owners):
         values = owners[-1].spans
     elif kind == plain.FLOATS:
         values = np.array(flat, np.uint32).view(np.float32)
+        if len(flat) % 2:  # so that doubles are tried too; they round back to the same bits
+            with np.errstate(invalid="ignore"):
+                values = values.astype(np.float64)
     else:
         values = np.array(flat, np.int64)
     states = np.array([cell[0] if cell else 0 for cell in cells], np.uint8)

@@ -1,7 +1,9 @@
 """The tokenizer's word-wide loads, at the very end of buffers of an exact size."""
 
+import numpy as np
 import pytest
 from core import native
+from tfrio._core.tokenize import Tokenizer, Vocabulary, pack
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -32,3 +34,20 @@ pieces = st.binary(max_size=5) | st.sampled_from([b" ", b".", b"\xe2\x82", b"\xa
 )
 def test_any_bytes(texts, steps, length):
     native.check_tokenizer(texts, steps, length)
+
+
+def test_integers_hash_as_their_digits_do():
+    values = np.array([7, 0, -1, 10**18, -(2**63), 2**63 - 1])
+    vocabulary = Vocabulary(native.exact(values[:1].tobytes()), np.array([0, 8]), False, 5)
+    out = np.empty_like(values)
+    vocabulary.integers(values, out, False)
+    assert out.tolist() == [5, *(values[1:] % 5).tolist()]
+    vocabulary.integers(values, out, True)
+    digits, _ = Tokenizer().ragged(vocabulary, *pack(list(map(str, values[1:]))))
+    assert out.tolist() == [5, *digits.tolist()]
+
+
+def test_pack():
+    data, offsets, flags = pack(["a", "é", b"\xff", None, float("nan"), "\ud800", 1])
+    assert (data.tobytes(), offsets.tolist()) == (b"a\xc3\xa9\xff", [0, 1, 3, 4, 4, 4, 4, 4])
+    assert flags.tolist() == [0, 0, 0, 1, 1, 2, 2]
