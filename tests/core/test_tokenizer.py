@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from core import native
-from tfrio._core.tokenize import Tokenizer, Vocabulary, pack
 from hypothesis import given
 from hypothesis import strategies as st
+
+from tfrio._core.tokenize import Tokenizer, Vocabulary, pack
 
 SPLITS = [None, "whitespace", "character"]
 
