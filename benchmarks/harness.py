@@ -36,22 +36,32 @@ class Bench:
     def size(self, full, least=1):
         return max(least, int(full * self.scale))
 
-    def fresh(self):
-        # Removed between runs, so that every side writes into memory that is equally warm.
-        shutil.rmtree(self.folder / "run", ignore_errors=True)
-        (self.folder / "run").mkdir()
-        return self.folder / "run"
+    def fresh(self, warm_bytes=0):
+        """An empty folder, after writing and removing so many bytes there.
+
+        A virtual machine hands idle memory back to its host, and whichever side came after a slow
+        one would pay several times its own cost to get that memory again.
+        """
+        folder, piece = self.folder / "run", bytes(1 << 20)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        with open(folder / "warm", "wb") as file:
+            file.writelines([piece] * (warm_bytes * 5 // 4 >> 20))
+        (folder / "warm").unlink()
+        return folder
 
     def time(self, *sides, check=None):
         """Each side's median. In the warm-up, `check(name, folder, result)` sees its output."""
         times = {side.name: [] for side in sides}
+        written = dict.fromkeys(times, 0)
         for number in range(self.rounds + 1):
             for side in sides:
-                folder = self.fresh()
                 gc.collect()
+                folder = self.fresh(written[side.name])
                 start = time.perf_counter()
                 result = side.run(folder)
                 elapsed = result if type(result) is float else time.perf_counter() - start
+                written[side.name] = sum(file.stat().st_size for file in folder.iterdir())
                 if number:
                     times[side.name].append(elapsed / side.fraction)
                 elif check is not None:

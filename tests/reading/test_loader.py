@@ -47,7 +47,7 @@ def shrink(patch):
     """Make a few kilobytes behave as gigabytes do."""
     for module in (strands, runs):
         patch.setattr(module, "CELL_BYTES", 300)
-    patch.setattr(runs, "BLOCK_BYTES", 700)
+    patch.setattr(runs, "STEP_BYTES", 700)
     patch.setattr(files, "_NEARBY_BYTES", 20)
     patch.setattr(strands, "SMALLEST_CUT", 1000)
     patch.setattr(strands, "MOST_STRANDS", 10)

@@ -1,11 +1,14 @@
 import datetime as dt
 import gzip
+import warnings
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import column, plain, run_python, snapshot
 
 import tfrio
@@ -172,3 +175,28 @@ def test_pandas_is_not_needed(tmp_path):
         print(tfrio.read("a")[0]["v"].tolist(), "pandas" in sys.modules)
     """
     assert run_python(tmp_path, code).stdout.strip() == "[1, 2] False"
+
+
+cells = st.sampled_from(["1", "-20", "0", "", "0.5", "007", " 3"])
+lines = st.lists(st.tuples(cells, cells).map(",".join) | st.just(""), max_size=3)
+contents = st.builds(
+    lambda header, rows, newline, ends: newline.join([header, *rows]) + newline * ends,
+    st.sampled_from(["v,w", "v,w", "v,w", "w,v"]),
+    lines,
+    st.sampled_from(["\n", "\n", "\r\n"]),
+    st.booleans(),
+)
+
+
+@given(st.lists(contents, min_size=1, max_size=4))
+def test_parsing_files_together_changes_nothing(tmp_path_factory, files):
+    def attempt(**options):
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                return str(records(table, folder / "out", ["v", "w"], workers=1, **options))
+            except SchemaError as error:
+                return str(error)
+
+    folder = tmp_path_factory.mktemp("files")
+    table = listing(folder, files, g=[0] * len(files))
+    assert attempt() == attempt(csv=tfrio.CsvOptions())

@@ -22,6 +22,7 @@ from .wire cimport (
     Span,
     is_utf8,
     load32,
+    load64,
     prefetch,
     read_field,
     store32,
@@ -56,6 +57,8 @@ cdef struct Track:
     bint is_list
     bint wanted
     int32_t successor   # the track that came next last time
+    Span header         # of its last entry of floats, up to the values
+    int64_t floats      # the bytes of values in that entry
     Growable kinds      # uint8 per cell
     Growable counts     # int32 per cell
     Growable steps      # int32 per row for a feature list, -1 where it is absent
@@ -344,6 +347,44 @@ cdef class Decoder:
                 status = read_steps(body, track, row) if is_list else read_feature(body, track, row)
         return status
 
+    cdef inline const uint8_t* read_repeats(
+        self, const uint8_t* at, const uint8_t* end, int64_t row
+    ) noexcept nogil:
+        """The fastest path: entries of floats that start exactly as they did in the last record.
+
+        Returns where they end.
+        """
+        cdef int32_t number = (
+            self.first if self.previous < 0 else self.track(self.previous).successor
+        )
+        cdef int64_t i, size, floats
+        cdef uint64_t differences
+        cdef uint8_t* out
+        cdef Track* track
+        while number < self.count:
+            track = self.track(number)
+            size, floats = track.header.size, track.floats
+            if size == 0 or size + floats > end - at:
+                break
+            differences = load64(at + size - 8) ^ load64(track.header.start + size - 8)
+            for i in range(0, size - 8, 8):  # a header has at least ten bytes
+                differences |= load64(at + i) ^ load64(track.header.start + i)
+            if differences or track.kinds.data[row] != ABSENT:
+                break
+            if not reserve(&track.values[FLOAT_LIST], floats):
+                break
+            out = track.values[FLOAT_LIST].data + track.values[FLOAT_LIST].size
+            track.values[FLOAT_LIST].size += floats
+            if floats == 4:
+                store32(out, load32(at + size))
+            else:
+                memcpy(out, at + size, floats)
+            track.kinds.data[row] = FLOAT_LIST
+            (<int32_t*>track.counts.data)[row] = floats >> 2
+            at += size + floats
+            self.previous, number = number, track.successor
+        return at
+
     cdef inline const uint8_t* read_usual(
         self, const uint8_t* at, const uint8_t* end, int64_t row
     ) noexcept nogil:
@@ -356,6 +397,7 @@ cdef class Decoder:
         cdef Span key
         cdef Track* track
         cdef Growable* values
+        cdef const uint8_t* start = at
         if end - at < 12 or at[0] != 0x0a:
             return NULL
         size = at[1] if at[1] < 128 else at[1] + (<int64_t>at[2] - 1) * 128
@@ -387,11 +429,9 @@ cdef class Decoder:
         if kind == FLOAT_LIST:
             if (end - at) & 3 or not reserve(values, end - at):
                 return NULL
-            if end - at == 4:
-                store32(values.data + before, load32(at))
-            else:
-                memcpy(values.data + before, at, end - at)
+            memcpy(values.data + before, at, end - at)
             values.size += end - at
+            track.header, track.floats = Span(start, at - start), end - at
         elif read_varints(at, end, values) != OK:
             values.size = before
             return NULL
@@ -416,10 +456,13 @@ cdef class Decoder:
                 self.strangers += 1
                 continue
             while entries.at != entries.end:
-                after = self.read_usual(entries.at, entries.end, row) if part == 0x0a else NULL
-                if after != NULL:
-                    entries.at = after
-                    continue
+                if part == 0x0a:
+                    after = self.read_repeats(entries.at, entries.end, row)
+                    if after == entries.at:
+                        after = self.read_usual(entries.at, entries.end, row)
+                    if after != NULL:
+                        entries.at = after
+                        continue
                 if not read_field(&entries, &tag, &entry):
                     return MALFORMED
                 if tag != 0x0a:

@@ -111,7 +111,8 @@ def scan(const uint8_t[::1] data, uint32_t digest):
     """
     cdef Growable offsets = Growable(NULL, 0, 0)
     cdef int64_t at = 0, total = data.shape[0]
-    cdef uint64_t size = 0
+    cdef uint64_t size = 0, last_size = 0
+    cdef uint32_t last_crc = masked_crc(<uint8_t*>&last_size, 8)
     cdef const uint8_t* record
     cdef Stop stop = NEEDS_MORE
     cdef bint allocated = True
@@ -123,10 +124,12 @@ def scan(const uint8_t[::1] data, uint32_t digest):
             if not allocated or total - at < HEADER:
                 break
             record = &data[at]
-            if masked_crc(record, 8) != load32(record + 8):
+            if load64(record) != last_size:
+                last_size, last_crc = load64(record), masked_crc(record, 8)
+            if last_crc != load32(record + 8):
                 stop = BAD_LENGTH
                 break
-            size = load64(record)
+            size = last_size
             if size > MAX_RECORD:
                 stop = TOO_LONG
                 break

@@ -69,7 +69,7 @@ class DataFile:
         """All the records."""
         count = 0
         # Many files are open at once when blocks are small, so none may fetch far ahead.
-        strict = self.file.blocks(block_bytes, read_ahead and block_bytes == BLOCK_BYTES)
+        strict = self.file.blocks(block_bytes, read_ahead and block_bytes >= BLOCK_BYTES)
         for block in self._salvaged() if self.skip_damage else strict:
             count += len(block.starts)
             yield block

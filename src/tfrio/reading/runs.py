@@ -14,7 +14,9 @@ from tfrio.reading.strands import CELL_BYTES, Strand
 from tfrio.schema.column import Column, concat
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.schema.to_numpy import detached
-from tfrio.storage.records import BLOCK_BYTES, Block
+from tfrio.storage.records import Block
+
+STEP_BYTES = 4 << 20  # of a file that is read in order. Saved loader states rely on it.
 
 
 class Run(NamedTuple):
@@ -80,7 +82,7 @@ class Records:
     ) -> Generator[Run, None, None]:
         """This consumer's items in a strand. Some runs may be empty."""
         first = 0
-        for blocks in self._stretches(strand, CELL_BYTES if mixing else BLOCK_BYTES):
+        for blocks in self._stretches(strand, CELL_BYTES if mixing else STEP_BYTES):
             for run in self._runs(blocks, fields):
                 yield run._replace(items=run.items[strand.chosen(first, len(run.items))])
                 first += len(run.items)

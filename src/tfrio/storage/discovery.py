@@ -74,8 +74,9 @@ class _Folder:
 
     def describe(self, stats: Mapping[str, Stat]) -> list[tuple[RecordFile, Manifest | None]]:
         """These files, each with the manifest that lists it."""
-        self._load(naming.set_key(name) + MANIFEST for name in stats)
-        slugs = {naming.slug(name) for name in stats if name not in self._claims}
+        names = stats if self._entries else ()
+        self._load(naming.set_key(name) + MANIFEST for name in names)
+        slugs = {naming.slug(name) for name in names if name not in self._claims}
         starts = {slug[:length] for slug in slugs for length in range(len(slug) + 1)}
         if starts:
             self._load(

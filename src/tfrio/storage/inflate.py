@@ -34,6 +34,20 @@ def read_at(source: Source, offset: int, size: int) -> Array:
     return buffer
 
 
+class InMemory:
+    """A `Source` for bytes that have already been read."""
+
+    def __init__(self, data: Array) -> None:
+        self._data = data
+
+    def read_into(self, buffer: Array, offset: int) -> None:
+        """See `Source`."""
+        buffer[:] = self._data[offset : offset + len(buffer)]
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+
 def sniff(head: bytes) -> str | None:
     """The compression of a file that starts with these bytes."""
     # The checksum comes first, since a record's length can look like either magic number.

@@ -20,6 +20,8 @@ from tfrio.storage.manifest import TAIL_BYTES, Shard, fingerprint_text
 from tfrio.storage.store import Location, Source, Stat
 
 BLOCK_BYTES = 1 << 20
+_SNIFFED = 512
+_SMALL_FILE = 1 << 16  # is read in one go
 _CURE = "tfrio.repair, or read(..., on_corrupt='skip'), rescues the records that are intact"
 _PROBLEMS = {
     Stop.NEEDS_MORE: "the file ends inside a record",
@@ -94,15 +96,18 @@ class RecordFile:
         if source is None:
             with self.open() as opened:
                 return self.compression(opened)
-        return inflate.sniff(inflate.read_at(source, 0, min(self.stat.size, 512)).tobytes())
+        return inflate.sniff(inflate.read_at(source, 0, min(self.stat.size, _SNIFFED)).tobytes())
 
     def stream(self, source: Source, salvaging: bool = False) -> PlainStream | InflatingStream:
         """The uncompressed bytes."""
-        compression = self.compression(source)
+        size = self.stat.size
+        head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
+        if len(head) == size:
+            source = inflate.InMemory(head)
+        compression = inflate.sniff(head[:_SNIFFED].tobytes())
         if compression is None:
-            return PlainStream(source, self.stat.size)
-        kind = SalvagingStream if salvaging else InflatingStream
-        return kind(source, self.stat.size, compression)
+            return PlainStream(source, size)
+        return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
 
     def looks_as_expected(self, source: Source | None = None) -> bool:
         """The quick part of the comparison with the manifest: the size and the last bytes."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +14,13 @@ from tfrio.errors import RowError, SchemaError
 from tfrio.parallel import Threads, ordered_map
 from tfrio.schema import dtypes
 from tfrio.schema.cast import cast, first_valid_row, is_all_null
-from tfrio.schema.column import Column, Part
+from tfrio.schema.column import Column
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.schema.to_numpy import plain_values
 from tfrio.sources.columns import to_parts
 from tfrio.sources.files import read_table, require_columns
 from tfrio.sources.tables import Table
+from tfrio.sources.text.clean import read_clean_together
 from tfrio.sources.text.evidence import ColumnTypes
 from tfrio.sources.text.options import CsvOptions
 from tfrio.sources.values import unified
@@ -96,6 +96,31 @@ class GroupReader:
                 yield _Reading(self, task.hints, outcome, files).record
 
 
+class _Rows(NamedTuple):
+    """The rows of one file, or of several end to end."""
+
+    names: Sequence[str]
+    lengths: Sequence[int]
+    columns: Any
+
+    def error(self, series: str, error: RowError) -> SchemaError:
+        starts = splits_from(self.lengths)
+        index = min(int(np.searchsorted(starts, error.row, "right")), len(self.names)) - 1
+        place = f"{self.names[index]}, row {error.row - starts[index]}"
+        return SchemaError(f"{place}, column {series!r}: {error.problem}")
+
+    def column(self, series: str) -> Column:
+        count = sum(self.lengths)
+        try:
+            parts = to_parts(series, self.columns[series][0:count]).get(series, [])
+            column = unified(parts, count)
+            if column.shape:
+                raise RowError("a series must hold one value in each cell, not lists")
+        except RowError as error:
+            raise self.error(series, error) from None
+        return column
+
+
 class _Reading:
     def __init__(
         self, job: GroupReader, hints: Hints, outcome: Outcome, files: Iterator[Any]
@@ -108,42 +133,55 @@ class _Reading:
 
     def record(self, group: Group) -> dict[str, Any] | None:
         self._index += 1
-        job, files = self._job, []
-        for uri in group.uris:
-            name, data = next(self._files)
-            if isinstance(data, FileNotFoundError):
-                if not job.skip_missing:
-                    cure = "pass on_missing='skip' to leave out such files"
-                    raise FileNotFoundError(f"{name} does not exist; {cure}")
-                self._skip(redacted(uri), MISSING + redacted(uri))
-            elif isinstance(data, Exception):
-                raise data
-            else:
-                files.append((name, *self._parsed(name, data)))
-        if not files:
+        job, fetched = self._job, list(self._fetched(group))
+        if not fetched:
             self._skip(group.key, "none of the group's files exists")
             return None
-        lengths = np.array([length for _, length, _ in files], np.int64)
+        tables = self._together(fetched) or [self._parsed(*file) for file in fetched]
+        lengths = np.array([length for table in tables for length in table.lengths], np.int64)
         record = dict(group.features)
         filled = (np.arange(lengths.max()) < lengths[:, None]).reshape(-1)
         for series in job.series:
-            record[series] = self._padded(series, files, filled)
-        for name, value in ((job.count, len(files)), (job.lengths, lengths)):
+            record[series] = self._padded(series, [t for t in tables if any(t.lengths)], filled)
+        for name, value in ((job.count, len(lengths)), (job.lengths, lengths)):
             if name is not None:
                 record[name] = value
         return record
 
+    def _fetched(self, group: Group) -> Iterator[tuple[str, bytes]]:
+        for uri in group.uris:
+            name, data = next(self._files)
+            if not isinstance(data, Exception):
+                yield name, data
+            elif not isinstance(data, FileNotFoundError):
+                raise data
+            elif self._job.skip_missing:
+                self._skip(redacted(uri), MISSING + redacted(uri))
+            else:
+                cure = "pass on_missing='skip' to leave out such files"
+                raise FileNotFoundError(f"{name} does not exist; {cure}")
+
     def _skip(self, item: Any, reason: str) -> None:
         self._outcome.skips.append((self._index, Skip(item, reason)))
 
-    def _parsed(self, name: str, data: bytes) -> tuple[int, Any]:
-        """The number of rows, and something that gives a column for each series."""
+    def _together(self, fetched: list[tuple[str, bytes]]) -> list[_Rows] | None:
+        job, (names, contents) = self._job, zip(*fetched)
+        if job.prepare or job.csv is not None:
+            return None
+        found = read_clean_together(contents, job.series, self._as_read, self._cells)
+        if found is None:
+            return None
+        table, self._cells, lengths = found
+        self._notes.cells.add(self._cells)
+        return [_Rows(names, lengths, table)]
+
+    def _parsed(self, name: str, data: bytes) -> _Rows:
         job = self._job
         columns, stated = (None, {}) if job.prepare else (job.series, self._as_read)
         table, self._cells = read_table(data, name, job.csv, columns, stated, self._cells)
         self._notes.cells.add(self._cells)
         if job.prepare is None or not table.num_columns:
-            return table.num_rows, table
+            return _Rows([name], [table.num_rows], table)
         try:
             frame = job.prepare(_nullable_frame(table))
         except Exception as error:
@@ -156,11 +194,11 @@ class _Reading:
         prepared = Table(frame)
         if prepared.length:
             require_columns(f"{name}, after prepare,", job.series, list(prepared.columns))
-        return prepared.length, prepared.columns
+        return _Rows([name], [prepared.length], prepared.columns)
 
-    def _padded(self, series: str, files: list[tuple[str, int, Any]], filled: Array) -> Array:
+    def _padded(self, series: str, tables: list[_Rows], filled: Array) -> Array:
         job, stated = self._job, self._job.stated.get(series)
-        pieces = list(self._pieces(series, [file for file in files if file[1]]))
+        pieces = [(rows, rows.column(series)) for rows in tables]
         dtype, pad = stated, job.pad_value
         if stated is None:
             if pad % 1 != 0 or any(_has_floats(column) for _, column in pieces):
@@ -175,39 +213,14 @@ class _Reading:
             len(filled), pad, object if dtype in dtypes.TEXT else dtypes.storage(dtype)
         )
         values = []
-        for place, column in pieces:
+        for rows, column in pieces:
             try:
                 values.append(self._filled(series, column, dtype, pad))
             except RowError as error:
-                raise SchemaError(
-                    f"{place(error.row)}, column {series!r}: {error.problem}"
-                ) from None
+                raise rows.error(series, error) from None
         if values:
             padded[filled] = np.concatenate(values)
         return padded
-
-    def _pieces(
-        self, series: str, files: list[tuple[str, int, Any]]
-    ) -> Iterator[tuple[Any, Column]]:
-        """The series end to end: as one column if every file has the same Arrow type."""
-        columns = [table[series] for _, _, table in files]
-        if len(columns) > 1 and all(
-            isinstance(column, pa.ChunkedArray) and column.type == columns[0].type
-            for column in columns
-        ):
-            runs = [(files, pa.concat_arrays([c for column in columns for c in column.chunks]))]
-        else:
-            runs = [([file], column[0 : file[1]]) for file, column in zip(files, columns)]
-        for members, array in runs:
-            place = functools.partial(_place, members)
-            try:
-                parts = to_parts(series, array).get(series, [])
-                rows = sum(length for _, length, _ in members)
-                yield place, _one_column(parts, rows)
-            except RowError as error:
-                raise SchemaError(
-                    f"{place(error.row)}, column {series!r}: {error.problem}"
-                ) from None
 
     def _filled(self, series: str, column: Column, dtype: str, pad: Any) -> Array:
         if (
@@ -244,19 +257,6 @@ _NUMBERS = (*dtypes.INTEGERS, *dtypes.FLOATS, dtypes.DECIMAL)
 
 def _has_floats(column: Column) -> bool:
     return column.dtype in (*dtypes.FLOATS, dtypes.DECIMAL)
-
-
-def _one_column(parts: list[Part], rows: int) -> Column:
-    column = unified(parts, rows)
-    if column.shape:
-        raise RowError("a series must hold one value in each cell, not lists")
-    return column
-
-
-def _place(files: list[tuple[str, int, Any]], row: int) -> str:
-    starts = splits_from([length for _, length, _ in files])
-    index = min(int(np.searchsorted(starts, row, "right")), len(files)) - 1
-    return f"{files[index][0]}, row {row - starts[index]}"
 
 
 def _nullable_frame(table: Any) -> Any:

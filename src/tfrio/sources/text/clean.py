@@ -51,6 +51,18 @@ def read_clean(
     return table, known if known.columns else plan[2]
 
 
+def read_clean_together(
+    files: Sequence[bytes], columns: Sequence[str], stated: Mapping[str, str], known: ColumnTypes
+) -> tuple[pa.Table, ColumnTypes, list[int]] | None:
+    """Plain files with one header as one table, and each one's rows: one call costs far less."""
+    header = files[0][: files[0].find(b"\n") + 1]
+    if sum(map(len, files)) >= _READ.block_size or not all(f.startswith(header) for f in files):
+        return None
+    bodies = [file[len(header) :] + b"\n" * (file[-1:] != b"\n") for file in files]
+    found = read_clean(b"".join([header, *bodies]), columns, stated, known) if header else None
+    return found and (*found, [body.count(b"\n") for body in bodies])
+
+
 def _first_kinds(cell: bytes) -> Kind | None:
     found = _FIRST_CELL.fullmatch(cell)
     return None if found is None else Kind.NUMBER if found[1] else _DAY
