@@ -26,7 +26,7 @@ from tfrio.writing.tasks import Report, Task, describe_item
 Item = TypeVar("Item")
 
 TASK_SECONDS = 0.1
-TASK_BYTES = 8 << 20
+TASK_BYTES = 6 << 20
 
 
 def _capacity(executor: Any) -> int | None:
@@ -139,7 +139,7 @@ class _Run:
         elif workers > 1:
             self._free_slots = []
             pickled = self._parcel.pickled()
-            if len(pickled) > 1 << 16 and (slot := self._slot()).address.put([pickled]):
+            if len(pickled) > 1 << 16 and (slot := self._slot()).address.put(pickled):
                 self._parcel.path = slot.address.path
             self._executor = self._stack.enter_context(processes(workers))
 
@@ -233,11 +233,12 @@ class _Run:
     ) -> Outcome:
         outcome = report.outcome
         if slot is not None and self._free_slots is not None:
-            if report.in_slot:
-                sizes = [int(piece.framed.offsets[-1]) for piece in outcome.pieces]
-                data = slot.get(sum(sizes), self._free_slots.append)
-                for piece, size in zip(outcome.pieces, sizes):
-                    piece.framed, data = piece.framed._replace(data=data[:size]), data[size:]
+            if sent := [piece for piece in outcome.pieces if piece.in_slot_at is not None]:
+                starts = [piece.in_slot_at or 0 for piece in sent]
+                ends = [start + piece.framed.offsets[-1] for start, piece in zip(starts, sent)]
+                data = slot.get(int(ends[-1]), self._free_slots.append)
+                for piece, start, end in zip(sent, starts, ends):
+                    piece.framed = piece.framed._replace(data=data[start:end])
             else:
                 self._free_slots.append(slot)
         outcome.skips = [

@@ -87,6 +87,7 @@ class Piece:
     rounded: list[str] = dataclasses.field(default_factory=list)
     labels: Array | None = None
     sidecar: Any = None
+    in_slot_at: int | None = None  # where its bytes are, on their way from a worker process
     row_nbytes: Array | None = None  # of the first rows, in the input, while the prefix is open
 
     @property

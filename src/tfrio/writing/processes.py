@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,14 +124,15 @@ class SlotAddress(NamedTuple):
     path: str
     inode: int
 
-    def put(self, buffers: Sequence[Any]) -> bool:
-        """Write the buffers end to end. False if that fails, and they must go by pipe."""
+    def put(self, data: Any, offset: int = 0) -> bool:
+        """False if that fails, and the bytes must go by pipe."""
         try:
             with open(self.path, "r+b") as file:
                 # The path names a descriptor, which may since have been reused for another file.
                 if os.fstat(file.fileno()).st_ino != self.inode:
                     return False
-                file.writelines(buffers)
+                file.seek(offset)
+                file.write(data)
         except OSError:
             return False
         return True

@@ -60,12 +60,11 @@ class Report:
     seconds: float = 0.0
     raised: Raised | None = None
     culprit: int = 0  # the item that was being worked on then
-    in_slot: bool = False
 
 
 class _Encoder:
-    def __init__(self, plan: Plan, known: Known, outcome: Outcome) -> None:
-        self._plan, self._known, self.pieces = plan, known, outcome.pieces
+    def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
+        self._plan, self._task, self.pieces = plan, task, outcome.pieces
         self.gatherer = Gatherer()
         self.rows = self.nbytes = 0  # in the pieces
 
@@ -82,10 +81,14 @@ class _Encoder:
 
     def _encode(self, chunks: Iterator[Any]) -> None:
         for chunk in chunks:
-            piece = encode(self._plan, self._known, chunk)
+            piece = encode(self._plan, self._task.known, chunk)
             self.pieces.append(piece)
             self.rows += piece.rows
-            self.nbytes += len(piece.framed.data)
+            data, slot = piece.framed.data, self._task.slot
+            # At once, while the bytes are in the cache, and so that their buffer is used again.
+            if slot is not None and len(data) > 1 << 16 and slot.put(data, self.nbytes):
+                piece.framed, piece.in_slot_at = piece.framed._replace(data=NOTHING), self.nbytes
+            self.nbytes += len(data)
 
     def drop(self, pieces: int) -> None:
         """Forget all but this many pieces."""
@@ -111,7 +114,7 @@ def run(task: Task) -> Report:
     started = time.perf_counter()
     ends: list[int] = []
     report = Report(Outcome([], ends))
-    encoder = _Encoder(plan, task.known, report.outcome)
+    encoder = _Encoder(plan, task, report.outcome)
     collector = encoder.gatherer.collector
     try:
         with work.start(task, report.outcome) as function:
@@ -140,7 +143,6 @@ def run(task: Task) -> Report:
     except Exception as error:
         report.raised, report.culprit = Raised(error), min(len(ends), len(task.items) - 1)
         report.outcome.ends = [end for end in ends if end <= encoder.rows]
-    _hand_over(report, task.slot)
     report.seconds = time.perf_counter() - started
     return report
 
@@ -166,12 +168,3 @@ def _call(function: Callable[[Any], Any], item: Any, encoder: _Encoder, skip_err
             if apart:
                 encoder.drop(pieces)
             raise
-
-
-def _hand_over(report: Report, slot: Any) -> None:
-    pieces = report.outcome.pieces
-    buffers = [piece.framed.data for piece in pieces]
-    if slot is not None and sum(map(len, buffers)) > 1 << 16 and slot.put(buffers):
-        report.in_slot = True
-        for piece in pieces:
-            piece.framed = piece.framed._replace(data=NOTHING)
