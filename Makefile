@@ -13,7 +13,7 @@ demo: $(VENV)/built
 	$(BIN)/python examples/arrays.py
 
 test: $(VENV)/built $(VENV)/tools
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --timeout 300 $(ARGS)
 
 lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check .

@@ -17,6 +17,13 @@ def row(function):
     return function
 
 
+class Discard:
+    """A file that keeps nothing."""
+
+    def write(self, content):
+        pass
+
+
 @dataclasses.dataclass
 class Side:
     """`run(folder)` does the work, in a new folder. It may return its own time, as a float."""
@@ -31,6 +38,8 @@ class Bench:
     folder: Path
     scale: float
     rounds: int
+    alone: bool = False  # time only tfrio, and keep its times in `own_times`
+    own_times: dict = dataclasses.field(default_factory=dict)
     results: list = dataclasses.field(default_factory=list)
 
     def size(self, full, least=1):
@@ -52,6 +61,7 @@ class Bench:
 
     def time(self, *sides, check=None):
         """Each side's median. In the warm-up, `check(name, folder, result)` sees its output."""
+        sides = [side for side in sides if side.name == "tfrio" or not self.alone]
         times = {side.name: [] for side in sides}
         written = dict.fromkeys(times, 0)
         for number in range(self.rounds + 1):
@@ -71,18 +81,20 @@ class Bench:
         self._scaled = {side.name for side in sides if side.fraction < 1}
         return {name: statistics.median(each) for name, each in times.items()}
 
-    def faster(self, title, times, peer, target, ours="tfrio"):
-        self._ratio(
-            title, times, ours, peer, times[peer] / times[ours], "faster than", target, None
-        )
+    def faster(self, title, times, peer, target):
+        self._ratio(title, times, peer, least=target)
 
-    def within(self, title, times, peer, limit, ours="tfrio"):
-        self._ratio(title, times, ours, peer, times[ours] / times[peer], "the time of", None, limit)
+    def within(self, title, times, peer, limit):
+        self._ratio(title, times, peer, most=limit)
 
-    def _ratio(self, title, times, ours, peer, ratio, words, least, most):
-        scaled = ", scaled" if peer in self._scaled else ""
-        text = f"{times[ours]:.3f} s, {ratio:.2f}x {words} {peer} ({times[peer]:.3f} s{scaled})"
-        self.report(title, text, ratio, least, most)
+    def _ratio(self, title, times, peer, least=None, most=None):
+        ours = self.own_times[title] = times["tfrio"]
+        if not self.alone:
+            ratio = ours / times[peer] if most else times[peer] / ours
+            words = f"{'the time of' if most else 'faster than'} {peer}"
+            scaled = ", scaled" if peer in self._scaled else ""
+            text = f"{ours:.3f} s, {ratio:.2f}x {words} ({times[peer]:.3f} s{scaled})"
+            self.report(title, text, ratio, least, most)
 
     def report(self, title, text, value, least=None, most=None):
         verdict = ""

@@ -8,7 +8,7 @@ import time
 import data
 import numpy as np
 import psutil
-from harness import Side, row
+from harness import Discard, Side, row
 
 import tfrio
 
@@ -68,11 +68,6 @@ def memory(bench):
         text = f"{large:.0f} MiB for {shape[0]:,} rows, {small:.0f} MiB for a tenth of them"
         bench.report(f"memory: {title}", text, max(small, large), most=256)
     bench.fresh()
-
-
-class Discard:
-    def write(self, content):
-        pass
 
 
 @row

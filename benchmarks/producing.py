@@ -1,6 +1,7 @@
 """Records made by functions, from files and from text, and uploads."""
 
 import contextlib
+import functools
 import itertools
 import os
 import subprocess
@@ -10,9 +11,10 @@ import urllib.request
 
 import cloudpickle
 import data
+import loky
 import numpy as np
 import servers
-from harness import Side, row
+from harness import Discard, Side, row
 from writing import NAME, tf_example
 
 import tfrio
@@ -51,11 +53,25 @@ def write_map(bench):
             lambda f: tfrio.write_map(data.blob, range(count), f / NAME, schema=schema, **options),
         )
 
+    if bench.alone:  # at ten times the size, the disk would set the pace
+        run = functools.partial(tfrio.write_map, data.blob, range(count), schema={"MFCC": "raw"})
+        bench.faster("write_map", bench.time(Side("tfrio", lambda _: run(Discard()))), None, None)
+        return
+
     def check(_, folder, result):
         ds = tfrio.read(folder)
         assert len(ds) == count
         assert np.array_equal(ds[count // 3]["MFCC"], data.blob(count // 3)["MFCC"])
 
+    def independent(folder):
+        # The most that two cores can give: two processes that share nothing.
+        halves = [(range(half, count, 2), folder / str(half)) for half in range(2)]
+        write = functools.partial(tfrio.write_map, data.blob, schema={"MFCC": "raw"}, workers=1)
+        list(pool.map(write, *zip(*halves)))
+
+    with loky.ProcessPoolExecutor(2) as pool:
+        times = bench.time(side("workers=1", workers=1), Side("tfrio", independent))
+    bench.faster("two unrelated processes", times, "workers=1", None)
     for title, options, target in [("into shards", {"shards": 8}, 1.6), ("into one file", {}, 1.3)]:
         sides = side("workers=1", workers=1, **options), side("tfrio", workers=2, **options)
         bench.faster(f"write_map {title}", bench.time(*sides, check=check), "workers=1", target)

@@ -32,11 +32,11 @@ def flat(value):
 def compare(bench, path, ours, shuffle=False):
     spec = tfrio.read(path).schema.tf_features()
     totals = []
-    for batches in (tuned(path, spec, shuffle), ours()):
+    for batches in () if bench.alone else (tuned(path, spec, shuffle), ours()):
         # Exact sums of the values' bits, which do not depend on the order.
         sums = [[int(flat(b[name]).view("u4").sum(dtype="u8")) for name in spec] for b in batches]
         totals.append(np.sum(sums, axis=0).tolist() if shuffle else sums)
-    assert totals[0] == totals[1]
+    assert bench.alone or totals[0] == totals[1]
     theirs = Side("tuned tf.data", lambda _: drain(tuned(path, spec, shuffle)))
     return bench.time(theirs, Side("tfrio", lambda _: drain(ours())))
 
@@ -132,7 +132,9 @@ def windows(bench):
 
     sides = [Side("window", windowed, len(few) / len(files)), Side("tf.signal.frame", framed)]
     times = bench.time(*sides, Side("tfrio", ours), check=check)
-    bench.faster("windows", times, min(("window", "tf.signal.frame"), key=times.get), 6)
+    bench.faster(
+        "windows", times, min(("window", "tf.signal.frame"), key=lambda n: times.get(n, 0)), 6
+    )
 
 
 @row

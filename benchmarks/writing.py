@@ -1,6 +1,8 @@
 """Writing arrays, tables and records."""
 
+import compileall
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -16,12 +18,12 @@ NAME = "out.tfrecord"
 
 
 def plain_write(size):
-    content = memoryview(np.random.default_rng(0).bytes(size))
+    content = functools.cache(lambda: memoryview(np.random.default_rng(0).bytes(size)))
 
     def run(folder):
         with open(folder / NAME, "wb", buffering=0) as file:
             for start in range(0, size, 1 << 20):
-                file.write(content[start : start + (1 << 20)])
+                file.write(content()[start : start + (1 << 20)])
 
     return Side("plain write", run)
 
@@ -57,11 +59,10 @@ def tf_loop(columns, fraction):
 
 
 @contextlib.contextmanager
-def tfx_bsl(workload, rows):
-    """No side, if its environment has not been made."""
+def tfx_bsl(bench, workload, rows):
+    """No side, unless TFX_BSL_PYTHON names the Python of an environment that has it."""
     python = os.environ.get("TFX_BSL_PYTHON")
-    if not python:
-        print("tfx-bsl is left out: TFX_BSL_PYTHON is not set")
+    if not python or bench.alone:
         yield []
         return
     command = [python, str(Path(__file__).with_name("tfx_peer.py")), workload, str(rows)]
@@ -95,7 +96,7 @@ def holds(columns):
 def _write_columns(bench, workload, columns):
     ours = Side("tfrio", lambda folder: tfrio.write(columns, folder / NAME))
     size = ours.run(bench.fresh()).num_bytes
-    with tfx_bsl(workload, len(columns[next(iter(columns))])) as peer:
+    with tfx_bsl(bench, workload, len(columns[next(iter(columns))])) as peer:
         loop = tf_loop(columns, 0.03 / max(bench.scale, 1))
         return bench.time(loop, *peer, plain_write(size), ours, check=holds(columns))
 
@@ -155,8 +156,11 @@ def write_gzip(bench):
     ours = Side("tfrio", lambda folder: tfrio.write(columns, folder / NAME, compression="gzip"))
     times = bench.time(Side("TF's writer", theirs, rows / total), ours, check=check)
     bench.faster("write array, gzip", times, "TF's writer", 12)
-    ratio = sizes["tfrio"] / sizes["TF's writer"]
-    bench.report("write array, gzip", f"{ratio:.3f}x the size of TensorFlow's", ratio, most=1.05)
+    if not bench.alone:
+        ratio = sizes["tfrio"] / sizes["TF's writer"]
+        bench.report(
+            "write array, gzip", f"{ratio:.3f}x the size of TensorFlow's", ratio, most=1.05
+        )
 
 
 @row
@@ -179,6 +183,8 @@ def new_process(bench):
     def python(code):
         return lambda folder: subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
 
+    # As installing does, and as NumPy is. A checkout may be set not to keep bytecode.
+    compileall.compile_dir(Path(tfrio.__file__).parent, quiet=1)
     job = "import numpy, tfrio; tfrio.write({'x': numpy.ones((10, 3))}, 'a.tfrecord')"
     times = bench.time(Side("importing NumPy", python("import numpy")), Side("tfrio", python(job)))
     bench.within("a new process", times, "importing NumPy", 2)

@@ -86,6 +86,7 @@ def test_float_overflow_is_refused(path, values):
         np.ma.array([4, 5, 6], mask=[0, 1, 0]),
         pd.Series([4, None, 6], dtype="Int64"),
         pd.Series([4, pd.NA, 6], dtype=object),
+        pd.Series([4, np.nan, 6], dtype=object),
         pa.array([4, None, 6]),
         pl.Series([4, None, 6]),
     ],

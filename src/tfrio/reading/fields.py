@@ -12,7 +12,14 @@ from tfrio.errors import RowError, SchemaError
 from tfrio.reading.census import Census, Tally
 from tfrio.schema import dtypes, from_wire
 from tfrio.schema.column import Column
-from tfrio.schema.feature import Feature, Schema, lineage, merge_shapes, unknown_names
+from tfrio.schema.feature import (
+    Feature,
+    Schema,
+    is_empty_list,
+    lineage,
+    merge_shapes,
+    unknown_names,
+)
 from tfrio.schema.from_wire import Cells
 from tfrio.schema.ragged import Array
 
@@ -215,7 +222,7 @@ class Fields:
             any_rank = wanted.encoding == "tensor"
             shape = tally.shapes[0] if tally.shapes else None if any_rank else ()
             shape = shape if wanted.shape is None else wanted.shape
-            if wanted.default == () and shape and not wanted.sequence:  # so the length may vary
+            if is_empty_list(wanted.default) and shape and not wanted.sequence:
                 shape = (None, *shape[1:])
             wanted = dataclasses.replace(
                 wanted,

@@ -148,7 +148,7 @@ def loads(
 ) -> Generator[Load, None, None]:
     """Cut groups into loads, after the first `skip` items."""
     # Each feature of a load costs some Python, and a few bytes for every row, null or not.
-    budget = min(max(LOAD_BYTES, features << 12), 16 * LOAD_BYTES)
+    budget = min(max(LOAD_BYTES, features << 12), 20 * LOAD_BYTES)
     load = Load([], [], 0, 0)
     try:
         with contextlib.closing(iter(source)) as groups_:  # type: ignore[type-var]

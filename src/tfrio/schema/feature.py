@@ -255,6 +255,11 @@ def unknown_names(option: str, names: Any, known: Any) -> SchemaError:
     )
 
 
+def is_empty_list(default: Any) -> bool:
+    """Whether a feature's default is `[]`, which only a length that varies can take."""
+    return isinstance(default, tuple) and not default
+
+
 def with_open_length(feature: Feature) -> Feature:
     """The feature with its shape left to be inferred, unless records alone could not tell it."""
     return dataclasses.replace(feature, shape=None) if len(feature.shape or ()) < 2 else feature

@@ -11,7 +11,7 @@ import numpy as np
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes, tensors
 from tfrio.schema.column import Column
-from tfrio.schema.feature import Feature, null_in_tensor
+from tfrio.schema.feature import Feature, is_empty_list, null_in_tensor
 from tfrio.schema.from_wire import default_column, is_loose
 from tfrio.schema.to_numpy import plain_values
 from tfrio.schema.to_wire import as_kind
@@ -79,7 +79,7 @@ def check_parsable(schema: Mapping[str, Feature]) -> None:
         ragged = feature.sequence or wire_shape(feature) is None
         if feature.nullable and feature.default is None:
             raise null_in_tensor(name)
-        if ragged and feature.default not in (None, ()):
+        if ragged and feature.default is not None and not is_empty_list(feature.default):
             raise SchemaError(
                 f"feature {name!r}: TensorFlow cannot tell a missing list from an empty one, "
                 "so the only default that it can give is []"

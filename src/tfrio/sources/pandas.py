@@ -60,7 +60,7 @@ def backing_array(series: Any) -> Any:
     if dtype.kind != "O":
         return values
     first = next((v for v in values if v is not None and v is not pd.NA and not _is_nan(v)), None)
-    return values if isinstance(first, int | float | np.number) else ObjectColumn(values)
+    return values if isinstance(first, float | np.floating) else ObjectColumn(values)
 
 
 def _is_nan(value: Any) -> bool:

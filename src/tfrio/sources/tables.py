@@ -141,7 +141,7 @@ class Table:
         fixed = 18 + sum(len(name) + 10 + (width or 0) for name, width in widths.items())
         varying = [self.columns[name] for name, width in widths.items() if width is None]
         # Each column of a chunk costs some Python, so wide tables get larger chunks.
-        target = min(max(CHUNK_BYTES, len(widths) << 12), 4 * CHUNK_BYTES)
+        target = min(max(CHUNK_BYTES, len(widths) << 13), 10 * CHUNK_BYTES)
         target = max(target, self._stored_chunk_rows(fixed) * fixed)
         step = max(1, target // fixed)
         if start == stop:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfrio.errors import warn
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.feature import Feature, Schema, is_empty_list
 from tfrio.schema.tensorflow import tf_dtype_name, wire_default, wire_dtype_name, wire_shape
 
 _TENSORS = '''\
@@ -111,7 +111,7 @@ def _notes(name: str, feature: Feature) -> list[str]:
     notes = []
     listed = feature.sequence or wire_shape(feature) is None
     varies = (feature.shape or ())[:1] == (None,) and feature.encoding != "tensor"
-    if listed and feature.default not in (None, ()):
+    if listed and feature.default is not None and not is_empty_list(feature.default):
         warn(
             f"feature {name!r}: TensorFlow cannot tell a missing list from an empty one, so the "
             "code gives an empty list where tfrio gives the default"
