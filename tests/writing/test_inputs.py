@@ -69,6 +69,7 @@ INPUTS = {
     "series": lambda _: {**COLUMNS, "y": pd.Series(COLUMNS["y"], index=np.arange(ROWS)[::-1])},
     "arrow-backed": lambda _: TABLE.to_pandas(types_mapper=pd.ArrowDtype),
     "polars": lambda _: pl.from_arrow(TABLE),
+    "lazy polars": lambda _: pl.from_arrow(TABLE).lazy(),
     "arrow": lambda _: TABLE,
     "sliced": lambda _: pa.concat_tables([TABLE.slice(5), TABLE]).combine_chunks().slice(ROWS - 5),
     "chunked": lambda _: pa.Table.from_batches(TABLE.to_batches(13)),

@@ -10,6 +10,7 @@ from tfrio.errors import RowError
 from tfrio.parallel import BARRIER, thread_map
 from tfrio.sources.items import AnyChunk, Gatherer
 from tfrio.sources.tables import Chunk, Table, is_in_memory, is_table, tables_of
+from tfrio.system import is_instance
 from tfrio.writing.pipeline import Outcome, Pipeline
 from tfrio.writing.plan import encode
 from tfrio.writing.source import Source, digest
@@ -187,6 +188,8 @@ def units_of_item(gatherer: Gatherer, item: Any) -> Iterator[Unit]:
 
 def source_for(data: Any, workers: int, needs_length: bool) -> Source:
     """The source that reads `data`."""
+    if is_instance(data, "polars", "LazyFrame"):
+        data = data.collect_batches()
     if is_in_memory(data):
         return TableSource(data, workers)
     if is_table(data):
