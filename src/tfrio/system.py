@@ -7,6 +7,7 @@ import errno
 import functools
 import importlib
 import math
+import mmap
 import os
 import sys
 import threading
@@ -87,6 +88,13 @@ def shared_memory_file() -> tuple[int, str] | None:
     except (AttributeError, OSError):
         return None
     return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def map_for_writing(descriptor: int) -> mmap.mmap:
+    """A whole file. Where it can be, it is mapped at once, which beats a fault for each page."""
+    if sys.platform == "linux":
+        return mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    return mmap.mmap(descriptor, 0)
 
 
 def parent_has_died(parent: int) -> bool:

@@ -102,6 +102,7 @@ def test_chunking_changes_nothing(records, prefix, options):
     def attempt(gather_bytes, workers):
         with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
             patch.setattr(items, "GATHER_BYTES", gather_bytes)
+            patch.setattr(items, "ENOUGH_ROWS", 1)
             patch.setattr(plan, "PREFIX_RECORDS", prefix)
             patch.setattr(inference, "PREFIX_RECORDS", prefix)
             schema = {"s": Feature(sequence=True)} if any("s" in r for r in records) else {}

@@ -14,7 +14,7 @@ import pytest
 from support import column, contents, example, ints, python_command, run_python, snapshot
 
 import tfrio
-from tfrio.writing import processes, tasks
+from tfrio.writing import slots, tasks
 
 
 def varied():
@@ -98,15 +98,54 @@ def test_a_task_stops_early_when_its_records_turn_large(path, monkeypatch):
 
 
 def test_large_records_come_through_shared_memory_from_a_warm_pool(tmp_path, monkeypatch):
-    shared, get = [], processes.Slot.get
-    monkeypatch.setattr(processes.Slot, "get", lambda s, n, f: shared.append(n) or get(s, n, f))
+    shared, get = [], slots.Slot.get
+    monkeypatch.setattr(slots.Slot, "get", lambda s, n, f: shared.append(n) or get(s, n, f))
     make = lambda i: {"pid": os.getpid(), "blob": bytes([i]) * 200_000}  # noqa: E731
     first = tfrio.write_map(make, range(100), tmp_path / "a", workers=2)
-    assert sum(shared) == first.num_bytes
+    assert first.num_bytes <= sum(shared) < first.num_bytes + 100 * 16  # the encoder's slack
     assert [blob[-1] for blob in column(tmp_path / "a", "blob")] == list(range(100))
     children = {child.pid for child in psutil.Process().children()}
     tfrio.write_map(make, range(100), tmp_path / "b", workers=2)
     assert set(column(tmp_path / "b", "pid")) <= children
+
+
+@pytest.mark.parametrize("memory", ["shared", "a temporary file", "unusable"])
+@pytest.mark.parametrize("serialized", [False, True])
+def test_records_of_every_size_arrive_whole_however_they_travel(
+    tmp_path, monkeypatch, memory, serialized
+):
+    def make(item):
+        # Small ones go by pipe, between large ones that outgrow the slot.
+        for size in (10, 5_000_000 * (item % 3), 20, 70_000):
+            blob = np.random.default_rng(item).bytes(size)
+            yield blob if serialized else tfrio.Batch({"blob": [blob]})
+
+    if memory != "shared":
+        (tmp_path / "temporary").mkdir()
+        monkeypatch.setattr(slots.tempfile, "tempdir", str(tmp_path / "temporary"))
+        monkeypatch.setattr(slots.system, "shared_memory_file", lambda: None)
+    if memory == "unusable":
+        address = slots.SlotAddress
+        monkeypatch.setattr(slots.Slot, "address", address("nowhere", 0, True), raising=False)
+        monkeypatch.setattr(slots.Slot, "__init__", lambda slot: None)
+        monkeypatch.setattr(slots.Slot, "close", lambda slot: None)
+    for workers in (1, 2):
+        tfrio.write_map(make, range(20), tmp_path / str(workers), workers=workers)
+    assert (tmp_path / "2").read_bytes() == (tmp_path / "1").read_bytes()
+    assert not list(tmp_path.glob("temporary/tfrio-*"))
+
+
+def test_idle_workers_let_go_of_the_shared_memory(path):
+    tfrio.write_map(lambda i: {"blob": bytes(200_000)}, range(100), path, workers=2)
+
+    def mapped():
+        children = psutil.Process().children()
+        return [m for child in children for m in child.memory_maps() if "memfd:tfrio" in m.path]
+
+    deadline = time.monotonic() + 60
+    while mapped() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not mapped()
 
 
 def test_warm_workers_follow_the_folder_and_the_environment(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8String
 from libc.stdint cimport int64_t, uint8_t
 
-from .memory cimport Growable, append, release, to_array
+from .memory cimport Growable, append, release, reserve, to_array
 from .wire cimport Span
 
 import numpy as np
@@ -28,6 +28,10 @@ cdef extern from "Python.h":
 cdef extern from "numpy/arrayobject.h":
     cnp.dtype PyArray_DescrFromScalar(object scalar)
     void PyArray_ScalarAsCtype(object scalar, void* out)
+
+cdef enum:
+    LARGE_ROW = 1 << 14
+    USUAL_BYTES = 4 << 20  # what is gathered of large rows before they are taken
 
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
@@ -274,7 +278,15 @@ cdef class Collector:
             self.put(key, value, 0)
         self.rows += 1
         self.nbytes += 16
+        if self.rows == 1 and self.nbytes >= LARGE_ROW:
+            self.make_room(USUAL_BYTES // self.nbytes)
         return self.nbytes
+
+    cdef void make_room(self, int64_t rows) noexcept:
+        """For more rows like the first. Growing step by step would copy them all once more."""
+        for slot in self.slots.values():
+            if (<Slot>slot).latest is not None:
+                reserve(&(<Slot>slot).latest.data, rows * (<Slot>slot).latest.data.size)
 
     def add_values(self, key, values):
         """Add a row for each value."""

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,5 +9,9 @@ class RecordTooLarge(Exception): ...
 class FloatOverflow(Exception): ...
 
 def encode(
-    keys: list[bytes], wires: list[tuple[Any, ...]], rows: int, sequence_examples: bool
+    keys: list[bytes],
+    wires: list[tuple[Any, ...]],
+    rows: int,
+    sequence_examples: bool,
+    allocate: Callable[[int], _Array] | None = None,
 ) -> tuple[_Array, _Array, _Array, list[int]]: ...

@@ -20,7 +20,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .framing cimport HEADER, OVERHEAD, seal
-from .memory cimport data_of, empty
+from .memory cimport data_of, empty, output
 from .wire cimport (
     ABSENT,
     BYTES_LIST,
@@ -406,11 +406,14 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
     return 0
 
 
-def encode(list keys not None, list wires not None, int64_t rows, bint sequence_examples):
+def encode(
+    list keys not None, list wires not None, int64_t rows, bint sequence_examples, allocate=None
+):
     """Encode columns, given in the order in which their keys are to be written.
 
     Returns the framed bytes, the records' offsets, their checksums, and the indices of the
-    columns in which rounding to float32 changed a whole number.
+    columns in which rounding to float32 changed a whole number. `allocate(size)` may supply the
+    memory for the bytes.
     """
     cdef int64_t i, row, size, cells = 0, count = len(keys), too_large = -1
     memory = empty(count * sizeof(Field), BYTE)
@@ -447,7 +450,7 @@ def encode(list keys not None, list wires not None, int64_t rows, bint sequence_
     if too_large >= 0:
         raise RecordTooLarge(too_large, size)
 
-    data = empty(at[rows] + SLACK, BYTE)
+    data = output(at[rows] + SLACK, allocate)
     cdef uint8_t* start = <uint8_t*>data_of(data, 1, at[rows] + SLACK)
     cdef uint8_t* cursors[TILE_ROWS]
     cdef int64_t first = 0, tile = min(max(TILE_BYTES * rows // (at[rows] + 1), 8), TILE_ROWS)

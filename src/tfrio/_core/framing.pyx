@@ -6,7 +6,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from .memory cimport Growable, append, data_of, empty, release, to_array
+from .memory cimport Growable, append, data_of, empty, output, release, to_array
 from .wire cimport MAX_RECORD, Span, load32, load64, store32, store64
 
 import numpy as np
@@ -23,7 +23,6 @@ cdef extern from "crc32c.h" nogil:
 CRC_IMPLEMENTATION = crc_prepare().decode()
 MAX_RECORD_BYTES = MAX_RECORD
 
-cdef object BYTE = np.dtype(np.uint8)
 cdef object UINT32 = np.dtype(np.uint32)
 cdef object INT64 = np.dtype(np.int64)
 cdef uint32_t MASK_DELTA = 0xa282ead8u
@@ -83,7 +82,7 @@ cdef void seal(uint8_t* data, const int64_t* offsets, int64_t count, uint32_t* c
         store32(record + HEADER + size, crcs[i])
 
 
-def frame(payloads):
+def frame(payloads, allocate=None):
     """Frame an array of spans. Returns the bytes, the records' offsets and their checksums."""
     cdef int64_t i, count = payloads.size
     cdef const Span* spans = <Span*>data_of(payloads, sizeof(Span), count)
@@ -93,7 +92,7 @@ def frame(payloads):
     at[0] = 0
     for i in range(count):
         at[i + 1] = at[i] + spans[i].size + OVERHEAD
-    data = empty(at[count], BYTE)
+    data = output(at[count], allocate)
     cdef uint8_t* out = <uint8_t*>data_of(data, 1, at[count])
     with nogil:
         for i in range(count):

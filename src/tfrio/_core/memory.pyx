@@ -143,6 +143,16 @@ cdef object empty(int64_t count, object dtype):
     return to_array(&buffer, dtype)
 
 
+cdef object output(int64_t size, object allocate):
+    """Bytes to be filled: from `allocate(size)`, or from here if that is None."""
+    if allocate is None:
+        return empty(size, BYTE)
+    array = allocate(size)
+    if array is None or not cnp.PyArray_ISWRITEABLE(<cnp.ndarray?>array):
+        raise ValueError("the output must be a writable array")
+    return array
+
+
 cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL:
     """The memory of a contiguous array, checked to hold `count` items of this size."""
     cdef cnp.ndarray checked = <cnp.ndarray?>array

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tfrio.schema.dtypes import ABSENT, BYTES_LIST, FLOAT_LIST, INT64_LIST, NO_K
 from tfrio.schema.feature import Feature, Shape
 from tfrio.schema.ragged import Array, splits_from
 
+Allocate: TypeAlias = Callable[[int], Array]  # gives so many bytes to encode records into
 NO_STEPS: Shape = (-1,)  # the shape of a step, as far as sequences with none can tell
 
 
@@ -297,7 +298,7 @@ def _reshaped(cells: Column, shape: Shape) -> Column:
 
 
 def encode_wires(
-    wires: Mapping[str, Wire], rows: int, sequence_examples: bool
+    wires: Mapping[str, Wire], rows: int, sequence_examples: bool, allocate: Allocate | None = None
 ) -> tuple[Framed, list[str]]:
     """Records, and the features in which rounding to float32 changed a whole number."""
     if len(wires) > MAX_FEATURES:
@@ -313,6 +314,7 @@ def encode_wires(
             [_buffers(wires[name]) for _, name in keys],
             rows,
             sequence_examples,
+            allocate,
         )
     except native.RecordTooLarge as error:
         row, size = error.args

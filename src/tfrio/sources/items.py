@@ -11,9 +11,10 @@ from tfrio.errors import RowError
 from tfrio.schema.column import Parts
 from tfrio.sources import values
 from tfrio.sources.columns import Collected
-from tfrio.sources.tables import Chunk, is_table, tables_of
+from tfrio.sources.tables import Chunk, chunk_bytes, is_table, tables_of
 
 GATHER_BYTES = 1 << 20
+ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
 
 
 class Records:
@@ -90,9 +91,12 @@ class Gatherer:
     def add_record(self, record: dict[str, Any]) -> bool:
         """The fast path, for when the collector holds records. True once it is full."""
         try:
-            return self.collector.add_record(record) >= GATHER_BYTES
+            nbytes = self.collector.add_record(record)
         except values.COLLECTION_ERRORS as error:
             raise values.failure(self.collector, error) from None
+        return nbytes >= GATHER_BYTES and (
+            self.collector.rows >= ENOUGH_ROWS or nbytes >= chunk_bytes(len(record))
+        )
 
     def flush(self) -> Iterator[AnyChunk]:
         """The chunk that is being filled, if there is one."""

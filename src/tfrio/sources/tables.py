@@ -14,6 +14,11 @@ from tfrio.system import is_instance
 CHUNK_BYTES = 4 << 20
 
 
+def chunk_bytes(columns: int) -> int:
+    """The size to aim for. Each column of a chunk costs some Python, so wide ones are larger."""
+    return min(max(CHUNK_BYTES, columns << 13), 10 * CHUNK_BYTES)
+
+
 class Batch:
     """Many records, as one item of a stream: a mapping of columns, or a table.
 
@@ -140,9 +145,7 @@ class Table:
         widths = {name: any_column.row_width(column) for name, column in self.columns.items()}
         fixed = 18 + sum(len(name) + 10 + (width or 0) for name, width in widths.items())
         varying = [self.columns[name] for name, width in widths.items() if width is None]
-        # Each column of a chunk costs some Python, so wide tables get larger chunks.
-        target = min(max(CHUNK_BYTES, len(widths) << 13), 10 * CHUNK_BYTES)
-        target = max(target, self._stored_chunk_rows(fixed) * fixed)
+        target = max(chunk_bytes(len(widths)), self._stored_chunk_rows(fixed) * fixed)
         step = max(1, target // fixed)
         if start == stop:
             yield Chunk(self, start, stop, 0)

@@ -17,16 +17,17 @@ from tfrio.writing.inputs import length_of, wrong_length
 from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
 from tfrio.writing.pipeline import Outcome, Pipeline, StartOver
-from tfrio.writing.processes import Slot, processes
+from tfrio.writing.processes import processes
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.shipping import Parcel
+from tfrio.writing.slots import SMALLEST_SHARED, Slot
 from tfrio.writing.source import Source
 from tfrio.writing.tasks import Report, Task, describe_item
 
 Item = TypeVar("Item")
 
 TASK_SECONDS = 0.1
-TASK_BYTES = 6 << 20
+TASK_BYTES = 10 << 20
 
 
 def _capacity(executor: Any) -> int | None:
@@ -139,7 +140,7 @@ class _Run:
         elif workers > 1:
             self._free_slots = []
             pickled = self._parcel.pickled()
-            if len(pickled) > 1 << 16 and (slot := self._slot()).address.put(pickled):
+            if len(pickled) > SMALLEST_SHARED and (slot := self._slot()).put(pickled):
                 self._parcel.path = slot.address.path
             self._executor = self._stack.enter_context(processes(workers))
 
@@ -186,7 +187,8 @@ class _Run:
             for items, shard in chunks:
                 task = Task(self._parcel, self._pipeline.inference.known, self._source.hints, items)
                 slot = None if self._free_slots is None else self._slot()
-                task.slot = slot and slot.address
+                if slot is not None:
+                    task.slot, task.expected_bytes = slot.address, self._weigh(task)
                 sent.append((items, shard, slot))
                 yield task
 

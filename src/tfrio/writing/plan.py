@@ -14,7 +14,7 @@ from tfrio.errors import RowError, SchemaError
 from tfrio.schema.column import Part, Parts, span_sizes
 from tfrio.schema.feature import Feature, Schema, covers, lineage
 from tfrio.schema.ragged import Array
-from tfrio.schema.to_wire import Framed, Sighting, encode_wires, to_wire
+from tfrio.schema.to_wire import Allocate, Framed, Sighting, encode_wires, to_wire
 from tfrio.sources import columns as any_column
 from tfrio.sources.items import AnyChunk, Records, Serialized
 from tfrio.sources.tables import Chunk, Table, is_in_memory
@@ -96,10 +96,10 @@ class Piece:
         return len(self.framed.crcs)
 
 
-def encode(plan: Plan, known: Known, chunk: AnyChunk) -> Piece:
+def encode(plan: Plan, known: Known, chunk: AnyChunk, allocate: Allocate | None = None) -> Piece:
     """Transform, choose, conform and encode a chunk. Raises RowError for a bad value."""
     if isinstance(chunk, Serialized):
-        return _frame(plan, chunk)
+        return _frame(plan, chunk, allocate)
     parts = _chosen(plan, _transformed(plan.transform, chunk))
     wires, features = {}, {}
     for name, found in parts.items():
@@ -113,7 +113,7 @@ def encode(plan: Plan, known: Known, chunk: AnyChunk) -> Piece:
             wires[name], valid = wire, wire.column.valid
             present = chunk.rows if valid is None else int(np.count_nonzero(valid))
             features[name] = Written(sightings, wire.kind, not wire.typed_from, present)
-    framed, rounded = encode_wires(wires, chunk.rows, plan.sequence_examples)
+    framed, rounded = encode_wires(wires, chunk.rows, plan.sequence_examples, allocate)
     piece = Piece(framed, features, chunk.names, rounded)
     if known.in_prefix:
         piece.row_nbytes = _first_row_sizes(parts, chunk.rows)
@@ -129,7 +129,7 @@ def encode(plan: Plan, known: Known, chunk: AnyChunk) -> Piece:
     return piece
 
 
-def _frame(plan: Plan, chunk: Serialized) -> Piece:
+def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
     if plan.transform or plan.columns or any(plan.named_inputs().values()):
         raise RowError(
             "the record is already serialized, so transform, columns, sidecar and a split's by= "
@@ -139,7 +139,8 @@ def _frame(plan: Plan, chunk: Serialized) -> Piece:
     if sizes.max(initial=0) > framing.MAX_RECORD_BYTES:
         problem = f"the record takes {sizes.max()} bytes, over protobuf's limit of 2 GiB; split it"
         raise RowError(problem, int(sizes.argmax()))
-    return Piece(Framed(*framing.frame(chunk.payloads)), row_nbytes=sizes[:PREFIX_RECORDS].copy())
+    framed = Framed(*framing.frame(chunk.payloads, allocate))
+    return Piece(framed, row_nbytes=sizes[:PREFIX_RECORDS].copy())
 
 
 def _before_transform(chunk: Chunk | Records, name: str) -> Any:

@@ -18,6 +18,7 @@ from tfrio.writing.pipeline import Outcome
 from tfrio.writing.plan import Known, Plan, encode
 from tfrio.writing.result import Skip
 from tfrio.writing.shipping import Parcel, Raised, describe_error
+from tfrio.writing.slots import SlotAddress, SlotFiller
 
 # A task stops early past either limit, since its size was guessed from the items before it.
 MAX_TASK_BYTES = 16 << 20
@@ -49,7 +50,8 @@ class Task:
 
     def __init__(self, parcel: Parcel, known: Known, hints: Any, items: list[Any]) -> None:
         self.parcel, self.known, self.hints, self.items = parcel, known, hints, items
-        self.slot: Any = None
+        self.slot: SlotAddress | None = None
+        self.expected_bytes = 0
 
 
 @dataclasses.dataclass
@@ -65,6 +67,7 @@ class Report:
 class _Encoder:
     def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
         self._plan, self._task, self.pieces = plan, task, outcome.pieces
+        self._slot = task.slot and SlotFiller(task.slot, task.expected_bytes)
         self.gatherer = Gatherer()
         self.rows = self.nbytes = 0  # in the pieces
 
@@ -81,14 +84,13 @@ class _Encoder:
 
     def _encode(self, chunks: Iterator[Any]) -> None:
         for chunk in chunks:
-            piece = encode(self._plan, self._task.known, chunk)
+            slot = self._slot
+            piece = encode(self._plan, self._task.known, chunk, slot.allocate if slot else None)
             self.pieces.append(piece)
             self.rows += piece.rows
-            data, slot = piece.framed.data, self._task.slot
-            # At once, while the bytes are in the cache, and so that their buffer is used again.
-            if slot is not None and len(data) > 1 << 16 and slot.put(data, self.nbytes):
-                piece.framed, piece.in_slot_at = piece.framed._replace(data=NOTHING), self.nbytes
-            self.nbytes += len(data)
+            self.nbytes += len(piece.framed.data)
+            if slot and slot.latest is not None:
+                piece.framed, piece.in_slot_at = piece.framed._replace(data=NOTHING), slot.latest
 
     def drop(self, pieces: int) -> None:
         """Forget all but this many pieces."""
@@ -133,7 +135,7 @@ def run(task: Task) -> Report:
                     )
                 ends.append(encoder.rows + collector.rows)
                 if (
-                    encoder.nbytes > MAX_TASK_BYTES
+                    encoder.nbytes + collector.nbytes > MAX_TASK_BYTES
                     or time.perf_counter() - started > MAX_TASK_SECONDS
                 ):
                     break

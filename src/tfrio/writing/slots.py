@@ -1,0 +1,124 @@
+"""Memory that local workers encode their records into, so that none is pickled, piped or copied."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import tempfile
+import time
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tfrio import system
+from tfrio._core import memory
+from tfrio.schema.ragged import Array
+
+SMALLEST_SHARED = 1 << 16
+_SMALLEST_VIEW = 1 << 20
+_LINGER_SECONDS = 0.5
+_ZEROS = bytes(1 << 16)
+
+
+class SlotAddress(NamedTuple):
+    """How a worker finds a slot."""
+
+    path: str
+    inode: int
+    is_temporary: bool  # a file with a name, which some systems cannot remove while it is mapped
+
+
+# In a worker: the slots that it has used lately, and when. Mapping one costs a tenth of filling it.
+_mapped: dict[SlotAddress, tuple[mmap.mmap, float]] = {}
+
+
+def unmap_idle() -> None:
+    """In a worker, let go of the slots that have not been used for a while."""
+    for address, (_, used) in _mapped.copy().items():
+        if time.monotonic() - used > _LINGER_SECONDS:
+            _mapped.pop(address, None)
+
+
+def _map(address: SlotAddress, size: int) -> mmap.mmap | None:
+    """The slot, grown to at least this size. None if that fails."""
+    found, _ = _mapped.get(address, (None, 0))
+    if found is None or len(found) < size:
+        try:
+            with open(address.path, "r+b") as file:
+                # The path names a descriptor, which may since have been reused for another file.
+                if os.fstat(file.fileno()).st_ino != address.inode:
+                    return None
+                # Written and not just reserved, so that a full disk is an error and not a signal.
+                missing = size - file.seek(0, os.SEEK_END)
+                file.writelines([_ZEROS] * -(-missing // len(_ZEROS)))
+                file.flush()
+                found = system.map_for_writing(file.fileno())
+        except OSError:
+            return None
+    if not address.is_temporary:
+        _mapped[address] = found, time.monotonic()
+    return found
+
+
+class SlotFiller:
+    """A worker's side of a slot, for one task."""
+
+    def __init__(self, address: SlotAddress, expected: int) -> None:
+        self._address, self._expected = address, expected
+        self._map: mmap.mmap | None = None
+        self._used = 0
+        self.latest: int | None = None  # where the last buffer starts, if it is in the slot
+
+    def allocate(self, size: int) -> Array:
+        """The next bytes of the slot; or private ones, which must go by pipe."""
+        self.latest, end = None, self._used + size
+        if size >= SMALLEST_SHARED and (self._map is None or len(self._map) < end):
+            self._map = _map(self._address, max(end + self._used // 4, self._expected))
+        if size < SMALLEST_SHARED or self._map is None:
+            return memory.allocate(size)
+        self.latest, self._used = self._used, end
+        return np.frombuffer(self._map, np.uint8, size, self.latest)
+
+
+class Slot:
+    """A file in memory, which belongs to the process that writes the records out."""
+
+    def __init__(self) -> None:
+        shared = system.shared_memory_file()
+        descriptor, path = shared or tempfile.mkstemp(prefix="tfrio-")
+        self._file = open(descriptor, "rb", buffering=0)  # noqa: SIM115
+        self._map: mmap.mmap | None = None
+        self.address = SlotAddress(path, os.fstat(descriptor).st_ino, shared is None)
+
+    def put(self, data: bytes) -> bool:
+        """Leave bytes for the workers. False if that fails, and they must go by pipe."""
+        try:
+            with open(self.address.path, "r+b") as file:
+                file.write(data)
+        except OSError:
+            return False
+        return True
+
+    def get(self, size: int, when_free: Callable[[Slot], None]) -> Array:
+        """What a worker put there. The slot is free again once nothing views it."""
+        if self._map is None or len(self._map) < size:
+            self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        data: Array = np.frombuffer(self._map, np.uint8, size)
+        # Uploads and the compressor hold on to data, and many small pieces would pin many slots.
+        if size < _SMALLEST_VIEW or self.address.is_temporary:
+            data, self._map = data.copy(), None
+            when_free(self)
+        else:
+            weakref.finalize(data, when_free, self)
+        return data
+
+    def close(self) -> None:
+        """Free it, as soon as nothing views it."""
+        self._map = None
+        self._file.close()
+        if self.address.is_temporary:
+            with contextlib.suppress(OSError):
+                os.unlink(self.address.path)
