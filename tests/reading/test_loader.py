@@ -209,6 +209,13 @@ def test_a_version_1_state_opens(layouts):
         tfrio.read(layouts["one"]).batches(4, shuffle=True, seed=9).load_state_dict(state)
 
 
+def test_a_state_of_windows_is_refused_for_other_columns(path):
+    tfrio.write({"a": range(9), "b": range(9)}, path)
+    state = tfrio.read(path).windows(2, shuffle=True).state_dict()
+    with pytest.raises(ValueError, match="other columns"):
+        tfrio.read(path, columns=["a"]).windows(2, shuffle=True).load_state_dict(state)
+
+
 def test_the_shuffle_is_seeded_and_differs_each_epoch(layouts):
     ds = tfrio.read(layouts["three"])
     both = flat(ds.batches(7, shuffle=True, seed=3, epochs=2))

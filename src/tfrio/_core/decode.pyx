@@ -41,6 +41,8 @@ cdef uint64_t HASH_SEED = int.from_bytes(os.urandom(8), "little")
 cdef enum:
     FEATURE_LIMIT = 100_000
     FREE_CELLS = 1 << 25  # rows times features that a call may hold beyond its bytes
+    CACHED_TRACKS = 256
+    TRACKS_AHEAD = 8
 
 MAX_FEATURES = FEATURE_LIMIT
 
@@ -275,6 +277,17 @@ cdef class Decoder:
         found[0] = self.track(number)
         return OK
 
+    cdef inline void look_ahead(self, int kind, int64_t row) noexcept nogil:
+        """Thousands of tracks do not fit the cache, so fetch one that is about to be needed."""
+        cdef const Track* track
+        if self.count > CACHED_TRACKS and self.previous + TRACKS_AHEAD < self.count:
+            track = self.track(self.previous + TRACKS_AHEAD)
+            prefetch(<void*>(<size_t>track + TRACKS_AHEAD * sizeof(Track)))
+            prefetch(track.key.start)
+            prefetch(<void*>(<size_t>track.kinds.data + row))
+            prefetch(<void*>(<size_t>track.counts.data + 4 * row))
+            prefetch(<void*>(<size_t>track.values[kind].data + track.values[kind].size))
+
     cdef Status look_up(self, Span key, bint is_list, Track** found) noexcept nogil:
         cdef int32_t number = self.slot_for(key, is_list)[0]
         cdef Status status
@@ -383,6 +396,7 @@ cdef class Decoder:
             (<int32_t*>track.counts.data)[row] = floats >> 2
             at += size + floats
             self.previous, number = number, track.successor
+            self.look_ahead(FLOAT_LIST, row)
         return at
 
     cdef inline const uint8_t* read_usual(
@@ -424,6 +438,7 @@ cdef class Decoder:
             return end
         if track.kinds.data == NULL or track.kinds.data[row] != ABSENT:
             return NULL
+        self.look_ahead(kind, row)
         values = &track.values[kind]
         before = values.size
         if kind == FLOAT_LIST:

@@ -364,6 +364,13 @@ cdef uint8_t* put_steps(uint8_t* out, Field* field, int64_t row) noexcept nogil:
     return out
 
 
+cdef int64_t rows_in_tile(int64_t row_bytes, int64_t fields) noexcept nogil:
+    if row_bytes > TILE_BYTES * fields:  # each is checksummed while it is still in the cache
+        return 1
+    # Each of very many fields is a cache miss, which more rows then share.
+    return min(max(TILE_BYTES // (row_bytes + 1), fields // 16, 8), TILE_ROWS)
+
+
 cdef const int64_t* checked_splits(object splits, int64_t count, int64_t limit) except NULL:
     cdef const int64_t* values = <int64_t*>data_of(splits, 8, count + 1)
     cdef int64_t i
@@ -453,7 +460,7 @@ def encode(
     data = output(at[rows] + SLACK, allocate)
     cdef uint8_t* start = <uint8_t*>data_of(data, 1, at[rows] + SLACK)
     cdef uint8_t* cursors[TILE_ROWS]
-    cdef int64_t first = 0, tile = min(max(TILE_BYTES * rows // (at[rows] + 1), 8), TILE_ROWS)
+    cdef int64_t first = 0, tile = rows_in_tile(at[rows] // max(rows, 1), count)
     cdef bint intact = True
     with nogil:
         while intact and first < rows:

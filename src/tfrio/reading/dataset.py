@@ -116,7 +116,8 @@ class Dataset:
         return self._numbering.total()
 
     def _payloads(self) -> Iterator[Payloads]:
-        loads = mixing.in_order(Records(self._files), len((self._resolved or self._given).fields))
+        known = self._resolved or (None if self._given.needs_records else self._given)
+        loads = mixing.in_order(Records(self._files), len(known.fields) if known else None)
         with contextlib.closing(loads):
             for load in loads:
                 yield payloads_of(load.runs)

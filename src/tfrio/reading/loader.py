@@ -246,6 +246,8 @@ class Loader:
             "files": state.checksum([file.size for file in self._kind.files]),
             "batch_size": self._size,
             "windows": self._kind.identity(),
+            # Windows are grouped by their decoded size.
+            "columns": self._kind.length and state.checksum(sorted(self.schema)),
             "shuffle": self._shuffle,
             "rank": [self._part, self._parts],
             "even": self._evens and [self._epochs, self._drop_remainder],

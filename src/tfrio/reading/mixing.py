@@ -12,6 +12,8 @@ from tfrio.parallel import MAX_BYTES_IN_FLIGHT, Threads
 from tfrio.reading.fields import Fields
 from tfrio.reading.runs import Records, Run
 from tfrio.reading.strands import Strand, permutation
+from tfrio.schema.column import batch_bytes
+from tfrio.schema.from_wire import count_features
 from tfrio.storage.staging import REQUESTS_AT_ONCE
 
 # Saved loader states rely on these two.
@@ -144,15 +146,19 @@ def place_after(places: Sequence[Place], items: int) -> tuple[Mark, int]:
 
 
 def loads(
-    source: Iterable[tuple[Mark, Run]], batch_size: int, features: int = 1, skip: int = 0
+    source: Iterable[tuple[Mark, Run]], batch_size: int, features: int | None, skip: int = 0
 ) -> Generator[Load, None, None]:
-    """Cut groups into loads, after the first `skip` items."""
-    # Each feature of a load costs some Python, and a few bytes for every row, null or not.
-    budget = min(max(LOAD_BYTES, features << 12), 20 * LOAD_BYTES)
+    """Cut groups into loads, after the first `skip` items.
+
+    If the number of `features` is not known, it is taken from the first record.
+    """
     load = Load([], [], 0, 0)
     try:
         with contextlib.closing(iter(source)) as groups_:  # type: ignore[type-var]
             for mark, run in groups_:
+                features = count_features(run.items) if features is None else features
+                budget = batch_bytes(features, LOAD_BYTES, narrow=256)
+                # Each feature takes some memory for every row, null or not.
                 start, skip, item_bytes = skip, 0, run.item_bytes + features
                 while start < len(run.items):
                     room = int(max(budget - load.nbytes, 0) / item_bytes)
@@ -184,7 +190,9 @@ def _whole_batches(load: Load, batch_size: int) -> Iterator[Load]:
         yield load._replace(runs=runs, length=count)
 
 
-def in_order(kind: Records, features: int = 1, strands: Any = None) -> Generator[Load, None, None]:
+def in_order(
+    kind: Records, features: int | None, strands: Any = None
+) -> Generator[Load, None, None]:
     """Every record once, in loads."""
     strands = strands or [Strand(number) for number in range(len(kind.files))]
     return loads(groups(kind, strands, None, Mark(0), None), 1, features)

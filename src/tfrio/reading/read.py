@@ -22,7 +22,7 @@ from tfrio.schema.feature import (
     schema_from_json,
     with_open_length,
 )
-from tfrio.schema.from_wire import check_defaults
+from tfrio.schema.from_wire import check_defaults, count_features
 from tfrio.storage.discovery import Found, discover
 from tfrio.storage.manifest import unreadable
 from tfrio.storage.paths import Locator
@@ -91,7 +91,6 @@ def read(
 
 
 def _payloads(records: Any) -> Iterator[Payloads]:
-    from tfrio.sources.columns import to_parts
     from tfrio.sources.tables import Table
 
     if isinstance(records, bytes | bytearray | memoryview):
@@ -101,23 +100,27 @@ def _payloads(records: Any) -> Iterator[Payloads]:
     if not (hasattr(records, "__getitem__") and hasattr(records, "__len__")):
         records = list(records)
     table = Table({"": records})
-    for chunk in table.chunks(0, table.length) if table.length else ():
-        try:
-            parts = to_parts("", chunk.column("")).get("", [])
-        except RowError:
-            parts = []
-        columns = [part.column for part in parts]
-        if sum(map(len, columns)) != chunk.rows or any(
-            c.dtype != "bytes" or c.shape or (c.valid is not None and not c.valid.all())
-            for c in columns
-        ):
-            raise TypeError("decode takes serialized records: bytes, with no nulls among them")
-        column = merge(parts, chunk.rows)
-        yield Payloads(
-            np.ascontiguousarray(column.values),
-            column.owners,
-            lambda row, start=chunk.start: f"record {start + row}",  # type: ignore[misc]
-        )
+    if table.length:
+        first = _chunk_payloads(next(table.chunks(0, 1)))
+        yield from map(_chunk_payloads, table.chunks(0, table.length, count_features(first.spans)))
+
+
+def _chunk_payloads(chunk: Any) -> Payloads:
+    from tfrio.sources.columns import to_parts
+
+    try:
+        parts = to_parts("", chunk.column("")).get("", [])
+    except RowError:
+        parts = []
+    columns = [part.column for part in parts]
+    if sum(map(len, columns)) != chunk.rows or any(
+        c.dtype != "bytes" or c.shape or (c.valid is not None and not c.valid.all())
+        for c in columns
+    ):
+        raise TypeError("decode takes serialized records: bytes, with no nulls among them")
+    column = merge(parts, chunk.rows)
+    spans = np.ascontiguousarray(column.values)
+    return Payloads(spans, column.owners, lambda row: f"record {chunk.start + row}")
 
 
 def decode(

@@ -11,7 +11,7 @@ import numpy as np
 from tfrio.reading.fields import Fields, Payloads
 from tfrio.reading.files import DataFile
 from tfrio.reading.strands import CELL_BYTES, Strand
-from tfrio.schema.column import Column, concat
+from tfrio.schema.column import Column, batch_bytes, concat
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.schema.to_numpy import detached
 from tfrio.storage.records import Block
@@ -74,6 +74,9 @@ class Records:
         elif not strand.low:
             yield file.blocks(block_bytes)
 
+    def _step_bytes(self, fields: Fields | None, mixing: bool) -> int:
+        return CELL_BYTES if mixing else STEP_BYTES
+
     def _runs(self, blocks: Iterable[Block], fields: Fields | None) -> Iterator[Run]:
         return map(record_run, blocks)
 
@@ -82,7 +85,7 @@ class Records:
     ) -> Generator[Run, None, None]:
         """This consumer's items in a strand. Some runs may be empty."""
         first = 0
-        for blocks in self._stretches(strand, CELL_BYTES if mixing else STEP_BYTES):
+        for blocks in self._stretches(strand, self._step_bytes(fields, mixing)):
             for run in self._runs(blocks, fields):
                 yield run._replace(items=run.items[strand.chosen(first, len(run.items))])
                 first += len(run.items)
@@ -149,6 +152,11 @@ class Windows(Records):
         if not self.by:
             return super().count(strand, fields)
         return sum(len(run.items) for run in self.runs(Strand(*strand[:3]), fields, False))
+
+    def _step_bytes(self, fields: Fields | None, mixing: bool) -> int:
+        assert fields is not None
+        # Each step is decoded by itself.
+        return batch_bytes(len(fields.fields), super()._step_bytes(fields, mixing), narrow=1024)
 
     def _runs(self, blocks: Iterable[Block], fields: Fields | None) -> Iterator[Run]:
         assert fields is not None

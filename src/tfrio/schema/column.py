@@ -12,6 +12,8 @@ from tfrio._core import spans
 from tfrio.schema.feature import Shape
 from tfrio.schema.ragged import Array, splits_from, take_rows
 
+WIDEST = 5120
+
 
 class Column:
     """Rows of one dtype.
@@ -64,7 +66,10 @@ class Column:
 
     def replace(self, **changes: Any) -> Column:
         """A copy with other attributes."""
-        return Column(**{name: getattr(self, name) for name in self.__slots__} | changes)
+        column = Column(self.dtype, self.values, self.splits, self.valid, self.owners)
+        for name, value in changes.items():
+            setattr(column, name, value)
+        return column
 
     def row_of(self, position: int) -> int:
         """The row that holds the value at this position of the flattened values."""
@@ -185,6 +190,15 @@ def merge(parts: Sequence[Part], count: int) -> Column:
     valid = np.zeros(count, bool)
     valid[rows] = True
     return column.spread(valid)
+
+
+def batch_bytes(columns: int, usual: int, narrow: int) -> int:
+    """How large a batch should be: `usual` up to `narrow` columns, and then in proportion.
+
+    Each column of each batch costs some Python, so with batches of one size the time would grow
+    with the square of the width. Past `WIDEST` it does, since memory has to stay bounded.
+    """
+    return usual * min(max(columns, narrow), WIDEST) // narrow
 
 
 def span_sizes(values: Array) -> Array:

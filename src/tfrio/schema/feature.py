@@ -165,6 +165,10 @@ class Schema(Mapping[str, Feature]):
     def __getitem__(self, name: str) -> Feature:
         return self._features[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """As `Mapping.get`, without the cost of an exception for each feature that is absent."""
+        return self._features.get(name, default)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._features)
 
@@ -280,6 +284,8 @@ def covers(name: str, leaf: str) -> bool:
 
 def lineage(name: str) -> list[str]:
     """The names that cover this one: "a/b/c" gives "a", "a/b" and "a/b/c"."""
+    if "/" not in name:
+        return [name]
     return [name[:end] for end, character in enumerate(name + "/") if character == "/"]
 
 

@@ -85,6 +85,11 @@ def parse(payloads: Array, wanted: Sequence[str] | None = None) -> dict[str, Tra
     return tracks
 
 
+def count_features(payloads: Array) -> int:
+    """How many the first record has. What is wrong with it is left for decoding to report."""
+    return len(native.decode(payloads[:1].copy())[3])
+
+
 def absent(rows: int, sequence: bool) -> Track:
     """The track of a key that no record has."""
     cells = 0 if sequence else rows

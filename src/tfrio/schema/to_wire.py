@@ -62,7 +62,9 @@ def to_wire(
             column, seen = _lower(part.column, stated)
         except RowError as error:
             raise RowError(error.problem, part.row(error.row)) from None
-        sightings += [s._replace(row=part.row(s.row)) if s.present else s for s in seen]
+        if part.rows is not None:
+            seen = [s._replace(row=part.row(s.row)) if s.present else s for s in seen]
+        sightings += seen
         lowered.append(Part(part.rows, column))
     sightings.sort(key=lambda sighting: sighting.row)
     if not any(sighting.present for sighting in sightings):

@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from tfrio.errors import SchemaError
+from tfrio.schema.column import batch_bytes
 from tfrio.schema.feature import lineage
 from tfrio.schema.ragged import Array
 from tfrio.sources.stored import Input, Passed, StoredFile
@@ -210,6 +211,7 @@ class NumpyInput(Input):
             if done:
                 yield Passed(done)
             with self._opened(stretch) as arrays:
-                step = max(1, _BLOCK_BYTES // max(1, sum(a.row_bytes for a in arrays.values())))
+                nbytes = batch_bytes(len(arrays), _BLOCK_BYTES, narrow=512)
+                step = max(1, nbytes // max(1, sum(a.row_bytes for a in arrays.values())))
                 for row in range(done, count or 1, step):
                     yield self._table(arrays, row, min(row + step, count))

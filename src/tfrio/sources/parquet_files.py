@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.parallel import prefetched, thread_map
+from tfrio.schema.column import batch_bytes
 from tfrio.schema.feature import lineage, unknown_names
 from tfrio.sources.stored import Input, Passed, StoredFile
 from tfrio.sources.tables import Table
@@ -142,7 +143,8 @@ class ParquetInput(Input):
         return list(self._streamed(group, threads=False))
 
     def _streamed(self, group: _Group, threads: bool) -> Iterator[Table]:
-        rows = max(1, min(group.rows, group.rows * _BATCH_BYTES // group.nbytes))
+        nbytes = batch_bytes(len(self._types), _BATCH_BYTES, narrow=512)
+        rows = max(1, min(group.rows, group.rows * nbytes // group.nbytes))
         with _opened(group.file, group.metadata) as parquet:
             have = parquet.schema_arrow.names
             names = [name for name in have if name in self._types]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfrio.errors import SchemaError
+from tfrio.schema.column import batch_bytes
 from tfrio.sources import columns as any_column
 from tfrio.system import is_instance
 
@@ -15,8 +16,8 @@ CHUNK_BYTES = 4 << 20
 
 
 def chunk_bytes(columns: int) -> int:
-    """The size to aim for. Each column of a chunk costs some Python, so wide ones are larger."""
-    return min(max(CHUNK_BYTES, columns << 13), 10 * CHUNK_BYTES)
+    """The size to aim for, in a chunk with this many columns."""
+    return batch_bytes(columns, CHUNK_BYTES, narrow=512)
 
 
 class Batch:
@@ -140,12 +141,17 @@ class Table:
             for name, c in self.columns.items()
         ]
 
-    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
-        """These rows in chunks; one empty chunk if there are none, to show the types."""
+    def chunks(self, start: int, stop: int, features: int = 0) -> Iterator[Chunk]:
+        """These rows in chunks; one empty chunk if there are none, to show the types.
+
+        `features` is how many each row will turn into, if that is more than the columns.
+        """
         widths = {name: any_column.row_width(column) for name, column in self.columns.items()}
         fixed = 18 + sum(len(name) + 10 + (width or 0) for name, width in widths.items())
         varying = [self.columns[name] for name, width in widths.items() if width is None]
-        target = max(chunk_bytes(len(widths)), self._stored_chunk_rows(fixed) * fixed)
+        target = max(
+            chunk_bytes(max(len(widths), features)), self._stored_chunk_rows(fixed) * fixed
+        )
         step = max(1, target // fixed)
         if start == stop:
             yield Chunk(self, start, stop, 0)
@@ -212,7 +218,7 @@ def tables_of(data: Any) -> Iterator[Table]:
     for batch in batches:
         gathered.append(batch)
         nbytes += batch.get_total_buffer_size() + 1024
-        if nbytes >= CHUNK_BYTES:
+        if nbytes >= batch_bytes(len(schema), CHUNK_BYTES, narrow=1024):
             yield Table(pa.Table.from_batches(gathered))
             gathered, nbytes, any_yet = [], 0, True
     if gathered or not any_yet:

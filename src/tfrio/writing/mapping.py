@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Unpack
 from tfrio.errors import TfrioError, one_of, warn
 from tfrio.parallel import MAX_BYTES_IN_FLIGHT, Threads, ordered_map
 from tfrio.sources.columns import value_nbytes
+from tfrio.sources.tables import chunk_bytes
 from tfrio.writing import tasks
 from tfrio.writing.inputs import length_of, wrong_length
 from tfrio.writing.job import Job
@@ -27,6 +28,7 @@ from tfrio.writing.tasks import Report, Task, describe_item
 Item = TypeVar("Item")
 
 TASK_SECONDS = 0.1
+FEATURE_SECONDS = 0.0003
 TASK_BYTES = 10 << 20
 
 
@@ -169,8 +171,12 @@ class _Run:
     def _learn(self, report: Report, done: int) -> None:
         nbytes = sum(int(piece.framed.offsets[-1]) for piece in report.outcome.pieces)
         self._item_bytes = nbytes / done
-        by_time = max(TASK_SECONDS * done / (report.seconds + 1e-9), self._source.fewest_items)
-        best = min(by_time, TASK_BYTES / (self._item_bytes + 1), max(8 * done, self._size))
+        # Each feature costs a task some time however few its items, so wide records get more.
+        features = len(self._pipeline.inference.seen)
+        seconds = TASK_SECONDS + features * FEATURE_SECONDS
+        by_time = max(seconds * done / (report.seconds + 1e-9), self._source.fewest_items)
+        by_bytes = max(TASK_BYTES, chunk_bytes(features)) / (self._item_bytes + 1)
+        best = min(by_time, by_bytes, max(8 * done, self._size))
         self._size = max(1, int(best))
 
     def _weigh(self, task: Task) -> int:

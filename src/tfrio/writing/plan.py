@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -156,8 +155,10 @@ def _before_transform(chunk: Chunk | Records, name: str) -> Any:
 class _Lazy:
     """A chunk's column, which is not read unless it is chosen."""
 
+    __slots__ = ("chunk", "name")
+
     def __init__(self, chunk: Chunk | Records, name: str) -> None:
-        self.get = functools.partial(chunk.column, name)
+        self.chunk, self.name = chunk, name
 
 
 def _transformed(transform: Any, chunk: Chunk | Records) -> dict[str, Any]:
@@ -207,7 +208,11 @@ def _chosen(plan: Plan, columns: dict[str, Any]) -> Parts:
         return name in parents or not chosen.isdisjoint(lineage(name))
 
     parts = any_column.joined(
-        {n: c.get() if isinstance(c, _Lazy) else c for n, c in columns.items() if wanted(n)}
+        {
+            n: c.chunk.column(c.name) if isinstance(c, _Lazy) else c
+            for n, c in columns.items()
+            if wanted(n)
+        }
     )
     return {
         leaf: found

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from tfrio.errors import RowError, TfrioError
+from tfrio.schema.column import batch_bytes
 from tfrio.sources.items import Gatherer, counted_from
 from tfrio.sources.tables import is_table
 from tfrio.storage.inflate import NOTHING
@@ -118,6 +119,7 @@ def run(task: Task) -> Report:
     report = Report(Outcome([], ends))
     encoder = _Encoder(plan, task, report.outcome)
     collector = encoder.gatherer.collector
+    most_bytes = batch_bytes(len(task.known.dtypes), MAX_TASK_BYTES, narrow=2048)
     try:
         with work.start(task, report.outcome) as function:
             for index, item in enumerate(task.items):
@@ -135,7 +137,7 @@ def run(task: Task) -> Report:
                     )
                 ends.append(encoder.rows + collector.rows)
                 if (
-                    encoder.nbytes + collector.nbytes > MAX_TASK_BYTES
+                    encoder.nbytes + collector.nbytes > most_bytes
                     or time.perf_counter() - started > MAX_TASK_SECONDS
                 ):
                     break

@@ -54,7 +54,7 @@ def read_csv(
     usual = options == _DEFAULTS
     if usual and (found := read_clean(data, columns, stated, types)):
         return found
-    blocks = list(read_blocks(lambda: io.BytesIO(data), name, options.encoding))
+    blocks = list(_blocks(lambda: io.BytesIO(data), name, options))
     # Once decompressed and decoded, the file may be plain after all.
     unpacked = len(blocks) == 1 and blocks[0][1] != data
     if usual and unpacked and (found := read_clean(blocks[0][1], columns, stated, types)):
@@ -80,7 +80,7 @@ def scan_csv(
     """The first pass over a file: its evidence merged into `known`, and its number of rows."""
     types, count = known or _NOTHING, 0
     options = options or _DEFAULTS
-    for part in _parts(read_blocks(open, name, options.encoding), name, options, columns, stated):
+    for part in _parts(_blocks(open, name, options), name, options, columns, stated):
         types = part.observe(types)
         count += part.count
         for cells in part.columns:
@@ -101,11 +101,18 @@ def iter_csv(
     """The second pass: the file's own columns, with the types of all the files scanned."""
     types.check()
     options = options or _DEFAULTS
-    for part in _parts(read_blocks(open, name, options.encoding), name, options, columns, stated):
+    for part in _parts(_blocks(open, name, options), name, options, columns, stated):
         if part.count:
             if any(cells.path not in types.columns for cells in part.columns):
                 raise SchemaError(f"{name}: the header has changed since the file was first read")
             yield part.batch(types)
+
+
+def _blocks(
+    open: Opener, name: str, options: CsvOptions
+) -> Generator[tuple[int, bytes], None, None]:
+    delimiters = [delimiter.encode() for delimiter in options.delimiter or ",;\t"]
+    return read_blocks(open, name, options.encoding, delimiters)
 
 
 class _Part:
@@ -162,7 +169,8 @@ def _parts(
         layout, line, data = start
         if columns is None:
             wanted = layout.names
-        if absent := [column for column in wanted if column not in layout.names]:
+        present = set(layout.names)
+        if absent := [column for column in wanted if column not in present]:
             raise SchemaError(
                 f"{name} has no column {', '.join(map(repr, absent))}; "
                 f"its columns are {', '.join(map(repr, layout.names))}"

@@ -325,6 +325,6 @@ def _blocks(
     given = options or CsvOptions()
     # JSON has one decimal mark, whatever the CSV files beside it use.
     cells = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
-    for line, data in read_blocks(open, name, given.encoding):
+    for line, data in read_blocks(open, name, given.encoding, [b'":']):
         if not data.isspace() and data:
             yield _Block(data, line, name, cells, columns, stated)

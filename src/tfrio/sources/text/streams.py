@@ -11,18 +11,20 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import IO, Any
 
 import pyarrow as pa
 
 from tfrio.errors import SchemaError
+from tfrio.schema.column import batch_bytes
 from tfrio.sources.text.options import option
 
 Opener = Callable[[], IO[bytes]]
 
 BLOCK_BYTES = 1 << 20
+_ENOUGH_LINES = 500
 
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
@@ -49,9 +51,12 @@ def count_lines(data: bytes) -> int:
 
 
 def read_blocks(
-    open: Opener, name: str, encoding: str | None
+    open: Opener, name: str, encoding: str | None, separators: Sequence[bytes] = ()
 ) -> Generator[tuple[int, bytes], None, None]:
-    """Blocks of whole lines in UTF-8, each with the number of its first line."""
+    """Blocks of whole lines in UTF-8, each with the number of its first line.
+
+    Blocks are larger where lines hold thousands of the `separators` that go with columns.
+    """
     with closing(_decompressed(open, name)) as source:
         first = next(source, b"")
         chunks: Iterator[bytes] = itertools.chain([first], source)
@@ -63,7 +68,7 @@ def read_blocks(
             chunks = _transcoded(chunks, name, encoding)
         guess = _Guess(name)
         line = 1
-        for block in _whole_lines(chunks):
+        for block in _widened(_whole_lines(chunks), separators):
             if b"\0" in block:
                 place = line + count_lines(block[: block.index(b"\0")])
                 raise SchemaError(
@@ -138,6 +143,24 @@ def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
         held.append(chunk[end:])
     if rest := b"".join(held):
         yield rest + b"\n"
+
+
+def _widened(blocks: Iterator[bytes], separators: Sequence[bytes]) -> Iterator[bytes]:
+    held: list[bytes] = []
+    lines = nbytes = 0
+    for block in blocks:
+        held.append(block)
+        # Any line will do, and the last is never a title.
+        start = max(block.rfind(end, 0, -2) for end in (b"\n", b"\r")) + 1
+        columns = max((block.count(separator, start) for separator in separators), default=0)
+        lines, nbytes = lines + len(block) // (len(block) - start), nbytes + len(block)
+        if lines >= _ENOUGH_LINES or nbytes + BLOCK_BYTES >= batch_bytes(
+            columns, BLOCK_BYTES, narrow=256
+        ):
+            yield b"".join(held)
+            held, lines, nbytes = [], 0, 0
+    if held:
+        yield b"".join(held)
 
 
 class _Rejoined(io.RawIOBase):
