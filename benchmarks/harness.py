@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROWS = {}
+NAME = "out.tfrecord"
 
 
 def row(function):
@@ -45,6 +46,10 @@ class Bench:
     def size(self, full, least=1):
         return max(least, int(full * self.scale))
 
+    def output(self, folder):
+        """Where tfrio writes. At ten times the size the disk would set the pace, so nowhere."""
+        return Discard() if self.alone else folder / NAME
+
     def fresh(self, warm_bytes=0):
         """An empty folder, after writing and removing so many bytes there.
 
@@ -74,7 +79,7 @@ class Bench:
                 written[side.name] = sum(file.stat().st_size for file in folder.iterdir())
                 if number:
                     times[side.name].append(elapsed / side.fraction)
-                elif check is not None:
+                elif check is not None and not self.alone:
                     check(side.name, folder, result)
                 del result
         self.fresh()

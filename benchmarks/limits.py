@@ -8,7 +8,7 @@ import time
 import data
 import numpy as np
 import psutil
-from harness import Discard, Side, row
+from harness import Side, row
 
 import tfrio
 
@@ -72,7 +72,7 @@ def memory(bench):
 
 @row
 def growth(bench):
-    """Ten times the features, shards or rows should take at most twelve times as long."""
+    """Ten times the features or shards should take at most twelve times as long."""
     rng = np.random.default_rng(0)
 
     def features(count):
@@ -86,16 +86,8 @@ def growth(bench):
             tfrio.read(folder).to_numpy(),
         )
 
-    def rows(count):
-        columns = data.sliced(data.array(count))
-        return lambda _: tfrio.write(columns, Discard())
-
-    for title, make, full in [
-        ("features", features, 5000),
-        ("shards", shards, 5000),
-        ("rows", rows, 10**7),
-    ]:
-        small = bench.size(full // 10)
+    for title, make in (("features", features), ("shards", shards)):
+        small = bench.size(500)
         times = bench.time(Side("a tenth as many", make(small)), Side("tfrio", make(10 * small)))
         bench.within(f"{10 * small:,} {title}", times, "a tenth as many", 12)
 

@@ -14,8 +14,8 @@ import data
 import loky
 import numpy as np
 import servers
-from harness import Discard, Side, row
-from writing import NAME, tf_example
+from harness import NAME, Side, row
+from writing import tf_example
 
 import tfrio
 
@@ -50,12 +50,13 @@ def write_map(bench):
         schema = {"MFCC": "raw"}
         return Side(
             name,
-            lambda f: tfrio.write_map(data.blob, range(count), f / NAME, schema=schema, **options),
+            lambda f: tfrio.write_map(
+                data.blob, range(count), bench.output(f), schema=schema, **options
+            ),
         )
 
-    if bench.alone:  # at ten times the size, the disk would set the pace
-        run = functools.partial(tfrio.write_map, data.blob, range(count), schema={"MFCC": "raw"})
-        bench.faster("write_map", bench.time(Side("tfrio", lambda _: run(Discard()))), None, None)
+    if bench.alone:
+        bench.faster("write_map", bench.time(side("tfrio")), None, None)
         return
 
     def check(_, folder, result):

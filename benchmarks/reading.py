@@ -158,14 +158,14 @@ def verify(bench):
 def convert(bench):
     import pyarrow as pa
     import pyarrow.parquet as pq
-    from writing import NAME, holds
+    from writing import holds
 
     columns, path = data.mixed(bench.size(1_000_000)), bench.folder / "mixed.parquet"
     tokens = data.as_arrow({"tokens": columns["tokens"]})["tokens"].cast(pa.list_(pa.int64()))
     pq.write_table(pa.table({**columns, "tokens": tokens}), path)
     times = bench.time(
         Side("pyarrow reading it", lambda _: pq.read_table(path).num_rows),
-        Side("tfrio", lambda folder: tfrio.convert(path, folder / NAME)),
+        Side("tfrio", lambda folder: tfrio.convert(path, bench.output(folder))),
         check=lambda side, *rest: side == "tfrio" and holds(columns)(side, *rest),
     )
     bench.within("convert mixed from Parquet", times, "pyarrow reading it", 2)

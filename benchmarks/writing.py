@@ -10,11 +10,9 @@ from pathlib import Path
 
 import data
 import numpy as np
-from harness import Side, row
+from harness import NAME, Side, row
 
 import tfrio
-
-NAME = "out.tfrecord"
 
 
 def plain_write(size):
@@ -94,7 +92,7 @@ def holds(columns):
 
 
 def _write_columns(bench, workload, columns):
-    ours = Side("tfrio", lambda folder: tfrio.write(columns, folder / NAME))
+    ours = Side("tfrio", lambda folder: tfrio.write(columns, bench.output(folder)))
     size = ours.run(bench.fresh()).num_bytes
     with tfx_bsl(bench, workload, len(columns[next(iter(columns))])) as peer:
         loop = tf_loop(columns, 0.03 / max(bench.scale, 1))
@@ -129,7 +127,9 @@ def write_blobs(bench):
             ds = tfrio.read(folder)
             assert all(np.array_equal(r["MFCC"], t) for r, t in zip(ds, tensors, strict=True))
 
-    ours = Side("tfrio", lambda folder: tfrio.write(columns, folder / NAME, schema={"MFCC": "raw"}))
+    ours = Side(
+        "tfrio", lambda folder: tfrio.write(columns, bench.output(folder), schema={"MFCC": "raw"})
+    )
     times = bench.time(plain_write(ours.run(bench.fresh()).num_bytes), ours, check=check)
     bench.within("write blobs", times, "plain write", 1.5)
 
@@ -153,7 +153,9 @@ def write_gzip(bench):
         holds(columns)(side, folder, result)
         sizes[side] = (folder / NAME).stat().st_size / (total if side == "tfrio" else rows)
 
-    ours = Side("tfrio", lambda folder: tfrio.write(columns, folder / NAME, compression="gzip"))
+    ours = Side(
+        "tfrio", lambda folder: tfrio.write(columns, bench.output(folder), compression="gzip")
+    )
     times = bench.time(Side("TF's writer", theirs, rows / total), ours, check=check)
     bench.faster("write array, gzip", times, "TF's writer", 12)
     if not bench.alone:
@@ -169,7 +171,7 @@ def writer(bench):
     x, y, z = columns.values()
 
     def ours(folder):
-        with tfrio.Writer(folder / NAME) as writer:
+        with tfrio.Writer(bench.output(folder)) as writer:
             for index in range(len(z)):
                 writer.write({"X": x[index], "Y": y[index], "Z": z[index]})
 
