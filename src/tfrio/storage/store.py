@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import io
 from typing import Any, NamedTuple, Protocol
 
 from tfrio.errors import CorruptRecordError
@@ -42,6 +43,34 @@ class Upload(Protocol):
 
     def discard(self) -> None:
         """Leave nothing behind. Never raises."""
+
+
+class UploadFile(io.RawIOBase):
+    """An upload as a file, for other libraries to write to. Closing it publishes nothing."""
+
+    def __init__(self, upload: Upload) -> None:
+        self._upload: Upload | None = upload
+        self._size = 0
+
+    def writable(self) -> bool:
+        """Always."""
+        return True
+
+    def write(self, data: Any) -> int:
+        """Append bytes."""
+        content = bytes(data)  # the upload may keep it, and the caller may reuse a buffer
+        if self._upload is not None and content:
+            self._upload.write(content)
+        self._size += len(content)
+        return len(content)
+
+    def tell(self) -> int:
+        """The bytes written."""
+        return self._size
+
+    def abandon(self) -> None:
+        """Drop what is still written, such as a footer that would make a part look whole."""
+        self._upload = None
 
 
 class Store(abc.ABC):
@@ -167,6 +196,11 @@ class Location(NamedTuple):
     def remove(self) -> None:
         """Remove the file, if it is there."""
         self.store.remove(self.path)
+
+
+def exists(location: Location) -> FileExistsError:
+    """The error for an output that is already there."""
+    return FileExistsError(f"{location} already exists; to replace it, pass mode='overwrite'")
 
 
 def changed(name: str, offset: int) -> CorruptRecordError:

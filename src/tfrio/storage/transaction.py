@@ -13,7 +13,7 @@ from tfrio.storage import manifest, naming
 from tfrio.storage.intent import Intent, Move
 from tfrio.storage.manifest import INTENT, MANIFEST, Manifest
 from tfrio.storage.staging import Receipt, staging_for
-from tfrio.storage.store import Location, Stat, Upload
+from tfrio.storage.store import Location, Stat, Upload, exists
 from tfrio.system import FileLock
 
 _JOB, _STATE, _COMMIT = "job", "state", "commit"
@@ -108,7 +108,7 @@ class Transaction:
             if existing and self._mode == "resume" and not resumed:
                 self._check_finished(expects_manifest, existing[0])
             elif existing and not self._replaces:
-                raise _exists(existing[0])
+                raise exists(existing[0])
         except BaseException:
             self._unlock()
             raise
@@ -220,7 +220,7 @@ class Transaction:
                     why = "its files are no longer those in its manifest"
                     raise resume_refused(output.target, "finished", why)
             elif expects_manifest or not output.old:
-                raise _exists(example)
+                raise exists(example)
         self.finished = True
 
     def keep(self, receipts: Sequence[Sequence[Receipt]]) -> None:
@@ -251,7 +251,7 @@ class Transaction:
                     moves.append(Move(receipt.shard.sidecar, shard.sidecar, receipt.sidecar_size))
             finals = {move.final for move in moves}
             if not self._replaces and (taken := output.old or sorted(finals & set(before[output]))):
-                raise _exists(output.folder / taken[0])
+                raise exists(output.folder / taken[0])
             removals = sorted({*output.old, *output.old_sidecars()} - finals)
             planned[output] = Intent(commit, moves, removals, described, keep_manifest)
         try:
@@ -347,7 +347,3 @@ def _sync_upwards(folder: Location) -> None:
         if folder.parent == folder:
             return
         folder = folder.parent
-
-
-def _exists(location: Location) -> FileExistsError:
-    return FileExistsError(f"{location} already exists; pass mode='overwrite' to replace it")

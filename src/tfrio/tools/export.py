@@ -14,9 +14,9 @@ from tfrio.parallel import Threads, thread_map
 from tfrio.progress import Progress
 from tfrio.reading.dataset import Dataset
 from tfrio.storage.deflate import Deflater
-from tfrio.storage.store import Location
+from tfrio.storage.store import Location, UploadFile
 from tfrio.tools import lines
-from tfrio.tools.publishing import Sink, published, single_target
+from tfrio.tools.publishing import published, single_target
 from tfrio.writing.options import Options
 from tfrio.writing.result import WriteResult
 
@@ -50,7 +50,7 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
     total = None if None in counts else sum(filter(None, counts))
     count = 0
 
-    def batches(sink: Sink) -> Iterator[Any]:
+    def batches(sink: UploadFile) -> Iterator[Any]:
         nonlocal count
         written = 0
         for batch in dataset._record_batches()[1]:
@@ -140,7 +140,7 @@ def _open_lists(kind: Any) -> Any:
 
 
 def _write_parquet(
-    dataset: Dataset, batches: Iterator[Any], sink: Sink, compression: str, options: Options
+    dataset: Dataset, batches: Iterator[Any], sink: UploadFile, compression: str, options: Options
 ) -> None:
     import pyarrow.parquet as pq
 

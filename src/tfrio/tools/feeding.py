@@ -11,7 +11,7 @@ from typing import Any
 from tfrio.sources.stored import Input, StoredFile
 from tfrio.storage import naming
 from tfrio.storage.paths import Locator, is_open_file, path_text
-from tfrio.storage.store import Location, Stat
+from tfrio.storage.store import Location, Stat, exists
 from tfrio.storage.transaction import Output
 from tfrio.writing.inputs import RowSource
 from tfrio.writing.job import Job
@@ -72,11 +72,6 @@ def refuse_replacing(inputs: Iterable[StoredFile], doomed: Iterable[tuple[Locati
             raise ValueError(
                 f"{file.name} is an input, and the output would replace it; write to another name"
             )
-
-
-def exists(location: Location) -> FileExistsError:
-    """The error for an output that is already there."""
-    return FileExistsError(f"{location} already exists; to replace it, pass mode='overwrite'")
 
 
 def check_output(inputs: Iterable[StoredFile], path: Any, options: Options) -> None:

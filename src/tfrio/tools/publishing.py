@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,37 +10,9 @@ from typing import Any
 from tfrio.reading.dataset import Dataset
 from tfrio.storage.local import OpenFile
 from tfrio.storage.paths import Locator, is_open_file, path_text
-from tfrio.storage.store import Location, Upload
-from tfrio.tools.feeding import exists, refuse_replacing
+from tfrio.storage.store import Location, UploadFile, exists
+from tfrio.tools.feeding import refuse_replacing
 from tfrio.tools.records import files_of
-
-
-class Sink(io.RawIOBase):
-    """An upload as a file. Closing it publishes nothing."""
-
-    def __init__(self, upload: Upload) -> None:
-        self._upload: Upload | None = upload
-        self._size = 0
-
-    def writable(self) -> bool:
-        """Always."""
-        return True
-
-    def write(self, data: Any) -> int:
-        """Append bytes, which the caller will not change afterwards."""
-        view = memoryview(data).cast("B")
-        if self._upload is not None and len(view):
-            self._upload.write(view)
-        self._size += len(view)
-        return len(view)
-
-    def tell(self) -> int:
-        """The bytes written."""
-        return self._size
-
-    def abandon(self) -> None:
-        """Drop what is still written, such as a footer that would make a part look whole."""
-        self._upload = None
 
 
 def single_target(
@@ -62,10 +33,10 @@ def single_target(
 
 
 @contextlib.contextmanager
-def published(target: Location | OpenFile, replace: bool, fsync: bool) -> Iterator[Sink]:
+def published(target: Location | OpenFile, replace: bool, fsync: bool) -> Iterator[UploadFile]:
     """A file that takes the target's name only if the block ends without an error."""
     if isinstance(target, OpenFile):
-        yield Sink(target)
+        yield UploadFile(target)
         target.publish()
         return
     store = target.store
@@ -74,7 +45,7 @@ def published(target: Location | OpenFile, replace: bool, fsync: bool) -> Iterat
     upload = store.create(staged.path, fsync)
     try:
         try:
-            yield Sink(upload)
+            yield UploadFile(upload)
             upload.close()
             if not replace and target.stat() is not None:
                 raise exists(target)

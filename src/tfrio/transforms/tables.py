@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import threading
 from collections import OrderedDict
 from typing import Any
 
 import numpy as np
 
 from tfrio._core.tokenize import Vocabulary
+from tfrio.system import ProcessLock
 from tfrio.transforms.values import Packed
 
 # Dask unpickles a transform for every task. These bound what a process keeps for the next one.
@@ -18,17 +17,7 @@ CACHE_TABLES = 128
 CACHE_BYTES = 256 << 20
 
 _cache: OrderedDict[str, Vocabulary] = OrderedDict()
-_lock = threading.Lock()
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    # A thread that was building a table does not exist in the child to release the lock.
-    os.register_at_fork(after_in_child=_new_lock)
+_lock = ProcessLock()
 
 
 class Table:

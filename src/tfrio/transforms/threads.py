@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
+from tfrio.parallel import thread_map
 from tfrio.system import worker_count
 from tfrio.transforms.values import Packed
 
@@ -27,5 +28,4 @@ def in_ranges(work: Callable[[int, int], T], values: Packed) -> list[T]:
         return [work(0, count)]
     inner = offsets.searchsorted(np.linspace(offsets[0], offsets[-1], shares + 1, dtype=np.int64))
     edges = [0, *inner[1:-1].tolist(), count]
-    with ThreadPoolExecutor(shares, "tfrio-vocabulary") as pool:
-        return list(pool.map(work, edges, edges[1:]))
+    return list(thread_map(lambda share: work(*share), itertools.pairwise(edges), shares))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from tfrio.sources import columns as any_column
 from tfrio.sources.items import Records
 from tfrio.sources.tables import Chunk
 from tfrio.sources.values import unified
-from tfrio.storage.store import Upload
+from tfrio.storage.store import Upload, UploadFile
 from tfrio.system import is_instance
 
 ROW_GROUP = 1 << 16
@@ -68,28 +67,13 @@ def take(table: Any, rows: Any) -> Any:
     return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, indices]))
 
 
-class _Counting(io.RawIOBase):
-    def __init__(self, upload: Upload) -> None:
-        self.upload: Upload | None = upload
-        self.size = 0
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.size += len(data)
-        if self.upload is not None:
-            self.upload.write(bytes(data))
-        return len(data)
-
-
 class SidecarFile:
     """Row groups end at fixed rows, so the bytes do not depend on how work was chunked."""
 
     def __init__(self, upload: Upload, names: Sequence[str], schema: Any) -> None:
         self.upload, self.schema = upload, schema
         self._names = names
-        self._file = _Counting(upload)
+        self._file = UploadFile(upload)
         self._writer: Any = None
         self._tables: list[Any] = []
         self._rows = self._nbytes = 0
@@ -131,11 +115,11 @@ class SidecarFile:
             self.schema = if_empty or pa.schema([(name, pa.null()) for name in self._names])
         self._flush(last=True)
         self._writer.close()
-        return self._file.size
+        return self._file.tell()
 
     def abandon(self) -> None:
         """Stop, with nothing more written."""
-        self._file.upload = None
+        self._file.abandon()
         if self._writer is not None:
             self._writer.close()
 
