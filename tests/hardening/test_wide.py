@@ -62,3 +62,11 @@ def test_wide_records_are_decoded_in_few_batches(wide, monkeypatch, way):
     found = READERS[way](wide)
     assert np.array_equal(np.stack([np.ravel(found[name]) for name in FRAME], 1), VALUES)
     assert len(calls) <= 4  # one of which may be a look at the first record
+
+
+def test_wide_windows_are_shuffled_in_few_batches(wide, monkeypatch):
+    calls = counted(monkeypatch, decode, "decode")
+    (found,) = tfrio.read(wide).windows(2, batch_size=ROWS, shuffle=True)
+    pairs = np.stack([VALUES[:-1, 7], VALUES[1:, 7]], 1).tolist()
+    assert sorted(found["feature_0007"].tolist()) == sorted(pairs) != found["feature_0007"].tolist()
+    assert len(calls) <= 10

@@ -45,7 +45,7 @@ def layouts(tmp_path_factory):
 
 def shrink(patch):
     """Make a few kilobytes behave as gigabytes do."""
-    for module in (strands, runs):
+    for module in (mixing, runs):
         patch.setattr(module, "CELL_BYTES", 300)
     patch.setattr(runs, "STEP_BYTES", 700)
     patch.setattr(files, "_NEARBY_BYTES", 20)
@@ -182,6 +182,8 @@ def test_a_version_1_state_opens(layouts):
             "files": "0a035a75",
             "batch_size": 4,
             "windows": [],
+            "columns or types": None,
+            "on_corrupt": "raise",
             "shuffle": True,
             "rank": [0, 1],
             "even": False,
@@ -209,11 +211,22 @@ def test_a_version_1_state_opens(layouts):
         tfrio.read(layouts["one"]).batches(4, shuffle=True, seed=9).load_state_dict(state)
 
 
-def test_a_state_of_windows_is_refused_for_other_columns(path):
-    tfrio.write({"a": range(9), "b": range(9)}, path)
+@pytest.mark.parametrize(
+    "options", [{"columns": ["a"]}, {"schema": {"b": "int64"}}, {"manifest": False}]
+)
+def test_a_state_of_windows_is_refused_for_other_columns_or_types(path, options):
+    tfrio.write({"a": range(9), "b": np.arange(9, dtype="i1")}, path)
     state = tfrio.read(path).windows(2, shuffle=True).state_dict()
-    with pytest.raises(ValueError, match="other columns"):
-        tfrio.read(path, columns=["a"]).windows(2, shuffle=True).load_state_dict(state)
+    tfrio.read(path, columns=["b", "a"]).windows(2, shuffle=True).load_state_dict(state)
+    with pytest.raises(ValueError, match="other columns or types"):
+        tfrio.read(path, **options).windows(2, shuffle=True).load_state_dict(state)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [("raise", "skip"), ("skip", "raise")])
+def test_a_state_is_refused_for_another_on_corrupt(layouts, saved, loaded):
+    state = tfrio.read(layouts["one"], on_corrupt=saved).batches(4).state_dict()
+    with pytest.raises(ValueError, match="other on_corrupt"):
+        tfrio.read(layouts["one"], on_corrupt=loaded).batches(4).load_state_dict(state)
 
 
 def test_the_shuffle_is_seeded_and_differs_each_epoch(layouts):

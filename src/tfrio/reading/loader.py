@@ -18,7 +18,7 @@ from tfrio.reading.mixing import Load, Mark, Place
 from tfrio.reading.runs import Records, Run, Windows
 from tfrio.reading.state import Cursor
 from tfrio.reading.strands import Strand
-from tfrio.schema.feature import Schema
+from tfrio.schema.feature import Schema, schema_to_json
 
 _FILES_TO_MIX_WHOLE = 32
 
@@ -118,7 +118,8 @@ class Loader:
         # Evening out needs counts, which a manifest has for whole files only.
         if self._evens and (len(self._kind.files) >= _FILES_TO_MIX_WHOLE):
             cut = False
-        return strands.lay_out(self._kind.files, cut, self._shuffle)
+        cell_bytes = self._kind.step_bytes(self._fields, mixing=True)
+        return strands.lay_out(self._kind.files, cell_bytes, cut, self._shuffle)
 
     def _steps_for(self, items: int) -> int:
         total = items * (self._epochs or 0)
@@ -242,12 +243,15 @@ class Loader:
         self._next, self._latest = Cursor(epoch, Mark(epoch)), None
 
     def _identity(self) -> dict[str, Any]:
+        features = sorted(schema_to_json(self.schema), key=lambda entry: entry["name"])
         return {
             "files": state.checksum([file.size for file in self._kind.files]),
             "batch_size": self._size,
             "windows": self._kind.identity(),
             # Windows are grouped by their decoded size.
-            "columns": self._kind.length and state.checksum(sorted(self.schema)),
+            "columns or types": self._kind.length and state.checksum(features),
+            # Salvage reads whole files, in blocks of its own.
+            "on_corrupt": "skip" if any(f.skip_damage for f in self._kind.files) else "raise",
             "shuffle": self._shuffle,
             "rank": [self._part, self._parts],
             "even": self._evens and [self._epochs, self._drop_remainder],

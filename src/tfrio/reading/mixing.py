@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tfrio.parallel import MAX_BYTES_IN_FLIGHT, Threads
 from tfrio.reading.fields import Fields
-from tfrio.reading.runs import Records, Run
+from tfrio.reading.runs import CELL_BYTES, Records, Run
 from tfrio.reading.strands import Strand, permutation
 from tfrio.schema.column import batch_bytes
 from tfrio.schema.from_wire import count_features
@@ -99,7 +99,9 @@ def groups(
     def start(number: int) -> Generator[Run, None, None]:
         return kind.runs(strands[order[number]], fields, seed is not None)
 
-    interleaver = _Interleaver(start, len(strands), 1 if seed is None else WIDTH, mark)
+    # Each open strand holds a step, so larger steps mean fewer strands.
+    width = 1 if seed is None else WIDTH * CELL_BYTES // kind.step_bytes(fields, mixing=True)
+    interleaver = _Interleaver(start, len(strands), width, mark)
     remote = any(file.file.is_remote for file in kind.files)
     with Threads(REQUESTS_AT_ONCE) as pool:
         for group in itertools.count(mark.group):

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrio.reading.fields import Fields, Payloads
-from tfrio.reading.files import DataFile
-from tfrio.reading.strands import CELL_BYTES, Strand
+from tfrio.reading.files import SHORTEST_RANGE, DataFile
+from tfrio.reading.strands import Strand
 from tfrio.schema.column import Column, batch_bytes, concat
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.schema.to_numpy import detached
 from tfrio.storage.records import Block
 
-STEP_BYTES = 4 << 20  # of a file that is read in order. Saved loader states rely on it.
+# Saved loader states rely on these two.
+STEP_BYTES = 4 << 20  # of a file that is read in order
+CELL_BYTES = SHORTEST_RANGE  # of one that is shuffled, or cut among ranks
 
 
 class Run(NamedTuple):
@@ -65,28 +67,31 @@ class Records:
         """What a saved state must agree on."""
         return []
 
-    def _stretches(self, strand: Strand, block_bytes: int) -> Iterator[Iterable[Block]]:
+    def _stretches(self, strand: Strand, block_bytes: int) -> Iterator[Iterable[list[Block]]]:
+        """The strand's series of consecutive records, each in steps of one or more blocks."""
         file = self.files[strand.file]
         if strand.high and not file.is_compressed:
             # Larger steps, in order, mean fewer reads. A shuffle wants many small ones.
             for low in range(strand.low, strand.high, block_bytes):
-                yield file.range_blocks(low, min(low + block_bytes, strand.high), self.overlap)
+                blocks = file.range_blocks(low, min(low + block_bytes, strand.high), self.overlap)
+                yield [blocks] if blocks else []
         elif not strand.low:
-            yield file.blocks(block_bytes)
+            yield ([block] for block in file.blocks(block_bytes))
 
-    def _step_bytes(self, fields: Fields | None, mixing: bool) -> int:
+    def step_bytes(self, fields: Fields | None, mixing: bool) -> int:
+        """How much of a file makes one run."""
         return CELL_BYTES if mixing else STEP_BYTES
 
-    def _runs(self, blocks: Iterable[Block], fields: Fields | None) -> Iterator[Run]:
-        return map(record_run, blocks)
+    def _runs(self, steps: Iterable[list[Block]], fields: Fields | None) -> Iterator[Run]:
+        return (record_run(block) for blocks in steps for block in blocks)
 
     def runs(
         self, strand: Strand, fields: Fields | None, mixing: bool
     ) -> Generator[Run, None, None]:
         """This consumer's items in a strand. Some runs may be empty."""
         first = 0
-        for blocks in self._stretches(strand, self._step_bytes(fields, mixing)):
-            for run in self._runs(blocks, fields):
+        for steps in self._stretches(strand, self.step_bytes(fields, mixing)):
+            for run in self._runs(steps, fields):
                 yield run._replace(items=run.items[strand.chosen(first, len(run.items))])
                 first += len(run.items)
                 # A strand that is ours to its end is read to its end, where it is checked.
@@ -153,22 +158,23 @@ class Windows(Records):
             return super().count(strand, fields)
         return sum(len(run.items) for run in self.runs(Strand(*strand[:3]), fields, False))
 
-    def _step_bytes(self, fields: Fields | None, mixing: bool) -> int:
+    def step_bytes(self, fields: Fields | None, mixing: bool) -> int:
+        """See `Records`. Each step is decoded by itself, so it grows with the features."""
         assert fields is not None
-        # Each step is decoded by itself.
-        return batch_bytes(len(fields.fields), super()._step_bytes(fields, mixing), narrow=1024)
+        usual = super().step_bytes(fields, mixing)
+        return batch_bytes(len(fields.fields), usual, narrow=256 if mixing else 1024)
 
-    def _runs(self, blocks: Iterable[Block], fields: Fields | None) -> Iterator[Run]:
+    def _runs(self, steps: Iterable[list[Block]], fields: Fields | None) -> Iterator[Run]:
         assert fields is not None
         carried: dict[str, Column] = {}
         rows = age = 0  # the rows carried, and how far into its series the first of them is
         behind = 0  # of those, the rows that are only there to compare the next key with
-        for block in blocks:
-            run = record_run(block)
-            columns = {n: detached(c) for n, c in fields.decode(payloads_of([run])).items()}
+        for blocks in steps:
+            runs = list(map(record_run, blocks))
+            columns = {n: detached(c) for n, c in fields.decode(payloads_of(runs)).items()}
             if rows:
                 columns = {name: concat([carried[name], c]) for name, c in columns.items()}
-            rows += len(run.items)
+            rows += sum(len(run.items) for run in runs)
             done = max(rows - self.overlap, 0)
             if self.by:
                 starts, ages = self._starts_by_key(columns, rows, done, age)
@@ -177,7 +183,7 @@ class Windows(Records):
                     done, behind, age = done - 1, 1, int(ages[done - 1])
             else:
                 starts, age = np.arange(-age % self.shift, done, self.shift), age + done
-            nbytes = max(_nbytes(columns), int(run.item_bytes * rows))
+            nbytes = max(_nbytes(columns), int(_mean_bytes(runs) * rows))
             yield Run(
                 starts,
                 columns,

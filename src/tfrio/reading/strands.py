@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfrio.reading.files import SHORTEST_RANGE, DataFile
+from tfrio.reading.files import DataFile
 from tfrio.schema.ragged import Array, splits_from
 
-CELL_BYTES = SHORTEST_RANGE
 SMALLEST_CUT = 2 << 20
 MOST_STRANDS = 1 << 17
 _WHOLE = 1 << 32
@@ -61,12 +60,12 @@ def permutation(count: int, *seeds: int) -> Array:
     return np.random.RandomState(words).permutation(count)
 
 
-def lay_out(files: Sequence[DataFile], cut: bool, mix: bool) -> list[Strand]:
+def lay_out(files: Sequence[DataFile], cell_bytes: int, cut: bool, mix: bool) -> list[Strand]:
     """All the strands: in order, or mixed so that each consumer gets some from everywhere."""
     large = [file for file in files if file.size >= SMALLEST_CUT and not file.skip_damage]
     # One file speaks for all, since asking each would cost a request. A wrong guess costs balance.
     cut = cut and bool(large) and not large[0].is_compressed
-    length = CELL_BYTES * (sum(file.size for file in large) // (CELL_BYTES * MOST_STRANDS) + 1)
+    length = cell_bytes * (sum(file.size for file in large) // (cell_bytes * MOST_STRANDS) + 1)
     strands = []
     for number, file in enumerate(files):
         if cut and file.size >= SMALLEST_CUT and not file.skip_damage:
