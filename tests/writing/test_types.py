@@ -390,6 +390,20 @@ def test_impossible_features(arguments):
         Feature(**arguments)
 
 
+@pytest.mark.parametrize("default", [999, [1, 999], 1.5, "one"])
+def test_a_default_must_fit_its_dtype_whatever_the_shape(path, default):
+    with pytest.raises(SchemaError, match=r"'a'.*default"):
+        tfrio.write({"a": [1, None]}, path, schema={"a": Feature("int8", default=default)})
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("default", ["one", [1, 2]])
+def test_a_default_that_misses_the_inferred_type_is_left_out(path, default):
+    with pytest.warns(UserWarning, match=r"'a'.*default is left out"):
+        tfrio.write({"a": [1, None]}, path, schema={"a": Feature(default=default)})
+    assert column(path, "a") == [1, None]
+
+
 def test_defaults_are_kept_in_the_manifest(path):
     schema = {
         "b": Feature("bytes", default=b"\xff"),

@@ -313,10 +313,15 @@ def named(name: str, error: RowError) -> RowError:
 
 
 def check_defaults(features: Mapping[str, Feature]) -> None:
-    """Raise for a default that could not fill a null of its feature."""
+    """Raise for a default that could not fill a null of its feature, as far as that is stated."""
     for name, feature in features.items():
-        if feature.default is not None and feature.dtype is not None and feature.shape is not None:
-            try:
-                default_column(feature)
-            except RowError as error:
-                raise named(name, error).at("in schema=") from None
+        if feature.default is None or feature.dtype is None:
+            continue
+        if feature.shape is None:
+            shape = np.shape(np.array(feature.default, object))
+            own_shape = (None,) if 0 in shape else shape
+            feature = Feature(feature.dtype, own_shape, default=feature.default)
+        try:
+            default_column(feature)
+        except RowError as error:
+            raise named(name, error).at("in schema=") from None

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.errors import RowError, warn
+from tfrio.errors import RowError, SchemaError, warn
 from tfrio.schema import dtypes, from_wire
 from tfrio.schema.column import Column
 from tfrio.schema.feature import (
@@ -28,6 +28,7 @@ from tfrio.schema.feature import (
     merge_shapes,
     with_open_length,
 )
+from tfrio.schema.from_wire import check_defaults
 from tfrio.schema.ragged import splits_from
 from tfrio.schema.to_wire import NO_STEPS, Sighting, Wire, as_kind, conflict, encode_wires
 from tfrio.writing.plan import PREFIX_RECORDS, UNSTATED, Known, Piece, Plan
@@ -314,7 +315,15 @@ class Inference:
             _unset_is_empty=seen.unset,
         )
         # Records that came serialized may hold any length.
-        return with_open_length(feature) if self.serialized and stated.shape is None else feature
+        if self.serialized and stated.shape is None:
+            feature = with_open_length(feature)
+        try:
+            check_defaults({name: feature})
+        except SchemaError as error:
+            # Known only now that all is written, which is too much to throw away.
+            warn(f"{error}; the default is left out, so nulls stay null")
+            feature = dataclasses.replace(feature, default=None)
+        return feature
 
     def give_warnings(self) -> None:
         """One for each feature whose whole numbers float32 changed, unless it was asked for."""
