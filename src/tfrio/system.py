@@ -90,6 +90,16 @@ def shared_memory_file() -> tuple[int, str] | None:
     return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
+def descriptor_limit() -> int:
+    """How many files this process may have open."""
+    if sys.platform == "win32":
+        return 8192
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
 def map_for_writing(descriptor: int) -> mmap.mmap:
     """A whole file. Where it can be, it is mapped at once, which beats a fault for each page."""
     if sys.platform == "linux":

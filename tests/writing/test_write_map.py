@@ -129,10 +129,84 @@ def test_records_of_every_size_arrive_whole_however_they_travel(
         monkeypatch.setattr(slots.Slot, "address", address("nowhere", 0, True), raising=False)
         monkeypatch.setattr(slots.Slot, "__init__", lambda slot: None)
         monkeypatch.setattr(slots.Slot, "close", lambda slot: None)
+        monkeypatch.setattr(slots.Slot, "size", 0)
     for workers in (1, 2):
         tfrio.write_map(make, range(20), tmp_path / str(workers), workers=workers)
     assert (tmp_path / "2").read_bytes() == (tmp_path / "1").read_bytes()
     assert not list(tmp_path.glob("temporary/tfrio-*"))
+
+
+def test_a_slot_that_one_huge_record_grew_is_given_up(path, monkeypatch):
+    sizes, take = [], slots.Slots.take
+
+    def measured(self, expected):
+        sizes.append(sum(slot.size for slot in self._all))
+        return take(self, expected)
+
+    monkeypatch.setattr(slots.Slots, "take", measured)
+    make = lambda i: {"b": bytes([i % 256]) * (100_000_000 if i == 20 else 100_000)}  # noqa: E731
+    tfrio.write_map(make, range(1500), path, workers=2)
+    assert max(sizes) > 100_000_000 > sizes[-1]
+    assert [record["b"][-1] for record in tfrio.read(path)] == [i % 256 for i in range(1500)]
+
+
+def test_many_workers_stay_within_the_descriptor_limit(tmp_path):
+    script = """
+        import resource, tfrio
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        make = lambda i: {"b": bytes([i]) * 2_000_000}
+        tfrio.write_map(make, range(100), "a", workers=8)
+    """
+    run_python(tmp_path, script)
+    assert [blob[-1] for blob in column(tmp_path / "a", "b")] == list(range(100))
+
+
+def test_a_program_that_runs_out_of_descriptors_still_ends(tmp_path):
+    script = """
+        import os, resource, time, tfrio
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        def items():
+            yield from range(3)
+            while True:
+                os.open(os.devnull, os.O_RDONLY)
+        tfrio.write_map(lambda i: time.sleep(1000 * i) or 1 / 0, items(), "a", workers=2)
+    """
+    assert run_python(tmp_path, script, check=False).returncode == 1
+    assert not (tmp_path / "a").exists()
+
+
+def test_mapped_slots_are_not_taken_for_a_leak(path):
+    def limit(_):
+        from loky import process_executor
+
+        return {"bytes": process_executor._MAX_MEMORY_LEAK_SIZE}
+
+    tfrio.write_map(limit, range(4), path, workers=2)
+    assert min(column(path, "bytes")) > 1 << 60
+    from loky import process_executor
+
+    assert process_executor._MAX_MEMORY_LEAK_SIZE < 1 << 60  # still its name, and ours is untouched
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("wrap", [lambda b: b, lambda b: b[:2], lambda b: ("name", {"b": b})])
+def test_items_that_refill_one_buffer_are_refused(path, workers, wrap):
+    def items():
+        buffer = np.zeros(100_000)
+        for number in range(12):
+            buffer[:] = number // 3
+            yield wrap(buffer)
+
+    with pytest.raises(ValueError, match=r"item 2 changed .* yield a copy"):
+        tfrio.write_map(lambda item: {"x": 1}, items(), path, workers=workers)
+    assert not path.exists()
+
+
+def test_items_may_share_what_does_not_change(path):
+    table = np.full(10, np.nan)
+    items = ({"table": table, "id": number} for number in range(100))
+    tfrio.write_map(lambda item: {"id": item["id"]}, items, path, workers=2)
+    assert column(path, "id") == list(range(100))
 
 
 def test_idle_workers_let_go_of_the_shared_memory(path):
@@ -157,6 +231,18 @@ def test_warm_workers_follow_the_folder_and_the_environment(tmp_path, monkeypatc
         monkeypatch.setenv("WORD", word)
         tfrio.write_map(make, range(4), "a", workers=2)
         assert set(column("a", "s")) == {f"{os.getcwd()} {word} 99999"}
+
+
+def test_one_call_does_not_move_the_workers_of_the_next(tmp_path):
+    def wander(_):
+        os.chdir(tmp_path)
+        os.environ["WANDERED"] = "yes"
+        time.sleep(0.01)
+
+    tfrio.write_map(wander, range(20), tmp_path / "a", workers=2)
+    look = lambda _: {"s": f"{os.getcwd()} {os.environ.get('WANDERED')}"}  # noqa: E731
+    tfrio.write_map(look, range(20), tmp_path / "b", workers=2)
+    assert set(column(tmp_path / "b", "s")) == {f"{os.getcwd()} None"}
 
 
 def test_workers_draw_different_numbers(tmp_path):

@@ -19,9 +19,10 @@ from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
 from tfrio.writing.pipeline import Outcome, Pipeline, StartOver
 from tfrio.writing.processes import processes
+from tfrio.writing.refills import watched
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.shipping import Parcel
-from tfrio.writing.slots import SMALLEST_SHARED, Slot
+from tfrio.writing.slots import SMALLEST_SHARED, Slot, Slots
 from tfrio.writing.source import Source
 from tfrio.writing.tasks import Report, Task, describe_item
 
@@ -60,7 +61,7 @@ class MapSource(Source):
 
     def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
         """See `Source`."""
-        items, position = iter(self._items), pipeline.start.item
+        items, position = watched(self._items), pipeline.start.item
         skipped = {index for index, _ in self.saved_skips}
         count = 0
         for count, item in enumerate(itertools.islice(items, position), 1):
@@ -129,7 +130,7 @@ class _Run:
         self._workers = 1
         self._size = source.fewest_items
         self._item_bytes = 0.0
-        self._free_slots: list[Slot] | None = None
+        self._slots: Slots | None = None
 
     def start(self, executor: Any, workers: int) -> None:
         self._workers = workers
@@ -140,16 +141,12 @@ class _Run:
             # After a failure, do not wait for calls that cannot be stopped.
             self._stack.push(lambda kind, *_: self._executor.close(wait=kind is None))
         elif workers > 1:
-            self._free_slots = []
+            self._slots = self._stack.enter_context(contextlib.closing(Slots()))
             pickled = self._parcel.pickled()
-            if len(pickled) > SMALLEST_SHARED and (slot := self._slot()).put(pickled):
+            slot = self._slots.take(len(pickled)) if len(pickled) > SMALLEST_SHARED else None
+            if slot is not None and slot.put(pickled):
                 self._parcel.path = slot.address.path
             self._executor = self._stack.enter_context(processes(workers))
-
-    def _slot(self) -> Slot:
-        if self._free_slots:
-            return self._free_slots.pop()
-        return self._stack.enter_context(contextlib.closing(Slot()))
 
     def cut(self, items: Iterator[Any], position: int) -> Iterator[list[Any]]:
         """Lists of items, each as long as seems right when it is asked for."""
@@ -192,7 +189,8 @@ class _Run:
         def make_tasks() -> Iterator[Task]:
             for items, shard in chunks:
                 task = Task(self._parcel, self._pipeline.inference.known, self._source.hints, items)
-                slot = None if self._free_slots is None else self._slot()
+                expected = int(self._item_bytes * len(items))
+                slot = self._slots.take(expected) if self._slots else None
                 if slot is not None:
                     task.slot, task.expected_bytes = slot.address, self._weigh(task)
                 sent.append((items, shard, slot))
@@ -240,15 +238,15 @@ class _Run:
         self, report: Report, items: list[Any], position: int, slot: Slot | None
     ) -> Outcome:
         outcome = report.outcome
-        if slot is not None and self._free_slots is not None:
+        if slot is not None and self._slots is not None:
             if sent := [piece for piece in outcome.pieces if piece.in_slot_at is not None]:
                 starts = [piece.in_slot_at or 0 for piece in sent]
                 ends = [start + piece.framed.offsets[-1] for start, piece in zip(starts, sent)]
-                data = slot.get(int(ends[-1]), self._free_slots.append)
+                data = slot.get(int(ends[-1]), self._slots.give_back)
                 for piece, start, end in zip(sent, starts, ends):
                     piece.framed = piece.framed._replace(data=data[start:end])
             else:
-                self._free_slots.append(slot)
+                self._slots.give_back(slot)
         outcome.skips = [
             (index, Skip(items[index], skip.reason) if skip.item is None else skip)
             for index, skip in outcome.skips
@@ -273,7 +271,8 @@ def write_map(
     Args:
         fn: Returns a mapping (one record), bytes (one serialized record), a table or a `Batch`;
             a list or generator of those; or None for nothing. It may be a lambda or a closure.
-        items: Any iterable. It is read only as fast as the work gets done.
+        items: Any iterable. It is read a little ahead of the work, so it must not change an item
+            that it has given.
         path: As for `write`.
         executor: "process", "thread", or any `concurrent.futures.Executor`. With one of the first
             two and `workers=1`, everything runs in the calling thread.

@@ -27,6 +27,8 @@ def _start_worker(parent: int) -> None:
             slots.unmap_idle()
         os._exit(1)
 
+    # loky would count the slots that a worker maps as a leak, and restart it with a warning.
+    sys.modules["loky.process_executor"]._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # type: ignore[attr-defined]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=watch, name="tfrio-parent-watch", daemon=True).start()
 
@@ -38,7 +40,7 @@ def _within(surroundings: bytes, function: Callable[[Any], Any], task: Any) -> b
     global _adopted
     if _adopted != surroundings:
         _adopted = surroundings
-        folder, sys.path[:], environment = pickle.loads(surroundings)
+        _, folder, sys.path[:], environment = pickle.loads(surroundings)
         os.chdir(folder)
         sys.path_importer_cache.clear()
         os.environ.clear()
@@ -52,8 +54,9 @@ class Processes:
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        # What a new process would inherit, and a warm one has to be told.
-        self._surroundings = pickle.dumps((os.getcwd(), sys.path, dict(os.environ)))
+        # What a new process would inherit, and a warm one has to be told. The random bytes make
+        # it listen again, since the last call's function may have changed these.
+        self._surroundings = pickle.dumps((os.urandom(8), os.getcwd(), sys.path, dict(os.environ)))
         self.running: set[Any] = set()
 
     def submit(self, function: Callable[[Any], Any], task: Any) -> Any:
@@ -76,8 +79,23 @@ class _Future:
         return False
 
 
+def _workers(pool: Any) -> list[Any]:
+    return list((pool._processes or {}).values())
+
+
+def _end(pool: Any) -> None:
+    workers = _workers(pool)
+    try:
+        pool.shutdown(kill_workers=True)
+    finally:
+        # With no descriptor to spare, loky fails to kill them, and Python would wait at its exit.
+        for process in workers:
+            if process.is_alive():
+                process.terminate()
+
+
 def _is_usable(pool: Any) -> bool:
-    alive = all(process.is_alive() for process in list((pool._processes or {}).values()))
+    alive = all(process.is_alive() for process in _workers(pool))
     return alive and not pool._flags.broken and not pool._flags.shutdown
 
 
@@ -90,7 +108,7 @@ def processes(workers: int) -> Iterator[Processes]:
     with contextlib.suppress(IndexError):
         size, pool = _idle.pop()
         if size != workers or not _is_usable(pool):
-            pool.shutdown(kill_workers=True)
+            _end(pool)
             pool = None
     if pool is None:
         # loky starts clean interpreters that do not import the main script.
@@ -102,6 +120,6 @@ def processes(workers: int) -> Iterator[Processes]:
         yield borrowed
     finally:
         if _idle or not all(f.done() for f in list(borrowed.running)) or not _is_usable(pool):
-            pool.shutdown(kill_workers=True)
+            _end(pool)
         else:
             _idle.append((workers, pool))

@@ -19,6 +19,7 @@ from tfrio.schema.ragged import Array
 
 SMALLEST_SHARED = 1 << 16
 _SMALLEST_VIEW = 1 << 20
+_USUAL_BYTES = 24 << 20  # a slot that an outsize record grew past this is not kept for usual ones
 _LINGER_SECONDS = 0.5
 _ZEROS = bytes(1 << 16)
 
@@ -115,6 +116,17 @@ class Slot:
             weakref.finalize(data, when_free, self)
         return data
 
+    @property
+    def size(self) -> int:
+        """The bytes that workers have grown it to."""
+        return os.fstat(self._file.fileno()).st_size
+
+    def discard(self) -> None:
+        """Free it now, though workers may still have it mapped. Nothing may view it."""
+        if not self.address.is_temporary:
+            os.ftruncate(self._file.fileno(), 0)
+        self.close()
+
     def close(self) -> None:
         """Free it, as soon as nothing views it."""
         self._map = None
@@ -122,3 +134,37 @@ class Slot:
         if self.address.is_temporary:
             with contextlib.suppress(OSError):
                 os.unlink(self.address.path)
+
+
+class Slots:
+    """The slots of one call."""
+
+    def __init__(self) -> None:
+        self._all: set[Slot] = set()
+        self._free: list[Slot] = []
+        # Each takes two descriptors, and most must be left to the pool and the user.
+        self._most = system.descriptor_limit() // 8
+
+    def take(self, expected: int) -> Slot | None:
+        """A slot for about so many bytes. None if they must go by pipe."""
+        for slot in self._free.copy():
+            if slot.size > max(_USUAL_BYTES, 2 * expected):
+                self._free.remove(slot)
+                self._all.remove(slot)
+                slot.discard()
+        if self._free:
+            return self._free.pop()
+        if len(self._all) >= self._most:
+            return None
+        slot = Slot()
+        self._all.add(slot)
+        return slot
+
+    def give_back(self, slot: Slot) -> None:
+        """Nothing views this slot any more. May be called from any thread."""
+        self._free.append(slot)
+
+    def close(self) -> None:
+        """Close them all."""
+        for slot in self._all:
+            slot.close()
