@@ -40,6 +40,7 @@ class Bench:
     scale: float
     rounds: int
     alone: bool = False  # time only tfrio, and keep its times in `own_times`
+    take_turns: Callable = lambda: None  # lets another Bench run, between two rounds
     own_times: dict = dataclasses.field(default_factory=dict)
     results: list = dataclasses.field(default_factory=list)
 
@@ -82,6 +83,7 @@ class Bench:
                 elif check is not None and not self.alone:
                     check(side.name, folder, result)
                 del result
+            self.take_turns()
         self.fresh()
         self._scaled = {side.name for side in sides if side.fraction < 1}
         return {name: statistics.median(each) for name, each in times.items()}

@@ -6,18 +6,31 @@ import json
 import os
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import ROWS, Bench
 
 
 def tenfold(bench, run):
-    times = []
-    for scale, rounds in ((bench.scale, max(bench.rounds, 3)), (10 * bench.scale, bench.rounds)):
-        with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
-            alone = Bench(Path(folder), scale, rounds, alone=True)
-            run(alone)
-        times.append(alone.own_times)
+    """Runs a row at both sizes, in two threads that take turns, since the machine's pace drifts."""
+    turns = [threading.Semaphore(1), threading.Semaphore(0)]
+
+    def at_size(index):
+        mine, other = turns[index], turns[1 - index]
+        mine.acquire()
+        try:
+            with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+                alone = Bench(Path(folder), bench.scale * 10**index, bench.rounds, alone=True)
+                alone.take_turns = lambda: (other.release(), mine.acquire())
+                run(alone)
+            return alone.own_times
+        finally:
+            other.release(1000)  # so that it never waits again
+
+    with ThreadPoolExecutor(2) as pool:
+        times = list(pool.map(at_size, range(2)))
     for title, small in times[0].items():
         large = times[1][title]
         bench.report(
