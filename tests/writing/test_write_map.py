@@ -140,7 +140,7 @@ def test_a_slot_that_one_huge_record_grew_is_given_up(path, monkeypatch):
     sizes, take = [], slots.Slots.take
 
     def measured(self, expected):
-        sizes.append(sum(slot.size for slot in self._all))
+        sizes.append(max((slot.size for slot in self._all), default=0))
         return take(self, expected)
 
     monkeypatch.setattr(slots.Slots, "take", measured)
