@@ -1,5 +1,6 @@
 """A second, tiny implementation of the format, and helpers for looking at what was written."""
 
+import gzip
 import struct
 import subprocess
 import sys
@@ -32,6 +33,11 @@ def masked_crc(data):
 def frame(*payloads):
     lengths = [struct.pack("<Q", len(payload)) for payload in payloads]
     return b"".join(n + masked_crc(n) + p + masked_crc(p) for n, p in zip(lengths, payloads))
+
+
+def gzipped(data, level=9):
+    """The same bytes at every run: by default gzip stamps its header with the time."""
+    return gzip.compress(data, level, mtime=0)  # noqa: TID251
 
 
 def varint(value):

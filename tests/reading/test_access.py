@@ -1,10 +1,9 @@
-import gzip
 import os
 import pickle
 
 import numpy as np
 import pytest
-from support import example, frame, ints, plain, snapshot
+from support import example, frame, gzipped, ints, plain, snapshot
 
 import tfrio
 from tfrio.reading import index, seeking
@@ -82,7 +81,7 @@ def test_a_fetched_record_is_checked(path):
 def test_indexing_a_damaged_compressed_file(path):
     content = bytearray(frame(*(example(id=ints(i)) for i in range(10))))
     content[3 * 31 + 20] ^= 1
-    path.write_bytes(gzip.compress(content))
+    path.write_bytes(gzipped(content))
     with pytest.warns(UserWarning, match="skipped bytes"):
         assert tfrio.read(path, on_corrupt="skip")[2:4]["id"].tolist() == [2, 4]
 

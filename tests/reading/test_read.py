@@ -1,6 +1,5 @@
 """Finding files, inferring schemas, and refusing damage."""
 
-import gzip
 import os
 import pickle
 import shutil
@@ -16,6 +15,7 @@ from support import (
     field,
     floats,
     frame,
+    gzipped,
     ints,
     masked_crc,
     plain,
@@ -260,10 +260,10 @@ def test_other_messages_come_through_serialized(path, payload):
 
 def test_compression_is_detected_from_content(tmp_path):
     data = frame(*TEN)
-    members = gzip.compress(b"") + gzip.compress(data[:40]) + gzip.compress(data[40:])
+    members = gzipped(b"") + gzipped(data[:40]) + gzipped(data[40:])
     forms = {
         "0.gz": data,
-        "1.tfrecord": gzip.compress(data),
+        "1.tfrecord": gzipped(data),
         "2.tfrecord": zlib.compress(data),
         "3": members,
     }
@@ -287,7 +287,7 @@ def test_a_length_that_looks_like_a_magic_number(path, size):
     assert list(tfrio.read(path).serialized()) == [bytes(size)]
 
 
-@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("compress", [bytes, gzipped])
 @pytest.mark.parametrize("cut", [1, 5, SIZE - 5])
 def test_a_cut_file_gives_its_good_records_and_then_an_error(path, cut, compress):
     path.write_bytes(compress(frame(*TEN)[:-cut]))
@@ -304,7 +304,7 @@ def test_a_cut_file_gives_its_good_records_and_then_an_error(path, cut, compress
     )
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
+@pytest.mark.parametrize("compress", [gzipped, zlib.compress])
 def test_no_cut_of_a_compressed_file_goes_unnoticed(path, compress):
     whole = compress(frame(*TEN))
     for content in [
@@ -348,7 +348,7 @@ def test_a_flipped_bit(path, byte):
         b"id,name\n1,a\n2,b\n3,c\n",
         b"x,y\n1,2\n",
         b"PAR1\x15\x04\x15\x20\x15\x20" + bytes(100),
-        gzip.compress(b"id,name\n1,a\n2,b\n3,c\n"),
+        gzipped(b"id,name\n1,a\n2,b\n3,c\n"),
     ],
 )
 def test_impostors(path, content, on_corrupt):

@@ -2,7 +2,6 @@
 
 import bz2
 import csv
-import gzip
 import io
 import lzma
 import pickle
@@ -15,6 +14,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support import gzipped
 
 from tfrio.errors import SchemaError
 from tfrio.sources.text import records, streams
@@ -61,7 +61,7 @@ def zipped(*names):
 
 
 COMPRESSED = {
-    "gzip": gzip.compress(PLAIN[:20], mtime=0) + gzip.compress(PLAIN[20:], mtime=0),
+    "gzip": gzipped(PLAIN[:20]) + gzipped(PLAIN[20:]),
     "bz2": bz2.compress(PLAIN),
     "xz": lzma.compress(PLAIN),
     "zstd": pa.compress(PLAIN, "zstd", asbytes=True),

@@ -1,7 +1,6 @@
 """JSON Lines."""
 
 import datetime as dt
-import gzip
 import io
 import json
 from unittest import mock
@@ -9,6 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import gzipped
 
 from tfrio.errors import SchemaError
 from tfrio.sources.text import jsonl, streams
@@ -49,7 +49,7 @@ ROWS = [
         TEXT.encode("utf-16"),
         TEXT.encode("cp1252"),
         TEXT.replace("\n", "\r\n \r\n").encode(),
-        gzip.compress(TEXT.encode(), mtime=0),
+        gzipped(TEXT.encode()),
     ],
 )
 def test_forms_of_one_file(data, block):

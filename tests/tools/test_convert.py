@@ -1,5 +1,4 @@
 import datetime
-import gzip
 import io
 import uuid
 import warnings
@@ -10,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import gzipped
 
 import tfrio
 from tfrio import Feature, SchemaError
@@ -35,7 +35,7 @@ def converted(inputs, **options):
 
 def test_csv_as_a_spreadsheet_saves_it():
     text = "Report\r\n\r\n zip ; price;day\r\n007; 1,5 ;13.04.2024\r\n;;\r\n010;N/A;01.05.2024\r\n"
-    put("T.CSV.GZ", gzip.compress(text.encode("utf-16")))
+    put("T.CSV.GZ", gzipped(text.encode("utf-16")))
     assert converted("T.CSV.GZ") == {
         "zip": ["007", "010"],
         "price": [1.5, None],
@@ -93,7 +93,7 @@ def test_the_format_is_told_by_content_in_files_and_pipes(kind):
     buffer = io.BytesIO()
     {
         "csv": lambda: buffer.write(b"data\n1\n2\n"),
-        "jsonl": lambda: buffer.write(gzip.compress(b'{"data":1}\n{"data":2}\n')),
+        "jsonl": lambda: buffer.write(gzipped(b'{"data":1}\n{"data":2}\n')),
         "parquet": lambda: pq.write_table(pa.table({"data": [1, 2]}), buffer),
         "npy": lambda: np.save(buffer, [1, 2]),
         "npz": lambda: np.savez(buffer, data=[1, 2]),

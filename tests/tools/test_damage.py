@@ -1,6 +1,5 @@
 """`verify`, `repair` and `on_corrupt="skip"`, which must agree on what is intact."""
 
-import gzip
 import io
 import os
 import random
@@ -13,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import frame, masked_crc
+from support import frame, gzipped, masked_crc
 
 import tfrio
 from tfrio import CorruptRecordError
@@ -94,9 +93,7 @@ def test_cut_inside_the_last_record(kept):
     assert error_of() == (9 * SIZE, 9)
 
 
-@pytest.mark.parametrize(
-    ("compress", "cut"), [(gzip.compress, 8), (gzip.compress, 1), (zlib.compress, 4)]
-)
+@pytest.mark.parametrize(("compress", "cut"), [(gzipped, 8), (gzipped, 1), (zlib.compress, 4)])
 def test_a_stream_without_its_trailer(compress, cut):
     payloads, (problem,) = rescued(compress(framed(PAYLOADS[:10]))[:-cut])
     assert payloads == PAYLOADS[:10] and "cut short" in problem.message
@@ -151,7 +148,7 @@ def test_records_inside_a_payload_are_not_records(within):
 
 
 @pytest.mark.parametrize("length", [60, 2**20, 2**31 - 1, 2**31, 2**63])
-@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("compress", [bytes, gzipped])
 def test_forged_lengths(length, compress):
     data = framed(PAYLOADS[:50]) + header(length) * 20_000 + framed(PAYLOADS[50:])
     payloads, (problem,) = rescued(compress(data))
@@ -217,7 +214,7 @@ def test_damage_in_our_compressed_files_costs_a_block(compression, seed):
     assert 700 - 212 <= len(payloads) < 700 and payloads[-1] == written[-1]
 
 
-@pytest.mark.parametrize(("compress", "bits"), [(gzip.compress, 31), (zlib.compress, 15)])
+@pytest.mark.parametrize(("compress", "bits"), [(gzipped, 31), (zlib.compress, 15)])
 def test_a_cut_stream_gives_all_that_inflates(compress, bits):
     written = text_payloads(100)
     data = compress(framed(written))[:15_000]
@@ -227,8 +224,8 @@ def test_a_cut_stream_gives_all_that_inflates(compress, bits):
 @pytest.mark.parametrize("cut", [4, 8, 9, 500, 3000, 9000])
 def test_a_member_appended_to_a_cut_one(cut):
     written = text_payloads(100)
-    first = gzip.compress(framed(written[:50]))[:-cut]
-    payloads, _ = rescued(first + gzip.compress(framed(written[50:])))
+    first = gzipped(framed(written[:50]))[:-cut]
+    payloads, _ = rescued(first + gzipped(framed(written[50:])))
     count = len(zlib.decompressobj(31).decompress(first)) // 516
     assert payloads == written[:count] + written[50:]
 
@@ -239,7 +236,7 @@ def test_random_damage_never_invents_or_reorders_records(layout):
     parts = [framed(written[start : start + 10]) for start in range(0, 60, 10)]
     deflater = zlib.compressobj(6, zlib.DEFLATED, 15 if layout == "zlib" else 31)
     flushed = [deflater.compress(part) + deflater.flush(zlib.Z_FULL_FLUSH) for part in parts]
-    pieces = map(gzip.compress, parts) if layout == "members" else [*flushed, deflater.flush()]
+    pieces = map(gzipped, parts) if layout == "members" else [*flushed, deflater.flush()]
     whole = b"".join(pieces)
     for _ in range(40):
         at = rng.randrange(600, len(whole) - 300)
@@ -252,7 +249,7 @@ def test_random_damage_never_invents_or_reorders_records(layout):
 
 
 def test_junk_after_the_stream_and_a_wrong_trailer():
-    data = gzip.compress(framed(PAYLOADS))
+    data = gzipped(framed(PAYLOADS))
     payloads, (problem,) = rescued(data + bytes(100))
     assert payloads == PAYLOADS and "followed by other bytes" in problem.message
     payloads, (problem,) = rescued(flipped(data, len(data) - 6))
@@ -287,12 +284,12 @@ def test_a_bad_manifest_and_a_missing_sidecar_are_problems():
 
 def member_of_size(size):
     """A stored gzip member of exactly this many bytes, with one record in it."""
-    overhead = len(gzip.compress(bytes(size - 100), 0)) - (size - 100)
-    members = (gzip.compress(framed([bytes(size - overhead - 16 + n)]), 0) for n in (0, -5, 5))
+    overhead = len(gzipped(bytes(size - 100), 0)) - (size - 100)
+    members = (gzipped(framed([bytes(size - overhead - 16 + n)]), 0) for n in (0, -5, 5))
     return next(member for member in members if len(member) == size)
 
 
-TAIL, EMPTY = gzip.compress(framed(PAYLOADS)), gzip.compress(b"")
+TAIL, EMPTY = gzipped(framed(PAYLOADS)), gzipped(b"")
 LAYOUTS = {
     "two members": lambda: TAIL + TAIL,
     "empty last": lambda: TAIL + EMPTY,

@@ -1,5 +1,4 @@
 import datetime as dt
-import gzip
 import warnings
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import column, plain, run_python, snapshot
+from support import column, gzipped, plain, run_python, snapshot
 
 import tfrio
 from tfrio import SchemaError
@@ -36,7 +35,7 @@ def test_groups_are_padded_and_flattened(tmp_path, path, executor):
     files = [
         "d,a,b\nx,1,10\ny,2,20\n",
         "a,b\n3,30\n",
-        gzip.compress(b"b,a\n40,4\n50,5\n60,6\n"),
+        gzipped(b"b,a\n40,4\n50,5\n60,6\n"),
         None,
         "a,b\n",
     ]
