@@ -16,6 +16,7 @@ from support import entry, field, floats, ints, plain, strings, varint
 
 import tfrio
 from tfrio import Feature
+from tfrio.tools.tensorflow_code import tensorflow_code
 
 pytestmark = pytest.mark.framework
 
@@ -145,6 +146,21 @@ def test_the_parser_restores_every_feature(dataset):
         wanted = [record[name] for record in expected]
         assert from_tensor(batch[name], feature) == wanted
         assert [from_tensor(single[name], feature) for single in singles] == wanted
+
+
+@pytest.mark.parametrize("shape", [(2,), (None,), (None, 2), (2, None), (None, None, 3)])
+@pytest.mark.parametrize("dtype", ["bool", "bytes"])
+def test_a_batch_with_no_tensor_in_it_keeps_its_rank(path, dtype, shape):
+    feature = Feature(dtype, shape, encoding="tensor", sequence=True)
+    ds = tfrio.read(tfrio.write({"v": [[], []]}, path, schema={"v": feature}).files)
+    source, parse, printed = tf.data.TFRecordDataset(ds.files), ds.schema.tf_parser(), {}
+    exec(tensorflow_code(ds.files, "", ds.schema), printed)
+    (batch,) = source.batch(2).map(parse)
+    assert batch["v"].to_list() == [[], []]
+    eager = parse(next(ds.serialized()))
+    for record in [{"v": batch["v"].values}, eager, *source.map(parse), *printed["dataset"]]:
+        steps = record["v"].to_tensor() if None in shape else record["v"]
+        assert (len(steps.numpy()), steps.numpy().ndim) == (0, 1 + len(shape))
 
 
 def test_floats_are_rounded_as_tensorflow_rounds_them():

@@ -164,9 +164,11 @@ def _parse_tensors(tf: Any, cells: Any, dtype: Any, feature: Feature) -> Any:
             return tensor
         return tf.RaggedTensor.from_tensor(tensor, ragged_rank=ragged_rank)
 
-    signature = tf.TensorSpec(shape, dtype)
-    if varying:
-        ragged_shape = [None] * (ragged_rank + 1) + list(shape[ragged_rank + 1 :])
-        signature = tf.RaggedTensorSpec(ragged_shape, dtype, ragged_rank)
     one = tf.autograph.experimental.do_not_convert(parse_one)
-    return tf.map_fn(one, cells, fn_output_signature=signature)
+    if not varying:
+        return tf.map_fn(one, cells, fn_output_signature=tf.TensorSpec(shape, dtype))
+    ragged_shape = [None] * (ragged_rank + 1) + list(shape[ragged_rank + 1 :])
+    signature = tf.RaggedTensorSpec(ragged_shape, dtype, ragged_rank)
+    # Over no cells, map_fn would lose the inner dimensions, so it gets an empty tensor first.
+    filler = tf.io.serialize_tensor(tf.zeros([dim or 0 for dim in shape], dtype))
+    return tf.map_fn(one, tf.concat([[filler], cells], 0), fn_output_signature=signature)[1:]

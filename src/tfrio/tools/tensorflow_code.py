@@ -27,10 +27,12 @@ def parse_tensors(protos, dtype, shape):
         tensor = tf.ensure_shape(tf.io.parse_tensor(proto, dtype), shape)
         return tf.RaggedTensor.from_tensor(tensor, ragged_rank=rank) if rank else tensor
 
-    spec = tf.TensorSpec(shape, dtype)
-    if varying:
-        spec = tf.RaggedTensorSpec([None] * (rank + 1) + shape[rank + 1 :], dtype, rank)
-    return tf.map_fn(parse_one, protos, fn_output_signature=spec)
+    if not varying:
+        return tf.map_fn(parse_one, protos, fn_output_signature=tf.TensorSpec(shape, dtype))
+    spec = tf.RaggedTensorSpec([None] * (rank + 1) + shape[rank + 1 :], dtype, rank)
+    # Over no protos, map_fn would lose the inner dimensions, so it gets an empty tensor first.
+    filler = tf.io.serialize_tensor(tf.zeros([size or 0 for size in shape], dtype))
+    return tf.map_fn(parse_one, tf.concat([[filler], protos], 0), fn_output_signature=spec)[1:]
 '''
 _STEPS = '''\
 def split_steps(values, lengths, shape):
