@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from servers import stay_offline
 
 stay_offline()
@@ -11,6 +12,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules are imported by then, so that examples
+# would depend on the tests that ran before. It has no setting for that.
+assert callable(providers._get_local_constants)
+providers._get_local_constants = providers.Constants
 
 
 def pytest_ignore_collect(collection_path, config):
