@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import hypothesis
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -98,6 +99,7 @@ values = {
     st.integers(1, 8),
     st.sampled_from([{}, {"max_shard_records": 2}]),
 )
+@hypothesis.example([{"n": 0}, {"n": None, "s": [[1], []]}, {"s": [[0.5]], "n": 0.5}], 1, {})
 def test_chunking_changes_nothing(records, prefix, options):
     def attempt(gather_bytes, workers):
         with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:

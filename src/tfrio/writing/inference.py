@@ -106,7 +106,7 @@ class Inference:
             except RowError as error:
                 failures.append(type(error)(error.problem, error.row, name))
         if failures:
-            raise min(failures, key=lambda error: error.row)
+            raise min(failures, key=lambda error: (error.row, error.feature))
         self._publish()
 
     def _publish(self) -> None:
