@@ -70,3 +70,17 @@ def test_wide_windows_are_shuffled_in_few_batches(wide, monkeypatch):
     pairs = np.stack([VALUES[:-1, 7], VALUES[1:, 7]], 1).tolist()
     assert sorted(found["feature_0007"].tolist()) == sorted(pairs) != found["feature_0007"].tolist()
     assert len(calls) <= 10
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("even", [False, True])
+def test_ranks_that_read_other_columns_still_share_the_windows(wide, shuffle, even):
+    found = [
+        first
+        for rank, columns in enumerate([None, ["feature_0007"], list(FRAME)[:600]])
+        for batch in tfrio.read(wide, columns=columns).windows(
+            4, batch_size=ROWS, shuffle=shuffle, even=even, rank=rank, world_size=3
+        )
+        for first in batch["feature_0007"][:, 0]
+    ]
+    assert sorted(found) == sorted(VALUES[:-3, 7])

@@ -118,8 +118,7 @@ class Loader:
         # Evening out needs counts, which a manifest has for whole files only.
         if self._evens and (len(self._kind.files) >= _FILES_TO_MIX_WHOLE):
             cut = False
-        cell_bytes = self._kind.step_bytes(self._fields, mixing=True)
-        return strands.lay_out(self._kind.files, cell_bytes, cut, self._shuffle)
+        return strands.lay_out(self._kind.files, self._kind.cut_bytes, cut, self._shuffle)
 
     def _steps_for(self, items: int) -> int:
         total = items * (self._epochs or 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tfrio.reading.fields import Fields, Payloads
 from tfrio.reading.files import SHORTEST_RANGE, DataFile
 from tfrio.reading.strands import Strand
 from tfrio.schema.column import Column, batch_bytes, concat
+from tfrio.schema.from_wire import count_features
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.schema.to_numpy import detached
 from tfrio.storage.records import Block
@@ -82,6 +84,10 @@ class Records:
         """How much of a file makes one run."""
         return CELL_BYTES if mixing else STEP_BYTES
 
+    def cut_bytes(self, file: DataFile) -> int:
+        """How much of files like this one makes a strand. All ranks must agree on it."""
+        return CELL_BYTES
+
     def _runs(self, steps: Iterable[list[Block]], fields: Fields | None) -> Iterator[Run]:
         return (record_run(block) for blocks in steps for block in blocks)
 
@@ -143,6 +149,7 @@ class Windows(Records):
         self.overlap = (length - 1) * stride
         # Otherwise, where windows start depends on all the records before.
         self.can_cut = shift == 1
+        self._stored_features: int | None = None
 
     def identity(self) -> list[Any]:
         """See `Records`."""
@@ -163,6 +170,13 @@ class Windows(Records):
         assert fields is not None
         usual = super().step_bytes(fields, mixing)
         return batch_bytes(len(fields.fields), usual, narrow=256 if mixing else 1024)
+
+    def cut_bytes(self, file: DataFile) -> int:
+        """See `Records`. By the features that are stored, since ranks may read different ones."""
+        if self._stored_features is None:
+            with contextlib.closing(file.blocks(CELL_BYTES)) as blocks:
+                self._stored_features = count_features(next(blocks).payloads())
+        return batch_bytes(self._stored_features, CELL_BYTES, narrow=256)
 
     def _runs(self, steps: Iterable[list[Block]], fields: Fields | None) -> Iterator[Run]:
         assert fields is not None

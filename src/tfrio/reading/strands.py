@@ -4,8 +4,8 @@ A large plain file is cut by bytes, with no index: a strand holds the records th
 range. Any other file is one strand. Laid end to end by size, the strands are divided evenly among
 the consumers, and two consumers that meet inside a strand share its items.
 
-Dealing depends on neither the seed nor the epoch, so ranks that disagree on those still read
-each record exactly once. Saved loader states rely on every constant here.
+Dealing does not depend on the seed, the epoch or the columns, so ranks that disagree on those still
+read each record exactly once. Saved loader states rely on every constant here.
 """
 
 from __future__ import annotations
@@ -60,11 +60,14 @@ def permutation(count: int, *seeds: int) -> Array:
     return np.random.RandomState(words).permutation(count)
 
 
-def lay_out(files: Sequence[DataFile], cell_bytes: int, cut: bool, mix: bool) -> list[Strand]:
+def lay_out(
+    files: Sequence[DataFile], cut_bytes: Callable[[DataFile], int], cut: bool, mix: bool
+) -> list[Strand]:
     """All the strands: in order, or mixed so that each consumer gets some from everywhere."""
     large = [file for file in files if file.size >= SMALLEST_CUT and not file.skip_damage]
     # One file speaks for all, since asking each would cost a request. A wrong guess costs balance.
     cut = cut and bool(large) and not large[0].is_compressed
+    cell_bytes = cut_bytes(large[0]) if cut else 1
     length = cell_bytes * (sum(file.size for file in large) // (cell_bytes * MOST_STRANDS) + 1)
     strands = []
     for number, file in enumerate(files):
