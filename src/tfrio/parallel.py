@@ -91,11 +91,13 @@ def ordered_map(
     depth: int,
     weigh: Callable[[Task], int] | None = None,
     helps: bool = False,
+    is_light: Callable[[Task], bool] | None = None,
 ) -> Generator[Result, None, None]:
     """`map`, with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
 
-    With no executor, each task runs in the consumer's thread; if it `helps`, some do. If `tasks`
-    raises, the results of the tasks before that come first.
+    With no executor, each task runs in the consumer's thread; if it `helps`, some do, and so does
+    one that `is_light` and has none before it. If `tasks` raises, the results of the tasks before
+    that come first.
     """
     if executor is None:
         yield from (function(task) for task in tasks if task is not BARRIER)
@@ -117,7 +119,10 @@ def ordered_map(
                 while entries:
                     yield pending.pop()
                 continue
-            pending.add(executor.submit(function, task), task, weigh(task) if weigh else 0)
+            if not entries and is_light is not None and is_light(task):
+                yield function(task)
+            else:
+                pending.add(executor.submit(function, task), task, weigh(task) if weigh else 0)
             del task
             while len(entries) >= depth or pending.weight > MAX_BYTES_IN_FLIGHT:
                 yield pending.pop()
@@ -138,6 +143,7 @@ def thread_map(
     tasks: Iterable[Task],
     workers: int,
     weigh: Callable[[Task], int] | None = None,
+    is_light: Callable[[Task], bool] | None = None,
 ) -> Generator[Result, None, None]:
     """The ordered map on threads that end with it.
 
@@ -145,7 +151,10 @@ def thread_map(
     """
     with Threads(workers - 1) as threads:
         executor = threads if workers > 1 else None
-        yield from ordered_map(function, tasks, executor, 2 * workers + 2, weigh, helps=True)
+        depth = 2 * workers + 2
+        yield from ordered_map(
+            function, tasks, executor, depth, weigh, helps=True, is_light=is_light
+        )
 
 
 def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, None]:

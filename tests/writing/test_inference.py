@@ -14,7 +14,7 @@ from support import column, contents, example, floats, frame, ints, strings
 import tfrio
 from tfrio import Feature, SchemaError
 from tfrio.sources import items
-from tfrio.writing import inference, plan
+from tfrio.writing import inference, inputs, plan
 
 
 def test_a_float_in_the_prefix_makes_the_feature_float(path):
@@ -105,6 +105,7 @@ def test_chunking_changes_nothing(records, prefix, options):
         with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
             patch.setattr(items, "GATHER_BYTES", gather_bytes)
             patch.setattr(items, "ENOUGH_ROWS", 1)
+            patch.setattr(inputs, "LIGHT_BYTES", 0)
             patch.setattr(plan, "PREFIX_RECORDS", prefix)
             patch.setattr(inference, "PREFIX_RECORDS", prefix)
             schema = {"s": Feature(sequence=True)} if any("s" in r for r in records) else {}

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import threading
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from support import column, example, frame, ints, plain, run_python, snapshot
 import tfrio
 from tfrio import Batch, SchemaError
 from tfrio.sources import tables
+from tfrio.writing import inputs
 
 ROWS = 700
 MATRIX = np.random.default_rng(0).standard_normal((ROWS, 5))
@@ -97,10 +99,23 @@ INPUTS = {
 def test_every_input_gives_the_same_bytes(tmp_path, monkeypatch, name, chunk_bytes):
     expected = frame(*tfrio.encode(COLUMNS).to_pylist())
     monkeypatch.setattr(tables, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(inputs, "LIGHT_BYTES", chunk_bytes // 2)
     result = tfrio.write(INPUTS[name](tmp_path), tmp_path / "out.tfrecord", workers=3)
     assert (tmp_path / "out.tfrecord").read_bytes() == expected
     assert (result.num_records, result.num_bytes) == (ROWS, len(expected))
     assert column(result.files) == list(range(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("shards", "transform", "threads"), [(200, None, False), (4, None, True), (200, dict, True)]
+)
+def test_tiny_shards_are_not_handed_to_threads(path, monkeypatch, shards, transform, threads):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(1) or start(self))
+    ids = np.arange(200_000)
+    result = tfrio.write({"id": ids}, path, shards=shards, transform=transform, workers=2)
+    assert bool(started) == threads
+    assert np.array_equal(tfrio.read(result.files).to_numpy()["id"], ids)
 
 
 def test_a_dataset_is_a_table(tmp_path):

@@ -15,6 +15,9 @@ from tfrio.writing.pipeline import Outcome, Pipeline
 from tfrio.writing.plan import encode
 from tfrio.writing.source import Source, digest
 
+# Less than this is encoded in less time than it takes to hand it to a thread.
+LIGHT_BYTES = 64 << 10
+
 
 class Unit(NamedTuple):
     """Input for one task. Its fields become those of an `Outcome`."""
@@ -40,7 +43,13 @@ def encoded(
             outcome.failure = error
         return outcome
 
-    return thread_map(work, units, workers, lambda unit: getattr(unit.chunk, "nbytes", 0))
+    def weigh(unit: Unit) -> int:
+        return getattr(unit.chunk, "nbytes", 0)
+
+    def is_light(unit: Unit) -> bool:
+        return weigh(unit) < LIGHT_BYTES and pipeline.plan.transform is None
+
+    return thread_map(work, units, workers, weigh, is_light)
 
 
 def wrong_length(length: int, got: str) -> ValueError:
