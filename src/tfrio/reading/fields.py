@@ -21,6 +21,7 @@ from tfrio.schema.feature import (
     unknown_names,
 )
 from tfrio.schema.from_wire import Cells
+from tfrio.schema.garbage import fewer_collections
 from tfrio.schema.ragged import Array
 
 GUESSED = (
@@ -292,7 +293,7 @@ class Fields:
 
     def decode(self, payloads: Payloads) -> dict[str, Column]:
         """The columns of these records."""
-        with located(payloads):
+        with located(payloads), fewer_collections(len(self.fields)):
             return self.shaped(self.unpack(payloads), len(payloads.spans))
 
 

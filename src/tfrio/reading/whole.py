@@ -15,6 +15,7 @@ from tfrio.reading.files import DataFile
 from tfrio.reading.runs import payloads_of, record_run
 from tfrio.schema.column import Column
 from tfrio.schema.feature import Schema
+from tfrio.schema.garbage import fewer_collections
 
 Part = TypeVar("Part")
 
@@ -88,7 +89,7 @@ def read_all(
 
     def finish(task: tuple[Payloads, Any]) -> Part:
         payloads, unpacked = task
-        with located(payloads):
+        with located(payloads), fewer_collections(len(schema)):
             unpacked = fields.unpack(payloads) if unpacked is None else unpacked
             columns = fields.shaped(unpacked, len(payloads.spans))
         return convert(columns, schema, len(payloads.spans))

@@ -12,6 +12,7 @@ from tfrio._core import framing
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.column import Part, Parts, span_sizes
 from tfrio.schema.feature import Feature, Schema, covers, lineage
+from tfrio.schema.garbage import fewer_collections
 from tfrio.schema.ragged import Array
 from tfrio.schema.to_wire import Allocate, Framed, Sighting, encode_wires, to_wire
 from tfrio.sources import columns as any_column
@@ -99,6 +100,11 @@ def encode(plan: Plan, known: Known, chunk: AnyChunk, allocate: Allocate | None 
     """Transform, choose, conform and encode a chunk. Raises RowError for a bad value."""
     if isinstance(chunk, Serialized):
         return _frame(plan, chunk, allocate)
+    with fewer_collections(len(chunk.names)):
+        return _encode(plan, known, chunk, allocate)
+
+
+def _encode(plan: Plan, known: Known, chunk: Chunk | Records, allocate: Allocate | None) -> Piece:
     parts = _chosen(plan, _transformed(plan.transform, chunk))
     wires, features = {}, {}
     for name, found in parts.items():
