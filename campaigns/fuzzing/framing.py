@@ -22,7 +22,8 @@ def _file(recipe):
     for piece in recipe.split(SEPARATOR)[:12]:
         step, body = piece[0] % 7 if piece else 0, piece[1:]
         if step == 0:
-            data += plain.frame(body)
+            # Short ones come in runs, since a scan takes two dozen records at a time.
+            data += plain.frame(body) * (1 + piece[0] // 7 if 0 < len(body) < 20 else 1)
         elif step == 1:
             data += body
         elif step == 2:

@@ -51,6 +51,36 @@ def test_every_flipped_bit_is_found_and_costs_one_record():
         assert salvaged(data) == RECORDS[:record] + RECORDS[record + 1 :]
 
 
+def test_neighbours_of_any_sizes():
+    # Payloads are checked three at a time, by code that depends on the shortest and on size % 8.
+    rng = np.random.default_rng(0)
+    sizes = [*itertools.product([0, 7, 8, 9, 23], repeat=3), *rng.integers(8, 40, (200, 3))]
+    sizes += itertools.product([15, 1535, 1536, 3100], repeat=3)
+    payloads = [rng.bytes(size) for three in sizes for size in three]
+    expected = b"".join(map(plain.frame, payloads))
+    held = native.Strings(payloads)
+    data, offsets, crcs = framing.frame(held.spans)
+    assert data.tobytes() == expected
+    found, digest, stop, _ = framing.scan(native.exact(expected), 0)
+    assert (found.tolist(), stop) == (offsets.tolist(), Stop.NEEDS_MORE)
+    assert digest == plain.crc32c(crcs.tobytes())
+
+
+@pytest.mark.parametrize("later", [None, 0, 12])
+def test_a_long_scan_stops_at_the_first_damage(later):
+    # Headers are walked ahead of the payloads, so later damage may be seen first.
+    records = [plain.frame(bytes([size]) * size) for size in range(8, 60)]
+    offsets = native.offsets_of(map(len, records)).tolist()
+    for bad in range(len(records) - 1):
+        data = flipped(b"".join(records), 8 * (offsets[bad] + 12))
+        if later is not None:
+            data = flipped(data, 8 * (offsets[bad + 1] + later))
+        found, digest, stop, size = framing.scan(native.exact(data), 0)
+        assert found.tolist() == offsets[: bad + 1]
+        assert (stop, size) == (Stop.BAD_PAYLOAD, len(records[bad]))
+        assert digest == plain.crc32c(b"".join(record[-4:] for record in records[:bad]))
+
+
 @pytest.mark.parametrize("size", [2**31, 2**32, 2**63, 2**64 - 16, 2**64 - 1])
 def test_lengths_past_the_limit(size):
     data = native.exact(plain.header(size) + FILE)

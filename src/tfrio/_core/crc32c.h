@@ -49,6 +49,7 @@ static int crc_cpu_has_it(void) { return getauxval(AT_HWCAP) >> 7 & 1; /* HWCAP_
 
 #define CRC_POLYNOMIAL 0x82f63b78u
 #define CRC_LANE 512
+#define CRC_AHEAD 8192
 
 static uint32_t crc_table[8][256];
 static uint32_t crc_lane_table[4][256]; /* advances the register over CRC_LANE zero bytes */
@@ -102,11 +103,51 @@ CRC_TARGET static uint32_t crc_hardware(uint32_t start, const uint8_t *data, siz
     while (size--) crc = CRC_BYTE(crc, *data++);
     return (uint32_t)crc;
 }
+
+/* The first `size % 8` bytes of at least eight, as one word that starts with zeros: no branch. */
+CRC_TARGET static inline uint64_t crc_odd_bytes(uint64_t crc, const uint8_t *data, size_t size) {
+    unsigned bits = size % 8 * 8;
+    return CRC_WORD(0, (load64(data) ^ crc) << 8 << (56 - bits)) ^ crc >> bits;
+}
+
+/* Most records are too short for lanes, so here three of them are kept going instead. */
+CRC_TARGET static void crc_hardware_three(
+    uint32_t *crcs, const uint8_t *const *data, const size_t *sizes
+) {
+    size_t shortest = sizes[0] < sizes[1] ? sizes[0] : sizes[1], done = 0;
+    uint64_t crc[3];
+    const uint8_t *words[3];
+    if (sizes[2] < shortest) shortest = sizes[2];
+    if (shortest < 8 || shortest >= 3 * CRC_LANE) {
+        for (int i = 0; i < 3; i++) crcs[i] = crc_hardware(crcs[i], data[i], sizes[i]);
+        return;
+    }
+    for (int i = 0; i < 3; i++) {
+        crc[i] = crc_odd_bytes(crcs[i], data[i], sizes[i]);
+        words[i] = data[i] + sizes[i] % 8;
+    }
+    for (; done + 8 <= shortest; done += 8) {
+        /* Records follow one another, but three short strides hide that from the processor. */
+        prefetch((const void *)((uintptr_t)data[0] + 3 * done + CRC_AHEAD));
+        for (int i = 0; i < 3; i++) crc[i] = CRC_WORD(crc[i], load64(words[i] + done));
+    }
+    for (int i = 0; i < 3; i++) {
+        size_t rest = sizes[i] / 8 * 8 - done;
+        crcs[i] = rest ? crc_hardware((uint32_t)crc[i], words[i] + done, rest) : (uint32_t)crc[i];
+    }
+}
 #endif
 
-static uint32_t (*crc_extend)(uint32_t, const uint8_t *, size_t) = crc_portable;
+static void crc_portable_three(uint32_t *crcs, const uint8_t *const *data, const size_t *sizes) {
+    for (int i = 0; i < 3; i++) crcs[i] = crc_portable(crcs[i], data[i], sizes[i]);
+}
 
-/* Fills the tables, points crc_extend at the best code, and returns that code's name. */
+static uint32_t (*crc_extend)(uint32_t, const uint8_t *, size_t) = crc_portable;
+/* Extends three registers, each over its own bytes. */
+static void (*crc_extend_three)(uint32_t *, const uint8_t *const *, const size_t *) =
+    crc_portable_three;
+
+/* Fills the tables, points both pointers at the best code, and returns that code's name. */
 static const char *crc_prepare(void) {
     crc_powers[0] = 1u << 23;
     for (int i = 1; i < 64; i++) crc_powers[i] = crc_multiply(crc_powers[i - 1], crc_powers[i - 1]);
@@ -117,6 +158,7 @@ static const char *crc_prepare(void) {
 #ifdef CRC_HARDWARE
     if (crc_cpu_has_it()) {
         crc_extend = crc_hardware;
+        crc_extend_three = crc_hardware_three;
         return CRC_HARDWARE;
     }
 #endif

@@ -16,6 +16,7 @@ cdef extern from "crc32c.h" nogil:
     uint32_t CRC_POLYNOMIAL
     const char* crc_prepare()
     uint32_t crc_extend(uint32_t crc, const uint8_t* data, size_t size)
+    void crc_extend_three(uint32_t* crcs, const uint8_t** data, const size_t* sizes)
     uint32_t crc_portable(uint32_t crc, const uint8_t* data, size_t size)
     uint32_t crc_skip(uint32_t crc, uint64_t size)
 
@@ -26,6 +27,9 @@ MAX_RECORD_BYTES = MAX_RECORD
 cdef object UINT32 = np.dtype(np.uint32)
 cdef object INT64 = np.dtype(np.int64)
 cdef uint32_t MASK_DELTA = 0xa282ead8u
+
+cdef enum:
+    GROUP = 24  # records whose headers are walked before their payloads are checked
 
 cpdef enum Stop:
     NEEDS_MORE
@@ -65,11 +69,31 @@ def crc32c(const uint8_t[::1] data, uint32_t start=0, *, bint portable=False):
     return <uint32_t>~crc
 
 
+cdef void payload_crcs(
+    const uint8_t* data, const int64_t* offsets, int64_t count, uint32_t* crcs
+) noexcept nogil:
+    """The masked checksums of consecutive records' payloads."""
+    cdef const uint8_t* starts[3]
+    cdef size_t sizes[3]
+    cdef int64_t i, j, in_threes = count - count % 3
+    for i in range(0, in_threes, 3):
+        for j in range(3):
+            starts[j] = data + offsets[i + j] + HEADER
+            sizes[j] = offsets[i + j + 1] - offsets[i + j] - OVERHEAD
+            crcs[i + j] = 0xffffffffu
+        crc_extend_three(crcs + i, starts, sizes)
+        for j in range(3):
+            crcs[i + j] = mask(~crcs[i + j])
+    for i in range(in_threes, count):
+        crcs[i] = masked_crc(data + offsets[i] + HEADER, offsets[i + 1] - offsets[i] - OVERHEAD)
+
+
 cdef void seal(uint8_t* data, const int64_t* offsets, int64_t count, uint32_t* crcs) noexcept nogil:
     """Write the header and the trailer around payloads that are already in place."""
     cdef int64_t i, size, previous = -1
     cdef uint32_t length_crc = 0
     cdef uint8_t* record
+    payload_crcs(data, offsets, count, crcs)
     for i in range(count):
         record = data + offsets[i]
         size = offsets[i + 1] - offsets[i] - OVERHEAD
@@ -78,7 +102,6 @@ cdef void seal(uint8_t* data, const int64_t* offsets, int64_t count, uint32_t* c
             length_crc = masked_crc(record, 8)
             previous = size
         store32(record + 8, length_crc)
-        crcs[i] = masked_crc(record + HEADER, size)
         store32(record + HEADER + size, crcs[i])
 
 
@@ -109,36 +132,44 @@ def scan(const uint8_t[::1] data, uint32_t digest):
     checksums, why the scan stopped, and the size of the record there (16 if that is unknown).
     """
     cdef Growable offsets = Growable(NULL, 0, 0)
-    cdef int64_t at = 0, total = data.shape[0]
+    cdef int64_t at[GROUP + 1]
+    cdef uint32_t crcs[GROUP]
+    cdef int64_t count, good = GROUP, total = data.shape[0]
     cdef uint64_t size = 0, last_size = 0
     cdef uint32_t last_crc = masked_crc(<uint8_t*>&last_size, 8)
     cdef const uint8_t* record
     cdef Stop stop = NEEDS_MORE
-    cdef bint allocated = True
+    at[GROUP] = 0
+    cdef bint allocated = append(&offsets, &at[GROUP], 8)
     digest = ~digest
     with nogil:
-        while True:
-            allocated = append(&offsets, &at, 8)
-            size = 0
-            if not allocated or total - at < HEADER:
-                break
-            record = &data[at]
-            if load64(record) != last_size:
-                last_size, last_crc = load64(record), masked_crc(record, 8)
-            if last_crc != load32(record + 8):
-                stop = BAD_LENGTH
-                break
-            size = last_size
-            if size > MAX_RECORD:
-                stop = TOO_LONG
-                break
-            if <int64_t>size + OVERHEAD > total - at:
-                break
-            if masked_crc(record + HEADER, size) != load32(record + HEADER + size):
-                stop = BAD_PAYLOAD
-                break
-            digest = crc_extend(digest, record + HEADER + size, 4)
-            at += size + OVERHEAD
+        while allocated and good == GROUP:
+            at[0], count, good = at[GROUP], 0, 0
+            while count < GROUP:
+                size = 0
+                if total - at[count] < HEADER:
+                    break
+                record = &data[at[count]]
+                if load64(record) != last_size:
+                    last_size, last_crc = load64(record), masked_crc(record, 8)
+                if last_crc != load32(record + 8):
+                    stop = BAD_LENGTH
+                    break
+                size = last_size
+                if size > MAX_RECORD:
+                    stop = TOO_LONG
+                    break
+                if <int64_t>size + OVERHEAD > total - at[count]:
+                    break
+                at[count + 1] = at[count] + size + OVERHEAD
+                count += 1
+            payload_crcs(&data[0], at, count, crcs)
+            while good < count and crcs[good] == load32(&data[at[good + 1] - 4]):
+                good += 1
+            if good < count:
+                stop, size = BAD_PAYLOAD, at[good + 1] - at[good] - OVERHEAD
+            digest = crc_extend(digest, <uint8_t*>crcs, 4 * good)
+            allocated = append(&offsets, &at[1], 8 * good)
     if not allocated:
         release(&offsets)
         raise MemoryError
