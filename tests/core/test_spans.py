@@ -27,6 +27,14 @@ def test_offsets_outside_the_buffer(bounds):
         spans.spans_in(b"abc", *np.array([bounds]).T)
 
 
+def test_margins():
+    data = b"<<a><<>"
+    found = spans.spans_in(data, np.array([0, 4]), np.array([4, 7]), 2, 1)
+    assert spans.to_objects(found, False) == [b"a", b""]
+    with pytest.raises(ValueError, match="outside"):
+        spans.spans_in(data, np.array([5]), np.array([7]), 2, 1)
+
+
 def test_utf8_is_judged_as_python_judges_it():
     leads = [0x7F, 0x80, 0xC1, 0xC2, 0xDF, 0xE0, 0xE1, 0xED, 0xEF, 0xF0, 0xF1, 0xF4, 0xF5]
     seconds, others = [0x7F, 0x80, 0x8F, 0x90, 0x9F, 0xA0, 0xBF, 0xC0], [0x41, 0x80, 0xC0]

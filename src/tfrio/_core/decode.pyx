@@ -100,6 +100,11 @@ cdef inline bint filled(Growable* buffer, int64_t size, int byte) noexcept nogil
     return True
 
 
+cdef inline bint all_equal(const uint8_t* items, int64_t count, int width) noexcept nogil:
+    """Whether there are items, and each is like the next."""
+    return count > 0 and memcmp(items, items + width, (count - 1) * width) == 0
+
+
 cdef inline void set_kind(Track* track, int64_t cell, int kind) noexcept nogil:
     """Start the cell afresh. Its values are the last ones read, so they can be taken back."""
     cdef int32_t* count = <int32_t*>track.counts.data + cell
@@ -519,12 +524,11 @@ cdef class Decoder:
 
     cdef tuple result(self, Track* track):
         cdef const int32_t* counts = <int32_t*>track.counts.data
-        cdef int64_t cell, fewest = MAX_RECORD, most = -1
+        cdef int64_t cell, cells = track.kinds.size
         cdef int kind, seen = 0
-        for cell in range(track.kinds.size):
+        for cell in range(1 if all_equal(track.kinds.data, cells, 1) else cells):
             seen |= 1 << track.kinds.data[cell]
-            fewest = min(fewest, counts[cell])
-            most = max(most, counts[cell])
+        shared = counts[0] if all_equal(track.counts.data, cells, 4) else None
         return (
             PyBytes_FromStringAndSize(<char*>track.key.start, track.key.size),
             seen,
@@ -535,7 +539,7 @@ cdef class Decoder:
             },
             to_array(&track.kinds, UINT8),
             to_array(&track.counts, INT32),
-            most if fewest == most else None,
+            shared,
             to_array(&track.steps, INT32) if track.is_list else None,
         )
 

@@ -22,17 +22,24 @@ cdef object BYTE = np.dtype(np.uint8)
 cdef object INT64 = np.dtype(np.int64)
 
 
-def spans_in(const uint8_t[::1] data, const int64_t[:] starts, const int64_t[:] ends):
-    """The spans `data[starts[i]:ends[i]]`."""
-    cdef int64_t i, count = starts.shape[0]
+def spans_in(
+    const uint8_t[::1] data,
+    const int64_t[:] starts,
+    const int64_t[:] ends,
+    uint8_t head=0,
+    uint8_t tail=0,
+):
+    """The spans `data[starts[i] + head : ends[i] - tail]`."""
+    cdef int64_t i, start, end, count = starts.shape[0]
     if ends.shape[0] != count:
         raise ValueError("starts and ends differ in length")
     result = empty(count, SPAN)
     cdef Span* spans = <Span*>data_of(result, sizeof(Span), count)
     for i in range(count):
-        if not 0 <= starts[i] <= ends[i] <= data.shape[0]:
+        start, end = starts[i], ends[i]
+        if not 0 <= start <= end <= data.shape[0] or end - start < head + tail:
             raise ValueError("offsets point outside their buffer")
-        spans[i] = Span(&data[starts[i]], ends[i] - starts[i])
+        spans[i] = Span(&data[start + head], end - start - head - tail)
     return result
 
 

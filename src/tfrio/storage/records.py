@@ -49,7 +49,7 @@ class Block(NamedTuple):
 
     def payloads(self) -> Array:
         """A span for each record."""
-        return spans.spans_in(self.data, self.starts + 12, self.ends - 4)
+        return spans.spans_in(self.data, self.starts, self.ends, 12, 4)
 
     def place(self, index: int) -> str:
         """Names one of the records."""

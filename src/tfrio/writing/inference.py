@@ -211,7 +211,7 @@ class Inference:
         self, piece: Piece, wrong: Mapping[str, tuple[int, int, list[str]]]
     ) -> tuple[Piece, dict[str, int]]:
         data, offsets, _ = piece.framed
-        tracks = from_wire.parse(spans.spans_in(data, offsets[:-1] + 12, offsets[1:] - 4))
+        tracks = from_wire.parse(spans.spans_in(data, offsets[:-1], offsets[1:], 12, 4))
         wires = {name: _as_wire(track, piece.rows, data) for name, track in tracks.items()}
         parents: Any = {
             name: wires[name].column.valid for *_, names in wrong.values() for name in names
