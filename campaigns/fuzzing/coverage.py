@@ -36,6 +36,8 @@ def _reached(notes: Path) -> dict[tuple[str, int], bool]:
 
 
 def report(corpora: Path) -> None:
+    if not corpora.is_dir():
+        sys.exit("there are no corpora to replay; run without --coverage first")
     library = building.build("coverage", building.require("gcc", "gcc"), ["-O0", "--coverage"])
     for stale in library.parent.rglob("*.gcda"):
         stale.unlink()
