@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tfrio._core import encode as native
+from tfrio._core import spans
 from tfrio._core.decode import MAX_FEATURES
 from tfrio.errors import RowError
 from tfrio.schema import dtypes, tensors
@@ -46,6 +47,10 @@ class Framed(NamedTuple):
     data: Array
     offsets: Array  # of each record, and the end
     crcs: Array  # of each payload
+
+    def payloads(self) -> Array:
+        """A span for each record."""
+        return spans.spans_in(self.data, self.offsets[:-1], self.offsets[1:], 12, 4)
 
 
 def to_wire(

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from tfrio._core import spans
 from tfrio.errors import RowError, SchemaError, warn
 from tfrio.schema import dtypes, from_wire
 from tfrio.schema.column import Column
@@ -210,8 +209,8 @@ class Inference:
     def _recoded(
         self, piece: Piece, wrong: Mapping[str, tuple[int, int, list[str]]]
     ) -> tuple[Piece, dict[str, int]]:
-        data, offsets, _ = piece.framed
-        tracks = from_wire.parse(spans.spans_in(data, offsets[:-1], offsets[1:], 12, 4))
+        data = piece.framed.data
+        tracks = from_wire.parse(piece.framed.payloads())
         wires = {name: _as_wire(track, piece.rows, data) for name, track in tracks.items()}
         parents: Any = {
             name: wires[name].column.valid for *_, names in wrong.values() for name in names

@@ -72,8 +72,7 @@ class _MemorySink:
         self.payloads: list[tuple[Array, Array]] = []
 
     def write(self, rows: Rows) -> None:
-        data, offsets, _ = rows.framed
-        self.payloads.append(spans.join(spans.spans_in(data, offsets[:-1], offsets[1:], 12, 4)))
+        self.payloads.append(spans.join(rows.framed.payloads()))
 
     def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
         """There are no shards."""
