@@ -80,7 +80,7 @@ def test_a_missing_shard(path, options, manifest):
     for paths in (path, path.parent):
         with pytest.raises(CorruptRecordError, match="00001.* is missing.*manifest=False"):
             tfrio.read(paths)
-    assert column(path, manifest=False) == column(path.parent / "data-*") == [0, 2]
+    assert column(path, manifest=False) == column(path.parent / "data-*", manifest=False) == [0, 2]
 
 
 @pytest.mark.parametrize("ids", [[1, 2, 3, 4], [1, 2, 9], [1, 9, 3]])

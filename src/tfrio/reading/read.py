@@ -65,8 +65,8 @@ def read(
     """Find TFRecord files, to be read lazily. Both checksums of every record read are checked.
 
     Args:
-        paths: A file, the name that a sharded set was written under, a folder, a glob, an open
-            binary file, or a list of those. Any path may be an fsspec URL.
+        paths: A file, the name that a sharded set was written under, `name@3`, a folder, a glob,
+            an open binary file, or a list of those. Any path may be an fsspec URL.
         schema: Features, dtypes or encodings for some or all features; the rest are inferred.
         columns: The features to read. A struct's name stands for all its fields.
         manifest: False ignores manifests, and reads whatever files are there.
@@ -78,6 +78,7 @@ def read(
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     count, skip = worker_count(workers), on_corrupt == "skip"
     found = discover(paths, manifest, storage_options)
+    found.warn()
     for missing in found.missing:
         if not skip or not found.files:
             raise missing

@@ -13,7 +13,7 @@ from tfrio._core import framing, spans
 from tfrio._core.framing import Stop
 from tfrio.errors import CorruptRecordError
 from tfrio.schema.ragged import Array
-from tfrio.storage import inflate
+from tfrio.storage import impostors, inflate
 from tfrio.storage.inflate import NOTHING, InflatingStream, PlainStream, SalvagingStream
 from tfrio.storage.local import OpenFile
 from tfrio.storage.manifest import TAIL_BYTES, Shard, fingerprint_text
@@ -28,12 +28,6 @@ _PROBLEMS = {
     Stop.BAD_LENGTH: "a record's length does not match its checksum",
     Stop.BAD_PAYLOAD: "a record's data does not match its checksum",
     Stop.TOO_LONG: "a record claims to be longer than the limit of 2 GiB",
-}
-_IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    b"PAR1": "a Parquet file; `tfrio convert` takes those",
-    b"\x93NUMPY": "a NumPy file; `tfrio convert` takes those",
-    b"PK\x03\x04": "a zip archive",
 }
 
 
@@ -96,7 +90,16 @@ class RecordFile:
         if source is None:
             with self.open() as opened:
                 return self.compression(opened)
-        return inflate.sniff(inflate.read_at(source, 0, min(self.stat.size, _SNIFFED)).tobytes())
+        return self._sniff(inflate.read_at(source, 0, min(self.stat.size, _SNIFFED)).tobytes())
+
+    def _sniff(self, head: bytes) -> str | None:
+        # Refused at once: other codecs leave some records as they are, for a search to find.
+        compression = inflate.sniff(head)
+        if compression is None and framing.find_header(head[:12]) != 0:
+            codec = impostors.foreign_codec(self.name, head, self.stat.size)
+            if codec is not None:
+                raise self.impostor(head, codec)
+        return compression
 
     def stream(self, source: Source, salvaging: bool = False) -> PlainStream | InflatingStream:
         """The uncompressed bytes."""
@@ -104,7 +107,7 @@ class RecordFile:
         head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
         if len(head) == size:
             source = inflate.InMemory(head)
-        compression = inflate.sniff(head[:_SNIFFED].tobytes())
+        compression = self._sniff(head[:_SNIFFED].tobytes())
         if compression is None:
             return PlainStream(source, size)
         return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
@@ -175,11 +178,11 @@ class RecordFile:
         message = f"{self.name}: {problem} at byte {offset}{after}; {cure}"
         return CorruptRecordError(message, self.name, record, offset)
 
-    def impostor(self, head: bytes) -> CorruptRecordError:
+    def impostor(self, head: bytes, known: str | None = None) -> CorruptRecordError:
         """The error for a file that does not start with a record."""
-        known = [what for magic, what in _IMPOSTORS.items() if head.startswith(magic)]
+        known = known or impostors.known_format(head)
         why = f"it does not start with a record, but with {head[:16]!r}"
-        why = f"it is {known[0]}" if known else f"{why}; if only its start is damaged, {_CURE}"
+        why = f"it is {known}" if known else f"{why}; if only its start is damaged, {_CURE}"
         message = f"Not a TFRecord file: {self.name}: {why}"
         return CorruptRecordError(message, self.name, 0, 0)
 

@@ -6,14 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tfrio.errors import TfrioError
+from tfrio.errors import TfrioError, warn
 from tfrio.sources import stored
 from tfrio.sources.stored import StoredFile
-from tfrio.storage import naming
-from tfrio.storage.discovery import as_list
+from tfrio.storage import companions
+from tfrio.storage.discovery import as_list, discover, stat_or_refusal
 from tfrio.storage.local import OpenFile
 from tfrio.storage.paths import Locator, has_pattern, is_open_file, path_text, redacted
-from tfrio.storage.store import Location
+from tfrio.storage.store import Location, Stat
 
 INPUT_FORMATS = ("csv", "jsonl", "parquet", "numpy", "folder", "tfrecord")
 OUTPUT_FORMATS = ("tfrecord", "parquet", "jsonl", "csv", "tsv")
@@ -34,7 +34,7 @@ def find_inputs(paths: Any, stated: str | None, options: Mapping[str, Any] | Non
     if stated == "tfrecord":
         return Inputs(stated, [], paths)
     formats: dict[str, str] = {}
-    files = []
+    files, blanks = [], []
     for number, path in enumerate(paths):
         if is_open_file(path, "read"):
             opened = OpenFile(path)
@@ -43,19 +43,47 @@ def find_inputs(paths: Any, stated: str | None, options: Mapping[str, Any] | Non
             paths[number] = file.open()  # a pipe cannot be read twice, but its copy can
         else:
             found = _found_at(locate(path), stated, alone=len(paths) == 1)
+            if not found and len(paths) > 1:
+                discover(path, True, options)  # raises, unless it is the name of a sharded set
         for kind, file in found:
-            formats.setdefault(kind, file.name)
+            if _is_blank(file):
+                blanks.append(kind)
+            else:
+                formats.setdefault(kind, file.name)
             files.append(file)
         if not found:  # perhaps the name of a sharded set; the reader says if it is nothing
             formats.setdefault("tfrecord", str(locate(path)))
     if len(formats) > 1:
         examples = " and ".join(f"{name} is {kind}" for kind, name in formats.items())
         raise TfrioError(f"the inputs must have one format, but {examples}; convert them apart")
-    return Inputs(next(iter(formats)), files, paths)
+    return Inputs(next(iter(formats or blanks)), files, paths)
+
+
+def _is_blank(file: StoredFile) -> bool:
+    """Whether a file could be an empty part of any format."""
+    return not (file.stat.size or file.stat.is_folder or _format_by_name(file))
+
+
+def _name(file: StoredFile) -> str:
+    return file.location.name
+
+
+def _format_by_name(file: StoredFile) -> str | None:
+    found = stored.format_by_name(file.name)
+    is_ours = ".tfrec" in _name(file).lower() and companions.has_records_extension(_name(file))
+    return found or ("tfrecord" if is_ours else None)  # in any codec: the reader names it
+
+
+def _format_of(file: StoredFile) -> str:
+    return _format_by_name(file) or stored.format_of(file)
 
 
 def _found_at(place: Location, stated: str | None, alone: bool) -> list[tuple[str, StoredFile]]:
-    stat = place.stat()
+    stat = stat_or_refusal(place)
+    if not isinstance(stat, Stat | None):
+        if stated or stored.format_by_name(place.name) not in (None, "tfrecord"):
+            raise stat
+        return []
     if stat is not None and stat.is_folder:
         return _found_in(StoredFile(place, stat), place, stated)
     if stated == "folder":
@@ -65,22 +93,50 @@ def _found_at(place: Location, stated: str | None, alone: bool) -> list[tuple[st
             raise OSError(f"{place}: the server does not say how large the file is")
         file = StoredFile(place, stat)
         misnamed = alone and not stated and stored.binary_format(file)
-        return [(stated or misnamed or stored.format_of(file), file)]
+        return [(stated or misnamed or _format_of(file), file)]
     files = stored.matching_files(place) if has_pattern(place.path) else []
-    if not files:
-        if stated or stored.format_by_name(place.name) not in (None, "tfrecord"):
-            what = "no files match" if has_pattern(place.path) else "no such file:"
-            raise FileNotFoundError(f"{what} {place}")
-        if not alone and not place.parent.list(naming.ShardNames(place.name).prefix):
-            raise FileNotFoundError(f"no such file, folder or sharded set: {place}")
+    if not files and (stated or stored.format_by_name(place.name) not in (None, "tfrecord")):
+        what = "no files match" if has_pattern(place.path) else "no such file:"
+        raise FileNotFoundError(f"{what} {place}")
     return _with_formats(files, stated)
 
 
 def _with_formats(files: list[StoredFile], stated: str | None) -> list[tuple[str, StoredFile]]:
-    found = [(stated or stored.format_of(file), file) for file in files]
-    if any(kind == "tfrecord" for kind, _ in found):  # the reader passes over JSON beside those
-        return [(kind, file) for kind, file in found if not file.name.lower().endswith(".json")]
-    return found
+    """The files of a folder or a glob that are data, each with its format."""
+    if not stated and (records := _some_records(files)):
+        # The reader chooses among the rest. A table that the glob matches may be meant, though.
+        tables = [f for f in files if _format_by_name(f) and companions.is_data_name(_name(f))]
+        return [("tfrecord", records), *((_format_of(file), file) for file in tables)]
+    return [(stated or _format_of(file), file) for file in _without_companions(files)]
+
+
+def _some_records(files: list[StoredFile]) -> StoredFile | None:
+    """A TFRecord file among these: by its name, or else the first that could be one."""
+    named = next((file for file in files if _format_by_name(file) == "tfrecord"), None)
+    unknown = (f for f in files if f.stat.size and not companions.is_companion_name(_name(f)))
+    first = None if named else next((f for f in unknown if not _format_by_name(f)), None)
+    return first if first and stored.binary_format(first) == "tfrecord" else named
+
+
+def _without_companions(files: list[StoredFile]) -> list[StoredFile]:
+    """Tables, without the documents and metadata that lie beside them."""
+    plain = [f for f in files if not (_name(f).startswith("_") or companions.is_document(_name(f)))]
+    main = plain or [f for f in files if _format_by_name(f)] or files
+    extensions = {companions.extension(_name(file)) for file in main}
+    is_binary = any(_format_by_name(file) in ("parquet", "numpy") for file in main)
+    kept = []
+    for file in files:
+        name, kind = _name(file), _format_by_name(file)
+        is_like_others = companions.extension(name) in extensions
+        if companions.is_document(name):
+            if main is files:
+                kept.append(file)
+        elif name.startswith("_") and not is_like_others:
+            if kind and companions.is_data_name(name):
+                warn(f"{file.name} is left out: it starts with _ and is unlike the other files")
+        elif kind or not (is_binary and companions.is_companion_name(name)):
+            kept.append(file)
+    return kept
 
 
 def _found_in(
@@ -89,9 +145,11 @@ def _found_in(
     entries = list(stored.visible_entries(place))
     files = [entry for entry in entries if not entry.stat.is_folder]
     inner = [e.location for e in entries if e.stat.is_folder and isinstance(e.location, Location)]
+    if any(_format_by_name(file) for file in files):  # `_backup` does not make tables classes
+        inner = [location for location in inner if not location.name.startswith("_")]
     if stated == "folder" or not (entries or stated):
         return [("folder", folder)]
-    if not stated and any(stored.format_by_name(file.name) == "tfrecord" for file in files):
+    if not stated and any(_format_by_name(file) == "tfrecord" for file in files):
         return [("tfrecord", folder)]
     if inner and not stated:
         # Partitions of a table, and splits of a dataset, are not classes.
@@ -106,7 +164,10 @@ def _found_in(
         return [("folder", folder)]
     if not files:
         raise FileNotFoundError(f"{place} holds no files; name those in its subfolders with a glob")
+    if not stated and _some_records(files):
+        return [("tfrecord", folder)]
     if not stated and not any(stored.format_by_name(f.name) for f in files):
+        files = _without_companions(files)
         return [(kind, f) for f in files] if (kind := _shared(files)) else [("folder", folder)]
     return _with_formats(files, stated)
 

@@ -115,6 +115,7 @@ def repair(
             "not apply; repair first, and then convert"
         )
     found, problems = find(paths, input_manifest, checked.storage_options)
+    found.warn()
     if not found.files:
         raise found.missing[0]
     salvage = _Salvage(found)

@@ -13,6 +13,7 @@ from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.parallel import Threads, ordered_map, thread_map
 from tfrio.progress import Progress
+from tfrio.storage.catalog import link_targets, split
 from tfrio.storage.discovery import Found, as_list, discover
 from tfrio.storage.inflate import InflatingStream, PlainStream, read_at
 from tfrio.storage.records import Block, Damage, RecordFile, Scanner, salvaged_blocks
@@ -64,7 +65,8 @@ class VerifyReport:
         num_records: The intact records in them.
         num_bytes: Their size as stored.
         problems: Each damaged range, missing shard and difference from a manifest.
-        warnings: Intact files that TensorFlow would not read to the end.
+        warnings: Intact files that TensorFlow would not read to the end, and files whose place
+            in the dataset is in doubt, such as hidden ones that hold records.
     """
 
     files: list[str]
@@ -184,9 +186,10 @@ def _count_in_ranges(file: RecordFile, parts: int, advance: _Advance) -> int | N
 def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
     problems: list[Problem] = []
     if isinstance(file.location, Location) and file.expected and file.expected.sidecar:
-        sidecar = file.location.parent / file.expected.sidecar
-        if sidecar.stat() is None:
-            problems.append(Problem(str(sidecar), "the manifest lists it, but it is missing"))
+        homes = [split(place)[0] for place in (file.location, *link_targets(file.location))]
+        if not any(home.look_up([file.expected.sidecar]) for home in homes):
+            sidecar = str(homes[0] / file.expected.sidecar)
+            problems.append(Problem(sidecar, "the manifest lists it, but it is missing"))
     count = 0
     try:
         if (sound := _count_in_ranges(file, parts, advance)) is not None:
@@ -248,7 +251,7 @@ def verify(
         threads = max(threads, REQUESTS_AT_ONCE // 4)  # each file keeps several requests going
     size = sum(file.stat.size for file in found.files)
     lock, stopped = threading.Lock(), threading.Event()
-    records, warnings = 0, []
+    records, warnings = 0, [Problem(*note) for note in found.notes]
 
     def advance(count: int, nbytes: int) -> None:
         if stopped.is_set():  # or Ctrl-C would wait for whole files
