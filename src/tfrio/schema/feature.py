@@ -238,15 +238,19 @@ def schema_from_json(entries: Any) -> Schema:
         raise SchemaError(f"the stored schema is malformed ({e})") from None
 
 
-def column_names(option: str, names: Any) -> tuple[str, ...]:
-    """Check an argument that names one column or several."""
-    several = isinstance(names, Iterable) and not isinstance(names, str)
-    listed = tuple(names) if several else (names,)
+def column_names(option: str, names: Any, *, allow_empty: bool = False) -> tuple[str, ...]:
+    """Check an argument that names one column, or any sequence of them, and make it plain str."""
+    given = names.to_pylist() if hasattr(names, "to_pylist") else names
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    listed = tuple(given) if several else (given,)
     if not all(isinstance(name, str) for name in listed):
         raise TypeError(f"{option} must be a column name or a list of them, not {names!r}")
-    if not listed or len(set(listed)) != len(listed):
+    if not (listed or allow_empty) or len(set(listed)) != len(listed):
         raise ValueError(f"{option} must name at least one column, and none twice: {names!r}")
-    return listed
+    plain = tuple(map(str.__str__, listed))  # str() would give an enum member's label
+    # A set's order differs from one process to the next, and a split's hash follows the order.
+    return tuple(sorted(plain)) if isinstance(names, set | frozenset) else plain
 
 
 def unknown_names(option: str, names: Any, known: Any) -> SchemaError:
