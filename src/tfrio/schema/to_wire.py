@@ -276,8 +276,11 @@ def _reshaped(cells: Column, shape: Shape) -> Column:
             return cells
         shape = (shape[0], *given[1:])
     squeezed = ([d for d in given if d != 1], [d for d in shape if d != 1])
-    if not (agree(given, shape) or agree(*squeezed) or min(len(given), len(shape)) <= 1):
-        raise mismatch(first_valid_row(cells))
+    if not (agree(given, shape) or agree(*squeezed) or len(given) <= 1):
+        if len(shape) > 1:
+            raise mismatch(first_valid_row(cells))
+        if (matrices := _matrices(cells)).any():
+            raise mismatch(int(matrices.argmax()))
 
     varies = shape[:1] == (None,)
     inner: Any = shape[varies:]
@@ -302,6 +305,14 @@ def _reshaped(cells: Column, shape: Shape) -> Column:
     lists = cells.as_lists()
     splits = lists.splits[0] * lists.width // max(size, 1)
     return lists.replace(values=lists.values.reshape(splits[-1], *inner), splits=(splits,))
+
+
+def _matrices(cells: Column) -> Array:
+    """Which cells have values along more than one axis, so that a flat list would lose a shape."""
+    axes = sum(dim > 1 for dim in cells.values.shape[1:])
+    lengths = np.diff(cells.splits[0]) if cells.splits else np.ones(len(cells), np.int64)
+    found = (axes + (lengths > 1) > 1) & (lengths * cells.width > 0)
+    return np.asarray(found if cells.valid is None else found & cells.valid)
 
 
 def encode_wires(

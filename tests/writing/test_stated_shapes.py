@@ -1,0 +1,30 @@
+"""A stated shape folds flat values, and never flattens an array."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import tfrio
+from tfrio import Feature, SchemaError
+
+ENCODED = [(None, "int64"), *((e, d) for e in ("raw", "tensor") for d in ("int64", "complex64"))]
+
+
+@pytest.mark.parametrize("shape", [(None,), (6,)])
+@pytest.mark.parametrize(("encoding", "dtype"), ENCODED)
+def test_a_matrix_is_not_flattened(encoding, dtype, shape):
+    matrix = np.ones((2, 3), dtype)
+    for data in ([{"x": matrix}], [{"x": matrix.tolist()}], {"x": matrix[None]}):
+        with pytest.raises(SchemaError, match=r"expected the shape .* got \(2, 3\)"):
+            tfrio.encode(data, schema={"x": Feature(shape=shape, encoding=encoding)})
+    steps = Feature(shape=shape, encoding=encoding, sequence=True)
+    with pytest.raises(SchemaError, match=r"got \(2, 3\)"):
+        tfrio.encode([{"x": matrix[None]}], schema={"x": steps})
+
+
+def test_only_the_row_that_is_a_matrix_is_refused():
+    column = pa.array([[[1, 2]], None, [], [[1, 2], [3, 4]]], pa.list_(pa.list_(pa.int8(), 2)))
+    schema = {"x": Feature(shape=(None,))}
+    assert len(tfrio.encode({"x": column[:3]}, schema=schema)) == 3
+    with pytest.raises(SchemaError, match="row 3"):
+        tfrio.encode({"x": column}, schema=schema)
