@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,14 @@ from tfrio.sources import arrays
 
 _PLAIN = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _PLAIN |= {name: name for name in dtypes.INTEGERS}
+# A map is a list type too.
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 
 
 def arrow_parts(name: str, array: Any) -> Parts:
@@ -25,8 +34,13 @@ def arrow_parts(name: str, array: Any) -> Parts:
     chunks = [array]
     if isinstance(array, pa.ChunkedArray):
         chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0, array.type)]
-        if len(chunks) > 1 and not types.is_dictionary(array.type) and array.nbytes < 1 << 26:
-            chunks = [pa.concat_arrays(chunks)]
+        if (
+            len(chunks) > 1
+            and not types.is_dictionary(array.type)
+            and arrow_nbytes(array) < 1 << 26
+        ):
+            with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                chunks = [pa.concat_arrays(chunks)]  # for speed alone; narrow run ends overflow
     parts: Parts = {}
     start = 0
     for chunk in chunks:
@@ -44,7 +58,7 @@ def arrow_parts(name: str, array: Any) -> Parts:
 
 
 def _is_list(kind: Any) -> bool:
-    return types.is_nested(kind) and not types.is_struct(kind) and not types.is_union(kind)
+    return isinstance(kind, _LISTS)
 
 
 def _leaves(name: str, kind: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -92,15 +106,20 @@ def _column(array: Any, path: tuple[int, ...]) -> Column:
     if types.is_null(kind):
         return Column(None, np.zeros(len(array), np.int64), (), np.zeros(len(array), bool))
     if types.is_struct(kind):
-        return _column(array.flatten()[path[0]], path[1:])
+        return _field(array, path)
+    if types.is_union(kind):
+        raise arrays.unsupported(f"values of type {kind}")
     if types.is_run_end_encoded(kind):
-        import pyarrow.compute as pc
-
-        return _column(pc.run_end_decode(array), path)
+        values, lengths = _runs(array)
+        try:
+            return _column(values, path).take(np.arange(len(values)).repeat(lengths))
+        except RowError as error:
+            raise RowError(error.problem, int(lengths[: error.row].sum())) from None
     valid = _bits(array.buffers()[0], array.offset, len(array)) if array.null_count else None
     if types.is_dictionary(kind):
         if len(array.dictionary) > len(array) and not _is_view(kind.value_type):
-            return _column(array.dictionary_decode(), path)  # not the whole dictionary each time
+            with contextlib.suppress(pa.ArrowNotImplementedError):  # for views at any depth
+                return _column(array.dictionary_decode(), path)  # not all the dictionary each time
         codes = _view(array.indices, 1, str(kind.index_type)).astype(np.int64)
         entries = _column(array.dictionary, path)
         if valid is None:
@@ -115,6 +134,34 @@ def _column(array: Any, path: tuple[int, ...]) -> Column:
     return _flat(array, valid)
 
 
+def _has_no_bitmap(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    return bool(types.is_run_end_encoded(kind) or types.is_union(kind))
+
+
+def _field(array: Any, path: tuple[int, ...]) -> Column:
+    """One field of a struct, null wherever the struct is."""
+    if not array.null_count:
+        return _column(array.field(path[0]), path[1:])
+    valid = _bits(array.buffers()[0], array.offset, len(array))
+    field = array.field(path[0])
+    if not _has_no_bitmap(field.type):
+        alone = pa.StructArray.from_arrays([field], [""], mask=array.is_null())
+        return _column(alone.flatten()[0], path[1:])
+    column = _column(field, path[1:])
+    valid = valid if column.valid is None else valid & column.valid
+    return column.take(np.flatnonzero(valid)).spread(valid)
+
+
+def _runs(array: Any) -> tuple[Any, Array]:
+    """The value and the length of each run in a slice of a run-end encoded array."""
+    first = array.find_physical_offset()
+    count = array.find_physical_length()
+    ends = _view(array.run_ends, 1, str(array.type.run_end_type))[first : first + count]
+    ends = (ends.astype(np.int64) - array.offset).clip(max=len(array))
+    return array.values[first : first + count], np.diff(ends, prepend=0)
+
+
 def _is_view(kind: Any) -> bool:
     return bool(types.is_string_view(kind) or types.is_binary_view(kind))
 
@@ -124,6 +171,8 @@ def _extension(array: Any, path: tuple[int, ...]) -> Column:
     if kind.extension_name.startswith("pandas."):  # periods and intervals
         raise arrays.unsupported(f"values of type {kind}")
     column = _column(array.storage, path)
+    if kind.extension_name == "arrow.bool8":
+        return column.replace(dtype="bool", values=column.values != 0)
     if not isinstance(kind, pa.FixedShapeTensorType):
         return column
     values = column.values.reshape(len(column), *kind.shape)
@@ -187,7 +236,14 @@ def arrow_nbytes(array: Any) -> int:
         entries = array.dictionary[:1024]
         return len(array) * (4 + arrow_nbytes(entries) // max(len(entries), 1))
     if types.is_struct(kind):
-        return sum(map(arrow_nbytes, array.flatten()))
+        return sum(arrow_nbytes(array.field(index)) for index in range(kind.num_fields))
+    if types.is_run_end_encoded(kind):
+        values, _ = _runs(array)
+        return len(array) * (arrow_nbytes(values) // max(len(values), 1))
+    if isinstance(kind, pa.BaseExtensionType):
+        return arrow_nbytes(array.storage)
+    if types.is_union(kind):
+        return 8 * len(array)
     if _is_list(kind) and not types.is_map(kind):
         return arrow_nbytes(array.flatten()) + 4 * len(array)
     return max(int(array.nbytes), 4 * len(array))

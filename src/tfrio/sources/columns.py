@@ -37,6 +37,49 @@ class Collected(NamedTuple):
         return rows
 
 
+class Unreadable:
+    """Stands for a column whose memory cannot be trusted. It is an error only if it is used."""
+
+    def __init__(self, length: int, problem: str) -> None:
+        self.shape, self.problem = (length,), problem
+
+    def __getitem__(self, rows: slice) -> Unreadable:
+        return self
+
+
+def _validated(column: Any, array: Any) -> Any:
+    """The column, if the Arrow array behind it is sound. Arrow checks nothing that it imports."""
+    import pyarrow as pa
+
+    try:
+        array.validate()
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        problem = (
+            f"the Arrow array is not valid ({error}). polars before 1.43.2 exports sliced columns "
+            "that way; upgrade the library that made it"
+        )
+        return Unreadable(len(array), problem)
+    return column
+
+
+def _from_polars(series: Any) -> Any:
+    import pyarrow as pa
+
+    polars = sys.modules["polars"]
+    if str(series.dtype) in ("Int128", "UInt128"):  # Arrow has no such integers
+        narrow = series.cast(polars.Int64, strict=False)
+        series = narrow if narrow.null_count() == series.null_count() else series
+    if series.dtype == polars.Object:
+        return series.to_list()
+    try:
+        array = pa.chunked_array(series)
+    except pa.ArrowInvalid as error:
+        if "Int128" in str(series.dtype):
+            return series.to_list()
+        return Unreadable(len(series), f"Arrow cannot take values of {series.dtype}: {error}")
+    return _validated(array, array)
+
+
 def is_arrow_array(column: object) -> bool:
     """Whether this is an Arrow array, chunked or not."""
     return is_instance(column, "pyarrow", "Array", "ChunkedArray")
@@ -47,13 +90,13 @@ def positional(column: Any) -> Any:
     if is_instance(column, "pandas", "Series", "Index"):
         from tfrio.sources.pandas import backing_array
 
-        return backing_array(column)
+        column = backing_array(column)
+    if is_instance(column, "pandas.arrays", "ArrowExtensionArray"):
+        return _validated(column, column.__arrow_array__())
+    if is_arrow_array(column):
+        return _validated(column, column)
     if is_instance(column, "polars", "Series"):
-        if column.dtype == sys.modules["polars"].Object:
-            return column.to_list()
-        import pyarrow as pa
-
-        return pa.chunked_array(column)
+        return _from_polars(column)
     if is_instance(column, "pandas", "DataFrame"):
         return column.to_numpy()
     return column
@@ -70,6 +113,8 @@ def to_parts(name: str, column: Any) -> Parts:
 def _to_parts(name: str, column: Any) -> Parts:
     if isinstance(column, Collected):
         return {name: column.parts}
+    if isinstance(column, Unreadable):
+        raise RowError(column.problem)
     if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
         from tfrio.sources.pandas import extension_values
 
