@@ -89,7 +89,7 @@ def _cast_time(column: Column, source: str, dtype: str) -> Array:
         values = column.values.astype(target)
     except OverflowError:
         raise RowError(f"a value is out of the range of {dtype}") from None
-    changed = values.astype(column.values.dtype) != column.values
+    changed = (values.astype(column.values.dtype) != column.values) & ~np.isnat(column.values)
     refuse_where(column, changed, f"does not fit {dtype}")
     return values
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfrio._core import decode as native
+from tfrio._core import spans
 from tfrio.errors import RowError
 from tfrio.schema import dtypes, tensors
 from tfrio.schema.cast import cast
@@ -33,7 +34,6 @@ _FAILURES = {
     ),
 }
 MAX_FILLER_BYTES = 256 << 20  # what a batch's nulls may take, if it has next to no values
-_LISTS = 1 << 1 | 1 << 2 | 1 << 3
 
 
 class Track(NamedTuple):
@@ -45,6 +45,10 @@ class Track(NamedTuple):
     counts: Array
     uniform: int | None  # the count that all cells share
     steps: Array | None  # for each row, or -1, if this is a feature list
+
+    def first_row(self) -> int:
+        """The first row that has the key."""
+        return int((self.kinds != ABSENT if self.steps is None else self.steps >= 0).argmax())
 
     def row_of(self, cell: int) -> int:
         """The row that a cell belongs to."""
@@ -72,17 +76,66 @@ def parse(payloads: Array, wanted: Sequence[str] | None = None) -> dict[str, Tra
         raise RowError(_FAILURES[status], row)
     tracks: dict[str, Track] = {}
     for key, *fields in found:
+        track = Track(*fields)
         try:
             name = key.decode()
         except UnicodeDecodeError:
-            raise RowError(NOT_EXAMPLES) from None
+            raise RowError(NOT_EXAMPLES, track.first_row()) from None
         if name in tracks:
             raise RowError("the name is both a context feature and a feature list", 0, name)
-        tracks[name] = Track(*fields)
-    # Any message parses as an Example full of unknown fields, but then nothing has values.
-    if strangers and wanted is None and not any(t.seen & _LISTS for t in tracks.values()):
-        raise RowError(NOT_EXAMPLES)
+        tracks[name] = track
+    if strangers:
+        _refuse_other_messages(payloads, _rows_without_lists(tracks.values(), len(payloads)))
     return tracks
+
+
+def _rows_without_lists(tracks: Iterable[Track], rows: int) -> Array:
+    """The numbers of the rows that hold no list of values, not even an empty one."""
+    bare = np.ones(rows, bool)
+    for track in tracks:
+        listed = (track.kinds != ABSENT) & (track.kinds != NO_KIND)
+        if track.steps is not None:
+            listed = np.diff(splits_from(listed)[splits_from(track.steps.clip(0))]) > 0
+        bare &= ~listed
+        if not bare.any():
+            break
+    return np.flatnonzero(bare)
+
+
+def _refuse_other_messages(payloads: Array, rows: Array) -> None:
+    """Raise for the first of these rows that has unknown fields, and no features beside them.
+
+    Any message parses as an Example that is full of unknown fields. The decoder counts those for
+    a whole call, so the rows are halved until one is left.
+    """
+    if not len(rows):
+        return
+    status, _, strangers, found = native.decode(payloads[rows])
+    if status == native.Status.OK:
+        if not strangers:
+            return
+        rows = rows[_rows_without_lists((Track(*fields) for _, *fields in found), len(rows))]
+    if len(rows) > 1:
+        for half in np.array_split(rows, 2):
+            _refuse_other_messages(payloads, half)
+    elif len(rows) and status in (native.Status.OK, native.Status.MALFORMED):
+        record = payloads[rows]
+        if native.decode(record)[0] != native.Status.OK or not _is_empty_example(record):
+            raise RowError(NOT_EXAMPLES, int(rows[0]))
+
+
+def _is_empty_example(record: Array) -> bool:
+    """Whether a record with no values is an Example, up to any unknown fields at its end."""
+    if not native.decode(record)[2]:
+        return True
+    (data,) = spans.to_objects(record, False)
+    if data[0] not in b"\x0a\x12":
+        return False
+    body = next(at for at in range(1, len(data)) if data[at] < 128) + 1
+    size = sum((byte & 127) << 7 * place for place, byte in enumerate(data[1:body]))
+    first_field = text_column("bytes", [data[: body + size]])
+    # Writers end it with an empty message: the features themselves, or the last of them.
+    return data[body + size - 1] == 0 and not native.decode(first_field.values)[2]
 
 
 def count_features(payloads: Array) -> int:
@@ -166,6 +219,13 @@ def _listed_values(track: Track, dtype: str | None, owners: Any, convert_to: str
             cell = int(np.searchsorted(splits, positions[error.row], "right")) - 1
             raise RowError(error.problem, track.row_of(cell)) from None
     return merge(parts, len(kinds))
+
+
+def as_times(cells: Cells, dtype: str) -> Cells:
+    """Integers as the times that they count, so that a cast to another unit converts them."""
+    if cells.flat.dtype != "int64":
+        return cells
+    return cells._replace(flat=cast(cells.flat, dtype))
 
 
 def is_loose(feature: Feature) -> bool:
