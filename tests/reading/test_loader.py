@@ -160,17 +160,17 @@ def test_a_state_goes_on_with_the_same_batches(
     options |= {"rank": 1, "world_size": 2} if ranked else {}
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch)
-        everything = ids(
-            make_loader(layouts[name], window, size, 1, prefetch=0, **options), stop + 40
-        )
-        found, state = [], None
+        unbroken = make_loader(layouts[name], window, size, 1, prefetch=0, **options)
+        batches, state = iter(unbroken), None
         for steps in (stop, 7, 0, 33):
             loader = make_loader(layouts[name], window, size, 3, **options)
             if state is not None:
                 loader.load_state_dict(json.loads(state))
-            found += ids(loader, steps)
+            found = ids(loader, steps)
+            assert found == ids(batches, steps)
             state = json.dumps(loader.state_dict())
-    assert found == everything
+            if len(found) < steps:  # the pass has ended
+                batches = iter(unbroken)
     assert len(state) < 500
 
 
@@ -259,11 +259,7 @@ def test_records_inside_payloads_are_not_taken_for_records(tmp_path, monkeypatch
     tfrio.write({"id": range(300), "file": [inner] * 300}, tmp_path / "small")
     tfrio.write({"id": range(3), "file": [inner * 15_000] * 3}, tmp_path / "large")
     loader = tfrio.read(tmp_path / "large").batches(1, shuffle=True)
-    try:
-        found = flat(loader)
-    except tfrio.TfrioError:
-        found = flat(loader)
-    assert sorted(found) == [0, 1, 2]
+    assert sorted(flat(loader)) == [0, 1, 2]
     shrink(monkeypatch)
     assert sorted(flat(tfrio.read(tmp_path / "small").batches(9, shuffle=True))) == list(range(300))
 

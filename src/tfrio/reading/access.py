@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tfrio._core.spans import SPAN
 from tfrio.reading.fields import Payloads
 from tfrio.reading.files import DataFile
-from tfrio.reading.runs import place_in
+from tfrio.reading.runs import payloads_in
 from tfrio.schema.ragged import Array
 from tfrio.storage.naming import companion_name
 from tfrio.storage.store import Location
@@ -79,7 +78,7 @@ class Numbering:
         ]
         spans = np.concatenate([block.payloads() for block in blocks] or [np.zeros(0, SPAN)])
         spans = spans if order is None else spans.take(order)
-        return Payloads(spans, blocks, functools.partial(place_in, blocks, spans))
+        return payloads_in(blocks, spans)
 
 
 def _index_places(files: Sequence[DataFile], where: Location | None) -> list[Location]:

@@ -23,7 +23,7 @@ def length_name(name: str) -> str:
 
 def parse_pad(pad: Any, schema: Schema) -> dict[str, int | None]:
     """The `pad` option, as each feature's width; None stands for the longest in the batch."""
-    if pad == "longest":
+    if isinstance(pad, str) and pad == "longest":
         pad = {
             name: pad
             for name, f in schema.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 import numpy as np
@@ -122,6 +122,22 @@ class Dataset:
             for load in loads:
                 yield payloads_of(load.runs)
 
+    @property
+    def _is_verbatim(self) -> bool:
+        """Whether the records' bytes, under `schema`, read as this dataset does."""
+        return self._given.is_as_stored
+
+    def _column_batches(self) -> Generator[tuple[dict[str, Column], int], None, None]:
+        """The decoded records and their number, in at least one batch. For writing."""
+        fields = self._fields
+
+        def decode(payloads: Payloads) -> tuple[dict[str, Column], int]:
+            return fields.decode(payloads), len(payloads.spans)
+
+        with contextlib.closing(thread_map(decode, self._payloads(), self._workers)) as batches:
+            yield next(batches, None) or (fields.no_rows(), 0)
+            yield from batches
+
     def serialized(self) -> Iterator[bytes]:
         """Each record's bytes, whatever message they hold."""
         for payloads in self._payloads():
@@ -185,7 +201,10 @@ class Dataset:
 
     def to_polars(self) -> Any:
         """Everything, as a polars DataFrame."""
-        return require("polars", "polars").from_arrow(self.to_arrow())
+        from tfrio.reading.frames import polars_frame
+
+        require("polars", "polars")
+        return polars_frame(self.to_arrow())
 
     def to_dask(self) -> Any:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""

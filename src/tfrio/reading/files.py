@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+import contextlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,46 @@ from tfrio.system import ProcessLock
 
 SHORTEST_RANGE = 256 << 10  # except for a file's last
 _NEARBY_BYTES = 1 << 14  # records closer than this are fetched in one read
+# The files, and the bytes in all, that are searched for records that hold TFRecord data.
+_LOCAL_SAMPLE, _REMOTE_SAMPLE = (16, 32 << 20), (2, SHORTEST_RANGE)
+
+
+def _nested_record(block: Block) -> int | None:
+    """The first record that holds TFRecord data, and is long enough to hold a whole range.
+
+    A range that starts in a shorter one runs into that record's end, and so finds out by itself.
+    """
+    for row in np.flatnonzero(block.ends - block.starts > SHORTEST_RANGE).tolist():
+        rest = block.data[block.starts[row] + 12 : block.ends[row] - 4]
+        while (header := framing.find_header(rest)) >= 0:
+            if len(framing.scan(rest[header:], 0)[0]) > 1:
+                return int(row)
+            rest = rest[header + 1 :]
+    return None
+
+
+def prepare_ranges(files: Sequence[DataFile]) -> None:
+    """Decide, alike in every process, whether ranges of these files are found by an index."""
+    if all(file.needs_index is not None for file in files):
+        return
+    count, budget = _REMOTE_SAMPLE if files[0].file.is_remote else _LOCAL_SAMPLE
+    sample = files[:: -(-len(files) // count)]
+    total = sum(file.size for file in sample)
+    nested = any(file.starts_with_nested(budget * file.size // total) for file in sample)
+    for file in files:
+        file.needs_index = nested
 
 
 class DataFile:
-    """Remembers what it learns of the file. Only the count survives pickling."""
+    """Remembers what it learns of the file. The index does not survive pickling."""
 
     def __init__(self, file: RecordFile, skip_damage: bool, index_dir: str | None) -> None:
         self.file, self.skip_damage, self._index_dir = file, skip_damage, index_dir
         self.size = file.stat.size
         self.known_count: int | None = None
+        self.needs_index: bool | None = None  # for ranges: see `prepare_ranges`
+        self._guessed: set[int] = set()  # where a search took a record to start
+        self._late_nested: str | None = None  # a record that showed such guesses to be unsafe
         self._is_compressed: bool | None = None
         self._bounds: Array | None = None
         self._looked = False  # for a saved index
@@ -37,7 +69,7 @@ class DataFile:
         self._lock = ProcessLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bounds": None, "_looked": False, "_seeker": None}
+        return {**vars(self), "_bounds": None, "_looked": False, "_seeker": None, "_guessed": set()}
 
     @property
     def is_compressed(self) -> bool:
@@ -102,19 +134,40 @@ class DataFile:
                 self.known_count = len(self._bounds)
             return self._bounds
 
+    def starts_with_nested(self, size: int) -> bool:
+        """Whether a record in the first `size` bytes holds TFRecord data of its own."""
+        if self.is_compressed:
+            return False
+        blocks = self.file.blocks(min(size + 1, BLOCK_BYTES), read_ahead=False)
+        # Damage is reported when reading gets there.
+        with contextlib.suppress(CorruptRecordError), contextlib.closing(blocks):
+            for block in blocks:
+                if _nested_record(block) is not None:
+                    return True
+                if block.offset + len(block.data) >= size:
+                    break
+        return False
+
     def range_blocks(self, low: int, high: int, extra: int) -> list[Block]:
         """The records of a plain file that start in [low, high), and `extra` more after them."""
-        bounds = self.bounds(build=False)
+        bounds = self.bounds(build=bool(self.needs_index))
         if bounds is None:
             try:
                 blocks = self._from(low, high, extra, search=low > 0)
             except CorruptRecordError:
                 # Either damage, or a header inside a payload. Only a walk from the start can tell.
-                bounds = self.bounds()
+                bounds = self._index_late()
             else:
-                self._refuse_embedded(blocks)
+                if any(_nested_record(block) is not None for block in blocks):
+                    self._index_late()
+                self._guessed.update(b.offset for b in blocks[:1] if len(b.starts))
                 return blocks
-        assert bounds is not None
+        while self._guessed:  # the index may have come since, as from `ds[0]`
+            start = self._guessed.pop()
+            row = int(np.searchsorted(bounds[:, 0], start, "right")) - 1
+            if bounds[row, 0] != start:
+                self._guessed.clear()
+                raise self._nested_error(f"record {row} of {self.file.name}")
         first = int(np.searchsorted(bounds[:, 0], low))
         if first == len(bounds) or bounds[first, 0] >= high:
             return []
@@ -144,19 +197,33 @@ class DataFile:
                 blocks.append(block._replace(starts=block.starts[:count], ends=block.ends[:count]))
             return blocks
 
-    def _refuse_embedded(self, blocks: Sequence[Block]) -> None:
-        """A range that lies wholly inside TFRecord data in a payload would take it for records."""
-        for block in blocks:
-            for row in np.flatnonzero(block.ends - block.starts > SHORTEST_RANGE).tolist():
-                payload = block.data[block.starts[row] + 12 : block.ends[row] - 4]
-                header = framing.find_header(payload)
-                if header >= 0 and len(framing.scan(payload[header:], 0)[0]) > 1:
-                    self.bounds()
-                    raise TfrioError(
-                        f"{block.place(row)} holds TFRecord data of its own, so the file cannot be "
-                        "shuffled or shared among ranks without an index. One has now been built "
-                        "and saved: start again"
-                    )
+    def _index_late(self) -> Array:
+        """Build the index. Raises if any consumer may already have taken inner records for ours."""
+        nested: list[str] = []
+
+        def watched(blocks: Iterable[Block]) -> Iterator[Block]:
+            for block in blocks:
+                if not nested and (row := _nested_record(block)) is not None:
+                    nested.append(block.place(row))
+                yield block
+
+        with self._lock:
+            if self._bounds is None:
+                self._bounds = index.build(watched(self.blocks()))
+                index.save(self.file, self._index_dir, self.skip_damage, self._bounds)
+                self._late_nested = nested[0] if nested else None
+            if self._late_nested is not None:
+                self._guessed.clear()
+                raise self._nested_error(self._late_nested)
+            return self._bounds
+
+    @staticmethod
+    def _nested_error(place: str) -> TfrioError:
+        return TfrioError(
+            f"{place} holds TFRecord data of its own, so the file cannot be shuffled or shared "
+            "among ranks without an index, and the batches so far may hold the inner records. An "
+            "index has now been built and saved: start again"
+        )
 
     def fetch(self, rows: Array) -> Iterator[Block]:
         """The records with these numbers, which must be sorted and distinct."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from tfrio.reading import mixing
 from tfrio.reading.fields import Fields
-from tfrio.reading.files import DataFile
+from tfrio.reading.files import DataFile, prepare_ranges
 from tfrio.reading.runs import Records
 from tfrio.reading.strands import SMALLEST_CUT, Strand
 from tfrio.schema import dtypes
@@ -34,6 +35,31 @@ def record_batch(columns: Mapping[str, Column], schema: Schema, rows: int) -> An
         return pa.RecordBatch.from_arrays([pa.nulls(rows)], ["rows"]).select([])
     arrays = [to_arrow(column, schema[name]) for name, column in columns.items()]
     return pa.RecordBatch.from_arrays(arrays, list(columns))
+
+
+def _polars_type(kind: Any) -> Any:
+    """An Arrow type with UTC for each fixed offset that polars has no name for."""
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp(kind.unit, "UTC") if _is_odd_offset(kind.tz or "") else kind
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_polars_type(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(_polars_type(kind.value_type), getattr(kind, "list_size", -1))
+    return kind
+
+
+def _is_odd_offset(zone: str) -> bool:
+    """Whether this is an offset other than the whole hours from -12 to +14, which have names."""
+    match = re.fullmatch(r"([+-]\d\d):?(\d\d)?", zone)
+    return match is not None and (match[2] != "00" or not -12 <= int(match[1]) <= 14)
+
+
+def polars_frame(table: Any) -> Any:
+    """An Arrow table as a polars DataFrame, with the same instants."""
+    schema = pa.schema([field.with_type(_polars_type(field.type)) for field in table.schema])
+    return require("polars", "polars").from_arrow(
+        table if schema == table.schema else table.cast(schema)
+    )
 
 
 def _series(pd: Any, columns: Sequence[Column], feature: Feature) -> Any:
@@ -100,6 +126,9 @@ def dask_frame(files: Sequence[DataFile], fields: Fields) -> Any:
                 partitions.append(
                     _Partition(file, low, min(low + PARTITION_BYTES, file.size), fields)
                 )
+    prepare_ranges(
+        [partition.file for partition in partitions if partition.strand.low == PARTITION_BYTES]
+    )
     meta = data_frame([(fields.no_rows(), 0)], fields.schema)
     # Or Dask would turn the arrays and bytes in object columns into text.
     with require("dask", "dask").config.set({"dataframe.convert-string": False}):

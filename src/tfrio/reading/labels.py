@@ -13,6 +13,11 @@ from tfrio.schema.from_wire import is_loose
 from tfrio.schema.ragged import Ragged
 
 
+def parse_label(label: Any) -> str | tuple[str, ...] | None:
+    """The `label` option, which may be any iterable of names."""
+    return label if label is None or isinstance(label, str) else column_names("label", label)
+
+
 def check_features(schema: Schema, label: Any) -> None:
     """Raise for a label that does not exist, or a feature that no tensor can hold."""
     names = () if label is None else column_names("label", label)

@@ -7,18 +7,23 @@ import copy
 import itertools
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from tfrio.errors import whole_number
 from tfrio.parallel import prefetched, thread_map
-from tfrio.reading import mixing, state, strands
+from tfrio.reading import content, mixing, state, strands
 from tfrio.reading.batching import Batcher, parse_pad
 from tfrio.reading.fields import Fields
+from tfrio.reading.files import prepare_ranges
+from tfrio.reading.labels import parse_label
 from tfrio.reading.mixing import Load, Mark, Place
 from tfrio.reading.runs import Records, Run, Windows
 from tfrio.reading.state import Cursor
 from tfrio.reading.strands import Strand
 from tfrio.schema.feature import Schema, schema_to_json
+
+if TYPE_CHECKING:
+    from tfrio.reading.torch import TorchBatches
 
 _FILES_TO_MIX_WHOLE = 32
 
@@ -91,9 +96,11 @@ class Loader:
         self._latest: list[Any] | None = (
             None  # the cursor, places, items and steps of the latest pass
         )
+        self._content = content.Content(kind.files)
+        self._adapter: TorchBatches | None = None  # which holds the position, once there is one
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+        return {**vars(self), "_latest": None, "_adapter": None}
 
     def __repr__(self) -> str:
         what = "records" if self._kind.length is None else f"windows of {self._kind.length}"
@@ -103,6 +110,10 @@ class Loader:
     def schema(self) -> Schema:
         """The features in each batch."""
         return self._fields.schema
+
+    def _layout(self) -> tuple[int | None, Mapping[str, int | None], int | None]:
+        """For writing: the length of a window, the widths of padded features, and the epochs."""
+        return self._kind.length, self._batcher.widths, self._epochs
 
     def _count(self, strand: Strand) -> int:
         if strand[:3] not in self._counts:
@@ -208,6 +219,8 @@ class Loader:
             return load.places, batches
 
         share, limit = self._share()
+        if any(strand.high for strand in share):
+            prepare_ranges([f for f in self._kind.files if strands.is_large(f)])
         loads = mixing.loads(self._groups(share, cursor), self._size, len(self.schema), cursor.used)
         left = None if limit is None else limit - cursor.steps
         finished = thread_map(finish, loads, self._workers, lambda load: load.nbytes)
@@ -221,10 +234,12 @@ class Loader:
         cursor = self._next
         following = cursor.first_epoch + (self._epochs or 1)
         self._next = Cursor(following, Mark(following))
-        self._latest = [cursor, None, 0, cursor.steps]
-        return self._iterate(cursor, self._latest)
+        self._latest, self._adapter = [cursor, None, 0, cursor.steps], None
+        return self._iterate(cursor, self._latest, self._next)
 
-    def _iterate(self, cursor: Cursor, latest: list[Any]) -> Iterator[dict[str, Any]]:
+    def _iterate(
+        self, cursor: Cursor, latest: list[Any], following: Cursor
+    ) -> Iterator[dict[str, Any]]:
         decoded = self._decoded(cursor)
         if self._prefetch:
             decoded = prefetched(decoded, self._prefetch)
@@ -235,11 +250,14 @@ class Loader:
                 for items in range(self._size, (len(batches) + 1) * self._size, self._size):
                     latest[1:] = places, items, next(steps)
                     yield batches.pop()
+        latest[:] = following, None, 0, 0
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of this epoch."""
         epoch = whole_number("epoch", epoch, 0)
         self._next, self._latest = Cursor(epoch, Mark(epoch)), None
+        if self._adapter is not None:
+            self._adapter.set_epoch(epoch)
 
     def _identity(self) -> dict[str, Any]:
         features = sorted(schema_to_json(self.schema), key=lambda entry: entry["name"])
@@ -257,20 +275,33 @@ class Loader:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was taken, as small JSON."""
+        """The position after the last batch that was taken, as small JSON.
+
+        Once a pass has run to its end, that is the start of the next one.
+        """
+        if self._adapter is not None and self._adapter._has_started:
+            return self._adapter.state_dict()
         cursor = self._next
         if self._latest is not None:
             cursor, places, items, steps = self._latest
             if places is not None:
                 mark, used = mixing.place_after(places, items)
                 cursor = Cursor(cursor.first_epoch, mark, used, steps)
-        return state.dump(cursor, self._seed, self._identity())
+        return state.dump(cursor, self._seed, self._identity(), self._content.digests)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with the batches that would have come."""
-        cursor, seed = state.load(state_dict, self._identity())
+        cursor, seed = state.load(state_dict, self._identity(), self._content)
         if self._shuffle and not self._seed_is_ours and seed != self._seed:
             raise ValueError(f"the state is from a loader with the seed {seed}, not {self._seed}")
+        done = cursor.mark.epoch - cursor.first_epoch
+        if self._epochs is not None and done >= self._epochs:
+            raise ValueError(
+                f"the state is from a loader with other epochs: it is in epoch {done + 1} of its "
+                f"pass, and a pass of this loader has only epochs={self._epochs}"
+            )
+        if self._adapter is not None:
+            self._adapter.load_state_dict(state_dict)
         self._next, self._seed, self._latest = cursor, seed, None
 
     def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Loader:
@@ -289,17 +320,21 @@ class Loader:
         infinite = self._epochs is None
         whole = infinite or self._drop_remainder
         known = None if self._next.steps else self._known_length()
-        return to_tensorflow(self, self._batcher, label, whole, -1 if infinite else known)
+        return to_tensorflow(
+            self, self._batcher, parse_label(label), whole, -1 if infinite else known
+        )
 
     def to_torch(self, label: str | Sequence[str] | None = None) -> Any:
         """The batches as an `IterableDataset`, for `DataLoader(dataset, batch_size=None)`.
 
         It divides itself among the DataLoader's workers and, unless `world_size` was given, among
-        the ranks of `torch.distributed`.
+        the ranks of `torch.distributed`. In a DataLoader that Accelerate has prepared, it leaves
+        the ranks to Accelerate.
         """
         from tfrio.system import require
 
         require("torch", "torch")
         from tfrio.reading.torch import TorchBatches
 
-        return TorchBatches(self, self._batcher, label)
+        self._adapter = TorchBatches(self, self._batcher, parse_label(label))
+        return self._adapter

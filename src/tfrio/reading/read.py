@@ -32,6 +32,7 @@ from tfrio.system import worker_count
 def _fields(found: Found | None, schema: SchemaLike | None, columns: Any) -> Fields:
     described: list[Schema] = []
     seen: list[Any] = []
+    set_of: dict[int, int | None] = {id(None): None}  # each manifest's place in `described`
     manifests = {id(m): m for m in found.manifests if m is not None}.values() if found else ()
     # An empty set says nothing about the others, unless they are all empty.
     filled = [m for m in manifests if any(shard.records for shard in m.shards)]
@@ -42,13 +43,18 @@ def _fields(found: Found | None, schema: SchemaLike | None, columns: Any) -> Fie
                 described.append(schema_from_json(manifest.schema))
             except SchemaError as error:
                 raise unreadable(f"of {manifest.name!r}", error) from None
+        set_of[id(manifest)] = seen.index(manifest.schema, max(len(seen) - 8, 0))
     complete = found is not None and all(m is not None and m.complete for m in found.manifests)
     stated = Schema(schema)
     check_defaults(stated)
     names = None if columns is None else column_names("columns", columns)
+    pairs = zip(found.files, found.manifests, strict=True) if found else ()
+    sets = {file.name: set_of[id(m)] for file, m in pairs if id(m) in set_of}
     if found is not None and None in found.manifests:  # other files may hold other lengths
         described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
-    return Fields(described, complete, stated, names)
+    fields = Fields(described, complete, stated, names)
+    fields.tell_sets_apart(sets)
+    return fields
 
 
 def read(

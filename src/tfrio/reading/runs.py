@@ -41,11 +41,25 @@ def place_in(blocks: Iterable[Block], spans: Array, row: int) -> str:
     return f"record {row}"
 
 
+def files_in(blocks: Sequence[Block], spans: Array) -> tuple[list[str], Array]:
+    """The file of each buffer, and the buffer that each span points into."""
+    files = {block.data.ctypes.data: block.file for block in blocks}
+    addresses = sorted(files)
+    buffers = np.searchsorted(addresses, spans.view(np.int64)[::2], "right") - 1
+    return [files[address] for address in addresses], buffers
+
+
+def payloads_in(blocks: Sequence[Block], spans: Array) -> Payloads:
+    """Some records of these blocks."""
+    place = functools.partial(place_in, blocks, spans)
+    return Payloads(spans, blocks, place, functools.partial(files_in, blocks, spans))
+
+
 def payloads_of(runs: Sequence[Run]) -> Payloads:
     """Runs of records, end to end."""
     spans = runs[0].items if len(runs) == 1 else np.concatenate([run.items for run in runs])
     blocks = [block for run in runs for block in run.store]
-    return Payloads(np.ascontiguousarray(spans), blocks, functools.partial(place_in, blocks, spans))
+    return payloads_in(blocks, np.ascontiguousarray(spans))
 
 
 def record_run(block: Block) -> Run:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tfrio.errors import whole_number
+from tfrio.reading.content import Content
 from tfrio.reading.mixing import WIDTH, Mark
 
 VERSION = 1
@@ -30,8 +31,10 @@ def checksum(content: Any) -> str:
     return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
-def dump(cursor: Cursor, seed: int, identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The state."""
+def dump(
+    cursor: Cursor, seed: int, identity: Mapping[str, Any], digests: Mapping[str, str]
+) -> dict[str, Any]:
+    """The state. Its "content" is optional in version 1."""
     mark = cursor.mark
     numbers = [number for number, _ in mark.active]
     steps = [b - a for a, b in itertools.pairwise([0, *numbers])]
@@ -40,6 +43,7 @@ def dump(cursor: Cursor, seed: int, identity: Mapping[str, Any]) -> dict[str, An
         "format": _FORMAT,
         "version": VERSION,
         "loader": dict(identity),
+        "content": dict(digests),
         "seed": seed,
         "first_epoch": cursor.first_epoch,
         "epoch": mark.epoch,
@@ -49,7 +53,7 @@ def dump(cursor: Cursor, seed: int, identity: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def load(state: Any, identity: Mapping[str, Any]) -> tuple[Cursor, int]:
+def load(state: Any, identity: Mapping[str, Any], content: Content) -> tuple[Cursor, int]:
     """The cursor and the seed in a state, which must be that of a loader like this one."""
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise ValueError("this is not the state_dict() of a tfrio loader")
@@ -57,6 +61,7 @@ def load(state: Any, identity: Mapping[str, Any]) -> tuple[Cursor, int]:
         raise ValueError(f"the state's version, {state.get('version')!r}, needs a newer tfrio")
     try:
         changed = [name for name in identity if state["loader"].get(name) != identity[name]]
+        digests = dict(state.get("content", {}))
         group, admitted, used = state["position"]
         steps, taken = json.loads(
             zlib.decompressobj().decompress(base64.b64decode(state["open"]), 1 << 16)
@@ -70,6 +75,8 @@ def load(state: Any, identity: Mapping[str, Any]) -> tuple[Cursor, int]:
             raise ValueError("it names strands that were never started")
     except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
         raise ValueError(f"the loader's state is damaged: {error!r}") from None
+    if "files" not in changed and content.differs(digests):
+        changed.insert(0, "files")
     if changed:
         raise ValueError(f"the state is from a loader with other {', '.join(changed)}")
     return cursor, seed

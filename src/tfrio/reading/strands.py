@@ -60,18 +60,23 @@ def permutation(count: int, *seeds: int) -> Array:
     return np.random.RandomState(words).permutation(count)
 
 
+def is_large(file: DataFile) -> bool:
+    """Whether the file is cut into ranges, if it is plain."""
+    return file.size >= SMALLEST_CUT and not file.skip_damage
+
+
 def lay_out(
     files: Sequence[DataFile], cut_bytes: Callable[[DataFile], int], cut: bool, mix: bool
 ) -> list[Strand]:
     """All the strands: in order, or mixed so that each consumer gets some from everywhere."""
-    large = [file for file in files if file.size >= SMALLEST_CUT and not file.skip_damage]
+    large = list(filter(is_large, files))
     # One file speaks for all, since asking each would cost a request. A wrong guess costs balance.
     cut = cut and bool(large) and not large[0].is_compressed
     cell_bytes = cut_bytes(large[0]) if cut else 1
     length = cell_bytes * (sum(file.size for file in large) // (cell_bytes * MOST_STRANDS) + 1)
     strands = []
     for number, file in enumerate(files):
-        if cut and file.size >= SMALLEST_CUT and not file.skip_damage:
+        if cut and is_large(file):
             lows = range(0, file.size, length)
             strands += [Strand(number, low, min(low + length, file.size)) for low in lows]
         else:

@@ -91,7 +91,7 @@ def read_all(
         payloads, unpacked = task
         with located(payloads), fewer_collections(len(schema)):
             unpacked = fields.unpack(payloads) if unpacked is None else unpacked
-            columns = fields.shaped(unpacked, len(payloads.spans))
+            columns = fields.shaped(unpacked, payloads)
         return convert(columns, schema, len(payloads.spans))
 
     return fields, list(thread_map(finish, tasks, workers)) or [
