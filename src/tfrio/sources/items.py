@@ -8,10 +8,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tfrio.errors import RowError
-from tfrio.schema.column import Parts
+from tfrio.schema.column import Parts, span_sizes
+from tfrio.schema.feature import Schema
 from tfrio.sources import values
 from tfrio.sources.columns import Collected
-from tfrio.sources.tables import Chunk, chunk_bytes, is_table, tables_of
+from tfrio.sources.datasets import dataset_tables, is_dataset, loader_tables
+from tfrio.sources.tables import (
+    Batch,
+    Chunk,
+    Table,
+    chunk_bytes,
+    is_in_memory,
+    is_loader,
+    is_table,
+    stream_tables,
+)
 
 GATHER_BYTES = 1 << 20
 ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
@@ -20,8 +31,10 @@ ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
 class Records:
     """A chunk of records that came one by one."""
 
-    def __init__(self, parts: Parts, rows: int, nbytes: int) -> None:
-        self._parts, self.rows, self.nbytes = parts, rows, nbytes
+    def __init__(
+        self, parts: Parts, rows: int, nbytes: int, features: Schema | None = None
+    ) -> None:
+        self._parts, self.rows, self.nbytes, self.features = parts, rows, nbytes, features
         self.names = list(parts)
 
     def column(self, name: str) -> Collected:
@@ -36,6 +49,10 @@ class Records:
         """All the columns, for a user's function."""
         return {name: self.native_column(name) for name in self.names}
 
+    def is_unchanged(self, name: str, result: Any) -> bool:
+        """See `Chunk`."""
+        return False
+
 
 class Serialized:
     """A chunk of records that are already bytes: spans, and what they point into."""
@@ -45,7 +62,29 @@ class Serialized:
         self.rows = len(payloads)
 
 
+class SerializedPart:
+    """Payloads, which a shard may end among."""
+
+    def __init__(self, spans: Any, owners: Any) -> None:
+        self._spans, self._owners, self.length = spans, owners, len(spans)
+
+    def chunks(self, start: int, stop: int) -> Iterator[Serialized]:
+        """See `RowSource`."""
+        spans = self._spans[start:stop]
+        yield Serialized(spans, self._owners, int(span_sizes(spans).sum()))
+
+
 AnyChunk: TypeAlias = Chunk | Records | Serialized
+
+
+def tables_of(data: Any) -> Iterator[Any]:
+    """Any table as parts that have a `length`, and a method `chunks(start, stop)`."""
+    data = data.data if isinstance(data, Batch) else data
+    if is_in_memory(data):
+        return iter([Table(data)])
+    if is_dataset(data):
+        return dataset_tables(data)
+    return loader_tables(data) if is_loader(data) else stream_tables(data)
 
 
 class Gatherer:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfrio.errors import SchemaError
 from tfrio.schema.column import batch_bytes
+from tfrio.schema.feature import Schema
 from tfrio.sources import columns as any_column
 from tfrio.system import is_instance
 
@@ -45,7 +46,12 @@ def is_table(data: object) -> bool:
     """Whether this holds a record per row. A mapping may or may not, so it does not count."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None and data.ndim == 1
-    return isinstance(data, Batch) or hasattr(data, "__arrow_c_stream__")
+    return isinstance(data, Batch) or hasattr(data, "__arrow_c_stream__") or is_loader(data)
+
+
+def is_loader(data: object) -> bool:
+    """Whether this is a `Loader`, whose dicts are batches and not records."""
+    return hasattr(type(data), "_layout") and hasattr(type(data), "load_state_dict")
 
 
 def is_in_memory(data: object) -> bool:
@@ -68,6 +74,7 @@ class Chunk:
         self.table, self.start, self.stop, self.nbytes = table, start, stop, nbytes
         self.rows = stop - start
         self.names = list(table.columns)
+        self.features = table.features
 
     def column(self, name: str) -> Any:
         """For `to_parts`."""
@@ -83,17 +90,21 @@ class Chunk:
             return {name: self.native_column(name) for name in self.names}
         return _rows(self.table.frame, self.start, self.stop)
 
+    def is_unchanged(self, name: str, result: Any) -> bool:
+        """Whether a function gave back the column that it got, which it could not have altered."""
+        return False
+
 
 def _rows(data: Any, start: int, stop: int) -> Any:
     return getattr(data, "iloc", data)[start:stop]
 
 
 class Table:
-    """Named columns of one length."""
+    """Named columns of one length, and the features that they were stored as, if they were read."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, features: Schema | None = None) -> None:
         data = data.data if isinstance(data, Batch) else data
-        self.frame = None
+        self.frame, self.features = None, features
         if isinstance(data, Mapping):
             pairs = list(_flattened(data, ""))
         elif isinstance(data, np.ndarray):
@@ -195,25 +206,22 @@ def _column_length(name: str, column: Any) -> int:
     )
 
 
-def tables_of(data: Any) -> Iterator[Table]:
-    """Columns or a table as they are; an Arrow stream in tables of a useful size."""
-    data = data.data if isinstance(data, Batch) else data
-    if is_in_memory(data):
-        yield Table(data)
-        return
+def stream_tables(data: Any) -> Iterator[Table]:
+    """An Arrow stream in tables of a useful size."""
     import pyarrow as pa
 
-    if hasattr(data, "_record_batches"):  # a dataset of ours, whose errors then keep their type
-        schema, batches = data._record_batches()
-    else:
-        try:
-            is_reader = isinstance(data, pa.RecordBatchReader)
-            batches = data if is_reader else pa.RecordBatchReader.from_stream(data)
-        except pa.ArrowInvalid:
-            raise TypeError(
-                f"{_kind(data)} is one column, not a table; give it a name: {{'name': column}}"
+    try:
+        is_reader = isinstance(data, pa.RecordBatchReader)
+        batches = data if is_reader else pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowInvalid as error:
+        if "format string" in str(error):
+            raise SchemaError(
+                f"a column has a type that Arrow does not know ({error}); cast it, or drop it"
             ) from None
-        schema = batches.schema
+        raise TypeError(
+            f"{_kind(data)} is one column, not a table; give it a name: {{'name': column}}"
+        ) from None
+    schema = batches.schema
     gathered, nbytes, any_yet = [], 0, False
     for batch in batches:
         gathered.append(batch)

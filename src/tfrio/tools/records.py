@@ -12,40 +12,27 @@ from tfrio.parallel import thread_map
 from tfrio.reading.dataset import Dataset
 from tfrio.reading.fields import Payloads
 from tfrio.reading.read import read
-from tfrio.schema.column import Column, Part, Parts, span_sizes
+from tfrio.schema.column import Column, span_sizes
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
-from tfrio.schema.to_numpy import to_rows
-from tfrio.sources.items import Records, Serialized
+from tfrio.sources.datasets import decoded_parts
+from tfrio.sources.items import Records
+from tfrio.sources.items import SerializedPart as SerializedPart
 from tfrio.sources.stored import Input, StoredFile
 from tfrio.sources.tables import Table, is_in_memory
-from tfrio.sources.values import values_parts
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 
 
-class SerializedPart:
-    """Payloads, which a shard may end among."""
-
-    def __init__(self, spans: Any, owners: Any) -> None:
-        self._spans, self._owners, self.length = spans, owners, len(spans)
-
-    def chunks(self, start: int, stop: int) -> Iterator[Serialized]:
-        """See `RowSource`."""
-        spans = self._spans[start:stop]
-        yield Serialized(spans, self._owners, int(span_sizes(spans).sum()))
-
-
 class _DecodedPart:
-    def __init__(self, columns: Mapping[str, Column], length: int, nbytes: int) -> None:
-        self._columns, self.length, self._nbytes = columns, length, nbytes
+    def __init__(
+        self, columns: Mapping[str, Column], length: int, nbytes: int, features: Schema
+    ) -> None:
+        self._columns, self.length, self._nbytes, self._features = columns, length, nbytes, features
 
     def chunks(self, start: int, stop: int) -> Iterator[Records]:
-        parts: Parts = {}
-        for name, column in self._columns.items():
-            rows = column.slice(start, stop)
-            is_loose = rows.values.dtype == object  # tensors, each of its own shape
-            parts |= values_parts(name, to_rows(rows)) if is_loose else {name: [Part(None, rows)]}
-        yield Records(parts, stop - start, self._nbytes * (stop - start) // max(self.length, 1))
+        parts = {n: decoded_parts(n, c.slice(start, stop)) for n, c in self._columns.items()}
+        nbytes = self._nbytes * (stop - start) // max(self.length, 1)
+        yield Records(parts, stop - start, nbytes, self._features)
 
 
 def files_of(dataset: Dataset) -> list[StoredFile]:
@@ -70,7 +57,7 @@ class RecordsInput(Input):
         if described.converted and not self._decodes:
             names = ", ".join(map(repr, sorted(described.converted)))
             warn(f"the inputs store {names} in different ways, so the records are encoded again")
-            self._decodes = True
+        self._decodes |= not self._dataset._is_verbatim
         self.schema, self.described = described.schema, described.closed
         if options.schema:
             stated = {n: f for n, f in options.schema.items() if self._is_for_reading(n, f)}
@@ -141,13 +128,16 @@ class RecordsInput(Input):
             yield from (SerializedPart(some.spans, some.owners) for some in payloads)
             return
         fields = self._dataset._fields
+        # The others are in `schema`. What these keep depends on what their functions return.
+        mapped = () if callable(self._options.transform) else self._options.transform or ()
+        stored = Schema({n: f for n, f in self._dataset.schema.items() if n in mapped})
 
         def decode(some: Payloads) -> _DecodedPart:
             nbytes = int(span_sizes(some.spans).sum())
-            return _DecodedPart(fields.decode(some), len(some.spans), nbytes)
+            return _DecodedPart(fields.decode(some), len(some.spans), nbytes, stored)
 
         with contextlib.closing(thread_map(decode, payloads, self._options.workers)) as parts:
-            yield next(parts, None) or _DecodedPart(fields.no_rows(), 0, 0)
+            yield next(parts, None) or _DecodedPart(fields.no_rows(), 0, 0, stored)
             yield from parts
 
 

@@ -5,6 +5,7 @@ rare piece that breaks it is encoded again, so the output does not depend on how
 
 - A feature's kind is that of its values in the prefix (floats, if any is), or of its first value.
 - An empty list has that kind, unless it was written before the kind could be known.
+- An empty list of structs is an empty list of each field.
 """
 
 from __future__ import annotations
@@ -30,14 +31,33 @@ from tfrio.schema.feature import (
 from tfrio.schema.from_wire import check_defaults
 from tfrio.schema.ragged import splits_from
 from tfrio.schema.to_wire import NO_STEPS, Sighting, Wire, as_kind, conflict, encode_wires
-from tfrio.writing.plan import PREFIX_RECORDS, UNSTATED, Known, Piece, Plan
+from tfrio.writing.layouts import Layouts
+from tfrio.writing.plan import (
+    PREFIX_RECORDS,
+    UNSTATED,
+    Known,
+    Piece,
+    Plan,
+    takes_empty_lists_early,
+)
 
 PREFIX_BYTES = 16 << 20
 NEVER = 2**62
 
 
-class NeedsFloats(RowError):
-    """An integer feature met a float too late. An input that can be read again starts over."""
+class KnownTooLate(RowError):
+    """Records that are already written needed the dtypes in `seeds`.
+
+    An input that can be read again starts over with them.
+    """
+
+    seeds: Mapping[str, str]
+
+
+def _too_late(problem: str, row: int, name: str, seeds: Mapping[str, str]) -> KnownTooLate:
+    error = KnownTooLate(problem, row, name)
+    error.seeds = seeds
+    return error
 
 
 @dataclasses.dataclass
@@ -60,7 +80,8 @@ class Inference:
     """
 
     def __init__(self, plan: Plan, seeds: Mapping[str, str] | None = None) -> None:
-        self._plan = plan
+        self._layouts = Layouts(plan)
+        self._copied: Schema | None = None
         self._seeds = dict(seeds or {})
         self.seen: dict[str, Seen] = {}
         self.inputs: set[str] = set()
@@ -68,7 +89,11 @@ class Inference:
         self.serialized = False
         self._always: set[str] | None = None  # the features that have had no null
         self._prefix_end: int | None = None
-        self._prefix_bytes = 0
+        self._prefix_rows = self._prefix_bytes = 0
+        self._first_value: dict[str, int] = {}  # each feature's row
+        self._first_empty: dict[str, int] = {}
+        self._kept: dict[str, Seen] = {}  # as in the shards that a resume keeps
+        self._kept_always: set[str] | None = None
         self.known = Known(self._seeds, True)
 
     @property
@@ -87,12 +112,8 @@ class Inference:
     def observe(self, piece: Piece, first: int) -> None:
         """Take in the types of a piece that starts at row `first`. Raises RowError."""
         if self._prefix_end is None and piece.rows:
-            assert piece.row_nbytes is not None
-            totals = self._prefix_bytes + np.cumsum(piece.row_nbytes)
-            self._prefix_bytes = int(totals[-1])
-            full = first + 1 + int(np.searchsorted(totals, PREFIX_BYTES))
-            if (end := min(full, PREFIX_RECORDS)) <= first + len(totals):
-                self._prefix_end = end
+            self._extend_prefix(piece, first)
+        self._layouts.observe(piece, self._was_written)
         self.serialized |= piece.features is None
         self.inputs.update(piece.inputs)
         self.rounded.update(piece.rounded)
@@ -101,22 +122,82 @@ class Inference:
             seen = self._feature(name)
             try:
                 for sighting in written.sightings:
-                    self._see(self._plan.schema.get(name, UNSTATED), seen, sighting, first)
+                    self._see(name, seen, sighting, first)
             except RowError as error:
-                failures.append(type(error)(error.problem, error.row, name))
+                failures.append(error if error.feature else from_wire.named(name, error))
+        failures += self._late_fields(first)
         if failures:
             raise min(failures, key=lambda error: (error.row, error.feature))
         self._publish()
+
+    def _extend_prefix(self, piece: Piece, first: int) -> None:
+        assert piece.row_nbytes is not None
+        start = max(first, self._prefix_rows)  # a resume sees some rows again
+        totals = self._prefix_bytes + np.cumsum(piece.row_nbytes[start - first :])
+        if len(totals):
+            self._prefix_rows, self._prefix_bytes = start + len(totals), int(totals[-1])
+            full = start + 1 + int(np.searchsorted(totals, PREFIX_BYTES))
+            if (end := min(full, PREFIX_RECORDS)) <= self._prefix_rows:
+                self._prefix_end = end
+
+    @property
+    def _plan(self) -> Plan:
+        return self._layouts.plan
+
+    def _was_written(self, name: str) -> bool:
+        return name in self._first_value or name in self._first_empty
+
+    def copy_from(self, schema: Schema) -> None:
+        """Say that every record comes serialized, and has this schema."""
+        try:
+            self._layouts.agree(schema, self._was_written)
+        except RowError as error:
+            raise error.at("in the shards that were kept") from None
+        self._copied = schema
+
+    def _late_fields(self, first: int) -> list[RowError]:
+        """Errors for lists whose first struct shows fields that their empty lists went without."""
+        errors: list[RowError] = []
+        for parent, empty_at in self._first_empty.items():
+            if self.seen[parent].dtype is not None:
+                continue
+            leaves = self._leaves(parent)
+            row = min((self._first_value.get(leaf, NEVER) for leaf in leaves), default=NEVER)
+            late = {n: str(self.seen[n].dtype) for n in leaves if self.seen[n].typed_from == row}
+            if late and row > empty_at and row >= first:
+                problem = (
+                    "it is a list of structs, which the empty lists before it could not show; "
+                    f"state its fields, as in schema={late}"
+                )
+                errors.append(_too_late(problem, row - first, parent, late))
+        return errors
+
+    def stray_lists(self) -> dict[str, dict[str, str]]:
+        """The names that were written as empty lists, but stand for these fields and dtypes."""
+        return {
+            name: {leaf: str(self.seen[leaf].dtype) for leaf in leaves}
+            for name, seen in self.seen.items()
+            if seen.written and seen.dtype is None and (leaves := self._leaves(name))
+        }
 
     def _publish(self) -> None:
         known = {name: seen.dtype for name, seen in self.seen.items() if seen.dtype}
         self.known = Known(self._seeds | known, self.in_prefix)
 
-    def _see(self, stated: Feature, seen: Seen, sighting: Sighting, first: int) -> None:
+    def _see(self, name: str, seen: Seen, sighting: Sighting, first: int) -> None:
+        stated = self._plan.schema.get(name, UNSTATED)
         if not sighting.present:
             if sighting.dtype is not None:
                 seen.declared = seen.declared or [sighting.dtype, sighting.shape]
             return
+        if sighting.dtype is not None:
+            self._first_value.setdefault(name, first + sighting.row)
+        elif name not in self._first_empty:
+            self._first_empty[name] = first + sighting.row
+            typed = (leaf for leaf, feature in self._plan.schema.items() if feature.dtype)
+            for leaf in (*typed, *self._seeds):
+                if leaf != name and covers(name, leaf) and self._plan.keeps(leaf):
+                    self._feature(leaf)
         in_prefix = self._prefix_end is None or first + sighting.row < self._prefix_end
         if seen.dtype is None and sighting.dtype is not None:
             seen.dtype, seen.typed_from = sighting.dtype, 0 if in_prefix else first + sighting.row
@@ -125,8 +206,10 @@ class Inference:
             common = dtypes.promote(had, str(sighting.dtype))
             if common is None or (stated.encoding and common != "bytes"):
                 raise conflict(had, sighting)
-            if dtypes.kind_of(common) != dtypes.kind_of(had) and not in_prefix:
-                raise NeedsFloats(conflict(had, sighting).problem, sighting.row)
+            is_fixed = not in_prefix or (name in self._kept and self._kept[name].dtype)
+            if dtypes.kind_of(common) != dtypes.kind_of(had) and is_fixed:
+                problem = conflict(had, sighting).problem
+                raise _too_late(problem, sighting.row, name, {name: "float32"})
             seen.dtype = common
         if sighting.shape is None:
             seen.empty = True
@@ -138,7 +221,8 @@ class Inference:
         if self._prefix_end is None:
             self._prefix_end = row
             for name, seen in self.seen.items():
-                if of_input and seen.dtype is None and seen.empty and not self._leaves(name):
+                is_bare = of_input and seen.dtype is None and seen.empty
+                if is_bare and not (self._leaves(name) or self._has_early_leaves(name)):
                     seen.dtype, seen.typed_from = "int64", 0
             self._publish()
 
@@ -152,11 +236,18 @@ class Inference:
             if not stated.encoding and (stated.shape or (None,))[0] is None
         ]
 
+    def _has_early_leaves(self, parent: str) -> bool:
+        return any(
+            name != parent and covers(parent, name) and takes_empty_lists_early(stated)
+            for name, stated in self._layouts.stated.schema.items()
+            if self._plan.keeps(name)
+        )
+
     def corrections(self, piece: Piece, first: int) -> dict[str, tuple[int, int, list[str]]]:
         """The features of a piece that break the rule.
 
-        For each: its kind, the row from which its empty lists have that kind, and the names
-        whose empty lists it takes over.
+        For each: its kind (ABSENT if it is to be left out), the row from which its empty lists
+        have that kind, and the names whose empty lists it takes over.
         """
         wrong: dict[str, tuple[int, int, list[str]]] = {}
 
@@ -179,6 +270,8 @@ class Inference:
                 for leaf in self._leaves(name):
                     if rule(leaf)[1] < piece.rows:
                         wrong.setdefault(leaf, rule(leaf))[2].append(name)
+                if self._has_early_leaves(name):
+                    wrong[name] = (dtypes.ABSENT, 0, [])
         return wrong
 
     def settle(self, piece: Piece, first: int) -> Piece:
@@ -202,9 +295,10 @@ class Inference:
 
     def unsettle(self) -> None:
         """Forget what `settle` noted: the pieces are going to be written again."""
-        self._always = None
-        for seen in self.seen.values():
-            seen.written = seen.unset = False
+        self._always = self._kept_always
+        for name, seen in self.seen.items():
+            kept = self._kept.get(name, Seen())
+            seen.written, seen.unset = kept.written, kept.unset
 
     def _recoded(
         self, piece: Piece, wrong: Mapping[str, tuple[int, int, list[str]]]
@@ -216,6 +310,8 @@ class Inference:
             name: wires[name].column.valid for *_, names in wrong.values() for name in names
         }
         for name, (kind, typed_from, taken_from) in wrong.items():
+            if kind == dtypes.ABSENT:
+                continue
             wire = wires.get(name) or _as_wire(
                 from_wire.absent(piece.rows, False), piece.rows, None
             )
@@ -229,7 +325,9 @@ class Inference:
                 )
                 self.seen[name].empty |= bool(taken.any())
             wires[name] = Wire(kind, column, wire.sequence, typed_from)
-        framed, rounded = encode_wires(wires, piece.rows, self._plan.sequence_examples)
+        wires = {n: w for n, w in wires.items() if n not in wrong or wrong[n][0] != dtypes.ABSENT}
+        plan = self._layouts.stated.with_features(piece.brought)
+        framed, rounded = encode_wires(wires, piece.rows, plan.sequence_examples)
         self.rounded.update(rounded)
         present = {name: int(np.sum(wire.column.valid)) for name, wire in wires.items()}  # type: ignore[arg-type]
         return dataclasses.replace(piece, framed=framed), present
@@ -243,7 +341,28 @@ class Inference:
             "rounded": sorted(self.rounded),
             "serialized": self.serialized,
             "always": None if self._always is None else sorted(self._always),
+            "prefix": [self._prefix_rows, self._prefix_bytes] if self.in_prefix else None,
+            **self._layouts.state(),
         }
+
+    @staticmethod
+    def can_resume(state: Any, rows: int) -> bool:
+        """False if the shards that hold `rows` have empty lists whose kind may yet be found."""
+        is_open = state["prefix"] is not None if "prefix" in state else rows < PREFIX_RECORDS
+        return not (is_open and any(s["empty"] and not s["dtype"] for _, s in state["seen"]))
+
+    def resume(self, state: Any) -> None:
+        """Go on from the state of an interrupted write, whose shards cannot change."""
+        self._layouts.resume(state)
+        self.absorb(state)
+        self._kept = {name: dataclasses.replace(seen) for name, seen in self.seen.items()}
+        self._kept_always = self._always
+        self._first_value = {name: -1 for name, seen in self.seen.items() if seen.shapes}
+        self._first_empty = {name: -1 for name, seen in self.seen.items() if seen.empty}
+        if state.get("prefix"):
+            self._prefix_rows, self._prefix_bytes = state["prefix"]
+        else:
+            self.end_prefix(0, of_input=False)
 
     def absorb(self, state: Any) -> None:
         """Add the state of records that were written elsewhere, or earlier. Raises RowError."""
@@ -281,6 +400,8 @@ class Inference:
 
     def schema(self) -> Schema:
         """The features as they will be read back."""
+        if self._copied is not None:
+            return self._copied
         features = {}
         parents = {parent for name in self.seen for parent in lineage(name)[:-1]}
         chosen = self._plan.columns
@@ -306,8 +427,10 @@ class Inference:
         elif shape is not None:
             shape = () if tuple(shape) == NO_STEPS else tuple(shape)
             shape = (None, *shape[1:]) if seen.empty else shape
+        brought = (self._layouts.defaults or {}).get(name, UNSTATED)
         feature = dataclasses.replace(
             stated,
+            default=brought.default if stated.default is None else stated.default,
             dtype=seen.dtype or dtype,
             shape=shape if stated.shape is None else stated.shape,
             nullable=self._always is not None and name not in self._always,

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 from tfrio.errors import RowError
 from tfrio.parallel import BARRIER, thread_map
-from tfrio.sources.items import AnyChunk, Gatherer
-from tfrio.sources.tables import Chunk, Table, is_in_memory, is_table, tables_of
+from tfrio.sources.datasets import Batched, Readable, is_dataset, loader_tables
+from tfrio.sources.items import AnyChunk, Gatherer, SerializedPart, tables_of
+from tfrio.sources.tables import Batch, Chunk, Table, is_in_memory, is_loader, is_table
 from tfrio.system import is_instance
+from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Outcome, Pipeline
-from tfrio.writing.plan import encode
+from tfrio.writing.plan import Plan, encode
 from tfrio.writing.source import Source, digest
 
 # Less than this is encoded in less time than it takes to hand it to a thread.
@@ -114,8 +117,8 @@ class TableSource(RowSource):
         yield self._table
 
 
-class ArrowStreamSource(RowSource):
-    """Anything with `__arrow_c_stream__`."""
+class StreamSource(RowSource):
+    """Anything with `__arrow_c_stream__`, or a dataset whose records have to be decoded."""
 
     def __init__(self, data: Any, workers: int, needs_length: bool) -> None:
         super().__init__(workers)
@@ -126,6 +129,53 @@ class ArrowStreamSource(RowSource):
     def parts(self) -> Iterator[Table]:
         """See `RowSource`."""
         return tables_of(self._data)
+
+
+class CopiedSource(RowSource):
+    """A dataset whose records need no change."""
+
+    described = True
+
+    def __init__(self, dataset: Readable, workers: int, needs_length: bool) -> None:
+        super().__init__(workers)
+        self._dataset = dataset
+        self.length = len(dataset) if needs_length else None
+
+    def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
+        """See `Source`."""
+        # The manifest vouches for every record, so a sample will not do.
+        pipeline.inference.copy_from(copy.copy(self._dataset).infer_schema())
+        return super().outcomes(pipeline)
+
+    def parts(self) -> Iterator[SerializedPart]:
+        """See `RowSource`."""
+        return (SerializedPart(some.spans, some.owners) for some in self._dataset._payloads())
+
+
+class LoaderSource(RowSource):
+    """The next pass of a loader."""
+
+    def __init__(self, loader: Batched, workers: int, needs_length: bool) -> None:
+        super().__init__(workers)
+        self._loader, self._start = loader, copy.copy(loader).state_dict()
+        if needs_length:
+            self.length = sum(table.length for table in loader_tables(copy.copy(loader)))
+
+    def identity(self) -> dict[str, Any]:
+        """See `Source`."""
+        return {"the fingerprint of the loader's state": digest(self._start)}
+
+    def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
+        """See `Source`."""
+        try:
+            yield from super().outcomes(pipeline)
+        except BaseException:
+            self._loader.load_state_dict(self._start)  # a resume needs this epoch, not the next
+            raise
+
+    def parts(self) -> Iterator[Table]:
+        """See `RowSource`."""
+        return loader_tables(self._loader)
 
 
 class ItemSource(Source):
@@ -195,14 +245,35 @@ def units_of_item(gatherer: Gatherer, item: Any) -> Iterator[Unit]:
         yield BARRIER  # the producer may fill the same arrays again
 
 
-def source_for(data: Any, workers: int, needs_length: bool) -> Source:
+def _can_copy(dataset: Readable, options: Options) -> bool:
+    plan = Plan.of(options)
+    if plan.transform or plan.columns or any(plan.named_inputs().values()):
+        return False
+    schema = dataset.schema
+    # With no manifest, the values that only a manifest gives have to go into the records.
+    if not options.manifest and any(
+        feature.default is not None or feature._unset_is_empty for feature in schema.values()
+    ):
+        return False
+    return dataset._is_verbatim and all(f == schema.get(n) for n, f in plan.schema.items())
+
+
+def source_for(data: Any, options: Options) -> Source:
     """The source that reads `data`."""
+    workers, needs_length = options.workers, bool(options.shards)
+    data = data.data if isinstance(data, Batch) else data
     if is_instance(data, "polars", "LazyFrame"):
-        data = data.collect_batches()
+        # Arrow has no such integers, so the frames have to come one by one.
+        is_wide = "Int128" in str(data.collect_schema())
+        data = (frame for frame in data.collect_batches()) if is_wide else data.collect_batches()
+    if is_dataset(data) and _can_copy(data, options):
+        return CopiedSource(data, workers, needs_length)
+    if is_loader(data):
+        return LoaderSource(data, workers, needs_length)
     if is_in_memory(data):
         return TableSource(data, workers)
     if is_table(data):
-        return ArrowStreamSource(data, workers, needs_length)
+        return StreamSource(data, workers, needs_length)
     if isinstance(data, str | bytes | bytearray) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):

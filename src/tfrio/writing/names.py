@@ -13,6 +13,11 @@ def check_names(plan: Plan, inference: Inference, *, all_seen: bool) -> None:
 
     A stream may simply have lacked a feature that its schema allows, so that gets a warning.
     """
+    for name, fields in inference.stray_lists().items():
+        raise SchemaError(
+            f"feature {name!r} is a list of structs, which its first, empty lists could not show; "
+            f"state its fields, as in schema={fields}"
+        )
     if inference.serialized or not (inference.inputs or inference.seen):
         return
     inputs = inference.inputs | {parent for name in inference.inputs for parent in lineage(name)}

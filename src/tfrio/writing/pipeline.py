@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from tfrio.errors import RowError, SchemaError
 from tfrio.progress import Progress
 from tfrio.schema.ragged import Array
 from tfrio.schema.to_wire import Framed
-from tfrio.writing.inference import Inference, NeedsFloats
+from tfrio.writing.inference import Inference, KnownTooLate
 from tfrio.writing.names import check_names
 from tfrio.writing.plan import Piece, Plan
 from tfrio.writing.result import Skip
@@ -61,9 +61,9 @@ class _Placed(NamedTuple):
 class StartOver(Exception):
     """The input has shown a wider type, and has to be read again from its start."""
 
-    def __init__(self, floats: str | None = None) -> None:
-        super().__init__(floats)
-        self.floats = floats
+    def __init__(self, seeds: Mapping[str, str] | None = None) -> None:
+        super().__init__(seeds)
+        self.seeds = dict(seeds or {})
 
 
 class Pipeline:
@@ -74,7 +74,7 @@ class Pipeline:
         shard_ends: For the source: each shard that is a range of items, and where it ends.
         eager: Write the prefix at once, and again in the rare case that its kinds change, so that
             early shards survive a failure. Otherwise it is held back.
-        replayable: A late float raises StartOver, instead of SchemaError.
+        replayable: A type that shows too late raises StartOver, instead of SchemaError.
         fixed_columns: The first piece shows every column that the input has.
         checkpoint: Called before a shard ends.
     """
@@ -113,8 +113,8 @@ class Pipeline:
             try:
                 self.inference.observe(piece, self.row)
             except RowError as error:
-                if isinstance(error, NeedsFloats) and self._replayable:
-                    raise StartOver(error.feature) from None
+                if isinstance(error, KnownTooLate) and self._replayable:
+                    raise StartOver(error.seeds) from None
                 raise self._located(error, placed, self.row + error.row) from None
             self.row += piece.rows
         if outcome.failure is not None:

@@ -18,6 +18,7 @@ from tfrio.schema.to_wire import Allocate, Framed, Sighting, encode_wires, to_wi
 from tfrio.sources import columns as any_column
 from tfrio.sources.items import AnyChunk, Records, Serialized
 from tfrio.sources.tables import Chunk, Table, is_in_memory
+from tfrio.writing import carried
 from tfrio.writing.options import Options
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ class Plan(NamedTuple):
     def sequence_examples(self) -> bool:
         """Whether the records are SequenceExamples."""
         return any(f.sequence and self.keeps(name) for name, f in self.schema.items())
+
+    def with_features(self, features: Mapping[str, Feature]) -> Plan:
+        """The plan, as if these features had been stated."""
+        return self._replace(schema=Schema({**self.schema, **features})) if features else self
 
     def keeps(self, name: str) -> bool:
         """Whether a feature of this name goes into the records."""
@@ -89,6 +94,8 @@ class Piece:
     sidecar: Any = None
     in_slot_at: int | None = None  # where its bytes are, on their way from a worker process
     row_nbytes: Array | None = None  # of the first rows, in the input, while the prefix is open
+    # The features that the input brought, as they were written.
+    brought: dict[str, Feature] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -105,7 +112,11 @@ def encode(plan: Plan, known: Known, chunk: AnyChunk, allocate: Allocate | None 
 
 
 def _encode(plan: Plan, known: Known, chunk: Chunk | Records, allocate: Allocate | None) -> Piece:
-    parts = _chosen(plan, _transformed(plan.transform, chunk))
+    columns = _transformed(plan.transform, chunk)
+    parts = _chosen(plan, columns)
+    brought = _brought(plan, chunk, columns, parts)
+    plan = plan.with_features(brought)
+    _share_empty_lists(plan, parts)
     wires, features = {}, {}
     for name, found in parts.items():
         try:
@@ -113,13 +124,15 @@ def _encode(plan: Plan, known: Known, chunk: Chunk | Records, allocate: Allocate
             wire, sightings = to_wire(found, chunk.rows, stated, known.dtypes.get(name))
         except RowError as error:
             raise RowError(error.problem, error.row, name) from None
+        if name in brought:
+            sightings = carried.as_declared(stated, sightings)
         features[name] = Written(sightings, None, True, 0)
         if wire is not None:
             wires[name], valid = wire, wire.column.valid
             present = chunk.rows if valid is None else int(np.count_nonzero(valid))
             features[name] = Written(sightings, wire.kind, not wire.typed_from, present)
     framed, rounded = encode_wires(wires, chunk.rows, plan.sequence_examples, allocate)
-    piece = Piece(framed, features, chunk.names, rounded)
+    piece = Piece(framed, features, chunk.names, rounded, brought=brought)
     if known.in_prefix:
         piece.row_nbytes = _first_row_sizes(parts, chunk.rows)
     if plan.split is not None and plan.split.by:
@@ -132,6 +145,36 @@ def _encode(plan: Plan, known: Known, chunk: Chunk | Records, allocate: Allocate
 
         piece.sidecar = sidecar_rows(chunk, plan.sidecar)
     return piece
+
+
+def _brought(
+    plan: Plan, chunk: Chunk | Records, columns: Mapping[str, Any], parts: Parts
+) -> dict[str, Feature]:
+    """How to write the features of records that were read."""
+    features = {}
+    for name, stored in (chunk.features or {}).items():
+        if name in parts:
+            is_new = not isinstance(columns.get(name), _Lazy)
+            kept = carried.after_transform(stored, parts[name]) if is_new else stored
+            features[name] = carried.completed(plan.schema.get(name, UNSTATED), kept)
+    return features
+
+
+def takes_empty_lists_early(stated: Feature) -> bool:
+    """Whether a struct's field gets the struct's empty lists as it is encoded, and not later."""
+    if stated.sequence:
+        return True
+    is_typed = stated.encoding == "raw" or bool(stated.encoding and stated.dtype)
+    return is_typed and (stated.shape or (None,))[0] is None
+
+
+def _share_empty_lists(plan: Plan, parts: Parts) -> None:
+    for leaf, stated in plan.schema.items():
+        if "/" in leaf and takes_empty_lists_early(stated) and plan.keeps(leaf):
+            for parent in lineage(leaf)[:-1]:
+                found = parts.get(parent, ())
+                if empty := [p for p in found if p.column.dtype is None and p.column.splits]:
+                    parts[leaf] = [*parts.get(leaf, ()), *empty]
 
 
 def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
@@ -186,13 +229,14 @@ def _transformed(transform: Any, chunk: Chunk | Records) -> dict[str, Any]:
                 error.add_note(f"It was raised by the transform of {name!r}.")
                 raise
             del columns[name]
-            columns |= _checked({name: result}, chunk.rows, f"the transform of {name!r}")
+            columns |= _checked({name: result}, chunk, f"the transform of {name!r}")
         order = {name: index for index, name in enumerate(chunk.names)}
         return dict(sorted(columns.items(), key=lambda pair: order.get(pair[0], len(order))))
-    return _checked(transform(chunk.native()), chunk.rows, "the transform") if chunk.rows else {}
+    return _checked(transform(chunk.native()), chunk, "the transform") if chunk.rows else {}
 
 
-def _checked(result: Any, rows: int, what: str) -> dict[str, Any]:
+def _checked(result: Any, chunk: Chunk | Records, what: str) -> dict[str, Any]:
+    rows = chunk.rows
     if not is_in_memory(result):
         raise SchemaError(f"{what} must return columns or a table, not {type(result).__name__}")
     try:
@@ -201,7 +245,10 @@ def _checked(result: Any, rows: int, what: str) -> dict[str, Any]:
         raise SchemaError(f"{what} must return a value for each row: {error}") from None
     if table.length != rows:
         raise SchemaError(f"{what} must keep the number of rows, but made {table.length} of {rows}")
-    return {name: column[0:rows] for name, column in table.columns.items()}
+    return {
+        name: _Lazy(chunk, name) if chunk.is_unchanged(name, column) else column[0:rows]
+        for name, column in table.columns.items()
+    }
 
 
 def _chosen(plan: Plan, columns: dict[str, Any]) -> Parts:

@@ -44,11 +44,11 @@ class Source:
     def pull(self, attempt: Callable[[dict[str, str]], Pipeline]) -> Pipeline:
         """Push everything through a pipeline, and through a new one whenever a type widens late.
 
-        `attempt` makes a pipeline, given the features that have turned out to be floats.
+        `attempt` makes a pipeline, given the dtypes that features have turned out to have.
         """
-        floats: dict[str, str] = {}
+        seeds: dict[str, str] = {}
         while True:
-            pipeline = attempt(floats)
+            pipeline = attempt(seeds)
             try:
                 with contextlib.closing(self.outcomes(pipeline)) as outcomes:
                     for outcome in outcomes:
@@ -56,7 +56,7 @@ class Source:
                         del outcome
                 return pipeline
             except StartOver as reason:
-                floats |= {reason.floats: "float32"} if reason.floats else {}
+                seeds |= reason.seeds
 
     def earlier_skips(self) -> list[Skip]:
         """`saved_skips`, with their items."""

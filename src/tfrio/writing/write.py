@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.storage.paths import is_open_file
 from tfrio.system import is_instance
 from tfrio.writing.inference import Inference
 from tfrio.writing.inputs import source_for
@@ -36,9 +38,9 @@ def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult
 
     Args:
         data: A mapping of columns, whose first axis is the record. Or a table: pandas, polars,
-            Arrow, Dask, a structured array, or anything with `__arrow_c_stream__`. Or any other
-            iterable of mappings (a record each), bytes (a serialized record each), tables and
-            `Batch` objects.
+            Arrow, Dask, a structured array, or anything with `__arrow_c_stream__`. Or a `Dataset`
+            or `Loader`, which brings its schema. Or any other iterable of mappings (a record
+            each), bytes (a serialized record each), tables and `Batch` objects.
         path: A path, an fsspec URL or an open binary file. It may hold `{shard}`, `{num_shards}`
             and `{split}`.
         transform: Maps column names to vocabularies, Keras layers or functions of a column; or
@@ -64,7 +66,9 @@ def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult
         from tfrio.writing.dask import write_dask
 
         return write_dask(data, path, checked)
-    return Job(path, checked, source_for(data, checked.workers, bool(checked.shards))).run()
+    if is_open_file(path, "write"):
+        checked = dataclasses.replace(checked, manifest=False)
+    return Job(path, checked, source_for(data, checked)).run()
 
 
 class _MemorySink:
@@ -90,8 +94,8 @@ def encode(data: Any, **options: Unpack[RecordOptions]) -> Any:
 
     if is_dask(data):
         raise TypeError("encode works in memory; call it on each partition, with map_partitions")
-    checked = parse_options(options, RecordOptions)
-    plan, source = Plan.of(checked), source_for(data, checked.workers, False)
+    checked = dataclasses.replace(parse_options(options, RecordOptions), manifest=False)
+    plan, source = Plan.of(checked), source_for(data, checked)
     sink = _MemorySink()
 
     def attempt(seeds: dict[str, str]) -> Pipeline:
