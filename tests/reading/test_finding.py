@@ -144,6 +144,14 @@ def test_a_glob_that_would_match_a_missing_shard(data, name, options):
     assert lost == (2 if options.get("manifest", True) else None)
 
 
+def test_shards_that_each_end_in_a_hash_are_one_set(data):
+    fill(data, {f"t-0000{n}-of-00003-f{n}c.tfrecord": records(n) for n in range(3)})
+    assert column(data / "*.tfrecord") == [0, 1, 2]
+    os.unlink(data / "t-00001-of-00003-f1c.tfrecord")
+    with pytest.raises(CorruptRecordError, match=r"t-00001-of-00003-\*.tfrecord is missing"):
+        tfrio.read(data / "*.tfrecord")
+
+
 def test_a_glob_warns_of_what_numbers_only_suggest(data):
     fill(data, {"a-00000": records(0), "a-00002": records(2)})
     with pytest.warns(UserWarning, match="a-00001 may be missing"):

@@ -110,6 +110,7 @@ class Catalog:
         self._meta = Folder(folder.location / naming.META, folder.query)
         listing = self._meta.listing()
         self._is_listed, self._entries = listing is not None, listing or {}
+        self._intents = [entry for entry in self._entries if entry.endswith(INTENT)]
         self._asked: set[str] = set()
         self._slugs: set[str] = set()  # of the sets that were searched for a file
         self._loaded: dict[str, Manifest] = {}
@@ -123,6 +124,7 @@ class Catalog:
         try:
             found = self._meta.look_up(new)
             self._entries |= {n: stat for n, stat in found.items() if self._is_ours(n, stat)}
+            self._intents += [n for n in found if n.endswith(INTENT) and n in self._entries]
         except OSError as error:
             if self._use_manifests and self.folder.query is None:
                 error.add_note("To read without the manifest, pass manifest=False")
@@ -204,7 +206,7 @@ class Catalog:
             listed = {claim[0].name for name in names for claim in self._claims.get(name, ())}
             likely = {place[0] for place in map(naming.set_of, names) if place}
             self._ask(naming.set_key(name) + INTENT for name in {*(sets or ()), *listed, *likely})
-        for entry in [entry for entry in self._entries if entry.endswith(INTENT)]:
+        for entry in self._intents:
             name = next((s for s in sets or () if entry == naming.set_key(s) + INTENT), None)
             ours = sets is None or name is not None
             try:

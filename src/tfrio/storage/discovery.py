@@ -14,9 +14,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tfrio.errors import CorruptRecordError, TfrioError, warn
-from tfrio.storage import companions, naming, numbering
+from tfrio.storage import companions, listings, naming, numbering
 from tfrio.storage.catalog import Catalog, Folder, is_refusal, link_targets, split
 from tfrio.storage.companions import is_data_name as is_data_name
+from tfrio.storage.listings import Files, Look
 from tfrio.storage.local import OpenFile
 from tfrio.storage.manifest import Manifest
 from tfrio.storage.paths import Locator, has_pattern, is_open_file, natural_key
@@ -28,7 +29,6 @@ _ATTEMPTS = 4
 _MOST_GAPS = 100  # that are named, for one set
 _MOST_SHARDS = 10**5  # a larger number in a name is a date or an id
 
-_Files = dict[Folder, dict[str, Stat]]
 _Described = tuple[RecordFile, Manifest | None]
 
 
@@ -64,55 +64,17 @@ def as_list(paths: Any) -> list[Any]:
     return listed
 
 
-class _Look:
-    """Files as they were at one time, with the means to look again."""
-
-    def __init__(self, take: Callable[[], _Files]) -> None:
-        self.take, self.files = take, take()
-        self.used: _Files = {}
-
-    def is_stale(self, strictly: bool) -> bool:
-        """Whether a set that was used has gained or lost files; `strictly`, any change to one."""
-        now = self.take()
-        for folder, used in self.used.items():
-            before, after = self.files.get(folder, {}), now.get(folder, {})
-            if any(n not in after or (strictly and after[n] != used[n]) for n in used):
-                return True
-            added = after.keys() - before.keys()
-            sets = {name for name, _ in numbering.by_write(used)}
-            if (strictly and added) or any(name in sets for name, _ in numbering.by_write(added)):
-                return True
-        return False
-
-
-def _files_in(location: Location) -> _Files:
-    return {Folder(location): {n: s for n, s in location.list().items() if not s.is_folder}}
-
-
-def _matches(pattern: Location) -> _Files:
-    found: _Files = {}
-    for path, stat in pattern.store.glob(pattern.path).items():
-        if not stat.is_folder and naming.META not in path.replace(os.sep, "/").split("/"):
-            folder, name = split(Location(pattern.store, path))
-            found.setdefault(folder, {})[name] = stat
-    for folder, stats in found.items() if not pattern.store.is_remote else ():
-        # Here `*` passes over hidden files, which may deserve a warning.
-        hidden = (folder.listing(".") or {}).items()
-        stats.update((n, stat) for n, stat in hidden if fnmatch.fnmatchcase(n, pattern.name))
-    return found
-
-
 class _Search:
     def __init__(self, use_manifests: bool) -> None:
         self.found = Found([], [], [], [])
-        self.looks: list[_Look] = []
+        self.looks: list[Look] = []
         self._use_manifests = use_manifests
         self._catalogs: dict[Folder, Catalog] = {}
 
     def run(self, places: list[Location | OpenFile], stats: list[Stat | OSError | None]) -> None:
         """Every listing of data comes before the first of `_tfrio/`."""
         steps: list[Callable[[], None]] = []
-        named: _Files = {}
+        named: Files = {}
         described: dict[Folder, dict[str, _Described]] = {}
 
         def add_file(location: Location, folder: Folder, name: str) -> None:
@@ -130,7 +92,7 @@ class _Search:
             elif not isinstance(stat, Stat):
                 steps.append(self._plan_absent(place, stat))
             elif stat.is_folder:
-                look = self._look(functools.partial(_files_in, place))
+                look = self._look(functools.partial(listings.files_in, place))
                 steps.append(functools.partial(self._add_folder, place, look))
             else:
                 folder, name = split(place)
@@ -144,8 +106,8 @@ class _Search:
         """Whether a commit ended while its manifest was being looked for."""
         return any(catalog.is_stale() for catalog in self._catalogs.values())
 
-    def _look(self, take: Callable[[], _Files]) -> _Look:
-        self.looks.append(_Look(take))
+    def _look(self, take: Callable[[], Files]) -> Look:
+        self.looks.append(Look(take))
         return self.looks[-1]
 
     def _catalog(self, folder: Folder) -> Catalog:
@@ -172,7 +134,7 @@ class _Search:
         folder: Folder,
         described: Mapping[str, _Described],
         sets: Collection[str] | None,
-        look: _Look | None = None,
+        look: Look | None = None,
     ) -> None:
         """Take these files for data, unless they are being committed."""
         self._catalog(folder).refuse_during_commit(sets, described)
@@ -192,22 +154,12 @@ class _Search:
         if not location.store.is_remote:
             location = [location, *link_targets(location)][-1]
         folder, name = split(location)
-        spec, names = numbering.shard_spec(name), naming.ShardNames(name)
-        prefix = naming.ShardNames(spec.start).prefix if spec else names.prefix
-
-        def relatives() -> _Files:
-            listing = folder.listing(prefix) if spec or "*" not in name else None
-            if listing is None:
-                return {}
-            own = {name, *names.recognise(listing), *(spec.among(listing) if spec else ())}
-            own.update(n for n in listing if (at := naming.set_of(n)) and at[0] == name)
-            return {folder: {n: stat for n, stat in listing.items() if n in own}}
-
-        listed = self._look(relatives)
+        spec = numbering.shard_spec(name)
+        listed = self._look(functools.partial(listings.relatives, folder, name))
         is_glob = has_pattern(location.path) and folder.query is None
         # A set whose name only looks like a pattern is not searched for twice.
         wanted = is_glob and (spec or not listed.files.get(folder))
-        matched = self._look(functools.partial(_matches, location)) if wanted else None
+        matched = self._look(functools.partial(listings.matches, location)) if wanted else None
 
         def add() -> None:
             if (
@@ -227,7 +179,7 @@ class _Search:
 
         return add
 
-    def _add_set(self, folder: Folder, name: str, look: _Look) -> bool:
+    def _add_set(self, folder: Folder, name: str, look: Look) -> bool:
         manifest = self._catalog(folder).manifest_of_set(name)
         if manifest is None:
             listing, names = look.files.get(folder, {}), naming.ShardNames(name)
@@ -252,7 +204,7 @@ class _Search:
         self._extend(described.values())
         return True
 
-    def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, look: _Look) -> bool:
+    def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, look: Look) -> bool:
         if folder not in look.files:  # it cannot be listed
             manifest = self._catalog(folder).manifest_of_set(spec.set_name)
             known = spec.among(shard.name for shard in manifest.shards) if manifest else []
@@ -261,7 +213,7 @@ class _Search:
             look = self._look(lambda: {folder: folder.look_up(wanted)})
         return self._add_shards(folder, spec.set_name, spec.among(look.files[folder]), look)
 
-    def _add_shards(self, folder: Folder, name: str, shards: Iterable[str], look: _Look) -> bool:
+    def _add_shards(self, folder: Folder, name: str, shards: Iterable[str], look: Look) -> bool:
         stats = {n: look.files[folder][n] for n in sorted(set(shards), key=natural_key)}
         described = self._describe(folder, stats)
         self._settle(folder, described, [name], look)
@@ -288,7 +240,7 @@ class _Search:
         for count, files in writes.items() if self._use_manifests else ():
             self._report(folder, name, numbering.gaps(files, count, len(files) + _MOST_GAPS))
 
-    def _data_in(self, folder: Folder, look: _Look, pattern: str | None) -> dict[str, _Described]:
+    def _data_in(self, folder: Folder, look: Look, pattern: str | None) -> dict[str, _Described]:
         """The data among the files of a folder, or among those that a pattern matched there."""
         stats = look.files[folder]
         hidden_too = pattern is not None and pattern.startswith(".")
@@ -303,7 +255,7 @@ class _Search:
         self._settle(folder, data, None if pattern is None else [pattern], look)
         return data
 
-    def _add_mistaken(self, look: _Look, is_glob: bool) -> bool:
+    def _add_mistaken(self, look: Look, is_glob: bool) -> bool:
         files = [
             RecordFile(folder / name, stats[name])
             for folder, stats in look.files.items()
@@ -312,7 +264,7 @@ class _Search:
         self._extend((file, None) for file in sorted(files, key=lambda f: natural_key(f.name)))
         return bool(files)
 
-    def _add_glob(self, pattern: Location, look: _Look) -> bool:
+    def _add_glob(self, pattern: Location, look: Look) -> bool:
         described: list[_Described] = []
         for folder in look.files:
             data = self._data_in(folder, look, pattern.name)
@@ -340,7 +292,9 @@ class _Search:
         for name, manifest in manifests.items():
             self._report(folder, name, absent(shard.name for shard in manifest.shards))
         earlier = set(manifests)
-        for (name, count), shards in numbering.by_write(n for n in data if n not in own).items():
+        unlisted = numbering.without_own_tags([name for name in data if name not in own])
+        seen = {*seen, *unlisted}
+        for (name, count), shards in numbering.by_write(unlisted).items():
             first, note = str(folder / shards[0]), None
             gaps = absent(numbering.gaps(shards, count, _MOST_SHARDS))
             if count:
@@ -354,7 +308,7 @@ class _Search:
             earlier.add(name)
             self.found.notes.extend([(first, note)] if note else [])
 
-    def _add_folder(self, location: Location, look: _Look) -> None:
+    def _add_folder(self, location: Location, look: Look) -> None:
         folder = Folder(location)
         data = self._data_in(folder, look, None)
         if not data:

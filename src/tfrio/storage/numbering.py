@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ _NUMBER = (
     re.compile(r"(.*-)([0-9]+)(-of-[0-9]+.*)", re.S),
     re.compile(r"(.*-)([0-9]{5,})(\..*|)", re.S),
 )
+_TAGGED = re.compile(r"(.*-)([0-9]+)(-of-[0-9]+[-_])([^.]+)(.*)", re.S)
 
 
 class ShardSpec(NamedTuple):
@@ -63,6 +65,21 @@ def by_write(names: Iterable[str]) -> dict[tuple[str, int | None], list[str]]:
         if place := naming.set_of(name):
             writes.setdefault((place[0], place[2]), []).append(name)
     return writes
+
+
+def without_own_tags(names: Collection[str]) -> list[str]:
+    """The names, with `*` for a hash that each shard has to itself: `a-00000-of-00002-9f3c.gz`."""
+    tagged = {name: match for name in names if (match := _TAGGED.fullmatch(name))}
+    uses = collections.Counter(match.group(1, 3, 4, 5) for match in tagged.values())
+    shared = {
+        match.group(1, 3, 5) for match in tagged.values() if uses[match.group(1, 3, 4, 5)] > 1
+    }
+    return [
+        match.expand(r"\1\2\3*\5")
+        if (match := tagged.get(name)) and match.group(1, 3, 5) not in shared
+        else name
+        for name in names
+    ]
 
 
 def gaps(shards: Collection[str], count: int | None, most: int) -> Iterator[str]:
