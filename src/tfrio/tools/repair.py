@@ -9,11 +9,11 @@ from typing import Any, Unpack
 from tfrio.errors import CorruptRecordError, SchemaError, warn
 from tfrio.reading.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
+from tfrio.sources.items import SerializedPart
 from tfrio.sources.stored import Input, StoredFile
 from tfrio.storage.discovery import Found
 from tfrio.storage.store import Location
 from tfrio.tools.feeding import check_output, write_input
-from tfrio.tools.records import SerializedPart
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
 from tfrio.writing.options import OutputOptions, parse_options
 
