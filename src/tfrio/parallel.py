@@ -1,14 +1,27 @@
-"""The ordered map: work on any executor, results in order, and a bound on what is in flight."""
+"""The ordered map: work on any executor, results in order, and a bound on what is in flight.
+
+Ctrl-C can raise between any two steps of the main thread, cleanup included, and a fork copies
+objects without their threads. So the pool here shares no lock with its caller, as those of
+`concurrent.futures` do, and its threads end by themselves if nobody closes it.
+"""
 
 from __future__ import annotations
 
+import _thread
+import atexit
 import collections
-import contextlib
+import math
+import os
 import queue
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tfrio.errors import TfrioError
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -17,33 +30,202 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 MAX_BYTES_IN_FLIGHT = 64 << 20
+IDLE_SECONDS = 0.2  # after which a thread with no work ends; more work starts another
 
 # Among the tasks, this waits for those before it: their input may be about to change.
 BARRIER: Any = object()
+_END: Any = object()
+
+
+def _forked(owner: int) -> TfrioError:
+    return TfrioError(
+        f"this iterator was started in process {owner}, and its threads did not survive the "
+        "fork; start a new iterator in this process"
+    )
+
+
+class Work(Generic[Result]):
+    """A call and its outcome: a `Future` that an interrupt cannot leave locked."""
+
+    _result: Result
+
+    def __init__(self, function: Callable[..., Result], *args: object) -> None:
+        self._unclaimed = [(function, args)]  # whoever pops it makes the call
+        self._error: BaseException | None = None
+        self._done, self._pid = False, os.getpid()
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def run(self, catch: type[BaseException] = BaseException) -> None:
+        """Make the call in this thread, unless it has been started or cancelled."""
+        try:
+            function, args = self._unclaimed.pop()
+        except IndexError:
+            return
+        try:
+            self._result = function(*args)
+        except catch as error:
+            self._error = error
+        del function, args
+        self._done = True
+        self._gate.release()
+
+    def cancel(self) -> bool:
+        """Drop the call. False if it is too late."""
+        try:
+            self._unclaimed.pop()
+        except IndexError:
+            return False
+        self._error, self._done = TfrioError("the work was cancelled"), True
+        self._gate.release()
+        return True
+
+    def done(self) -> bool:
+        """Whether the call has ended, or was cancelled."""
+        return self._done
+
+    def wait(self, seconds: float) -> None:
+        """Wait for the call to end, for at most this long."""
+        if not self._done:
+            if self._pid != os.getpid():
+                raise _forked(self._pid)
+            self._gate.acquire(timeout=seconds)
+
+    def exception(self) -> BaseException | None:
+        """Wait, and return what the call raised."""
+        while not self._done:
+            self.wait(0.5)  # Windows delivers Ctrl-C only between waits
+        return self._error
+
+    def result(self) -> Result:
+        """Wait, and return what the call returned, or raise what it raised."""
+        if (error := self.exception()) is None:
+            return self._result
+        try:
+            raise error
+        finally:
+            del error, self  # or the traceback would be part of a reference cycle
+
+
+class _Pool:
+    """What the threads of a `Threads` share. Each step on it is one atomic operation."""
+
+    def __init__(self, owner: Threads) -> None:
+        self.count = owner.count
+        self.idle_seconds, self.patience = owner.idle_seconds, owner.patience
+        self.pid, self.parent = os.getpid(), _current_pool()
+        self.queue: queue.SimpleQueue[object] = queue.SimpleQueue()  # all but `Work` means "end"
+        self.unfinished: set[Work[Any]] = set()
+        self.active: dict[int, _Worker] = {}  # by number, from 0 to `count` - 1
+        self.starting: Work[None] | None = None
+        self.closed = False
+        self._owner = weakref.ref(owner, self.queue.put)  # dropping it ends the threads too
+
+    def add_thread(self) -> None:
+        for number in range(self.count):
+            if number not in self.active:
+                worker = _Worker(self, number)
+                if self.active.setdefault(number, worker) is worker:
+                    try:
+                        worker.start()
+                    except RuntimeError:  # the system has no thread to spare
+                        del self.active[number]
+                        raise
+                    return
+
+    def join(self) -> None:
+        if self.starting is not None and not self.starting.cancel():
+            self.starting.exception()
+        for worker in self.active.copy().values():
+            if worker.is_alive():
+                worker.join(self.patience)
+
+
+class _Worker(threading.Thread):
+    def __init__(self, pool: _Pool, number: int) -> None:
+        # A daemon, so that an iterator which is still alive does not keep the program from ending.
+        super().__init__(name=f"tfrio_{number}", daemon=True)
+        self.pool, self._number = pool, number
+
+    def run(self) -> None:
+        pool = self.pool
+        while True:
+            try:
+                work = pool.queue.get(timeout=pool.idle_seconds)
+            except queue.Empty:
+                del pool.active[self._number]
+                # Work that came just now may have counted on this thread.
+                if pool.queue.empty() or pool.active.setdefault(self._number, self) is not self:
+                    return
+                continue
+            if not isinstance(work, Work):
+                pool.queue.put(work)  # for the next thread
+                return
+            if pool.closed:
+                work.cancel()
+            work.run()
+            pool.unfinished.discard(work)
+            del work
+
+
+def _current_pool() -> _Pool | None:
+    thread = threading.current_thread()
+    return thread.pool if isinstance(thread, _Worker) else None
+
+
+@atexit.register
+def _finish_work() -> None:
+    """A daemon thread that the interpreter stops in native code can abort the process."""
+    for worker in threading.enumerate():
+        if isinstance(worker, _Worker) and worker.pool.pid == os.getpid():
+            deadline = time.monotonic() + (worker.pool.patience or math.inf)
+            for work in worker.pool.unfinished.copy():
+                while not work.done() and worker.is_alive() and time.monotonic() < deadline:
+                    work.wait(0.05)
 
 
 class Threads:
-    """A thread pool that starts on first use, so that small jobs never pay for it."""
+    """A thread pool that starts on first use, so that small jobs never pay for it.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self._pool: Executor | None = None
+    Args:
+        count: The most threads. With one, work is done in order.
+        idle_seconds: How long a thread waits for work before it ends.
+        patience: How long `close`, or the program's exit, waits for work that is running.
+    """
 
-    def submit(self, function: Callable[..., Result], /, *args: Any) -> Future[Result]:
+    def __init__(
+        self, count: int, idle_seconds: float = IDLE_SECONDS, patience: float | None = None
+    ) -> None:
+        self.count, self.idle_seconds, self.patience = count, idle_seconds, patience
+        self._pool: _Pool | None = None
+
+    def submit(self, function: Callable[..., Result], /, *args: Any) -> Work[Result]:
         """As `Executor.submit`."""
-        if self._pool is None:
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._pool = ThreadPoolExecutor(self.count, "tfrio")
-        return self._pool.submit(function, *args)
+        pool = self._pool
+        if pool is None or pool.closed or pool.pid != os.getpid():
+            pool = self._pool = _Pool(self)
+        work = Work(function, *args)
+        pool.unfinished.add(work)
+        pool.queue.put(work)
+        if len(pool.active) < min(self.count, len(pool.unfinished)):
+            # An interrupt inside `Thread.start` can block the new thread for good. Signals reach
+            # only the main thread, so a bare thread makes that call.
+            starting = pool.starting = Work(pool.add_thread)
+            _thread.start_new_thread(starting.run, ())
+            starting.result()
+        return work
 
     def close(self, wait: bool = True) -> None:
         """Drop the work that has not started, and end the threads."""
-        if self._pool is not None:
-            pool, self._pool = self._pool, None
-            # Garbage collection may close a generator from any thread, even one of these.
-            ours = threading.current_thread().name.startswith("tfrio_")
-            pool.shutdown(wait=wait and not ours, cancel_futures=True)
+        pool = self._pool
+        if pool is not None and pool.pid == os.getpid():
+            pool.closed = True
+            pool.queue.put(None)
+            # Garbage collection may close a generator from any thread, even one that these wait
+            # for. So a worker waits only for a pool that its own work started.
+            if wait and not sys.is_finalizing() and _current_pool() in (None, pool.parent):
+                pool.join()
+        self._pool = None
 
     def __enter__(self) -> Threads:
         return self
@@ -56,32 +238,42 @@ class _Pending:
     """Tasks that have been submitted, in order."""
 
     def __init__(self, function: Callable[[Any], Any], helps: bool) -> None:
-        self._function, self._helps = function, helps
+        self._function, self._helps, self._pid = function, helps, os.getpid()
         self.entries: collections.deque[list[Any]] = collections.deque()  # future, task, weight
         self.weight = 0
 
-    def add(self, future: Future[Any], task: Any, weight: int) -> None:
+    def add(self, future: Future[Any] | Work[Any], task: Any, weight: int) -> None:
         self.entries.append([future, task if self._helps else None, weight])
         self.weight += weight
 
     def wait(self) -> None:
         """For the first, doing meanwhile tasks that no thread has started."""
-        for entry in self.entries if self._helps else ():
+        if self._pid != os.getpid():
+            self._take_over()
+        for work, *_ in self.entries if self._helps else ():
             if self.entries[0][0].done():
                 break
-            if entry[0].cancel():
-                entry[0] = type(entry[0])()
-                try:
-                    entry[0].set_result(self._function(entry[1]))
-                except Exception as error:
-                    entry[0].set_exception(error)
+            work.run(catch=Exception)
         self.entries[0][0].exception()
+
+    def _take_over(self) -> None:
+        """In a forked child, the tasks that the parent's threads had are done again."""
+        if not self._helps:
+            raise _forked(self._pid)
+        for entry in self.entries:
+            if not entry[0].done():
+                entry[0] = Work(self._function, entry[1])
+        self._pid = os.getpid()
 
     def pop(self) -> Any:
         self.wait()
         future, _, weight = self.entries.popleft()
         self.weight -= weight
         return future.result()
+
+    def cancel(self) -> None:
+        for future, *_ in self.entries if self._pid == os.getpid() else ():
+            future.cancel()
 
 
 def ordered_map(
@@ -95,9 +287,9 @@ def ordered_map(
 ) -> Generator[Result, None, None]:
     """`map`, with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
 
-    With no executor, each task runs in the consumer's thread; if it `helps`, some do, and so does
-    one that `is_light` and has none before it. If `tasks` raises, the results of the tasks before
-    that come first.
+    With no executor, each task runs in the consumer's thread; if it `helps`, which needs `Threads`,
+    some do, and so does one that `is_light` and has none before it. If `tasks` raises, the results
+    of the tasks before that come first.
     """
     if executor is None:
         yield from (function(task) for task in tasks if task is not BARRIER)
@@ -134,8 +326,7 @@ def ordered_map(
         if failure is not None:
             raise failure
     finally:
-        for future, *_ in entries:
-            future.cancel()
+        pending.cancel()
 
 
 def thread_map(
@@ -159,37 +350,25 @@ def thread_map(
 
 def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, None]:
     """The same items, made ahead of time by a thread that stops when this generator is closed."""
-    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    room = threading.Semaphore(depth)
-    stopped = threading.Event()
+    threads, owner = Threads(1, patience=5), os.getpid()
+    ahead: collections.deque[Work[Result]] = collections.deque()
+    ended = False
 
-    def produce() -> None:
-        try:
-            with contextlib.closing(items):  # type: ignore[type-var]
-                for item in items:
-                    ready.put((item, None))
-                    del item
-                    room.acquire()
-                    if stopped.is_set():
-                        return
-            ready.put((None, StopIteration()))
-        except BaseException as error:
-            ready.put((None, error))
+    def advance() -> Result:
+        nonlocal ended
+        item = next(items, _END)
+        ended = item is _END
+        return item
 
-    # A daemon, so that an iterator which is still alive does not keep the program from ending.
-    thread = threading.Thread(target=produce, name="tfrio-prefetch", daemon=True)
-    thread.start()
     try:
-        while True:
-            item, error = ready.get()
-            if isinstance(error, StopIteration):
-                return
-            if error is not None:
-                raise error
-            room.release()
+        ahead.extend(threads.submit(advance) for _ in range(depth + 1))
+        while (item := ahead.popleft().result()) is not _END:
+            if not ended:
+                ahead.append(threads.submit(advance))
             yield item
+            if os.getpid() != owner and not ended:  # `items` may have been in mid-step
+                raise _forked(owner)
     finally:
-        stopped.set()
-        room.release()
-        if not threading.current_thread().name.startswith("tfrio"):
-            thread.join(timeout=5)
+        threads.close()
+        if os.getpid() == owner and isinstance(items, GeneratorType) and not items.gi_running:
+            items.close()
