@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Unpack
 
@@ -33,6 +33,13 @@ def _abandon(job: Job, pid: int) -> None:
         warn("a tfrio.Writer was never closed, so nothing was written; use it in a `with` block")
 
 
+def _interrupting(name: str) -> TfrioError:
+    return TfrioError(
+        f"Writer.{name} was called in the middle of another of the writer's calls, as from a "
+        "signal handler; have the handler set a flag, and act on that between two writes"
+    )
+
+
 class Writer:
     """Writes records one at a time, or in batches. Threads may share it.
 
@@ -48,20 +55,22 @@ class Writer:
 
     def __init__(self, path: Any, **options: Unpack[OutputOptions]) -> None:
         self._job = Job(path, parse_options(options), _Pushed())
-        self._lock = threading.Lock()
+        # A signal handler runs in the thread that it interrupts, which may hold the lock.
+        self._lock = threading.RLock()
+        self._in_call = False
         self._pid = os.getpid()
         self._gatherer = Gatherer()
         self._failure: BaseException | None = None
+        self._closed = self._closing = False
         self._result = self._job.begin()
-        self._closed = False
-        self._active = self._result is None
-        if self._active:
-            try:
+        try:
+            self._active = self._result is None
+            if self._active:
                 self._pipeline = self._job.pipeline()
-            except BaseException as error:
-                self._job.fail(error)
-                raise
-            self._finalizer = weakref.finalize(self, _abandon, self._job, self._pid)
+                self._finalizer = weakref.finalize(self, _abandon, self._job, self._pid)
+        except BaseException as error:
+            self._job.fail(error)
+            raise
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a Writer cannot be sent to another process: {_ONE_WRITER}")
@@ -76,37 +85,47 @@ class Writer:
 
         Arrays are copied, so the caller may reuse them.
         """
-        if os.getpid() != self._pid:
-            raise self._forked()
-        with self._lock:
-            if not self._active:
-                self._check_open()
-                return
-            gatherer = self._gatherer
-            try:
-                if type(record) is dict and not gatherer.serialized:
-                    # A new type may not fit its feature, and the caller should hear so now.
-                    if gatherer.add_record(record) or gatherer.collector.surprised:
-                        self._push(map(Unit, gatherer.flush()))
-                elif is_table(record):
-                    raise TypeError("write takes one record; use write_batch for a table")
-                else:
-                    self._push(map(Unit, gatherer.add(record)))
-            except BaseException as error:
-                self._fail(error)
+        self._call("write", self._write, record)
+
+    def _write(self, record: Mapping[str, Any] | bytes) -> None:
+        gatherer = self._gatherer
+        if type(record) is dict and not gatherer.serialized:
+            # A new type may not fit its feature, and the caller should hear so now.
+            if gatherer.add_record(record) or gatherer.collector.surprised:
+                self._push(map(Unit, gatherer.flush()))
+        elif is_table(record):
+            raise TypeError("write takes one record; use write_batch for a table")
+        else:
+            self._push(map(Unit, gatherer.add(record)))
 
     def write_batch(self, data: Any) -> None:
         """Write many records: a mapping of columns, a table or a `Batch`. They stay together."""
+        self._call("write_batch", self._write_batch, data)
+
+    def _write_batch(self, data: Any) -> None:
+        self._push(units_of_item(self._gatherer, Batch(data)))
+
+    def _call(self, name: str, action: Callable[[Any], None], argument: object) -> None:
+        """Run one public call, alone. Any error in it ends the writer."""
         if os.getpid() != self._pid:
             raise self._forked()
         with self._lock:
-            if not self._active:
-                self._check_open()
-                return
+            if self._in_call:
+                raise _interrupting(name)
             try:
-                self._push(units_of_item(self._gatherer, Batch(data)))
+                self._in_call = True
+                if self._active:
+                    action(argument)
+                elif name != "close" or self._result is None:
+                    self._check_open()
             except BaseException as error:
-                self._fail(error)
+                if self._active:
+                    self._fail(error)
+                raise
+            finally:
+                self._in_call = False
+                if self._closed and self._active:  # `abort` was called meanwhile
+                    self._abort(None)
 
     def _push(self, units: Iterable[Unit]) -> None:
         # Threads are only worth starting for a batch of more than one chunk.
@@ -136,8 +155,10 @@ class Writer:
 
     def _stop(self, error: BaseException | None) -> None:
         self._active = False
-        self._finalizer.detach()
-        self._job.fail(error)
+        try:
+            self._job.fail(error)
+        finally:
+            self._finalizer.detach()
 
     def _fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, RowError):
@@ -149,26 +170,29 @@ class Writer:
 
     def close(self) -> WriteResult:
         """Publish the output. Closing again does nothing."""
-        if os.getpid() != self._pid:
-            raise self._forked()
-        with self._lock:
-            if self._active:
-                try:
-                    self._push(map(Unit, self._gatherer.flush()))
-                    self._result = self._job.finish(self._pipeline)
-                except BaseException as error:
-                    self._fail(error)
-                self._active = False
-                self._finalizer.detach()
-            if self._result is None:
-                self._check_open()
-            self._closed = True
-            assert self._result is not None
-            return self._result
+        self._call("close", self._publish, None)
+        self._closed = True
+        assert self._result is not None
+        return self._result
+
+    def _publish(self, _: None) -> None:
+        self._closing = True
+        if self._closed:  # `abort` was called just now
+            raise ValueError("the Writer is closed")
+        self._push(map(Unit, self._gatherer.flush()))
+        self._result = self._job.finish(self._pipeline)
+        self._finalizer.detach()
+        self._active = False
 
     def abort(self) -> None:
         """Stop, and publish nothing."""
-        self._abort(None)
+        if os.getpid() == self._pid:
+            with self._lock:
+                if not self._in_call:
+                    self._abort(None)
+                elif self._closing and self._active:
+                    raise _interrupting("abort")
+                self._closed = True  # an interrupted call cleans up when it ends
 
     def _abort(self, error: BaseException | None) -> None:
         if os.getpid() == self._pid:
@@ -189,4 +213,8 @@ class Writer:
         if kind is not None:
             self._abort(error)
         elif os.getpid() == self._pid and not self._closed:
-            self.close()
+            try:
+                self.close()
+            except BaseException as failure:
+                self._abort(failure)
+                raise
