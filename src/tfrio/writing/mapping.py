@@ -18,10 +18,10 @@ from tfrio.writing.inputs import length_of, wrong_length
 from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
 from tfrio.writing.pipeline import Outcome, Pipeline, StartOver
-from tfrio.writing.processes import processes
+from tfrio.writing.processes import Processes, can_start_processes
 from tfrio.writing.refills import watched
 from tfrio.writing.result import Skip, WriteResult
-from tfrio.writing.shipping import Parcel
+from tfrio.writing.shipping import LOCAL_VALUE_BYTES, Parcel
 from tfrio.writing.slots import SMALLEST_SHARED, Slot, Slots
 from tfrio.writing.source import Source
 from tfrio.writing.tasks import Report, Task, describe_item
@@ -31,6 +31,7 @@ Item = TypeVar("Item")
 TASK_SECONDS = 0.1
 FEATURE_SECONDS = 0.0003
 TASK_BYTES = 10 << 20
+THREAD_IDLE_SECONDS = 60  # long, since `fn` may keep something costly in a `threading.local`
 
 
 def _capacity(executor: Any) -> int | None:
@@ -137,16 +138,18 @@ class _Run:
         if not isinstance(executor, str):
             self._executor, self._workers = executor, _capacity(executor) or workers
         elif workers > 1 and executor == "thread":
-            self._executor = Threads(workers)
+            self._executor = Threads(workers, THREAD_IDLE_SECONDS)
             # After a failure, do not wait for calls that cannot be stopped.
             self._stack.push(lambda kind, *_: self._executor.close(wait=kind is None))
+        elif not can_start_processes():
+            self._workers = 1  # not threads, which `fn` may not be safe for
         elif workers > 1:
             self._slots = self._stack.enter_context(contextlib.closing(Slots()))
-            pickled = self._parcel.pickled()
+            pickled = self._parcel.pickled(LOCAL_VALUE_BYTES)
             slot = self._slots.take(len(pickled)) if len(pickled) > SMALLEST_SHARED else None
             if slot is not None and slot.put(pickled):
                 self._parcel.path = slot.address.path
-            self._executor = self._stack.enter_context(processes(workers))
+            self._executor = self._stack.enter_context(Processes(workers, self._parcel.versions))
 
     def cut(self, items: Iterator[Any], position: int) -> Iterator[list[Any]]:
         """Lists of items, each as long as seems right when it is asked for."""
@@ -275,7 +278,8 @@ def write_map(
             that it has given.
         path: As for `write`.
         executor: "process", "thread", or any `concurrent.futures.Executor`. With one of the first
-            two and `workers=1`, everything runs in the calling thread.
+            two and `workers=1`, everything runs in the calling thread. So it does with
+            "process" in a daemonic process, which may not have children.
         on_error: With "skip", an item for which `fn` raises is left out, and listed in the result.
         **options: Those of `write`. `shards` cuts the items, and so needs `len(items)`.
     """

@@ -10,13 +10,21 @@ import random
 import sys
 import traceback
 import types
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from tfrio.errors import TfrioError
+from tfrio.system import ProcessLock
+from tfrio.writing import module_state
+
+# The largest module-level value that is sent: once to local workers, with every task to others.
+LOCAL_VALUE_BYTES = 256 << 20
+REMOTE_VALUE_BYTES = 1 << 20
 
 _unpacked: dict[str, Any] = {}
+_unpacking = ProcessLock()
 
 
 class Parcel:
@@ -30,41 +38,53 @@ class Parcel:
         self._token = os.urandom(16).hex()
         self._pickled: bytes | None = None
         self.path: str | None = None  # of a file that holds `pickled()`, for local workers
+        self.versions: dict[Hashable, object] = {}  # see `module_state.Snapshot`
 
-    def pickled(self) -> bytes:
+    def pickled(self, value_bytes: int = REMOTE_VALUE_BYTES) -> bytes:
         """The bytes that workers need."""
         if self._pickled is None:
-            self._pickled = _dumps(self._value)
+            self._pickled, self.versions = _dumps(self._value, value_bytes)
         return self._pickled
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_value": None, "_pickled": None if self.path else self.pickled()}
+        pickled = None if self.path else self.pickled()
+        return {**vars(self), "_value": None, "_pickled": pickled, "versions": {}}
 
     def open(self) -> Any:
         """The value."""
         if self._value is not None:
             return self._value
+        with _unpacking:
+            return self._unpack()
+
+    def _unpack(self) -> Any:
         value = _unpacked.get(self._token)
         if value is None:
             if self.path:
                 with open(self.path, "rb") as file:
                     self._pickled = file.read()
                 self.path = None
-            value, generators = pickle.loads(self.pickled())
+            pickles = io.BytesIO(self.pickled())
+            value, generators = pickle.load(pickles)
             if os.getpid() != self._pid:
+                module_state.restore(pickle.load(pickles))
                 _reseed(generators)
             _unpacked.clear()
             _unpacked[self._token] = value
         return value
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: Any, value_bytes: int) -> tuple[bytes, dict[Hashable, object]]:
     import cloudpickle
 
     generators = []
+    code: dict[int, object] = {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
+            # All that may be pickled by name, and so be imported anew.
+            found = obj if callable(obj) or isinstance(obj, types.ModuleType) else type(obj)
+            code[id(found)] = found
             if isinstance(obj, np.random.Generator | np.random.RandomState):
                 generators.append(obj)
             if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
@@ -85,7 +105,9 @@ def _dumps(value: Any) -> bytes:
             f"the function, or something that it uses, cannot be sent to other processes: {error}; "
             "create that object inside the function, or pass executor='thread'"
         ) from error
-    return file.getvalue()
+    snapshot = module_state.take(code.values(), value_bytes)
+    pickle.dump(snapshot.values, file, protocol=5)
+    return file.getvalue(), snapshot.versions
 
 
 def _reseed(generators: list[Any]) -> None:
