@@ -132,6 +132,9 @@ def test_however_the_function_is_given(job, path):
     maker = job.Maker()
     for function in maker, maker.__call__, functools.partial(maker), lambda i: job.Maker()(i):
         assert records(function, path) == [{"n": 10}] * 4
+    job.INNER = 4
+    tfrio.write_map(lambda f: {"n": f()}, [job.inner] * 2, path, workers=2, mode="overwrite")
+    assert column(path, "n") == [4, 4]
     job.Maker.factor = 3
     assert records(maker, path) == [{"n": 15}] * 4
     del job.Maker.factor

@@ -353,3 +353,12 @@ def test_a_wrong_length_is_refused(path):
             tfrio.write_map(lambda i: {"id": i}, Liar(range(count)), path, shards=2, workers=1)
         with pytest.raises(ValueError, match="said that it had 10"):
             tfrio.write(Liar({"id": i} for i in range(count)), path, shards=2)
+
+
+@pytest.mark.parametrize("wrap", [str, str.encode, lambda url: {"url": url}])
+def test_a_long_signed_url_is_not_shown(path, wrap):
+    item = wrap(f"https://127.0.0.1/a?policy={'p' * 3000}&signature=secret")
+    with pytest.raises(ZeroDivisionError) as caught:
+        tfrio.write_map(lambda _: 1 / 0, [item], path, workers=1)
+    assert "127.0.0.1/a" in caught.value.__notes__[0]
+    assert "secret" not in caught.value.__notes__[0]

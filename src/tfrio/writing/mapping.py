@@ -71,7 +71,7 @@ class MapSource(Source):
         if count < position:
             pipeline.row = -1  # which the job refuses
         with contextlib.ExitStack() as stack:
-            parcel = Parcel((pipeline.plan, self._work, self._skip_errors))
+            parcel = Parcel((pipeline.plan, self._work, self._skip_errors), self._sample())
             run = _Run(self, pipeline, parcel, stack)
             run.start(self._executor, self._workers)
             try:
@@ -81,6 +81,11 @@ class MapSource(Source):
                     f"a worker died while working on item {pipeline.position.item} or one soon "
                     "after it. It may have crashed, or been killed for using too much memory"
                 ) from error
+
+    def _sample(self) -> list[object]:
+        """An item of each type, where looking does not consume any."""
+        first = self._items[:1000] if isinstance(self._items, list | tuple) else ()
+        return list({type(item): item for item in first}.values())
 
     def _chunks(
         self, run: _Run, items: Iterator[Any], pipeline: Pipeline

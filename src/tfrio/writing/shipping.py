@@ -10,7 +10,7 @@ import random
 import sys
 import traceback
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,12 @@ _unpacking = ProcessLock()
 class Parcel:
     """A value that is pickled once, lambdas and all, and unpickled once in each worker.
 
-    A worker that is a thread gets the value itself.
+    A worker that is a thread gets the value itself. A process also gets the module-level values
+    that its code names, and those that the methods of `arguments` name.
     """
 
-    def __init__(self, value: Any) -> None:
-        self._value, self._pid = value, os.getpid()
+    def __init__(self, value: Any, arguments: Sequence[object] = ()) -> None:
+        self._value, self._arguments, self._pid = value, arguments, os.getpid()
         self._token = os.urandom(16).hex()
         self._pickled: bytes | None = None
         self.path: str | None = None  # of a file that holds `pickled()`, for local workers
@@ -43,12 +44,12 @@ class Parcel:
     def pickled(self, value_bytes: int = REMOTE_VALUE_BYTES) -> bytes:
         """The bytes that workers need."""
         if self._pickled is None:
-            self._pickled, self.versions = _dumps(self._value, value_bytes)
+            self._pickled, self.versions = _dumps(self._value, self._arguments, value_bytes)
         return self._pickled
 
     def __getstate__(self) -> dict[str, Any]:
         pickled = None if self.path else self.pickled()
-        return {**vars(self), "_value": None, "_pickled": pickled, "versions": {}}
+        return {**vars(self), "_value": None, "_arguments": (), "_pickled": pickled, "versions": {}}
 
     def open(self) -> Any:
         """The value."""
@@ -74,7 +75,9 @@ class Parcel:
         return value
 
 
-def _dumps(value: Any, value_bytes: int) -> tuple[bytes, dict[Hashable, object]]:
+def _dumps(
+    value: Any, arguments: Sequence[object], value_bytes: int
+) -> tuple[bytes, dict[Hashable, object]]:
     import cloudpickle
 
     generators = []
@@ -105,7 +108,7 @@ def _dumps(value: Any, value_bytes: int) -> tuple[bytes, dict[Hashable, object]]
             f"the function, or something that it uses, cannot be sent to other processes: {error}; "
             "create that object inside the function, or pass executor='thread'"
         ) from error
-    snapshot = module_state.take(code.values(), value_bytes)
+    snapshot = module_state.take([*code.values(), *arguments], value_bytes)
     pickle.dump(snapshot.values, file, protocol=5)
     return file.getvalue(), snapshot.versions
 

@@ -25,8 +25,22 @@ from tfrio.writing.slots import SlotAddress, SlotFiller
 MAX_TASK_BYTES = 16 << 20
 MAX_TASK_SECONDS = 2.0
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 2000
+
+class _Redacting(reprlib.Repr):
+    """Hides credentials before shortening, which could cut a URL's secret off from its start."""
+
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(redacted(text), level)
+
+    def repr_instance(self, value: object, level: int) -> str:
+        try:
+            return redacted(repr(value))
+        except Exception:
+            return super().repr_instance(value, level)
+
+
+_SHORT = _Redacting()
+_SHORT.maxstring = 2000
 
 
 def describe_item(item: Any) -> str:
