@@ -262,3 +262,11 @@ def test_sets_with_different_defaults_keep_their_own_values(tmp_path, out, copy)
     tfrio.write({"x": [2, None]}, paths[1])
     copy(paths, out)
     assert [row["x"] for row in tfrio.read(out)] == [1, -1, 2, None]
+
+
+def test_a_renamed_feature_keeps_its_encoding(source, out):
+    dataset = tfrio.read(source)
+    names = {name: f"my_{name}" for name in dataset.schema}
+    result = tfrio.write(dataset, out, transform=lambda table: table.rename_columns(names))
+    assert dict(result.schema) == {names[n]: f for n, f in dataset.schema.items()}
+    assert rows(tfrio.read(out)) == [{names[n]: v for n, v in r.items()} for r in rows(dataset)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Hashable, Iterator, Mapping
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -20,6 +20,7 @@ from tfrio.schema.to_numpy import to_rows
 from tfrio.sources.columns import Collected
 from tfrio.sources.tables import Chunk, Table
 from tfrio.sources.values import values_parts
+from tfrio.system import is_instance
 
 
 class Payloads(Protocol):
@@ -82,7 +83,7 @@ class _DecodedChunk(Chunk):
         self._columns, self.rows, self.nbytes = columns, rows, nbytes
         self.features: Schema = features
         self.names = list(columns)
-        self._lent: dict[str, Any] = {}
+        self._lent: dict[Hashable, tuple[str, Any]] = {}  # held, so that no address is reused
 
     def column(self, name: str) -> Collected:
         return Collected(decoded_parts(name, self._columns[name]), self.rows)
@@ -92,23 +93,26 @@ class _DecodedChunk(Chunk):
 
         from tfrio.schema.to_arrow import to_arrow
 
-        self._lent[name] = pa.chunked_array([to_arrow(self._columns[name], self.features[name])])
-        return self._lent[name]
+        array = pa.chunked_array([to_arrow(self._columns[name], self.features[name])])
+        self._lent[_memory(array)] = name, array
+        return array
 
     def native(self) -> Any:
         import pyarrow as pa
 
         return pa.table({name: self.native_column(name) for name in self.names})
 
-    def is_unchanged(self, name: str, result: Any) -> bool:
-        def memory(array: Any) -> list[Any]:
-            return [
-                (part.type, part.offset, len(part), [b and b.address for b in part.buffers()])
-                for part in array.chunks
-            ]
+    def origin(self, result: Any) -> str | None:
+        if not is_instance(result, "pyarrow", "ChunkedArray"):
+            return None
+        return self._lent.get(_memory(result), (None,))[0]
 
-        lent = self._lent.get(name)
-        return lent is not None and type(result) is type(lent) and memory(result) == memory(lent)
+
+def _memory(array: Any) -> Hashable:
+    return tuple(
+        (part.type, part.offset, len(part), *(b.address for b in part.buffers() if b is not None))
+        for part in array.chunks
+    )
 
 
 class _DecodedTable:

@@ -49,9 +49,9 @@ class Records:
         """All the columns, for a user's function."""
         return {name: self.native_column(name) for name in self.names}
 
-    def is_unchanged(self, name: str, result: Any) -> bool:
+    def origin(self, result: Any) -> str | None:
         """See `Chunk`."""
-        return False
+        return None
 
 
 class Serialized:

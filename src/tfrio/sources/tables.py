@@ -90,9 +90,9 @@ class Chunk:
             return {name: self.native_column(name) for name in self.names}
         return _rows(self.table.frame, self.start, self.stop)
 
-    def is_unchanged(self, name: str, result: Any) -> bool:
-        """Whether a function gave back the column that it got, which it could not have altered."""
-        return False
+    def origin(self, result: Any) -> str | None:
+        """The column that a function gave back as it got it, if that can be told."""
+        return None
 
 
 def _rows(data: Any, start: int, stop: int) -> Any:

@@ -15,8 +15,7 @@ from tfrio.reading.read import read
 from tfrio.schema.column import Column, span_sizes
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.sources.datasets import decoded_parts
-from tfrio.sources.items import Records
-from tfrio.sources.items import SerializedPart as SerializedPart
+from tfrio.sources.items import Records, SerializedPart
 from tfrio.sources.stored import Input, StoredFile
 from tfrio.sources.tables import Table, is_in_memory
 from tfrio.writing.options import Options

@@ -151,11 +151,15 @@ def _brought(
     plan: Plan, chunk: Chunk | Records, columns: Mapping[str, Any], parts: Parts
 ) -> dict[str, Feature]:
     """How to write the features of records that were read."""
-    features = {}
-    for name, stored in (chunk.features or {}).items():
-        if name in parts:
-            is_new = not isinstance(columns.get(name), _Lazy)
-            kept = carried.after_transform(stored, parts[name]) if is_new else stored
+    features: dict[str, Feature] = {}
+    if not chunk.features:
+        return features
+    for name, found in parts.items():
+        column = columns.get(name)
+        is_new = not isinstance(column, _Lazy)
+        origin = column.name if isinstance(column, _Lazy) else name
+        if stored := chunk.features.get(origin):
+            kept = carried.after_transform(stored, found) if is_new else stored
             features[name] = carried.completed(plan.schema.get(name, UNSTATED), kept)
     return features
 
@@ -246,7 +250,7 @@ def _checked(result: Any, chunk: Chunk | Records, what: str) -> dict[str, Any]:
     if table.length != rows:
         raise SchemaError(f"{what} must keep the number of rows, but made {table.length} of {rows}")
     return {
-        name: _Lazy(chunk, name) if chunk.is_unchanged(name, column) else column[0:rows]
+        name: column[0:rows] if (origin := chunk.origin(column)) is None else _Lazy(chunk, origin)
         for name, column in table.columns.items()
     }
 
