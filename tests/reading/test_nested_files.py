@@ -47,5 +47,5 @@ def test_one_far_into_a_file_is_an_error_and_then_right(path, tmp_path):
 def test_dask_partitions_hold_only_outer_records(path):
     write(path, [INNER * 3] * 12)
     frame = tfrio.read(path, columns=["id"]).to_dask()
-    assert frame.npartitions == 2
-    assert frame.compute(scheduler="sync")["id"].tolist() == list(range(12))
+    parts = [part.compute(scheduler="sync")["id"].tolist() for part in frame.partitions]
+    assert parts == [list(range(11)), [11]]
