@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfrio._core.framing import MAX_RECORD_BYTES
-from tfrio.errors import SchemaError
+from tfrio.errors import SchemaError, warn
 from tfrio.parallel import thread_map
 from tfrio.sources.stored import Input, Passed, StoredFile
 from tfrio.sources.tables import CHUNK_BYTES, Table
@@ -19,6 +20,13 @@ from tfrio.storage.staging import REQUESTS_AT_ONCE
 from tfrio.storage.store import Location, Stat
 
 _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_tfrio", "_SUCCESS")
+_MEDIA = {
+    "image": "jpg jpeg jpe jfif png gif bmp webp tif tiff avif heic heif jp2 jxl ppm pgm pbm pnm",
+    "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff au wma",
+    "video": "mp4 m4v avi mov mkv webm mpg mpeg wmv flv",
+}
+_KINDS = {f".{suffix}": kind for kind, suffixes in _MEDIA.items() for suffix in suffixes.split()}
+_MOST_NAMES = 10
 
 
 class _Member(NamedTuple):
@@ -72,6 +80,7 @@ class FolderInput(Input):
             )
         for member in members:
             _check(member)
+        _warn_of_odd_files(members)
         if seed is not None:
             # By a hash, and not a generator, so that the order is the same in every release.
             members.sort(key=lambda m: hashlib.blake2b(f"{seed}/{m.path}".encode()).digest())
@@ -113,6 +122,33 @@ def _check(member: _Member) -> None:
         member.path.encode()
     except UnicodeEncodeError:
         raise SchemaError(f"the name {member.file.name!r} is not UTF-8 text; rename it") from None
+
+
+def _kind(member: _Member) -> str:
+    """The medium that a file's extension stands for, or else the extension, if it has one."""
+    suffix = os.path.splitext(member.path)[1].lower()
+    return _KINDS.get(suffix, suffix if suffix[1:2].isalpha() else "")
+
+
+def _warn_of_odd_files(members: Sequence[_Member]) -> None:
+    """Point out files of another kind than most, and empty ones among images, audio or video."""
+    kinds = list(map(_kind, members))
+    counts = Counter(kinds)
+    # Images win a tie with their annotations.
+    usual = max(counts, key=lambda kind: (counts[kind], kind in _MEDIA))
+    odd = [
+        member.path
+        for member, kind in zip(members, kinds)
+        if kind != usual or (usual in _MEDIA and not member.file.stat.size)
+    ]
+    if odd:
+        more = f" and {len(odd) - _MOST_NAMES:,} more" if len(odd) > _MOST_NAMES else ""
+        most = f"are {usual} files" if usual else "have no extension"
+        warn(
+            f"most files in the class folders {most}, but these are of another kind or empty: "
+            f"{', '.join(odd[:_MOST_NAMES])}{more}. They are stored as examples too; if they are "
+            "not, move them out, or start their names with a dot"
+        )
 
 
 def _read(member: _Member) -> bytes:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfrio.errors import SchemaError
+from tfrio.errors import SchemaError, warn
 from tfrio.schema.column import batch_bytes
 from tfrio.schema.feature import lineage
 from tfrio.schema.ragged import Array
@@ -102,9 +102,28 @@ def _stretches(files: Sequence[StoredFile]) -> list[dict[str | None, StoredFile]
     for file, name in zip(files, unnumbered):
         series.setdefault(name if unnumbered.count(name) > 1 else _stem(file), []).append(file)
     counts = {name: len(members) for name, members in series.items()}
+    doubt = _doubt(series)
     if len(set(counts.values())) > 1:
-        raise SchemaError(f"each feature needs the same number of .npy files, but got {counts}")
+        problem = f"each feature needs the same number of .npy files, but got {counts}"
+        raise SchemaError(f"{problem}: {doubt}" if doubt else problem)
+    if doubt:
+        warn(doubt)
     return [dict(zip(series, members)) for members in zip(*series.values())]
+
+
+def _doubt(series: Mapping[str | None, list[StoredFile]]) -> str | None:
+    """What to say if a number may be part of a name: `B2` and `B3` are bands, or parts of `B`."""
+    for name, members in series.items():
+        stems = list(dict.fromkeys(map(_stem, members)))
+        if len(stems) > 1 and any(re.fullmatch(rf"{re.escape(name or '')}\d+", s) for s in stems):
+            first, second = stems[:2]
+            return (
+                f"{first}.npy and {second}.npy are taken as parts of one feature, {name!r}, and "
+                f"follow each other. For a feature from each, put them in one .npz file, as with "
+                f"np.savez(path, {first}=..., {second}=...), or rename them to end in a letter. To "
+                f"confirm that they are parts, put - or _ before the number"
+            )
+    return None
 
 
 def check_slices(slices: Any) -> dict[str, slice | int]:
@@ -172,6 +191,7 @@ class NumpyInput(Input):
                         f"the rows of {next(iter(lengths))} have the shapes {shapes}, but those "
                         f"before them have {first}; convert the files apart"
                     )
+        self.names = list(first or ())
         self.length, self.settings = sum(self._counts), repr(slices)
 
     @contextlib.contextmanager
