@@ -91,6 +91,7 @@ def test_a_failing_store_is_not_taken_for_damage(kind):
 @pytest.mark.parametrize(
     "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
+@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 def test_encodings(encoding):
     assert rows(TEXT.encode(encoding)) == ROWS
 
@@ -124,6 +125,7 @@ def test_other_encodings_must_be_named(word, encoding):
         "# one, two, three\n# four\n" + TEXT,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*rows of empty cells")
 def test_forms_of_one_table(text):
     assert rows(text) == ROWS
 
@@ -232,13 +234,15 @@ def test_columns():
 
 def test_the_end_of_a_long_file_decides():
     data = b"a;b;c;d\n" + b"1;1.50;03/04/2024;x\n" * 3000 + b"0,5;many;13/04/2024;caf\xe9\n"
-    found = streamed(data, block=4096)
+    with pytest.warns(UserWarning, match="line 3002 then has 'café'"):
+        found = streamed(data, block=4096)
     assert [str(value) for value in found[0].values()] == ["1.0", "1.50", "2024-04-03", "x"]
     assert found[-1]["d"] == "café"
     with pytest.raises(SchemaError, match="line 3002, column 'a': '0,5' cannot be read as an int"):
         scan_csv(lambda: io.BytesIO(data), "a.csv", stated={"a": "int32"})
 
 
+@pytest.mark.filterwarnings("ignore:.*rows of empty cells")
 @given(
     st.lists(st.lists(st.text('x ,;"\r\n\ufeffé', max_size=4), min_size=2, max_size=2), max_size=8),
     st.sampled_from(",;\t"),

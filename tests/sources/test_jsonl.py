@@ -52,6 +52,7 @@ ROWS = [
         gzipped(TEXT.encode()),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 def test_forms_of_one_file(data, block):
     assert read(data, block=block) == ROWS
 

@@ -36,7 +36,9 @@ def converted(inputs, **options):
 def test_csv_as_a_spreadsheet_saves_it():
     text = "Report\r\n\r\n zip ; price;day\r\n007; 1,5 ;13.04.2024\r\n;;\r\n010;N/A;01.05.2024\r\n"
     put("T.CSV.GZ", gzipped(text.encode("utf-16")))
-    assert converted("T.CSV.GZ") == {
+    with pytest.warns(UserWarning, match="line 5: rows of empty cells"):
+        found = converted("T.CSV.GZ")
+    assert found == {
         "zip": ["007", "010"],
         "price": [1.5, None],
         "day": [datetime.date(2024, 4, 13), datetime.date(2024, 5, 1)],
@@ -175,6 +177,7 @@ def test_bad_arrays_are_refused():
     assert converted("sets.npz", columns="test") == {"test": [3]}
 
 
+@pytest.mark.filterwarnings("ignore:.*_DSC.json")
 def test_class_folders():
     paths = [f"{name}/{n}.jpg" for name in ("cat", "dog") for n in range(12)]
     paths.append("dog/old/_DSC.json")

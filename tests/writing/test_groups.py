@@ -98,7 +98,7 @@ def test_missing_files(tmp_path, path):
 @pytest.mark.parametrize("decimal_at", [0, 299])
 @pytest.mark.parametrize("prepare", [None, lambda frame: frame])
 def test_one_type_whichever_file_comes_first(tmp_path, path, decimal_at, prepare):
-    files = ["v,w\n1,1\n,\n2,2\n"] * 300
+    files = ["v,w\n1,1\n2,2\n,\n"] * 300
     files[decimal_at] = "v,w\n0.5,1\n"
     files[1] = "v,w\n1,1\n,2\n3,\n"
     with pytest.warns(UserWarning, match="2 empty cells") as caught:

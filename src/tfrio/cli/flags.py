@@ -209,4 +209,7 @@ csv = together(
     ),
     listed("--names", "CSV: the columns of a file with no header."),
     listed("--missing", "CSV: the cells that mean no value."),
+    click.option(
+        "--keep-empty-rows", is_flag=True, help="CSV: read rows of empty cells as missing values."
+    ),
 )

@@ -11,6 +11,7 @@ from tfrio.errors import SchemaError
 from tfrio.schema.feature import Feature
 from tfrio.sources.text.csv import read_csv
 from tfrio.sources.text.evidence import ColumnTypes
+from tfrio.sources.text.notices import Notices
 from tfrio.sources.text.options import CsvOptions
 
 
@@ -31,10 +32,20 @@ def read_table(
     columns: Sequence[str] | None,
     stated: Mapping[str, str],
     known: ColumnTypes,
+    notices: Notices,
 ) -> tuple[Any, ColumnTypes]:
     """Parquet or CSV, told apart by content, and `known` with what a CSV file's cells showed."""
     if not data.startswith(b"PAR1"):
-        return read_csv(data, name, csv, columns=columns, stated=stated, known=known, defer=True)
+        return read_csv(
+            data,
+            name,
+            csv,
+            columns=columns,
+            stated=stated,
+            known=known,
+            defer=True,
+            notices=notices,
+        )
     import pyarrow.parquet as pq
 
     try:

@@ -14,6 +14,7 @@ from tfrio.errors import SchemaError, TfrioError
 from tfrio.parallel import prefetched, thread_map
 from tfrio.schema.column import batch_bytes
 from tfrio.schema.feature import lineage, unknown_names
+from tfrio.sources.partition_columns import PartitionColumns
 from tfrio.sources.stored import Input, Passed, StoredFile
 from tfrio.sources.tables import Table
 from tfrio.storage.staging import REQUESTS_AT_ONCE
@@ -76,13 +77,19 @@ class ParquetInput(Input):
     """A column that some files lack is null there, and types that differ are widened."""
 
     def __init__(
-        self, files: Sequence[StoredFile], columns: Sequence[str] | None, workers: int
+        self,
+        files: Sequence[StoredFile],
+        columns: Sequence[str] | None,
+        workers: int,
+        partitions: PartitionColumns,
     ) -> None:
         super().__init__(files)
-        self._workers = workers
+        self._workers, self._partitions = workers, partitions
         at_once = 1 if files[0].local_path else REQUESTS_AT_ONCE
         footers = list(thread_map(_footer, files, at_once))
         present = dict.fromkeys(name for _, schema in footers for name in schema.names)
+        in_folders = [name for name in partitions.names if name not in present]
+        present |= dict.fromkeys(in_folders)
         covered = {parent for name in present for parent in lineage(name)}
         if absent := [
             name
@@ -106,6 +113,10 @@ class ParquetInput(Input):
                 nbytes = max(group.total_byte_size, 8 * values, 1)
                 if group.num_rows:
                     self._groups.append(_Group(file, metadata, number, group.num_rows, nbytes))
+        if added := [name for name in in_folders if columns is None or name in columns]:
+            self._types |= {name: partitions.type_of(name) for name in added}
+            self.settings = added
+        self.names = list(self._types)
         self.length = sum(group.rows for group in self._groups)
 
     def _add(self, file: StoredFile, name: str, kind: Any) -> None:
@@ -157,7 +168,9 @@ class ParquetInput(Input):
     def _conformed(self, batch: Any, file: StoredFile) -> Table:
         have, arrays = dict(zip(batch.schema.names, batch.columns)), []
         for name, kind in self._types.items():
-            array = have[name] if name in have else pa.nulls(len(batch), kind)
+            array = (
+                have[name] if name in have else self._partitions.fill(file, name, kind, len(batch))
+            )
             try:
                 arrays.append(array if array.type == kind else array.cast(kind))
             except pa.ArrowException as error:

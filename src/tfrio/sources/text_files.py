@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import warnings
-from collections.abc import Generator, Mapping, Sequence
+import functools
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from tfrio.errors import SchemaError, warn
+from tfrio.errors import SchemaError
 from tfrio.parallel import prefetched
 from tfrio.progress import Progress
 from tfrio.schema.feature import lineage, unknown_names
+from tfrio.sources.partition_columns import PartitionColumns
 from tfrio.sources.stored import Input, Passed, StoredFile
 from tfrio.sources.tables import Table
 from tfrio.sources.text.csv import iter_csv, scan_csv
 from tfrio.sources.text.evidence import ColumnTypes
 from tfrio.sources.text.jsonl import iter_jsonl, scan_jsonl
-from tfrio.sources.text.options import CsvOptions
+from tfrio.sources.text.notices import Notices, gathered
+from tfrio.sources.text.options import CsvOptions, identity
 
 
 class TextInput(Input):
@@ -33,38 +34,42 @@ class TextInput(Input):
         columns: Sequence[str] | None,
         stated: Mapping[str, str],
         show_progress: bool | None,
+        partitions: PartitionColumns,
     ) -> None:
         super().__init__(files)
         self._is_json, self._options, self._stated = is_json, options, stated
+        self._partitions = partitions
+        in_folders = [name for name in partitions.names if columns is None or name in columns]
+        if columns is not None and in_folders:
+            own = self._names_in(files[0])
+            columns = [name for name in columns if name in own or name not in in_folders]
         self._columns = columns
         if is_json and columns is not None:
             self._columns = list(dict.fromkeys(p for name in columns for p in lineage(name)))
         self._types = ColumnTypes()
         self._counts: list[int] = []
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                self._scan(show_progress)
-        finally:
-            self.warned = list(dict.fromkeys(str(warning.message) for warning in caught))
-            for message in self.warned:
-                warn(message)
+        with gathered() as notices:
+            self._scan(show_progress, notices)
         self._types.check()
         names = self._types.schema.names
         if is_json and columns is not None:
             if absent := [name for name in columns if set(names).isdisjoint(lineage(name))]:
-                raise unknown_names("columns", absent, self._first_keys())
+                raise unknown_names("columns", absent, self._names_in(files[0]))
             self._columns = names
         self.length = sum(self._counts)
-        if not names:
+        added = [(name, partitions.type_of(name)) for name in in_folders if name not in names]
+        self._schema = pa.schema([*self._types.schema, *added])
+        self.names = self._schema.names
+        if not self.names:
             raise SchemaError(f"{files[0].name} is empty: it has no columns")
-        self.settings = [dataclasses.asdict(options or CsvOptions()), str(self._types.schema)]
+        self.settings = [identity(options or CsvOptions()), str(self._schema)]
 
-    def _first_keys(self) -> list[str]:
-        types, _ = scan_jsonl(self.files[0].open, self.files[0].name, self._options)
+    def _names_in(self, file: StoredFile) -> list[str]:
+        scan = scan_jsonl if self._is_json else scan_csv
+        types, _ = scan(file.open, file.name, self._options, notices=Notices())
         return list(types.schema.names)
 
-    def _scan(self, show_progress: bool | None) -> None:
+    def _scan(self, show_progress: bool | None, notices: Notices) -> None:
         scan = scan_jsonl if self._is_json else scan_csv
         total = sum(file.stat.size for file in self.files)
         with contextlib.closing(Progress(show_progress, "Finding types", total)) as progress:
@@ -76,6 +81,7 @@ class TextInput(Input):
                     columns=self._columns,
                     stated=self._stated,
                     known=self._types,
+                    notices=notices,
                 )
                 self._counts.append(count)
                 progress.advance(0, count, 0)
@@ -85,22 +91,30 @@ class TextInput(Input):
         return prefetched(self._tables(start), 2)
 
     def _tables(self, start: int) -> Generator[Any, None, None]:
-        read, schema = iter_jsonl if self._is_json else iter_csv, self._types.schema
         if not self.length:
-            yield Table(pa.Table.from_batches([], schema))
+            yield Table(pa.Table.from_batches([], self._schema))
         for file, count in zip(self.files, self._counts):
             if 0 < count <= start:
                 yield Passed(count)
             elif count:
-                given = file.open, file.name, self._options, self._types
-                for batch in read(*given, columns=self._columns, stated=self._stated):
-                    have = dict(zip(batch.schema.names, batch.columns))
-                    arrays = [
-                        have[field.name] if field.name in have else pa.nulls(len(batch), field.type)
-                        for field in schema
-                    ]
-                    yield Table(pa.RecordBatch.from_arrays(arrays, schema.names))
+                yield from self._tables_of(file)
             start -= count
+
+    def _tables_of(self, file: StoredFile) -> Iterator[Table]:
+        read, fill = iter_jsonl if self._is_json else iter_csv, self._partitions.fill
+        own_names = functools.cache(lambda: self._names_in(file))
+        given = file.open, file.name, self._options, self._types
+        for batch in read(*given, columns=self._columns, stated=self._stated):
+            have = dict(zip(batch.schema.names, batch.columns))
+            # JSON Lines gives nulls for a key that only other files have.
+            for name in have.keys() & self._partitions.names if self._is_json else ():
+                if have[name].null_count == len(batch) and name not in own_names():
+                    del have[name]
+            arrays = [
+                have[f.name] if f.name in have else fill(file, f.name, f.type, len(batch))
+                for f in self._schema
+            ]
+            yield Table(pa.RecordBatch.from_arrays(arrays, self.names))
 
 
 class _Watched:

@@ -8,8 +8,10 @@ from typing import Any, Literal, Unpack
 
 from tfrio.errors import one_of, whole_number
 from tfrio.reading.read import read
+from tfrio.sources.partitions import matched_partitions, warn_of_lost_partitions
 from tfrio.sources.stored import Input
 from tfrio.sources.text.options import CsvOptions
+from tfrio.storage.paths import Locator, is_open_file
 from tfrio.storage.store import Location
 from tfrio.tools import formats
 from tfrio.tools.feeding import check_output, write_input
@@ -49,7 +51,8 @@ def convert(
     Args:
         inputs: A file, folder, glob, URL or open binary file, or a list of them, of one format:
             CSV or TSV, JSON Lines, Parquet, `.npy` or `.npz`, a folder with a subfolder for each
-            class, or TFRecord.
+            class, or TFRecord. Folders such as `year=2024` that a wildcard matches become columns
+            of CSV, JSON Lines and Parquet files.
         output: A path, URL or open binary file. Its extension chooses the format.
         input_format: "csv", "jsonl", "parquet", "numpy", "folder" or "tfrecord", where names and
             content would mislead.
@@ -131,16 +134,28 @@ def _open(
     if found.format == "numpy":
         from tfrio.sources.numpy_files import NumpyInput, check_slices
 
-        return NumpyInput(found.files, columns, None if slices is None else check_slices(slices))
-    if found.format == "parquet":
-        from tfrio.sources.parquet_files import ParquetInput
-
-        return ParquetInput(found.files, columns, options.workers)
+        arrays = NumpyInput(found.files, columns, None if slices is None else check_slices(slices))
+        warn_of_lost_partitions(found.files, arrays.names, columns)
+        return arrays
     from tfrio.sources.files import text_types
-    from tfrio.sources.text_files import TextInput
+    from tfrio.sources.partition_columns import PartitionColumns
 
     # The schema describes what a transform gives, not what it takes.
     transform = options.transform
     stated = {} if callable(transform) else text_types(options.schema)
     stated = {name: dtype for name, dtype in stated.items() if name not in (transform or ())}
-    return TextInput(found.files, found.format == "jsonl", csv, columns, stated, options.progress)
+    locate = Locator(options.storage_options)
+    given = (locate(path) for path in found.paths if not is_open_file(path, "read"))
+    partitions = PartitionColumns(found.files, matched_partitions(found.files, given), stated)
+    tables: ParquetInput | TextInput
+    if found.format == "parquet":
+        from tfrio.sources.parquet_files import ParquetInput
+
+        tables = ParquetInput(found.files, columns, options.workers, partitions)
+    else:
+        from tfrio.sources.text_files import TextInput
+
+        is_json = found.format == "jsonl"
+        tables = TextInput(found.files, is_json, csv, columns, stated, options.progress, partitions)
+    warn_of_lost_partitions(found.files, tables.names, columns)
+    return tables

@@ -22,6 +22,7 @@ from tfrio.sources.files import read_table, require_columns
 from tfrio.sources.tables import Table
 from tfrio.sources.text.clean import read_clean_together
 from tfrio.sources.text.evidence import ColumnTypes
+from tfrio.sources.text.notices import Notices
 from tfrio.sources.text.options import CsvOptions
 from tfrio.sources.values import unified
 from tfrio.storage.paths import Locator, redacted
@@ -42,6 +43,13 @@ class Group(NamedTuple):
     uris: list[str]
 
 
+def shown_key(key: object) -> object:
+    """A group's key, which may be a signed URL, without credentials."""
+    if isinstance(key, tuple):
+        return tuple(map(shown_key, key))
+    return redacted(key) if isinstance(key, str) else key
+
+
 class Hints(NamedTuple):
     """The types that other files have shown."""
 
@@ -51,12 +59,13 @@ class Hints(NamedTuple):
 
 @dataclasses.dataclass
 class Notes:
-    """The types that a task used, and how many blank cells it filled in each series."""
+    """The types that a task used, the blank cells that it filled in each series, its warnings."""
 
     cells: set[ColumnTypes] = dataclasses.field(default_factory=set)
     floats: set[str] = dataclasses.field(default_factory=set)
     integers: set[str] = dataclasses.field(default_factory=set)
     blanks: dict[str, int] = dataclasses.field(default_factory=dict)
+    notices: Notices = dataclasses.field(default_factory=Notices)
 
 
 @dataclasses.dataclass
@@ -135,7 +144,7 @@ class _Reading:
         self._index += 1
         job, fetched = self._job, list(self._fetched(group))
         if not fetched:
-            self._skip(group.key, "none of the group's files exists")
+            self._skip(shown_key(group.key), "none of the group's files exists")
             return None
         tables = self._together(fetched) or [self._parsed(*file) for file in fetched]
         lengths = np.array([length for table in tables for length in table.lengths], np.int64)
@@ -178,7 +187,9 @@ class _Reading:
     def _parsed(self, name: str, data: bytes) -> _Rows:
         job = self._job
         columns, stated = (None, {}) if job.prepare else (job.series, self._as_read)
-        table, self._cells = read_table(data, name, job.csv, columns, stated, self._cells)
+        table, self._cells = read_table(
+            data, name, job.csv, columns, stated, self._cells, self._notes.notices
+        )
         self._notes.cells.add(self._cells)
         if job.prepare is None or not table.num_columns:
             return _Rows([name], [table.num_rows], table)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal, Unpack
 
@@ -21,11 +22,21 @@ from tfrio.sources.columns import to_parts
 from tfrio.sources.files import read_table, text_types
 from tfrio.sources.tables import Table, is_in_memory, is_table
 from tfrio.sources.text.evidence import ColumnTypes
+from tfrio.sources.text.notices import Notices
 from tfrio.sources.text.options import CsvOptions
+from tfrio.sources.text.records import EMPTY_ROWS
 from tfrio.sources.values import unified
 from tfrio.storage.paths import Locator, path_text, redacted
 from tfrio.system import require
-from tfrio.writing.fetching import FETCHES_AT_ONCE, MISSING, Group, GroupReader, Hints, Notes
+from tfrio.writing.fetching import (
+    FETCHES_AT_ONCE,
+    MISSING,
+    Group,
+    GroupReader,
+    Hints,
+    Notes,
+    shown_key,
+)
 from tfrio.writing.job import Job
 from tfrio.writing.mapping import MapSource
 from tfrio.writing.options import OutputOptions, parse_options
@@ -47,6 +58,7 @@ class _GroupSource(MapSource):
         self.fewest_items = max(1, 2 * FETCHES_AT_ONCE * len(groups) // max(files, 1))
         self.hints = Hints(ColumnTypes(), frozenset())
         self._written = Notes()
+        self._notices = Notices()
 
     def identity(self) -> dict[str, Any]:
         reader = self._reader
@@ -74,6 +86,7 @@ class _GroupSource(MapSource):
 
     def review(self, outcome: Outcome) -> None:
         notes, written = outcome.notes or Notes(), self._written
+        self._notices.update(notes.notices)
         cells = self.hints.cells
         for seen in notes.cells:
             cells = cells.merge(seen)
@@ -87,18 +100,21 @@ class _GroupSource(MapSource):
             written.blanks[series] = written.blanks.get(series, 0) + count
 
     def describe(self, index: int, item: Group) -> str:
-        return f"the group {describe_item(item.key)}"
+        return f"the group {describe_item(shown_key(item.key))}"
 
     def earlier_skips(self) -> list[Skip]:
         return [
             Skip(
-                reason.removeprefix(MISSING) if reason.startswith(MISSING) else self._groups[i].key,
+                reason.removeprefix(MISSING)
+                if reason.startswith(MISSING)
+                else shown_key(self._groups[i].key),
                 reason,
             )
             for i, reason in self.saved_skips
         ]
 
     def finish(self, skipped: list[Skip]) -> None:
+        self._notices.give()
         self.hints.cells.check()
         if skipped:
             files = sum(skip.reason.startswith(MISSING) for skip in skipped)
@@ -114,10 +130,28 @@ class _GroupSource(MapSource):
             )
 
 
+@contextlib.contextmanager
+def _hiding_credentials() -> Iterator[None]:
+    """For errors that quote a listing, any cell of which may be a signed URL."""
+    try:
+        yield
+    except SchemaError as error:
+        if (text := redacted(str(error))) != str(error):
+            error.args = (text,)
+            error.__cause__ = error.__context__ = None
+        raise
+
+
 def _listing_table(listing: Any, locate: Locator) -> Table:
     if isinstance(listing, str | os.PathLike):
-        location = locate(listing)
-        listing, types = read_table(location.read(), str(location), None, None, {}, ColumnTypes())
+        location, notices = locate(listing), Notices()
+        data, name = location.read(), str(location)
+        listing, types = read_table(data, name, None, None, {}, ColumnTypes(), notices)
+        for kind, message in notices.messages.items():
+            if kind != EMPTY_ROWS:  # which name no file
+                warn(
+                    f"{redacted(message)}. A listing takes no options: load it, and pass the table"
+                )
         types.check()
     elif is_table(listing) and not is_in_memory(listing):
         import pyarrow as pa
@@ -188,9 +222,9 @@ def _groups(
             for row in members if choice is None else ():
                 if not _same(values[row], value):
                     raise SchemaError(
-                        f"context column {name!r} varies within the group {group.key!r}: row "
-                        f"{members[0]} of the listing has {_plain(value)!r} and row {row} has "
-                        f"{_plain(values[row])!r}; "
+                        f"context column {name!r} varies within the group "
+                        f"{shown_key(group.key)!r}: row {members[0]} of the listing has "
+                        f"{_plain(value)!r} and row {row} has {_plain(values[row])!r}; "
                         f"choose with context={{{name!r}: 'first'}} or 'last'"
                     )
     return groups
@@ -198,7 +232,11 @@ def _groups(
 
 def _choices(context: Any) -> dict[str, str | None]:
     if not isinstance(context, Mapping):
-        return dict.fromkeys(column_names("context", context)) if context else {}
+        return (
+            {}
+            if context is None
+            else dict.fromkeys(column_names("context", context, allow_empty=True))
+        )
     for name, choice in context.items():
         if choice is not None:
             one_of(f"context[{name!r}]", choice, "first", "last")
@@ -255,25 +293,28 @@ def write_groups(
         require("pandas", "pandas")
     checked = parse_options(options)
     locate = Locator(checked.storage_options)
-    table, choices, names = (
-        _listing_table(listing, locate),
-        _choices(context),
-        column_names("series", series),
-    )
-    keys = {name: _listed(table, "by", name) for name in column_names("by", by)}
-    kept = {
-        n: (_listed(table, "context", n), choice) for n, choice in choices.items() if n not in keys
-    }
-    features = [*keys, *kept, *names, *filter(None, (count, lengths))]
-    if len(set(features)) < len(features):
-        raise SchemaError(
-            f"by, context, series, count and lengths must not share a name: {features}"
+    with _hiding_credentials():
+        table, choices, names = (
+            _listing_table(listing, locate),
+            _choices(context),
+            column_names("series", series),
         )
-    if uri not in table.columns:
-        raise unknown_names("uri", [uri], table.columns)
-    uris = table.columns[uri][0 : table.length]
-    is_paths = isinstance(uris, list | tuple | np.ndarray)  # which may hold Path objects
-    groups = _groups(keys, uris if is_paths else to_rows(_listed(table, "uri", uri)), kept)
+        keys = {name: _listed(table, "by", name) for name in column_names("by", by)}
+        kept = {
+            n: (_listed(table, "context", n), choice)
+            for n, choice in choices.items()
+            if n not in keys
+        }
+        features = [*keys, *kept, *names, *filter(None, (count, lengths))]
+        if len(set(features)) < len(features):
+            raise SchemaError(
+                f"by, context, series, count and lengths must not share a name: {features}"
+            )
+        if uri not in table.columns:
+            raise unknown_names("uri", [uri], table.columns)
+        uris = table.columns[uri][0 : table.length]
+        is_paths = isinstance(uris, list | tuple | np.ndarray)  # which may hold Path objects
+        groups = _groups(keys, uris if is_paths else to_rows(_listed(table, "uri", uri)), kept)
 
     schema = dict(checked.schema)
     stated = {name: dtype for name, dtype in text_types(schema).items() if name in names}
@@ -290,4 +331,5 @@ def write_groups(
     reader = GroupReader(
         names, stated, count, lengths, pad_value, prepare, skip_missing, csv, locate
     )
-    return Job(path, checked, _GroupSource(reader, groups, executor, checked.workers)).run()
+    with _hiding_credentials():
+        return Job(path, checked, _GroupSource(reader, groups, executor, checked.workers)).run()

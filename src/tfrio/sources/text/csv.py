@@ -10,12 +10,13 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from tfrio.errors import SchemaError, warn
+from tfrio.errors import SchemaError
 from tfrio.sources.text.cells import without_missing
 from tfrio.sources.text.clean import read_clean
 from tfrio.sources.text.evidence import Cells, Column, ColumnTypes
 from tfrio.sources.text.kinds import family
 from tfrio.sources.text.layout import find_layout
+from tfrio.sources.text.notices import Notices, gathered
 from tfrio.sources.text.options import CsvOptions
 from tfrio.sources.text.records import Rows, split_rows
 from tfrio.sources.text.streams import Opener, read_blocks
@@ -34,6 +35,7 @@ def read_csv(
     stated: Mapping[str, str] = {},
     known: ColumnTypes | None = None,
     defer: bool = False,
+    notices: Notices | None = None,
 ) -> tuple[pa.Table, ColumnTypes]:
     """Read a whole file, with the types that follow from it and from `known`.
 
@@ -46,6 +48,7 @@ def read_csv(
         known: The evidence of other files, read with the same options and `stated`.
         defer: Give nulls for an ambiguous column, since a later file may settle it. The caller
             must call `check` on the evidence of all the files.
+        notices: Takes the warnings, for a caller that reads many files.
 
     Returns:
         The table, and `known` merged with this file's evidence.
@@ -54,12 +57,13 @@ def read_csv(
     usual = options == _DEFAULTS
     if usual and (found := read_clean(data, columns, stated, types)):
         return found
-    blocks = list(_blocks(lambda: io.BytesIO(data), name, options))
-    # Once decompressed and decoded, the file may be plain after all.
-    unpacked = len(blocks) == 1 and blocks[0][1] != data
-    if usual and unpacked and (found := read_clean(blocks[0][1], columns, stated, types)):
-        return found
-    parts = list(_parts((block for block in blocks), name, options, columns, stated))
+    with gathered(notices) as notices:
+        blocks = list(_blocks(lambda: io.BytesIO(data), name, options, notices))
+        # Once decompressed and decoded, the file may be plain after all.
+        unpacked = len(blocks) == 1 and blocks[0][1] != data
+        if usual and unpacked and (found := read_clean(blocks[0][1], columns, stated, types)):
+            return found
+        parts = list(_parts((block for block in blocks), name, options, columns, stated, notices))
     for part in parts:
         types = part.observe(types)
     if not defer:
@@ -76,16 +80,19 @@ def scan_csv(
     columns: Sequence[str] | None = None,
     stated: Mapping[str, str] = {},
     known: ColumnTypes | None = None,
+    notices: Notices | None = None,
 ) -> tuple[ColumnTypes, int]:
     """The first pass over a file: its evidence merged into `known`, and its number of rows."""
     types, count = known or _NOTHING, 0
     options = options or _DEFAULTS
-    for part in _parts(_blocks(open, name, options), name, options, columns, stated):
-        types = part.observe(types)
-        count += part.count
-        for cells in part.columns:
-            if cells.stated in ("int64", "uint64", "bool", "date"):
-                cells.values(types)  # only the values show whether they fit these
+    with gathered(notices) as notices:
+        blocks = _blocks(open, name, options, notices)
+        for part in _parts(blocks, name, options, columns, stated, notices):
+            types = part.observe(types)
+            count += part.count
+            for cells in part.columns:
+                if cells.stated in ("int64", "uint64", "bool", "date"):
+                    cells.values(types)  # only the values show whether they fit these
     return types, count
 
 
@@ -101,7 +108,9 @@ def iter_csv(
     """The second pass: the file's own columns, with the types of all the files scanned."""
     types.check()
     options = options or _DEFAULTS
-    for part in _parts(_blocks(open, name, options), name, options, columns, stated):
+    repeated = Notices()  # the first pass has given them
+    blocks = _blocks(open, name, options, repeated)
+    for part in _parts(blocks, name, options, columns, stated, repeated):
         if part.count:
             if any(cells.path not in types.columns for cells in part.columns):
                 raise SchemaError(f"{name}: the header has changed since the file was first read")
@@ -109,10 +118,10 @@ def iter_csv(
 
 
 def _blocks(
-    open: Opener, name: str, options: CsvOptions
+    open: Opener, name: str, options: CsvOptions, notices: Notices
 ) -> Generator[tuple[int, bytes], None, None]:
     delimiters = [delimiter.encode() for delimiter in options.delimiter or ",;\t"]
-    return read_blocks(open, name, options.encoding, delimiters)
+    return read_blocks(open, name, options.encoding, delimiters, notices)
 
 
 class _Part:
@@ -135,6 +144,9 @@ class _Part:
 
     def batch(self, types: ColumnTypes) -> pa.RecordBatch:
         arrays = [cells.values(types) for cells in self.columns]
+        if not arrays:  # the number of rows still matters
+            rows = pa.Array.from_buffers(pa.struct([]), self.count, [None], children=[])
+            return pa.RecordBatch.from_struct_array(rows)
         return pa.RecordBatch.from_arrays(arrays, [cells.path[0] for cells in self.columns])
 
 
@@ -144,6 +156,7 @@ def _parts(
     options: CsvOptions,
     columns: Sequence[str] | None,
     stated: Mapping[str, str],
+    notices: Notices,
 ) -> Iterator[_Part]:
     """A part with no rows, which gives even an empty file its columns, and then the rest."""
 
@@ -162,7 +175,7 @@ def _parts(
 
     wanted = list(dict.fromkeys(columns or ()))
     with closing(blocks):
-        start = find_layout(blocks, name, options)
+        start = find_layout(blocks, name, options, notices)
         if start is None:
             yield part(None)
             return
@@ -177,11 +190,12 @@ def _parts(
             )
         yield part(None)
         rows = None
-        for rows in split_rows(itertools.chain([(line, data)], blocks), layout, name):
+        for rows in split_rows(itertools.chain([(line, data)], blocks), layout, name, notices):
             yield part(rows)
     if (
         rows
         and len(layout.names) > 1
         and _TOTAL.fullmatch(rows.columns[layout.names[0]][-1].as_py())
     ):
-        warn(f"{rows.place(rows.count - 1)} looks like a row of totals but is read as data")
+        place = rows.place(rows.count - 1)
+        notices.add("totals", name, f"{place} looks like a row of totals but is read as data")

@@ -17,6 +17,7 @@ from tfrio.sources.text.arrays import offsets, strings, validity
 from tfrio.sources.text.cells import without_missing
 from tfrio.sources.text.evidence import Cells, Column, ColumnTypes, Path, label
 from tfrio.sources.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
+from tfrio.sources.text.notices import Notices, gathered
 from tfrio.sources.text.options import CsvOptions
 from tfrio.sources.text.streams import Opener, read_blocks
 
@@ -34,6 +35,7 @@ def scan_jsonl(
     columns: Sequence[str] | None = None,
     stated: Mapping[str, str] = {},
     known: ColumnTypes | None = None,
+    notices: Notices | None = None,
 ) -> tuple[ColumnTypes, int]:
     """The first pass over a file: its evidence merged into `known`, and its number of rows.
 
@@ -41,9 +43,10 @@ def scan_jsonl(
     that the file lacks is not an error, since another file may have it: see `iter_jsonl`.
     """
     types, count = known or ColumnTypes(), 0
-    for block in _blocks(open, name, options, columns, stated):
-        types = block.observe(types)
-        count += block.count
+    with gathered(notices) as notices:
+        for block in _blocks(open, name, options, columns, stated, notices):
+            types = block.observe(types)
+            count += block.count
     return types, count
 
 
@@ -59,7 +62,7 @@ def iter_jsonl(
     """The second pass: batches with the columns and types of all the files scanned."""
     types.check()
     names = types.schema.names if columns is None else list(dict.fromkeys(columns))
-    for block in _blocks(open, name, options, columns, stated):
+    for block in _blocks(open, name, options, columns, stated, Notices()):
         if absent := [column for column in names if (column,) not in types.columns]:
             raise SchemaError(
                 f"{name}: no line has the key {', '.join(map(repr, absent))}; the first has "
@@ -321,10 +324,11 @@ def _blocks(
     options: CsvOptions | None,
     columns: Sequence[str] | None,
     stated: Mapping[str, str],
+    notices: Notices,
 ) -> Iterator[_Block]:
     given = options or CsvOptions()
     # JSON has one decimal mark, whatever the CSV files beside it use.
     cells = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
-    for line, data in read_blocks(open, name, given.encoding, [b'":']):
+    for line, data in read_blocks(open, name, given.encoding, [b'":'], notices):
         if not data.isspace() and data:
             yield _Block(data, line, name, cells, columns, stated)

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tfrio.errors import SchemaError, warn
+from tfrio.errors import SchemaError
 from tfrio.sources.text.cells import MARKERS, SPACES, shape_kinds
 from tfrio.sources.text.kinds import SCALARS, Kind
+from tfrio.sources.text.notices import Notices
 from tfrio.sources.text.options import CsvOptions, option
 from tfrio.sources.text.records import (
     LONGEST_ROW,
@@ -22,6 +23,7 @@ from tfrio.sources.text.records import (
     unclosed,
 )
 from tfrio.sources.text.streams import count_lines
+from tfrio.sources.text.titles import could_head, is_comment, is_prose, title_signs
 
 # A tie goes to the first: commas are the likeliest to be inside cells.
 _DELIMITERS = "\t;|,"
@@ -46,7 +48,7 @@ class _Guess(NamedTuple):
 
 
 def find_layout(
-    blocks: Iterator[tuple[int, bytes]], name: str, options: CsvOptions
+    blocks: Iterator[tuple[int, bytes]], name: str, options: CsvOptions, notices: Notices
 ) -> tuple[Layout, int, bytes] | None:
     """The layout, and the line and text that follow the header in the blocks that were taken."""
     data = b""
@@ -80,17 +82,14 @@ def find_layout(
         names, body, start = list(options.names), guess.rows, 0
     else:
         if not given:
-            _check_header(guess, name)
+            _check_header(guess, name, notices)
+            _check_above(guess, data, name, notices)
         names, start = _names(header, body if given else [], name), header.end
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else 0
     if width < len(names) or any(_used(r) > len(names) for r in body if len(r.cells) == width):
         width = len(names if options.names else header.cells)
-    if width == 1 and any(_after_gap(guess, i) for i in range(guess.header + 1, len(guess.rows))):
-        warn(
-            f"{name} has one column, and its empty lines are left out; "
-            'write "" on a line that stands for a missing value'
-        )
-    return Layout(guess.dialect, names, width), line + count_lines(data[:start]), data[start:]
+    layout = Layout(guess.dialect, names, width, options.keep_empty_rows)
+    return layout, line + count_lines(data[:start]), data[start:]
 
 
 def is_name(cell: str) -> bool:
@@ -117,10 +116,6 @@ def _used(row: Record) -> int:
 
 def _filled(row: Record) -> int:
     return len(row.cells) - row.cells.count("")
-
-
-def _is_comment(row: Record) -> bool:
-    return row.cells[0].startswith("#")
 
 
 def _after_gap(guess: _Guess, index: int) -> bool:
@@ -152,7 +147,7 @@ def _header_index(guess: _Guess) -> int:
     if not needed:
         return 0
     for index, row in enumerate(rows):
-        if _used(row) <= needed[-1] or not all(row.cells[i] for i in needed) or _is_comment(row):
+        if _used(row) <= needed[-1] or not all(row.cells[i] for i in needed) or is_comment(row):
             continue
         if index == 0 and not any(map(_is_value, row.cells)):
             return 0
@@ -161,12 +156,12 @@ def _header_index(guess: _Guess) -> int:
         if not above or not (named or _are_labels(row, below)):
             continue
         gap = _after_gap(guess, index)
-        if all(map(_is_comment, above)):
+        if all(map(is_comment, above)):
             # The last of them may be the header itself, as in "#id,name".
             heads = any(_is_value(b) for other in below[:1] for b in other.cells)
             return index if gap or heads or _used(above[-1]) != _used(row) else index - 1
         typed = any(any(map(_is_value, other.cells)) for other in below[:5])
-        if any(_filled(other) > len(needed) and not _is_comment(other) for other in above):
+        if any(_filled(other) > len(needed) and not is_comment(other) for other in above):
             return index if gap and typed and named and len(above) < 10 else 0
         padded = len(needed) > 1 and all(_filled(r) == 1 and len(r.cells) > 1 for r in above)
         # Commas under a lone name may be one column of prose, but tabs hardly are.
@@ -181,12 +176,12 @@ def _one_header_index(guess: _Guess) -> int:
     index = next((i for i, row in enumerate(rows) if _is_value(row.cells[0])), 0) - 1
     while index > 0 and not is_name(rows[index].cells[0]):
         index -= 1
-    if not 0 < index < 10 or len(rows[index].cells) > 1 or _is_comment(rows[index]):
+    if not 0 < index < 10 or len(rows[index].cells) > 1 or is_comment(rows[index]):
         return 0
     if any(is_name(row.cells[0]) for row in rows[index + 1 :]):
         return 0
     gap = _after_gap(guess, index) or not any(rows[index - 1].cells)
-    return index if gap or all(map(_is_comment, rows[:index])) else 0
+    return index if gap or all(map(is_comment, rows[:index])) else 0
 
 
 def _are_labels(row: Record, below: list[Record]) -> bool:
@@ -220,7 +215,7 @@ def _one_column(guesses: list[_Guess], quote: str) -> Dialect:
     return Dialect(delimiter, quote)
 
 
-def _check_header(guess: _Guess, name: str) -> None:
+def _check_header(guess: _Guess, name: str, notices: Notices) -> None:
     header, *body = guess.rows[guess.header :]
     if not _are_labels(header, body):
         value = next(filter(_is_value, header.cells))
@@ -229,12 +224,6 @@ def _check_header(guess: _Guess, name: str) -> None:
             f"the columns with {option('names')}, or give the number of lines above the header, "
             f"even 0, with {option('skip_rows')}"
         )
-    above = [row for row in guess.rows[: guess.header] if not _is_comment(row)]
-    if any(_filled(row) != 1 for row in above):
-        warn(
-            f"{name}: line {header.line} is taken as the header and the lines above it are left "
-            f"out; confirm or change that with {option('skip_rows')}"
-        )
     # A row of words turns columns to text, which is right only if it is data.
     wordy = [row for row in body if not any(map(_is_value, row.cells))]
     if len(wordy) == 1 and len(body) > 2 and len(header.cells) > 1:
@@ -242,11 +231,62 @@ def _check_header(guess: _Guess, name: str) -> None:
         pairs = zip(wordy[0].cells, body[-1 if first else 0].cells)
         words = [cell for cell, other in pairs if is_name(cell) and _is_value(other)]
         if len(words) > 1 or (first and words and _filled(wordy[0]) < _filled(header)):
-            warn(
+            notices.add(
+                "units",
+                name,
                 f"{name}, line {wordy[0].line} looks like units or another header but is read as "
                 f"data; if it is not, remove it, or give {option('skip_rows')} and "
-                f"{option('names')}"
+                f"{option('names')}",
             )
+
+
+def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> None:
+    """Raise or warn unless the lines above the header are clearly no part of the table."""
+    above, (header, *body) = guess.rows[: guess.header], guess.rows[guess.header :]
+    is_doubtful = any(_filled(row) != 1 and not is_comment(row) for row in above)
+    values = _values_under_names(header, body) if above else []
+    # A gap after every line sets nothing off.
+    is_spaced = len(body) > 1 and all(_after_gap(guess, guess.header + i) for i in (1, 2))
+    is_set_off = bool(above) and not is_spaced and _after_gap(guess, guess.header)
+    is_set_off |= bool(above) and not any(above[-1].cells)
+    is_adjacent = len(above) == 1 and not is_set_off
+    for rival in above:
+        if not could_head(rival, header, is_adjacent, any(values)):
+            continue
+        signs = title_signs(rival, header, data, is_set_off, values)
+        if any(map(_is_value, rival.cells)):  # which few headers hold
+            signs = max(signs, 1)
+        if signs < 1:
+            raise SchemaError(
+                f"{name}: the header could be line {rival.line} or line {header.line}. Give the "
+                f"number of lines above it, {rival.line - 1} or {header.line - 1}, with "
+                f"{option('skip_rows')}"
+            )
+        is_doubtful |= signs == 1
+    if is_doubtful:
+        notices.add(
+            "header",
+            name,
+            f"{name}: line {header.line} is taken as the header and the lines above it are left "
+            f"out; confirm or change that with {option('skip_rows')}",
+        )
+    elif body and len(header.cells) > 1 and is_comment(header) and is_prose(header, body[0], data):
+        notices.add(
+            "comment",
+            name,
+            f"{name}: line {header.line} looks like a comment but is taken as the header; confirm "
+            f"or change that with {option('skip_rows')}",
+        )
+
+
+def _values_under_names(header: Record, body: list[Record]) -> list[int]:
+    """For each column, the number of values under its name; 0 if there is text too."""
+    counts = []
+    for index, cell in enumerate(header.cells):
+        under = [row.cells[index] for row in body[:20] if index < len(row.cells)]
+        is_typed = is_name(cell) and not any(map(is_name, under))
+        counts.append(sum(map(_is_value, under)) if is_typed else 0)
+    return counts
 
 
 def _names(header: Record, body: list[Record], name: str) -> list[str]:

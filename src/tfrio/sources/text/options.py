@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from tfrio.errors import one_of, whole_number
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class CsvOptions:
     """How to read CSV files, for what cannot be told from their content.
 
@@ -23,6 +23,7 @@ class CsvOptions:
         names: The column names of a file that has no header.
         missing: The cells that mean "no value" in every column, in place of the usual
             spellings. An empty cell always does.
+        keep_empty_rows: Read a row of empty cells as missing values, and do not leave it out.
     """
 
     delimiter: str | None = None
@@ -34,8 +35,16 @@ class CsvOptions:
     skip_rows: int | None = None
     names: Sequence[str] | None = None
     missing: Sequence[str] | None = None
+    keep_empty_rows: bool = False
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in identity(self).items())
+        return f"{type(self).__qualname__}({fields})"
 
     def __post_init__(self) -> None:
+        if self.keep_empty_rows not in (True, False):
+            raise TypeError(f"keep_empty_rows must be True or False, not {self.keep_empty_rows!r}")
+        object.__setattr__(self, "keep_empty_rows", bool(self.keep_empty_rows))
         if self.delimiter == r"\t":  # as it is typed at a shell
             object.__setattr__(self, "delimiter", "\t")
         one_of("quote", self.quote, '"', "'", "")
@@ -67,12 +76,23 @@ class CsvOptions:
         for field in ("names", "missing"):
             given = getattr(self, field)
             if given is not None:
-                words = tuple(given)
+                words = tuple(given.to_pylist() if hasattr(given, "to_pylist") else given)
                 if isinstance(given, str) or not all(isinstance(word, str) for word in words):
                     raise TypeError(f"{field} must be a list of strings, not {given!r}")
-                object.__setattr__(self, field, words)
+                object.__setattr__(self, field, tuple(map(str, words)))
         if self.names is not None and not 0 < len(set(self.names) - {""}) == len(self.names):
             raise ValueError(f"names must be distinct and not empty, not {list(self.names)}")
+
+
+def identity(options: CsvOptions) -> dict[str, object]:
+    """The options as a resumable write records them.
+
+    Those that version 1 of that record lacks are left out at their defaults, so that it matches.
+    """
+    fields = asdict(options)
+    if not options.keep_empty_rows:
+        del fields["keep_empty_rows"]
+    return fields
 
 
 def option(name: str) -> str:

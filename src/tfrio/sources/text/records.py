@@ -14,13 +14,16 @@ from pyarrow import csv
 from tfrio.errors import SchemaError
 from tfrio.sources.text.arrays import strings
 from tfrio.sources.text.cells import SPACES
+from tfrio.sources.text.notices import Notices
 from tfrio.sources.text.options import option
 from tfrio.sources.text.streams import count_lines
 
 # A quote left open would otherwise hold the rest of the file in memory.
 LONGEST_ROW = 64 << 20
+EMPTY_ROWS = "empty rows"
 
 _LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n)")
+_EMPTY_LINE = re.compile(rb"\n[\r\n]|\r\r")
 _WIDE_SPACES = rb"\xc2\xa0|\xe3\x80\x80"
 
 
@@ -46,6 +49,7 @@ class Layout(NamedTuple):
     dialect: Dialect
     names: list[str]
     width: int
+    keep_empty_rows: bool = False
 
 
 @cache
@@ -104,11 +108,12 @@ def unclosed(name: str, line: int) -> SchemaError:
 
 
 class Rows:
-    """Whole rows as a string array for each named column, without the empty rows."""
+    """Whole rows as a string array for each named column, without those that are left out."""
 
     def __init__(self, data: bytes, line: int, layout: Layout, name: str, regular: bool) -> None:
         self._data, self._line, self._layout, self._name = data, line, layout, name
         self.size = len(data)
+        self._may_have_empty = False
         columns = self._split_by_arrow() if regular else None
         if columns is None:
             self.size = 0
@@ -117,6 +122,8 @@ class Rows:
                 self.size = record.end
                 if self._counts(record):
                     rows.append(self._checked(record))
+                elif self._is_row(record):
+                    self._may_have_empty = True
             columns = [strings([row[i] for row in rows]) for i in range(len(layout.names))]
         self.columns = dict(zip(layout.names, columns))
         self.count = len(columns[0])
@@ -124,6 +131,14 @@ class Rows:
     def place(self, row: int) -> str:
         """The file and line of a row."""
         return f"{self._name}, line {self._lines(row)}"
+
+    def first_left_out(self) -> tuple[int, bool] | None:
+        """The line of the first row of empty cells that is left out, and whether data follows."""
+        if not self._may_have_empty:
+            return None
+        found = records(self._data, self._line, self._layout.dialect, self._name)
+        line = next((r.line for r in found if self._is_row(r) and not self._counts(r)), None)
+        return None if line is None else (line, any(map(self._counts, found)))
 
     @cached_property
     def _lines(self) -> Callable[[int], int]:
@@ -138,14 +153,22 @@ class Rows:
 
         return line
 
+    def _is_row(self, record: Record) -> bool:
+        """False for a blank line, unless the file has one column."""
+        return self._layout.width == 1 or record.cells != [""]
+
     def _counts(self, record: Record) -> bool:
+        if self._layout.keep_empty_rows:
+            return self._is_row(record)
         if self._layout.width == 1 and record.cells == [""]:
             # Quotes alone are how a missing value is written in a file of one column.
             return bool(self._data[record.start : record.end].decode().strip())
         return any(record.cells)
 
     def _checked(self, record: Record) -> list[str]:
-        _, names, width = self._layout
+        names, width = self._layout.names, self._layout.width
+        if not any(record.cells):
+            return [""] * width
         place = f"{self._name}, line {record.line}"
         if len(record.cells) != width:
             raise SchemaError(
@@ -162,7 +185,12 @@ class Rows:
 
     def _split_by_arrow(self) -> list[pa.Array] | None:
         """The columns, or None if a row needs a closer look."""
-        (delimiter, quote), names, width = self._layout
+        (delimiter, quote), names, width, keep_empty_rows = self._layout
+        # Arrow passes over empty lines.
+        if width == 1 and _EMPTY_LINE.search(b"\n" + self._data):
+            if keep_empty_rows:
+                return None
+            self._may_have_empty = True
         keys = list(map(str, range(width)))
         try:
             table = csv.read_csv(
@@ -185,7 +213,8 @@ class Rows:
         for column in columns[1:]:
             if filled.false_count:
                 filled = pc.or_(filled, _filled(column))
-        if filled.false_count:
+        if filled.false_count and not keep_empty_rows:
+            self._may_have_empty = True
             return None if width == 1 else [c.filter(filled) for c in columns[: len(names)]]
         return columns[: len(names)]
 
@@ -194,8 +223,33 @@ def _filled(cells: pa.Array) -> pa.Array:
     return pc.binary_length(cells).cast(pa.bool_())
 
 
-def split_rows(blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str) -> Iterator[Rows]:
-    """The rows of blocks of lines, where a quoted cell may go on in the next block."""
+def split_rows(
+    blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str, notices: Notices | None = None
+) -> Iterator[Rows]:
+    """The rows of blocks of lines, with a notice if leaving out an empty one moves others up."""
+    empty_line = None
+    for rows in _split(blocks, layout, name):
+        if notices is not None:
+            data_follows = bool(rows.count)
+            if empty_line is None:
+                empty_line, data_follows = rows.first_left_out() or (None, False)
+            if data_follows:
+                what = "rows of empty cells"
+                if layout.width == 1:
+                    what = "the file has one column, and its empty lines"
+                notices.add(
+                    EMPTY_ROWS,
+                    name,
+                    f"{name}, line {empty_line}: {what} are left out, so later rows move up; if "
+                    f"they stand for missing values, give {option('keep_empty_rows')}",
+                )
+                notices = None  # one is enough, and looking costs time
+        if rows.count:
+            yield rows
+
+
+def _split(blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str) -> Iterator[Rows]:
+    """Each block's whole rows. A quoted cell may go on in the next block."""
     quote = layout.dialect.quote.encode()
     data, line = b"", 0
     for first, block in blocks:
@@ -208,8 +262,7 @@ def split_rows(blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str) -
                 rows = Rows(part, line, layout, name, regular)
                 if data := data[rows.size :]:
                     line += count_lines(part[: rows.size])
-                if rows.count:
-                    yield rows
+                yield rows
         if len(data) > LONGEST_ROW:
             break
     if data:

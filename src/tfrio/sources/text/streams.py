@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from tfrio.errors import SchemaError
 from tfrio.schema.column import batch_bytes
+from tfrio.sources.text.notices import Notices
 from tfrio.sources.text.options import option
 
 Opener = Callable[[], IO[bytes]]
@@ -42,6 +43,8 @@ _NOT_WESTERN = re.compile(
     rb"[\x80-\x9f\xa1-\xff]{4}|\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]"
     rb"|[\xa3\xa5\xb3\xb9\xbe\xbf](?<=[a-z].)[a-z]"
 )
+_ACCENTED = re.compile(r"[^\W\x00-\xbf]")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 def count_lines(data: bytes) -> int:
@@ -51,7 +54,11 @@ def count_lines(data: bytes) -> int:
 
 
 def read_blocks(
-    open: Opener, name: str, encoding: str | None, separators: Sequence[bytes] = ()
+    open: Opener,
+    name: str,
+    encoding: str | None,
+    separators: Sequence[bytes] = (),
+    notices: Notices | None = None,
 ) -> Generator[tuple[int, bytes], None, None]:
     """Blocks of whole lines in UTF-8, each with the number of its first line.
 
@@ -66,7 +73,7 @@ def read_blocks(
             encoding = "utf-8"
         if encoding is not None:
             chunks = _transcoded(chunks, name, encoding)
-        guess = _Guess(name)
+        guess = _Guess(name, notices or Notices())
         line = 1
         for block in _widened(_whole_lines(chunks), separators):
             if b"\0" in block:
@@ -84,8 +91,9 @@ def read_blocks(
 class _Guess:
     """UTF-8 or Windows-1252. They agree on ASCII, so the choice can wait for another byte."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, notices: Notices) -> None:
         self.name = name
+        self.notices = notices
         self.western: bool | None = None
 
     def to_utf8(self, block: bytes, line: int) -> bytes:
@@ -99,10 +107,13 @@ class _Guess:
                 else:
                     self.western = False
                     return block
-            self.western = True
             odd = _NOT_WESTERN.search(block)
             if odd is None:
-                return block.decode("cp1252").encode()
+                text = block.decode("cp1252")
+                if not self.western:
+                    self._point_out(text, line)
+                self.western = True
+                return text.encode()
             position = odd.start()
         except UnicodeDecodeError as error:
             position = error.start
@@ -110,6 +121,21 @@ class _Guess:
             f"{self.name}, line {line + count_lines(block[:position])}: the file is neither all "
             f"UTF-8 nor all Windows-1252 (at {block[position : position + 8]!r}); "
             f"give its encoding with {option('encoding')}"
+        )
+
+    def _point_out(self, text: str, line: int) -> None:
+        # Letters are where the Latin encodings differ, so a word shows more than a sign does.
+        found = _ACCENTED.search(text) or _NOT_ASCII.search(text)
+        assert found is not None
+        at = found.start()
+        before = re.split(r"\W", text[max(0, at - 30) : at])[-1]
+        word = before + text[at] + re.split(r"\W", text[at + 1 : at + 30])[0]
+        self.notices.add(
+            "encoding",
+            self.name,
+            f"{self.name} is not Unicode, and is read as Windows-1252: line "
+            f"{line + count_lines(text[:at].encode())} then has {word!r}. Confirm that (cp1252) or "
+            f"give the right encoding with {option('encoding')}",
         )
 
 
