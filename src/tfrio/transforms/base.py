@@ -145,7 +145,7 @@ class Transform:
             transform = cls(**options)
             transform._set_words(transform._tokens(words))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
+            raise ValueError(f"{files.shown(path)} is damaged: {error}") from None
         return transform
 
     def __repr__(self) -> str:
@@ -216,7 +216,9 @@ class Transform:
                 try:
                     words = self._tokens([int(line) for line in words])
                 except ValueError as error:
-                    raise ValueError(f"{vocabulary} must hold an integer a line: {error}") from None
+                    raise ValueError(
+                        f"{files.shown(vocabulary)} must hold an integer a line: {error}"
+                    ) from None
         else:
             words = self._tokens(vocabulary)
             if words[: len(specials)] == specials:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from tfrio.storage.paths import Locator, redacted
+
 PathLike: TypeAlias = "str | os.PathLike[str]"
 StorageOptions: TypeAlias = "Mapping[str, Any] | None"
 
@@ -16,31 +18,25 @@ FORMAT = "tfrio.vocabulary"
 VERSION = 1
 
 
-def _locate(path: PathLike, storage_options: StorageOptions) -> tuple[Any, str]:
-    """The fsspec file system, or None for a local file, and the path within it."""
-    name = os.fspath(path)
-    if "://" not in name:
-        return None, os.path.expanduser(name)
-    from fsspec.core import url_to_fs
-    from fsspec.implementations.local import LocalFileSystem
-
-    fs, name = url_to_fs(name, **(storage_options or {}))
-    # A cached listing would give the old size of a file that another process has replaced.
-    fs.invalidate_cache(name)
-    return None if isinstance(fs, LocalFileSystem) else fs, name
+def shown(path: PathLike) -> str:
+    """A path or URL for a message, without credentials."""
+    return redacted(os.fsdecode(path))
 
 
 def _read(path: PathLike, storage_options: StorageOptions) -> bytes:
-    fs, name = _locate(path, storage_options)
-    return Path(name).read_bytes() if fs is None else bytes(fs.cat_file(name))
+    location = Locator(storage_options)(path)
+    if fs := getattr(location.store, "fs", None):
+        # A cached listing would give the old size of a file that another process has replaced.
+        fs.invalidate_cache(location.path)
+    return location.read()
 
 
 def _write(path: PathLike, content: bytes, storage_options: StorageOptions) -> None:
-    fs, name = _locate(path, storage_options)
-    if fs is not None:
-        fs.pipe_file(name, content)
+    location = Locator(storage_options)(path)
+    if location.store.is_remote:
+        location.write(content)
         return
-    target = Path(name).resolve()
+    target = Path(location.path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     staged = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -59,7 +55,7 @@ def read_lines(path: PathLike, storage_options: StorageOptions = None) -> list[b
     lines = [line.removesuffix(b"\r") for line in lines]
     if b"" in lines:
         raise ValueError(
-            f"line {lines.index(b'') + 1} of {path} is blank; "
+            f"line {lines.index(b'') + 1} of {shown(path)} is blank; "
             "a vocabulary file has one word a line, without the mask and OOV tokens"
         )
     return lines
@@ -71,9 +67,9 @@ def read_json(path: PathLike, storage_options: StorageOptions) -> dict[str, Any]
     try:
         document = json.loads(content)
     except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        raise ValueError(f"{shown(path)} is not JSON: {error}") from None
     if not isinstance(document, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(document).__name__}")
+        raise ValueError(f"{shown(path)} must hold a JSON object, not a {type(document).__name__}")
     return document
 
 
@@ -111,11 +107,13 @@ def load(
     """The options and words that `save` wrote."""
     document = read_json(path, storage_options)
     if document.get("format") != FORMAT:
-        raise ValueError(f"{path} was not written by save(); for a Keras config use from_keras")
+        raise ValueError(
+            f"{shown(path)} was not written by save(); for a Keras config use from_keras"
+        )
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
-            f"{path} has format version {version}, but this tfrio reads up to {VERSION}; "
+            f"{shown(path)} has format version {version}, but this tfrio reads up to {VERSION}; "
             "upgrade tfrio"
         )
     try:
@@ -125,7 +123,7 @@ def load(
         options = {name: _from_json(value) for name, value in document["options"].items()}
         words = [_from_json(word) for word in document["vocabulary"]]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
+        raise ValueError(f"{shown(path)} is damaged: {error!r}") from None
     if found != kind:
-        raise ValueError(f"{path} holds a {found}, not a {kind}; use {found}.load")
+        raise ValueError(f"{shown(path)} holds a {found}, not a {kind}; use {found}.load")
     return options, words
