@@ -310,3 +310,11 @@ def test_warnings_match_what_tensorflow_drops(layout):
     dataset = tf.data.TFRecordDataset("t.tfrecord", "ZLIB" if "zlib" in layout else "GZIP")
     assert report.ok and report.num_records >= 2
     assert bool(report.warnings) == (sum(1 for _ in dataset) < report.num_records)
+
+
+def test_repair_does_not_give_one_sets_default_to_another(tmp_path):
+    schema = {"v": tfrio.Feature("int64", default=-1)}
+    tfrio.write([{"id": 0, "v": 1}], tmp_path / "a", schema=schema)
+    tfrio.write([{"id": 1, "v": 2}, {"id": 2}], tmp_path / "b")
+    tfrio.repair([tmp_path / "a", tmp_path / "b"], tmp_path / "c")
+    assert tfrio.read(tmp_path / "c").to_arrow()["v"].to_pylist() == [1, 2, None]

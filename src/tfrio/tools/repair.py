@@ -74,6 +74,7 @@ def _carried_schema(found: Found) -> Schema:
     try:
         schemas = [schema_from_json(manifest.schema) for manifest in manifests]
         fields = Fields(schemas, False, Schema(), None)
+        fields.tell_sets_apart({})
     except SchemaError as error:
         warn(f"the schema is not carried over: {error}")
         return Schema()
