@@ -243,6 +243,24 @@ def test_ctrl_c_at_any_line_leaves_no_thread(tmp_path, call):
     run(tmp_path, INTERRUPTED + code)
 
 
+def test_ctrl_c_at_any_line_of_a_writer_frees_its_name(tmp_path):
+    code = """
+    warnings.filterwarnings("ignore", "a tfrio.Writer was never closed")
+    def write():
+        writer = tfrio.Writer("a.gz", workers=2, mode="overwrite", fsync=False)
+        try:
+            with writer:
+                writer.write({"id": 1})
+                writer.write_batch({"id": [2]})
+        except KeyboardInterrupt:
+            writer.abort()  # the interrupt may have come before the first line of `__exit__`
+            raise
+    interrupt_each_line(write)
+    """
+    run(tmp_path, INTERRUPTED + code)
+    assert column(tmp_path / "a.gz") == [1, 2]
+
+
 def test_an_iterator_that_is_kept_holds_no_thread_and_goes_on(path):
     tfrio.write({"id": range(10)}, path)
     before = set(threading.enumerate())

@@ -62,14 +62,17 @@ class Writer:
         self._gatherer = Gatherer()
         self._failure: BaseException | None = None
         self._closed = self._closing = False
-        self._result = self._job.begin()
+        # Alive for as long as the job may hold something, such as its lock.
+        self._finalizer = weakref.finalize(self, _abandon, self._job, self._pid)
         try:
+            self._result = self._job.begin()
             self._active = self._result is None
             if self._active:
                 self._pipeline = self._job.pipeline()
-                self._finalizer = weakref.finalize(self, _abandon, self._job, self._pid)
+            else:
+                self._finalizer.detach()
         except BaseException as error:
-            self._job.fail(error)
+            self._stop(error)
             raise
 
     def __reduce__(self) -> Any:
@@ -155,10 +158,8 @@ class Writer:
 
     def _stop(self, error: BaseException | None) -> None:
         self._active = False
-        try:
-            self._job.fail(error)
-        finally:
-            self._finalizer.detach()
+        self._job.fail(error)
+        self._finalizer.detach()
 
     def _fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, RowError):
@@ -197,7 +198,7 @@ class Writer:
     def _abort(self, error: BaseException | None) -> None:
         if os.getpid() == self._pid:
             with self._lock:
-                if self._active:
+                if self._active or self._finalizer.alive:
                     self._stop(error)
                 self._closed = True
 
