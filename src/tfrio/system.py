@@ -9,11 +9,15 @@ import importlib
 import math
 import mmap
 import os
+import stat
 import sys
 import threading
+import time
 from typing import Any
 
 from tfrio.errors import whole_number
+
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 def require(module: str, extra: str) -> Any:
@@ -63,14 +67,60 @@ def cache_folder() -> str:
     return os.path.join(base or os.path.expanduser(home_cache), "tfrio")
 
 
+def sync_file(descriptor: int) -> None:
+    """Make an open file survive a power cut."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the data in the drive's own cache.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(path: str) -> None:
     """Make a folder's entries durable. Windows cannot open a folder, and journals them itself."""
     if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
+        opened: list[int] = []
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            opened.append(os.open(path, os.O_RDONLY))
+            sync_file(opened[0])
+            os.close(opened.pop())
+        except BaseException:
+            if opened:
+                os.close(opened.pop())
+            raise
+
+
+def copy_access(model: str, path: str) -> None:
+    """Give `path` the permissions, group and owner of the file `model`, as far as is allowed.
+
+    A folder is only closed to those who cannot read `model`.
+    """
+    if sys.platform == "win32":  # where files take them from their folder
+        return
+    try:
+        old, new = os.stat(model), os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    mode = old.st_mode & 0o777
+    if stat.S_ISDIR(new.st_mode):
+        closed = (0 if mode & stat.S_IRGRP else 0o070) | (0 if mode & stat.S_IROTH else 0o007)
+        mode = stat.S_IMODE(new.st_mode) & ~closed
+    elif (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+        for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+            with contextlib.suppress(OSError):
+                os.chown(path, owner, group)
+    if mode != stat.S_IMODE(new.st_mode):
+        try:
+            os.chmod(path, mode)
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.EPERM):  # a mount that has no modes
+                raise
 
 
 def after_fork(function: Any) -> None:
@@ -137,13 +187,16 @@ def _try_lock(descriptor: int) -> bool:
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
             return False
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # a mount with none
+        if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):  # a mount with none
             raise
     return True
 
 
 class FileLock:
-    """An exclusive lock that ends with its process, however that ends."""
+    """An exclusive lock that ends with its process, however that ends.
+
+    Wherever `acquire` or `release` is interrupted, another `release` frees all that is held.
+    """
 
     # The system's locks belong to a process, so they do not keep its own threads apart.
     _held: dict[tuple[int, str], object] = {}  # noqa: RUF012
@@ -151,51 +204,68 @@ class FileLock:
     def __init__(self, path: str) -> None:
         self._key = (os.getpid(), os.path.realpath(path))
         self._path = path
-        self._descriptor: int | None = None
+        # A list, so that opening or closing and keeping note of it are one step.
+        self._opened: list[int] = []
+        self._locked = False
 
-    def acquire(self) -> bool:
-        """Take the lock, making its folder if need be. False if someone else has it."""
-        if self._held.setdefault(self._key, self) is not self:
-            return False
-        try:
-            return self._lock_file()
-        finally:
-            if self._descriptor is None:
-                del self._held[self._key]
+    def acquire(self, patience: float = 0) -> bool:
+        """Take the lock, making its folder if need be. False if someone else has it.
+
+        Args:
+            patience: The seconds to wait for them.
+        """
+        deadline = time.monotonic() + patience
+        while not (self._held.setdefault(self._key, self) is self and self._lock_file()):
+            self.release()
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)
+        return True
 
     def _lock_file(self) -> bool:
         # Whoever releases a lock removes the file, and then its folder if that is empty.
         for attempts_left in reversed(range(100)):
             try:
                 os.makedirs(os.path.dirname(self._path), exist_ok=True)
-                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+                self._opened.append(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666))
             except (FileNotFoundError, FileExistsError):
                 if attempts_left:
                     continue
                 raise
-            try:
-                if not _try_lock(descriptor):
-                    return False
-                with contextlib.suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(descriptor), os.stat(self._path)):
-                        self._descriptor = descriptor
-                        return True
-            finally:
-                if self._descriptor is None:
-                    os.close(descriptor)
+            if not _try_lock(self._opened[0]):
+                return False
+            if self._is_in_place():
+                self._locked = True
+                return True
+            os.close(self._opened.pop())
         return False
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._opened[0]), os.stat(self._path))
+        except FileNotFoundError:
+            return False
 
     def release(self) -> None:
         """Give the lock up, if it is held, and remove its file."""
-        if self._descriptor is None:
+        if self._held.get(self._key) is not self:
             return
-        descriptor, self._descriptor = self._descriptor, None
-        # POSIX must remove the file while it is still locked; Windows can only once it is closed.
-        steps = [functools.partial(os.unlink, self._path), functools.partial(os.close, descriptor)]
-        for step in reversed(steps) if sys.platform == "win32" else steps:
+        if self._opened:
+            locked, self._locked = self._locked, False
             with contextlib.suppress(OSError):
-                step()
+                locked = locked or (_try_lock(self._opened[0]) and self._is_in_place())
+            # POSIX must remove the file while it is locked; Windows can only once it is closed.
+            steps = [self._remove, self._close] if locked else [self._close]
+            for step in reversed(steps) if sys.platform == "win32" else steps:
+                with contextlib.suppress(OSError):
+                    step()
         del self._held[self._key]
+
+    def _remove(self) -> None:
+        os.unlink(self._path)
+
+    def _close(self) -> None:
+        os.close(self._opened.pop())
 
 
 class ProcessLock:

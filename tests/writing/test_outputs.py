@@ -45,7 +45,7 @@ def counts(result):
             {"max_shard_records": 6},
             ["a.tfrecord-00-of-2", "a.tfrecord-01-of-2"],
         ),
-        ("{x}{shard}.tfrecord", {}, ["{x}0.tfrecord"]),
+        ("{x-1}{shard}.tfrecord", {}, ["{x-1}0.tfrecord"]),
     ],
 )
 @pytest.mark.parametrize("manifest", [True, False])

@@ -122,7 +122,19 @@ def convert(
         on_corrupt="skip" if skip_corrupt else "raise",
         **flags.output_options(given),
     )
-    display.converted(result, to_stderr=output == "-")
+    if result.already_done:
+        _say_already_done(result)
+    else:
+        display.converted(result, to_stderr=output == "-")
+
+
+def _say_already_done(result: tfrio.WriteResult | tfrio.RepairResult) -> None:
+    from tfrio.cli import display
+
+    display.line(
+        f"Already done: an earlier run wrote {display.counted(result.num_records, 'record')}, so "
+        "nothing was written. To write the output again, pass --overwrite"
+    )
 
 
 def _read(paths: tuple[str, ...], given: dict[str, Any]) -> tfrio.Dataset:

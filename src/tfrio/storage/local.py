@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import stat as modes
+from collections.abc import Collection
 from typing import IO, Any
 
 from tfrio import system
@@ -63,20 +64,27 @@ class _LocalUpload:
     # Unbuffered, so that a forked child has nothing to flush into the file when it ends.
     def __init__(self, path: str, fsync: bool) -> None:
         self._path, self._fsync = path, fsync
-        self._file = io.FileIO(path, "x")
+        self._file: io.FileIO | None = None
+
+    def _opened(self) -> io.FileIO:
+        if self._file is None:
+            self._file = io.FileIO(self._path, "x")
+        return self._file
 
     def write(self, data: Any) -> None:
-        _write_all(self._file, data)
+        _write_all(self._opened(), data)
 
     def close(self) -> None:
-        with self._file:
+        with self._opened() as file:
             if self._fsync:
-                os.fsync(self._file.fileno())
+                system.sync_file(file.fileno())
 
     def publish(self) -> None:
         """It has been visible all along, under its staged name."""
 
     def discard(self) -> None:
+        if self._file is None:
+            return
         with contextlib.suppress(OSError):
             self._file.close()
         with contextlib.suppress(OSError):
@@ -114,6 +122,12 @@ class LocalStore(Store):
             return {}
         return {name: stat for name in names if (stat := self._listed(self.join(folder, name)))}
 
+    def names(self, folder: str) -> Collection[str]:
+        try:
+            return os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return ()
+
     def _listed(self, path: str) -> Stat | None:
         # A broken link stays in the listing, so that reading it fails and is not passed over.
         for look in (os.stat, os.lstat):
@@ -142,6 +156,8 @@ class LocalStore(Store):
         temporary = f"{path}.{os.urandom(6).hex()}.tmp"
         upload = _LocalUpload(temporary, fsync)
         try:
+            upload.write(b"")
+            self.copy_access(path, temporary)
             upload.write(data)
             upload.close()
             os.replace(temporary, path)
@@ -172,6 +188,9 @@ class LocalStore(Store):
     def prune(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(folder)
+
+    def copy_access(self, model: str, path: str) -> None:
+        system.copy_access(model, path)
 
     def sync(self, folder: str) -> None:
         system.sync_folder(folder)

@@ -13,6 +13,8 @@ VERSION = 1
 TAIL_BYTES = 8
 MAX_DOCUMENT_BYTES = 64 << 20
 MANIFEST, INTENT = ".json", ".intent"
+# The first release refuses a "sidecar" that has not the usual name, but ignores unknown keys.
+_RENAMED_SIDECAR = "renamed_sidecar"
 
 
 class Shard(NamedTuple):
@@ -39,6 +41,9 @@ class Manifest(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         """The document."""
         shards = [{k: v for k, v in s._asdict().items() if v is not None} for s in self.shards]
+        for shard in shards:
+            if "sidecar" in shard and shard["sidecar"] != naming.sidecar_name(shard["name"]):
+                shard[_RENAMED_SIDECAR] = shard.pop("sidecar")
         return document("manifest", **{**self._asdict(), "shards": shards})
 
 
@@ -82,6 +87,8 @@ def is_set_file(name: object) -> bool:
 def parse_shard(entry: Any) -> Shard:
     """A shard from JSON that cannot be trusted."""
     shard = Shard(**{name: entry[name] for name in Shard._fields if name in entry})
+    if _RENAMED_SIDECAR in entry:
+        shard = shard._replace(sidecar=entry[_RENAMED_SIDECAR])
     sidecar_is_inside = shard.sidecar is None or is_set_file(shard.sidecar)
     if not naming.is_plain_name(shard.name) or not sidecar_is_inside:
         raise ValueError(f"the shard {shard.name!r} is not inside the set's folder")
@@ -99,7 +106,7 @@ def parse_manifest(content: Any) -> Manifest:
     if compression not in (None, "gzip", "zlib"):
         raise ValueError(f"the compression {compression!r} is unknown")
     for shard in shards:
-        if shard.sidecar not in (None, naming.sidecar_name(shard.name)):
+        if shard.sidecar is not None and shard.sidecar not in naming.sidecar_names(shard.name):
             raise ValueError(f"{shard.sidecar!r} is not the sidecar of {shard.name!r}")
         if shard.records * 16 > shard.size * (1032 if compression else 1):
             raise ValueError(f"{shard.name!r} is too small for {shard.records} records")

@@ -11,6 +11,7 @@ from tfrio.storage.deflate import compression_suffix
 META = "_tfrio"
 SIDECARS = "sidecar"
 PLACEHOLDER = re.compile(r"\{(shard|num_shards)(?::([^{}]*))?\}")
+_FIELD = re.compile(r"\{ *\w* *(?:[:!+.\[][^{}/]*)?\}")
 _NUMBERED = re.compile(r"(.*)-([0-9]{5,})(?:-of-([0-9]{5,}))?(\..*|)", re.S)
 _COUNTED = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.S)
 
@@ -31,9 +32,27 @@ def companion_name(shard_name: str, extension: str) -> str:
     return stem + numbers + extension
 
 
+def companion_names(shard_name: str, extension: str) -> tuple[str, str, str]:
+    """`companion_name`, and the names to fall back on where another shard has taken that."""
+    whole = re.sub(r"(?i)\.(?=tfrecord)", "_", shard_name)
+    checksum = zlib.crc32(shard_name.encode(errors="surrogatepass"))
+    usual = companion_name(shard_name, extension)
+    return usual, whole + extension, f"{whole}.{checksum:08x}{extension}"
+
+
 def sidecar_name(shard_name: str) -> str:
-    """The path of a shard's sidecar, from the shard's folder."""
+    """The usual path of a shard's sidecar, from the shard's folder."""
     return f"{SIDECARS}/{companion_name(shard_name, '.parquet')}"
+
+
+def sidecar_names(shard_name: str) -> list[str]:
+    """Every path that a shard's sidecar may have, the usual one first."""
+    return [f"{SIDECARS}/{name}" for name in companion_names(shard_name, ".parquet")]
+
+
+def fields_in(path: str) -> list[str]:
+    """Whatever in a path looks like a field for `str.format`, with its braces."""
+    return _FIELD.findall(path)
 
 
 def slug(name: str) -> str:

@@ -8,11 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfrio.storage.local import LOCAL
+from tfrio.storage.path_objects import Url, remote_text
 from tfrio.storage.store import Location
 
 # Two letters at least: one would be a Windows drive.
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
-_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s?]*=\S*")
+# What pathlib and normpath make of a URL: they drop one of its two slashes.
+_FLATTENED_URL = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+._-]+):[/\\](?![/\\])")
+_SECRETS = re.compile(
+    r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s?]*=\S*"
+    # A user alone may be a token on the web. On Azure it is the container.
+    r"|(?:(?<=http://)|(?<=https://))[^/@\s?]+@",
+    re.IGNORECASE,
+)
 
 
 def redacted(text: str) -> str:
@@ -25,15 +33,29 @@ def is_open_file(value: object, method: str) -> bool:
     return hasattr(value, method) and not isinstance(value, str | os.PathLike)
 
 
+def is_path(value: object) -> bool:
+    """Whether this is text or a path object, local or remote."""
+    return isinstance(value, str | os.PathLike) or remote_text(value) is not None
+
+
 def path_text(path: object) -> str:
-    """A path or URL as a string."""
+    """A path or URL as a string. That of a remote path object keeps its options, for `Locator`."""
+    if not isinstance(path, str) and (url := remote_text(path)):
+        return url
     if not isinstance(path, str | bytes | os.PathLike):
-        if "://" in str(path) and hasattr(path, "protocol"):  # a path object for remote files
-            return str(path)
         raise TypeError(f"expected a path or a URL, got {type(path).__name__}")
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")
+    if match := _FLATTENED_URL.match(text):
+        import fsspec
+
+        if (scheme := match[1].lower()) in fsspec.available_protocols():
+            raise ValueError(
+                f"the path starts with {match[0]!r}, which is what pathlib.Path makes of a URL; "
+                f"pass the URL as a string, '{scheme}://...', or for a local folder of that name "
+                f"the string './{match[0]}...'"
+            )
     return text
 
 
@@ -44,7 +66,7 @@ class Locator:
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         self._options = dict(storage_options or {})
-        self._stores: dict[str, Any] = {}
+        self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}
 
     def __call__(self, path: object) -> Location:
         text = path_text(path)
@@ -56,10 +78,13 @@ class Locator:
             return Location(LOCAL, _absolute(os.path.expanduser(text)))
         from tfrio.storage.remote import RemoteStore
 
-        key = text if "::" in text else match[0]
-        if key not in self._stores:
-            self._stores[key] = RemoteStore(text, self._options)
-        store = self._stores[key]
+        options = {**text.options, **self._options} if isinstance(text, Url) else self._options
+        text = str(text)
+        known = self._stores.setdefault(text if "::" in text else match[0], [])
+        store = next((store for used, store in known if used == options), None)
+        if store is None:
+            store = RemoteStore(text, options)
+            known.append((options, store))
         return Location(store, store.path_of(text))
 
 

@@ -11,18 +11,28 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fsspec
+import fsspec.asyn
 import numpy as np
 
 from tfrio.parallel import Threads
 from tfrio.schema.ragged import Array
-from tfrio.storage import uploads
+from tfrio.storage import azure, uploads
 from tfrio.storage.paths import redacted
 from tfrio.storage.store import Source, Stat, Store, Upload, changed
+from tfrio.system import ProcessLock
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 _EXTRAS["abfss"] = "azure"
 _SECRET_OPTION = re.compile("key|secret|token|passw|credential|auth|connection_string", re.I)
-_VERSIONS = ("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created")
+_VERSIONS = (
+    *("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created"),
+    *("Content-MD5", "Digest", "Last-Modified"),  # HTTP
+    *("blob_id", "modify", "modificationTime"),  # Hugging Face, FTP, WebHDFS
+)
+# These clients share one file or connection among threads, unguarded. There is one lock for all,
+# because fsspec hands the same client to different stores, and wraps one in another.
+_UNSAFE_IN_THREADS = {"tar", "libarchive", "ftp", "sftp", "ssh"}
+_ONE_AT_A_TIME = ProcessLock()
 _READ_AHEAD_BYTES = 8 << 20
 _READ_AHEAD_REQUESTS = 4
 
@@ -63,6 +73,12 @@ class RemoteStore(Store):
         self._around = (before, after.lstrip("/")) if found else (f"{self._scheme}://", "")
         self._chained_path = path if "::" in url else None
 
+    @property
+    def _turn(self) -> contextlib.AbstractContextManager[None]:
+        schemes = {re.split("://", part)[0].lower() for part in self._url.split("::")}
+        schemes.add(self._options.get("target_protocol", ""))
+        return _ONE_AT_A_TIME if schemes & _UNSAFE_IN_THREADS else contextlib.nullcontext()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_connections": {}}
 
@@ -97,9 +113,13 @@ class RemoteStore(Store):
 
     @contextlib.contextmanager
     def errors(self, path: str | None = None) -> Iterator[None]:
-        """Turn a client's errors into OSErrors that name the file and hold no credentials."""
+        """Wraps every use of the client, and waits for its turn where threads cannot share it.
+
+        Errors become OSErrors that name the file and hold no credentials.
+        """
         try:
-            yield
+            with self._turn:
+                yield
         except (ImportError, MemoryError):
             raise
         except Exception as error:
@@ -112,8 +132,13 @@ class RemoteStore(Store):
             plain = kind(f"{name}: {detail}" + ("" if text in name else f": {text}"))
             plain.errno = getattr(error, "errno", None) if isinstance(error, OSError) else None
             # A cause is printed with its own message, and the causes behind it with theirs.
-            private = redacted(self._url) != self._url or any(_secrets(self._options))
-            raise plain from (None if private or text != str(error) else error)
+            private = any(redacted(url) != url for url in (self._url, path or ""))
+            if not (private or text != str(error) or any(_secrets(self._options))):
+                raise plain from error
+            try:
+                raise plain from None
+            finally:
+                plain.__context__ = None
 
     def path_of(self, url: str) -> str:
         """The path of a URL in this store."""
@@ -133,9 +158,9 @@ class RemoteStore(Store):
         return f"{folder.rstrip('/')}/{name}"
 
     def stat(self, path: str) -> Stat | None:
-        self.fs.invalidate_cache()
         try:
             with self.errors(path):
+                self.fs.invalidate_cache()
                 try:
                     return _stat(self.fs.info(path))
                 except FileNotFoundError as error:
@@ -150,9 +175,9 @@ class RemoteStore(Store):
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
         if self._is_web:
             return {}
-        self.fs.invalidate_cache()
         try:
             with self.errors(folder):
+                self.fs.invalidate_cache()
                 infos = self.fs.ls(folder, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
@@ -172,8 +197,8 @@ class RemoteStore(Store):
         if "[" in folder and self.stat(folder) is not None:
             matches = self.list(folder).items()
             return {self.join(folder, n): s for n, s in matches if fnmatch.fnmatchcase(n, name)}
-        self.fs.invalidate_cache()
         with self.errors(pattern):
+            self.fs.invalidate_cache()
             return {path: _stat(info) for path, info in self.fs.glob(pattern, detail=True).items()}
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
@@ -190,6 +215,19 @@ class RemoteStore(Store):
         with self.errors(path):
             self.fs.pipe_file(path, data)
 
+    def check_writable(self, path: str) -> None:
+        # Only the client that knows zonal buckets writes to them in place. Its test was renamed.
+        tests = ("_should_use_grpc_write_path", "_is_zonal_bucket") * (self._service == "gcs")
+        in_place = next((getattr(self.fs, name) for name in tests if hasattr(self.fs, name)), None)
+        with self.errors(path):
+            zonal = in_place and fsspec.asyn.sync(self.fs.loop, in_place, path.split("/")[0])
+        if zonal:
+            raise OSError(
+                f"cannot write {self.display(path)}: in a zonal bucket, or with rcu_rapid_write, "
+                "an upload replaces the object at once, so a failed write would destroy it; "
+                "write to a standard bucket, and copy the files from there"
+            )
+
     def create(self, path: str, fsync: bool = False) -> Upload:
         if self._service == "s3":
             return uploads.MultipartUpload(self.fs, path, self.errors)
@@ -201,6 +239,8 @@ class RemoteStore(Store):
                 self.fs.cp_file(source, target)  # the general `mv` takes names for patterns
             else:
                 self.fs.mv(source, target)
+            if self._service == "azure":
+                azure.wait_for_copy(self.fs, target)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), self.errors(path):
@@ -213,7 +253,7 @@ class RemoteStore(Store):
 
     def prune(self, folder: str) -> None:
         if not self._service and not self.list(folder):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(OSError), self.errors(folder):
                 self.fs.rmdir(folder)
 
 

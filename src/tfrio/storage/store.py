@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import io
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from tfrio.errors import CorruptRecordError
@@ -104,6 +105,10 @@ class Store(abc.ABC):
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
         """What is in a folder right now, under names that start with `prefix`."""
 
+    def names(self, folder: str) -> Collection[str]:
+        """The names in a folder, which can cost much less than `list`."""
+        return self.list(folder)
+
     @abc.abstractmethod
     def glob(self, pattern: str) -> dict[str, Stat]:
         """The paths that match."""
@@ -122,7 +127,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def create(self, path: str, fsync: bool = False) -> Upload:
-        """Start a large file."""
+        """Start a large file. Nothing is opened before it is used, so its owner can clean up."""
 
     @abc.abstractmethod
     def move(self, source: str, target: str) -> None:
@@ -139,6 +144,12 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def prune(self, folder: str) -> None:
         """Remove a folder if it is empty."""
+
+    def check_writable(self, path: str) -> None:  # noqa: B027
+        """Raise if a failed write here could destroy the older data."""
+
+    def copy_access(self, model: str, path: str) -> None:  # noqa: B027
+        """Give `path` the permissions of the file `model`, if it exists and the store has any."""
 
     def sync(self, folder: str) -> None:  # noqa: B027
         """Make the folder's entries durable, where they are not already."""

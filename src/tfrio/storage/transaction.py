@@ -4,77 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage import intent as intents
-from tfrio.storage import manifest, naming
-from tfrio.storage.intent import Intent, Move
-from tfrio.storage.manifest import INTENT, MANIFEST, Manifest
-from tfrio.storage.staging import Receipt, staging_for
-from tfrio.storage.store import Location, Stat, Upload, exists
-from tfrio.system import FileLock
+from tfrio.storage import manifest
+from tfrio.storage.intent import Intent
+from tfrio.storage.manifest import INTENT, Manifest
+from tfrio.storage.output import Output, plan_commit
+from tfrio.storage.staging import Receipt
+from tfrio.storage.store import Location, Upload, exists
 
 _JOB, _STATE, _COMMIT = "job", "state", "commit"
-
-
-class Output:
-    """One set of a transaction.
-
-    Attributes:
-        target: The name that the set is written under.
-        old: The files of the set that is there now.
-        manifest: That set's manifest, if it has one that can be read.
-        kept: The finished shards of an interrupted write, when resuming.
-    """
-
-    def __init__(self, target: Location, fsync: bool) -> None:
-        self.target, self.folder = target, target.parent
-        self.meta = self.folder / naming.META
-        self.key = naming.set_key(target.name)
-        self.names = naming.ShardNames(target.name)
-        self.staging = staging_for(target, fsync)
-        self.lock = FileLock((self.meta / f"{self.key}.lock").path)
-        self.intent_file = self.meta / (self.key + INTENT)
-        self.old: list[str] = []
-        self.manifest: Manifest | None = None
-        self.kept: list[Receipt] = []
-        self.stranded: set[str] | None = None  # files of a commit that cannot be finished
-
-    def entry(self, suffix: str) -> Stat | None:
-        """One of the set's files in `_tfrio/`."""
-        return (self.meta / (self.key + suffix)).stat()
-
-    def survey(self) -> dict[str, Stat]:
-        """Find the old set. Returns the files beside it that could be its shards."""
-        stat = self.target.stat()
-        if stat is not None and stat.is_folder and not self.target.store.is_remote:
-            raise IsADirectoryError(f"{self.target} is a folder; name a file in it")
-        listing = {n: s for n, s in self.folder.list(self.names.prefix).items() if not s.is_folder}
-        self.manifest = None
-        if entry := self.entry(MANIFEST):
-            with contextlib.suppress(TfrioError):  # overwriting cures that
-                self.manifest = manifest.read_manifest(self.meta / (self.key + MANIFEST), entry)
-        if self.manifest is not None:
-            old = [shard.name for shard in self.manifest.shards if shard.name in listing]
-        else:
-            old = self.names.recognise(listing)
-        if old and old != [self.target.name]:
-            # A file with a manifest of its own is another set, whatever it is called.
-            entries = self.meta.list(naming.slug(self.target.name))
-            old = [n for n in old if naming.set_key(n) + MANIFEST not in entries]
-        self.old = sorted({*old, *({self.target.name, *(self.stranded or ())} & set(listing))})
-        return listing
-
-    def old_sidecars(self) -> list[str]:
-        """The sidecars that would be left beside records that are no longer theirs."""
-        if self.manifest is not None:
-            return [shard.sidecar for shard in self.manifest.shards if shard.sidecar]
-        if not self.old:
-            return []
-        found = {f"{naming.SIDECARS}/{name}" for name in (self.folder / naming.SIDECARS).list()}
-        return [name for name in map(naming.sidecar_name, self.old) if name in found]
+_SIDECAR_LOCK_SECONDS = 10
 
 
 class Transaction:
@@ -93,33 +36,36 @@ class Transaction:
         self.state: Any = None
         self._mode, self._fsync, self._job = mode, fsync, dict(job)
         self._replaces = mode == "overwrite"
-        self._committing = False
+        self._committing = self._committed = False
+        self._owns_staging = False
 
-    def begin(self, expects_manifest: bool) -> None:
-        """Lock, finish or clear what a dead writer left, and check that the write may go ahead."""
+    def begin(self, expects_manifest: bool, names: Sequence[Iterable[str]] = ()) -> None:
+        """Lock, finish or clear what a dead writer left, and check that the write may go ahead.
+
+        Args:
+            names: For each output, those names of its shards that are known already.
+        """
         try:
             for output in self.outputs:
                 self._lock(output)
             self._recover()
             resumed = self._mode == "resume" and self._resume()
-            for output in self.outputs:
-                output.survey()
+            listings = [output.survey() for output in self.outputs]
             existing = [output.folder / output.old[0] for output in self.outputs if output.old]
             if existing and self._mode == "resume" and not resumed:
                 self._check_finished(expects_manifest, existing[0])
             elif existing and not self._replaces:
                 raise exists(existing[0])
-        except BaseException:
-            self._unlock()
-            raise
-        if self.finished:
-            self.end(keep_shards=False)
-        elif not resumed:
-            try:
-                self.restart()
-            except BaseException:
+            for output, listing, wanted in zip(self.outputs, listings, names):
+                output.refuse_taking(() if self.finished else wanted, listing)
+            self._owns_staging = True
+            if self.finished:
                 self.end(keep_shards=False)
-                raise
+            elif not resumed:
+                self.restart()
+        except BaseException:
+            self.end(keep_shards=not self.finished and self._mode == "resume")
+            raise
 
     def restart(self) -> None:
         """Drop whatever is staged, and start the job afresh."""
@@ -127,9 +73,13 @@ class Transaction:
             output.kept = []
             output.staging.clear(frozenset([_JOB]))
             output.staging.folder.store.make_folder(output.staging.folder.path)
+            if output.old:  # what replaces a private set is private on its way, too
+                model = (output.folder / output.old[0]).path
+                output.folder.store.copy_access(model, output.staging.folder.path)
             output.staging.save(_JOB, "job", job=self._job, replaces=self._replaces)
 
     def _lock(self, output: Output) -> None:
+        output.target.store.check_writable(output.target.path)
         if output.target.store.is_remote:
             return
         if os.path.islink(output.staging.folder.path):  # clearing it would empty some other folder
@@ -144,6 +94,7 @@ class Transaction:
 
     def _unlock(self) -> None:
         for output in self.outputs:
+            output.sidecar_lock.release()
             output.lock.release()
             with contextlib.suppress(OSError):
                 output.meta.store.prune(output.meta.path)
@@ -240,20 +191,10 @@ class Transaction:
         upload: Upload | None = None,
     ) -> None:
         """Publish each output's shards. `upload` is a single file that was not staged."""
-        commit = os.urandom(8).hex()
-        planned, before = {}, {}
-        for output, (described, receipts) in zip(self.outputs, sets, strict=True):
-            before[output] = output.survey()
-            moves = []
-            for shard, receipt in zip(described.shards, receipts, strict=True):
-                moves.append(Move(None if upload else receipt.shard.name, shard.name, shard.size))
-                if shard.sidecar:
-                    moves.append(Move(receipt.shard.sidecar, shard.sidecar, receipt.sidecar_size))
-            finals = {move.final for move in moves}
-            if not self._replaces and (taken := output.old or sorted(finals & set(before[output]))):
-                raise exists(output.folder / taken[0])
-            removals = sorted({*output.old, *output.old_sidecars()} - finals)
-            planned[output] = Intent(commit, moves, removals, described, keep_manifest)
+        if any(described.shards[0].sidecar for described, _ in sets):
+            self._lock_sidecars()
+        before = {output: output.survey() for output in self.outputs}
+        planned = plan_commit(before, sets, self._replaces, keep_manifest, staged=upload is None)
         try:
             self._carry_out(planned, started=False, upload=upload)
         except BaseException:
@@ -267,6 +208,13 @@ class Transaction:
                         output.intent_file.remove()
                     self._committing = False
             raise
+        self._committed = True
+
+    def _lock_sidecars(self) -> None:
+        """Keep two sets that commit at once from choosing one name. Later, the intent does that."""
+        local = {o.meta.path: o for o in self.outputs if not o.target.store.is_remote}
+        for _, output in sorted(local.items()):
+            output.sidecar_lock.acquire(_SIDECAR_LOCK_SECONDS)
 
     def _carry_out(
         self, planned: Mapping[Output, Intent], started: bool, upload: Upload | None = None
@@ -305,9 +253,15 @@ class Transaction:
                 raise
 
     def end(self, keep_shards: bool) -> str | None:
-        """Tidy up and unlock. Says what was left for the next write, if anything was."""
+        """Tidy up and unlock. Says what was left for the next write, if anything was.
+
+        It may be called at any moment, and again if it was interrupted.
+        """
         name = self.outputs[0].target
+        keep_shards = keep_shards and not self._committed
         try:
+            if not self._owns_staging:
+                return None
             if self._committing:
                 return (
                     f"The commit of {name} was interrupted, and the set cannot be read until it is "
@@ -326,8 +280,10 @@ class Transaction:
                         for leftover in output.meta.list(output.key):
                             if leftover.endswith(".tmp"):
                                 (output.meta / leftover).remove()
+                        output.clear_sidecar_lock()
             return None
         finally:
+            self._owns_staging = False
             self._unlock()
 
 

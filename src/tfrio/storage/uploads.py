@@ -118,20 +118,23 @@ class FileUpload(_Parts):
         super().__init__(1, 2)
         self._fs, self._path, self._errors, self._hidden = fs, path, errors, hidden
         self._failed = False
-        with errors(path):
-            if hidden:
-                self._file = fs.open(path, "wb", block_size=PART_BYTES, autocommit=False)
-                # Left in the shared queue, it would be committed by someone else's transaction.
-                with contextlib.suppress(ValueError):
-                    fs.transaction.files.remove(self._file)
-            else:
-                self._file = fs.open(path, "wb", block_size=_BLOCK_BYTES)
+        self._file: Any = None
+
+    def _opened(self) -> Any:
+        if self._file is None and self._hidden:
+            self._file = self._fs.open(self._path, "wb", block_size=PART_BYTES, autocommit=False)
+            # Left in the shared queue, it would be committed by someone else's transaction.
+            with contextlib.suppress(ValueError):
+                self._fs.transaction.files.remove(self._file)
+        elif self._file is None:
+            self._file = self._fs.open(self._path, "wb", block_size=_BLOCK_BYTES)
+        return self._file
 
     def _send(self, number: int, data: bytes) -> None:
         if not self._failed:
             self._failed = True
             with self._errors(self._path):
-                self._file.write(data)
+                self._opened().write(data)
             self._failed = False
 
     def close(self) -> None:
@@ -139,7 +142,7 @@ class FileUpload(_Parts):
         self._wait(0)
         self._threads.close()
         with self._errors(self._path):
-            self._file.write(self._take())
+            self._opened().write(self._take())
             self._file.close()
 
     def publish(self) -> None:
@@ -151,12 +154,14 @@ class FileUpload(_Parts):
     def discard(self) -> None:
         """A hidden upload is cancelled. Any other is under a staged name, and is removed."""
         self._threads.close()
+        if self._file is None:
+            return
         if self._hidden:
             with contextlib.suppress(Exception):
                 self._file.discard()
             self._file.closed = True
             return
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(OSError), self._errors(self._path):
             self._file.close()
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(OSError), self._errors(self._path):
             self._fs.rm_file(self._path)

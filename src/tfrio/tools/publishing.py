@@ -7,9 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from tfrio.errors import warn
 from tfrio.reading.dataset import Dataset
+from tfrio.storage import naming
 from tfrio.storage.local import OpenFile
-from tfrio.storage.paths import Locator, is_open_file, path_text
+from tfrio.storage.ownership import Neighbours, not_ours
+from tfrio.storage.paths import Locator, is_open_file, path_text, redacted
 from tfrio.storage.store import Location, UploadFile, exists
 from tfrio.tools.feeding import refuse_replacing
 from tfrio.tools.records import files_of
@@ -22,6 +25,12 @@ def single_target(
     if is_open_file(path, "write"):
         return OpenFile(path)
     target = Locator(storage_options)(path)
+    if fields := naming.fields_in(redacted(path_text(path))):
+        warn(
+            f"{fields[0]} in {str(target)!r} is not filled in, and becomes part of the name; only "
+            "the path of TFRecord output may hold fields: {shard}, {num_shards} and {split}"
+        )
+    target.store.check_writable(target.path)
     stat = target.stat()
     if path_text(path).endswith(("/", "\\")) or (stat is not None and stat.is_folder):
         raise IsADirectoryError(f"{target} is a folder; name a file in it")
@@ -29,6 +38,8 @@ def single_target(
         refuse_replacing(files_of(dataset), [(target, stat)])
         if not replace:
             raise exists(target)
+        if owner := Neighbours(target, None).owner(target.name, stat):
+            raise not_ours(target, owner)
     return target
 
 
@@ -44,20 +55,19 @@ def published(target: Location | OpenFile, replace: bool, fsync: bool) -> Iterat
     staged = target if store.hides_uploads else target.parent / f".tfrio-{os.urandom(8).hex()}.part"
     upload = store.create(staged.path, fsync)
     try:
-        try:
-            yield UploadFile(upload)
-            upload.close()
-            if not replace and target.stat() is not None:
-                raise exists(target)
-            upload.publish()
-        except BaseException:
-            upload.discard()
-            raise
+        upload.write(b"")  # which makes the file
+        store.copy_access(target.path, staged.path)
+        yield UploadFile(upload)
+        upload.close()
+        if not replace and target.stat() is not None:
+            raise exists(target)
+        upload.publish()
         if staged != target:
             store.move(staged.path, target.path)
             if fsync:
                 store.sync(target.parent.path)
-    finally:
-        if staged != target:
             with contextlib.suppress(OSError):
                 staged.remove()
+    except BaseException:
+        upload.discard()
+        raise

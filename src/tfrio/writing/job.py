@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tfrio.errors import warn
 from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
@@ -14,11 +17,12 @@ from tfrio.storage import naming
 from tfrio.storage.deflate import choose_compression
 from tfrio.storage.local import OpenFile
 from tfrio.storage.manifest import Manifest, Shard
+from tfrio.storage.output import Output
 from tfrio.storage.paths import Locator, is_open_file, natural_key, path_text, redacted
 from tfrio.storage.records import RecordFile
 from tfrio.storage.staging import Receipt
 from tfrio.storage.store import Location, Upload
-from tfrio.storage.transaction import Output, Transaction, resume_refused
+from tfrio.storage.transaction import Transaction, resume_refused
 from tfrio.writing.inference import Inference
 from tfrio.writing.names import check_names
 from tfrio.writing.options import Options
@@ -42,11 +46,29 @@ def _targets(path: Any, options: Options) -> list[Location]:
     targets = [locate(text.replace("{split}", name)) for name in names]
     if naming.PLACEHOLDER.search(targets[0].parent.path):
         raise ValueError("{shard} and {num_shards} can only be in the name of the file")
+    fields = naming.fields_in(naming.PLACEHOLDER.sub("", redacted(text).replace("{split}", "")))
+    if fields:
+        warn(
+            f"{fields[0]} in {redacted(text)!r} is not filled in, and becomes part of the name; "
+            "the fields that a path may hold are {shard}, {num_shards} and {split}"
+        )
     return targets
 
 
+def _warn_of_order(shard_names: list[str]) -> None:
+    sidecars = list(map(naming.sidecar_name, shard_names))
+    for first, second in itertools.pairwise(sidecars):
+        if second < first:
+            warn(
+                f"{second} sorts before {first}, so reading the sidecar folder as a whole gives "
+                "its rows in another order than the records; pad the number, as in "
+                "{shard:05d}, or read the sidecars one by one in the order of the shards"
+            )
+            return
+
+
 class Job:
-    """Call `begin`, then `commit` or `fail`.
+    """Call `begin`, then `commit`. Whatever is raised from `begin` on, call `fail`.
 
     Args:
         partitioned: The source cuts its own shards, however few options ask for them.
@@ -84,6 +106,7 @@ class Job:
         self._upload: Upload | None = None
         self._sinks: list[ShardSink] = []
         self._saved_state: Any = None
+        self._pid = os.getpid()
 
     def _open_file(self, file: Any) -> OpenFile:
         options = self.options
@@ -102,6 +125,15 @@ class Job:
             raise ValueError(
                 f"with a sidecar, {{shard}} must come before the extension in {name!r}"
             )
+        if self.options.sidecar and self.options.shards:
+            _warn_of_order(self._known_names(naming.ShardNames(name)))
+
+    def _known_names(self, names: naming.ShardNames) -> list[str]:
+        """The names that shards will have, as far as that is certain before any is written."""
+        if self.options.shards or not self.sharded:
+            return self._shard_names(names, self.options.shards or 1)
+        first = self._shard_names(names, 1)
+        return first if first[0] == self._shard_names(names, 2)[0] else []
 
     def _shard_names(self, names: naming.ShardNames, count: int) -> list[str]:
         return names.names(count, sharded=self.sharded, counted=not self.options.rolls)
@@ -127,7 +159,8 @@ class Job:
     def begin(self) -> WriteResult | None:
         """Take the outputs. Returns the result at once if the job is already finished."""
         if self._file is None:
-            self.transaction.begin(self.options.manifest)
+            names = [self._known_names(output.names) for output in self.transaction.outputs]
+            self.transaction.begin(self.options.manifest, names)
         if not self.transaction.finished:
             return None
         manifests = [output.manifest or _counted(output) for output in self.transaction.outputs]
@@ -242,6 +275,8 @@ class Job:
             complete = self.source.described or not inference.serialized
             described = (self.rules.compression, schema_to_json(schema), complete)
             manifests.append(Manifest(output.target.name, shards, *described, self._identity))
+        if self.options.sidecar and not self.options.shards:
+            _warn_of_order(max(([shard.name for shard in m.shards] for m in manifests), key=len))
         self.transaction.commit(list(zip(manifests, receipts)), self.options.manifest, self._upload)
         self._upload = None
         self.transaction.end(keep_shards=False)
@@ -256,6 +291,7 @@ class Job:
                 sum(shard.records for shard in manifest.shards),
                 sum(shard.size for shard in manifest.shards),
                 schema,
+                already_done=self.transaction.finished,
             )
             for output, manifest in zip(self.transaction.outputs, manifests)
         ]
@@ -266,6 +302,7 @@ class Job:
             schema,
             skipped,
             dict(zip(self.options.split.fractions, results)) if self.options.split else {},
+            already_done=self.transaction.finished,
         )
 
     def _abort_sinks(self) -> None:
@@ -276,7 +313,9 @@ class Job:
         self._sinks, self._upload = [], None
 
     def fail(self, error: BaseException | None) -> None:
-        """Publish nothing, and note on the error what was kept."""
+        """Publish nothing, and note on the error what was kept. Safe at any moment, and twice."""
+        if os.getpid() != self._pid:  # a forked child is unwinding, and the files are its parent's
+            return
         try:
             self._abort_sinks()
             self._threads.close()
@@ -288,10 +327,8 @@ class Job:
 
     def run(self) -> WriteResult:
         """Pull the whole source through."""
-        if finished := self.begin():
-            return finished
         try:
-            return self.finish(self.source.pull(self.pipeline))
+            return self.begin() or self.finish(self.source.pull(self.pipeline))
         except BaseException as error:
             self.fail(error)
             raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from tfrio.errors import one_of, whole_number
@@ -103,6 +103,11 @@ def _split(split: Any) -> Split:
     return split if isinstance(split, Split) else Split(split)
 
 
+def _sidecar(names: Any) -> tuple[str, ...]:
+    is_empty = isinstance(names, Sized) and not isinstance(names, str) and len(names) == 0
+    return () if is_empty else column_names("sidecar", names)
+
+
 def _level(level: Any) -> int:
     if whole_number("compression_level", level, -1) > 9:
         raise ValueError(f"compression_level must be from 0 to 9, not {level}")
@@ -118,7 +123,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_shard_bytes": lambda size: parse_size("max_shard_bytes", size),
     "max_shard_records": lambda count: whole_number("max_shard_records", count),
     "split": _split,
-    "sidecar": lambda names: () if names in ([], ()) else column_names("sidecar", names),
+    "sidecar": _sidecar,
 }
 
 

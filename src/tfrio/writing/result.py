@@ -26,6 +26,8 @@ class WriteResult:
         schema: The features, as they will be read back.
         skipped: Each item that was left out, as a pair with the fields `item` and `reason`.
         splits: A result for each split, if there are any.
+        already_done: True if `mode="resume"` found the job finished, so that nothing was written
+            and the rest describes the earlier write.
     """
 
     files: list[str]
@@ -34,6 +36,7 @@ class WriteResult:
     schema: Schema
     skipped: list[Skip] = dataclasses.field(default_factory=list)
     splits: dict[str, WriteResult] = dataclasses.field(default_factory=dict)
+    already_done: bool = dataclasses.field(default=False, compare=False)
 
     def __repr__(self) -> str:
         files = repr(self.files) if len(self.files) < 3 else f"<{len(self.files)} files>"
@@ -41,4 +44,5 @@ class WriteResult:
         counts = {name: result.num_records for name, result in self.splits.items()}
         splits = f", splits={counts}" if counts else ""
         sizes = f"num_records={self.num_records}, num_bytes={self.num_bytes}"
-        return f"WriteResult(files={files}, {sizes}{skipped}{splits})"
+        done = ", already_done=True" if self.already_done else ""
+        return f"WriteResult(files={files}, {sizes}{skipped}{splits}{done})"

@@ -188,6 +188,9 @@ class ShardSink:
 
     def abort(self) -> None:
         """Drop the shard that is open. Those that are being closed are allowed to finish."""
+        while self._closing:
+            self._closing.popleft().exception()
+        self._closers.close()
         if self._sidecar is not None:
             with contextlib.suppress(Exception):
                 self._sidecar.abandon()
@@ -195,9 +198,6 @@ class ShardSink:
         if self._file is not None and self._file.upload is not self._upload:
             self._file.upload.discard()
         self._file = self._sidecar = None
-        while self._closing:
-            self._closing.popleft().exception()
-        self._closers.close()
 
     def rewind(self) -> None:
         """Forget everything written, and remove it."""

@@ -1,0 +1,94 @@
+"""Ctrl-C at each line of a write in turn. No lock, descriptor or upload thread may stay."""
+
+import contextlib
+import linecache
+import os
+import sys
+import threading
+import uuid
+
+import psutil
+import pytest
+from support import column
+
+import tfrio
+
+PACKAGE = os.path.dirname(tfrio.__file__)
+
+
+class Tracer:
+    """Raises at the first line that it has not raised at before, as reached from that caller."""
+
+    def __init__(self, *watched):
+        self.watched = tuple(os.path.join(PACKAGE, *name.split("/")) for name in watched)
+        self.seen = set()
+        self.place = None
+
+    def __call__(self, frame, event, argument):
+        name = frame.f_code.co_filename
+        if not name.startswith(self.watched):
+            return None
+        caller = frame.f_back
+        place = (name, frame.f_lineno, caller.f_code.co_filename, caller.f_lineno)
+        if event == "line" and place not in self.seen:
+            self.seen.add(place)
+            # A trace also stops between a block and its handler, where no signal is delivered.
+            if not linecache.getline(*place[:2]).lstrip().startswith(("with ", "try:")):
+                self.place = place
+                raise KeyboardInterrupt
+        return self
+
+    def interrupts(self, call):
+        """The error is returned, so that what its frames hold is not freed, as in a notebook."""
+        self.place, older = None, sys.gettrace()
+        sys.settrace(self)
+        try:
+            call()
+        except KeyboardInterrupt as error:
+            return error
+        finally:
+            sys.settrace(older)
+        return None
+
+
+def open_files(folder):
+    return [file.path for file in psutil.Process().open_files() if str(folder) in file.path]
+
+
+def write(path, value, **options):
+    tfrio.write({"id": [value] * 2, "key": [1, 2]}, path, mode="overwrite", workers=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "watched"),
+    [
+        ({}, ["system.py", "writing/job.py", "storage/transaction.py", "storage/local.py"]),
+        ({"shards": 2, "sidecar": "key"}, ["writing/sink.py", "storage/transaction.py"]),
+    ],
+)
+def test_a_local_write(path, options, watched):
+    tracer = Tracer(*watched)
+    write(path, 1, **options)
+    while (error := tracer.interrupts(lambda: write(path, 2, **options))) or tracer.place:
+        assert not open_files(path.parent), tracer.place
+        assert not list(path.parent.rglob("*.lock")), tracer.place
+        try:
+            assert column(path) in ([1, 1], [2, 2]), tracer.place
+        except tfrio.TfrioError as refusal:
+            assert "being committed" in str(refusal), tracer.place
+        write(path, 1, **options)
+        del error
+    assert len(tracer.seen) > 100
+
+
+def test_a_remote_write():
+    tracer, path = Tracer("writing/sink.py", "storage/uploads.py"), f"memory://{uuid.uuid4().hex}/t"
+    before = set(threading.enumerate())
+    while (error := tracer.interrupts(lambda: write(path, 2, shards=2))) or tracer.place:
+        for thread in set(threading.enumerate()) - before:
+            thread.join(30)
+            assert not thread.is_alive(), tracer.place
+        with contextlib.suppress(FileNotFoundError):
+            assert column(path) == [2, 2]
+        del error
+    assert len(tracer.seen) > 50
