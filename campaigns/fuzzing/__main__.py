@@ -11,7 +11,7 @@ name, corpus = sys.argv[1], Path(sys.argv[2])
 if name == "columns":
     with atheris.instrument_imports(include=["tfrio.schema", "tfrio.reading"]):
         importlib.import_module("tfrio.reading.read")
-        importlib.import_module("tfrio.reading.frames")
+        importlib.import_module("tfrio.reading.dataframes")
 target = importlib.import_module(f"fuzzing.{name}")
 corpus.mkdir(parents=True, exist_ok=True)
 for number, seed in enumerate(target.seeds()):

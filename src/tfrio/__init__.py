@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from tfrio.columns.tables import Batch
     from tfrio.errors import CorruptRecordError, SchemaError, TfrioError
+    from tfrio.formats.text.options import CsvOptions
     from tfrio.reading.dataset import Dataset
-    from tfrio.reading.loader import Loader
+    from tfrio.reading.loader.loader import Loader
     from tfrio.reading.read import decode, read
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
-    from tfrio.sources.tables import Batch
-    from tfrio.sources.text.options import CsvOptions
     from tfrio.tools.convert import convert
     from tfrio.tools.repair import RepairResult, repair
     from tfrio.tools.verify import Problem, VerifyReport, verify
     from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, from_keras
-    from tfrio.writing.groups import write_groups
-    from tfrio.writing.mapping import write_map
+    from tfrio.writing.groups.write_groups import write_groups
+    from tfrio.writing.map.write_map import write_map
     from tfrio.writing.result import WriteResult
     from tfrio.writing.split import Split
     from tfrio.writing.write import encode, write
@@ -32,18 +32,18 @@ else:
     _HOMES = {
         "errors": "CorruptRecordError SchemaError TfrioError",
         "reading.dataset": "Dataset",
-        "reading.loader": "Loader",
+        "reading.loader.loader": "Loader",
         "reading.read": "decode read",
         "schema.feature": "Feature Schema",
         "schema.ragged": "Ragged",
-        "sources.tables": "Batch",
-        "sources.text.options": "CsvOptions",
+        "columns.tables": "Batch",
+        "formats.text.options": "CsvOptions",
         "tools.convert": "convert",
         "tools.repair": "RepairResult repair",
         "tools.verify": "Problem VerifyReport verify",
         "transforms": "IntegerLookup StringLookup TextVectorization from_keras",
-        "writing.groups": "write_groups",
-        "writing.mapping": "write_map",
+        "writing.groups.write_groups": "write_groups",
+        "writing.map.write_map": "write_map",
         "writing.result": "WriteResult",
         "writing.split": "Split",
         "writing.write": "encode write",

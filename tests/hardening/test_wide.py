@@ -44,8 +44,10 @@ def test_wide_input_is_encoded_in_few_batches(wide, tmp_path, path, monkeypatch,
     elif source == "records":
         tfrio.write(FRAME.to_dict("records"), path)
     else:
-        monkeypatch.setattr("tfrio.writing.mapping.FEATURE_SECONDS", 1)  # whatever the machine
-        monkeypatch.setattr("tfrio.writing.tasks.MAX_TASK_SECONDS", 1000)
+        monkeypatch.setattr(
+            "tfrio.writing.map.write_map.FEATURE_SECONDS", 1
+        )  # whatever the machine
+        monkeypatch.setattr("tfrio.writing.map.worker.MAX_TASK_SECONDS", 1000)
         tfrio.write_map(lambda record: record, iter(FRAME.to_dict("records")), path, workers=1)
     assert path.read_bytes() == wide.read_bytes()
     assert len(calls) <= (6 if source == "write_map" else 3)

@@ -6,7 +6,7 @@ import pytest
 from support import example, frame, gzipped, ints, plain, snapshot
 
 import tfrio
-from tfrio.reading import index, seeking
+from tfrio.storage.tfrecord import index, seeking
 
 
 @pytest.mark.parametrize("manifest", [True, False])

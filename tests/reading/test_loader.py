@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from support import frame, plain, run_python
 
 import tfrio
-from tfrio.reading import fields, files, mixing, runs, strands
+from tfrio.reading import decoder, files
+from tfrio.reading.loader import runs, segments
+from tfrio.reading.loader import shuffle as mixing
 
 
 def ids(loader, steps=None):
@@ -49,8 +51,8 @@ def shrink(patch):
         patch.setattr(module, "CELL_BYTES", 300)
     patch.setattr(runs, "STEP_BYTES", 700)
     patch.setattr(files, "_NEARBY_BYTES", 20)
-    patch.setattr(strands, "SMALLEST_CUT", 1000)
-    patch.setattr(strands, "MOST_STRANDS", 10)
+    patch.setattr(segments, "SMALLEST_CUT", 1000)
+    patch.setattr(segments, "MOST_STRANDS", 10)
     patch.setattr(mixing, "WIDTH", 3)
     patch.setattr(mixing, "GROUP_BYTES", 4000)
 
@@ -281,9 +283,9 @@ def test_a_shuffle_notices_damage_anywhere(tmp_path, monkeypatch):
 
 def test_windows_decode_each_record_once(layouts, monkeypatch):
     shrink(monkeypatch)
-    decoded, decode = [], fields.Fields.decode
+    decoded, decode = [], decoder.Fields.decode
     monkeypatch.setattr(
-        fields.Fields, "decode", lambda f, p: decoded.append(len(p.spans)) or decode(f, p)
+        decoder.Fields, "decode", lambda f, p: decoded.append(len(p.spans)) or decode(f, p)
     )
     assert len(flat(tfrio.read(layouts["one"]).windows(5, batch_size=8))) == 99
     assert (sum(decoded), len(decoded) > 5) == (103, True)

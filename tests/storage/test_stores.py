@@ -15,7 +15,7 @@ import servers
 from support import column, snapshot
 
 import tfrio
-from tfrio.storage import uploads
+from tfrio.storage.stores import uploads
 
 pytestmark = pytest.mark.framework
 

@@ -13,7 +13,7 @@ from support import gzipped
 
 import tfrio
 from tfrio import Feature, SchemaError
-from tfrio.sources import numpy_files, parquet_files
+from tfrio.formats import npy, parquet
 
 
 @pytest.fixture(autouse=True)
@@ -123,9 +123,9 @@ def test_parquet_schemas_are_widened():
 @pytest.mark.parametrize("whole_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("workers", [1, 3])
 def test_parquet_gives_the_bytes_of_write(monkeypatch, whole_bytes, workers):
-    monkeypatch.setattr("tfrio.writing.inputs.LIGHT_BYTES", 0)
-    monkeypatch.setattr(parquet_files, "_WHOLE_BYTES", whole_bytes)
-    monkeypatch.setattr(parquet_files, "_BATCH_BYTES", 4000)
+    monkeypatch.setattr("tfrio.writing.sources.inputs.LIGHT_BYTES", 0)
+    monkeypatch.setattr(parquet, "_WHOLE_BYTES", whole_bytes)
+    monkeypatch.setattr(parquet, "_BATCH_BYTES", 4000)
     table = pa.table({"n": range(3000), "s": [{"v": [n] * (n % 3)} for n in range(3000)]})
     pq.write_table(table, "t.parquet", row_group_size=700)
     ours = tfrio.convert("t.parquet", "a.tfrecord", shards=4, workers=workers)
@@ -145,7 +145,7 @@ def test_a_cut_parquet_file_is_named():
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("name", ["a.npy", "a.npz"])
 def test_slices_of_an_array(monkeypatch, order, name):
-    monkeypatch.setattr(numpy_files, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(npy, "_BLOCK_BYTES", 200)
     array = np.arange(250, dtype=">i4").reshape(50, 5).copy(order)
     np.save(name, array) if name == "a.npy" else np.savez_compressed(name, array)
     got = converted(name, slices={"X": slice(0, 3), "y": -1}, shards=3)

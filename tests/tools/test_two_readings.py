@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import tfrio
 from tfrio import CsvOptions, SchemaError
 from tfrio.cli.main import main
-from tfrio.sources.text import streams
+from tfrio.formats.text import streams
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,9 @@ from support import column, contents, example, floats, frame, ints, strings
 
 import tfrio
 from tfrio import Feature, SchemaError
-from tfrio.sources import items
-from tfrio.writing import inference, inputs, plan
+from tfrio.writing import encode
+from tfrio.writing.inference import types
+from tfrio.writing.sources import inputs, items
 
 
 def test_a_float_in_the_prefix_makes_the_feature_float(path):
@@ -106,8 +107,8 @@ def test_chunking_changes_nothing(records, prefix, options):
             patch.setattr(items, "GATHER_BYTES", gather_bytes)
             patch.setattr(items, "ENOUGH_ROWS", 1)
             patch.setattr(inputs, "LIGHT_BYTES", 0)
-            patch.setattr(plan, "PREFIX_RECORDS", prefix)
-            patch.setattr(inference, "PREFIX_RECORDS", prefix)
+            patch.setattr(encode, "PREFIX_RECORDS", prefix)
+            patch.setattr(types, "PREFIX_RECORDS", prefix)
             schema = {"s": Feature(sequence=True)} if any("s" in r for r in records) else {}
             try:
                 result = tfrio.write(

@@ -13,8 +13,8 @@ from support import column, example, frame, ints, plain, run_python, snapshot
 
 import tfrio
 from tfrio import Batch, SchemaError
-from tfrio.sources import tables
-from tfrio.writing import inputs
+from tfrio.columns import tables
+from tfrio.writing.sources import inputs
 
 ROWS = 700
 MATRIX = np.random.default_rng(0).standard_normal((ROWS, 5))

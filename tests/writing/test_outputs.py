@@ -12,7 +12,7 @@ import pytest
 from support import column, contents, example, frame, ints, snapshot
 
 import tfrio
-from tfrio.storage import local, paths
+from tfrio.storage.stores import local, paths
 
 IDS = {"id": np.arange(10)}
 

@@ -5,7 +5,7 @@ import pytest
 from support import column, run_python, snapshot
 
 import tfrio
-from tfrio.storage import local
+from tfrio.storage.stores import local
 
 SPLIT = {"split": {"a": 0.8, "b": 0.2}, "sidecar": "key"}
 

@@ -13,8 +13,8 @@ import click
 from rich.cells import cell_len, set_cell_size
 
 from tfrio.cli.messages import safe, say, short
+from tfrio.display import preview as words
 from tfrio.progress import readable_size
-from tfrio.reading import preview as words
 from tfrio.schema.feature import Schema
 
 if TYPE_CHECKING:

@@ -165,8 +165,8 @@ def info(
       tfrio info train.tfrecord --tensorflow > load.py
     """
     from tfrio.cli import display
+    from tfrio.frameworks.tensorflow_code import tensorflow_code
     from tfrio.tools.describe import describe
-    from tfrio.tools.tensorflow_code import tensorflow_code
 
     if tensorflow and (as_json or "-" in paths):
         raise click.UsageError("--tensorflow goes with neither --json nor standard input")
@@ -213,7 +213,7 @@ def head(
     if html is None:
         display.previewed(preview, as_json)
     else:
-        from tfrio.reading.page import page
+        from tfrio.display.html import page
         from tfrio.tools.publishing import published, single_target
 
         target = single_target(

@@ -10,21 +10,22 @@ from typing import Any, TypeVar, Unpack
 import numpy as np
 
 from tfrio._core import spans
+from tfrio.codec.decode import is_loose
+from tfrio.columns.column import Column, concat
+from tfrio.columns.to_numpy import detached, to_numpy, to_rows
 from tfrio.errors import SchemaError, TfrioError, whole_number
 from tfrio.parallel import thread_map
-from tfrio.reading import access, mixing, whole
-from tfrio.reading.census import Census
-from tfrio.reading.fields import Fields, Payloads
+from tfrio.reading import random_access, whole
+from tfrio.reading.decoder import Fields, Payloads
 from tfrio.reading.files import DataFile
-from tfrio.reading.loader import Loader, LoaderOptions
-from tfrio.reading.runs import Records, Windows, payloads_of
-from tfrio.schema.column import Column, concat
+from tfrio.reading.inference import Census
+from tfrio.reading.loader import shuffle
+from tfrio.reading.loader.loader import Loader, LoaderOptions
+from tfrio.reading.loader.runs import Records, Windows, payloads_of
 from tfrio.schema.feature import Schema, column_names, unknown_names
-from tfrio.schema.from_wire import is_loose
-from tfrio.schema.to_numpy import detached, to_numpy, to_rows
-from tfrio.storage.paths import Locator
-from tfrio.storage.staging import REQUESTS_AT_ONCE
-from tfrio.storage.store import Location
+from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.paths import Locator
 from tfrio.system import ProcessLock, require
 
 Part = TypeVar("Part")
@@ -52,7 +53,7 @@ class Dataset:
         self._files, self._workers, self._locate = files, workers, locate
         self._given = fields  # before anything is inferred
         self._resolved: Fields | None = None
-        self._numbering = access.Numbering(files)
+        self._numbering = random_access.Numbering(files)
         self._lock = ProcessLock()
 
     def __repr__(self) -> str:
@@ -60,12 +61,12 @@ class Dataset:
         return f"<tfrio.Dataset: {self._files[0].file.name}{more}>"
 
     def _repr_html_(self) -> str:
-        from tfrio.reading.page import fragment
+        from tfrio.display.html import fragment
 
         return fragment(self._preview(5))
 
     def _preview(self, count: int) -> Any:
-        from tfrio.reading.preview import preview
+        from tfrio.display.preview import preview
 
         return preview(self._files, self._given, count)
 
@@ -117,7 +118,7 @@ class Dataset:
 
     def _payloads(self) -> Iterator[Payloads]:
         known = self._resolved or (None if self._given.needs_records else self._given)
-        loads = mixing.in_order(Records(self._files), len(known.fields) if known else None)
+        loads = shuffle.in_order(Records(self._files), len(known.fields) if known else None)
         with contextlib.closing(loads):
             for load in loads:
                 yield payloads_of(load.runs)
@@ -187,13 +188,13 @@ class Dataset:
         """Everything, as a `pyarrow.Table`."""
         import pyarrow as pa
 
-        from tfrio.reading.frames import record_batch
+        from tfrio.reading.dataframes import record_batch
 
         return pa.Table.from_batches(self._read_all(record_batch))
 
     def to_pandas(self) -> Any:
         """Everything, as a pandas DataFrame. Features with nulls get nullable dtypes."""
-        from tfrio.reading.frames import data_frame
+        from tfrio.reading.dataframes import data_frame
 
         require("pandas", "pandas")
         parts = self._read_all(lambda columns, _, rows: (columns, rows))
@@ -201,19 +202,19 @@ class Dataset:
 
     def to_polars(self) -> Any:
         """Everything, as a polars DataFrame."""
-        from tfrio.reading.frames import polars_frame
+        from tfrio.reading.dataframes import polars_frame
 
         require("polars", "polars")
         return polars_frame(self.to_arrow())
 
     def to_dask(self) -> Any:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
-        from tfrio.reading.frames import dask_frame
+        from tfrio.reading.dataframes import dask_frame
 
         return dask_frame(self._files, self._fields)
 
     def _record_batches(self) -> tuple[Any, Iterator[Any]]:
-        from tfrio.reading.frames import arrow_schema, record_batch
+        from tfrio.reading.dataframes import arrow_schema, record_batch
 
         fields, schema = self._fields, self.schema
 
@@ -294,4 +295,6 @@ class Dataset:
         Returns:
             The indexes' paths, in the order of `files`.
         """
-        return access.export_indexes(self._files, None if path is None else self._locate(path))
+        return random_access.export_indexes(
+            self._files, None if path is None else self._locate(path)
+        )

@@ -11,12 +11,18 @@ import numpy as np
 from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, TfrioError, warn
 from tfrio.parallel import thread_map
-from tfrio.reading import index
-from tfrio.reading.seeking import Seeker
 from tfrio.schema.ragged import Array
-from tfrio.storage import inflate
-from tfrio.storage.records import BLOCK_BYTES, Block, Damage, RecordFile, Scanner, salvaged_blocks
-from tfrio.storage.staging import REQUESTS_AT_ONCE
+from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+from tfrio.storage.tfrecord import index, inflate
+from tfrio.storage.tfrecord.scan import (
+    BLOCK_BYTES,
+    Block,
+    Damage,
+    RecordFile,
+    Scanner,
+    salvaged_blocks,
+)
+from tfrio.storage.tfrecord.seeking import Seeker
 from tfrio.system import ProcessLock
 
 SHORTEST_RANGE = 256 << 10  # except for a file's last

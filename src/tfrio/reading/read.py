@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tfrio.codec.decode import check_defaults, count_features
+from tfrio.columns.column import merge
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.reading import whole
 from tfrio.reading.dataset import Dataset
-from tfrio.reading.fields import Fields, Payloads
+from tfrio.reading.decoder import Fields, Payloads
 from tfrio.reading.files import DataFile
-from tfrio.schema.column import merge
 from tfrio.schema.feature import (
     Schema,
     SchemaLike,
@@ -22,10 +23,9 @@ from tfrio.schema.feature import (
     schema_from_json,
     with_open_length,
 )
-from tfrio.schema.from_wire import check_defaults, count_features
-from tfrio.storage.discovery import Found, discover
-from tfrio.storage.manifest import unreadable
-from tfrio.storage.paths import Locator
+from tfrio.storage.sets.discovery import Found, discover
+from tfrio.storage.sets.manifest import unreadable
+from tfrio.storage.stores.paths import Locator
 from tfrio.system import worker_count
 
 
@@ -98,7 +98,7 @@ def read(
 
 
 def _payloads(records: Any) -> Iterator[Payloads]:
-    from tfrio.sources.tables import Table
+    from tfrio.columns.tables import Table
 
     if isinstance(records, bytes | bytearray | memoryview):
         records = [records]
@@ -113,7 +113,7 @@ def _payloads(records: Any) -> Iterator[Payloads]:
 
 
 def _chunk_payloads(chunk: Any) -> Payloads:
-    from tfrio.sources.columns import to_parts
+    from tfrio.columns.from_any import to_parts
 
     try:
         parts = to_parts("", chunk.column("")).get("", [])
@@ -147,7 +147,7 @@ def decode(
     """
     import pyarrow as pa
 
-    from tfrio.reading.frames import record_batch
+    from tfrio.reading.dataframes import record_batch
 
     fields, source = _fields(None, schema, columns), _payloads(records)
     first = list(itertools.islice(source, 2))

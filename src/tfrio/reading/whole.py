@@ -7,15 +7,15 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from tfrio.columns.column import Column
+from tfrio.columns.garbage import fewer_collections
 from tfrio.errors import CorruptRecordError
 from tfrio.parallel import thread_map
-from tfrio.reading.census import Census
-from tfrio.reading.fields import Fields, Payloads, located
+from tfrio.reading.decoder import Fields, Payloads, located
 from tfrio.reading.files import DataFile
-from tfrio.reading.runs import payloads_of, record_run
-from tfrio.schema.column import Column
+from tfrio.reading.inference import Census
+from tfrio.reading.loader.runs import payloads_of, record_run
 from tfrio.schema.feature import Schema
-from tfrio.schema.garbage import fewer_collections
 
 Part = TypeVar("Part")
 

@@ -1,1 +1,1 @@
-"""Features, the column layout, and the conversions between types and wire values."""
+"""What a feature is: its dtype, shape and encoding."""

@@ -181,13 +181,13 @@ class Schema(Mapping[str, Feature]):
 
     def tf_features(self) -> dict[str, Any]:
         """The spec for `tf.io.parse_example`, or the context's for a SequenceExample."""
-        from tfrio.schema.tensorflow import specs
+        from tfrio.frameworks.tensorflow_parser import specs
 
         return specs(self, sequence=False)
 
     def tf_sequence_features(self) -> dict[str, Any]:
         """The spec of the feature lists, for `tf.io.parse_sequence_example`."""
-        from tfrio.schema.tensorflow import specs
+        from tfrio.frameworks.tensorflow_parser import specs
 
         return specs(self, sequence=True)
 
@@ -197,7 +197,7 @@ class Schema(Mapping[str, Feature]):
         It restores dtypes, shapes, and raw and tensor encodings. Lengths that vary within a batch
         give a `RaggedTensor`. Times stay integers, in their unit.
         """
-        from tfrio.schema.tensorflow import parser
+        from tfrio.frameworks.tensorflow_parser import parser
 
         return parser(self)
 

@@ -1,1 +1,1 @@
-"""Arrays, tables, records and files, turned into batches of columns."""
+"""Module names that pickles from version 0.1 refer to."""

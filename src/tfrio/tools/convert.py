@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from tfrio.errors import one_of, whole_number
+from tfrio.formats import detect
+from tfrio.formats.partitions import matched_partitions, warn_of_lost_partitions
+from tfrio.formats.stored import Input
+from tfrio.formats.text.options import CsvOptions
 from tfrio.reading.read import read
-from tfrio.sources.partitions import matched_partitions, warn_of_lost_partitions
-from tfrio.sources.stored import Input
-from tfrio.sources.text.options import CsvOptions
-from tfrio.storage.paths import Locator, is_open_file
-from tfrio.storage.store import Location
-from tfrio.tools import formats
+from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.paths import Locator, is_open_file
 from tfrio.tools.feeding import check_output, write_input
 from tfrio.tools.records import RecordsInput, needed_columns
 from tfrio.writing.options import Options, OutputOptions, parse_options
@@ -70,12 +70,12 @@ def convert(
     checked = parse_options(options)
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     if input_format is not None:
-        one_of("input_format", input_format, *formats.INPUT_FORMATS)
+        one_of("input_format", input_format, *detect.INPUT_FORMATS)
     if csv is not None and not isinstance(csv, CsvOptions):
         raise TypeError(f"csv must be a tfrio.CsvOptions, not {type(csv).__name__}")
-    target = output_format or formats.output_format(output)
-    one_of("output_format", target, *formats.OUTPUT_FORMATS)
-    found = formats.find_inputs(inputs, input_format, checked.storage_options)
+    target = output_format or detect.output_format(output)
+    one_of("output_format", target, *detect.OUTPUT_FORMATS)
+    found = detect.find_inputs(inputs, input_format, checked.storage_options)
     origin = found.format
     if "tfrecord" not in (origin, target):
         raise ValueError(
@@ -120,25 +120,25 @@ def convert(
 
 
 def _open(
-    found: formats.Inputs, options: Options, csv: CsvOptions | None, slices: Any, seed: int | None
+    found: detect.Inputs, options: Options, csv: CsvOptions | None, slices: Any, seed: int | None
 ) -> Input:
     # Each is imported late, so that arrays and folders never load Arrow.
     columns = needed_columns(options)
     if found.format == "folder":
-        from tfrio.sources.class_folders import FolderInput
+        from tfrio.formats.class_folders import FolderInput
 
         folders = [file.location for file in found.files if isinstance(file.location, Location)]
         if len(folders) < len(found.files):
             raise ValueError("an open file is not a folder")
         return FolderInput(folders, seed, options.workers)
     if found.format == "numpy":
-        from tfrio.sources.numpy_files import NumpyInput, check_slices
+        from tfrio.formats.npy import NumpyInput, check_slices
 
         arrays = NumpyInput(found.files, columns, None if slices is None else check_slices(slices))
         warn_of_lost_partitions(found.files, arrays.names, columns)
         return arrays
-    from tfrio.sources.files import text_types
-    from tfrio.sources.partition_columns import PartitionColumns
+    from tfrio.formats.partition_columns import PartitionColumns
+    from tfrio.formats.small_files import text_types
 
     # The schema describes what a transform gives, not what it takes.
     transform = options.transform
@@ -149,11 +149,11 @@ def _open(
     partitions = PartitionColumns(found.files, matched_partitions(found.files, given), stated)
     tables: ParquetInput | TextInput
     if found.format == "parquet":
-        from tfrio.sources.parquet_files import ParquetInput
+        from tfrio.formats.parquet import ParquetInput
 
         tables = ParquetInput(found.files, columns, options.workers, partitions)
     else:
-        from tfrio.sources.text_files import TextInput
+        from tfrio.formats.text_files import TextInput
 
         is_json = found.format == "jsonl"
         tables = TextInput(found.files, is_json, csv, columns, stated, options.progress, partitions)

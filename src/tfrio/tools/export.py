@@ -13,8 +13,8 @@ from tfrio.errors import SchemaError, warn
 from tfrio.parallel import Threads, thread_map
 from tfrio.progress import Progress
 from tfrio.reading.dataset import Dataset
-from tfrio.storage.deflate import Deflater
-from tfrio.storage.store import Location, UploadFile
+from tfrio.storage.stores.base import Location, UploadFile
+from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.tools import lines
 from tfrio.tools.publishing import published, single_target
 from tfrio.writing.options import Options

@@ -8,17 +8,17 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from tfrio.sources.stored import Input, StoredFile
-from tfrio.storage import naming
-from tfrio.storage.paths import Locator, is_open_file, path_text
-from tfrio.storage.store import Location, Stat, exists
-from tfrio.storage.transaction import Output
-from tfrio.writing.inputs import RowSource
+from tfrio.formats.stored import Input, StoredFile
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.output import Output
+from tfrio.storage.stores.base import Location, Stat, exists
+from tfrio.storage.stores.paths import Locator, is_open_file, path_text
 from tfrio.writing.job import Job
 from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Outcome, Pipeline
 from tfrio.writing.result import Skip, WriteResult
-from tfrio.writing.source import digest
+from tfrio.writing.sources.base import digest
+from tfrio.writing.sources.inputs import RowSource
 
 
 class _FileSource(RowSource):

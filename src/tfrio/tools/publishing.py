@@ -9,11 +9,11 @@ from typing import Any
 
 from tfrio.errors import warn
 from tfrio.reading.dataset import Dataset
-from tfrio.storage import naming
-from tfrio.storage.local import OpenFile
-from tfrio.storage.ownership import Neighbours, not_ours
-from tfrio.storage.paths import Locator, is_open_file, path_text, redacted
-from tfrio.storage.store import Location, UploadFile, exists
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.ownership import Neighbours, not_ours
+from tfrio.storage.stores.base import Location, UploadFile, exists
+from tfrio.storage.stores.local import OpenFile
+from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
 from tfrio.tools.feeding import refuse_replacing
 from tfrio.tools.records import files_of
 

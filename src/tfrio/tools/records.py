@@ -7,19 +7,19 @@ import dataclasses
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
+from tfrio.columns.column import Column, span_sizes
+from tfrio.columns.tables import Table, is_in_memory
 from tfrio.errors import warn
+from tfrio.formats.stored import Input, StoredFile
 from tfrio.parallel import thread_map
 from tfrio.reading.dataset import Dataset
-from tfrio.reading.fields import Payloads
+from tfrio.reading.decoder import Payloads
 from tfrio.reading.read import read
-from tfrio.schema.column import Column, span_sizes
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
-from tfrio.sources.datasets import decoded_parts
-from tfrio.sources.items import Records, SerializedPart
-from tfrio.sources.stored import Input, StoredFile
-from tfrio.sources.tables import Table, is_in_memory
+from tfrio.writing.encode import Plan
 from tfrio.writing.options import Options
-from tfrio.writing.plan import Plan
+from tfrio.writing.sources.datasets import decoded_parts
+from tfrio.writing.sources.items import Records, SerializedPart
 
 
 class _DecodedPart:

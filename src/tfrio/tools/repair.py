@@ -7,15 +7,15 @@ from collections.abc import Generator
 from typing import Any, Unpack
 
 from tfrio.errors import CorruptRecordError, SchemaError, warn
-from tfrio.reading.fields import Fields
+from tfrio.formats.stored import Input, StoredFile
+from tfrio.reading.decoder import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
-from tfrio.sources.items import SerializedPart
-from tfrio.sources.stored import Input, StoredFile
-from tfrio.storage.discovery import Found
-from tfrio.storage.store import Location
+from tfrio.storage.sets.discovery import Found
+from tfrio.storage.stores.base import Location
 from tfrio.tools.feeding import check_output, write_input
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
 from tfrio.writing.options import OutputOptions, parse_options
+from tfrio.writing.sources.items import SerializedPart
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,12 +13,12 @@ from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.parallel import Threads, ordered_map, thread_map
 from tfrio.progress import Progress
-from tfrio.storage.catalog import link_targets, split
-from tfrio.storage.discovery import Found, as_list, discover
-from tfrio.storage.inflate import InflatingStream, PlainStream, read_at
-from tfrio.storage.records import Block, Damage, RecordFile, Scanner, salvaged_blocks
-from tfrio.storage.staging import REQUESTS_AT_ONCE
-from tfrio.storage.store import Location
+from tfrio.storage.sets.catalog import link_targets, split
+from tfrio.storage.sets.discovery import Found, as_list, discover
+from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.inflate import InflatingStream, PlainStream, read_at
+from tfrio.storage.tfrecord.scan import Block, Damage, RecordFile, Scanner, salvaged_blocks
 from tfrio.system import worker_count
 
 # TensorFlow's inflater takes its input in pieces of this size.

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tfrio.storage.paths import Locator, redacted
+from tfrio.storage.stores.paths import Locator, redacted
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 StorageOptions: TypeAlias = "Mapping[str, Any] | None"

@@ -13,24 +13,24 @@ from tfrio.errors import warn
 from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
-from tfrio.storage import naming
-from tfrio.storage.deflate import choose_compression
-from tfrio.storage.local import OpenFile
-from tfrio.storage.manifest import Manifest, Shard
-from tfrio.storage.output import Output
-from tfrio.storage.paths import Locator, is_open_file, natural_key, path_text, redacted
-from tfrio.storage.records import RecordFile
-from tfrio.storage.staging import Receipt
-from tfrio.storage.store import Location, Upload
-from tfrio.storage.transaction import Transaction, resume_refused
-from tfrio.writing.inference import Inference
-from tfrio.writing.names import check_names
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.manifest import Manifest, Shard
+from tfrio.storage.sets.output import Output
+from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.sets.transaction import Transaction, resume_refused
+from tfrio.storage.stores.base import Location, Upload
+from tfrio.storage.stores.local import OpenFile
+from tfrio.storage.stores.paths import Locator, is_open_file, natural_key, path_text, redacted
+from tfrio.storage.tfrecord.deflate import choose_compression
+from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.writing.encode import Plan
+from tfrio.writing.inference.names import check_names
+from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Pipeline, Position
-from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.sink import ShardRules, ShardSink, range_end
-from tfrio.writing.source import Source, digest, function_identity
+from tfrio.writing.sources.base import Source, digest, function_identity
 
 
 def _targets(path: Any, options: Options) -> list[Location]:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from tfrio.codec.decode import check_defaults
 from tfrio.errors import one_of, whole_number
 from tfrio.schema.feature import Schema, SchemaLike, column_names
-from tfrio.schema.from_wire import check_defaults
-from tfrio.storage.deflate import DEFAULT_LEVEL
+from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.system import worker_count
 
 if TYPE_CHECKING:

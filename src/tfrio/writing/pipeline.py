@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrio._core import spans
+from tfrio.codec.encode import Framed
 from tfrio.errors import RowError, SchemaError
 from tfrio.progress import Progress
 from tfrio.schema.ragged import Array
-from tfrio.schema.to_wire import Framed
-from tfrio.writing.inference import Inference, KnownTooLate
-from tfrio.writing.names import check_names
-from tfrio.writing.plan import Piece, Plan
+from tfrio.writing.encode import Piece, Plan
+from tfrio.writing.inference.names import check_names
+from tfrio.writing.inference.types import Inference, KnownTooLate
 from tfrio.writing.result import Skip
 from tfrio.writing.sink import Rows, Sink
 

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tfrio.columns import from_any
+from tfrio.columns.from_python import unified
+from tfrio.columns.tables import Chunk
+from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.feature import covers
-from tfrio.schema.to_arrow import to_arrow
-from tfrio.sources import columns as any_column
-from tfrio.sources.items import Records
-from tfrio.sources.tables import Chunk
-from tfrio.sources.values import unified
-from tfrio.storage.store import Upload, UploadFile
+from tfrio.storage.stores.base import Upload, UploadFile
 from tfrio.system import is_instance
+from tfrio.writing.sources.items import Records
 
 ROW_GROUP = 1 << 16
 _GROUP_BYTES = 32 << 20
@@ -35,14 +35,14 @@ def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> Any:
     for name in names:
         column = chunk.column(name) if name in chunk.names else None
         if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
-            from tfrio.sources.pandas import extension_values
+            from tfrio.columns.from_pandas import extension_values
 
             column = extension_values(column)
-        if any_column.is_arrow_array(column):
+        if from_any.is_arrow_array(column):
             arrays[name] = _plain(column)
             continue
         related = [other for other in chunk.names if covers(other, name) or covers(name, other)]
-        parts = any_column.joined({other: chunk.column(other) for other in related})
+        parts = from_any.joined({other: chunk.column(other) for other in related})
         for leaf in [leaf for leaf in parts if covers(name, leaf)] or [name]:
             try:
                 arrays[leaf] = to_arrow(unified(parts.get(leaf, []), chunk.rows))

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tfrio.codec.encode import Framed
 from tfrio.parallel import Threads
 from tfrio.schema.ragged import Array
-from tfrio.schema.to_wire import Framed
-from tfrio.storage.staging import Receipt, ShardFile, Staging
-from tfrio.storage.store import Upload
+from tfrio.storage.sets.staging import Receipt, ShardFile, Staging
+from tfrio.storage.stores.base import Upload
 
 CLOSING_AT_ONCE = 3
 

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from tfrio._core import spans
+from tfrio.columns.column import Column, Part, text_column
 from tfrio.errors import RowError, whole_number
 from tfrio.schema import dtypes
-from tfrio.schema.column import Column, Part, text_column
 from tfrio.schema.feature import column_names
 from tfrio.schema.ragged import Array
-from tfrio.storage.naming import is_plain_name
+from tfrio.storage.sets.naming import is_plain_name
 
 _NULL, _INTEGER, _FLOAT, _TEXT = (np.uint64(tag) for tag in range(4))
 _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}

@@ -10,17 +10,17 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio.schema.ragged import Array, splits_from
-from tfrio.storage.paths import is_open_file
+from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
-from tfrio.writing.inference import Inference
-from tfrio.writing.inputs import source_for
+from tfrio.writing.encode import Plan
+from tfrio.writing.inference.names import check_names
+from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import Job
-from tfrio.writing.names import check_names
 from tfrio.writing.options import OutputOptions, RecordOptions, parse_options
 from tfrio.writing.pipeline import Pipeline
-from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sink import Rows
+from tfrio.writing.sources.inputs import source_for
 
 
 def is_dask(data: Any) -> bool:
@@ -63,7 +63,7 @@ def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult
     """
     checked = parse_options(options)
     if is_dask(data):
-        from tfrio.writing.dask import write_dask
+        from tfrio.writing.distributed.dask import write_dask
 
         return write_dask(data, path, checked)
     if is_open_file(path, "write"):

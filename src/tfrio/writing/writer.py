@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Unpack
 
+from tfrio.columns.tables import CHUNK_BYTES, Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
-from tfrio.sources.items import Gatherer
-from tfrio.sources.tables import CHUNK_BYTES, Batch, is_table
-from tfrio.writing.inputs import Unit, encoded, units_of_item
 from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
 from tfrio.writing.result import WriteResult
-from tfrio.writing.source import Source
+from tfrio.writing.sources.base import Source
+from tfrio.writing.sources.inputs import Unit, encoded, units_of_item
+from tfrio.writing.sources.items import Gatherer
 
 _ONE_WRITER = "a file has one writer. To make records in several processes, use tfrio.write_map"
 

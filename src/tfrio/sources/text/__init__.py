@@ -1,1 +1,1 @@
-"""CSV, TSV and JSON Lines files as Arrow record batches."""
+"""Module names that pickles from version 0.1 refer to."""

@@ -1,0 +1,1 @@
+"""Columns to Example bytes, and back."""

@@ -1,0 +1,1 @@
+"""The one layout of a column in memory, and each way into and out of it."""

@@ -1,0 +1,194 @@
+"""Any column, whichever library it comes from, as parts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrio.columns import from_numpy, from_python
+from tfrio.columns.column import Part, Parts
+from tfrio.columns.to_numpy import object_array, to_numpy, to_rows
+from tfrio.errors import RowError
+from tfrio.schema.ragged import Ragged
+from tfrio.system import is_instance
+
+
+class Collected(NamedTuple):
+    """One name's values in some records."""
+
+    parts: list[Part]
+    rows: int
+
+    def to_numpy(self) -> Any:
+        """An array or `Ragged` if the values have one type; otherwise each one as it came."""
+        if len({part.column.dtype for part in self.parts} - {None}) == 1:
+            try:
+                return to_numpy(from_python.unified(self.parts, self.rows))
+            except RowError:
+                pass
+        rows = object_array([None] * self.rows)
+        for part in self.parts:
+            rows[slice(None) if part.rows is None else part.rows] = object_array(
+                to_rows(part.column)
+            )
+        return rows
+
+
+class Unreadable:
+    """Stands for a column whose memory cannot be trusted. It is an error only if it is used."""
+
+    def __init__(self, length: int, problem: str) -> None:
+        self.shape, self.problem = (length,), problem
+
+    def __getitem__(self, rows: slice) -> Unreadable:
+        return self
+
+
+def _validated(column: Any, array: Any) -> Any:
+    """The column, if the Arrow array behind it is sound. Arrow checks nothing that it imports."""
+    import pyarrow as pa
+
+    try:
+        array.validate()
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        problem = (
+            f"the Arrow array is not valid ({error}). polars before 1.43.2 exports sliced columns "
+            "that way; upgrade the library that made it"
+        )
+        return Unreadable(len(array), problem)
+    return column
+
+
+def _from_polars(series: Any) -> Any:
+    import pyarrow as pa
+
+    polars = sys.modules["polars"]
+    if str(series.dtype) in ("Int128", "UInt128"):  # Arrow has no such integers
+        narrow = series.cast(polars.Int64, strict=False)
+        series = narrow if narrow.null_count() == series.null_count() else series
+    if series.dtype == polars.Object:
+        return series.to_list()
+    try:
+        array = pa.chunked_array(series)
+    except pa.ArrowInvalid as error:
+        if "Int128" in str(series.dtype):
+            return series.to_list()
+        return Unreadable(len(series), f"Arrow cannot take values of {series.dtype}: {error}")
+    return _validated(array, array)
+
+
+def is_arrow_array(column: object) -> bool:
+    """Whether this is an Arrow array, chunked or not."""
+    return is_instance(column, "pyarrow", "Array", "ChunkedArray")
+
+
+def positional(column: Any) -> Any:
+    """The column as something that slices by position, with no copy."""
+    if is_instance(column, "pandas", "Series", "Index"):
+        from tfrio.columns.from_pandas import backing_array
+
+        column = backing_array(column)
+    if is_instance(column, "pandas.arrays", "ArrowExtensionArray"):
+        return _validated(column, column.__arrow_array__())
+    if is_arrow_array(column):
+        return _validated(column, column)
+    if is_instance(column, "polars", "Series"):
+        return _from_polars(column)
+    if is_instance(column, "pandas", "DataFrame"):
+        return column.to_numpy()
+    return column
+
+
+def to_parts(name: str, column: Any) -> Parts:
+    """The values in a slice of a positional column: one feature, or a struct's leaves."""
+    try:
+        return _to_parts(name, column)
+    except RowError as error:
+        raise RowError(error.problem, error.row, error.feature or name) from None
+
+
+def _to_parts(name: str, column: Any) -> Parts:
+    if isinstance(column, Collected):
+        return {name: column.parts}
+    if isinstance(column, Unreadable):
+        raise RowError(column.problem)
+    if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
+        from tfrio.columns.from_pandas import extension_values
+
+        column = extension_values(column)
+    if is_arrow_array(column):
+        from tfrio.columns.from_arrow import arrow_parts
+
+        return arrow_parts(name, column)
+    if isinstance(column, Ragged):
+        return {name: [Part(None, from_python.objects_column(column))]}
+    if not isinstance(column, np.ndarray):
+        if not hasattr(column, "__array__"):
+            return from_python.values_parts(name, column)
+        try:
+            column = np.asarray(column)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RowError(f"cannot take the column as a NumPy array: {error}") from None
+    if column.dtype.names:
+        return joined({f"{name}/{field}": column[field] for field in column.dtype.names})
+    if not from_numpy.holds_objects(column):
+        return {name: [Part(None, from_numpy.array_column(column))]}
+    if not len(column) and column.dtype != object:
+        empty = from_numpy.array_column(np.zeros(column.shape, "S1")).replace(dtype="string")
+        return {name: [Part(None, empty)]}
+    rows = column.tolist()
+    if from_numpy.is_masked(column) and column.ndim > 1:
+        whole: Any = np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1)
+        rows = [None if null else row for null, row in zip(whole, rows)]
+    return from_python.values_parts(name, rows)
+
+
+def joined(columns: Mapping[str, Any]) -> Parts:
+    """The parts of several columns, whose leaves must not share a name."""
+    found: Parts = {}
+    for name, column in columns.items():
+        for leaf, parts in to_parts(name, column).items():
+            if leaf in found:
+                problem = "the name is used twice: a struct's fields are named parent/child"
+                raise RowError(problem, 0, leaf)
+            found[leaf] = parts
+    return found
+
+
+def value_nbytes(value: Any, depth: int = 0) -> int:
+    """A quick guess at the size of a Python value."""
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple) and value and depth < 8:
+        return len(value) * value_nbytes(value[0], depth + 1)
+    if isinstance(value, dict) and depth < 8:
+        return sum(value_nbytes(item, depth + 1) for item in value.values())
+    size = getattr(value, "nbytes", 8)
+    return size if isinstance(size, int) else 8
+
+
+def row_width(column: Any) -> int | None:
+    """The bytes that each row takes to encode, for a column where that is fixed."""
+    dtype, shape = getattr(column, "dtype", None), getattr(column, "shape", None)
+    if shape is None or None in tuple(shape) or getattr(dtype, "kind", "") in ("O", "T"):
+        return None
+    return int(np.prod(shape[1:], dtype=np.int64)) * max(getattr(dtype, "itemsize", 8), 4)
+
+
+def slice_nbytes(column: Any, start: int, stop: int) -> int:
+    """A quick guess at the size of some rows of a column where it varies."""
+    if isinstance(column, Ragged):
+        items = int(column.row_splits[stop] - column.row_splits[start])
+        return items * (row_width(column.values) or 64)
+    if is_instance(column, "pandas.arrays", "ArrowExtensionArray"):
+        column = column.__arrow_array__()
+    if is_arrow_array(column):
+        from tfrio.columns.from_arrow import arrow_nbytes
+
+        return arrow_nbytes(column[start:stop])
+    sample = range(start, stop, (stop - start) // 8 + 1)
+    sizes = [value_nbytes(next(iter(column[row : row + 1]))) for row in sample]
+    return sum(sizes) * (stop - start) // len(sizes)

@@ -1,0 +1,258 @@
+"""Python values as columns. The common types are collected natively; the rest come here."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfrio._core import collect
+from tfrio.columns import from_numpy
+from tfrio.columns.cast import cast
+from tfrio.columns.column import Column, Part, Parts, concat, merge, text_column
+from tfrio.errors import RowError
+from tfrio.schema import dtypes
+from tfrio.schema.ragged import Array, Ragged, splits_from
+from tfrio.system import is_instance
+
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_MICROSECOND = datetime.timedelta(microseconds=1)
+
+
+class _Deferred:
+    """One value, already a column of one row."""
+
+    __slots__ = ("column", "nbytes")
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.nbytes = int(column.row_nbytes()[0]) if column.is_spans else column.values.nbytes
+        self.nbytes += 256
+
+
+def new_collector() -> collect.Collector:
+    """Something to add records or values to, and then give to `take_parts`."""
+    return collect.Collector(_simplify, _Deferred)
+
+
+def failure(collector: collect.Collector, error: Exception) -> RowError:
+    """What the collector raised, as an error about the row and the name it had reached."""
+    problem = error.problem if isinstance(error, RowError) else str(error)
+    if isinstance(error, RecursionError):
+        problem = "the value is nested too deeply, or holds itself"
+    return RowError(problem, collector.rows, collector.key)
+
+
+COLLECTION_ERRORS = (RowError, ValueError, TypeError, OverflowError, RecursionError)
+
+
+def take_parts(collector: collect.Collector) -> Parts:
+    """Empty the collector."""
+    count = collector.rows
+    return {
+        name: [part for bucket in buckets for part in _bucket_parts(count, *bucket)]
+        for name, buckets in collector.take().items()
+    }
+
+
+def _bucket_parts(
+    count: int, dtype: Any, inner: Any, rows: Array, lengths: Array, data: Array, objects: list[Any]
+) -> Iterable[Part]:
+    if isinstance(dtype, str) and dtype == "other":
+        groups: dict[Any, list[int]] = {}
+        for index, value in enumerate(objects):
+            groups.setdefault((value.column.dtype, value.column.shape), []).append(index)
+        for members in groups.values():
+            column = concat([objects[index].column for index in members])
+            yield Part(None if len(members) == count else rows[members], column)
+        return
+    name = dtype if dtype is None or isinstance(dtype, str) else dtypes.name_of(dtype)
+    if name is None and dtype is not None:
+        raise from_numpy.unsupported(f"values of dtype {dtype}", rows[0])
+    column = Column(name, data, owners=objects)
+    if inner is not None:
+        splits = splits_from(lengths)
+        column = column.replace(values=data.reshape(splits[-1], *inner), splits=(splits,))
+    yield Part(None if len(rows) == count else rows, column.tightened())
+
+
+def values_parts(name: str, values: Iterable[Any]) -> Parts:
+    """A column of Python values: one feature, or a struct's leaves."""
+    collector = new_collector()
+    try:
+        collector.add_values(name, values)
+    except COLLECTION_ERRORS as error:
+        raise failure(collector, error) from None
+    return without_struct_names(take_parts(collector)) or {name: []}
+
+
+def without_struct_names(parts: Parts) -> Parts:
+    """Drop the names that were only ever null, if they are those of structs."""
+    parents = {name.rpartition("/")[0] for name in parts}
+    return {name: found for name, found in parts.items() if found or name not in parents}
+
+
+def unified(parts: Sequence[Part], count: int) -> Column:
+    """Parts as one column, in a dtype and shape that holds them all. Raises if there is none."""
+    if not parts:
+        return Column(None, np.zeros(count, np.int64), (), np.zeros(count, bool))
+    if len(parts) == 1:
+        return merge(parts, count)
+    typed = [part for part in parts if part.column.dtype is not None]
+    dtype = typed[0].column.dtype if typed else None
+    for part in typed:
+        wider = dtypes.widen(str(dtype), str(part.column.dtype))
+        if wider is None:
+            raise RowError(f"the values mix {dtype} and {part.column.dtype}", part.row(0))
+        dtype = wider
+    if dtype == "float64" and all(part.column.dtype in dtypes.INTEGERS for part in typed):
+        dtype = "uint64"  # NumPy would make floats of int64 and uint64 together
+    columns = [part.column if dtype is None else cast(part.column, dtype) for part in parts]
+    if len({column.shape for column in columns}) > 1:
+        columns = _with_one_shape(columns, parts)
+    return merge([Part(part.rows, column) for part, column in zip(parts, columns)], count)
+
+
+def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column]:
+    filled = [column for column in columns if column.values.size] or columns[:1]
+    for column, part in zip(columns, parts):
+        if not column.shape or (column.values.size and len(column.shape) != len(filled[0].shape)):
+            raise RowError("the values are lists of different depths", part.row(0))
+    rank = len(filled[0].shape)
+    levels = max(
+        axis + 1
+        for axis in range(rank)
+        if not axis or {column.shape[axis] for column in filled} != {filled[0].shape[axis] or -1}
+    )
+    inner: Any = filled[0].shape[levels:]
+    result = []
+    for column in columns:
+        while len(column.splits) < levels:
+            items = column.replace(splits=(), valid=None)
+            if items.values.ndim == 1:  # nothing but empty lists
+                items = items.replace(values=items.values[:, None])
+            items = items.as_lists()
+            column = column.replace(values=items.values, splits=column.splits + items.splits)
+        if not column.values.size:
+            column = column.replace(values=column.values.reshape(len(column.values), *inner))
+        result.append(column)
+    return result
+
+
+def objects_column(values: Any) -> Column:
+    """An array, a `Ragged` or a list of plain values as one column."""
+    if isinstance(values, Ragged):
+        return from_numpy.ragged_column(values, objects_column)
+    if isinstance(values, np.ndarray) and not from_numpy.holds_objects(values):
+        return from_numpy.array_column(values)
+    found = values_parts("", values.tolist() if isinstance(values, np.ndarray) else values)
+    if list(found) != [""]:
+        raise from_numpy.unsupported("lists that mix dicts with other values")
+    return unified(found[""], len(values))
+
+
+def _is_null(value: Any) -> bool:
+    return (
+        value is None
+        or is_instance(value, "pandas.api.typing", "NAType", "NaTType")
+        or is_instance(value, "numpy.ma.core", "MaskedConstant")
+    )
+
+
+def _simplify(value: Any) -> Any:
+    """A value as a type that the collector knows."""
+    if _is_null(value):
+        return None
+    if isinstance(value, list | tuple):
+        return _simplify_list(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return _simplify_array(np.asanyarray(value))
+    if isinstance(value, datetime.date | datetime.timedelta | datetime.time):
+        return _Deferred(_time_column(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise RowError(f"{value} does not fit in 64 bits; store it as text")
+        return np.uint64(value) if value >= 2**63 else int(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, complex):
+        return np.complex128(value)
+    if isinstance(value, Ragged | range):
+        return _simplify_list(list(value))
+    if is_instance(value, "decimal", "Decimal"):
+        return _Deferred(text_column(dtypes.DECIMAL, [str(value).encode()]))
+    if is_instance(value, "pyarrow", "Scalar"):
+        return _simplify_plain(value.as_py())
+    if hasattr(value, "__array__"):
+        return _simplify_array(np.asarray(value))
+    raise from_numpy.unsupported(f"a value of type {type(value).__name__}")
+
+
+def _simplify_plain(value: Any) -> Any:
+    return value if isinstance(value, str | bytes | float | bool) else _simplify(value)
+
+
+def _simplify_array(array: Array) -> Any:
+    if array.dtype.names:
+        return {name: array[name] for name in array.dtype.names}
+    if from_numpy.holds_objects(array):
+        return _simplify_plain(array.tolist())
+    column = from_numpy.array_column(array.copy()[None])
+    if column.valid is not None:
+        return None
+    return column.values[0, ...] if column.values.dtype.kind in "biufc" else _Deferred(column)
+
+
+def _simplify_list(items: Sequence[Any]) -> Any:
+    if len(items) and isinstance(items[0], Mapping):
+        if not all(isinstance(item, Mapping) for item in items):
+            raise RowError(from_numpy.NULL_IN_LIST if None in items else "the list mixes types")
+        names = dict.fromkeys(name for item in items for name in item)
+        return {name: [item.get(name) for item in items] for name in names}
+    if len(items) and type(items[0]) in (list, tuple):
+        try:
+            array = np.array(items)
+        except (ValueError, OverflowError):  # the lengths differ
+            pass
+        else:
+            # Integers too large for int64 would have become floats.
+            kind = array.dtype.kind
+            if array.size and (kind in "bi" or (kind == "f" and not (abs(array) >= 2**53).any())):
+                return array
+    column = from_numpy.as_lists(lambda: objects_column(items), np.array([0, len(items)]), None)
+    column = column.tightened()
+    if column.splits or column.values.dtype.kind not in "biufc":
+        return _Deferred(column)
+    return column.values[0]
+
+
+def _zone_name(value: datetime.datetime) -> str:
+    name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
+    # A bare offset may differ from one value to the next, and a feature has one zone.
+    return name if isinstance(name, str) else "UTC"
+
+
+def _time_column(value: Any) -> Column:
+    unit = "ns" if getattr(value, "unit", None) == "ns" else "us"
+    if isinstance(value, datetime.datetime):
+        zone = None if value.utcoffset() is None else _zone_name(value)
+        dtype = dtypes.time_name("datetime64", unit, zone)
+        if unit == "ns":
+            count = value.value  # type: ignore[attr-defined]
+        else:
+            count = (value - (_EPOCH if zone else _EPOCH.replace(tzinfo=None))) // _MICROSECOND
+    elif isinstance(value, datetime.date):
+        dtype, count = "datetime64[D]", (value - _EPOCH.date()).days
+    elif isinstance(value, datetime.timedelta):
+        dtype = f"timedelta64[{unit}]"
+        count = value.value if unit == "ns" else value // _MICROSECOND  # type: ignore[attr-defined]
+    elif value.tzinfo is not None:
+        raise from_numpy.unsupported("a time of day with a zone")
+    else:
+        seconds = (value.hour * 60 + value.minute) * 60 + value.second
+        dtype, count = "time[us]", seconds * 10**6 + value.microsecond
+    return Column(dtype, np.array([count], np.int64).view(dtypes.storage(dtype)))

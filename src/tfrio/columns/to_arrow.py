@@ -1,0 +1,125 @@
+"""Columns as Arrow arrays. They are built from buffers, since `pa.array` would import pandas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tfrio._core import spans
+from tfrio.columns.column import Column, text_column
+from tfrio.errors import SchemaError
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature
+from tfrio.schema.ragged import Array, splits_from
+
+
+def _leaf_type(dtype: str) -> Any:
+    if dtypes.is_time(dtype):
+        family, unit, zone = dtypes.time_parts(dtype)
+        if family == "datetime64":
+            return pa.date32() if unit == "D" else pa.timestamp(unit, zone)
+        if family == "time":
+            return pa.time32(unit) if unit in ("s", "ms") else pa.time64(unit)
+        return pa.date64() if family == "date64" else pa.duration(unit)
+    if dtype in dtypes.COMPLEX:  # real and imaginary parts
+        return pa.list_(pa.float32() if dtype == "complex64" else pa.float64(), 2)
+    names = {"bytes": "binary", "bfloat16": "float32", dtypes.DECIMAL: "string"}
+    return pa.type_for_alias(names.get(dtype, dtype))
+
+
+def arrow_type(feature: Feature) -> Any:
+    """The type of the arrays that `to_arrow` gives for this feature."""
+    assert feature.dtype is not None
+    result = _leaf_type(feature.dtype)
+    if feature.shape is None:
+        result = pa.struct([("data", pa.list_(result)), ("shape", pa.list_(pa.int64()))])
+    else:
+        loose = None in feature.shape[1:]
+        for dim in reversed(feature.shape):
+            result = pa.list_(result, -1 if dim is None or loose else dim)
+    return pa.list_(result) if feature.sequence else result
+
+
+def _bitmap(valid: Array | None) -> Any:
+    return None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def _int32(values: Array) -> Any:
+    narrow = values.astype(np.int32)
+    if (narrow != values).any():
+        raise SchemaError("a value is too large for its Arrow type; use to_numpy()")
+    return pa.py_buffer(narrow)
+
+
+def _leaves(dtype: str, values: Array, valid: Array | None) -> Any:
+    kind, values = _leaf_type(dtype), np.ascontiguousarray(values).reshape(-1)
+    if dtype in dtypes.COMPLEX:
+        parts = _leaves(values.real.dtype.name, values.view(values.real.dtype), None)
+        return pa.Array.from_buffers(kind, len(values), [_bitmap(valid)], children=[parts])
+    if values.dtype == object:
+        text = text_column(dtype, [s.encode() if isinstance(s, str) else s for s in values])
+        return _leaves(dtype, text.values, valid)
+    if values.dtype == spans.SPAN:
+        data, offsets = spans.join(values)
+        buffers = [_int32(offsets), pa.py_buffer(data)]
+    elif dtype == "bool":
+        buffers = [_bitmap(values)]
+    elif dtypes.is_time(dtype) and kind.bit_width == 32:
+        buffers = [_int32(values.view(np.int64))]
+    else:
+        values = values.astype(np.float32) if dtype == "bfloat16" else values
+        buffers = [pa.py_buffer(values.view(np.uint8))]
+    return pa.Array.from_buffers(kind, len(values), [_bitmap(valid), *buffers])
+
+
+def _lists(items: Any, splits: Array, valid: Array | None = None) -> Any:
+    buffers = [_bitmap(valid), _int32(splits)]
+    return pa.Array.from_buffers(pa.list_(items.type), len(splits) - 1, buffers, children=[items])
+
+
+def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | None) -> Any:
+    storage = object if dtype in dtypes.TEXT else dtypes.storage(dtype)
+    nothing = np.zeros((0,) * (rank or 1), storage)
+    tensors = [nothing if array is None else array for array in arrays]
+    items = _leaves(dtype, np.concatenate([t.reshape(-1) for t in (nothing, *tensors)]), None)
+    if rank is None:
+        dims = _leaves("int64", np.array([d for t in tensors for d in t.shape], np.int64), None)
+        fields = {
+            "data": _lists(items, splits_from([tensor.size for tensor in tensors])),
+            "shape": _lists(dims, splits_from([tensor.ndim for tensor in tensors])),
+        }
+        kind = pa.struct([(name, field.type) for name, field in fields.items()])
+        return pa.Array.from_buffers(
+            kind, len(tensors), [_bitmap(valid)], children=list(fields.values())
+        )
+    shapes = np.array([tensor.shape for tensor in tensors], np.int64).reshape(-1, rank)
+    for axis in reversed(range(rank)):
+        lengths = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
+        items = _lists(items, splits_from(lengths), None if axis else valid)
+    return items
+
+
+def to_arrow(column: Column, feature: Feature | None = None) -> Any:
+    """The column as one array. `feature` gives the rank of tensors whose shapes vary freely."""
+    if column.dtype is None:
+        array = pa.nulls(len(column.values))
+    elif column.values.dtype == object:
+        rank = None if feature is None or feature.shape is None else len(feature.shape)
+        valid = None if column.splits else column.valid
+        array = _loose_tensors(column.dtype, column.values, rank, valid)
+    else:
+        shape = column.values.shape
+        valid = None if column.splits else column.valid
+        array = _leaves(column.dtype, column.values, valid if len(shape) == 1 else None)
+        for axis in reversed(range(1, len(shape))):
+            array = pa.Array.from_buffers(
+                pa.list_(array.type, shape[axis]),
+                int(np.prod(shape[:axis])),
+                [_bitmap(valid if axis == 1 else None)],
+                children=[array],
+            )
+    for level in reversed(range(len(column.splits))):
+        array = _lists(array, column.splits[level], None if level else column.valid)
+    return array

@@ -1,0 +1,1 @@
+"""Records and statistics, shown as text or HTML."""

@@ -1,0 +1,201 @@
+"""A preview as HTML that needs nothing else: no script, and no request for anything."""
+
+from __future__ import annotations
+
+import base64
+import html
+import re
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tfrio.display import preview as words
+from tfrio.display.preview import Preview
+from tfrio.progress import readable_size
+from tfrio.schema.ragged import Array
+
+_LARGEST_IMAGE = 4 << 20
+_IMAGE_BUDGET = 32 << 20
+_IMAGES_IN_A_CELL = 4
+_THUMBNAIL = 96
+_SHORTEST_LINE = 9
+_LINE_WIDTH, _LINE_HEIGHT = 140, 28
+
+# Colours are inherited or translucent, so that they suit light and dark notebooks alike.
+_STYLE = """
+.tfrio{font:14px/1.45 system-ui,sans-serif}
+.tfrio h2{font-size:20px;margin:0;overflow-wrap:anywhere}
+.tfrio h3{font-size:15px;margin:22px 0 6px}
+.tfrio p{margin:2px 0;overflow-wrap:anywhere}
+.tfrio .scroll{overflow-x:auto}
+.tfrio table{border-collapse:collapse;margin:0;table-layout:auto;font-size:13px}
+.tfrio table th,.tfrio table td{padding:6px 12px;text-align:left;vertical-align:middle;
+ border-bottom:1px solid #8884;white-space:nowrap;unicode-bidi:isolate}
+.tfrio table th{border-bottom:2px solid #8888;font-weight:600}
+.tfrio table .number{text-align:right;font-variant-numeric:tabular-nums}
+.tfrio table .text{white-space:pre-wrap;overflow-wrap:anywhere;min-width:18em;max-width:30em}
+.tfrio .faint,.tfrio small{opacity:.68}
+.tfrio small{display:block;font-size:11px}
+.tfrio .problem{border-left:3px solid #d9534f;padding-left:8px;margin-top:10px}
+.tfrio img{width:96px;height:72px;object-fit:contain;object-position:left;margin:0 4px 0 0;
+ max-width:none;vertical-align:top}
+.tfrio img.pixels{image-rendering:pixelated}
+.tfrio svg{display:block;fill:none;stroke:#3b82d6;stroke-width:1.3;stroke-linejoin:round;
+ stroke-linecap:round}
+"""
+
+
+def _escaped(text: str) -> str:
+    # A dollar in an element of its own does not start a formula in a notebook.
+    return html.escape(words.printable(text)).replace("$", "<span>$</span>")
+
+
+def _png(pixels: Array) -> bytes:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    step = -(-max(pixels.shape[:2]) // (2 * _THUMBNAIL))
+    pixels = pixels[::step, ::step]
+    height, width = pixels.shape[:2]
+    colours = {1: 0, 3: 2, 4: 6}[pixels.size // (height * width)]
+    rows = np.pad(pixels.reshape(height, -1), [(0, 0), (1, 0)])  # each starts with filter 0
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, colours, 0, 0, 0))
+    body = chunk(b"IDAT", zlib.compress(rows.tobytes()))
+    return b"\x89PNG\r\n\x1a\n" + header + body + chunk(b"IEND", b"")
+
+
+def _is_picture(array: Array) -> bool:
+    planar = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+    return array.dtype == np.uint8 and planar and min(array.shape[:2]) >= 8
+
+
+def _sparkline(array: Array) -> str | None:
+    with np.errstate(all="ignore"):
+        values = array.reshape(-1).astype(np.float64)
+    finite = np.isfinite(values)
+    if not finite.any():
+        return None
+    known = array.reshape(-1)[finite]
+    low, high = values[finite].min(), values[finite].max()
+    values[~finite] = np.nan
+    # The extremes under each pixel, so that a lone spike is not lost.
+    starts = np.unique(np.linspace(0, len(values), _LINE_WIDTH, endpoint=False).astype(np.int64))
+    pairs = np.stack([np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)], axis=1)
+    spread = high / 2 - low / 2  # halved, since the difference may overflow
+    heights = (pairs / 2 - low / 2) / spread if spread else pairs * 0 + 0.5
+    path, pen = [], "M"
+    for x, pair in zip(np.linspace(1, _LINE_WIDTH - 1, len(starts)), heights):
+        if np.isnan(pair[0]):
+            pen = "M"
+            continue
+        for y in _LINE_HEIGHT - 1 - pair * (_LINE_HEIGHT - 2):
+            path.append(f"{pen}{x:.1f} {y:.1f}")
+            pen = "L"
+    ends = [f"{v:.4g}" if array.dtype.kind == "f" else str(v) for v in (known.min(), known.max())]
+    gaps = "" if finite.all() else f", {len(values) - len(known):,} not finite"
+    return (
+        f'<svg width="{_LINE_WIDTH}" height="{_LINE_HEIGHT}" role="img" aria-label="the values">'
+        f'<title>{html.escape(words.abridged(array, 200))}</title><path d="{"".join(path)}"/></svg>'
+        f"<small>{' × '.join(map(str, array.shape))} values, {' to '.join(ends)}{gaps}</small>"
+    )
+
+
+class _Cells:
+    def __init__(self) -> None:
+        self._room = _IMAGE_BUDGET
+
+    def _image(self, data: Any, style: str = "") -> str | None:
+        kind = words.image_format(data)
+        if kind is None or len(data) > min(self._room, _LARGEST_IMAGE):
+            return None
+        self._room -= len(data)
+        source = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+        return f'<img{style} alt="{kind.upper()} image" src="{source}">'
+
+    def _drawing(self, value: Any) -> str | None:
+        if image := self._image(value):
+            kind = str(words.image_format(value)).upper()
+            return f"{image}<small>{kind}, {readable_size(len(value))}</small>"
+        if not isinstance(value, np.ndarray):
+            return None
+        if _is_picture(value) and (image := self._image(_png(value), ' class="pixels"')):
+            return f"{image}<small>{' × '.join(map(str, value.shape))}</small>"
+        if value.dtype == object:
+            images = [self._image(item) for item in value.reshape(-1)[:_IMAGES_IN_A_CELL]]
+            if images and all(images):
+                return f"{''.join(filter(None, images))}<small>{value.size:,} in all</small>"
+        is_numeric = value.dtype.kind in "iuf" or value.dtype.name == "bfloat16"
+        return _sparkline(value) if is_numeric and value.size >= _SHORTEST_LINE else None
+
+    def cell(self, value: Any, is_number: bool) -> str:
+        if drawing := self._drawing(value):
+            return f"<td>{drawing}</td>"
+        text = words.abridged(value, 240 if isinstance(value, str | bytes) else 80)
+        style = "faint" if value is None else "text" if len(text) > 40 else ""
+        return f'<td class="{style}{" number" * is_number}">{_escaped(text)}</td>'
+
+
+def _table(heads: list[str], rows: list[str]) -> str:
+    body = "".join(f"<tr>{row}</tr>\n" for row in rows)
+    head = f"<thead><tr>{''.join(heads)}</tr></thead>"
+    return f'<div class="scroll"><table>{head}<tbody>\n{body}</tbody></table></div>'
+
+
+def _title(preview: Preview) -> str:
+    more = f" and {len(preview.files) - 1:,} more" if len(preview.files) > 1 else ""
+    return re.split(r"[/\\]", preview.files[0])[-1] + more
+
+
+def fragment(preview: Preview) -> str:
+    """The schema and the records, for a notebook or inside a page."""
+    files, total = len(preview.files), preview.total
+    facts = [] if total is None else [f"{total:,} record{'s' * (total != 1)}"]
+    facts += [f"{files:,} file{'s' * (files != 1)}", readable_size(preview.size)]
+    problems = [str(problem) for problem in (preview.undecoded, preview.damage) if problem]
+    features = [
+        "".join(
+            f"<td>{_escaped(text)}</td>"
+            for text in (name, words.type_text(f), words.shape_text(f), words.nulls_text(f))
+        )
+        for name, f in preview.schema.items()
+    ]
+    heads = ['<th class="number faint">#</th>']
+    numbers = preview.numeric_columns()
+    for name, is_number in zip(preview.schema, numbers):
+        heads.append(f'<th class="{"number" * is_number}">{_escaped(name)}</th>')
+    cells = _Cells()
+    records = [
+        f'<td class="number faint">{number}</td>'
+        + "".join(map(cells.cell, record.values(), numbers))
+        for number, record in enumerate(preview.records)
+    ]
+    return "\n".join(
+        [
+            f'<div class="tfrio tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>',
+            f"<h2>{_escaped(_title(preview))}</h2>",
+            f'<p class="faint">{" · ".join(facts)}</p>',
+            *(f'<p class="problem">{_escaped(problem)}</p>' for problem in problems),
+            f"<h3>Features{', judging by these records' * preview.is_guess}</h3>",
+            _table([f"<th>{head}</th>" for head in ("Name", "Type", "Shape", "Nulls")], features),
+            f"<h3>{'Records' if total == len(records) else 'First records'}</h3>",
+            _table(heads, records),
+            "</div>",
+        ]
+    )
+
+
+def page(preview: Preview) -> str:
+    """A whole document."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{html.escape(words.printable(_title(preview)))}</title>\n"
+        "<style>:root{color-scheme:light dark}body{margin:28px}</style></head>\n"
+        f"<body>\n{fragment(preview)}\n</body></html>\n"
+    )

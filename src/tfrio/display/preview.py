@@ -1,0 +1,191 @@
+"""A dataset's first records, and the wording that shows them safely and briefly."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio.columns.to_numpy import to_rows
+from tfrio.errors import CorruptRecordError, SchemaError
+from tfrio.progress import readable_size
+from tfrio.reading import whole
+from tfrio.reading.decoder import Fields, Payloads
+from tfrio.reading.files import DataFile
+from tfrio.reading.loader.runs import payloads_of, record_run
+from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.ragged import Ragged
+
+_BLOCK_BYTES = 1 << 16
+# Raster formats only: an SVG image can hold scripts and links.
+_IMAGES = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a.{6}[\0\x31])"
+    rb"|(?P<webp>RIFF.{4}WEBPVP8)|(?P<bmp>BM.{4}\0{4}.{4}[\x0c\x28\x6c\x7c]\0{3})"
+    rb"|(?P<avif>\0.{3}ftypavif)",
+    re.DOTALL,
+)
+
+
+class Preview(NamedTuple):
+    """The first records, and what is known of the rest without reading it."""
+
+    files: list[str]
+    size: int
+    total: int | None
+    schema: Schema
+    records: list[dict[str, Any]]
+    is_guess: bool  # the schema comes from these records alone
+    undecoded: str | None  # why the records are shown as bytes
+    damage: CorruptRecordError | None  # what ended them early
+
+    def numeric_columns(self) -> list[bool]:
+        """For each feature, whether it holds single numbers, which line up on the right."""
+        return [any(isinstance(r[name], np.number) for r in self.records) for name in self.schema]
+
+
+def _first(files: Sequence[DataFile], count: int, found: list[Payloads]) -> None:
+    for file in files:
+        with contextlib.closing(file.blocks(_BLOCK_BYTES, read_ahead=False)) as blocks:
+            for block in blocks:
+                cut = block._replace(starts=block.starts[:count], ends=block.ends[:count])
+                found.append(payloads_of([record_run(cut)]))
+                count -= len(cut.starts)
+                if not count:
+                    return
+
+
+def _rows(columns: Any, _: Schema, count: int) -> list[dict[str, Any]]:
+    values = {name: to_rows(column) for name, column in columns.items()}
+    return [{name: rows[row] for name, rows in values.items()} for row in range(count)]
+
+
+def preview(files: Sequence[DataFile], given: Fields, count: int) -> Preview:
+    """Reads no further than the first `count` records."""
+    found: list[Payloads] = []
+    damage = undecoded = None
+    try:
+        _first(files, max(count, 1), found)
+    except CorruptRecordError as error:
+        if not found:
+            raise
+        damage = error
+    try:
+        fields, parts = whole.read_all(given, found, 1, _rows)
+        schema, records = fields.schema, [record for part in parts for record in part]
+    except SchemaError as error:
+        if given.columns is not None or given.fields:
+            raise
+        undecoded, schema = str(error), Schema({"record": Feature("bytes", ())})
+        records = [
+            {"record": data} for some in found for data in spans.to_objects(some.spans, False)
+        ]
+    counts = [f.file.expected.records if f.file.expected else f.known_count for f in files]
+    total = None if None in counts else sum(filter(None, counts))
+    names, size = [file.file.name for file in files], sum(file.size for file in files)
+    is_guess = given.needs_records and total != len(records)
+    return Preview(names, size, total, schema, records[:count], is_guess, undecoded, damage)
+
+
+def printable(text: str) -> str:
+    """Text with control, direction and other invisible characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def image_format(value: Any) -> str | None:
+    """Such as "png", if these bytes start as an image does."""
+    match = _IMAGES.match(value) if isinstance(value, bytes) else None
+    return match.lastgroup if match else None
+
+
+def as_text(value: bytes) -> str | None:
+    """Bytes as text, if that is what they seem to be."""
+    try:
+        text = value.decode()
+    except UnicodeDecodeError:
+        return None
+    return None if re.search(r"[\0-\x08\x0e-\x1a]", text) else text
+
+
+def shape_text(feature: Feature) -> str:
+    """Such as "scalar", "N x 4" or "steps of 3"."""
+    dims = ["N" if dim is None else str(dim) for dim in feature.shape or ()]
+    text = "any" if feature.shape is None else " x ".join(dims) or "scalar"
+    return f"steps of {text}" if feature.sequence else text
+
+
+def type_text(feature: Feature) -> str:
+    """The dtype, with the encoding if there is one."""
+    return printable(str(feature.dtype)) + (f" ({feature.encoding})" if feature.encoding else "")
+
+
+def nulls_text(feature: Feature) -> str:
+    """Whether there are nulls, and what they are read as."""
+    if feature.nullable and feature.default is not None:
+        return f"read as {abridged(feature.default, 30, quote=True)}"
+    return "yes" if feature.nullable else "no"
+
+
+def is_list(value: Any) -> bool:
+    """Whether a record's value has items."""
+    return isinstance(value, Ragged | tuple | list) or bool(getattr(value, "ndim", 0))
+
+
+def abridged(value: Any, width: int, quote: bool = False) -> str:
+    """A value on one line of about `width` characters at most, safe for a terminal."""
+    if value is None:
+        return "null"
+    if isinstance(value, bytes):
+        if kind := image_format(value):
+            return f"<{kind.upper()} image, {readable_size(len(value))}>"
+        if (text := as_text(value)) is None:
+            return f"<{readable_size(len(value))}: {value[:4].hex(' ')}{' …' * (len(value) > 4)}>"
+        value = text
+    if isinstance(value, str):
+        text = printable(value[: width + 1])
+        text = text if len(text) <= width else text[: width - 1] + "…"
+        # Quotes wherever the bare text could pass for a null or for nothing.
+        return f'"{text}"' if quote or text in ("", "null") or text != text.strip() else text
+    if not is_list(value):
+        return printable(str(value).lower() if isinstance(value, bool | np.bool_) else str(value))
+    shape = getattr(value, "shape", None) if isinstance(value, np.ndarray) else None
+    size = f" ({' x '.join(map(str, shape or (len(value),)))})"
+    room, items = width - 2, list[str]()
+    flat = value.reshape(-1) if shape and value.size > width // 3 else value
+    for index in range(len(flat)):
+        item = abridged(flat[index], max(room - len(size) - 3, 12), quote=True)
+        if items and len(item) > room - (len(size) + 3) * (index < len(flat) - 1):
+            return f"[{', '.join(items)}, …]{size}"
+        items.append(item)
+        room -= len(item) + 2
+    return f"[{', '.join(items)}]" + (size if flat is not value and len(shape or ()) > 1 else "")
+
+
+def as_json(value: Any) -> Any:
+    """A value in full, as strict JSON can hold it."""
+    if is_list(value):
+        return [as_json(value[index]) for index in range(len(value))]
+    if isinstance(value, np.ndarray):
+        return as_json(value[()])
+    if isinstance(value, bytes):
+        text = as_text(value)
+        return {"base64": base64.b64encode(value).decode()} if text is None else text
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return str(value)
+    if isinstance(value, np.complexfloating):
+        return [as_json(value.real), as_json(value.imag)]
+    if isinstance(value, np.integer | np.bool_):
+        return value.item()
+    if value is None or isinstance(value, str | int):
+        return value
+    number = float(str(value))  # the shortest decimal that stands for it, in its own precision
+    if math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"

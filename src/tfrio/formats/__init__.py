@@ -1,0 +1,1 @@
+"""Files of other formats, as tables of columns."""

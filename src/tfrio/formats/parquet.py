@@ -1,0 +1,181 @@
+"""Parquet files, decoded ahead of the encoder, under one schema that fits them all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tfrio.columns.column import batch_bytes
+from tfrio.columns.tables import Table
+from tfrio.errors import SchemaError, TfrioError
+from tfrio.formats.partition_columns import PartitionColumns
+from tfrio.formats.stored import Input, Passed, StoredFile
+from tfrio.parallel import prefetched, thread_map
+from tfrio.schema.feature import lineage, unknown_names
+from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+
+# Row groups up to this size are decoded whole, several at once. Larger ones are streamed.
+_WHOLE_BYTES = 32 << 20
+_BATCH_BYTES = 2 << 20
+
+
+class _Group(NamedTuple):
+    file: StoredFile
+    metadata: Any
+    number: int
+    rows: int
+    nbytes: int  # once decoded, roughly
+
+
+@contextlib.contextmanager
+def _opened(file: StoredFile, metadata: Any = None) -> Iterator[Any]:
+    path = file.local_path
+    with pa.OSFile(path) if path else file.open(read_ahead=False) as source:
+        try:
+            # Buffered, so that a huge column chunk is not fetched whole.
+            yield pq.ParquetFile(
+                source,
+                metadata=metadata,
+                buffer_size=(1 if path else 8) << 20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, TfrioError | MemoryError) or getattr(error, "errno", None):
+                raise
+            raise SchemaError(f"{file.name} cannot be read as Parquet: {error}") from None
+
+
+def _footer(file: StoredFile) -> tuple[Any, Any]:
+    with _opened(file) as parquet:
+        return parquet.metadata, parquet.schema_arrow
+
+
+def _is_text(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
+def _widened(first: Any, second: Any) -> Any:
+    """A type for the values of both, or None."""
+    if first == second:
+        return first
+    pair = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    with contextlib.suppress(pa.ArrowException):
+        schemas = [pa.schema([("value", kind)]) for kind in pair]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    if any(map(_is_text, pair)) and not any(map(pa.types.is_nested, pair)):
+        return pa.large_string()
+    return None
+
+
+class ParquetInput(Input):
+    """A column that some files lack is null there, and types that differ are widened."""
+
+    def __init__(
+        self,
+        files: Sequence[StoredFile],
+        columns: Sequence[str] | None,
+        workers: int,
+        partitions: PartitionColumns,
+    ) -> None:
+        super().__init__(files)
+        self._workers, self._partitions = workers, partitions
+        at_once = 1 if files[0].local_path else REQUESTS_AT_ONCE
+        footers = list(thread_map(_footer, files, at_once))
+        present = dict.fromkeys(name for _, schema in footers for name in schema.names)
+        in_folders = [name for name in partitions.names if name not in present]
+        present |= dict.fromkeys(in_folders)
+        covered = {parent for name in present for parent in lineage(name)}
+        if absent := [
+            name
+            for name in columns or ()
+            if name not in covered and present.keys().isdisjoint(lineage(name))
+        ]:
+            raise unknown_names("columns", absent, present)
+        parents = {parent for name in columns or () for parent in lineage(name)}
+        self._types: dict[str, Any] = {}
+        self._groups: list[_Group] = []
+        for file, (metadata, schema) in zip(files, footers):
+            if len(set(schema.names)) < len(schema.names):
+                raise SchemaError(f"{file.name} has two columns of one name; rename one")
+            for field in schema:
+                name = field.name
+                if columns is None or name in parents or set(columns) & set(lineage(name)):
+                    self._add(file, name, field.type)
+            for number in range(metadata.num_row_groups):
+                group = metadata.row_group(number)
+                values = sum(group.column(i).num_values for i in range(group.num_columns))
+                nbytes = max(group.total_byte_size, 8 * values, 1)
+                if group.num_rows:
+                    self._groups.append(_Group(file, metadata, number, group.num_rows, nbytes))
+        if added := [name for name in in_folders if columns is None or name in columns]:
+            self._types |= {name: partitions.type_of(name) for name in added}
+            self.settings = added
+        self.names = list(self._types)
+        self.length = sum(group.rows for group in self._groups)
+
+    def _add(self, file: StoredFile, name: str, kind: Any) -> None:
+        earlier = self._types.get(name, kind)
+        self._types[name] = _widened(earlier, kind)
+        if self._types[name] is None:
+            raise SchemaError(
+                f"column {name!r} is {kind} in {file.name} but {earlier} in the files before it; "
+                "convert them apart, or leave it out with columns="
+            )
+
+    def parts(self, start: int) -> Generator[Any, None, None]:
+        """See `Input`."""
+        tables = self._tables(start)
+        return prefetched(tables, 4) if self._workers > 1 else tables
+
+    def _tables(self, start: int) -> Generator[Any, None, None]:
+        if not self._groups:
+            yield Table(pa.Table.from_batches([], pa.schema(self._types)))
+        ends = list(itertools.accumulate(group.rows for group in self._groups))
+        done = sum(end <= start for end in ends)
+        if done:
+            yield Passed(ends[done - 1])
+        runs = itertools.groupby(self._groups[done:], lambda group: group.nbytes <= _WHOLE_BYTES)
+        for is_small, groups in runs:
+            if is_small:
+                whole = thread_map(self._whole, groups, self._workers, lambda group: group.nbytes)
+                with contextlib.closing(whole):
+                    yield from itertools.chain.from_iterable(whole)
+            else:
+                for group in groups:
+                    yield from self._streamed(group, threads=self._workers > 2)
+
+    def _whole(self, group: _Group) -> list[Table]:
+        return list(self._streamed(group, threads=False))
+
+    def _streamed(self, group: _Group, threads: bool) -> Iterator[Table]:
+        nbytes = batch_bytes(len(self._types), _BATCH_BYTES, narrow=512)
+        rows = max(1, min(group.rows, group.rows * nbytes // group.nbytes))
+        with _opened(group.file, group.metadata) as parquet:
+            have = parquet.schema_arrow.names
+            names = [name for name in have if name in self._types]
+            chosen = None if len(names) == len(have) else names
+            # Arrow's own threads must not call back into a Python file.
+            threads = threads and group.file.local_path is not None
+            for batch in parquet.iter_batches(rows, [group.number], chosen, use_threads=threads):
+                yield self._conformed(batch, group.file)
+
+    def _conformed(self, batch: Any, file: StoredFile) -> Table:
+        have, arrays = dict(zip(batch.schema.names, batch.columns)), []
+        for name, kind in self._types.items():
+            array = (
+                have[name] if name in have else self._partitions.fill(file, name, kind, len(batch))
+            )
+            try:
+                arrays.append(array if array.type == kind else array.cast(kind))
+            except pa.ArrowException as error:
+                raise SchemaError(
+                    f"{file.name}, column {name!r}: other files make it {kind}, which cannot hold "
+                    f"this file's values ({error}); convert the files apart"
+                ) from None
+        return Table(pa.RecordBatch.from_arrays(arrays, list(self._types)))

@@ -1,0 +1,61 @@
+"""The values in the names of Hive folders, as typed Arrow columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from tfrio.errors import SchemaError
+from tfrio.formats.partitions import Partition
+from tfrio.formats.stored import StoredFile
+from tfrio.formats.text.arrays import strings
+from tfrio.formats.text.evidence import Cells, Column, ColumnTypes
+from tfrio.formats.text.kinds import Kind, family
+from tfrio.formats.text.options import CsvOptions
+
+# Hive has one spelling of null, so `country=NA` is text.
+_OPTIONS = CsvOptions(missing=())
+
+
+class PartitionColumns:
+    """Each is typed as a CSV column would be, but stays text where that is ambiguous."""
+
+    def __init__(
+        self,
+        files: Sequence[StoredFile],
+        partitions: Sequence[Partition],
+        stated: Mapping[str, str],
+    ) -> None:
+        self._files, self._partitions, self._stated = files, partitions, stated
+        self._rows = {file.name: row for row, file in enumerate(files)}
+        self.names = list(dict.fromkeys(name for partition in partitions for name in partition))
+        self._typed: dict[str, pa.Array] = {}
+
+    def type_of(self, name: str) -> pa.DataType:
+        """The type of a column that no file holds itself."""
+        if name not in self._typed:
+            text = strings([partition.get(name) for partition in self._partitions])
+            stated = family(self._stated.get(name))
+            cells = Cells(text, (name,), stated, _OPTIONS, lambda row: self._files[row].name)
+            types = ColumnTypes({(name,): Column(cells.observe(Kind.NONE), stated)})
+            if stated:
+                types.with_example(cells).check()
+            self._typed[name] = text if types.readings[name,].doubt else cells.values(types)
+        return self._typed[name].type
+
+    def fill(self, file: StoredFile, name: str, kind: pa.DataType, length: int) -> pa.Array:
+        """A column that a file lacks: its folder's value, or else nulls."""
+        row = self._rows[file.name]
+        text = self._partitions[row].get(name)
+        if text is None:
+            return pa.nulls(length, kind)
+        if name in self._typed:
+            return pa.repeat(self._typed[name][row], length)
+        try:
+            return pa.repeat(strings([text])[0], length).cast(kind)
+        except pa.ArrowException:
+            raise SchemaError(
+                f"{file.name}, column {name!r}: other files make it {kind}, which cannot hold "
+                f"this folder's {text!r}; convert the files apart"
+            ) from None

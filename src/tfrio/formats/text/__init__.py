@@ -1,0 +1,1 @@
+"""CSV, TSV and JSON Lines files as Arrow record batches."""

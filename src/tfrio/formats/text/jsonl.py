@@ -1,0 +1,334 @@
+"""Reading JSON Lines in two passes: by Arrow where it is exact, else by the standard library."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import json as arrow_json
+
+from tfrio.errors import SchemaError
+from tfrio.formats.text.arrays import offsets, strings, validity
+from tfrio.formats.text.cells import without_missing
+from tfrio.formats.text.evidence import Cells, Column, ColumnTypes, Path, label
+from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
+from tfrio.formats.text.notices import Notices, gathered
+from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.streams import Opener, read_blocks
+
+_DEEPEST = 50
+_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+_LONG_INTEGER = re.compile(rb"9{16}(?<![9.]9{16})9*+(?![.eE])")
+_FLOAT = Kind.NUMBER | Kind.FRACTION
+
+
+def scan_jsonl(
+    open: Opener,
+    name: str,
+    options: CsvOptions | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    stated: Mapping[str, str] = {},
+    known: ColumnTypes | None = None,
+    notices: Notices | None = None,
+) -> tuple[ColumnTypes, int]:
+    """The first pass over a file: its evidence merged into `known`, and its number of rows.
+
+    `stated` names a nested value as `parent/child`, and applies to the items of a list. A column
+    that the file lacks is not an error, since another file may have it: see `iter_jsonl`.
+    """
+    types, count = known or ColumnTypes(), 0
+    with gathered(notices) as notices:
+        for block in _blocks(open, name, options, columns, stated, notices):
+            types = block.observe(types)
+            count += block.count
+    return types, count
+
+
+def iter_jsonl(
+    open: Opener,
+    name: str,
+    options: CsvOptions | None,
+    types: ColumnTypes,
+    *,
+    columns: Sequence[str] | None = None,
+    stated: Mapping[str, str] = {},
+) -> Iterator[pa.RecordBatch]:
+    """The second pass: batches with the columns and types of all the files scanned."""
+    types.check()
+    names = types.schema.names if columns is None else list(dict.fromkeys(columns))
+    for block in _blocks(open, name, options, columns, stated, Notices()):
+        if absent := [column for column in names if (column,) not in types.columns]:
+            raise SchemaError(
+                f"{name}: no line has the key {', '.join(map(repr, absent))}; the first has "
+                f"{', '.join(map(repr, block.parse()[0][0]))}"
+            )
+        yield block.batch(types, names)
+
+
+class _Number(str):
+    """A number as it was written, which is what a column that turns to text must keep."""
+
+    __slots__ = ()
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {key!r} appears twice in one object")
+    return found
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_int=_Number, parse_float=_Number, parse_constant=_Number
+)
+
+
+def _kinds(value: object) -> Kind:
+    if not isinstance(value, _Number):
+        return _TYPE_KINDS[type(value)]
+    if not value.lstrip("-").isdigit():
+        return Kind.TEXT if value[-1].isdigit() and math.isinf(float(value)) else _FLOAT
+    if len(value) < 16:
+        return Kind.NUMBER
+    if len(value) > 20 or not -(2**63) <= int(value) < 2**63:
+        return Kind.NUMBER | Kind.WIDE | Kind.LONG
+    return Kind.NUMBER | Kind.WIDE if abs(int(value)) > 2**53 else Kind.NUMBER
+
+
+_TYPE_KINDS: dict[type, Kind] = {
+    type(None): Kind.NONE,
+    bool: Kind.BOOL,
+    str: Kind.TEXT,
+    list: Kind.LIST,
+    dict: Kind.OBJECT,
+}
+
+
+def _is_mixed(kinds: Kind) -> bool:
+    return (kinds & NESTED).bit_count() + bool(kinds & SCALARS) > 1
+
+
+def _items(values: list[Any], lines: list[int]) -> tuple[list[Any], list[int]]:
+    """The items of lists, each with its line."""
+    items = [item for value in values for item in value or ()]
+    return items, [line for value, line in zip(values, lines) for _ in value or ()]
+
+
+class _Block:
+    """Some lines of a file."""
+
+    def __init__(
+        self,
+        data: bytes,
+        line: int,
+        name: str,
+        options: CsvOptions,
+        columns: Sequence[str] | None,
+        stated: Mapping[str, str],
+    ) -> None:
+        self.data, self.line, self.name = data, line, name
+        self.options, self.columns, self.stated = options, columns, stated
+        lines = [text for text in map(bytes.strip, data.splitlines()) if text]
+        self.count = len(lines)
+        # Arrow takes objects however they are laid out, and recurses without a limit.
+        self.plain = all(
+            text[0] == 123 and text[-1] == 125 and text.count(b"[") + text.count(b"{") < 1000
+            for text in lines
+        )
+
+    def observe(self, known: ColumnTypes) -> ColumnTypes:
+        """The evidence with this block's added."""
+        table = None if _LONG_INTEGER.search(self.data.translate(_NINES)) else self._by_arrow(None)
+        if table is not None:
+            seen: dict[Path, Column] = {}
+            for field in table.schema:
+                if self.columns is None or field.name in self.columns:
+                    seen.update(self._arrow_kinds((field.name,), field.type))
+            types = known.merge(ColumnTypes(seen))
+            if all(self._is_simple(path, types.columns[path]) for path in seen):
+                return types
+        seen, stated = {}, list[Cells]()
+        self._observe((), *self.parse(), known, seen, stated)
+        types = known.merge(ColumnTypes(seen))
+        for cells in stated:
+            types = types.with_example(cells)
+            cells.values(types)
+        return types
+
+    def batch(self, types: ColumnTypes, names: list[str]) -> pa.RecordBatch:
+        """The block's rows."""
+        struct = pa.struct([types.schema.field(name) for name in names])
+        # Arrow guesses at dates, and some versions lose the nulls in a list of nothing else.
+        if not any(
+            column.kinds & Kind.DATE or (path[-1] is None and not column.kinds)
+            for path, column in types.columns.items()
+        ):
+            table = self._by_arrow(pa.schema(list(struct)))
+            if table is not None:
+                return table.combine_chunks().to_batches()[0]
+        return pa.RecordBatch.from_struct_array(self._build((), struct, *self.parse(), types))
+
+    def parse(self) -> tuple[list[Any], list[int]]:
+        """The objects and their line numbers."""
+        rows, lines = [], []
+        for line, text in enumerate(self.data.splitlines(), self.line):
+            if not text.strip():
+                continue
+            try:
+                # Files that were joined have a byte-order mark where each began.
+                row = _DECODER.decode(text.decode("utf-8-sig"))
+                if b"\\ud" in text or b"\\uD" in text:
+                    json.dumps(row, ensure_ascii=False).encode()
+            except json.JSONDecodeError as error:
+                problem = f"{error.msg.removesuffix(' at')} at character {error.colno}"
+                problem = "not an array" if text.lstrip()[:1] == b"[" else problem
+                problem = f"expected one whole JSON object on each line ({problem})"
+            except UnicodeEncodeError:
+                problem = "a string holds half of a surrogate pair, which is not text"
+            except RecursionError:
+                problem = f"values are nested more than {_DEEPEST} deep"
+            except ValueError as error:
+                problem = str(error)
+            else:
+                if isinstance(row, dict):
+                    rows.append(row)
+                    lines.append(line)
+                    continue
+                problem = f"expected one JSON object on each line, not {text[:40]!r}"
+            raise SchemaError(f"{self.name}, line {line}: {problem}")
+        return rows, lines
+
+    def _by_arrow(self, schema: pa.Schema | None) -> pa.Table | None:
+        if not self.plain:
+            return None
+        others = "infer" if schema is None else "ignore"
+        try:
+            table = arrow_json.read_json(
+                pa.BufferReader(self.data),
+                arrow_json.ReadOptions(use_threads=False, block_size=len(self.data) + 1),
+                arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
+            )
+            table.validate(full=True)
+        except pa.ArrowException:
+            return None
+        return table if table.num_rows == self.count else None
+
+    def _family(self, path: Path, kinds: Kind) -> str | None:
+        return None if kinds & NESTED else family(self.stated.get(label(path)))
+
+    def _arrow_kinds(self, path: Path, type: pa.DataType) -> Iterator[tuple[Path, Column]]:
+        if pa.types.is_struct(type):
+            yield path, Column(Kind.OBJECT)
+            for field in type if len(path) <= _DEEPEST else ():
+                yield from self._arrow_kinds((*path, field.name), field.type)
+        elif pa.types.is_list(type):
+            yield path, Column(Kind.LIST)
+            if len(path) <= _DEEPEST:
+                yield from self._arrow_kinds((*path, None), type.value_type)
+        else:
+            plain = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "double": _FLOAT}
+            kinds = plain.get(str(type), Kind.TEXT)
+            yield path, Column(kinds, self._family(path, kinds))
+
+    @staticmethod
+    def _is_simple(path: Path, column: Column) -> bool:
+        """Whether Arrow's types say all there is to know, with no value to look at or report."""
+        kinds, stated = column
+        if _is_mixed(kinds) or len(path) > _DEEPEST:
+            return False
+        if stated == "uint64" or (stated == "int64" and Kind.FRACTION in kinds):
+            return False
+        return stated is None or conflict(kinds, stated) is None
+
+    def _observe(
+        self,
+        path: Path,
+        values: list[Any],
+        lines: list[int],
+        known: ColumnTypes,
+        seen: dict[Path, Column],
+        stated: list[Cells],
+    ) -> None:
+        if len(path) > _DEEPEST and lines:
+            problem = f"values are nested more than {_DEEPEST} deep"
+            raise SchemaError(f"{self.name}, line {lines[0]}: {problem}")
+        found = self._joined_kinds(path, values, lines, known.kinds(path))
+        kind = self._family(path, found | known.kinds(path))
+        if kind not in (None, "string"):
+            stated.append(self._cells(path, values, lines, kind))
+            found = stated[-1].observe(known.kinds(path))
+        if path:
+            seen[path] = Column(found, kind)
+        if Kind.LIST in found:
+            self._observe((*path, None), *_items(values, lines), known, seen, stated)
+        if Kind.OBJECT in found:
+            members: dict[str, tuple[list[Any], list[int]]] = {}
+            for value, line in zip(values, lines):
+                for key, member in (value or {}).items():
+                    if key not in members:
+                        members[key] = [], []
+                    members[key][0].append(member)
+                    members[key][1].append(line)
+            for key, member in members.items():
+                if path or self.columns is None or key in self.columns:
+                    self._observe((*path, key), *member, known, seen, stated)
+
+    def _joined_kinds(self, path: Path, values: list[Any], lines: list[int], known: Kind) -> Kind:
+        found = Kind.NONE
+        for kinds in dict.fromkeys(map(_kinds, values)):
+            found = joined(found, kinds)
+            if kinds and _is_mixed(found | known):
+                line = lines[list(map(_kinds, values)).index(kinds)]
+                what = {Kind.LIST: "a list", Kind.OBJECT: "an object"}.get(kinds, "a single value")
+                raise SchemaError(
+                    f"{self.name}, line {line}, column {label(path)!r}: found {what}, which is not "
+                    "what other lines have there. Mend the lines, or leave the column out"
+                )
+        return found
+
+    def _cells(self, path: Path, values: list[Any], lines: list[int], kind: str | None) -> Cells:
+        text = strings([str(v).lower() if isinstance(v, bool) else v for v in values])
+        if kind not in (None, "string"):
+            text = without_missing(text, self.options, kind)
+        return Cells(text, path, kind, self.options, lambda n: f"{self.name}, line {lines[n]}")
+
+    def _build(
+        self, path: Path, type: pa.DataType, values: list[Any], lines: list[int], types: ColumnTypes
+    ) -> pa.Array:
+        if _is_mixed(types.kinds(path)):  # files that were scanned apart disagree
+            self._joined_kinds(path, values, lines, types.kinds(path))
+        buffers = [validity(values)]
+        if pa.types.is_struct(type):
+            children = []
+            for field in type:
+                members = [value.get(field.name) if value else None for value in values]
+                children.append(self._build((*path, field.name), field.type, members, lines, types))
+        elif pa.types.is_list(type):
+            buffers.append(offsets([len(value or ()) for value in values]))
+            children = [self._build((*path, None), type.value_type, *_items(values, lines), types)]
+        else:
+            return self._cells(path, values, lines, types.columns[path].stated).values(types)
+        return pa.Array.from_buffers(type, len(values), buffers, children=children)
+
+
+def _blocks(
+    open: Opener,
+    name: str,
+    options: CsvOptions | None,
+    columns: Sequence[str] | None,
+    stated: Mapping[str, str],
+    notices: Notices,
+) -> Iterator[_Block]:
+    given = options or CsvOptions()
+    # JSON has one decimal mark, whatever the CSV files beside it use.
+    cells = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
+    for line, data in read_blocks(open, name, given.encoding, [b'":'], notices):
+        if not data.isspace() and data:
+            yield _Block(data, line, name, cells, columns, stated)

@@ -1,0 +1,302 @@
+"""Finding the delimiter and the header of a CSV file from its first rows."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tfrio.errors import SchemaError
+from tfrio.formats.text.cells import MARKERS, SPACES, shape_kinds
+from tfrio.formats.text.kinds import SCALARS, Kind
+from tfrio.formats.text.notices import Notices
+from tfrio.formats.text.options import CsvOptions, option
+from tfrio.formats.text.records import (
+    LONGEST_ROW,
+    Dialect,
+    Layout,
+    Record,
+    records,
+    unclosed,
+)
+from tfrio.formats.text.streams import count_lines
+from tfrio.formats.text.titles import could_head, is_comment, is_prose, title_signs
+
+# A tie goes to the first: commas are the likeliest to be inside cells.
+_DELIMITERS = "\t;|,"
+_SAMPLE_ROWS = 100
+_ANY_DATE = CsvOptions(date_order="dmy")
+_SEP_LINE = re.compile(rb'"?sep=([^\r\n"])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_LINE_END = re.compile(rb"\r\n?|\n")
+
+
+class _Guess(NamedTuple):
+    dialect: Dialect
+    rows: list[Record]
+    header: int
+
+    @property
+    def score(self) -> int:
+        """How many rows have as many cells as the header, if that is more than one."""
+        rows = self.rows[self.header :]
+        if not rows or len(rows[0].cells) == 1:
+            return 0
+        return sum(_used(row) <= len(rows[0].cells) <= len(row.cells) for row in rows)
+
+
+def find_layout(
+    blocks: Iterator[tuple[int, bytes]], name: str, options: CsvOptions, notices: Notices
+) -> tuple[Layout, int, bytes] | None:
+    """The layout, and the line and text that follow the header in the blocks that were taken."""
+    data = b""
+    skip = options.skip_rows or 0
+    for _, block in blocks:
+        data += block
+        if count_lines(data) > skip + 10 * _SAMPLE_ROWS or len(data) > LONGEST_ROW // 8:
+            break
+    delimiter = options.delimiter
+    if sep := _SEP_LINE.match(data):
+        delimiter, skip = delimiter or sep[1].decode(), max(skip, 1)
+    if skip:
+        ends = itertools.islice(_LINE_END.finditer(data), skip - 1, None)
+        data = data[next((end.end() for end in ends), len(data)) :]
+    line = skip + 1
+
+    given = options.skip_rows is not None or options.names is not None
+    present = delimiter or [d for d in _DELIMITERS if d.encode() in data] or ","
+    guesses = [_guess(data, line, Dialect(d, options.quote), given) for d in present]
+    guess = max(guesses, key=lambda guess: guess.score)
+    if delimiter is None and (not guess.score or len(options.names or "..") == 1):
+        guess = _guess(data, line, _one_column(guesses, options.quote), given)
+    if not guess.rows:
+        end = max((row.end for row in records(data, line, guess.dialect, name)), default=0)
+        if end < len(data):
+            raise unclosed(name, line + count_lines(data[:end]))
+        return None
+
+    header, *body = guess.rows[guess.header :]
+    if options.names is not None:
+        names, body, start = list(options.names), guess.rows, 0
+    else:
+        if not given:
+            _check_header(guess, name, notices)
+            _check_above(guess, data, name, notices)
+        names, start = _names(header, body if given else [], name), header.end
+    width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else 0
+    if width < len(names) or any(_used(r) > len(names) for r in body if len(r.cells) == width):
+        width = len(names if options.names else header.cells)
+    layout = Layout(guess.dialect, names, width, options.keep_empty_rows)
+    return layout, line + count_lines(data[:start]), data[start:]
+
+
+def is_name(cell: str) -> bool:
+    """Whether a cell is text, and not a number, date, boolean or missing value."""
+    return _family(cell) == Kind.TEXT
+
+
+def _family(cell: str) -> Kind:
+    if cell in MARKERS:
+        return Kind.NONE
+    return shape_kinds(re.sub("[1-8]", "9", cell[:100].strip(SPACES)), _ANY_DATE) & SCALARS
+
+
+def _is_value(cell: str) -> bool:
+    return _family(cell) not in (Kind.NONE, Kind.TEXT)
+
+
+def _used(row: Record) -> int:
+    used = len(row.cells)
+    while used and not row.cells[used - 1]:
+        used -= 1
+    return used
+
+
+def _filled(row: Record) -> int:
+    return len(row.cells) - row.cells.count("")
+
+
+def _after_gap(guess: _Guess, index: int) -> bool:
+    return guess.rows[index].start > guess.rows[index - 1].end
+
+
+def _guess(data: bytes, line: int, dialect: Dialect, given: bool) -> _Guess:
+    rows: list[Record] = []
+    with suppress(SchemaError):  # the wrong delimiter, or an error that reading will meet again
+        for row in records(data, line, dialect, ""):
+            if any(row.cells) or data[row.start : row.end].strip() == b'""':
+                rows.append(row)
+            if len(rows) == _SAMPLE_ROWS:
+                break
+    guess = _Guess(dialect, rows, 0)
+    return guess if given else guess._replace(header=_header_index(guess))
+
+
+def _header_index(guess: _Guess) -> int:
+    """The first row that names every column, if what is above it is clearly not the table."""
+    rows = guess.rows
+    widths = Counter(len(row.cells) for row in reversed(rows[len(rows) // 2 :]))
+    width = next((width for width, _ in widths.most_common() if width > 1), None)
+    if width is None:
+        return _one_header_index(guess)
+    table = [row.cells for row in rows[len(rows) // 2 :] if len(row.cells) == width]
+    # The first column may go unnamed, as an index does.
+    needed = [i for i in range(1, width) if any(cells[i] for cells in table)]
+    if not needed:
+        return 0
+    for index, row in enumerate(rows):
+        if _used(row) <= needed[-1] or not all(row.cells[i] for i in needed) or is_comment(row):
+            continue
+        if index == 0 and not any(map(_is_value, row.cells)):
+            return 0
+        above, below = rows[:index], rows[index + 1 :]
+        named = all(map(is_name, filter(None, row.cells)))
+        if not above or not (named or _are_labels(row, below)):
+            continue
+        gap = _after_gap(guess, index)
+        if all(map(is_comment, above)):
+            # The last of them may be the header itself, as in "#id,name".
+            heads = any(_is_value(b) for other in below[:1] for b in other.cells)
+            return index if gap or heads or _used(above[-1]) != _used(row) else index - 1
+        typed = any(any(map(_is_value, other.cells)) for other in below[:5])
+        if any(_filled(other) > len(needed) and not is_comment(other) for other in above):
+            return index if gap and typed and named and len(above) < 10 else 0
+        padded = len(needed) > 1 and all(_filled(r) == 1 and len(r.cells) > 1 for r in above)
+        # Commas under a lone name may be one column of prose, but tabs hardly are.
+        set_off = gap or guess.dialect.delimiter == "\t"
+        return index if typed or padded or (set_off and (below or (gap and index == 1))) else 0
+    return 0
+
+
+def _one_header_index(guess: _Guess) -> int:
+    """In one column, the name right above the values, if a gap or # sets off what is above."""
+    rows = guess.rows
+    index = next((i for i, row in enumerate(rows) if _is_value(row.cells[0])), 0) - 1
+    while index > 0 and not is_name(rows[index].cells[0]):
+        index -= 1
+    if not 0 < index < 10 or len(rows[index].cells) > 1 or is_comment(rows[index]):
+        return 0
+    if any(is_name(row.cells[0]) for row in rows[index + 1 :]):
+        return 0
+    gap = _after_gap(guess, index) or not any(rows[index - 1].cells)
+    return index if gap or all(map(is_comment, rows[:index])) else 0
+
+
+def _are_labels(row: Record, below: list[Record]) -> bool:
+    """Whether the values in a row head columns: years, dates, or pandas' numbering."""
+    first, *rest = row.cells
+    if not first and rest == list(map(str, range(len(rest)))):
+        return True
+    year = re.compile(r"(19|20)\d\d").fullmatch
+    for index, cell in enumerate(row.cells):
+        under = [other.cells[index] for other in below[:5] if index < len(other.cells)]
+        if _family(cell) == Kind.NUMBER:
+            if _is_value(first) or not year(cell) or any(map(year, under)):
+                return False
+            if sum(1 for other in rest if year(other)) < 2:
+                return False
+        elif _is_value(cell) and (not under or _family(cell) in map(_family, under)):
+            return False
+    return True
+
+
+def _one_column(guesses: list[_Guess], quote: str) -> Dialect:
+    """The dialect when no delimiter splits the header: one that makes stray cells an error."""
+    delimiter = ","
+    for guess in guesses:
+        mark = guess.dialect.delimiter
+        split = [mark.join(row.cells) for row in guess.rows if len(row.cells) > 1]
+        if mark == "," and split and all(map(_is_value, split)):
+            delimiter = "\t"  # decimal commas
+        elif 2 * len(split) >= len(guess.rows) > 0:
+            return guess.dialect
+    return Dialect(delimiter, quote)
+
+
+def _check_header(guess: _Guess, name: str, notices: Notices) -> None:
+    header, *body = guess.rows[guess.header :]
+    if not _are_labels(header, body):
+        value = next(filter(_is_value, header.cells))
+        raise SchemaError(
+            f"{name}, line {header.line}: expected a header, but {value!r} looks like data. Name "
+            f"the columns with {option('names')}, or give the number of lines above the header, "
+            f"even 0, with {option('skip_rows')}"
+        )
+    # A row of words turns columns to text, which is right only if it is data.
+    wordy = [row for row in body if not any(map(_is_value, row.cells))]
+    if len(wordy) == 1 and len(body) > 2 and len(header.cells) > 1:
+        first = wordy[0] is body[0]
+        pairs = zip(wordy[0].cells, body[-1 if first else 0].cells)
+        words = [cell for cell, other in pairs if is_name(cell) and _is_value(other)]
+        if len(words) > 1 or (first and words and _filled(wordy[0]) < _filled(header)):
+            notices.add(
+                "units",
+                name,
+                f"{name}, line {wordy[0].line} looks like units or another header but is read as "
+                f"data; if it is not, remove it, or give {option('skip_rows')} and "
+                f"{option('names')}",
+            )
+
+
+def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> None:
+    """Raise or warn unless the lines above the header are clearly no part of the table."""
+    above, (header, *body) = guess.rows[: guess.header], guess.rows[guess.header :]
+    is_doubtful = any(_filled(row) != 1 and not is_comment(row) for row in above)
+    values = _values_under_names(header, body) if above else []
+    # A gap after every line sets nothing off.
+    is_spaced = len(body) > 1 and all(_after_gap(guess, guess.header + i) for i in (1, 2))
+    is_set_off = bool(above) and not is_spaced and _after_gap(guess, guess.header)
+    is_set_off |= bool(above) and not any(above[-1].cells)
+    is_adjacent = len(above) == 1 and not is_set_off
+    for rival in above:
+        if not could_head(rival, header, is_adjacent, any(values)):
+            continue
+        signs = title_signs(rival, header, data, is_set_off, values)
+        if any(map(_is_value, rival.cells)):  # which few headers hold
+            signs = max(signs, 1)
+        if signs < 1:
+            raise SchemaError(
+                f"{name}: the header could be line {rival.line} or line {header.line}. Give the "
+                f"number of lines above it, {rival.line - 1} or {header.line - 1}, with "
+                f"{option('skip_rows')}"
+            )
+        is_doubtful |= signs == 1
+    if is_doubtful:
+        notices.add(
+            "header",
+            name,
+            f"{name}: line {header.line} is taken as the header and the lines above it are left "
+            f"out; confirm or change that with {option('skip_rows')}",
+        )
+    elif body and len(header.cells) > 1 and is_comment(header) and is_prose(header, body[0], data):
+        notices.add(
+            "comment",
+            name,
+            f"{name}: line {header.line} looks like a comment but is taken as the header; confirm "
+            f"or change that with {option('skip_rows')}",
+        )
+
+
+def _values_under_names(header: Record, body: list[Record]) -> list[int]:
+    """For each column, the number of values under its name; 0 if there is text too."""
+    counts = []
+    for index, cell in enumerate(header.cells):
+        under = [row.cells[index] for row in body[:20] if index < len(row.cells)]
+        is_typed = is_name(cell) and not any(map(is_name, under))
+        counts.append(sum(map(_is_value, under)) if is_typed else 0)
+    return counts
+
+
+def _names(header: Record, body: list[Record], name: str) -> list[str]:
+    """The header's names. Unnamed columns at the end count only if `body` has values there."""
+    count = max(_used(row) for row in [header, *body] if len(row.cells) == len(header.cells))
+    names = [cell.strip() or f"column_{i}" for i, cell in enumerate(header.cells[: count or 1], 1)]
+    for repeated, times in Counter(names).items():
+        if times > 1:
+            raise SchemaError(
+                f"{name}, line {header.line}: the header has {repeated!r} {times} times. Rename "
+                f"one, or give {option('skip_rows')} and {option('names')}"
+            )
+    return names

@@ -1,0 +1,100 @@
+"""What a user can say about a CSV file. Importing this module loads no other library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from tfrio.errors import one_of, whole_number
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CsvOptions:
+    """How to read CSV files, for what cannot be told from their content.
+
+    Attributes:
+        delimiter: The character between cells. Comma, semicolon, tab and `|` are detected.
+        quote: The character round quoted cells, or `""` if quotes are ordinary text.
+        encoding: Any Python codec. UTF-8, UTF-16, UTF-32 and Windows-1252 are detected.
+        decimal: The decimal mark, `"."` or `","`.
+        thousands: The mark between groups of digits: `","`, `"."`, `" "` or `"'"`.
+        date_order: `"dmy"` or `"mdy"`, for dates such as 03/04/2024.
+        skip_rows: The number of lines above the header.
+        names: The column names of a file that has no header.
+        missing: The cells that mean "no value" in every column, in place of the usual
+            spellings. An empty cell always does.
+        keep_empty_rows: Read a row of empty cells as missing values, and do not leave it out.
+    """
+
+    delimiter: str | None = None
+    quote: str = '"'
+    encoding: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    date_order: str | None = None
+    skip_rows: int | None = None
+    names: Sequence[str] | None = None
+    missing: Sequence[str] | None = None
+    keep_empty_rows: bool = False
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in identity(self).items())
+        return f"{type(self).__qualname__}({fields})"
+
+    def __post_init__(self) -> None:
+        if self.keep_empty_rows not in (True, False):
+            raise TypeError(f"keep_empty_rows must be True or False, not {self.keep_empty_rows!r}")
+        object.__setattr__(self, "keep_empty_rows", bool(self.keep_empty_rows))
+        if self.delimiter == r"\t":  # as it is typed at a shell
+            object.__setattr__(self, "delimiter", "\t")
+        one_of("quote", self.quote, '"', "'", "")
+        if self.delimiter is not None and not (
+            isinstance(self.delimiter, str)
+            and len(self.delimiter) == 1
+            and self.delimiter.isascii()
+            and self.delimiter not in "\0\r\n" + self.quote
+        ):
+            raise ValueError(
+                "delimiter must be one ASCII character other than a quote or a line break, "
+                f"not {self.delimiter!r}"
+            )
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except LookupError:
+                raise ValueError(
+                    f"encoding must name a text codec, such as 'cp1252', not {self.encoding!r}"
+                ) from None
+        if self.decimal is not None:
+            one_of("decimal", self.decimal, ".", ",")
+        if self.thousands is not None:
+            one_of("thousands", self.thousands, *(m for m in ",. '" if m != self.decimal))
+        if self.date_order is not None:
+            one_of("date_order", self.date_order, "dmy", "mdy")
+        if self.skip_rows is not None:
+            object.__setattr__(self, "skip_rows", whole_number("skip_rows", self.skip_rows, 0))
+        for field in ("names", "missing"):
+            given = getattr(self, field)
+            if given is not None:
+                words = tuple(given.to_pylist() if hasattr(given, "to_pylist") else given)
+                if isinstance(given, str) or not all(isinstance(word, str) for word in words):
+                    raise TypeError(f"{field} must be a list of strings, not {given!r}")
+                object.__setattr__(self, field, tuple(map(str, words)))
+        if self.names is not None and not 0 < len(set(self.names) - {""}) == len(self.names):
+            raise ValueError(f"names must be distinct and not empty, not {list(self.names)}")
+
+
+def identity(options: CsvOptions) -> dict[str, object]:
+    """The options as a resumable write records them.
+
+    Those that version 1 of that record lacks are left out at their defaults, so that it matches.
+    """
+    fields = asdict(options)
+    if not options.keep_empty_rows:
+        del fields["keep_empty_rows"]
+    return fields
+
+
+def option(name: str) -> str:
+    """An option as messages name it, for the command's users and Python callers alike."""
+    return f"--{name.replace('_', '-')} (CsvOptions.{name})"

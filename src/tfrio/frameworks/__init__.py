@@ -1,0 +1,1 @@
+"""Adapters for TensorFlow, PyTorch and other libraries that consume records."""

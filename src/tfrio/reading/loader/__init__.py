@@ -1,0 +1,1 @@
+"""The loader: order, decode, stages, batch."""

@@ -1,0 +1,1 @@
+"""Many files as one dataset: names, manifests, staging and the commit."""

@@ -1,0 +1,122 @@
+"""The intent: all that a commit will do to one set, written down before any of it is done.
+
+Every step can be repeated, so whoever finds an intent can finish the commit.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tfrio.errors import TfrioError
+from tfrio.storage.sets import manifest, naming
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.staging import Staging, for_each, is_intact
+from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.tfrecord.scan import RecordFile
+
+
+class Move(NamedTuple):
+    """A file that gets its final name. With no staged name, its upload is completed instead."""
+
+    staged: str | None
+    final: str
+    size: int
+
+
+class Intent(NamedTuple):
+    """One set's part of a commit. It names only files in the set's own folder."""
+
+    commit: str  # shared by all the splits
+    moves: list[Move]
+    removals: list[str]
+    manifest: Manifest
+    keep_manifest: bool
+
+    def to_json(self) -> dict[str, Any]:
+        """The document's content."""
+        return {**self._asdict(), "manifest": self.manifest.to_json()}
+
+    @property
+    def names(self) -> set[str]:
+        """Every data file that the commit touches."""
+        return {move.final for move in self.moves} | set(self.removals)
+
+
+def read_intent(location: Location, stat: Stat) -> Intent:
+    """Raises ValueError if it cannot be used."""
+    content = manifest.load(location, stat, "intent")
+    try:
+        intent = Intent(
+            str(content["commit"]),
+            [Move(*move) for move in content["moves"]],
+            list(content["removals"]),
+            manifest.parse_manifest(content["manifest"]),
+            bool(content["keep_manifest"]),
+        )
+        staged = [move.staged for move in intent.moves if move.staged is not None]
+        inside = all(map(manifest.is_set_file, intent.names))
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"it is malformed ({error})") from None
+    if not intent.moves:
+        raise ValueError("it moves no file")
+    if not inside or not all(map(naming.is_plain_name, staged)):
+        raise ValueError("it names a file outside the set's folder")
+    return intent
+
+
+def is_published(intent: Intent, folder: Location) -> bool:
+    """Whether the file that was to be published by completing its upload is there."""
+    shard = intent.manifest.shards[0]
+    stat = (folder / shard.name).stat()
+    if stat is None or stat.size != shard.size:
+        return False
+    return is_intact(RecordFile(folder / shard.name, stat, shard))
+
+
+def check_ready(intent: Intent, target: Location, staging: Staging, started: bool) -> list[Move]:
+    """The moves that are left to do. Raises if a file is neither staged nor in place."""
+    staged, left = staging.folder.list(), []
+    for move in intent.moves:
+        if move.staged is None:
+            continue
+        if move.staged in staged and staged[move.staged].size == move.size:
+            left.append(move)
+        elif not (started and (stat := (target.parent / move.final).stat())) or (
+            stat.size != move.size
+        ):
+            raise TfrioError(
+                f"cannot commit {target}: the staged copy of {move.final} is gone or changed. "
+                "Was another job writing to the same name? Write again, with mode='overwrite'"
+            )
+    return left
+
+
+def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
+    """Move the new files in, then the manifest, and then remove the old files."""
+    folder, store = target.parent, target.store
+    folders = [folder]
+    if any("/" in name for name in intent.names):
+        folders.append(folder / naming.SIDECARS)
+        store.make_folder(folders[1].path)
+
+    def sync() -> None:
+        for synced in folders if staging.fsync else ():
+            store.sync(synced.path)
+
+    def move(step: Move) -> None:
+        store.move((staging.folder / str(step.staged)).path, (folder / step.final).path)
+
+    for_each(folder, move, moves)
+    sync()
+    place = folder / naming.META / (naming.set_key(target.name) + manifest.MANIFEST)
+    if intent.keep_manifest:
+        place.write(manifest.dumps(intent.manifest.to_json()), staging.fsync)
+    else:
+        place.remove()
+        if staging.fsync:
+            store.sync(place.parent.path)
+    if intent.removals:
+        for_each(folder, lambda name: (folder / name).remove(), intent.removals)
+        sync()
+        for sidecars in folders[1:]:
+            store.prune(sidecars.path)

@@ -1,0 +1,176 @@
+"""Shards on their way: each is written under a name unique to its attempt, and leaves a receipt."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from tfrio._core import framing
+from tfrio.errors import CorruptRecordError
+from tfrio.parallel import Threads, thread_map
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets import manifest, naming
+from tfrio.storage.sets.manifest import TAIL_BYTES, Shard
+from tfrio.storage.stores.base import Location, Stat, Upload
+from tfrio.storage.tfrecord.deflate import Deflater
+from tfrio.storage.tfrecord.scan import RecordFile
+
+REQUESTS_AT_ONCE = 16
+_RECEIPT = ".receipt"
+_SMALL_WRITE = 1 << 16
+
+
+class Receipt(NamedTuple):
+    """A finished shard, under its staged names."""
+
+    segment: int  # of the input, where parts of it are written independently
+    number: int  # within the segment
+    shard: Shard
+    sidecar_size: int
+    progress: Any  # JSON for the writer: how far the input had come
+
+
+def _crc(document: Any) -> int:
+    return framing.crc32c(json.dumps(document).encode())
+
+
+def for_each(folder: Location, function: Any, items: Any) -> list[Any]:
+    """Apply a function that makes requests: many at once if the folder is remote."""
+    return list(thread_map(function, items, REQUESTS_AT_ONCE if folder.store.is_remote else 1))
+
+
+class ShardFile:
+    """Takes framed records, compresses them, and keeps what the manifest will say of the file."""
+
+    def __init__(
+        self, upload: Upload, compression: str | None, level: int, threads: Threads
+    ) -> None:
+        self.upload = upload
+        self.records = 0
+        self.nbytes = 0  # before compression
+        self._size, self._digest, self._tail = 0, 0, b""
+        self._small = bytearray()
+        self._deflater = compression and Deflater(self._emit, compression, level, threads)
+
+    def _emit(self, data: Any) -> None:
+        self._size += len(data)
+        self._tail = (self._tail + bytes(data[-TAIL_BYTES:]))[-TAIL_BYTES:]
+        self.upload.write(data)
+
+    def _pass_on(self, data: Any) -> None:
+        self._deflater.write(data) if self._deflater else self._emit(data)
+
+    def write(self, data: Array, crcs: Array) -> None:
+        """Append whole records, given with their payloads' checksums."""
+        self.records += len(crcs)
+        self.nbytes += len(data)
+        self._digest = framing.crc32c(crcs.view("u1"), self._digest)
+        if len(data) < _SMALL_WRITE:
+            self._small += data.data
+            if len(self._small) >= _SMALL_WRITE:
+                self._flush_small()
+        else:
+            self._flush_small()
+            self._pass_on(data)
+
+    def _flush_small(self) -> None:
+        if self._small:
+            small, self._small = self._small, bytearray()
+            self._pass_on(small)
+
+    def finish(self, name: str) -> Shard:
+        """End the stream. The upload is still to be closed."""
+        self._flush_small()
+        if self._deflater:
+            self._deflater.finish()
+        fingerprint = manifest.fingerprint_text(self._digest)
+        return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
+
+
+class Staging(NamedTuple):
+    """The folder in `_tfrio/` where one set is staged. Workers on other machines can use it."""
+
+    folder: Location
+    fsync: bool
+
+    def create(self) -> tuple[str, Upload]:
+        """Start a file under a new name."""
+        name = f"{os.urandom(12).hex()}.part"
+        return name, self.folder.store.create((self.folder / name).path, self.fsync)
+
+    def save(self, name: str, kind: str, **content: Any) -> None:
+        """Write a small document, with a checksum: a wrong number in one would lose records."""
+        document = manifest.document(kind, **content)
+        (self.folder / name).write(manifest.dumps({**document, "crc": _crc(document)}), self.fsync)
+
+    def load(self, name: str, stat: Stat | None, kind: str) -> dict[str, Any] | None:
+        """A small document, or None if it is missing or cannot be used."""
+        with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
+            document = {} if stat is None else manifest.load(self.folder / name, stat, kind)
+            if document.pop("crc", None) == _crc(document):
+                return document
+        return None
+
+    def leave(self, receipt: Receipt) -> None:
+        """Record that a shard is finished."""
+        content = {**receipt._asdict(), "shard": receipt.shard._asdict()}
+        self.save(receipt.shard.name + _RECEIPT, "receipt", **content)
+
+    def withdraw(self, receipt: Receipt) -> None:
+        """Remove a finished shard, its receipt first."""
+        shard = receipt.shard
+        for name in filter(None, (shard.name + _RECEIPT, shard.name, shard.sidecar)):
+            (self.folder / name).remove()
+
+    def has_receipts(self) -> bool:
+        """Whether any shard is finished."""
+        return any(name.endswith(_RECEIPT) for name in self.folder.list())
+
+    def receipts(self) -> list[Receipt]:
+        """The receipts of the shards that are still what they were, in order."""
+        listing = self.folder.list()
+
+        def checked(name: str) -> Receipt | None:
+            content = self.load(name, listing[name], "receipt") or {}
+            try:
+                content["shard"] = manifest.parse_shard(content["shard"])
+                receipt = Receipt(*(content[field] for field in Receipt._fields))
+                shard = receipt.shard
+                if shard.sidecar and listing[shard.sidecar].size != receipt.sidecar_size:
+                    return None
+                file = RecordFile(self.folder / shard.name, listing[shard.name], shard)
+            except (KeyError, TypeError, ValueError):
+                return None
+            # An object appears whole or not at all, but a crash can leave holes in a local file.
+            good = file.looks_as_expected() if file.is_remote else is_intact(file)
+            return receipt if good else None
+
+        found = for_each(self.folder, checked, [n for n in listing if n.endswith(_RECEIPT)])
+        return sorted(filter(None, found), key=lambda receipt: receipt[:3])
+
+    def clear(self, keep: frozenset[str] = frozenset(), receipts: Any = ()) -> None:
+        """Remove everything but the files in `keep`, and these receipts with their shards."""
+        kept = set(keep)
+        for receipt in receipts:
+            kept |= {receipt.shard.name, receipt.shard.name + _RECEIPT, receipt.shard.sidecar}
+        doomed = [name for name in self.folder.list() if name not in kept]
+        for_each(self.folder, lambda name: (self.folder / name).remove(), doomed)
+        if not kept:
+            self.folder.store.prune(self.folder.path)
+
+
+def is_intact(file: RecordFile) -> bool:
+    """Whether every record is good, and they are the ones expected."""
+    try:
+        for _ in file.blocks():
+            pass
+    except CorruptRecordError:
+        return False
+    return True
+
+
+def staging_for(target: Location, fsync: bool) -> Staging:
+    """Where the set to be written under this name is staged."""
+    return Staging(target.parent / naming.META / f"{naming.set_key(target.name)}.staged", fsync)

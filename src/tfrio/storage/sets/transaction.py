@@ -1,0 +1,305 @@
+"""One write, from taking its locks to its commit, over one set or a set for each split."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tfrio.errors import SchemaError, TfrioError
+from tfrio.storage.sets import intent as intents
+from tfrio.storage.sets import manifest
+from tfrio.storage.sets.intent import Intent
+from tfrio.storage.sets.manifest import INTENT, Manifest
+from tfrio.storage.sets.output import Output, plan_commit
+from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.stores.base import Location, Upload, exists
+
+_JOB, _STATE, _COMMIT = "job", "state", "commit"
+_SIDECAR_LOCK_SECONDS = 10
+
+
+class Transaction:
+    """Stages and commits. Whatever happens, a file under its final name is whole.
+
+    Attributes:
+        finished: True if there is nothing to do: the job being resumed is already committed.
+        state: What the writer last saved, when resuming.
+    """
+
+    def __init__(
+        self, targets: Sequence[Location], mode: str, fsync: bool, job: Mapping[str, Any]
+    ) -> None:
+        self.outputs = [Output(target, fsync) for target in targets]
+        self.finished = False
+        self.state: Any = None
+        self._mode, self._fsync, self._job = mode, fsync, dict(job)
+        self._replaces = mode == "overwrite"
+        self._committing = self._committed = False
+        self._owns_staging = False
+
+    def begin(self, expects_manifest: bool, names: Sequence[Iterable[str]] = ()) -> None:
+        """Lock, finish or clear what a dead writer left, and check that the write may go ahead.
+
+        Args:
+            names: For each output, those names of its shards that are known already.
+        """
+        try:
+            for output in self.outputs:
+                self._lock(output)
+            self._recover()
+            resumed = self._mode == "resume" and self._resume()
+            listings = [output.survey() for output in self.outputs]
+            existing = [output.folder / output.old[0] for output in self.outputs if output.old]
+            if existing and self._mode == "resume" and not resumed:
+                self._check_finished(expects_manifest, existing[0])
+            elif existing and not self._replaces:
+                raise exists(existing[0])
+            for output, listing, wanted in zip(self.outputs, listings, names):
+                output.refuse_taking(() if self.finished else wanted, listing)
+            self._owns_staging = True
+            if self.finished:
+                self.end(keep_shards=False)
+            elif not resumed:
+                self.restart()
+        except BaseException:
+            self.end(keep_shards=not self.finished and self._mode == "resume")
+            raise
+
+    def restart(self) -> None:
+        """Drop whatever is staged, and start the job afresh."""
+        for output in self.outputs:
+            output.kept = []
+            output.staging.clear(frozenset([_JOB]))
+            output.staging.folder.store.make_folder(output.staging.folder.path)
+            if output.old:  # what replaces a private set is private on its way, too
+                model = (output.folder / output.old[0]).path
+                output.folder.store.copy_access(model, output.staging.folder.path)
+            output.staging.save(_JOB, "job", job=self._job, replaces=self._replaces)
+
+    def _lock(self, output: Output) -> None:
+        output.target.store.check_writable(output.target.path)
+        if output.target.store.is_remote:
+            return
+        if os.path.islink(output.staging.folder.path):  # clearing it would empty some other folder
+            raise TfrioError(
+                f"{output.staging.folder} is a link, which tfrio never makes; remove it"
+            )
+        if not output.lock.acquire():
+            raise TfrioError(
+                f"{output.target} is already being written by another process or Writer. A file "
+                "has one writer; to make its records in parallel, use tfrio.write_map"
+            )
+
+    def _unlock(self) -> None:
+        for output in self.outputs:
+            output.sidecar_lock.release()
+            output.lock.release()
+            with contextlib.suppress(OSError):
+                output.meta.store.prune(output.meta.path)
+
+    def _recover(self) -> None:
+        found: dict[Output, Intent] = {}
+        try:
+            for output in self.outputs:
+                if stat := output.entry(INTENT):
+                    output.stranded = set()
+                    found[output] = intents.read_intent(output.intent_file, stat)
+                    output.stranded = found[output].names
+            if not found:
+                return
+            # A split whose intent was not yet written has left the same plan in its staging.
+            for output in self.outputs:
+                plan = output.staging.folder / _COMMIT
+                if output not in found and (stat := plan.stat()):
+                    intent = intents.read_intent(plan, stat)
+                    if any(intent.commit == other.commit for other in found.values()):
+                        found[output] = intent
+            (first, intent), *_ = found.items()
+            if intent.moves[0].staged is None and not intents.is_published(intent, first.folder):
+                first.intent_file.remove()  # the upload died with its process: nothing happened
+            else:
+                self._carry_out(found, started=True)
+        except (TfrioError, ValueError) as error:
+            if self._mode != "overwrite":
+                raise TfrioError(
+                    f"an earlier write of {self.outputs[0].target} stopped while committing, and "
+                    f"cannot be finished: {error}; write it again with mode='overwrite'"
+                ) from None
+            return
+        for output in self.outputs:
+            output.stranded = None
+
+    def _resume(self) -> bool:
+        def load(output: Output, name: str) -> dict[str, Any] | None:
+            return output.staging.load(name, (output.staging.folder / name).stat(), name)
+
+        jobs = [load(output, _JOB) for output in self.outputs]
+        if not any(jobs):
+            return False
+        started = [job for job in jobs if job is not None]
+        self._replaces = any(job.get("replaces") is True for job in started)
+        if any(output.staging.has_receipts() for output in self.outputs):
+            for job in started:
+                self._compare(job.get("job"), "interrupted")
+        saved = load(self.outputs[0], _STATE)
+        if saved is None or not all(job and job.get("job") == self._job for job in jobs):
+            self.restart()
+            return True
+        self.state = saved.get("state")
+        for output in self.outputs:
+            output.kept = output.staging.receipts()
+        return True
+
+    def _compare(self, earlier: Any, which: str) -> None:
+        earlier = earlier if isinstance(earlier, dict) else {}
+        changes = [
+            f"{name} was {earlier.get(name)!r} and is now {self._job.get(name)!r}"
+            for name in sorted({*earlier, *self._job})
+            if earlier.get(name) != self._job.get(name)
+        ]
+        if changes:
+            raise resume_refused(self.outputs[0].target, which, "; ".join(changes))
+
+    def _check_finished(self, expects_manifest: bool, example: Location) -> None:
+        for output in self.outputs:
+            if output.manifest is not None:
+                self._compare(output.manifest.job, "finished")
+                sizes = {name: stat.size for name, stat in output.survey().items()}
+                if any(sizes.get(shard.name) != shard.size for shard in output.manifest.shards):
+                    why = "its files are no longer those in its manifest"
+                    raise resume_refused(output.target, "finished", why)
+            elif expects_manifest or not output.old:
+                raise exists(example)
+        self.finished = True
+
+    def keep(self, receipts: Sequence[Sequence[Receipt]]) -> None:
+        """Of each output's staged shards, go on with these and drop the rest."""
+        for output, kept in zip(self.outputs, receipts, strict=True):
+            output.kept = list(kept)
+            output.staging.clear(frozenset([_JOB, _STATE]), kept)
+
+    def save_state(self, state: Any) -> None:
+        """Keep what the writer needs in order to go on after the receipts that follow."""
+        self.outputs[0].staging.save(_STATE, _STATE, state=state)
+
+    def commit(
+        self,
+        sets: Sequence[tuple[Manifest, Sequence[Receipt]]],
+        keep_manifest: bool,
+        upload: Upload | None = None,
+    ) -> None:
+        """Publish each output's shards. `upload` is a single file that was not staged."""
+        if any(described.shards[0].sidecar for described, _ in sets):
+            self._lock_sidecars()
+        before = {output: output.survey() for output in self.outputs}
+        planned = plan_commit(before, sets, self._replaces, keep_manifest, staged=upload is None)
+        try:
+            self._carry_out(planned, started=False, upload=upload)
+        except BaseException:
+            # Withdrawn if no file has changed yet, so that the older data can still be read.
+            with contextlib.suppress(OSError):
+                if self._committing and all(
+                    output.stranded is None and output.survey() == before[output]
+                    for output in self.outputs
+                ):
+                    for output in self.outputs:
+                        output.intent_file.remove()
+                    self._committing = False
+            raise
+        self._committed = True
+
+    def _lock_sidecars(self) -> None:
+        """Keep two sets that commit at once from choosing one name. Later, the intent does that."""
+        local = {o.meta.path: o for o in self.outputs if not o.target.store.is_remote}
+        for _, output in sorted(local.items()):
+            output.sidecar_lock.acquire(_SIDECAR_LOCK_SECONDS)
+
+    def _carry_out(
+        self, planned: Mapping[Output, Intent], started: bool, upload: Upload | None = None
+    ) -> None:
+        left = {
+            output: intents.check_ready(intent, output.target, output.staging, started)
+            for output, intent in planned.items()
+        }
+        for output, intent in planned.items():
+            if len(planned) > 1 and not started:
+                output.staging.save(_COMMIT, "intent", **intent.to_json())
+            if self._fsync:
+                _sync_upwards(output.staging.folder)
+        self._committing = True
+        for output, intent in planned.items():
+            content = manifest.dumps(manifest.document("intent", **intent.to_json()))
+            output.intent_file.write(content, self._fsync)
+        if upload is not None:
+            self._publish(upload, *next(iter(planned.items())))
+        for output, intent in planned.items():
+            intents.apply(intent, left[output], output.target, output.staging)
+        for output in planned:
+            (output.staging.folder / _JOB).remove()  # or a resume would take it for unfinished
+        for output in planned:
+            output.intent_file.remove()
+            if self._fsync:
+                output.target.store.sync(output.meta.path)
+        self._committing = False
+
+    def _publish(self, upload: Upload, output: Output, intent: Intent) -> None:
+        try:
+            upload.publish()
+        except OSError:
+            # If only the reply was lost, the retry failed because the first try had worked.
+            if not intents.is_published(intent, output.folder):
+                raise
+
+    def end(self, keep_shards: bool) -> str | None:
+        """Tidy up and unlock. Says what was left for the next write, if anything was.
+
+        It may be called at any moment, and again if it was interrupted.
+        """
+        name = self.outputs[0].target
+        keep_shards = keep_shards and not self._committed
+        try:
+            if not self._owns_staging:
+                return None
+            if self._committing:
+                return (
+                    f"The commit of {name} was interrupted, and the set cannot be read until it is "
+                    "finished: repeat the call with mode='resume'."
+                )
+            with contextlib.suppress(OSError):
+                if keep_shards and any(output.staging.has_receipts() for output in self.outputs):
+                    return (
+                        f"The finished shards of {name} are kept in "
+                        f"{self.outputs[0].staging.folder}. Repeat the call with mode='resume' to "
+                        "go on from them; any other write to that name removes them."
+                    )
+                for output in self.outputs:
+                    output.staging.clear()
+                    if not output.target.store.is_remote:
+                        for leftover in output.meta.list(output.key):
+                            if leftover.endswith(".tmp"):
+                                (output.meta / leftover).remove()
+                        output.clear_sidecar_lock()
+            return None
+        finally:
+            self._owns_staging = False
+            self._unlock()
+
+
+def resume_refused(target: object, which: str, why: str) -> SchemaError:
+    """The error for a job to be resumed that is not the job that was started."""
+    return SchemaError(
+        f"cannot resume the {which} write of {target}: {why}. Repeat the original call, "
+        "or start afresh with mode='overwrite'"
+    )
+
+
+def _sync_upwards(folder: Location) -> None:
+    """Any of these folders may be new, and a new folder is only an entry in its parent."""
+    while not folder.store.is_remote:
+        with contextlib.suppress(PermissionError):  # then it is not one that was made here
+            folder.store.sync(folder.path)
+        if folder.parent == folder:
+            return
+        folder = folder.parent

@@ -1,0 +1,253 @@
+"""The local disk, and files that the user has already opened."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import stat as modes
+from collections.abc import Collection
+from typing import IO, Any
+
+from tfrio import system
+from tfrio.schema.ragged import Array
+from tfrio.storage.stores.base import Source, Stat, Store, Upload, changed
+
+
+def _stat(found: os.stat_result) -> Stat:
+    identity = f"{found.st_ino}-{found.st_ctime_ns}"
+    return Stat(found.st_size, str(found.st_mtime_ns), modes.S_ISDIR(found.st_mode), identity)
+
+
+def _fill(file: Any, buffer: Array) -> bool:
+    view = memoryview(buffer)  # type: ignore[arg-type]
+    while len(view):
+        if hasattr(file, "readinto"):
+            count = file.readinto(view)
+        else:
+            data = file.read(len(view))
+            count = len(data)
+            view[:count] = data
+        if not count:
+            return False
+        view = view[count:]
+    return True
+
+
+def _write_all(file: Any, data: Any) -> None:
+    view = memoryview(data)
+    while len(view):
+        count = file.write(view)
+        if count is None:
+            raise BlockingIOError(errno.EAGAIN, "the file must be in blocking mode")
+        view = view[count:]
+
+
+class _LocalSource:
+    # Not a memory map: a file that shrinks must give an error, not a signal. And opened for each
+    # read, so that a shuffle over thousands of files holds no descriptors.
+    def __init__(self, path: str, stat: Stat) -> None:
+        self._path, self._stat = path, stat
+
+    def read_into(self, buffer: Array, offset: int) -> None:
+        with io.FileIO(self._path) as file:
+            file.seek(offset)
+            if not _fill(file, buffer) or _stat(os.fstat(file.fileno()))[:2] != self._stat[:2]:
+                raise changed(self._path, offset)
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+
+class _LocalUpload:
+    # Unbuffered, so that a forked child has nothing to flush into the file when it ends.
+    def __init__(self, path: str, fsync: bool) -> None:
+        self._path, self._fsync = path, fsync
+        self._file: io.FileIO | None = None
+
+    def _opened(self) -> io.FileIO:
+        if self._file is None:
+            self._file = io.FileIO(self._path, "x")
+        return self._file
+
+    def write(self, data: Any) -> None:
+        _write_all(self._opened(), data)
+
+    def close(self) -> None:
+        with self._opened() as file:
+            if self._fsync:
+                system.sync_file(file.fileno())
+
+    def publish(self) -> None:
+        """It has been visible all along, under its staged name."""
+
+    def discard(self) -> None:
+        if self._file is None:
+            return
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+
+
+class LocalStore(Store):
+    """The local disk."""
+
+    def __reduce__(self) -> str:
+        return "LOCAL"
+
+    def url(self, path: str) -> str:
+        return path
+
+    def split(self, path: str) -> tuple[str, str]:
+        return os.path.split(path)
+
+    def join(self, folder: str, name: str) -> str:
+        return os.path.join(folder, name)
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            found = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not modes.S_ISREG(found.st_mode) and not modes.S_ISDIR(found.st_mode):
+            raise OSError(f"{path} is a pipe or a device; open it, and pass the open file instead")
+        return _stat(found)
+
+    def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
+        try:
+            names = [name for name in os.listdir(folder) if name.startswith(prefix)]
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        return {name: stat for name in names if (stat := self._listed(self.join(folder, name)))}
+
+    def names(self, folder: str) -> Collection[str]:
+        try:
+            return os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return ()
+
+    def _listed(self, path: str) -> Stat | None:
+        # A broken link stays in the listing, so that reading it fails and is not passed over.
+        for look in (os.stat, os.lstat):
+            with contextlib.suppress(FileNotFoundError):
+                return _stat(look(path))
+        return None
+
+    def glob(self, pattern: str) -> dict[str, Stat]:
+        import glob
+
+        # Folders that exist as written are not patterns, whatever brackets they hold.
+        literal = os.path.dirname(pattern)
+        while not os.path.isdir(literal) and literal != os.path.dirname(literal):
+            literal = os.path.dirname(literal)
+        paths = glob.glob(glob.escape(literal) + pattern[len(literal) :], recursive=True)
+        return {path: stat for path in paths if (stat := self._listed(path))}
+
+    def read(self, path: str) -> bytes:
+        with io.FileIO(path) as file:
+            return file.readall()
+
+    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
+        return _LocalSource(path, stat)
+
+    def write(self, path: str, data: bytes, fsync: bool = False) -> None:
+        temporary = f"{path}.{os.urandom(6).hex()}.tmp"
+        upload = _LocalUpload(temporary, fsync)
+        try:
+            upload.write(b"")
+            self.copy_access(path, temporary)
+            upload.write(data)
+            upload.close()
+            os.replace(temporary, path)
+        except BaseException:
+            upload.discard()
+            raise
+        if fsync:
+            self.sync(os.path.dirname(path))
+
+    def create(self, path: str, fsync: bool = False) -> Upload:
+        return _LocalUpload(path, fsync)
+
+    def move(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def make_folder(self, path: str) -> None:
+        try:
+            os.makedirs(path, exist_ok=True)
+        except FileExistsError as error:  # which callers would take for "the output exists"
+            if not modes.S_ISDIR(os.stat(error.filename).st_mode):
+                raise NotADirectoryError(f"{error.filename} is not a folder") from None
+            os.makedirs(path, exist_ok=True)
+
+    def prune(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+
+    def copy_access(self, model: str, path: str) -> None:
+        system.copy_access(model, path)
+
+    def sync(self, folder: str) -> None:
+        system.sync_folder(folder)
+
+
+LOCAL = LocalStore()
+
+
+class OpenFile:
+    """A binary file that the user opened, from its current position on. It is never closed."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        if isinstance(file, io.TextIOBase):
+            raise TypeError("the file must be open in binary mode")
+        name = getattr(file, "name", None)
+        self.name = name if isinstance(name, str) and "://" not in name else "<open file>"
+        self._file = file
+        self._lock = system.ProcessLock()
+        self._start = 0
+
+    def measure(self) -> Stat:
+        """Get ready to read. A pipe is copied to a temporary file, as reading may go back."""
+        if not (hasattr(self._file, "seekable") and self._file.seekable()):
+            import shutil
+            import tempfile
+            import weakref
+
+            copy = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, copy.close)
+            shutil.copyfileobj(self._file, copy)
+            copy.seek(0)
+            self._file = copy
+        self._start = self._file.tell()
+        self._file.seek(0, os.SEEK_END)
+        return Stat(self._file.tell() - self._start, "")
+
+    def read_into(self, buffer: Array, offset: int) -> None:
+        """As `Source.read_into`."""
+        with self._lock:
+            self._file.seek(self._start + offset)
+            if not _fill(self._file, buffer):
+                raise changed(self.name, offset)
+
+    def write(self, data: Any) -> None:
+        """As `Upload.write`."""
+        if isinstance(self._file, io.RawIOBase):
+            _write_all(self._file, data)
+        else:
+            self._file.write(bytes(data))  # many file-like objects take nothing else
+
+    def close(self) -> None:
+        """The file stays open for its owner."""
+
+    def publish(self) -> None:
+        """Flush what was written."""
+        if hasattr(self._file, "flush"):
+            self._file.flush()
+
+    def discard(self) -> None:
+        """What was written cannot be taken back."""

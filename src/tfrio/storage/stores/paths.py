@@ -1,0 +1,108 @@
+"""From what users call a path to a location in a store."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.local import LOCAL
+from tfrio.storage.stores.path_objects import Url, remote_text
+
+# Two letters at least: one would be a Windows drive.
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
+# What pathlib and normpath make of a URL: they drop one of its two slashes.
+_FLATTENED_URL = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+._-]+):[/\\](?![/\\])")
+_SECRETS = re.compile(
+    r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s?]*=\S*"
+    # A user alone may be a token on the web. On Azure it is the container.
+    r"|(?:(?<=http://)|(?<=https://))[^/@\s?]+@",
+    re.IGNORECASE,
+)
+
+
+def redacted(text: str) -> str:
+    """Text without the passwords and query strings of any URLs in it."""
+    return _SECRETS.sub("", text) if "://" in text else text
+
+
+def is_open_file(value: object, method: str) -> bool:
+    """Whether this is a file object with that method, and not a path."""
+    return hasattr(value, method) and not isinstance(value, str | os.PathLike)
+
+
+def is_path(value: object) -> bool:
+    """Whether this is text or a path object, local or remote."""
+    return isinstance(value, str | os.PathLike) or remote_text(value) is not None
+
+
+def path_text(path: object) -> str:
+    """A path or URL as a string. That of a remote path object keeps its options, for `Locator`."""
+    if not isinstance(path, str) and (url := remote_text(path)):
+        return url
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"expected a path or a URL, got {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("the path is empty")
+    if match := _FLATTENED_URL.match(text):
+        import fsspec
+
+        if (scheme := match[1].lower()) in fsspec.available_protocols():
+            raise ValueError(
+                f"the path starts with {match[0]!r}, which is what pathlib.Path makes of a URL; "
+                f"pass the URL as a string, '{scheme}://...', or for a local folder of that name "
+                f"the string './{match[0]}...'"
+            )
+    return text
+
+
+class Locator:
+    """Finds the stores of one call's paths, and connects to each only once."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+        self._options = dict(storage_options or {})
+        self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}
+
+    def __call__(self, path: object) -> Location:
+        text = path_text(path)
+        match = _URL.match(text)
+        if match and match[1] in ("file", "local") and match[2] == "://":
+            text, match = text[match.end(2) :], None
+        if not match or "://" not in text:
+            # Absolute, so that it survives a change of folder and reaches workers unchanged.
+            return Location(LOCAL, _absolute(os.path.expanduser(text)))
+        from tfrio.storage.stores.remote import RemoteStore
+
+        options = {**text.options, **self._options} if isinstance(text, Url) else self._options
+        text = str(text)
+        known = self._stores.setdefault(text if "::" in text else match[0], [])
+        store = next((store for used, store in known if used == options), None)
+        if store is None:
+            store = RemoteStore(text, options)
+            known.append((options, store))
+        return Location(store, store.path_of(text))
+
+
+def _absolute(path: str) -> str:
+    # Tidying "link/.." by its spelling would name another folder.
+    if ".." in path.split(os.sep):
+        folder, name = os.path.split(path)
+        return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    return os.path.abspath(path)
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts 2 before 10."""
+    parts: list[Any] = re.split(r"([0-9]+)", name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+def has_pattern(path: str) -> bool:
+    """Whether a path could be a glob."""
+    return any(character in path for character in "*?[")

@@ -1,0 +1,1 @@
+"""One TFRecord file: framing, compression and the index of its records."""

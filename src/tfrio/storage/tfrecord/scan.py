@@ -1,0 +1,289 @@
+"""A file as blocks of whole records, with both checksums of each record checked."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrio._core import framing, spans
+from tfrio._core.framing import Stop
+from tfrio.errors import CorruptRecordError
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets.manifest import TAIL_BYTES, Shard, fingerprint_text
+from tfrio.storage.stores.base import Location, Source, Stat
+from tfrio.storage.stores.local import OpenFile
+from tfrio.storage.tfrecord import impostors, inflate
+from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, PlainStream, SalvagingStream
+
+BLOCK_BYTES = 1 << 20
+_SNIFFED = 512
+_SMALL_FILE = 1 << 16  # is read in one go
+_CURE = "tfrio.repair, or read(..., on_corrupt='skip'), rescues the records that are intact"
+_PROBLEMS = {
+    Stop.NEEDS_MORE: "the file ends inside a record",
+    Stop.BAD_LENGTH: "a record's length does not match its checksum",
+    Stop.BAD_PAYLOAD: "a record's data does not match its checksum",
+    Stop.TOO_LONG: "a record claims to be longer than the limit of 2 GiB",
+}
+
+
+class Block(NamedTuple):
+    """Records that lie in one buffer."""
+
+    data: Array
+    starts: Array  # of each record's header, in `data`
+    ends: Array
+    file: str
+    offset: int  # of `data` in the uncompressed file
+    first: int | None  # the number of the first record in its file, if that is known
+
+    def payloads(self) -> Array:
+        """A span for each record."""
+        return spans.spans_in(self.data, self.starts, self.ends, 12, 4)
+
+    def place(self, index: int) -> str:
+        """Names one of the records."""
+        number = "the record" if self.first is None else f"record {self.first + index}"
+        return f"{number} of {self.file} (at byte {self.offset + self.starts[index]})"
+
+
+class Damage(NamedTuple):
+    """Bytes of the uncompressed file that hold no intact record."""
+
+    offset: int
+    size: int
+    record: int  # the number of intact records before it
+    message: str
+
+
+@dataclasses.dataclass
+class RecordFile:
+    """A TFRecord file as it was when it was found, and what its manifest says of it."""
+
+    location: Location | OpenFile
+    stat: Stat
+    expected: Shard | None = None
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return self.location.name if isinstance(self.location, OpenFile) else str(self.location)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each read is a request."""
+        return isinstance(self.location, Location) and self.location.store.is_remote
+
+    def open(self, read_ahead: bool = False) -> contextlib.closing[Source]:
+        """The stored bytes."""
+        if isinstance(self.location, OpenFile):
+            return contextlib.closing(self.location)
+        store, path = self.location
+        return contextlib.closing(store.open(path, self.stat, read_ahead))
+
+    def compression(self, source: Source | None = None) -> str | None:
+        """Judged by the content alone."""
+        if source is None:
+            with self.open() as opened:
+                return self.compression(opened)
+        return self._sniff(inflate.read_at(source, 0, min(self.stat.size, _SNIFFED)).tobytes())
+
+    def _sniff(self, head: bytes) -> str | None:
+        # Refused at once: other codecs leave some records as they are, for a search to find.
+        compression = inflate.sniff(head)
+        if compression is None and framing.find_header(head[:12]) != 0:
+            codec = impostors.foreign_codec(self.name, head, self.stat.size)
+            if codec is not None:
+                raise self.impostor(head, codec)
+        return compression
+
+    def stream(self, source: Source, salvaging: bool = False) -> PlainStream | InflatingStream:
+        """The uncompressed bytes."""
+        size = self.stat.size
+        head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
+        if len(head) == size:
+            source = inflate.InMemory(head)
+        compression = self._sniff(head[:_SNIFFED].tobytes())
+        if compression is None:
+            return PlainStream(source, size)
+        return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
+
+    def looks_as_expected(self, source: Source | None = None) -> bool:
+        """The quick part of the comparison with the manifest: the size and the last bytes."""
+        if self.expected is None or self.expected.size != self.stat.size:
+            return self.expected is None
+        if source is None:
+            with self.open() as opened:
+                return self.looks_as_expected(opened)
+        count = min(TAIL_BYTES, self.stat.size)
+        tail = inflate.read_at(source, self.stat.size - count, count)
+        return tail.tobytes().hex() == self.expected.tail
+
+    def check(self, source: Source | None = None) -> None:
+        """Raise if the file is plainly not the manifest's, saying where it goes wrong."""
+        if not self.looks_as_expected(source):
+            for _ in self._blocks(BLOCK_BYTES, True, check_first=False):
+                pass
+
+    def blocks(
+        self, block_bytes: int = BLOCK_BYTES, read_ahead: bool = True
+    ) -> Generator[Block, None, None]:
+        """All the records. Raises at any damage, after the records before it."""
+        return self._blocks(block_bytes, read_ahead, check_first=True)
+
+    def _blocks(
+        self, block_bytes: int, read_ahead: bool, check_first: bool
+    ) -> Generator[Block, None, None]:
+        with self.open(read_ahead) as source:
+            # Looking at the end of a remote file costs a request, and the fingerprint follows.
+            sized = self.expected is None or self.expected.size == self.stat.size
+            if check_first and not (sized and self.is_remote):
+                self.check(source)
+            scanner = Scanner(self, self.stream(source))
+            scanner.block_bytes = block_bytes
+            yield from scanner
+        if not check_first or not self.matches(scanner.count, scanner.digest):
+            raise self.mismatch(scanner.count, scanner.offset)
+
+    def matches(self, count: int, digest: int) -> bool:
+        """Whether records of this count and digest are the ones in the manifest."""
+        expected = self.expected
+        found = (self.stat.size, count, fingerprint_text(digest))
+        return expected is None or (expected.size, expected.records, expected.fingerprint) == found
+
+    def mismatch(self, count: int, offset: int) -> CorruptRecordError:
+        """The error for good records that are not the ones in the manifest."""
+        assert self.expected is not None
+        wanted = f"{self.expected.records} records in {self.expected.size} bytes"
+        same = (count, self.stat.size) == (self.expected.records, self.expected.size)
+        got = "other content" if same else f"{count} good records in {self.stat.size} bytes"
+        return CorruptRecordError(
+            f"{self.name} does not match its manifest: expected {wanted}, found {got}, ending at "
+            f"byte {offset}; pass manifest=False to read the file as it is",
+            self.name,
+            count,
+            offset,
+        )
+
+    def corrupt(self, problem: str, record: int | None, offset: int) -> CorruptRecordError:
+        """The error for damage."""
+        after = "" if record is None else f", after {record} good records"
+        cure = _CURE
+        if self.expected is not None and self.expected.size != self.stat.size:
+            cure += " (its manifest gives another size; manifest=False ignores the manifest)"
+        message = f"{self.name}: {problem} at byte {offset}{after}; {cure}"
+        return CorruptRecordError(message, self.name, record, offset)
+
+    def impostor(self, head: bytes, known: str | None = None) -> CorruptRecordError:
+        """The error for a file that does not start with a record."""
+        known = known or impostors.known_format(head)
+        why = f"it does not start with a record, but with {head[:16]!r}"
+        why = f"it is {known}" if known else f"{why}; if only its start is damaged, {_CURE}"
+        message = f"Not a TFRecord file: {self.name}: {why}"
+        return CorruptRecordError(message, self.name, 0, 0)
+
+
+class Scanner:
+    """Cuts a stream into blocks: those that end in each further `block_bytes` of it."""
+
+    def __init__(self, file: RecordFile, stream: Any, offset: int = 0) -> None:
+        self.file, self.stream = file, stream
+        self.offset, self.count, self.digest = offset, 0, 0
+        self.block_bytes = BLOCK_BYTES
+        self.rest = NOTHING  # read, but not yet a whole record
+        self._from_start = offset == 0
+
+    def __iter__(self) -> Iterator[Block]:
+        return self.until(lambda: False)
+
+    def until(self, enough: Callable[[], bool]) -> Iterator[Block]:
+        """The blocks, up to one after which `enough()` holds and a good header follows."""
+        needed = 0
+        while True:
+            wanted = max(self.block_bytes, needed - len(self.rest))
+            if needed and enough():
+                if len(self.rest) >= 12:
+                    return
+                wanted = 12
+            data = self._read(wanted)
+            ended = len(data) < len(self.rest) + wanted
+            offsets, self.digest, stop, needed = framing.scan(data, self.digest)
+            first = self.count if self._from_start else None
+            block = Block(data, offsets[:-1], offsets[1:], self.file.name, self.offset, first)
+            end = int(offsets[-1])
+            self.count += len(offsets) - 1
+            self.offset += end
+            self.rest = data[end:] if end < len(data) else NOTHING
+            if end:
+                yield block
+            del block, data
+            if len(self.rest) >= 12 and needed - len(self.rest) > self.stream.remaining:
+                ended = True  # without making room for a length that the file cannot hold
+            if stop != Stop.NEEDS_MORE or (ended and (len(self.rest) or self.stream.problem)):
+                raise self._error(stop)
+            if ended:
+                return
+
+    def _read(self, size: int) -> Array:
+        try:
+            return self.stream.read(self.rest, size)  # type: ignore[no-any-return]
+        except MemoryError:
+            pass  # leaving the handler frees what was read
+        problem = f"a record claims {len(self.rest) + size} bytes, more than there is memory for,"
+        raise self.file.corrupt(problem, self.count if self._from_start else None, self.offset)
+
+    def _error(self, stop: Stop) -> CorruptRecordError:
+        head = self.rest[:32].tobytes()
+        short_text = 4 < len(head) < 12 and head[4] != 0 and not self.stream.problem
+        if self.offset == 0 and (stop == Stop.BAD_LENGTH or short_text):
+            return self.file.impostor(head)
+        problem = _PROBLEMS[stop]
+        if stop == Stop.NEEDS_MORE and self.stream.problem:
+            problem = self.stream.problem
+        return self.file.corrupt(problem, self.count if self._from_start else None, self.offset)
+
+
+def salvaged_blocks(
+    file: RecordFile, stream: Any, report: Callable[[Damage], None]
+) -> Iterator[Block]:
+    """Every intact record. Each gap between them is reported before the records that follow it."""
+    rest, head, needed = NOTHING, b"", 0
+    offset = good_until = count = digest = 0
+    damaged = False
+    while True:
+        # Doubling keeps the time linear when one false length follows another.
+        wanted = max(BLOCK_BYTES, needed - len(rest), min(len(rest), 1 << 28))
+        try:
+            data = stream.read(rest, wanted)
+        except MemoryError:
+            raise file.corrupt("a record claims more than fits in memory", count, offset) from None
+        ended = len(data) < len(rest) + wanted
+        head = head or data[:32].tobytes()
+        remaining = 0 if ended else stream.remaining
+        found, done, needed = framing.salvage(data, remaining, offset == good_until)
+        if len(found):
+            starts, ends = found[:, 0], found[:, 1]
+            before = np.concatenate([[good_until - offset], ends[:-1]])
+            for index in np.flatnonzero(starts != before).tolist():
+                start, size = offset + int(before[index]), int(starts[index] - before[index])
+                report(Damage(start, size, count + index, "damaged bytes hold no intact record"))
+                damaged = True
+            digest = framing.crc32c(data[ends[:, None] - np.arange(4, 0, -1)].reshape(-1), digest)
+            yield Block(data, starts, ends, file.name, offset, count)
+            count, good_until = count + len(found), offset + int(ends[-1])
+        rest, offset = data[done:], offset + done
+        if ended:
+            break
+    size = offset + len(rest) - good_until
+    if not count and size and framing.find_header(head[:12]) != 0 and head[4:8].strip(b"\0"):
+        raise file.impostor(head)
+    if size or stream.problem:
+        problem = stream.problem or "the end of the file holds no intact record"
+        report(Damage(good_until, size, count, problem))
+    elif not damaged and not file.matches(count, digest):
+        problem = str(file.mismatch(count, good_until)).removeprefix(file.name + " ")
+        report(Damage(good_until, 0, count, "the file " + problem))

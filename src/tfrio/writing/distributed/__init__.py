@@ -1,0 +1,1 @@
+"""Writing on a cluster: prepare, write each partition, commit."""

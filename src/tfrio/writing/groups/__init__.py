@@ -1,0 +1,1 @@
+"""`write_groups`: one record for each group of files."""

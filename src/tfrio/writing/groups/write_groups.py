@@ -1,0 +1,335 @@
+"""`write_groups`: one record for each group of files in a listing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, Literal, Unpack
+
+import numpy as np
+
+from tfrio.columns.column import Column
+from tfrio.columns.from_any import to_parts
+from tfrio.columns.from_python import unified
+from tfrio.columns.tables import Table, is_in_memory, is_table
+from tfrio.columns.to_numpy import to_rows
+from tfrio.errors import RowError, SchemaError, one_of, warn
+from tfrio.formats.small_files import read_table, text_types
+from tfrio.formats.text.evidence import ColumnTypes
+from tfrio.formats.text.notices import Notices
+from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.records import EMPTY_ROWS
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
+from tfrio.schema.ragged import check_pad_value
+from tfrio.storage.stores.paths import Locator, path_text, redacted
+from tfrio.system import require
+from tfrio.writing.groups.worker import (
+    FETCHES_AT_ONCE,
+    MISSING,
+    Group,
+    GroupReader,
+    Hints,
+    Notes,
+    shown_key,
+)
+from tfrio.writing.job import Job
+from tfrio.writing.map.worker import describe_item
+from tfrio.writing.map.write_map import MapSource
+from tfrio.writing.options import OutputOptions, parse_options
+from tfrio.writing.pipeline import Outcome, StartOver
+from tfrio.writing.result import Skip, WriteResult
+from tfrio.writing.sources.base import digest, function_identity
+
+
+class _GroupSource(MapSource):
+    """Keeps one type for each column over all files, by starting over when one widens."""
+
+    def __init__(
+        self, reader: GroupReader, groups: list[Group], executor: Any, workers: int
+    ) -> None:
+        super().__init__(reader, groups, executor, workers, skip_errors=False)
+        self._reader, self._groups = reader, groups
+        files = sum(len(group.uris) for group in groups)
+        self.fewest_items = max(1, 2 * FETCHES_AT_ONCE * len(groups) // max(files, 1))
+        self.hints = Hints(ColumnTypes(), frozenset())
+        self._written = Notes()
+        self._notices = Notices()
+
+    def identity(self) -> dict[str, Any]:
+        reader = self._reader
+        uris = [[str(group.key), *map(redacted, group.uris)] for group in self._groups]
+        features = [list(group.features) for group in self._groups[:1]]
+        layout = [reader.series, features, reader.count, reader.lengths, repr(reader.pad_value)]
+        return {
+            "the listing": digest(uris),
+            "the features": digest([*layout, repr(reader.csv)]),
+            "prepare": function_identity(reader.prepare),
+        }
+
+    @property
+    def state(self) -> Any:
+        return {
+            "cells": self.hints.cells.to_json(),
+            "floats": sorted(self.hints.floats),
+            "integers": sorted(self._written.integers),
+        }
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.hints = Hints(ColumnTypes.from_json(state["cells"]), frozenset(state["floats"]))
+        self._written = Notes({self.hints.cells}, set(), set(state["integers"]))
+
+    def review(self, outcome: Outcome) -> None:
+        notes, written = outcome.notes or Notes(), self._written
+        self._notices.update(notes.notices)
+        cells = self.hints.cells
+        for seen in notes.cells:
+            cells = cells.merge(seen)
+        self.hints = Hints(cells, self.hints.floats | notes.floats)
+        written.cells |= notes.cells
+        written.integers |= notes.integers
+        if self.hints.floats & written.integers or any(c.changes(cells) for c in written.cells):
+            self._written = Notes()
+            raise StartOver
+        for series, count in notes.blanks.items():
+            written.blanks[series] = written.blanks.get(series, 0) + count
+
+    def describe(self, index: int, item: Group) -> str:
+        return f"the group {describe_item(shown_key(item.key))}"
+
+    def earlier_skips(self) -> list[Skip]:
+        return [
+            Skip(
+                reason.removeprefix(MISSING)
+                if reason.startswith(MISSING)
+                else shown_key(self._groups[i].key),
+                reason,
+            )
+            for i, reason in self.saved_skips
+        ]
+
+    def finish(self, skipped: list[Skip]) -> None:
+        self._notices.give()
+        self.hints.cells.check()
+        if skipped:
+            files = sum(skip.reason.startswith(MISSING) for skip in skipped)
+            warn(
+                f"{files} missing files and {len(skipped) - files} groups with no file left were "
+                f"skipped, and are listed in result.skipped. The first was {skipped[0].item}"
+            )
+        if blanks := self._written.blanks:
+            counts = ", ".join(f"{count} in {name!r}" for name, count in blanks.items())
+            warn(
+                f"{sum(blanks.values())} empty cells were stored as NaN in floats, and as "
+                f"pad_value ({self._reader.pad_value}) in integers: {counts}"
+            )
+
+
+@contextlib.contextmanager
+def _hiding_credentials() -> Iterator[None]:
+    """For errors that quote a listing, any cell of which may be a signed URL."""
+    try:
+        yield
+    except SchemaError as error:
+        if (text := redacted(str(error))) != str(error):
+            error.args = (text,)
+            error.__cause__ = error.__context__ = None
+        raise
+
+
+def _listing_table(listing: Any, locate: Locator) -> Table:
+    if isinstance(listing, str | os.PathLike):
+        location, notices = locate(listing), Notices()
+        data, name = location.read(), str(location)
+        listing, types = read_table(data, name, None, None, {}, ColumnTypes(), notices)
+        for kind, message in notices.messages.items():
+            if kind != EMPTY_ROWS:  # which name no file
+                warn(
+                    f"{redacted(message)}. A listing takes no options: load it, and pass the table"
+                )
+        types.check()
+    elif is_table(listing) and not is_in_memory(listing):
+        import pyarrow as pa
+
+        listing = pa.table(listing)
+    if not is_in_memory(listing):
+        raise TypeError(
+            f"the listing must be a table or a file's path, not {type(listing).__name__}"
+        )
+    return Table(listing)
+
+
+def _listed(table: Table, option: str, name: str) -> Column:
+    if name not in table.columns:
+        raise unknown_names(option, [name], table.columns)
+    try:
+        parts = to_parts(name, table.columns[name][0 : table.length])
+        if list(parts) != [name]:
+            raise RowError("a struct cannot be a key or context; give its fields columns")
+        return unified(parts[name], table.length)
+    except RowError as error:
+        raise RowError(error.problem, 0, name).at(f"row {error.row} of the listing") from None
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return False
+    return bool(first == second or (first != first and second != second))
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+
+
+def _groups(
+    keys: Mapping[str, Column],
+    uris: Sequence[Any],
+    context: Mapping[str, tuple[Column, str | None]],
+) -> list[Group]:
+    listed = {name: to_rows(column) for name, column in keys.items()}
+    for name, values in {**listed, "the file's path": uris}.items():
+        for row, value in enumerate(values):
+            if isinstance(value, np.ndarray):
+                raise SchemaError(
+                    f"row {row} of the listing: {name!r} must be one value, not a list"
+                )
+            if value is None or value != value:
+                raise SchemaError(
+                    f"row {row} of the listing: {name!r} is null; fill it or drop the row"
+                )
+    rows: dict[tuple[Any, ...], list[int]] = {}
+    for row, key in enumerate(zip(*listed.values())):
+        rows.setdefault(key, []).append(row)
+    groups = [
+        Group(
+            _plain(key[0]) if len(key) == 1 else tuple(map(_plain, key)),
+            dict(zip(listed, key)),
+            [path_text(uris[row]) for row in members],
+        )
+        for key, members in rows.items()
+    ]
+    for name, (column, choice) in context.items():
+        values = to_rows(column)
+        for group, members in zip(groups, rows.values()):
+            value = group.features[name] = values[members[-1 if choice == "last" else 0]]
+            for row in members if choice is None else ():
+                if not _same(values[row], value):
+                    raise SchemaError(
+                        f"context column {name!r} varies within the group "
+                        f"{shown_key(group.key)!r}: row {members[0]} of the listing has "
+                        f"{_plain(value)!r} and row {row} has {_plain(values[row])!r}; "
+                        f"choose with context={{{name!r}: 'first'}} or 'last'"
+                    )
+    return groups
+
+
+def _choices(context: Any) -> dict[str, str | None]:
+    if not isinstance(context, Mapping):
+        return (
+            {}
+            if context is None
+            else dict.fromkeys(column_names("context", context, allow_empty=True))
+        )
+    for name, choice in context.items():
+        if choice is not None:
+            one_of(f"context[{name!r}]", choice, "first", "last")
+    return dict(context)
+
+
+def _check_pad_value(pad_value: Any, stated: Mapping[str, str]) -> None:
+    if not isinstance(pad_value, numbers.Real):
+        raise TypeError(f"pad_value must be a number, not {pad_value!r}")
+    for dtype in stated.values():
+        check_pad_value(pad_value, dtypes.storage(dtype))
+
+
+def write_groups(
+    listing: Any,
+    path: Any,
+    *,
+    by: str | Sequence[str],
+    uri: str = "uri",
+    series: str | Sequence[str],
+    context: str | Sequence[str] | Mapping[str, Literal["first", "last"] | None] = (),
+    count: str | None = "num_files",
+    lengths: str | None = "lengths",
+    pad_value: float = 0,
+    prepare: Callable[[Any], Any] | None = None,
+    on_missing: Literal["raise", "skip"] = "raise",
+    csv: CsvOptions | None = None,
+    executor: Literal["process", "thread"] | Executor = "thread",
+    **options: Unpack[OutputOptions],
+) -> WriteResult:
+    """Write one record for each group of CSV or Parquet files, in order of first appearance.
+
+    Args:
+        listing: A table with a row per file, or the path of one.
+        path: As for `write`.
+        by: The listing's columns that make a group. They are stored too.
+        uri: The listing's column of paths or URLs. `storage_options` applies to these as well.
+        series: The files' columns. Each is stored as (files x longest file), flattened.
+        context: The listing's columns to store once. One that varies within a group is an error,
+            unless it is mapped to "first" or "last".
+        count: The feature that holds the number of files read, or None for none.
+        lengths: The feature that holds each file's number of rows, or None for none.
+        pad_value: Fills out short files, and stands for an empty cell among integers.
+        prepare: Takes each file as a pandas DataFrame with nullable dtypes, and returns one.
+        on_missing: With "skip", files that do not exist are left out, and listed in the result.
+        csv: How to read CSV files, where that cannot be detected.
+        executor: As for `write_map`. "process" is faster if `prepare` is slow.
+        **options: Those of `write`.
+    """
+    one_of("on_missing", on_missing, "raise", "skip")
+    if prepare is not None:
+        if not callable(prepare):
+            raise TypeError(f"prepare must be a function, not {type(prepare).__name__}")
+        require("pandas", "pandas")
+    checked = parse_options(options)
+    locate = Locator(checked.storage_options)
+    with _hiding_credentials():
+        table, choices, names = (
+            _listing_table(listing, locate),
+            _choices(context),
+            column_names("series", series),
+        )
+        keys = {name: _listed(table, "by", name) for name in column_names("by", by)}
+        kept = {
+            n: (_listed(table, "context", n), choice)
+            for n, choice in choices.items()
+            if n not in keys
+        }
+        features = [*keys, *kept, *names, *filter(None, (count, lengths))]
+        if len(set(features)) < len(features):
+            raise SchemaError(
+                f"by, context, series, count and lengths must not share a name: {features}"
+            )
+        if uri not in table.columns:
+            raise unknown_names("uri", [uri], table.columns)
+        uris = table.columns[uri][0 : table.length]
+        is_paths = isinstance(uris, list | tuple | np.ndarray)  # which may hold Path objects
+        groups = _groups(keys, uris if is_paths else to_rows(_listed(table, "uri", uri)), kept)
+
+    schema = dict(checked.schema)
+    stated = {name: dtype for name, dtype in text_types(schema).items() if name in names}
+    _check_pad_value(pad_value, stated)
+    for name in filter(None, (*names, lengths)) if groups else ():
+        feature = schema.get(name, Feature())
+        if feature.shape is None and not feature.sequence:  # even if all groups happen to be alike
+            schema[name] = dataclasses.replace(feature, shape=(None,))
+    for name, column in {**keys, **{name: pair[0] for name, pair in kept.items()}}.items():
+        if column.dtype and dtypes.is_time(column.dtype):
+            schema.setdefault(name, Feature(column.dtype))  # NumPy's scalars have no zone
+    checked = dataclasses.replace(checked, schema=Schema(schema))
+    skip_missing = on_missing == "skip"
+    reader = GroupReader(
+        names, stated, count, lengths, pad_value, prepare, skip_missing, csv, locate
+    )
+    with _hiding_credentials():
+        return Job(path, checked, _GroupSource(reader, groups, executor, checked.workers)).run()

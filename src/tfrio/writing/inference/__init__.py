@@ -1,0 +1,1 @@
+"""The schema of a write, found from its chunks in order."""

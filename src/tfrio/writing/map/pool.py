@@ -1,0 +1,188 @@
+"""The pool of local worker processes, which stays warm."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from tfrio import system
+from tfrio.parallel import Threads, Work
+from tfrio.writing.map import shared_memory
+
+IDLE_SECONDS = 300
+
+
+def can_start_processes() -> bool:
+    """False in a daemonic process, such as a worker of `multiprocessing.Pool` or of Dask."""
+    import multiprocessing
+
+    return not multiprocessing.current_process().daemon
+
+
+def _start_worker(parent: int) -> None:
+    def watch() -> None:
+        while not system.parent_has_died(parent):
+            time.sleep(0.2)
+            shared_memory.unmap_idle()
+        os._exit(1)
+
+    # loky would count the slots that a worker maps as a leak, and restart it with a warning.
+    sys.modules["loky.process_executor"]._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # type: ignore[attr-defined]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=watch, name="tfrio-parent-watch", daemon=True).start()
+
+
+_adopted = b""
+
+
+def _within(surroundings: bytes, function: Callable[[Any], Any], task: Any) -> bytes:
+    global _adopted
+    if _adopted != surroundings:
+        _adopted = surroundings
+        _, folder, sys.path[:], environment = pickle.loads(surroundings)
+        os.chdir(folder)
+        sys.path_importer_cache.clear()
+        os.environ.clear()
+        os.environ.update(environment)
+    # loky's own pickler calls back into Python for each object, and is several times slower.
+    return pickle.dumps(function(task), pickle.HIGHEST_PROTOCOL)
+
+
+class _Pool:
+    """Worker processes. Not `loky.get_reusable_executor`, whose one pool other code shares."""
+
+    def __init__(self, size: int) -> None:
+        from multiprocessing.util import Finalize
+
+        import loky
+
+        self.size = size
+        self.versions: dict[Hashable, object] = {}  # of the code and values that it has seen
+        # loky starts clean interpreters that do not import the main script.
+        self.executor = loky.ProcessPoolExecutor(
+            size, timeout=IDLE_SECONDS, initializer=_start_worker, initargs=(os.getpid(),)
+        )
+        # A `multiprocessing.Process` waits for its children before it runs any `atexit` function.
+        # This runs sooner, and before the queues are closed, at priority 10.
+        self.end = Finalize(None, self._end, exitpriority=20)
+        _pools.add(self)
+
+    def workers(self) -> list[Any]:
+        return list((self.executor._processes or {}).values())
+
+    def _end(self) -> None:
+        _pools.discard(self)
+        workers = self.workers()
+        try:
+            self.executor.shutdown(kill_workers=True)
+        finally:
+            # With no descriptor to spare, loky fails to kill them, and Python would wait at exit.
+            for process in workers:
+                if process.is_alive():
+                    process.terminate()
+
+    def is_usable(self) -> bool:
+        flags = self.executor._flags
+        return all(p.is_alive() for p in self.workers()) and not flags.broken and not flags.shutdown
+
+    def is_current(self, versions: Mapping[Hashable, object]) -> bool:
+        return all(self.versions.get(key, version) == version for key, version in versions.items())
+
+
+_pools: set[_Pool] = set()
+_idle: list[_Pool] = []  # at most one
+
+
+def _disown() -> None:
+    """A forked child must neither use its parent's workers nor wait for them at its exit."""
+    _idle.clear()
+    for pool in _pools:
+        sys.modules["multiprocessing.process"]._children.difference_update(pool.workers())
+
+
+system.after_fork(_disown)
+
+
+class Processes:
+    """Borrows the warm pool, or starts one. Workers that are still busy at the end are killed.
+
+    A thread makes every call to loky: Ctrl-C inside one would lose a process, or leave a lock held.
+
+    Args:
+        size: The number of workers.
+        versions: Of the code and values that the work uses. Workers that have seen others may have
+            cached something from them, and are replaced.
+    """
+
+    def __init__(self, size: int, versions: Mapping[Hashable, object]) -> None:
+        self._size, self._versions, self._pid = size, versions, os.getpid()
+        # What a new process would inherit, and a warm one has to be told. The random bytes make
+        # it listen again, since the last call's function may have changed these.
+        self._surroundings = pickle.dumps((os.urandom(8), os.getcwd(), sys.path, dict(os.environ)))
+        self._thread = Threads(1)
+        self._pool: _Pool | None = None
+        self._running: set[Work[bytes]] = set()
+
+    def _borrow(self) -> _Pool:
+        with contextlib.suppress(IndexError):
+            pool = _idle.pop()
+            if pool.size == self._size and pool.is_usable() and pool.is_current(self._versions):
+                return pool
+            pool.end()
+        return _Pool(self._size)
+
+    def submit(self, function: Callable[[Any], Any], task: Any) -> _Future:
+        """As `Executor.submit`."""
+        return _Future(self._thread.submit(self._submit, function, task).result())
+
+    def _submit(self, function: Callable[[Any], Any], task: Any) -> Work[bytes]:
+        if self._pool is None:
+            self._pool = self._borrow()
+            self._pool.versions.update(self._versions)
+        try:
+            future = self._pool.executor.submit(_within, self._surroundings, function, task)
+        except BaseException:
+            self._pool.end()
+            raise
+        work: Work[bytes] = Work(future.result)
+        self._running.add(work)
+        future.add_done_callback(lambda _: self._finished(work))
+        return work
+
+    def _finished(self, work: Work[bytes]) -> None:
+        self._running.discard(work)
+        work.run()
+
+    def _give_back(self) -> None:
+        if (pool := self._pool) is not None:
+            if _idle or self._running or not pool.is_usable():
+                pool.end()
+            else:
+                _idle.append(pool)
+
+    def __enter__(self) -> Processes:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if os.getpid() == self._pid:
+            self._thread.submit(self._give_back).result()
+            self._thread.close()
+
+
+class _Future:
+    def __init__(self, work: Work[bytes]) -> None:
+        self._work, self.done, self.exception = work, work.done, work.exception
+
+    def result(self) -> Any:
+        return pickle.loads(self._work.result())
+
+    def cancel(self) -> bool:
+        """Work that is no longer wanted ends with its pool: loky cannot drop a cancelled task."""
+        return False

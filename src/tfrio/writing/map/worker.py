@@ -1,0 +1,188 @@
+"""The worker's side of `write_map`: call the function on some items, and encode what it gives."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import reprlib
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+from tfrio.columns.column import batch_bytes
+from tfrio.columns.tables import is_table
+from tfrio.errors import RowError, TfrioError
+from tfrio.storage.stores.paths import redacted
+from tfrio.storage.tfrecord.inflate import NOTHING
+from tfrio.writing.encode import Known, Plan, encode
+from tfrio.writing.map.pickling import Parcel, Raised, describe_error
+from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
+from tfrio.writing.pipeline import Outcome
+from tfrio.writing.result import Skip
+from tfrio.writing.sources.items import Gatherer, counted_from
+
+# A task stops early past either limit, since its size was guessed from the items before it.
+MAX_TASK_BYTES = 16 << 20
+MAX_TASK_SECONDS = 2.0
+
+
+class _Redacting(reprlib.Repr):
+    """Hides credentials before shortening, which could cut a URL's secret off from its start."""
+
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(redacted(text), level)
+
+    def repr_instance(self, value: object, level: int) -> str:
+        try:
+            return redacted(repr(value))
+        except Exception:
+            return super().repr_instance(value, level)
+
+
+_SHORT = _Redacting()
+_SHORT.maxstring = 2000
+
+
+def describe_item(item: Any) -> str:
+    """An item for a message: short, and with no credentials."""
+    text = redacted(_SHORT.repr(item))
+    return text if len(text) <= 200 else f"{text[:100]}...{text[-100:]}"
+
+
+class Call(NamedTuple):
+    """The work of `write_map`."""
+
+    function: Callable[[Any], Any]
+
+    @contextlib.contextmanager
+    def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Any], Any]]:
+        """The function to call on each of the task's items, in order."""
+        yield self.function
+
+
+class Task:
+    """Some consecutive items. A plain class, because Dask looks inside tuples and dataclasses."""
+
+    def __init__(self, parcel: Parcel, known: Known, hints: Any, items: list[Any]) -> None:
+        self.parcel, self.known, self.hints, self.items = parcel, known, hints, items
+        self.slot: SlotAddress | None = None
+        self.expected_bytes = 0
+
+
+@dataclasses.dataclass
+class Report:
+    """What became of a task."""
+
+    outcome: Outcome
+    seconds: float = 0.0
+    raised: Raised | None = None
+    culprit: int = 0  # the item that was being worked on then
+
+
+class _Encoder:
+    def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
+        self._plan, self._task, self.pieces = plan, task, outcome.pieces
+        self._slot = task.slot and SlotFiller(task.slot, task.expected_bytes)
+        self.gatherer = Gatherer()
+        self.rows = self.nbytes = 0  # in the pieces
+
+    def add(self, item: Any) -> None:
+        gatherer = self.gatherer
+        if type(item) is dict and not gatherer.serialized:
+            if gatherer.add_record(item):
+                self.flush()
+        elif item is not None:
+            self._encode(gatherer.add(item))
+
+    def flush(self) -> None:
+        self._encode(self.gatherer.flush())
+
+    def _encode(self, chunks: Iterator[Any]) -> None:
+        for chunk in chunks:
+            slot = self._slot
+            piece = encode(self._plan, self._task.known, chunk, slot.allocate if slot else None)
+            self.pieces.append(piece)
+            self.rows += piece.rows
+            self.nbytes += len(piece.framed.data)
+            if slot and slot.latest is not None:
+                piece.framed, piece.in_slot_at = piece.framed._replace(data=NOTHING), slot.latest
+
+    def drop(self, pieces: int) -> None:
+        """Forget all but this many pieces."""
+        self.gatherer.collector.take()
+        del self.pieces[pieces:]
+        self.rows = sum(piece.rows for piece in self.pieces)
+
+
+class _UserError(Exception):
+    """Wraps what the user's own code raised, as opposed to what encoding its results did."""
+
+
+def _guarded(results: Iterator[Any]) -> Generator[Any, None, None]:
+    try:
+        yield from results
+    except (Exception, SystemExit) as error:
+        raise _UserError from error
+
+
+def run(task: Task) -> Report:
+    """Runs in a worker. It reports every failure, so that the items before it still count."""
+    plan, work, skip_errors = task.parcel.open()
+    started = time.perf_counter()
+    ends: list[int] = []
+    report = Report(Outcome([], ends))
+    encoder = _Encoder(plan, task, report.outcome)
+    collector = encoder.gatherer.collector
+    most_bytes = batch_bytes(len(task.known.dtypes), MAX_TASK_BYTES, narrow=2048)
+    try:
+        with work.start(task, report.outcome) as function:
+            for index, item in enumerate(task.items):
+                try:
+                    _call(function, item, encoder, skip_errors)
+                except _UserError as wrapper:
+                    error: Any = wrapper.__cause__
+                    if isinstance(error, SystemExit):
+                        error = TfrioError(f"the function called sys.exit({error.code!r})")
+                    if not skip_errors:
+                        report.raised, report.culprit = Raised(error), index
+                        break
+                    report.outcome.skips.append(
+                        (index, Skip(None, redacted(describe_error(error))))
+                    )
+                ends.append(encoder.rows + collector.rows)
+                if (
+                    encoder.nbytes + collector.nbytes > most_bytes
+                    or time.perf_counter() - started > MAX_TASK_SECONDS
+                ):
+                    break
+        encoder.flush()
+    except RowError as error:
+        report.outcome.failure = counted_from(error, encoder.rows)
+    except Exception as error:
+        report.raised, report.culprit = Raised(error), min(len(ends), len(task.items) - 1)
+        report.outcome.ends = [end for end in ends if end <= encoder.rows]
+    report.seconds = time.perf_counter() - started
+    return report
+
+
+def _call(function: Callable[[Any], Any], item: Any, encoder: _Encoder, skip_errors: bool) -> None:
+    try:
+        returned = function(item)
+    except (Exception, SystemExit) as error:
+        raise _UserError from error
+    many = type(returned) is not dict and isinstance(returned, list | tuple | Iterator)
+    if not many or is_table(returned):
+        encoder.add(returned)
+    else:
+        # An item is written whole or not at all, so what may yet be skipped is kept apart.
+        apart = skip_errors and isinstance(returned, Iterator)
+        if apart:
+            encoder.flush()
+        pieces = len(encoder.pieces)
+        try:
+            for result in _guarded(iter(returned)):
+                encoder.add(result)
+        except _UserError:
+            if apart:
+                encoder.drop(pieces)
+            raise

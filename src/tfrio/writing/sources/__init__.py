@@ -1,0 +1,1 @@
+"""The inputs of a write, each as a sequence of chunks."""
