@@ -22,10 +22,25 @@ static inline void store64(uint8_t *at, uint64_t v) { memcpy(at, &v, 8); }
 #ifdef _MSC_VER
 #include <intrin.h>
 static inline unsigned top_bit(uint64_t v) { unsigned long i; _BitScanReverse64(&i, v); return i; }
+static inline unsigned low_bit(uint64_t v) { unsigned long i; _BitScanForward64(&i, v); return i; }
+#define count_bits(v) ((int)__popcnt64(v))
 #define prefetch(at) ((void)(at))
+#define ALWAYS_INLINE static __forceinline
+#define ALIGNED(bytes) __declspec(align(bytes))
 #else
 static inline unsigned top_bit(uint64_t v) { return 63 ^ __builtin_clzll(v); }
+static inline unsigned low_bit(uint64_t v) { return __builtin_ctzll(v); }
+#define count_bits(v) __builtin_popcountll(v)
 #define prefetch(at) __builtin_prefetch(at)
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#endif
+
+/* Lets one function use instructions that the rest of the program may not. */
+#if defined(__GNUC__) || defined(__clang__)
+#define TARGET(features) __attribute__((target(features)))
+#else
+#define TARGET(features)
 #endif
 
 /* Reused blocks would hide overruns and use after free from AddressSanitizer. */
