@@ -7,10 +7,11 @@ wins, and unknown fields are skipped. `encode.pyx` draws the layout.
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
 from .memory cimport Growable, append, data_of, release, reserve, to_array
+from .vectors cimport VECTOR_SLACK, decode_varints, vectors_prepare
 from .wire cimport (
     ABSENT,
     BYTES_LIST,
@@ -31,6 +32,8 @@ from .wire cimport (
 import os
 
 import numpy as np
+
+vectors_prepare()
 
 cdef tuple DTYPES = (None, np.dtype("V16"), np.dtype(np.float32), np.dtype(np.int64))
 cdef object UINT8 = np.dtype(np.uint8)
@@ -118,27 +121,15 @@ cdef inline void set_kind(Track* track, int64_t cell, int kind) noexcept nogil:
 cdef inline Status read_varints(
     const uint8_t* at, const uint8_t* end, Growable* values
 ) noexcept nogil:
-    """Lengths are unpredictable, so this loop does not branch on them."""
-    cdef uint64_t byte, more, value = 0, shift = 0, too_long = 0
     if at == end:
         return OK
-    if (end - 1)[0] > 127:
-        return MALFORMED
-    if not reserve(values, 8 * (end - at)):
+    if not reserve(values, 8 * (end - at) + VECTOR_SLACK):
         return NO_MEMORY
-    cdef uint64_t* out = <uint64_t*>(values.data + values.size)
-    while at != end:
-        byte = at[0]
-        at += 1
-        too_long |= shift
-        value |= (byte & 127) << (shift & 63)
-        out[0] = value
-        more = 0 - (byte >> 7)
-        out += 1 + <int64_t>more
-        value &= more
-        shift = (shift + 7) & more
-    values.size = <uint8_t*>out - values.data
-    return MALFORMED if too_long > 63 else OK
+    cdef int64_t count = decode_varints(at, end, values.data + values.size, 8, INT64_MIN, INT64_MAX)
+    if count < 0:
+        return MALFORMED
+    values.size += 8 * count
+    return OK
 
 
 cdef inline Status read_feature(Cursor feature, Track* track, int64_t cell) noexcept nogil:

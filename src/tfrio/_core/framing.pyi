@@ -7,6 +7,7 @@ import numpy as np
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 CRC_IMPLEMENTATION: str
+VECTOR_IMPLEMENTATION: str
 MAX_RECORD_BYTES: int
 
 class Stop(enum.IntEnum):
@@ -16,6 +17,7 @@ class Stop(enum.IntEnum):
     TOO_LONG = 3
 
 def crc32c(data: Any, start: int = 0, *, portable: bool = False) -> int: ...
+def joined_crc(first: int, second: int, second_size: int) -> int: ...
 def frame(
     payloads: _Array, allocate: Callable[[int], _Array] | None = None
 ) -> tuple[_Array, _Array, _Array]: ...

@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from .memory cimport Growable, append, data_of, empty, output, release, to_array
+from .vectors cimport find_zeros, vectors_prepare
 from .wire cimport MAX_RECORD, Span, load32, load64, store32, store64
 
 import numpy as np
@@ -21,6 +22,7 @@ cdef extern from "crc32c.h" nogil:
     uint32_t crc_skip(uint32_t crc, uint64_t size)
 
 
+VECTOR_IMPLEMENTATION = vectors_prepare().decode()
 CRC_IMPLEMENTATION = crc_prepare().decode()
 MAX_RECORD_BYTES = MAX_RECORD
 
@@ -38,7 +40,7 @@ cpdef enum Stop:
     TOO_LONG
 
 
-cdef inline uint32_t mask(uint32_t crc) noexcept nogil:
+cdef uint32_t masked(uint32_t crc) noexcept nogil:
     return (crc >> 15 | crc << 17) + MASK_DELTA
 
 
@@ -48,14 +50,23 @@ cdef inline uint32_t unmask(uint32_t masked) noexcept nogil:
 
 
 cdef inline uint32_t masked_crc(const uint8_t* data, int64_t size) noexcept nogil:
-    return mask(~crc_extend(0xffffffffu, data, size))
+    return masked(~crc_extend(0xffffffffu, data, size))
 
 
-cdef inline bint is_header(const uint8_t* at) noexcept nogil:
+cdef bint is_header(const uint8_t* at) noexcept nogil:
     # Runs of zeros are common in payloads, and an empty record's checksum is not zero.
     if load64(at) > MAX_RECORD or (load64(at) == 0 and load32(at + 8) == 0):
         return False
     return masked_crc(at, 8) == load32(at + 8)
+
+
+cdef uint32_t extend_crc(uint32_t crc, const uint8_t* data, int64_t size) noexcept nogil:
+    return ~crc_extend(~crc, data, size)
+
+
+def joined_crc(uint32_t first, uint32_t second, uint64_t second_size):
+    """The checksum of two strings end to end, from the checksum of each."""
+    return crc_skip(first, second_size) ^ second
 
 
 def crc32c(const uint8_t[::1] data, uint32_t start=0, *, bint portable=False):
@@ -83,7 +94,7 @@ cdef void payload_crcs(
             crcs[i + j] = 0xffffffffu
         crc_extend_three(crcs + i, starts, sizes)
         for j in range(3):
-            crcs[i + j] = mask(~crcs[i + j])
+            crcs[i + j] = masked(~crcs[i + j])
     for i in range(in_threes, count):
         crcs[i] = masked_crc(data + offsets[i] + HEADER, offsets[i + 1] - offsets[i] - OVERHEAD)
 
@@ -191,18 +202,26 @@ def first_damaged(const uint8_t[::1] data, const int64_t[:] starts, const int64_
     return -1
 
 
+cdef int64_t first_header(const uint8_t* data, int64_t size) noexcept nogil:
+    cdef int64_t skipped, at = 0, last = size - HEADER
+    while at <= last:
+        if load32(data + at + 4):  # a length ends in four zeros
+            skipped = find_zeros(data + at + 4, last + 4 - at)
+            if skipped < 0:
+                break
+            at += skipped
+        if is_header(data + at):
+            return at
+        at += 1
+    return -1
+
+
 def find_header(const uint8_t[::1] data):
     """The first offset that holds a length and its right checksum, or -1."""
-    cdef int64_t at = 0, last = data.shape[0] - HEADER
+    cdef int64_t found
     with nogil:
-        while at <= last:
-            if data[at + 7]:  # a length ends in four zeros
-                at += 4
-            elif is_header(&data[at]):
-                break
-            else:
-                at += 1
-    return at if at <= last else -1
+        found = first_header(&data[0], data.shape[0])
+    return found
 
 
 # Salvage. Any offset may claim a long payload, so checking each claim directly would take

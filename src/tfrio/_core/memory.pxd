@@ -13,6 +13,7 @@ cdef bint grow(Growable* buffer, int64_t extra) noexcept nogil
 cdef void release(Growable* buffer) noexcept nogil
 cdef object to_array(Growable* buffer, object dtype)
 cdef object empty(int64_t count, object dtype)
+cdef object new_array(int64_t count, object dtype)
 cdef object output(int64_t size, object allocate)
 cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL
 

@@ -143,6 +143,13 @@ cdef object empty(int64_t count, object dtype):
     return to_array(&buffer, dtype)
 
 
+cdef object new_array(int64_t count, object dtype):
+    """An uninitialised array that owns its memory, as one that users keep should."""
+    cdef cnp.npy_intp length = count
+    Py_INCREF(dtype)
+    return PyArray_NewFromDescr(cnp.ndarray, dtype, 1, &length, NULL, NULL, 0, NULL)
+
+
 cdef object output(int64_t size, object allocate):
     """Bytes to be filled: from `allocate(size)`, or from here if that is None."""
     if allocate is None:

@@ -6,20 +6,28 @@ Compiled because each function visits every string. Addresses cannot be checked 
 
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.stdint cimport int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy
+from cpython.ref cimport Py_INCREF, Py_XINCREF, PyObject
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_DecodeUTF8, PyUnicode_New
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy, memset
 
-from .memory cimport data_of, empty
-from .wire cimport Span, is_utf8
+from .memory cimport data_of, empty, new_array
+from .vectors cimport is_utf8_text, vectors_prepare
+from .wire cimport Span, load32, load64
 
 import numpy as np
 
 cnp.import_array()
+vectors_prepare()
 
 SPAN = np.dtype("V16")
 cdef object BYTE = np.dtype(np.uint8)
+cdef object INT32 = np.dtype(np.int32)
 cdef object INT64 = np.dtype(np.int64)
+cdef object OBJECT = np.dtype(object)
+
+cdef enum:
+    RECENT_BITS = 10
 
 
 def spans_in(
@@ -71,29 +79,133 @@ def join(source):
     data = empty(at[count], BYTE)
     cdef uint8_t* out = <uint8_t*>data_of(data, 1, at[count])
     with nogil:
-        for i in range(count):
-            if spans[i].size:
-                memcpy(out + at[i], spans[i].start, spans[i].size)
+        copy_strings(spans, count, out)
     return data, offsets
+
+
+cdef void copy_strings(const Span* spans, int64_t count, uint8_t* out) noexcept nogil:
+    """Strings that already lie end to end are copied together."""
+    cdef int64_t i
+    cdef Span run = Span(NULL, 0)
+    for i in range(count + 1):
+        if i < count and <size_t>spans[i].start == <size_t>run.start + run.size:
+            run.size += spans[i].size
+            continue
+        if run.size:
+            memcpy(out, run.start, run.size)
+            out += run.size
+        if i < count:
+            run = spans[i]
+
+
+def offsets_within(source, const uint8_t[::1] data):
+    """If the strings are `data`, end to end, their int32 offsets in it. Otherwise None."""
+    cdef int64_t i, count = source.size, total = 0
+    cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
+    cdef size_t strays = 0, start = <size_t>&data[0]
+    offsets = empty(count + 1, INT32)
+    cdef int32_t* at = <int32_t*>data_of(offsets, 4, count + 1)
+    at[0] = 0
+    for i in range(count):
+        strays |= <size_t>spans[i].start ^ (start + total)
+        total += spans[i].size
+        at[i + 1] = <int32_t>total
+    return None if strays or total != data.shape[0] or total >> 31 else offsets
+
+
+cdef inline bint is_ascii(Span span) noexcept nogil:
+    cdef uint64_t bits = 0
+    cdef int64_t i
+    if span.size < 8:
+        for i in range(span.size):
+            bits |= span.start[i]
+    else:
+        bits = load64(span.start + span.size - 8)
+        for i in range(0, span.size - 8, 8):
+            bits |= load64(span.start + i)
+    return bits & 0x8080808080808080ULL == 0
+
+
+cdef object to_object(Span span, bint text):
+    if not text:
+        return PyBytes_FromStringAndSize(<char*>span.start, span.size)
+    if not 1 < span.size <= 64 or not is_ascii(span):
+        return PyUnicode_DecodeUTF8(<char*>span.start, span.size, NULL)
+    result = PyUnicode_New(span.size, 127)
+    memcpy(PyUnicode_DATA(result), span.start, span.size)
+    return result
 
 
 def to_objects(source, bint text):
     """A list of str or of bytes."""
     cdef int64_t i, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
-    if text:
-        return [
-            PyUnicode_DecodeUTF8(<char*>spans[i].start, spans[i].size, NULL) for i in range(count)
-        ]
-    return [PyBytes_FromStringAndSize(<char*>spans[i].start, spans[i].size) for i in range(count)]
+    return [to_object(spans[i], text) for i in range(count)]
+
+
+cdef struct Recent:
+    uint64_t head, tail
+    int64_t size
+    PyObject* value
+
+
+def to_object_array(source, bint text, dict ready=None):
+    """A flat array of str or of bytes. Short strings that repeat share one object.
+
+    `ready` maps the addresses of large values to bytes objects that stand in for them.
+    """
+    cdef int64_t i, hits = 0, count = source.size
+    cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
+    cdef Span span
+    cdef Recent recent[1 << RECENT_BITS]
+    cdef Recent key
+    cdef uint64_t mixed
+    cdef Recent* slot = NULL
+    cdef bint remembers = count >= 64
+    result = new_array(count, OBJECT)  # of null pointers
+    cdef PyObject** out = <PyObject**>cnp.PyArray_DATA(result)
+    if remembers:
+        memset(recent, 0, sizeof(recent))
+    for i in range(count):
+        span, slot = spans[i], NULL
+        if remembers and 0 < span.size <= 16:
+            key = short_key(span)
+            mixed = (key.head * 0x9e3779b97f4a7c15ULL + key.tail) * 0xff51afd7ed558ccdULL
+            slot = &recent[mixed >> (64 - RECENT_BITS)]
+            if slot.head == key.head and slot.tail == key.tail and slot.size == key.size:
+                Py_XINCREF(slot.value)
+                out[i], hits = slot.value, hits + 1
+                continue
+        value = ready.get(<size_t>span.start) if ready and span.size else None
+        if value is None:
+            value = to_object(span, text)
+        Py_INCREF(value)
+        out[i] = key.value = <PyObject*>value
+        if slot != NULL:
+            slot[0] = key
+            remembers = i < 512 or 4 * hits > i
+    return result
+
+
+cdef inline Recent short_key(Span span) noexcept nogil:
+    """All the bytes of a string of 1 to 16."""
+    cdef const uint8_t* at = span.start
+    if span.size >= 8:
+        return Recent(load64(at), load64(at + span.size - 8), span.size, NULL)
+    if span.size >= 4:
+        return Recent(load32(at), load32(at + span.size - 4), span.size, NULL)
+    return Recent(at[0] | at[span.size >> 1] << 8, at[span.size - 1], span.size, NULL)
 
 
 def first_invalid_utf8(source):
     """The index of the first string that is not UTF-8, or -1."""
     cdef int64_t i = 0, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
+    cdef int ascii_only
     with nogil:
-        while i < count and is_utf8(spans[i]):
+        while i < count and (
+            is_ascii(spans[i]) or is_utf8_text(spans[i].start, spans[i].size, &ascii_only)
+        ):
             i += 1
     return i if i < count else -1
 

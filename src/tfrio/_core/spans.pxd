@@ -1,0 +1,4 @@
+from .wire cimport Span
+
+
+cdef object to_object(Span span, bint text)

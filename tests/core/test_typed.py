@@ -1,0 +1,136 @@
+"""The typed decoder takes every usual record, and never disagrees with the general decoder."""
+
+import random
+
+import numpy as np
+import pytest
+from core import native, plain
+from core.plain import BYTES, FLOATS, INTS, NO_KIND, delimited, entry
+from core.typed import agrees, spec
+
+from tfrio._core import spans
+from tfrio._core.typed import TypedDecoder
+
+DTYPES = ["bool", "int8", "uint16", "int32", "int64", "uint64", "float32", "string", "bytes", "raw"]
+SHAPES = [(), (), (), (1,), (3,), (2, 2), (40,), (None,), (None, 2)]
+
+
+def random_feature(rng, number):
+    name = rng.choice(["", "k", "seven__", "a_key_of_fifteen", "é" * 12, "long" * 40]) + str(number)
+    dtype, shape = rng.choice(DTYPES), rng.choice(SHAPES)
+    return spec(name, "int16", shape, raw=True) if dtype == "raw" else spec(name, dtype, shape)
+
+
+def random_cell(rng, feature):
+    _, kind, dtype, shape, is_text, _ = feature
+    count = int(np.prod([rng.choice([0, 1, 2, 50]) if dim is None else dim for dim in shape]))
+    if kind == FLOATS:
+        return kind, [rng.getrandbits(30) for _ in range(count)]
+    if kind == INTS:
+        low, high = (
+            (0, 1) if np.dtype(dtype).kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        high = min(high, 2**63 - 1)
+        return kind, [rng.randint(low, high) >> rng.randrange(64) for _ in range(count)]
+    if dtype != spans.SPAN:
+        return kind, [rng.randbytes(2 * count)]
+    sizes = [rng.choice([0, 1, 8, 31, 33, 64, 65, 200]) for _ in range(count)]
+    if is_text:
+        return kind, [
+            "".join(rng.choices(rng.choice(["ab", "aé€😀"]), k=n)).encode() for n in sizes
+        ]
+    return kind, list(map(rng.randbytes, sizes))
+
+
+def random_batch(seed, most_rows=40):
+    rng = random.Random(seed)
+    features = [random_feature(rng, number) for number in range(rng.choice([1, 3, 12]))]
+    nulls, is_shuffled, payloads = rng.choice([0, 0.3]), rng.random() < 0.5, []
+    for _ in range(rng.randint(1, most_rows)):
+        order = rng.sample(features, len(features)) if is_shuffled else features
+        cells = {
+            feature[0].encode(): (NO_KIND, [])
+            if rng.random() < nulls
+            else random_cell(rng, feature)
+            for feature in order
+            if rng.random() >= nulls
+        }
+        payloads.append(plain.example(cells))
+    return rng, features, payloads
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_usual_records_are_taken_in_any_key_order_and_with_nulls(seed):
+    _, features, payloads = random_batch(seed)
+    assert agrees(payloads, features)
+    assert agrees(payloads, features[:2], skip_unknown=True)
+
+
+def test_damaged_records_are_refused_or_read_as_the_general_decoder_does():
+    taken = []
+    for seed in range(600):
+        rng, features, payloads = random_batch(seed, most_rows=2)
+        damaged = bytearray(payloads[-1])
+        at = rng.randrange(min(len(damaged), rng.choice([30, 10**6])))
+        damaged[at] = rng.choice([damaged[at] ^ 1, damaged[at] ^ 128, 0x0A, 0x12, 0x1A, 0])
+        taken.append(agrees([*payloads[:-1], bytes(damaged)], features, seed % 2 == 0))
+    assert 100 < sum(taken) < 500
+
+
+def one(cell):
+    return plain.example({b"a": cell})
+
+
+LEFT_TO_THE_GENERAL_DECODER = {
+    "a repeated key": (delimited(1, entry(b"a", plain.feature((INTS, [1]))) * 2), "int64", ()),
+    "an unknown key": (plain.example({b"b": (INTS, [1])}), "int64", ()),
+    "a feature list": (plain.example({}, {b"a": [(INTS, [1])]}), "int64", ()),
+    "unpacked": (delimited(1, entry(b"a", delimited(3, b"\x08\x01"))), "int64", ()),
+    "another kind": (one((FLOATS, [1])), "int64", ()),
+    "too large": (one((INTS, [128])), "int8", ()),
+    "too small": (one((INTS, [-129, 0])), "int8", (2,)),
+    "not a bool": (one((INTS, [2])), "bool", ()),
+    "negative": (one((INTS, [-1])), "uint64", ()),
+    "two for a scalar": (one((INTS, [1, 2])), "int64", ()),
+    "none for a scalar": (one((BYTES, [])), "bytes", ()),
+    "far too many": (one((INTS, [1] * 20)), "int64", (2,)),
+    "half an item": (one((FLOATS, [1, 2, 3])), "float32", (None, 2)),
+    "not UTF-8": (one((BYTES, [b"\xff"])), "string", ()),
+    "one character in two strings": (one((BYTES, [b"\xc3", b"\xa9"])), "string", (2,)),
+    "nulls out of proportion": (b"", "int64", (1 << 30,)),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_TO_THE_GENERAL_DECODER)
+def test_anything_unusual_is_left_to_the_general_decoder(name):
+    payload, dtype, shape = LEFT_TO_THE_GENERAL_DECODER[name]
+    assert not agrees([payload], [spec("a", dtype, shape)])
+
+
+def test_a_feature_with_no_kind_can_be_an_empty_list():
+    payloads = [one((NO_KIND, [])), b"", one((INTS, [4]))]
+    assert agrees(payloads, [spec("a", "int64", (None,), unset_is_empty=True)])
+
+
+def test_thousands_of_features():
+    cells = {b"f%d" % number: (INTS, [number]) for number in range(3000)}
+    features = [spec(key.decode(), "int32") for key in cells]
+    assert agrees([plain.example(cells), plain.example(dict(reversed(cells.items())))], features)
+
+
+def test_short_strings_come_end_to_end():
+    strings = [b"ab", None, b"", b"cde"]
+    held = native.Strings([b"" if text is None else one((BYTES, [text])) for text in strings])
+    ((values, _, _, copies),) = TypedDecoder([spec("a", "bytes")], False).columns(held.spans)
+    assert copies.tobytes() == b"abcde"
+    assert spans.offsets_within(values, copies).tolist() == [0, 2, 2, 2, 5]
+    assert spans.offsets_within(values[::-1].copy(), copies) is None
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_repeated_strings_keep_their_values(text):
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abé", k=rng.randrange(20))) for _ in range(3000)]
+    held = native.Strings([word.encode() for word in words])
+    expected = words if text else [word.encode() for word in words]
+    assert spans.to_object_array(held.spans, text).tolist() == expected
