@@ -175,7 +175,8 @@ def takes_empty_lists_early(stated: Feature) -> bool:
 def _share_empty_lists(plan: Plan, parts: Parts) -> None:
     for leaf, stated in plan.schema.items():
         if "/" in leaf and takes_empty_lists_early(stated) and plan.keeps(leaf):
-            for parent in lineage(leaf)[:-1]:
+            # A name that is stated is a feature in its own right, and not a struct.
+            for parent in (name for name in lineage(leaf)[:-1] if name not in plan.schema):
                 found = parts.get(parent, ())
                 if empty := [p for p in found if p.column.dtype is None and p.column.splits]:
                     parts[leaf] = [*parts.get(leaf, ()), *empty]

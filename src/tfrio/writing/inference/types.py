@@ -238,7 +238,7 @@ class Inference:
         ]
 
     def _has_early_leaves(self, parent: str) -> bool:
-        return any(
+        return parent not in self._layouts.stated.schema and any(
             name != parent and covers(parent, name) and takes_empty_lists_early(stated)
             for name, stated in self._layouts.stated.schema.items()
             if self._plan.keeps(name)
