@@ -173,10 +173,13 @@ class Job:
         inference, start = Inference(self.plan, seeds), Position()
         outputs = self.transaction.outputs
         if self.transaction.state is not None:
-            self.transaction.keep([_unbroken(output.kept) for output in outputs])
+            kept = [_unbroken(output.kept) for output in outputs]
+            rows = max((receipts[-1].progress["row"] for receipts in kept if receipts), default=0)
+            if not Inference.can_resume(self.transaction.state["inference"], rows):
+                kept = [[] for _ in outputs]
+            self.transaction.keep(kept)
         if any(output.kept for output in outputs):
-            inference.absorb(self.transaction.state["inference"])
-            inference.end_prefix(0, of_input=False)
+            inference.resume(self.transaction.state["inference"])
             self.source.state = self.transaction.state["source"]
             behind = min(outputs, key=lambda o: o.kept[-1].progress["item"] if o.kept else -1)
             if behind.kept and not self.source.pushes:

@@ -81,6 +81,7 @@ class ShardSink:
         self._rules, self._staging, self._threads = rules, staging, threads
         self._upload, self._leave_receipts, self._segment = upload, leave_receipts, segment
         self.receipts = list(kept or ())
+        self._kept = len(self.receipts)
         self._first_row = self.receipts[-1].progress["row"] if self.receipts else 0
         self._file: ShardFile | None = None
         self._sidecar: Any = None
@@ -200,9 +201,9 @@ class ShardSink:
         self._file = self._sidecar = None
 
     def rewind(self) -> None:
-        """Forget everything written, and remove it."""
+        """Remove what this sink has written. Shards kept from an earlier attempt stay."""
         self.abort()
         if self._staging is not None:
-            for receipt in self.receipts:
+            for receipt in self.receipts[self._kept :]:
                 self._staging.withdraw(receipt)
-        self.receipts, self._sidecar_schema = [], None
+        self.receipts, self._sidecar_schema = self.receipts[: self._kept], None
