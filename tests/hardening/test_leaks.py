@@ -30,7 +30,7 @@ def write(source, target):
 
 def write_splits(source, target):
     split = {"a": 0.5, "b": 0.5}
-    tfrio.write(RECORDS, f"{target}-{{split}}", split=split, sidecar="id", **OPTIONS)
+    tfrio.write(RECORDS, target.with_name("{split}.tfrecord"), split=split, sidecar="id", **OPTIONS)
 
 
 def writer(source, target):

@@ -21,6 +21,7 @@ class Tracer:
 
     def __init__(self, *watched):
         self.watched = tuple(os.path.join(PACKAGE, *name.split("/")) for name in watched)
+        assert all(map(os.path.exists, self.watched))
         self.seen = set()
         self.place = None
 
@@ -62,8 +63,16 @@ def write(path, value, **options):
 @pytest.mark.parametrize(
     ("options", "watched"),
     [
-        ({}, ["system.py", "writing/job.py", "storage/transaction.py", "storage/local.py"]),
-        ({"shards": 2, "sidecar": "key"}, ["writing/sink.py", "storage/transaction.py"]),
+        (
+            {},
+            [
+                "system.py",
+                "writing/job.py",
+                "storage/sets/transaction.py",
+                "storage/stores/local.py",
+            ],
+        ),
+        ({"shards": 2, "sidecar": "key"}, ["writing/sink.py", "storage/sets/transaction.py"]),
     ],
 )
 def test_a_local_write(path, options, watched):
@@ -82,7 +91,10 @@ def test_a_local_write(path, options, watched):
 
 
 def test_a_remote_write():
-    tracer, path = Tracer("writing/sink.py", "storage/uploads.py"), f"memory://{uuid.uuid4().hex}/t"
+    tracer, path = (
+        Tracer("writing/sink.py", "storage/stores/uploads.py"),
+        f"memory://{uuid.uuid4().hex}/t",
+    )
     before = set(threading.enumerate())
     while (error := tracer.interrupts(lambda: write(path, 2, shards=2))) or tracer.place:
         for thread in set(threading.enumerate()) - before:
