@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrio.columns import from_numpy, from_python
-from tfrio.columns.column import Part, Parts
+from tfrio.columns.column import Column, Part, Parts
 from tfrio.columns.to_numpy import object_array, to_numpy, to_rows
 from tfrio.errors import RowError
 from tfrio.schema.ragged import Ragged
@@ -111,6 +111,8 @@ def to_parts(name: str, column: Any) -> Parts:
 
 
 def _to_parts(name: str, column: Any) -> Parts:
+    if isinstance(column, Column):
+        return {name: [Part(None, column)]}
     if isinstance(column, Collected):
         return {name: column.parts}
     if isinstance(column, Unreadable):
@@ -144,6 +146,18 @@ def _to_parts(name: str, column: Any) -> Parts:
         whole: Any = np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1)
         rows = [None if null else row for null, row in zip(whole, rows)]
     return from_python.values_parts(name, rows)
+
+
+def to_column(data: Any) -> Column:
+    """A column of any library as one `Column`. Raises RowError if its values share no type."""
+    if isinstance(data, Column):
+        return data
+    if isinstance(data, str | bytes | Mapping) or not hasattr(data, "__len__"):
+        raise RowError(f"expected a column, with a value for each row, not {type(data).__name__}")
+    found = to_parts("", positional(data)[:])
+    if list(found) != [""]:
+        raise RowError("expected a column of plain values or lists, but it holds structs")
+    return from_python.unified(found[""], len(data))
 
 
 def joined(columns: Mapping[str, Any]) -> Parts:

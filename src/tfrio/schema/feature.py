@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import math
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -34,6 +35,7 @@ class Feature:
         sequence: Store a feature list, with a step for each item, in a SequenceExample.
         default: What a null is read back as.
         nullable: Whether nulls were seen. It is reported, not enforced, and `==` ignores it.
+        class_names: For an integer label, the name of each class in order of id. `==` ignores it.
     """
 
     dtype: str | None
@@ -42,8 +44,10 @@ class Feature:
     sequence: bool
     default: Any
     nullable: bool = dataclasses.field(compare=False)
+    # The default on the class serves pickles from before this field existed.
+    class_names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
     # Empty lists that were written before the feature had a type have no kind on disk.
-    _unset_is_empty: bool = dataclasses.field(compare=False)
+    _unset_is_empty: bool = dataclasses.field(default=False, compare=False)
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class Feature:
         sequence: bool = False,
         default: Any = None,
         nullable: bool = False,
+        class_names: Iterable[str] | None = None,
         _unset_is_empty: bool = False,
     ) -> None:
         if encoding is not None and encoding not in ENCODINGS:
@@ -79,6 +84,7 @@ class Feature:
             sequence=bool(sequence),
             default=_frozen(default),
             nullable=bool(nullable),
+            class_names=None if class_names is None else _parse_class_names(class_names),
             _unset_is_empty=bool(_unset_is_empty),
         )
 
@@ -89,6 +95,8 @@ class Feature:
             if (value := getattr(self, name)) is not None
             and (value is not False or name == "default")
         )
+        if self.class_names is not None:
+            options += f", class_names={reprlib.repr(self.class_names)}"
         return f"Feature({self.dtype!r}, {self.shape!r}{options})"
 
 
@@ -100,6 +108,14 @@ def _parse_shape(shape: Any) -> Shape:
     if math.prod(d or 1 for d in parsed) >= 2**31:
         raise ValueError(f"no record can hold the shape {parsed}")
     return parsed
+
+
+def _parse_class_names(names: Iterable[str]) -> tuple[str, ...]:
+    is_ordered = isinstance(names, Iterable) and not isinstance(names, str | set | frozenset)
+    listed = tuple(names) if is_ordered else ()
+    if not is_ordered or not all(isinstance(name, str) for name in listed):
+        raise SchemaError(f"class_names must be a list of str, not {reprlib.repr(names)}")
+    return tuple(map(str.__str__, listed))
 
 
 def _frozen(value: Any) -> Any:
@@ -213,6 +229,8 @@ def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
                 entry[option.lstrip("_")] = getattr(feature, option)
         if feature.default is not None:
             entry["default"] = _default_to_json(feature.default)
+        if feature.class_names is not None:
+            entry["class_names"] = list(feature.class_names)
         entries.append(entry)
     return entries
 
@@ -229,6 +247,7 @@ def schema_from_json(entries: Any) -> Schema:
                     sequence=entry.get("sequence", False),
                     default=_default_from_json(entry.get("default")),
                     nullable=entry.get("nullable", False),
+                    class_names=entry.get("class_names"),
                     _unset_is_empty=entry.get("unset_is_empty", False),
                 )
                 for entry in entries

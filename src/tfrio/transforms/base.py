@@ -11,11 +11,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from tfrio.errors import SchemaError, warn, whole_number
+from tfrio.columns.column import Column
+from tfrio.columns.from_any import to_column
+from tfrio.columns.to_numpy import to_numpy
+from tfrio.errors import RowError, SchemaError, warn, whole_number
 from tfrio.transforms import files
 from tfrio.transforms.columns import flatten, is_column
 from tfrio.transforms.counting import Counter
 from tfrio.transforms.files import PathLike, StorageOptions
+from tfrio.transforms.protocol import ColumnTransform
 from tfrio.transforms.tables import Table
 from tfrio.transforms.values import Packed, integers, readable, shown, strings
 
@@ -40,7 +44,7 @@ def refuse_unsupported(**options: Any) -> None:
             raise ValueError(f"{name}={shown(options[name])} is not supported, only {only}; {cure}")
 
 
-class Transform:
+class Transform(ColumnTransform):
     """A vocabulary and the options that say how it is used.
 
     Inside, a token is bytes or an int.
@@ -66,6 +70,13 @@ class Transform:
         self._table: Table | None = None
         if vocabulary is not None:
             self.set_vocabulary(vocabulary)
+
+    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
+        """The ids of a column in the internal layout."""
+        try:
+            return to_column(self(to_numpy(column)))  # type: ignore[operator]
+        except SchemaError as error:
+            raise RowError(vars(error)["problem"], vars(error)["row"]) from None
 
     def adapt(self, data: Any) -> None:
         """Learn the vocabulary from data, replacing any earlier one.

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from tfrio.errors import warn
 from tfrio.transforms import files
 from tfrio.transforms.lookup import IntegerLookup, StringLookup
 from tfrio.transforms.text import TextVectorization
@@ -69,14 +70,22 @@ def from_keras(
             transform._set_words(_layer_words(source))
             return transform
     else:
-        if isinstance(source, str | os.PathLike):
-            source = files.read_json(source, storage_options)
+        path = source if isinstance(source, str | os.PathLike) else None
+        if path is not None:
+            source = files.read_json(path, storage_options)
         if not isinstance(source, Mapping):
             raise TypeError(
                 "from_keras takes a Keras layer, its config, or the path of a JSON file, "
                 f"not {type(source).__name__}"
             )
         kind, config = _read_config(source)
+        # A dict is easily corrected, but a file may be shared with the program that wrote it.
+        if path is not None and (extra := _unknown_keys(kind, config)):
+            warn(
+                f"{files.shown(path)} has {', '.join(map(repr, extra))}, which {kind.__name__} "
+                "does not know and ignores; check that the ids do not depend on that"
+            )
+            config = {key: value for key, value in config.items() if key not in extra}
     transform = _build(kind, config)
     if vocabulary is None:
         vocabulary = _config_vocabulary(config)
@@ -90,6 +99,15 @@ def from_keras(
             "pass vocabulary=layer.get_vocabulary()"
         )
     return transform
+
+
+def from_file(path: files.PathLike, storage_options: files.StorageOptions = None) -> Converted:
+    """The transform in a JSON file: one that `save` wrote, or a Keras config with its words."""
+    document = files.read_json(path, storage_options)
+    if document.get("format") != files.FORMAT:
+        return from_keras(path, storage_options=storage_options)
+    kind = _CLASSES.get(str(document.get("class")), StringLookup)  # `load` refuses any other
+    return kind.load(path, storage_options=storage_options)
 
 
 def _layer_class(layer: Any) -> type[Converted]:
@@ -163,16 +181,22 @@ def _decoded(value: Any) -> Any:
     return value
 
 
-def _build(kind: type[Converted], config: Mapping[str, Any]) -> Converted:
+def _options(kind: type[Converted], config: Mapping[str, Any]) -> dict[str, Any]:
     ignored = _IGNORED | ({"oov_method", "vocabulary_dtype"} if kind is StringLookup else set())
-    options = {key: value for key, value in config.items() if key not in ignored}
-    unknown = options.keys() - inspect.signature(kind).parameters.keys()
-    if unknown:
+    return {key: value for key, value in config.items() if key not in ignored}
+
+
+def _unknown_keys(kind: type[Converted], config: Mapping[str, Any]) -> list[str]:
+    return sorted(_options(kind, config).keys() - inspect.signature(kind).parameters.keys())
+
+
+def _build(kind: type[Converted], config: Mapping[str, Any]) -> Converted:
+    if unknown := _unknown_keys(kind, config):
         raise ValueError(
-            f"{kind.__name__} has no option {', '.join(sorted(map(repr, unknown)))}; "
+            f"{kind.__name__} has no option {', '.join(map(repr, unknown))}; "
             "remove from the config whatever has no effect on ids"
         )
-    return kind(**options)
+    return kind(**_options(kind, config))
 
 
 def _config_vocabulary(config: Mapping[str, Any]) -> Any:
