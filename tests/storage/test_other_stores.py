@@ -55,10 +55,11 @@ def test_a_failed_azure_copy_loses_nothing(azure):
     assert column(AZURE, **azure.options) == [3]
 
 
-def test_a_cloudpathlib_path_on_azure(azure):
+def test_a_cloudpathlib_path_on_azure(azure, tmp_path):
     from cloudpathlib import AzureBlobClient
 
-    path = AzureBlobClient(connection_string=azure.connection_string).CloudPath(AZURE)
+    client = AzureBlobClient(connection_string=azure.connection_string, local_cache_dir=tmp_path)
+    path = client.CloudPath(AZURE)
     tfrio.write({"id": [1, 2]}, path)
     assert column(path) == column(AZURE, **azure.options) == [1, 2]
 
@@ -101,7 +102,7 @@ def test_a_tar_is_read_by_one_thread_at_a_time(tmp_path, monkeypatch):
         archive.add(tmp_path / "set", "set")
     inside, overlaps, other_came = [], [], threading.Event()
 
-    def read(self, size, call=tarfile._FileInFile.read):
+    def read(self, size=None, call=tarfile._FileInFile.read):
         inside.append(None)
         if len(inside) > 1:
             overlaps.append(None)

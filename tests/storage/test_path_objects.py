@@ -20,13 +20,15 @@ BUCKETS = pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
-def _defaults_stay_on_loopback(monkeypatch, tmp_path):
+def _defaults_stay_on_loopback(monkeypatch, tmp_path, tmp_path_factory):
     """If a path's settings were dropped, the request must fail here and not reach a real cloud."""
     with servers.Proxy(None) as refuser:
         refuser.fault = lambda method, path: 403
         address = f"http://{servers.HOST}:{refuser.port}"
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", address)
+        # cloudpathlib leaves its default cache folder to the garbage collector, which warns.
+        monkeypatch.setenv("CLOUDPATHLIB_LOCAL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         monkeypatch.chdir(tmp_path)
         yield
         assert not refuser.requests

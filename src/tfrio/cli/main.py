@@ -267,6 +267,8 @@ def repair(paths: tuple[str, ...], output: str, **given: Any) -> None:
 
     options = flags.output_options(given)
     result = tfrio.repair(flags.sources(paths), flags.destination(output), **options)
+    if result.already_done:
+        _say_already_done(result)
     display.repaired(result, to_stderr=output == "-")
 
 

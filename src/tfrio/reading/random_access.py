@@ -13,6 +13,7 @@ from tfrio.reading.files import DataFile
 from tfrio.reading.loader.runs import payloads_in
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.naming import companion_name
+from tfrio.storage.sets.ownership import index_place
 from tfrio.storage.stores.base import Location
 from tfrio.system import ProcessLock
 
@@ -105,12 +106,15 @@ def export_indexes(files: Sequence[DataFile], where: Location | None) -> list[st
         raise ValueError("two of the files would get an index of the same name; index them apart")
     if taken := set(names) & {file.file.name for file in files}:
         raise ValueError(f"{taken.pop()} is a data file; give the index another name")
+    written = []
     for file, place in zip(files, places):
         bounds = file.bounds()
         assert bounds is not None
         pairs = np.stack([bounds[:, 0], bounds[:, 1] - bounds[:, 0]], axis=1)
         parts = (pairs[start : start + 65536] for start in range(0, len(pairs), 65536))
         text = b"".join(b"%d %d\n" * len(part) % tuple(part.ravel().tolist()) for part in parts)
+        place = index_place(file.file.location, place, text)
         place.store.make_folder(place.parent.path)
         place.write(text)
-    return [place.url for place in places]
+        written.append(place.url)
+    return written

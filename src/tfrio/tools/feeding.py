@@ -83,8 +83,9 @@ def check_output(inputs: Iterable[StoredFile], path: Any, options: Options) -> N
     taken = []
     for split in options.split.fractions if options.split else ["{split}"]:
         output = Output(locate(path_text(path).replace("{split}", split)), False)
+        output.target.store.check_writable(output.target.path)
         listing = output.survey()
-        names = {*output.old, *output.names.recognise(listing)}
+        names = {*output.old, *output.names.recognise(listing), output.target.name} & set(listing)
         doomed += [(output.folder / name, listing[name]) for name in names]
         taken += [output.folder / name for name in output.old]
         folder, old = output.folder / naming.SIDECARS, output.old_sidecars()

@@ -28,6 +28,7 @@ class RepairResult:
         num_bytes: Their size as stored.
         problems: Each range or file of the input that held no intact record.
         lost_records: How many records fewer there are than the manifests list; None without them.
+        already_done: True if `mode="resume"` found the repair finished, and wrote nothing.
     """
 
     files: list[str]
@@ -35,6 +36,7 @@ class RepairResult:
     num_bytes: int
     problems: list[Problem]
     lost_records: int | None
+    already_done: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def lost_bytes(self) -> int:
@@ -133,4 +135,5 @@ def repair(
         salvage.count()
     lost = None if None in found.manifests else max(0, _listed(found) - result.num_records)
     problems += salvage.problems or []
-    return RepairResult(result.files, result.num_records, result.num_bytes, problems, lost)
+    sizes = result.num_records, result.num_bytes
+    return RepairResult(result.files, *sizes, problems, lost, result.already_done)
