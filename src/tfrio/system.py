@@ -60,11 +60,10 @@ def worker_count(workers: object) -> int:
 
 def cache_folder() -> str:
     """This user's folder for files that can be made again."""
-    base = os.environ.get("XDG_CACHE_HOME")
-    if not base and sys.platform == "win32":
-        base = os.environ.get("LOCALAPPDATA")
-    home_cache = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return os.path.join(base or os.path.expanduser(home_cache), "tfrio")
+    import platformdirs
+
+    # tfrio heeds XDG_CACHE_HOME on Windows too, where platformdirs does not.
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "tfrio")
 
 
 def sync_file(descriptor: int) -> None:
@@ -155,6 +154,25 @@ def map_for_writing(descriptor: int) -> mmap.mmap:
     if sys.platform == "linux":
         return mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     return mmap.mmap(descriptor, 0)
+
+
+def map_for_reading(descriptor: int, size: int) -> memoryview:
+    """The start of a file, mapped for as long as the view lives. The file must not shrink."""
+    if sys.platform == "win32":
+        return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ))
+    import ctypes
+    import weakref
+
+    # Before Python 3.13, `mmap.mmap` holds a descriptor, and a dataset has thousands of files.
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    length, start = ctypes.c_size_t(size), ctypes.c_int64(0)
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    content = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(content, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(content).toreadonly()
 
 
 def parent_has_died(parent: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tfrio.errors import CorruptRecordError, TfrioError, warn
 from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+from tfrio.storage.stores.base import Location
 from tfrio.storage.tfrecord import index, inflate
 from tfrio.storage.tfrecord.scan import (
     BLOCK_BYTES,
@@ -60,7 +61,7 @@ def prepare_ranges(files: Sequence[DataFile]) -> None:
 class DataFile:
     """Remembers what it learns of the file. The index does not survive pickling."""
 
-    def __init__(self, file: RecordFile, skip_damage: bool, index_dir: str | None) -> None:
+    def __init__(self, file: RecordFile, skip_damage: bool, index_dir: Location | None) -> None:
         self.file, self.skip_damage, self._index_dir = file, skip_damage, index_dir
         self.size = file.stat.size
         self.known_count: int | None = None
@@ -130,15 +131,17 @@ class DataFile:
     def bounds(self, build: bool = True) -> Array | None:
         """The index: where each record starts and ends."""
         with self._lock:
-            if self._bounds is None and (build or not self._looked):
+            if self._bounds is None and build:
+                self._bounds = self._obtain_index(self.blocks)
+            elif self._bounds is None and not self._looked:
                 self._looked = True
                 self._bounds = index.load(self.file, self._index_dir, self.skip_damage)
-            if self._bounds is None and build:
-                self._bounds = index.build(self.blocks())
-                index.save(self.file, self._index_dir, self.skip_damage, self._bounds)
             if self._bounds is not None:
                 self.known_count = len(self._bounds)
             return self._bounds
+
+    def _obtain_index(self, blocks: Callable[[], Iterable[Block]]) -> Array:
+        return index.obtain(self.file, self._index_dir, self.skip_damage, blocks)
 
     def starts_with_nested(self, size: int) -> bool:
         """Whether a record in the first `size` bytes holds TFRecord data of its own."""
@@ -215,8 +218,10 @@ class DataFile:
 
         with self._lock:
             if self._bounds is None:
-                self._bounds = index.build(watched(self.blocks()))
-                index.save(self.file, self._index_dir, self.skip_damage, self._bounds)
+                blocks = watched(self.blocks())
+                self._bounds = self._obtain_index(lambda: blocks)
+                for _ in blocks:  # left unread if another process built the index
+                    pass
                 self._late_nested = nested[0] if nested else None
             if self._late_nested is not None:
                 self._guessed.clear()

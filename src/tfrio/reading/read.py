@@ -80,6 +80,7 @@ def read(
         workers: Threads that decode. By default, the cores that this process may use.
         storage_options: For fsspec.
         index_dir: Where indexes for random access are kept, instead of the user's cache folder.
+            It may be a URL that several machines share.
     """
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     count, skip = worker_count(workers), on_corrupt == "skip"
@@ -89,7 +90,7 @@ def read(
         if not skip or not found.files:
             raise missing
         warn(str(missing))
-    folder = None if index_dir is None else os.path.abspath(index_dir)
+    folder = None if index_dir is None else Locator(storage_options)(index_dir)
     files = [DataFile(file, skip, folder) for file in found.files]
     for file in files:
         if not skip and file.file.expected and file.file.expected.size != file.size:

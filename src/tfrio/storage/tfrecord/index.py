@@ -1,9 +1,12 @@
-"""The offset index of a file, kept in a cache folder.
+"""The offset index of a file: where each record starts and ends in the uncompressed stream.
 
     | "tfrioidx" | version: u32 | CRC32C of the rest: u32 | key: 32 bytes | (start, end): i64 ... |
 
-The key is a hash of the file's name, size and version, so that an index is never found for
-anything but the file it was made from.
+An index is kept in the user's cache folder or in a folder of their choice, and is memory-mapped,
+so the processes of one machine share its pages. The key is a hash of the file's name, size and
+version, so that an index is never found for anything but the file it was made from.
+
+An index in a remote folder is downloaded to the cache folder, and mapped from there.
 """
 
 from __future__ import annotations
@@ -12,77 +15,280 @@ import contextlib
 import hashlib
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from tfrio import system
 from tfrio._core import framing
+from tfrio.errors import warn
 from tfrio.schema.ragged import Array
+from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
+from tfrio.storage.tfrecord.inflate import read_at
 from tfrio.storage.tfrecord.scan import Block, RecordFile
-from tfrio.system import cache_folder
 
 VERSION = 1
+CACHE_LIMIT_BYTES = 4 << 30
 _HEADER = struct.Struct("<8sII32s")
 _MAGIC = b"tfrioidx"
+_ENTRY_BYTES = 16
+_CHUNK_BYTES = 1 << 20
+_LARGEST_UNMAPPED = 1 << 14  # a process may have only so many mappings
+_SMALLEST_CHARGE = 1 << 16  # for each file in the cache, which bounds their number too
+_PATIENCE_SECONDS = 1800  # for another process that is building the same index
 
 
-def _place(file: RecordFile, folder: str | None, salvaged: bool) -> tuple[str, bytes] | None:
-    if not file.stat.version:  # nothing would show that the file has changed
+class _Place(NamedTuple):
+    """Where one file's index is kept."""
+
+    path: str  # on the local disk
+    key: bytes
+    is_cached: bool  # in the cache folder, which is ours to prune
+    shared: Location | None  # the copy in a remote folder
+
+
+def load(file: RecordFile, folder: Location | None, salvaged: bool) -> Array | None:
+    """The saved index, or None if it is missing, stale, damaged, or could not be this file's.
+
+    Args:
+        folder: Where indexes are kept, local or remote. None is the user's cache folder.
+        salvaged: Whether the index is of the records that are intact, with gaps for damage.
+
+    Returns:
+        A read-only int64 array, with a row of (start, end) for each record.
+    """
+    place = _place(file, folder, salvaged)
+    if place is None:
         return None
-    name = f"{file.name}\0{salvaged}".encode(errors="surrogatepass")
-    key = hashlib.sha256(name + repr(tuple(file.stat)).encode()).digest()
-    # Named for the file alone, so that a new index takes the place of a stale one.
-    base = os.path.join(cache_folder(), "index") if folder is None else folder
-    return os.path.join(base, hashlib.sha256(name).hexdigest()[:32] + ".index"), key
+    bounds = _open(file, place, salvaged)
+    if bounds is None and place.shared is not None:
+        with _one_at_a_time(place):
+            return _open_or_download(file, place, salvaged)
+    return bounds
 
 
-def build(blocks: Iterable[Block]) -> Array:
-    """Each record's start and end."""
-    pairs = [np.stack([block.starts, block.ends], axis=1) + block.offset for block in blocks]
-    return np.concatenate([np.zeros((0, 2), np.int64), *pairs])
+def obtain(
+    file: RecordFile, folder: Location | None, salvaged: bool, blocks: Callable[[], Iterable[Block]]
+) -> Array:
+    """As `load`, but an index that is missing is built from `blocks()`, and saved if it can be.
 
-
-def save(file: RecordFile, folder: str | None, salvaged: bool, bounds: Array) -> None:
-    """Keep an index, if there is somewhere to keep it."""
-    if (place := _place(file, folder, salvaged)) is None:
-        return
-    path, key = place
-    body = bounds.tobytes()
-    with contextlib.suppress(OSError):
-        LOCAL.make_folder(os.path.dirname(path))
-        LOCAL.write(path, _HEADER.pack(_MAGIC, VERSION, framing.crc32c(body), key) + body)
-
-
-def load(file: RecordFile, folder: str | None, salvaged: bool) -> Array | None:
-    """The saved index, or None if it is missing, stale, damaged, or could not be this file's."""
-    if (place := _place(file, folder, salvaged)) is None:
-        return None
-    path, key = place
-    try:
-        with open(path, "rb") as opened:
-            magic, version, crc, found = _HEADER.unpack(opened.read(_HEADER.size))
-            if (magic, version, found) != (_MAGIC, VERSION, key):
-                return None
-            is_plain = file.compression() is None
-            limit = file.stat.size * (1 if is_plain else 1032)
-            size = os.fstat(opened.fileno()).st_size - _HEADER.size
-            if size % 16 or size > limit:  # a record takes as many bytes as its entry, or more
-                return None
-            body = opened.read(size)
-    except (FileNotFoundError, NotADirectoryError, PermissionError, struct.error, MemoryError):
-        return None
-    if len(body) != size or framing.crc32c(body) != crc:
-        return None
-    bounds = np.frombuffer(body, np.int64).reshape(-1, 2)
-    edges = np.concatenate([[0], bounds.reshape(-1)])
-    if edges.min() < 0 or edges.max() > limit:
-        return None
-    gaps, sizes = np.diff(edges)[0::2], np.diff(edges)[1::2]
-    if (gaps < 0).any() or (sizes < 16).any() or (sizes > framing.MAX_RECORD_BYTES + 16).any():
-        return None
-    if salvaged:
+    Of the processes that share a local folder, one builds while the others wait. Machines that
+    share a remote folder may each build it, and then they save the same bytes.
+    """
+    place = _place(file, folder, salvaged)
+    if place is not None and (bounds := _open(file, place, salvaged)) is not None:
         return bounds
-    if gaps.any() or (is_plain and edges[-1] != limit):
+    with _one_at_a_time(place):
+        if place is not None and (bounds := _open_or_download(file, place, salvaged)) is not None:
+            return bounds
+        with _scratch_file(place) as scratch:
+            _write(scratch, build(blocks()), place.key if place else b"")
+            if place is not None:
+                _keep(scratch, place)
+                _share(scratch, place)
+                if (bounds := _open(file, place, salvaged)) is not None:
+                    return bounds
+            return _mapped(scratch)
+
+
+def build(blocks: Iterable[Block]) -> Iterator[Array]:
+    """The index's rows, a block at a time."""
+    for block in blocks:
+        yield np.stack([block.starts, block.ends], axis=1) + block.offset
+
+
+def _place(file: RecordFile, folder: Location | None, salvaged: bool) -> _Place | None:
+    remote = folder if folder is not None and folder.store.is_remote else None
+    name, version = f"{file.name}\0{salvaged}", repr(tuple(file.stat))
+    if remote and (shard := file.expected) and shard.size == file.stat.size and not salvaged:
+        # Machines that each have a copy of the file agree on its content, but not on its inode.
+        name, version = f"{shard.name}\0{shard.size}\0{shard.fingerprint}\0{shard.tail}", ""
+    elif not file.stat.version:  # nothing would show that the file has changed
         return None
-    return bounds if file.expected is None or file.expected.records == len(bounds) else None
+    key = _hash(name + version)
+    cache = os.path.join(system.cache_folder(), "index")
+    # Named for the file alone, so that a new index takes the place of a stale one.
+    if remote is None:
+        base = cache if folder is None else folder.path
+        return _Place(os.path.join(base, _file_name(name)), key, folder is None, None)
+    shared = remote / _file_name(name)
+    return _Place(os.path.join(cache, _file_name(str(shared))), key, True, shared)
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+
+
+def _file_name(text: str) -> str:
+    return _hash(text).hex()[:32] + ".index"
+
+
+@contextlib.contextmanager
+def _one_at_a_time(place: _Place | None) -> Iterator[None]:
+    """The lock only avoids repeated work, so whoever cannot get it goes on without it."""
+    if place is None:
+        yield
+        return
+    lock = system.FileLock(place.path + ".lock")
+    try:
+        with contextlib.suppress(OSError):
+            lock.acquire(_PATIENCE_SECONDS)
+        yield
+    finally:
+        lock.release()
+
+
+def _open(file: RecordFile, place: _Place, salvaged: bool) -> Array | None:
+    try:
+        with open(place.path, "rb") as opened:
+            if not _is_valid(opened, file, place.key, salvaged):
+                return None
+            bounds = _mapped(opened)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        return None
+    if place.is_cached:
+        with contextlib.suppress(OSError):
+            os.utime(place.path)  # pruning goes by the time of last use
+    return bounds
+
+
+def _open_or_download(file: RecordFile, place: _Place, salvaged: bool) -> Array | None:
+    bounds = _open(file, place, salvaged)
+    if bounds is not None or place.shared is None:
+        return bounds
+    with contextlib.suppress(OSError):
+        stat = place.shared.stat()
+        if stat is None or stat.size > _HEADER.size + _largest_size(file):
+            return None
+        source = place.shared.store.open(place.shared.path, stat, read_ahead=True)
+        with contextlib.closing(source), _scratch_file(place) as scratch:
+            for offset in range(0, stat.size, _CHUNK_BYTES):
+                scratch.write(read_at(source, offset, min(_CHUNK_BYTES, stat.size - offset)).data)
+            if _is_valid(scratch, file, place.key, salvaged):
+                _keep(scratch, place)
+                bounds = _open(file, place, salvaged)
+                return _mapped(scratch) if bounds is None else bounds
+    return None
+
+
+def _largest_size(file: RecordFile) -> int:
+    """Of the uncompressed stream, and so of the entries: no record is shorter than its entry."""
+    return file.stat.size * (1 if file.compression() is None else 1032)
+
+
+def _chunks(opened: IO[bytes], start: int) -> Iterator[bytes]:
+    opened.seek(start)
+    return iter(lambda: opened.read(_CHUNK_BYTES), b"")
+
+
+def _is_valid(opened: IO[bytes], file: RecordFile, key: bytes, salvaged: bool) -> bool:
+    """Check the whole index. It is read in chunks, since touching its mapping would load it."""
+    size = opened.seek(0, os.SEEK_END) - _HEADER.size
+    if size < 0 or size % _ENTRY_BYTES:
+        return False
+    opened.seek(0)
+    magic, version, wanted_crc, found_key = _HEADER.unpack(opened.read(_HEADER.size))
+    if (magic, version, found_key) != (_MAGIC, VERSION, key):
+        return False
+    limit = _largest_size(file)
+    if size > limit:
+        return False
+    crc = end = 0
+    for chunk in _chunks(opened, _HEADER.size):
+        crc = framing.crc32c(chunk, crc)
+        edges = np.frombuffer(chunk, np.int64)
+        steps = np.diff(edges, prepend=end)
+        gaps, sizes = steps[0::2], steps[1::2]
+        if edges.min() < 0 or edges.max() > limit or (gaps.min() < 0 if salvaged else gaps.any()):
+            return False
+        if sizes.min() < 16 or sizes.max() > framing.MAX_RECORD_BYTES + 16:
+            return False
+        end = int(edges[-1])
+    if crc != wanted_crc or salvaged:
+        return bool(crc == wanted_crc)
+    is_whole = limit != file.stat.size or end == limit
+    return is_whole and (file.expected is None or file.expected.records == size // _ENTRY_BYTES)
+
+
+def _mapped(opened: IO[bytes]) -> Array:
+    size = opened.seek(0, os.SEEK_END)
+    if size > _LARGEST_UNMAPPED:
+        content = system.map_for_reading(opened.fileno(), size)
+    else:
+        opened.seek(0)
+        content = memoryview(opened.read(size))
+    return np.frombuffer(content, np.int64, offset=_HEADER.size).reshape(-1, 2)
+
+
+def _scratch_file(place: _Place | None) -> IO[bytes]:
+    """A nameless file, so that a build that is killed leaves nothing behind."""
+    import tempfile
+
+    if place is not None:
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryFile(dir=os.path.dirname(place.path))
+    return tempfile.TemporaryFile()
+
+
+def _write(scratch: IO[bytes], rows: Iterable[Array], key: bytes) -> None:
+    crc = 0
+    scratch.seek(_HEADER.size)
+    for part in rows:
+        content = part.tobytes()
+        crc = framing.crc32c(content, crc)
+        scratch.write(content)
+    scratch.seek(0)
+    scratch.write(_HEADER.pack(_MAGIC, VERSION, crc, key))
+    scratch.flush()
+
+
+def _copy(scratch: IO[bytes], target: Location) -> None:
+    """Replace `target` all at once: others may have mapped it, or be downloading it."""
+    store = target.store
+    store.make_folder(target.parent.path)
+    staged = target.path if store.hides_uploads else f"{target.path}.{os.urandom(6).hex()}.tmp"
+    upload = store.create(staged)
+    try:
+        for chunk in _chunks(scratch, 0):
+            upload.write(chunk)
+        upload.close()
+        upload.publish()
+        if staged != target.path:
+            store.move(staged, target.path)
+            store.remove(staged)
+    except BaseException:
+        upload.discard()
+        raise
+
+
+def _keep(scratch: IO[bytes], place: _Place) -> None:
+    with contextlib.suppress(OSError):
+        _copy(scratch, Location(LOCAL, place.path))
+        # Listing the cache for each of thousands of small indexes would take quadratic time. So
+        # the key draws lots, and the cache is pruned about once for each 1/64 of its limit.
+        charge = max(scratch.seek(0, os.SEEK_END), _SMALLEST_CHARGE)
+        lot = int.from_bytes(place.key[:4]) / 2**32
+        if place.is_cached and lot < 64 * charge / CACHE_LIMIT_BYTES:
+            _prune(Location(LOCAL, place.path))
+
+
+def _share(scratch: IO[bytes], place: _Place) -> None:
+    if place.shared is not None:
+        try:
+            _copy(scratch, place.shared)
+        except OSError as error:
+            warn(f"the index could not be saved in index_dir, so others will build it too: {error}")
+
+
+def _prune(newest: Location) -> None:
+    """Remove the indexes that were used longest ago. A mapping outlives its file's name."""
+    listing = newest.parent.list()
+    names = [name for name in listing if name.endswith((".index", ".tmp"))]
+    total = 0
+    for name in sorted(names, key=lambda name: int(listing[name].version), reverse=True):
+        total += max(listing[name].size, _SMALLEST_CHARGE)
+        if total > CACHE_LIMIT_BYTES and name != newest.name:
+            with contextlib.suppress(OSError):
+                (newest.parent / name).remove()
