@@ -156,6 +156,7 @@ class ShardSink:
     def _close(self, progress: Any) -> None:
         file = self._open()
         shard = file.finish(self._names[0])._replace(sidecar=self._names[1])
+        table = file.block_table(shard)
         uploads, sidecar_size = [file.upload], 0
         if self._sidecar is not None:
             sidecar_size = self._sidecar.finish(self._empty_schema)
@@ -164,18 +165,20 @@ class ShardSink:
         receipt = Receipt(self._segment, len(self.receipts), shard, sidecar_size, progress)
         if self._staging is not None and self._staging.folder.store.is_remote and not self._upload:
             self._wait(CLOSING_AT_ONCE - 1)
-            self._closing.append(self._closers.submit(self._complete, uploads, receipt))
+            self._closing.append(self._closers.submit(self._complete, uploads, receipt, table))
         else:
-            self._complete(uploads, receipt)
+            self._complete(uploads, receipt, table)
         self._file = self._sidecar = None
         self.receipts.append(receipt)
 
-    def _complete(self, uploads: list[Upload], receipt: Receipt) -> None:
+    def _complete(self, uploads: list[Upload], receipt: Receipt, table: bytes | None) -> None:
         try:
             for upload in uploads:
                 upload.close()
                 if upload is not self._upload:
                     upload.publish()
+            if self._staging is not None:
+                self._staging.leave_block_table(receipt.shard, table)
         except BaseException:
             for upload in uploads:
                 upload.discard()

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import manifest, naming
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import Staging, for_each, is_intact
+from tfrio.storage.sets.staging import Staging, for_each, is_intact, staged_table
 from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.tfrecord import block_table
 from tfrio.storage.tfrecord.scan import RecordFile
 
 
@@ -107,6 +108,7 @@ def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging)
         store.move((staging.folder / str(step.staged)).path, (folder / step.final).path)
 
     for_each(folder, move, moves)
+    _replace_block_tables(intent, folder / naming.META, staging)
     sync()
     place = folder / naming.META / (naming.set_key(target.name) + manifest.MANIFEST)
     if intent.keep_manifest:
@@ -120,3 +122,21 @@ def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging)
         sync()
         for sidecars in folders[1:]:
             store.prune(sidecars.path)
+
+
+def _replace_block_tables(intent: Intent, meta: Location, staging: Staging) -> None:
+    """Move the new shards' tables in, and remove those of the shards that are replaced."""
+    names = set(intent.names)
+    if intent.keep_manifest and intent.manifest.compression == "gzip":
+        staged = set(meta.store.names(staging.folder.path))
+
+        def move(step: Move) -> None:
+            table = staging.folder / staged_table(step.staged)
+            meta.store.move(table.path, (meta / block_table.name_for(step.final)).path)
+
+        for_each(meta, move, [step for step in intent.moves if staged_table(step.staged) in staged])
+        names = set(intent.removals)
+    stale = {block_table.name_for(name) for name in names if "/" not in name}
+    if stale and meta.store.is_remote:  # one listing, in place of a request for each
+        stale &= set(meta.store.names(meta.path))
+    for_each(meta, lambda name: (meta / name).remove(), stale)

@@ -14,6 +14,7 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.sets import manifest, naming
 from tfrio.storage.sets.manifest import TAIL_BYTES, Shard
 from tfrio.storage.stores.base import Location, Stat, Upload
+from tfrio.storage.tfrecord import block_table
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.storage.tfrecord.scan import RecordFile
 
@@ -52,6 +53,7 @@ class ShardFile:
         self.nbytes = 0  # before compression
         self._size, self._digest, self._tail = 0, 0, b""
         self._small = bytearray()
+        self._is_gzip = compression == "gzip"
         self._deflater = compression and Deflater(self._emit, compression, level, threads)
 
     def _emit(self, data: Any) -> None:
@@ -88,6 +90,12 @@ class ShardFile:
         fingerprint = manifest.fingerprint_text(self._digest)
         return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
 
+    def block_table(self, shard: Shard) -> bytes | None:
+        """The block table of the shard that `finish` returned, if it is gzip."""
+        if not (self._deflater and self._is_gzip):
+            return None
+        return block_table.dumps(shard, self.nbytes, self._deflater.blocks)
+
 
 class Staging(NamedTuple):
     """The folder in `_tfrio/` where one set is staged. Workers on other machines can use it."""
@@ -118,10 +126,16 @@ class Staging(NamedTuple):
         content = {**receipt._asdict(), "shard": receipt.shard._asdict()}
         self.save(receipt.shard.name + _RECEIPT, "receipt", **content)
 
+    def leave_block_table(self, shard: Shard, table: bytes | None) -> None:
+        """Stage a shard's block table, if it has one, for the commit to move."""
+        if table is not None:
+            (self.folder / staged_table(shard.name)).write(table)
+
     def withdraw(self, receipt: Receipt) -> None:
         """Remove a finished shard, its receipt first."""
         shard = receipt.shard
-        for name in filter(None, (shard.name + _RECEIPT, shard.name, shard.sidecar)):
+        names = (shard.name + _RECEIPT, shard.name, shard.sidecar, staged_table(shard.name))
+        for name in filter(None, names):
             (self.folder / name).remove()
 
     def has_receipts(self) -> bool:
@@ -155,10 +169,16 @@ class Staging(NamedTuple):
         kept = set(keep)
         for receipt in receipts:
             kept |= {receipt.shard.name, receipt.shard.name + _RECEIPT, receipt.shard.sidecar}
+            kept.add(staged_table(receipt.shard.name))
         doomed = [name for name in self.folder.list() if name not in kept]
         for_each(self.folder, lambda name: (self.folder / name).remove(), doomed)
         if not kept:
             self.folder.store.prune(self.folder.path)
+
+
+def staged_table(staged_name: str | None) -> str:
+    """The staged name of a shard's block table. A shard that is uploaded directly has no name."""
+    return (staged_name or "direct") + block_table.SUFFIX
 
 
 def is_intact(file: RecordFile) -> bool:

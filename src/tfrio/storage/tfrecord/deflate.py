@@ -10,15 +10,25 @@ import collections
 import struct
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from tfrio.parallel import Threads
+from tfrio._core import framing
+from tfrio.parallel import Threads, Work
+from tfrio.schema.ragged import Array
 
 BLOCK_BYTES = 1 << 20
 DEFAULT_LEVEL = 2
-_HEADERS = {"gzip": bytes.fromhex("1f8b0800000000000003"), "zlib": b"\x78\x9c"}
+GZIP_HEADER = bytes.fromhex("1f8b0800000000000003")
+_ZLIB_HEADER = b"\x78\x9c"
 _SUFFIXES = {".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib", ".z": "zlib"}
 _UNSUPPORTED = (".bz2", ".xz", ".zst", ".zstd", ".snappy", ".lz4", ".zip")
+
+
+class StoredBlock(NamedTuple):
+    """A block as it lies in the file, with the stream's header or trailer if it has one."""
+
+    size: int
+    crc: int
 
 
 def compression_suffix(name: str) -> str:
@@ -44,7 +54,7 @@ def choose_compression(compression: object, name: str) -> str | None:
 def _deflate(pieces: list[memoryview], level: int, last: bool) -> bytes:
     from isal import isal_zlib
 
-    engine: Any = isal_zlib if 1 <= level <= 3 else zlib
+    engine = isal_zlib if 1 <= level <= 3 else zlib
     compressor = engine.compressobj(level, zlib.DEFLATED, -15)
     # In one call, since the output would otherwise depend on how the block was cut.
     data = compressor.compress(pieces[0] if len(pieces) == 1 else b"".join(pieces))
@@ -52,7 +62,11 @@ def _deflate(pieces: list[memoryview], level: int, last: bool) -> bytes:
 
 
 class Deflater:
-    """Compresses what it is given, and passes the result to `emit` in order."""
+    """Compresses what it is given, and passes the result to `emit` in order.
+
+    Attributes:
+        blocks: The blocks that have been emitted, for the block table.
+    """
 
     def __init__(
         self, emit: Callable[[bytes], None], compression: str, level: int, threads: Threads
@@ -61,16 +75,18 @@ class Deflater:
 
         self._emit, self._level, self._threads = emit, level, threads
         self._is_gzip = compression == "gzip"
-        self._update: Any = isal_zlib.crc32 if self._is_gzip else isal_zlib.adler32
+        self._update = isal_zlib.crc32 if self._is_gzip else isal_zlib.adler32
         self._checksum = self._update(b"")
         self._size = 0
         self._pieces: list[memoryview] = []
-        self._pending: collections.deque[Any] = collections.deque()
-        emit(_HEADERS[compression])
+        self._pending: collections.deque[Work[bytes]] = collections.deque()
+        self._header = GZIP_HEADER if self._is_gzip else _ZLIB_HEADER
+        self.blocks: list[StoredBlock] = []
+        emit(self._header)
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | bytearray | Array) -> None:
         """Add bytes, which the caller will not change afterwards."""
-        view = memoryview(data)
+        view = memoryview(data)  # type: ignore[arg-type]
         self._checksum = self._update(view, self._checksum)
         while len(view):
             room = BLOCK_BYTES - self._size % BLOCK_BYTES
@@ -80,21 +96,27 @@ class Deflater:
                 self._submit()
             view = view[room:]
 
+    def _emit_block(self, data: bytes) -> None:
+        header = b"" if self.blocks else self._header
+        crc = framing.crc32c(data, framing.crc32c(header))
+        self.blocks.append(StoredBlock(len(header) + len(data), crc))
+        self._emit(data)
+
     def _submit(self) -> None:
         pieces, self._pieces = self._pieces, []
         if self._threads.count == 1:
-            self._emit(_deflate(pieces, self._level, False))
+            self._emit_block(_deflate(pieces, self._level, False))
             return
         self._pending.append(self._threads.submit(_deflate, pieces, self._level, False))
         while len(self._pending) > 2 * self._threads.count:
-            self._emit(self._pending.popleft().result())
+            self._emit_block(self._pending.popleft().result())
 
     def finish(self) -> None:
         """End the stream."""
         last = _deflate(self._pieces, self._level, True)
         while self._pending:
-            self._emit(self._pending.popleft().result())
+            self._emit_block(self._pending.popleft().result())
         if self._is_gzip:
-            self._emit(last + struct.pack("<II", self._checksum, self._size & 0xFFFFFFFF))
+            self._emit_block(last + struct.pack("<II", self._checksum, self._size & 0xFFFFFFFF))
         else:
-            self._emit(last + struct.pack(">I", self._checksum))
+            self._emit_block(last + struct.pack(">I", self._checksum))

@@ -1,0 +1,170 @@
+"""The block table of a gzip shard, which lets any part of the shard be inflated by itself.
+
+`Deflater` compresses each block of the stream independently, and the table says where each one
+lies in the file. It is kept in `_tfrio/`, and is used only for the shard that the manifest
+describes. All numbers are little-endian:
+
+    | "tfrioblk" | version: u32 | CRC32C of the rest: u32 | SHA-256 of the manifest's entry |
+    | inflated size: u64 | inflated bytes in a block: u32 | (stored size, CRC32C): u32 ... |
+
+The first block includes the gzip header and the last one the trailer, so the blocks' checksums
+cover every stored byte. The table only saves time: without it, the shard is read from its start.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfrio._core import framing
+from tfrio._core.memory import allocate
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.manifest import Shard
+from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.deflate import BLOCK_BYTES, GZIP_HEADER, StoredBlock
+from tfrio.storage.tfrecord.inflate import NOTHING, read_at
+from tfrio.storage.tfrecord.scan import RecordFile
+
+VERSION = 1
+SUFFIX = ".blocks"
+_MAGIC = b"tfrioblk"
+_SEAL = struct.Struct("<8sII")
+_HEADER = struct.Struct("<32sQI")
+_ENTRY_BYTES = 8
+_SMALLEST_BLOCK = BLOCK_BYTES // 1032  # deflate shrinks data 1,032 times at most
+
+
+class TableMismatch(Exception):
+    """The file's bytes are not those that its table describes.
+
+    Reading the file from its start shows whether it is the file or the table that is damaged.
+    """
+
+
+class BlockTable:
+    """Reads a gzip shard at any offset of its inflated stream, from any thread.
+
+    Attributes:
+        size: The length of the inflated stream.
+        starts: The offset in the inflated stream at which each block starts.
+    """
+
+    def __init__(self, file: RecordFile, size: int, entries: Array) -> None:
+        self.size = size
+        self.starts: Array = np.arange(0, size, BLOCK_BYTES, dtype=np.int64)
+        self._file = file
+        self._offsets = np.concatenate([[0], np.cumsum(entries[:, 0], dtype=np.int64)])
+        self._crcs = entries[:, 1]
+
+    def read(self, offset: int, size: int) -> Array:
+        """Inflated bytes, which may be read-only; fewer than `size` if the stream ends first.
+
+        Each block is inflated from its start, and only as far as is needed. Nothing is cached.
+
+        Raises:
+            TableMismatch: If a block is not what the table says.
+        """
+        end = min(offset + size, self.size)
+        if end <= offset:
+            return NOTHING
+        first, last = offset // BLOCK_BYTES, (end - 1) // BLOCK_BYTES
+        # The trailer may lie in an empty block of its own, which is checked too.
+        stop = len(self._crcs) if end == self.size else last + 1
+        edges = self._offsets[first : stop + 1].tolist()
+        with self._file.open() as source:
+            stored = read_at(source, edges[0], edges[-1] - edges[0])
+        pieces = (
+            self._inflate(number, stored[low - edges[0] : high - edges[0]], end)
+            for number, low, high in zip(range(first, stop), edges, edges[1:])
+        )
+        head = next(pieces)[offset - first * BLOCK_BYTES :]
+        if stop == first + 1:
+            return head
+        data, filled = allocate(end - offset), len(head)
+        data[:filled] = head
+        for piece in pieces:
+            data[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return data
+
+    def _inflate(self, number: int, stored: Array, end: int) -> Array:
+        """The part of a block that lies before offset `end` of the inflated stream."""
+        from isal import igzip_lib
+
+        whole = min(BLOCK_BYTES, self.size - number * BLOCK_BYTES)
+        wanted = min(whole, end - number * BLOCK_BYTES)
+        if framing.crc32c(stored) == self._crcs[number]:
+            deflated = stored[0 if number else len(GZIP_HEADER) :].data
+            try:
+                # Asking for one byte more shows a block that is longer than it should be.
+                data = igzip_lib.IgzipDecompressor().decompress(
+                    deflated, wanted + (wanted == whole)
+                )
+            except igzip_lib.IsalError:
+                pass
+            else:
+                if len(data) == wanted:
+                    return np.frombuffer(data, np.uint8)
+        raise TableMismatch(f"block {number} of {self._file.name} does not match its block table")
+
+
+def name_for(shard_name: str) -> str:
+    """The name of a shard's table in `_tfrio/`."""
+    return naming.set_key(shard_name) + SUFFIX
+
+
+def _identity(shard: Shard) -> bytes:
+    """Leaves out the name, which a shard gets only when it is committed."""
+    entry = f"{shard.size} {shard.records} {shard.fingerprint} {shard.tail}"
+    return hashlib.sha256(entry.encode(errors="replace")).digest()
+
+
+def dumps(shard: Shard, size: int, blocks: Sequence[StoredBlock]) -> bytes:
+    """The table of a shard that inflates to `size` bytes."""
+    body = _HEADER.pack(_identity(shard), size, BLOCK_BYTES) + np.array(blocks, "<u4").tobytes()
+    return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
+
+
+def loads(file: RecordFile, content: bytes) -> BlockTable | None:
+    """The table that these bytes hold, or None if they are damaged or another file's."""
+    count, extra = divmod(len(content) - _SEAL.size - _HEADER.size, _ENTRY_BYTES)
+    if file.expected is None or count < 1 or extra:
+        return None
+    body = content[_SEAL.size :]
+    identity, size, block_bytes = _HEADER.unpack_from(body)
+    entries = np.frombuffer(body, "<u4", offset=_HEADER.size).reshape(count, 2)
+    fits = (
+        _SEAL.unpack_from(content) == (_MAGIC, VERSION, framing.crc32c(body))
+        and (identity, block_bytes) == (_identity(file.expected), BLOCK_BYTES)
+        and count == size // BLOCK_BYTES + 1
+        and entries[:, 0].sum(dtype=np.int64) == file.stat.size == file.expected.size
+        and entries[:, 0].max() <= 2 * BLOCK_BYTES
+        # A gzip file ends with its inflated size, modulo 2**32.
+        and str(file.expected.tail).endswith(struct.pack("<I", size & 0xFFFFFFFF).hex())
+    )
+    return BlockTable(file, size, entries) if fits else None
+
+
+def load(file: RecordFile) -> BlockTable | None:
+    """The table of a gzip shard that has a manifest, or None if there is none that can be used."""
+    location = file.location
+    if file.expected is None or not isinstance(location, Location):
+        return None
+    places = [location]
+    if not file.is_remote and os.path.islink(location.path):
+        places.append(location._replace(path=os.path.realpath(location.path)))
+    largest = _SEAL.size + _HEADER.size + _ENTRY_BYTES * (file.stat.size // _SMALLEST_BLOCK + 1)
+    for place in places:
+        saved = place.parent / naming.META / name_for(file.expected.name)
+        try:
+            stat = saved.stat()
+            if stat and stat.size <= largest and (table := loads(file, saved.read())):
+                return table
+        except OSError:
+            continue
+    return None
