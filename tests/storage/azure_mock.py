@@ -70,6 +70,11 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, headers, content
 
     def put(self, name, blobs):
+        tag = f'"{zlib.crc32(blobs[name])}"' if name in blobs else None
+        if tag and self.headers.get("If-None-Match") == "*":
+            return 409, {"x-ms-error-code": "BlobAlreadyExists"}, b""
+        if self.headers.get("If-Match", tag) != tag:
+            return 412, {"x-ms-error-code": "ConditionNotMet"}, b""
         if source := self.headers.get("x-ms-copy-source"):
             blobs[name], self.server.copies[name] = b"", [_blob_name(source), 2]
             return 202, {"x-ms-copy-status": "pending", "x-ms-copy-id": "1"}, b""

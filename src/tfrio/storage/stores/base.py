@@ -105,8 +105,12 @@ class Store(abc.ABC):
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
         """What is in a folder right now, under names that start with `prefix`."""
 
-    def names(self, folder: str) -> Collection[str]:
-        """The names in a folder, which can cost much less than `list`."""
+    def names(self, folder: str, most: int | None = None) -> Collection[str]:
+        """The names in a folder, which can cost much less than `list`.
+
+        Args:
+            most: The store may stop once it has this many, in any order.
+        """
         return self.list(folder)
 
     @abc.abstractmethod
@@ -124,6 +128,20 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def write(self, path: str, data: bytes, fsync: bool = False) -> None:
         """Make or replace a small file, all at once."""
+
+    def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
+        """`write`, if the file is still as `expected` (None: absent). Returns whether it was.
+
+        Here the comparison and the write are two steps, so writers need a lock of their own.
+        """
+        if self.stat(path) != expected:
+            return False
+        self.write(path, data, fsync)
+        return True
+
+    def has_atomic_write_if(self, scratch: str) -> bool:
+        """Whether `write_if` is safe with no lock. Finding out may make a file at `scratch`."""
+        return False
 
     @abc.abstractmethod
     def create(self, path: str, fsync: bool = False) -> Upload:

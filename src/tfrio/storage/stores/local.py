@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
+import itertools
 import os
 import stat as modes
 from collections.abc import Collection
@@ -122,9 +123,12 @@ class LocalStore(Store):
             return {}
         return {name: stat for name in names if (stat := self._listed(self.join(folder, name)))}
 
-    def names(self, folder: str) -> Collection[str]:
+    def names(self, folder: str, most: int | None = None) -> Collection[str]:
         try:
-            return os.listdir(folder)
+            if most is None:
+                return os.listdir(folder)
+            with os.scandir(folder) as entries:
+                return [entry.name for entry in itertools.islice(entries, most)]
         except (FileNotFoundError, NotADirectoryError):
             return ()
 

@@ -215,6 +215,42 @@ class RemoteStore(Store):
         with self.errors(path):
             self.fs.pipe_file(path, data)
 
+    def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
+        if not self._service:
+            with _ONE_AT_A_TIME:  # which is enough for a store in this process's memory
+                return super().write_if(path, data, expected)
+        try:
+            with self.errors(path):
+                self.fs.pipe_file(path, data, **self._condition(expected))
+        except OSError:
+            # Each client reports a failed condition in its own way, so ask the store instead.
+            now = self.stat(path)
+            if (now and now.version) == (expected and expected.version):
+                raise
+            return False
+        return True
+
+    def _condition(self, expected: Stat | None) -> dict[str, object]:
+        if expected is None:
+            return {"mode": "create"}
+        if self._service == "s3":
+            return {"IfMatch": f'"{expected.version}"'}
+        if self._service == "gcs":
+            return {"if_generation_match": int(expected.version)}
+        from azure.core import MatchConditions
+
+        return {"etag": f'"{expected.version}"', "match_condition": MatchConditions.IfNotModified}
+
+    def has_atomic_write_if(self, scratch: str) -> bool:
+        if not self._service:
+            return self._scheme == "memory"
+        # Some servers that speak these protocols refuse conditions, and others ignore them.
+        try:
+            self.write_if(scratch, b"1", None)
+        except OSError:
+            return False
+        return not any(self.write_if(scratch, b"2", wrong) for wrong in (None, Stat(1, "1")))
+
     def check_writable(self, path: str) -> None:
         # Only the client that knows zonal buckets writes to them in place. Its test was renamed.
         tests = ("_should_use_grpc_write_path", "_is_zonal_bucket") * (self._service == "gcs")
