@@ -7,17 +7,22 @@ import datetime
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tfrio.errors import SchemaError, whole_number
 from tfrio.schema import dtypes
 
+if TYPE_CHECKING:
+    from tfrio.frameworks.tensorflow_spec import Spec
+    from tfrio.storage.documents import PathLike, StorageOptions
+
 Shape: TypeAlias = tuple[int | None, ...]
 SchemaLike: TypeAlias = "Mapping[str, Any]"
 
 ENCODINGS = ("raw", "tensor")
+FILE_FORMAT, FILE_VERSION = "tfrio.schema", 1
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -127,7 +132,7 @@ def _frozen(value: Any) -> Any:
     if isinstance(value, datetime.timedelta | np.timedelta64):
         return np.timedelta64(value)
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
-        return value.item()
+        return _frozen(value.item())
     if isinstance(value, list | tuple | np.ndarray):
         return tuple(_frozen(item) for item in value)
     if value is None or isinstance(value, int | float | str | bytes):
@@ -194,6 +199,52 @@ class Schema(Mapping[str, Feature]):
     def __repr__(self) -> str:
         lines = "".join(f"\n    {name!r}: {feature!r}," for name, feature in self.items())
         return f"Schema({{{lines}\n}})" if lines else "Schema({})"
+
+    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+        """Write the schema as versioned JSON, replacing any file at this path or URL."""
+        from tfrio.storage import documents
+
+        document = {"format": FILE_FORMAT, "version": FILE_VERSION}
+        documents.write_json(path, document | {"features": schema_to_json(self)}, storage_options)
+
+    @classmethod
+    def load(cls, path: PathLike, *, storage_options: StorageOptions = None) -> Schema:
+        """Read what `save` wrote, from a path or URL."""
+        from tfrio.storage import documents
+
+        document, name = documents.read_json(path, storage_options), documents.display_path(path)
+        if document.get("format") != FILE_FORMAT:
+            raise SchemaError(f"{name} was not written by Schema.save")
+        documents.check_version(path, document, FILE_VERSION)
+        try:
+            return cls(schema_from_json(document.get("features")))
+        except SchemaError as error:
+            raise SchemaError(f"{name}: {error}") from None
+
+    @classmethod
+    def from_tf(
+        cls,
+        spec: Mapping[str, Spec] | None,
+        sequence_features: Mapping[str, Spec] | None = None,
+        overrides: SchemaLike | None = None,
+    ) -> Schema:
+        """The schema of the records that a TensorFlow parser accepts.
+
+        Every record of a write with this schema and `strict=True` parses with the spec.
+
+        Args:
+            spec: The features for `tf.io.parse_example`, or a SequenceExample's context features.
+            sequence_features: The feature lists for `tf.io.parse_sequence_example`.
+            overrides: What the spec cannot say, such as `Feature("float64", encoding="raw")` for
+                a `tf.string`. Whatever an override leaves out is taken from the spec.
+
+        Raises:
+            SchemaError: The spec has a `SparseFeature` or a partitioned `RaggedFeature`, or an
+                override would make records that the spec does not parse.
+        """
+        from tfrio.frameworks.tensorflow_spec import features_of
+
+        return cls(features_of(spec, sequence_features, Schema(overrides)))
 
     def tf_features(self) -> dict[str, Any]:
         """The spec for `tf.io.parse_example`, or the context's for a SequenceExample."""
