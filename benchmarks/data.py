@@ -1,9 +1,12 @@
 """The workloads, all seeded."""
 
+import math
+
 import numpy as np
 
 BLOB_SHAPE = (15, 28, 60, 1)
 BANDS = [f"B{number}" for number in range(10)]
+VOCABULARY, CONTEXT = 150_000, 2048
 
 
 def array(rows):
@@ -63,3 +66,57 @@ def text(rows):
     vocabulary = np.array(list(words), object)
     chosen = vocabulary[rng.integers(0, len(vocabulary), (rows, 20))]
     return list(words), [" ".join(row).capitalize() + "." for row in chosen]
+
+
+def clicks(rows):
+    """An Arrow table like Criteo's: a label, 13 counts and 26 hashed categories, with nulls."""
+    import pyarrow as pa
+
+    rng = np.random.default_rng(0)
+
+    def nulls():
+        return rng.random(rows) < rng.choice([0, 0.01, 0.1, 0.3])
+
+    columns = {"label": pa.array((rng.random(rows) < 0.25).astype(np.int64))}
+    for number in range(1, 14):
+        counts = rng.lognormal(rng.uniform(0, 6), 1.5, rows).astype(np.int64)
+        columns[f"I{number}"] = pa.array(counts, mask=nulls())
+    for number in range(1, 27):
+        distinct = int(10 ** rng.uniform(1, 6))
+        words = np.frombuffer(rng.bytes(4 * distinct).hex().encode(), "S8")
+        chosen = words[zipf(rng, distinct, rows)]
+        columns[f"C{number}"] = pa.array(chosen, pa.binary(8), mask=nulls()).cast(pa.string())
+    return pa.table(columns)
+
+
+def zipf(rng, limit, size):
+    """Numbers below `limit`, each about as likely as the inverse of its rank."""
+    return np.minimum(np.exp(rng.random(size, np.float32) * math.log(limit)), limit).astype("i4") - 1
+
+
+def tokens(rows):
+    return zipf(np.random.default_rng(0), VOCABULARY, (rows, CONTEXT))
+
+
+def documents(rows, longest=4000):
+    """Rows of 10 to `longest` of the same ids."""
+    import tfrio
+
+    rng = np.random.default_rng(0)
+    splits = np.concatenate([[0], rng.integers(10, longest + 1, rows).cumsum()])
+    return tfrio.Ragged(zipf(rng, VOCABULARY, splits[-1]), splits)
+
+
+def images(count):
+    """JPEG files of 500 x 375 and about 110 KB. At most 250 are distinct, as each takes a while."""
+    import cv2
+
+    rng, distinct = np.random.default_rng(0), []
+    for _ in range(min(count, 250)):
+        layers = [(rng.random((375 // n, 500 // n, 3), "f4"), n) for n in (64, 16, 4, 1)]
+        pixels = sum(cv2.resize(layer, (500, 375)) * (26 + 1.7 * n) for layer, n in layers)
+        distinct.append(cv2.imencode(".jpg", pixels.astype(np.uint8))[1].tobytes())
+    return {
+        "image": [distinct[number % len(distinct)] for number in range(count)],
+        "label": np.arange(count),
+    }

@@ -48,6 +48,37 @@ def test_varints_of_every_length():
     check([(INTS, VARINTS), (INTS, [value for value in VARINTS if 0 <= value < 2**21])])
 
 
+@pytest.mark.parametrize("width", [1, 3, 40])
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8"])
+def test_integers_are_taken_in_their_own_type(dtype, width):
+    values = np.resize(np.array(VARINTS).astype(dtype), (140, 2 * width))[::-1, :width]
+    data = encode([b"x"], [wire(values, INTS)], len(values), False)[0]
+    expected = [plain.frame(plain.example({b"x": (INTS, row)})) for row in values.tolist()]
+    assert data.tobytes() == b"".join(expected)
+
+
+@pytest.mark.parametrize("key_length", [0, 12, 13, 56, 57])
+def test_many_single_values_with_nulls(key_length):
+    rng = np.random.default_rng(key_length)
+    makers = [
+        lambda: (INTS, [VARINTS[rng.integers(len(VARINTS))]]),
+        lambda: (FLOATS, [int(rng.integers(2**30))]),
+        lambda: (BYTES, [rng.bytes(rng.integers(140 if rng.random() < 0.3 else 20))]),
+    ] * 3
+    keys = [bytes([97 + number]) * max(key_length, number) for number in range(len(makers))]
+    records = [
+        {key: make() for key, make in zip(keys, makers) if rng.random() < 0.8} for _ in range(300)
+    ]
+    columns, owners = [], []
+    for key, make in zip(keys, makers):
+        filled = [record.get(key) or make() for record in records]
+        kind, values, splits, _ = native._wire(filled, owners)
+        present = np.array([key in record for record in records])
+        columns.append((kind, values, splits, present, None, None))
+    data = encode(keys, columns, len(records), False)[0]
+    assert data.tobytes() == b"".join(plain.frame(plain.example(record)) for record in records)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 127, 128, 129, 300])
 def test_rows_around_a_tile(rows):
     check([(FLOATS, [row]) for row in range(rows)])
@@ -107,7 +138,9 @@ def test_a_record_past_the_limit():
     ("column", "message"),
     [
         (wire(np.zeros(2)), "two-dimensional"),
-        (wire(np.zeros((2, 1), np.int32), INTS), "kind's type"),
+        (wire(np.zeros((2, 1), np.float64), INTS), "kind's type"),
+        (wire(np.zeros((2, 1), ">i4"), INTS), "kind's type"),
+        (wire(np.zeros((2, 1), np.int32)), "kind's type"),
         (wire(np.zeros((2, 4))[:, ::2]), "contiguous"),
         (wire(np.zeros((3, 1))), "differs in length"),
         (wire(np.zeros((2, 1)), splits=np.array([0, 1, 3])), "outside"),

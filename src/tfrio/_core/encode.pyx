@@ -16,11 +16,22 @@ A cell is what one Feature holds: a row's values, or one step's.
 
 cimport numpy as cnp
 from libc.math cimport fabs, floor, isfinite, isinf
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memchr, memcpy, memset
 
 from .framing cimport HEADER, OVERHEAD, seal
 from .memory cimport data_of, empty, output
+from .vectors cimport (
+    copy_floats,
+    copy_floats_portable,
+    encode_varints,
+    load_integer,
+    round_doubles,
+    round_doubles_portable,
+    store_varint,
+    varints_size,
+    vectors_prepare,
+)
 from .wire cimport (
     ABSENT,
     BYTES_LIST,
@@ -41,6 +52,7 @@ from .wire cimport (
 import numpy as np
 
 cnp.import_array()
+vectors_prepare()
 
 cdef object BYTE = np.dtype(np.uint8)
 cdef object UINT32 = np.dtype(np.uint32)
@@ -50,7 +62,9 @@ cdef enum:
     TEMPLATE = 64
     TILE_BYTES = 12 << 10
     TILE_ROWS = 128
+    SMALL_CELL = 64  # a cache line
     SLACK = 16
+    SHORT_HEADERS = 10  # the bytes of an entry, besides key and values, if it is under 130 in all
 
 cdef struct Field:
     Span key
@@ -58,14 +72,16 @@ cdef struct Field:
     const uint8_t* values   # (items, width), each item contiguous
     int64_t stride
     int64_t width
-    bint doubles
+    int itemsize
+    bint is_signed
     const int64_t* splits   # cell -> items; NULL for one item a cell
     const uint8_t* states   # per cell: ABSENT, NO_KIND, or else a list; NULL for all lists
     const int64_t* steps    # row -> cells, for a feature list
     const uint8_t* present  # per row, for a feature list; NULL for all
     int64_t cells
-    int64_t* sizes          # per cell, the bytes of its values
+    int64_t* sizes          # per cell, the bytes of its values; for scalar integers, a uint8 each
     bint uniform            # every row has one item of floats, so all share one size
+    bint scalar             # every row has one value or is absent, and there is a template
     int64_t template_size   # 0 if the key is too long for one
     uint8_t template[TEMPLATE]  # a uniform field's whole header; any other's, up to its key
     int64_t overflow_row
@@ -120,19 +136,37 @@ cdef int64_t steps_size(const Field* field, int64_t row) noexcept nogil:
     return size
 
 
-cdef inline int64_t varints_size(const uint8_t* at, int64_t count) noexcept nogil:
-    cdef int64_t i
-    cdef uint64_t value, any_bits = 0, size = count
-    # Counting bits is slow on some processors, and most values take at most three bytes.
-    for i in range(count):
-        value = load64(at + 8 * i)
-        any_bits |= value
-        size += ((value + 0x1fff80) >> 21) + ((value + 0x1fc000) >> 21)
-    if any_bits >> 21:
-        size = 0
-        for i in range(count):
-            size += varint_size(load64(at + 8 * i))
-    return size
+cdef inline void measure_integers(
+    const Field* field, int64_t rows, int64_t* totals, int itemsize
+) noexcept nogil:
+    cdef const uint8_t* at = field.values
+    cdef const uint8_t* states = field.states
+    cdef uint8_t* sizes = <uint8_t*>field.sizes
+    cdef int64_t row, size, mask, stride = field.stride, header = field.key.size + SHORT_HEADERS
+    cdef bint is_signed = field.is_signed
+    for row in range(rows):
+        size = varint_size(load_integer(at + row * stride, itemsize, is_signed))
+        mask = -<int64_t>(states == NULL or states[row] != ABSENT)
+        sizes[row] = <uint8_t>(size & mask)
+        totals[row] += (header + size) & mask
+
+
+cdef void measure_scalars(const Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
+    """As `measure`, with no branch on whether a value is null, which is unpredictable."""
+    cdef Field field = shared[0]
+    cdef int64_t row, size, header = field.key.size + SHORT_HEADERS
+    if field.kind == INT64_LIST and field.itemsize == 8:
+        measure_integers(&field, rows, totals, 8)
+    elif field.kind == INT64_LIST:
+        measure_integers(&field, rows, totals, field.itemsize)
+    else:
+        for row in range(rows):
+            size = 4 if field.kind == FLOAT_LIST else load64(field.values + row * field.stride + 8)
+            if header + size < 130:
+                size += header
+            else:
+                size = delimited(entry_size(&field, delimited(delimited(size))))
+            totals[row] += size & -<int64_t>(state_of(&field, row) != ABSENT)
 
 
 cdef void measure(Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
@@ -145,12 +179,15 @@ cdef void measure(Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
         for row in range(rows):
             totals[row] += size
         return
+    if field.scalar:
+        measure_scalars(shared, rows, totals)
+        return
     for cell in range(field.cells):
         at = field.values + first_item(&field, cell) * field.stride
         count = (first_item(&field, cell + 1) - first_item(&field, cell)) * field.width
         size = 4 * count
         if field.kind == INT64_LIST:
-            size = varints_size(at, count)
+            size = varints_size(at, count, field.itemsize, field.is_signed)
         elif field.kind == BYTES_LIST:
             size = 0
             for i in range(count):
@@ -162,30 +199,6 @@ cdef void measure(Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
                 totals[row] += delimited(entry_size(&field, feature_size(&field, row)))
         elif not field.present or field.present[row]:
             totals[row] += delimited(entry_size(&field, steps_size(&field, row)))
-
-
-cdef inline void put_floats(uint8_t* out, const uint8_t* at, int64_t count) noexcept nogil:
-    cdef int64_t i
-    cdef uint32_t bits
-    for i in range(count):
-        bits = load32(at + 4 * i)
-        # TensorFlow's values pass through a double, which quiets a signalling NaN.
-        store32(out + 4 * i, bits | <uint32_t>(<int32_t>(bits & 0x7fffffff) > 0x7f800000) << 22)
-
-
-cdef inline bint put_doubles(uint8_t* out, const uint8_t* at, int64_t count) noexcept nogil:
-    """Round to float32. True if any value is large enough to need a closer look."""
-    cdef int64_t i
-    cdef double wide
-    cdef float narrow
-    cdef int32_t bits, large = 0
-    for i in range(count):
-        memcpy(&wide, at + 8 * i, 8)
-        narrow = <float>wide
-        memcpy(&bits, &narrow, 4)
-        store32(out + 4 * i, bits)
-        large |= 0x4b7fffff - (bits & 0x7fffffff)  # negative from 2^24 up
-    return large < 0
 
 
 cdef void inspect_doubles(
@@ -206,26 +219,31 @@ cdef void inspect_doubles(
             field.rounded = True
 
 
-cdef inline uint8_t* put_varints(
-    uint8_t* out, const uint8_t* end, const uint8_t* at, int64_t count
+cdef inline void put_floats(
+    uint8_t* out, Field* field, const uint8_t* at, int64_t count, int64_t row
 ) noexcept nogil:
-    """NULL unless the values fill `out` to `end`, as they do if nobody changed them meanwhile."""
-    cdef int64_t i
-    cdef uint64_t value, second, third
-    for i in range(count):
-        if out >= end:
-            return NULL
-        value = load64(at + 8 * i)
-        if value >> 21:
-            out = put_varint(out, value)
-            continue
-        # With no branch on the length, which is unpredictable.
-        second, third = (value + 0x1fff80) >> 21, (value + 0x1fc000) >> 21
-        value += value & 0x1fff80
-        value += value & 0x3f8000
-        store32(out, <uint32_t>(value | second << 7 | third << 15))
-        out += 1 + second + third
-    return out if out == end else NULL
+    # A call through a pointer costs more than a few values do.
+    if field.itemsize == 4:
+        if count < 4:
+            copy_floats_portable(out, at, count)
+        else:
+            copy_floats(out, at, count)
+    elif round_doubles_portable(out, at, count) if count < 4 else round_doubles(out, at, count):
+        inspect_doubles(field, at, count, row)
+
+
+cdef inline void put_short_string(uint8_t* out, const uint8_t* at, int64_t size) noexcept nogil:
+    """`memcpy` with no call: two words that may overlap cover most strings."""
+    if size > 16:
+        memcpy(out, at, size)
+    elif size >= 8:
+        store64(out, load64(at))
+        store64(out + size - 8, load64(at + size - 8))
+    elif size >= 4:
+        store32(out, load32(at))
+        store32(out + size - 4, load32(at + size - 4))
+    elif size:
+        out[0], out[size >> 1], out[size - 1] = at[0], at[size >> 1], at[size - 1]
 
 
 cdef inline uint8_t* put_values(
@@ -234,20 +252,17 @@ cdef inline uint8_t* put_values(
     cdef int64_t i, first = first_item(field, cell)
     cdef int64_t count = (first_item(field, cell + 1) - first) * field.width
     cdef const uint8_t* at = field.values + first * field.stride
+    cdef uint8_t* end = out + field.sizes[cell]
     cdef Span span
     if field.kind == INT64_LIST:
-        return put_varints(out, out + field.sizes[cell], at, count)
+        return end if encode_varints(out, end, at, count, field.itemsize, field.is_signed) else NULL
     if field.kind == FLOAT_LIST:
-        if not field.doubles:
-            put_floats(out, at, count)
-        elif put_doubles(out, at, count):
-            inspect_doubles(field, at, count, row)
-        return out + 4 * count
+        put_floats(out, field, at, count, row)
+        return end
     for i in range(count):
         memcpy(&span, at + sizeof(Span) * i, sizeof(Span))
         out = put_header(out, 0x0a, span.size)
-        if span.size:
-            memcpy(out, span.start, span.size)
+        put_short_string(out, span.start, span.size)
         out += span.size
     return out
 
@@ -282,22 +297,76 @@ cdef void make_template(Field* field) noexcept nogil:
         field.template_size = put_entry_header(out, field, 0) - field.template - 2
 
 
+cdef inline uint8_t* put_short_headers(
+    uint8_t* out, const Field* field, int64_t size
+) noexcept nogil:
+    """All that comes before `size` bytes of values, if each of the four sizes takes one byte."""
+    put_template(out, field)
+    out[1] = <uint8_t>(field.key.size + 8 + size)
+    out += field.template_size
+    store64(out, 0x000a02020412ULL + (<uint64_t>field.kind << 19) + size * 0x010001000100LL)
+    return out + 6
+
+
 cdef void put_uniform(uint8_t** cursors, Field* shared, int64_t first, int64_t rows) noexcept nogil:
     cdef Field field = shared[0]
     cdef int64_t i, line
     cdef uint8_t* out
     cdef const uint8_t* at = field.values + first * field.stride
-    cdef int64_t row_bytes = min(field.width * (8 if field.doubles else 4), 1024)
+    cdef int64_t row_bytes = min(field.width * field.itemsize, 1024)
     for i in range(rows):
         out = put_template(cursors[i], &field)
         cursors[i] = out + 4 * field.width
         for line in range(0, row_bytes, 64):
             prefetch(<void*>(<size_t>at + rows * field.stride + line))  # the next tile's
-        if not field.doubles:
-            put_floats(out, at, field.width)
-        elif put_doubles(out, at, field.width):
-            inspect_doubles(shared, at, field.width, first + i)
+        put_floats(out, shared, at, field.width, first + i)
         at += field.stride
+
+
+cdef bint put_scalars(uint8_t** cursors, Field* shared, int64_t first, int64_t rows) noexcept nogil:
+    """False if an integer has changed since it was measured."""
+    cdef Field field = shared[0]
+    cdef const uint8_t* values = field.values + first * field.stride
+    cdef const uint8_t* marks = <uint8_t*>field.sizes if field.kind == INT64_LIST else field.states
+    cdef uint8_t present[TILE_ROWS]
+    cdef uint8_t* out
+    cdef int64_t i, row, size, count = 0, changed = 0
+    cdef uint64_t value
+    cdef Span span
+    # Listing the rows that have a value takes no branch, and then neither does skipping the rest.
+    for row in range(rows):
+        present[count] = <uint8_t>row
+        count += marks == NULL or marks[first + row] != ABSENT
+    for i in range(0, rows * field.itemsize, 64):
+        prefetch(<void*>(<size_t>values + rows * field.stride + i))  # the next tile's
+    if field.kind == INT64_LIST:
+        for i in range(count):
+            row = present[i]
+            size = marks[first + row]
+            value = load_integer(values + row * field.stride, field.itemsize, field.is_signed)
+            changed |= size ^ varint_size(value)
+            out = put_short_headers(cursors[row], &field, size)
+            store_varint(out, value, size)
+            cursors[row] = out + size
+    elif field.kind == FLOAT_LIST:
+        for i in range(count):
+            row = present[i]
+            out = put_short_headers(cursors[row], &field, 4)
+            put_floats(out, shared, values + row * field.stride, 1, first + row)
+            cursors[row] = out + 4
+    else:
+        for i in range(count):
+            row = present[i]
+            memcpy(&span, values + row * field.stride, sizeof(Span))
+            prefetch(<void*>(<size_t>span.start + 512))  # where Arrow keeps the next strings
+            if field.key.size + SHORT_HEADERS + span.size < 130:
+                out = put_short_headers(cursors[row], &field, span.size)
+            else:
+                out = put_entry_header(cursors[row], shared, delimited(delimited(span.size)))
+                out = put_header(put_header(out, 0x0a, delimited(span.size)), 0x0a, span.size)
+            put_short_string(out, span.start, span.size)
+            cursors[row] = out + span.size
+    return not changed
 
 
 cdef bint put_features(
@@ -315,11 +384,7 @@ cdef bint put_features(
             cursors[row - first] = put_entry_header(out, &field, 0)
             continue
         if field.kind != BYTES_LIST and field.template_size and 0 < size < 120 - field.key.size:
-            # Each of the four sizes takes one byte.
-            out = put_template(out, &field)
-            out[1 - field.template_size] = <uint8_t>(field.key.size + 8 + size)
-            store64(out, 0x000a02020412ULL + (<uint64_t>field.kind << 19) + size * 0x010001000100LL)
-            out += 6
+            out = put_short_headers(out, &field, size)
         else:
             out = put_entry_header(out, &field, feature_size(&field, row))
             out = put_list_header(out, &field, size)
@@ -345,6 +410,9 @@ cdef bint put_tile(
                     return False
         elif fields[i].uniform:
             put_uniform(cursors, &fields[i], first, rows)
+        elif fields[i].scalar:
+            if not put_scalars(cursors, &fields[i], first, rows):
+                return False
         elif not put_features(cursors, &fields[i], first, rows):
             return False
     return True
@@ -367,8 +435,9 @@ cdef uint8_t* put_steps(uint8_t* out, Field* field, int64_t row) noexcept nogil:
 cdef int64_t rows_in_tile(int64_t row_bytes, int64_t fields) noexcept nogil:
     if row_bytes > TILE_BYTES * fields:  # each is checksummed while it is still in the cache
         return 1
-    # Each of very many fields is a cache miss, which more rows then share.
-    return min(max(TILE_BYTES // (row_bytes + 1), fields // 16, 8), TILE_ROWS)
+    # Each field of each tile costs a call and a cache miss, which more rows then share.
+    cdef int64_t least = 2 * fields if row_bytes < SMALL_CELL * fields else fields // 16
+    return min(max(TILE_BYTES // (row_bytes + 1), least, 8), TILE_ROWS)
 
 
 cdef const int64_t* checked_splits(object splits, int64_t count, int64_t limit) except NULL:
@@ -382,15 +451,26 @@ cdef const int64_t* checked_splits(object splits, int64_t count, int64_t limit) 
     return values
 
 
+cdef bint is_of_kind(cnp.ndarray values, int kind) noexcept:
+    cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(values)
+    if not cnp.PyArray_ISNOTSWAPPED(values):
+        return False
+    if kind == INT64_LIST:
+        return cnp.PyArray_ISINTEGER(values)
+    if kind == FLOAT_LIST:
+        return cnp.PyArray_ISFLOAT(values) and itemsize in (4, 8)
+    return kind == BYTES_LIST and itemsize == sizeof(Span)
+
+
 cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
     kind, array, splits, states, steps, present = wire
     cdef cnp.ndarray values = <cnp.ndarray?>array
     cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(values)
     field.key = Span(<const uint8_t*>key, len(key))
     field.kind = kind
-    field.doubles = itemsize == 8
+    field.itemsize, field.is_signed = itemsize, cnp.PyArray_ISSIGNED(values)
     field.overflow_row = -1
-    if values.ndim != 2 or (kind, itemsize) not in ((1, 16), (2, 4), (2, 8), (3, 8)):
+    if values.ndim != 2 or not is_of_kind(values, kind):
         raise ValueError("values must be two-dimensional and of their kind's type")
     field.values = <uint8_t*>cnp.PyArray_DATA(values)
     field.stride, field.width = values.strides[0], values.shape[1]
@@ -410,6 +490,8 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
     plain = splits is None and states is None and steps is None
     field.uniform = plain and kind == FLOAT_LIST and len(key) <= 24 and field.width < 1 << 28
     make_template(field)
+    if splits is None and steps is None and field.width == 1 and field.template_size:
+        field.scalar = not (field.states and memchr(field.states, NO_KIND, rows))
     return 0
 
 
@@ -461,10 +543,12 @@ def encode(
     cdef uint8_t* start = <uint8_t*>data_of(data, 1, at[rows] + SLACK)
     cdef uint8_t* cursors[TILE_ROWS]
     cdef int64_t first = 0, tile = rows_in_tile(at[rows] // max(rows, 1), count)
-    cdef bint intact = True
+    cdef bint intact = True, is_scattered = count > 4 and at[rows] < SMALL_CELL * count * rows
     with nogil:
         while intact and first < rows:
             tile = min(tile, rows - first)
+            if is_scattered:  # one pass in order brings the tile into the cache much faster
+                memset(start + at[first], 0, at[first + tile] - at[first])
             for i in range(tile):
                 cursors[i] = put_header(start + at[first + i] + HEADER, 0x0a, contexts[first + i])
             intact = put_tile(cursors, fields, count, first, tile, False)

@@ -1,6 +1,6 @@
 # The loops that use vector instructions. vectors.h describes each.
 
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 
 cdef extern from "vectors.h" nogil:
@@ -27,3 +27,9 @@ cdef extern from "vectors.h" nogil:
     )
     void copy_floats(uint8_t* out, const uint8_t* at, int64_t count)
     bint round_doubles(uint8_t* out, const uint8_t* at, int64_t count)
+
+    # Inlined, for a few values at a time.
+    uint64_t load_integer(const uint8_t* at, int width, bint is_signed)
+    void store_varint(uint8_t* out, uint64_t value, int64_t size)
+    void copy_floats_portable(uint8_t* out, const uint8_t* at, int64_t count)
+    bint round_doubles_portable(uint8_t* out, const uint8_t* at, int64_t count)

@@ -112,8 +112,11 @@ def as_kind(column: Column, kind: int) -> Column:
     if not values.size or column.is_spans != (kind == BYTES_LIST):  # empty, or only filler
         values = np.zeros(values.shape, dtypes.storage(dtypes.WIRE_DTYPES[kind]))
     elif kind == INT64_LIST:
-        is_time = values.dtype.kind in "mM"
-        values = values.view(np.int64) if is_time else values.astype(np.int64, copy=False)
+        # Narrow integers are encoded as they are. NumPy would join uint64 and others as floats.
+        if values.dtype.kind in "mM" or values.dtype == np.uint64:
+            values = values.view(np.int64)
+        elif values.dtype.kind not in "iu" or not values.dtype.isnative:
+            values = values.astype(np.uint8 if values.dtype == bool else np.int64)
     elif kind == FLOAT_LIST and values.dtype not in (np.float32, np.float64):
         # TensorFlow takes integers to float32 through a double, too.
         values = values.astype(np.float32 if column.dtype in dtypes.FLOATS else np.float64)

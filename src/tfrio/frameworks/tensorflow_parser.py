@@ -55,7 +55,9 @@ def wire_default(feature: Feature) -> Any:
         column = (tensors.to_raw if feature.encoding == "raw" else tensors.to_tensors)(column)
     assert column.dtype is not None
     values = plain_values(as_kind(column, dtypes.kind_of(column.dtype)))[0]
-    return np.asarray(values, np.float32) if column.dtype in dtypes.FLOATS else values
+    if column.is_spans:
+        return values
+    return np.asarray(values, np.float32 if column.dtype in dtypes.FLOATS else np.int64)
 
 
 def _spec(tf: Any, name: str, feature: Feature) -> Any:
