@@ -91,7 +91,8 @@ def clicks(rows):
 
 def zipf(rng, limit, size):
     """Numbers below `limit`, each about as likely as the inverse of its rank."""
-    return np.minimum(np.exp(rng.random(size, np.float32) * math.log(limit)), limit).astype("i4") - 1
+    ranks = np.exp(rng.random(size, np.float32) * math.log(limit))
+    return np.minimum(ranks, limit).astype(np.int32) - 1
 
 
 def tokens(rows):
@@ -114,7 +115,7 @@ def images(count):
     rng, distinct = np.random.default_rng(0), []
     for _ in range(min(count, 250)):
         layers = [(rng.random((375 // n, 500 // n, 3), "f4"), n) for n in (64, 16, 4, 1)]
-        pixels = sum(cv2.resize(layer, (500, 375)) * (26 + 1.7 * n) for layer, n in layers)
+        pixels = sum(cv2.resize(layer, (500, 375)) * (31 + 1.5 * n) for layer, n in layers)
         distinct.append(cv2.imencode(".jpg", pixels.astype(np.uint8))[1].tobytes())
     return {
         "image": [distinct[number % len(distinct)] for number in range(count)],

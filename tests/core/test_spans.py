@@ -62,3 +62,14 @@ def test_a_block_is_not_reused_while_a_view_of_it_lives():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(churn, range(4)))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_spans_between_offsets(dtype):
+    data, offsets = np.frombuffer(b"abcdef", np.uint8), np.array([1, 3, 3, 6], dtype)
+    for valid, expected in [(None, b"def"), (np.array([True, True, False]), b"")]:
+        found = spans.spans_between(data, offsets, valid)
+        assert spans.to_objects(found, False) == [b"bc", b"", expected]
+    for bad in ([-1, 2], [3, 2], [2, 7], [7, 7]):
+        with pytest.raises(ValueError, match="outside"):
+            spans.spans_between(data, np.array(bad, dtype), None)

@@ -51,6 +51,29 @@ def spans_in(
     return result
 
 
+ctypedef fused Offset:
+    int32_t
+    int64_t
+
+
+def spans_between(const uint8_t[::1] data, const Offset[::1] offsets, valid):
+    """The spans `data[offsets[i] : offsets[i + 1]]`, but empty wherever `valid` is False."""
+    cdef int64_t i, start, size, count = offsets.shape[0] - 1
+    cdef uint64_t limit = data.shape[0]
+    cdef bint outside = False
+    result = empty(count, SPAN)
+    cdef Span* spans = <Span*>data_of(result, sizeof(Span), count)
+    cdef const uint8_t* kept = NULL if valid is None else <uint8_t*>data_of(valid, 1, count)
+    for i in range(count):
+        start = offsets[i]
+        size = <int64_t>(<uint64_t>offsets[i + 1] - start) & -<int64_t>(not kept or kept[i] != 0)
+        outside |= (<uint64_t>start > limit) | (<uint64_t>size > limit - start)
+        spans[i] = Span(<uint8_t*>(<size_t>&data[0] + start), size)
+    if outside:
+        raise ValueError("offsets point outside their buffer")
+    return result
+
+
 def spans_of_rows(cnp.ndarray rows not None):
     """A span for each row of an array whose rows are contiguous, however far apart they are."""
     cdef int64_t i, count = len(rows)

@@ -219,10 +219,8 @@ def _flat(array: Any, valid: Array | None) -> Column:
     if str(kind) not in ("string", "binary", "large_string", "large_binary"):
         raise from_numpy.unsupported(f"values of type {kind}")
     offsets = _view(array, 1, np.int64 if "large" in str(kind) else np.int32, 1)
-    offsets = offsets.astype(np.int64, copy=False)
     data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
-    ends = offsets[1:] if valid is None else np.where(valid, offsets[1:], offsets[:-1])
-    return Column(name, spans.spans_in(data, offsets[:-1], ends), (), valid, data)
+    return Column(name, spans.spans_between(data, offsets, valid), (), valid, data)
 
 
 def arrow_nbytes(array: Any) -> int:

@@ -163,6 +163,8 @@ class Table:
         target = max(
             chunk_bytes(max(len(widths), features)), self._stored_chunk_rows(fixed) * fixed
         )
+        # Each column of a chunk costs some Python, which more rows share.
+        target = max(target, CHUNK_BYTES * min(len(widths), 48) // 12)
         step = max(1, target // fixed)
         if start == stop:
             yield Chunk(self, start, stop, 0)
