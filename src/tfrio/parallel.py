@@ -234,6 +234,29 @@ class Threads:
         self.close()
 
 
+class Backlog(Generic[Result]):
+    """The ordered map for a caller that pushes: at most `depth` calls are unfinished at once."""
+
+    def __init__(self, threads: Threads, depth: int) -> None:
+        self._threads, self._depth = threads, depth
+        self._works: collections.deque[Work[Result]] = collections.deque()
+
+    def submit(self, function: Callable[..., Result], /, *args: object) -> list[Result]:
+        """Start a call. Returns the results of the oldest ones, if room had to be made for it."""
+        results = self.drain(self._depth - 1)
+        self._works.append(self._threads.submit(function, *args))
+        return results
+
+    def drain(self, keep: int = 0) -> list[Result]:
+        """Wait for all but the last `keep` calls, and return their results in order."""
+        return [self._works.popleft().result() for _ in range(len(self._works) - keep)]
+
+    def settle(self) -> None:
+        """Wait for every call, whatever it raises."""
+        while self._works:
+            self._works.popleft().exception()
+
+
 class _Pending:
     """Tasks that have been submitted, in order."""
 

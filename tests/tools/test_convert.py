@@ -123,7 +123,7 @@ def test_parquet_schemas_are_widened():
 @pytest.mark.parametrize("whole_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("workers", [1, 3])
 def test_parquet_gives_the_bytes_of_write(monkeypatch, whole_bytes, workers):
-    monkeypatch.setattr("tfrio.writing.sources.inputs.LIGHT_BYTES", 0)
+    monkeypatch.setattr("tfrio.writing.sources.threads.LIGHT_BYTES", 0)
     monkeypatch.setattr(parquet, "_WHOLE_BYTES", whole_bytes)
     monkeypatch.setattr(parquet, "_BATCH_BYTES", 4000)
     table = pa.table({"n": range(3000), "s": [{"v": [n] * (n % 3)} for n in range(3000)]})

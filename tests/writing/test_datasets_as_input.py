@@ -168,7 +168,7 @@ def test_convert_keeps_the_encoding_of_a_changed_feature(source, out):
 @pytest.mark.parametrize("as_input", [lambda ds: ds, lambda ds: ds.batches(3, shuffle=True)])
 @pytest.mark.parametrize("columns", [None, ["time", "steps", "age"]])
 def test_resume_gives_the_same_files(source, tmp_path, monkeypatch, as_input, columns):
-    from tfrio.writing.sink import ShardSink
+    from tfrio.writing.sinks.shards import ShardSink
 
     options = {"shards": 4, "columns": columns, "workers": 1}
     whole = tfrio.write(as_input(tfrio.read(source)), tmp_path / "a/q.tfrecord", **options)

@@ -15,7 +15,8 @@ import tfrio
 from tfrio import Feature, SchemaError
 from tfrio.writing import encode
 from tfrio.writing.inference import types
-from tfrio.writing.sources import inputs, items
+from tfrio.writing.sources import items
+from tfrio.writing.sources import threads as threaded
 
 
 def test_a_float_in_the_prefix_makes_the_feature_float(path):
@@ -106,7 +107,7 @@ def test_chunking_changes_nothing(records, prefix, options):
         with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
             patch.setattr(items, "GATHER_BYTES", gather_bytes)
             patch.setattr(items, "ENOUGH_ROWS", 1)
-            patch.setattr(inputs, "LIGHT_BYTES", 0)
+            patch.setattr(threaded, "LIGHT_BYTES", 0)
             patch.setattr(encode, "PREFIX_RECORDS", prefix)
             patch.setattr(types, "PREFIX_RECORDS", prefix)
             schema = {"s": Feature(sequence=True)} if any("s" in r for r in records) else {}

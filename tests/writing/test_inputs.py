@@ -14,7 +14,7 @@ from support import column, example, frame, ints, plain, run_python, snapshot
 import tfrio
 from tfrio import Batch, SchemaError
 from tfrio.columns import tables
-from tfrio.writing.sources import inputs
+from tfrio.writing.sources import threads as threaded
 
 ROWS = 700
 MATRIX = np.random.default_rng(0).standard_normal((ROWS, 5))
@@ -99,7 +99,7 @@ INPUTS = {
 def test_every_input_gives_the_same_bytes(tmp_path, monkeypatch, name, chunk_bytes):
     expected = frame(*tfrio.encode(COLUMNS).to_pylist())
     monkeypatch.setattr(tables, "CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr(inputs, "LIGHT_BYTES", chunk_bytes // 2)
+    monkeypatch.setattr(threaded, "LIGHT_BYTES", chunk_bytes // 2)
     result = tfrio.write(INPUTS[name](tmp_path), tmp_path / "out.tfrecord", workers=3)
     assert (tmp_path / "out.tfrecord").read_bytes() == expected
     assert (result.num_records, result.num_bytes) == (ROWS, len(expected))

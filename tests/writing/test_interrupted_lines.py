@@ -72,7 +72,10 @@ def write(path, value, **options):
                 "storage/stores/local.py",
             ],
         ),
-        ({"shards": 2, "sidecar": "key"}, ["writing/sink.py", "storage/sets/transaction.py"]),
+        (
+            {"shards": 2, "sidecar": "key"},
+            ["writing/sinks/shards.py", "storage/sets/transaction.py"],
+        ),
     ],
 )
 def test_a_local_write(path, options, watched):
@@ -92,7 +95,7 @@ def test_a_local_write(path, options, watched):
 
 def test_a_remote_write():
     tracer, path = (
-        Tracer("writing/sink.py", "storage/stores/uploads.py"),
+        Tracer("writing/sinks/shards.py", "storage/stores/uploads.py"),
         f"memory://{uuid.uuid4().hex}/t",
     )
     before = set(threading.enumerate())

@@ -152,6 +152,8 @@ def to_column(data: Any) -> Column:
     """A column of any library as one `Column`. Raises RowError if its values share no type."""
     if isinstance(data, Column):
         return data
+    if isinstance(data, Collected):
+        return from_python.unified(data.parts, data.rows)
     if isinstance(data, str | bytes | Mapping) or not hasattr(data, "__len__"):
         raise RowError(f"expected a column, with a value for each row, not {type(data).__name__}")
     found = to_parts("", positional(data)[:])

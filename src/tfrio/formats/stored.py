@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import io
 import os
 import re
 import zlib
-from collections.abc import Generator, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tfrio._core import framing
 from tfrio.errors import SchemaError
+from tfrio.formats.rows import RowInput, digest
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.discovery import is_data_name
 from tfrio.storage.stores.base import Location, Source, Stat
@@ -89,30 +89,29 @@ class Passed(NamedTuple):
 
     length: int
 
+    def chunks(self, start: int, stop: int) -> NoReturn:
+        raise AssertionError("rows that were passed over cannot be read")
 
-class Input(abc.ABC):
-    """The rows of some files of one format.
+
+class Input(RowInput):
+    """The rows of some files of one format. Rows that a resume skips may come as `Passed`.
 
     Attributes:
-        length: The number of rows, if it is known.
-        described: Whether manifests describe every record, so that the output's can too.
         settings: JSON for whatever else, beside the files, decides the rows.
-        warned: The warnings that have been given, and that reading would give again.
-        left_out: The name of each file that is passed over, and why.
     """
 
-    length: int | None = None
-    described = False
-    settings: Any = None
-    warned: Sequence[str] = ()
-    left_out: Sequence[tuple[str, str]] = ()
+    replayable = True
+    settings: object = None
 
     def __init__(self, files: Sequence[StoredFile]) -> None:
         self.files = files
 
-    @abc.abstractmethod
-    def parts(self, start: int) -> Generator[Any, None, None]:
-        """Tables or the like, in order. Rows before `start` may come as `Passed`."""
+    def identity(self) -> dict[str, object]:
+        files = [[file.name, *file.stat[:2]] for file in self.files]
+        return {
+            "the fingerprint of the input files' names, sizes and times": digest(files),
+            "the fingerprint of how they are read": digest(self.settings),
+        }
 
 
 def format_by_name(name: str) -> str | None:

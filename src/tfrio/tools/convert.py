@@ -17,10 +17,14 @@ from tfrio.storage.stores.paths import Locator, is_open_file
 from tfrio.tools.feeding import check_output, write_input
 from tfrio.tools.records import RecordsInput, needed_columns
 from tfrio.writing.options import Options, OutputOptions, parse_options
+from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 
 _NOT_FOR_EXPORT = (
     "transform",
+    "rename",
+    "strict",
+    "partition_by",
     "shards",
     "max_shard_bytes",
     "max_shard_records",
@@ -67,7 +71,7 @@ def convert(
         **options: Those of `write`. Payloads are copied untouched from TFRecord to TFRecord,
             unless `columns`, `schema`, `transform`, `sidecar` or a split's `by` needs the values.
     """
-    checked = parse_options(options)
+    checked = parse_options(options, OutputOptions)
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     if input_format is not None:
         one_of("input_format", input_format, *detect.INPUT_FORMATS)
@@ -143,7 +147,9 @@ def _open(
     # The schema describes what a transform gives, not what it takes.
     transform = options.transform
     stated = {} if callable(transform) else text_types(options.schema)
-    stated = {name: dtype for name, dtype in stated.items() if name not in (transform or ())}
+    mapped = transform if isinstance(transform, Mapping) else {}
+    stated = {Plan.of(options).before_rename(name): dtype for name, dtype in stated.items()}
+    stated = {name: dtype for name, dtype in stated.items() if name not in mapped}
     locate = Locator(options.storage_options)
     given = (locate(path) for path in found.paths if not is_open_file(path, "read"))
     partitions = PartitionColumns(found.files, matched_partitions(found.files, given), stated)

@@ -2,62 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
-import warnings
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
-from tfrio.formats.stored import Input, StoredFile
+from tfrio.formats.rows import RowInput
+from tfrio.formats.stored import StoredFile
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.output import Output
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text
+from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.options import Options
-from tfrio.writing.pipeline import Outcome, Pipeline
-from tfrio.writing.result import Skip, WriteResult
-from tfrio.writing.sources.base import digest
-from tfrio.writing.sources.inputs import RowSource
+from tfrio.writing.result import WriteResult
+from tfrio.writing.sources.threads import RowSource
 
 
-class _FileSource(RowSource):
-    replayable = True
-
-    def __init__(self, rows: Input, workers: int) -> None:
-        super().__init__(workers)
-        self._rows, self.length, self.described = rows, rows.length, rows.described
-        self._parts: Iterator[Any] = iter(())
-
-    def identity(self) -> dict[str, Any]:
-        files = [[file.name, *file.stat[:2]] for file in self._rows.files]
-        return {
-            "the fingerprint of the input files' names, sizes and times": digest(files),
-            "the fingerprint of how they are read": digest(self._rows.settings),
-        }
-
-    def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
-        with contextlib.closing(self._rows.parts(pipeline.start.item)) as self._parts:
-            yield from super().outcomes(pipeline)
-
-    def parts(self) -> Iterator[Any]:
-        return self._parts
-
-    def earlier_skips(self) -> list[Skip]:
-        return [Skip(*pair) for pair in self._rows.left_out]
-
-
-def write_input(rows: Input, path: Any, options: Options) -> WriteResult:
+def write_input(rows: RowInput, path: OutputPath, options: Options) -> WriteResult:
     """Write the rows of some files."""
-    job = Job(path, options, _FileSource(rows, options.workers))
-    if not rows.warned:
-        return job.run()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "|".join(map(re.escape, rows.warned)), UserWarning)
-        return job.run()
+    return Job(path, options, RowSource(rows)).run()
 
 
-def _key(location: Location, stat: Stat) -> Any:
+def _key(location: Location, stat: Stat) -> object:
     """The same for one file, through whatever links or spelling it was reached."""
     if location.store.is_remote:
         return type(getattr(location.store, "fs", None)), location.path.strip("/")
@@ -74,7 +39,7 @@ def refuse_replacing(inputs: Iterable[StoredFile], doomed: Iterable[tuple[Locati
             )
 
 
-def check_output(inputs: Iterable[StoredFile], path: Any, options: Options) -> None:
+def check_output(inputs: Iterable[StoredFile], path: OutputPath, options: Options) -> None:
     """Raise if the output would replace an input or is in the way, before any long first pass."""
     if is_open_file(path, "write"):
         return

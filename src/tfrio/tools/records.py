@@ -16,8 +16,8 @@ from tfrio.reading.dataset import Dataset
 from tfrio.reading.decoder import Payloads
 from tfrio.reading.read import read
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
-from tfrio.writing.encode import Plan
 from tfrio.writing.options import Options
+from tfrio.writing.plan import Plan
 from tfrio.writing.sources.datasets import decoded_parts
 from tfrio.writing.sources.items import Records, SerializedPart
 
@@ -51,14 +51,15 @@ class RecordsInput(Input):
         self._dataset = read(paths, **reading, columns=needed_columns(options))
         super().__init__(files_of(self._dataset))
         described = self._dataset._given
-        named = any(Plan.of(options).named_inputs().values())
-        self._decodes = bool(options.transform or options.columns or options.schema or named)
+        # With these the user's schema must reach the writer as it is, so chunks bring their own.
+        self._brings = bool(options.rename or options.strict or options.mode == "append")
+        self._decodes = bool(Plan.of(options).needs_values or options.schema or self._brings)
         if described.converted and not self._decodes:
             names = ", ".join(map(repr, sorted(described.converted)))
             warn(f"the inputs store {names} in different ways, so the records are encoded again")
         self._decodes |= not self._dataset._is_verbatim
         self.schema, self.described = described.schema, described.closed
-        if options.schema:
+        if options.schema and not self._brings:
             stated = {n: f for n, f in options.schema.items() if self._is_for_reading(n, f)}
             if stated:
                 for path in paths:
@@ -82,7 +83,8 @@ class RecordsInput(Input):
     def survey(self) -> None:
         """Make the passes that the options need before writing can start."""
         if self._decodes:
-            self.schema = self._written(self._dataset.infer_schema())
+            found = self._dataset.infer_schema()
+            self.schema = self._options.schema if self._brings else self._written(found)
         if self._options.shards or all(file.file.expected for file in self._dataset._files):
             skips = self._dataset._files[0].skip_damage
             self.length = len(self._dataset) if self._options.shards or not skips else None
@@ -115,7 +117,7 @@ class RecordsInput(Input):
     def _transformed_names(self) -> list[str]:
         with contextlib.closing(self.parts(0)) as parts:
             first = next(parts)
-            if not first.length:
+            if not first.length or not callable(self._options.transform):
                 return []
             result = self._options.transform(next(first.chunks(0, first.length)).native())
         return list(Table(result).columns) if is_in_memory(result) else []
@@ -129,7 +131,9 @@ class RecordsInput(Input):
         fields = self._dataset._fields
         # The others are in `schema`. What these keep depends on what their functions return.
         mapped = () if callable(self._options.transform) else self._options.transform or ()
-        stored = Schema({n: f for n, f in self._dataset.schema.items() if n in mapped})
+        stored = Schema(
+            {n: f for n, f in self._dataset.schema.items() if n in mapped or self._brings}
+        )
 
         def decode(some: Payloads) -> _DecodedPart:
             nbytes = int(span_sizes(some.spans).sum())
@@ -144,5 +148,6 @@ def needed_columns(options: Options) -> list[str] | None:
     """The only columns that need be read, so that the others cannot get in the way."""
     if options.columns is None or options.transform is not None:
         return None
-    named = (name for names in Plan.of(options).named_inputs().values() for name in names)
-    return list(dict.fromkeys([*options.columns, *named]))
+    plan = Plan.of(options)
+    named = (name for names in plan.named_inputs().values() for name in names)
+    return list(dict.fromkeys([*map(plan.before_rename, options.columns), *plan.rename, *named]))

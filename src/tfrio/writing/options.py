@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from tfrio.codec.decode import check_defaults
 from tfrio.errors import one_of, whole_number
@@ -14,20 +14,26 @@ from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.system import worker_count
 
 if TYPE_CHECKING:
+    from tfrio.transforms.protocol import Step
     from tfrio.writing.split import Split
+
+# Once checked: the steps for each column, or one function of a whole batch.
+Transform: TypeAlias = "Mapping[str, tuple[Step, ...]] | Callable[..., object]"
 
 
 class RecordOptions(TypedDict, total=False):
     """The options that decide what is in each record."""
 
-    transform: Mapping[str, Any] | Callable[[Any], Any] | None
+    transform: Mapping[str, object] | Callable[..., object] | None
+    rename: Mapping[str, str] | None
     columns: str | Sequence[str] | None
     schema: SchemaLike | None
+    strict: bool
     workers: int | None
 
 
 class OutputOptions(RecordOptions, total=False):
-    """Every output option. `tfrio.write` describes them."""
+    """The options of every call that writes files. `tfrio.write` describes them."""
 
     compression: str | None
     compression_level: int | None
@@ -39,8 +45,15 @@ class OutputOptions(RecordOptions, total=False):
     mode: Literal["error", "overwrite", "resume"]
     fsync: bool
     manifest: bool
-    storage_options: Mapping[str, Any] | None
+    storage_options: Mapping[str, object] | None
     progress: bool | None
+
+
+class WriteOptions(OutputOptions, total=False):
+    """Those, and the two that `convert` declares for itself."""
+
+    shuffle: bool
+    seed: int
 
 
 _SIZE = re.compile(r"\s*([0-9]*\.?[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -61,21 +74,28 @@ def parse_size(name: str, size: object) -> int:
 class Options:
     """The output options, checked, with their defaults."""
 
-    transform: Any = None
+    transform: Transform | None = None
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
     columns: tuple[str, ...] | None = None
     schema: Schema = dataclasses.field(default_factory=Schema)
+    strict: bool = False
     workers: int = 1
-    compression: Any = "infer"
+    compression: str | None = "infer"
     compression_level: int = DEFAULT_LEVEL
     shards: int | None = None
     max_shard_bytes: int | None = None
     max_shard_records: int | None = None
+    shuffle: bool = False
+    seed: int = 0
     split: Split | None = None
+    partition_by: tuple[str, ...] = ()
     sidecar: tuple[str, ...] = ()
+    sidecar_name: str | None = None
     mode: str = "error"
+    append_id: str | None = None
     fsync: bool = False
     manifest: bool = True
-    storage_options: Any = dataclasses.field(default=None, repr=False)
+    storage_options: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     progress: bool | None = None
 
     @property
@@ -84,63 +104,96 @@ class Options:
         return bool(self.max_shard_bytes or self.max_shard_records)
 
 
-def _transform(transform: Any) -> Any:
+def _transform(transform: object, storage_options: Mapping[str, object] | None) -> Transform:
     if not isinstance(transform, Mapping):
         if not callable(transform):
             raise TypeError("transform must be a function, or map column names to functions")
         return transform
-    from tfrio.transforms import from_keras, is_keras_layer
+    from tfrio.transforms.protocol import steps_of
 
-    for name, function in transform.items():
-        if not isinstance(name, str) or not callable(function):
-            raise TypeError(f"transform must map column names to functions: {name!r}: {function!r}")
-    return {name: from_keras(f) if is_keras_layer(f) else f for name, f in transform.items()}
+    for name in transform:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"transform must map column names to functions, but has the key {name!r}"
+            )
+    return {name: steps_of(value, storage_options) for name, value in transform.items()}
 
 
-def _split(split: Any) -> Split:
+def _rename(names: object) -> dict[str, str]:
+    if not isinstance(names, Mapping) or not all(
+        isinstance(name, str) for name in (*names, *names.values())
+    ):
+        raise TypeError(f"rename must map old names to new ones, not be {names!r}")
+    return dict(names)
+
+
+def _split(split: Split | Mapping[str, float]) -> Split:
     from tfrio.writing.split import Split
 
     return split if isinstance(split, Split) else Split(split)
 
 
-def _sidecar(names: Any) -> tuple[str, ...]:
+def _names_or_none(option: str, names: object) -> tuple[str, ...]:
     is_empty = isinstance(names, Sized) and not isinstance(names, str) and len(names) == 0
-    return () if is_empty else column_names("sidecar", names)
+    return () if is_empty else column_names(option, names)
 
 
-def _level(level: Any) -> int:
-    if whole_number("compression_level", level, -1) > 9:
+def _flag(option: str, value: object) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{option} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _level(given: object) -> int:
+    level = whole_number("compression_level", given, -1)
+    if level > 9:
         raise ValueError(f"compression_level must be from 0 to 9, not {level}")
-    return DEFAULT_LEVEL if level == -1 else int(level)
+    return DEFAULT_LEVEL if level == -1 else level
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "transform": _transform,
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "rename": _rename,
     "columns": lambda names: column_names("columns", names),
     "schema": Schema,
+    "strict": lambda value: _flag("strict", value),
     "compression_level": _level,
     "shards": lambda count: whole_number("shards", count),
     "max_shard_bytes": lambda size: parse_size("max_shard_bytes", size),
     "max_shard_records": lambda count: whole_number("max_shard_records", count),
+    "shuffle": lambda value: _flag("shuffle", value),
+    "seed": lambda seed: whole_number("seed", seed, 0),
     "split": _split,
-    "sidecar": _sidecar,
+    "partition_by": lambda names: _names_or_none("partition_by", names),
+    "sidecar": lambda names: _names_or_none("sidecar", names),
 }
 
 
-def parse_options(given: Mapping[str, Any], allowed: Any = OutputOptions) -> Options:
-    """Check what a user passed."""
-    for name in given:
-        if name not in allowed.__optional_keys__:
-            known = ", ".join(sorted(allowed.__optional_keys__))
-            raise TypeError(f"unexpected keyword argument {name!r}; the options are {known}")
-    parsed = {
-        name: _PARSERS[name](value) if name in _PARSERS else value
-        for name, value in given.items()
-        if value is not None or name == "compression"
-    }
-    options = Options(**{**parsed, "workers": worker_count(given.get("workers"))})
+def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> Options:
+    """Check what a user passed. `allowed` is the TypedDict that lists the call's options."""
+    known = allowed.__annotations__
+    parsed: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in known:
+            listed = ", ".join(sorted(known))
+            raise TypeError(f"unexpected keyword argument {name!r}; the options are {listed}")
+        if value is not None or name == "compression":
+            parsed[name] = _PARSERS[name](value) if name in _PARSERS else value
+    if "transform" in parsed:
+        parsed["transform"] = _transform(parsed["transform"], parsed.get("storage_options"))
+    parsed["workers"] = worker_count(parsed.get("workers"))
+    options = Options(**parsed)
     one_of("mode", options.mode, "error", "overwrite", "resume")
-    if options.shards and options.rolls:
-        raise ValueError("give either shards, or max_shard_bytes and max_shard_records, not both")
+    check_together(options)
     check_defaults(options.schema)
     return options
+
+
+def check_together(options: Options) -> None:
+    """Raise for options that cannot be combined."""
+    if options.shards and options.rolls:
+        raise ValueError("give either shards, or max_shard_bytes and max_shard_records, not both")
+    if options.shuffle and options.mode == "resume":
+        raise ValueError(
+            "shuffle=True cannot be resumed: no shard is finished until all the input has been "
+            "read. Write in order with mode='resume', and then shuffle that dataset"
+        )

@@ -3,37 +3,21 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tfrio._core import spans
-from tfrio.codec.encode import Framed
 from tfrio.errors import RowError, SchemaError
 from tfrio.progress import Progress
-from tfrio.schema.ragged import Array
-from tfrio.writing.encode import Piece, Plan
+from tfrio.storage.sets.staging import Receipt
 from tfrio.writing.inference.names import check_names
-from tfrio.writing.inference.types import Inference, KnownTooLate
+from tfrio.writing.inference.types import Corrections, Inference, KnownTooLate
+from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
-from tfrio.writing.sink import Rows, Sink
-
-
-@dataclasses.dataclass
-class Outcome:
-    """One unit of input, encoded."""
-
-    pieces: list[Piece]
-    # For each item that ends in this unit, the unit's rows up to there. None if each row is one.
-    ends: Sequence[int] | None = None
-    skips: list[tuple[int, Skip]] = dataclasses.field(default_factory=list)  # by item of the unit
-    ends_shard: int | None = None
-    failure: RowError | None = None  # at a row of the unit, after the pieces
-    describe: Callable[[int], str] | None = None  # names an item of the unit, for errors
-    notes: Any = None  # for the source
+from tfrio.writing.sinks.base import Bookmark, Rows, Sink
+from tfrio.writing.sources.base import Outcome, Request, StartOver
 
 
 class Position(NamedTuple):
@@ -44,11 +28,15 @@ class Position(NamedTuple):
 
 
 class _Placed(NamedTuple):
+    """An outcome, and where it lies in the whole input."""
+
     outcome: Outcome
     row: int  # its first
     before: Position  # the last boundary at or before that row
+    shards: Sequence[int] = ()  # those that end with it
 
     def boundary(self, row: int) -> Position:
+        """The last boundary at or before this row."""
         ends = self.outcome.ends
         if ends is None:
             return Position(self.before.item + row - self.row, row)
@@ -58,23 +46,19 @@ class _Placed(NamedTuple):
         )
 
 
-class StartOver(Exception):
-    """The input has shown a wider type, and has to be read again from its start."""
-
-    def __init__(self, seeds: Mapping[str, str] | None = None) -> None:
-        super().__init__(seeds)
-        self.seeds = dict(seeds or {})
-
-
 class Pipeline:
-    """Applies inference to pieces in order, splits them, and writes them.
+    """One pass: applies inference to pieces in order, splits them, and writes them.
 
     Args:
-        start: Where the source is to begin.
-        shard_ends: For the source: each shard that is a range of items, and where it ends.
-        eager: Write the prefix at once, and again in the rare case that its kinds change, so that
-            early shards survive a failure. Otherwise it is held back.
-        replayable: A type that shows too late raises StartOver, instead of SchemaError.
+        sinks: One for each split.
+        start: Where the input begins.
+        skipped: The items before that which an earlier attempt left out.
+        stops: With `shards=`, the item at which each shard ends, from the first shard on.
+        done: The number of those that an earlier attempt finished.
+        segment: The number of this part of the input, if parts are written independently.
+        eager: Write the first records at once, and again in the rare case that their kinds change,
+            so that early shards survive a failure. Otherwise they are held back.
+        may_start_over: A type that shows too late raises StartOver, instead of SchemaError.
         fixed_columns: The first piece shows every column that the input has.
         checkpoint: Called before a shard ends.
     """
@@ -86,24 +70,33 @@ class Pipeline:
         sinks: Sequence[Sink],
         *,
         start: Position = Position(),  # noqa: B008
-        shard_ends: Sequence[tuple[int, int]] = (),
+        skipped: Collection[int] = (),
+        stops: Sequence[int] = (),
+        done: int = 0,
         segment: int = 0,
         eager: bool = False,
-        replayable: bool = False,
+        may_start_over: bool = False,
         fixed_columns: bool = False,
         progress: Progress | None = None,
         checkpoint: Callable[[], None] = lambda: None,
     ) -> None:
-        self.plan, self.inference, self.start = plan, inference, start
-        self.row, self.position, self.shard_ends = start.row, start, shard_ends
+        self.plan, self.inference = plan, inference
+        self.row, self.position = start.row, start
         self.skips: list[tuple[int, Skip]] = []
         self._sinks, self._segment, self._eager = sinks, segment, eager
-        self._replayable, self._fixed_columns = replayable, fixed_columns
+        self._skipped, self._stops, self._done = skipped, stops, done
+        self._may_start_over, self._fixed_columns = may_start_over, fixed_columns
         self._progress, self._checkpoint = progress, checkpoint
         self._prefix: list[_Placed] = []
-        self._prefix_kinds: Any = None
-        self._prefix_corrections: list[Any] = []
+        self._prefix_kinds: Mapping[str, str] | None = None
+        self._prefix_corrections: list[list[Corrections]] = []
         self._skips_saved = [0] * len(sinks)
+
+    def request(self, workers: int) -> Request:
+        """What a source is to give next."""
+        stops, inference = self._stops[self._done :], self.inference
+        start, skipped, segment = self.position.item, self._skipped, self._segment
+        return Request(self.plan, lambda: inference.known, workers, start, stops, skipped, segment)
 
     def push(self, outcome: Outcome) -> None:
         """Take the next unit."""
@@ -113,7 +106,7 @@ class Pipeline:
             try:
                 self.inference.observe(piece, self.row)
             except RowError as error:
-                if isinstance(error, KnownTooLate) and self._replayable:
+                if isinstance(error, KnownTooLate) and self._may_start_over:
                     raise StartOver(error.seeds) from None
                 raise self._located(error, placed, self.row + error.row) from None
             self.row += piece.rows
@@ -124,6 +117,9 @@ class Pipeline:
             self._fixed_columns = False
         self.skips += [(placed.before.item + item, skip) for item, skip in outcome.skips]
         self.position = placed.boundary(self.row)
+        if self._stops:
+            ended = bisect.bisect_right(self._stops, self.position.item)
+            placed, self._done = placed._replace(shards=range(self._done, ended)), ended
         if was_in_prefix:
             self._prefix.append(placed)
             self._write_prefix()
@@ -140,13 +136,14 @@ class Pipeline:
             return error.at(f"row {row}")
         return error.at(f"row {row} ({describe(placed.boundary(row).item - placed.before.item)})")
 
-    def _corrections(self, placed: _Placed) -> list[Any]:
+    def _corrections(self, placed: _Placed) -> list[Corrections]:
         firsts = np.cumsum([placed.row, *(piece.rows for piece in placed.outcome.pieces)])
         return [
             self.inference.corrections(p, int(f)) for p, f in zip(placed.outcome.pieces, firsts)
         ]
 
     def _write_prefix(self) -> None:
+        """Write the first records, and start again if a later one has changed their kinds."""
         if self.inference.in_prefix and not self._eager:
             return
         written = self._prefix_corrections
@@ -176,46 +173,39 @@ class Pipeline:
                 from tfrio.writing.split import labels_by_position
 
                 labels = labels_by_position(self.plan.split, self._segment, row, piece.rows)
+            numbers = range(row, row + piece.rows)
             for index, sink in enumerate(self._sinks):
-                progress_at = functools.partial(self._progress_at, index, placed)
-                if labels is None:
-                    numbers = range(row, row + piece.rows)
-                    sink.write(Rows(piece.framed, numbers, piece.sidecar, progress_at))
-                else:
-                    chosen = np.flatnonzero(labels == index)
-                    framed, sidecar = _subset(piece, chosen)
-                    sink.write(Rows(framed, row + chosen, sidecar, progress_at))
+                bookmark_at = functools.partial(self._bookmark_at, index, placed)
+                rows = Rows(piece.framed, numbers, piece.sidecar, piece.partitions, bookmark_at)
+                sink.write(rows if labels is None else rows.take(np.flatnonzero(labels == index)))
             row += piece.rows
-        if placed.outcome.ends_shard is not None:
+        for shard in placed.shards:
             for index, sink in enumerate(self._sinks):
-                progress = functools.partial(self._progress_at, index, placed, row)
-                sink.end_shard(placed.outcome.ends_shard, progress)
+                sink.end_shard(shard, functools.partial(self._bookmark_at, index, placed, row))
 
-    def _progress_at(self, output: int, placed: _Placed, row: int) -> Any:
-        return self.progress(output, placed.boundary(row), row)
+    def _bookmark_at(self, output: int, placed: _Placed, row: int) -> Bookmark:
+        return self._bookmark(output, placed.boundary(row), row)
 
-    def progress(self, output: int, position: Position, row: int) -> Any:
+    def _bookmark(self, output: int, position: Position, row: int) -> Bookmark:
         """What a receipt says of the input, for a shard that ends before `row`."""
         self._checkpoint()
         first = self._skips_saved[output]
         last = bisect.bisect_left(self.skips, position.item, key=lambda pair: pair[0])
         self._skips_saved[output] = last
-        skips = [[item, skip.reason] for item, skip in self.skips[first:last]]
+        skips = [(item, skip.reason) for item, skip in self.skips[first:last]]
         return {"row": row, "item": position.item, "item_row": position.row, "skips": skips}
 
-    def finish(self, more_elsewhere: bool = False) -> None:
+    def flush(self, more_elsewhere: bool = False) -> None:
         """The input is over: write what was held back."""
+        if self._done < len(self._stops):  # empty shards, of an input that gave nothing
+            self.push(Outcome([], ()))
         if self.inference.in_prefix:
             self.inference.end_prefix(self.row, of_input=not more_elsewhere)
             self._write_prefix()
 
-
-def _subset(piece: Piece, rows: Array) -> tuple[Framed, Any]:
-    data, offsets, crcs = piece.framed
-    joined = spans.join(spans.spans_in(data, offsets[rows], offsets[rows + 1]))
-    sidecar = None
-    if piece.sidecar is not None:
-        from tfrio.writing.sidecar import take
-
-        sidecar = take(piece.sidecar, rows)
-    return Framed(*joined, crcs[rows]), sidecar
+    def finish(self) -> list[list[Receipt]]:
+        """After `flush`, end each sink, and return its shards."""
+        return [
+            sink.finish(functools.partial(self._bookmark, index, self.position, self.row))
+            for index, sink in enumerate(self._sinks)
+        ]

@@ -11,7 +11,6 @@ import decimal
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ class Split:
         )
 
 
-def _mix(state: Array) -> Array:
+def mix(state: Array) -> Array:
     """SplitMix64's output function."""
     state = state + np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -76,7 +75,7 @@ def _mix(state: Array) -> Array:
     return np.asarray(state ^ state >> np.uint64(31))
 
 
-def _tagged(column: Column) -> tuple[Any, Array]:
+def _tagged(column: Column) -> tuple[np.uint64 | Array, Array]:
     """Each value as a kind and 64 bits, equal for values that are equal in any type."""
     values, dtype = column.values, str(column.dtype)
     if dtype == dtypes.DECIMAL:  # 1.50 and 1.5 are one key
@@ -100,10 +99,10 @@ def _tagged(column: Column) -> tuple[Any, Array]:
     return tags, np.where(np.isnan(wide), 0, bits).view(np.uint64)
 
 
-def _labels(split: Split, rows: int, keys: Sequence[tuple[Any, Any]]) -> Array:
-    state = _mix(np.full(rows, split.seed % 2**64, np.uint64))
+def _labels(split: Split, rows: int, keys: Sequence[tuple[np.uint64 | Array, Array]]) -> Array:
+    state = mix(np.full(rows, split.seed % 2**64, np.uint64))
     for tags, bits in keys:
-        state = _mix(_mix(state ^ tags) ^ bits)
+        state = mix(mix(state ^ tags) ^ bits)
     shares = np.cumsum(list(split.fractions.values()))
     draws = (state >> np.uint64(11)) * 2.0**-53
     return np.searchsorted(shares[:-1] / shares[-1], draws, "right")
@@ -119,7 +118,7 @@ def labels_by_key(split: Split, rows: int, keys: Mapping[str, Sequence[Part]]) -
             if column.shape or column.dtype in dtypes.COMPLEX:
                 raise RowError("a split's key must be one number, text or time", part.row(0), name)
             present = True if column.valid is None else column.valid
-            where: Any = slice(None) if part.rows is None else part.rows
+            where = slice(None) if part.rows is None else part.rows
             tags[where], bits[where] = (np.where(present, x, _NULL) for x in _tagged(column))
         hashed.append((tags, bits))
     return _labels(split, rows, hashed)

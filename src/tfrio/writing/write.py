@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from tfrio._core import spans
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
-from tfrio.writing.encode import Plan
+from tfrio.writing.destination import OutputPath
+from tfrio.writing.inference import contract
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
-from tfrio.writing.job import Job
-from tfrio.writing.options import OutputOptions, RecordOptions, parse_options
+from tfrio.writing.job import Job, pull
+from tfrio.writing.options import RecordOptions, WriteOptions, parse_options
 from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
-from tfrio.writing.sink import Rows
+from tfrio.writing.sinks.base import Bookmark, Rows
 from tfrio.writing.sources.inputs import source_for
 
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-def is_dask(data: Any) -> bool:
+
+def is_dask(data: object) -> bool:
     """Whether this is a Dask DataFrame, or a mapping that holds Dask arrays."""
     if isinstance(data, dict):
         return any(is_instance(column, "dask.array", "Array") for column in data.values())
     return is_instance(data, "dask.dataframe", "DataFrame")
 
 
-def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult:
+def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> WriteResult:
     """Write columns, a table or a stream of records as `tf.train.Example` records.
 
     Nothing appears under a final name unless the whole call succeeds. Records keep their order,
@@ -43,15 +49,21 @@ def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult
             each), bytes (a serialized record each), tables and `Batch` objects.
         path: A path, an fsspec URL or an open binary file. It may hold `{shard}`, `{num_shards}`
             and `{split}`.
-        transform: Maps column names to vocabularies, Keras layers or functions of a column; or
-            one function of a whole batch. It must keep the rows.
-        columns: The features to keep, after the transform.
+        transform: Maps column names to vocabularies, Keras layers, paths of saved ones, functions
+            of a column, or lists of those; or one function of a whole batch. It must keep the rows.
+        rename: Maps old names to new ones, after the transform. Sidecars keep the old names.
+        columns: The features to keep, by their new names.
         schema: Features, dtypes or encodings for some or all of those features.
+        strict: Make `schema` a contract: the records have exactly its features, types and shapes,
+            and a null only where a feature has a default or is nullable.
         compression: "infer" from the name (the default), None, "gzip" or "zlib".
         compression_level: 0 to 9. Levels 1 to 3 are many times faster; the default is 2.
         shards: Cut an input of known length into this many contiguous ranges.
         max_shard_bytes: Instead, end a shard before it passes this size, before compression.
         max_shard_records: Or after this many records.
+        shuffle: Write the records in a uniformly random order, however many they are. With
+            `shards`, the shuffled records are cut, and the input's length need not be known.
+        seed: Fixes that order, and the generator of a transform that takes `rng`.
         split: A `Split`, or a dict of fractions.
         sidecar: Columns for a Parquet file beside each shard, instead of in the records.
         mode: If the output exists: "error" (the default), "overwrite" or "resume".
@@ -73,22 +85,28 @@ def write(data: Any, path: Any, **options: Unpack[OutputOptions]) -> WriteResult
 
 class _MemorySink:
     def __init__(self) -> None:
-        self.payloads: list[tuple[Array, Array]] = []
+        self.payloads: list[tuple[Array, Array]] = []  # their bytes, and where each starts
 
     def write(self, rows: Rows) -> None:
         self.payloads.append(spans.join(rows.framed.payloads()))
 
-    def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
+    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
         """There are no shards."""
+
+    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
+        return []
 
     def rewind(self) -> None:
         self.payloads.clear()
 
+    abort = rewind
 
-def encode(data: Any, **options: Unpack[RecordOptions]) -> Any:
+
+def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArray:
     """The records that `write` would write, as a `pyarrow.LargeBinaryArray`.
 
-    It takes the same data, and the options `transform`, `columns`, `schema` and `workers`.
+    It takes the same data, and the options `transform`, `rename`, `columns`, `schema`, `strict`
+    and `workers`.
     """
     import pyarrow as pa
 
@@ -96,20 +114,22 @@ def encode(data: Any, **options: Unpack[RecordOptions]) -> Any:
         raise TypeError("encode works in memory; call it on each partition, with map_partitions")
     checked = dataclasses.replace(parse_options(options, RecordOptions), manifest=False)
     plan, source = Plan.of(checked), source_for(data, checked)
+    if plan.strict:
+        contract.check_plan(plan)
     sink = _MemorySink()
 
-    def attempt(seeds: dict[str, str]) -> Pipeline:
+    def new_pass(seeds: dict[str, str]) -> Pipeline:
         sink.rewind()
         return Pipeline(
             plan,
             Inference(plan, seeds),
             [sink],
-            replayable=source.replayable,
+            may_start_over=source.replayable,
             fixed_columns=source.fixed_columns,
         )
 
-    pipeline = source.pull(attempt)
-    pipeline.finish()
+    pipeline = pull(source, new_pass, checked.workers)
+    pipeline.flush()
     check_names(plan, pipeline.inference, all_seen=False)
     pipeline.inference.give_warnings()
     values = np.concatenate([np.zeros(0, np.uint8), *(data for data, _ in sink.payloads)])

@@ -9,16 +9,19 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any, NoReturn, Unpack
+from typing import NoReturn, TypeVar, Unpack
 
 from tfrio.columns.tables import CHUNK_BYTES, Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
+from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
-from tfrio.writing.options import OutputOptions, parse_options
+from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sources.base import Source
-from tfrio.writing.sources.inputs import Unit, encoded, units_of_item
 from tfrio.writing.sources.items import Gatherer
+from tfrio.writing.sources.threads import Unit, encoded, nbytes_of, units_of_item
+
+Argument = TypeVar("Argument")
 
 _ONE_WRITER = "a file has one writer. To make records in several processes, use tfrio.write_map"
 
@@ -49,17 +52,18 @@ class Writer:
 
     Args:
         path: A path, an fsspec URL or an open binary file.
-        **options: Those of `tfrio.write`, except `shards`. With `mode="resume"`, write all the
-            records again: those that are already in finished shards are dropped.
+        **options: Those of `tfrio.write`, with `shards` only under `shuffle`. With
+            `mode="resume"`, write all the records again: those that are already in finished shards
+            are dropped.
     """
 
-    def __init__(self, path: Any, **options: Unpack[OutputOptions]) -> None:
+    def __init__(self, path: OutputPath, **options: Unpack[WriteOptions]) -> None:
         self._job = Job(path, parse_options(options), _Pushed())
         # A signal handler runs in the thread that it interrupts, which may hold the lock.
         self._lock = threading.RLock()
         self._in_call = False
         self._pid = os.getpid()
-        self._gatherer = Gatherer()
+        self._gatherer = Gatherer(prompt=True)
         self._failure: BaseException | None = None
         self._closed = self._closing = False
         # Alive for as long as the job may hold something, such as its lock.
@@ -68,14 +72,14 @@ class Writer:
             self._result = self._job.begin()
             self._active = self._result is None
             if self._active:
-                self._pipeline = self._job.pipeline()
+                self._pipeline = self._job.new_pass()
             else:
                 self._finalizer.detach()
         except BaseException as error:
             self._stop(error)
             raise
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(f"a Writer cannot be sent to another process: {_ONE_WRITER}")
 
     @property
@@ -83,32 +87,28 @@ class Writer:
         """What was written, once the writer is closed."""
         return self._result
 
-    def write(self, record: Mapping[str, Any] | bytes) -> None:
+    def write(self, record: Mapping[str, object] | bytes) -> None:
         """Write one record: a mapping, or bytes that are already serialized.
 
         Arrays are copied, so the caller may reuse them.
         """
         self._call("write", self._write, record)
 
-    def _write(self, record: Mapping[str, Any] | bytes) -> None:
-        gatherer = self._gatherer
-        if type(record) is dict and not gatherer.serialized:
-            # A new type may not fit its feature, and the caller should hear so now.
-            if gatherer.add_record(record) or gatherer.collector.surprised:
-                self._push(map(Unit, gatherer.flush()))
-        elif is_table(record):
+    def _write(self, record: Mapping[str, object] | bytes) -> None:
+        if type(record) is not dict and is_table(record):
             raise TypeError("write takes one record; use write_batch for a table")
-        else:
-            self._push(map(Unit, gatherer.add(record)))
+        if chunks := self._gatherer.add(record):
+            self._push(map(Unit, chunks))
 
-    def write_batch(self, data: Any) -> None:
+    def write_batch(self, data: object) -> None:
         """Write many records: a mapping of columns, a table or a `Batch`. They stay together."""
         self._call("write_batch", self._write_batch, data)
 
-    def _write_batch(self, data: Any) -> None:
-        self._push(units_of_item(self._gatherer, Batch(data)))
+    def _write_batch(self, data: object) -> None:
+        batch = Batch(data)
+        self._push(units_of_item(batch, self._gatherer.add(batch) or ()))
 
-    def _call(self, name: str, action: Callable[[Any], None], argument: object) -> None:
+    def _call(self, name: str, action: Callable[[Argument], None], argument: Argument) -> None:
         """Run one public call, alone. Any error in it ends the writer."""
         if os.getpid() != self._pid:
             raise self._forked()
@@ -135,12 +135,12 @@ class Writer:
         rest, head, nbytes = iter(units), [], 0
         for unit in rest:
             head.append(unit)
-            nbytes += getattr(getattr(unit, "chunk", None), "nbytes", 0)
+            nbytes += nbytes_of(unit)
             if nbytes > 2 * CHUNK_BYTES:
                 break
         if head:
             workers = self._job.options.workers if nbytes > 2 * CHUNK_BYTES else 1
-            outcomes = encoded(self._pipeline, itertools.chain(head, rest), workers)
+            outcomes = encoded(itertools.chain(head, rest), self._pipeline.request(workers))
             with contextlib.closing(outcomes):
                 for outcome in outcomes:
                     self._pipeline.push(outcome)

@@ -13,7 +13,8 @@ from tfrio.schema.ragged import splits_from
 from tfrio.storage.sets.manifest import Shard
 from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.storage.tfrecord.scan import Block, RecordFile
-from tfrio.writing.sink import Rows, ShardRules, ShardSink, range_end
+from tfrio.writing.sinks.base import Rows, no_bookmark, range_end
+from tfrio.writing.sinks.shards import ShardRules, ShardSink
 
 
 class Slice(NamedTuple):
@@ -59,7 +60,7 @@ def merge(staging: Staging, rules: ShardRules, slices: Sequence[Slice]) -> Recei
         for shard, start, stop in slices:
             sidecar = None
             if shard.sidecar:
-                from tfrio.writing.sidecar import read_sidecar
+                from tfrio.writing.sinks.sidecar import read_sidecar
 
                 sidecar = read_sidecar((staging.folder / shard.sidecar).read())
                 sink.expect_sidecar(sidecar.schema)
@@ -72,11 +73,11 @@ def merge(staging: Staging, rules: ShardRules, slices: Sequence[Slice]) -> Recei
                 if low < high:
                     beside = None if sidecar is None else sidecar.slice(low, high - low)
                     framed = _framed(block, low - row, high - row)
-                    sink.write(Rows(framed, range(low, high), beside, lambda _: None))
+                    sink.write(Rows(framed, range(low, high), beside))
                 row += len(block.starts)
                 if row >= stop:
                     break
-        return sink.finish(lambda: None)[0]
+        return sink.finish(no_bookmark)[0]
     except BaseException:
         sink.rewind()
         raise

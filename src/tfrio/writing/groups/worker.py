@@ -28,8 +28,8 @@ from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import Locator, redacted
 from tfrio.writing.map.worker import Task
-from tfrio.writing.pipeline import Outcome
 from tfrio.writing.result import Skip
+from tfrio.writing.sources.base import Outcome
 
 FETCHES_AT_ONCE = 32
 MISSING = "no such file: "

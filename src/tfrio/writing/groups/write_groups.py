@@ -18,6 +18,7 @@ from tfrio.columns.from_python import unified
 from tfrio.columns.tables import Table, is_in_memory, is_table
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError, SchemaError, one_of, warn
+from tfrio.formats.rows import digest
 from tfrio.formats.small_files import read_table, text_types
 from tfrio.formats.text.evidence import ColumnTypes
 from tfrio.formats.text.notices import Notices
@@ -40,19 +41,17 @@ from tfrio.writing.groups.worker import (
 from tfrio.writing.job import Job
 from tfrio.writing.map.worker import describe_item
 from tfrio.writing.map.write_map import MapSource
-from tfrio.writing.options import OutputOptions, parse_options
-from tfrio.writing.pipeline import Outcome, StartOver
+from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import Skip, WriteResult
-from tfrio.writing.sources.base import digest, function_identity
+from tfrio.writing.resume import function_identity
+from tfrio.writing.sources.base import Outcome, StartOver
 
 
 class _GroupSource(MapSource):
     """Keeps one type for each column over all files, by starting over when one widens."""
 
-    def __init__(
-        self, reader: GroupReader, groups: list[Group], executor: Any, workers: int
-    ) -> None:
-        super().__init__(reader, groups, executor, workers, skip_errors=False)
+    def __init__(self, reader: GroupReader, groups: list[Group], executor: Any) -> None:
+        super().__init__(reader, groups, executor, skip_errors=False)
         self._reader, self._groups = reader, groups
         files = sum(len(group.uris) for group in groups)
         self.fewest_items = max(1, 2 * FETCHES_AT_ONCE * len(groups) // max(files, 1))
@@ -71,7 +70,6 @@ class _GroupSource(MapSource):
             "prepare": function_identity(reader.prepare),
         }
 
-    @property
     def state(self) -> Any:
         return {
             "cells": self.hints.cells.to_json(),
@@ -79,8 +77,7 @@ class _GroupSource(MapSource):
             "integers": sorted(self._written.integers),
         }
 
-    @state.setter
-    def state(self, state: Any) -> None:
+    def restore(self, state: Any) -> None:
         self.hints = Hints(ColumnTypes.from_json(state["cells"]), frozenset(state["floats"]))
         self._written = Notes({self.hints.cells}, set(), set(state["integers"]))
 
@@ -102,7 +99,7 @@ class _GroupSource(MapSource):
     def describe(self, index: int, item: Group) -> str:
         return f"the group {describe_item(shown_key(item.key))}"
 
-    def earlier_skips(self) -> list[Skip]:
+    def earlier_skips(self, saved: Sequence[tuple[int, str]]) -> list[Skip]:
         return [
             Skip(
                 reason.removeprefix(MISSING)
@@ -110,7 +107,7 @@ class _GroupSource(MapSource):
                 else shown_key(self._groups[i].key),
                 reason,
             )
-            for i, reason in self.saved_skips
+            for i, reason in saved
         ]
 
     def finish(self, skipped: list[Skip]) -> None:
@@ -265,7 +262,7 @@ def write_groups(
     on_missing: Literal["raise", "skip"] = "raise",
     csv: CsvOptions | None = None,
     executor: Literal["process", "thread"] | Executor = "thread",
-    **options: Unpack[OutputOptions],
+    **options: Unpack[WriteOptions],
 ) -> WriteResult:
     """Write one record for each group of CSV or Parquet files, in order of first appearance.
 
@@ -332,4 +329,4 @@ def write_groups(
         names, stated, count, lengths, pad_value, prepare, skip_missing, csv, locate
     )
     with _hiding_credentials():
-        return Job(path, checked, _GroupSource(reader, groups, executor, checked.workers)).run()
+        return Job(path, checked, _GroupSource(reader, groups, executor)).run()

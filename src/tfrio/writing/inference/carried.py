@@ -25,6 +25,8 @@ def completed(stated: Feature, stored: Feature) -> Feature:
         encoding=encoding,
         sequence=sequence,
         default=stored.default if stated.default is None else stated.default,
+        nullable=stated.nullable,
+        class_names=stated.class_names or stored.class_names,
     )
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tfrio.errors import SchemaError, warn
 from tfrio.schema.feature import lineage, unknown_names
-from tfrio.writing.encode import Plan
 from tfrio.writing.inference.types import Inference
+from tfrio.writing.plan import Plan
 
 
 def check_names(plan: Plan, inference: Inference, *, all_seen: bool) -> None:
@@ -25,10 +25,16 @@ def check_names(plan: Plan, inference: Inference, *, all_seen: bool) -> None:
         missing = [n for n in names if n not in inputs and inference.inputs.isdisjoint(lineage(n))]
         if missing:
             raise unknown_names(option, missing, sorted(inference.inputs))
+    # A function is not called on no rows, so then the names that it would give are not known.
+    if (missing := sorted(plan.rename.keys() - inference.renamed)) and inference.seen:
+        raise unknown_names("rename", missing, sorted(inference.inputs))
     written = {parent for name in inference.seen for parent in lineage(name)}
-    if missing := [name for name in plan.columns or () if name not in written]:
-        raise unknown_names("columns", missing, sorted(inference.inputs))
+    for option, names in (("columns", plan.columns or ()), ("partition_by", plan.partition_by)):
+        if missing := [name for name in names if name not in written]:
+            raise unknown_names(option, missing, sorted(map(plan.renamed, inference.inputs)))
     for name, stated in plan.schema.items():
+        if name in plan.stored or (plan.strict and name not in written):
+            continue  # it may be missing, or else that was an error with its row
         if name in inference.seen or not plan.keeps(name):
             continue
         if name in written:

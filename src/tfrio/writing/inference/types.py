@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -32,15 +32,14 @@ from tfrio.schema.feature import (
     with_open_length,
 )
 from tfrio.schema.ragged import splits_from
-from tfrio.writing.encode import (
-    PREFIX_RECORDS,
-    UNSTATED,
-    Known,
-    Piece,
-    Plan,
-    takes_empty_lists_early,
-)
+from tfrio.writing.encode import PREFIX_RECORDS, Known, Piece, takes_empty_lists_early
 from tfrio.writing.inference.encodings import Layouts
+from tfrio.writing.plan import UNSTATED, Plan
+
+# JSON for a resume, or for the driver of a cluster. Its keys are a stored format.
+State: TypeAlias = dict[str, Any]
+# See `Inference.corrections`.
+Corrections: TypeAlias = dict[str, tuple[int, int, list[str]]]
 
 PREFIX_BYTES = 16 << 20
 NEVER = 2**62
@@ -87,6 +86,7 @@ class Inference:
         self.seen: dict[str, Seen] = {}
         self.inputs: set[str] = set()
         self.rounded: set[str] = set()
+        self.renamed: set[str] = set()
         self.serialized = False
         self._always: set[str] | None = None  # the features that have had no null
         self._prefix_end: int | None = None
@@ -118,6 +118,7 @@ class Inference:
         self.serialized |= piece.features is None
         self.inputs.update(piece.inputs)
         self.rounded.update(piece.rounded)
+        self.renamed.update(piece.renamed)
         failures = []
         for name, written in (piece.features or {}).items():
             seen = self._feature(name)
@@ -244,13 +245,13 @@ class Inference:
             if self._plan.keeps(name)
         )
 
-    def corrections(self, piece: Piece, first: int) -> dict[str, tuple[int, int, list[str]]]:
+    def corrections(self, piece: Piece, first: int) -> Corrections:
         """The features of a piece that break the rule.
 
         For each: its kind (ABSENT if it is to be left out), the row from which its empty lists
         have that kind, and the names whose empty lists it takes over.
         """
-        wrong: dict[str, tuple[int, int, list[str]]] = {}
+        wrong: Corrections = {}
 
         def rule(name: str) -> tuple[int, int, list[str]]:
             seen = self.seen[name]
@@ -301,9 +302,7 @@ class Inference:
             kept = self._kept.get(name, Seen())
             seen.written, seen.unset = kept.written, kept.unset
 
-    def _recoded(
-        self, piece: Piece, wrong: Mapping[str, tuple[int, int, list[str]]]
-    ) -> tuple[Piece, dict[str, int]]:
+    def _recoded(self, piece: Piece, wrong: Corrections) -> tuple[Piece, dict[str, int]]:
         data = piece.framed.data
         tracks = decode.parse(piece.framed.payloads())
         wires = {name: _as_wire(track, piece.rows, data) for name, track in tracks.items()}
@@ -331,13 +330,14 @@ class Inference:
         present = {name: int(np.sum(wire.column.valid)) for name, wire in wires.items()}  # type: ignore[arg-type]
         return dataclasses.replace(piece, framed=framed), present
 
-    def state(self) -> Any:
+    def state(self) -> State:
         """Everything found so far, as JSON."""
         return {
             "seen": [[name, dict(vars(seen))] for name, seen in self.seen.items()],
             "seeds": self._seeds,
             "inputs": sorted(self.inputs),
             "rounded": sorted(self.rounded),
+            "renamed": sorted(self.renamed),
             "serialized": self.serialized,
             "always": None if self._always is None else sorted(self._always),
             "prefix": [self._prefix_rows, self._prefix_bytes] if self.in_prefix else None,
@@ -345,12 +345,12 @@ class Inference:
         }
 
     @staticmethod
-    def can_resume(state: Any, rows: int) -> bool:
+    def can_resume(state: State, rows: int) -> bool:
         """False if the shards that hold `rows` have empty lists whose kind may yet be found."""
         is_open = state["prefix"] is not None if "prefix" in state else rows < PREFIX_RECORDS
         return not (is_open and any(s["empty"] and not s["dtype"] for _, s in state["seen"]))
 
-    def resume(self, state: Any) -> None:
+    def resume(self, state: State) -> None:
         """Go on from the state of an interrupted write, whose shards cannot change."""
         self._layouts.resume(state)
         self.absorb(state)
@@ -363,11 +363,12 @@ class Inference:
         else:
             self.end_prefix(0, of_input=False)
 
-    def absorb(self, state: Any) -> None:
+    def absorb(self, state: State) -> None:
         """Add the state of records that were written elsewhere, or earlier. Raises RowError."""
         self._seeds |= state["seeds"]
         self.inputs.update(state["inputs"])
         self.rounded.update(state["rounded"])
+        self.renamed.update(state.get("renamed", ()))
         self.serialized |= state["serialized"]
         if state["always"] is not None:
             always = set(state["always"])

@@ -14,12 +14,13 @@ from tfrio.columns.tables import is_table
 from tfrio.errors import RowError, TfrioError
 from tfrio.storage.stores.paths import redacted
 from tfrio.storage.tfrecord.inflate import NOTHING
-from tfrio.writing.encode import Known, Plan, encode
+from tfrio.writing.encode import Known, encode
 from tfrio.writing.map.pickling import Parcel, Raised, describe_error
 from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
-from tfrio.writing.pipeline import Outcome
+from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
-from tfrio.writing.sources.items import Gatherer, counted_from
+from tfrio.writing.sources.base import Outcome
+from tfrio.writing.sources.items import AnyChunk, Gatherer, counted_from
 
 # A task stops early past either limit, since its size was guessed from the items before it.
 MAX_TASK_BYTES = 16 << 20
@@ -43,7 +44,7 @@ _SHORT = _Redacting()
 _SHORT.maxstring = 2000
 
 
-def describe_item(item: Any) -> str:
+def describe_item(item: object) -> str:
     """An item for a message: short, and with no credentials."""
     text = redacted(_SHORT.repr(item))
     return text if len(text) <= 200 else f"{text[:100]}...{text[-100:]}"
@@ -52,10 +53,10 @@ def describe_item(item: Any) -> str:
 class Call(NamedTuple):
     """The work of `write_map`."""
 
-    function: Callable[[Any], Any]
+    function: Callable[..., object]
 
     @contextlib.contextmanager
-    def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Any], Any]]:
+    def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[..., object]]:
         """The function to call on each of the task's items, in order."""
         yield self.function
 
@@ -63,7 +64,10 @@ class Call(NamedTuple):
 class Task:
     """Some consecutive items. A plain class, because Dask looks inside tuples and dataclasses."""
 
-    def __init__(self, parcel: Parcel, known: Known, hints: Any, items: list[Any]) -> None:
+    def __init__(
+        self, parcel: Parcel, known: Known, hints: Any, items: list[Any], first: int
+    ) -> None:
+        self.first = first  # the number of the first item
         self.parcel, self.known, self.hints, self.items = parcel, known, hints, items
         self.slot: SlotAddress | None = None
         self.expected_bytes = 0
@@ -86,21 +90,18 @@ class _Encoder:
         self.gatherer = Gatherer()
         self.rows = self.nbytes = 0  # in the pieces
 
-    def add(self, item: Any) -> None:
-        gatherer = self.gatherer
-        if type(item) is dict and not gatherer.serialized:
-            if gatherer.add_record(item):
-                self.flush()
-        elif item is not None:
-            self._encode(gatherer.add(item))
+    def add(self, item: object) -> None:
+        if item is not None and (chunks := self.gatherer.add(item)):
+            self._encode(chunks)
 
     def flush(self) -> None:
         self._encode(self.gatherer.flush())
 
-    def _encode(self, chunks: Iterator[Any]) -> None:
+    def _encode(self, chunks: Iterator[AnyChunk]) -> None:
         for chunk in chunks:
-            slot = self._slot
-            piece = encode(self._plan, self._task.known, chunk, slot.allocate if slot else None)
+            slot, task = self._slot, self._task
+            place = task.first, len(self.pieces)
+            piece = encode(self._plan, task.known, chunk, place, slot.allocate if slot else None)
             self.pieces.append(piece)
             self.rows += piece.rows
             self.nbytes += len(piece.framed.data)
@@ -118,7 +119,7 @@ class _UserError(Exception):
     """Wraps what the user's own code raised, as opposed to what encoding its results did."""
 
 
-def _guarded(results: Iterator[Any]) -> Generator[Any, None, None]:
+def _guarded(results: Iterator[object]) -> Generator[object, None, None]:
     try:
         yield from results
     except (Exception, SystemExit) as error:
@@ -140,7 +141,7 @@ def run(task: Task) -> Report:
                 try:
                     _call(function, item, encoder, skip_errors)
                 except _UserError as wrapper:
-                    error: Any = wrapper.__cause__
+                    error = wrapper.__cause__ or wrapper
                     if isinstance(error, SystemExit):
                         error = TfrioError(f"the function called sys.exit({error.code!r})")
                     if not skip_errors:
@@ -165,13 +166,15 @@ def run(task: Task) -> Report:
     return report
 
 
-def _call(function: Callable[[Any], Any], item: Any, encoder: _Encoder, skip_errors: bool) -> None:
+def _call(
+    function: Callable[..., object], item: object, encoder: _Encoder, skip_errors: bool
+) -> None:
     try:
         returned = function(item)
     except (Exception, SystemExit) as error:
         raise _UserError from error
-    many = type(returned) is not dict and isinstance(returned, list | tuple | Iterator)
-    if not many or is_table(returned):
+    is_many = type(returned) is not dict and not is_table(returned)
+    if not (is_many and isinstance(returned, list | tuple | Iterator)):
         encoder.add(returned)
     else:
         # An item is written whole or not at all, so what may yet be skipped is kept apart.

@@ -5,26 +5,26 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, NamedTuple, TypeVar, Unpack
 
 from tfrio.columns.from_any import value_nbytes
 from tfrio.columns.tables import chunk_bytes
 from tfrio.errors import TfrioError, one_of, warn
 from tfrio.parallel import MAX_BYTES_IN_FLIGHT, Threads, ordered_map
+from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.map import worker
 from tfrio.writing.map.pickling import LOCAL_VALUE_BYTES, Parcel
 from tfrio.writing.map.pool import Processes, can_start_processes
 from tfrio.writing.map.shared_memory import SMALLEST_SHARED, Slot, Slots
 from tfrio.writing.map.worker import Report, Task, describe_item
-from tfrio.writing.options import OutputOptions, parse_options
-from tfrio.writing.pipeline import Outcome, Pipeline, StartOver
+from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import Skip, WriteResult
-from tfrio.writing.sources.base import Source
-from tfrio.writing.sources.inputs import length_of, wrong_length
+from tfrio.writing.sources.base import Outcome, Request, Source, StartOver, cut_at_stops
 from tfrio.writing.sources.reused_buffers import watched
+from tfrio.writing.sources.threads import length_of
 
 Item = TypeVar("Item")
 
@@ -34,22 +34,25 @@ TASK_BYTES = 10 << 20
 THREAD_IDLE_SECONDS = 60  # long, since `fn` may keep something costly in a `threading.local`
 
 
-def _capacity(executor: Any) -> int | None:
+def _capacity(executor: object) -> int | None:
     """How many tasks someone else's executor runs at once, if it can be asked."""
-    client = getattr(executor, "_client", None)
-    if hasattr(client, "nthreads"):
-        return sum(client.nthreads().values()) or None  # type: ignore[union-attr]
+    if nthreads := getattr(getattr(executor, "_client", None), "nthreads", None):
+        return sum(nthreads().values()) or None
     return getattr(executor, "_max_workers", None)
 
 
 class MapSource(Source):
-    """Items, and work to do on each, on any executor."""
+    """Items, and work to do on each, on any executor.
+
+    Args:
+        work: Has a method `start`, like that of `worker.Call`.
+    """
 
     fewest_items = 1  # in a task
     hints: Any = None  # go with each task
 
     def __init__(
-        self, work: Any, items: Iterable[Any], executor: Any, workers: int, skip_errors: bool
+        self, work: object, items: Iterable[object], executor: str | Executor, skip_errors: bool
     ) -> None:
         if not hasattr(executor, "submit"):
             one_of("executor", executor, "process", "thread")
@@ -57,28 +60,20 @@ class MapSource(Source):
             raise TypeError(f"items must be iterable, not {type(items).__name__}")
         self.length = length_of(items)
         self._work, self._items, self._skip_errors = work, items, skip_errors
-        self._executor, self._workers = executor, workers
-        self._earlier: dict[int, Any] = {}
+        self._executor = executor
+        self._earlier: dict[int, object] = {}  # the items that an interrupted write left out
 
-    def outcomes(self, pipeline: Pipeline) -> Generator[Outcome, None, None]:
-        """See `Source`."""
-        items, position = watched(self._items), pipeline.start.item
-        skipped = {index for index, _ in self.saved_skips}
-        count = 0
-        for count, item in enumerate(itertools.islice(items, position), 1):
-            if count - 1 in skipped:
-                self._earlier[count - 1] = item
-        if count < position:
-            pipeline.row = -1  # which the job refuses
+    def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
         with contextlib.ExitStack() as stack:
-            parcel = Parcel((pipeline.plan, self._work, self._skip_errors), self._sample())
-            run = _Run(self, pipeline, parcel, stack)
-            run.start(self._executor, self._workers)
+            parcel = Parcel((request.plan, self._work, self._skip_errors), self._sample())
+            run = _Run(self, request, watched(self._items), parcel, stack)
+            self._earlier = run.earlier
+            run.start(self._executor)
             try:
-                yield from run.outcomes(self._chunks(run, items, pipeline), position)
+                yield from run.outcomes(cut_at_stops(run, request, self.length))
             except BrokenExecutor as error:
                 raise TfrioError(
-                    f"a worker died while working on item {pipeline.position.item} or one soon "
+                    f"a worker died while working on item {run.written} or one soon "
                     "after it. It may have crashed, or been killed for using too much memory"
                 ) from error
 
@@ -87,24 +82,6 @@ class MapSource(Source):
         first = self._items[:1000] if isinstance(self._items, list | tuple) else ()
         return list({type(item): item for item in first}.values())
 
-    def _chunks(
-        self, run: _Run, items: Iterator[Any], pipeline: Pipeline
-    ) -> Iterator[tuple[list[Any], int | None]]:
-        """Items for each task, and the shard that ends with them, if one does."""
-        position = pipeline.start.item
-        for shard, end in pipeline.shard_ends:
-            if position == end:
-                yield [], shard
-            for chunk in run.cut(itertools.islice(items, end - position), position):
-                position += len(chunk)
-                yield chunk, shard if position == end else None
-            if position < end:
-                raise wrong_length(self.length or 0, str(position))
-        for chunk in run.cut(items, position):
-            if pipeline.shard_ends or (position and position == self.length):
-                raise wrong_length(self.length or 0, "more")
-            yield chunk, None
-
     def review(self, outcome: Outcome) -> None:
         """Look at an outcome's notes before it is written."""
 
@@ -112,12 +89,10 @@ class MapSource(Source):
         """Names an item in an error."""
         return f"item {index}, {describe_item(item)}"
 
-    def earlier_skips(self) -> list[Skip]:
-        """See `Source`."""
-        return [Skip(self._earlier.get(index), reason) for index, reason in self.saved_skips]
+    def earlier_skips(self, saved: Sequence[tuple[int, str]]) -> list[Skip]:
+        return [Skip(self._earlier.get(index), reason) for index, reason in saved]
 
     def finish(self, skipped: list[Skip]) -> None:
-        """See `Source`."""
         if skipped:
             warn(
                 f"{len(skipped)} items were skipped, and are listed in result.skipped. "
@@ -125,21 +100,37 @@ class MapSource(Source):
             )
 
 
+class _Items(NamedTuple):
+    """The items of one task."""
+
+    first: int
+    items: list[object]
+
+
 class _Run:
-    """One pass over the items: sizes the tasks by those before them, and keeps them in order."""
+    """One pass over the items, as a `Cursor`: it sizes each task by those before it."""
 
     def __init__(
-        self, source: MapSource, pipeline: Pipeline, parcel: Parcel, stack: contextlib.ExitStack
+        self,
+        source: MapSource,
+        request: Request,
+        items: Iterator[object],
+        parcel: Parcel,
+        stack: contextlib.ExitStack,
     ) -> None:
-        self._source, self._pipeline, self._parcel, self._stack = source, pipeline, parcel, stack
+        self._source, self._request, self._items = source, request, items
+        self._parcel, self._stack = parcel, stack
         self._executor: Any = None
-        self._workers = 1
+        self._workers = request.workers
         self._size = source.fewest_items
         self._item_bytes = 0.0
         self._slots: Slots | None = None
+        self._taken = 0
+        self.written = request.start
+        self.earlier: dict[int, object] = {}
 
-    def start(self, executor: Any, workers: int) -> None:
-        self._workers = workers
+    def start(self, executor: str | Executor) -> None:
+        workers = self._workers
         if not isinstance(executor, str):
             self._executor, self._workers = executor, _capacity(executor) or workers
         elif workers > 1 and executor == "thread":
@@ -156,28 +147,38 @@ class _Run:
                 self._parcel.path = slot.address.path
             self._executor = self._stack.enter_context(Processes(workers, self._parcel.versions))
 
-    def cut(self, items: Iterator[Any], position: int) -> Iterator[list[Any]]:
+    def skip(self, count: int) -> int:
+        first = self._taken
+        for item in itertools.islice(self._items, count):
+            if self._taken in self._request.skipped:
+                self.earlier[self._taken] = item
+            self._taken += 1
+        return self._taken - first
+
+    def take(self, count: int | None) -> Generator[_Items, None, int]:
         """Lists of items, each as long as seems right when it is asked for."""
-        length = self._source.length
+        length, start = self._source.length, self._taken
+        items = itertools.islice(self._items, count)
         for first in items:
             size = min(self._size, TASK_BYTES // (value_nbytes(first) + 64) + 1)
             if length is not None:  # smaller towards the end, so that the workers end together
-                share = (length - position) // (2 * self._workers)
+                share = (length - self._taken) // (2 * self._workers)
                 size = min(size, max(share, size // 8, 1))
-            chunk = [first]
+            some = _Items(self._taken, [first])
             try:
-                chunk.extend(itertools.islice(items, size - 1))
+                some.items.extend(itertools.islice(items, size - 1))
             except Exception:
-                yield chunk  # they may finish a shard that a resume can keep
+                yield some  # they may finish a shard that a resume can keep
                 raise
-            position += len(chunk)
-            yield chunk
+            self._taken += len(some.items)
+            yield some
+        return self._taken - start
 
     def _learn(self, report: Report, done: int) -> None:
         nbytes = sum(int(piece.framed.offsets[-1]) for piece in report.outcome.pieces)
         self._item_bytes = nbytes / done
         # Each feature costs a task some time however few its items, so wide records get more.
-        features = len(self._pipeline.inference.seen)
+        features = len(self._request.known().dtypes)
         seconds = TASK_SECONDS + features * FEATURE_SECONDS
         by_time = max(seconds * done / (report.seconds + 1e-9), self._source.fewest_items)
         by_bytes = max(TASK_BYTES, chunk_bytes(features)) / (self._item_bytes + 1)
@@ -189,30 +190,26 @@ class _Run:
         share = MAX_BYTES_IN_FLIGHT // self._workers + 1
         return min(int(self._item_bytes * len(task.items)), share)
 
-    def outcomes(
-        self, chunks: Iterator[tuple[list[Any], int | None]], position: int
-    ) -> Generator[Outcome, None, None]:
-        sent: collections.deque[tuple[list[Any], int | None, Slot | None]] = collections.deque()
+    def outcomes(self, lists: Iterator[_Items]) -> Generator[Outcome, None, None]:
+        sent: collections.deque[tuple[int, list[object], Slot | None]] = collections.deque()
 
         def make_tasks() -> Iterator[Task]:
-            for items, shard in chunks:
-                task = Task(self._parcel, self._pipeline.inference.known, self._source.hints, items)
+            for first, items in lists:
+                task = Task(self._parcel, self._request.known(), self._source.hints, items, first)
                 expected = int(self._item_bytes * len(items))
                 slot = self._slots.take(expected) if self._slots else None
                 if slot is not None:
                     task.slot, task.expected_bytes = slot.address, self._weigh(task)
-                sent.append((items, shard, slot))
+                sent.append((first, items, slot))
                 yield task
 
         depth = 3 * self._workers
         reports = ordered_map(worker.run, make_tasks(), self._executor, depth, self._weigh)
         with contextlib.closing(reports):
             for report in reports:
-                items, shard, slot = sent.popleft()
+                position, items, slot = sent.popleft()
                 outcome = self._received(report, items, position, slot)
                 done = len(outcome.ends or ())
-                if done == len(items) and report.raised is None:
-                    outcome.ends_shard = shard
                 if done:
                     self._learn(report, done)
                 try:
@@ -230,20 +227,20 @@ class _Run:
                     report.raised.error.add_note(f"It was raised for {culprit}.")
                     raise report.raised.error
                 del report, outcome
+                self.written = position + done
                 if done < len(items):
-                    yield from self.outcomes(self._rest(items[done:], shard), position + done)
-                position += len(items)
+                    yield from self.outcomes(self._rest(self.written, items[done:]))
 
-    def _rest(self, items: list[Any], shard: int | None) -> Iterator[tuple[list[Any], int | None]]:
+    def _rest(self, first: int, items: list[object]) -> Iterator[_Items]:
         """What a task left undone, because it was too slow or too large."""
         start = 0
         while start < len(items):
             stop = start + min(self._size, (len(items) + 1) // 2)
-            yield items[start:stop], shard if stop >= len(items) else None
+            yield _Items(first + start, items[start:stop])
             start = stop
 
     def _received(
-        self, report: Report, items: list[Any], position: int, slot: Slot | None
+        self, report: Report, items: list[object], position: int, slot: Slot | None
     ) -> Outcome:
         outcome = report.outcome
         if slot is not None and self._slots is not None:
@@ -266,13 +263,13 @@ class _Run:
 
 
 def write_map(
-    fn: Callable[[Item], Any],
+    fn: Callable[[Item], object],
     items: Iterable[Item],
-    path: Any,
+    path: OutputPath,
     *,
     executor: Literal["process", "thread"] | Executor = "process",
     on_error: Literal["raise", "skip"] = "raise",
-    **options: Unpack[OutputOptions],
+    **options: Unpack[WriteOptions],
 ) -> WriteResult:
     """Call `fn(item)` for each item, in parallel, and write the records in the items' order.
 
@@ -292,5 +289,5 @@ def write_map(
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
     one_of("on_error", on_error, "raise", "skip")
     checked = parse_options(options)
-    source = MapSource(worker.Call(fn), items, executor, checked.workers, on_error == "skip")
+    source = MapSource(worker.Call(fn), items, executor, on_error == "skip")
     return Job(path, checked, source).run()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -21,8 +21,10 @@ from tfrio.columns.tables import (
     stream_tables,
 )
 from tfrio.errors import RowError
+from tfrio.formats.rows import RowBlock
 from tfrio.schema.feature import Schema
-from tfrio.writing.sources.datasets import dataset_tables, is_dataset, loader_tables
+from tfrio.schema.ragged import Array
+from tfrio.writing.sources.datasets import Batched, dataset_tables, is_dataset, loader_tables
 
 GATHER_BYTES = 1 << 20
 ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
@@ -41,15 +43,15 @@ class Records:
         """For `to_parts`."""
         return Collected(self._parts[name], self.rows)
 
-    def native_column(self, name: str) -> Any:
+    def native_column(self, name: str) -> object:
         """For a user's function."""
         return self.column(name).to_numpy()
 
-    def native(self) -> dict[str, Any]:
+    def native(self) -> dict[str, object]:
         """All the columns, for a user's function."""
         return {name: self.native_column(name) for name in self.names}
 
-    def origin(self, result: Any) -> str | None:
+    def origin(self, result: object) -> str | None:
         """See `Chunk`."""
         return None
 
@@ -57,19 +59,19 @@ class Records:
 class Serialized:
     """A chunk of records that are already bytes: spans, and what they point into."""
 
-    def __init__(self, payloads: Any, owners: Any, nbytes: int) -> None:
+    def __init__(self, payloads: Array, owners: object, nbytes: int) -> None:
         self.payloads, self.owners, self.nbytes = payloads, owners, nbytes
         self.rows = len(payloads)
 
 
 class SerializedPart:
-    """Payloads, which a shard may end among."""
+    """A block of rows that are already bytes."""
 
-    def __init__(self, spans: Any, owners: Any) -> None:
+    def __init__(self, spans: Array, owners: object) -> None:
         self._spans, self._owners, self.length = spans, owners, len(spans)
 
     def chunks(self, start: int, stop: int) -> Iterator[Serialized]:
-        """See `RowSource`."""
+        """See `RowBlock`."""
         spans = self._spans[start:stop]
         yield Serialized(spans, self._owners, int(span_sizes(spans).sum()))
 
@@ -77,41 +79,54 @@ class SerializedPart:
 AnyChunk: TypeAlias = Chunk | Records | Serialized
 
 
-def tables_of(data: Any) -> Iterator[Any]:
-    """Any table as parts that have a `length`, and a method `chunks(start, stop)`."""
+def tables_of(data: object) -> Iterator[RowBlock]:
+    """Any table, dataset or loader as blocks of rows."""
     data = data.data if isinstance(data, Batch) else data
     if is_in_memory(data):
         return iter([Table(data)])
     if is_dataset(data):
         return dataset_tables(data)
-    return loader_tables(data) if is_loader(data) else stream_tables(data)
+    return loader_tables(cast(Batched, data)) if is_loader(data) else stream_tables(data)
 
 
 class Gatherer:
     """Takes items one at a time, and gives chunks as they fill.
 
     The row of a RowError counts from the first row that has not yet been given out.
+
+    Args:
+        prompt: Give a chunk as soon as a value has a new type, so that its error comes at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prompt: bool = False) -> None:
         self.collector = from_python.new_collector()
-        self.serialized = False  # whether the collector holds bytes, and not records
+        self._prompt = prompt
+        self._serialized = False  # whether the collector holds bytes, and not records
 
-    def add(self, item: Any) -> Iterator[AnyChunk]:
-        """The chunks that this item completes. Those of a table refer to the caller's memory."""
-        is_record = isinstance(item, Mapping)
-        if not is_record and is_table(item):
+    def add(self, item: object) -> Iterator[AnyChunk] | None:
+        """The chunks that this item completes, to be used up before the next call, or None.
+
+        Those of a table refer to the caller's memory.
+        """
+        if type(item) is not dict or self._serialized:
+            return self._add_other(item)
+        # The usual case, with no generator made for it.
+        is_full = self._collect(item)
+        return self.flush() if is_full or (self._prompt and self.collector.surprised) else None
+
+    def _add_other(self, item: object) -> Iterator[AnyChunk]:
+        if not isinstance(item, Mapping) and is_table(item):
             yield from self.flush()
             for table in tables_of(item):
-                yield from table.chunks(0, table.length)
+                yield from cast("Iterator[AnyChunk]", table.chunks(0, table.length))
             return
         if isinstance(item, np.void) and item.dtype.names:
-            item, is_record = {name: item[name] for name in item.dtype.names}, True
-        record = item if is_record else {"": self._payload(item)}
-        if self.serialized == is_record:
+            item = {name: item[name] for name in item.dtype.names}
+        record = dict(item) if isinstance(item, Mapping) else {"": self._payload(item)}
+        if self._serialized == isinstance(item, Mapping):
             yield from self.flush()
-            self.serialized = not is_record
-        if self.add_record(record if type(record) is dict else dict(record)):
+            self._serialized = not self._serialized
+        if self._collect(record):
             yield from self.flush()
 
     def _payload(self, item: Any) -> bytes:
@@ -127,8 +142,8 @@ class Gatherer:
             f"tfrio.Batch, but got a value of type {type(item).__name__}{hint}"
         )
 
-    def add_record(self, record: dict[str, Any]) -> bool:
-        """The fast path, for when the collector holds records. True once it is full."""
+    def _collect(self, record: dict[str, object]) -> bool:
+        """Add a record. True once the collector is full."""
         try:
             nbytes = self.collector.add_record(record)
         except from_python.COLLECTION_ERRORS as error:
@@ -143,7 +158,7 @@ class Gatherer:
         if not rows:
             return
         parts = from_python.take_parts(self.collector)
-        if self.serialized:
+        if self._serialized:
             column = parts[""][0].column
             yield Serialized(column.values, column.owners, nbytes)
         else:

@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfrio.codec.encode import Framed
-from tfrio.parallel import Threads
-from tfrio.schema.ragged import Array
+from tfrio.parallel import Backlog, Threads
 from tfrio.storage.sets.staging import Receipt, ShardFile, Staging
 from tfrio.storage.stores.base import Upload
+from tfrio.writing.sinks.base import Bookmark, Rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tfrio.writing.sinks.sidecar import SidecarFile
 
 CLOSING_AT_ONCE = 3
-
-
-class Rows(NamedTuple):
-    """Records on their way to one output."""
-
-    framed: Framed
-    numbers: Array | range  # in the whole input
-    sidecar: Any
-    # Where to start again, if a shard ends before this row of the input.
-    progress_at: Callable[[int], Any]
-
-
-class Sink(Protocol):
-    """Where one split's records go."""
-
-    def write(self, rows: Rows) -> None:
-        """Append records."""
-
-    def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
-        """The input's range for this shard is over."""
-
-    def rewind(self) -> None:
-        """Forget everything written."""
 
 
 class ShardRules(NamedTuple):
@@ -49,12 +29,6 @@ class ShardRules(NamedTuple):
     max_bytes: int | None
     max_records: int | None
     sidecar: tuple[str, ...]
-
-
-def range_end(number: int, count: int, length: int) -> int:
-    """Where range `number` of `count` ends. The first ranges take the remainder."""
-    size, longer = divmod(length, count)
-    return (number + 1) * size + min(number + 1, longer)
 
 
 class ShardSink:
@@ -84,13 +58,13 @@ class ShardSink:
         self._kept = len(self.receipts)
         self._first_row = self.receipts[-1].progress["row"] if self.receipts else 0
         self._file: ShardFile | None = None
-        self._sidecar: Any = None
-        self._sidecar_schema: Any = None
-        self._empty_schema: Any = None
+        self._sidecar: SidecarFile | None = None
+        self._sidecar_schema: pa.Schema | None = None
+        self._empty_schema: pa.Schema | None = None
         self._names: tuple[str, str | None] = ("", None)
         # Finishing an upload waits on the network, so the next shard starts meanwhile.
         self._closers = Threads(CLOSING_AT_ONCE)
-        self._closing: collections.deque[Any] = collections.deque()
+        self._closing: Backlog[None] = Backlog(self._closers, CLOSING_AT_ONCE)
 
     def _open(self) -> ShardFile:
         if self._file is None:
@@ -98,7 +72,7 @@ class ShardSink:
             self._names = (name, None)
             self._file = ShardFile(upload, *self._rules[:2], self._threads)
             if self._rules.sidecar:
-                from tfrio.writing.sidecar import SidecarFile
+                from tfrio.writing.sinks.sidecar import SidecarFile
 
                 sidecar_name, upload = self._create()
                 self._names = (name, sidecar_name)
@@ -109,7 +83,7 @@ class ShardSink:
         assert self._staging is not None
         return self._staging.create()
 
-    def expect_sidecar(self, schema: Any) -> None:
+    def expect_sidecar(self, schema: pa.Schema) -> None:
         """The types for a sidecar that may get no rows to show them."""
         self._empty_schema = schema
 
@@ -132,28 +106,28 @@ class ShardSink:
                 fitting = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
                 stop = min(stop, max(fitting, start + (not file.records)))
             file.write(data[offsets[start] : offsets[stop]], crcs[start:stop])
-            if self._sidecar is not None:
+            if self._sidecar is not None and rows.sidecar is not None:
                 self._sidecar.write(rows.sidecar.slice(start, stop - start))
             if file.records == max_records:
-                self._close(rows.progress_at(int(rows.numbers[stop - 1]) + 1))
+                self._close(rows.bookmark_at(int(rows.numbers[stop - 1]) + 1))
             elif stop < len(crcs):
-                self._close(rows.progress_at(int(rows.numbers[stop])))
+                self._close(rows.bookmark_at(int(rows.numbers[stop])))
             start = stop
 
-    def end_shard(self, number: int, progress: Callable[[], Any]) -> None:
+    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
         """End this shard, even if it is empty, unless an earlier attempt already did."""
         if number == len(self.receipts):
-            self._close(progress())
+            self._close(bookmark())
 
-    def finish(self, progress: Callable[[], Any]) -> list[Receipt]:
+    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
         """End the last shard. With no records at all, there is one empty shard."""
         if self._file is not None or not self.receipts:
-            self._close(progress())
-        self._wait(0)
+            self._close(bookmark())
+        self._closing.drain()
         self._closers.close()
         return self.receipts
 
-    def _close(self, progress: Any) -> None:
+    def _close(self, bookmark: Bookmark | None) -> None:
         file = self._open()
         shard = file.finish(self._names[0])._replace(sidecar=self._names[1])
         table = file.block_table(shard)
@@ -162,10 +136,9 @@ class ShardSink:
             sidecar_size = self._sidecar.finish(self._empty_schema)
             self._sidecar_schema = self._sidecar.schema
             uploads.append(self._sidecar.upload)
-        receipt = Receipt(self._segment, len(self.receipts), shard, sidecar_size, progress)
+        receipt = Receipt(self._segment, len(self.receipts), shard, sidecar_size, bookmark)
         if self._staging is not None and self._staging.folder.store.is_remote and not self._upload:
-            self._wait(CLOSING_AT_ONCE - 1)
-            self._closing.append(self._closers.submit(self._complete, uploads, receipt, table))
+            self._closing.submit(self._complete, uploads, receipt, table)
         else:
             self._complete(uploads, receipt, table)
         self._file = self._sidecar = None
@@ -186,14 +159,9 @@ class ShardSink:
         if self._leave_receipts and self._staging is not None:
             self._staging.leave(receipt)
 
-    def _wait(self, keep: int) -> None:
-        while len(self._closing) > keep:
-            self._closing.popleft().result()
-
     def abort(self) -> None:
         """Drop the shard that is open. Those that are being closed are allowed to finish."""
-        while self._closing:
-            self._closing.popleft().exception()
+        self._closing.settle()
         self._closers.close()
         if self._sidecar is not None:
             with contextlib.suppress(Exception):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ from tfrio.columns.tables import Chunk
 from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.feature import covers
+from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Upload, UploadFile
 from tfrio.system import is_instance
 from tfrio.writing.sources.items import Records
@@ -29,7 +29,7 @@ _PLAIN = {
 }
 
 
-def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> Any:
+def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> pa.Table:
     """The chunk's values from before any transform, in their own types."""
     arrays = {}
     for name in names:
@@ -52,7 +52,7 @@ def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> Any:
     return take(pa.table(arrays), np.arange(chunk.rows))
 
 
-def _plain(array: Any) -> Any:
+def _plain(array: pa.Array) -> pa.Array:
     """One type for one kind of value, whichever way a partition happened to hold it."""
     if pa.types.is_dictionary(array.type):
         kind = array.type.value_type
@@ -61,24 +61,48 @@ def _plain(array: Any) -> Any:
     return array.cast(_PLAIN[array.type]) if array.type in _PLAIN else array
 
 
-def take(table: Any, rows: Any) -> Any:
+def take(table: pa.Table, rows: Array) -> pa.Table:
     """Some rows of a table, chosen by a NumPy array."""
     indices = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
     return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, indices]))
 
 
+def joined(tables: Sequence[pa.Table], fixed: pa.Schema | None = None) -> pa.Table:
+    """Sidecar rows end to end, in types that hold them all, or in the `fixed` ones."""
+    try:
+        table = pa.concat_tables(tables, promote_options="permissive")
+        return table if fixed is None else table.cast(fixed)
+    except (pa.ArrowException, ValueError) as error:
+        raise SchemaError(
+            f"the sidecar's columns {tables[-1].column_names} must each keep one type: {error}"
+        ) from None
+
+
+def dumps(table: pa.Table) -> pa.Buffer:
+    """Sidecar rows as bytes, for a temporary file."""
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table)
+    return stream.getvalue()
+
+
+def loads(data: Array) -> pa.Table:
+    """The inverse of `dumps`."""
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+
+
 class SidecarFile:
     """Row groups end at fixed rows, so the bytes do not depend on how work was chunked."""
 
-    def __init__(self, upload: Upload, names: Sequence[str], schema: Any) -> None:
+    def __init__(self, upload: Upload, names: Sequence[str], schema: pa.Schema | None) -> None:
         self.upload, self.schema = upload, schema
         self._names = names
         self._file = UploadFile(upload)
-        self._writer: Any = None
-        self._tables: list[Any] = []
+        self._writer: pq.ParquetWriter = None
+        self._tables: list[pa.Table] = []
         self._rows = self._nbytes = 0
 
-    def write(self, table: Any) -> None:
+    def write(self, table: pa.Table) -> None:
         """Append rows."""
         self._tables.append(table)
         self._rows += table.num_rows
@@ -88,14 +112,7 @@ class SidecarFile:
 
     def _flush(self, last: bool) -> None:
         start = [] if self.schema is None else [pa.Table.from_batches([], self.schema)]
-        try:
-            table = pa.concat_tables(start + self._tables, promote_options="permissive")
-            if self._writer is not None:
-                table = table.cast(self.schema)
-        except (pa.ArrowException, ValueError) as error:
-            raise SchemaError(
-                f"the sidecar's columns {list(self._names)} must each keep one type: {error}"
-            ) from None
+        table = joined(start + self._tables, None if self._writer is None else self.schema)
         self._tables = [table]
         if self._writer is None:
             if not last and pa.null() in table.schema.types:
@@ -109,7 +126,7 @@ class SidecarFile:
             table = table.slice(ROW_GROUP)
         self._tables, self._rows, self._nbytes = [table], table.num_rows, table.nbytes
 
-    def finish(self, if_empty: Any) -> int:
+    def finish(self, if_empty: pa.Schema | None) -> int:
         """Write the footer, and return the file's size. The upload is still to be closed."""
         if not self._tables and self.schema is None:
             self.schema = if_empty or pa.schema([(name, pa.null()) for name in self._names])
@@ -124,6 +141,6 @@ class SidecarFile:
             self._writer.close()
 
 
-def read_sidecar(data: bytes) -> Any:
+def read_sidecar(data: bytes) -> pa.Table:
     """A staged sidecar."""
     return pq.ParquetFile(pa.BufferReader(data)).read()

@@ -1,0 +1,240 @@
+"""Writing on any cluster, in three steps. No engine is named here.
+
+1. `Coordinator.prepare`, on the driver, takes the outputs, and gives a `Setup` to send to workers.
+2. `write_partition`, on a worker, stages one partition's shards, and gives a small `Staged`.
+   It may run twice for one partition: only the result that reaches the driver counts.
+3. `Coordinator.commit`, on the driver, finds one schema for all partitions, and publishes them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import NamedTuple, Protocol, TypeVar
+
+from tfrio.errors import RowError, SchemaError
+from tfrio.parallel import Threads
+from tfrio.storage.sets.staging import Receipt, Staging
+from tfrio.writing.destination import OutputPath
+from tfrio.writing.distributed import resharding
+from tfrio.writing.inference.types import Inference, State
+from tfrio.writing.job import Job, pull
+from tfrio.writing.options import Options
+from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.result import WriteResult
+from tfrio.writing.sinks.base import Sink, no_bookmark
+from tfrio.writing.sinks.chain import reordering_sink
+from tfrio.writing.sinks.shards import ShardSink
+from tfrio.writing.sources.base import Source
+from tfrio.writing.sources.inputs import source_for
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+
+class Setup:
+    """What all tasks share. A plain class, so that an engine sends it whole, and once."""
+
+    def __init__(self, job: Job) -> None:
+        self.plan, self.order, self.resumable = job.plan, job.order, job.resumable
+        self.stagings: list[Staging] = [output.staging for output in job.transaction.outputs]
+        self.final_rules = job.rules
+        # With `shards=`, partitions are staged plain, and then cut into that many ranges.
+        self.rules = job.rules._replace(compression=None) if job.options.shards else job.rules
+        self.seeds: dict[str, str] = {}  # the dtypes that features are known to have
+        self.run = os.urandom(8).hex()  # tells this job's receipts from those of a stray task
+
+
+class Staged(NamedTuple):
+    """A partition that is written, and not yet published."""
+
+    receipts: list[list[Receipt]]  # for each split
+    inference: State
+
+
+class Runner(Protocol):
+    """Calls a function with the setup and each argument, anywhere. Results come in order."""
+
+    def __call__(
+        self,
+        function: Callable[[Setup, Argument], Result],
+        setup: Setup,
+        arguments: Sequence[Argument],
+    ) -> Iterable[Result]: ...
+
+
+def run_here(
+    function: Callable[[Setup, Argument], Result], setup: Setup, arguments: Sequence[Argument]
+) -> Iterable[Result]:
+    """A `Runner` for an engine that cannot start tasks while it commits."""
+    return [function(setup, argument) for argument in arguments]
+
+
+class _Partitions(Source):
+    def __init__(self, count: int | None, identity: Mapping[str, object]) -> None:
+        self.length, self._identity = count, identity
+
+    def identity(self) -> Mapping[str, object]:
+        return {**self._identity, "partitioned": True}
+
+
+class Coordinator:
+    """The driver's side. Use it in a `with` block, which tidies up after any error.
+
+    Args:
+        partitions: Their number, if it is known.
+        identity: JSON about the input that must be unchanged for the write to be resumed.
+
+    Attributes:
+        result: Set by `prepare` if there turns out to be nothing to do.
+        staged: The partitions that are written, by number. A resumed write starts with some.
+    """
+
+    def __init__(
+        self,
+        path: OutputPath,
+        options: Options,
+        partitions: int | None,
+        identity: Mapping[str, object],
+    ) -> None:
+        if options.shuffle:
+            raise ValueError(
+                "shuffle=True needs all the records in one place, and a cluster's partitions are "
+                "written apart; shuffle the frame first, or write it and then shuffle that dataset"
+            )
+        self._job = Job(path, options, _Partitions(partitions, identity), in_parts=True)
+        self.result: WriteResult | None = None
+        self.staged: dict[int, Staged] = {}
+
+    def __enter__(self) -> Coordinator:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self.result is None:
+            self._job.fail(error)
+
+    def prepare(self, find_seeds: Callable[[Setup], dict[str, str]]) -> Setup:
+        """Take the outputs. `find_seeds` gives the dtypes that every partition is to start from."""
+        transaction = self._job.transaction
+        self.result = self._job.begin()
+        setup = Setup(self._job)
+        if self.result is None and transaction.state is not None:
+            setup.run, setup.seeds = transaction.state["run"], transaction.state["seeds"]
+            finished = _finished([output.kept for output in transaction.outputs], setup.run)
+            transaction.keep(_by_output(finished.values(), setup))
+            for index, staged in finished.items():
+                self.add(index, staged)
+        elif self.result is None:
+            setup.seeds = find_seeds(setup)
+            if setup.resumable:
+                transaction.save_state({"run": setup.run, "seeds": setup.seeds})
+        return setup
+
+    def add(self, index: int, staged: Staged) -> None:
+        """Take the result of `write_partition`."""
+        self.staged[index] = staged
+        shards = [receipt.shard for receipts in staged.receipts for receipt in receipts]
+        self._job.progress.advance(1, sum(s.records for s in shards), sum(s.size for s in shards))
+
+    def commit(self, setup: Setup, run: Runner = run_here) -> WriteResult:
+        """Publish every partition that was added. With `shards=`, `run` does the cutting."""
+        inference = Inference(setup.plan)
+        partitions = dict(sorted(self.staged.items()))
+        for index, staged in partitions.items():
+            try:
+                inference.absorb(staged.inference)
+            except RowError as error:
+                raise error.at(f"partition {index}") from None
+        receipts = _by_output(partitions.values(), setup)
+        if count := self._job.options.shards:
+            ranges = [
+                _Range(output, slices)
+                for output, shards in enumerate(receipts)
+                for slices in resharding.even_ranges(shards, count)
+            ]
+            merged = list(run(_merge, setup, ranges))
+            receipts = [merged[start : start + count] for start in range(0, len(merged), count)]
+        self.result = self._job.commit(inference, receipts, [])
+        return self.result
+
+
+def _through(setup: Setup, index: int, data: object, sinks: Sequence[Sink]) -> Pipeline:
+    source = source_for(data, Options())
+    inference = Inference(setup.plan, setup.seeds)
+    fixed = source.fixed_columns
+    pipeline = Pipeline(setup.plan, inference, sinks, segment=index, fixed_columns=fixed)
+    try:
+        pull(source, lambda _: pipeline, workers=1)
+        pipeline.flush(more_elsewhere=True)
+    except SchemaError as error:
+        raise SchemaError(f"partition {index}: {error}") from None
+    return pipeline
+
+
+def dtypes_in(setup: Setup, sample: object) -> dict[str, str]:
+    """The dtypes of the features that some rows give, for `find_seeds`. It writes nothing."""
+    return dict(_through(setup, 0, sample, []).inference.known.dtypes)
+
+
+def write_partition(setup: Setup, index: int, data: object) -> Staged:
+    """Stage one partition: a table, an Arrow stream, or an iterable of tables or records."""
+    rules, threads = setup.rules, Threads(1)
+    sinks = [
+        reordering_sink(
+            setup.order, rules, staging, threads, ShardSink(rules, staging, threads, segment=index)
+        )
+        for staging in setup.stagings
+    ]
+    try:
+        pipeline = _through(setup, index, data, sinks)
+        # Receipts are left below, once all of the partition's shards are finished.
+        receipts = [sink.finish(no_bookmark) for sink in sinks]
+    except BaseException:
+        for sink in sinks:
+            sink.rewind()
+        raise
+    staged = Staged(receipts, pipeline.inference.state())
+    # Two attempts at one partition may overlap, so each receipt says which attempt it is from.
+    progress = {"run": setup.run, "attempt": os.urandom(8).hex(), "of": list(map(len, receipts))}
+    for output, staging in enumerate(setup.stagings if setup.resumable else ()):
+        for receipt in receipts[output]:
+            extra = {"inference": staged.inference} if output == receipt.number == 0 else {}
+            staging.leave(receipt._replace(progress=progress | extra))
+    return staged
+
+
+def _finished(kept: Sequence[Sequence[Receipt]], run: str) -> dict[int, Staged]:
+    """The partitions for which one attempt has left all of its shards."""
+    attempts: dict[tuple[int, str], list[list[Receipt]]] = {}
+    for output, found in enumerate(kept):
+        for receipt in found:
+            if isinstance(receipt.progress, dict) and receipt.progress.get("run") == run:
+                key = (receipt.segment, receipt.progress["attempt"])
+                attempts.setdefault(key, [[] for _ in kept])[output].append(receipt)
+    return {
+        segment: Staged(receipts, receipts[0][0].progress["inference"])
+        for (segment, _), receipts in attempts.items()
+        if receipts[0] and receipts[0][0].progress["of"] == list(map(len, receipts))
+    }
+
+
+def _by_output(partitions: Collection[Staged], setup: Setup) -> list[list[Receipt]]:
+    outputs = range(len(setup.stagings))
+    return [[r for staged in partitions for r in staged.receipts[index]] for index in outputs]
+
+
+class _Range:
+    """One final shard. A plain class, because Dask looks inside tuples."""
+
+    def __init__(self, output: int, slices: list[resharding.Slice]) -> None:
+        self.output, self.slices = output, slices
+
+
+def _merge(setup: Setup, wanted: _Range) -> Receipt:
+    return resharding.merge(setup.stagings[wanted.output], setup.final_rules, wanted.slices)

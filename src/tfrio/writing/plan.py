@@ -1,0 +1,81 @@
+"""`Plan`: the options that decide what is in each record. It is all that a worker needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from tfrio.schema.feature import Feature, Schema, covers, lineage
+from tfrio.writing.options import Options, Transform
+
+if TYPE_CHECKING:
+    from tfrio.writing.split import Split
+
+UNSTATED = Feature()
+
+
+class Plan(NamedTuple):
+    """The fields are those of `Options`, and `stored`: the features of a set being appended to."""
+
+    transform: Transform | None
+    rename: Mapping[str, str]
+    columns: tuple[str, ...] | None
+    schema: Schema
+    strict: bool
+    seed: int
+    split: Split | None
+    sidecar: tuple[str, ...]
+    partition_by: tuple[str, ...]
+    stored: Schema = Schema()
+
+    @classmethod
+    def of(cls, options: Options) -> Plan:
+        """The plan of a write that is no append."""
+        return cls(*(getattr(options, name) for name in cls._fields[:-1]))
+
+    @property
+    def sequence_examples(self) -> bool:
+        """Whether the records are SequenceExamples."""
+        return any(f.sequence and self.keeps(name) for name, f in self.schema.items())
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether serialized records would have to be decoded."""
+        chooses = self.transform or self.rename or self.columns or self.partition_by
+        return bool(chooses or self.strict or any(self.named_inputs().values()))
+
+    def with_features(self, features: Mapping[str, Feature]) -> Plan:
+        """The plan, as if these features had been stated."""
+        return self._replace(schema=Schema({**self.schema, **features})) if features else self
+
+    def renamed(self, name: str) -> str:
+        """A column's name after `rename`. The fields of a struct follow it."""
+        for old in reversed(lineage(name)) if self.rename else ():
+            if old in self.rename:
+                return self.rename[old] + name[len(old) :]
+        return name
+
+    def before_rename(self, name: str) -> str:
+        """The inverse of `renamed`."""
+        return self._replace(rename={new: old for old, new in self.rename.items()}).renamed(name)
+
+    def keeps(self, name: str) -> bool:
+        """Whether a feature of this name, after `rename`, goes into the records."""
+        if self.columns is not None:
+            return any(parent in self.columns for parent in lineage(name))
+        if not self.sidecar or not self.is_for_sidecar(name):
+            return True
+        return any(covers(new, name) for new in self.rename.values())
+
+    def is_for_sidecar(self, name: str) -> bool:
+        """Whether a column goes only to the sidecar, unless `columns` or `rename` names it."""
+        is_needed = name in self.partition_by or (self.strict and name in self.schema)
+        return not is_needed and any(covers(side, name) for side in self.sidecar)
+
+    def named_inputs(self) -> dict[str, tuple[str, ...]]:
+        """The options that name columns of the input, and those names."""
+        return {
+            "transform": tuple(self.transform) if isinstance(self.transform, Mapping) else (),
+            "sidecar": self.sidecar,
+            "split": (self.split and self.split.by) or (),
+        }

@@ -1,0 +1,175 @@
+"""From a chunk's columns to the values of the records: `transform`, `rename`, then `columns`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tfrio.columns import from_any
+from tfrio.columns.column import Column, Parts
+from tfrio.columns.tables import Chunk, Table, is_in_memory
+from tfrio.errors import RowError, SchemaError
+from tfrio.schema.feature import covers, lineage
+from tfrio.writing.plan import Plan
+from tfrio.writing.sources.items import Records
+
+if TYPE_CHECKING:
+    from tfrio.transforms.protocol import Step
+
+
+class Selected(NamedTuple):
+    """The values that go into the records.
+
+    Attributes:
+        parts: Each feature's values, under its final name.
+        origins: For each feature, the input column that it is or replaces, and whether its values
+            are still that column's.
+        renamed: The names in `rename` that the chunk had.
+    """
+
+    parts: Parts
+    origins: dict[str, tuple[str, bool]]
+    renamed: list[str]
+
+
+class _Untouched(NamedTuple):
+    """Stands for a chunk's column, which is not read unless it is chosen."""
+
+    name: str
+
+
+def select(plan: Plan, chunk: Chunk | Records, place: Sequence[int]) -> Selected:
+    """Apply the three options. `place` tells the chunk from all others, for random transforms."""
+    columns = _transformed(plan, chunk, place)
+    chosen = set(plan.columns or ())
+    parents = {parent for name in chosen for parent in lineage(name)}
+    holders = {parent for name in plan.rename for parent in lineage(name)[:-1]}
+
+    def is_wanted(name: str) -> bool:
+        new = plan.renamed(name)
+        if plan.columns is None:
+            return new != name or not (plan.sidecar and plan.is_for_sidecar(name))
+        return new in parents or not chosen.isdisjoint(lineage(new))
+
+    takes_all = plan.columns is None and not plan.sidecar
+    leaves = from_any.joined(
+        {
+            name: chunk.column(column.name) if isinstance(column, _Untouched) else column
+            for name, column in columns.items()
+            if takes_all or name in holders or is_wanted(name)
+        }
+    )
+    selected = Selected({}, {}, [])
+    for leaf, parts in leaves.items():
+        new = plan.renamed(leaf)
+        # Empty lists under a struct's name stand for empty lists of all its fields.
+        is_other_value = new in parents and new not in chosen and any(p.column.dtype for p in parts)
+        if not takes_all and (is_other_value or not is_wanted(leaf)):
+            continue
+        if new in selected.parts:
+            raise RowError("rename gives two columns this name; rename or leave out one", 0, new)
+        selected.parts[new] = parts
+        if chunk.features:
+            source = columns.get(leaf)
+            is_same = isinstance(source, _Untouched)
+            selected.origins[new] = (
+                source.name if isinstance(source, _Untouched) else leaf,
+                is_same,
+            )
+    if plan.rename:
+        present = {parent for name in (*columns, *leaves) for parent in lineage(name)}
+        selected.renamed.extend(present.intersection(plan.rename))
+    return selected
+
+
+def _transformed(plan: Plan, chunk: Chunk | Records, place: Sequence[int]) -> dict[str, object]:
+    transform = plan.transform
+    columns: dict[str, object] = {name: _Untouched(name) for name in chunk.names}
+    if transform is None:
+        return columns
+    rng = np.random.default_rng([plan.seed, *place])
+    if not isinstance(transform, Mapping):
+        if not chunk.rows:
+            return {}
+        return _checked(_call(transform, chunk.native(), rng), chunk, "the transform")
+    for name, steps in transform.items():
+        if name in columns and steps:
+            del columns[name]
+            columns |= _transformed_column(name, steps, chunk, rng)
+    order = {name: index for index, name in enumerate(chunk.names)}
+    return dict(sorted(columns.items(), key=lambda pair: order.get(pair[0], len(order))))
+
+
+def _transformed_column(
+    name: str, steps: Sequence[Step], chunk: Chunk | Records, rng: np.random.Generator
+) -> dict[str, object]:
+    from tfrio.columns.to_numpy import to_numpy
+    from tfrio.transforms.protocol import ColumnTransform
+
+    if not chunk.rows and not all(hasattr(step, "_digest") for step in steps):
+        return {name: []}  # users' functions need not cope with no rows
+    takes_column = isinstance(steps[0], ColumnTransform)
+    data = chunk.column(name) if takes_column else chunk.native_column(name)
+    for step in steps:
+        try:
+            if isinstance(step, ColumnTransform):
+                data = step.transform_column(from_any.to_column(data), rng)
+            else:
+                data = _call(step, to_numpy(data) if isinstance(data, Column) else data, rng)
+        except Exception as error:
+            if hasattr(step, "_digest") and isinstance(error, RowError | SchemaError | TypeError):
+                problem = getattr(error, "problem", None) or str(error)
+                raise RowError(problem, getattr(error, "row", None) or 0, name) from None
+            error.add_note(f"It was raised by the transform of {name!r}.")
+            raise
+    what = f"the transform of {name!r}"
+    if not isinstance(data, Column):
+        return _checked({name: data}, chunk, what)
+    _check_rows(len(data), chunk, what)
+    return {name: data}
+
+
+def _call(function: Callable[..., object], data: object, rng: np.random.Generator) -> object:
+    """Call a user's function, with the generator if it needs one. A default of its own stays."""
+    try:
+        parameter = inspect.signature(function).parameters.get("rng")
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        parameter = None
+    if parameter is not None and parameter.default is parameter.empty:
+        return function(data, rng=rng)
+    return function(data)
+
+
+def _checked(result: object, chunk: Chunk | Records, what: str) -> dict[str, object]:
+    if not is_in_memory(result):
+        raise SchemaError(f"{what} must return columns or a table, not {type(result).__name__}")
+    try:
+        table = Table(result)
+    except SchemaError as error:
+        raise SchemaError(f"{what} must return a value for each row: {error}") from None
+    _check_rows(table.length, chunk, what)
+    return {
+        name: column[: chunk.rows] if (same := chunk.origin(column)) is None else _Untouched(same)
+        for name, column in table.columns.items()
+    }
+
+
+def _check_rows(rows: int, chunk: Chunk | Records, what: str) -> None:
+    if rows != chunk.rows:
+        raise SchemaError(f"{what} must keep the number of rows, but made {rows} of {chunk.rows}")
+
+
+def split_keys(names: Sequence[str], chunk: Chunk | Records) -> Parts:
+    """The values of a split's `by` columns, from before any transform."""
+    keys = {}
+    for name in names:
+        holders = {column: chunk.column(column) for column in chunk.names if covers(column, name)}
+        parts = from_any.joined(holders)
+        if name not in parts and any(covers(name, leaf) for leaf in (*parts, *chunk.names)):
+            problem = "a split's key cannot be a struct; name its fields, as parent/child"
+            raise RowError(problem, 0, name)
+        keys[name] = parts.get(name, [])
+    return keys

@@ -1,0 +1,107 @@
+"""`Sink`, and the records that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio.codec.encode import Framed
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets.staging import Receipt
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A record's values of the `partition_by` features, as they are stored.
+Key: TypeAlias = tuple[int | bytes | None, ...]
+
+
+class Keys(NamedTuple):
+    """The distinct keys of some records, and for each record the index of its key."""
+
+    distinct: list[Key]
+    codes: Array
+
+
+class Bookmark(TypedDict):
+    """Where the input goes on after a shard. It is stored in the shard's receipt."""
+
+    row: int  # the first that is not in the shard
+    item: int  # the item which that row belongs to
+    item_row: int  # that item's first row
+    skips: list[tuple[int, str]]  # the items left out since the last shard, and why
+
+
+def no_bookmark(*_: int) -> None:
+    """For shards that cannot be resumed from."""
+
+
+class Rows(NamedTuple):
+    """Records on their way to one output.
+
+    Attributes:
+        numbers: Each record's row in the whole input.
+        bookmark_at: Gives the bookmark of a shard that ends before a row of the input.
+    """
+
+    framed: Framed
+    numbers: Array | range
+    sidecar: pa.Table | None = None
+    keys: Keys | None = None
+    bookmark_at: Callable[[int], Bookmark | None] = no_bookmark
+
+    def number_array(self) -> Array:
+        """`numbers`, as an array."""
+        numbers = self.numbers
+        return np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+
+    def records(self) -> Array:
+        """A span for each record, with its framing."""
+        data, offsets, _ = self.framed
+        return spans.spans_in(data, offsets[:-1], offsets[1:])
+
+    def take(self, rows: Array) -> Rows:
+        """A copy of some of the records."""
+        framed = Framed(*spans.join(self.records().take(rows)), self.framed.crcs[rows])
+        sidecar = self.sidecar
+        if sidecar is not None:
+            from tfrio.writing.sinks.sidecar import take
+
+            sidecar = take(sidecar, rows)
+        keys = self.keys and Keys(self.keys.distinct, self.keys.codes[rows])
+        return Rows(framed, self.number_array()[rows], sidecar, keys, self.bookmark_at)
+
+    def slice(self, start: int, stop: int) -> Rows:
+        """A view of consecutive records, without their keys."""
+        data, offsets, crcs = self.framed
+        framed = Framed(data, offsets[start : stop + 1], crcs[start:stop])
+        sidecar = None if self.sidecar is None else self.sidecar.slice(start, stop - start)
+        return Rows(framed, self.numbers[start:stop], sidecar)
+
+
+class Sink(Protocol):
+    """Where one split's records go."""
+
+    def write(self, rows: Rows) -> None:
+        """Add records."""
+
+    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
+        """The input's range for this shard is over."""
+
+    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
+        """The input is over. Returns the staged shards, in order."""
+
+    def abort(self) -> None:
+        """Let go of every file and thread. Finished shards stay."""
+
+    def rewind(self) -> None:
+        """Remove what this sink has written, and be ready for the same records again."""
+
+
+def range_end(number: int, count: int, length: int) -> int:
+    """Where range `number` of `count` ends. The first ranges take the remainder."""
+    size, longer = divmod(length, count)
+    return (number + 1) * size + min(number + 1, longer)
