@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from tfrio.tools.repair import RepairResult, repair
     from tfrio.tools.verify import Problem, VerifyReport, verify
     from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, from_keras
+    from tfrio.transforms.hashing import Hashing
+    from tfrio.transforms.image import Image
     from tfrio.writing.groups.write_groups import write_groups
     from tfrio.writing.map.write_map import write_map
     from tfrio.writing.result import WriteResult
@@ -42,6 +44,8 @@ else:
         "tools.repair": "RepairResult repair",
         "tools.verify": "Problem VerifyReport verify",
         "transforms": "IntegerLookup StringLookup TextVectorization from_keras",
+        "transforms.hashing": "Hashing",
+        "transforms.image": "Image",
         "writing.groups.write_groups": "write_groups",
         "writing.map.write_map": "write_map",
         "writing.result": "WriteResult",
@@ -67,6 +71,8 @@ __all__ = [
     "CsvOptions",
     "Dataset",
     "Feature",
+    "Hashing",
+    "Image",
     "IntegerLookup",
     "Loader",
     "Problem",

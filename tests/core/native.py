@@ -134,11 +134,12 @@ def check_tokenizer(texts, steps, length):
     """Counting and looking up agree with `plain.grams`. None is a null text."""
 
     def packed(strings):
-        strings = [string or b"" for string in strings]
-        return exact(b"".join(strings)), offsets_of(map(len, strings))
+        owners.append(Strings([string or b"" for string in strings]))
+        return owners[-1].spans
 
+    owners = []
     expected = [[] if text is None else plain.grams(text, *steps) for text in texts]
-    rows = (*packed(texts), np.array([text is None for text in texts], np.uint8))
+    rows = (packed(texts), np.array([text is None for text in texts], np.uint8))
     tokenizer = Tokenizer(*steps)
     data, offsets, times = tokenizer.count(*rows)
     found = [data[a:b].tobytes() for a, b in itertools.pairwise(offsets)]
@@ -147,7 +148,7 @@ def check_tokenizer(texts, steps, length):
 
     # Unknown tokens share three buckets, so that they are hashed too.
     known = {gram: number for number, gram in enumerate(found[::2], 3)}
-    vocabulary = Vocabulary(*packed(known), False, 3, (1, 2) if length % 2 else None)
+    vocabulary = Vocabulary(packed(known), False, 3, (1, 2) if length % 2 else None)
     values, lengths = tokenizer.ragged(vocabulary, *rows)
     assert lengths.tolist() == list(map(len, expected))
     for gram, value in zip(itertools.chain(*expected), values.tolist(), strict=True):

@@ -6,7 +6,8 @@ from core import native
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfrio._core.tokenize import Tokenizer, Vocabulary, pack
+from tfrio._core.tokenize import Tokenizer, Vocabulary
+from tfrio.columns.from_any import to_column
 
 SPLITS = [None, "whitespace", "character"]
 
@@ -39,16 +40,12 @@ def test_any_bytes(texts, steps, length):
 
 def test_integers_hash_as_their_digits_do():
     values = np.array([7, 0, -1, 10**18, -(2**63), 2**63 - 1])
-    vocabulary = Vocabulary(native.exact(values[:1].tobytes()), np.array([0, 8]), False, 5)
+    known = native.Strings([values[:1].tobytes()])
+    vocabulary = Vocabulary(known.spans, False, 5)
     out = np.empty_like(values)
     vocabulary.integers(values, out, False)
     assert out.tolist() == [5, *(values[1:] % 5).tolist()]
     vocabulary.integers(values, out, True)
-    digits, _ = Tokenizer().ragged(vocabulary, *pack(list(map(str, values[1:]))))
+    texts = to_column(list(map(str, values[1:])))
+    digits, _ = Tokenizer().ragged(vocabulary, texts.values, None)
     assert out.tolist() == [5, *digits.tolist()]
-
-
-def test_pack():
-    data, offsets, flags = pack(["a", "é", b"\xff", None, float("nan"), "\ud800", 1])
-    assert (data.tobytes(), offsets.tolist()) == (b"a\xc3\xa9\xff", [0, 1, 3, 4, 4, 4, 4, 4])
-    assert flags.tolist() == [0, 0, 0, 1, 1, 2, 2]

@@ -116,9 +116,9 @@ def test_what_cannot_be_reproduced_is_refused(framework):
         (layers.TextVectorization(output_mode="count"), "output_mode='count' is not supported"),
         (layers.StringLookup(invert=True, vocabulary=["a"]), "invert=True"),
         (layers.StringLookup(encoding="latin-1"), "encoding='latin-1'"),
-        (layers.Hashing(3), "cannot convert a Keras Hashing"),
-        (layers.Hashing(3).get_config(), "not the config of a"),
-        (framework.saving.serialize_keras_object(layers.Hashing(3)), "config of a Hashing"),
+        (layers.Rescaling(3), "cannot convert a Keras Rescaling"),
+        (layers.Rescaling(3).get_config(), "not the config of a"),
+        (framework.saving.serialize_keras_object(layers.Rescaling(3)), "config of a Rescaling"),
         (Shifted(vocabulary=["a"]), "Shifted computes its result with its own code"),
         (layers.StringLookup(vocabulary=["a"]).get_config() | {"fold": 1}, "no option 'fold'"),
     ]:

@@ -2,7 +2,7 @@
 # because the tokenizer calls them for each such token, without the GIL.
 # Neither reads outside s[0:n].
 
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 
 cdef extern from *:
@@ -138,3 +138,17 @@ cdef inline uint64_t siphash(const uint8_t* s, size_t n, uint64_t k0, uint64_t k
     v[2] ^= 255
     _sip_rounds(v, 4)
     return v[0] ^ v[1] ^ v[2] ^ v[3]
+
+
+cdef inline size_t decimal_text(int64_t value, uint8_t* text) noexcept nogil:
+    """Write the value in decimal at the end of 20 bytes, and return where it starts."""
+    cdef uint64_t rest = 0 - <uint64_t>value if value < 0 else <uint64_t>value
+    cdef size_t at = 20
+    while rest or at == 20:
+        at -= 1
+        text[at] = 48 + rest % 10
+        rest //= 10
+    if value < 0:
+        at -= 1
+        text[at] = 45
+    return at

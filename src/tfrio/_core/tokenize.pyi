@@ -1,10 +1,10 @@
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, final
+from typing import Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-_Bytes: TypeAlias = NDArray[np.uint8] | bytes
+_Spans: TypeAlias = NDArray[np.void]
 _Ints: TypeAlias = NDArray[np.int64]
 _Nulls: TypeAlias = NDArray[np.uint8] | NDArray[np.bool_] | None
 
@@ -14,8 +14,7 @@ class Vocabulary:
     def nbytes(self) -> int: ...
     def __init__(
         self,
-        data: _Bytes,
-        offsets: _Ints,
+        spans: _Spans,
         masked: bool,
         buckets: int,
         salt: Sequence[int] | None = None,
@@ -31,19 +30,14 @@ class Tokenizer:
         split: Literal["whitespace", "character"] | None = None,
         widths: Sequence[int] = (1,),
     ) -> None: ...
-    def padded(
-        self, vocabulary: Vocabulary, data: _Bytes, offsets: _Ints, nulls: _Nulls, out: _Ints
-    ) -> None: ...
+    def padded(self, vocabulary: Vocabulary, spans: _Spans, nulls: _Nulls, out: _Ints) -> None: ...
     def ragged(
         self,
         vocabulary: Vocabulary,
-        data: _Bytes,
-        offsets: _Ints,
+        spans: _Spans,
         nulls: _Nulls,
         limit: int | None = None,
     ) -> tuple[_Ints, _Ints]: ...
     def count(
-        self, data: _Bytes, offsets: _Ints, nulls: _Nulls, weights: _Ints | None = None
+        self, spans: _Spans, nulls: _Nulls, weights: _Ints | None = None
     ) -> tuple[NDArray[np.uint8], _Ints, _Ints]: ...
-
-def pack(items: list[Any]) -> tuple[NDArray[np.uint8], _Ints, NDArray[np.uint8]]: ...

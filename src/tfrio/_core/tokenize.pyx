@@ -4,31 +4,22 @@ This is not Python because it works on every byte and every token. Array kernels
 whole intermediate column for each step; here a row stays in the cache from its text to its ids,
 and the GIL is free meanwhile.
 
-Strings come as in Arrow: row i is data[offsets[i]:offsets[i + 1]]. The bytes may be anything,
-and each offset is checked where it is used. `Tokenizer` and `Vocabulary` never change once
-built, so threads can share them.
+Strings come as spans, so they are read where they lie, and their bytes may be anything.
+`Tokenizer` and `Vocabulary` never change once built, so threads can share them.
 """
 
 cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from cpython.float cimport PyFloat_AS_DOUBLE
-from cpython.unicode cimport PyUnicode_AsUTF8String, PyUnicode_DATA, PyUnicode_GET_LENGTH
-from libc.math cimport isnan
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcmp, memcpy, memset
 
-from tfrio._core.fingerprint cimport fingerprint64, load32, load64, siphash
+from .fingerprint cimport decimal_text, fingerprint64, load32, load64, siphash
+from .memory cimport Growable, data_of, grow, release, to_array
+from .wire cimport Span
 
 import string
 
 import numpy as np
 
-
-cdef extern from "Python.h":
-    bint PyUnicode_IS_COMPACT_ASCII(object text)
-    const Py_ssize_t PY_SSIZE_T_MAX
 
 cdef extern from *:
     """
@@ -61,86 +52,59 @@ cdef int _no_memory() except -1 with gil:
     raise MemoryError
 
 
-cdef int _bad_offsets(Py_ssize_t row, int64_t start, int64_t end, int64_t size) except -1 with gil:
-    raise ValueError(f"row {row} has offsets {start} to {end}, in a buffer of {size} bytes")
-
-
 @cython.final
 cdef class Buffer:
     """Memory that grows, and is freed with its owner."""
 
-    cdef uint8_t* data
-    cdef size_t size, capacity
+    cdef Growable memory
 
     def __dealloc__(self):
-        free(self.data)
+        release(&self.memory)
 
-    cdef inline int reserve(self, size_t count, size_t width) except -1 nogil:
-        """Make room after `size` for `count` items of `width` bytes."""
-        if self.data == NULL or count > (self.capacity - self.size) // width:
-            self.grow(count, width)
-        return 0
-
-    cdef int grow(self, size_t count, size_t width) except -1 nogil:
-        if count > (<size_t>PY_SSIZE_T_MAX // 2 - self.size) // width:
+    cdef inline uint8_t* reserve(self, size_t count, size_t width) except NULL nogil:
+        """Make room at the end for `count` items of `width` bytes, and return where that is."""
+        cdef int64_t needed = count * width + SLACK
+        if count >> 48 or (
+            needed > self.memory.capacity - self.memory.size and not grow(&self.memory, needed)
+        ):
             _no_memory()
-        cdef size_t capacity = max(self.size + count * width, 2 * self.capacity)
-        cdef void* data = realloc(self.data, capacity + SLACK)
-        if data == NULL:
-            _no_memory()
-        self.data = <uint8_t*>data
-        self.capacity = capacity
-        return 0
+        return self.memory.data + self.memory.size
 
     cdef inline int append(self, const void* source, size_t size) except -1 nogil:
-        self.reserve(size, 1)
+        cdef uint8_t* end = self.reserve(size, 1)
         if size:
-            memcpy(self.data + self.size, source, size)
-        self.size += size
+            memcpy(end, source, size)
+        self.memory.size += size
         return 0
 
-    cdef object release(self, dtype):
-        """The contents as an array that keeps this buffer alive. It must not grow afterwards."""
-        self.reserve(0, 1)
-        return np.frombuffer(self, dtype)
-
-    def __getbuffer__(self, Py_buffer* view, int flags):
-        PyBuffer_FillInfo(view, self, self.data, self.size, 0, flags)
+    cdef object take(self, dtype):
+        """Hand the contents over to an array."""
+        return to_array(&self.memory, np.dtype(dtype))
 
 
 @cython.final
 cdef class Rows:
-    """The caller's strings, behind the one place where their offsets are checked."""
+    """The caller's strings, and which of them are null."""
 
-    cdef const uint8_t[::1] data
-    cdef const int64_t[::1] offsets
-    cdef const uint8_t[::1] nulls
+    cdef const Span* spans
+    cdef const uint8_t* nulls
     cdef Py_ssize_t count
-    cdef bint nullable
 
-    def __cinit__(self, const uint8_t[::1] data not None, const int64_t[::1] offsets not None,
-                  const uint8_t[::1] nulls):
-        self.data = data
-        self.offsets = offsets
-        self.count = offsets.shape[0] - 1
-        self.nullable = nulls is not None
-        if self.count < 0:
-            raise ValueError("offsets must have one entry more than there are rows, not none")
-        if self.nullable:
-            if nulls.shape[0] != self.count:
-                raise ValueError(f"{nulls.shape[0]} null flags for {self.count} rows")
-            self.nulls = nulls
+    def __cinit__(self, spans, nulls):
+        self.count = len(spans)
+        self.spans = <const Span*>data_of(spans, sizeof(Span), self.count)
+        if nulls is not None:
+            if len(nulls) != self.count:
+                raise ValueError(f"{len(nulls)} null flags for {self.count} rows")
+            self.nulls = <const uint8_t*>data_of(nulls, 1, self.count)
 
     cdef inline bint is_null(self, Py_ssize_t row) noexcept nogil:
-        return self.nullable and self.nulls[row]
+        return self.nulls != NULL and self.nulls[row]
 
-    cdef inline Py_ssize_t get(self, Py_ssize_t row, const uint8_t** text) except -1 nogil:
+    cdef inline size_t get(self, Py_ssize_t row, const uint8_t** text) noexcept nogil:
         """Point `text` at a row and return its size."""
-        cdef int64_t start = self.offsets[row], end = self.offsets[row + 1]
-        if not 0 <= start <= end <= self.data.shape[0]:
-            _bad_offsets(row, start, end, self.data.shape[0])
-        text[0] = &self.data[start] if start < end else <const uint8_t*>b""
-        return end - start
+        text[0] = self.spans[row].start if self.spans[row].size else <const uint8_t*>b""
+        return self.spans[row].size
 
 
 # Most tokens are short enough to lie in their slot, where one comparison settles a match:
@@ -177,6 +141,7 @@ cdef class Table:
     SLACK bytes must be readable at any token given to it.
     """
 
+    cdef Growable index
     cdef Slot* slots
     cdef int bits
     cdef size_t count
@@ -190,7 +155,7 @@ cdef class Table:
         self.resize(6)
 
     def __dealloc__(self):
-        free(self.slots)
+        release(&self.index)
 
     cdef inline size_t home(self, Slot key) noexcept nogil:
         cdef uint64_t mixed = key.head * 0x9e3779b97f4a7c15ULL
@@ -199,9 +164,10 @@ cdef class Table:
     cdef int resize(self, int bits) except -1 nogil:
         cdef Slot* old = self.slots
         cdef size_t i, at, before = 0 if old == NULL else <size_t>1 << self.bits
-        cdef Slot* slots = <Slot*>calloc(<size_t>1 << bits, sizeof(Slot))
-        if slots == NULL:
+        cdef Growable index = Growable(NULL, 0, 0)
+        if not grow(&index, sizeof(Slot) << bits):
             _no_memory()
+        cdef Slot* slots = <Slot*>memset(index.data, 0, sizeof(Slot) << bits)
         self.slots = slots
         self.bits = bits
         for i in range(before):
@@ -210,7 +176,8 @@ cdef class Table:
                 while slots[at].entry:
                     at = (at + 1) & ((<size_t>1 << bits) - 1)
                 slots[at] = old[i]
-        free(old)
+        release(&self.index)
+        self.index = index
         return 0
 
     cdef inline Slot* probe(self, Slot key, const uint8_t* token, size_t size) noexcept nogil:
@@ -223,9 +190,9 @@ cdef class Table:
             if slot.head == key.head and slot.tail == key.tail:
                 if size <= SHORT:
                     return slot
-                span = <const int64_t*>self.offsets.data + slot.entry - 1
+                span = <const int64_t*>self.offsets.memory.data + slot.entry - 1
                 if (<size_t>(span[1] - span[0]) == size
-                        and memcmp(self.text.data + span[0], token, size) == 0):
+                        and memcmp(self.text.memory.data + span[0], token, size) == 0):
                     return slot
             elif slot.entry == 0:
                 return slot
@@ -241,7 +208,7 @@ cdef class Table:
         if self.count == UINT32_MAX:
             _no_memory()
         self.text.append(token, size)
-        end = self.text.size
+        end = self.text.memory.size
         self.offsets.append(&end, 8)
         self.count += 1
         slot[0] = Slot(key.head, key.tail, <uint32_t>self.count)
@@ -264,8 +231,8 @@ cdef class Vocabulary:
     cdef uint64_t k0, k1
     cdef readonly size_t nbytes
 
-    def __cinit__(self, data, offsets, bint masked, uint32_t buckets, salt=None):
-        cdef Rows rows = Rows(data, offsets, None)
+    def __cinit__(self, spans, bint masked, uint32_t buckets, salt=None):
+        cdef Rows rows = Rows(spans, None)
         cdef Buffer padded = Buffer()
         cdef const uint8_t* token = NULL
         cdef Py_ssize_t row, size
@@ -278,14 +245,13 @@ cdef class Vocabulary:
         with nogil:
             for row in range(rows.count):
                 size = rows.get(row, &token)
-                padded.size = 0
+                padded.memory.size = 0
                 padded.append(token, size)
-                if self.table.add(padded.data, size) != row:
+                if self.table.add(padded.memory.data, size) != row:
                     with gil:
                         raise ValueError(f"token {row} repeats an earlier one")
-        self.nbytes = (
-            (sizeof(Slot) << self.table.bits) + self.table.text.size + self.table.offsets.size
-        )
+        self.nbytes = sizeof(Slot) << self.table.bits
+        self.nbytes += self.table.text.memory.size + self.table.offsets.memory.size
 
     cdef inline int64_t known(self, Slot key, const uint8_t* token, size_t size) noexcept nogil:
         """The id of a token, or -1."""
@@ -304,15 +270,7 @@ cdef class Vocabulary:
 
     cdef int64_t decimal_bucket(self, int64_t value) noexcept nogil:
         cdef uint8_t digits[20]
-        cdef uint64_t rest = 0 - <uint64_t>value if value < 0 else <uint64_t>value
-        cdef size_t at = 20
-        while rest or at == 20:
-            at -= 1
-            digits[at] = 48 + rest % 10
-            rest //= 10
-        if value < 0:
-            at -= 1
-            digits[at] = 45
+        cdef size_t at = decimal_text(value, digits)
         return self.bucket(&digits[at], 20 - at)
 
     def integers(self, const int64_t[::1] values not None, int64_t[::1] out not None, bint hashed):
@@ -425,9 +383,9 @@ cdef class Tokenizer:
     cdef int words(self, const uint8_t* s, size_t size, size_t most, Tokens tokens) except -1 nogil:
         tokens.text.reserve(size + 1, 1)
         tokens.starts.reserve(min(size // 2, most + STRIDE) + 2, sizeof(size_t))
-        cdef uint8_t* text = tokens.text.data
+        cdef uint8_t* text = tokens.text.memory.data
         cdef uint8_t* end = text
-        cdef size_t* starts = <size_t*>tokens.starts.data
+        cdef size_t* starts = <size_t*>tokens.starts.memory.data
         cdef size_t i, keep, closes, done = 0, inside = 0, count = 0
         cdef uint8_t byte
         starts[0] = 0
@@ -453,13 +411,13 @@ cdef class Tokenizer:
                         Tokens tokens) except -1 nogil:
         # Stripping comes first: it can bring the bytes of a character together.
         tokens.standardized.reserve(size, 1)
-        size = self.standardize(s, size, tokens.standardized.data)
-        s = tokens.standardized.data
+        size = self.standardize(s, size, tokens.standardized.memory.data)
+        s = tokens.standardized.memory.data
         most = min(size, most)
         tokens.text.reserve(most, 5)
         tokens.starts.reserve(most + 1, sizeof(size_t))
-        cdef uint8_t* text = tokens.text.data
-        cdef size_t* starts = <size_t*>tokens.starts.data
+        cdef uint8_t* text = tokens.text.memory.data
+        cdef size_t* starts = <size_t*>tokens.starts.memory.data
         cdef size_t length, at = 0, end = 0, count = 0
         cdef bint valid = False
         starts[0] = 0
@@ -495,17 +453,17 @@ cdef class Tokenizer:
             return self.characters(s, size, most, tokens)
         tokens.text.reserve(size, 1)
         tokens.starts.reserve(2, sizeof(size_t))
-        starts = <size_t*>tokens.starts.data
+        starts = <size_t*>tokens.starts.memory.data
         starts[0] = 0
-        starts[1] = self.standardize(s, size, tokens.text.data) + 1
+        starts[1] = self.standardize(s, size, tokens.text.memory.data) + 1
         tokens.count = 1
         return 0
 
     cdef int64_t emit(self, Tokens tokens, Vocabulary vocabulary, int64_t* out,
                       int64_t limit) noexcept nogil:
         """Write the ids of a row's first `limit` n-grams, and return how many there were."""
-        cdef const size_t* starts = <const size_t*>tokens.starts.data
-        cdef const uint8_t* text = tokens.text.data
+        cdef const size_t* starts = <const size_t*>tokens.starts.memory.data
+        cdef const uint8_t* text = tokens.text.memory.data
         cdef const size_t* at
         cdef Slot keys[AHEAD]
         cdef int64_t i, width, left, batch, found, done = 0
@@ -529,10 +487,10 @@ cdef class Tokenizer:
                 left -= batch
         return done
 
-    def padded(self, Vocabulary vocabulary not None, data, offsets, nulls,
+    def padded(self, Vocabulary vocabulary not None, spans, nulls,
                int64_t[:, ::1] out not None):
         """Fill each row of `out` with a row's ids, cut or padded with 0. A null row is all 0."""
-        cdef Rows rows = Rows(data, offsets, nulls)
+        cdef Rows rows = Rows(spans, nulls)
         cdef Tokens tokens = Tokens()
         cdef int64_t done, length = out.shape[1]
         cdef Py_ssize_t row
@@ -547,9 +505,9 @@ cdef class Tokenizer:
                 if done < length:
                     memset(&out[row, done], 0, 8 * (length - done))
 
-    def ragged(self, Vocabulary vocabulary not None, data, offsets, nulls, limit=None):
+    def ragged(self, Vocabulary vocabulary not None, spans, nulls, limit=None):
         """All rows' ids end to end, at most `limit` of each, and each row's number of them."""
-        cdef Rows rows = Rows(data, offsets, nulls)
+        cdef Rows rows = Rows(spans, nulls)
         cdef Tokens tokens = Tokens()
         cdef Buffer ids = Buffer()
         cdef int64_t room, most = INT64_MAX if limit is None else limit
@@ -564,17 +522,16 @@ cdef class Tokenizer:
                 room = 0
                 for which in range(self.widths.shape[0]):
                     room += min(max(tokens.count - self.widths[which] + 1, 0), most - room)
-                ids.reserve(room, 8)
-                lengths[row] = self.emit(tokens, vocabulary, <int64_t*>(ids.data + ids.size), room)
-                ids.size += 8 * room
-        return ids.release(np.int64), result
+                lengths[row] = self.emit(tokens, vocabulary, <int64_t*>ids.reserve(room, 8), room)
+                ids.memory.size += 8 * room
+        return ids.take(np.int64), result
 
-    def count(self, data, offsets, nulls, const int64_t[::1] weights=None):
+    def count(self, spans, nulls, const int64_t[::1] weights=None):
         """The distinct n-grams, as data and offsets, and how often each occurs.
 
         A row counts `weights[row]` times, which is how earlier counts are merged.
         """
-        cdef Rows rows = Rows(data, offsets, nulls)
+        cdef Rows rows = Rows(spans, nulls)
         cdef Tokens tokens = Tokens()
         cdef Table table = Table()
         cdef Buffer counts = Buffer()
@@ -588,54 +545,16 @@ cdef class Tokenizer:
         with nogil:
             for row in range(rows.count):
                 self.read(rows, row, INT64_MAX, tokens)
-                starts = <const size_t*>tokens.starts.data
+                starts = <const size_t*>tokens.starts.memory.data
                 weight = weights[row] if weighted else 1
                 for which in range(self.widths.shape[0]):
                     width = self.widths[which]
                     for i in range(tokens.count - width + 1):
                         entry = table.add(
-                            tokens.text.data + starts[i], starts[i + width] - starts[i] - 1
+                            tokens.text.memory.data + starts[i], starts[i + width] - starts[i] - 1
                         )
-                        if <size_t>entry == counts.size // 8:
+                        if entry == counts.memory.size // 8:
                             counts.append(&weight, 8)
                         else:
-                            (<uint64_t*>counts.data)[entry] += weight
-        return (
-            table.text.release(np.uint8), table.offsets.release(np.int64), counts.release(np.int64)
-        )
-
-
-def pack(list items not None):
-    """Python strings as (data, offsets, flags).
-
-    A flag is 0 for str or bytes, 1 for None or NaN, and 2 for anything else, including a str
-    that has no UTF-8 form. Flagged rows are empty.
-    """
-    cdef Py_ssize_t row, count = len(items)
-    cdef Buffer data = Buffer()
-    offsets_array = np.zeros(count + 1, np.int64)
-    flags_array = np.zeros(count, np.uint8)
-    cdef int64_t[::1] offsets = offsets_array
-    cdef uint8_t[::1] flags = flags_array
-    for row in range(count):
-        with cython.boundscheck(True):
-            item = items[row]
-        if isinstance(item, str):
-            if PyUnicode_IS_COMPACT_ASCII(item):
-                data.append(PyUnicode_DATA(item), PyUnicode_GET_LENGTH(item))
-            else:
-                # Borrowing the UTF-8 instead would leave a copy attached to the caller's str.
-                try:
-                    item = PyUnicode_AsUTF8String(item)
-                except UnicodeEncodeError:
-                    flags[row] = 2
-                else:
-                    data.append(PyBytes_AS_STRING(item), PyBytes_GET_SIZE(item))
-        elif isinstance(item, bytes):
-            data.append(PyBytes_AS_STRING(item), PyBytes_GET_SIZE(item))
-        elif item is None or (isinstance(item, float) and isnan(PyFloat_AS_DOUBLE(item))):
-            flags[row] = 1
-        else:
-            flags[row] = 2
-        offsets[row + 1] = data.size
-    return data.release(np.uint8), offsets_array, flags_array
+                            (<uint64_t*>counts.memory.data)[entry] += weight
+        return table.text.take(np.uint8), table.offsets.take(np.int64), counts.take(np.int64)

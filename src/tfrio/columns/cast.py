@@ -44,6 +44,13 @@ def first_valid_row(column: Column) -> int:
     return 0 if column.valid is None or not len(column) else int(column.valid.argmax())
 
 
+def first_valid_position(column: Column) -> int | None:
+    """Where the first value that is not filler lies among the flattened values, if anywhere."""
+    if column.dtype is None or not column.values.size or is_all_null(column):
+        return None
+    return 0 if column.splits else first_valid_row(column) * column.width
+
+
 def refuse_where(column: Column, bad: Array, problem: str) -> None:
     """Raise for the first value marked in `bad`, passing over the filler of null rows."""
     if column.valid is not None and not column.splits:

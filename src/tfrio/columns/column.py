@@ -133,6 +133,14 @@ class Column:
             levels.pop()
         return self.replace(values=values, splits=tuple(levels))
 
+    def loosened(self, levels: int) -> Column:
+        """The inverse of `tightened`: the same rows, with the first dimensions made varying."""
+        column = self if self.splits or not levels else self.as_lists()
+        while len(column.splits) < levels:
+            items = column.replace(splits=(), valid=None).as_lists()
+            column = column.replace(values=items.values, splits=column.splits + items.splits)
+        return column
+
     def spread(self, valid: Array) -> Column:
         """These rows at the True places of `valid`, and nulls at the others."""
         if self.splits:

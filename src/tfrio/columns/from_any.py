@@ -43,6 +43,9 @@ class Unreadable:
     def __init__(self, length: int, problem: str) -> None:
         self.shape, self.problem = (length,), problem
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def __getitem__(self, rows: slice) -> Unreadable:
         return self
 
@@ -148,18 +151,64 @@ def _to_parts(name: str, column: Any) -> Parts:
     return from_python.values_parts(name, rows)
 
 
+def sliceable(data: Any) -> Any:
+    """A whole column of any library, as a list, a `Ragged`, or a NumPy or Arrow array."""
+    column = positional(data)
+    if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
+        from tfrio.columns.from_pandas import extension_values
+
+        return extension_values(column)
+    if isinstance(column, np.ndarray | Ragged | Unreadable) or is_arrow_array(column):
+        return column
+    if hasattr(column, "__arrow_c_array__") or hasattr(column, "__arrow_c_stream__"):
+        import pyarrow as pa
+
+        return (
+            pa.array(column) if hasattr(column, "__arrow_c_array__") else pa.chunked_array(column)
+        )
+    return np.asarray(column) if hasattr(column, "__array__") else column[:]
+
+
+def leaf_parts(column: Any) -> list[Part] | None:
+    """The parts of a column with no name, or None if it holds structs."""
+    try:
+        found = _to_parts("", column)
+    except RowError as error:
+        raise RowError(error.problem, error.row) from None
+    return found[""] if list(found) == [""] else None
+
+
 def to_column(data: Any) -> Column:
     """A column of any library as one `Column`. Raises RowError if its values share no type."""
     if isinstance(data, Column):
         return data
     if isinstance(data, Collected):
         return from_python.unified(data.parts, data.rows)
-    if isinstance(data, str | bytes | Mapping) or not hasattr(data, "__len__"):
+    is_single = isinstance(data, str | bytes | Mapping) or getattr(data, "shape", None) == ()
+    if is_single or not hasattr(data, "__getitem__"):
         raise RowError(f"expected a column, with a value for each row, not {type(data).__name__}")
-    found = to_parts("", positional(data)[:])
-    if list(found) != [""]:
+    column = sliceable(data)
+    parts = leaf_parts(column)
+    if parts is None:
         raise RowError("expected a column of plain values or lists, but it holds structs")
-    return from_python.unified(found[""], len(data))
+    return from_python.unified(parts, len(column))
+
+
+def with_declared_shape(column: Column, data: Any) -> Column:
+    """The column that was made from `data`, with the dimensions that the type of `data` gives it.
+
+    Conversion turns lists that all have one length into a dimension. This undoes that, so that the
+    result's layout does not depend on the values.
+    """
+    if is_arrow_array(data):
+        from tfrio.columns.from_arrow import list_depth
+
+        return column.loosened(list_depth(data.type))
+    if isinstance(data, np.ndarray) and data.ndim > 1 and not data.size:
+        return column.replace(values=column.values.reshape(data.shape), splits=())
+    if isinstance(data, Ragged | np.ndarray) and len(data.shape) > 1:
+        return column.loosened(data.shape.count(None))
+    return column.loosened(len(column.shape))
 
 
 def joined(columns: Mapping[str, Any]) -> Parts:
@@ -182,6 +231,8 @@ def value_nbytes(value: Any, depth: int = 0) -> int:
         return len(value) * value_nbytes(value[0], depth + 1)
     if isinstance(value, dict) and depth < 8:
         return sum(value_nbytes(item, depth + 1) for item in value.values())
+    if is_instance(value, "PIL.Image", "Image"):
+        return int(value.width * value.height)
     size = getattr(value, "nbytes", 8)
     return size if isinstance(size, int) else 8
 

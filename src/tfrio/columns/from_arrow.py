@@ -61,6 +61,14 @@ def _is_list(kind: Any) -> bool:
     return isinstance(kind, _LISTS)
 
 
+def list_depth(kind: Any) -> int:
+    """How many levels of lists a type has, down to the last whose length may vary."""
+    if not _is_list(kind):
+        return 0
+    inner = list_depth(kind.field(0).type)
+    return inner + 1 if inner or not types.is_fixed_size_list(kind) else 0
+
+
 def _leaves(name: str, kind: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Each leaf's name, and which field to follow at each struct on the way to it."""
     if isinstance(kind, pa.BaseExtensionType):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import datetime
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfrio._core import collect
-from tfrio.columns import from_numpy
+from tfrio.columns import from_numpy, from_pil
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, Part, Parts, concat, merge, text_column
 from tfrio.errors import RowError
@@ -40,6 +41,8 @@ def new_collector() -> collect.Collector:
 def failure(collector: collect.Collector, error: Exception) -> RowError:
     """What the collector raised, as an error about the row and the name it had reached."""
     problem = error.problem if isinstance(error, RowError) else str(error)
+    if isinstance(error, UnicodeEncodeError):
+        problem = f"{reprlib.repr(error.object)} has no UTF-8 form, since it has lone surrogates"
     if isinstance(error, RecursionError):
         problem = "the value is nested too deeply, or holds itself"
     return RowError(problem, collector.rows, collector.key)
@@ -129,12 +132,7 @@ def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column
     inner: Any = filled[0].shape[levels:]
     result = []
     for column in columns:
-        while len(column.splits) < levels:
-            items = column.replace(splits=(), valid=None)
-            if items.values.ndim == 1:  # nothing but empty lists
-                items = items.replace(values=items.values[:, None])
-            items = items.as_lists()
-            column = column.replace(values=items.values, splits=column.splits + items.splits)
+        column = column.loosened(levels)
         if not column.values.size:
             column = column.replace(values=column.values.reshape(len(column.values), *inner))
         result.append(column)
@@ -153,7 +151,8 @@ def objects_column(values: Any) -> Column:
     return unified(found[""], len(values))
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: object) -> bool:
+    """Whether this is None, or what NumPy or pandas has in its place. NaN is not."""
     return (
         value is None
         or is_instance(value, "pandas.api.typing", "NAType", "NaTType")
@@ -163,7 +162,7 @@ def _is_null(value: Any) -> bool:
 
 def _simplify(value: Any) -> Any:
     """A value as a type that the collector knows."""
-    if _is_null(value):
+    if is_null(value):
         return None
     if isinstance(value, list | tuple):
         return _simplify_list(value)
@@ -187,6 +186,8 @@ def _simplify(value: Any) -> Any:
         return _Deferred(text_column(dtypes.DECIMAL, [str(value).encode()]))
     if is_instance(value, "pyarrow", "Scalar"):
         return _simplify_plain(value.as_py())
+    if is_instance(value, "PIL.Image", "Image"):
+        return from_pil.image_bytes(value)
     if hasattr(value, "__array__"):
         return _simplify_array(np.asarray(value))
     raise from_numpy.unsupported(f"a value of type {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Vocabularies that give the same ids as the Keras layers of the same names."""
+"""Transforms of one column: vocabularies and hashing with the ids of Keras, and images."""
 
 from tfrio.transforms.keras import from_keras, is_keras_layer
 from tfrio.transforms.lookup import IntegerLookup, StringLookup

@@ -2,47 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tfrio._core.tokenize import Tokenizer
-from tfrio.errors import SchemaError
-from tfrio.schema.ragged import Array, splits_from
-from tfrio.transforms.columns import flatten, is_column, row_error
+from tfrio.columns.column import Column, concat
+from tfrio.columns.from_numpy import NULL_IN_LIST
+from tfrio.errors import RowError
+from tfrio.schema.ragged import Array
+from tfrio.storage.documents import Document
+from tfrio.transforms.protocol import row_error
 from tfrio.transforms.threads import in_ranges
-from tfrio.transforms.values import Packed
+from tfrio.transforms.values import Packed, as_byte_strings, is_column, is_missing, token_column
+
+if TYPE_CHECKING:
+    import dask.array
+    import dask.dataframe
 
 _FAN_IN = 8
 
 
 class Counts(NamedTuple):
-    """Distinct tokens, packed, and how often each occurred."""
+    """Distinct tokens, and how often each occurred."""
 
-    data: Array
-    offsets: Array
+    tokens: Packed
     times: Array
+
+
+def _counts(tokenizer: Tokenizer, strings: Array, weights: Array | None = None) -> Counts:
+    data, offsets, times = tokenizer.count(strings, None, weights)
+    return Counts(Packed(data, offsets), times)
 
 
 def merge(*parts: Counts) -> Counts:
     """The sum of one or more counts."""
     if len(parts) == 1:
         return parts[0]
-    data = np.concatenate([part.data for part in parts])
-    offsets = splits_from(np.concatenate([np.diff(part.offsets) for part in parts]))
-    times = np.concatenate([part.times for part in parts])
-    return Counts(*Tokenizer().count(data, offsets, None, times))
+    tokens = concat([part.tokens.column() for part in parts])
+    return _counts(Tokenizer(), tokens.values, np.concatenate([part.times for part in parts]))
 
 
 class Counter:
     """Counts one transform's tokens. It is small and picklable, so Dask tasks can carry it."""
 
-    def __init__(self, pack: Callable[[Any], Packed], steps: Mapping[str, Any]) -> None:
-        self._pack = pack
-        self._steps = steps
+    def __init__(self, integers: bool, tokenizer_options: Document) -> None:
+        self._integers = integers
+        self._tokenizer_options = tokenizer_options
 
-    def count(self, data: Any) -> Counts:
+    def count(self, data: object) -> Counts:
         """Count a column, an iterable of columns, or a Dask Series or array."""
         kind = type(data)
         # A Dask Series has columns too.
@@ -58,15 +67,26 @@ class Counter:
             f"adapt takes a column, an iterable of columns or a Dask Series, not {kind.__name__}"
         )
 
-    def _column(self, data: Any, within: str = "") -> Counts:
+    def _column(self, data: object, within: str = "") -> Counts:
         try:
-            values = flatten(data, self._pack).values
-        except SchemaError as error:
-            raise row_error(vars(error)["problem"], vars(error)["row"], within) from None
-        tokenizer = Tokenizer(**self._steps)
-        return merge(*in_ranges(lambda a, b: Counts(*tokenizer.count(*values.part(a, b))), values))
+            column = self._tokens(data)
+        except RowError as error:
+            raise row_error(error, within) from None
+        if column.valid is not None:
+            column = column.take(np.flatnonzero(column.valid))
+        strings, tokenizer = as_byte_strings(column), Tokenizer(**self._tokenizer_options)
+        return merge(*in_ranges(lambda at: _counts(tokenizer, strings.values[at]), strings.values))
 
-    def _chunks(self, chunks: Iterable[Any]) -> Counts:
+    def _tokens(self, data: object) -> Column:
+        try:
+            return token_column(data, self._integers)
+        except RowError as error:
+            # A column cannot hold a null inside a list, but counting can pass over it.
+            if error.problem is not NULL_IN_LIST:
+                raise
+            return token_column(_without_nulls(data, keep=True), self._integers)
+
+    def _chunks(self, chunks: Iterable[object]) -> Counts:
         parts = [self._column([])]
         waiting = 0
         for number, chunk in enumerate(chunks):
@@ -77,7 +97,7 @@ class Counter:
                 parts, waiting = [merge(*parts)], 0
         return merge(*parts)
 
-    def _dask(self, data: Any) -> Counts:
+    def _dask(self, data: dask.dataframe.Series | dask.array.Array) -> Counts:
         import dask
 
         partitions = data.to_delayed()
@@ -91,7 +111,17 @@ class Counter:
         return Counts(*tasks[0].compute())
 
 
-def _is_list_of_chunks(data: Any) -> bool:
+def _without_nulls(value: object, keep: bool = False) -> object:
+    """Nested Python lists with no nulls, except among the rows of the outermost if `keep`."""
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(value, method):
+            value = getattr(value, method)()
+    if not isinstance(value, list | tuple):
+        return value
+    return [_without_nulls(item) for item in value if keep or not is_missing(item)]
+
+
+def _is_list_of_chunks(data: object) -> bool:
     # Nested lists and arrays count the same as rows, which is quicker when there are many.
     if not isinstance(data, list | tuple):
         return False

@@ -6,21 +6,29 @@ import inspect
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tfrio.errors import warn
+from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path, read_json
 from tfrio.transforms import files
+from tfrio.transforms.hashing import Hashing
 from tfrio.transforms.lookup import IntegerLookup, StringLookup
 from tfrio.transforms.text import TextVectorization
+from tfrio.transforms.values import Token
+from tfrio.transforms.vocabulary import Words
 
-Converted: TypeAlias = TextVectorization | StringLookup | IntegerLookup
+if TYPE_CHECKING:
+    from keras.layers import Layer
+
+Converted: TypeAlias = TextVectorization | StringLookup | IntegerLookup | Hashing
 
 _CLASSES: dict[str, type[Converted]] = {
     "TextVectorization": TextVectorization,
     "StringLookup": StringLookup,
     "IntegerLookup": IntegerLookup,
+    "Hashing": Hashing,
 }
-_NAMES = "TextVectorization, StringLookup or IntegerLookup"
+_NAMES = "TextVectorization, StringLookup, IntegerLookup or Hashing"
 
 # Config entries that have no bearing on ids.
 _IGNORED = frozenset(
@@ -47,13 +55,17 @@ def is_keras_layer(value: object) -> bool:
 
 
 def from_keras(
-    source: Any, *, vocabulary: Any = None, storage_options: files.StorageOptions = None
+    source: Layer | Document | PathLike,
+    *,
+    vocabulary: Words | None = None,
+    storage_options: StorageOptions = None,
 ) -> Converted:
     """The transform that gives the same ids as a Keras layer.
 
     Args:
-        source: A Keras 2 or 3 `TextVectorization`, `StringLookup` or `IntegerLookup`; or, with no
-            need for TensorFlow, its `get_config()` as a dict or as the path or URL of a JSON file.
+        source: A Keras 2 or 3 `TextVectorization`, `StringLookup`, `IntegerLookup` or `Hashing`;
+            or, with no need for TensorFlow, its `get_config()` as a dict or as the path or URL of
+            a JSON file. Unknown keys are refused in a dict, and ignored with a warning in a file.
         vocabulary: The layer's `get_vocabulary()`, or a file with one word a line. A config needs
             this unless the words were passed to the layer's constructor as a list.
         storage_options: For fsspec, when a file is a URL.
@@ -62,31 +74,33 @@ def from_keras(
         ValueError: The vocabulary is missing or is not of the size that the config records, or
             an option cannot be reproduced.
     """
-    if is_keras_layer(source):
-        kind = _layer_class(source)
-        config = source.get_config()
-        if vocabulary is None:
-            transform = _build(kind, config)
-            transform._set_words(_layer_words(source))
-            return transform
-    else:
-        path = source if isinstance(source, str | os.PathLike) else None
-        if path is not None:
-            source = files.read_json(path, storage_options)
-        if not isinstance(source, Mapping):
-            raise TypeError(
-                "from_keras takes a Keras layer, its config, or the path of a JSON file, "
-                f"not {type(source).__name__}"
-            )
-        kind, config = _read_config(source)
+    layer: Layer | None = source if is_keras_layer(source) else None
+    if layer is not None:
+        kind, config = _layer_class(layer), layer.get_config()
+    elif isinstance(source, str | os.PathLike):
+        kind, config = _read_config(read_json(source, storage_options))
         # A dict is easily corrected, but a file may be shared with the program that wrote it.
-        if path is not None and (extra := _unknown_keys(kind, config)):
+        if extra := _unknown_keys(kind, config):
             warn(
-                f"{files.shown(path)} has {', '.join(map(repr, extra))}, which {kind.__name__} "
+                f"{display_path(source)} has {', '.join(map(repr, extra))}, which {kind.__name__} "
                 "does not know and ignores; check that the ids do not depend on that"
             )
             config = {key: value for key, value in config.items() if key not in extra}
+    elif isinstance(source, Mapping):
+        kind, config = _read_config(dict(source))
+    else:
+        raise TypeError(
+            "from_keras takes a Keras layer, its config, or the path of a JSON file, "
+            f"not {type(source).__name__}"
+        )
     transform = _build(kind, config)
+    if isinstance(transform, Hashing):
+        if vocabulary is not None:
+            raise ValueError("a Hashing layer takes no vocabulary")
+        return transform
+    if layer is not None and vocabulary is None:
+        transform._set_words(_layer_words(layer))
+        return transform
     if vocabulary is None:
         vocabulary = _config_vocabulary(config)
     transform._set_words(transform._words_of(vocabulary, storage_options))
@@ -101,16 +115,18 @@ def from_keras(
     return transform
 
 
-def from_file(path: files.PathLike, storage_options: files.StorageOptions = None) -> Converted:
+def from_file(path: PathLike, storage_options: StorageOptions = None) -> Converted:
     """The transform in a JSON file: one that `save` wrote, or a Keras config with its words."""
-    document = files.read_json(path, storage_options)
+    document = read_json(path, storage_options)
     if document.get("format") != files.FORMAT:
         return from_keras(path, storage_options=storage_options)
-    kind = _CLASSES.get(str(document.get("class")), StringLookup)  # `load` refuses any other
+    kinds = (TextVectorization, IntegerLookup)
+    # `load` refuses a class that is not its own.
+    kind = next((kind for kind in kinds if kind.__name__ == document.get("class")), StringLookup)
     return kind.load(path, storage_options=storage_options)
 
 
-def _layer_class(layer: Any) -> type[Converted]:
+def _layer_class(layer: Layer) -> type[Converted]:
     for kind in type(layer).__mro__:
         if _is_from_keras(kind):
             if kind.__name__ in _CLASSES:
@@ -127,7 +143,7 @@ def _layer_class(layer: Any) -> type[Converted]:
     )
 
 
-def _layer_words(layer: Any) -> list[Any]:
+def _layer_words(layer: Layer) -> list[Token]:
     # The table itself is exact. get_vocabulary drops trailing NULs and fails on invalid UTF-8.
     table = getattr(layer, "_lookup_layer", layer).lookup_table
     if not int(table.size()):
@@ -135,11 +151,11 @@ def _layer_words(layer: Any) -> list[Any]:
             f"the Keras layer {layer.name!r} has no vocabulary; adapt it, or pass vocabulary="
         )
     tokens, ids = table.export()
-    words: list[Any] = tokens.numpy()[ids.numpy().argsort()].tolist()
+    words: list[Token] = tokens.numpy()[ids.numpy().argsort()].tolist()
     return words
 
 
-def _read_config(source: Mapping[str, Any]) -> tuple[type[Converted], dict[str, Any]]:
+def _read_config(source: Document) -> tuple[type[Converted], Document]:
     """The class that a config belongs to, and its options."""
     if source.get("format") == files.FORMAT:
         raise ValueError(f"this was written by save(); use {source.get('class')}.load")
@@ -148,7 +164,7 @@ def _read_config(source: Mapping[str, Any]) -> tuple[type[Converted], dict[str, 
         key: value
         for key, value in source.items()
         if isinstance(value, str)
-        and key not in ("name", "mask_token", "oov_token", "vocabulary")
+        and key not in ("name", "mask_token", "mask_value", "oov_token", "vocabulary")
         and ("class" in str(key).lower() or value in _CLASSES)
     }
     if isinstance(source.get("config"), Mapping):
@@ -159,6 +175,8 @@ def _read_config(source: Mapping[str, Any]) -> tuple[type[Converted], dict[str, 
         if named is None:
             raise ValueError(f"cannot convert the config of a {label}, only of a {_NAMES}")
         return named, config
+    if "num_bins" in config and "salt" in config:
+        return Hashing, config
     if "standardize" in config:
         return TextVectorization, config
     if "num_oov_indices" not in config:
@@ -170,7 +188,7 @@ def _read_config(source: Mapping[str, Any]) -> tuple[type[Converted], dict[str, 
     return StringLookup, config
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(value: object) -> object:
     """Undo the wrapping that Keras gives to values that JSON lacks."""
     if isinstance(value, list | tuple):
         return [_decoded(item) for item in value]
@@ -181,16 +199,16 @@ def _decoded(value: Any) -> Any:
     return value
 
 
-def _options(kind: type[Converted], config: Mapping[str, Any]) -> dict[str, Any]:
+def _options(kind: type[Converted], config: Document) -> Document:
     ignored = _IGNORED | ({"oov_method", "vocabulary_dtype"} if kind is StringLookup else set())
     return {key: value for key, value in config.items() if key not in ignored}
 
 
-def _unknown_keys(kind: type[Converted], config: Mapping[str, Any]) -> list[str]:
+def _unknown_keys(kind: type[Converted], config: Document) -> list[str]:
     return sorted(_options(kind, config).keys() - inspect.signature(kind).parameters.keys())
 
 
-def _build(kind: type[Converted], config: Mapping[str, Any]) -> Converted:
+def _build(kind: type[Converted], config: Document) -> Converted:
     if unknown := _unknown_keys(kind, config):
         raise ValueError(
             f"{kind.__name__} has no option {', '.join(map(repr, unknown))}; "
@@ -199,8 +217,8 @@ def _build(kind: type[Converted], config: Mapping[str, Any]) -> Converted:
     return kind(**_options(kind, config))
 
 
-def _config_vocabulary(config: Mapping[str, Any]) -> Any:
-    vocabulary = config.get("vocabulary")
+def _config_vocabulary(config: Document) -> Words:
+    vocabulary: Words | None = config.get("vocabulary")
     if vocabulary is None:
         raise ValueError(
             "the config has no vocabulary, since Keras leaves out any that came from adapt(), "

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from tfrio._core.tokenize import Tokenizer
-from tfrio.errors import one_of, whole_number
-from tfrio.schema.ragged import Array, Ragged
-from tfrio.transforms.base import Transform, refuse_unsupported
-from tfrio.transforms.columns import Column, flatten
+from tfrio.columns.column import Column
+from tfrio.errors import RowError, one_of
 from tfrio.transforms.threads import in_ranges
-from tfrio.transforms.values import INT64, integers, readable, shown, strings
+from tfrio.transforms.values import (
+    INT64,
+    as_tokens,
+    flat_values,
+    parse_salt,
+    readable,
+    shown,
+    value_at,
+    with_ids,
+    within,
+)
+from tfrio.transforms.vocabulary import VocabularyTransform, Words, refuse_unsupported
 
-_AS_IT_STANDS = Tokenizer()
+_WHOLE_STRINGS = Tokenizer()
 
 
-class StringLookup(Transform):
+class StringLookup(VocabularyTransform):
     """Turns each string into an id, exactly as `keras.layers.StringLookup` does.
 
     Ids run: the mask if there is one, the OOV slots, then the words.
@@ -48,7 +56,7 @@ class StringLookup(Transform):
         num_oov_indices: int = 1,
         mask_token: str | bytes | None = None,
         oov_token: str | bytes | None = "[UNK]",
-        vocabulary: Any = None,
+        vocabulary: Words | None = None,
         idf_weights: None = None,
         # Keras 2 and 3 order the rest differently.
         *,
@@ -74,30 +82,21 @@ class StringLookup(Transform):
             "num_oov_indices": buckets,
             "mask_token": mask,
             "oov_token": oov,
-            "salt": _salt(salt),
+            "salt": parse_salt(salt),
         }
         super().__init__(options, vocabulary, mask, oov, buckets)
 
-    def __call__(self, column: Any) -> Array | Ragged:
-        """The id of each string in a column, whose rows may also be lists or arrays.
-
-        Returns:
-            An int64 array of the column's shape, which is a masked array if any row is null;
-            a `Ragged` if the rows are lists.
-        """
+    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
+        """The ids of a column in the internal layout."""
         vocabulary = self._ready().native()
-        flat = flatten(column, strings)
-        flat.refuse_inner_nulls()
-        values = flat.values
-        ids = np.empty(len(values.offsets) - 1, np.int64)
-        in_ranges(
-            lambda a, b: _AS_IT_STANDS.padded(vocabulary, *values.part(a, b), ids[a:b, None]),
-            values,
-        )
-        return _checked(self, flat, ids)
+        column = as_tokens(column, integers=False)
+        strings = flat_values(column)
+        ids = np.empty((len(strings), 1), np.int64)
+        in_ranges(lambda at: _WHOLE_STRINGS.padded(vocabulary, strings[at], None, ids[at]), strings)
+        return _checked(column, with_ids(column, ids), self._buckets)
 
 
-class IntegerLookup(Transform):
+class IntegerLookup(VocabularyTransform):
     """Turns each integer into an id, exactly as `keras.layers.IntegerLookup` does.
 
     Ids run: the mask if there is one, the OOV slots, then the vocabulary.
@@ -129,7 +128,7 @@ class IntegerLookup(Transform):
         num_oov_indices: int = 1,
         mask_token: int | None = None,
         oov_token: int | None = -1,
-        vocabulary: Any = None,
+        vocabulary: Words | None = None,
         vocabulary_dtype: str = "int64",
         idf_weights: None = None,
         invert: bool = False,
@@ -148,61 +147,43 @@ class IntegerLookup(Transform):
         if salt is not None and oov_method != "farmhash":
             raise ValueError("salt needs oov_method='farmhash'")
         buckets = _buckets(num_oov_indices)
-        mask = None if mask_token is None else _within("mask_token", mask_token, INT64)
-        oov = None if oov_token is None else _within("oov_token", oov_token, INT64)
+        mask = None if mask_token is None else within("mask_token", mask_token, INT64)
+        oov = None if oov_token is None else within("oov_token", oov_token, INT64)
         options = {
             "max_tokens": max_tokens,
             "num_oov_indices": buckets,
             "mask_token": mask,
             "oov_token": oov,
             "oov_method": oov_method,
-            "salt": _salt(salt),
+            "salt": parse_salt(salt),
         }
         super().__init__(options, vocabulary, mask, oov, buckets)
 
-    def __call__(self, column: Any) -> Array | Ragged:
-        """The id of each integer in a column, whose rows may also be lists or arrays.
-
-        Returns:
-            An int64 array of the column's shape, which is a masked array if any row is null;
-            a `Ragged` if the rows are lists.
-        """
+    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
+        """The ids of a column in the internal layout."""
         vocabulary = self._ready().native()
-        flat = flatten(column, integers)
-        flat.refuse_inner_nulls()
-        numbers = flat.values.data.view(np.int64)
+        column = as_tokens(column, integers=True)
+        numbers = flat_values(column)
         ids = np.empty_like(numbers)
         hashed = self._options["oov_method"] == "farmhash"
-        in_ranges(lambda a, b: vocabulary.integers(numbers[a:b], ids[a:b], hashed), flat.values)
-        return _checked(self, flat, ids)
+        in_ranges(lambda at: vocabulary.integers(numbers[at], ids[at], hashed), numbers)
+        return _checked(column, with_ids(column, ids), self._buckets)
 
 
-def _checked(lookup: Transform, column: Column, ids: Array) -> Array | Ragged:
-    """The ids in the column's shape, unless a value had no slot to go to."""
-    if not lookup._buckets:
-        unknown = ids < 0
-        if column.values.nulls is not None:
-            unknown &= ~column.values.nulls
-        if unknown.any():
-            index = int(unknown.argmax())
-            (token,) = lookup._unpack(strings([column.values.item(index)]))
-            raise column.error(
-                f"{lookup._shown(token)} is not in the vocabulary, and num_oov_indices is 0; "
-                "add it, or allow an OOV slot",
-                index,
-            )
-    return column.shaped(ids)
-
-
-def _within(name: str, value: object, allowed: range) -> int:
-    number = whole_number(name, value, allowed.start)
-    if number not in allowed:
-        raise ValueError(f"{name} must be less than {allowed.stop}, not {number}")
-    return number
+def _checked(tokens: Column, ids: Column, oov_slots: int) -> Column:
+    """The ids, unless an unknown token had no slot to go to, which the lookup marks with -1."""
+    if not oov_slots and (unknown := ids.values < 0).any():
+        position = int(unknown.argmax())
+        raise RowError(
+            f"{shown(value_at(tokens, position))} is not in the vocabulary, and num_oov_indices "
+            "is 0; add it, or allow an OOV slot",
+            tokens.row_of(position),
+        )
+    return ids
 
 
 def _buckets(value: object) -> int:
-    return _within("num_oov_indices", value, range(2**32))
+    return within("num_oov_indices", value, range(2**32))
 
 
 def _string(name: str, value: object) -> str | bytes | None:
@@ -211,12 +192,3 @@ def _string(name: str, value: object) -> str | bytes | None:
     if not isinstance(value, str | bytes):
         raise TypeError(f"{name} must be a string or None, not {shown(value)}")
     return readable(value.encode() if isinstance(value, str) else bytes(value))
-
-
-def _salt(salt: object) -> list[int] | None:
-    if salt is None:
-        return None
-    halves = salt if isinstance(salt, Sequence) else [salt, salt]
-    if len(halves) != 2:
-        raise ValueError(f"salt must be one integer or two, not {shown(salt)}")
-    return [_within("salt", half, INT64) for half in halves]

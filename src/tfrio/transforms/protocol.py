@@ -17,10 +17,11 @@ import numpy as np
 from tfrio.columns import from_any
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import to_numpy
-from tfrio.errors import RowError
+from tfrio.errors import RowError, SchemaError
+from tfrio.schema.ragged import Array, Ragged
 
 if TYPE_CHECKING:
-    from tfrio.transforms.files import StorageOptions
+    from tfrio.storage.documents import StorageOptions
 
 
 class ColumnTransform(abc.ABC):
@@ -34,10 +35,28 @@ class ColumnTransform(abc.ABC):
     def _digest(self) -> str:
         """A hash of whatever decides the result, which is the same in every process."""
 
+    def _to_column(self, data: object) -> Column:
+        """A column in the user's own type, as `transform_column` takes it. Raises RowError."""
+        return from_any.to_column(data)
+
+    def _call(self, data: object, rng: np.random.Generator | None = None) -> Array | Ragged:
+        """The transform as users call it: their column in, and an array or `Ragged` out."""
+        try:
+            return to_numpy(self.transform_column(self._to_column(data), rng))
+        except RowError as error:
+            raise row_error(error) from None
+
     @property
     def _is_random(self) -> bool:
         """Whether `transform_column` draws from its generator."""
         return False
+
+
+def row_error(error: RowError, within: str = "") -> SchemaError:
+    """The error that the user sees, with `row` and `problem` as attributes."""
+    public = error.at(f"{within}row {error.row}")
+    vars(public).update(row=error.row, problem=error.problem)
+    return public
 
 
 Step: TypeAlias = ColumnTransform | Callable[..., object]
@@ -86,7 +105,9 @@ def run_steps(steps: Sequence[Step], data: object, rng: np.random.Generator | No
     """
     for step in steps:
         if isinstance(step, ColumnTransform):
-            data = step.transform_column(from_any.to_column(data), rng)
+            # Inner lists of one length become dimensions, as they do in any column that is written.
+            column = data if isinstance(data, Column) else step._to_column(data).tightened(keep=1)
+            data = step.transform_column(column, rng)
         else:
             data = to_numpy(data) if isinstance(data, Column) else data
             data = step(data, rng=np.random.default_rng(rng)) if takes_rng(step) else step(data)

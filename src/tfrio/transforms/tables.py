@@ -1,16 +1,15 @@
-"""A vocabulary as it travels between processes, and its hash table, which does not."""
+"""A vocabulary's tokens, which are pickled, and its native hash table, which is rebuilt."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
-from typing import Any
 
 import numpy as np
 
 from tfrio._core.tokenize import Vocabulary
 from tfrio.system import ProcessLock
-from tfrio.transforms.values import Packed
+from tfrio.transforms.values import Packed, unsigned_salt
 
 # Dask unpickles a transform for every task. These bound what a process keeps for the next one.
 CACHE_TABLES = 128
@@ -34,7 +33,7 @@ class Table:
         self.digest = content.hexdigest()
         self._native: Vocabulary | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_native": None}
 
     @property
@@ -47,10 +46,10 @@ class Table:
         if self._native is None:
             with _lock:
                 if self.digest not in _cache:
-                    # An array that came over the network may lie at any address.
-                    data, offsets = self.tokens.data, np.require(self.tokens.offsets, None, "A")
-                    salt = self.salt and [half % 2**64 for half in self.salt]
-                    _cache[self.digest] = Vocabulary(data, offsets, self.masked, self.buckets, salt)
+                    column = self.tokens.column()
+                    _cache[self.digest] = Vocabulary(
+                        column.values, self.masked, self.buckets, unsigned_salt(self.salt)
+                    )
                 _cache.move_to_end(self.digest)
                 self._native = _cache[self.digest]
                 while len(_cache) > CACHE_TABLES or (

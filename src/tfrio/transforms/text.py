@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tfrio._core.tokenize import Tokenizer
-from tfrio.errors import one_of, whole_number
-from tfrio.schema.ragged import Array, Ragged, masked_rows, splits_from
-from tfrio.transforms.base import Transform, refuse_unsupported
-from tfrio.transforms.columns import flatten, row_error
+from tfrio.columns.column import Column
+from tfrio.errors import RowError, one_of, whole_number
+from tfrio.schema.ragged import Array, Ragged, splits_from
+from tfrio.storage.documents import Document
 from tfrio.transforms.threads import in_ranges
-from tfrio.transforms.values import Packed, strings
+from tfrio.transforms.values import as_tokens, flat_values
+from tfrio.transforms.vocabulary import VocabularyTransform, Words, refuse_unsupported
 
 
-class TextVectorization(Transform):
+class TextVectorization(VocabularyTransform):
     """Turns each text into token ids, exactly as `keras.layers.TextVectorization` does.
 
     Id 0 is padding, 1 is any unknown token, and words start at 2.
@@ -50,7 +50,7 @@ class TextVectorization(Transform):
         output_mode: str = "int",
         output_sequence_length: int | None = None,
         pad_to_max_tokens: bool = False,
-        vocabulary: Any = None,
+        vocabulary: Words | None = None,
         idf_weights: None = None,
         sparse: bool = False,
         ragged: bool = False,
@@ -82,28 +82,33 @@ class TextVectorization(Transform):
         }
         super().__init__(options, vocabulary, mask="", oov="[UNK]", buckets=1)
 
-    def __call__(self, column: Any) -> Array | Ragged:
+    def __call__(self, column: Iterable[object]) -> Array | Ragged:
         """The ids of each text in a column.
 
         Returns:
             With `output_sequence_length`, an int64 array of that width, which is a masked array
             if any text is null. Without it, or with `ragged`, a `Ragged`.
         """
+        return self._call(column)
+
+    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
+        """The ids of a column in the internal layout."""
         vocabulary = self._ready().native()
-        tokenizer = Tokenizer(**self._steps())
-        texts = _texts(column)
-        length = self._options["output_sequence_length"]
+        tokenizer = Tokenizer(**self._tokenizer_options())
+        column = _one_text_each(as_tokens(column, integers=False))
+        texts, length = flat_values(column), self._options["output_sequence_length"]
+        nulls = np.zeros(len(texts), bool) if column.valid is None else ~column.valid
         if length is None or self._options["ragged"]:
             parts = in_ranges(
-                lambda a, b: tokenizer.ragged(vocabulary, *texts.part(a, b), length), texts
+                lambda at: tokenizer.ragged(vocabulary, texts[at], nulls[at], length), texts
             )
             ids, lengths = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts))
-            return Ragged(ids, splits_from(lengths), texts.nulls)
-        out = np.empty((len(texts.offsets) - 1, length), np.int64)
-        in_ranges(lambda a, b: tokenizer.padded(vocabulary, *texts.part(a, b), out[a:b]), texts)
-        return out if texts.nulls is None else masked_rows(out, texts.nulls)
+            return Column("int64", ids, (splits_from(lengths),), column.valid)
+        out = np.empty((len(texts), length), np.int64)
+        in_ranges(lambda at: tokenizer.padded(vocabulary, texts[at], nulls[at], out[at]), texts)
+        return Column("int64", out, (), column.valid)
 
-    def _steps(self) -> dict[str, Any]:
+    def _tokenizer_options(self) -> Document:
         standardize = self._options["standardize"] or ""
         ngrams = self._options["ngrams"] or 1
         return {
@@ -125,20 +130,15 @@ def _step(name: str, value: object, *choices: str) -> None:
         one_of(name, value, *choices)
 
 
-def _texts(data: Any) -> Packed:
-    """One string for each row. Like Keras, this also takes a column of shape (n, 1)."""
-    column = flatten(data, strings)
-    values, levels = column
-    if not levels:
-        return values
-    splits, nulls, _ = levels[0]
-    wrong = (np.diff(splits) != 1) | (len(levels) > 1)
-    if nulls is not None:
-        wrong &= ~nulls
+def _one_text_each(column: Column) -> Column:
+    """A column with one string in each row. Like Keras, this also takes the shape (n, 1)."""
+    if not column.shape:
+        return column
+    valid = np.ones(len(column), bool) if column.valid is None else column.valid
+    lists = column.as_lists()
+    wrong = valid & ((np.diff(lists.splits[0]) != 1) | (len(column.shape) > 1))
     if wrong.any():
-        raise row_error(
-            "expected one text, but got a list; StringLookup takes lists of tokens",
-            int(wrong.argmax()),
-        )
-    column.refuse_inner_nulls()
-    return Packed(values.data, values.offsets[splits], nulls)
+        problem = "expected one text, but got a list; StringLookup takes lists of tokens"
+        raise RowError(problem, int(wrong.argmax()))
+    texts = lists.replace(values=lists.values.reshape(-1), splits=(), valid=None)
+    return texts if column.valid is None else texts.spread(valid)

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from tfrio.columns.column import span_sizes
 from tfrio.parallel import thread_map
+from tfrio.schema.ragged import Array
 from tfrio.system import worker_count
-from tfrio.transforms.values import Packed
 
 T = TypeVar("T")
 
@@ -19,13 +20,12 @@ T = TypeVar("T")
 SHARE_BYTES = 2 << 20
 
 
-def in_ranges(work: Callable[[int, int], T], values: Packed) -> list[T]:
-    """Call `work(start, stop)` on ranges that cover the values, and return its results in order."""
-    offsets = values.offsets
-    count = len(offsets) - 1
-    shares = min((int(offsets[-1]) - int(offsets[0])) // SHARE_BYTES, count)
+def in_ranges(work: Callable[[slice], T], values: Array) -> list[T]:
+    """Call `work` on slices that cover a flat array of spans or integers; results are in order."""
+    sizes = span_sizes(values) if values.dtype.kind == "V" else None
+    shares = min((values.nbytes if sizes is None else int(sizes.sum())) // SHARE_BYTES, len(values))
     if shares < 2 or (shares := min(shares, worker_count(None))) < 2:
-        return [work(0, count)]
-    inner = offsets.searchsorted(np.linspace(offsets[0], offsets[-1], shares + 1, dtype=np.int64))
-    edges = [0, *inner[1:-1].tolist(), count]
-    return list(thread_map(lambda share: work(*share), itertools.pairwise(edges), shares))
+        return [work(slice(None))]
+    ends = np.arange(len(values)) if sizes is None else sizes.cumsum()
+    edges = [0, *ends.searchsorted(np.arange(1, shares) * ends[-1] // shares), len(values)]
+    return list(thread_map(work, itertools.starmap(slice, itertools.pairwise(edges)), shares))

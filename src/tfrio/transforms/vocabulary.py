@@ -1,4 +1,4 @@
-"""What the three transforms share: holding, learning, saving and loading a vocabulary."""
+"""What the vocabulary transforms share: holding, learning, saving and loading a vocabulary."""
 
 from __future__ import annotations
 
@@ -6,30 +6,38 @@ import collections
 import hashlib
 import json
 import os
-from collections.abc import Iterable, KeysView, Mapping, Set
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from tfrio.columns.column import Column
-from tfrio.columns.from_any import to_column
-from tfrio.columns.to_numpy import to_numpy
-from tfrio.errors import RowError, SchemaError, warn, whole_number
+from tfrio.errors import RowError, warn, whole_number
+from tfrio.schema.ragged import Array, Ragged
+from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path
 from tfrio.transforms import files
-from tfrio.transforms.columns import flatten, is_column
 from tfrio.transforms.counting import Counter
-from tfrio.transforms.files import PathLike, StorageOptions
-from tfrio.transforms.protocol import ColumnTransform
+from tfrio.transforms.protocol import ColumnTransform, row_error
 from tfrio.transforms.tables import Table
-from tfrio.transforms.values import Packed, integers, readable, shown, strings
+from tfrio.transforms.values import (
+    Packed,
+    Token,
+    is_column,
+    readable,
+    shown,
+    shown_token,
+    token_column,
+)
+
+Words: TypeAlias = "Iterable[str | bytes | int] | PathLike"
 
 
-def refuse_unsupported(**options: Any) -> None:
+def refuse_unsupported(**options: object) -> None:
     """Raise for a Keras option whose result we cannot reproduce."""
     encoding = options.get("encoding", "utf-8")
     supported = {
         "output_mode": (options["output_mode"] == "int", "'int'"),
-        "idf_weights": (options["idf_weights"] is None, "None"),
+        "idf_weights": (options.get("idf_weights") is None, "None"),
         "sparse": (not options["sparse"], "False"),
         "invert": (not options.get("invert"), "False"),
         "encoding": (str(encoding).lower() in ("utf-8", "utf8", "utf_8"), "'utf-8'"),
@@ -44,41 +52,40 @@ def refuse_unsupported(**options: Any) -> None:
             raise ValueError(f"{name}={shown(options[name])} is not supported, only {only}; {cure}")
 
 
-class Transform(ColumnTransform):
-    """A vocabulary and the options that say how it is used.
-
-    Inside, a token is bytes or an int.
-    """
+class VocabularyTransform(ColumnTransform):
+    """A vocabulary and the options that say how it is used. Its attributes are pickled."""
 
     _kind: ClassVar[str]
     _integers: ClassVar[bool] = False
 
     def __init__(
         self,
-        options: dict[str, Any],
-        vocabulary: Any,
-        mask: Any,
-        oov: Any,
+        options: Document,
+        vocabulary: Words | None,
+        mask: str | Token | None,
+        oov: str | Token | None,
         buckets: int,
     ) -> None:
         if options["max_tokens"] is not None:
             options["max_tokens"] = whole_number("max_tokens", options["max_tokens"], 2)
         self._options = options
-        self._mask = self._token(mask)
-        self._oov = self._token(oov)
+        self._mask = mask.encode() if isinstance(mask, str) else mask
+        self._oov = oov.encode() if isinstance(oov, str) else oov
         self._buckets = buckets
         self._table: Table | None = None
         if vocabulary is not None:
             self.set_vocabulary(vocabulary)
 
-    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """The ids of a column in the internal layout."""
-        try:
-            return to_column(self(to_numpy(column)))  # type: ignore[operator]
-        except SchemaError as error:
-            raise RowError(vars(error)["problem"], vars(error)["row"]) from None
+    def __call__(self, column: Iterable[object]) -> Array | Ragged:
+        """The id of each value in a column, whose rows may also be lists or arrays.
 
-    def adapt(self, data: Any) -> None:
+        Returns:
+            An int64 array of the column's shape, which is a masked array if any row is null;
+            a `Ragged` if the rows are lists.
+        """
+        return self._call(column)
+
+    def adapt(self, data: Iterable[object]) -> None:
         """Learn the vocabulary from data, replacing any earlier one.
 
         The most frequent tokens come first, and ties go to the greater token, as in Keras.
@@ -95,20 +102,19 @@ class Transform(ColumnTransform):
                 f"max_tokens={limit} leaves no room for words, since it includes the "
                 f"{len(self._specials())} mask and OOV slots"
             )
-        counts = Counter(integers if self._integers else strings, self._steps()).count(data)
-        found, times = Packed(counts.data, counts.offsets), counts.times
+        found, times = Counter(self._integers, self._tokenizer_options()).count(data)
         # Only tokens that can make the cut become Python objects. Two may be special.
+        tokens = found.column()
         if room is not None and len(times) > room + 2:
             chosen = np.flatnonzero(times >= np.partition(times, -room - 2)[-room - 2])
-            data, offsets, _ = strings([found.item(index) for index in chosen.tolist()])
-            found, times = Packed(data, offsets), times[chosen]
-        ranked = sorted(zip(times.tolist(), self._unpack(found)), reverse=True)
+            tokens, times = tokens.take(chosen), times[chosen]
+        ranked = sorted(zip(times.tolist(), Packed.of(tokens).unpack(self._integers)), reverse=True)
         words = [token for _, token in ranked if token not in (self._mask, self._oov)]
         if not words:
             raise ValueError("adapt found no tokens in the data")
         self._set_words(words[:room])
 
-    def set_vocabulary(self, vocabulary: Any) -> None:
+    def set_vocabulary(self, vocabulary: Words) -> None:
         """Replace the vocabulary.
 
         Args:
@@ -136,7 +142,7 @@ class Transform(ColumnTransform):
         """
         tokens = self._specials() if include_special_tokens else []
         if self._table is not None:
-            tokens += self._unpack(self._table.tokens)[self._table.masked :]
+            tokens += self._table.tokens.unpack(self._integers)[self._table.masked :]
         return [readable(token) if isinstance(token, bytes) else token for token in tokens]
 
     def vocabulary_size(self) -> int:
@@ -156,7 +162,7 @@ class Transform(ColumnTransform):
             transform = cls(**options)
             transform._set_words(transform._tokens(words))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{files.shown(path)} is damaged: {error}") from None
+            raise ValueError(f"{display_path(path)} is damaged: {error}") from None
         return transform
 
     def __repr__(self) -> str:
@@ -170,8 +176,11 @@ class Transform(ColumnTransform):
         text = json.dumps(content, default=files.to_json, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _steps(self) -> dict[str, Any]:
-        """The arguments of the core's tokenizer."""
+    def _to_column(self, data: object) -> Column:
+        return token_column(data, self._integers)
+
+    def _tokenizer_options(self) -> Document:
+        """The arguments of the native tokenizer."""
         return {}
 
     def _ready(self) -> Table:
@@ -181,21 +190,11 @@ class Transform(ColumnTransform):
             )
         return self._table
 
-    def _specials(self) -> list[Any]:
+    def _specials(self) -> list[Token | None]:
         return [self._mask] * (self._mask is not None) + [self._oov] * self._buckets
 
-    @staticmethod
-    def _token(value: Any) -> Any:
-        return value.encode() if isinstance(value, str) else value
-
-    def _unpack(self, tokens: Packed) -> list[Any]:
-        if not self._integers:
-            return tokens.items()
-        numbers: list[int] = tokens.data.view(np.int64).tolist()
-        return numbers
-
-    def _tokens(self, vocabulary: Any) -> list[Any]:
-        """The tokens of a column, with None for nulls."""
+    def _tokens(self, vocabulary: object) -> list[Token | None]:
+        """The tokens in a sequence or column, with None for nulls."""
         # A set has no order to give ids by.
         unordered = isinstance(vocabulary, Set) and not isinstance(vocabulary, KeysView)
         if not is_column(vocabulary):
@@ -207,28 +206,31 @@ class Transform(ColumnTransform):
                 )
             vocabulary = list(vocabulary)
         try:
-            values, levels = flatten(vocabulary, integers if self._integers else strings)
-        except SchemaError as error:
-            raise ValueError(f"vocabulary, {error}") from None
-        if levels:
+            column = self._to_column(vocabulary)
+        except RowError as error:
+            raise ValueError(f"vocabulary, {row_error(error)}") from None
+        if column.shape:
             raise ValueError("vocabulary must be a flat sequence of tokens, but it holds lists")
-        tokens = self._unpack(values)
-        if values.nulls is not None:
-            return [None if null else token for token, null in zip(tokens, values.nulls)]
-        return tokens
+        tokens = Packed.of(column).unpack(self._integers)
+        if column.valid is None:
+            return list(tokens)
+        return [token if valid else None for token, valid in zip(tokens, column.valid)]
 
-    def _words_of(self, vocabulary: Any, storage_options: StorageOptions = None) -> list[Any]:
+    def _words_of(
+        self, vocabulary: Words, storage_options: StorageOptions = None
+    ) -> list[Token | None]:
         """The words in a `vocabulary` argument, by Keras's rules."""
-        words: list[Any]
+        words: list[Token | None]
         specials = self._specials()
         if isinstance(vocabulary, str | os.PathLike):
-            words = files.read_lines(vocabulary, storage_options)
+            lines = files.read_lines(vocabulary, storage_options)
+            words = list(lines)
             if self._integers:
                 try:
-                    words = self._tokens([int(line) for line in words])
+                    words = self._tokens([int(line) for line in lines])
                 except ValueError as error:
                     raise ValueError(
-                        f"{files.shown(vocabulary)} must hold an integer a line: {error}"
+                        f"{display_path(vocabulary)} must hold an integer a line: {error}"
                     ) from None
         else:
             words = self._tokens(vocabulary)
@@ -242,7 +244,7 @@ class Transform(ColumnTransform):
             )
         return words
 
-    def _set_words(self, words: list[Any]) -> None:
+    def _set_words(self, words: Sequence[Token | None]) -> None:
         distinct = set(words)
         if not words:
             raise ValueError("the vocabulary is empty, mask and OOV tokens aside")
@@ -250,16 +252,12 @@ class Transform(ColumnTransform):
             raise ValueError("the vocabulary holds a null")
         if len(distinct) < len(words):
             word = collections.Counter(words).most_common(1)[0][0]
-            raise ValueError(f"the vocabulary repeats {self._shown(word)}")
+            raise ValueError(f"the vocabulary repeats {shown_token(word)}")
         if self._mask in distinct:
             raise ValueError(
-                f"the vocabulary holds the mask token {self._shown(self._mask)} as a word; leave "
+                f"the vocabulary holds the mask token {shown_token(self._mask)} as a word; leave "
                 "it out, or begin a list with the mask and then the OOV token once for each slot"
             )
         masked = self._mask is not None
-        tokens = (integers if self._integers else strings)([self._mask] * masked + words)
+        tokens = Packed.of(self._to_column([self._mask, *words][not masked :]))
         self._table = Table(tokens, masked, self._buckets, self._options.get("salt"))
-
-    @staticmethod
-    def _shown(token: bytes | int) -> str:
-        return shown(readable(token) if isinstance(token, bytes) else token)

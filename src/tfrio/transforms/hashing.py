@@ -1,0 +1,82 @@
+"""Strings and integers to ids, with no vocabulary."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tfrio._core.hashing import Hasher
+from tfrio.columns.column import Column
+from tfrio.schema.ragged import Array, Ragged
+from tfrio.transforms import values
+from tfrio.transforms.protocol import ColumnTransform
+from tfrio.transforms.threads import in_ranges
+from tfrio.transforms.vocabulary import refuse_unsupported
+
+
+class Hashing(ColumnTransform):
+    """Hashes each string or integer to an id, exactly as `keras.layers.Hashing` does.
+
+    Args:
+        num_bins: The number of ids, counting that of the mask.
+        mask_value: The string or integer that has id 0 to itself, if any.
+        salt: One or two integers: hash with SipHash under this key, instead of FarmHash.
+        output_mode: Only `"int"`.
+        sparse: Only False.
+        name: Has no effect.
+    """
+
+    def __init__(
+        self,
+        num_bins: int,
+        mask_value: str | bytes | int | None = None,
+        salt: int | Sequence[int] | None = None,
+        *,
+        output_mode: str = "int",
+        sparse: bool = False,
+        name: str | None = None,
+    ) -> None:
+        refuse_unsupported(output_mode=output_mode, sparse=sparse)
+        self._bins = values.within("num_bins", num_bins, range(1, 2**63))
+        self._salt = values.parse_salt(salt)
+        self._mask: bytes | int | None = None
+        if isinstance(mask_value, str | bytes):
+            self._mask = mask_value.encode() if isinstance(mask_value, str) else bytes(mask_value)
+        elif mask_value is not None:
+            self._mask = values.within("mask_value, if not a string,", mask_value, values.INT64)
+
+    def __call__(self, column: Iterable[object]) -> Array | Ragged:
+        """The id of each value in a column, whose rows may also be lists or arrays.
+
+        Returns:
+            An int64 array of the column's shape, which is a masked array if any row is null;
+            a `Ragged` if the rows are lists.
+        """
+        return self._call(column)
+
+    def __repr__(self) -> str:
+        mask = values.shown_token(self._mask)
+        return f"Hashing(num_bins={self._bins}, mask_value={mask}, salt={self._salt})"
+
+    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
+        """The ids of a column in the internal layout."""
+        integers = not column.is_spans if self._mask is None else isinstance(self._mask, int)
+        column = values.as_tokens(column, integers)
+        mask = str(self._mask).encode() if isinstance(self._mask, int) else self._mask
+        hasher = Hasher(self._bins, mask, values.unsigned_salt(self._salt))
+        fill = hasher.integers if integers else hasher.strings
+        tokens = values.flat_values(column)
+        ids = np.empty(len(tokens), np.int64)
+        in_ranges(lambda at: fill(tokens[at], ids[at]), tokens)
+        return values.with_ids(column, ids)
+
+    def _to_column(self, data: object) -> Column:
+        return values.token_column(
+            data, None if self._mask is None else isinstance(self._mask, int)
+        )
+
+    def _digest(self) -> str:
+        options = ("Hashing", self._bins, self._mask, self._salt)
+        return hashlib.sha256(repr(options).encode()).hexdigest()
