@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfrio.errors import SchemaError
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import read_csv
-from tfrio.formats.text.evidence import ColumnTypes
 from tfrio.formats.text.options import CsvOptions
 
 APRIL_3, APRIL_13 = dt.date(2024, 4, 3), dt.date(2024, 4, 13)

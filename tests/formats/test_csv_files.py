@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 from support import gzipped
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text import records, streams
+from tfrio.formats.text import rows as csv_rows
+from tfrio.formats.text import streams
 from tfrio.formats.text.clean import read_clean
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import iter_csv, read_csv, scan_csv
-from tfrio.formats.text.evidence import ColumnTypes
 from tfrio.formats.text.options import CsvOptions
 
 TEXT = "id,item,price\n1,café,2.5\n2,tea,3\n"
@@ -217,7 +218,7 @@ def test_an_open_quote_does_not_gather_the_whole_file():
     file = io.BytesIO(b'a,b\n1,"x\n' + b"2,y\n" * 100_000)
     with (
         mock.patch.object(streams, "BLOCK_BYTES", 1000),
-        mock.patch.object(records, "LONGEST_ROW", 10_000),
+        mock.patch.object(csv_rows, "LONGEST_ROW", 10_000),
         mock.patch.object(file, "close"),
         pytest.raises(SchemaError, match="line 2: a quote is opened"),
     ):
@@ -253,21 +254,21 @@ def test_quoted_text_survives_any_block_size(table, delimiter, block):
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([["a", "b"], *table])
     expected = [{"a": a or None, "b": b or None} for a, b in table if a or b]
-    with mock.patch("tfrio.formats.text.layout._SAMPLE_ROWS", 1):
+    with mock.patch("tfrio.formats.text.header._SAMPLE_ROWS", 1):
         assert streamed(out.getvalue().encode(), block=block) == expected
 
 
 @given(st.text('x ,,"\n\r\u00a0', max_size=20))
 def test_arrow_splits_rows_as_the_plain_way_does(text):
     def outcome():
-        layout = records.Layout(records.Dialect(",", '"'), ["a", "b"], 2)
+        layout = csv_rows.Layout(csv_rows.Dialect(",", '"'), ["a", "b"], 2)
         try:
-            parts = records.split_rows([(1, text.encode() + b"\n")], layout, "a.csv")
+            parts = csv_rows.split_rows([(1, text.encode() + b"\n")], layout, "a.csv")
             return [row for part in parts for row in pa.table(part.columns).to_pylist()]
         except SchemaError as error:
             return str(error)
 
-    with mock.patch.object(records.Rows, "_split_by_arrow", return_value=None):
+    with mock.patch.object(csv_rows.Rows, "_split_by_arrow", return_value=None):
         plain = outcome()
     assert outcome() == plain
 

@@ -12,7 +12,7 @@ from support import gzipped
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text import jsonl, streams
-from tfrio.formats.text.evidence import ColumnTypes
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
 
 

@@ -10,7 +10,7 @@ from tfrio.errors import SchemaError
 from tfrio.formats.partitions import Partition
 from tfrio.formats.stored import StoredFile
 from tfrio.formats.text.arrays import strings
-from tfrio.formats.text.evidence import Cells, Column, ColumnTypes
+from tfrio.formats.text.column_types import Cells, Column, ColumnTypes
 from tfrio.formats.text.kinds import Kind, family
 from tfrio.formats.text.options import CsvOptions
 

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from tfrio.errors import SchemaError
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import read_csv
-from tfrio.formats.text.evidence import ColumnTypes
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 from tfrio.schema.feature import Feature

@@ -13,8 +13,8 @@ from tfrio.columns.tables import Table
 from tfrio.errors import SchemaError
 from tfrio.formats.partition_columns import PartitionColumns
 from tfrio.formats.stored import Input, Passed, StoredFile
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import iter_csv, scan_csv
-from tfrio.formats.text.evidence import ColumnTypes
 from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
 from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions, identity

@@ -14,9 +14,9 @@ import pyarrow as pa
 from pyarrow import csv
 
 from tfrio.formats.text.cells import MARKERS
-from tfrio.formats.text.evidence import Column, ColumnTypes
+from tfrio.formats.text.column_types import Column, ColumnTypes
+from tfrio.formats.text.header import is_name
 from tfrio.formats.text.kinds import Kind, conflict, family
-from tfrio.formats.text.layout import is_name
 
 _NAME = rb"[A-Za-z_][\w.:/()-]*+(?: [\w.:/()-]++)*+"
 _HEAD = re.compile(rb"(%s(?:,%s)++)\r?\n(?=([^\r\n]*+))" % (_NAME, _NAME))

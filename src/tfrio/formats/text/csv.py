@@ -13,12 +13,12 @@ import pyarrow as pa
 from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import without_missing
 from tfrio.formats.text.clean import read_clean
-from tfrio.formats.text.evidence import Cells, Column, ColumnTypes
+from tfrio.formats.text.column_types import Cells, Column, ColumnTypes
+from tfrio.formats.text.header import find_layout
 from tfrio.formats.text.kinds import family
-from tfrio.formats.text.layout import find_layout
 from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions
-from tfrio.formats.text.records import Rows, split_rows
+from tfrio.formats.text.rows import Rows, split_rows
 from tfrio.formats.text.streams import Opener, read_blocks
 
 _DEFAULTS = CsvOptions()

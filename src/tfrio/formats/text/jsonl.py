@@ -15,7 +15,7 @@ from pyarrow import json as arrow_json
 from tfrio.errors import SchemaError
 from tfrio.formats.text.arrays import offsets, strings, validity
 from tfrio.formats.text.cells import without_missing
-from tfrio.formats.text.evidence import Cells, Column, ColumnTypes, Path, label
+from tfrio.formats.text.column_types import Cells, Column, ColumnTypes, Path, label
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
 from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tfrio.formats.text.records import Record
+from tfrio.formats.text.rows import Record
 
 
 def is_comment(row: Record) -> bool:

@@ -19,7 +19,7 @@ from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError, SchemaError
 from tfrio.formats.small_files import read_table, require_columns
 from tfrio.formats.text.clean import read_clean_together
-from tfrio.formats.text.evidence import ColumnTypes
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 from tfrio.parallel import Threads, ordered_map

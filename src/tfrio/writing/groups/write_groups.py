@@ -20,10 +20,10 @@ from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.formats.rows import digest
 from tfrio.formats.small_files import read_table, text_types
-from tfrio.formats.text.evidence import ColumnTypes
+from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
-from tfrio.formats.text.records import EMPTY_ROWS
+from tfrio.formats.text.rows import EMPTY_ROWS
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
 from tfrio.schema.ragged import check_pad_value

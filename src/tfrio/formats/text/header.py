@@ -14,7 +14,7 @@ from tfrio.formats.text.cells import MARKERS, SPACES, shape_kinds
 from tfrio.formats.text.kinds import SCALARS, Kind
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions, option
-from tfrio.formats.text.records import (
+from tfrio.formats.text.rows import (
     LONGEST_ROW,
     Dialect,
     Layout,
