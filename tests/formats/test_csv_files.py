@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 from support import gzipped
 
 from tfrio.errors import SchemaError
+from tfrio.formats.small_files import SmallFiles
 from tfrio.formats.text import rows as csv_rows
 from tfrio.formats.text import streams
-from tfrio.formats.text.clean import read_clean
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import iter_csv, read_csv, scan_csv
+from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 
 TEXT = "id,item,price\n1,café,2.5\n2,tea,3\n"
@@ -66,6 +67,7 @@ COMPRESSED = {
     "bz2": bz2.compress(PLAIN),
     "xz": lzma.compress(PLAIN),
     "zstd": pa.compress(PLAIN, "zstd", asbytes=True),
+    "pzstd": b"\x50\x2a\x4d\x18" + bytes(4) + pa.compress(PLAIN, "zstd", asbytes=True),
     "zip": zipped("a.csv", "__MACOSX/._a.csv"),
 }
 
@@ -73,7 +75,7 @@ COMPRESSED = {
 @pytest.mark.parametrize("kind", COMPRESSED)
 def test_compressed(kind):
     assert rows(COMPRESSED[kind]) == ROWS
-    with pytest.raises(SchemaError, match=f"a.csv: the {kind} data is truncated"):
+    with pytest.raises(SchemaError, match="a.csv: the compressed data is truncated"):
         rows(COMPRESSED[kind][:-5])
 
 
@@ -292,33 +294,62 @@ def nearly_clean_files(draw):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@example([b"a,b,c\n0.5,x,1\n", b"a,b,c\n1.234,y,2\n"], None, {})
+@example([b"a,b,c\n0.5,x,1\n", b"a,b,c\n1.234,y,2\n"], None, {}, b",")
 @given(
     nearly_clean_files(),
     st.sampled_from([None, ["c", "a"]]),
     st.dictionaries(st.just("a"), st.sampled_from(["number", "int8", "float32", "string", "bool"])),
+    st.sampled_from([b",", b";", b"\t"]),
 )
-def test_the_short_cut_equals_the_careful_path(files, columns, stated):
-    def outcomes():
-        types, found = None, []
-        for data in files * 2:
-            try:
-                table, types = read_csv(data, "a", columns=columns, stated=stated, known=types)
-                found.append((table.schema, repr(table.to_pylist()), types))
-            except SchemaError as error:
-                found.append(str(error))
-        return found
+def test_files_read_together_equal_files_read_alone(files, columns, stated, delimiter):
+    named = [(str(n), data.replace(b",", delimiter)) for n, data in enumerate(files * 2)]
 
-    with mock.patch("tfrio.formats.text.csv.read_clean", return_value=None):
-        careful = outcomes()
-    assert outcomes() == careful
+    def outcome(read):
+        notices = Notices()
+        reader = SmallFiles(None, columns, stated, ColumnTypes(), notices)
+        try:
+            read(reader)  # so that the second reading has the final types
+            tables = [(table.schema, repr(table.to_pylist())) for table in read(reader)]
+            reader.types.check()
+        except SchemaError as error:
+            return str(error)
+        return tables, reader.types, notices.messages
+
+    together = outcome(lambda r: [f.table.slice(f.start, f.length) for f in r.read_all(named)])
+    assert together == outcome(lambda reader: [reader.read(*file) for file in named])
 
 
-def test_plain_files_take_the_short_cut():
-    data = b"date,B2\n2024-04-03,7\n2024-04-04,\n"
-    table, types = read_clean(data, None, {"B2": "number"}, ColumnTypes())
-    assert table["B2"].to_pylist() == [7, None]
-    assert read_clean(data, None, {"B2": "number"}, types) == (table, types)
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"date,B2\n2024-04-03,7\n2024-04-04,\n",
+        b'"date";"B2"\r\n"13.04.2024";"7"\r\n"14.04.2024";"NA"\r\n\r\n',
+        gzipped("d\u00eda\tB2\n2024-04-03\t7\n2024-04-04\t".encode("utf-16")),
+    ],
+)
+def test_like_files_are_read_together(data):
+    reader = SmallFiles(None, None, {"B2": "number"}, ColumnTypes(), Notices())
+    first, second = reader.read_all([("a", data), ("b", data)])
+    assert first.table is second.table and (second.start, second.length) == (2, 2)
+    assert first.table["B2"].to_pylist() == [7, None] * 2
+
+
+@pytest.mark.parametrize(
+    ("odd", "kind"),
+    [(b"kg,m\n1,2\n3,4\n", "units"), (b"1,2\n,\n3,4\n", "empty rows"), (b"Total,2\n", "totals")],
+)
+def test_one_file_among_many_gets_its_warning(odd, kind):
+    notices = Notices()
+    files = [(f"{n}.csv", b"a,b\n" + (odd if n == 13 else b"1,2\n")) for n in range(20)]
+    found = list(SmallFiles(None, None, {}, ColumnTypes(), notices).read_all(files))
+    assert [file.name for file in found] == [name for name, _ in files]
+    assert list(notices.messages) == [kind] and notices.messages[kind].startswith("13.csv, line")
+
+
+def test_a_quote_is_not_closed_by_the_next_file():
+    files = [("a", b'a,b\n1,"x\n'), ("b", b'a,b\n2,y"\n')]
+    with pytest.raises(SchemaError, match="a, line 2: a quote is opened"):
+        list(SmallFiles(None, ["a"], {}, ColumnTypes(), Notices()).read_all(files))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tfrio.errors import SchemaError
 from tfrio.formats.partitions import Partition
 from tfrio.formats.stored import StoredFile
 from tfrio.formats.text.arrays import strings
-from tfrio.formats.text.column_types import Cells, Column, ColumnTypes
+from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.kinds import Kind, family
 from tfrio.formats.text.options import CsvOptions
 
@@ -37,11 +37,11 @@ class PartitionColumns:
         if name not in self._typed:
             text = strings([partition.get(name) for partition in self._partitions])
             stated = family(self._stated.get(name))
-            cells = Cells(text, (name,), stated, _OPTIONS, lambda row: self._files[row].name)
-            types = ColumnTypes({(name,): Column(cells.observe(Kind.NONE), stated)})
+            cells = TextColumn(text, (name,), stated, _OPTIONS, lambda row: self._files[row].name)
+            types = ColumnTypes({(name,): Evidence(cells.observe(Kind.NONE), stated)})
             if stated:
                 types.with_example(cells).check()
-            self._typed[name] = text if types.readings[name,].doubt else cells.values(types)
+            self._typed[name] = text if types.formats[name,].doubt else cells.values(types)
         return self._typed[name].type
 
     def fill(self, file: StoredFile, name: str, kind: pa.DataType, length: int) -> pa.Array:

@@ -1,5 +1,6 @@
 import datetime as dt
 import warnings
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -154,6 +155,19 @@ def test_prepare(tmp_path, path):
         records(table, path, prepare=lambda frame: None)
 
 
+def test_prepare_gets_each_file_as_a_frame_of_its_own(tmp_path, path):
+    def prepare(frame):
+        assert frame.index.tolist() == list(range(len(frame)))
+        frame["v"] += 1
+        frame.loc[frame.index[:1], "w"] = 0
+        return frame.astype({"v": "float32"}) if len(frame) == 1 else frame
+
+    files = ["v,w\n1,1\n2,2\n", "v,w\n", "v,w\n3,3\n", "v,w\n4,4\n5,5\n", "v,w\n6,6\n7,7\n"]
+    found = records(listing(tmp_path, files, g=[0, 0, 0, 1, 1]), path, ["v", "w"], prepare=prepare)
+    assert [record["v"] for record in found] == [[2, 3, 0, 0, 4, 0], [5, 6, 7, 8]]
+    assert [record["w"] for record in found] == [[0, 2, 0, 0, 0, 0], [0, 5, 0, 7]]
+
+
 def test_resume_widens_the_shards_that_it_kept(tmp_path):
     files = ["v\n1\n"] * 200 + [None, "v\n0.5\n"]
     options = {"by": "g", "series": "v", "shards": 4, "mode": "resume", "workers": 1}
@@ -198,4 +212,6 @@ def test_parsing_files_together_changes_nothing(tmp_path_factory, files):
 
     folder = tmp_path_factory.mktemp("files")
     table = listing(folder, files, g=[0] * len(files))
-    assert attempt() == attempt(csv=tfrio.CsvOptions())
+    with mock.patch("tfrio.formats.small_files.split_header", return_value=None):
+        alone = attempt(), attempt(prepare=lambda frame: frame[::-1])
+    assert (attempt(), attempt(prepare=lambda frame: frame[::-1])) == alone

@@ -1,4 +1,4 @@
-"""Columns of text cells: what they look like, and their values."""
+"""Classifying and parsing whole columns of text cells, with Arrow's kernels."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tfrio.formats.text.arrays import strings
 from tfrio.formats.text.dates import calendar_kinds, date_kinds, to_dates
-from tfrio.formats.text.kinds import Kind, Reading, joined
+from tfrio.formats.text.kinds import CellFormat, Kind, joined
 from tfrio.formats.text.numbers import number_kinds, size_kinds, to_numbers
 from tfrio.formats.text.options import CsvOptions
 
@@ -39,7 +39,7 @@ def without_missing(cells: pa.Array, options: CsvOptions, stated: str | None) ->
 
 @lru_cache(maxsize=8192)
 def shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
-    """What a cell looks like, for all that its digits could be; `dated` rules out numbers."""
+    """The kinds of every cell of a shape (see `_shapes`). `dated` rules out numbers."""
     lower = shape.lower()
     if not shape or (lower in _WORDS and options.missing is None):
         return Kind.WORD
@@ -51,7 +51,7 @@ def shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
     return number or date_kinds(shape, options) or Kind.TEXT
 
 
-def survey(cells: pa.Array, options: CsvOptions, stated: str | None) -> Kind:
+def kinds_of(cells: pa.Array, options: CsvOptions, stated: str | None) -> Kind:
     """The kinds of these cells."""
     if stated == "string":
         return Kind.TEXT
@@ -79,24 +79,24 @@ def survey(cells: pa.Array, options: CsvOptions, stated: str | None) -> Kind:
     return kinds
 
 
-def convert(cells: pa.Array, kinds: Kind, reading: Reading) -> pa.Array:
-    """The values of surveyed cells. Raises ValueError if one does not fit a stated type."""
-    if pa.types.is_string(reading.type):
+def convert(cells: pa.Array, kinds: Kind, format: CellFormat) -> pa.Array:
+    """Parse cells of these kinds. Raises ValueError if one does not fit a stated type."""
+    if pa.types.is_string(format.type):
         return cells
-    if reading.doubt or pa.types.is_null(reading.type):
-        return pa.nulls(len(cells), reading.type)
-    cells = _values(_tidy(cells), kinds, pa.types.is_floating(reading.type))
-    if pa.types.is_boolean(reading.type):
+    if format.doubt or pa.types.is_null(format.type):
+        return pa.nulls(len(cells), format.type)
+    cells = _values(_tidy(cells), kinds, pa.types.is_floating(format.type))
+    if pa.types.is_boolean(format.type):
         lower = pc.ascii_lower(cells)
         index = pc.index_in(lower, value_set=_value_set(_TRUE + _FALSE))
         words = _value_set(("true",) * len(_TRUE) + ("false",) * len(_FALSE))
-        values = words.cast(reading.type).take(index)
+        values = words.cast(format.type).take(index)
         if values.null_count > _without(cells, lower, _NANS).null_count:
             raise ValueError("not a boolean")
         return values
-    if pa.types.is_temporal(reading.type):
-        return to_dates(cells, reading)
-    return to_numbers(cells, reading)
+    if pa.types.is_temporal(format.type):
+        return to_dates(cells, format)
+    return to_numbers(cells, format)
 
 
 def _tidy(cells: pa.Array) -> pa.Array:
@@ -108,6 +108,7 @@ def _tidy(cells: pa.Array) -> pa.Array:
 
 
 def _values(cells: pa.Array, kinds: Kind, keep_nan: bool) -> pa.Array:
+    """The cells of a column that is not text, with nulls for words such as NA."""
     words: tuple[str, ...] = ("", *_WORDS) if Kind.WORD in kinds else ()
     words += _NANS if Kind.NAN in kinds and not keep_nan else ()
     return _without(cells, pc.ascii_lower(cells), words) if words else cells
@@ -124,7 +125,11 @@ def _value_set(words: tuple[str, ...]) -> pa.Array:
 
 
 def _shapes(cells: pa.Array) -> pa.Array:
-    """The distinct cells once each digit but a leading zero is a 9: few enough for Python."""
+    """The distinct cells with every digit but a leading zero replaced by 9.
+
+    `12.5`, `73.1` and `007` have the shapes `99.9` and `099`. A column has few, so Python can
+    classify them one by one.
+    """
     valid, offsets, data = cells.buffers()
     raw = np.frombuffer(data.to_pybytes() + b"  ", np.uint8)
     shaped = np.frombuffer(bytearray(raw).translate(_NINES), np.uint8)

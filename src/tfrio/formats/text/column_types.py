@@ -1,4 +1,8 @@
-"""The evidence from which each column's one type follows, over any number of files."""
+"""Type inference for CSV and JSON Lines: one type for each column, over any number of files.
+
+Each block of cells adds flags (`Kind`) to its column's evidence, and the type follows from the
+union. `1,234` alone is ambiguous; once any file shows `2,5` in that column, it is 1.234.
+"""
 
 from __future__ import annotations
 
@@ -8,28 +12,38 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.cells import convert, survey
-from tfrio.formats.text.kinds import AMBIGUOUS, NESTED, Kind, Reading, conflict, joined, reading
+from tfrio.formats.text.cells import convert, kinds_of
+from tfrio.formats.text.kinds import (
+    AMBIGUOUS,
+    NESTED,
+    CellFormat,
+    Kind,
+    cell_format,
+    conflict,
+    joined,
+)
 from tfrio.formats.text.options import CsvOptions
 
 # A column's name, then for nested JSON a key for each object and None for each list.
-Path = tuple[str | None, ...]
+KeyPath = tuple[str | None, ...]
+# A column's path, the names of its kinds, its stated family, and its ambiguous cell.
+SavedColumn = tuple[list[str | None], list[str], str | None, str | None]
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
 
-def label(path: Path) -> str:
+def label(path: KeyPath) -> str:
     """A path as features are named: `parent/child`."""
     return "/".join(key for key in path if key is not None)
 
 
-class Column(NamedTuple):
+class Evidence(NamedTuple):
     """The kinds of a column's cells, and the family that the user stated for it."""
 
     kinds: Kind = Kind.NONE
@@ -37,10 +51,10 @@ class Column(NamedTuple):
 
 
 class ColumnTypes:
-    """What the cells of each column have looked like so far. Immutable and picklable."""
+    """The evidence for every column so far, and the types it gives. Immutable and picklable."""
 
     def __init__(
-        self, columns: Mapping[Path, Column] = {}, examples: Mapping[Path, str] = {}
+        self, columns: Mapping[KeyPath, Evidence] = {}, examples: Mapping[KeyPath, str] = {}
     ) -> None:
         self.columns = dict(columns)
         self._examples = dict(examples)  # an ambiguous cell and its place, for `check`
@@ -58,18 +72,18 @@ class ColumnTypes:
     def __repr__(self) -> str:
         return f"ColumnTypes({', '.join(f'{f.name}: {f.type}' for f in self.schema)})"
 
-    def to_json(self) -> list[list[Any]]:
-        """For a write that may be resumed."""
+    def to_json(self) -> list[SavedColumn]:
+        """The form in which a resumable write saves this."""
         return [
-            [list(path), [kind.name for kind in kinds], stated, self._examples.get(path)]
+            (list(path), [str(kind.name) for kind in kinds], stated, self._examples.get(path))
             for path, (kinds, stated) in self.columns.items()
         ]
 
     @classmethod
-    def from_json(cls, entries: list[list[Any]]) -> ColumnTypes:
+    def from_json(cls, entries: list[SavedColumn]) -> ColumnTypes:
         """The inverse of `to_json`."""
         columns = {
-            tuple(path): Column(reduce(or_, (Kind[name] for name in kinds), Kind.NONE), stated)
+            tuple(path): Evidence(reduce(or_, (Kind[name] for name in kinds), Kind.NONE), stated)
             for path, kinds, stated, _ in entries
         }
         return cls(columns, {tuple(entry[0]): entry[3] for entry in entries if entry[3]})
@@ -82,14 +96,14 @@ class ColumnTypes:
         for path, (kinds, stated) in other.columns.items():
             kinds = joined(self.kinds(path), kinds)
             # A type stated for a list or an object is for the values inside it.
-            columns[path] = Column(kinds, None if kinds & NESTED else stated)
+            columns[path] = Evidence(kinds, None if kinds & NESTED else stated)
         examples = dict(self._examples)
         for path, example in other._examples.items():
             examples[path] = min(example, examples.get(path, example))
         return ColumnTypes(columns, examples)
 
     def changes(self, other: ColumnTypes) -> list[str]:
-        """The columns whose values, read with these types, differ once `other` is known too.
+        """The columns that would be read differently if `other` were known too.
 
         A column that held only nulls and now has a type is not among them.
         """
@@ -98,7 +112,7 @@ class ColumnTypes:
             return []
         changed = []
         for path, (kinds, _) in self.columns.items():
-            old, new = self.readings[path], merged.readings[path]
+            old, new = self.formats[path], merged.formats[path]
             if kinds in (Kind.NONE, Kind.WORD):
                 differs = bool(kinds) and pa.types.is_string(new.type)
             else:
@@ -113,74 +127,76 @@ class ColumnTypes:
             subject = f"column {label(path)!r}"
             if stated and (problem := conflict(kinds, stated)) is not None:
                 raise SchemaError(f"{subject} cannot be {stated} in all of the files: {problem}")
-            if doubt := self.readings[path].doubt:
+            if doubt := self.formats[path].doubt:
                 raise SchemaError(f"{self._examples.get(path, subject)} {doubt}")
 
-    def kinds(self, path: Path) -> Kind:
+    def kinds(self, path: KeyPath) -> Kind:
         """The kinds seen in a column, if any."""
-        return self.columns.get(path, Column()).kinds
+        return self.columns.get(path, Evidence()).kinds
 
     @cached_property
-    def readings(self) -> dict[Path, Reading]:
+    def formats(self) -> dict[KeyPath, CellFormat]:
         """How to read each column."""
         marks = Kind.NONE
         for column in self.columns.values():
-            if not pa.types.is_string(reading(*column).type):
+            if not pa.types.is_string(cell_format(*column).type):
                 marks |= column.kinds & (Kind.POINT | Kind.COMMA)
-        return {path: reading(*column, marks) for path, column in self.columns.items()}
+        return {path: cell_format(*column, marks) for path, column in self.columns.items()}
 
     @cached_property
     def schema(self) -> pa.Schema:
         """The Arrow type of every column, in order of first appearance."""
         return pa.schema(list(self.type_of(())))
 
-    def type_of(self, path: Path) -> pa.DataType:
+    def type_of(self, path: KeyPath) -> pa.DataType:
         """The Arrow type of a column, or of a part of one."""
         if not path or Kind.OBJECT in self.kinds(path):
             return pa.struct([(key, self.type_of((*path, key))) for key in self._keys[path]])
         if Kind.LIST in self.kinds(path):
             return pa.list_(self.type_of((*path, None)))
-        return self.readings[path].type
+        return self.formats[path].type
 
     @cached_property
-    def _keys(self) -> dict[Path, list[str]]:
-        keys: dict[Path, list[str]] = {path: [] for path in [(), *self.columns]}
+    def _keys(self) -> dict[KeyPath, list[str]]:
+        keys: dict[KeyPath, list[str]] = {path: [] for path in [(), *self.columns]}
         for path in self.columns:
             if path[-1] is not None:
                 keys[path[:-1]].append(path[-1])
         return keys
 
-    def with_example(self, cells: Cells) -> ColumnTypes:
-        """This evidence, able to point at an ambiguous cell if one of these leaves it in doubt."""
+    def with_example(self, cells: TextColumn) -> ColumnTypes:
+        """Remember the first ambiguous cell among these, so that `check` can point at it."""
         if cells.path in self._examples or not self.kinds(cells.path) & AMBIGUOUS:
             return self
         # Even 1.234 that is taken as a decimal now may be put in doubt by another column.
         column = self.columns[cells.path]
-        if not (reading(*column).doubt or reading(*column, Kind.COMMA).doubt):
+        if not (cell_format(*column).doubt or cell_format(*column, Kind.COMMA).doubt):
             return self
-        row = cells.first(lambda some: bool(survey(some, cells.options, cells.stated) & AMBIGUOUS))
+        row = cells.first(
+            lambda some: bool(kinds_of(some, cells.options, cells.stated) & AMBIGUOUS)
+        )
         if row == len(cells.text):
             return self
         return ColumnTypes(self.columns, {**self._examples, cells.path: cells.describe(row)})
 
 
 @dataclass
-class Cells:
-    """Part of one column as text, with what it takes to say where a cell came from."""
+class TextColumn:
+    """Some cells of one column, unparsed. `place` gives a row's file and line."""
 
     text: pa.Array
-    path: Path
+    path: KeyPath
     stated: str | None
     options: CsvOptions
     place: Callable[[int], str]
 
     def observe(self, known: Kind, semicolons: bool = False) -> Kind:
-        """The known kinds joined with these cells'. Raises if they defy the stated type."""
+        """Add these cells' kinds to `known`. Raises if a cell does not fit the stated type."""
         if known == Kind.TEXT:
             return known
 
         def kinds(cells: pa.Array) -> Kind:
-            found = survey(cells, self.options, self.stated)
+            found = kinds_of(cells, self.options, self.stated)
             if semicolons and Kind.ONE_POINT in found:
                 found |= Kind.SEMICOLONS
             return joined(known, found)
@@ -196,7 +212,7 @@ class Cells:
 
         def attempt(cells: pa.Array) -> pa.Array | None:
             try:
-                return convert(cells, types.kinds(self.path), types.readings[self.path])
+                return convert(cells, types.kinds(self.path), types.formats[self.path])
             except ValueError:
                 return None
 
@@ -206,7 +222,7 @@ class Cells:
         return values
 
     def first(self, test: Callable[[pa.Array], bool]) -> int:
-        """The first row with which the cells up to it pass the test."""
+        """By bisection, the first row such that the cells up to it pass the test."""
         return bisect_left(range(len(self.text)), True, key=lambda n: test(self.text[: n + 1]))
 
     def describe(self, row: int) -> str:

@@ -1,28 +1,29 @@
-"""Reading CSV and TSV: small files whole, large ones in two passes."""
+"""CellFormat CSV and TSV: small files whole, large ones in two passes."""
 
 from __future__ import annotations
 
+import bisect
 import io
 import itertools
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 
 import pyarrow as pa
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import without_missing
-from tfrio.formats.text.clean import read_clean
-from tfrio.formats.text.column_types import Cells, Column, ColumnTypes
-from tfrio.formats.text.header import find_layout
-from tfrio.formats.text.kinds import family
+from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
+from tfrio.formats.text.header import find_layout, header_layout
+from tfrio.formats.text.kinds import Kind, family
 from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions
-from tfrio.formats.text.rows import Rows, split_rows
-from tfrio.formats.text.streams import Opener, read_blocks
+from tfrio.formats.text.rows import Layout, RowBlock, split_rows
+from tfrio.formats.text.streams import Block, Opener, count_lines, is_ascii_text, read_blocks
 
 _DEFAULTS = CsvOptions()
 _NOTHING = ColumnTypes()
+_NO_CELLS = pa.nulls(0, pa.string())
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
@@ -54,22 +55,70 @@ def read_csv(
         The table, and `known` merged with this file's evidence.
     """
     options, types = options or _DEFAULTS, known or _NOTHING
-    usual = options == _DEFAULTS
-    if usual and (found := read_clean(data, columns, stated, types)):
-        return found
     with gathered(notices) as notices:
-        blocks = list(_blocks(lambda: io.BytesIO(data), name, options, notices))
-        # Once decompressed and decoded, the file may be plain after all.
-        unpacked = len(blocks) == 1 and blocks[0][1] != data
-        if usual and unpacked and (found := read_clean(blocks[0][1], columns, stated, types)):
-            return found
-        parts = list(_parts((block for block in blocks), name, options, columns, stated, notices))
+        blocks = _blocks(lambda: io.BytesIO(data), name, options, notices)
+        parts = list(_parts(blocks, name, options, columns, stated, notices))
     for part in parts:
         types = part.observe(types)
     if not defer:
         types.check()
     batches = [part.batch(types) for part in parts]
     return pa.Table.from_batches(batches[1:], batches[0].schema), types
+
+
+def split_header(
+    data: bytes, name: str, options: CsvOptions, notices: Notices
+) -> tuple[Layout, bytes] | None:
+    """A small file's layout and the text of its rows, if its first line is plainly the header."""
+    with suppress(SchemaError):  # `read_csv` will report it
+        if options.encoding or not is_ascii_text(data):
+            with closing(_blocks(lambda: io.BytesIO(data), name, options, notices)) as blocks:
+                data = b"".join(block for _, block in itertools.islice(blocks, 2))
+                if next(blocks, None):
+                    return None
+        end = data.find(b"\n") + 1
+        if end and (layout := header_layout(data[:end], options)):
+            body = data[end:].rstrip(b"\r\n")
+            return layout, body and body + b"\n"
+    return None
+
+
+def read_concatenated(
+    names: Sequence[str],
+    bodies: Sequence[bytes],
+    layout: Layout,
+    options: CsvOptions,
+    columns: Sequence[str] | None,
+    stated: Mapping[str, str],
+    known: ColumnTypes,
+) -> tuple[pa.Table, ColumnTypes, list[int]] | None:
+    """Read files that `split_header` gave one layout as one table, which is far cheaper.
+
+    Returns:
+        The table, the evidence and each file's number of rows. None if a file needs `read_csv`:
+        it has an error, could deserve a warning, or has a line that is not exactly one row.
+    """
+    counts = list(map(count_lines, bodies))
+    starts = [0, *itertools.accumulate(counts)]
+    wanted = layout.names if columns is None else list(dict.fromkeys(columns))
+
+    def place(row: int) -> str:
+        index = bisect.bisect_right(starts, row) - 1
+        return f"{names[index]}, line {row - starts[index] + 2}"
+
+    with suppress(SchemaError):
+        blocks = list(split_rows([(2, b"".join(bodies))], layout, ""))
+        if len(blocks) != 1 or blocks[0].count != starts[-1] or set(wanted) - set(layout.names):
+            return None
+        first_cells = blocks[0].columns[layout.names[0]]
+        if any(_TOTAL.fullmatch(first_cells[end - 1].as_py()) for end in starts[1:]):
+            return None
+        part = _Part(blocks[0], wanted, stated, options, place)
+        types = part.observe(known)
+        # A column that turns to text may have met a row of units.
+        if all(Kind.TEXT not in types.kinds((n,)) & ~known.kinds((n,)) for n in wanted):
+            return pa.Table.from_batches([part.batch(types)]), types, counts
+    return None
 
 
 def scan_csv(
@@ -119,24 +168,36 @@ def iter_csv(
 
 def _blocks(
     open: Opener, name: str, options: CsvOptions, notices: Notices
-) -> Generator[tuple[int, bytes], None, None]:
+) -> Generator[Block, None, None]:
     delimiters = [delimiter.encode() for delimiter in options.delimiter or ",;\t"]
     return read_blocks(open, name, options.encoding, delimiters, notices)
 
 
 class _Part:
-    """The wanted columns of some rows."""
+    """The wanted columns of consecutive rows, still as text."""
 
-    def __init__(self, columns: Iterable[Cells], count: int, semicolons: bool) -> None:
-        self.columns = list(columns)
-        self.count = count
-        self.semicolons = semicolons
+    def __init__(
+        self,
+        rows: RowBlock | None,
+        wanted: Sequence[str],
+        stated: Mapping[str, str],
+        options: CsvOptions,
+        place: Callable[[int], str] = str,
+    ) -> None:
+        self.count = rows.count if rows else 0
+        self.semicolons = rows is not None and rows.layout.dialect.delimiter == ";"
+        self.columns = []
+        for name in wanted:
+            kind = family(stated.get(name))
+            cells = without_missing(rows.columns[name], options, kind) if rows else _NO_CELLS
+            self.columns.append(TextColumn(cells, (name,), kind, options, place))
 
     def observe(self, known: ColumnTypes) -> ColumnTypes:
+        """The evidence with these rows' added."""
         seen = {}
         for cells in self.columns:
             kinds = cells.observe(known.kinds(cells.path), self.semicolons)
-            seen[cells.path] = Column(kinds, cells.stated)
+            seen[cells.path] = Evidence(kinds, cells.stated)
         types = known.merge(ColumnTypes(seen))
         for cells in self.columns:
             types = types.with_example(cells)
@@ -151,7 +212,7 @@ class _Part:
 
 
 def _parts(
-    blocks: Generator[tuple[int, bytes], None, None],
+    blocks: Generator[Block, None, None],
     name: str,
     options: CsvOptions,
     columns: Sequence[str] | None,
@@ -159,25 +220,11 @@ def _parts(
     notices: Notices,
 ) -> Iterator[_Part]:
     """A part with no rows, which gives even an empty file its columns, and then the rest."""
-
-    def part(rows: Rows | None) -> _Part:
-        found = []
-        for column in wanted:
-            kind = family(stated.get(column))
-            if rows is None:
-                found.append(Cells(pa.nulls(0, pa.string()), (column,), kind, options, str))
-            else:
-                text = without_missing(rows.columns[column], options, kind)
-                found.append(Cells(text, (column,), kind, options, rows.place))
-        if rows is None:
-            return _Part(found, 0, False)
-        return _Part(found, rows.count, layout.dialect.delimiter == ";")
-
     wanted = list(dict.fromkeys(columns or ()))
     with closing(blocks):
         start = find_layout(blocks, name, options, notices)
         if start is None:
-            yield part(None)
+            yield _Part(None, wanted, stated, options)
             return
         layout, line, data = start
         if columns is None:
@@ -188,10 +235,10 @@ def _parts(
                 f"{name} has no column {', '.join(map(repr, absent))}; "
                 f"its columns are {', '.join(map(repr, layout.names))}"
             )
-        yield part(None)
+        yield _Part(None, wanted, stated, options)
         rows = None
         for rows in split_rows(itertools.chain([(line, data)], blocks), layout, name, notices):
-            yield part(rows)
+            yield _Part(rows, wanted, stated, options, rows.place)
     if (
         rows
         and len(layout.names) > 1

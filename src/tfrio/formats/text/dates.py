@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfrio.formats.text.arrays import strings
-from tfrio.formats.text.kinds import Kind, Reading, joined
+from tfrio.formats.text.kinds import CellFormat, Kind, joined
 from tfrio.formats.text.options import CsvOptions
 
 _MONTH_NAMES = (
@@ -48,7 +48,7 @@ def _parts(cell: str) -> dict[str, str] | None:
 
 
 def date_kinds(shape: str, options: CsvOptions) -> Kind:
-    """What a cell of this shape is as a date; nothing if it is not one."""
+    """The kinds of a cell of this shape if it is a date, and otherwise none."""
     parts = _parts(shape)
     # 01/02/03 has three readings and no century, and 1.2.10 may be a version.
     if parts is None or (len(parts["year"]) == 2 and options.date_order is None):
@@ -62,7 +62,7 @@ def date_kinds(shape: str, options: CsvOptions) -> Kind:
 
 
 def calendar_kinds(cells: pa.Array, shapes: list[str], seen: Kind) -> Kind:
-    """What only the digits can tell about dates: whether they exist, and in which order."""
+    """The kinds that depend on the digits: whether the dates exist, and if the day is first."""
     if all(map(_ISO.fullmatch, shapes)):
         try:
             cells.cast(pa.timestamp("us", "UTC" if Kind.ZONED in seen else None))
@@ -120,14 +120,14 @@ def _to_iso(parts: dict[str, str] | None, day_first: bool) -> str:
     return f"{moment}{'.' if parts['part'] else ''}{parts['part']}{zone}"
 
 
-def to_dates(cells: pa.Array, reading: Reading) -> pa.Array:
-    """Cells that are known to be dates as values. Raises ValueError if one does not fit."""
+def to_dates(cells: pa.Array, format: CellFormat) -> pa.Array:
+    """Parse cells that are known to be dates. Raises ValueError if one does not fit."""
     try:
-        return cells.cast(reading.type)
+        return cells.cast(format.type)
     except pa.ArrowInvalid:
         coded = cells.dictionary_encode()
-    spelled = [_to_iso(_parts(cell), reading.day_first) for cell in coded.dictionary.to_pylist()]
-    if pa.types.is_date(reading.type):
+    spelled = [_to_iso(_parts(cell), format.day_first) for cell in coded.dictionary.to_pylist()]
+    if pa.types.is_date(format.type):
         # Any time but midnight stays, and fails the cast.
         spelled = [re.sub(r" 00:00:00(\.0+)?(Z|\+0+)?$", "", iso) for iso in spelled]
-    return strings(spelled).cast(reading.type).take(coded.indices)
+    return strings(spelled).cast(format.type).take(coded.indices)

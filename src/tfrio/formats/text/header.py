@@ -1,12 +1,32 @@
-"""Finding the delimiter and the header of a CSV file from its first rows."""
+"""Finding the delimiter and the header of a CSV file from its first hundred rows.
+
+    1  Sales report, spring
+    2
+    3  item;price;day
+    4  tea;2,5;2024-04-13
+    5  rye;3;2024-04-14
+
+1. The sample is split with each delimiter that occurs in it, here `;` and `,`.
+2. For each, the table's width is the commonest in the lower half of the sample: 3 cells with `;`.
+   The header is the first row that fills those columns with names, line 3, provided that the rows
+   above it are clearly not part of the table. Here line 1 is narrower, a blank line follows it,
+   and numbers and dates stand under the names.
+3. The delimiter under which most rows are as wide as the header wins: `;` with three rows.
+4. A row above the header that could itself be the header is then weighed. `Prices,` above
+   `item,price` has the same form as `name,` above `ann,red`, and to take the second for a title
+   would lose a row. So the signs of a title are counted: none is an error, and one is a warning.
+
+A *name* is a cell of text. A *value* is a number, a date or a boolean.
+"""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from tfrio.errors import SchemaError
@@ -18,12 +38,11 @@ from tfrio.formats.text.rows import (
     LONGEST_ROW,
     Dialect,
     Layout,
-    Record,
-    records,
+    Row,
+    parse_rows,
     unclosed,
 )
-from tfrio.formats.text.streams import count_lines
-from tfrio.formats.text.titles import could_head, is_comment, is_prose, title_signs
+from tfrio.formats.text.streams import Block, count_lines
 
 # A tie goes to the first: commas are the likeliest to be inside cells.
 _DELIMITERS = "\t;|,"
@@ -34,8 +53,10 @@ _LINE_END = re.compile(rb"\r\n?|\n")
 
 
 class _Guess(NamedTuple):
+    """The sample as one delimiter splits it, and the index of the header among those rows."""
+
     dialect: Dialect
-    rows: list[Record]
+    rows: list[Row]
     header: int
 
     @property
@@ -48,9 +69,13 @@ class _Guess(NamedTuple):
 
 
 def find_layout(
-    blocks: Iterator[tuple[int, bytes]], name: str, options: CsvOptions, notices: Notices
+    blocks: Iterator[Block], name: str, options: CsvOptions, notices: Notices
 ) -> tuple[Layout, int, bytes] | None:
-    """The layout, and the line and text that follow the header in the blocks that were taken."""
+    """Take blocks until the header is found. Gives None for a file with no rows.
+
+    Returns:
+        The layout, the number of the line after the header, and the text taken from there on.
+    """
     data = b""
     skip = options.skip_rows or 0
     for _, block in blocks:
@@ -72,7 +97,7 @@ def find_layout(
     if delimiter is None and (not guess.score or len(options.names or "..") == 1):
         guess = _guess(data, line, _one_column(guesses, options.quote), given)
     if not guess.rows:
-        end = max((row.end for row in records(data, line, guess.dialect, name)), default=0)
+        end = max((row.end for row in parse_rows(data, line, guess.dialect, name)), default=0)
         if end < len(data):
             raise unclosed(name, line + count_lines(data[:end]))
         return None
@@ -92,40 +117,58 @@ def find_layout(
     return layout, line + count_lines(data[:start]), data[start:]
 
 
-def is_name(cell: str) -> bool:
-    """Whether a cell is text, and not a number, date, boolean or missing value."""
-    return _family(cell) == Kind.TEXT
+@lru_cache(maxsize=128)
+def header_layout(line: bytes, options: CsvOptions) -> Layout | None:
+    """The layout of any file that starts with this line and has only rows of the same width.
+
+    Gives None unless the line is a header beyond doubt: several cells, all of them names.
+    """
+    if options.skip_rows or options.names is not None:
+        return None
+    with suppress(SchemaError):
+        if (found := find_layout(iter([(1, line)]), "", options, Notices())) and not found[2]:
+            row = next(parse_rows(line, 1, found[0].dialect, ""))
+            named = row.cells[0 if row.cells[0] else 1 :]  # an index may go unnamed
+            if len(row.cells) > 1 and all(map(_is_name, named)) and not _is_comment(row):
+                return found[0] if row.end == len(line) else None
+    return None
 
 
-def _family(cell: str) -> Kind:
+def _is_name(cell: str) -> bool:
+    return _scalar_kind(cell) == Kind.TEXT
+
+
+def _scalar_kind(cell: str) -> Kind:
     if cell in MARKERS:
         return Kind.NONE
     return shape_kinds(re.sub("[1-8]", "9", cell[:100].strip(SPACES)), _ANY_DATE) & SCALARS
 
 
 def _is_value(cell: str) -> bool:
-    return _family(cell) not in (Kind.NONE, Kind.TEXT)
+    return _scalar_kind(cell) not in (Kind.NONE, Kind.TEXT)
 
 
-def _used(row: Record) -> int:
+def _used(row: Row) -> int:
+    """The number of cells up to the last that is not empty."""
     used = len(row.cells)
     while used and not row.cells[used - 1]:
         used -= 1
     return used
 
 
-def _filled(row: Record) -> int:
+def _filled(row: Row) -> int:
     return len(row.cells) - row.cells.count("")
 
 
 def _after_gap(guess: _Guess, index: int) -> bool:
+    """Whether a blank or empty row lies right above this one."""
     return guess.rows[index].start > guess.rows[index - 1].end
 
 
 def _guess(data: bytes, line: int, dialect: Dialect, given: bool) -> _Guess:
-    rows: list[Record] = []
+    rows: list[Row] = []
     with suppress(SchemaError):  # the wrong delimiter, or an error that reading will meet again
-        for row in records(data, line, dialect, ""):
+        for row in parse_rows(data, line, dialect, ""):
             if any(row.cells) or data[row.start : row.end].strip() == b'""':
                 rows.append(row)
             if len(rows) == _SAMPLE_ROWS:
@@ -135,33 +178,33 @@ def _guess(data: bytes, line: int, dialect: Dialect, given: bool) -> _Guess:
 
 
 def _header_index(guess: _Guess) -> int:
-    """The first row that names every column, if what is above it is clearly not the table."""
+    """The first row that names every column, or 0 if the rows above it could be data."""
     rows = guess.rows
     widths = Counter(len(row.cells) for row in reversed(rows[len(rows) // 2 :]))
     width = next((width for width, _ in widths.most_common() if width > 1), None)
     if width is None:
-        return _one_header_index(guess)
+        return _lone_column_header(guess)
     table = [row.cells for row in rows[len(rows) // 2 :] if len(row.cells) == width]
     # The first column may go unnamed, as an index does.
     needed = [i for i in range(1, width) if any(cells[i] for cells in table)]
     if not needed:
         return 0
     for index, row in enumerate(rows):
-        if _used(row) <= needed[-1] or not all(row.cells[i] for i in needed) or is_comment(row):
+        if _used(row) <= needed[-1] or not all(row.cells[i] for i in needed) or _is_comment(row):
             continue
         if index == 0 and not any(map(_is_value, row.cells)):
             return 0
         above, below = rows[:index], rows[index + 1 :]
-        named = all(map(is_name, filter(None, row.cells)))
+        named = all(map(_is_name, filter(None, row.cells)))
         if not above or not (named or _are_labels(row, below)):
             continue
         gap = _after_gap(guess, index)
-        if all(map(is_comment, above)):
+        if all(map(_is_comment, above)):
             # The last of them may be the header itself, as in "#id,name".
             heads = any(_is_value(b) for other in below[:1] for b in other.cells)
             return index if gap or heads or _used(above[-1]) != _used(row) else index - 1
         typed = any(any(map(_is_value, other.cells)) for other in below[:5])
-        if any(_filled(other) > len(needed) and not is_comment(other) for other in above):
+        if any(_filled(other) > len(needed) and not _is_comment(other) for other in above):
             return index if gap and typed and named and len(above) < 10 else 0
         padded = len(needed) > 1 and all(_filled(r) == 1 and len(r.cells) > 1 for r in above)
         # Commas under a lone name may be one column of prose, but tabs hardly are.
@@ -170,40 +213,40 @@ def _header_index(guess: _Guess) -> int:
     return 0
 
 
-def _one_header_index(guess: _Guess) -> int:
-    """In one column, the name right above the values, if a gap or # sets off what is above."""
+def _lone_column_header(guess: _Guess) -> int:
+    """For one column: the name above the first value, if a gap or # sets off earlier rows."""
     rows = guess.rows
     index = next((i for i, row in enumerate(rows) if _is_value(row.cells[0])), 0) - 1
-    while index > 0 and not is_name(rows[index].cells[0]):
+    while index > 0 and not _is_name(rows[index].cells[0]):
         index -= 1
-    if not 0 < index < 10 or len(rows[index].cells) > 1 or is_comment(rows[index]):
+    if not 0 < index < 10 or len(rows[index].cells) > 1 or _is_comment(rows[index]):
         return 0
-    if any(is_name(row.cells[0]) for row in rows[index + 1 :]):
+    if any(_is_name(row.cells[0]) for row in rows[index + 1 :]):
         return 0
     gap = _after_gap(guess, index) or not any(rows[index - 1].cells)
-    return index if gap or all(map(is_comment, rows[:index])) else 0
+    return index if gap or all(map(_is_comment, rows[:index])) else 0
 
 
-def _are_labels(row: Record, below: list[Record]) -> bool:
-    """Whether the values in a row head columns: years, dates, or pandas' numbering."""
+def _are_labels(row: Row, below: list[Row]) -> bool:
+    """Whether any values in a row are column labels: years, dates, or pandas' 0, 1, 2."""
     first, *rest = row.cells
     if not first and rest == list(map(str, range(len(rest)))):
         return True
     year = re.compile(r"(19|20)\d\d").fullmatch
     for index, cell in enumerate(row.cells):
         under = [other.cells[index] for other in below[:5] if index < len(other.cells)]
-        if _family(cell) == Kind.NUMBER:
+        if _scalar_kind(cell) == Kind.NUMBER:
             if _is_value(first) or not year(cell) or any(map(year, under)):
                 return False
             if sum(1 for other in rest if year(other)) < 2:
                 return False
-        elif _is_value(cell) and (not under or _family(cell) in map(_family, under)):
+        elif _is_value(cell) and (not under or _scalar_kind(cell) in map(_scalar_kind, under)):
             return False
     return True
 
 
 def _one_column(guesses: list[_Guess], quote: str) -> Dialect:
-    """The dialect when no delimiter splits the header: one that makes stray cells an error."""
+    """The dialect for a header of one cell, chosen so that a row of several is an error."""
     delimiter = ","
     for guess in guesses:
         mark = guess.dialect.delimiter
@@ -216,6 +259,7 @@ def _one_column(guesses: list[_Guess], quote: str) -> Dialect:
 
 
 def _check_header(guess: _Guess, name: str, notices: Notices) -> None:
+    """Raise if the header looks like data, and warn of a row of units below it."""
     header, *body = guess.rows[guess.header :]
     if not _are_labels(header, body):
         value = next(filter(_is_value, header.cells))
@@ -229,7 +273,7 @@ def _check_header(guess: _Guess, name: str, notices: Notices) -> None:
     if len(wordy) == 1 and len(body) > 2 and len(header.cells) > 1:
         first = wordy[0] is body[0]
         pairs = zip(wordy[0].cells, body[-1 if first else 0].cells)
-        words = [cell for cell, other in pairs if is_name(cell) and _is_value(other)]
+        words = [cell for cell, other in pairs if _is_name(cell) and _is_value(other)]
         if len(words) > 1 or (first and words and _filled(wordy[0]) < _filled(header)):
             notices.add(
                 "units",
@@ -243,7 +287,7 @@ def _check_header(guess: _Guess, name: str, notices: Notices) -> None:
 def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> None:
     """Raise or warn unless the lines above the header are clearly no part of the table."""
     above, (header, *body) = guess.rows[: guess.header], guess.rows[guess.header :]
-    is_doubtful = any(_filled(row) != 1 and not is_comment(row) for row in above)
+    is_doubtful = any(_filled(row) != 1 and not _is_comment(row) for row in above)
     values = _values_under_names(header, body) if above else []
     # A gap after every line sets nothing off.
     is_spaced = len(body) > 1 and all(_after_gap(guess, guess.header + i) for i in (1, 2))
@@ -251,9 +295,9 @@ def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> Non
     is_set_off |= bool(above) and not any(above[-1].cells)
     is_adjacent = len(above) == 1 and not is_set_off
     for rival in above:
-        if not could_head(rival, header, is_adjacent, any(values)):
+        if not _could_be_header(rival, header, is_adjacent, any(values)):
             continue
-        signs = title_signs(rival, header, data, is_set_off, values)
+        signs = _title_signs(rival, header, data, is_set_off, values)
         if any(map(_is_value, rival.cells)):  # which few headers hold
             signs = max(signs, 1)
         if signs < 1:
@@ -270,7 +314,9 @@ def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> Non
             f"{name}: line {header.line} is taken as the header and the lines above it are left "
             f"out; confirm or change that with {option('skip_rows')}",
         )
-    elif body and len(header.cells) > 1 and is_comment(header) and is_prose(header, body[0], data):
+    elif (
+        body and len(header.cells) > 1 and _is_comment(header) and _is_prose(header, body[0], data)
+    ):
         notices.add(
             "comment",
             name,
@@ -279,17 +325,76 @@ def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> Non
         )
 
 
-def _values_under_names(header: Record, body: list[Record]) -> list[int]:
+def _values_under_names(header: Row, body: list[Row]) -> list[int]:
     """For each column, the number of values under its name; 0 if there is text too."""
     counts = []
     for index, cell in enumerate(header.cells):
         under = [row.cells[index] for row in body[:20] if index < len(row.cells)]
-        is_typed = is_name(cell) and not any(map(is_name, under))
+        is_typed = _is_name(cell) and not any(map(_is_name, under))
         counts.append(sum(map(_is_value, under)) if is_typed else 0)
     return counts
 
 
-def _names(header: Record, body: list[Record], name: str) -> list[str]:
+def _is_comment(row: Row) -> bool:
+    return row.cells[0].startswith("#")
+
+
+def _could_be_header(row: Row, header: Row, is_adjacent: bool, is_typed: bool) -> bool:
+    """Whether a row above `header` has the form of a header for the same columns."""
+    width = len(header.cells)
+    if width == 1 and _is_comment(row):
+        return len(row.cells) == 1 and len(_words(row.cells[0])) == 1
+    if len(row.cells) == width:
+        return any(row.cells)
+    # R leaves out the name of the index, and editors strip a tab from the end of a line.
+    is_short = len(row.cells) == width - 1 and all(row.cells) and not _is_comment(row)
+    return is_short and is_adjacent and (width > 2 or (not is_typed and _is_plain_name(row)))
+
+
+def _title_signs(
+    row: Row, header: Row, text: bytes, is_set_off: bool, values: Sequence[int]
+) -> int:
+    """Count the signs that `row` is a title: under 1 is too few, and over 1 is clear.
+
+    Args:
+        row: A row that could be the header.
+        header: The later row that is taken for it.
+        text: What the rows were cut from.
+        is_set_off: Whether an empty row lies above `header`.
+        values: For each column, the number of values under its name; 0 if there is text too.
+    """
+    several_typed = sum(map(bool, values)) > 1
+    signs = is_set_off + (sum(values) > 2) + (several_typed and bool(values[0]))
+    is_padded = len(row.cells) > 1 and not any(row.cells[1:])
+    if _is_prose(row, header, text):
+        signs += 1
+    elif (_is_comment(row) or _is_plain_name(row)) and not (is_padded and is_set_off):
+        signs -= 1
+    # One stray word among numbers, under a name of two words, looks just the same.
+    return signs if is_set_off or several_typed else min(signs, 1)
+
+
+def _is_prose(row: Row, other: Row, text: bytes) -> bool:
+    """Whether a row is worded as a title or remark, and not as `other` is."""
+    words = _words(row.cells[0])
+    if len(words) > 2 or ":" in row.cells[0]:
+        return True
+    if not _is_comment(row):
+        return row.cells[0][:1].isupper() and (len(words) > 1 or other.cells[0][:1].islower())
+    if len(row.cells) == 1 or not any(row.cells[1:]):
+        return row.cells[0].startswith("# ")
+    return b", " in text[row.start : row.end] and b", " not in text[other.start : other.end]
+
+
+def _words(cell: str) -> list[str]:
+    return cell.lstrip("#").split()
+
+
+def _is_plain_name(row: Row) -> bool:
+    return next(filter(None, row.cells))[0].islower()
+
+
+def _names(header: Row, body: list[Row], name: str) -> list[str]:
     """The header's names. Unnamed columns at the end count only if `body` has values there."""
     count = max(_used(row) for row in [header, *body] if len(row.cells) == len(header.cells))
     names = [cell.strip() or f"column_{i}" for i, cell in enumerate(header.cells[: count or 1], 1)]

@@ -1,4 +1,4 @@
-"""Reading JSON Lines in two passes: by Arrow where it is exact, else by the standard library."""
+"""CellFormat JSON Lines in two passes: by Arrow where it is exact, else by the standard library."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import pyarrow as pa
 from pyarrow import json as arrow_json
@@ -15,11 +15,14 @@ from pyarrow import json as arrow_json
 from tfrio.errors import SchemaError
 from tfrio.formats.text.arrays import offsets, strings, validity
 from tfrio.formats.text.cells import without_missing
-from tfrio.formats.text.column_types import Cells, Column, ColumnTypes, Path, label
+from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, TextColumn, label
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
 from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions
 from tfrio.formats.text.streams import Opener, read_blocks
+
+# Numbers are `_Number`, a kind of str.
+_Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | bool | None"
 
 _DEEPEST = 50
 _NINES = bytes.maketrans(b"012345678", b"9" * 9)
@@ -72,12 +75,12 @@ def iter_jsonl(
 
 
 class _Number(str):
-    """A number as it was written, which is what a column that turns to text must keep."""
+    """A number as it was written, in case its column turns out to be text."""
 
     __slots__ = ()
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, _Json]]) -> dict[str, _Json]:
     found = dict(pairs)
     if len(found) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -115,14 +118,15 @@ def _is_mixed(kinds: Kind) -> bool:
     return (kinds & NESTED).bit_count() + bool(kinds & SCALARS) > 1
 
 
-def _items(values: list[Any], lines: list[int]) -> tuple[list[Any], list[int]]:
+def _items(values: Sequence[_Json], lines: list[int]) -> tuple[list[_Json], list[int]]:
     """The items of lists, each with its line."""
-    items = [item for value in values for item in value or ()]
-    return items, [line for value, line in zip(values, lines) for _ in value or ()]
+    lists = [value if isinstance(value, list) else [] for value in values]
+    items = [item for value in lists for item in value]
+    return items, [line for value, line in zip(lists, lines) for _ in value]
 
 
 class _Block:
-    """Some lines of a file."""
+    """Consecutive lines of a file."""
 
     def __init__(
         self,
@@ -147,14 +151,14 @@ class _Block:
         """The evidence with this block's added."""
         table = None if _LONG_INTEGER.search(self.data.translate(_NINES)) else self._by_arrow(None)
         if table is not None:
-            seen: dict[Path, Column] = {}
+            seen: dict[KeyPath, Evidence] = {}
             for field in table.schema:
                 if self.columns is None or field.name in self.columns:
                     seen.update(self._arrow_kinds((field.name,), field.type))
             types = known.merge(ColumnTypes(seen))
             if all(self._is_simple(path, types.columns[path]) for path in seen):
                 return types
-        seen, stated = {}, list[Cells]()
+        seen, stated = {}, list[TextColumn]()
         self._observe((), *self.parse(), known, seen, stated)
         types = known.merge(ColumnTypes(seen))
         for cells in stated:
@@ -175,7 +179,7 @@ class _Block:
                 return table.combine_chunks().to_batches()[0]
         return pa.RecordBatch.from_struct_array(self._build((), struct, *self.parse(), types))
 
-    def parse(self) -> tuple[list[Any], list[int]]:
+    def parse(self) -> tuple[list[dict[str, _Json]], list[int]]:
         """The objects and their line numbers."""
         rows, lines = [], []
         for line, text in enumerate(self.data.splitlines(), self.line):
@@ -220,26 +224,26 @@ class _Block:
             return None
         return table if table.num_rows == self.count else None
 
-    def _family(self, path: Path, kinds: Kind) -> str | None:
+    def _family(self, path: KeyPath, kinds: Kind) -> str | None:
         return None if kinds & NESTED else family(self.stated.get(label(path)))
 
-    def _arrow_kinds(self, path: Path, type: pa.DataType) -> Iterator[tuple[Path, Column]]:
+    def _arrow_kinds(self, path: KeyPath, type: pa.DataType) -> Iterator[tuple[KeyPath, Evidence]]:
         if pa.types.is_struct(type):
-            yield path, Column(Kind.OBJECT)
+            yield path, Evidence(Kind.OBJECT)
             for field in type if len(path) <= _DEEPEST else ():
                 yield from self._arrow_kinds((*path, field.name), field.type)
         elif pa.types.is_list(type):
-            yield path, Column(Kind.LIST)
+            yield path, Evidence(Kind.LIST)
             if len(path) <= _DEEPEST:
                 yield from self._arrow_kinds((*path, None), type.value_type)
         else:
             plain = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "double": _FLOAT}
             kinds = plain.get(str(type), Kind.TEXT)
-            yield path, Column(kinds, self._family(path, kinds))
+            yield path, Evidence(kinds, self._family(path, kinds))
 
     @staticmethod
-    def _is_simple(path: Path, column: Column) -> bool:
-        """Whether Arrow's types say all there is to know, with no value to look at or report."""
+    def _is_simple(path: KeyPath, column: Evidence) -> bool:
+        """Whether Arrow's inferred type is enough, with no value to check or to report."""
         kinds, stated = column
         if _is_mixed(kinds) or len(path) > _DEEPEST:
             return False
@@ -249,12 +253,12 @@ class _Block:
 
     def _observe(
         self,
-        path: Path,
-        values: list[Any],
+        path: KeyPath,
+        values: Sequence[_Json],
         lines: list[int],
         known: ColumnTypes,
-        seen: dict[Path, Column],
-        stated: list[Cells],
+        seen: dict[KeyPath, Evidence],
+        stated: list[TextColumn],
     ) -> None:
         if len(path) > _DEEPEST and lines:
             problem = f"values are nested more than {_DEEPEST} deep"
@@ -265,13 +269,13 @@ class _Block:
             stated.append(self._cells(path, values, lines, kind))
             found = stated[-1].observe(known.kinds(path))
         if path:
-            seen[path] = Column(found, kind)
+            seen[path] = Evidence(found, kind)
         if Kind.LIST in found:
             self._observe((*path, None), *_items(values, lines), known, seen, stated)
         if Kind.OBJECT in found:
-            members: dict[str, tuple[list[Any], list[int]]] = {}
+            members: dict[str, tuple[list[_Json], list[int]]] = {}
             for value, line in zip(values, lines):
-                for key, member in (value or {}).items():
+                for key, member in value.items() if isinstance(value, dict) else ():
                     if key not in members:
                         members[key] = [], []
                     members[key][0].append(member)
@@ -280,7 +284,9 @@ class _Block:
                 if path or self.columns is None or key in self.columns:
                     self._observe((*path, key), *member, known, seen, stated)
 
-    def _joined_kinds(self, path: Path, values: list[Any], lines: list[int], known: Kind) -> Kind:
+    def _joined_kinds(
+        self, path: KeyPath, values: Sequence[_Json], lines: list[int], known: Kind
+    ) -> Kind:
         found = Kind.NONE
         for kinds in dict.fromkeys(map(_kinds, values)):
             found = joined(found, kinds)
@@ -293,14 +299,21 @@ class _Block:
                 )
         return found
 
-    def _cells(self, path: Path, values: list[Any], lines: list[int], kind: str | None) -> Cells:
-        text = strings([str(v).lower() if isinstance(v, bool) else v for v in values])
+    def _cells(
+        self, path: KeyPath, values: Sequence[_Json], lines: list[int], kind: str | None
+    ) -> TextColumn:
+        text = strings([v if v is None or isinstance(v, str) else str(v).lower() for v in values])
         if kind not in (None, "string"):
             text = without_missing(text, self.options, kind)
-        return Cells(text, path, kind, self.options, lambda n: f"{self.name}, line {lines[n]}")
+        return TextColumn(text, path, kind, self.options, lambda n: f"{self.name}, line {lines[n]}")
 
     def _build(
-        self, path: Path, type: pa.DataType, values: list[Any], lines: list[int], types: ColumnTypes
+        self,
+        path: KeyPath,
+        type: pa.DataType,
+        values: Sequence[_Json],
+        lines: list[int],
+        types: ColumnTypes,
     ) -> pa.Array:
         if _is_mixed(types.kinds(path)):  # files that were scanned apart disagree
             self._joined_kinds(path, values, lines, types.kinds(path))
@@ -308,10 +321,10 @@ class _Block:
         if pa.types.is_struct(type):
             children = []
             for field in type:
-                members = [value.get(field.name) if value else None for value in values]
+                members = [v.get(field.name) if isinstance(v, dict) else None for v in values]
                 children.append(self._build((*path, field.name), field.type, members, lines, types))
         elif pa.types.is_list(type):
-            buffers.append(offsets([len(value or ()) for value in values]))
+            buffers.append(offsets([len(v) if isinstance(v, list) else 0 for v in values]))
             children = [self._build((*path, None), type.value_type, *_items(values, lines), types)]
         else:
             return self._cells(path, values, lines, types.columns[path].stated).values(types)

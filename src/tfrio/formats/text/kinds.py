@@ -1,4 +1,4 @@
-"""What cells can look like, and the one way to read a column that follows from it."""
+"""The flags that describe a column's cells, and the type and format that follow from them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from tfrio.formats.text.options import option
 
 
 class Kind(enum.IntFlag):
-    """Facts about cells. A column's are the union of its cells', so order cannot matter."""
+    """Facts about cells. A column has the union of its cells' flags, so order cannot matter.
+
+    Resumable writes store the names.
+    """
 
     NONE = 0
     TEXT = enum.auto()
@@ -69,8 +72,8 @@ _CONFLICTS = {
 }
 
 
-class Reading(NamedTuple):
-    """How a column's cells become values. `doubt` says why they cannot yet, if so."""
+class CellFormat(NamedTuple):
+    """How to parse a column. `doubt` is set while it is ambiguous, and says why."""
 
     type: pa.DataType
     comma: bool = False
@@ -80,7 +83,7 @@ class Reading(NamedTuple):
 
 @lru_cache(maxsize=256)
 def family(stated: str | None) -> str | None:
-    """The family that a stated dtype is parsed as."""
+    """What a stated dtype is parsed as: int8 as int64, for instance."""
     if stated is None:
         return None
     for pattern, found in _FAMILIES.items():
@@ -90,7 +93,7 @@ def family(stated: str | None) -> str | None:
 
 
 def joined(one: Kind, other: Kind) -> Kind:
-    """The kinds of both. Text absorbs the details, so that its cells need no further look."""
+    """The union of two sets of kinds. A mixture of scalars is text, which needs no details."""
     kinds = one | other
     if Kind.TEXT in kinds or (kinds & SCALARS).bit_count() > 1:
         return Kind.TEXT | kinds & NESTED
@@ -99,7 +102,10 @@ def joined(one: Kind, other: Kind) -> Kind:
 
 @lru_cache(maxsize=4096)
 def conflict(kinds: Kind, stated: str | None) -> str | None:
-    """Why such cells cannot all be values of the stated family, or of any but text."""
+    """None if the cells fit the stated family or, without one, a type other than text.
+
+    Otherwise the reason, which is empty if a cell is plainly of another type.
+    """
     if stated == "string":
         return None
     wanted = {None: SCALARS & ~Kind.TEXT, "bool": Kind.BOOL, "date": Kind.DATE}
@@ -117,16 +123,16 @@ def conflict(kinds: Kind, stated: str | None) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def reading(kinds: Kind, stated: str | None, marks: Kind = Kind.NONE) -> Reading:
-    """The reading of a column; `marks` are the decimal marks that other columns have shown."""
+def cell_format(kinds: Kind, stated: str | None, marks: Kind = Kind.NONE) -> CellFormat:
+    """How to parse a column; `marks` are the decimal marks that other columns have shown."""
     if stated == "string" or (stated is None and _is_text(kinds)):
-        return Reading(pa.string())
+        return CellFormat(pa.string())
     if stated == "bool" or Kind.BOOL in kinds:
-        return Reading(pa.bool_())
+        return CellFormat(pa.bool_())
     if stated in ("date", "timestamp") or Kind.DATE in kinds:
-        return _date_reading(kinds, stated)
+        return _date_format(kinds, stated)
     if stated in (None, "number") and not kinds & (Kind.NUMBER | Kind.NAN):
-        return Reading(pa.null())
+        return CellFormat(pa.null())
     comma = _decimal_comma(kinds, marks)
     if stated in (None, "number"):
         stated = "float64" if _is_float(kinds, bool(comma)) else "int64"
@@ -134,8 +140,8 @@ def reading(kinds: Kind, stated: str | None, marks: Kind = Kind.NONE) -> Reading
             comma = None  # only other columns say that 1,234 is a decimal, and this one objects
     if comma is None:
         doubt = f"could have a decimal mark or a thousands mark; say which with {option('decimal')}"
-        return Reading(pa.type_for_alias(stated), doubt=doubt)
-    return Reading(pa.type_for_alias(stated), comma=comma)
+        return CellFormat(pa.type_for_alias(stated), doubt=doubt)
+    return CellFormat(pa.type_for_alias(stated), comma=comma)
 
 
 def _is_text(kinds: Kind) -> bool:
@@ -156,7 +162,7 @@ def _decimal_comma(kinds: Kind, marks: Kind) -> bool | None:
     return {Kind.POINT: False, Kind.COMMA: True}.get(marks)
 
 
-def _date_reading(kinds: Kind, stated: str | None) -> Reading:
+def _date_format(kinds: Kind, stated: str | None) -> CellFormat:
     if stated == "date" or (stated is None and Kind.TIME not in kinds):
         found = pa.date32()
     else:
@@ -164,5 +170,5 @@ def _date_reading(kinds: Kind, stated: str | None) -> Reading:
         found = pa.timestamp(unit, "UTC" if Kind.ZONED in kinds else None)
     if Kind.EITHER_FIRST in kinds and not kinds & (Kind.DAY_FIRST | Kind.MONTH_FIRST):
         doubt = f"could be day first or month first; say dmy or mdy with {option('date_order')}"
-        return Reading(found, doubt=doubt)
-    return Reading(found, day_first=Kind.DAY_FIRST in kinds)
+        return CellFormat(found, doubt=doubt)
+    return CellFormat(found, day_first=Kind.DAY_FIRST in kinds)

@@ -12,7 +12,7 @@ _MOST_NAMES = 3
 
 
 class Notices:
-    """Picklable, so that a worker process can hand its own back."""
+    """Warnings that are not given yet. Picklable, so that a worker can hand its own back."""
 
     def __init__(self) -> None:
         self.messages: dict[str, str] = {}  # the first of each kind
@@ -24,7 +24,7 @@ class Notices:
         self._files.setdefault(kind, {})[name] = None
 
     def update(self, other: Notices) -> None:
-        """Take in those of later files."""
+        """Add the warnings about later files."""
         for kind, message in other.messages.items():
             for name in other._files[kind]:
                 self.add(kind, name, message)
@@ -40,7 +40,7 @@ class Notices:
 
 @contextlib.contextmanager
 def gathered(notices: Notices | None = None) -> Iterator[Notices]:
-    """The caller's notices, or else new ones that are given at the end."""
+    """Use the caller's notices, or else new ones whose warnings are given on leaving."""
     own = Notices()
     yield notices or own
     own.give()

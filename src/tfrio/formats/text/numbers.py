@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfrio.formats.text.arrays import strings
-from tfrio.formats.text.kinds import Kind, Reading
+from tfrio.formats.text.kinds import CellFormat, Kind
 from tfrio.formats.text.options import CsvOptions
 
 _SPACES = " \u00a0\u202f\u2009"
@@ -33,7 +33,7 @@ def _pattern(decimal: str, thousands: str | None) -> re.Pattern[str]:
 
 
 def number_kinds(shape: str, options: CsvOptions) -> Kind:
-    """What a cell of this shape is as a number; nothing if it is not one."""
+    """The kinds of a cell of this shape if it is a number, and otherwise none."""
     if re.fullmatch(r"[+-]?inf(inity)?", shape, re.IGNORECASE | re.ASCII):
         return Kind.NUMBER | Kind.FRACTION
     given = options.decimal or {",": ".", ".": ","}.get(options.thousands or "")
@@ -65,7 +65,7 @@ def number_kinds(shape: str, options: CsvOptions) -> Kind:
 
 
 def size_kinds(cells: pa.Array) -> Kind:
-    """What only the digits can tell about numbers: whether the types can hold them."""
+    """The kinds that depend on the digits: too large for int64 or float64."""
     kinds = Kind.NONE
     large = cells.filter(pc.match_substring_regex(cells, r"^[+-]?\d{16,}$"))
     if len(large):
@@ -83,22 +83,22 @@ def size_kinds(cells: pa.Array) -> Kind:
     return kinds
 
 
-def to_numbers(cells: pa.Array, reading: Reading) -> pa.Array:
-    """Cells that are known to be numbers as values. Raises ValueError if one does not fit."""
-    if not reading.comma:
+def to_numbers(cells: pa.Array, format: CellFormat) -> pa.Array:
+    """Parse cells that are known to be numbers. Raises ValueError if one does not fit."""
+    if not format.comma:
         try:
-            return cells.cast(reading.type)
+            return cells.cast(format.type)
         except pa.ArrowInvalid:
             pass
-    grouping = ("." if reading.comma else ",") + _SPACES + _APOSTROPHES
+    grouping = ("." if format.comma else ",") + _SPACES + _APOSTROPHES
     cells = pc.replace_substring_regex(cells, rf"^\+|[{grouping}]", "")
     cells = pc.replace_substring(cells, ",", ".")
-    if pa.types.is_floating(reading.type):
-        return cells.cast(reading.type)
+    if pa.types.is_floating(format.type):
+        return cells.cast(format.type)
     try:
-        return pc.replace_substring_regex(cells, r"\.0*$", "").cast(reading.type)
+        return pc.replace_substring_regex(cells, r"\.0*$", "").cast(format.type)
     except pa.ArrowInvalid:
-        return strings([cell and _whole(cell) for cell in cells.to_pylist()]).cast(reading.type)
+        return strings([cell and _whole(cell) for cell in cells.to_pylist()]).cast(format.type)
 
 
 def _whole(cell: str) -> str:

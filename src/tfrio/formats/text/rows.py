@@ -1,10 +1,16 @@
-"""Splitting CSV text into cells: by Arrow where the text is regular, else row by row."""
+"""Splitting CSV text into rows and cells.
+
+Arrow does the work wherever a regular expression shows the quoting to be well formed. The rest is
+split here, row by row, since Arrow folds the lines after an unclosed quote into one cell, reads
+`"x"y` as `xy` and cannot name a line, and Python's `csv` does not say which cells were quoted.
+"""
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,7 +22,7 @@ from tfrio.formats.text.arrays import strings
 from tfrio.formats.text.cells import SPACES
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import option
-from tfrio.formats.text.streams import count_lines
+from tfrio.formats.text.streams import Block, count_lines
 
 # A quote left open would otherwise hold the rest of the file in memory.
 LONGEST_ROW = 64 << 20
@@ -27,7 +33,7 @@ _EMPTY_LINE = re.compile(rb"\n[\r\n]|\r\r")
 _WIDE_SPACES = rb"\xc2\xa0|\xe3\x80\x80"
 
 
-class Record(NamedTuple):
+class Row(NamedTuple):
     """One row: its first line, its cells, and where it starts and ends in the text."""
 
     line: int
@@ -44,7 +50,7 @@ class Dialect(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The shape of a file's rows. `width` exceeds the names if rows end in delimiters."""
+    """The form of a file's rows. `width` counts their cells, unnamed ones at the end too."""
 
     dialect: Dialect
     names: list[str]
@@ -54,7 +60,7 @@ class Layout(NamedTuple):
 
 @cache
 def _patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """One for any cell, and one for a run of rows that Arrow splits in the same way."""
+    """A pattern for one cell, and a pattern for a run of rows that Arrow can be trusted with."""
     d, q = (re.escape(character).encode() for character in dialect)
     pad = b"[%s]*+" % b" \t".replace(dialect.delimiter.encode(), b"")
     inside = b"[^%s]*+(?:%s%s[^%s]*+)*+" % (q, q, q, q)
@@ -66,15 +72,15 @@ def _patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
     return re.compile(cell), re.compile(rb"(?:%s(?:%s%s)*+(?:\r\n?|\n))*+" % (plain, d, plain))
 
 
-def records(data: bytes, line: int, dialect: Dialect, name: str) -> Iterator[Record]:
-    """The rows of text that ends with a line end, up to one whose quote is still open."""
+def parse_rows(data: bytes, line: int, dialect: Dialect, name: str) -> Iterator[Row]:
+    """Split text that ends with a line end. Stops before a row whose quote is still open."""
     quote = dialect.quote.encode()
     position = 0
     while found := _LINE.match(data, position):
         start, position = position, found.end()
         if not quote or quote not in found[1]:
             cells = [cell.strip(SPACES) for cell in found[1].decode().split(dialect.delimiter)]
-            yield Record(line, cells, start, position)
+            yield Row(line, cells, start, position)
             line += 1
             continue
         cells = []
@@ -95,7 +101,7 @@ def records(data: bytes, line: int, dialect: Dialect, name: str) -> Iterator[Rec
             if after[0] in b"\r\n":
                 position = cell.end()
                 break
-        yield Record(line, cells, start, position)
+        yield Row(line, cells, start, position)
         line += count_lines(data[start:position])
 
 
@@ -107,85 +113,82 @@ def unclosed(name: str, line: int) -> SchemaError:
     )
 
 
-class Rows:
-    """Whole rows as a string array for each named column, without those that are left out."""
+class RowBlock:
+    """Consecutive rows, as a string array for each named column. Empty rows are left out.
 
-    def __init__(self, data: bytes, line: int, layout: Layout, name: str, regular: bool) -> None:
-        self._data, self._line, self._layout, self._name = data, line, layout, name
+    Attributes:
+        size: How many bytes of `data` the rows take. The rest has a quote that is still open.
+    """
+
+    def __init__(
+        self, data: bytes, line: int, layout: Layout, name: str, well_formed: bool
+    ) -> None:
+        self._data, self._line, self.layout, self._name = data, line, layout, name
         self.size = len(data)
         self._may_have_empty = False
-        columns = self._split_by_arrow() if regular else None
+        columns = self._split_by_arrow() if well_formed else None
         if columns is None:
             self.size = 0
             rows = []
-            for record in records(data, line, layout.dialect, name):
-                self.size = record.end
-                if self._counts(record):
-                    rows.append(self._checked(record))
-                elif self._is_row(record):
+            for row in self._parsed():
+                self.size = row.end
+                if self._is_kept(row):
+                    rows.append(self._checked(row))
+                elif self._is_row(row):
                     self._may_have_empty = True
             columns = [strings([row[i] for row in rows]) for i in range(len(layout.names))]
         self.columns = dict(zip(layout.names, columns))
         self.count = len(columns[0])
 
-    def place(self, row: int) -> str:
-        """The file and line of a row."""
-        return f"{self._name}, line {self._lines(row)}"
+    def place(self, index: int) -> str:
+        """The file and line of a row, for a message."""
+        kept = filter(self._is_kept, self._parsed())
+        return f"{self._name}, line {next(itertools.islice(kept, index, None)).line}"
 
     def first_left_out(self) -> tuple[int, bool] | None:
         """The line of the first row of empty cells that is left out, and whether data follows."""
         if not self._may_have_empty:
             return None
-        found = records(self._data, self._line, self._layout.dialect, self._name)
-        line = next((r.line for r in found if self._is_row(r) and not self._counts(r)), None)
-        return None if line is None else (line, any(map(self._counts, found)))
+        found = self._parsed()
+        line = next((r.line for r in found if self._is_row(r) and not self._is_kept(r)), None)
+        return None if line is None else (line, any(map(self._is_kept, found)))
 
-    @cached_property
-    def _lines(self) -> Callable[[int], int]:
-        found = records(self._data, self._line, self._layout.dialect, self._name)
-        kept = filter(self._counts, found)
-        lines: list[int] = []
+    def _parsed(self) -> Iterator[Row]:
+        return parse_rows(self._data, self._line, self.layout.dialect, self._name)
 
-        def line(row: int) -> int:
-            while len(lines) <= row:
-                lines.append(next(kept).line)
-            return lines[row]
+    def _is_row(self, row: Row) -> bool:
+        """False for a blank line, unless the file has one column, where it is an empty cell."""
+        return self.layout.width == 1 or row.cells != [""]
 
-        return line
-
-    def _is_row(self, record: Record) -> bool:
-        """False for a blank line, unless the file has one column."""
-        return self._layout.width == 1 or record.cells != [""]
-
-    def _counts(self, record: Record) -> bool:
-        if self._layout.keep_empty_rows:
-            return self._is_row(record)
-        if self._layout.width == 1 and record.cells == [""]:
+    def _is_kept(self, row: Row) -> bool:
+        if self.layout.keep_empty_rows:
+            return self._is_row(row)
+        if self.layout.width == 1 and row.cells == [""]:
             # Quotes alone are how a missing value is written in a file of one column.
-            return bool(self._data[record.start : record.end].decode().strip())
-        return any(record.cells)
+            return bool(self._data[row.start : row.end].decode().strip())
+        return any(row.cells)
 
-    def _checked(self, record: Record) -> list[str]:
-        names, width = self._layout.names, self._layout.width
-        if not any(record.cells):
+    def _checked(self, row: Row) -> list[str]:
+        names, width = self.layout.names, self.layout.width
+        if not any(row.cells):
             return [""] * width
-        place = f"{self._name}, line {record.line}"
-        if len(record.cells) != width:
+        place = f"{self._name}, line {row.line}"
+        if len(row.cells) != width:
             raise SchemaError(
-                f"{place}: expected {width} cell{'s' * (width > 1)} but found {len(record.cells)}. "
+                f"{place}: expected {width} cell{'s' * (width > 1)} but found {len(row.cells)}. "
                 f"Mend the row or, if the header is not {names[:6]}, give "
                 f"{option('skip_rows')} or {option('delimiter')}"
             )
-        if extra := next(filter(None, record.cells[len(names) :]), None):
+        if extra := next(filter(None, row.cells[len(names) :]), None):
             raise SchemaError(
                 f"{place}: {extra[:80]!r} is in a column that has no header. Name the column or, "
                 f"if the header is not {names[:6]}, give {option('skip_rows')}"
             )
-        return record.cells
+        return row.cells
 
     def _split_by_arrow(self) -> list[pa.Array] | None:
-        """The columns, or None if a row needs a closer look."""
-        (delimiter, quote), names, width, keep_empty_rows = self._layout
+        """The columns, or None if the rows must be split one by one, as to report an error."""
+        (delimiter, quote), names, width, keep_empty_rows = self.layout
         # Arrow passes over empty lines.
         if width == 1 and _EMPTY_LINE.search(b"\n" + self._data):
             if keep_empty_rows:
@@ -224,9 +227,9 @@ def _filled(cells: pa.Array) -> pa.Array:
 
 
 def split_rows(
-    blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str, notices: Notices | None = None
-) -> Iterator[Rows]:
-    """The rows of blocks of lines, with a notice if leaving out an empty one moves others up."""
+    blocks: Iterable[Block], layout: Layout, name: str, notices: Notices | None = None
+) -> Iterator[RowBlock]:
+    """Split a file's blocks, with a warning if an empty row between data rows is left out."""
     empty_line = None
     for rows in _split(blocks, layout, name):
         if notices is not None:
@@ -248,7 +251,7 @@ def split_rows(
             yield rows
 
 
-def _split(blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str) -> Iterator[Rows]:
+def _split(blocks: Iterable[Block], layout: Layout, name: str) -> Iterator[RowBlock]:
     """Each block's whole rows. A quoted cell may go on in the next block."""
     quote = layout.dialect.quote.encode()
     data, line = b"", 0
@@ -257,9 +260,9 @@ def _split(blocks: Iterable[tuple[int, bytes]], layout: Layout, name: str) -> It
         end = len(data)
         if quote and quote in data and (run := _patterns(layout.dialect)[1].match(data)):
             end = run.end()
-        for regular in (True, False):
-            if part := data[:end] if regular else data:
-                rows = Rows(part, line, layout, name, regular)
+        for well_formed in (True, False):
+            if part := data[:end] if well_formed else data:
+                rows = RowBlock(part, line, layout, name, well_formed)
                 if data := data[rows.size :]:
                     line += count_lines(part[: rows.size])
                 yield rows

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +18,7 @@ from tfrio.columns.from_python import unified
 from tfrio.columns.tables import Table
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError, SchemaError
-from tfrio.formats.small_files import read_table, require_columns
-from tfrio.formats.text.clean import read_clean_together
+from tfrio.formats.small_files import FileRows, SmallFiles, require_columns
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
@@ -31,15 +31,24 @@ from tfrio.writing.map.worker import Task
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.base import Outcome
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+Prepare: TypeAlias = "Callable[[pd.DataFrame], pd.DataFrame]"
+Record = dict[str, object]
+# A file's name, and its bytes or why it could not be read.
+_Fetched = tuple[str, bytes | Exception]
+
 FETCHES_AT_ONCE = 32
-MISSING = "no such file: "
+EMPTY_GROUP = "none of the group's files exists"
+_PARSED_AT_ONCE = 1 << 20  # bytes
 
 
 class Group(NamedTuple):
     """The files of one record, and the features that come from the listing."""
 
-    key: Any
-    features: dict[str, Any]
+    key: Hashable
+    features: Record
     uris: list[str]
 
 
@@ -50,16 +59,29 @@ def shown_key(key: object) -> object:
     return redacted(key) if isinstance(key, str) else key
 
 
+def missing_file(uri: str) -> Skip:
+    """What the result lists for a file that does not exist."""
+    return Skip(redacted(uri), f"no such file: {redacted(uri)}")
+
+
 class Hints(NamedTuple):
-    """The types that other files have shown."""
+    """The types that earlier tasks found, which a new task starts from."""
 
     cells: ColumnTypes  # of the CSV columns
-    floats: frozenset[str]  # the series that hold them
+    floats: frozenset[str]  # the series that are stored as floats
 
 
 @dataclasses.dataclass
 class Notes:
-    """The types that a task used, the blank cells that it filled in each series, its warnings."""
+    """What a task reports beside its records.
+
+    Attributes:
+        cells: Each set of CSV column types that it read files with.
+        floats: The series that it stored as floats.
+        integers: The series that it stored as integers.
+        blanks: How many empty cells it filled, in each series.
+        notices: Its warnings.
+    """
 
     cells: set[ColumnTypes] = dataclasses.field(default_factory=set)
     floats: set[str] = dataclasses.field(default_factory=set)
@@ -70,25 +92,25 @@ class Notes:
 
 @dataclasses.dataclass
 class GroupReader:
-    """The work of `write_groups`."""
+    """The options of `write_groups` that workers need. It is pickled for processes."""
 
     series: tuple[str, ...]
     stated: Mapping[str, str]
     count: str | None
     lengths: str | None
     pad_value: float
-    prepare: Callable[[Any], Any] | None
+    prepare: Prepare | None
     skip_missing: bool
     csv: CsvOptions | None
     locate: Locator
 
     @contextlib.contextmanager
-    def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Group], Any]]:
+    def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Group], Record | None]]:
         """The function to call on each of the task's groups, in order."""
         locations = [self.locate(uri) for group in task.items for uri in group.uris]
         sizes = [0]
 
-        def fetch(location: Location) -> tuple[str, bytes | Exception]:
+        def fetch(location: Location) -> _Fetched:
             try:
                 data = location.read()
             except Exception as error:  # raised in its turn
@@ -102,7 +124,7 @@ class GroupReader:
             depth = 2 * FETCHES_AT_ONCE
             files = ordered_map(fetch, locations, executor, depth, lambda _: sizes[0])
             with contextlib.closing(files):
-                yield _Reading(self, task.hints, outcome, files).record
+                yield _RecordBuilder(self, task.hints, outcome, files).build
 
 
 class _Rows(NamedTuple):
@@ -110,7 +132,7 @@ class _Rows(NamedTuple):
 
     names: Sequence[str]
     lengths: Sequence[int]
-    columns: Any
+    table: Table
 
     def error(self, series: str, error: RowError) -> SchemaError:
         starts = splits_from(self.lengths)
@@ -121,7 +143,7 @@ class _Rows(NamedTuple):
     def column(self, series: str) -> Column:
         count = sum(self.lengths)
         try:
-            parts = to_parts(series, self.columns[series][0:count]).get(series, [])
+            parts = to_parts(series, self.table.columns[series][0:count]).get(series, [])
             column = unified(parts, count)
             if column.shape:
                 raise RowError("a series must hold one value in each cell, not lists")
@@ -130,23 +152,29 @@ class _Rows(NamedTuple):
         return column
 
 
-class _Reading:
-    def __init__(
-        self, job: GroupReader, hints: Hints, outcome: Outcome, files: Iterator[Any]
-    ) -> None:
-        self._job, self._outcome, self._files = job, outcome, files
-        self._cells, self._floats = hints.cells, set(hints.floats)
-        self._notes = outcome.notes = Notes()
-        self._index = -1
-        self._as_read = {name: job.stated.get(name, "number") for name in job.series}
+class _RecordBuilder:
+    """Turns a task's groups into records. `files` has the files of all of them, in order."""
 
-    def record(self, group: Group) -> dict[str, Any] | None:
+    def __init__(
+        self, job: GroupReader, hints: Hints, outcome: Outcome, files: Iterator[_Fetched]
+    ) -> None:
+        self._job, self._outcome, self._floats = job, outcome, set(hints.floats)
+        columns = None if job.prepare else job.series
+        stated = {name: job.stated.get(name, "number") for name in columns or ()}
+        notices = Notices()
+        self._reader = SmallFiles(job.csv, columns, stated, hints.cells, notices)
+        self._notes = outcome.notes = Notes(self._reader.used, notices=notices)
+        self._files = self._parsed(files)
+        self._index = -1
+        self._converted: tuple[pa.Table, pd.DataFrame] | None = None
+
+    def build(self, group: Group) -> Record | None:
         self._index += 1
-        job, fetched = self._job, list(self._fetched(group))
-        if not fetched:
-            self._skip(shown_key(group.key), "none of the group's files exists")
+        job, files = self._job, list(self._existing(group))
+        if not files:
+            self._outcome.skips.append((self._index, Skip(shown_key(group.key), EMPTY_GROUP)))
             return None
-        tables = self._together(fetched) or [self._parsed(*file) for file in fetched]
+        tables = self._prepared(files, job.prepare) if job.prepare else self._joined(files)
         lengths = np.array([length for table in tables for length in table.lengths], np.int64)
         record = dict(group.features)
         filled = (np.arange(lengths.max()) < lengths[:, None]).reshape(-1)
@@ -157,69 +185,94 @@ class _Reading:
                 record[name] = value
         return record
 
-    def _fetched(self, group: Group) -> Iterator[tuple[str, bytes]]:
+    def _parsed(self, files: Iterator[_Fetched]) -> Iterator[FileRows | Exception]:
+        """Parses many files at a time, across groups, since each call has a high fixed cost."""
+        while True:
+            batch, nbytes = [], 0
+            for name, data in files:
+                batch.append((name, data))
+                nbytes += 1024 + (len(data) if isinstance(data, bytes) else 0)
+                if nbytes >= _PARSED_AT_ONCE:
+                    break
+            if not batch:
+                return
+            parsed = self._reader.read_all([(n, d) for n, d in batch if isinstance(d, bytes)])
+            for _, data in batch:
+                yield next(parsed) if isinstance(data, bytes) else data
+
+    def _existing(self, group: Group) -> Iterator[FileRows]:
         for uri in group.uris:
-            name, data = next(self._files)
-            if not isinstance(data, Exception):
-                yield name, data
-            elif not isinstance(data, FileNotFoundError):
-                raise data
+            file = next(self._files)
+            if not isinstance(file, Exception):
+                yield file
+            elif not isinstance(file, FileNotFoundError):
+                raise file
             elif self._job.skip_missing:
-                self._skip(redacted(uri), MISSING + redacted(uri))
+                self._outcome.skips.append((self._index, missing_file(uri)))
             else:
                 cure = "pass on_missing='skip' to leave out such files"
-                raise FileNotFoundError(f"{name} does not exist; {cure}")
+                raise FileNotFoundError(f"{self._job.locate(uri)} does not exist; {cure}")
 
-    def _skip(self, item: Any, reason: str) -> None:
-        self._outcome.skips.append((self._index, Skip(item, reason)))
+    def _joined(self, files: list[FileRows]) -> list[_Rows]:
+        """Neighbouring files that share a table, as one slice of it."""
+        joined = []
+        for _, run in itertools.groupby(files, lambda file: id(file.table)):
+            names, tables, starts, lengths = zip(*run)
+            joined.append(_Rows(names, lengths, Table(tables[0].slice(starts[0], sum(lengths)))))
+        return joined
 
-    def _together(self, fetched: list[tuple[str, bytes]]) -> list[_Rows] | None:
-        job, (names, contents) = self._job, zip(*fetched)
-        if job.prepare or job.csv is not None:
-            return None
-        found = read_clean_together(contents, job.series, self._as_read, self._cells)
-        if found is None:
-            return None
-        table, self._cells, lengths = found
-        self._notes.cells.add(self._cells)
-        return [_Rows(names, lengths, table)]
+    def _prepared(self, files: list[FileRows], prepare: Prepare) -> list[_Rows]:
+        frames = [self._prepare(file, prepare) for file in files]
+        names, whole = [file.name for file in files], _concatenated(frames)
+        if whole is None:
+            tables = [_Rows([n], [t.length], t) for n, t in zip(names, map(Table, frames))]
+        else:
+            tables = [_Rows(names, list(map(len, frames)), Table(whole))]
+        for rows in tables:
+            if name := next(itertools.compress(rows.names, rows.lengths), None):
+                present = list(rows.table.columns)
+                require_columns(f"{name}, after prepare,", self._job.series, present)
+        return tables
 
-    def _parsed(self, name: str, data: bytes) -> _Rows:
-        job = self._job
-        columns, stated = (None, {}) if job.prepare else (job.series, self._as_read)
-        table, self._cells = read_table(
-            data, name, job.csv, columns, stated, self._cells, self._notes.notices
-        )
-        self._notes.cells.add(self._cells)
-        if job.prepare is None or not table.num_columns:
-            return _Rows([name], [table.num_rows], table)
+    def _prepare(self, file: FileRows, prepare: Prepare) -> pd.DataFrame:
+        import pandas as pd
+
+        if self._converted is None or self._converted[0] is not file.table:
+            self._converted = file.table, _nullable_frame(file.table)
+        frame = self._converted[1]
+        if not file.table.num_columns:
+            return frame
+        if file.length == len(frame):
+            self._converted = None  # `prepare` may change it
+        else:
+            frame = frame.iloc[file.start : file.start + file.length].copy()
+            frame.index = pd.RangeIndex(file.length)
         try:
-            frame = job.prepare(_nullable_frame(table))
+            frame = prepare(frame)
         except Exception as error:
-            error.add_note(f"It was raised by prepare, for {name}.")
+            error.add_note(f"It was raised by prepare, for {file.name}.")
             raise
         if not hasattr(frame, "columns"):
             raise TypeError(
-                f"prepare must return a DataFrame, but gave {type(frame).__name__} for {name}"
+                f"prepare must return a DataFrame, but gave {type(frame).__name__} for {file.name}"
             )
-        prepared = Table(frame)
-        if prepared.length:
-            require_columns(f"{name}, after prepare,", job.series, list(prepared.columns))
-        return _Rows([name], [prepared.length], prepared.columns)
+        return frame
 
     def _padded(self, series: str, tables: list[_Rows], filled: Array) -> Array:
+        """A series as (files x longest file), flattened. `filled` is False for the padding."""
         job, stated = self._job, self._job.stated.get(series)
         pieces = [(rows, rows.column(series)) for rows in tables]
-        dtype, pad = stated, job.pad_value
+        dtype = stated
+        pad: float | str | bytes = job.pad_value
         if stated is None:
-            if pad % 1 != 0 or any(_has_floats(column) for _, column in pieces):
+            if job.pad_value % 1 != 0 or any(_has_floats(column) for _, column in pieces):
                 self._floats.add(series)
             is_float = series in self._floats
             (self._notes.floats if is_float else self._notes.integers).add(series)
             dtype = "float64" if is_float else "int64"
         assert dtype is not None
         if dtype in dtypes.TEXT:
-            pad = "" if dtype == "string" else b""  # type: ignore[assignment]
+            pad = "" if dtype == "string" else b""
         padded = np.full(
             len(filled), pad, object if dtype in dtypes.TEXT else dtypes.storage(dtype)
         )
@@ -233,7 +286,8 @@ class _Reading:
             padded[filled] = np.concatenate(values)
         return padded
 
-    def _filled(self, series: str, column: Column, dtype: str, pad: Any) -> Array:
+    def _filled(self, series: str, column: Column, dtype: str, pad: float | str | bytes) -> Array:
+        """The values as `dtype`, with NaN or `pad` for empty cells."""
         if (
             series not in self._job.stated
             and column.dtype not in (None, *_NUMBERS)
@@ -263,6 +317,21 @@ class _Reading:
         return values
 
 
+def _concatenated(frames: list[pd.DataFrame]) -> pd.DataFrame | None:
+    """The frames as one, if that changes no type. Converting each by itself costs far more."""
+    import pandas as pd
+
+    def form(frame: pd.DataFrame) -> tuple[list[object], list[object]]:
+        return frame.columns.tolist(), frame.dtypes.tolist()
+
+    if not all(isinstance(f, pd.DataFrame) and list(f.index.names) == [None] for f in frames):
+        return None
+    first = form(frames[0])
+    if np.dtype(object) in first[1] or any(form(frame) != first for frame in frames[1:]):
+        return None
+    return pd.concat(frames, ignore_index=True)
+
+
 _NUMBERS = (*dtypes.INTEGERS, *dtypes.FLOATS, dtypes.DECIMAL)
 
 
@@ -270,7 +339,7 @@ def _has_floats(column: Column) -> bool:
     return column.dtype in (*dtypes.FLOATS, dtypes.DECIMAL)
 
 
-def _nullable_frame(table: Any) -> Any:
+def _nullable_frame(table: pa.Table) -> pd.DataFrame:
     from tfrio.columns.from_pandas import nullable_dtype
 
     # A column of nothing but blanks must still take part in arithmetic.

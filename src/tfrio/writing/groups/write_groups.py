@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal, Unpack
 
@@ -19,23 +19,25 @@ from tfrio.columns.tables import Table, is_in_memory, is_table
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.formats.rows import digest
-from tfrio.formats.small_files import read_table, text_types
+from tfrio.formats.small_files import SmallFiles, text_types
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 from tfrio.formats.text.rows import EMPTY_ROWS
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
-from tfrio.schema.ragged import check_pad_value
+from tfrio.schema.ragged import Array, check_pad_value
 from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.system import require
 from tfrio.writing.groups.worker import (
+    EMPTY_GROUP,
     FETCHES_AT_ONCE,
-    MISSING,
     Group,
     GroupReader,
     Hints,
     Notes,
+    Prepare,
+    missing_file,
     shown_key,
 )
 from tfrio.writing.job import Job
@@ -48,9 +50,9 @@ from tfrio.writing.sources.base import Outcome, StartOver
 
 
 class _GroupSource(MapSource):
-    """Keeps one type for each column over all files, by starting over when one widens."""
+    """The groups as items to map. Starts over when a later file widens a column's type."""
 
-    def __init__(self, reader: GroupReader, groups: list[Group], executor: Any) -> None:
+    def __init__(self, reader: GroupReader, groups: list[Group], executor: str | Executor) -> None:
         super().__init__(reader, groups, executor, skip_errors=False)
         self._reader, self._groups = reader, groups
         files = sum(len(group.uris) for group in groups)
@@ -59,7 +61,7 @@ class _GroupSource(MapSource):
         self._written = Notes()
         self._notices = Notices()
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         reader = self._reader
         uris = [[str(group.key), *map(redacted, group.uris)] for group in self._groups]
         features = [list(group.features) for group in self._groups[:1]]
@@ -100,21 +102,18 @@ class _GroupSource(MapSource):
         return f"the group {describe_item(shown_key(item.key))}"
 
     def earlier_skips(self, saved: Sequence[tuple[int, str]]) -> list[Skip]:
-        return [
-            Skip(
-                reason.removeprefix(MISSING)
-                if reason.startswith(MISSING)
-                else shown_key(self._groups[i].key),
-                reason,
-            )
-            for i, reason in saved
-        ]
+        skips = []
+        for index, reason in saved:
+            group = self._groups[index]
+            possible = [Skip(shown_key(group.key), EMPTY_GROUP), *map(missing_file, group.uris)]
+            skips.append(next(skip for skip in possible if skip.reason == reason))
+        return skips
 
     def finish(self, skipped: list[Skip]) -> None:
         self._notices.give()
         self.hints.cells.check()
         if skipped:
-            files = sum(skip.reason.startswith(MISSING) for skip in skipped)
+            files = sum(skip.reason != EMPTY_GROUP for skip in skipped)
             warn(
                 f"{files} missing files and {len(skipped) - files} groups with no file left were "
                 f"skipped, and are listed in result.skipped. The first was {skipped[0].item}"
@@ -129,7 +128,7 @@ class _GroupSource(MapSource):
 
 @contextlib.contextmanager
 def _hiding_credentials() -> Iterator[None]:
-    """For errors that quote a listing, any cell of which may be a signed URL."""
+    """Redact errors that quote the listing, since any of its cells may be a signed URL."""
     try:
         yield
     except SchemaError as error:
@@ -142,14 +141,14 @@ def _hiding_credentials() -> Iterator[None]:
 def _listing_table(listing: Any, locate: Locator) -> Table:
     if isinstance(listing, str | os.PathLike):
         location, notices = locate(listing), Notices()
-        data, name = location.read(), str(location)
-        listing, types = read_table(data, name, None, None, {}, ColumnTypes(), notices)
+        reader = SmallFiles(None, None, {}, ColumnTypes(), notices)
+        listing = reader.read(str(location), location.read())
         for kind, message in notices.messages.items():
             if kind != EMPTY_ROWS:  # which name no file
                 warn(
                     f"{redacted(message)}. A listing takes no options: load it, and pass the table"
                 )
-        types.check()
+        reader.types.check()
     elif is_table(listing) and not is_in_memory(listing):
         import pyarrow as pa
 
@@ -162,6 +161,7 @@ def _listing_table(listing: Any, locate: Locator) -> Table:
 
 
 def _listed(table: Table, option: str, name: str) -> Column:
+    """The column of the listing that an option names."""
     if name not in table.columns:
         raise unknown_names(option, [name], table.columns)
     try:
@@ -173,7 +173,7 @@ def _listed(table: Table, option: str, name: str) -> Column:
         raise RowError(error.problem, 0, name).at(f"row {error.row} of the listing") from None
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: object, second: object) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
@@ -181,13 +181,14 @@ def _same(first: Any, second: Any) -> bool:
     return bool(first == second or (first != first and second != second))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Hashable) -> Hashable:
+    """A NumPy scalar as a Python one, unless that would lose a time's unit."""
     return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
 
 
 def _groups(
     keys: Mapping[str, Column],
-    uris: Sequence[Any],
+    uris: Sequence[str | os.PathLike[str] | None] | Array,
     context: Mapping[str, tuple[Column, str | None]],
 ) -> list[Group]:
     listed = {name: to_rows(column) for name, column in keys.items()}
@@ -201,7 +202,7 @@ def _groups(
                 raise SchemaError(
                     f"row {row} of the listing: {name!r} is null; fill it or drop the row"
                 )
-    rows: dict[tuple[Any, ...], list[int]] = {}
+    rows: dict[tuple[Hashable, ...], list[int]] = {}
     for row, key in enumerate(zip(*listed.values())):
         rows.setdefault(key, []).append(row)
     groups = [
@@ -227,7 +228,9 @@ def _groups(
     return groups
 
 
-def _choices(context: Any) -> dict[str, str | None]:
+def _choices(
+    context: str | Sequence[str] | Mapping[str, str | None] | None,
+) -> dict[str, str | None]:
     if not isinstance(context, Mapping):
         return (
             {}
@@ -240,7 +243,7 @@ def _choices(context: Any) -> dict[str, str | None]:
     return dict(context)
 
 
-def _check_pad_value(pad_value: Any, stated: Mapping[str, str]) -> None:
+def _check_pad_value(pad_value: float, stated: Mapping[str, str]) -> None:
     if not isinstance(pad_value, numbers.Real):
         raise TypeError(f"pad_value must be a number, not {pad_value!r}")
     for dtype in stated.values():
@@ -258,7 +261,7 @@ def write_groups(
     count: str | None = "num_files",
     lengths: str | None = "lengths",
     pad_value: float = 0,
-    prepare: Callable[[Any], Any] | None = None,
+    prepare: Prepare | None = None,
     on_missing: Literal["raise", "skip"] = "raise",
     csv: CsvOptions | None = None,
     executor: Literal["process", "thread"] | Executor = "thread",
