@@ -19,7 +19,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from tfrio.errors import TfrioError
 
@@ -227,7 +227,7 @@ class Threads:
                 pool.join()
         self._pool = None
 
-    def __enter__(self) -> Threads:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -350,6 +350,28 @@ def ordered_map(
             raise failure
     finally:
         pending.cancel()
+
+
+class Workers(Threads):
+    """The threads of one pass, shared by all its steps. The caller counts as one of them."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count - 1)
+
+    def map(
+        self,
+        function: Callable[[Task], Result],
+        tasks: Iterable[Task],
+        weigh: Callable[[Task], int] | None = None,
+        depth: int | None = None,
+    ) -> Generator[Result, None, None]:
+        """The ordered map. One map may draw its tasks from another."""
+        executor, depth = self if self.count else None, depth or 2 * self.count + 4
+        try:
+            yield from ordered_map(function, tasks, executor, depth, weigh, helps=True)
+        finally:
+            if isinstance(tasks, GeneratorType) and not tasks.gi_running:
+                tasks.close()
 
 
 def thread_map(

@@ -26,11 +26,11 @@ def source_of(request, tmp_path):
     return source
 
 
-def read(source, ranges, extra=0, exact=False, large_keys=()):
+def read(source, ranges, exact=False, large_keys=(), margin=0):
     """For each range None, or its records' offsets and payloads. Then the large values."""
     wanted = np.array([(0, *each) for each in ranges], np.int64).reshape(-1, 4)
     data, starts, ends, payloads, found, large = read_ranges(
-        [source], wanted, extra, exact, large_keys
+        [source], wanted, exact, large_keys, margin
     )
     for address, value in large.items():
         data[address - data.ctypes.data :][: len(value)] = np.frombuffer(value, np.uint8)
@@ -51,15 +51,14 @@ def framed(payloads):
     return b"".join(records), list(zip(itertools.accumulate([0, *map(len, records)]), payloads))
 
 
-@pytest.mark.parametrize("extra", [0, 2])
-def test_ranges_hold_the_records_that_start_in_them(source_of, extra):
+def test_ranges_hold_the_records_that_start_in_them(source_of):
     rng = random.Random(0)
     data, records = framed([rng.randbytes(rng.choice([0, 0, 5, 90, 5000])) for _ in range(120)])
     edges = [0, *sorted(rng.sample(range(len(data)), 60)), len(data)]
-    found, _ = read(source_of(data), [(*pair, SEARCH) for pair in itertools.pairwise(edges)], extra)
+    found, _ = read(source_of(data), [(*pair, SEARCH) for pair in itertools.pairwise(edges)])
     for (low, high), ours in zip(itertools.pairwise(edges), found, strict=True):
         rows = [row for row, (start, _) in enumerate(records) if low <= start < high]
-        assert ours == (records[rows[0] : rows[-1] + 1 + extra] if rows else [])
+        assert ours == (records[rows[0] : rows[-1] + 1] if rows else [])
 
 
 def test_an_exact_range_ends_where_a_record_does(source_of):
@@ -116,3 +115,10 @@ def test_large_values_are_read_into_objects_of_their_own(tmp_path):
     for at in [*range(60), *range(60, len(data), 9001), records[1][0] - 1, records[2][0] - 6]:
         damaged = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
         assert read(source(damaged), whole, large_keys=(b"image",))[0] == [None]
+
+
+def test_a_tiny_record_within_the_margin_makes_a_range_bad(source_of):
+    data, records = framed([bytes(30), bytes(30), b"", bytes(30)])
+    first = [(0, 10, 0)]
+    assert read(source_of(data), first, margin=50)[0] == [records[:1]]
+    assert read(source_of(data), first, margin=100)[0] == [None]

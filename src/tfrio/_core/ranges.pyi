@@ -14,17 +14,18 @@ LARGE_VALUE_BYTES: int
 def read_ranges(
     sources: list[Source],
     wanted: _Array,
-    extra: int,
     exact: bool,
     large_keys: tuple[bytes, ...] = (),
+    margin: int = 0,
 ) -> tuple[_Array, _Array, _Array, _Array, _Array, dict[int, bytes]]:
-    """Read the records that start in each range, and `extra` more after them.
+    """Read the records that start in each range.
 
     Args:
         wanted: A row for each range: its source, its ends, and where its first record starts,
             or -1 to take the first good header for that.
         exact: Each range ends where a record does. Otherwise a good header must follow.
         large_keys: Features whose large values are to be left out of the buffer.
+        margin: A range is bad if a record of under 24 bytes starts this close after it.
 
     Returns:
         A buffer; each record's start, end and payload in it; a row for each range, with its first

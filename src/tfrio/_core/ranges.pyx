@@ -15,7 +15,7 @@ from libc.string cimport memcmp, memcpy, memmove
 
 from .framing cimport HEADER, OVERHEAD, extend_crc, first_header, is_header, masked, payload_crcs
 from .memory cimport Growable, append, data_of, empty, release, reserve, to_array
-from .wire cimport Cursor, Span, load32, load64, read_varint
+from .wire cimport MAX_RECORD, Cursor, Span, load32, load64, read_varint
 
 import numpy as np
 
@@ -38,6 +38,7 @@ cdef enum:
     LARGE = 1 << 15
     PEEK = 1 << 10    # the first read of a record that may hold a large value
     STEP = 1 << 18    # the largest read, so that its records are checked while they are cached
+    TINY = 8          # payloads are tiny if they are shorter than this
     GROUP = 24        # records whose checksums are computed together
 
 cdef struct Source:
@@ -68,7 +69,7 @@ cdef class RangeReader:
     cdef object error
     cdef const Source* source
     cdef int file
-    cdef int64_t number, shift, limit, ahead, extra
+    cdef int64_t number, shift, limit, ahead, margin
     cdef bint exact
 
     def __dealloc__(self):
@@ -196,9 +197,23 @@ cdef class RangeReader:
                 return False
         return True
 
+    cdef bint has_tiny_record(self, int64_t at, int64_t end) noexcept nogil:
+        """Whether one starts in [at, end). The lengths are not checked, since no record is kept."""
+        cdef uint64_t length
+        self.limit = min(end + self.shift + HEADER, self.source.size)
+        self.ahead = STEP
+        while at < end and at + self.shift < self.source.size:
+            if not self.have(at + HEADER):
+                return True
+            length = load64(self.data.data + at)
+            if length < TINY or length > MAX_RECORD:
+                return True
+            at += length + OVERHEAD
+        return False
+
     cdef bint read_range(self, Range wanted, Found* found) noexcept nogil:
         cdef int64_t offsets[GROUP + 1]
-        cdef int64_t end, holes, waiting = 0, at = self.data.size, extra = self.extra
+        cdef int64_t end, holes, waiting = 0, at = self.data.size
         cdef uint64_t length = 0
         cdef uint32_t length_crc = 0
         cdef uint32_t crcs[GROUP]
@@ -225,10 +240,9 @@ cdef class RangeReader:
                     return False
                 length, length_crc = load64(self.data.data + at), load32(self.data.data + at + 8)
             if at + self.shift >= wanted.high:
-                if extra == 0:
-                    break
-                extra -= 1
-                self.limit = min(at + self.shift + LARGE, self.source.size)
+                if self.has_tiny_record(at, wanted.high + self.margin - self.shift):
+                    return False
+                break
             end, holes = at + length + OVERHEAD, self.holes.size
             if end > self.source.size - self.shift:
                 return False
@@ -299,7 +313,7 @@ cdef class RangeReader:
         self.use(NULL, found, ranges)
 
 
-def read_ranges(list sources not None, wanted, int64_t extra, bint exact, tuple large_keys=()):
+def read_ranges(list sources not None, wanted, bint exact, tuple large_keys=(), int margin=0):
     """See ranges.pyi."""
     cdef int64_t i, count = len(wanted)
     cdef const Range* ranges = <Range*>data_of(wanted, 8, 4 * count)
@@ -307,7 +321,7 @@ def read_ranges(list sources not None, wanted, int64_t extra, bint exact, tuple 
     cdef Source source
     cdef Span span
     cdef bytes text
-    reader.file, reader.extra, reader.exact, reader.readers = -1, max(extra, 0), exact, []
+    reader.file, reader.margin, reader.exact, reader.readers = -1, margin, exact, []
     for origin, size, modified in sources:
         source = Source(NULL, size, modified)
         if isinstance(origin, bytes):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,13 @@ class Block(NamedTuple):
     file: str
     offset: int  # of `data` in the uncompressed file
     first: int | None  # the number of the first record in its file, if that is known
+    large: Mapping[int, bytes] | None = None  # values left out of `data`: see `read_ranges`
+
+    def slice(self, start: int, stop: int | None = None) -> Block:
+        """Some of the records."""
+        first = None if self.first is None else self.first + start
+        starts, ends = self.starts[start:stop], self.ends[start:stop]
+        return Block(self.data, starts, ends, self.file, self.offset, first, self.large)
 
     def payloads(self) -> Array:
         """A span for each record."""
@@ -190,7 +197,7 @@ class RecordFile:
 class Scanner:
     """Cuts a stream into blocks: those that end in each further `block_bytes` of it."""
 
-    def __init__(self, file: RecordFile, stream: Any, offset: int = 0) -> None:
+    def __init__(self, file: RecordFile, stream: PlainStream | InflatingStream, offset: int = 0) -> None:
         self.file, self.stream = file, stream
         self.offset, self.count, self.digest = offset, 0, 0
         self.block_bytes = BLOCK_BYTES
@@ -230,7 +237,7 @@ class Scanner:
 
     def _read(self, size: int) -> Array:
         try:
-            return self.stream.read(self.rest, size)  # type: ignore[no-any-return]
+            return self.stream.read(self.rest, size)
         except MemoryError:
             pass  # leaving the handler frees what was read
         problem = f"a record claims {len(self.rest) + size} bytes, more than there is memory for,"
@@ -248,7 +255,7 @@ class Scanner:
 
 
 def salvaged_blocks(
-    file: RecordFile, stream: Any, report: Callable[[Damage], None]
+    file: RecordFile, stream: PlainStream | InflatingStream, report: Callable[[Damage], None]
 ) -> Iterator[Block]:
     """Every intact record. Each gap between them is reported before the records that follow it."""
     rest, head, needed = NOTHING, b"", 0

@@ -1,0 +1,102 @@
+"""Reads one file on many threads, each of which takes a range of its bytes.
+
+A thread finds the first record in its range by searching for a length with a correct checksum. A
+payload can hold such bytes too, so a range is used only if it starts exactly where the one before
+it ended. Whatever goes wrong, the file is read again from its start, which names the damage.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfrio._core import framing
+from tfrio._core.ranges import READS_FILES, read_ranges
+from tfrio.parallel import Workers
+from tfrio.schema.ragged import Array
+from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.local import LOCAL
+from tfrio.storage.tfrecord.block_table import BlockTable, TableMismatch
+from tfrio.storage.tfrecord.scan import Block, RecordFile
+
+if TYPE_CHECKING:
+    from tfrio._core.ranges import Source
+
+RANGE_BYTES = 2 << 20
+_OVERHANG_BYTES = 16 << 10  # inflated with a range, since its last record runs past its end
+SEARCH = -1  # in place of the offset of a range's first record
+
+
+def native_source(file: RecordFile) -> Source | None:
+    """The file as the core can read it without the GIL, if it is on a local disk."""
+    place = file.location
+    if READS_FILES and isinstance(place, Location) and place.store is LOCAL:
+        return os.fsencode(place.path), file.stat.size, int(file.stat.version)
+    return None
+
+
+def _inflated_source(table: BlockTable, low: int, high: int) -> Source:
+    data = table.read(low, min(high + _OVERHANG_BYTES, table.size) - low)
+
+    def read(offset: int, size: int) -> Iterator[Array]:
+        known = data[offset - low : offset - low + size]
+        yield known
+        if len(known) < size:
+            yield table.read(offset + len(known), size - len(known))
+
+    return read, table.size, 0
+
+
+def parallel_blocks(
+    file: RecordFile,
+    origin: Source | BlockTable,
+    workers: Workers,
+    large_keys: tuple[bytes, ...] = (),
+) -> Generator[Block, None, None]:
+    """All the records, as `RecordFile.blocks` gives them, but cut into other blocks.
+
+    Args:
+        origin: The `native_source` of a plain file, or the block table of a gzip file.
+        large_keys: See `read_ranges`.
+    """
+    size = origin.size if isinstance(origin, BlockTable) else file.stat.size
+
+    def read(low: int, start: int = SEARCH) -> tuple[Block, int] | None:
+        high = min(low + RANGE_BYTES, size)
+        try:
+            source = _inflated_source(origin, low, high) if isinstance(origin, BlockTable) else origin
+            wanted = np.array([[0, low, high, start if low else 0]])
+            data, starts, ends, _, found, large = read_ranges([source], wanted, False, large_keys)
+        except TableMismatch:
+            return None
+        _, records, shift, digest = found[0].tolist()
+        block = Block(data, starts, ends, file.name, shift, None, large)
+        return (block, digest) if records > 0 else None
+
+    file.check()
+    offset = count = digest = 0
+    lows = range(0, size, RANGE_BYTES)
+    for low, result in zip(lows, workers.map(read, lows, depth=workers.count + 3)):
+        if offset >= min(low + RANGE_BYTES, size):  # the range lies inside one record
+            continue
+        if result is None or result[0].offset + result[0].starts[0] != offset:
+            result = read(low, offset)
+        if result is None:
+            break
+        block, range_digest = result
+        yield block._replace(first=count)
+        digest = framing.joined_crc(digest, range_digest, 4 * len(block.starts))
+        offset, count = block.offset + int(block.ends[-1]), count + len(block.starts)
+        del block, result
+    if offset != size or not file.matches(count, digest):
+        yield from _after(count, file.blocks())
+
+
+def _after(count: int, blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        if count < len(block.starts):
+            yield block.slice(count)
+        count = max(count - len(block.starts), 0)
