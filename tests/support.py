@@ -106,3 +106,19 @@ def run_python(folder, code, check=True):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def shrink(patch):
+    """Make a loader treat a few kilobytes as it does gigabytes."""
+    from tfrio.reading.orders import global_order, order_v1, tasks
+    from tfrio.reading.stages import bucketing, packing
+    from tfrio.storage.tfrecord import ranges
+
+    sizes = {"CELL_BYTES": 300, "STEP_BYTES": 700, "OVERHANG_BYTES": 20, "GROUP_BYTES": 4000}
+    for name, size in (sizes | {"SMALLEST_CUT": 1000, "MOST_SEGMENTS": 10, "WIDTH": 3}).items():
+        patch.setattr(order_v1, name, size)
+    patch.setattr(ranges, "RANGE_BYTES", 500)
+    patch.setattr(tasks, "TASK_BYTES", 600)
+    patch.setattr(global_order, "TASK_BYTES", 1200)
+    patch.setattr(bucketing, "POOL_BATCHES", 3)
+    patch.setattr(packing, "POOL_ROWS", 4)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfrio.formats.text.options import CsvOptions
     from tfrio.reading.dataset import Dataset
     from tfrio.reading.loader.loader import Loader
+    from tfrio.reading.mixture import Mixture, mix
     from tfrio.reading.read import decode, read
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
@@ -23,10 +24,10 @@ if TYPE_CHECKING:
     from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, from_keras
     from tfrio.transforms.hashing import Hashing
     from tfrio.transforms.image import Image
+    from tfrio.transforms.split import Split
     from tfrio.writing.groups.write_groups import write_groups
     from tfrio.writing.map.write_map import write_map
     from tfrio.writing.result import WriteResult
-    from tfrio.writing.split import Split
     from tfrio.writing.write import encode, write
     from tfrio.writing.writer import Writer
 else:
@@ -35,6 +36,7 @@ else:
         "errors": "CorruptRecordError SchemaError TfrioError",
         "reading.dataset": "Dataset",
         "reading.loader.loader": "Loader",
+        "reading.mixture": "Mixture mix",
         "reading.read": "decode read",
         "schema.feature": "Feature Schema",
         "schema.ragged": "Ragged",
@@ -49,7 +51,7 @@ else:
         "writing.groups.write_groups": "write_groups",
         "writing.map.write_map": "write_map",
         "writing.result": "WriteResult",
-        "writing.split": "Split",
+        "transforms.split": "Split",
         "writing.write": "encode write",
         "writing.writer": "Writer",
     }
@@ -75,6 +77,7 @@ __all__ = [
     "Image",
     "IntegerLookup",
     "Loader",
+    "Mixture",
     "Problem",
     "Ragged",
     "RepairResult",
@@ -91,6 +94,7 @@ __all__ = [
     "decode",
     "encode",
     "from_keras",
+    "mix",
     "read",
     "repair",
     "verify",

@@ -37,7 +37,8 @@ BARRIER: Any = object()
 _END: Any = object()
 
 
-def _forked(owner: int) -> TfrioError:
+def forked(owner: int) -> TfrioError:
+    """The error for an iterator that is used in a child of the process that started it."""
     return TfrioError(
         f"this iterator was started in process {owner}, and its threads did not survive the "
         "fork; start a new iterator in this process"
@@ -88,7 +89,7 @@ class Work(Generic[Result]):
         """Wait for the call to end, for at most this long."""
         if not self._done:
             if self._pid != os.getpid():
-                raise _forked(self._pid)
+                raise forked(self._pid)
             self._gate.acquire(timeout=seconds)
 
     def exception(self) -> BaseException | None:
@@ -282,7 +283,7 @@ class _Pending:
     def _take_over(self) -> None:
         """In a forked child, the tasks that the parent's threads had are done again."""
         if not self._helps:
-            raise _forked(self._pid)
+            raise forked(self._pid)
         for entry in self.entries:
             if not entry[0].done():
                 entry[0] = Work(self._function, entry[1])
@@ -412,7 +413,7 @@ def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, N
                 ahead.append(threads.submit(advance))
             yield item
             if os.getpid() != owner and not ended:  # `items` may have been in mid-step
-                raise _forked(owner)
+                raise forked(owner)
     finally:
         threads.close()
         if os.getpid() == owner and isinstance(items, GeneratorType) and not items.gi_running:

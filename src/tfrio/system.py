@@ -13,9 +13,11 @@ import stat
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tfrio.errors import whole_number
+
+Value = TypeVar("Value")
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
@@ -300,3 +302,26 @@ class ProcessLock:
 
     def __exit__(self, *_: object) -> None:
         self._locks[os.getpid()].release()
+
+
+class Portable(Generic[Value]):
+    """Holds a user's function so that it pickles, even if it is a lambda or a closure."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        import cloudpickle
+
+        return _unpickled, (cloudpickle.dumps(self.value),)
+
+
+def _unpickled(data: bytes) -> Portable[object]:
+    import pickle
+
+    return Portable(pickle.loads(data))
+
+
+def function_name(function: object) -> str:
+    """A name that is the same in every process, as a repr with an address is not."""
+    return str(getattr(function, "__name__", type(function).__name__))

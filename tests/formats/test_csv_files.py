@@ -270,7 +270,7 @@ def test_arrow_splits_rows_as_the_plain_way_does(text):
         except SchemaError as error:
             return str(error)
 
-    with mock.patch.object(csv_rows.Rows, "_split_by_arrow", return_value=None):
+    with mock.patch.object(csv_rows.RowBlock, "_split_by_arrow", return_value=None):
         plain = outcome()
     assert outcome() == plain
 

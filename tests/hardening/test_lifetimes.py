@@ -194,7 +194,8 @@ def test_work_that_was_running_at_the_fork(tmp_path):
 INTERRUPTED = """
     import itertools
     sys.unraisablehook = lambda _: None  # an interrupt in a finalizer is only printed
-    WATCHED = ("parallel.py", "threading.py", "concurrent", "loader.py", "writer.py", "mixing.py")
+    WATCHED = ("parallel.py", "threading.py", "concurrent", "loader.py", "writer.py")
+    WATCHED += ("passes.py", "streaming.py", "interleave.py", "tasks.py")
     kept = []  # as a notebook keeps its last error, and so every frame
 
     def interrupt_each_line(call):

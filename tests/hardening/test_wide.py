@@ -90,29 +90,9 @@ def test_ranks_that_read_other_columns_still_share_the_windows(wide, shuffle, ev
     assert sorted(found) == sorted(VALUES[:-3, 7])
 
 
-@pytest.mark.parametrize("young", [0, 900, 10**6])
-def test_the_collector_waits_for_a_wide_batch_and_is_left_as_it_was(wide, path, monkeypatch, young):
-    during = []
-    for module, name in [(encode, "encode"), (decode, "decode")]:
-
-        def watched(*args, function=getattr(module, name)):  # noqa: B008
-            during.append(gc.get_threshold()[0])
-            return function(*args)
-
-        monkeypatch.setattr(module, name, watched)
-    usual = gc.get_threshold()
-    gc.set_threshold(young)
-    try:
-        tfrio.write(FRAME, path, workers=1)
-        tfrio.read(wide, workers=1).to_numpy()
-        assert len(tfrio.read(wide)[0]) == COLUMNS
-        assert set(during) == {young and max(young, 100_000)}
-        tfrio.write(FRAME, path, workers=4, shards=6, mode="overwrite")
-        with pytest.raises(tfrio.SchemaError):
-            tfrio.read(path, workers=4, schema={"feature_0007": "int8"}).to_numpy()
-        assert gc.get_threshold() == (young, *usual[1:])
-        during.clear()
-        tfrio.encode({"id": [1]})
-        assert during == [young]
-    finally:
-        gc.set_threshold(*usual)
+def test_the_garbage_collector_is_left_alone(wide, path, monkeypatch):
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: pytest.fail("it is the program's to set"))
+    tfrio.write(FRAME, path, workers=4, shards=6)
+    assert len(tfrio.read(path).to_numpy()) == len(tfrio.read(wide)[0]) == COLUMNS
+    with pytest.raises(tfrio.SchemaError):
+        tfrio.read(path, workers=4, schema={"feature_0007": "int8"}).to_numpy()

@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import frame, plain, run_python
+from support import frame, plain, run_python, shrink
 
 import tfrio
-from tfrio.reading import decoder, files
-from tfrio.reading.loader import runs, segments
-from tfrio.reading.loader import shuffle as mixing
+from tfrio.reading.decoding.fields import Fields
 
 
 def ids(loader, steps=None):
@@ -43,18 +41,6 @@ def layouts(tmp_path_factory):
         "gzip": make([50, 53], ".gz"),
         "many": make([2, 3] * 20 + [3]),
     }
-
-
-def shrink(patch):
-    """Make a few kilobytes behave as gigabytes do."""
-    for module in (mixing, runs):
-        patch.setattr(module, "CELL_BYTES", 300)
-    patch.setattr(runs, "STEP_BYTES", 700)
-    patch.setattr(files, "_NEARBY_BYTES", 20)
-    patch.setattr(segments, "SMALLEST_CUT", 1000)
-    patch.setattr(segments, "MOST_STRANDS", 10)
-    patch.setattr(mixing, "WIDTH", 3)
-    patch.setattr(mixing, "GROUP_BYTES", 4000)
 
 
 def test_batches_in_order_with_epochs_joined(layouts):
@@ -201,7 +187,7 @@ def test_a_version_1_state_opens(layouts):
     loader.load_state_dict(state)
     assert ids(loader, 1) == [[46, 56, 22, 75]]
     for change, message in [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"open": "?"}, "damaged"),
         ({"steps": -1}, "damaged"),
     ]:
@@ -283,10 +269,8 @@ def test_a_shuffle_notices_damage_anywhere(tmp_path, monkeypatch):
 
 def test_windows_decode_each_record_once(layouts, monkeypatch):
     shrink(monkeypatch)
-    decoded, decode = [], decoder.Fields.decode
-    monkeypatch.setattr(
-        decoder.Fields, "decode", lambda f, p: decoded.append(len(p.spans)) or decode(f, p)
-    )
+    decoded, decode = [], Fields.decode
+    monkeypatch.setattr(Fields, "decode", lambda f, p: decoded.append(len(p.spans)) or decode(f, p))
     assert len(flat(tfrio.read(layouts["one"]).windows(5, batch_size=8))) == 99
     assert (sum(decoded), len(decoded) > 5) == (103, True)
 

@@ -61,7 +61,7 @@ def test_threads_change_nothing(monkeypatch):
 
 def test_when_writing(path):
     hashing = Hashing(50)
-    data = {"site": ["a", None], "tags": [["a"], ["b"]]}
+    data = {"site": ["a", None], "tags": [["a"], ["b", "c"]]}
     tfrio.write(data, path, transform=dict.fromkeys(data, hashing))
     dataset = tfrio.read(path)
     assert dataset.schema == {"site": Feature("int64", ()), "tags": Feature("int64", (None,))}

@@ -13,7 +13,7 @@ import click
 from rich.cells import cell_len, set_cell_size
 
 from tfrio.cli.messages import safe, say, short
-from tfrio.display import preview as words
+from tfrio.display import values as words
 from tfrio.progress import readable_size
 from tfrio.schema.feature import Schema
 

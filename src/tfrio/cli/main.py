@@ -205,13 +205,14 @@ def head(
       tfrio head photos.tfrecord -n 50 --html photos.html
     """
     from tfrio.cli import display
+    from tfrio.reading.preview import preview
 
     if html is not None and as_json:
         raise click.UsageError("give either --html or --json, not both")
     dataset = _read(paths, given)
-    preview = dataset._preview(count)
+    first = preview(dataset._view, count)
     if html is None:
-        display.previewed(preview, as_json)
+        display.previewed(first, as_json)
     else:
         from tfrio.display.html import page
         from tfrio.tools.publishing import published, single_target
@@ -220,11 +221,11 @@ def head(
             dataset, flags.destination(html), overwrite, given["storage_options"]
         )
         with published(target, overwrite, fsync=False) as sink:
-            sink.write(page(preview).encode())
+            sink.write(page(first).encode())
         if html != "-":
-            display.line(f"Wrote {display.counted(len(preview.records), 'record')} to {html}")
-    if preview.damage is not None:
-        raise preview.damage
+            display.line(f"Wrote {display.counted(len(first.records), 'record')} to {html}")
+    if first.damage is not None:
+        raise first.damage
 
 
 @main.command(short_help="Check every checksum and the manifest.")

@@ -12,7 +12,7 @@ from tfrio._core import decode as native
 from tfrio._core import spans
 from tfrio.codec import tensors
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, Part, concat, merge, text_column
+from tfrio.columns.column import Column, Part, concat, merge, span_sizes, text_column
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
@@ -152,7 +152,7 @@ def absent(rows: int, sequence: bool) -> Track:
     return Track(1 << ABSENT, {}, kinds, counts, None, steps)
 
 
-def unpack(track: Track, stored: Feature, owners: Any, convert_to: str | None = None) -> Cells:
+def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None = None) -> Cells:
     """The cells of a track. Lists of any kind are converted if `convert_to` is given."""
     valid = None
     if track.steps is None and track.seen & (1 << ABSENT | (not stored._unset_is_empty) << NO_KIND):
@@ -192,7 +192,9 @@ def unpack(track: Track, stored: Feature, owners: Any, convert_to: str | None = 
     return Cells(track, flat, counts, None, valid, shapes)
 
 
-def _listed_values(track: Track, dtype: str | None, owners: Any, convert_to: str | None) -> Column:
+def _listed_values(
+    track: Track, dtype: str | None, owners: object, convert_to: str | None
+) -> Column:
     """The values of all cells. Empty lists may be of any kind."""
     if not track.values:
         return Column(None, np.zeros(0, np.int64))
@@ -252,10 +254,18 @@ def to_column(cells: Cells, feature: Feature) -> Column:
         valid = steps >= 0
         splits = (splits_from(steps.clip(0)), *column.splits)
         column = column.replace(splits=splits, valid=None if valid.all() else valid)
+    return with_default(column, feature)
+
+
+def with_default(column: Column, feature: Feature) -> Column:
+    """The column with the feature's default in place of each null."""
     if feature.default is None or column.valid is None:
         return column
+    default = default_column(feature)
+    if not column.splits and column.is_spans and not span_sizes(default.values).any():
+        return column.replace(valid=None)  # the filler is already the empty string
     rows = np.where(column.valid, np.arange(len(column)), len(column))
-    return concat([column.replace(valid=None), default_column(feature)]).take(rows)
+    return concat([column.replace(valid=None), default]).take(rows)
 
 
 def _shaped(cells: Cells, feature: Feature) -> Column:

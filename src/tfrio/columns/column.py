@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,13 @@ from tfrio.schema.feature import Shape
 from tfrio.schema.ragged import Array, splits_from, take_rows
 
 WIDEST = 5120
+
+
+class JoinedText(NamedTuple):
+    """The `owners` of a column whose strings may lie end to end in `data`, as Arrow keeps them."""
+
+    data: Array
+    others: object
 
 
 class Column:
@@ -35,7 +42,7 @@ class Column:
         values: Array,
         splits: tuple[Array, ...] = (),
         valid: Array | None = None,
-        owners: Any = None,
+        owners: object = None,
     ) -> None:
         self.dtype = dtype
         self.values = values
@@ -64,7 +71,7 @@ class Column:
         """Whether the values are addresses."""
         return self.values.dtype == spans.SPAN
 
-    def replace(self, **changes: Any) -> Column:
+    def replace(self, **changes: object) -> Column:
         """A copy with other attributes."""
         column = Column(self.dtype, self.values, self.splits, self.valid, self.owners)
         for name, value in changes.items():
@@ -212,6 +219,16 @@ def batch_bytes(columns: int, usual: int, narrow: int) -> int:
 def span_sizes(values: Array) -> Array:
     """The length of each span, flattened."""
     return np.ascontiguousarray(values).reshape(-1).view(np.int64)[1::2]
+
+
+def joined_text(column: Column) -> tuple[Array, Array]:
+    """A text column's bytes end to end, and the offset of each string. Copies only if it must."""
+    values = np.ascontiguousarray(column.values).reshape(-1)
+    if isinstance(column.owners, JoinedText) and len(data := column.owners.data):
+        offsets = spans.offsets_within(values, data)
+        if offsets is not None:
+            return data, offsets
+    return spans.join(values)
 
 
 def text_column(dtype: str, strings: Sequence[bytes]) -> Column:

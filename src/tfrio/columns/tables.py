@@ -51,7 +51,7 @@ def is_table(data: object) -> bool:
 
 def is_loader(data: object) -> bool:
     """Whether this is a `Loader`, whose dicts are batches and not records."""
-    return hasattr(type(data), "_layout") and hasattr(type(data), "load_state_dict")
+    return hasattr(type(data), "_outputs") and hasattr(type(data), "load_state_dict")
 
 
 def is_in_memory(data: object) -> bool:

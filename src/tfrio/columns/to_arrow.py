@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from tfrio._core import spans
-from tfrio.columns.column import Column, text_column
+from tfrio.columns.column import Column, joined_text, text_column
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature
+from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
 
 
-def _leaf_type(dtype: str) -> Any:
+@functools.lru_cache(256)
+def _leaf_type(dtype: str) -> pa.DataType:
     if dtypes.is_time(dtype):
         family, unit, zone = dtypes.time_parts(dtype)
         if family == "datetime64":
@@ -29,7 +31,7 @@ def _leaf_type(dtype: str) -> Any:
     return pa.type_for_alias(names.get(dtype, dtype))
 
 
-def arrow_type(feature: Feature) -> Any:
+def arrow_type(feature: Feature) -> pa.DataType:
     """The type of the arrays that `to_arrow` gives for this feature."""
     assert feature.dtype is not None
     result = _leaf_type(feature.dtype)
@@ -42,18 +44,18 @@ def arrow_type(feature: Feature) -> Any:
     return pa.list_(result) if feature.sequence else result
 
 
-def _bitmap(valid: Array | None) -> Any:
+def _bitmap(valid: Array | None) -> pa.Buffer | None:
     return None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
 
 
-def _int32(values: Array) -> Any:
-    narrow = values.astype(np.int32)
-    if (narrow != values).any():
+def _int32(values: Array) -> pa.Buffer:
+    narrow = values.astype(np.int32, copy=False)
+    if narrow is not values and (narrow != values).any():
         raise SchemaError("a value is too large for its Arrow type; use to_numpy()")
     return pa.py_buffer(narrow)
 
 
-def _leaves(dtype: str, values: Array, valid: Array | None) -> Any:
+def _leaves(dtype: str, values: Array, valid: Array | None, owners: object = None) -> pa.Array:
     kind, values = _leaf_type(dtype), np.ascontiguousarray(values).reshape(-1)
     if dtype in dtypes.COMPLEX:
         parts = _leaves(values.real.dtype.name, values.view(values.real.dtype), None)
@@ -62,7 +64,7 @@ def _leaves(dtype: str, values: Array, valid: Array | None) -> Any:
         text = text_column(dtype, [s.encode() if isinstance(s, str) else s for s in values])
         return _leaves(dtype, text.values, valid)
     if values.dtype == spans.SPAN:
-        data, offsets = spans.join(values)
+        data, offsets = joined_text(Column(dtype, values, owners=owners))
         buffers = [_int32(offsets), pa.py_buffer(data)]
     elif dtype == "bool":
         buffers = [_bitmap(values)]
@@ -74,12 +76,12 @@ def _leaves(dtype: str, values: Array, valid: Array | None) -> Any:
     return pa.Array.from_buffers(kind, len(values), [_bitmap(valid), *buffers])
 
 
-def _lists(items: Any, splits: Array, valid: Array | None = None) -> Any:
+def _lists(items: pa.Array, splits: Array, valid: Array | None = None) -> pa.Array:
     buffers = [_bitmap(valid), _int32(splits)]
     return pa.Array.from_buffers(pa.list_(items.type), len(splits) - 1, buffers, children=[items])
 
 
-def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | None) -> Any:
+def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | None) -> pa.Array:
     storage = object if dtype in dtypes.TEXT else dtypes.storage(dtype)
     nothing = np.zeros((0,) * (rank or 1), storage)
     tensors = [nothing if array is None else array for array in arrays]
@@ -101,7 +103,7 @@ def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | N
     return items
 
 
-def to_arrow(column: Column, feature: Feature | None = None) -> Any:
+def to_arrow(column: Column, feature: Feature | None = None) -> pa.Array:
     """The column as one array. `feature` gives the rank of tensors whose shapes vary freely."""
     if column.dtype is None:
         array = pa.nulls(len(column.values))
@@ -112,7 +114,9 @@ def to_arrow(column: Column, feature: Feature | None = None) -> Any:
     else:
         shape = column.values.shape
         valid = None if column.splits else column.valid
-        array = _leaves(column.dtype, column.values, valid if len(shape) == 1 else None)
+        array = _leaves(
+            column.dtype, column.values, valid if len(shape) == 1 else None, column.owners
+        )
         for axis in reversed(range(1, len(shape))):
             array = pa.Array.from_buffers(
                 pa.list_(array.type, shape[axis]),
@@ -123,3 +127,16 @@ def to_arrow(column: Column, feature: Feature | None = None) -> Any:
     for level in reversed(range(len(column.splits))):
         array = _lists(array, column.splits[level], None if level else column.valid)
     return array
+
+
+def arrow_schema(schema: Schema) -> pa.Schema:
+    """The schema of the record batches."""
+    return pa.schema([(name, arrow_type(feature)) for name, feature in schema.items()])
+
+
+def record_batch(columns: Mapping[str, Column], schema: Schema, rows: int) -> pa.RecordBatch:
+    """Some rows."""
+    if not columns:
+        return pa.RecordBatch.from_arrays([pa.nulls(rows)], ["rows"]).select([])
+    arrays = [to_arrow(column, schema[name]) for name, column in columns.items()]
+    return pa.RecordBatch.from_arrays(arrays, list(columns))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.columns.column import Column
-from tfrio.schema.ragged import Array, Ragged, masked_rows
+from tfrio.columns.column import Column, text_column
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.ragged import Array, Ragged, Record, masked_rows
 
 
 def object_array(items: list[Any]) -> Array:
@@ -17,17 +20,29 @@ def object_array(items: list[Any]) -> Array:
     return np.fromiter(items, object, len(items))
 
 
-def plain_values(column: Column) -> Array:
-    """The values, with str or bytes objects in place of spans."""
+def plain_values(column: Column, ready: dict[int, bytes] | None = None) -> Array:
+    """The values, with str or bytes objects in place of spans, or those that are `ready`."""
     if not column.is_spans:
         return column.values
-    strings = spans.to_objects(np.ascontiguousarray(column.values), column.dtype != "bytes")
-    return object_array(strings).reshape(column.values.shape)
+    values, is_text = np.ascontiguousarray(column.values), column.dtype != "bytes"
+    return spans.to_object_array(values, is_text, ready).reshape(values.shape)
 
 
-def detached(column: Column) -> Column:
+def detached(column: Column, ready: dict[int, bytes] | None = None) -> Column:
     """The column with no spans, so that it no longer holds on to the records it came from."""
-    return column.replace(values=plain_values(column), owners=None) if column.is_spans else column
+    if not column.is_spans:
+        return column
+    return Column(column.dtype, plain_values(column, ready), column.splits, column.valid)
+
+
+def attached(column: Column) -> Column:
+    """The inverse of `detached`."""
+    values = column.values
+    if values.dtype != object or column.dtype not in dtypes.TEXT:
+        return column
+    strings = [s.encode() if isinstance(s, str) else s for s in values.flat]
+    text = text_column(column.dtype, strings)
+    return column.replace(values=text.values.reshape(values.shape), owners=text.owners)
 
 
 def to_numpy(column: Column, nullable: bool = False) -> Any:
@@ -59,3 +74,13 @@ def to_rows(column: Column) -> list[Any]:
         for row in np.flatnonzero(~column.valid).tolist():
             rows[row] = None
     return rows
+
+
+def may_be_null(feature: Feature) -> bool:
+    """Whether the feature's arrays are masked, in every batch alike."""
+    return feature.nullable and feature.default is None
+
+
+def to_arrays(columns: Mapping[str, Column], schema: Schema) -> Record:
+    """Some rows as a batch."""
+    return {name: to_numpy(column, may_be_null(schema[name])) for name, column in columns.items()}

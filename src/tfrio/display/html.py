@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tfrio.display import preview as words
-from tfrio.display.preview import Preview
+from tfrio.display import values as words
+from tfrio.display.values import Preview
 from tfrio.progress import readable_size
 from tfrio.schema.ragged import Array
 

@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tfrio.codec.decode import is_loose
+from tfrio.columns.to_numpy import may_be_null
 from tfrio.errors import SchemaError
-from tfrio.schema.feature import Schema, column_names, null_in_tensor, unknown_names
+from tfrio.frameworks.outputs import Output
+from tfrio.schema.feature import column_names, null_in_tensor, unknown_names
 from tfrio.schema.ragged import Ragged
 
+Label: TypeAlias = str | tuple[str, ...] | None
 
-def parse_label(label: Any) -> str | tuple[str, ...] | None:
+
+def parse_label(label: str | Iterable[str] | None) -> Label:
     """The `label` option, which may be any iterable of names."""
     return label if label is None or isinstance(label, str) else column_names("label", label)
 
 
-def check_features(schema: Schema, label: Any) -> None:
+def check_outputs(outputs: Mapping[str, Output], label: Label) -> None:
     """Raise for a label that does not exist, or a feature that no tensor can hold."""
     names = () if label is None else column_names("label", label)
-    if missing := [name for name in names if name not in schema]:
-        raise unknown_names("label", missing, schema)
-    for name, feature in schema.items():
-        if feature.nullable and feature.default is None:
+    if missing := [name for name in names if name not in outputs]:
+        raise unknown_names("label", missing, outputs)
+    for name, (feature, _, is_dense, *_) in outputs.items():
+        if may_be_null(feature):
             raise null_in_tensor(name)
-        if is_loose(feature):
+        if is_loose(feature) and not is_dense:
             raise SchemaError(
                 f"feature {name!r} varies in more than its first dimension, so a batch of it is "
                 "not a tensor; leave it out with columns=, or use the loader's NumPy batches"
             )
 
 
-def unmasked(name: str, value: Any) -> Any:
+def unmasked(name: str, value: object) -> Any:
     """A batch's value with no mask, and with times as integers."""
     if isinstance(value, Ragged):
         if value.mask is not None and value.mask.any():
@@ -41,11 +45,11 @@ def unmasked(name: str, value: Any) -> Any:
         return Ragged(unmasked(name, value.values), value.row_splits)
     if np.ma.is_masked(value):
         raise null_in_tensor(name)
-    value = np.asarray(value)
-    return value.view(np.int64) if value.dtype.kind in "mM" else value
+    array = np.asarray(value)
+    return array.view(np.int64) if array.dtype.kind in "mM" else array
 
 
-def with_label(batch: Mapping[str, Any], label: Any) -> Any:
+def with_label(batch: Mapping[str, object], label: Label) -> object:
     """The batch, or a pair of its other features and its label, or dict of labels."""
     if label is None:
         return batch

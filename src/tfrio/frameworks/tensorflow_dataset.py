@@ -2,51 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tfrio.frameworks.labels import check_features, unmasked, with_label
+import numpy as np
+
+from tfrio.frameworks.labels import Label, check_outputs, unmasked, with_label
+from tfrio.frameworks.outputs import Output, TextBuffer
 from tfrio.frameworks.tensorflow_parser import tf_dtype_name
-from tfrio.reading.loader.batching import Batcher, length_name
-from tfrio.schema.ragged import Ragged
+from tfrio.schema.ragged import Ragged, Record
 from tfrio.system import require
 
+if TYPE_CHECKING:
+    import tensorflow as tf
 
-def _layouts(batcher: Batcher, batch: int | None) -> dict[str, tuple[str, list[Any], int]]:
-    """For each key of a batch: its dtype, its shape, and how many of its dimensions are ragged."""
-    outer = [batch] if batcher.length is None else [batch, batcher.length]
-    layouts = {}
-    for name, feature in batcher.schema.items():
-        dtype = tf_dtype_name(str(feature.dtype))
-        shape = [None] * feature.sequence + list(feature.shape or ())
-        if name in batcher.widths:
-            layouts[name] = dtype, [*outer, batcher.widths[name], *shape[1:]], 0
-            layouts[length_name(name)] = "int64", outer, 0
-        else:
-            levels = shape.count(None)
-            layouts[name] = dtype, outer + shape, levels and levels + len(outer) - 1
-    return layouts
+
+class _Layout(NamedTuple):
+    """One key of a batch, as TensorFlow sees it."""
+
+    dtype: str
+    shape: list[int | None]
+    levels: int  # how many of its dimensions are ragged
+
+    @property
+    def is_single_text(self) -> bool:
+        return self.dtype == "string" and len(self.shape) == 1
+
+
+def _layout(output: Output, batch_size: int | None) -> _Layout:
+    feature = output.feature
+    outer = [None if output.has_own_rows else batch_size, *filter(None, [output.length])]
+    dtype, shape = (
+        tf_dtype_name(str(feature.dtype)),
+        [*[None] * feature.sequence, *(feature.shape or ())],
+    )
+    if output.is_padded:
+        return _Layout(dtype, [*outer, output.width, *shape[1:]], 0)
+    levels = feature.sequence + ((feature.shape or ())[:1] == (None,))
+    return _Layout(dtype, outer + shape, levels and levels + len(outer) - 1)
 
 
 def to_tensorflow(
-    loader: Iterable[Any], batcher: Batcher, label: Any, whole: bool, cardinality: int | None
-) -> Any:
-    """`whole` says that every batch is full."""
+    batches: Callable[[], Iterable[Record]],
+    outputs: Mapping[str, Output],
+    label: Label,
+    batch_size: int | None,
+    cardinality: int | None,
+    joins_text: bool,
+) -> tf.data.Dataset:
+    """`batch_size` is None unless every batch is full. `joins_text` allows `TextBuffer`s."""
     tf = require("tensorflow", "tensorflow")
-    check_features(batcher.schema, label)
-    layouts = _layouts(batcher, batcher.batch_size if whole else None)
+    check_outputs(outputs, label)
+    layouts = {name: _layout(output, batch_size) for name, output in outputs.items()}
+    joined = {name for name, layout in layouts.items() if joins_text and layout.is_single_text}
 
-    # Ragged values cross as plain arrays: TensorFlow's own conversion runs ops for each batch.
-    types, shapes = [], []
-    for dtype, shape, levels in layouts.values():
-        types += [tf.as_dtype(dtype)] + [tf.int64] * levels
-        shapes.append([None, *shape[levels + 1 :]] if levels else shape)
-        shapes += [[shape[0] and shape[0] + 1], *[[None]] * (levels - 1)] if levels else []
+    # Ragged values cross as plain arrays: TensorFlow's own conversion runs ops for each batch. And
+    # strings cross as one, which an op cuts up, since converting them one by one holds the GIL.
+    signature = []
+    for name, (dtype, shape, levels) in layouts.items():
+        splits = tf.TensorSpec([shape[0] and shape[0] + 1], tf.int64)
+        if name in joined:
+            signature += [tf.TensorSpec([], tf.string), splits]
+        elif levels:
+            values = tf.TensorSpec([None, *shape[levels + 1 :]], dtype)
+            signature += [values, splits, *[tf.TensorSpec([None], tf.int64)] * (levels - 1)]
+        else:
+            signature.append(tf.TensorSpec(shape, dtype))
 
-    def generate() -> Iterator[tuple[Any, ...]]:
-        for batch in loader:
-            arrays = []
+    def generate() -> Iterator[tuple[object, ...]]:
+        for batch in batches():
+            arrays: list[object] = []
             for name in layouts:
+                if name in joined:
+                    arrays += _text_buffer(name, batch[name])
+                    continue
                 value, splits = unmasked(name, batch[name]), []
                 while isinstance(value, Ragged):
                     splits.append(value.row_splits)
@@ -54,10 +83,13 @@ def to_tensorflow(
                 arrays += [value, *splits]
             yield tuple(arrays)
 
-    def assemble(*arrays: Any) -> Any:
+    def assemble(*arrays: Any) -> object:
         rest, batch = list(arrays), {}
         for name, (_, shape, levels) in layouts.items():
-            value, *splits = (rest.pop(0) for _ in range(levels + 1))
+            value, *splits = (rest.pop(0) for _ in range(2 if name in joined else levels + 1))
+            if name in joined:
+                starts, ends = splits[0][:-1], splits[0][1:]
+                value = tf.ensure_shape(tf.strings.substr(value, starts, ends - starts), shape)
             for level in reversed(range(levels)):
                 if shape[level + 1] is None:
                     value = tf.RaggedTensor.from_row_splits(value, splits[level], validate=False)
@@ -68,9 +100,16 @@ def to_tensorflow(
             batch[name] = value
         return with_label(batch, label)
 
-    signature = tuple(tf.TensorSpec(shape, dtype) for shape, dtype in zip(shapes, types))
-    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
-    dataset = dataset.map(tf.autograph.experimental.do_not_convert(assemble))
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=tuple(signature))
+    assembler = tf.autograph.experimental.do_not_convert(assemble)
+    dataset = dataset.map(assembler, num_parallel_calls=2 if joined else None)
     if cardinality is None:
         return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
+
+
+def _text_buffer(name: str, value: object) -> TextBuffer:
+    if isinstance(value, TextBuffer):
+        return value
+    strings = [s.encode() if isinstance(s, str) else s for s in unmasked(name, value)]
+    return TextBuffer(b"".join(strings), np.cumsum([0, *map(len, strings)]))

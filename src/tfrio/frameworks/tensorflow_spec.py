@@ -71,11 +71,9 @@ def _feature(spec: Spec, sequence: bool) -> Feature:
         raise SchemaError(
             f"expected a tf.io {wanted}, VarLenFeature or RaggedFeature, not {spec!r}"
         )
-    dtype = _DTYPES.get(tf.as_dtype(spec.dtype).name)
+    dtype = _DTYPES.get(stated := tf.as_dtype(spec.dtype).name)  # type: ignore[attr-defined]
     if dtype is None:
-        raise SchemaError(
-            f"TensorFlow parses only int64, float32 and string, not {tf.as_dtype(spec.dtype).name}"
-        )
+        raise SchemaError(f"TensorFlow parses only int64, float32 and string, not {stated}")
     if not isinstance(spec, fixed):
         return Feature(dtype, (None,), sequence=sequence, nullable=True)
     if not tf.TensorShape(spec.shape).is_fully_defined():

@@ -3,23 +3,61 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any
+import json
+import sys
+import traceback
+import zlib
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Protocol, Self
 
 import torch
 import torch.distributed as distributed
 
 from tfrio.errors import TfrioError, whole_number
 from tfrio.frameworks import accelerate
-from tfrio.frameworks.labels import check_features, unmasked, with_label
-from tfrio.reading.loader.batching import Batcher
-from tfrio.schema.ragged import Ragged
+from tfrio.frameworks.labels import Label, check_outputs, unmasked, with_label
+from tfrio.frameworks.outputs import Output
+from tfrio.frameworks.torch_ragged import to_tensor
+from tfrio.schema.ragged import Array, Ragged, Record
 
 _MOST_WORKERS = 1024
-# The rows of the shared table: the next pass's epoch, a random seed, whether a loaded state is
-# still to be used, and where the latest pass is.
-_EPOCH, _SEED, _PENDING, _PASS = range(4)
+# The rows of the shared table: the next pass's epoch; a random seed; the checksum of a loaded state
+# that is still to be used, or 0; where the latest pass is; its epoch, or -1; and whether it was
+# resumed.
+_EPOCH, _SEED, _PENDING, _PASS, _PASS_EPOCH, _PASS_RESUMED = _ROWS = range(6)
 _NOT_STARTED, _KNOWN, _IN_WORKERS = range(3)
+
+
+class _Loader(Protocol):
+    """All that this module knows of a `Loader`."""
+
+    _plan: Any
+    _next: Any
+    _has_ranks: bool
+    _seed_is_ours: bool
+
+    @property
+    def _is_arithmetic(self) -> bool: ...
+    def _iterate(self, form: Any) -> Generator[Record, None, None]: ...
+    def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Self: ...
+    def _known_length(self) -> int | None: ...
+    def _reseed(self, seed: int) -> None: ...
+    def set_epoch(self, epoch: int) -> None: ...
+    def state_dict(self, steps: int | None = None) -> Record: ...
+    def load_state_dict(self, state_dict: Record) -> None: ...
+
+
+def _checksum(state: Record | None) -> int:
+    return 0 if state is None else 1 + zlib.crc32(json.dumps(state).encode())
+
+
+def _calling_workers() -> int:
+    """The workers of the DataLoader that is asking for a length, which it does not pass on."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__len__" else None
+        if isinstance(caller, torch.utils.data.DataLoader):
+            return max(int(caller.num_workers), 1)
+    return 1
 
 
 def _distributed_rank() -> tuple[int, int] | None:
@@ -28,50 +66,69 @@ def _distributed_rank() -> tuple[int, int] | None:
     return None
 
 
-def _tensor(name: str, value: Any) -> Any:
-    value = unmasked(name, value)
-    if isinstance(value, Ragged):
+def _tensor(name: str, value: object) -> object:
+    if isinstance(value, torch.Tensor):  # from the user's transform
         return value
-    if value.dtype == object:
-        return value.tolist()
-    if value.dtype.name == "bfloat16":
-        return torch.from_numpy(value.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(value)
+    array = unmasked(name, value)
+    if isinstance(array, Ragged):
+        return array
+    return array.tolist() if array.dtype.kind in "OUST" else to_tensor(_forwards(array))
+
+
+def _forwards(array: Array) -> Array:
+    """A transform may give a flipped or read-only view, which PyTorch does not take."""
+    return array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy()
 
 
 class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Numbers come as tensors, text as lists, and rows of varying length as `Ragged`."""
 
-    def __init__(self, loader: Any, batcher: Batcher, label: Any) -> None:
-        check_features(batcher.schema, label)
+    def __init__(self, loader: _Loader, outputs: Mapping[str, Output], label: Label) -> None:
+        check_outputs(outputs, label)
         self._loader, self._label = copy.copy(loader), label
         self._rank = _distributed_rank()
         self._division: accelerate.Division | None = None
         # Workers get a fresh copy of this object for each pass, so what outlives one is in shared
         # memory. Worker w of n reads column w and writes every nth from there: no two touch one.
-        self._shared = torch.zeros([4, _MOST_WORKERS], dtype=torch.int64).share_memory_()
-        self._state: dict[str, Any] | None = None
-        self._current: Any = None
+        self._shared = torch.zeros([len(_ROWS), _MOST_WORKERS], dtype=torch.int64).share_memory_()
+        self._state: Record | None = None
+        self._current: _Loader | None = None
         self._begin(self._loader, slice(None))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A spawned worker has no process group to ask, and cannot see who started it.
         rank, division = _distributed_rank() or self._rank, accelerate.division()
         return {**vars(self), "_rank": rank, "_division": division, "_current": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__ = state
         self._shared.share_memory_()  # only a worker's copy arrives shared
 
-    def _begin(self, loader: Any, columns: slice) -> None:
+    def _begin(self, loader: _Loader, columns: slice) -> None:
         """Make the next pass start where this loader's would."""
-        cursor = loader._next
+        cursor, seed = loader._next, loader._plan.seed
         self._state, self._current = loader.state_dict() if cursor.steps else None, None
         self._shared[_EPOCH, columns] = cursor.first_epoch
-        self._shared[_SEED, columns] = loader._seed if loader._seed < 2**63 else -1
-        self._shared[_PENDING, columns] = self._state is not None
+        self._shared[_SEED, columns] = seed if seed < 2**63 else -1
+        self._shared[_PENDING, columns] = _checksum(self._state)
         self._shared[_PASS, columns] = self._shared[_PASS, columns].clamp(max=_KNOWN)
-        self._loader._seed = loader._seed
+        self._shared[_PASS_EPOCH] = -1
+        self._loader._reseed(seed)
+
+    def __bool__(self) -> bool:
+        return True  # without asking for a length that may be unknown
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole pass. TypeError if data would have to be read for it."""
+        rank = None if accelerate.division() else _distributed_rank() or self._rank
+        workers = _calling_workers()
+        each = [self._loader._for_worker(rank, n, workers)._known_length() for n in range(workers)]
+        if None in each:
+            raise TypeError(
+                "the number of batches is not known without reading the data; len() of the loader "
+                "counts them, unless it is endless, packs or mixes"
+            )
+        return sum(filter(None, each))
 
     @property
     def _has_started(self) -> bool:
@@ -81,39 +138,51 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         """Start the next pass at this epoch. Passes count themselves, so this is optional."""
         self._shared[_EPOCH] = whole_number("epoch", epoch, 0)
         self._shared[_PASS].clamp_(max=_KNOWN)
+        self._shared[_PASS_EPOCH] = -1
         self._current = None
 
-    def _divided(self) -> tuple[Any, slice]:
+    def _positioned(self, worker: int, workers: int, epoch: int, resumes: bool) -> _Loader:
+        """One worker's loader, at the start of a pass."""
+        rank = None if self._division else _distributed_rank() or self._rank
+        loader = self._loader._for_worker(rank, worker, workers)
+        loader.set_epoch(epoch)
+        if (seed := int(self._shared[_SEED, worker])) >= 0:
+            loader._reseed(seed)
+        if resumes and self._state is not None and self._state["first_epoch"] >= epoch:
+            loader.load_state_dict(self._state)
+        return loader
+
+    def _divided(self) -> tuple[_Loader, slice]:
         """This process's loader, at the start of its next pass, and its columns of the table."""
         info = torch.utils.data.get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         self._division = accelerate.division() or self._division
         if self._division is not None:
             self._check_division(workers)
-        rank = None if self._division else _distributed_rank() or self._rank
-        loader = self._loader._for_worker(rank, worker, workers)
-        epoch, seed, pending, _ = self._shared[:, worker].tolist()
-        loader.set_epoch(epoch)
-        if seed >= 0:
-            loader._seed = seed
-        if self._state is not None and pending and self._state["first_epoch"] >= epoch:
-            loader.load_state_dict(self._state)
-        return loader, slice(worker, None, workers)
+        epoch, pending = (int(self._shared[row, worker]) for row in (_EPOCH, _PENDING))
+        if pending and pending != _checksum(self._state):
+            raise TfrioError(
+                "a state was loaded after the DataLoader's persistent workers had started, and "
+                "they cannot see it; load it before the first pass, or make a new DataLoader"
+            )
+        return self._positioned(worker, workers, epoch, bool(pending)), slice(worker, None, workers)
 
     def _check_division(self, workers: int) -> None:
-        loader, unprepared = self._loader, "or leave the DataLoader out of accelerator.prepare()"
-        if loader._parts > 1:
+        loader, plan = self._loader, self._loader._plan
+        unprepared = "or leave the DataLoader out of accelerator.prepare()"
+        if plan.world_size > 1:
             raise TfrioError(
                 "Accelerate divides this DataLoader's data among the processes, and "
-                f"world_size={loader._parts} would divide it again; pass world_size=1 with no "
+                f"world_size={plan.world_size} would divide it again; pass world_size=1 with no "
                 f"rank, {unprepared}"
             )
-        if self._division == "shard" and loader._shuffle and loader._seed_is_ours:
+        if self._division == "shard" and plan.shuffle and loader._seed_is_ours:
             raise TfrioError(
                 "with dispatch_batches=False, Accelerate needs the same order in every process, "
                 f"which seed=None does not give; pass a seed, such as seed=0, {unprepared}"
             )
-        ends_short = loader._size > 1 and loader._epochs and not loader._drop_remainder
+        ends_short = plan.batch_size > 1 and plan.epochs and not plan.drop_remainder
+        ends_short = ends_short and not loader._is_arithmetic  # which has one short batch, the last
         if self._division == "dispatch" and workers > 1 and ends_short and not loader._has_ranks:
             raise TfrioError(
                 "each worker ends with a short batch, and Accelerate drops records from a short "
@@ -121,43 +190,56 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 f"{unprepared}"
             )
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         info = torch.utils.data.get_worker_info()
         if info is None:
             self._division = None  # it may now be in another DataLoader
         self._current, columns = self._divided()
-        first_epoch, batches = self._current._next.first_epoch, iter(self._current)
+        first_epoch, resumes = self._current._next.first_epoch, bool(self._current._next.steps)
+        batches = self._current._iterate("numpy")
         self._shared[_EPOCH, columns] = self._current._next.first_epoch
-        self._shared[_PENDING, columns] = False
+        self._shared[_PENDING, columns] = 0
         # Every worker marks all columns, since another may not have started yet.
+        self._shared[_PASS_EPOCH], self._shared[_PASS_RESUMED] = first_epoch, resumes
         self._shared[_PASS] = _KNOWN if info is None else _IN_WORKERS
         return _Pass(self, batches, columns, first_epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        """This process's position. With workers each has its own, for `StatefulDataLoader`."""
+    def state_dict(self, steps: int | None = None) -> Record:
+        """This process's position. With workers each has its own, for `StatefulDataLoader`.
+
+        Args:
+            steps: As for `Loader.state_dict`. With `shuffle="global"`, this gives the position of
+                a plain DataLoader's workers.
+        """
         if torch.utils.data.get_worker_info() is None:
-            if self._shared[_PASS, 0] == _IN_WORKERS:
+            in_workers = self._shared[_PASS, 0] == _IN_WORKERS
+            current = self._current
+            if current is not None and current._next.first_epoch != self._shared[_EPOCH, 0]:
+                self._current = None  # a worker has made a pass since
+            by_workers = self._current is None and self._shared[_PASS_EPOCH, 0] >= 0
+            if steps is not None and self._loader._is_arithmetic and (in_workers or by_workers):
+                epoch, resumed = self._shared[_PASS_EPOCH:, 0].tolist()
+                return self._positioned(0, 1, epoch, resumed).state_dict(steps)
+            if in_workers:
                 raise TfrioError(
                     "the position is in the DataLoader's workers, which a plain DataLoader cannot "
-                    "ask; use torchdata's StatefulDataLoader and its state_dict(), or "
-                    "num_workers=0. Between passes, save the epoch and call set_epoch()"
+                    "ask; use shuffle='global' and state_dict(steps=n), torchdata's "
+                    "StatefulDataLoader and its state_dict(), or num_workers=0. Between passes, "
+                    "save the epoch and call set_epoch()"
                 )
-            if (
-                self._current is not None
-                and self._current._next.first_epoch != self._shared[_EPOCH, 0]
-            ):
-                self._current = None  # a worker has made a pass since
-        return dict((self._divided()[0] if self._current is None else self._current).state_dict())
+        return (self._divided()[0] if self._current is None else self._current).state_dict(steps)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Record) -> None:
         """Make this process's next pass go on from a saved position."""
+        info = torch.utils.data.get_worker_info()
         self._state = None
+        self._shared[_PENDING, 0 if info is None else info.id] = 0
         loader, columns = self._divided()
         loader.load_state_dict(state_dict)
         self._begin(loader, columns)
 
 
-class _Pass(Iterator[Any]):
+class _Pass(Iterator[object]):
     """One pass. `StatefulDataLoader` saves its state beside the dataset's, and loads it second.
 
     The state of a dataset whose pass has ended is the start of the next. But a worker that had
@@ -165,13 +247,17 @@ class _Pass(Iterator[Any]):
     """
 
     def __init__(
-        self, dataset: TorchBatches, batches: Iterator[Any], columns: slice, first_epoch: int
+        self,
+        dataset: TorchBatches,
+        batches: Generator[Record, None, None],
+        columns: slice,
+        first_epoch: int,
     ) -> None:
         self._dataset, self._batches = dataset, batches
         self._columns, self._first_epoch = columns, first_epoch
         self._ended = False
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         batch = next(self._batches, None)
         if batch is None:
             if not self._ended and self._columns.step == 1:  # the one worker's end is everyone's
@@ -183,7 +269,7 @@ class _Pass(Iterator[Any]):
 
     def close(self) -> None:
         """Stop reading ahead."""
-        self._batches.close()  # type: ignore[attr-defined]
+        self._batches.close()
 
     def state_dict(self) -> dict[str, bool]:
         return {"ended": self._ended}

@@ -3,41 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from tfrio.columns.column import Column, concat
-from tfrio.columns.to_arrow import arrow_type, to_arrow
-from tfrio.columns.to_numpy import object_array, to_rows
-from tfrio.reading.decoder import Fields
-from tfrio.reading.files import DataFile, prepare_ranges
-from tfrio.reading.loader import shuffle
-from tfrio.reading.loader.runs import Records
-from tfrio.reading.loader.segments import SMALLEST_CUT, Strand
+from tfrio.columns.to_arrow import record_batch, to_arrow
+from tfrio.columns.to_numpy import may_be_null, object_array, to_rows
+from tfrio.reading.parts import Part, split
+from tfrio.reading.views import View
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
 from tfrio.system import require
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+    import polars as pl
+
 PARTITION_BYTES = 64 << 20
 
 
-def arrow_schema(schema: Schema) -> Any:
-    """The schema of the record batches."""
-    return pa.schema([(name, arrow_type(feature)) for name, feature in schema.items()])
+def record_batches(view: View) -> Generator[pa.RecordBatch, None, None]:
+    """All the records, a few megabytes at a time."""
+    fields, schema = view.reader.fields, view.reader.fields.schema
+    return view.map(lambda payloads: record_batch(fields.decode(payloads), schema, len(payloads)))
 
 
-def record_batch(columns: Mapping[str, Column], schema: Schema, rows: int) -> Any:
-    """Some rows."""
-    if not columns:
-        return pa.RecordBatch.from_arrays([pa.nulls(rows)], ["rows"]).select([])
-    arrays = [to_arrow(column, schema[name]) for name, column in columns.items()]
-    return pa.RecordBatch.from_arrays(arrays, list(columns))
-
-
-def _polars_type(kind: Any) -> Any:
+def _polars_type(kind: pa.DataType) -> pa.DataType:
     """An Arrow type with UTC for each fixed offset that polars has no name for."""
     if pa.types.is_timestamp(kind):
         return pa.timestamp(kind.unit, "UTC") if _is_odd_offset(kind.tz or "") else kind
@@ -54,7 +49,7 @@ def _is_odd_offset(zone: str) -> bool:
     return match is not None and (match[2] != "00" or not -12 <= int(match[1]) <= 14)
 
 
-def polars_frame(table: Any) -> Any:
+def polars_frame(table: pa.Table) -> pl.DataFrame:
     """An Arrow table as a polars DataFrame, with the same instants."""
     schema = pa.schema([field.with_type(_polars_type(field.type)) for field in table.schema])
     return require("polars", "polars").from_arrow(
@@ -62,7 +57,9 @@ def polars_frame(table: Any) -> Any:
     )
 
 
-def _series(pd: Any, columns: Sequence[Column], feature: Feature) -> Any:
+def _series(columns: Sequence[Column], feature: Feature) -> object:
+    import pandas as pd
+
     if feature.sequence or feature.shape != ():
         return pd.Series(object_array([row for c in columns for row in to_rows(c)]), dtype=object)
     if feature.dtype in dtypes.TEXT or dtypes.is_time(str(feature.dtype)):
@@ -70,9 +67,7 @@ def _series(pd: Any, columns: Sequence[Column], feature: Feature) -> Any:
         return chunks.to_pandas()
     column = concat(columns)
     values = column.values.astype(np.float32) if feature.dtype == "bfloat16" else column.values
-    if (column.valid is None or column.valid.all()) and not (
-        feature.nullable and feature.default is None
-    ):
+    if (column.valid is None or column.valid.all()) and not may_be_null(feature):
         return values
     if values.dtype.kind == "c":
         return object_array(to_rows(column))
@@ -85,51 +80,26 @@ def _series(pd: Any, columns: Sequence[Column], feature: Feature) -> Any:
     return kind(values, nulls)
 
 
-def data_frame(parts: Sequence[tuple[Mapping[str, Column], int]], schema: Schema) -> Any:
+def data_frame(parts: Sequence[tuple[Mapping[str, Column], int]], schema: Schema) -> pd.DataFrame:
     """Columns and their numbers of rows, as one pandas DataFrame."""
     pd = require("pandas", "pandas")
-    series = {name: _series(pd, [part[name] for part, _ in parts], f) for name, f in schema.items()}
+    series = {name: _series([part[name] for part, _ in parts], f) for name, f in schema.items()}
     return pd.DataFrame(series, pd.RangeIndex(sum(rows for _, rows in parts)), copy=False)
 
 
-class _Partition:
-    """A file or a range of one. A plain class, so that Dask does not look inside."""
-
-    def __init__(self, file: DataFile, low: int, high: int, fields: Fields) -> None:
-        self.file, self.strand, self.fields = file, Strand(0, low, high), fields
-        self._token = (file.file.name, tuple(file.file.stat), low, file.skip_damage)
-
-    def __dask_tokenize__(self) -> Any:
-        return (*self._token, repr(self.fields.schema))
+def _read_partition(part: Part, columns: str | Sequence[str] | None = None) -> pd.DataFrame:
+    names = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
+    fields = part.fields.only(names)
+    decoded = [(fields.decode(payloads), len(payloads)) for payloads in part.payloads()]
+    frame = data_frame(decoded or [(fields.no_rows(), 0)], fields.schema)
+    return frame if columns is None else frame[columns]
 
 
-def _read_partition(partition: _Partition, columns: Any = None) -> Any:
-    kind, fields = Records([partition.file]), partition.fields
-    loads = shuffle.in_order(kind, len(fields.fields), [partition.strand])
-    parts = [(kind.columns(load.runs, fields), load.length) for load in loads]
-    names = fields.schema if columns is None else [columns] if isinstance(columns, str) else columns
-    frame = data_frame(
-        parts or [(fields.no_rows(), 0)], Schema({n: fields.schema[n] for n in names})
-    )
-    return frame[columns] if isinstance(columns, str) else frame
-
-
-def dask_frame(files: Sequence[DataFile], fields: Fields) -> Any:
+def dask_frame(view: View) -> dd.DataFrame:
     """A partition for each file, or for each range of a large plain one."""
-    dd = require("dask.dataframe", "dask")
-    partitions = []
-    for file in files:
-        if file.size <= PARTITION_BYTES + SMALLEST_CUT or file.skip_damage or file.is_compressed:
-            partitions.append(_Partition(file, 0, 0, fields))
-        else:
-            for low in range(0, file.size, PARTITION_BYTES):
-                partitions.append(
-                    _Partition(file, low, min(low + PARTITION_BYTES, file.size), fields)
-                )
-    prepare_ranges(
-        [partition.file for partition in partitions if partition.strand.low == PARTITION_BYTES]
-    )
+    dd, fields = require("dask.dataframe", "dask"), view.reader.fields
     meta = data_frame([(fields.no_rows(), 0)], fields.schema)
     # Or Dask would turn the arrays and bytes in object columns into text.
     with require("dask", "dask").config.set({"dataframe.convert-string": False}):
-        return dd.from_map(_read_partition, partitions, meta=meta, enforce_metadata=False)
+        parts = split(view, PARTITION_BYTES)
+        return dd.from_map(_read_partition, parts, meta=meta, enforce_metadata=False)

@@ -1,254 +1,288 @@
-"""`Dataset`: TFRecord files, read lazily."""
+"""`Dataset`: the public face of a `View`."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import numbers
 import operator
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column, concat
-from tfrio.columns.to_numpy import detached, to_numpy, to_rows
-from tfrio.errors import SchemaError, TfrioError, whole_number
-from tfrio.parallel import thread_map
-from tfrio.reading import random_access, whole
-from tfrio.reading.decoder import Fields, Payloads
-from tfrio.reading.files import DataFile
-from tfrio.reading.inference import Census
-from tfrio.reading.loader import shuffle
+from tfrio.columns.to_numpy import detached, to_arrays
+from tfrio.errors import TfrioError, whole_number
+from tfrio.reading import filters, views
 from tfrio.reading.loader.loader import Loader, LoaderOptions
-from tfrio.reading.loader.runs import Records, Windows, payloads_of
-from tfrio.schema.feature import Schema, column_names, unknown_names
-from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+from tfrio.reading.loader.sources import ViewSource
+from tfrio.reading.orders.window_shapes import parse_shape
+from tfrio.reading.payloads import Payloads
+from tfrio.reading.random_access import Index
+from tfrio.reading.views import View
+from tfrio.schema.feature import Schema, column_names
+from tfrio.schema.ragged import Record
+from tfrio.storage.documents import PathLike
 from tfrio.storage.stores.base import Location
-from tfrio.storage.stores.paths import Locator
-from tfrio.system import ProcessLock, require
+from tfrio.system import is_instance, require
+from tfrio.transforms.split import Split
 
-Part = TypeVar("Part")
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+    import polars as pl
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
 
-def _records(columns: Mapping[str, Column], count: int) -> list[dict[str, Any]]:
-    rows = zip(*map(to_rows, columns.values())) if columns else [()] * count
-    return [dict(zip(columns, row)) for row in rows]
-
-
-def _detached(columns: Mapping[str, Column], _: Schema, rows: int) -> tuple[dict[str, Column], int]:
-    return {name: detached(column) for name, column in columns.items()}, rows
+def _detached(columns: Mapping[str, Column], _: Schema, rows: int) -> dict[str, Column]:
+    return {name: detached(column) for name, column in columns.items()}
 
 
 class Dataset:
-    """The records of some files. Made by `tfrio.read`.
+    """The records of some files, or a view of some of them. Made by `tfrio.read`.
 
     Iterating or indexing gives a record as a dict of NumPy scalars, arrays, str, bytes and None.
-    A dataset pickles cheaply, and serves as a PyTorch map-style dataset or a Grain source.
+    A dataset serves as a PyTorch map-style dataset or a Grain source. It pickles cheaply, for
+    sending to a process with the same version of tfrio.
     """
 
-    def __init__(
-        self, files: list[DataFile], fields: Fields, workers: int, locate: Locator
-    ) -> None:
-        self._files, self._workers, self._locate = files, workers, locate
-        self._given = fields  # before anything is inferred
-        self._resolved: Fields | None = None
-        self._numbering = random_access.Numbering(files)
-        self._lock = ProcessLock()
+    def __init__(self, view: View) -> None:
+        self._view, self._reader = view, view.reader
+
+    def __copy__(self) -> Dataset:
+        view = copy.copy(self._view)
+        view.reader = copy.copy(self._reader)  # so that `infer_schema` changes only the copy
+        return Dataset(view)
 
     def __repr__(self) -> str:
-        more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""
-        return f"<tfrio.Dataset: {self._files[0].file.name}{more}>"
+        files = self._reader.files
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        return (
+            f"<tfrio.Dataset: {'' if self._view.is_whole else 'a view of '}{files[0].name}{more}>"
+        )
 
     def _repr_html_(self) -> str:
         from tfrio.display.html import fragment
+        from tfrio.reading.preview import preview
 
-        return fragment(self._preview(5))
-
-    def _preview(self, count: int) -> Any:
-        from tfrio.display.preview import preview
-
-        return preview(self._files, self._given, count)
-
-    @property
-    def _fields(self) -> Fields:
-        with self._lock:
-            if self._resolved is None and self._given.needs_records:
-                self._resolved = whole.sampled(self._given, self._files)
-            elif self._resolved is None:
-                self._resolved = self._given.inferred(Census(is_whole=False))
-            return self._resolved
+        return fragment(preview(self._view, 5))
 
     @property
     def schema(self) -> Schema:
         """The features: from the manifest, or else from the first records of a few files."""
-        return self._fields.schema
+        return self._reader.fields.schema
 
     def infer_schema(self) -> Schema:
         """Infer what no manifest tells from every record, and use that schema from now on."""
-        if self._given.needs_records:
-            self._resolved, _ = whole.surveyed(self._given, self._payloads(), self._workers)
-        return self.schema
+        return self._view.infer_schema().schema
 
     @property
     def files(self) -> list[str]:
-        """The paths or URLs of the files, in order."""
-        places = [file.file.location for file in self._files]
+        """The paths or URLs of the files, in order. A view has all those of its dataset."""
+        places = [file.file.location for file in self._reader.files]
         return [place.url if isinstance(place, Location) else place.name for place in places]
-
-    def _each_file(self, function: Callable[[DataFile], Part]) -> list[Part]:
-        remote = any(file.file.is_remote for file in self._files)
-        workers = min(REQUESTS_AT_ONCE if remote else self._workers, len(self._files))
-        return list(thread_map(function, self._files, workers))
 
     @property
     def compression(self) -> str:
         """For `tf.data.TFRecordDataset`: "GZIP", "ZLIB" or "". Raises if the files differ."""
-        kinds = self._each_file(lambda file: (file.file.compression() or "").upper())
-        found = {kind: file.file.name for kind, file in zip(kinds, self._files) if file.size}
+        kinds = self._reader.each_file(lambda file: (file.file.compression() or "").upper())
+        found = {kind: file.name for kind, file in zip(kinds, self._reader.files) if file.size}
         if len(found) > 1:
             raise TfrioError(f"the files are not all compressed alike: {found}")
         return next(iter(found), "")
 
     def __len__(self) -> int:
-        """The number of records. With no manifest they are counted, once."""
-        if any(file.listed_count is None for file in self._files):
-            self._each_file(DataFile.count)
-        return self._numbering.total()
+        """The number of records. With no manifest, or under a filter, they are counted, once."""
+        return self._view.count()
+
+    # Views
+
+    def filter(
+        self,
+        predicate: pc.Expression | Callable[[Record], object],
+        *,
+        columns: str | Sequence[str] | None = None,
+    ) -> Dataset:
+        """A view of the records for which the predicate is true. A null counts as false.
+
+        Args:
+            predicate: A pyarrow expression, such as `pc.field("label") > 0`, or a function that
+                takes a batch and gives a boolean for each record. The function runs in several
+                threads, and must always give the same answer for a record.
+            columns: The features that the function needs; by default all. The others are decoded
+                only for the records that pass.
+        """
+        names = None
+        if columns is not None:
+            names = filters.known_names("columns", column_names("columns", columns), self.schema)
+        test: filters.Filter
+        if is_instance(predicate, "pyarrow._compute", "Expression"):
+            test = filters.ExpressionFilter(predicate, self._reader.fields)
+        elif callable(predicate):
+            test = filters.FunctionFilter(predicate, names)
+        else:
+            raise TypeError(
+                "filter takes a pyarrow expression or a function of a batch, not a "
+                f"{type(predicate).__name__}; for a mask or indices, use select"
+            )
+        return Dataset(self._view.where(test))
+
+    def select(self, indices: Index) -> Dataset:
+        """A view of the records at these positions, in this order.
+
+        Args:
+            indices: A range, a slice, a list or array of integers, or a mask for every record.
+        """
+        view = self._view.select(views.Indices(indices))
+        if view.is_counted:  # so a bad index is refused now
+            view.count()
+        return Dataset(view)
+
+    def sample(self, fraction: float, *, seed: int = 0) -> Dataset:
+        """A view of this share of the records, chosen at random and kept in their order."""
+        if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
+            raise ValueError(f"fraction must be a number from 0 to 1, not {fraction!r}")
+        sample = views.Sample(float(fraction), whole_number("seed", seed, 0))
+        return Dataset(self._view.select(sample))
+
+    def split(self, split: Split) -> dict[str, Dataset]:
+        """A view for each part of a split, with the records that `write(split=)` would give it."""
+        if not isinstance(split, Split):
+            raise TypeError(f"split takes a tfrio.Split, not {split!r}")
+        return {
+            name: Dataset(
+                self._view.where(filters.SplitFilter(split, label, self.schema))
+                if split.by
+                else self._view.select(views.SplitByPosition(split, label))
+            )
+            for label, name in enumerate(split.fractions)
+        }
+
+    # Records
+
+    def serialized(self) -> Iterator[bytes]:
+        """Each record's bytes, whatever message they hold."""
+        for payloads in self._view.stream():
+            yield from spans.to_objects(payloads.spans, False)
+
+    def __iter__(self) -> Iterator[Record]:
+        fields = self._reader.fields
+        for payloads in self._view.stream():
+            for start in range(0, len(payloads), 1024):
+                yield from fields.records(payloads.slice(start, start + 1024))
+
+    def __getitem__(self, index: Any) -> Record:
+        """One record; or, for a slice or a list of indices, a batch."""
+        fields = self._reader.fields
+        if type(index) is int or (hasattr(index, "__index__") and not np.ndim(index)):
+            return fields.records(self._view.fetch_one(operator.index(index)))[0]
+        return to_arrays(fields.decode(self._view.fetch(index)), self.schema)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Record]:
+        """Several records at once, which PyTorch's DataLoader asks for."""
+        return self._reader.fields.records(self._view.fetch(indices))
+
+    # For writing, which cannot import this module: see `writing.sources.datasets`
 
     def _payloads(self) -> Iterator[Payloads]:
-        known = self._resolved or (None if self._given.needs_records else self._given)
-        loads = shuffle.in_order(Records(self._files), len(known.fields) if known else None)
-        with contextlib.closing(loads):
-            for load in loads:
-                yield payloads_of(load.runs)
+        return self._view.stream()
 
     @property
     def _is_verbatim(self) -> bool:
         """Whether the records' bytes, under `schema`, read as this dataset does."""
-        return self._given.is_as_stored
+        return self._reader.given.is_as_stored
 
     def _column_batches(self) -> Generator[tuple[dict[str, Column], int], None, None]:
-        """The decoded records and their number, in at least one batch. For writing."""
-        fields = self._fields
-
-        def decode(payloads: Payloads) -> tuple[dict[str, Column], int]:
-            return fields.decode(payloads), len(payloads.spans)
-
-        with contextlib.closing(thread_map(decode, self._payloads(), self._workers)) as batches:
+        """The decoded records and their number, in at least one batch."""
+        fields = self._reader.fields
+        batches = self._view.map(lambda payloads: (fields.decode(payloads), len(payloads)))
+        with contextlib.closing(batches):
             yield next(batches, None) or (fields.no_rows(), 0)
             yield from batches
 
-    def serialized(self) -> Iterator[bytes]:
-        """Each record's bytes, whatever message they hold."""
-        for payloads in self._payloads():
-            yield from spans.to_objects(payloads.spans, False)
+    # Everything at once
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        fields = self._fields
-        for payloads in self._payloads():
-            yield from _records(fields.decode(payloads), len(payloads.spans))
-
-    def __getitem__(self, index: Any) -> dict[str, Any]:
-        """One record; or, for a slice or a list of indices, a batch."""
-        if (
-            not isinstance(index, slice | str)
-            and not np.ndim(index)
-            and hasattr(index, "__index__")
-        ):
-            return self.__getitems__([operator.index(index)])[0]
-        payloads = self._numbering.fetch(self._numbering.rows(index))
-        return self._as_numpy(self._fields.decode(payloads), self.schema)
-
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Several records at once, which PyTorch's DataLoader asks for."""
-        payloads = self._numbering.fetch(self._numbering.rows(indices))
-        return _records(self._fields.decode(payloads), len(payloads.spans))
-
-    @staticmethod
-    def _as_numpy(columns: Mapping[str, Column], schema: Schema) -> dict[str, Any]:
-        return {
-            name: to_numpy(column, schema[name].nullable and schema[name].default is None)
-            for name, column in columns.items()
-        }
-
-    def _read_all(self, convert: Callable[[Mapping[str, Column], Schema, int], Part]) -> list[Part]:
-        self._resolved, parts = whole.read_all(
-            self._given, self._payloads(), self._workers, convert
-        )
-        return parts
-
-    def to_numpy(self) -> dict[str, Any]:
+    def to_numpy(self) -> Record:
         """Every feature as an array, a masked array or a `Ragged`."""
-        parts = [part for part, _ in self._read_all(_detached)]
+        parts = self._view.read_all(_detached)
         columns = {name: concat([part.pop(name) for part in parts]) for name in self.schema}
-        return self._as_numpy(columns, self.schema)
+        return to_arrays(columns, self.schema)
 
-    def to_arrow(self) -> Any:
+    def to_arrow(self) -> pa.Table:
         """Everything, as a `pyarrow.Table`."""
         import pyarrow as pa
 
-        from tfrio.reading.dataframes import record_batch
+        from tfrio.columns.to_arrow import record_batch
 
-        return pa.Table.from_batches(self._read_all(record_batch))
+        return pa.Table.from_batches(self._view.read_all(record_batch))
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> pd.DataFrame:
         """Everything, as a pandas DataFrame. Features with nulls get nullable dtypes."""
         from tfrio.reading.dataframes import data_frame
 
         require("pandas", "pandas")
-        parts = self._read_all(lambda columns, _, rows: (columns, rows))
+        parts = self._view.read_all(lambda columns, _, rows: (columns, rows))
         return data_frame(parts, self.schema)
 
-    def to_polars(self) -> Any:
+    def to_polars(self) -> pl.DataFrame:
         """Everything, as a polars DataFrame."""
         from tfrio.reading.dataframes import polars_frame
 
         require("polars", "polars")
         return polars_frame(self.to_arrow())
 
-    def to_dask(self) -> Any:
+    def to_dask(self) -> dd.DataFrame:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
         from tfrio.reading.dataframes import dask_frame
 
-        return dask_frame(self._files, self._fields)
+        return dask_frame(self._view)
 
-    def _record_batches(self) -> tuple[Any, Iterator[Any]]:
-        from tfrio.reading.dataframes import arrow_schema, record_batch
-
-        fields, schema = self._fields, self.schema
-
-        def convert(payloads: Payloads) -> Any:
-            return record_batch(fields.decode(payloads), schema, len(payloads.spans))
-
-        return arrow_schema(schema), thread_map(convert, self._payloads(), self._workers)
-
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """The records as a stream of Arrow batches, for any library that takes one."""
         import pyarrow as pa
 
-        reader = pa.RecordBatchReader.from_batches(*self._record_batches())
+        from tfrio.columns.to_arrow import arrow_schema
+        from tfrio.reading.dataframes import record_batches
+
+        schema = arrow_schema(self.schema)
+        reader = pa.RecordBatchReader.from_batches(schema, record_batches(self._view))
         return reader.__arrow_c_stream__(requested_schema)
 
+    # Loaders
+
     def batches(self, batch_size: int, **options: Unpack[LoaderOptions]) -> Loader:
-        """Batches of records, each a dict of arrays that own their memory.
+        """Batches of records, each a dict of arrays that shares no value with another.
 
         Args:
             batch_size: Records in a batch. Epochs are joined before batching.
-            shuffle: Mix the records, differently in each epoch, in bounded memory.
-            seed: Fixes the shuffle; 0 by default, and None for a random one.
+            shuffle: True mixes the records as they stream past, in bounded memory. "global" is a
+                uniform permutation of them all, whose state loads into any world size.
+            seed: Fixes the shuffle and the transforms' `rng`; 0 by default, None for a random one.
             epochs: 1 by default; None repeats for ever.
             drop_remainder: Leave out a last batch that is not full.
             rank: With `world_size`, read only this consumer's part.
             world_size: The number of consumers, whose parts are disjoint and cover everything.
             even: Give every rank the same number of steps, by counting the records first.
+            format: "arrow" gives each batch as a `pyarrow.RecordBatch`.
+            transform: A function of a batch, or a mapping from features to transforms, functions,
+                saved vocabularies or lists of these. It runs in the loader's threads. A function
+                with a parameter named `rng` gets a NumPy generator that a resumed run repeats.
             pad: Maps features to a length, or to "longest"; or is "longest" for all that vary.
                 They come dense, with their lengths under `<name>_length`.
             pad_value: What to pad with, or a dict of that by feature. Zero by default.
-            truncate: Cut rows that are longer than `pad` says, instead of raising.
-            prefetch: Loads of about a megabyte that a background thread keeps ready; 0 for none.
+            pad_multiple: Round the longest length up to a multiple of this.
+            truncate: Cut rows that are longer than `pad` or "best_fit" allows, instead of raising.
+            bucket_by: A list feature. Records in which it is about equally long share a batch.
+            pack: Maps list features to a length. Their records are packed into rows of that
+                length, with `<name>_segments` and `<name>_positions`. Others are left out.
+            packing: "concatenate", the default, cuts a record where a row ends. "best_fit" keeps
+                records whole, and pads.
+            prefetch: Parts of a few megabytes that a background thread keeps ready; 0 for none.
         """
-        return Loader(Records(self._files), self._fields, self._workers, batch_size, **options)
+        return Loader(ViewSource(self._view), batch_size, **options)
 
     def windows(
         self,
@@ -257,9 +291,16 @@ class Dataset:
         stride: int = 1,
         batch_size: int = 1,
         by: str | Sequence[str] | None = None,
+        *,
+        horizon: int | None = None,
+        targets: str | Sequence[str] | None = None,
+        constants: str | Sequence[str] | None = None,
+        along: str | Sequence[str] | None = None,
         **options: Unpack[LoaderOptions],
     ) -> Loader:
-        """Batches of sliding windows that never span two files: (batch, length, ...) arrays.
+        """Batches of sliding windows, as (batch, length, ...) arrays.
+
+        A window never spans two files, or a gap that a view leaves.
 
         Args:
             length: Records in a window.
@@ -267,25 +308,18 @@ class Dataset:
             stride: Records from one member of a window to the next.
             batch_size: Windows in a batch, which may come from several files.
             by: Features whose change also ends a window.
+            horizon: The members after each window that come as `<name>_target`.
+            targets: The features that have a target; by default all that slide.
+            constants: Features that come once for each window, and must not change within one.
+            along: Slide over these list features inside each record, and not over the records.
+                The other features come once for each window.
             **options: Those of `batches`.
         """
-        sizes = [
-            whole_number(n, v)
-            for n, v in (("length", length), ("shift", shift), ("stride", stride))
-        ]
-        keys = () if by is None else column_names("by", by)
-        for key in keys:
-            if key not in self.schema:
-                raise unknown_names("by", [key], self.schema)
-            feature = self.schema[key]
-            if feature.sequence or is_loose(feature) or None in (feature.shape or ()):
-                raise SchemaError(
-                    f"by names {key!r}, whose length varies; a key needs a fixed shape"
-                )
-        kind = Windows(self._files, sizes[0], sizes[1], sizes[2], keys)
-        return Loader(kind, self._fields, self._workers, batch_size, **options)
+        sizes, names = (length, shift, stride, horizon), (by, targets, constants, along)
+        shape = parse_shape(self.schema, *sizes, *names)
+        return Loader(ViewSource(self._view, shape), batch_size, **options)
 
-    def write_index(self, path: Any = None) -> list[str]:
+    def write_index(self, path: PathLike | None = None) -> list[str]:
         """Write the text index that DALI and the `tfrecord` package read, one for each file.
 
         Args:
@@ -295,6 +329,9 @@ class Dataset:
         Returns:
             The indexes' paths, in the order of `files`.
         """
-        return random_access.export_indexes(
-            self._files, None if path is None else self._locate(path)
-        )
+        from tfrio.reading.text_index import export_indexes
+
+        if not self._view.is_whole:
+            raise ValueError("an index lists every record of a file, so a view cannot have one")
+        reader = self._reader
+        return export_indexes(reader.files, None if path is None else reader.locate(path))

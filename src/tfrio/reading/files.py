@@ -1,61 +1,50 @@
-"""One file of a dataset: its records in order, by range of bytes, or by number."""
+"""One file of a dataset: its records in order, or by number."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from tfrio._core import framing
-from tfrio.errors import CorruptRecordError, TfrioError, warn
-from tfrio.parallel import thread_map
+from tfrio.errors import warn
+from tfrio.parallel import Workers, thread_map
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.stores.base import Location
-from tfrio.storage.tfrecord import index, inflate
-from tfrio.storage.tfrecord.scan import (
-    BLOCK_BYTES,
-    Block,
-    Damage,
-    RecordFile,
-    Scanner,
-    salvaged_blocks,
-)
+from tfrio.storage.tfrecord import block_table, index, inflate, ranges
+from tfrio.storage.tfrecord.scan import BLOCK_BYTES, Block, Damage, RecordFile, salvaged_blocks
 from tfrio.storage.tfrecord.seeking import Seeker
 from tfrio.system import ProcessLock
 
-SHORTEST_RANGE = 256 << 10  # except for a file's last
+if TYPE_CHECKING:
+    from tfrio._core.ranges import Source
+
+Result = TypeVar("Result")
+
 _NEARBY_BYTES = 1 << 14  # records closer than this are fetched in one read
-# The files, and the bytes in all, that are searched for records that hold TFRecord data.
-_LOCAL_SAMPLE, _REMOTE_SAMPLE = (16, 32 << 20), (2, SHORTEST_RANGE)
+_SAMPLE_BYTES = 256 << 10
 
 
-def _nested_record(block: Block) -> int | None:
-    """The first record that holds TFRecord data, and is long enough to hold a whole range.
-
-    A range that starts in a shorter one runs into that record's end, and so finds out by itself.
-    """
-    for row in np.flatnonzero(block.ends - block.starts > SHORTEST_RANGE).tolist():
-        rest = block.data[block.starts[row] + 12 : block.ends[row] - 4]
-        while (header := framing.find_header(rest)) >= 0:
-            if len(framing.scan(rest[header:], 0)[0]) > 1:
-                return int(row)
-            rest = rest[header + 1 :]
-    return None
+def each_file(
+    function: Callable[[DataFile], Result], files: Sequence[DataFile], workers: int
+) -> list[Result]:
+    """Call a function for every file, on more threads if they mostly wait for a server."""
+    threads = REQUESTS_AT_ONCE if any(file.file.is_remote for file in files) else workers
+    return list(thread_map(function, files, min(threads, len(files))))
 
 
-def prepare_ranges(files: Sequence[DataFile]) -> None:
-    """Decide, alike in every process, whether ranges of these files are found by an index."""
-    if all(file.needs_index is not None for file in files):
-        return
-    count, budget = _REMOTE_SAMPLE if files[0].file.is_remote else _LOCAL_SAMPLE
-    sample = files[:: -(-len(files) // count)]
-    total = sum(file.size for file in sample)
-    nested = any(file.starts_with_nested(budget * file.size // total) for file in sample)
-    for file in files:
-        file.needs_index = nested
+@dataclasses.dataclass
+class Searches:
+    """What has been learnt from entering a file by searching for a record: see `orders.cells`."""
+
+    are_unsafe: bool | None = None  # None until a sample has been looked at
+    found: set[int] = dataclasses.field(default_factory=set)  # where records seemed to start
+    nested_record: str | None = None  # one that showed, too late, that searching is unsafe
 
 
 class DataFile:
@@ -63,20 +52,26 @@ class DataFile:
 
     def __init__(self, file: RecordFile, skip_damage: bool, index_dir: Location | None) -> None:
         self.file, self.skip_damage, self._index_dir = file, skip_damage, index_dir
-        self.size = file.stat.size
+        self.name, self.size = file.name, file.stat.size
         self.known_count: int | None = None
-        self.needs_index: bool | None = None  # for ranges: see `prepare_ranges`
-        self._guessed: set[int] = set()  # where a search took a record to start
-        self._late_nested: str | None = None  # a record that showed such guesses to be unsafe
+        self.searches = Searches()
         self._is_compressed: bool | None = None
         self._bounds: Array | None = None
         self._looked = False  # for a saved index
         self._seeker: Seeker | None = None
         self._reported: set[int] = set()
-        self._lock = ProcessLock()
+        self.lock = ProcessLock()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bounds": None, "_looked": False, "_seeker": None, "_guessed": set()}
+    def __getstate__(self) -> dict[str, object]:
+        searches = dataclasses.replace(self.searches, found=set())
+        fresh = {"_bounds": None, "_looked": False, "_seeker": None, "searches": searches}
+        return vars(self) | fresh
+
+    @functools.cached_property
+    def native(self) -> Source | None:
+        """The file as the core reads it without the GIL, if it is plain and on a local disk."""
+        source = ranges.native_source(self.file)
+        return None if source is None or self.is_compressed else source
 
     @property
     def is_compressed(self) -> bool:
@@ -94,9 +89,15 @@ class DataFile:
             self.known_count = self.file.expected.records
         return self.known_count
 
+    def first_record_bytes(self) -> float:
+        """The average size of the first few records."""
+        with contextlib.closing(self.blocks(_SAMPLE_BYTES, read_ahead=False)) as blocks:
+            block = next(blocks, None)
+        return 0.0 if block is None else float((block.ends - block.starts).mean())
+
     def count(self) -> int:
         """The number of records, by reading them if need be."""
-        if self.listed_count is None and self.bounds(build=False) is None:
+        if self.listed_count is None and self.saved_index() is None:
             for _ in self.blocks():
                 pass
         assert self.known_count is not None
@@ -105,11 +106,28 @@ class DataFile:
     def blocks(
         self, block_bytes: int = BLOCK_BYTES, read_ahead: bool = True
     ) -> Generator[Block, None, None]:
-        """All the records."""
-        count = 0
+        """All the records, on one thread."""
         # Many files are open at once when blocks are small, so none may fetch far ahead.
         strict = self.file.blocks(block_bytes, read_ahead and block_bytes >= BLOCK_BYTES)
-        for block in self._salvaged() if self.skip_damage else strict:
+        return self._counted(self._salvaged() if self.skip_damage else strict)
+
+    @property
+    def may_be_parallel(self) -> bool:
+        """Whether `parallel_blocks` is worth trying."""
+        return self.size > ranges.RANGE_BYTES and not (self.skip_damage or self.file.is_remote)
+
+    def parallel_blocks(
+        self, workers: Workers, large_keys: tuple[bytes, ...] = ()
+    ) -> Generator[Block, None, None] | None:
+        """All the records, read by every worker; None if the file must be read from its start."""
+        origin = (self.native or block_table.load(self.file)) if self.may_be_parallel else None
+        if origin is None:
+            return None
+        return self._counted(ranges.parallel_blocks(self.file, origin, workers, large_keys))
+
+    def _counted(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
+        count = 0
+        for block in blocks:
             count += len(block.starts)
             yield block
         self.known_count = count
@@ -128,118 +146,32 @@ class DataFile:
         with self.file.open(read_ahead=True) as source:
             yield from salvaged_blocks(self.file, self.file.stream(source, salvaging=True), report)
 
-    def bounds(self, build: bool = True) -> Array | None:
-        """The index: where each record starts and ends."""
-        with self._lock:
-            if self._bounds is None and build:
-                self._bounds = self._obtain_index(self.blocks)
-            elif self._bounds is None and not self._looked:
+    def saved_index(self) -> Array | None:
+        """The index, if it has already been built."""
+        with self.lock:
+            if self._bounds is None and not self._looked:
+                self._keep_index(index.load(self.file, self._index_dir, self.skip_damage))
                 self._looked = True
-                self._bounds = index.load(self.file, self._index_dir, self.skip_damage)
-            if self._bounds is not None:
-                self.known_count = len(self._bounds)
             return self._bounds
 
-    def _obtain_index(self, blocks: Callable[[], Iterable[Block]]) -> Array:
-        return index.obtain(self.file, self._index_dir, self.skip_damage, blocks)
+    def index(self, blocks: Iterable[Block] | None = None) -> Array:
+        """Where each record starts and ends. It is built, from `blocks` if given, if need be."""
+        if self._bounds is None:
+            with self.lock:
+                if self._bounds is None:
+                    source = self.blocks if blocks is None else lambda: blocks
+                    found = index.obtain(self.file, self._index_dir, self.skip_damage, source)
+                    self._keep_index(found)
+        assert self._bounds is not None
+        return self._bounds
 
-    def starts_with_nested(self, size: int) -> bool:
-        """Whether a record in the first `size` bytes holds TFRecord data of its own."""
-        if self.is_compressed:
-            return False
-        blocks = self.file.blocks(min(size + 1, BLOCK_BYTES), read_ahead=False)
-        # Damage is reported when reading gets there.
-        with contextlib.suppress(CorruptRecordError), contextlib.closing(blocks):
-            for block in blocks:
-                if _nested_record(block) is not None:
-                    return True
-                if block.offset + len(block.data) >= size:
-                    break
-        return False
-
-    def range_blocks(self, low: int, high: int, extra: int) -> list[Block]:
-        """The records of a plain file that start in [low, high), and `extra` more after them."""
-        bounds = self.bounds(build=bool(self.needs_index))
-        if bounds is None:
-            try:
-                blocks = self._from(low, high, extra, search=low > 0)
-            except CorruptRecordError:
-                # Either damage, or a header inside a payload. Only a walk from the start can tell.
-                bounds = self._index_late()
-            else:
-                if any(_nested_record(block) is not None for block in blocks):
-                    self._index_late()
-                self._guessed.update(b.offset for b in blocks[:1] if len(b.starts))
-                return blocks
-        while self._guessed:  # the index may have come since, as from `ds[0]`
-            start = self._guessed.pop()
-            row = int(np.searchsorted(bounds[:, 0], start, "right")) - 1
-            if bounds[row, 0] != start:
-                self._guessed.clear()
-                raise self._nested_error(f"record {row} of {self.file.name}")
-        first = int(np.searchsorted(bounds[:, 0], low))
-        if first == len(bounds) or bounds[first, 0] >= high:
-            return []
-        return self._from(int(bounds[first, 0]), high, extra, search=False)
-
-    def _from(self, start: int, high: int, extra: int, search: bool) -> list[Block]:
-        with self.file.open() as source:
-            if not start or (self.file.expected and self.file.expected.size != self.size):
-                self.file.check(source)
-            stream = inflate.PlainStream(source, self.size, start)
-            data = stream.read(inflate.NOTHING, high - start + _NEARBY_BYTES)
-            skipped = framing.find_header(data[: high - start + 11]) if search else 0
-            if skipped < 0:
-                return []  # inside a record, which the range that it starts in will check
-            scanner = Scanner(self.file, stream, start + skipped)
-            scanner.rest, scanner.block_bytes = data[skipped:], 0
-            blocks = []
-
-            def enough() -> bool:
-                return scanner.offset >= high and extra <= 0
-
-            for block in scanner.until(enough):
-                scanner.block_bytes = _NEARBY_BYTES
-                inside = int(np.searchsorted(block.starts, high - block.offset))
-                count = min(len(block.starts), inside + max(extra, 0))
-                extra -= count - inside
-                blocks.append(block._replace(starts=block.starts[:count], ends=block.ends[:count]))
-            return blocks
-
-    def _index_late(self) -> Array:
-        """Build the index. Raises if any consumer may already have taken inner records for ours."""
-        nested: list[str] = []
-
-        def watched(blocks: Iterable[Block]) -> Iterator[Block]:
-            for block in blocks:
-                if not nested and (row := _nested_record(block)) is not None:
-                    nested.append(block.place(row))
-                yield block
-
-        with self._lock:
-            if self._bounds is None:
-                blocks = watched(self.blocks())
-                self._bounds = self._obtain_index(lambda: blocks)
-                for _ in blocks:  # left unread if another process built the index
-                    pass
-                self._late_nested = nested[0] if nested else None
-            if self._late_nested is not None:
-                self._guessed.clear()
-                raise self._nested_error(self._late_nested)
-            return self._bounds
-
-    @staticmethod
-    def _nested_error(place: str) -> TfrioError:
-        return TfrioError(
-            f"{place} holds TFRecord data of its own, so the file cannot be shuffled or shared "
-            "among ranks without an index, and the batches so far may hold the inner records. An "
-            "index has now been built and saved: start again"
-        )
+    def _keep_index(self, bounds: Array | None) -> None:
+        if bounds is not None:
+            self.known_count, self._bounds = len(bounds), bounds
 
     def fetch(self, rows: Array) -> Iterator[Block]:
         """The records with these numbers, which must be sorted and distinct."""
-        bounds = self.bounds()
-        assert bounds is not None
+        bounds = self.index()
         starts, ends = bounds[rows, 0], bounds[rows, 1]
         breaks = np.flatnonzero(starts[1:] - ends[:-1] > _NEARBY_BYTES) + 1
         runs = list(zip([0, *breaks.tolist()], [*breaks.tolist(), len(rows)]))
@@ -268,7 +200,7 @@ class DataFile:
         if not self.is_compressed:
             with self.file.open() as source:
                 return inflate.read_at(source, offset, size)
-        with self._lock:
+        with self.lock:
             if self._seeker is None:
                 self._seeker = Seeker(self.file, self.skip_damage)
-            return self._seeker.read(offset, size)
+        return self._seeker.read(offset, size)

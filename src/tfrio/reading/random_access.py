@@ -1,21 +1,70 @@
-"""Random access: from numbers in a dataset to records in its files, and the exported index."""
+"""Random access: from numbers in a dataset to records in its files."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tfrio._core.spans import SPAN
-from tfrio.reading.decoder import Payloads
+from tfrio._core.ranges import read_ranges
 from tfrio.reading.files import DataFile
-from tfrio.reading.loader.runs import payloads_in
+from tfrio.reading.payloads import Gathered, Origins, Payloads
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.naming import companion_name
-from tfrio.storage.sets.ownership import index_place
-from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.scan import Block
 from tfrio.system import ProcessLock
+
+Index: TypeAlias = slice | range | ArrayLike
+
+
+def numbers_for(index: Index, count_to: Callable[[float], int]) -> Array | range:
+    """A slice, a mask or a list of indices as record numbers that exist.
+
+    Args:
+        count_to: Gives the number of records, or any lower count that is beyond its argument.
+    """
+    if isinstance(index, slice):
+        ahead = (index.start or 0) >= 0 and (index.step or 1) > 0 and (index.stop or -1) > 0
+        return range(*index.indices(count_to(index.stop - 1 if ahead else np.inf)))
+    if isinstance(index, range) and len(index) and min(index[0], index[-1]) >= 0:
+        numbers_for([index[0], index[-1]], count_to)
+        return index
+    rows = np.asarray(index)
+    if rows.ndim == 1 and rows.dtype == bool and len(rows) == count_to(np.inf):
+        return np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
+        if rows.dtype == object and rows.ndim == 1 and all(isinstance(r, int) for r in rows):
+            raise IndexError(f"an index is out of range for {count_to(np.inf)} records")
+        hint = "; choose features with read(..., columns=)" if rows.dtype.kind == "U" else ""
+        if rows.ndim == 1 and rows.dtype == bool:
+            hint = f"; a mask needs {count_to(np.inf)} entries, one for each record"
+        raise TypeError(f"expected an index, a slice or a list of indices, not {index!r}{hint}")
+    if not len(rows):
+        return range(0)
+    low, high = int(rows.min()), int(rows.max())
+    count = count_to(np.inf if low < 0 else high)
+    if low < -count or high >= count:
+        raise IndexError(
+            f"index {low if low < -count else high} is out of range for {count} records"
+        )
+    return rows.astype(np.int64) % count
+
+
+def as_array(numbers: Array | range) -> Array:
+    """Record numbers as an array."""
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64)
+    return numbers
+
+
+def take(numbers: Array | range, positions: Array) -> Array:
+    """`numbers[positions]`."""
+    if isinstance(numbers, range):
+        return positions * numbers.step + numbers.start
+    return numbers.take(positions)
 
 
 class Numbering:
@@ -23,98 +72,70 @@ class Numbering:
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         self._files = files
-        self._firsts: Array = np.zeros(1, np.int64)  # of the files counted so far, and their end
+        # The number of the first record in each file counted so far, and then their total.
+        self._firsts = [0]
+        self.firsts: Array = np.zeros(1, np.int64)
         self._lock = ProcessLock()
 
-    def _reach(self, row: float) -> int:
-        """Count files until this row is inside them. Returns the number of records counted."""
+    def count_to(self, number: float) -> int:
+        """Count files until this record is inside them. Returns the number of records counted."""
+        if number < self.firsts[-1]:
+            return int(self.firsts[-1])
         with self._lock:
-            firsts = [int(self._firsts[-1])]
             for file in self._files[len(self._firsts) - 1 :]:
-                if firsts[-1] > row:
+                if self._firsts[-1] > number:
                     break
                 if file.listed_count is None:
-                    file.bounds()  # counting reads the file, so index it on the way
-                firsts.append(firsts[-1] + file.count())
-            if len(firsts) > 1:
-                self._firsts = np.append(self._firsts, firsts[1:])
-            return firsts[-1]
+                    file.index()  # counting reads the file, so index it on the way
+                self._firsts.append(self._firsts[-1] + file.count())
+            if len(self.firsts) < len(self._firsts):
+                self.firsts = np.array(self._firsts, np.int64)
+            return self._firsts[-1]
 
-    def total(self) -> int:
-        """The number of records."""
-        return self._reach(np.inf)
+    def fetch_one(self, number: int) -> Payloads:
+        """As `fetch`, with less set-up: map-style datasets make this call for every record."""
+        place = bisect.bisect(self._firsts, number) - 1
+        file, row = self._files[place], number - self._firsts[place]
+        if file.native is not None:
+            start, end = file.index()[row].tolist()
+            wanted = np.array([[0, start, end, start]])
+            data, starts, ends, spans, _, _ = read_ranges([file.native], wanted, True)
+            if len(spans) == 1:
+                return Payloads(spans, (Block(data, starts, ends, file.name, start, row),))
+        return self.fetch(np.array([number]))
 
-    def rows(self, index: Any) -> Array:
-        """A slice, a mask or a list of indices as numbers that exist."""
-        if isinstance(index, slice):
-            ahead = (index.start or 0) >= 0 and (index.step or 1) > 0 and (index.stop or -1) > 0
-            return np.arange(*index.indices(self._reach(index.stop - 1 if ahead else np.inf)))
-        rows = np.asarray(index)
-        if rows.ndim == 1 and rows.dtype == bool and len(rows) == self.total():
-            return np.flatnonzero(rows)
-        if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
-            if rows.dtype == object and rows.ndim == 1 and all(isinstance(r, int) for r in rows):
-                raise IndexError(f"an index is out of range for {self.total()} records")
-            hint = "; choose features with read(..., columns=)" if rows.dtype.kind == "U" else ""
-            raise TypeError(f"expected an index, a slice or a list of indices, not {index!r}{hint}")
-        if not len(rows):
-            return np.zeros(0, np.int64)
-        low, high = int(rows.min()), int(rows.max())
-        count = self._reach(np.inf if low < 0 else high)
-        if low < -count or high >= count:
-            raise IndexError(
-                f"index {low if low < -count else high} is out of range for {count} records"
-            )
-        return rows.astype(np.int64) % count
-
-    def fetch(self, rows: Array) -> Payloads:
-        """The records with these numbers, in this order."""
-        distinct, order = (rows, None) if len(rows) < 2 else np.unique(rows, return_inverse=True)
-        firsts = self._firsts
-        numbers = np.searchsorted(firsts, distinct, "right") - 1
-        blocks = [
-            block
-            for number in dict.fromkeys(numbers.tolist())
-            for block in self._files[number].fetch(distinct[numbers == number] - firsts[number])
-        ]
-        spans = np.concatenate([block.payloads() for block in blocks] or [np.zeros(0, SPAN)])
-        spans = spans if order is None else spans.take(order)
-        return payloads_in(blocks, spans)
+    def fetch(self, numbers: Array, large_keys: tuple[bytes, ...] = ()) -> Payloads:
+        """The records with these numbers, which have been counted, in this order."""
+        if not len(numbers):
+            return Payloads.of(())
+        is_sorted = (numbers[1:] > numbers[:-1]).all()
+        distinct, order = (numbers, None) if is_sorted else np.unique(numbers, return_inverse=True)
+        firsts = self.firsts
+        places = np.searchsorted(firsts, distinct, "right") - 1
+        rows = distinct - firsts[places]
+        edges = [0, *(np.flatnonzero(places[1:] != places[:-1]) + 1).tolist(), len(rows)]
+        wanted = [(self._files[places[a]], rows[a:b]) for a, b in itertools.pairwise(edges)]
+        found = _read_natively(wanted, rows, large_keys)
+        if found is None:
+            found = Payloads.of([block for file, some in wanted for block in file.fetch(some)])
+        return found if order is None else found.take(order)
 
 
-def _index_places(files: Sequence[DataFile], where: Location | None) -> list[Location]:
-    if where is not None and len(files) == 1 and "." in where.name:
-        stat = where.stat()
-        if stat is None or not stat.is_folder:
-            return [where]
-    places = []
-    for file in files:
-        data = file.file.location
-        if not isinstance(data, Location):
-            raise ValueError("an open file has no name; give the index's own name")
-        places.append(
-            (data.parent if where is None else where) / companion_name(data.name, ".tfindex")
-        )
-    return places
-
-
-def export_indexes(files: Sequence[DataFile], where: Location | None) -> list[str]:
-    """A line for each record: its offset and its size, framing included."""
-    places = _index_places(files, where)
-    names = [str(place) for place in places]
-    if len(set(names)) < len({file.file.name for file in files}):
-        raise ValueError("two of the files would get an index of the same name; index them apart")
-    if taken := set(names) & {file.file.name for file in files}:
-        raise ValueError(f"{taken.pop()} is a data file; give the index another name")
-    written = []
-    for file, place in zip(files, places):
-        bounds = file.bounds()
-        assert bounds is not None
-        pairs = np.stack([bounds[:, 0], bounds[:, 1] - bounds[:, 0]], axis=1)
-        parts = (pairs[start : start + 65536] for start in range(0, len(pairs), 65536))
-        text = b"".join(b"%d %d\n" * len(part) % tuple(part.ravel().tolist()) for part in parts)
-        place = index_place(file.file.location, place, text)
-        place.store.make_folder(place.parent.path)
-        place.write(text)
-        written.append(place.url)
-    return written
+def _read_natively(
+    wanted: Sequence[tuple[DataFile, Array]], rows: Array, large_keys: tuple[bytes, ...]
+) -> Payloads | None:
+    """All the records in one call. None if a file is not plain and local, or is damaged."""
+    sources = [file.native for file, _ in wanted if file.native is not None]
+    if len(sources) < len(wanted):
+        return None
+    starts, ends = np.concatenate([file.index().take(some, 0) for file, some in wanted]).T
+    files = np.arange(len(wanted)).repeat([len(some) for _, some in wanted])
+    # Neighbours are read together.
+    apart = np.flatnonzero((starts[1:] != ends[:-1]) | (files[1:] != files[:-1]))
+    first, last = np.append(0, apart + 1), np.append(apart, len(starts) - 1)
+    ranges = np.stack([files[first], starts[first], ends[last], starts[first]], axis=1)
+    data, headers, _, spans, _, large = read_ranges(sources, ranges, True, large_keys)
+    if len(spans) != len(rows):
+        return None
+    origins = Origins([file.name for file, _ in wanted], files, starts, rows)
+    return Payloads(spans, (Gathered(data, headers, origins, large),))

@@ -5,17 +5,22 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tfrio._core import spans
 from tfrio.codec.decode import check_defaults, count_features
 from tfrio.columns.column import merge
 from tfrio.errors import RowError, SchemaError, one_of, warn
-from tfrio.reading import whole
+from tfrio.parallel import Workers
 from tfrio.reading.dataset import Dataset
-from tfrio.reading.decoder import Fields, Payloads
+from tfrio.reading.decoding import surveys
+from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.files import DataFile
+from tfrio.reading.payloads import GivenPayloads, Payloads
+from tfrio.reading.reader import Reader
+from tfrio.reading.views import View
 from tfrio.schema.feature import (
     Schema,
     SchemaLike,
@@ -28,10 +33,20 @@ from tfrio.storage.sets.manifest import unreadable
 from tfrio.storage.stores.paths import Locator
 from tfrio.system import worker_count
 
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-def _fields(found: Found | None, schema: SchemaLike | None, columns: Any) -> Fields:
+    from tfrio.columns.tables import Chunk
+
+
+def _fields(
+    found: Found | None,
+    schema: SchemaLike | None,
+    columns: str | Sequence[str] | None,
+    file_column: str | None = None,
+) -> Fields:
     described: list[Schema] = []
-    seen: list[Any] = []
+    seen: list[object] = []
     set_of: dict[int, int | None] = {id(None): None}  # each manifest's place in `described`
     manifests = {id(m): m for m in found.manifests if m is not None}.values() if found else ()
     # An empty set says nothing about the others, unless they are all empty.
@@ -48,12 +63,14 @@ def _fields(found: Found | None, schema: SchemaLike | None, columns: Any) -> Fie
     stated = Schema(schema)
     check_defaults(stated)
     names = None if columns is None else column_names("columns", columns)
+    names = names and tuple(name for name in names if name != file_column)
     pairs = zip(found.files, found.manifests, strict=True) if found else ()
     sets = {file.name: set_of[id(m)] for file, m in pairs if id(m) in set_of}
     if found is not None and None in found.manifests:  # other files may hold other lengths
         described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
     fields = Fields(described, complete, stated, names)
     fields.tell_sets_apart(sets)
+    fields.file_column = file_column
     return fields
 
 
@@ -65,8 +82,9 @@ def read(
     manifest: bool = True,
     on_corrupt: Literal["raise", "skip"] = "raise",
     workers: int | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     index_dir: str | os.PathLike[str] | None = None,
+    file_column: str | None = None,
 ) -> Dataset:
     """Find TFRecord files, to be read lazily. Both checksums of every record read are checked.
 
@@ -81,7 +99,10 @@ def read(
         storage_options: For fsspec.
         index_dir: Where indexes for random access are kept, instead of the user's cache folder.
             It may be a URL that several machines share.
+        file_column: The name of an extra text feature, which holds each record's file.
     """
+    if not isinstance(file_column, str | None):
+        raise TypeError(f"file_column must be a name, not {file_column!r}")
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     count, skip = worker_count(workers), on_corrupt == "skip"
     found = discover(paths, manifest, storage_options)
@@ -95,7 +116,8 @@ def read(
     for file in files:
         if not skip and file.file.expected and file.file.expected.size != file.size:
             file.file.check()
-    return Dataset(files, _fields(found, schema, columns), count, Locator(storage_options))
+    fields = _fields(found, schema, columns, file_column)
+    return Dataset(View(Reader(files, fields, count, Locator(storage_options))))
 
 
 def _payloads(records: Any) -> Iterator[Payloads]:
@@ -103,7 +125,11 @@ def _payloads(records: Any) -> Iterator[Payloads]:
 
     if isinstance(records, bytes | bytearray | memoryview):
         records = [records]
-    elif hasattr(records, "numpy"):  # a TensorFlow tensor
+    if type(records) is list and len(records) == 1 and type(records[0]) is bytes:  # as in serving
+        edges = np.array([0, len(records[0])])
+        yield GivenPayloads(spans.spans_in(records[0], edges[:1], edges[1:]), records[0], 0)
+        return
+    if hasattr(records, "numpy"):  # a TensorFlow tensor
         records = records.numpy()
     if not (hasattr(records, "__getitem__") and hasattr(records, "__len__")):
         records = list(records)
@@ -113,7 +139,7 @@ def _payloads(records: Any) -> Iterator[Payloads]:
         yield from map(_chunk_payloads, table.chunks(0, table.length, count_features(first.spans)))
 
 
-def _chunk_payloads(chunk: Any) -> Payloads:
+def _chunk_payloads(chunk: Chunk) -> Payloads:
     from tfrio.columns.from_any import to_parts
 
     try:
@@ -127,8 +153,7 @@ def _chunk_payloads(chunk: Any) -> Payloads:
     ):
         raise TypeError("decode takes serialized records: bytes, with no nulls among them")
     column = merge(parts, chunk.rows)
-    spans = np.ascontiguousarray(column.values)
-    return Payloads(spans, column.owners, lambda row: f"record {chunk.start + row}")
+    return GivenPayloads(np.ascontiguousarray(column.values), column.owners, chunk.start)
 
 
 def decode(
@@ -137,7 +162,7 @@ def decode(
     schema: SchemaLike | None = None,
     columns: str | Sequence[str] | None = None,
     workers: int | None = None,
-) -> Any:
+) -> pa.Table:
     """Serialized Examples or SequenceExamples as a `pyarrow.Table`.
 
     Args:
@@ -148,10 +173,11 @@ def decode(
     """
     import pyarrow as pa
 
-    from tfrio.reading.dataframes import record_batch
+    from tfrio.columns.to_arrow import record_batch
 
     fields, source = _fields(None, schema, columns), _payloads(records)
     first = list(itertools.islice(source, 2))
     count = worker_count(workers) if len(first) > 1 else 1
-    _, batches = whole.read_all(fields, itertools.chain(first, source), count, record_batch)
+    with Workers(count) as threads:
+        _, batches = surveys.read_all(fields, itertools.chain(first, source), threads, record_batch)
     return pa.Table.from_batches(batches)

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+# What users get. The values' types depend on the schema, which a type checker cannot know.
+Record: TypeAlias = dict[str, Any]
 
 
 def splits_from(lengths: Any) -> Array:
@@ -70,7 +72,7 @@ class Ragged:
     @property
     def lengths(self) -> Array:
         """The length of each row; 0 for a null."""
-        return np.diff(self.row_splits)
+        return self.row_splits[1:] - self.row_splits[:-1]
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -140,6 +142,18 @@ class Ragged:
             padded.fill(pad_value)
         padded[np.arange(width) < lengths[:, None]] = values
         return padded if self.mask is None else masked_rows(padded, self.mask)
+
+    def to(self, *args: object, **options: object) -> Ragged:
+        """The rows as PyTorch tensors, moved as by `torch.Tensor.to`: `rows.to("cuda")`."""
+        from tfrio.frameworks.torch_ragged import moved
+
+        return moved(self, lambda tensor: tensor.to(*args, **options))
+
+    def pin_memory(self) -> Ragged:
+        """The rows as tensors in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
+        from tfrio.frameworks.torch_ragged import moved
+
+        return moved(self, lambda tensor: tensor.pin_memory())
 
     def __repr__(self) -> str:
         rows = [str(row if row is None else _abridged(row)) for row in self[:4]]

@@ -9,9 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from tfrio.columns.to_arrow import arrow_schema
 from tfrio.errors import SchemaError, warn
 from tfrio.parallel import Threads, thread_map
 from tfrio.progress import Progress
+from tfrio.reading.dataframes import record_batches
 from tfrio.reading.dataset import Dataset
 from tfrio.storage.stores.base import Location, UploadFile
 from tfrio.storage.tfrecord.deflate import Deflater
@@ -45,15 +47,17 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
     compression = _compression(options, "" if wraps else target.name, kind)
     schema = dataset.infer_schema()
     if not schema:
-        raise SchemaError(f"{dataset._files[0].file.name} has no features, so there is no table")
-    counts = [file.known_count or file.listed_count for file in dataset._files]
-    total = None if None in counts else sum(filter(None, counts))
+        raise SchemaError(
+            f"{dataset._reader.files[0].file.name} has no features, so there is no table"
+        )
+    counts = [file.known_count or file.listed_count for file in dataset._reader.files]
+    total = None if None in counts or not dataset._view.is_whole else sum(filter(None, counts))
     count = 0
 
-    def batches(sink: UploadFile) -> Iterator[Any]:
+    def batches(sink: UploadFile) -> Iterator[pa.RecordBatch]:
         nonlocal count
         written = 0
-        for batch in dataset._record_batches()[1]:
+        for batch in record_batches(dataset._view):
             if len(batch):
                 yield batch
             count += len(batch)
@@ -81,7 +85,7 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
     return WriteResult(files, count, sink.tell(), schema)
 
 
-def _leaves(array: Any) -> Any:
+def _leaves(array: pa.Array) -> pa.Array:
     while pa.types.is_nested(array.type):
         array = array.flatten()[0] if pa.types.is_struct(array.type) else array.flatten()
     return array
@@ -91,7 +95,7 @@ def _not_text(dataset: Dataset) -> list[str]:
     """The bytes features that are not UTF-8 throughout. A column must be written in one way."""
     open_names = [name for name, feature in dataset.schema.items() if feature.dtype == "bytes"]
     binary = []
-    with contextlib.closing(dataset._record_batches()[1]) as batches:  # type: ignore[type-var]
+    with contextlib.closing(record_batches(dataset._view)) as batches:
         while open_names and (batch := next(batches, None)) is not None:
             for name in list(open_names):
                 try:
@@ -104,7 +108,7 @@ def _not_text(dataset: Dataset) -> list[str]:
 
 def _write_text(
     names: list[str],
-    batches: Iterator[Any],
+    batches: Iterator[pa.RecordBatch],
     out: Any,
     kind: str,
     binary: list[str],
@@ -116,7 +120,7 @@ def _write_text(
         header, guarded = lines.csv_header(names, delimiter, exact)
         out.write(header)
 
-    def render(batch: Any) -> tuple[memoryview, int]:
+    def render(batch: pa.RecordBatch) -> tuple[memoryview, int]:
         if kind == "jsonl":
             return lines.json_lines(batch, binary), 0
         return lines.csv_lines(batch, binary, delimiter, exact)
@@ -134,13 +138,17 @@ def _write_text(
         )
 
 
-def _open_lists(kind: Any) -> Any:
+def _open_lists(kind: pa.DataType) -> pa.DataType:
     is_list = pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind)
     return pa.list_(_open_lists(kind.value_type)) if is_list else kind
 
 
 def _write_parquet(
-    dataset: Dataset, batches: Iterator[Any], sink: UploadFile, compression: str, options: Options
+    dataset: Dataset,
+    batches: Iterator[pa.RecordBatch],
+    sink: UploadFile,
+    compression: str,
+    options: Options,
 ) -> None:
     import pyarrow.parquet as pq
 
@@ -150,11 +158,11 @@ def _write_parquet(
         field.with_type(_open_lists(field.type))
         if features[field.name].nullable or 0 in (features[field.name].shape or ())
         else field
-        for field in dataset._record_batches()[0]
+        for field in arrow_schema(features)
     )
     level = max(options.compression_level, 1) if compression in ("gzip", "zstd") else None
     writer = pq.ParquetWriter(sink, schema, compression=compression, compression_level=level)
-    held: list[Any] = []
+    held: list[pa.RecordBatch] = []
 
     def flush() -> None:
         writer.write_table(pa.Table.from_batches(held).cast(schema))

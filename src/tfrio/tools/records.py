@@ -7,13 +7,12 @@ import dataclasses
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from tfrio.columns.column import Column, span_sizes
+from tfrio.columns.column import Column
 from tfrio.columns.tables import Table, is_in_memory
 from tfrio.errors import warn
 from tfrio.formats.stored import Input, StoredFile
-from tfrio.parallel import thread_map
 from tfrio.reading.dataset import Dataset
-from tfrio.reading.decoder import Payloads
+from tfrio.reading.payloads import Payloads
 from tfrio.reading.read import read
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.writing.options import Options
@@ -36,7 +35,7 @@ class _DecodedPart:
 
 def files_of(dataset: Dataset) -> list[StoredFile]:
     """The files that a dataset reads."""
-    return [StoredFile(file.file.location, file.file.stat) for file in dataset._files]
+    return [StoredFile(file.file.location, file.file.stat) for file in dataset._reader.files]
 
 
 class RecordsInput(Input):
@@ -50,7 +49,7 @@ class RecordsInput(Input):
         self._options = options
         self._dataset = read(paths, **reading, columns=needed_columns(options))
         super().__init__(files_of(self._dataset))
-        described = self._dataset._given
+        described = self._dataset._reader.given
         # With these the user's schema must reach the writer as it is, so chunks bring their own.
         self._brings = bool(options.rename or options.strict or options.mode == "append")
         self._decodes = bool(Plan.of(options).needs_values or options.schema or self._brings)
@@ -85,8 +84,8 @@ class RecordsInput(Input):
         if self._decodes:
             found = self._dataset.infer_schema()
             self.schema = self._options.schema if self._brings else self._written(found)
-        if self._options.shards or all(file.file.expected for file in self._dataset._files):
-            skips = self._dataset._files[0].skip_damage
+        if self._options.shards or all(file.file.expected for file in self._dataset._reader.files):
+            skips = self._dataset._reader.files[0].skip_damage
             self.length = len(self._dataset) if self._options.shards or not skips else None
         self.settings = schema_to_json(self.schema)
 
@@ -124,11 +123,10 @@ class RecordsInput(Input):
 
     def parts(self, start: int) -> Generator[Any, None, None]:
         """See `Input`."""
-        payloads = self._dataset._payloads()
         if not self._decodes:
-            yield from (SerializedPart(some.spans, some.owners) for some in payloads)
+            yield from (SerializedPart(some.spans, some) for some in self._dataset._payloads())
             return
-        fields = self._dataset._fields
+        fields = self._dataset._reader.fields
         # The others are in `schema`. What these keep depends on what their functions return.
         mapped = () if callable(self._options.transform) else self._options.transform or ()
         stored = Schema(
@@ -136,10 +134,9 @@ class RecordsInput(Input):
         )
 
         def decode(some: Payloads) -> _DecodedPart:
-            nbytes = int(span_sizes(some.spans).sum())
-            return _DecodedPart(fields.decode(some), len(some.spans), nbytes, stored)
+            return _DecodedPart(fields.decode(some), len(some), some.nbytes, stored)
 
-        with contextlib.closing(thread_map(decode, payloads, self._options.workers)) as parts:
+        with contextlib.closing(self._dataset._view.map(decode)) as parts:
             yield next(parts, None) or _DecodedPart(fields.no_rows(), 0, 0, stored)
             yield from parts
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from tfrio.errors import CorruptRecordError, SchemaError, warn
 from tfrio.formats.stored import Input, StoredFile
-from tfrio.reading.decoder import Fields
+from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
 from tfrio.storage.sets.discovery import Found
 from tfrio.storage.stores.base import Location

@@ -123,6 +123,10 @@ class Image(ColumnTransform):
         return Column("uint8", out.reshape(shape), column.splits, column.valid)
 
     @property
+    def _varying_axes(self) -> tuple[int, ...]:
+        return (-3, -2) if self._size is None else ()
+
+    @property
     def _is_random(self) -> bool:
         return self._flip or self._crop == "random"
 

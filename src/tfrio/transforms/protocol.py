@@ -42,9 +42,15 @@ class ColumnTransform(abc.ABC):
     def _call(self, data: object, rng: np.random.Generator | None = None) -> Array | Ragged:
         """The transform as users call it: their column in, and an array or `Ragged` out."""
         try:
-            return to_numpy(self.transform_column(self._to_column(data), rng))
+            result: Array | Ragged = to_numpy(self.transform_column(self._to_column(data), rng))
         except RowError as error:
             raise row_error(error) from None
+        return result
+
+    @property
+    def _varying_axes(self) -> tuple[int, ...]:
+        """The axes of the result, counted from its end, whose sizes differ from batch to batch."""
+        return ()
 
     @property
     def _is_random(self) -> bool:

@@ -109,7 +109,7 @@ def encode(
     if known.in_prefix:
         piece.row_nbytes = _first_row_sizes(parts, chunk.rows)
     if plan.split is not None and plan.split.by:
-        from tfrio.writing.split import labels_by_key
+        from tfrio.transforms.split import labels_by_key
 
         piece.labels = labels_by_key(plan.split, chunk.rows, split_keys(plan.split.by, chunk))
     if plan.partition_by:

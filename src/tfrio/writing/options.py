@@ -15,7 +15,7 @@ from tfrio.system import worker_count
 
 if TYPE_CHECKING:
     from tfrio.transforms.protocol import Step
-    from tfrio.writing.split import Split
+    from tfrio.transforms.split import Split
 
 # Once checked: the steps for each column, or one function of a whole batch.
 Transform: TypeAlias = "Mapping[str, tuple[Step, ...]] | Callable[..., object]"
@@ -128,7 +128,7 @@ def _rename(names: object) -> dict[str, str]:
 
 
 def _split(split: Split | Mapping[str, float]) -> Split:
-    from tfrio.writing.split import Split
+    from tfrio.transforms.split import Split
 
     return split if isinstance(split, Split) else Split(split)
 

@@ -170,7 +170,7 @@ class Pipeline:
                 raise self._located(error, placed, row + error.row) from None
             labels = piece.labels
             if self.plan.split is not None and labels is None:
-                from tfrio.writing.split import labels_by_position
+                from tfrio.transforms.split import labels_by_position
 
                 labels = labels_by_position(self.plan.split, self._segment, row, piece.rows)
             numbers = range(row, row + piece.rows)

@@ -9,7 +9,7 @@ from tfrio.schema.feature import Feature, Schema, covers, lineage
 from tfrio.writing.options import Options, Transform
 
 if TYPE_CHECKING:
-    from tfrio.writing.split import Split
+    from tfrio.transforms.split import Split
 
 UNSTATED = Feature()
 

@@ -15,7 +15,7 @@ from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.header import find_layout, header_layout
-from tfrio.formats.text.kinds import Kind, family
+from tfrio.formats.text.kinds import family
 from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions
 from tfrio.formats.text.rows import Layout, RowBlock, split_rows
@@ -115,9 +115,11 @@ def read_concatenated(
             return None
         part = _Part(blocks[0], wanted, stated, options, place)
         types = part.observe(known)
-        # A column that turns to text may have met a row of units.
-        if all(Kind.TEXT not in types.kinds((n,)) & ~known.kinds((n,)) for n in wanted):
-            return pa.Table.from_batches([part.batch(types)]), types, counts
+        table = pa.Table.from_batches([part.batch(types)])
+        # A column that turns to text may have met a row of units, and an error must name that file.
+        texts = [field.name for field in table.schema if pa.types.is_string(field.type)]
+        if all(types.kinds((name,)) == known.kinds((name,)) for name in texts):
+            return table, types, counts
     return None
 
 

@@ -280,9 +280,9 @@ class _Block:
                         members[key] = [], []
                     members[key][0].append(member)
                     members[key][1].append(line)
-            for key, member in members.items():
+            for key, pair in members.items():
                 if path or self.columns is None or key in self.columns:
-                    self._observe((*path, key), *member, known, seen, stated)
+                    self._observe((*path, key), *pair, known, seen, stated)
 
     def _joined_kinds(
         self, path: KeyPath, values: Sequence[_Json], lines: list[int], known: Kind

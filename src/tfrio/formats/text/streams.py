@@ -172,14 +172,16 @@ def _decoded(
 def _detect(data: bytes, given: str | None) -> str:
     import chardet
 
-    # The first such line decides, so that a later line in another encoding is an error.
+    # The first such line decides, so that a later line in another encoding is an error. The
+    # spaces keep its last letter from passing for a UTF-8 sequence that the sample cut short.
     first = None if b"\0" in data[:64] else _FIRST_NOT_ASCII.search(data)
-    sample = first[0] if first else data[:_SAMPLE_BYTES]
+    sample = first[0] + b"   " if first else data[:_SAMPLE_BYTES]
     candidates = [name for name in _ENCODINGS if given is None or "16" in name]
     found = chardet.detect(
         sample, include_encodings=candidates, compat_names=False, no_match_encoding=None
     )
-    return found["encoding"] or given or "utf-8"
+    encoding = found["encoding"] or given or ("cp1252" if first else "utf-8")
+    return encoding.removesuffix("-sig")  # the mark is text, except at the file's start
 
 
 def _warn_of_guess(text: str, name: str, line: int, notices: Notices) -> None:

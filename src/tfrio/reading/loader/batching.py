@@ -1,117 +1,202 @@
-"""Decoded rows as the batches that users get."""
+"""The last step of a loader: decoded columns are cut into batches, padded and transformed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tfrio.codec.decode import is_loose
-from tfrio.columns.column import Column
-from tfrio.columns.to_numpy import detached, to_numpy
-from tfrio.errors import SchemaError, whole_number
-from tfrio.schema import dtypes
-from tfrio.schema.feature import Schema, unknown_names
-from tfrio.schema.ragged import Ragged, check_pad_value, masked_rows
+from tfrio.columns import from_any
+from tfrio.columns.column import Column, joined_text
+from tfrio.columns.to_numpy import attached, detached, may_be_null, to_numpy
+from tfrio.errors import RowError
+from tfrio.frameworks.outputs import Output, TextBuffer, length_name, observed
+from tfrio.reading.loader.padding import Padding
+from tfrio.reading.loader.transforming import Transforms
+from tfrio.reading.orders.runs import Columns
+from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.ragged import Ragged
+from tfrio.transforms.protocol import ColumnTransform, run_steps
 
+# "buffers" is for TensorFlow: as "numpy", but single strings come as a `TextBuffer`.
+Format: TypeAlias = Literal["numpy", "arrow", "buffers"]
+# A dict of arrays, a `pyarrow.RecordBatch`, or whatever the user's function makes of one.
+Batch: TypeAlias = Any
 
-def length_name(name: str) -> str:
-    """The key under which a padded feature's lengths come."""
-    return f"{name}_length"
-
-
-def parse_pad(pad: Any, schema: Schema) -> dict[str, int | None]:
-    """The `pad` option, as each feature's width; None stands for the longest in the batch."""
-    if isinstance(pad, str) and pad == "longest":
-        pad = {
-            name: pad
-            for name, f in schema.items()
-            if not is_loose(f) and (f.sequence or None in (f.shape or ()))
-        }
-    if not isinstance(pad, Mapping | None):
-        raise TypeError(f"pad must be 'longest', or map features to lengths, not {pad!r}")
-    widths = {}
-    for name, width in (pad or {}).items():
-        if name not in schema:
-            raise unknown_names("pad", [name], schema)
-        if is_loose(schema[name]):
-            raise SchemaError(
-                f"feature {name!r} varies in more than its first dimension, and cannot be padded"
-            )
-        if length_name(name) in schema:
-            raise SchemaError(
-                f"padding {name!r} gives its lengths as {length_name(name)!r}, which is already a "
-                "feature; leave that one out with columns="
-            )
-        widths[name] = None if width == "longest" else whole_number(f"pad[{name!r}]", width)
-    return widths
-
-
-def _pad_value(given: Any, name: str, schema: Schema) -> Any:
-    value, dtype = given.get(name) if isinstance(given, Mapping) else given, str(schema[name].dtype)
-    if dtype in dtypes.TEXT:
-        return value if isinstance(value, str | bytes) else "" if dtype == "string" else b""
-    if value is not None:
-        check_pad_value(value, dtypes.storage(dtype))
-    return value
+# A batch is a view of its task's arrays, unless keeping one would then keep too many others.
+_MOST_VIEWS = 32
 
 
 class Batcher:
-    """Cuts columns into batches, of records or of windows of `length` records."""
+    """Makes batches.
+
+    Args:
+        columns: What each decoded column holds.
+        is_packed: Whether the early transforms have already run.
+    """
 
     def __init__(
         self,
-        schema: Schema,
+        columns: Mapping[str, Output],
         batch_size: int,
-        length: int | None,
-        widths: Mapping[str, int | None],
-        pad_value: Any,
-        truncate: bool,
+        padding: Padding,
+        transforms: Transforms,
+        is_packed: bool,
     ) -> None:
-        self.schema, self.batch_size, self.length, self.widths = schema, batch_size, length, widths
-        self._truncate = truncate
-        self._pad_values = {name: _pad_value(pad_value, name, schema) for name in widths}
-
-    def batches(self, columns: Mapping[str, Column], count: int) -> list[dict[str, Any]]:
-        """The batches of `count` items. None of them shares memory with another."""
-        edges = [*range(0, count, self.batch_size), count]
-        batches: list[dict[str, Any]] = [{} for _ in edges[1:]]
-        rows = self.length or 1
-        for name, column in columns.items():
-            feature, column = self.schema[name], detached(column)
-            nullable = feature.nullable and feature.default is None
-            if not (column.splits or nullable or column.valid is not None or name in self.widths):
-                values = self._windowed(column.values)
-                for batch, start, stop in zip(batches, edges, edges[1:]):
-                    batch[name] = values[start:stop].copy() if len(batches) > 1 else values
-                continue
-            for batch, start, stop in zip(batches, edges, edges[1:]):
-                part = column.slice(start * rows, stop * rows)
-                if len(batches) > 1:
-                    part = part.replace(values=part.values.copy())
-                if name in self.widths:
-                    padded, lengths = self._padded(name, part.as_lists(), nullable)
-                    batch[name], batch[length_name(name)] = map(self._windowed, (padded, lengths))
-                else:
-                    batch[name] = self._windowed(to_numpy(part, nullable))
-        return batches
-
-    def _windowed(self, rows: Any) -> Any:
-        if self.length is None:
-            return rows
-        if isinstance(rows, Ragged):
-            return Ragged(rows, np.arange(0, len(rows) + 1, self.length))
-        return rows.reshape(len(rows) // self.length, self.length, *rows.shape[1:])
-
-    def _padded(self, name: str, column: Column, nullable: bool) -> tuple[Any, Any]:
-        ragged, pad_value = to_numpy(column, nullable), self._pad_values[name]
-        width, longest = self.widths[name], int(ragged.lengths.max(initial=0))
-        if width is not None and longest > width and not self._truncate:
-            raise SchemaError(
-                f"feature {name!r} has a row of {longest} values, more than the {width} in pad=; "
-                "pad to a greater length, or pass truncate=True"
+        self._size, self._padding, self.transforms = batch_size, padding, transforms
+        self.early = set() if is_packed else set(transforms.early)
+        self.outputs: dict[str, Output] = {}  # before any transform that has yet to run
+        for name, output in columns.items():
+            is_padded = name in padding.widths
+            self.outputs[name] = output._replace(
+                is_padded=is_padded, width=padding.widths.get(name)
             )
-        padded = ragged.to_padded(width, pad_value=pad_value, truncate=True)
-        lengths = ragged.lengths.clip(max=padded.shape[1])
-        return padded, lengths if ragged.mask is None else masked_rows(lengths, ragged.mask)
+            if is_padded:
+                lengths = Feature("int64", (), nullable=may_be_null(output.feature))
+                self.outputs[length_name(name)] = Output(lengths, output.length)
+        self._is_plain = transforms.is_empty and not any(
+            output.length or output.is_padded for output in self.outputs.values()
+        )
+        self._schema = Schema({name: output.feature for name, output in columns.items()})
+
+    def batches(
+        self,
+        columns: Columns,
+        count: int,
+        form: Format,
+        rng_for: Callable[[int], np.random.Generator],
+        place: Callable[[str, int], str],
+    ) -> list[Batch]:
+        """The batches of `count` items. No two of them share a value.
+
+        Args:
+            rng_for: Gives the generator of a batch, by its number among these.
+            place: Names the record in a row of a column.
+        """
+        edges = [*range(0, count, self._size), count]
+        bounds = list(itertools.pairwise(edges))
+        if form == "arrow" and self._is_plain:
+            from tfrio.columns.to_arrow import record_batch
+
+            whole = record_batch(columns, self._schema, count)
+            return [whole.slice(start, stop - start) for start, stop in bounds]
+        is_random = self.transforms.is_random
+        rngs = [rng_for(number) if is_random else None for number in range(len(bounds))]
+        batches: list[dict[str, Batch]] = [{} for _ in bounds]
+        for name, column in columns.items():
+            rows = self.outputs[name].length or 1
+            if form == "numpy" and name not in self.early:
+                column = detached(column)
+                if self._slice_dense(name, column, bounds, batches):
+                    continue
+            for batch, rng, (start, stop) in zip(batches, rngs, bounds):
+                part = column if len(bounds) == 1 else column.slice(start * rows, stop * rows)
+                if name in self.early:
+                    part = self.transforms.apply_early(name, part, rng, place, start * rows)
+                elif len(bounds) > _MOST_VIEWS:
+                    part = part.replace(values=part.values.copy())
+                if name in self._padding.widths:
+                    part, lengths = self._padding.padded(name, part)
+                    batch[name] = self._value(name, part, form)
+                    batch[length_name(name)] = self._value(length_name(name), lengths, form)
+                else:
+                    batch[name] = self._value(name, part, form)
+        if self.transforms.is_empty and form != "arrow":
+            return batches
+        sizes = [stop - start for start, stop in bounds]
+        return [self._finished(*each, form) for each in zip(batches, sizes, rngs)]
+
+    def early_output(self, name: str, value: Batch, rows: int) -> Output:
+        """What a feature holds after its early steps, judged by one batch."""
+        before = self.outputs[name]
+        if before.is_padded:  # the recipe had to find it out already
+            return before
+        if before.length is not None:  # as single records again
+            is_ragged = isinstance(value, Ragged)
+            value = value.values if is_ragged else value.reshape(-1, *value.shape[2:])
+        steps = [step for step in self.transforms.early[name] if isinstance(step, ColumnTransform)]
+        sizes = {value.shape[axis] for step in steps for axis in step._varying_axes}
+        found = observed(name, value, rows * (before.length or 1), sizes)
+        feature = dataclasses.replace(found.feature, nullable=may_be_null(before.feature))
+        return found._replace(feature=feature, length=before.length)
+
+    def _slice_dense(
+        self,
+        name: str,
+        column: Column,
+        bounds: Sequence[tuple[int, int]],
+        batches: Sequence[dict[str, Batch]],
+    ) -> bool:
+        """The common case, with little Python for each batch. False if it does not apply."""
+        output = self.outputs[name]
+        if column.splits or column.valid is not None or output.is_padded:
+            return False
+        if may_be_null(output.feature):
+            return False
+        values, copies = _windowed(column.values, output.length), len(bounds) > _MOST_VIEWS
+        for batch, (start, stop) in zip(batches, bounds):
+            batch[name] = values[start:stop].copy() if copies else values[start:stop]
+        return True
+
+    def _value(self, name: str, column: Column, form: Format) -> Batch:
+        feature, length = self.outputs[name][:2]
+        if form == "arrow":
+            import pyarrow as pa
+
+            from tfrio.columns.to_arrow import to_arrow
+
+            is_loose = feature.encoding == "tensor" and None in (feature.shape or (0, None))[1:]
+            array = to_arrow(column if is_loose else attached(column), feature)
+            return array if length is None else pa.FixedSizeListArray.from_arrays(array, length)
+        is_single = not column.shape and length is None and column.valid is None
+        if form == "buffers" and column.is_spans and is_single:
+            data, offsets = joined_text(column)
+            return TextBuffer(data.tobytes(), offsets.astype(np.int64))
+        return _windowed(to_numpy(column, may_be_null(feature)), length)
+
+    def _finished(
+        self, batch: dict[str, Batch], rows: int, rng: np.random.Generator | None, form: Format
+    ) -> Batch:
+        """The batch after the late transforms."""
+        for name, steps in self.transforms.late.items():
+            try:
+                batch[name] = _checked(run_steps(steps, batch[name], rng), rows, form)
+            except RowError as error:
+                raise RowError(error.problem, 0, name).at(f"row {error.row} of a batch") from None
+        result: Batch = batch
+        if form == "arrow":
+            import pyarrow as pa
+
+            result = pa.RecordBatch.from_pydict(batch)
+        if self.transforms.function is None:
+            return result
+        result = run_steps([self.transforms.function], result, rng)
+        if result is None:
+            raise TypeError("the transform returned None; it must return the batch")
+        return result
+
+
+def _checked(result: Batch, rows: int, form: Format) -> Batch:
+    """What a feature's steps returned, in the batch's format."""
+    if form == "arrow":
+        from tfrio.columns.to_arrow import to_arrow
+
+        result = to_arrow(from_any.to_column(result))
+    elif not isinstance(result, np.ndarray | Ragged) or not result.shape:
+        result = to_numpy(from_any.to_column(result))
+    if len(result) != rows:
+        raise RowError(
+            f"the transform must keep the number of rows, but made {len(result)} of {rows}"
+        )
+    return result
+
+
+def _windowed(rows: Batch, length: int | None) -> Batch:
+    if length is None:
+        return rows
+    if isinstance(rows, Ragged):
+        return Ragged(rows, np.arange(0, len(rows) + 1, length))
+    return rows.reshape(len(rows) // length, length, *rows.shape[1:])

@@ -1,341 +1,288 @@
-"""The one loader, which batches, windows, shuffles and shares records among ranks."""
+"""`Loader`: the public face of a recipe, a plan and a position."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
+import dataclasses
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from tfrio.columns.from_any import to_column
+from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import whole_number
 from tfrio.frameworks.labels import parse_label
-from tfrio.parallel import prefetched, thread_map
-from tfrio.reading.decoder import Fields
-from tfrio.reading.files import prepare_ranges
-from tfrio.reading.loader import content, segments, state
-from tfrio.reading.loader import shuffle as mixing
-from tfrio.reading.loader.batching import Batcher, parse_pad
-from tfrio.reading.loader.runs import Records, Run, Windows
-from tfrio.reading.loader.segments import Strand
-from tfrio.reading.loader.shuffle import Load, Mark, Place
-from tfrio.reading.loader.state import Cursor
+from tfrio.frameworks.outputs import Output, observed, varying_sizes
+from tfrio.reading.loader import state
+from tfrio.reading.loader.batching import Batch, Format
+from tfrio.reading.loader.content import Content
+from tfrio.reading.loader.passes import Pass
+from tfrio.reading.loader.recipe import BatchOptions, Recipe
+from tfrio.reading.loader.sources import Source
+from tfrio.reading.loader.state import Cursor, State
+from tfrio.reading.orders.runs import Plan
 from tfrio.schema.feature import Schema, schema_to_json
+from tfrio.system import require
 
 if TYPE_CHECKING:
+    import tensorflow as tf
+
     from tfrio.frameworks.torch_dataset import TorchBatches
 
-_FILES_TO_MIX_WHOLE = 32
 
+class LoaderOptions(BatchOptions, total=False):
+    """The options of `Dataset.batches`, `Dataset.windows` and `Mixture.batches`."""
 
-class LoaderOptions(TypedDict, total=False):
-    """The options of `Dataset.batches` and `Dataset.windows`."""
-
-    shuffle: bool
+    shuffle: bool | Literal["global"]
     seed: int | None
     epochs: int | None
     drop_remainder: bool
     rank: int | None
     world_size: int | None
     even: bool
-    pad: Mapping[str, int | Literal["longest"]] | Literal["longest"] | None
-    pad_value: Any
-    truncate: bool
     prefetch: int
 
 
 class Loader:
     """Batches, as dicts of NumPy arrays. Made by `Dataset.batches` and `Dataset.windows`.
 
-    Each pass over it goes on counting epochs, so a shuffle differs from one pass to the next.
+    Each pass over it goes on counting epochs, so a shuffle differs from one pass to the next. It
+    pickles, for sending to a process with the same version of tfrio; to keep a position for
+    longer, use `state_dict`.
     """
 
     def __init__(
         self,
-        kind: Records,
-        fields: Fields,
-        workers: int,
+        source: Source,
         batch_size: int,
         *,
-        shuffle: bool = False,
+        shuffle: bool | Literal["global"] = False,
         seed: int | None = 0,
         epochs: int | None = 1,
         drop_remainder: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         even: bool = False,
-        pad: Any = None,
-        pad_value: Any = None,
-        truncate: bool = False,
         prefetch: int = 2,
+        **options: Unpack[BatchOptions],
     ) -> None:
-        if shuffle not in (True, False):
-            raise TypeError(f"shuffle must be True or False, not {shuffle!r}; it needs no size")
-        self._has_ranks = world_size is not None
-        self._parts = 1 if world_size is None else whole_number("world_size", world_size)
-        self._part = 0 if rank is None else whole_number("rank", rank, 0)
-        if self._part >= self._parts or (rank is None and self._parts > 1):
+        if shuffle not in (True, False, "global"):
+            raise TypeError(
+                f"shuffle must be True, False or 'global', not {shuffle!r}; it needs no size"
+            )
+        self._has_ranks, self._seed_is_ours = world_size is not None, seed is None
+        self._plan = plan = Plan(
+            batch_size=whole_number("batch_size", batch_size),
+            shuffle="global" if shuffle == "global" else bool(shuffle),
+            seed=int.from_bytes(os.urandom(6)) if seed is None else whole_number("seed", seed, 0),
+            epochs=None if epochs is None else whole_number("epochs", epochs),
+            drop_remainder=bool(drop_remainder),
+            even=bool(even),
+            rank=0 if rank is None else whole_number("rank", rank, 0),
+            world_size=1 if world_size is None else whole_number("world_size", world_size),
+        )
+        if plan.rank >= plan.world_size or (rank is None and plan.world_size > 1):
             raise ValueError(
                 f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}"
             )
-        self._is_worker = False  # one of several in a rank
-        self._kind, self._workers, self._shuffle = kind, workers, bool(shuffle)
-        self._size = whole_number("batch_size", batch_size)
-        self._seed_is_ours = seed is None
-        self._seed = (
-            int.from_bytes(os.urandom(6)) if seed is None else whole_number("seed", seed, 0)
-        )
-        self._epochs = None if epochs is None else whole_number("epochs", epochs)
-        self._drop_remainder, self._even = bool(drop_remainder), bool(even)
-        self._prefetch = whole_number("prefetch", prefetch, 0)
-        widths = parse_pad(pad, fields.schema)
-        self._fields = fields.with_any_length(widths)
-        self._batcher = Batcher(self.schema, self._size, kind.length, widths, pad_value, truncate)
-        self._counts: dict[Any, int] = {}
-        self._next = Cursor(0, Mark(0))  # where the next pass starts
-        self._latest: list[Any] | None = (
-            None  # the cursor, places, items and steps of the latest pass
-        )
-        self._content = content.Content(kind.files)
+        self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
+        self._recipe = Recipe(source, plan, **options)
+        self._content = Content(source.files)
+        self._next = Cursor(0)  # where the next pass starts
+        self._latest: Pass | None = None
         self._adapter: TorchBatches | None = None  # which holds the position, once there is one
+        self._observed: dict[str, Output] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None, "_adapter": None}
 
     def __repr__(self) -> str:
-        what = "records" if self._kind.length is None else f"windows of {self._kind.length}"
-        return f"<tfrio.Loader: batches of {self._size} {what}, epochs={self._epochs}>"
+        window, plan = self._recipe.source.window, self._plan
+        what = "records" if window is None else f"windows of {window.length}"
+        return f"<tfrio.Loader: batches of {plan.batch_size} {what}, epochs={plan.epochs}>"
 
     @property
     def schema(self) -> Schema:
-        """The features in each batch."""
-        return self._fields.schema
+        """The features in each batch. With a transform, this runs it on the first batch."""
+        if self._recipe.batcher.transforms.is_empty:
+            return self._recipe.schema
+        return Schema({name: output.feature for name, output in self._outputs().items()})
 
-    def _layout(self) -> tuple[int | None, Mapping[str, int | None], int | None]:
-        """For writing: the length of a window, the widths of padded features, and the epochs."""
-        return self._kind.length, self._batcher.widths, self._epochs
+    def _outputs(self) -> dict[str, Output]:
+        """What each key of a batch holds."""
+        batcher = self._recipe.batcher
+        if batcher.transforms.is_empty:
+            return batcher.outputs
+        if self._observed is None:
+            self._observed = self._observe()
+        return self._observed
 
-    def _count(self, strand: Strand) -> int:
-        if strand[:3] not in self._counts:
-            self._counts[strand[:3]] = self._kind.count(strand, self._fields)
-        return self._counts[strand[:3]]
+    def _first_batch(self, recipe: Recipe) -> Batch:
+        plan = Plan(self._plan.batch_size)
+        with contextlib.closing(Pass(recipe, plan, Cursor(0)).batches(recipe.format, 1, 0)) as some:
+            return next(some, None)
 
-    @property
-    def _evens(self) -> bool:
-        return self._even and self._parts > 1 and self._epochs is not None
-
-    def _all_strands(self) -> list[Strand]:
-        cut = self._kind.can_cut and (self._shuffle or self._parts > 1)
-        # Evening out needs counts, which a manifest has for whole files only.
-        if self._evens and (len(self._kind.files) >= _FILES_TO_MIX_WHOLE):
-            cut = False
-        return segments.lay_out(self._kind.files, self._kind.cut_bytes, cut, self._shuffle)
-
-    def _steps_for(self, items: int) -> int:
-        total = items * (self._epochs or 0)
-        return total // self._size if self._drop_remainder else -(-total // self._size)
-
-    def _share(self) -> tuple[list[Strand], int | None]:
-        """This consumer's strands, and the steps at which it must stop, if there is a limit."""
-        laid_out = self._all_strands()
-        if not self._evens:
-            return segments.deal(laid_out, self._kind.files, self._part, self._parts), None
-        fewest, longer = divmod(sum(map(self._count, laid_out)), self._parts)
-        start = self._part * fewest + min(self._part, longer)
-        length = fewest + (self._part < longer)
-        most = fewest + (longer > 0)
-        if not self._drop_remainder and self._steps_for(fewest) != self._steps_for(most):
-            start, length = start % (fewest * self._parts + longer), most  # one item is repeated
-        limit = self._steps_for(fewest if self._drop_remainder else most)
-        return segments.deal_exactly(laid_out, self._count, start, length), limit
+    def _observe(self) -> dict[str, Output]:
+        batcher, after = self._recipe.batcher, self._first_batch(self._recipe)
+        if after is None:
+            return batcher.outputs
+        if self._recipe.format == "arrow":
+            after = {name: to_numpy(to_column(after[name])) for name in after.schema.names}
+        if not isinstance(after, Mapping):
+            raise TypeError(f"the transform must return a dict here, not a {type(after).__name__}")
+        before = self._first_batch(self._recipe.without_functions())
+        rows = len(next(iter(before.values()), ()))
+        early = {name: batcher.early_output(name, before[name], rows) for name in batcher.early}
+        known, transforms = batcher.outputs | early, batcher.transforms
+        varying = varying_sizes(before, known)
+        return {
+            name: observed(name, value, rows, varying)
+            if transforms.function or name in transforms.late
+            else known[name]
+            for name, value in after.items()
+        }
 
     def __len__(self) -> int:
         """The batches in a whole pass. Records are counted, once, if no manifest has done so."""
-        if self._epochs is None:
+        if self._plan.epochs is None:
             raise TypeError("a loader with epochs=None has no length")
-        if self._parts == 1:
-            whole_files = map(Strand, range(len(self._kind.files)))
-            return self._steps_for(sum(map(self._count, whole_files)))
-        share, limit = self._share()
-        if limit is not None:
-            return limit
-        return self._steps_for(sum(strand.our_count(self._count(strand)) for strand in share))
+        steps = self._recipe.step_count(self._plan, may_read=True)
+        if steps is None:
+            raise TypeError("a loader that packs or mixes has no length until it has been read")
+        return steps
 
     def _known_length(self) -> int | None:
         """The length, if nothing has to be read for it."""
-        if self._epochs is None or getattr(self._kind, "by", None):
-            return None
-        if any(file.listed_count is None for file in self._kind.files):
-            return None
-        if self._parts > 1 and not self._evens and any(s.high for s in self._all_strands()):
-            return None
-        return len(self)
+        return self._recipe.step_count(self._plan, may_read=False)
 
-    def _groups(self, share: Sequence[Strand], cursor: Cursor) -> Iterator[tuple[Mark, Run]]:
-        mark, seed = cursor.mark, self._seed if self._shuffle else None
-        if mark.admitted > len(share):
-            raise ValueError("the loader's state is past the end of its data")
-        end = None if self._epochs is None else cursor.first_epoch + self._epochs
-        while end is None or mark.epoch < end:
-            empty = mark == Mark(mark.epoch)
-            with contextlib.closing(
-                mixing.groups(self._kind, share, self._fields, mark, seed)
-            ) as groups:
-                for group in groups:
-                    empty = False
-                    yield group
-                    del group
-            if empty:
-                self._explain_nothing()
-                return
-            mark = Mark(mark.epoch + 1)
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(self._recipe.format)
 
-    def _explain_nothing(self) -> None:
-        kind = self._kind
-        others_have = self._parts > 1 and any(
-            len(run.items)
-            for number in range(len(kind.files))
-            for run in kind.runs(Strand(number), self._fields, False)
-        )
-        if isinstance(kind, Windows) and not others_have:
-            within = f"one value of {', '.join(kind.by)}" if kind.by else "one file"
-            raise ValueError(
-                f"there is no window at all: each takes {kind.overlap + 1} consecutive records "
-                f"within {within}, and there are never that many"
-            )
-        if self._epochs is None and not (others_have and self._is_worker):
-            whose = f"rank {self._part} of {self._parts} gets" if others_have else "there are"
-            raise ValueError(f"{whose} no records to repeat for ever")
-
-    def _decoded(
-        self, cursor: Cursor
-    ) -> Generator[tuple[list[Place], list[dict[str, Any]]], None, None]:
-        def finish(load: Load) -> tuple[list[Place], list[dict[str, Any]]]:
-            batches = self._batcher.batches(
-                self._kind.columns(load.runs, self._fields), load.length
-            )
-            if self._drop_remainder and load.length % self._size:
-                batches.pop()
-            return load.places, batches
-
-        share, limit = self._share()
-        if any(strand.high for strand in share):
-            prepare_ranges([f for f in self._kind.files if segments.is_large(f)])
-        loads = mixing.loads(self._groups(share, cursor), self._size, len(self.schema), cursor.used)
-        left = None if limit is None else limit - cursor.steps
-        finished = thread_map(finish, loads, self._workers, lambda load: load.nbytes)
-        with contextlib.closing(loads), contextlib.closing(finished):
-            for places, batches in finished:
-                yield places, batches[:left]
-                if left is not None and (left := left - len(batches)) <= 0:
-                    return
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        cursor = self._next
-        following = cursor.first_epoch + (self._epochs or 1)
-        self._next = Cursor(following, Mark(following))
-        self._latest, self._adapter = [cursor, None, 0, cursor.steps], None
-        return self._iterate(cursor, self._latest, self._next)
-
-    def _iterate(
-        self, cursor: Cursor, latest: list[Any], following: Cursor
-    ) -> Iterator[dict[str, Any]]:
-        decoded = self._decoded(cursor)
-        if self._prefetch:
-            decoded = prefetched(decoded, self._prefetch)
-        steps = itertools.count(cursor.steps + 1)
-        with contextlib.closing(decoded):
-            for places, batches in decoded:
-                batches.reverse()
-                for items in range(self._size, (len(batches) + 1) * self._size, self._size):
-                    latest[1:] = places, items, next(steps)
-                    yield batches.pop()
-        latest[:] = following, None, 0, 0
+    def _iterate(self, form: Format) -> Generator[Batch, None, None]:
+        current = Pass(self._recipe, self._plan, self._next)
+        self._next = Cursor(self._next.first_epoch + (self._plan.epochs or 1))
+        self._latest, self._adapter = current, None
+        return current.batches(form, self._threads, self._prefetch)
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of this epoch."""
-        epoch = whole_number("epoch", epoch, 0)
-        self._next, self._latest = Cursor(epoch, Mark(epoch)), None
+        self._next, self._latest = Cursor(whole_number("epoch", epoch, 0)), None
         if self._adapter is not None:
             self._adapter.set_epoch(epoch)
 
-    def _identity(self) -> dict[str, Any]:
-        features = sorted(schema_to_json(self.schema), key=lambda entry: entry["name"])
-        return {
-            "files": state.checksum([file.size for file in self._kind.files]),
-            "batch_size": self._size,
-            "windows": self._kind.identity(),
-            # Windows are grouped by their decoded size.
-            "columns or types": self._kind.length and state.checksum(features),
-            # Salvage reads whole files, in blocks of its own.
-            "on_corrupt": "skip" if any(f.skip_damage for f in self._kind.files) else "raise",
-            "shuffle": self._shuffle,
-            "rank": [self._part, self._parts],
-            "even": self._evens and [self._epochs, self._drop_remainder],
-        }
+    @property
+    def _is_arithmetic(self) -> bool:
+        """Whether the position after any number of steps follows without reading."""
+        return self._recipe.is_arithmetic(self._plan)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _identity(self, for_worker: bool) -> dict[str, object]:
+        plan, source = self._plan, self._recipe.source
+        features = sorted(schema_to_json(source.schema), key=lambda entry: entry["name"])
+        found = {
+            "files": state.checksum([file.size for file in source.files]),
+            "batch_size": plan.batch_size,
+            **self._recipe.identity(),
+            # Windows are grouped by their decoded size.
+            "columns or types": source.window and state.checksum(features),
+            # Salvage reads whole files, in blocks of its own.
+            "on_corrupt": "skip" if any(file.skip_damage for file in source.files) else "raise",
+            "shuffle": plan.shuffle,
+            "rank": [plan.part, plan.parts],
+            "even": plan.evens and [plan.epochs, plan.drop_remainder],
+        }
+        if "view" in found:
+            found["view"] = state.checksum(found["view"])
+        if plan.shuffle == "global" and (for_worker or not self._is_arithmetic):
+            found["workers"] = [plan.worker, plan.worker_count]
+        elif plan.shuffle == "global":
+            return {k: v for k, v in found.items() if k not in ("batch_size", "rank", "even")}
+        return found
+
+    def state_dict(self, steps: int | None = None) -> State:
         """The position after the last batch that was taken, as small JSON.
 
         Once a pass has run to its end, that is the start of the next one.
+
+        Args:
+            steps: Give the position after so many batches since the pass began or a state was
+                loaded, however many more a framework has taken ahead of the model.
         """
         if self._adapter is not None and self._adapter._has_started:
-            return self._adapter.state_dict()
-        cursor = self._next
-        if self._latest is not None:
-            cursor, places, items, steps = self._latest
-            if places is not None:
-                mark, used = mixing.place_after(places, items)
-                cursor = Cursor(cursor.first_epoch, mark, used, steps)
-        return state.dump(cursor, self._seed, self._identity(), self._content.digests)
+            return self._adapter.state_dict(steps)
+        current = self._latest or Pass(self._recipe, self._plan, self._next)
+        if steps is not None:
+            cursor = current.cursor_after(whole_number("steps", steps, 0))
+        else:
+            cursor = self._next if current.has_ended else current.cursor_after(current.taken)
+        position = cursor.position or self._recipe.stream(self._plan).start(cursor.first_epoch)
+        identity = self._identity(for_worker=self._plan.worker_count > 1)
+        return state.dump(cursor, position, self._plan.seed, identity, self._content)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with the batches that would have come."""
-        cursor, seed = state.load(state_dict, self._identity(), self._content)
-        if self._shuffle and not self._seed_is_ours and seed != self._seed:
-            raise ValueError(f"the state is from a loader with the seed {seed}, not {self._seed}")
-        done = cursor.mark.epoch - cursor.first_epoch
-        if self._epochs is not None and done >= self._epochs:
+        plan = self._plan
+        identity = self._identity(for_worker="workers" in state.saved_options(state_dict))
+        check = self._recipe.stream(plan).check
+        cursor, seed = state.load(state_dict, identity, self._content, check)
+        if self._recipe.uses_seed(plan) and not self._seed_is_ours and seed != plan.seed:
+            raise ValueError(f"the state is from a loader with the seed {seed}, not {plan.seed}")
+        done = (cursor.position or {}).get("epoch", 0) - cursor.first_epoch
+        if plan.epochs is not None and done >= plan.epochs:
             raise ValueError(
                 f"the state is from a loader with other epochs: it is in epoch {done + 1} of its "
-                f"pass, and a pass of this loader has only epochs={self._epochs}"
+                f"pass, and a pass of this loader has only epochs={plan.epochs}"
             )
         if self._adapter is not None:
-            self._adapter.load_state_dict(state_dict)
-        self._next, self._seed, self._latest = cursor, seed, None
+            self._adapter.load_state_dict(dict(state_dict))
+        self._next, self._latest = cursor, None
+        self._reseed(seed)
+
+    def _reseed(self, seed: int) -> None:
+        self._plan = dataclasses.replace(self._plan, seed=seed)
 
     def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Loader:
         """A loader for one worker of this loader's rank, or else of the given one."""
-        part, parts = (self._part, self._parts) if self._has_ranks or rank is None else rank
-        divided = copy.copy(self)
-        divided._part, divided._parts = part * workers + worker, parts * workers
-        divided._is_worker = workers > 1
-        divided._workers = max(1, self._workers // workers)
+        divided, plan = copy.copy(self), self._plan
+        if rank is not None and not self._has_ranks:
+            plan = dataclasses.replace(plan, rank=rank[0], world_size=rank[1])
+        divided._plan = dataclasses.replace(plan, worker=worker, worker_count=workers)
+        divided._threads = max(1, self._threads // workers)
         return divided
 
-    def to_tensorflow(self, label: str | Sequence[str] | None = None) -> Any:
+    def _for_framework(self) -> dict[str, Output]:
+        if self._recipe.format == "arrow":
+            raise ValueError("a framework takes NumPy batches; leave out format='arrow'")
+        return self._outputs()
+
+    def to_tensorflow(self, label: str | Sequence[str] | None = None) -> tf.data.Dataset:
         """The batches as a `tf.data.Dataset`; of (features, label) pairs if `label` is given."""
         from tfrio.frameworks.tensorflow_dataset import to_tensorflow
 
-        infinite = self._epochs is None
-        whole = infinite or self._drop_remainder
+        plan, transforms = self._plan, self._recipe.batcher.transforms
+        is_endless, joins_text = plan.epochs is None, not (transforms.late or transforms.function)
         known = None if self._next.steps else self._known_length()
         return to_tensorflow(
-            self, self._batcher, parse_label(label), whole, -1 if infinite else known
+            lambda: self._iterate("buffers" if joins_text else "numpy"),
+            self._for_framework(),
+            parse_label(label),
+            plan.batch_size if is_endless or plan.drop_remainder else None,
+            -1 if is_endless else known,
+            joins_text,
         )
 
-    def to_torch(self, label: str | Sequence[str] | None = None) -> Any:
+    def to_torch(self, label: str | Sequence[str] | None = None) -> TorchBatches:
         """The batches as an `IterableDataset`, for `DataLoader(dataset, batch_size=None)`.
 
         It divides itself among the DataLoader's workers and, unless `world_size` was given, among
         the ranks of `torch.distributed`. In a DataLoader that Accelerate has prepared, it leaves
         the ranks to Accelerate.
         """
-        from tfrio.system import require
-
         require("torch", "torch")
         from tfrio.frameworks.torch_dataset import TorchBatches
 
-        self._adapter = TorchBatches(self, self._batcher, parse_label(label))
+        outputs = self._for_framework()
+        # Whatever has to be counted is counted now, and not by every worker in every pass.
+        self._recipe.stream(self._for_worker(None, 0, 2)._plan)
+        self._adapter = TorchBatches(self, outputs, parse_label(label))
         return self._adapter

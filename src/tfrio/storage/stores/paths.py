@@ -65,7 +65,7 @@ class Locator:
     def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-        self._options = dict(storage_options or {})
+        self.storage_options = dict(storage_options or {})
         self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}
 
     def __call__(self, path: object) -> Location:
@@ -78,7 +78,7 @@ class Locator:
             return Location(LOCAL, _absolute(os.path.expanduser(text)))
         from tfrio.storage.stores.remote import RemoteStore
 
-        options = {**text.options, **self._options} if isinstance(text, Url) else self._options
+        options = {**(text.options if isinstance(text, Url) else {}), **self.storage_options}
         text = str(text)
         known = self._stores.setdefault(text if "::" in text else match[0], [])
         store = next((store for used, store in known if used == options), None)

@@ -105,7 +105,7 @@ class BlockTable:
                 data = igzip_lib.IgzipDecompressor().decompress(
                     deflated, wanted + (wanted == whole)
                 )
-            except igzip_lib.IsalError:
+            except igzip_lib.IsalError:  # type: ignore[misc]
                 pass
             else:
                 if len(data) == wanted:

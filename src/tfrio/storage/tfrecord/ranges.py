@@ -67,7 +67,9 @@ def parallel_blocks(
     def read(low: int, start: int = SEARCH) -> tuple[Block, int] | None:
         high = min(low + RANGE_BYTES, size)
         try:
-            source = _inflated_source(origin, low, high) if isinstance(origin, BlockTable) else origin
+            source = (
+                _inflated_source(origin, low, high) if isinstance(origin, BlockTable) else origin
+            )
             wanted = np.array([[0, low, high, start if low else 0]])
             data, starts, ends, _, found, large = read_ranges([source], wanted, False, large_keys)
         except TableMismatch:

@@ -54,8 +54,13 @@ class Block(NamedTuple):
 
     def place(self, index: int) -> str:
         """Names one of the records."""
-        number = "the record" if self.first is None else f"record {self.first + index}"
-        return f"{number} of {self.file} (at byte {self.offset + self.starts[index]})"
+        number = None if self.first is None else self.first + index
+        return record_name(self.file, number, self.offset + int(self.starts[index]))
+
+
+def record_name(file: str, number: int | None, offset: int) -> str:
+    """How errors name a record."""
+    return f"{'the record' if number is None else f'record {number}'} of {file} (at byte {offset})"
 
 
 class Damage(NamedTuple):
@@ -84,6 +89,11 @@ class RecordFile:
     def is_remote(self) -> bool:
         """Whether each read is a request."""
         return isinstance(self.location, Location) and self.location.store.is_remote
+
+    @property
+    def has_expected_size(self) -> bool:
+        """False only if a manifest gives another size."""
+        return self.expected is None or self.expected.size == self.stat.size
 
     def open(self, read_ahead: bool = False) -> contextlib.closing[Source]:
         """The stored bytes."""
@@ -147,8 +157,7 @@ class RecordFile:
     ) -> Generator[Block, None, None]:
         with self.open(read_ahead) as source:
             # Looking at the end of a remote file costs a request, and the fingerprint follows.
-            sized = self.expected is None or self.expected.size == self.stat.size
-            if check_first and not (sized and self.is_remote):
+            if check_first and not (self.has_expected_size and self.is_remote):
                 self.check(source)
             scanner = Scanner(self, self.stream(source))
             scanner.block_bytes = block_bytes
@@ -180,7 +189,7 @@ class RecordFile:
         """The error for damage."""
         after = "" if record is None else f", after {record} good records"
         cure = _CURE
-        if self.expected is not None and self.expected.size != self.stat.size:
+        if not self.has_expected_size:
             cure += " (its manifest gives another size; manifest=False ignores the manifest)"
         message = f"{self.name}: {problem} at byte {offset}{after}; {cure}"
         return CorruptRecordError(message, self.name, record, offset)
@@ -197,7 +206,9 @@ class RecordFile:
 class Scanner:
     """Cuts a stream into blocks: those that end in each further `block_bytes` of it."""
 
-    def __init__(self, file: RecordFile, stream: PlainStream | InflatingStream, offset: int = 0) -> None:
+    def __init__(
+        self, file: RecordFile, stream: PlainStream | InflatingStream, offset: int = 0
+    ) -> None:
         self.file, self.stream = file, stream
         self.offset, self.count, self.digest = offset, 0, 0
         self.block_bytes = BLOCK_BYTES

@@ -18,9 +18,9 @@ import numpy as np
 from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.sets.staging import Receipt
+from tfrio.transforms.split import mix
 from tfrio.writing.sinks.base import Bookmark, Rows, Sink, no_bookmark, range_end
 from tfrio.writing.sinks.spill import Spill, Workspace
-from tfrio.writing.split import mix
 
 SORT_BYTES = 16 << 20  # the most that is sorted in memory at once
 _BATCH_BYTES = 2 << 20  # and the least, where there is a choice

@@ -18,6 +18,7 @@ from tfrio.columns.from_any import Collected
 from tfrio.columns.from_python import values_parts
 from tfrio.columns.tables import Chunk, Table
 from tfrio.columns.to_numpy import to_rows
+from tfrio.frameworks.outputs import Output
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
@@ -51,7 +52,7 @@ class Readable(Protocol):
 class Batched(Protocol):
     """A `Loader`."""
 
-    schema: Schema
+    _plan: Any
 
     def __iter__(self) -> Iterator[dict[str, Any]]: ...
 
@@ -59,7 +60,7 @@ class Batched(Protocol):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
 
-    def _layout(self) -> tuple[int | None, Mapping[str, int | None], int | None]: ...
+    def _outputs(self) -> Mapping[str, Output]: ...
 
 
 def is_dataset(data: object) -> TypeGuard[Readable]:
@@ -141,22 +142,19 @@ def dataset_tables(dataset: Readable) -> Iterator[_DecodedTable]:
 
 def loader_tables(loader: Batched) -> Iterator[Table]:
     """One pass, with a row for each record or window."""
-    length, widths, epochs = loader._layout()
-    if epochs is None:
+    if loader._plan.epochs is None:
         raise ValueError("a loader with epochs=None never ends, so it cannot be written")
-    features = {}
-    for name, feature in loader.schema.items():
-        if name in widths:
-            features[name] = _padded(feature, widths[name])
-            features[f"{name}_length"] = Feature("int64", ())
-        else:
-            features[name] = feature
-    schema = Schema({n: f if length is None else _windowed(f, length) for n, f in features.items()})
+    schema = Schema({name: _stored(output) for name, output in loader._outputs().items()})
     batch = None
     for batch in loader:
         yield Table(batch, schema)
     if batch is None:
         yield Table({name: np.zeros(0, object) for name in schema}, schema)
+
+
+def _stored(output: Output) -> Feature:
+    feature = _padded(output.feature, output.width) if output.is_padded else output.feature
+    return feature if output.length is None else _windowed(feature, output.length)
 
 
 def _padded(feature: Feature, width: int | None) -> Feature:

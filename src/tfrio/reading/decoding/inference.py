@@ -14,7 +14,7 @@ from tfrio.schema.ragged import Array
 
 
 @dataclasses.dataclass
-class Tally:
+class Observed:
     """What the records so far have held under one name."""
 
     present: int = 0
@@ -55,14 +55,14 @@ def _tensor_shape(ranks: Array, dims: Array) -> Shape | None:
     return tuple(int(axis[0]) if (axis == axis[0]).all() else None for axis in table.T)
 
 
-class Census:
+class Survey:
     """Counts what records hold. `is_whole` says that it has seen all of them."""
 
     def __init__(self, is_whole: bool) -> None:
         self.is_whole = is_whole
         self.rows = 0
         self.names: set[str] = set()
-        self.tallies: dict[str, Tally] = {}
+        self.features: dict[str, Observed] = {}
 
     def add(
         self, unpacked: Mapping[str, Cells | None], rows: int, converted: Container[str]
@@ -73,9 +73,9 @@ class Census:
             self.names.add(name)
             if cells is None:
                 continue
-            tally = self.tallies.setdefault(name, Tally())
+            observed = self.features.setdefault(name, Observed())
             try:
-                had, got = tally.dtype, cells.flat.dtype
+                had, got = observed.dtype, cells.flat.dtype
                 if had and got and had != got and name not in converted:
                     cell = int((cells.counts > 0).argmax())
                     raise RowError(
@@ -83,6 +83,6 @@ class Census:
                         "feature's type in schema=, or leave it out with columns=",
                         cells.track.row_of(cell),
                     )
-                tally.add(cells)
+                observed.add(cells)
             except RowError as error:
                 raise decode.named(name, error) from None

@@ -1,28 +1,19 @@
-"""A dataset's first records, and the wording that shows them safely and briefly."""
+"""Records and features as short text that is safe to show."""
 
 from __future__ import annotations
 
 import base64
-import contextlib
 import math
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrio._core import spans
-from tfrio.columns.to_numpy import to_rows
-from tfrio.errors import CorruptRecordError, SchemaError
+from tfrio.errors import CorruptRecordError
 from tfrio.progress import readable_size
-from tfrio.reading import whole
-from tfrio.reading.decoder import Fields, Payloads
-from tfrio.reading.files import DataFile
-from tfrio.reading.loader.runs import payloads_of, record_run
 from tfrio.schema.feature import Feature, Schema
-from tfrio.schema.ragged import Ragged
+from tfrio.schema.ragged import Ragged, Record
 
-_BLOCK_BYTES = 1 << 16
 # Raster formats only: an SVG image can hold scripts and links.
 _IMAGES = re.compile(
     rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a.{6}[\0\x31])"
@@ -39,7 +30,7 @@ class Preview(NamedTuple):
     size: int
     total: int | None
     schema: Schema
-    records: list[dict[str, Any]]
+    records: list[Record]
     is_guess: bool  # the schema comes from these records alone
     undecoded: str | None  # why the records are shown as bytes
     damage: CorruptRecordError | None  # what ended them early
@@ -49,49 +40,6 @@ class Preview(NamedTuple):
         return [any(isinstance(r[name], np.number) for r in self.records) for name in self.schema]
 
 
-def _first(files: Sequence[DataFile], count: int, found: list[Payloads]) -> None:
-    for file in files:
-        with contextlib.closing(file.blocks(_BLOCK_BYTES, read_ahead=False)) as blocks:
-            for block in blocks:
-                cut = block._replace(starts=block.starts[:count], ends=block.ends[:count])
-                found.append(payloads_of([record_run(cut)]))
-                count -= len(cut.starts)
-                if not count:
-                    return
-
-
-def _rows(columns: Any, _: Schema, count: int) -> list[dict[str, Any]]:
-    values = {name: to_rows(column) for name, column in columns.items()}
-    return [{name: rows[row] for name, rows in values.items()} for row in range(count)]
-
-
-def preview(files: Sequence[DataFile], given: Fields, count: int) -> Preview:
-    """Reads no further than the first `count` records."""
-    found: list[Payloads] = []
-    damage = undecoded = None
-    try:
-        _first(files, max(count, 1), found)
-    except CorruptRecordError as error:
-        if not found:
-            raise
-        damage = error
-    try:
-        fields, parts = whole.read_all(given, found, 1, _rows)
-        schema, records = fields.schema, [record for part in parts for record in part]
-    except SchemaError as error:
-        if given.columns is not None or given.fields:
-            raise
-        undecoded, schema = str(error), Schema({"record": Feature("bytes", ())})
-        records = [
-            {"record": data} for some in found for data in spans.to_objects(some.spans, False)
-        ]
-    counts = [f.file.expected.records if f.file.expected else f.known_count for f in files]
-    total = None if None in counts else sum(filter(None, counts))
-    names, size = [file.file.name for file in files], sum(file.size for file in files)
-    is_guess = given.needs_records and total != len(records)
-    return Preview(names, size, total, schema, records[:count], is_guess, undecoded, damage)
-
-
 def printable(text: str) -> str:
     """Text with control, direction and other invisible characters spelled out."""
     if text.isprintable():
@@ -99,7 +47,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def image_format(value: Any) -> str | None:
+def image_format(value: object) -> str | None:
     """Such as "png", if these bytes start as an image does."""
     match = _IMAGES.match(value) if isinstance(value, bytes) else None
     return match.lastgroup if match else None
@@ -133,7 +81,7 @@ def nulls_text(feature: Feature) -> str:
     return "yes" if feature.nullable else "no"
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     """Whether a record's value has items."""
     return isinstance(value, Ragged | tuple | list) or bool(getattr(value, "ndim", 0))
 
@@ -168,7 +116,7 @@ def abridged(value: Any, width: int, quote: bool = False) -> str:
     return f"[{', '.join(items)}]" + (size if flat is not value and len(shape or ()) > 1 else "")
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: Any) -> object:
     """A value in full, as strict JSON can hold it."""
     if is_list(value):
         return [as_json(value[index]) for index in range(len(value))]

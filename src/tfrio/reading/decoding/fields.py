@@ -5,138 +5,34 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tfrio._core.spans import SPAN
 from tfrio.codec import decode as from_wire
 from tfrio.codec.decode import Cells
-from tfrio.columns.column import Column, Part, merge
-from tfrio.columns.garbage import fewer_collections
+from tfrio.codec.typed import KnownFeatures
+from tfrio.columns.column import Column, Part, merge, text_column
+from tfrio.columns.to_numpy import detached, to_rows
 from tfrio.errors import RowError, SchemaError
-from tfrio.reading.inference import Census, Tally
-from tfrio.schema import dtypes
-from tfrio.schema.feature import (
-    Feature,
-    Schema,
-    is_empty_list,
-    lineage,
-    merge_shapes,
-    unknown_names,
+from tfrio.reading.decoding.inference import Observed, Survey
+from tfrio.reading.decoding.merging import (
+    Field,
+    SetField,
+    holds_times,
+    meaning,
+    merge_features,
+    stated_over,
 )
-from tfrio.schema.ragged import Array
+from tfrio.reading.payloads import Payloads
+from tfrio.schema.feature import Feature, Schema, is_empty_list, lineage, unknown_names
+from tfrio.schema.ragged import Record
 
 GUESSED = (
     "The schema was inferred from the first records; state the feature in schema=, "
     "or call infer_schema() first, which looks at them all"
 )
-
-
-class Payloads(NamedTuple):
-    """Serialized records."""
-
-    spans: Array
-    owners: Any
-    place: Callable[[int], str]  # names one of them, for an error
-    files: Callable[[], tuple[list[str], Array]] | None = None  # names, and each record's index
-
-
-@dataclasses.dataclass(frozen=True)
-class Field:
-    """How to read one feature. In either of the two, None is what is still to be inferred."""
-
-    stored: Feature = dataclasses.field(default_factory=Feature)
-    wanted: Feature = dataclasses.field(default_factory=Feature)
-    converts: bool = False  # the dtype was stated, so lists of any kind are converted to it
-    guessed: bool = False
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the records have to be looked at."""
-        return self.wanted.dtype is None or self.wanted.shape is None
-
-
-class SetField(NamedTuple):
-    """How one set holds a feature, where the sets that are read together differ."""
-
-    stored: Feature | None  # None if its manifest does not say
-    default: Any
-
-
-def _is_time(feature: Feature) -> bool:
-    return feature.dtype is not None and dtypes.is_time(feature.dtype)
-
-
-def _meaning(stored: Feature) -> tuple[str | None, str | None]:
-    """What decides the values that the stored bytes stand for."""
-    return stored.encoding, stored.dtype if stored.encoding or _is_time(stored) else None
-
-
-def _default_in(feature: Feature, dtype: str | None) -> Any:
-    """A feature's default, for reading as `dtype`. A time that is a bare count gets its unit."""
-    default = feature.default
-    if default is None or dtype in (None, feature.dtype) or not _is_time(feature):
-        return default
-    given, stored = np.array(default), dtypes.storage(str(feature.dtype))
-    if given.dtype.kind == "i" and dtypes.is_time(str(dtype)):
-        return given.astype(stored)[()]
-    return default
-
-
-def merge_features(name: str, first: Feature, second: Feature) -> Field:
-    """One feature of two sets that are read together."""
-    dtype = first.dtype or second.dtype
-    if first.dtype and second.dtype:
-        dtype = dtypes.promote(first.dtype, second.dtype)
-        if first.encoding and first.dtype != second.dtype:
-            dtype = None
-    shape = merge_shapes(first.shape, second.shape, freely=first.encoding == "tensor")
-    if not (first.dtype and second.dtype):  # nothing but nulls says nothing of the shape
-        shape = first.shape if first.dtype else second.shape
-    unshaped = (
-        shape is None and None not in (first.shape, second.shape) and first.encoding != "tensor"
-    )
-    if (
-        (first.encoding, first.sequence) != (second.encoding, second.sequence)
-        or (dtype is None and first.dtype)
-        or unshaped
-    ):
-        raise SchemaError(
-            f"feature {name!r} is {first!r} in one set and {second!r} in another; read them apart, "
-            "state it in schema=, or leave it out with columns="
-        )
-    merged = dataclasses.replace(
-        first,
-        dtype=dtype,
-        shape=shape,
-        nullable=first.nullable or second.nullable,
-        _unset_is_empty=first._unset_is_empty or second._unset_is_empty,
-    )
-    kinds = {dtypes.kind_of(f.dtype) for f in (first, second) if f.dtype}
-    return Field(merged, merged, converts=len(kinds) > 1)
-
-
-def stated_over(field: Field | None, stated: Feature) -> Field:
-    """What the user stated, over what a manifest says."""
-    if field is None:
-        return Field(stated, stated, converts=stated.dtype is not None)
-    known = field.wanted
-    as_bytes = stated.dtype == "bytes" and not stated.encoding and known.dtype not in dtypes.TEXT
-    if as_bytes or stated.encoding not in (None, known.encoding):
-        return stated_over(None, dataclasses.replace(stated, nullable=known.nullable))
-    wanted = dataclasses.replace(
-        known,
-        dtype=stated.dtype or known.dtype,
-        shape=known.shape if stated.shape is None else stated.shape,
-        sequence=known.sequence or stated.sequence,
-        default=_default_in(known, stated.dtype) if stated.default is None else stated.default,
-        nullable=known.nullable or stated.nullable,
-    )
-    if field.stored.dtype is None:
-        return Field(wanted, wanted, converts=wanted.dtype is not None)
-    return Field(field.stored, wanted, field.converts)
 
 
 class Fields:
@@ -145,6 +41,7 @@ class Fields:
     Attributes:
         columns: The names that were asked for, or None for all.
         closed: Whether the records are known to hold no other features.
+        file_column: The name of an extra feature, which holds each record's file.
     """
 
     def __init__(
@@ -160,6 +57,7 @@ class Fields:
         self._set_of_file: dict[str, int] = {}
         self.columns, self.closed, self._stated = columns, complete, stated
         self.fields: dict[str, Field] = {}
+        self.file_column: str | None = None
         for schema in described:
             for name, feature in schema.items():
                 if self._is_chosen(name):
@@ -183,6 +81,10 @@ class Fields:
             field = self.fields[name] = stated_over(known, stated[name])
             self._reinterpreted |= field.is_open and (not known or field.stored is not known.stored)
 
+    def __getstate__(self) -> dict[str, object]:
+        # Copies come through here too, and a copy is made in order to be changed.
+        return {key: value for key, value in vars(self).items() if key not in ("_known", "_parts")}
+
     def _add_described(self, name: str, feature: Feature) -> None:
         earlier = self.fields.get(name)
         try:
@@ -200,7 +102,7 @@ class Fields:
 
     def _merged_as_stated(self, name: str, first: Feature, second: Feature) -> Field:
         """A feature whose sets do not agree, but which the user has stated."""
-        if _meaning(first) == _meaning(second) or not (first.dtype and second.dtype):
+        if meaning(first) == meaning(second) or not (first.dtype and second.dtype):
             return Field()
         dtype = self._stated[name].dtype
         loose = (
@@ -232,9 +134,9 @@ class Fields:
         for name, field in self.fields.items() if len(sets) > 1 else ():
             features = [None if schema is None else schema.get(name) for schema in sets]
             own = [self._set_field(name, feature) for feature in features]
-            meanings = {_meaning(self._stored_in(each, field)) for each in own}
+            meanings = {meaning(self._stored_in(each, field)) for each in own}
             defaults = {repr(each.default) for each in own}
-            if meanings == {_meaning(field.stored)} and defaults == {repr(field.wanted.default)}:
+            if meanings == {meaning(field.stored)} and defaults == {repr(field.wanted.default)}:
                 continue
             self._by_set[name] = own
             # The schema shows a default only if it holds for every null.
@@ -257,7 +159,8 @@ class Fields:
     @property
     def is_as_stored(self) -> bool:
         """Whether the schema describes all of every record, just as it is stored."""
-        return self.columns is None and not (self._stated or self.converted or self._by_set)
+        changes = self._stated or self.converted or self._by_set or self.file_column
+        return self.columns is None and not changes
 
     def _set_field(self, name: str, feature: Feature | None) -> SetField:
         stated = self._stated.get(name, _UNKNOWN.wanted)
@@ -277,7 +180,9 @@ class Fields:
     def _stored_in(own: SetField, field: Field) -> Feature:
         if own.stored is not None:
             return own.stored
-        if _is_time(field.stored) and _is_time(field.wanted):  # a count in the unit that is stated
+        if holds_times(field.stored) and holds_times(
+            field.wanted
+        ):  # a count in the unit that is stated
             return dataclasses.replace(field.stored, dtype=field.wanted.dtype)
         return field.stored
 
@@ -316,22 +221,22 @@ class Fields:
         """Each feature's cells, or None if it was not chosen. Raises RowError."""
         tracks = from_wire.parse(payloads.spans, list(self.fields) if self._is_exact else None)
         return {
-            name: self._unpack(name, self._for_census(name), track, payloads.owners)
+            name: self._unpack(name, self._for_survey(name), track, payloads)
             if name in self.fields or self._is_chosen(name)
             else None
             for name, track in tracks.items()
         }
 
-    def _for_census(self, name: str) -> Field:
+    def _for_survey(self, name: str) -> Field:
         """How to unpack a feature in the records of all sets at once."""
         field = self.fields.get(name, _UNKNOWN)
         if name in self._by_set:
             stored = [self._stored_in(own, field) for own in self._by_set[name]]
-            if any(each.encoding for each in stored) and len(set(map(_meaning, stored))) > 1:
+            if any(each.encoding for each in stored) and len(set(map(meaning, stored))) > 1:
                 return _PRESENCE
         return field
 
-    def _unpack(self, name: str, field: Field, track: from_wire.Track, owners: Any) -> Cells:
+    def _unpack(self, name: str, field: Field, track: from_wire.Track, owners: object) -> Cells:
         if field is _PRESENCE:
             track = track._replace(values={})
         try:
@@ -341,7 +246,7 @@ class Fields:
         except RowError as error:
             raise self._explained(name, error) from None
         stored, wanted = field.stored, field.wanted
-        if stored.dtype != wanted.dtype and _is_time(stored) and _is_time(wanted):
+        if stored.dtype != wanted.dtype and holds_times(stored) and holds_times(wanted):
             return from_wire.as_times(cells, str(stored.dtype))
         return cells
 
@@ -351,42 +256,45 @@ class Fields:
             f"{error.problem}. {GUESSED}" if guessed else error.problem, error.row, name
         )
 
-    def inferred(self, census: Census) -> Fields:
+    def inferred(self, survey: Survey) -> Fields:
         """These fields, with whatever was open taken from the records that were counted."""
-        if census.rows and not self.closed:
-            self._check_names(census.names, "" if census.is_whole else f". {GUESSED}")
+        if survey.rows and not self.closed:
+            self._check_names(survey.names, "" if survey.is_whole else f". {GUESSED}")
         fields = {}
-        for name in [*self.fields, *sorted(set(census.tallies) - set(self.fields))]:
-            field, tally = self.fields.get(name, _UNKNOWN), census.tallies.get(name, Tally())
+        for name in [*self.fields, *sorted(set(survey.features) - set(self.fields))]:
+            field, observed = self.fields.get(name, _UNKNOWN), survey.features.get(name, Observed())
             wanted = field.wanted
-            fallback = "float32" if wanted.encoding else tally.hint or "bytes"
+            fallback = "float32" if wanted.encoding else observed.hint or "bytes"
             has_defaults = any(own.default is not None for own in self._by_set.get(name, ()))
             any_rank = wanted.encoding == "tensor"
-            shape = tally.shapes[0] if tally.shapes else None if any_rank else ()
+            shape = observed.shapes[0] if observed.shapes else None if any_rank else ()
             shape = shape if wanted.shape is None else wanted.shape
             if is_empty_list(wanted.default) and shape and not wanted.sequence:
                 shape = (None, *shape[1:])
             wanted = dataclasses.replace(
                 wanted,
-                dtype=wanted.dtype or tally.dtype or fallback,
+                dtype=wanted.dtype or observed.dtype or fallback,
                 shape=shape,
-                sequence=wanted.sequence or tally.sequence,
-                nullable=wanted.nullable or (tally.present < census.rows and not has_defaults),
+                sequence=wanted.sequence or observed.sequence,
+                nullable=wanted.nullable or (observed.present < survey.rows and not has_defaults),
             )
             stored = field.stored if field.stored.dtype else wanted
-            guessed = field.is_open and census.rows > 0 and not census.is_whole
+            guessed = field.is_open and survey.rows > 0 and not survey.is_whole
             fields[name] = Field(stored, wanted, field.converts, guessed)
         order = {name: index for index, name in enumerate(self.columns or ())}
         ranks = {n: min(order.get(parent, len(order)) for parent in lineage(n)) for n in fields}
         result = copy.copy(self)
         result.fields = {name: fields[name] for name in sorted(fields, key=ranks.__getitem__)}
-        result.closed = self.closed or census.is_whole
+        result.closed = self.closed or survey.is_whole
+        if self.file_column in result.fields:
+            raise SchemaError(f"file_column={self.file_column!r} is already a feature's name")
         return result
 
     @property
     def schema(self) -> Schema:
         """The features as they are read."""
-        return Schema({name: field.wanted for name, field in self.fields.items()})
+        extra = {} if self.file_column is None else {self.file_column: Feature("string", ())}
+        return Schema({name: field.wanted for name, field in self.fields.items()} | extra)
 
     def shaped(self, unpacked: Mapping[str, Cells | None], payloads: Payloads) -> dict[str, Column]:
         """The columns of inferred fields. Raises RowError for records that do not fit them."""
@@ -395,12 +303,22 @@ class Fields:
                 row = cells.track.first_row()
                 why = "Its manifest is wrong; pass manifest=False" if self.closed else GUESSED
                 raise RowError(f"the schema has no such feature. {why}", row, name)
-        rows = len(payloads.spans)
+        rows = len(payloads)
         apart = self._set_by_set(payloads) if self._by_set and rows else {}
-        return {
+        columns = {
             name: apart[name] if name in apart else self._column(name, f, unpacked.get(name), rows)
             for name, f in self.fields.items()
         }
+        return self._with_file_column(columns, payloads)
+
+    def _with_file_column(
+        self, columns: dict[str, Column], payloads: Payloads
+    ) -> dict[str, Column]:
+        if self.file_column is not None:
+            origins = payloads.origins()
+            names = [name.encode(errors="backslashreplace") for name in origins.names]
+            columns[self.file_column] = text_column("string", names).take(origins.files)
+        return columns
 
     def _column(self, name: str, field: Field, cells: Cells | None, rows: int) -> Column:
         if cells is None:
@@ -412,9 +330,8 @@ class Fields:
 
     def _set_by_set(self, payloads: Payloads) -> dict[str, Column]:
         """The columns on which the sets differ, with each set's rows decoded by themselves."""
-        assert payloads.files is not None
-        files, indices = payloads.files()
-        sets = np.array([self._set_of_file[file] for file in files])[indices]
+        origins = payloads.origins()
+        sets = np.array([self._set_of_file[name] for name in origins.names])[origins.files]
         parts: dict[str, list[Part]] = {name: [] for name in self._by_set}
         for number in np.unique(sets).tolist():
             rows = np.flatnonzero(sets == number)
@@ -426,7 +343,7 @@ class Fields:
                     field = Field(self._stored_in(own, joint), wanted, joint.converts)
                     cells = None
                     if name in tracks:
-                        cells = self._unpack(name, field, tracks[name], payloads.owners)
+                        cells = self._unpack(name, field, tracks[name], payloads)
                     parts[name].append(Part(rows, self._column(name, field, cells, len(rows))))
             except RowError as error:
                 raise RowError(error.problem, int(rows[error.row]), error.feature) from None
@@ -434,7 +351,7 @@ class Fields:
 
     def no_rows(self) -> dict[str, Column]:
         """Empty columns, of the right types."""
-        return self.shaped({}, Payloads(np.zeros(0, SPAN), None, str))
+        return self.shaped({}, Payloads.of(()))
 
     def states_all(self, names: Iterable[str]) -> bool:
         """Whether these features need no inference."""
@@ -445,7 +362,7 @@ class Fields:
         result = copy.copy(self)
         result.fields = dict(self.fields)
         for name in names:
-            field = self.fields[name]
+            field = self.fields.get(name, _UNKNOWN)
             if field.guessed and not field.wanted.sequence:
                 wanted = dataclasses.replace(
                     field.wanted, shape=(None, *(field.wanted.shape or ())[1:])
@@ -453,10 +370,58 @@ class Fields:
                 result.fields[name] = dataclasses.replace(field, wanted=wanted)
         return result
 
+    def only(self, names: tuple[str, ...] | None) -> Fields:
+        """Some of these inferred fields, or for None all. The other features are passed over."""
+        if names is None:
+            return self
+        parts: dict[tuple[str, ...], Fields] = vars(self).setdefault("_parts", {})
+        if names not in parts:
+            part = copy.copy(self)
+            part.fields = {name: self.fields[name] for name in names if name != self.file_column}
+            part.columns = tuple(part.fields)
+            part.file_column = self.file_column if self.file_column in names else None
+            part._by_set = {name: own for name, own in self._by_set.items() if name in names}
+            parts[names] = part
+        return parts[names]
+
+    @property
+    def plain_bytes(self) -> list[str]:
+        """The features whose values reach the user just as they are stored."""
+        return [
+            name
+            for name, field in self.fields.items()
+            if meaning(field.stored) == (None, None)
+            and field.stored.dtype == field.wanted.dtype == "bytes"
+            and name not in self._by_set
+        ]
+
+    @functools.cached_property
+    def _known(self) -> KnownFeatures:
+        pairs = {name: (field.stored, field.wanted) for name, field in self.fields.items()}
+        return KnownFeatures({} if self._by_set else pairs, self._is_exact)
+
     def decode(self, payloads: Payloads) -> dict[str, Column]:
-        """The columns of these records."""
-        with located(payloads), fewer_collections(len(self.fields)):
-            return self.shaped(self.unpack(payloads), payloads)
+        """The columns of these records. One with large values comes with objects, not spans."""
+        columns = self._known.columns(payloads.spans, payloads)
+        if columns is None:
+            with located(payloads):
+                columns = self.shaped(self.unpack(payloads), payloads)
+        else:
+            self._with_file_column(columns, payloads)
+        if large := payloads.large_values():
+            columns = {name: detached(column, large) for name, column in columns.items()}
+        return columns
+
+    def records(self, payloads: Payloads) -> list[Record]:
+        """Each of these records as a dict."""
+        found = None if self.file_column else self._known.records(payloads.spans)
+        return to_records(self.decode(payloads), len(payloads)) if found is None else found
+
+
+def to_records(columns: Mapping[str, Column], count: int) -> list[Record]:
+    """The rows of some columns, of which there may be none."""
+    rows = zip(*map(to_rows, columns.values())) if columns else [()] * count
+    return [dict(zip(columns, row)) for row in rows]
 
 
 _UNKNOWN = Field()
@@ -471,4 +436,4 @@ def located(payloads: Payloads) -> Iterator[None]:
     except (RowError, MemoryError) as error:
         if not isinstance(error, RowError):
             error = RowError("decoding from here on takes more memory than there is")
-        raise error.at(payloads.place(error.row) if len(payloads.spans) else "no record") from None
+        raise error.at(payloads.place(error.row) if len(payloads) else "no record") from None

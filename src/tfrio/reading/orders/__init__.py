@@ -1,0 +1,1 @@
+"""Orders: which records or windows a loader reads, and in what sequence."""

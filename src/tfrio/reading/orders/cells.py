@@ -1,0 +1,192 @@
+"""Reads the records that start in a range of a plain file's bytes, with no index if it can.
+
+The first of them is found by searching for a length with a correct checksum. A record that holds
+TFRecord data of its own could fool that search, so such records are watched for, and an index
+takes over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tfrio._core import framing
+from tfrio._core.ranges import read_ranges
+from tfrio.errors import CorruptRecordError, TfrioError
+from tfrio.parallel import Workers
+from tfrio.reading.files import DataFile
+from tfrio.reading.orders import order_v1
+from tfrio.reading.payloads import FOOTER_BYTES, HEADER_BYTES
+from tfrio.schema.ragged import Array
+from tfrio.storage.tfrecord import inflate
+from tfrio.storage.tfrecord.ranges import SEARCH
+from tfrio.storage.tfrecord.scan import BLOCK_BYTES, Block, Scanner
+
+# A search that starts in a shorter record runs into that record's end, and so finds out by itself.
+_LONG_RECORD_BYTES = 256 << 10
+# The files, and the bytes in all, that are looked at for records that hold TFRecord data.
+_LOCAL_SAMPLE, _REMOTE_SAMPLE = (16, 32 << 20), (2, 256 << 10)
+
+
+def _contents(block: Block, row: int) -> Iterator[Array]:
+    """A record's payload, in the pieces in which it was read."""
+    at, end = block.starts[row] + HEADER_BYTES, block.ends[row] - FOOTER_BYTES
+    for address, value in (block.large or {}).items():
+        if at <= (hole := address - block.data.ctypes.data) < end:
+            yield block.data[at:hole]
+            yield np.frombuffer(value, np.uint8)
+            at = hole + len(value)
+    yield block.data[at:end]
+
+
+def _nested_record(block: Block) -> int | None:
+    """The first long record that holds TFRecord data."""
+    if len(block.data) <= _LONG_RECORD_BYTES:
+        return None
+    for row in (block.ends - block.starts > _LONG_RECORD_BYTES).nonzero()[0].tolist():
+        for rest in _contents(block, row):
+            while (header := framing.find_header(rest)) >= 0:
+                if len(framing.scan(rest[header:], 0)[0]) > 1:
+                    return int(row)
+                rest = rest[header + 1 :]
+    return None
+
+
+def _starts_with_nested(file: DataFile, size: int) -> bool:
+    if file.is_compressed:
+        return False
+    blocks = file.file.blocks(min(size + 1, BLOCK_BYTES), read_ahead=False)
+    # Damage is reported when reading gets there.
+    with contextlib.suppress(CorruptRecordError), contextlib.closing(blocks):
+        for block in blocks:
+            if _nested_record(block) is not None:
+                return True
+            if block.offset + len(block.data) >= size:
+                break
+    return False
+
+
+def prepare(files: Sequence[DataFile], workers: Workers) -> None:
+    """Decide, alike in every process, whether these files may be entered by searching."""
+    if all(file.searches.are_unsafe is not None for file in files):
+        return
+    count, budget = _REMOTE_SAMPLE if files[0].file.is_remote else _LOCAL_SAMPLE
+    sample = files[:: -(-len(files) // count)]
+    total = sum(file.size for file in sample)
+    found = list(workers.map(lambda f: _starts_with_nested(f, budget * f.size // total), sample))
+    for file in files:
+        file.searches.are_unsafe = any(found)
+
+
+def read(
+    file: DataFile, low: int, high: int, extra: int, large_keys: tuple[bytes, ...] = ()
+) -> list[Block]:
+    """The records that start in [low, high), and `extra` more after them."""
+    searches = file.searches
+    bounds = file.index() if searches.are_unsafe else file.saved_index()
+    if bounds is None:
+        try:
+            blocks = _read(file, low, high, SEARCH if low else 0, extra, large_keys)
+        except CorruptRecordError:
+            # Either damage, or a header inside a payload. Only a walk from the start can tell.
+            bounds = _index_late(file)
+        else:
+            if any(_nested_record(block) is not None for block in blocks):
+                _index_late(file)
+            if blocks and len(blocks[0].starts):
+                searches.found.add(blocks[0].offset + int(blocks[0].starts[0]))
+            return blocks
+    with file.lock:
+        while searches.found:  # the index may have come since, as from `ds[0]`
+            start = searches.found.pop()
+            row = first_from(bounds, start + 1) - 1
+            if bounds[row, 0] != start:
+                searches.found.clear()
+                raise _nested_error(f"record {row} of {file.name}")
+    first = first_from(bounds, low)
+    if first == len(bounds) or bounds[first, 0] >= high:
+        return []
+    start = int(bounds[first, 0])
+    return _read(file, start, high, start, extra, large_keys)
+
+
+def first_from(bounds: Array, offset: int) -> int:
+    """The number of the first record that starts at this offset or later."""
+    # Starts and ends alternate and never fall. Searching one column alone would copy it.
+    return int(bounds.reshape(-1).searchsorted(offset) + 1) // 2
+
+
+def _read(
+    file: DataFile, low: int, high: int, start: int, extra: int, large_keys: tuple[bytes, ...]
+) -> list[Block]:
+    if file.native is None or extra or not low or not file.file.has_expected_size:
+        return _scan(file, low, high, extra, start == SEARCH)
+    wanted, margin = np.array([[0, low, high, start]]), 2 * order_v1.OVERHANG_BYTES
+    data, starts, ends, _, found, large = read_ranges(
+        [file.native], wanted, False, large_keys, margin
+    )
+    _, count, shift, _ = found[0].tolist()
+    if count < 0:  # damage, or records so small that they change the steps
+        return _scan(file, low, high, extra, start == SEARCH)
+    block = Block(data, starts, ends, file.name, shift, None, large)
+    if count > 1 and ends[-1] + shift > high + order_v1.OVERHANG_BYTES:
+        return [block.slice(0, count - 1), block.slice(count - 1)]
+    return [block] if count else []
+
+
+def _scan(file: DataFile, low: int, high: int, extra: int, search: bool) -> list[Block]:
+    """From any store. This defines a cell's steps, and names any damage."""
+    with file.file.open() as source:
+        if not low or not file.file.has_expected_size:
+            file.file.check(source)
+        stream = inflate.PlainStream(source, file.size, low)
+        data = stream.read(inflate.NOTHING, high - low + order_v1.OVERHANG_BYTES)
+        skipped = framing.find_header(data[: high - low + 11]) if search else 0
+        if skipped < 0:
+            return []  # inside a record, which the range that it starts in will check
+        scanner = Scanner(file.file, stream, low + skipped)
+        scanner.rest, scanner.block_bytes = data[skipped:], 0
+        blocks = []
+
+        def enough() -> bool:
+            return scanner.offset >= high and extra <= 0
+
+        for block in scanner.until(enough):
+            scanner.block_bytes = order_v1.OVERHANG_BYTES
+            inside = int(np.searchsorted(block.starts, high - block.offset))
+            count = min(len(block.starts), inside + max(extra, 0))
+            extra -= count - inside
+            blocks.append(block.slice(0, count))
+        return blocks
+
+
+def _index_late(file: DataFile) -> Array:
+    """Build the index. Raises if any consumer may already have taken inner records for ours."""
+    searches = file.searches
+
+    def watched(blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            if searches.nested_record is None and (row := _nested_record(block)) is not None:
+                searches.nested_record = block.place(row)
+            yield block
+
+    with file.lock:
+        if file.saved_index() is None:
+            blocks = watched(file.blocks())
+            file.index(blocks)
+            for _ in blocks:  # left unread if another process built the index
+                pass
+        if searches.nested_record is not None:
+            searches.found.clear()
+            raise _nested_error(searches.nested_record)
+        return file.index()
+
+
+def _nested_error(place: str) -> TfrioError:
+    return TfrioError(
+        f"{place} holds TFRecord data of its own, so the file cannot be shuffled or shared "
+        "among ranks without an index, and the batches so far may hold the inner records. An "
+        "index has now been built and saved: start again"
+    )

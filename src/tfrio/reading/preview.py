@@ -1,0 +1,65 @@
+"""A dataset's first records, for `tfrio head` and for notebooks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+
+from tfrio._core import spans
+from tfrio.display.values import Preview
+from tfrio.errors import CorruptRecordError, SchemaError
+from tfrio.parallel import Workers
+from tfrio.reading.decoding import surveys
+from tfrio.reading.decoding.fields import to_records
+from tfrio.reading.payloads import Payloads
+from tfrio.reading.views import View
+from tfrio.schema.feature import Feature, Schema
+
+_BLOCK_BYTES = 1 << 16
+
+
+def _small_reads(view: View) -> Generator[Payloads, None, None]:
+    for file in view.reader.files:
+        with contextlib.closing(file.blocks(_BLOCK_BYTES, read_ahead=False)) as blocks:
+            yield from (Payloads.of([block]) for block in blocks)
+
+
+def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError | None]:
+    """The first records, and the damage that ended them early."""
+    found: list[Payloads] = []
+    try:
+        with contextlib.closing(_small_reads(view) if view.is_whole else view.stream()) as parts:
+            for part in parts:
+                found.append(part.slice(0, count))
+                if (count := count - len(part)) <= 0:
+                    break
+    except CorruptRecordError as error:
+        if not found:
+            raise
+        return found, error
+    return found, None
+
+
+def preview(view: View, count: int) -> Preview:
+    """Reads little further than the first `count` records."""
+    given, files, undecoded = view.reader.given, view.reader.files, None
+    found, damage = _first(view, max(count, 1))
+    try:
+        fields, parts = surveys.read_all(
+            given, found, Workers(1), lambda columns, _, rows: to_records(columns, rows)
+        )
+        schema, records = fields.schema, [record for part in parts for record in part]
+    except SchemaError as error:
+        if given.columns is not None or given.fields:
+            raise
+        undecoded, schema = str(error), Schema({"record": Feature("bytes", ())})
+        records = [
+            {"record": data} for some in found for data in spans.to_objects(some.spans, False)
+        ]
+    counts = [f.file.expected.records if f.file.expected else f.known_count for f in files]
+    total = None if None in counts else sum(filter(None, counts))
+    if not view.is_whole:
+        total = view.count() if view.is_counted else None
+    names, size = [file.name for file in files], sum(file.size for file in files)
+    is_guess = given.needs_records and total != len(records)
+    return Preview(names, size, total, schema, records[:count], is_guess, undecoded, damage)

@@ -1,0 +1,49 @@
+"""The stage that puts records of similar length in the same batch, so that little is padding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tfrio.columns.column import span_sizes
+from tfrio.reading.orders.permutation import hashes
+from tfrio.reading.orders.runs import Columns, Decoder, Plan, Run, Stream
+from tfrio.reading.stages.pools import Pooling
+from tfrio.schema.ragged import Array
+
+# Saved states rely on these two. A pool is full at either.
+POOL_BATCHES = 64
+POOL_BYTES = 32 << 20
+
+
+class Bucketing(Pooling):
+    """Sorts each pool by length, cuts it into batches, and then mixes the batches.
+
+    Args:
+        decode: Gives the one column that is sorted by.
+    """
+
+    def __init__(
+        self, source: Stream, decode: Callable[[Decoder, Sequence[Run]], Columns], plan: Plan
+    ) -> None:
+        super().__init__(source, POOL_BYTES, plan.batch_size)
+        self._decode, self._plan = decode, plan
+        self.decoder = source.decoder
+
+    def _weights(self, run: Run) -> Array:
+        records = run.items["item"] if run.items.dtype.names else run.items  # as a mixture has them
+        least = -(-POOL_BYTES // (POOL_BATCHES * self._plan.batch_size))
+        return np.maximum(span_sizes(records), least)
+
+    def _arranged(self, pool: Run, first_epoch: int, number: int) -> Run:
+        plan, (column,) = self._plan, self._decode(self.decoder, [pool]).values()
+        # Only the last pool can have a short batch. That takes the last records, not the longest.
+        whole = len(pool.items) - len(pool.items) % plan.batch_size
+        lengths = np.diff(column.as_lists().splits[0])
+        batches = np.argsort(lengths[:whole], kind="stable").reshape(-1, plan.batch_size)
+        # Every rank mixes alike, so that the ranks' steps take about equally long.
+        seeds = plan.seed, first_epoch, number
+        keys = hashes(np.arange(len(batches)), *seeds) if plan.shuffle else batches.min(axis=1)
+        order = np.append(batches[np.argsort(keys)], np.arange(whole, len(pool.items)))
+        return pool._replace(items=pool.items.take(order))

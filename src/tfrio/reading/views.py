@@ -1,0 +1,276 @@
+"""`View`: which records of a `Reader` a dataset has, and the plain ways of reading them.
+
+A view is a selection by position, which may be of everything, followed by filters. Filters run on
+records as they stream past. A selection needs the records to be numbered, and so an index.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from tfrio.parallel import Workers
+from tfrio.reading import random_access
+from tfrio.reading.decoding import surveys
+from tfrio.reading.decoding.fields import Fields
+from tfrio.reading.filters import Filter, passing
+from tfrio.reading.orders.interleave import in_order
+from tfrio.reading.orders.items import Records, payloads_of
+from tfrio.reading.orders.order_v1 import Segment
+from tfrio.reading.orders.permutation import Permutation
+from tfrio.reading.orders.runs import Columns, Plan, Run
+from tfrio.reading.orders.segments import FileSegments, NumberedSegments, Segments
+from tfrio.reading.orders.tasks import tasks
+from tfrio.reading.payloads import Payloads
+from tfrio.reading.reader import Reader
+from tfrio.reading.stages.filtering import filtered, kept_runs
+from tfrio.schema.ragged import Array
+from tfrio.system import ProcessLock
+from tfrio.transforms.split import Split, labels_by_position
+
+Result = TypeVar("Result")
+_CHUNK = 1 << 20  # positions that are worked on at once
+
+
+class Selector(Protocol):
+    """Chooses records by their positions. Its repr is what a saved state must agree on."""
+
+    def positions(self, count_to: Callable[[float], int]) -> Array | range:
+        """See `random_access.numbers_for` for the argument."""
+
+
+class Indices:
+    """The records that the user names."""
+
+    def __init__(self, index: random_access.Index) -> None:
+        self._index = index if isinstance(index, slice | range) else np.array(index)
+
+    def __repr__(self) -> str:
+        if isinstance(self._index, slice | range):
+            return repr(self._index)
+        return f"indices {zlib.crc32(self._index.astype('<i8').tobytes()):08x}"
+
+    def positions(self, count_to: Callable[[float], int]) -> Array | range:
+        """See `Selector`."""
+        return random_access.numbers_for(self._index, count_to)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """A uniform sample of exactly this share of the records, rounded, in their order."""
+
+    fraction: float
+    seed: int
+
+    def positions(self, count_to: Callable[[float], int]) -> Array:
+        """See `Selector`."""
+        count = count_to(np.inf)
+        permutation, chosen = Permutation(count, self.seed), np.arange(round(count * self.fraction))
+        for low in range(0, len(chosen), _CHUNK):
+            chosen[low : low + _CHUNK] = permutation(chosen[low : low + _CHUNK])
+        chosen.sort()
+        return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitByPosition:
+    """One part of a split that has no key."""
+
+    split: Split
+    label: int
+
+    def positions(self, count_to: Callable[[float], int]) -> Array:
+        """See `Selector`."""
+        count, parts = count_to(np.inf), [np.zeros(0, np.int64)]
+        for low in range(0, count, _CHUNK):
+            labels = labels_by_position(self.split, 0, low, min(_CHUNK, count - low))
+            parts.append(low + np.flatnonzero(labels == self.label))
+        return np.concatenate(parts)
+
+
+class View:
+    """Lazy: nothing is read until records or their count are needed, and counts are remembered."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        selection: tuple[View, Selector] | None = None,
+        filters: tuple[Filter, ...] = (),
+    ) -> None:
+        self.reader, self.selection, self.filters = reader, selection, filters
+        self._selected: Array | range | None = None  # before the filters
+        self._numbers: Array | range | None = None
+        self._lock = ProcessLock()
+
+    def where(self, test: Filter) -> View:
+        """The records that also pass this test."""
+        view = View(self.reader, self.selection, (*self.filters, test))
+        view._selected = self._selected
+        return view
+
+    def select(self, selector: Selector) -> View:
+        """The records at some positions of this view."""
+        return View(self.reader, (self, selector))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has every record of its files."""
+        return self.selection is None and not self.filters
+
+    def describe(self) -> list[str]:
+        """The steps that made it."""
+        before = self.selection and [*self.selection[0].describe(), repr(self.selection[1])]
+        return [*(before or ()), *(each.description for each in self.filters)]
+
+    # Counting
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether `count` would read nothing."""
+        if self._numbers is not None or self.filters:
+            return self._numbers is not None
+        return self.reader.is_counted if self.selection is None else self.selection[0].is_counted
+
+    def count(self) -> int:
+        """The number of records."""
+        return self.reader.count() if self.is_whole else len(self.numbers())
+
+    def count_to(self, position: float) -> int:
+        """As `count`, but it may stop counting beyond this position."""
+        return self.reader.numbering.count_to(position) if self.is_whole else self.count()
+
+    def numbers_at(self, positions: Array | range) -> Array | range:
+        """The reader's numbers for the records at these positions, which exist."""
+        if self.is_whole:
+            return positions
+        numbers = self.numbers()
+        if isinstance(numbers, range) and isinstance(positions, range) and positions:
+            step = numbers.step * positions.step
+            return range(numbers[positions[0]], numbers[positions[-1]] + step, step)
+        return random_access.take(numbers, random_access.as_array(positions))
+
+    def _selected_numbers(self) -> Array | range:
+        with self._lock:
+            if self._selected is None and self.selection is None:
+                self._selected = range(self.reader.count(indexes=True))
+            elif self._selected is None and self.selection is not None:
+                parent, selector = self.selection
+                self._selected = parent.numbers_at(selector.positions(parent.count_to))
+            assert self._selected is not None
+            return self._selected
+
+    def numbers(self) -> Array | range:
+        """The reader's number for each record. With filters, this costs one pass."""
+        with self._lock:
+            if self._numbers is None and self.filters:
+                positions = self._passing_positions()
+                self._numbers = random_access.take(self._selected_numbers(), positions)
+            elif self._numbers is None:
+                self._numbers = self._selected_numbers()
+            return self._numbers
+
+    def _passing_positions(self) -> Array:
+        fields, parts, first = self.reader.fields, [np.zeros(0, np.int64)], 0
+
+        def test(payloads: Payloads) -> tuple[Array, int]:
+            return passing(self.filters, fields, payloads), len(payloads)
+
+        for rows, count in self.unfiltered().map(test):
+            parts.append(first + rows)
+            first += count
+        return np.concatenate(parts)
+
+    def resolved(self, start: int, stop: int) -> View:
+        """Some of the records, as a view that needs nothing of the steps that chose them."""
+        numbers = self.numbers()[start:stop]
+        return View(self.reader).select(Indices(numbers))
+
+    def unfiltered(self) -> View:
+        """The records that the filters are applied to."""
+        view = View(self.reader, self.selection)
+        if self.selection is not None:
+            view._selected = self._selected_numbers()
+        return view
+
+    # Reading
+
+    def segments(self, kind: Records) -> Segments:
+        """The items of the records before the filters."""
+        if self.selection is None:
+            return FileSegments(self.reader.files, kind)
+        return NumberedSegments(self.reader, kind, kind.numbered(self.unfiltered()))
+
+    def payloads(self, workers: Workers) -> Generator[Payloads, None, None]:
+        """All the records, in order."""
+        reader = self.reader
+        known = reader.resolved or (None if reader.given.needs_records else reader.given)
+        source = self.segments(Records(reader.given))
+        fields = reader.fields if self.filters else known
+        return read_segments(source, source.lay_out(Plan()), self.filters, fields, workers)
+
+    def map(self, function: Callable[[Payloads], Result]) -> Generator[Result, None, None]:
+        """A function's results for all the records, a few megabytes at a time, made in parallel."""
+        with Workers(self.reader.workers) as workers:
+            yield from workers.map(function, self.payloads(workers), lambda some: some.nbytes)
+
+    def stream(self) -> Generator[Payloads, None, None]:
+        """As `payloads`, on threads of its own."""
+        with Workers(self.reader.workers) as workers:
+            yield from self.payloads(workers)
+
+    def decoded(self, names: tuple[str, ...]) -> Iterator[Columns]:
+        """Some features of all the records, in order."""
+        return self.map(self.reader.fields.only(names).decode)
+
+    def infer_schema(self) -> Fields:
+        """Infer what no manifest tells from every record of the files, and use that from now on."""
+        reader = self.reader
+        if reader.given.needs_records:
+            with Workers(reader.workers) as workers:
+                records = View(reader).payloads(workers)
+                reader.resolved = surveys.surveyed(reader.given, records, workers)
+        return reader.fields
+
+    def read_all(self, convert: surveys.Convert[Result]) -> list[Result]:
+        """Every record, decoded and converted, in at least one part."""
+        reader = self.reader
+        with Workers(reader.workers) as workers:
+            if not self.is_whole:  # a view has its dataset's schema, whichever records it holds
+                return surveys.convert_all(reader.fields, self.payloads(workers), workers, convert)
+            records = self.payloads(workers)
+            reader.resolved, parts = surveys.read_all(reader.given, records, workers, convert)
+            return parts
+
+    def fetch(self, index: random_access.Index) -> Payloads:
+        """The records at a slice, a mask or a list of positions."""
+        numbers = self.numbers_at(random_access.numbers_for(index, self.count_to))
+        return self.reader.numbering.fetch(random_access.as_array(numbers))
+
+    def fetch_one(self, position: int) -> Payloads:
+        """The record at one position."""
+        if not 0 <= position < self.count_to(position):
+            return self.fetch([position])
+        number = position if self.is_whole else int(self.numbers()[position])
+        return self.reader.numbering.fetch_one(number)
+
+
+def read_segments(
+    source: Segments,
+    segments: Sequence[Segment],
+    filters: Sequence[Filter],
+    fields: Fields | None,
+    workers: Workers,
+) -> Generator[Payloads, None, None]:
+    """The records of some segments that pass the filters, in order, in parts of a good size."""
+    runs: Generator[Run, None, None] = in_order(source, segments, workers)
+    if filters and fields is not None:
+        known = fields
+        runs = kept_runs(runs, lambda some: filtered(some, filters, known), workers)
+    with contextlib.closing(tasks(runs, None if fields is None else len(fields.fields))) as parts:
+        for task in parts:
+            yield payloads_of(task.runs)
