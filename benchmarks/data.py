@@ -1,5 +1,6 @@
 """The workloads, all seeded."""
 
+import io
 import math
 
 import numpy as np
@@ -110,13 +111,18 @@ def documents(rows, longest=4000):
 
 def images(count):
     """JPEG files of 500 x 375 and about 110 KB. At most 250 are distinct, as each takes a while."""
-    import cv2
+    from PIL import Image
+
+    def noise(rng, scale):
+        small = rng.integers(0, 256, (375 // scale, 500 // scale, 3), np.uint8)
+        return np.asarray(Image.fromarray(small).resize((500, 375), Image.BILINEAR)) / 255
 
     rng, distinct = np.random.default_rng(0), []
     for _ in range(min(count, 250)):
-        layers = [(rng.random((375 // n, 500 // n, 3), "f4"), n) for n in (64, 16, 4, 1)]
-        pixels = sum(cv2.resize(layer, (500, 375)) * (31 + 1.5 * n) for layer, n in layers)
-        distinct.append(cv2.imencode(".jpg", pixels.astype(np.uint8))[1].tobytes())
+        pixels = sum(noise(rng, scale) * (31 + 1.5 * scale) for scale in (64, 16, 4, 1))
+        file = io.BytesIO()
+        Image.fromarray(pixels.astype(np.uint8)).save(file, "JPEG", quality=95)
+        distinct.append(file.getvalue())
     return {
         "image": [distinct[number % len(distinct)] for number in range(count)],
         "label": np.arange(count),

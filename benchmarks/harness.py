@@ -67,7 +67,7 @@ class Bench:
 
     def time(self, *sides, check=None):
         """Each side's median. In the warm-up, `check(name, folder, result)` sees its output."""
-        sides = [side for side in sides if side.name == "tfrio" or not self.alone]
+        sides = [side for side in sides if side.name.startswith("tfrio") or not self.alone]
         times = {side.name: [] for side in sides}
         written = dict.fromkeys(times, 0)
         for number in range(self.rounds + 1):
@@ -92,13 +92,13 @@ class Bench:
         self._ratio(title, times, peer, least=target)
 
     def within(self, title, times, peer, limit):
-        self._ratio(title, times, peer, most=limit)
+        self._ratio(title, times, peer, most=limit, is_time=True)
 
-    def _ratio(self, title, times, peer, least=None, most=None):
+    def _ratio(self, title, times, peer, least=None, most=None, is_time=False):
         ours = self.own_times[title] = times["tfrio"]
         if not self.alone:
-            ratio = ours / times[peer] if most else times[peer] / ours
-            words = f"{'the time of' if most else 'faster than'} {peer}"
+            ratio = ours / times[peer] if is_time else times[peer] / ours
+            words = f"{'the time of' if is_time else 'faster than'} {peer}"
             scaled = ", scaled" if peer in self._scaled else ""
             text = f"{ours:.3f} s, {ratio:.2f}x {words} ({times[peer]:.3f} s{scaled})"
             self.report(title, text, ratio, least, most)

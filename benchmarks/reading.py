@@ -51,7 +51,7 @@ def written(bench, columns):
 def read_array(bench):
     path = written(bench, data.sliced(data.array(bench.size(1_000_000))))
     times = compare(bench, path, lambda: tfrio.read(path).batches(BATCH))
-    bench.faster("read array", times, "tuned tf.data", 15)
+    bench.faster("read array", times, "tuned tf.data", 35)
     times = compare(
         bench, path, lambda: tfrio.read(path).batches(BATCH, shuffle=True), shuffle=True
     )

@@ -42,7 +42,7 @@ def main():
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     importlib.import_module("servers").stay_offline()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    for module in ("writing", "reading", "producing", "limits"):
+    for module in ("writing", "reading", "shapes", "training", "producing", "limits"):
         importlib.import_module(module)
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -63,7 +63,7 @@ def main():
         for name in arguments.rows or ROWS:
             if not arguments.tenfold:
                 ROWS[name](bench)
-            elif ROWS[name].__module__ != "limits" and name != "new_process":
+            elif ROWS[name].__module__ != "limits" and name not in ("new_process", "threads"):
                 tenfold(bench, ROWS[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=1))

@@ -53,7 +53,20 @@ def tf_loop(columns, fraction):
                 record = {name: values[index] for name, values in columns.items()}
                 writer.write(tf_example(record).SerializeToString())
 
-    return Side("the TF loop", run, rows / total)
+    def run_array(folder):
+        """The loop's best form: one expression, with nothing to decide for each value."""
+        Example, Features = tf.train.Example, tf.train.Features
+        Feature, Floats = tf.train.Feature, tf.train.FloatList
+        with tf.io.TFRecordWriter(str(folder / NAME)) as writer:
+            for x, y, z in zip(*(values[:rows].tolist() for values in columns.values())):
+                features = {
+                    "X": Feature(float_list=Floats(value=x)),
+                    "Y": Feature(float_list=Floats(value=y)),
+                    "Z": Feature(float_list=Floats(value=[z])),
+                }
+                writer.write(Example(features=Features(feature=features)).SerializeToString())
+
+    return Side("the TF loop", run_array if list(columns) == ["X", "Y", "Z"] else run, rows / total)
 
 
 @contextlib.contextmanager
@@ -105,7 +118,7 @@ def write_array(bench):
     bench.faster("write array", times, "the TF loop", 150)
     if "tfx-bsl" in times:
         bench.faster("write array", times, "tfx-bsl", 12)
-    bench.within("write array", times, "plain write", 2)
+    bench.within("write array", times, "plain write", 1.4)
 
 
 @row

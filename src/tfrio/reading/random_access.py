@@ -63,7 +63,7 @@ def as_array(numbers: Array | range) -> Array:
 def take(numbers: Array | range, positions: Array) -> Array:
     """`numbers[positions]`."""
     if isinstance(numbers, range):
-        return positions * numbers.step + numbers.start
+        return np.asarray(positions * numbers.step + numbers.start)
     return numbers.take(positions)
 
 

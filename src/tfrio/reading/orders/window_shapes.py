@@ -45,7 +45,7 @@ class WindowShape:
 
     def counts(self, rows: Array) -> Array:
         """The number of windows in series of these lengths."""
-        return ((rows - self.span) // self.shift + 1).clip(0)
+        return np.asarray((rows - self.span) // self.shift + 1).clip(0)
 
     def outputs(self, names: Iterable[str]) -> dict[str, tuple[str, Array | None]]:
         """For each key of a batch: its feature, and its rows in a window, or None for just one."""

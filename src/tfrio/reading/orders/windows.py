@@ -302,7 +302,7 @@ class WindowsAlong(_AnyWindows):
         return _NumberedAlong(self, view.reader, random_access.as_array(view.numbers()), lengths)
 
     def _moved(self, items: Array, rows: int) -> Array:
-        return items + np.array([rows, 0])
+        return np.asarray(items + np.array([rows, 0]))
 
     def _record_row(self, item: Array, step: int) -> int:
         return int(item[0])

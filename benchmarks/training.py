@@ -1,0 +1,143 @@
+"""Feeding a model: decoded images, hashing, packing, the global shuffle and filters."""
+
+import itertools
+
+import data
+import numpy as np
+from harness import Side, row
+from reading import BATCH, drain, written
+from shapes import (
+    assert_same_batches,
+    click_spec,
+    image_files,
+    image_spec,
+    tf_batches,
+    with_defaults,
+)
+
+import tfrio
+
+BINS = 2**20
+
+
+@row
+def decode_images(bench):
+    import tensorflow as tf
+
+    _, files = image_files(bench, 2000)
+
+    def decoded(record):
+        example = tf.io.parse_single_example(record, image_spec())
+        pixels = tf.image.resize(tf.io.decode_jpeg(example["image"], 3), (224, 224))
+        return {"image": tf.cast(pixels, tf.uint8), "label": example["label"]}
+
+    def theirs():
+        records = tf.data.TFRecordDataset(files, "", 8 << 20, tf.data.AUTOTUNE).shuffle(300)
+        return records.map(decoded, tf.data.AUTOTUNE).batch(64).prefetch(tf.data.AUTOTUNE)
+
+    def ours():
+        transform = {"image": tfrio.Image(size=(224, 224))}
+        return tfrio.read(files).batches(64, shuffle=True, transform=transform)
+
+    if not bench.alone:
+        first, second = (
+            {int(n): image for b in batches for n, image in zip(b["label"], b["image"])}
+            for batches in (theirs().as_numpy_iterator(), ours())
+        )
+        assert all(abs(first[n].astype(int) - second[n]).mean() < 2 for n in first)
+    times = bench.time(
+        Side("tuned tf.data", lambda _: drain(theirs())), Side("tfrio", lambda _: drain(ours()))
+    )
+    bench.faster("decode images", times, "tuned tf.data", 1.3)
+
+
+@row
+def hash_and_filter(bench):
+    import pyarrow.compute as pc
+    import tensorflow as tf
+
+    table = data.clicks(bench.size(1_000_000))
+    path, texts = written(bench, table), [name for name in table.column_names if name[0] == "C"]
+
+    def hashed(batch):
+        return batch | {name: tf.strings.to_hash_bucket_fast(batch[name], BINS) for name in texts}
+
+    def theirs():
+        return tf_batches(str(path), click_spec(table), BATCH, then=hashed)
+
+    def ours():
+        transform = dict.fromkeys(texts, tfrio.Hashing(BINS))
+        return with_defaults(path, table).batches(BATCH, transform=transform)
+
+    if not bench.alone:
+        assert_same_batches(theirs(), ours())
+    times = bench.time(
+        Side("tuned tf.data", lambda _: drain(theirs())), Side("tfrio", lambda _: drain(ours()))
+    )
+    bench.faster("hash clicks", times, "tuned tf.data", 6)
+
+    rare = pc.field("I1") > int(pc.quantile(table["I1"], 0.99)[0].as_py())
+    assert tfrio.read(path).filter(rare).to_arrow().equals(table.filter(rare))
+    for form in ("numpy", "arrow"):
+
+        def batches(ds, form=form):
+            return drain(iter(ds.batches(BATCH, format=form)))
+
+        times = bench.time(
+            Side("reading it all", lambda _, f=batches: f(tfrio.read(path))),
+            Side("tfrio", lambda _, f=batches: f(tfrio.read(path).filter(rare))),
+        )
+        limit = 0.5 if form == "numpy" else None
+        bench.within(f"filter 1% of clicks, {form}", times, "reading it all", limit)
+
+
+@row
+def pack(bench):
+    ids = data.documents(bench.size(50_000, 20))
+    path, width = written(bench, {"ids": ids}), {"ids": data.CONTEXT}
+    rows = [b["ids"][b["ids_segments"] > 0] for b in tfrio.read(path).batches(32, pack=width)]
+    assert np.array_equal(np.concatenate(rows), ids.values)
+    del rows
+    times = bench.time(
+        Side("plain batches", lambda _: drain(tfrio.read(path).batches(32))),
+        Side("tfrio", lambda _: drain(tfrio.read(path).batches(32, pack=width))),
+    )
+    bench.within("pack documents", times, "plain batches", 1.5)
+    ids = data.documents(bench.size(50_000, 20), longest=1000)
+    batches = tfrio.read(written(bench, {"ids": ids})).batches(32, pack=width, packing="best_fit")
+    padding = 100 * (1 - len(ids.values) / sum(batch["ids"].size for batch in batches))
+    bench.report("pack, best fit", f"{padding:.2f}% padding", padding, most=2)
+
+
+@row
+def global_shuffle(bench):
+    ids = data.tokens(bench.size(50_000, 400))
+    path = written(bench, {"ids": ids})
+
+    def loader():
+        return tfrio.read(path).batches(32, shuffle="global")
+
+    sums = [batch["ids"].sum(axis=1) for batch in loader()]
+    assert np.array_equal(np.sort(np.concatenate(sums)), np.sort(ids.sum(axis=1)))
+    times = bench.time(
+        Side("the same in order", lambda _: drain(tfrio.read(path).batches(32))),
+        Side("tfrio", lambda _: drain(loader())),
+    )
+    bench.within("global shuffle of tokens", times, "the same in order", 2)
+
+    steps = len(sums) * 9 // 10
+    state = loader().state_dict(steps=steps)
+
+    def first_batch(state):
+        resumed = loader()
+        if state is not None:
+            resumed.load_state_dict(state)
+        return next(iter(resumed))
+
+    expected = next(itertools.islice(loader(), steps, None))
+    assert np.array_equal(first_batch(state)["ids"], expected["ids"])
+    times = bench.time(
+        Side("a start", lambda _: [first_batch(None) for _ in range(10)]),
+        Side("tfrio", lambda _: [first_batch(state) for _ in range(10)]),
+    )
+    bench.within("resume at 90%, ten times", times, "a start", 2)
