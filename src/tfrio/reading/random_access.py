@@ -99,8 +99,8 @@ class Numbering:
         if file.native is not None:
             start, end = file.index()[row].tolist()
             wanted = np.array([[0, start, end, start]])
-            data, starts, ends, spans, _, _ = read_ranges([file.native], wanted, True)
-            if len(spans) == 1:
+            data, starts, ends, spans, found, _ = read_ranges([file.native], wanted, True)
+            if found[0, 1] == 1:
                 return Payloads(spans, (Block(data, starts, ends, file.name, start, row),))
         return self.fetch(np.array([number]))
 
@@ -134,8 +134,8 @@ def _read_natively(
     apart = np.flatnonzero((starts[1:] != ends[:-1]) | (files[1:] != files[:-1]))
     first, last = np.append(0, apart + 1), np.append(apart, len(starts) - 1)
     ranges = np.stack([files[first], starts[first], ends[last], starts[first]], axis=1)
-    data, headers, _, spans, _, large = read_ranges(sources, ranges, True, large_keys)
-    if len(spans) != len(rows):
+    data, headers, stops, spans, found, large = read_ranges(sources, ranges, True, large_keys)
+    if (found[:, 1] != last - first + 1).any() or (stops - headers != ends - starts).any():
         return None
     origins = Origins([file.name for file, _ in wanted], files, starts, rows)
     return Payloads(spans, (Gathered(data, headers, origins, large),))

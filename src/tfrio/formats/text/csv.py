@@ -1,4 +1,4 @@
-"""CellFormat CSV and TSV: small files whole, large ones in two passes."""
+"""Reading CSV and TSV: small files whole, large ones in two passes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""CellFormat JSON Lines in two passes: by Arrow where it is exact, else by the standard library."""
+"""Reading JSON Lines in two passes: by Arrow where it is exact, else by the standard library."""
 
 from __future__ import annotations
 
