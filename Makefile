@@ -7,10 +7,11 @@ PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard src/tfrio/_core/*.pyx src/tfrio/_core/*.pxd src/tfrio/_core/*.h)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums package clean
+.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums vectors package clean
 
 demo: $(VENV)/built
-	$(BIN)/python examples/arrays.py
+	mkdir -p build/demo && cd build/demo && $(BIN)/python ../../examples/arrays.py
+	rm -r build/demo
 
 test: $(VENV)/built $(VENV)/tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --timeout 300 $(ARGS)
@@ -29,7 +30,7 @@ bench: $(VENV)/built $(VENV)/tools .venv-tfx/tools
 bench-smoke: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/run.py --scale 0.002 --rounds 1 > /dev/null
 
-crash sanitize checksums package: $(VENV)/built $(VENV)/tools
+crash sanitize checksums vectors package: $(VENV)/built $(VENV)/tools
 	$(BIN)/python campaigns/$@.py $(ARGS)
 
 fuzz: $(VENV)/built $(VENV)/tools

@@ -6,22 +6,41 @@ build/fuzz/, so a run carries on from the last.
 
 import argparse
 import importlib.util
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import building
+import vectors
 from fuzzing import coverage
 
 # Each target's share of the time.
-TARGETS = {"framing": 3, "examples": 6, "columns": 4, "tensors": 3, "encoder": 2, "tokenizer": 2}
+TARGETS = {
+    "framing": 2,
+    "ranges": 3,
+    "examples": 3,
+    "typed": 5,
+    "vectors": 3,
+    "columns": 3,
+    "tensors": 1,
+    "encoder": 2,
+    "tokenizer": 1,
+    "blocks": 2,
+}
 FOLDER = building.ROOT / "build/fuzz"
 
 
 def fuzz(name: str, seconds: int, seed: int, environment: dict[str, str]) -> tuple[bool, str]:
     """Whether the target held, and libFuzzer's output."""
-    command = [sys.executable, "-m", "fuzzing", name, str(FOLDER / "corpus" / name)]
+    corpus = FOLDER / "corpus" / name
+    corpus.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "fuzzing", name, str(corpus)]
+    if name == "vectors":  # plain C, with a runtime of its own
+        command, environment = [str(FOLDER / name), str(corpus)], dict(os.environ)
+        flags = ["-O1", "-DFUZZ", *building.SANITIZERS, "-fsanitize=fuzzer"]
+        subprocess.run(["clang", *flags, *vectors.SOURCE, "-o", command[0]], check=True)
     command += [f"-max_total_time={seconds}", f"-seed={seed}", "-max_len=2048", "-timeout=20"]
     command += ["-malloc_limit_mb=1024"]
     command += [f"-artifact_prefix={FOLDER}/{name}-"]

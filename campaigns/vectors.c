@@ -7,9 +7,6 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#ifdef EMULATE_AVX512
-#include "avx512_emulation.h"
-#endif
 #include "vectors.h"
 
 #define LIMIT 4096      /* the longest input */
@@ -32,10 +29,6 @@ static uint8_t *guarded(void) {
 static const char *prepare(void) {
     const char *chosen = vectors_prepare();
     inputs = guarded(), outputs = guarded();
-#ifdef EMULATE_AVX512
-    USE_FORM(avx512);
-    chosen = "avx512";
-#endif
     return chosen;
 }
 

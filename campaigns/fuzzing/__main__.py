@@ -7,13 +7,15 @@ from pathlib import Path
 import atheris
 
 name, corpus = sys.argv[1], Path(sys.argv[2])
-# The steps from cells to columns are Python, so there the fuzzer follows Python's branches too.
-if name == "columns":
-    with atheris.instrument_imports(include=["tfrio.schema", "tfrio.reading"]):
-        importlib.import_module("tfrio.reading.read")
-        importlib.import_module("tfrio.reading.dataframes")
+# Where the code under test is Python, the fuzzer follows Python's branches too.
+FOLLOWED = {
+    "columns": ["tfrio.codec.decode", "tfrio.reading.read", "tfrio.reading.dataframes"],
+    "blocks": ["tfrio.storage.tfrecord.block_table"],
+}
+with atheris.instrument_imports(include=["tfrio"]):
+    for module in FOLLOWED.get(name, ()):
+        importlib.import_module(module)
 target = importlib.import_module(f"fuzzing.{name}")
-corpus.mkdir(parents=True, exist_ok=True)
 for number, seed in enumerate(target.seeds()):
     (corpus / f"seed-{number}").write_bytes(seed)
 atheris.Setup([sys.argv[0], *sys.argv[2:]], target.check)

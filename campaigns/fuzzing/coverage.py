@@ -55,6 +55,8 @@ def report(corpora: Path) -> None:
 
 if __name__ == "__main__":
     for corpus in Path(sys.argv[1]).iterdir():
+        if corpus.name == "vectors":  # not Python
+            continue
         target = importlib.import_module(f"fuzzing.{corpus.name}")
         for path in corpus.iterdir():
             target.check(path.read_bytes())

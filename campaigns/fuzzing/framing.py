@@ -16,7 +16,7 @@ def seeds():
         yield SEPARATOR.join(bytes([step]) + b"\x15\0\0\0\0\0\0\0abc" for step in recipe)
 
 
-def _file(recipe):
+def file_from(recipe):
     """Checksums are out of a fuzzer's reach, so its input says where to put right ones."""
     data = bytearray()
     for piece in recipe.split(SEPARATOR)[:12]:
@@ -40,7 +40,7 @@ def _file(recipe):
 
 
 def check(recipe):
-    data = _file(recipe)
+    data = file_from(recipe)
     buffer = native.exact(data)
     # A length under 2^32 ends in four zeros.
     places = [at for at in range(len(data) - 11) if data[at + 4 : at + 8] == bytes(4)]

@@ -1,4 +1,4 @@
-"""Reading a file on many threads gives the records, the steps and the errors of reading it on one."""
+"""Reading a file on many threads gives the records, steps and errors of reading it on one."""
 
 import random
 

@@ -10,9 +10,7 @@
 #ifdef X86_64
 #include "lanes_avx2.h"
 /* AVX-512 has loops of its own, as its masks and its compression change the method. */
-#ifndef AVX512_TARGET
 #define AVX512_TARGET TARGET("avx2,bmi,bmi2,popcnt,avx512f,avx512bw,avx512vbmi,avx512vbmi2")
-#endif
 #define AVX512_INLINE AVX512_TARGET ALWAYS_INLINE
 #elif defined(__aarch64__)
 #include "lanes_neon.h"
