@@ -1,10 +1,9 @@
-"""A preview as HTML that needs nothing else: no script, and no request for anything."""
+"""HTML that needs nothing else, with no script and no request for anything; and a preview in it."""
 
 from __future__ import annotations
 
 import base64
 import html
-import re
 import struct
 import zlib
 from typing import Any
@@ -47,7 +46,8 @@ _STYLE = """
 """
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Any text as the content of an element."""
     # A dollar in an element of its own does not start a formula in a notebook.
     return html.escape(words.printable(text)).replace("$", "<span>$</span>")
 
@@ -136,29 +136,51 @@ class _Cells:
             return f"<td>{drawing}</td>"
         text = words.abridged(value, 240 if isinstance(value, str | bytes) else 80)
         style = "faint" if value is None else "text" if len(text) > 40 else ""
-        return f'<td class="{style}{" number" * is_number}">{_escaped(text)}</td>'
+        return f'<td class="{style}{" number" * is_number}">{escaped(text)}</td>'
 
 
-def _table(heads: list[str], rows: list[str]) -> str:
+def table(heads: list[str], rows: list[str]) -> str:
+    """From `th` elements, and for each row its `td` elements."""
     body = "".join(f"<tr>{row}</tr>\n" for row in rows)
     head = f"<thead><tr>{''.join(heads)}</tr></thead>"
     return f'<div class="scroll"><table>{head}<tbody>\n{body}</tbody></table></div>'
 
 
-def _title(preview: Preview) -> str:
-    more = f" and {len(preview.files) - 1:,} more" if len(preview.files) > 1 else ""
-    return re.split(r"[/\\]", preview.files[0])[-1] + more
+def section(title: str, facts: list[str], parts: list[str], style: str = "") -> str:
+    """Some HTML under a heading and a line of facts, with the style that it needs."""
+    return "\n".join(
+        [
+            f'<div class="tfrio tex2jax_ignore mathjax_ignore"><style>{_STYLE}{style}</style>',
+            f"<h2>{escaped(title)}</h2>",
+            f'<p class="faint">{escaped(" · ".join(facts))}</p>',
+            *parts,
+            "</div>",
+        ]
+    )
+
+
+def document(title: str, body: str) -> str:
+    """A whole page, whose policy forbids scripts and requests."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{html.escape(words.printable(title))}</title>\n"
+        "<style>:root{color-scheme:light dark}body{margin:28px}</style></head>\n"
+        f"<body>\n{body}\n</body></html>\n"
+    )
 
 
 def fragment(preview: Preview) -> str:
-    """The schema and the records, for a notebook or inside a page."""
+    """The records and the schema, for a notebook or inside a page."""
     files, total = len(preview.files), preview.total
-    facts = [] if total is None else [f"{total:,} record{'s' * (total != 1)}"]
-    facts += [f"{files:,} file{'s' * (files != 1)}", readable_size(preview.size)]
+    facts = [] if total is None else [words.counted(total, "record")]
+    facts += [words.counted(files, "file"), readable_size(preview.size)]
     problems = [str(problem) for problem in (preview.undecoded, preview.damage) if problem]
     features = [
         "".join(
-            f"<td>{_escaped(text)}</td>"
+            f"<td>{escaped(text)}</td>"
             for text in (name, words.type_text(f), words.shape_text(f), words.nulls_text(f))
         )
         for name, f in preview.schema.items()
@@ -166,36 +188,24 @@ def fragment(preview: Preview) -> str:
     heads = ['<th class="number faint">#</th>']
     numbers = preview.numeric_columns()
     for name, is_number in zip(preview.schema, numbers):
-        heads.append(f'<th class="{"number" * is_number}">{_escaped(name)}</th>')
+        heads.append(f'<th class="{"number" * is_number}">{escaped(name)}</th>')
     cells = _Cells()
     records = [
         f'<td class="number faint">{number}</td>'
         + "".join(map(cells.cell, record.values(), numbers))
-        for number, record in enumerate(preview.records)
+        for number, record in zip(preview.numbers, preview.records)
     ]
-    return "\n".join(
-        [
-            f'<div class="tfrio tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>',
-            f"<h2>{_escaped(_title(preview))}</h2>",
-            f'<p class="faint">{" · ".join(facts)}</p>',
-            *(f'<p class="problem">{_escaped(problem)}</p>' for problem in problems),
-            f"<h3>Features{', judging by these records' * preview.is_guess}</h3>",
-            _table([f"<th>{head}</th>" for head in ("Name", "Type", "Shape", "Nulls")], features),
-            f"<h3>{'Records' if total == len(records) else 'First records'}</h3>",
-            _table(heads, records),
-            "</div>",
-        ]
-    )
+    is_first = list(preview.numbers) == list(range(len(records))) and total != len(records)
+    parts = [
+        *(f'<p class="problem">{escaped(problem)}</p>' for problem in problems),
+        f"<h3>{'First records' if is_first else 'Records'}</h3>",
+        table(heads, records),
+        f"<h3>Features{', judging by these records' * preview.is_guess}</h3>",
+        table([f"<th>{head}</th>" for head in ("Name", "Type", "Shape", "Nulls")], features),
+    ]
+    return section(words.files_text(preview.files), facts, parts)
 
 
 def page(preview: Preview) -> str:
-    """A whole document."""
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{html.escape(words.printable(_title(preview)))}</title>\n"
-        "<style>:root{color-scheme:light dark}body{margin:28px}</style></head>\n"
-        f"<body>\n{fragment(preview)}\n</body></html>\n"
-    )
+    """A preview as a whole document."""
+    return document(words.files_text(preview.files), fragment(preview))

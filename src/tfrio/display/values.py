@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +25,14 @@ _IMAGES = re.compile(
 
 
 class Preview(NamedTuple):
-    """The first records, and what is known of the rest without reading it."""
+    """Some records, and what is known of the rest without reading it."""
 
     files: list[str]
     size: int
     total: int | None
     schema: Schema
     records: list[Record]
+    numbers: Sequence[int]  # the position of each
     is_guess: bool  # the schema comes from these records alone
     undecoded: str | None  # why the records are shown as bytes
     damage: CorruptRecordError | None  # what ended them early
@@ -45,6 +47,17 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1,200 records"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def files_text(files: Sequence[str]) -> str:
+    """Such as "data-00000.tfrecord and 3 more"."""
+    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+    return re.split(r"[/\\]", files[0])[-1] + more
 
 
 def image_format(value: object) -> str | None:

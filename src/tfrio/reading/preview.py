@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 from tfrio._core import spans
 from tfrio.display.values import Preview
@@ -40,10 +40,11 @@ def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError |
     return found, None
 
 
-def preview(view: View, count: int) -> Preview:
-    """Reads little further than the first `count` records."""
+def preview(view: View, count: int, at: Sequence[int] | None = None) -> Preview:
+    """Reads little further than the first `count` records, or just those `at` some positions."""
     given, files, undecoded = view.reader.given, view.reader.files, None
-    found, damage = _first(view, max(count, 1))
+    found, damage = _first(view, max(count, 1)) if at is None else ([view.fetch(at)], None)
+    count = count if at is None else len(at)
     try:
         fields, parts = surveys.read_all(
             given, found, Workers(1), lambda columns, _, rows: to_records(columns, rows)
@@ -62,4 +63,6 @@ def preview(view: View, count: int) -> Preview:
         total = view.count() if view.is_counted else None
     names, size = [file.name for file in files], sum(file.size for file in files)
     is_guess = given.needs_records and total != len(records)
-    return Preview(names, size, total, schema, records[:count], is_guess, undecoded, damage)
+    records = records[:count]
+    numbers = range(len(records)) if at is None else [n + view.count() if n < 0 else n for n in at]
+    return Preview(names, size, total, schema, records, numbers, is_guess, undecoded, damage)

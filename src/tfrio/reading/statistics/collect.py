@@ -1,0 +1,239 @@
+"""The pass: threads reduce each batch to distinct values and counts, which the caller adds up."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio._core.hashing import Hasher
+from tfrio.codec.decode import is_loose
+from tfrio.columns.column import Column, span_sizes
+from tfrio.columns.to_numpy import attached
+from tfrio.errors import SchemaError
+from tfrio.reading.payloads import Payloads
+from tfrio.reading.statistics import results, sketches
+from tfrio.reading.statistics.results import Distribution, FeatureStats, Sizes, Stats
+from tfrio.reading.statistics.sketches import Moments, Points, run_edges
+from tfrio.reading.views import View
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature
+from tfrio.schema.ragged import Array
+
+_HASHER = Hasher(sketches.HASH_RANGE, None, None)
+_WIDE = {"f": np.float64, "i": np.int64, "u": np.uint64}
+
+
+class _NumberBatch(NamedTuple):
+    nans: int = 0
+    infinities: int = 0
+    zeros: int = 0
+    moments: Moments | None = None
+    points: Points | None = None
+    hashes: Array | None = None
+
+
+class _TextBatch(NamedTuple):
+    hashes: Array  # distinct and ascending
+    counts: Array
+    strings: Column  # one for each hash
+    sizes: tuple[int, int, int]  # the least, the greatest and the sum
+
+
+class _Batch(NamedTuple):
+    nulls: int
+    size: int
+    lengths: _NumberBatch | None
+    content: _NumberBatch | _TextBatch | None
+
+
+def _reduce_numbers(values: Array, hashed: bool = False) -> _NumberBatch:
+    if values.dtype.kind == "c":
+        nans = np.isnan(values)
+        return _NumberBatch(int(nans.sum()), int(np.isinf(values[~nans]).sum()))
+    if values.dtype.kind in "mM":
+        known = values[~np.isnat(values)].view(np.int64)
+        return _reduce_numbers(known, hashed)._replace(nans=len(values) - len(known))
+    if values.dtype.itemsize < 4:  # NumPy sorts wider types faster
+        values = values.astype(np.int32 if values.dtype.kind in "biu" else np.float32)
+    ordered, nans, infinities = np.sort(values), 0, 0
+    if ordered.dtype.kind == "f":
+        infinity = ordered.dtype.type(np.inf)
+        start, stop = ordered.searchsorted(-infinity, "right"), ordered.searchsorted(infinity)
+        nans = len(ordered) - int(ordered.searchsorted(infinity, "right"))
+        ordered = ordered[start:stop]
+        infinities = len(values) - nans - len(ordered)
+    if not len(ordered):
+        return _NumberBatch(nans, infinities)
+    edges = run_edges(ordered)
+    distinct = ordered[edges[:-1]].astype(_WIDE[ordered.dtype.kind], copy=False)
+    counts, hashes = edges[1:] - edges[:-1], None
+    if hashed:
+        hashes = np.empty(len(distinct), np.int64)
+        _HASHER.strings(spans.spans_of_rows(distinct[:, None]), hashes)
+    zeros = int(counts[distinct == 0].sum())
+    points = Points(distinct, counts).thinned()
+    return _NumberBatch(nans, infinities, zeros, Moments.of(distinct, counts), points, hashes)
+
+
+def _hash_order(hashes: Array) -> tuple[Array, Array]:
+    """An argsort, and the hashes in that order. Sorting positions in the low bits is faster."""
+    mask = (1 << len(hashes).bit_length()) - 1
+    order = hashes & ~mask
+    order |= np.arange(len(hashes))
+    order.sort()
+    order &= mask
+    ordered = hashes[order]
+    if (ordered[1:] < ordered[:-1]).any():  # two hashes differ only in those bits
+        order = hashes.argsort()
+        ordered = hashes[order]
+    return order, ordered
+
+
+def _reduce_text(column: Column) -> _TextBatch:
+    strings = column.values
+    hashes = np.empty(len(strings), np.int64)
+    _HASHER.strings(strings, hashes)
+    order, hashes = _hash_order(hashes)
+    edges = run_edges(hashes)
+    distinct, counts = column.take(order[edges[:-1]]), edges[1:] - edges[:-1]
+    sizes = span_sizes(distinct.values)
+    extent = int(sizes.min()), int(sizes.max()), int(sizes @ counts)
+    return _TextBatch(hashes[edges[:-1]], counts, distinct, extent)
+
+
+def _reduce(column: Column, feature: Feature) -> _Batch:
+    valid, values, lengths = column.valid, column.values, None
+    nulls = 0 if valid is None else len(valid) - int(np.count_nonzero(valid))
+    if column.splits:
+        lengths = np.diff(column.splits[0])
+        lengths = lengths[valid] if nulls else lengths
+    elif nulls:
+        values = values.compress(valid, 0)
+    if is_loose(feature):  # each item is a tensor with a shape of its own
+        tensors = [
+            np.asarray(each, object) if isinstance(each, str | bytes) else each for each in values
+        ]
+        if lengths is None:
+            lengths = np.array([len(each) if each.ndim else 1 for each in tensors], np.int64)
+        values = np.concatenate([each.reshape(-1) for each in tensors] or [np.zeros(0)])
+    elif lengths is None and values.ndim > 1:
+        lengths = np.full(len(values), values.shape[1])
+    values = np.ascontiguousarray(values).reshape(-1)
+    content: _NumberBatch | _TextBatch | None = None
+    if len(values) and feature.dtype in dtypes.TEXT:
+        content = _reduce_text(attached(Column(feature.dtype, values, owners=column.owners)))
+    elif len(values):
+        content = _reduce_numbers(values, hashed=_has_distinct(feature))
+    return _Batch(
+        nulls, len(values), None if lengths is None else _reduce_numbers(lengths), content
+    )
+
+
+def _has_distinct(feature: Feature) -> bool:
+    return feature.dtype not in (*dtypes.FLOATS, *dtypes.COMPLEX)
+
+
+class _Numbers:
+    """The sum of some `_NumberBatch`es."""
+
+    def __init__(self) -> None:
+        self.nans = self.infinities = self.zeros = 0
+        self._moments: Moments | None = None
+        self._quantiles = sketches.Quantiles()
+
+    def add(self, batch: _NumberBatch) -> None:
+        self.nans += batch.nans
+        self.infinities += batch.infinities
+        self.zeros += batch.zeros
+        if batch.moments is not None and batch.points is not None:
+            self._moments = batch.moments.merged(self._moments) if self._moments else batch.moments
+            self._quantiles.add(batch.points)
+
+    def result(self, dtype: str) -> Distribution | None:
+        return self._moments and Distribution(dtype, self._moments, self._quantiles.points())
+
+
+class _Totals:
+    """The sum of one feature's `_Batch`es."""
+
+    def __init__(self, feature: Feature) -> None:
+        self._feature = feature
+        self._nulls = self._size = 0
+        self._numbers, self._lengths = _Numbers(), _Numbers()
+        self._distinct, self._frequent = sketches.Distinct(), sketches.Frequent()
+        self._sizes: tuple[int, int, int] | None = None
+
+    def add(self, batch: _Batch) -> None:
+        self._nulls += batch.nulls
+        self._size += batch.size
+        if batch.lengths is not None:
+            self._lengths.add(batch.lengths)
+        if batch.content is not None and batch.content.hashes is not None:
+            self._distinct.add(batch.content.hashes)
+        if isinstance(batch.content, _NumberBatch):
+            self._numbers.add(batch.content)
+        elif batch.content is not None:
+            self._add_text(batch.content)
+
+    def _add_text(self, batch: _TextBatch) -> None:
+        def labels_at(positions: Array) -> Array:
+            strings = batch.strings.values[positions]
+            sizes = span_sizes(strings)  # a view
+            np.minimum(sizes, results.LONGEST_VALUE + 1, out=sizes)
+            return spans.to_object_array(strings, False)
+
+        self._frequent.add(batch.hashes, batch.counts, labels_at)
+        low, high, total = self._sizes or (*batch.sizes[:2], 0)
+        self._sizes = min(low, batch.sizes[0]), max(high, batch.sizes[1]), total + batch.sizes[2]
+
+    def result(self, rows: int) -> FeatureStats:
+        feature, numbers, sizes = self._feature, self._numbers, self._sizes
+        distinct, is_exact = self._distinct.count()
+        return FeatureStats(
+            feature=feature,
+            count=rows - self._nulls,
+            nulls=self._nulls,
+            num_values=self._size,
+            nans=numbers.nans,
+            infinities=numbers.infinities,
+            zeros=numbers.zeros,
+            distinct=min(distinct, self._size - numbers.nans) if _has_distinct(feature) else None,
+            lengths=self._lengths.result("int64"),
+            sizes=sizes and Sizes(sizes[0], sizes[1], sizes[2] / self._size),
+            numbers=numbers.result(str(feature.dtype)),
+            _frequent=self._frequent if sizes else None,
+            _distinct_is_exact=is_exact,
+        )
+
+
+def _one_pass(view: View) -> Stats:
+    fields = view.reader.fields
+    schema, rows = fields.schema, 0
+    totals = {name: _Totals(feature) for name, feature in schema.items()}
+
+    def reduce(payloads: Payloads) -> tuple[int, dict[str, _Batch]]:
+        columns = fields.decode(payloads)
+        return len(payloads), {name: _reduce(columns.pop(name), f) for name, f in schema.items()}
+
+    with contextlib.closing(view.map(reduce)) as reduced:
+        for count, batches in reduced:
+            rows += count
+            for name, batch in batches.items():
+                totals[name].add(batch)
+    features = {name: totals.pop(name).result(rows) for name in schema}
+    return Stats(features, rows, [file.name for file in view.reader.files], not view.is_whole)
+
+
+def collect(view: View) -> Stats:
+    """The statistics of every record."""
+    try:
+        return _one_pass(view)
+    except SchemaError:
+        # With no manifest the schema is a guess from the first records, which may have been wrong.
+        guess = view.reader.resolved
+        if guess is None or view.infer_schema().schema == guess.schema:
+            raise
+    return _one_pass(view)
