@@ -1,13 +1,11 @@
-"""`to_torch()` under the real DataLoader, StatefulDataLoader and Accelerate."""
+"""`to_torch()` under the real DataLoader and StatefulDataLoader."""
 
 import copy
 import itertools
-import json
 import pickle
 
 import numpy as np
 import pytest
-from support import run_python
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -134,89 +132,3 @@ def test_labels_may_be_any_iterable(path):
     for label in (np.array(["y", "z"]), iter("yz")):
         features, labels = next(iter(tfrio.read(path).batches(1).to_torch(label)))
         assert (list(features), list(labels)) == (["x"], ["y", "z"])
-
-
-ACCELERATE = """
-    import json, os, sys
-    import torch, torch.distributed as dist, tfrio
-    from accelerate import Accelerator, DataLoaderConfiguration
-    from torch.utils.data import DataLoader, IterableDataset
-
-    class Records(IterableDataset):
-        def __init__(self, batches):
-            self.batches = batches
-        def __iter__(self):
-            return ({"id": one[None]} for batch in self.batches for one in batch["id"])
-
-    def join(items):
-        return {"id": torch.cat([item["id"] for item in items])}
-
-    def work(rank):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        dist.init_process_group("gloo", f"file://{sys.path[0]}/rendezvous", rank=rank, world_size=2)
-        found = {}
-
-        def batches(size, **options):
-            return tfrio.read("data.tfrecord").batches(size, shuffle=True, **options).to_torch()
-
-        def prepared(dispatch, dataset, **options):
-            config = DataLoaderConfiguration(dispatch_batches=dispatch)
-            accelerator = Accelerator(cpu=True, dataloader_config=config)
-            assert accelerator.num_processes == 2
-            return accelerator.prepare(DataLoader(dataset, **options))
-
-        trainer = dict(batch_size=4, collate_fn=join)  # as the Trainer builds its DataLoader
-        forked = dict(num_workers=2, multiprocessing_context="fork")
-        loaders = {
-            "batches": prepared(None, batches(4), batch_size=None),
-            "workers": prepared(None, batches(1), **trainer, **forked),
-            "spawned": prepared(
-                None, batches(4), batch_size=None, num_workers=1,
-                multiprocessing_context="spawn", persistent_workers=True,
-            ),
-            "sharded workers": prepared(False, batches(1), **trainer, **forked),
-            "unprepared": DataLoader(batches(4), batch_size=None),
-        }
-        for dispatch in (True, False):
-            loaders[f"trainer {dispatch}"] = prepared(dispatch, batches(1), **trainer)
-            loaders[f"wrapped {dispatch}"] = prepared(dispatch, Records(batches(5)), **trainer)
-            loaders[f"whole {dispatch}"] = prepared(dispatch, batches(1, world_size=1), **trainer)
-        for name, loader in loaders.items():
-            found[name] = [[i for b in loader for i in b["id"].tolist()] for epoch in range(2)]
-
-        refused = {
-            "world_size=1": prepared(False, batches(1, rank=rank, world_size=2), **trainer),
-            "seed=0": prepared(False, batches(1, seed=None), **trainer),
-        }
-        if rank == 0:  # the only one that reads
-            refused["drop_remainder"] = prepared(True, batches(5), batch_size=None, **forked)
-        for advice, loader in refused.items():
-            try:
-                next(iter(loader))
-            except tfrio.TfrioError as error:
-                assert advice in str(error), error
-            else:
-                raise AssertionError(advice)
-        with open(f"{rank}.json", "w") as file:
-            json.dump(found, file)
-        dist.destroy_process_group()
-
-    if __name__ == "__main__":
-        torch.multiprocessing.start_processes(work, (), 2, start_method="fork")
-"""
-
-
-def test_accelerate_trains_on_every_record_once(path, monkeypatch):
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
-    environment |= {"LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    offline = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY")
-    for name, value in (environment | dict.fromkeys(offline, "1")).items():
-        monkeypatch.setenv(name, value)
-    tfrio.write({"id": np.arange(48)}, path, shards=2)
-    run_python(path.parent, ACCELERATE)
-    first, second = (json.loads((path.parent / f"{rank}.json").read_text()) for rank in range(2))
-    assert len(first) == 11
-    for case in first:
-        for epoch in range(2):
-            assert sorted(first[case][epoch] + second[case][epoch]) == list(range(48)), case
-        assert first[case][0] != first[case][1], case

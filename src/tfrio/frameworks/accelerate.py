@@ -4,10 +4,22 @@ from __future__ import annotations
 
 import sys
 import traceback
-from typing import Literal, TypeAlias
+from typing import NamedTuple
 
-# Either one process reads and deals out its batches, or each reads everything and keeps a part.
-Division: TypeAlias = Literal["dispatch", "shard"]
+
+class Division(NamedTuple):
+    """How a prepared DataLoader divides its data among several processes.
+
+    Attributes:
+        dispatches: One process reads, and deals out its batches. Otherwise each reads everything
+            and keeps a part.
+        collates: The DataLoader joins several of the dataset's batches into one of its own.
+        saves_ahead: It saves the dataset's state after reading part of the next step.
+    """
+
+    dispatches: bool
+    collates: bool = True
+    saves_ahead: bool = False
 
 
 def division() -> Division | None:
@@ -25,8 +37,14 @@ def division() -> Division | None:
             continue
         caller = frame.f_locals.get("self")
         if isinstance(caller, module.DataLoaderDispatcher):
-            return "dispatch" if module.PartialState().num_processes > 1 else None
+            if module.PartialState().num_processes == 1:
+                return None
+            if "split_batches" not in vars(caller) and "split_batches" not in frame.f_locals:
+                continue  # it saves a state while it is being made: ask its constructor
+            splits = vars(caller).get("split_batches", frame.f_locals.get("split_batches"))
+            saves_ahead = caller.use_stateful_dataloader and not splits
+            return Division(True, caller.batch_size is not None, saves_ahead)
         shard = caller.dataset if isinstance(caller, module.DataLoaderShard) else caller
         if isinstance(shard, module.IterableDatasetShard) and shard.num_processes > 1:
-            return "shard"
+            return Division(False)
     return None

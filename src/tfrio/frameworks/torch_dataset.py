@@ -34,8 +34,9 @@ class _Loader(Protocol):
     _plan: Any
     _next: Any
     _has_ranks: bool
-    _seed_is_ours: bool
 
+    @property
+    def _uses_own_seed(self) -> bool: ...
     @property
     def _is_arithmetic(self) -> bool: ...
     def _iterate(self, form: Any) -> Generator[Record, None, None]: ...
@@ -120,8 +121,9 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """This rank's batches in a whole pass. TypeError if data would have to be read for it."""
-        rank = None if accelerate.division() else _distributed_rank() or self._rank
-        workers = _calling_workers()
+        division = accelerate.division()
+        rank = None if division else _distributed_rank() or self._rank
+        workers = self._readers(division, _calling_workers())
         each = [self._loader._for_worker(rank, n, workers)._known_length() for n in range(workers)]
         if None in each:
             raise TypeError(
@@ -141,10 +143,22 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._shared[_PASS_EPOCH] = -1
         self._current = None
 
+    def _readers(self, division: accelerate.Division | None, workers: int) -> int:
+        """How many of the workers read.
+
+        Each one that does ends with a short batch, and Accelerate drops or repeats records at a
+        short batch unless it is the last. So there one worker reads, with all the threads.
+        """
+        plan = self._loader._plan
+        if division is None or plan.epochs is None:
+            return workers
+        return workers if plan.drop_remainder and not division.collates else 1
+
     def _positioned(self, worker: int, workers: int, epoch: int, resumes: bool) -> _Loader:
         """One worker's loader, at the start of a pass."""
         rank = None if self._division else _distributed_rank() or self._rank
-        loader = self._loader._for_worker(rank, worker, workers)
+        readers = self._readers(self._division, workers)
+        loader = self._loader._for_worker(rank, worker % readers, readers)
         loader.set_epoch(epoch)
         if (seed := int(self._shared[_SEED, worker])) >= 0:
             loader._reseed(seed)
@@ -158,7 +172,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         self._division = accelerate.division() or self._division
         if self._division is not None:
-            self._check_division(workers)
+            self._check_division(self._division)
         epoch, pending = (int(self._shared[row, worker]) for row in (_EPOCH, _PENDING))
         if pending and pending != _checksum(self._state):
             raise TfrioError(
@@ -167,7 +181,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             )
         return self._positioned(worker, workers, epoch, bool(pending)), slice(worker, None, workers)
 
-    def _check_division(self, workers: int) -> None:
+    def _check_division(self, division: accelerate.Division) -> None:
         loader, plan = self._loader, self._loader._plan
         unprepared = "or leave the DataLoader out of accelerator.prepare()"
         if plan.world_size > 1:
@@ -176,33 +190,37 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 f"world_size={plan.world_size} would divide it again; pass world_size=1 with no "
                 f"rank, {unprepared}"
             )
-        if self._division == "shard" and plan.shuffle and loader._seed_is_ours:
+        if not division.dispatches and loader._uses_own_seed:
             raise TfrioError(
                 "with dispatch_batches=False, Accelerate needs the same order in every process, "
                 f"which seed=None does not give; pass a seed, such as seed=0, {unprepared}"
             )
-        ends_short = plan.batch_size > 1 and plan.epochs and not plan.drop_remainder
-        ends_short = ends_short and not loader._is_arithmetic  # which has one short batch, the last
-        if self._division == "dispatch" and workers > 1 and ends_short and not loader._has_ranks:
+        if division.saves_ahead:
             raise TfrioError(
-                "each worker ends with a short batch, and Accelerate drops records from a short "
-                "batch unless it is the last; pass drop_remainder=True, use num_workers=1, "
-                f"{unprepared}"
+                "with use_stateful_dataloader=True, Accelerate saves a position that is ahead of "
+                "the model, so a resumed run would skip records; pass dispatch_batches=False or "
+                f"split_batches=True, {unprepared}"
             )
 
     def __iter__(self) -> Iterator[object]:
-        info = torch.utils.data.get_worker_info()
-        if info is None:
+        if torch.utils.data.get_worker_info() is None:
             self._division = None  # it may now be in another DataLoader
+        return _Pass(self)
+
+    def _start(self) -> tuple[Generator[Record, None, None], slice, int]:
+        """Begin a pass. Returns its batches, this process's columns of the table, and its epoch."""
+        info = torch.utils.data.get_worker_info()
         self._current, columns = self._divided()
         first_epoch, resumes = self._current._next.first_epoch, bool(self._current._next.steps)
         batches = self._current._iterate("numpy")
+        if info is not None and info.id >= self._readers(self._division, info.num_workers):
+            batches.close()
         self._shared[_EPOCH, columns] = self._current._next.first_epoch
         self._shared[_PENDING, columns] = 0
         # Every worker marks all columns, since another may not have started yet.
         self._shared[_PASS_EPOCH], self._shared[_PASS_RESUMED] = first_epoch, resumes
         self._shared[_PASS] = _KNOWN if info is None else _IN_WORKERS
-        return _Pass(self, batches, columns, first_epoch)
+        return batches, columns, first_epoch
 
     def state_dict(self, steps: int | None = None) -> Record:
         """This process's position. With workers each has its own, for `StatefulDataLoader`.
@@ -246,18 +264,16 @@ class _Pass(Iterator[object]):
     ended must give nothing until the others have too, so the pass itself records that it ended.
     """
 
-    def __init__(
-        self,
-        dataset: TorchBatches,
-        batches: Generator[Record, None, None],
-        columns: slice,
-        first_epoch: int,
-    ) -> None:
-        self._dataset, self._batches = dataset, batches
-        self._columns, self._first_epoch = columns, first_epoch
-        self._ended = False
+    def __init__(self, dataset: TorchBatches) -> None:
+        self._dataset = dataset
+        self._batches, self._columns, self._first_epoch = dataset._start()
+        self._is_fresh, self._ended = True, False
 
     def __next__(self) -> object:
+        if self._is_fresh and not self._ended and self._dataset._current is None:
+            # Accelerate makes a stateful DataLoader's iterator first, and sets the epoch later.
+            self._batches, self._columns, self._first_epoch = self._dataset._start()
+        self._is_fresh = False
         batch = next(self._batches, None)
         if batch is None:
             if not self._ended and self._columns.step == 1:  # the one worker's end is everyone's

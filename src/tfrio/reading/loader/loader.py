@@ -176,6 +176,11 @@ class Loader:
         """Whether the position after any number of steps follows without reading."""
         return self._recipe.is_arithmetic(self._plan)
 
+    @property
+    def _uses_own_seed(self) -> bool:
+        """Whether the same options would give other batches in another process."""
+        return self._seed_is_ours and self._recipe.uses_seed(self._plan)
+
     def _identity(self, for_worker: bool) -> dict[str, object]:
         plan, source = self._plan, self._recipe.source
         features = sorted(schema_to_json(source.schema), key=lambda entry: entry["name"])
