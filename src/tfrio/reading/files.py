@@ -15,8 +15,11 @@ from tfrio.errors import warn
 from tfrio.parallel import Workers, thread_map
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
-from tfrio.storage.stores.base import Location
-from tfrio.storage.tfrecord import block_table, index, inflate, ranges
+from tfrio.storage.stores.base import Location, Stat, parse_size
+from tfrio.storage.stores.cache import Cache, Entry
+from tfrio.storage.stores.local import LOCAL
+from tfrio.storage.stores.paths import Locator, path_text, redacted
+from tfrio.storage.tfrecord import block_table, cell_table, index, inflate, ranges
 from tfrio.storage.tfrecord.scan import BLOCK_BYTES, Block, Damage, RecordFile, salvaged_blocks
 from tfrio.storage.tfrecord.seeking import Seeker
 from tfrio.system import ProcessLock
@@ -38,6 +41,28 @@ def each_file(
     return list(thread_map(function, files, min(threads, len(files))))
 
 
+def open_cache(cache_dir: object, cache_limit: object) -> Cache | None:
+    """Check the options `cache_dir` and `cache_limit`."""
+    limit = None if cache_limit is None else parse_size("cache_limit", cache_limit)
+    if cache_dir is None:
+        if limit is not None:
+            raise ValueError("cache_limit needs cache_dir, the folder that it limits")
+        return None
+    if "://" in (text := path_text(cache_dir)) and not text.startswith("file://"):
+        raise ValueError(f"cache_dir must be a local folder, not {redacted(text)!r}")
+    folder = Locator()(text)
+    folder.store.make_folder(folder.path)
+    return Cache(folder.path, limit)
+
+
+def fit_in_cache(files: Sequence[DataFile]) -> bool:
+    """Whether a cache can hold all of these files that are remote."""
+    entries = [file.cached for file in files if file.size and file.file.is_remote]
+    cached = {entry.data_path: entry for entry in entries if entry is not None}.values()
+    total = sum(entry.whole_bytes for entry in cached)
+    return None not in entries and all(total <= entry.cache.limit for entry in cached)
+
+
 @dataclasses.dataclass
 class Searches:
     """What has been learnt from entering a file by searching for a record: see `orders.cells`."""
@@ -50,17 +75,28 @@ class Searches:
 class DataFile:
     """Remembers what it learns of the file. The index does not survive pickling."""
 
-    def __init__(self, file: RecordFile, skip_damage: bool, index_dir: Location | None) -> None:
+    def __init__(
+        self,
+        file: RecordFile,
+        skip_damage: bool,
+        index_dir: Location | None,
+        cache: Cache | None = None,
+    ) -> None:
         self.file, self.skip_damage, self._index_dir = file, skip_damage, index_dir
         self.name, self.size = file.name, file.stat.size
         self.known_count: int | None = None
         self.searches = Searches()
         self._is_compressed: bool | None = None
         self._bounds: Array | None = None
+        self._cells: Array | None = None
         self._looked = False  # for a saved index
         self._seeker: Seeker | None = None
         self._reported: set[int] = set()
         self.lock = ProcessLock()
+        self.cached: Entry | None = None
+        if cache is not None and isinstance(place := file.location, Location):
+            fingerprint = file.expected.fingerprint if file.expected else ""
+            self.cached = place.store.use_cache(cache, place.path, file.stat, fingerprint)
 
     def __getstate__(self) -> dict[str, object]:
         searches = dataclasses.replace(self.searches, found=set())
@@ -72,6 +108,16 @@ class DataFile:
         """The file as the core reads it without the GIL, if it is plain and on a local disk."""
         source = ranges.native_source(self.file)
         return None if source is None or self.is_compressed else source
+
+    def download(self) -> None:
+        """Complete a plain file's copy in the cache, so that its records are read as local ones.
+
+        If the copy is later evicted or damaged, reading goes back to the cache's pages.
+        """
+        if self.cached is not None and self.size and not self.is_compressed:
+            modified = self.cached.download()
+            copy = Location(LOCAL, self.cached.data_path), Stat(self.size, str(modified))
+            self.native = None if modified is None else ranges.native_source(RecordFile(*copy))
 
     @property
     def is_compressed(self) -> bool:
@@ -124,6 +170,17 @@ class DataFile:
         if origin is None:
             return None
         return self._counted(ranges.parallel_blocks(self.file, origin, workers, large_keys))
+
+    @property
+    def cells(self) -> Array | None:
+        """For a remote plain file, rows as in `cell_table.load`, with -1 for what is not known."""
+        if self._cells is None and self.file.is_remote:
+            with self.lock:
+                if self._cells is None and (table := cell_table.load(self.file)) is not None:
+                    self._cells = table
+                elif self._cells is None:
+                    self._cells = np.full((-(-self.size // cell_table.CELL_BYTES) + 1, 2), -1)
+        return self._cells
 
     def _counted(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
         count = 0

@@ -21,11 +21,7 @@ def display_path(path: PathLike) -> str:
 
 def read_bytes(path: PathLike, storage_options: StorageOptions) -> bytes:
     """The whole of a file."""
-    location = Locator(storage_options)(path)
-    if fs := getattr(location.store, "fs", None):
-        # A cached listing would give the old size of a file that another process has replaced.
-        fs.invalidate_cache(location.path)
-    return location.read()
+    return Locator(storage_options)(path).read()
 
 
 def read_json(path: PathLike, storage_options: StorageOptions) -> Document:

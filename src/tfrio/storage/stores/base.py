@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import abc
 import io
+import re
 from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tfrio.errors import CorruptRecordError
+from tfrio.errors import CorruptRecordError, whole_number
 from tfrio.schema.ragged import Array
+
+if TYPE_CHECKING:
+    from tfrio.storage.stores.cache import Cache, Entry
+
+_SIZE = re.compile(r"\s*([0-9]*\.?[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 class Stat(NamedTuple):
@@ -163,6 +169,18 @@ class Store(abc.ABC):
     def prune(self, folder: str) -> None:
         """Remove a folder if it is empty."""
 
+    def use_cache(self, cache: Cache, path: str, stat: Stat, fingerprint: str) -> Entry | None:
+        """Have `open` read this file through a cache, if it is remote.
+
+        Args:
+            fingerprint: Of the content, if a manifest gives one.
+        """
+        return None
+
+    def purge(self, path: str) -> None:
+        """Remove a temporary file, with the old versions that a bucket would keep of it."""
+        self.remove(path)
+
     def check_writable(self, path: str) -> None:  # noqa: B027
         """Raise if a failed write here could destroy the older data."""
 
@@ -240,3 +258,14 @@ def changed(name: str, offset: int) -> CorruptRecordError:
         None,
         offset,
     )
+
+
+def parse_size(name: str, size: object) -> int:
+    """A number of bytes, given as a number or as text: "256MB" is decimal, "256MiB" binary."""
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size)
+        if match is None:
+            raise ValueError(f"{name} must be a size such as 1000, '256MB' or '1GiB', not {size!r}")
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        size = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return whole_number(name, int(size) if isinstance(size, float) and size % 1 == 0 else size)

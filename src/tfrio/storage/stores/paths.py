@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.stores.path_objects import Url, remote_text
+from tfrio.storage.stores.retries import checked_seconds
+
+if TYPE_CHECKING:
+    from tfrio.storage.stores.remote import RemoteStore
 
 # Two letters at least: one would be a Windows drive.
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
@@ -59,13 +63,36 @@ def path_text(path: object) -> str:
     return text
 
 
+class RetryingOptions(dict[str, Any]):
+    """`storage_options` that carry `retry_for` to every store that is opened with them."""
+
+    def __init__(self, options: Mapping[str, Any] | None, retry_for: object) -> None:
+        super().__init__(_checked(options))
+        self.retry_for = checked_seconds(retry_for)
+
+
+def _checked(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
+    return options or {}
+
+
+def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
+    from tfrio.storage.stores import buckets, remote, web
+
+    kinds = {**buckets.BY_SCHEME, "http": web.WebStore, "https": web.WebStore}
+    scheme = re.split("://|::", url)[0].lower()
+    return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
+
+
 class Locator:
     """Finds the stores of one call's paths, and connects to each only once."""
 
     def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
-        if storage_options is not None and not isinstance(storage_options, Mapping):
-            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-        self.storage_options = dict(storage_options or {})
+        self._retry_for = getattr(storage_options, "retry_for", None)
+        self.storage_options: dict[str, Any] = dict(_checked(storage_options))
+        if self._retry_for is not None:
+            self.storage_options = RetryingOptions(storage_options, self._retry_for)
         self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}
 
     def __call__(self, path: object) -> Location:
@@ -76,14 +103,12 @@ class Locator:
         if not match or "://" not in text:
             # Absolute, so that it survives a change of folder and reaches workers unchanged.
             return Location(LOCAL, _absolute(os.path.expanduser(text)))
-        from tfrio.storage.stores.remote import RemoteStore
-
         options = {**(text.options if isinstance(text, Url) else {}), **self.storage_options}
         text = str(text)
         known = self._stores.setdefault(text if "::" in text else match[0], [])
         store = next((store for used, store in known if used == options), None)
         if store is None:
-            store = RemoteStore(text, options)
+            store = _remote_store(text, options, self._retry_for)
             known.append((options, store))
         return Location(store, store.path_of(text))
 

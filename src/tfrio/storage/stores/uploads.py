@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfrio.parallel import Threads
@@ -12,12 +12,20 @@ from tfrio.parallel import Threads
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 _FIXED_PART_BYTES = 64 << 20
+_COPIED_PART_BYTES = 64 << 20
+_MOST_PARTS = 10_000
 _BLOCK_BYTES = 32 << 20
 
 
 def part_size(number: int) -> int:
     """The size of part `number`, from 1. It doubles, so that 10,000 parts hold over 5 TiB."""
     return PART_BYTES << (number - 1) // 1000
+
+
+def finished_part(number: int, reply: Mapping[str, object]) -> dict[str, object]:
+    """What S3 wants to hear of a part at the end: its ETag, and any checksum that was asked for."""
+    wanted = (name for name in reply if name == "ETag" or name.startswith("Checksum"))
+    return {"PartNumber": number} | {name: reply[name] for name in wanted}
 
 
 class _Parts:
@@ -85,7 +93,26 @@ class MultipartUpload(_Parts):
 
     def _send(self, number: int, data: bytes) -> Any:
         reply = self._call("upload_part", UploadId=self._upload_id, PartNumber=number, Body=data)
-        return {"PartNumber": number, "ETag": reply["ETag"]}
+        return finished_part(number, reply)
+
+    def copy(self, source: str, size: int) -> None:
+        """Take all the parts from another object, in place of `write`."""
+        bucket, key, _ = self._fs.split_path(source)
+        length = max(_COPIED_PART_BYTES, -(-size // _MOST_PARTS))
+        self._upload_id = self._call("create_multipart_upload")["UploadId"]
+
+        def copy_part(number: int, start: int) -> object:
+            reply = self._call(
+                "upload_part_copy",
+                UploadId=self._upload_id,
+                PartNumber=number,
+                CopySource={"Bucket": bucket, "Key": key},
+                CopySourceRange=f"bytes={start}-{min(start + length, size) - 1}",
+            )
+            return finished_part(number, reply["CopyPartResult"])
+
+        for number, start in enumerate(range(0, size, length), 1):
+            self._pending.append(self._threads.submit(copy_part, number, start))
 
     def close(self) -> None:
         """Send the last part. A file that needs only one is sent whole, when it is published."""

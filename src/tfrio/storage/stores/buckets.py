@@ -1,0 +1,269 @@
+"""S3, Google Cloud Storage and Azure Blob Storage.
+
+Each asks for ranges through its client's lower layer, where the reply shows the object's version.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import re
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from fsspec.asyn import sync
+
+from tfrio.storage.stores import uploads, web
+from tfrio.storage.stores.base import Stat, Upload
+from tfrio.storage.stores.remote import Info, RemoteStore, Reply
+
+LARGEST_SINGLE_COPY = 150 << 20  # on S3
+_COPY_STALL_SECONDS = 600  # on Azure
+
+
+class BucketStore(RemoteStore):
+    """It has no folders and cannot rename, but it can write on a condition."""
+
+    def _client_options(self) -> dict[str, Any]:
+        return {**self._options, "use_listings_cache": False}  # they would never expire
+
+    def _server(self) -> str:
+        # Versions are hashes or exact times, so the credentials, which rotate, can be left out.
+        return str(self.extra)
+
+    @abc.abstractmethod
+    def _condition(self, version: str) -> dict[str, object]:
+        """The arguments that make a write replace only this version."""
+
+    def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
+        condition = {"mode": "create"} if expected is None else self._condition(expected.version)
+        try:
+            with self.errors(path):
+                self.fs.pipe_file(path, data, **condition)
+        except OSError:
+            # Each client reports a failed condition in its own way, so ask the store instead.
+            now = self.stat(path)
+            if (now and now.version) == (expected and expected.version):
+                raise
+            return False
+        return True
+
+    def has_atomic_write_if(self, scratch: str) -> bool:
+        # Some servers that speak these protocols refuse conditions, and others ignore them.
+        try:
+            self.write_if(scratch, b"1", None)
+        except OSError:
+            return False
+        return not any(self.write_if(scratch, b"2", wrong) for wrong in (None, Stat(1, "1")))
+
+    def move(self, source: str, target: str) -> None:
+        with self.errors(target):
+            self.fs.cp_file(source, target)
+
+    def make_folder(self, path: str) -> None:
+        """Nothing: the client would make the bucket."""
+
+    def prune(self, folder: str) -> None:
+        """Nothing: a folder ends with its last object."""
+
+
+class S3Store(BucketStore):
+    """Amazon S3, and the servers that speak its protocol."""
+
+    extra, hides_uploads = "s3", True
+
+    def _client_options(self) -> dict[str, Any]:
+        config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
+        return super()._client_options() | {"config_kwargs": config}
+
+    def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
+        # `ls` takes no prefix, and lists the parent of a folder that is missing.
+        return list(sync(self.fs.loop, self.fs._lsdir, folder, refresh=True, prefix=prefix))
+
+    def names(self, folder: str, most: int | None = None) -> Collection[str]:
+        if most is None:
+            return self.list(folder)
+        bucket, key, _ = self.fs.split_path(folder)
+        prefix = key.rstrip("/") + "/" if key else ""
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": most + 1}
+        with contextlib.suppress(FileNotFoundError):
+            page = self._retried(folder, lambda: self.fs.call_s3("list_objects_v2", **query))
+            keys = [entry["Key"] for entry in page.get("Contents", ())]
+            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+            names = [name for key in keys if (name := key[len(prefix) :].rstrip("/"))]
+            return self.list(folder) if page.get("IsTruncated") and len(names) < most else names
+        return ()
+
+    def _download(self, path: str) -> bytes:
+        # In one request: a concurrent download would first ask for the size.
+        return bytes(self.fs.cat_file(path, max_concurrency=1))
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        fs = self.fs
+        bucket, key, version = fs.split_path(path)
+        pinned = {"VersionId": version} if version else {}
+
+        async def request() -> Reply:
+            wanted = f"bytes={start}-{end - 1}"
+            reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=wanted, **pinned)
+            with contextlib.closing(reply["Body"]) as body:
+                return Reply(await body.read(), reply.get("ETag"))
+
+        return Reply(*sync(fs.loop, request))
+
+    def _condition(self, version: str) -> dict[str, object]:
+        return {"IfMatch": f'"{version}"'}
+
+    def create(self, path: str, fsync: bool = False) -> Upload:
+        return uploads.MultipartUpload(self.fs, path, self.errors)
+
+    def move(self, source: str, target: str) -> None:
+        with self.errors(source):
+            size = self._look_up(source).size
+        if size <= LARGEST_SINGLE_COPY:
+            with self.errors(target):
+                sync(self.fs.loop, self.fs._copy_basic, source, target)
+            return
+        # s3fs would leave a failed copy's parts behind, and they are charged for.
+        upload = uploads.MultipartUpload(self.fs, target, self.errors)
+        try:
+            upload.copy(source, size)
+            upload.close()
+            upload.publish()
+        except BaseException:
+            upload.discard()
+            raise
+
+    def purge(self, path: str) -> None:
+        bucket, key, _ = self.fs.split_path(path)
+        with self.errors(path):
+            reply = self.fs.call_s3("delete_object", Bucket=bucket, Key=key)
+        if reply.get("DeleteMarker"):
+            with contextlib.suppress(OSError), self.errors(path):  # it takes further permissions
+                found = self.fs.call_s3("list_object_versions", Bucket=bucket, Prefix=key)
+                for old in [*found.get("Versions", ()), *found.get("DeleteMarkers", ())]:
+                    if old["Key"] == key:
+                        version = old["VersionId"]
+                        self.fs.call_s3("delete_object", Bucket=bucket, Key=key, VersionId=version)
+
+
+class GcsStore(BucketStore):
+    """Google Cloud Storage."""
+
+    extra, hides_uploads = "gcs", True
+
+    def _client_options(self) -> dict[str, Any]:
+        # Some versions of gcsfs would wait for ever on a silent connection.
+        timeout = (self._options.get("session_kwargs") or {}).get("timeout", web.stall_timeout())
+        return {"requests_timeout": timeout} | super()._client_options()
+
+    def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
+        return list(self.fs.ls(folder, detail=True, prefix=prefix))
+
+    def _is_zonal(self, path: str, *tests: str) -> bool:
+        """Only the client that can use zonal buckets has one of these tests."""
+        test = next((getattr(self.fs, name) for name in tests if hasattr(self.fs, name)), None)
+        return bool(test and sync(self.fs.loop, test, path.split("/")[0]))
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        if self._is_zonal(path, "_is_zonal_bucket"):  # which is read over gRPC
+            return super()._request_range(path, stat, start, end)
+        fs = self.fs
+
+        async def request() -> Reply:
+            # An object with `Content-Encoding: gzip` is otherwise sent whole, and decompressed.
+            headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
+            await fs._set_session()
+            async with fs.session.get(
+                fs.url(path),
+                params=fs._get_params({}),
+                headers=fs._get_headers(headers),
+                timeout=fs.requests_timeout,
+                auto_decompress=False,
+            ) as reply:
+                if reply.status == 401:  # gcsfs knows when a new token would help
+                    return Reply(await fs._cat_file(path, start=start, end=end))
+                reply.raise_for_status()
+                return Reply(await reply.read(), reply.headers.get("x-goog-generation"))
+
+        return Reply(*sync(fs.loop, request))
+
+    def _condition(self, version: str) -> dict[str, object]:
+        return {"if_generation_match": int(version)}
+
+    def check_writable(self, path: str) -> None:
+        with self.errors(path):
+            in_place = self._is_zonal(path, "_should_use_grpc_write_path", "_is_zonal_bucket")
+        if in_place:
+            raise OSError(
+                f"cannot write {self.display(path)}: in a zonal bucket, or with rcu_rapid_write, "
+                "an upload replaces the object at once, so a failed write would destroy it; "
+                "write to a standard bucket, and copy the files from there"
+            )
+
+    def purge(self, path: str) -> None:
+        # Deleting a generation by its number leaves no noncurrent version.
+        if (stat := self.stat(path)) is not None:
+            with contextlib.suppress(FileNotFoundError), self.errors(path):
+                bucket, key, _ = self.fs.split_path(path)
+                self.fs.call("DELETE", "b/{}/o/{}", bucket, key, generation=stat.version)
+
+
+class AzureStore(BucketStore):
+    """Azure Blob Storage."""
+
+    extra = "azure"
+
+    def display(self, path: str) -> str:
+        # adlfs's paths leave out the account of `abfs://container@account.dfs.core.windows.net`.
+        container, _, name = path.partition("/")
+        if url := re.match(rf"\w+://{re.escape(container)}@[^/]+", self._url):
+            return f"{url[0]}/{name}"
+        return super().display(path)
+
+    def _blob(self, path: str) -> Any:
+        return self.fs.service_client.get_blob_client(*self.fs.split_path(path)[:2])
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        blob, version = self._blob(path), self.fs.split_path(path)[2]
+
+        async def request() -> Reply:
+            # The client's own retries start with a pause of 15 seconds.
+            reply = await blob.download_blob(
+                start, end - start, version_id=version, decompress=False, retry_total=0
+            )
+            return Reply(await reply.readall(), reply.properties.etag)
+
+        return Reply(*sync(self.fs.loop, request))
+
+    def _condition(self, version: str) -> dict[str, object]:
+        from azure.core import MatchConditions
+
+        return {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}
+
+    def move(self, source: str, target: str) -> None:
+        super().move(source, target)
+        with self.errors(target):
+            self._wait_for_copy(self._blob(target))
+
+    def _wait_for_copy(self, blob: Any) -> None:
+        """adlfs only starts a copy. While it is pending, or if it fails, the target is empty."""
+        loop, pause, progress, advanced = self.fs.loop, 0.05, None, time.monotonic()
+        while (copy := sync(loop, blob.get_blob_properties).copy).status == "pending":
+            if copy.progress != progress:
+                progress, advanced = copy.progress, time.monotonic()
+            elif time.monotonic() - advanced > _COPY_STALL_SECONDS:
+                sync(loop, blob.abort_copy, copy.id)  # or it would block the next attempt
+                raise TimeoutError(f"Azure's copy has not advanced for {_COPY_STALL_SECONDS} s")
+            time.sleep(pause)
+            pause = min(2 * pause, 2)
+        if copy.status not in ("success", None):
+            raise OSError(f"Azure's copy ended as {copy.status!r}: {copy.status_description}")
+
+
+BY_SCHEME: dict[str, type[RemoteStore]] = {
+    **dict.fromkeys(("s3", "s3a"), S3Store),
+    **dict.fromkeys(("gs", "gcs"), GcsStore),
+    **dict.fromkeys(("az", "abfs", "abfss"), AzureStore),
+}

@@ -1,0 +1,275 @@
+"""The cache of remote files on a local disk, which the processes of one machine share.
+
+    cache_dir/tfrio-cache-v1/<key>.data    a sparse copy of the file, filled a page at a time
+    cache_dir/tfrio-cache-v1/<key>.pages   | seal: i64 | checksum of each page, or 0: u32 ... |
+    cache_dir/tfrio-cache-v1/usage         | bytes in use: i64 | the same, inverted: i64 |
+
+The key is a hash of the file's address, size and version, and each page's CRC32C covers the key
+and the page's number too. A page is used only if it matches. So readers take no lock, nothing is
+synced, and whatever a crash, a full disk or an eviction leaves behind is merely downloaded again.
+
+The seal is the copy's time of modification when it was last found whole and correct. While that
+holds, the copy may be read as a local file, by a reader that checks each record.
+
+fsspec's caches promise none of this: they have no checksums, no limit and no locks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import io
+import itertools
+import os
+import re
+import shutil
+import struct
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from tfrio import system
+from tfrio._core import framing
+from tfrio._core.memory import allocate
+from tfrio.errors import warn
+from tfrio.parallel import thread_map
+from tfrio.schema.ragged import Array
+from tfrio.storage.stores.ranged import Fetch
+
+VERSION = 1
+PAGE_BYTES = 16 << 10
+_SEAL, _USAGE = struct.Struct("<q"), struct.Struct("<qq")
+_ENTRY = re.compile(r"([0-9a-f]{40})\.(data|pages)")
+_DISK_BLOCK = 4096
+_SHARE_OF_DISK = 0.8  # of the space that is free, if no limit is given
+_LOCK_SECONDS = 10  # after which a writer takes the holder for stopped, and stores nothing
+_REST_SECONDS = 30  # before another attempt to store, when there was no room
+_DOWNLOAD_BYTES, _DOWNLOADS_AT_ONCE, _DOWNLOAD_PATIENCE = 4 << 20, 4, 1800
+
+
+def _on_disk(found: os.stat_result) -> int:
+    return found.st_blocks * 512 if hasattr(found, "st_blocks") else found.st_size
+
+
+def _opened(path: str) -> io.FileIO:
+    """For writing at any offset, without losing what is there."""
+    return io.FileIO(path, "r+", opener=lambda p, flags: os.open(p, flags | os.O_CREAT, 0o666))
+
+
+def _write_at(file: io.FileIO, offset: int, data: bytes | memoryview) -> None:
+    file.seek(offset)
+    view = memoryview(data)
+    while len(view):
+        view = view[file.write(view) :]
+
+
+def _read_at(path: str, offset: int, buffer: Array) -> None:
+    """What is missing or unreadable is left as zeros, for the checksums to reject."""
+    filled = 0
+    with contextlib.suppress(OSError), io.FileIO(path) as file:
+        file.seek(offset)
+        while filled < len(buffer) and (count := file.readinto(buffer[filled:].data)):
+            filled += count
+    buffer[filled:] = 0
+
+
+class Cache:
+    """One dataset's use of a cache folder.
+
+    To make room it evicts other datasets' files, least recently used first, and never its own:
+    each epoch reads them all, so replacing one with another would only lose hits.
+    """
+
+    def __init__(self, folder: str, limit: int | None) -> None:
+        self.folder = os.path.join(folder, f"tfrio-cache-v{VERSION}")
+        self._limit = limit
+        self._own: set[str] = set()
+        self._lock = system.ProcessLock()
+        self._resting_until = 0.0
+        self._has_warned = False
+
+    def entry(self, identity: str, size: int, fetch: Fetch) -> Entry:
+        """The place of a file. `identity` must change whenever its content does."""
+        key = hashlib.sha256(f"{identity}\0{size}".encode(errors="surrogatepass")).hexdigest()[:40]
+        self._own.add(key)
+        return Entry(self, key, size, fetch)
+
+    @property
+    def limit(self) -> int:
+        """The most bytes to use."""
+        if self._limit is None:
+            os.makedirs(self.folder, exist_ok=True)
+            used = sum(size for _, size in self._survey().values())
+            self._limit = int(_SHARE_OF_DISK * (shutil.disk_usage(self.folder).free + used))
+        return self._limit
+
+    @contextlib.contextmanager
+    def room_for(self, nbytes: int) -> Iterator[bool]:
+        """Whether so many bytes may be written in the block. A failure there is only a warning."""
+        lock, granted = system.FileLock(os.path.join(self.folder, "lock")), False
+        with self._lock:
+            try:
+                if time.time() >= self._resting_until:
+                    with self._tolerating():
+                        granted = lock.acquire(_LOCK_SECONDS) and self._reserve(nbytes)
+                    self._resting_until = 0 if granted else time.time() + _REST_SECONDS
+                with self._tolerating():
+                    yield granted
+            finally:
+                lock.release()
+
+    @contextlib.contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._resting_until = time.time() + _REST_SECONDS
+            if not self._has_warned:
+                self._has_warned = True
+                full = "; set a lower cache_limit" * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+                warn(f"cannot add to the cache, so more will be downloaded again: {error}{full}")
+
+    def _reserve(self, nbytes: int) -> bool:
+        """The count is raised before writing, so a crash leaves it too high, and never too low."""
+        with _opened(os.path.join(self.folder, "usage")) as file:
+            used, inverted = _USAGE.unpack(file.read(_USAGE.size).ljust(_USAGE.size, b"\0"))
+            if used != ~inverted or not 0 <= used <= self.limit - nbytes:
+                used = self._evict(nbytes)
+            fits = used + nbytes <= self.limit
+            used += nbytes * fits
+            _write_at(file, 0, _USAGE.pack(used, ~used))
+        return fits
+
+    def _survey(self) -> dict[str, tuple[float, int]]:
+        """When each entry was last used, and its size on the disk."""
+        entries: dict[str, tuple[float, int]] = {}
+        for name in os.listdir(self.folder):
+            if match := _ENTRY.fullmatch(name):
+                with contextlib.suppress(FileNotFoundError):
+                    found = os.stat(os.path.join(self.folder, name))
+                    used, size = entries.get(match[1], (0, 0))
+                    entries[match[1]] = max(used, found.st_mtime), size + _on_disk(found)
+        return entries
+
+    def _evict(self, nbytes: int) -> int:
+        """Make room if there is too little, and return the bytes that are then in use."""
+        entries = self._survey()
+        used = _DISK_BLOCK + sum(size for _, size in entries.values())
+        # Some is spare, so that the folder is not listed for every write.
+        goal = self.limit - nbytes - self.limit // 64
+        for key in sorted(entries, key=lambda key: (key in self._own, entries[key])):
+            if used <= (self.limit if key in self._own else goal):  # the limit may have been cut
+                break
+            for suffix in (".pages", ".data"):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self.folder, key + suffix))
+            used -= entries[key][1]
+        return used
+
+
+class Entry:
+    """One version of one remote file."""
+
+    def __init__(self, cache: Cache, key: str, size: int, fetch: Fetch) -> None:
+        self.cache, self.size, self._fetch = cache, size, fetch
+        self._stem = os.path.join(cache.folder, key)
+        self._seed = framing.crc32c(key.encode())
+        self._touched = 0.0
+
+    @property
+    def data_path(self) -> str:
+        """The local copy, which may have holes."""
+        return self._stem + ".data"
+
+    @property
+    def whole_bytes(self) -> int:
+        """The room that all of it takes."""
+        return self.size + self.size // PAGE_BYTES * 4 + 4 * _DISK_BLOCK
+
+    def _checksums(self, first: int, data: Array) -> Array:
+        pages = range(0, len(data), PAGE_BYTES)
+        crcs = [
+            framing.crc32c(data[at : at + PAGE_BYTES], (self._seed + number) & 0xFFFFFFFF) or 1
+            for number, at in enumerate(pages, first)
+        ]
+        return np.array(crcs, "<u4")
+
+    def read(self, start: int, end: int) -> memoryview:
+        """A range of the file. The pages that are missing or damaged are fetched, and stored."""
+        return self._read(self._fetch, start, end)
+
+    def _read(self, fetch: Fetch, start: int, end: int) -> memoryview:
+        first, stop = start // PAGE_BYTES, -(-end // PAGE_BYTES)
+        low = first * PAGE_BYTES
+        data = allocate(min(stop * PAGE_BYTES, self.size) - low)
+        stored = np.empty(stop - first, "<u4")
+        _read_at(self._stem + ".pages", _SEAL.size + 4 * first, stored.view(np.uint8))
+        good = stored != 0
+        if good.any():
+            _read_at(self.data_path, low, data)
+            good = stored == self._checksums(first, data)
+            self._touch()
+        edges = [0, *(np.flatnonzero(good[1:] != good[:-1]) + 1).tolist(), len(good)]
+        for a, b in itertools.pairwise(edges):
+            if not good[a]:
+                pages, offset = data[a * PAGE_BYTES : b * PAGE_BYTES], low + a * PAGE_BYTES
+                pages[:] = np.frombuffer(fetch(offset, offset + len(pages)), np.uint8)
+                self._store(first + a, pages)
+        return data[start - low : end - low].data
+
+    def _touch(self) -> None:
+        if abs(time.time() - self._touched) > 60:
+            self._touched = time.time()
+            with contextlib.suppress(OSError):
+                os.utime(self._stem + ".pages")
+
+    def _store(self, first: int, pages: Array) -> None:
+        crcs = self._checksums(first, pages).tobytes()
+        # Either file may grow by a block more than is written, and so may its list of extents.
+        with self.cache.room_for(len(pages) + len(crcs) + 3 * _DISK_BLOCK) as has_room:
+            if has_room:
+                with _opened(self.data_path) as file:
+                    _write_at(file, first * PAGE_BYTES, pages.data)
+                with _opened(self._stem + ".pages") as file:
+                    _write_at(file, _SEAL.size + 4 * first, crcs)
+
+    def _sealed_time(self) -> int | None:
+        seal = np.empty(_SEAL.size, np.uint8)
+        _read_at(self._stem + ".pages", 0, seal)
+        with contextlib.suppress(OSError):
+            found = os.stat(self.data_path)
+            if (found.st_size, found.st_mtime_ns) == (self.size, _SEAL.unpack(seal.data)[0]):
+                self._touch()
+                return found.st_mtime_ns
+        return None
+
+    def download(self) -> int | None:
+        """Complete the copy. Returns its time of modification, or None if it cannot be whole."""
+        if (modified := self._sealed_time()) is not None:
+            return modified
+        lock = system.FileLock(self._stem + ".lock")  # only so that one process does the work
+        try:
+            with contextlib.suppress(OSError):
+                lock.acquire(_DOWNLOAD_PATIENCE)
+            if self._sealed_time() is None:
+                self._read_all(self._fetch)
+                with contextlib.suppress(OSError):
+                    modified = os.stat(self.data_path).st_mtime_ns
+                    self._read_all(_not_stored)
+                    with io.FileIO(self._stem + ".pages", "r+") as file:
+                        _write_at(file, 0, _SEAL.pack(modified))
+            return self._sealed_time()
+        finally:
+            lock.release()
+
+    def _read_all(self, fetch: Fetch) -> None:
+        def read(start: int) -> None:
+            self._read(fetch, start, min(start + _DOWNLOAD_BYTES, self.size))
+
+        list(thread_map(read, range(0, self.size, _DOWNLOAD_BYTES), _DOWNLOADS_AT_ONCE))
+
+
+def _not_stored(start: int, end: int) -> bytes:
+    raise FileNotFoundError(f"bytes {start} to {end} are not in the cache")

@@ -1,0 +1,110 @@
+"""Which failures of a store are temporary, and trying again until they are over."""
+
+from __future__ import annotations
+
+import errno
+import math
+import numbers
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tfrio.errors import warn
+
+Result = TypeVar("Result")
+
+# Without `retry_for`. Look-ups give up soon, so that a mistyped address fails promptly.
+DATA_SECONDS, LOOKUP_SECONDS = 120.0, 2.0
+STALL_SECONDS = 60.0  # of silence, after which a request has timed out
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 20.0
+_SECONDS_BETWEEN_WARNINGS = 60.0
+
+# By name, since each client has classes of its own, and most are not installed.
+_TEMPORARY = {
+    *("ConnectionError", "TimeoutError", "EOFError", "gaierror", "IncompleteRead", "error_temp"),
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
+    *("ServiceRequestError", "ServiceResponseError"),  # Azure
+    *("TransportError", "Timeout", "ChunkedEncodingError"),  # httpx, google-auth, requests
+}
+_PERMANENT = {"SSLCertVerificationError", "ClientSSLError", "InvalidURL", "PermissionError"}
+_NETWORK_DOWN = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
+_JITTER = random.SystemRandom()  # leaves the user's seeded generator alone
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is not None:
+            yield error
+            error = error.__cause__
+
+
+def http_status(error: BaseException) -> int | None:
+    """The status of the reply that caused an error, wherever its client keeps that."""
+    for cause in _causes(error):
+        reply = getattr(cause, "response", None)
+        found = [getattr(cause, name, None) for name in ("status", "status_code")]
+        found.append(getattr(reply, "status_code", None))
+        if isinstance(reply, dict):
+            found.append(reply.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+        if type(cause).__name__ in ("HttpError", "HTTPError"):
+            found.append(getattr(cause, "code", None))
+        if isinstance(cause, OSError) and str(cause).startswith("Forbidden: "):  # gcsfs
+            found.append(403)
+        for status in found:
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return None
+
+
+def is_temporary(error: BaseException) -> bool:
+    """Whether the same request may succeed later."""
+    names = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+    status = http_status(error)
+    if status is not None and not (status == 400 and "ClientPayloadError" in names):
+        return status in (408, 429) or (status >= 500 and status not in (501, 505))
+    if names & _PERMANENT:
+        return False
+    return bool(names & _TEMPORARY) or getattr(error, "errno", None) in _NETWORK_DOWN
+
+
+def checked_seconds(retry_for: object) -> float | None:
+    """The `retry_for` option."""
+    if retry_for is None:
+        return None
+    if isinstance(retry_for, bool) or not isinstance(retry_for, numbers.Real):
+        raise TypeError(f"retry_for must be a number of seconds, not {retry_for!r}")
+    if not float(retry_for) >= 0:
+        raise ValueError(f"retry_for must be at least 0, not {retry_for!r}")
+    return float(retry_for)
+
+
+class Retries:
+    """One store's retries. Many requests fail together, so they share one warning."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._warned = -math.inf
+
+    def run(self, request: Callable[[], Result], default_seconds: float) -> Result:
+        """Make a request, and repeat it while it raises an error marked `is_temporary`."""
+        seconds = default_seconds if self._seconds is None else self._seconds
+        pause, deadline = FIRST_PAUSE, None
+        while True:
+            try:
+                return request()
+            except OSError as error:
+                if not (seconds and getattr(error, "is_temporary", False)):
+                    raise
+                now = time.monotonic()
+                deadline = now + seconds if deadline is None else deadline
+                if now >= deadline:
+                    error.add_note(f"Retried for {seconds:g} seconds; retry_for= sets how long")
+                    raise
+                problem = str(error)
+            if abs(time.time() - self._warned) > _SECONDS_BETWEEN_WARNINGS:
+                self._warned = time.time()
+                warn(f"{problem}; retrying for up to {seconds:g} seconds")
+            time.sleep(min(pause * _JITTER.uniform(0.5, 1), deadline - now))
+            pause = min(2 * pause, LONGEST_PAUSE)

@@ -1,0 +1,186 @@
+"""Files on a web server, which can be read but neither listed nor written.
+
+They are read as they are stored: one that is served with `Content-Encoding: gzip` is a gzip file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, NamedTuple
+
+from fsspec.asyn import sync
+
+from tfrio.storage.stores import retries
+from tfrio.storage.stores.base import Stat
+from tfrio.storage.stores.paths import redacted
+from tfrio.storage.stores.remote import RemoteStore, Reply
+from tfrio.system import ProcessLock
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+
+
+def stall_timeout() -> object:
+    """For aiohttp: a request may take any time, but may not fall silent."""
+    import aiohttp
+
+    seconds = retries.STALL_SECONDS
+    return aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
+
+
+def _tag(headers: Mapping[str, str]) -> str:
+    return headers.get("ETag", "").removeprefix("W/").strip('"')
+
+
+def _version_of_reply(headers: Mapping[str, str], stat: Stat) -> str | None:
+    """In the terms of `stat`. None if the reply does not settle whether it is that version."""
+    if not stat.version or headers.get("Last-Modified") == stat.version:
+        return stat.version
+    return _tag(headers) or None
+
+
+class _Copied(NamedTuple):
+    """A whole file that came in answer to a ranged request."""
+
+    path: str
+    version: str | None
+
+
+class _Copies:
+    """Temporary copies of the files of a server that ignores ranges. They end with the store."""
+
+    def __init__(self) -> None:
+        self.paths: dict[tuple[int, str, Stat], str] = {}
+        self.locks: dict[str, ProcessLock] = {}
+        self.are_needed = False
+        self._folders: dict[int, str] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Copies, ()
+
+    def create(self) -> tuple[int, str]:
+        """A new file's descriptor and path."""
+        if (pid := os.getpid()) not in self._folders:
+            self._folders[pid] = folder = tempfile.mkdtemp(prefix="tfrio-")
+            weakref.finalize(self, lambda: os.getpid() == pid and shutil.rmtree(folder, True))
+        return tempfile.mkstemp(dir=self._folders[pid])
+
+
+class WebStore(RemoteStore):
+    """A path is a whole URL, with its password and query."""
+
+    extra = "http"
+
+    def __init__(
+        self, url: str, options: Mapping[str, Any], retry_for: float | None = None
+    ) -> None:
+        super().__init__(url, options, retry_for)
+        self._copies = _Copies()
+
+    def _client_options(self) -> dict[str, Any]:
+        client = {"timeout": stall_timeout(), **(self._options.get("client_kwargs") or {})}
+        return {**self._options, "client_kwargs": client}
+
+    def url(self, path: str) -> str:
+        return path
+
+    def split(self, path: str) -> tuple[str, str]:
+        return super().split(redacted(path))
+
+    def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
+        return {}
+
+    def glob(self, pattern: str) -> dict[str, Stat]:
+        return {}
+
+    def check_writable(self, path: str) -> None:
+        raise OSError(
+            f"cannot write {self.display(path)}: a web server has no way to stage and commit "
+            "files; write to a local folder or a bucket, and publish from there"
+        )
+
+    @contextlib.asynccontextmanager
+    async def _request(self, fs: Any, method: str, path: str, **headers: str) -> AsyncIterator[Any]:
+        # Not through fsspec, which drops the reply's headers, and calls any failure a missing file.
+        options = {"allow_redirects": True, **fs.kwargs, "auto_decompress": False}
+        options["headers"] = {
+            **options.get("headers", {}),
+            "Accept-Encoding": "identity",
+            **headers,
+        }
+        session = await fs.set_session()
+        async with session.request(method, fs.encode_url(path), **options) as reply:
+            reply.raise_for_status()
+            yield reply
+
+    def _look_up(self, path: str) -> Stat:
+        fs = self.fs
+
+        async def ask(method: str, **extra: str) -> Stat:
+            async with self._request(fs, method, path, **extra) as reply:
+                headers = reply.headers
+                size = None if reply.status == 206 else headers.get("Content-Length")
+                if part := _CONTENT_RANGE.match(headers.get("Content-Range", "")):
+                    size = part[2]
+                others = (headers.get(name) for name in ("Last-Modified", "Content-MD5", "Digest"))
+                return Stat(int(size or -1), _tag(headers) or next(filter(None, others), ""))
+
+        with contextlib.suppress(Exception):  # a signed URL, for one, allows only GET
+            if (stat := Stat(*sync(fs.loop, ask, "HEAD"))).size >= 0:
+                return stat
+        try:
+            return Stat(*sync(fs.loop, ask, "GET", Range="bytes=0-0"))
+        except Exception as error:
+            if retries.http_status(error) != 416:  # which is the answer for an empty file
+                raise
+        return Stat(*sync(fs.loop, ask, "GET"))
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        copies, key = self._copies, (os.getpid(), path, stat)
+        # Once the server is known to send whole files, one thread asks for each.
+        lock = copies.locks.setdefault(path, ProcessLock()) if copies.are_needed else None
+        with lock or contextlib.nullcontext():
+            if key not in copies.paths:
+                fs = self.fs
+                reply = sync(fs.loop, self._get_range, fs, path, stat, start, end)
+                if isinstance(reply, Reply):
+                    return reply
+                if reply.version is None and not self._is_unchanged(path, stat):
+                    return Reply(b"", "changed")
+                copies.paths[key] = reply.path
+        with open(copies.paths[key], "rb") as file:
+            file.seek(start)
+            return Reply(file.read(end - start), stat.version)
+
+    async def _get_range(
+        self, fs: Any, path: str, stat: Stat, start: int, end: int
+    ) -> Reply | _Copied:
+        async with self._request(fs, "GET", path, Range=f"bytes={start}-{end - 1}") as reply:
+            version = _version_of_reply(reply.headers, stat)
+            part = _CONTENT_RANGE.match(reply.headers.get("Content-Range", ""))
+            size = int(part[2]) if part else None if reply.status == 206 else reply.content_length
+            if size == end - start and not part:  # a small file, or a range that is not called one
+                return Reply(await reply.read(), version if size == stat.size else None)
+            if version not in (None, stat.version) or size not in (None, stat.size):
+                return Reply(b"", "changed")
+            if part and int(part[1]) != start:
+                raise OSError(f"the server sent bytes from {part[1]} on, and not from {start}")
+            if part or reply.status == 206:
+                return Reply(await reply.read(), version)
+            self._copies.are_needed = True
+            descriptor, copy = self._copies.create()
+            try:
+                with open(descriptor, "wb") as file:
+                    async for chunk in reply.content.iter_chunked(1 << 20):
+                        file.write(chunk)
+                    if file.tell() != stat.size:
+                        raise ConnectionError(f"the reply has {file.tell()} of {stat.size} bytes")
+            except BaseException:
+                os.unlink(copy)
+                raise
+            return _Copied(copy, version)
