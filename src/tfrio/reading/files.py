@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from tfrio._core import framing
-from tfrio.errors import warn
+from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
@@ -85,6 +85,7 @@ class DataFile:
         self.file, self.skip_damage, self._index_dir = file, skip_damage, index_dir
         self.name, self.size = file.name, file.stat.size
         self.known_count: int | None = None
+        self._stated_count: tuple[int, str] | None = None
         self.searches = Searches()
         self._is_compressed: bool | None = None
         self._bounds: Array | None = None
@@ -134,6 +135,19 @@ class DataFile:
                 self.file.check()
             self.known_count = self.file.expected.records
         return self.known_count
+
+    def expect(self, count: int, source: str, is_trusted: bool) -> None:
+        """Take the count that another program's metadata gives. Reading then checks it."""
+        self._stated_count = count, source
+        if is_trusted and self.file.expected is None:
+            self.known_count = count
+
+    def _keep_count(self, count: int) -> None:
+        if self._stated_count is not None and self._stated_count[0] != count:
+            stated, source = self._stated_count
+            message = f"{self.name} has {count} records, but {source} says {stated}"
+            raise CorruptRecordError(message, self.name, count)
+        self.known_count = count
 
     def first_record_bytes(self) -> float:
         """The average size of the first few records."""
@@ -187,7 +201,7 @@ class DataFile:
         for block in blocks:
             count += len(block.starts)
             yield block
-        self.known_count = count
+        self._keep_count(count)
 
     def _salvaged(self) -> Iterator[Block]:
         def report(damage: Damage) -> None:
@@ -224,7 +238,8 @@ class DataFile:
 
     def _keep_index(self, bounds: Array | None) -> None:
         if bounds is not None:
-            self.known_count, self._bounds = len(bounds), bounds
+            self._keep_count(len(bounds))
+            self._bounds = bounds
 
     def fetch(self, rows: Array) -> Iterator[Block]:
         """The records with these numbers, which must be sorted and distinct."""

@@ -96,6 +96,8 @@ class Locator:
         self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}
 
     def __call__(self, path: object) -> Location:
+        if isinstance(path, Location):
+            return path
         text = path_text(path)
         match = _URL.match(text)
         if match and match[1] in ("file", "local") and match[2] == "://":
