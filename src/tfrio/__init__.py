@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from tfrio.reading.loader.loader import Loader
     from tfrio.reading.mixture import Mixture, mix
     from tfrio.reading.read import decode, read
+    from tfrio.reading.statistics.comparison import Change, Comparison
+    from tfrio.reading.statistics.results import FeatureStats, Stats
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
     from tfrio.tools.convert import convert
+    from tfrio.tools.diff import Difference, DiffResult, diff
     from tfrio.tools.repair import RepairResult, repair
     from tfrio.tools.verify import Problem, VerifyReport, verify
     from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, from_keras
@@ -38,11 +41,14 @@ else:
         "reading.loader.loader": "Loader",
         "reading.mixture": "Mixture mix",
         "reading.read": "decode read",
+        "reading.statistics.comparison": "Change Comparison",
+        "reading.statistics.results": "FeatureStats Stats",
         "schema.feature": "Feature Schema",
         "schema.ragged": "Ragged",
         "columns.tables": "Batch",
         "formats.text.options": "CsvOptions",
         "tools.convert": "convert",
+        "tools.diff": "Difference DiffResult diff",
         "tools.repair": "RepairResult repair",
         "tools.verify": "Problem VerifyReport verify",
         "transforms": "IntegerLookup StringLookup TextVectorization from_keras",
@@ -69,10 +75,15 @@ else:
 
 __all__ = [
     "Batch",
+    "Change",
+    "Comparison",
     "CorruptRecordError",
     "CsvOptions",
     "Dataset",
+    "DiffResult",
+    "Difference",
     "Feature",
+    "FeatureStats",
     "Hashing",
     "Image",
     "IntegerLookup",
@@ -84,6 +95,7 @@ __all__ = [
     "Schema",
     "SchemaError",
     "Split",
+    "Stats",
     "StringLookup",
     "TextVectorization",
     "TfrioError",
@@ -92,6 +104,7 @@ __all__ = [
     "Writer",
     "convert",
     "decode",
+    "diff",
     "encode",
     "from_keras",
     "mix",

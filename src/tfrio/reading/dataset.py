@@ -36,6 +36,13 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    from tfrio.reading.statistics.results import Stats
+
+
+def view_of(dataset: Dataset) -> View:
+    """The engine under a dataset, for the tools that are built on it."""
+    return dataset._view
+
 
 def _detached(columns: Mapping[str, Column], _: Schema, rows: int) -> dict[str, Column]:
     return {name: detached(column) for name, column in columns.items()}
@@ -204,6 +211,12 @@ class Dataset:
             yield from batches
 
     # Everything at once
+
+    def stats(self) -> Stats:
+        """Counts, ranges, quantiles and top values of every feature, from one parallel pass."""
+        from tfrio.reading.statistics.collect import collect
+
+        return collect(self._view)
 
     def to_numpy(self) -> Record:
         """Every feature as an array, a masked array or a `Ragged`."""
