@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Generator, Iterable, Mapping, Sized
 from typing import Any
 
 from tfrio.columns.tables import Batch, Table, is_in_memory, is_loader, is_table
 from tfrio.formats.rows import RowBlock, RowInput, digest
 from tfrio.schema.feature import Schema
+from tfrio.storage.stores.paths import is_open_file, path_text
 from tfrio.system import is_instance
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.sources.base import Source
 from tfrio.writing.sources.datasets import Batched, Readable, is_dataset, loader_tables
 from tfrio.writing.sources.items import SerializedPart, tables_of
+from tfrio.writing.sources.splits import SplitsSource
 from tfrio.writing.sources.threads import ItemSource, RowSource
 
 
@@ -96,10 +99,47 @@ def _can_copy(dataset: Readable, options: Options) -> bool:
     return dataset._is_verbatim and all(f == schema.get(n) for n, f in plan.schema.items())
 
 
+def _has_own_splits(data: object) -> bool:
+    return is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict")
+
+
+def with_own_splits(data: Any, path: object, options: Options) -> Options:
+    """The options, with an output for each split of an input that comes divided."""
+    if not _has_own_splits(data):
+        return options
+    from tfrio.transforms.split import Split
+
+    names = list(map(str, data))
+    if not names:
+        raise ValueError("the DatasetDict has no splits, so there is nothing to write")
+    if options.split is not None:
+        raise ValueError(f"split= divides one dataset, but this input already has splits: {names}")
+    if is_open_file(path, "write") or "{split}" not in path_text(path):
+        raise ValueError(
+            f"the input has the splits {names}, so the path needs '{{split}}', as in "
+            f"'out/{{split}}.tfrecord'; or write one of them, such as data[{names[0]!r}]"
+        )
+    # The fractions are not used: the source says where each record goes.
+    return dataclasses.replace(options, split=Split(dict.fromkeys(names, 1 / len(names))))
+
+
+def _huggingface_source(data: Any, options: Options) -> Source:
+    from tfrio.writing.sources.huggingface import dataset_source
+
+    if not _has_own_splits(data):
+        return dataset_source(data)
+    if options.split is None:
+        raise TypeError(f"expected one dataset, but got the splits {list(data)}; choose one")
+    sources = {str(name): dataset_source(dataset) for name, dataset in data.items()}
+    return SplitsSource(sources, None if options.shuffle else options.shards)
+
+
 def source_for(data: Any, options: Options) -> Source:
     """The source that reads `data`."""
     needs_length = bool(options.shards) and not options.shuffle
     data = data.data if isinstance(data, Batch) else data
+    if _has_own_splits(data) or is_instance(data, "datasets", "Dataset", "IterableDataset"):
+        return _huggingface_source(data, options)
     if is_instance(data, "polars", "LazyFrame"):
         # Arrow has no such integers, so the frames have to come one by one.
         is_wide = "Int128" in str(data.collect_schema())

@@ -96,11 +96,12 @@ class Gatherer:
 
     Args:
         prompt: Give a chunk as soon as a value has a new type, so that its error comes at once.
+        features: Those that each chunk of records brings.
     """
 
-    def __init__(self, prompt: bool = False) -> None:
+    def __init__(self, prompt: bool = False, features: Schema | None = None) -> None:
         self.collector = from_python.new_collector()
-        self._prompt = prompt
+        self._prompt, self._features = prompt, features
         self._serialized = False  # whether the collector holds bytes, and not records
 
     def add(self, item: object) -> Iterator[AnyChunk] | None:
@@ -162,7 +163,7 @@ class Gatherer:
             column = parts[""][0].column
             yield Serialized(column.values, column.owners, nbytes)
         else:
-            yield Records(parts, rows, nbytes)
+            yield Records(parts, rows, nbytes, self._features)
 
 
 def counted_from(error: RowError, first: int) -> RowError:

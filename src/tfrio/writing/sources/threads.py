@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
+
+import numpy as np
 
 from tfrio.columns.tables import Chunk, is_table
 from tfrio.errors import RowError
@@ -15,7 +17,7 @@ from tfrio.parallel import BARRIER, thread_map
 from tfrio.schema.feature import Schema
 from tfrio.writing.encode import encode
 from tfrio.writing.result import Skip
-from tfrio.writing.sources.base import Outcome, Request, Source, cut_at_stops, wrong_length
+from tfrio.writing.sources.base import Cursor, Outcome, Request, Source, cut_at_stops, wrong_length
 from tfrio.writing.sources.items import AnyChunk, Gatherer
 
 # Less than this is encoded in less time than it takes to hand it to a thread.
@@ -23,10 +25,16 @@ LIGHT_BYTES = 64 << 10
 
 
 class Unit(NamedTuple):
-    """Input for one task, or the error that reading it raised. `ends` is that of an `Outcome`."""
+    """Input for one task, or the error that reading it raised.
+
+    `ends` and `describe` are those of an `Outcome`. `split` is the index of the split that the
+    rows belong to, if the input comes divided.
+    """
 
     chunk: AnyChunk | RowError | None
     ends: Sequence[int] | None = None
+    describe: Callable[[int], str] | None = None
+    split: int | None = None
 
 
 def nbytes_of(unit: Unit) -> int:
@@ -43,13 +51,16 @@ def encoded(units: Iterable[Unit], request: Request) -> Generator[Outcome, None,
 
     def work(task: tuple[int, Unit]) -> Outcome:
         number, unit = task
-        outcome = Outcome([], unit.ends)
+        outcome = Outcome([], unit.ends, describe=unit.describe)
         try:
             if isinstance(unit.chunk, RowError):
                 raise unit.chunk
             if unit.chunk is not None:
                 place = request.segment, request.start, number
-                outcome.pieces.append(encode(request.plan, request.known(), unit.chunk, place))
+                piece = encode(request.plan, request.known(), unit.chunk, place)
+                if unit.split is not None:
+                    piece.labels = np.full(piece.rows, unit.split)
+                outcome.pieces.append(piece)
         except RowError as error:
             outcome.failure = error
         return outcome
@@ -75,11 +86,16 @@ class RowSource(Source):
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
         if self._is_small:
             request = request._replace(workers=1)
-        with contextlib.closing(self._rows.parts(request.start)) as blocks:
-            cursor = _RowCursor(blocks)
+        with self.cursor(request.start) as cursor:
             yield from encoded(cut_at_stops(cursor, request, self.length), request)
         if self.length not in (None, cursor.position):
             raise wrong_length(self.length, cursor.position)
+
+    @contextlib.contextmanager
+    def cursor(self, start: int = 0) -> Iterator[_RowCursor]:
+        """A cursor at the first row. The rows before `start` may only be skipped."""
+        with contextlib.closing(self._rows.parts(start)) as blocks:
+            yield _RowCursor(blocks)
 
     def identity(self) -> Mapping[str, object]:
         return self._rows.identity()
@@ -128,18 +144,26 @@ class _RowCursor:
 
 
 class ItemSource(Source):
-    """Any other iterable: of records, serialized records, tables and batches."""
+    """Any other iterable: of records, serialized records, tables and batches.
 
-    def __init__(self, items: Iterable[object]) -> None:
-        self._items, self.length = items, length_of(items)
+    `features` says what the records' values cannot, such as a label's class names.
+    """
+
+    def __init__(self, items: Iterable[object], features: Schema | None = None) -> None:
+        self._items, self._features, self.length = items, features, length_of(items)
 
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
-        return encoded(cut_at_stops(_ItemCursor(self._items), request, self.length), request)
+        with self.cursor() as cursor:
+            return encoded(cut_at_stops(cursor, request, self.length), request)
+
+    def cursor(self) -> contextlib.AbstractContextManager[Cursor[Unit]]:
+        """A cursor at the first item."""
+        return contextlib.nullcontext(_ItemCursor(self._items, self._features))
 
 
 class _ItemCursor:
-    def __init__(self, items: Iterable[object]) -> None:
-        self._items, self._gatherer = iter(items), Gatherer()
+    def __init__(self, items: Iterable[object], features: Schema | None) -> None:
+        self._items, self._gatherer = iter(items), Gatherer(features=features)
 
     def skip(self, count: int) -> int:
         return sum(1 for _ in itertools.islice(self._items, count))

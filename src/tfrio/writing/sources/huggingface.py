@@ -1,0 +1,205 @@
+"""Hugging Face datasets as sources. They are read as Arrow wherever that gives the same rows."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from tfrio.columns.tables import CHUNK_BYTES, Chunk, Table, stream_tables
+from tfrio.errors import warn
+from tfrio.formats.rows import RowBlock, RowInput
+from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.ragged import Array, splits_from
+from tfrio.writing.sources import huggingface_values as values
+from tfrio.writing.sources.huggingface_values import ArrowRecords, FeatureType
+from tfrio.writing.sources.threads import ItemSource, RowSource
+
+# How much of a shuffled or filtered dataset is put in order at once. Each time costs a call for
+# each batch of the table that it touches, so more is faster.
+GATHER_BYTES = 32 << 20
+# A table up to this size is first made one batch.
+COMBINE_BYTES = 256 << 20
+_STREAM_ROWS = 1000
+
+
+def dataset_source(dataset: object) -> RowSource | ItemSource:
+    """The source for a `Dataset` or an `IterableDataset`."""
+    if not isinstance(dataset, Iterable):
+        raise TypeError(f"a split must be a dataset, not a value of type {type(dataset).__name__}")
+    if type(dataset) is datasets.Dataset and _IS_KNOWN_VERSION:
+        return _table_source(dataset)
+    if type(dataset) is datasets.IterableDataset and _IS_KNOWN_VERSION:
+        return _stream_source(dataset)
+    return ItemSource(dataset)  # a subclass may iterate in its own way
+
+
+_IS_KNOWN_VERSION = hasattr(datasets, "List")  # 4.0 and later
+
+
+def _labels(features: Mapping[str, FeatureType]) -> Schema:
+    return Schema(
+        {
+            leaf: Feature(class_names=list(map(str, inner.names)))
+            for name, feature in features.items()
+            for leaf, inner in values.leaves(name, feature)
+            if isinstance(inner, datasets.ClassLabel)
+        }
+    )
+
+
+def _warn_of_conversions(features: Mapping[str, FeatureType]) -> None:
+    for name, feature in features.items():
+        for leaf, inner in values.leaves(name, feature):
+            options = ("mode", "sampling_rate", "num_channels") if values.is_file(inner) else ()
+            if asked := [f"{o}={getattr(inner, o)!r}" for o in options if getattr(inner, o, None)]:
+                warn(
+                    f"the files of {leaf!r} are written as they are stored, and not converted to "
+                    f"{' and '.join(asked)}; if some differ from that, convert them when loading"
+                )
+
+
+class _Rows:
+    """A block of rows, which are not fetched unless they are to be written."""
+
+    def __init__(
+        self, length: int, fetch: Callable[[], pa.Table], features: Mapping[str, FeatureType]
+    ) -> None:
+        self.length, self._fetch, self._features = length, functools.cache(fetch), features
+        self._labels = _labels(features)
+
+    def chunks(self, start: int, stop: int) -> Iterator[ArrowRecords]:
+        """See `RowBlock`."""
+        table = self._fetch()
+        for chunk in Table(table).chunks(start, stop) if start < stop else ():
+            rows = table.slice(chunk.start, chunk.rows)
+            ends = splits_from(values.bytes_behind_paths(rows, self._features))
+            cuts = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES)) + 1 if ends[-1] else ()
+            for low, high in itertools.pairwise([0, *cuts, chunk.rows]):
+                nbytes = chunk.nbytes * (high - low) // chunk.rows + ends[high] - ends[low]
+                some = rows.slice(low, high - low)
+                yield ArrowRecords(some, self._features, self._labels, int(nbytes))
+
+
+class _TypedRows(_Rows):
+    """Rows of a dataset in the format "arrow", which keep their Arrow types."""
+
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:  # type: ignore[override]
+        return Table(self._fetch(), self._labels).chunks(start, stop)
+
+
+class _ArrowSource(RowSource):
+    fixed_columns = False  # a struct that is null so far has not shown its fields
+
+
+# Datasets in memory or on disk
+
+
+def _table_source(dataset: datasets.Dataset) -> RowSource | ItemSource:
+    form = dataset.format
+    if form["type"] not in (None, "arrow") or form["format_kwargs"]:
+        is_transformed = form["type"] == "custom"  # so a label may no longer be one
+        return ItemSource(dataset, None if is_transformed else _labels(dataset.features))
+    names = [name for name in dataset.column_names if name in form["columns"]]
+    if form["output_all_columns"] and form["type"] is None:
+        names += [name for name in dataset.column_names if name not in names]
+    return _ArrowSource(_TableInput(dataset, names, _TypedRows if form["type"] else _Rows))
+
+
+class _TableInput(RowInput):
+    replayable = True
+
+    def __init__(self, dataset: datasets.Dataset, names: list[str], block: type[_Rows]) -> None:
+        self._table, self._block = dataset.data.table.select(names), block
+        self._features = {name: dataset.features[name] for name in names}
+        # What `select`, `shuffle` and `filter` chose. The public way to follow it goes row by row.
+        self._indices = dataset._indices
+        self.length = len(dataset)
+        if block is _Rows:
+            _warn_of_conversions(self._features)
+
+    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+        table = self._table
+        if self._indices is None or not self.length:
+            yield self._block(self.length or 0, lambda: table, self._features)
+            return
+        indices = self._indices.column(0).to_numpy().astype(np.int64)
+        nbytes = table.nbytes
+        if nbytes <= COMBINE_BYTES and 8 * len(indices) > len(table):
+            table = table.combine_chunks()
+        batches = table.to_batches()
+        firsts = splits_from([len(batch) for batch in batches])
+        step = max(
+            1, (GATHER_BYTES if len(batches) > 1 else CHUNK_BYTES) * len(table) // (nbytes + 1)
+        )
+        for low in range(0, len(indices), step):
+            rows = indices[low : low + step]
+            fetch = functools.partial(_gather, batches, firsts, rows)
+            yield self._block(len(rows), fetch, self._features)
+
+
+def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Table:
+    """Some rows, in the given order. `Table.take` would first copy the whole table into memory."""
+    if len(batches) == 1:
+        return pa.Table.from_batches([batches[0].take(rows)])
+    order = np.argsort(rows, kind="stable")
+    ascending = rows[order]
+    edges = np.searchsorted(ascending, firsts)
+    taken = pa.Table.from_batches(
+        batches[index].take(ascending[edges[index] : edges[index + 1]] - firsts[index])
+        for index in np.flatnonzero(np.diff(edges))
+    )
+    return taken if (ascending == rows).all() else taken.take(np.argsort(order))
+
+
+# Streams
+
+
+def _stream_source(dataset: datasets.IterableDataset) -> RowSource | ItemSource:
+    features = dataset.features or {}
+    if dataset._formatting and dataset._formatting.format_type:
+        return ItemSource(dataset, _labels(features))
+    _warn_of_conversions(features)
+    # Only if every step is Arrow already: to convert Python's values would change their types.
+    if dataset._ex_iterable.iter_arrow and not dataset._starting_state_dict:
+        return _ArrowSource(_StreamInput(dataset))
+    if any(map(values.holds_files, features.values())):
+        return ItemSource(_with_files_as_bytes(dataset), _labels(features))
+    return ItemSource(dataset, _labels(features))
+
+
+def _at_same_place(
+    derived: datasets.IterableDataset, original: datasets.IterableDataset
+) -> datasets.IterableDataset:
+    """A dataset that is made from another forgets its epoch, and any state that it has loaded."""
+    derived.set_epoch(original.epoch)
+    if original._starting_state_dict:
+        derived.load_state_dict(original._starting_state_dict)
+    return derived
+
+
+class _StreamInput(RowInput):
+    def __init__(self, dataset: datasets.IterableDataset) -> None:
+        self._dataset = _at_same_place(dataset.with_format("arrow"), dataset)
+
+    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+        features = self._dataset.features or {}
+        tables = self._dataset.iter(_STREAM_ROWS)
+        for schema, alike in itertools.groupby(tables, lambda table: table.schema):
+            batches = (batch for table in alike for batch in table.to_batches())
+            for joined in stream_tables(pa.RecordBatchReader.from_batches(schema, batches)):
+                yield _Rows(joined.length, functools.partial(getattr, joined, "frame"), features)
+
+
+def _with_files_as_bytes(dataset: datasets.IterableDataset) -> Iterator[object]:
+    features, undecoded = dataset.features, copy.deepcopy(dataset.features)
+    for _, leaf in values.leaves("", undecoded):
+        if values.is_file(leaf):
+            leaf.decode = False  # type: ignore[attr-defined]
+    for row in _at_same_place(dataset.cast(datasets.Features(undecoded)), dataset):
+        yield values.plain_value(features, row, parse_json=False)

@@ -1,0 +1,271 @@
+"""A Hugging Face dataset's Arrow columns, with the types that its rows have in Python.
+
+The records must be those that iterating the dataset gives: every integer is an int64, every float
+a float64, lists of one length have a fixed shape, and a null or an empty list has no type. The
+common types get there by whole columns. Any other goes through Python, one column at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias, TypeVar
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.utils.file_utils import is_local_path, xopen
+from pyarrow import types
+
+from tfrio.columns import from_python
+from tfrio.columns.cast import cast
+from tfrio.columns.column import Column, Part, Parts
+from tfrio.columns.from_any import Collected
+from tfrio.columns.from_arrow import arrow_parts
+from tfrio.errors import RowError
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Schema
+from tfrio.schema.ragged import Array
+from tfrio.system import is_instance
+from tfrio.writing.sources.items import Records
+
+# One of the library's feature types, a dict of them for a struct, or None if it is not known.
+FeatureType: TypeAlias = object
+Value = TypeVar("Value")
+
+_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_REMOTE_FILE_BYTES = 1 << 20  # a guess, since asking would cost a request
+
+
+def is_file(feature: FeatureType) -> bool:
+    """Whether this is an image, a sound, a video or the like, which iterating would decode."""
+    return getattr(feature, "pa_type", None) == _FILE and bool(getattr(feature, "decode", False))
+
+
+def _is_json(feature: FeatureType) -> bool:
+    return type(feature).__name__ == "Json" and bool(getattr(feature, "decode", False))
+
+
+def leaves(name: str, feature: FeatureType) -> Iterator[tuple[str, FeatureType]]:
+    """The features inside structs and lists, each under the name that it is stored with."""
+    if isinstance(feature, Mapping):
+        for field, inner in feature.items():
+            yield from leaves(f"{name}/{field}", inner)
+    elif isinstance(feature, datasets.List | datasets.LargeList):
+        yield from leaves(name, feature.feature)
+    else:
+        yield name, feature
+
+
+def holds_files(feature: FeatureType) -> bool:
+    """Whether `is_file` is true of this feature, or of one inside it."""
+    return any(is_file(leaf) for _, leaf in leaves("", feature))
+
+
+def _needs_decoding(feature: FeatureType) -> bool:
+    return any(is_file(leaf) or _is_json(leaf) for _, leaf in leaves("", feature))
+
+
+def _file_bytes(feature: datasets.Image, value: object) -> object:
+    if isinstance(value, bytes) or is_instance(value, "PIL.Image", "Image"):
+        return value
+    stored = value if isinstance(value, dict) else feature.encode_example(value)
+    if stored["bytes"] is not None or stored["path"] is None:
+        return stored["bytes"]
+    try:
+        with xopen(stored["path"], "rb") as file:
+            return file.read()
+    except OSError as error:
+        problem = f"only the path of this file is in the dataset, and it cannot be read: {error}"
+        raise RowError(problem) from None
+
+
+def plain_value(feature: FeatureType, value: object, parse_json: bool = True) -> object:
+    """A stored value as it is to be written: files as their bytes, and JSON parsed."""
+    if value is None:
+        return None
+    if isinstance(feature, Mapping) and isinstance(value, Mapping):
+        return {key: plain_value(feature.get(key), v, parse_json) for key, v in value.items()}
+    if isinstance(feature, datasets.List | datasets.LargeList) and isinstance(value, list):
+        return [plain_value(feature.feature, item, parse_json) for item in value]
+    if is_file(feature):
+        return _file_bytes(feature, value)
+    if parse_json and _is_json(feature):
+        return datasets.Json().decode_example(value)
+    return value
+
+
+def _from_values(name: str, values: Iterable[object]) -> Parts:
+    collector = from_python.new_collector()
+    try:
+        for value in values:
+            collector.add_record({name: value})
+    except from_python.COLLECTION_ERRORS as error:
+        failure = from_python.failure(collector, error)
+        is_ours = failure.feature is not None and failure.feature.startswith(name)
+        raise RowError(failure.problem, failure.row, failure.feature if is_ours else name) from None
+    return from_python.take_parts(collector)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_common(kind: pa.DataType) -> bool:
+    if type(kind).__name__.endswith("DExtensionType"):  # Array2D and its kin
+        return _is_common(kind.storage_type)
+    if types.is_struct(kind) or _is_list(kind):
+        fields = [kind.field(index).type for index in range(kind.num_fields)]
+        return bool(fields) and all(map(_is_common, fields))
+    is_text = str(kind).removeprefix("large_") in ("string", "binary")
+    return is_text or (types.is_primitive(kind) and not types.is_null(kind))
+
+
+def _python_dtype(column: Column, array: pa.ChunkedArray) -> str | None:
+    """The dtype of these values in Python, or None if it takes Python to tell."""
+    dtype = str(column.dtype)
+    if dtype != "bool" and (dtype in dtypes.INTEGERS or dtype in dtypes.FLOATS):
+        return "int64" if dtype in dtypes.INTEGERS else "float64"
+    if not dtypes.is_time(dtype):
+        return dtype
+    if column.shape or array.type.num_fields:
+        return None
+    return _from_values("", array.drop_null()[:1].to_pylist())[""][0].column.dtype
+
+
+def _as_in_python(part: Part, array: pa.ChunkedArray) -> Part | None:
+    rows, column = part
+    if not column.values.size or (dtype := _python_dtype(column, array)) is None:
+        return None
+    if column.valid is not None and not column.valid.any():
+        return None
+    if column.splits and column.valid is not None:  # a null has no say in the lists' length
+        present = np.flatnonzero(column.valid)
+        splits = np.append(column.splits[0][present], column.splits[0][-1])
+        rows = present if rows is None else rows[present]
+        column = column.replace(splits=(splits, *column.splits[1:]), valid=None)
+    if dtype in ("int64", "float64") and column.dtype != "uint64":  # which cannot fail
+        column = column.replace(dtype=dtype, values=column.values.astype(dtype, copy=False))
+    return Part(rows, cast(column, dtype).tightened())
+
+
+def _by_columns(name: str, array: pa.ChunkedArray) -> Parts | None:
+    """The parts of a column of a common type, or None if its values need Python after all."""
+    with contextlib.suppress(RowError):
+        found = arrow_parts(name, array)
+        parts = {leaf: [_as_in_python(p, array) for p in each] for leaf, each in found.items()}
+        if not any(part is None for each in parts.values() for part in each):
+            return {leaf: [p for p in each if p is not None] for leaf, each in parts.items()}
+    return None
+
+
+def column_parts(name: str, array: pa.ChunkedArray, feature: FeatureType) -> Parts:
+    """One feature, or the fields of a struct."""
+    if array.null_count == len(array):
+        return {name: []}
+    if is_file(feature):
+        content = array.flatten()[array.type.get_field_index("bytes")]
+        if content.null_count == array.null_count:
+            return column_parts(name, content, None)
+    elif types.is_struct(array.type) and array.type.num_fields:
+        parts: Parts = {name: []} if array.null_count else {}
+        for field, values in zip(array.type, array.flatten()):
+            inner = feature.get(field.name) if isinstance(feature, Mapping) else None
+            _add(parts, column_parts(f"{name}/{field.name}", values, inner))
+        return parts
+    if _needs_decoding(feature):
+        return _from_values(name, (plain_value(feature, value) for value in array.to_pylist()))
+    by_columns = _by_columns(name, array) if _is_common(array.type) else None
+    return {name: []} | by_columns if by_columns else _from_values(name, array.to_pylist())
+
+
+def _add(named: dict[str, Value], more: Mapping[str, Value]) -> None:
+    for name in named.keys() & more.keys():
+        raise RowError("the name is used twice: a struct's fields are named parent/child", 0, name)
+    named.update(more)
+
+
+def _is_one_feature(kind: pa.DataType, feature: FeatureType) -> bool:
+    while _is_list(kind):
+        kind, feature = kind.value_type, getattr(feature, "feature", None)
+    return is_file(feature) or not (kind.num_fields or _is_json(feature))
+
+
+def _first_filled_row(array: pa.ChunkedArray) -> int:
+    values = (scalar.as_py() for scalar in array)
+    return next((row for row, value in enumerate(values) if value not in (None, [])), 0)
+
+
+def _files_in(array: pa.ChunkedArray, feature: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
+    """Each array of files inside a column, with the row that each file is in."""
+
+    def walk(rows: Array, values: pa.Array, inner: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
+        if is_file(inner):
+            yield rows, values
+        elif isinstance(inner, Mapping):
+            for field, child in zip(values.type, values.flatten()):
+                yield from walk(rows, child, inner[field.name])
+        elif holds_files(inner):
+            lengths = values.value_lengths().fill_null(0).to_numpy()
+            yield from walk(rows.repeat(lengths), values.flatten(), getattr(inner, "feature", None))
+
+    start = 0
+    for chunk in array.chunks:
+        yield from walk(np.arange(start, start + len(chunk)), chunk, feature)
+        start += len(chunk)
+
+
+def bytes_behind_paths(table: pa.Table, features: Mapping[str, FeatureType]) -> Array:
+    """For each row, about how much has to be read from files of which only the path is kept."""
+    sizes = np.zeros(len(table), np.int64)
+    for name in (name for name in table.column_names if holds_files(features.get(name))):
+        for rows, files in _files_in(table[name], features[name]):
+            content, paths = (files.flatten()[files.type.get_field_index(f.name)] for f in _FILE)
+            if content.null_count > files.null_count:
+                absent = content.is_null()
+                found = [_file_size(path) for path in paths.filter(absent).to_pylist()]
+                np.add.at(sizes, rows[absent.to_numpy(zero_copy_only=False)], found)
+    return sizes
+
+
+def _file_size(path: str | None) -> int:
+    with contextlib.suppress(OSError):  # reading it will say what is wrong, if it is wanted
+        if path is None or is_local_path(path):
+            return os.path.getsize(path) if path else 0
+    return _REMOTE_FILE_BYTES
+
+
+class ArrowRecords(Records):
+    """A chunk of rows. A column is converted when it is asked for, by the thread that encodes."""
+
+    def __init__(
+        self, table: pa.Table, features: Mapping[str, FeatureType], labels: Schema, nbytes: int
+    ) -> None:
+        self._table, self._types = table, features
+        self.rows, self.nbytes, self.features = len(table), nbytes, labels
+        self._parts: Parts = {}
+
+    def _convert(self, name: str) -> Parts:
+        parts = column_parts(name, self._table[name], self._types.get(name))
+        _add(self._parts, parts)
+        return parts
+
+    @functools.cached_property
+    def names(self) -> list[str]:  # type: ignore[override]
+        """The features, in the order in which the rows show them."""
+        first_rows: dict[str, int] = {}
+        for field in self._table.schema:
+            if _is_one_feature(field.type, self._types.get(field.name)):
+                found = {field.name: 0}
+            else:
+                row = _first_filled_row(self._table[field.name])
+                found = {n: 0 if n == field.name else row for n in self._convert(field.name)}
+            _add(first_rows, found)
+        return sorted(first_rows, key=first_rows.__getitem__)
+
+    def column(self, name: str) -> Collected:
+        if name not in self._parts:
+            self._convert(name)
+        return super().column(name)
