@@ -6,22 +6,24 @@ import dataclasses
 import json
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
 from tfrio.cli.messages import safe, say, short
+from tfrio.display import tables
 from tfrio.display import values as words
+from tfrio.display.values import counted as counted
 from tfrio.progress import readable_size
-from tfrio.schema.feature import Schema
+from tfrio.schema.feature import Feature, Schema
 
 if TYPE_CHECKING:
-    from tfrio import Problem, RepairResult, VerifyReport, WriteResult
+    from tfrio import Dataset, DiffResult, Problem, RepairResult, VerifyReport, WriteResult
     from tfrio.tools.describe import Description
+    from tfrio.tools.extract import Extracted
 
-_GAP = "  "
 _MOST_FEATURES = 12  # in the summary of a conversion
 _MOST_FILES = 8
 
@@ -31,29 +33,14 @@ def line(text: str, to_stderr: bool = False) -> None:
     click.echo(safe(short(text)), err=to_stderr)
 
 
-def counted(count: int, noun: str) -> str:
-    """Such as "1,200 records"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _print_json(content: Any) -> None:
+def print_json(content: object) -> None:
+    """Strict JSON."""
     click.echo(json.dumps(content, indent=2, allow_nan=False))
-
-
-def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows)]
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), err: bool = False) -> None:
     """The first row is the heading."""
-    rows = [[safe(cell) for cell in row] for row in rows]
-    widths = _widths(rows)
-    for number, row in enumerate(rows):
-        cells = [
-            " " * (width - cell_len(cell)) + cell if flush else set_cell_size(cell, width)
-            for cell, width, flush in zip(row, widths, right or [False] * len(row))
-        ]
-        text = _GAP.join(cells).rstrip()
+    for number, text in enumerate(tables.aligned(rows, right)):
         click.echo(text if number else click.style(text, bold=True), err=err)
 
 
@@ -114,7 +101,7 @@ def described(found: Description, as_json: bool) -> None:
     if found.failure:
         say("warning", f"the records are not Examples of one schema: {found.failure}")
     if as_json:
-        _print_json(
+        print_json(
             {
                 "files": [file._asdict() for file in files],
                 "num_records": found.records,
@@ -152,14 +139,14 @@ def previewed(preview: words.Preview, as_json: bool) -> None:
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else 160
     for width in (120, 80, 60, 48, 40, 32, 26):
         rows = [["#", *names]]
-        for number, record in enumerate(records):
+        for number, record in zip(preview.numbers, records):
             rows.append([str(number), *(words.abridged(v, width) for v in record.values())])
-        if sum(_widths(rows)) + len(_GAP) * len(names) <= room or not records:
+        if tables.width(rows) <= room or not records:
             _table(rows, [True, *preview.numeric_columns()])
             return
     indent = min(max(map(cell_len, names), default=0), room // 2)
-    for number, record in enumerate(records):
-        click.echo("\n" * bool(number) + click.style(f"record {number}", bold=True))
+    for place, (number, record) in enumerate(zip(preview.numbers, records)):
+        click.echo("\n" * bool(place) + click.style(f"record {number}", bold=True))
         for name, value in zip(names, record.values()):
             text = words.abridged(value, max(room - indent - 6, 20))
             click.echo(f"  {name}{' ' * (indent - cell_len(name))}  {text}")
@@ -173,7 +160,7 @@ def _problems(problems: Sequence[Problem], to_stderr: bool = False) -> None:
 def verified(report: VerifyReport, as_json: bool) -> None:
     """The result of `verify`."""
     if as_json:
-        _print_json({"ok": report.ok, **dataclasses.asdict(report)})
+        print_json({"ok": report.ok, **dataclasses.asdict(report)})
         return
     for warning in report.warnings:
         say("warning", str(warning))
@@ -199,3 +186,47 @@ def repaired(result: RepairResult, to_stderr: bool) -> None:
         line(f"{lost}; with no manifest, the number of lost records is unknown", to_stderr)
     else:
         line(f"{lost}; {counted(result.lost_records, 'record')} lost", to_stderr)
+
+
+def already_done(result: WriteResult | RepairResult) -> None:
+    """In place of the summary, when a resumed write found nothing left to do."""
+    line(
+        f"Already done: an earlier run wrote {counted(result.num_records, 'record')}, so nothing "
+        "was written. To write the output again, pass --overwrite"
+    )
+
+
+def _side_json(side: object) -> object:
+    if isinstance(side, Feature):
+        return {"dtype": side.dtype, "shape": side.shape, "sequence": side.sequence}
+    if isinstance(side, Mapping):
+        return {name: words.as_json(value) for name, value in side.items()}
+    return words.as_json(side)
+
+
+def compared(result: DiffResult, as_json: bool) -> None:
+    """The result of `diff`."""
+    if not as_json:
+        click.echo(repr(result))
+        return
+    differences = [
+        vars(each) | {"a": _side_json(each.a), "b": _side_json(each.b)}
+        for each in result.differences
+    ]
+    print_json(vars(result) | {"differences": differences})
+
+
+def explain_stored_types(result: DiffResult, datasets: Sequence[Dataset]) -> None:
+    """Say why types differ, if it may be because only one side has a manifest."""
+    from tfrio.reading.dataset import view_of
+
+    described = {view_of(each).reader.files[0].file.expected is None for each in datasets}
+    if len(described) > 1 and any(each.kind == "feature" for each in result.differences):
+        say("note", "only one side has a manifest; --ignore-manifest compares both as stored")
+
+
+def extracted(result: Extracted, folder: str) -> None:
+    """The result of `extract`."""
+    line(f"Wrote {counted(result.files, 'file')} ({readable_size(result.nbytes)}) in {folder}")
+    if result.nulls:
+        say("warning", f"passed over {counted(result.nulls, 'record')} with no value")

@@ -6,12 +6,18 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+import tfrio
+
+if TYPE_CHECKING:
+    from tfrio import Feature
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+SHARE = click.FloatRange(0, 1)
 _COUNT = click.IntRange(1)
 _SHAPE = re.compile(r"([0-9]+|N)(x([0-9]+|N))*")
 
@@ -66,7 +72,7 @@ def names(texts: Iterable[str]) -> list[str]:
     return [name for row in rows for name in row]
 
 
-def _feature(text: str) -> Any:
+def _feature(text: str) -> Feature:
     from tfrio.schema.feature import ENCODINGS, Feature
 
     text, has_default, default = f":{text}".partition(":default=")
@@ -90,20 +96,36 @@ def _feature(text: str) -> Any:
     return Feature(**stated)
 
 
-def features(texts: Iterable[str]) -> dict[str, Any]:
+def features(texts: Iterable[str]) -> dict[str, Feature]:
     """NAME=float64:raw:3x4, with the parts in any order."""
     return {name: _feature(text) for name, text in _pairs(texts, "price=float64:raw").items()}
 
 
-def slices(texts: Iterable[str]) -> dict[str, Any]:
+def _index(text: str, expected: str) -> int | slice:
+    if not re.fullmatch(r"-?[0-9]+|(-?[0-9]+)?(:(-?[0-9]+)?){1,2}", text):
+        raise ValueError(f"expected {expected}, not {text!r}")
+    return (
+        slice(*(int(end) if end else None for end in text.split(":"))) if ":" in text else int(text)
+    )
+
+
+def slices(texts: Iterable[str]) -> dict[str, int | slice]:
     """NAME=START:STOP, or NAME=COLUMN for a scalar."""
-    cuts: dict[str, Any] = {}
-    for name, text in _pairs(texts, "X=0:42").items():
-        if not re.fullmatch(r"-?[0-9]+|(-?[0-9]+)?(:(-?[0-9]+)?){1,2}", text):
-            raise ValueError(f"expected a column or a range, as in X=0:42, not {text!r}")
-        ends = [int(end) if end else None for end in text.split(":")]
-        cuts[name] = slice(*ends) if len(ends) > 1 else ends[0]
-    return cuts
+    pairs = _pairs(texts, "X=0:42").items()
+    return {name: _index(text, "a column or a range, as in X=0:42") for name, text in pairs}
+
+
+def renames(texts: Iterable[str]) -> dict[str, str]:
+    """OLD=NEW, with commas between several."""
+    pairs = _pairs(names(texts), "label_col=label")
+    if "" in pairs.values():
+        raise ValueError("a new name cannot be empty")
+    return pairs
+
+
+def positions(texts: Iterable[str]) -> list[int | slice]:
+    """Positions and ranges of them: 5,-1,100:110."""
+    return [_index(text, "a position or a range, as in 5,100:110") for text in names(texts)]
 
 
 def fractions(text: str) -> dict[str, float]:
@@ -126,6 +148,22 @@ def sources(paths: Iterable[str]) -> list[Any]:
 def destination(path: str) -> Any:
     """The path, or standard output for `-`."""
     return sys.stdout.buffer if path == "-" else path
+
+
+def stated_schema(given: dict[str, Any]) -> dict[str, Feature] | None:
+    """Take out what `stating` has parsed. A --feature replaces the file's feature of that name."""
+    path, features = given.pop("schema_file", None), given.pop("schema", None)
+    if path is None:
+        return features  # type: ignore[no-any-return]
+    return {**tfrio.Schema.load(path, storage_options=given["storage_options"]), **(features or {})}
+
+
+def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
+    """The dataset, as `choosing`, `skip_corrupt` and `finding` say to read it."""
+    given = dict(given)
+    schema, manifest = stated_schema(given), not given.pop("ignore_manifest")
+    given["on_corrupt"] = "skip" if given.pop("skip_corrupt", False) else "raise"
+    return tfrio.read(sources(paths), schema=schema, manifest=manifest, **given)
 
 
 def output_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -154,8 +192,19 @@ progress = click.option(
 skip_corrupt = click.option(
     "--skip-corrupt", is_flag=True, help="Pass over damaged records, with a warning."
 )
-choosing = together(
-    listed("--columns", "Keep only these features."),
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+picking = together(
+    click.option(
+        "--where", metavar="CONDITION", help="Keep records such as \"age > 17 and city == 'Oslo'\"."
+    ),
+    click.option("--sample-fraction", type=SHARE, metavar="X", help="Then a random share of them."),
+    click.option("--limit", type=click.IntRange(0), metavar="N", help="Then at most N."),
+    click.option(
+        "--seed", type=click.IntRange(0), default=0, metavar="N", help="Fixes what is random."
+    ),
+)
+stating = together(
+    click.option("--schema", "schema_file", metavar="FILE", help="The features of a saved schema."),
     click.option(
         "--feature",
         "schema",
@@ -166,6 +215,7 @@ choosing = together(
         "default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
     ),
 )
+choosing = together(listed("--columns", "Keep only these features."), stating)
 finding = together(
     click.option("--ignore-manifest", is_flag=True, help="Read TFRecord files as they are."),
     click.option("--workers", type=_COUNT, metavar="N", help="Threads. By default, all cores."),
@@ -178,6 +228,7 @@ finding = together(
         help="For URLs, such as anon=true. Repeatable.",
     ),
 )
+reading = together(choosing, picking, skip_corrupt, finding)
 writing = together(
     click.option("--shards", type=_COUNT, metavar="N", help="Write this many files."),
     click.option("--max-shard-bytes", metavar="SIZE", help="Or files of up to, say, 256MB."),
@@ -191,7 +242,7 @@ writing = together(
     click.option(
         "--compression-level", type=click.IntRange(0, 9), metavar="N", help="By default, 2."
     ),
-    click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+    overwrite,
     click.option("--resume", is_flag=True, help="Keep the shards of an interrupted run."),
     click.option("--no-manifest", is_flag=True, help="Write no _tfrio folder."),
     click.option("--fsync", is_flag=True, help="Make the output survive a power cut."),

@@ -12,6 +12,7 @@ from tfrio.parallel import Workers
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import to_records
 from tfrio.reading.payloads import Payloads
+from tfrio.reading.random_access import numbers_for
 from tfrio.reading.views import View
 from tfrio.schema.feature import Feature, Schema
 
@@ -40,11 +41,14 @@ def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError |
     return found, None
 
 
-def preview(view: View, count: int, at: Sequence[int] | None = None) -> Preview:
+def preview(view: View, count: int, at: Sequence[int | slice] | None = None) -> Preview:
     """Reads little further than the first `count` records, or just those `at` some positions."""
     given, files, undecoded = view.reader.given, view.reader.files, None
-    found, damage = _first(view, max(count, 1)) if at is None else ([view.fetch(at)], None)
-    count = count if at is None else len(at)
+    numbers: Sequence[int] = range(count)
+    if at is not None:
+        indices = (each if isinstance(each, slice) else [each] for each in at)
+        numbers = [int(n) for index in indices for n in numbers_for(index, view.count_to)]
+    found, damage = ([view.fetch(numbers)], None) if at else _first(view, max(count, 1))
     try:
         fields, parts = surveys.read_all(
             given, found, Workers(1), lambda columns, _, rows: to_records(columns, rows)
@@ -63,6 +67,5 @@ def preview(view: View, count: int, at: Sequence[int] | None = None) -> Preview:
         total = view.count() if view.is_counted else None
     names, size = [file.name for file in files], sum(file.size for file in files)
     is_guess = given.needs_records and total != len(records)
-    records = records[:count]
-    numbers = range(len(records)) if at is None else [n + view.count() if n < 0 else n for n in at]
+    records, numbers = records[: len(numbers)], numbers[: len(records)]
     return Preview(names, size, total, schema, records, numbers, is_guess, undecoded, damage)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from tfrio.errors import one_of, whole_number
@@ -11,18 +11,22 @@ from tfrio.formats import detect
 from tfrio.formats.partitions import matched_partitions, warn_of_lost_partitions
 from tfrio.formats.stored import Input
 from tfrio.formats.text.options import CsvOptions
+from tfrio.reading.dataset import Dataset
 from tfrio.reading.read import read
+from tfrio.schema.feature import column_names, lineage
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import Locator, is_open_file
-from tfrio.tools.feeding import check_output, write_input
+from tfrio.tools.choosing.choice import Choice, shuffled, without
+from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
-from tfrio.writing.options import Options, OutputOptions, parse_options
+from tfrio.writing.job import Job
+from tfrio.writing.options import Options, OutputOptions, check_together, parse_options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
+from tfrio.writing.sources.threads import RowSource
 
 _NOT_FOR_EXPORT = (
     "transform",
-    "rename",
     "strict",
     "partition_by",
     "shards",
@@ -30,6 +34,7 @@ _NOT_FOR_EXPORT = (
     "max_shard_records",
     "split",
     "sidecar",
+    "sidecar_name",
 )
 
 
@@ -41,6 +46,10 @@ def convert(
     output_format: str | None = None,
     csv: CsvOptions | None = None,
     slices: Mapping[str, slice | int] | None = None,
+    where: str | None = None,
+    sample_fraction: float | None = None,
+    limit: int | None = None,
+    drop: str | Sequence[str] | None = None,
     shuffle: bool | None = None,
     seed: int = 0,
     on_corrupt: Literal["raise", "skip"] = "raise",
@@ -63,8 +72,12 @@ def convert(
         output_format: "tfrecord", "parquet", "jsonl", "csv" or "tsv".
         csv: What cannot be told from the content of CSV or JSON Lines input.
         slices: Cuts a 2-D array into features: `{"X": slice(0, 42), "y": 42}`.
-        shuffle: Whether to mix the files of class folders. They are mixed by default.
-        seed: Fixes that shuffle.
+        where: Keep the rows for which a condition holds, such as `"age >= 18 and city != 'Oslo'"`.
+        sample_fraction: Then keep this share of them, chosen at random.
+        limit: Then keep at most this many.
+        drop: Columns to leave out. It and `where` take the input's names, from before `rename`.
+        shuffle: Write the rows in a random order. By default, only class folders are shuffled.
+        seed: Fixes the sample and the shuffle.
         on_corrupt: With "skip", damaged ranges of TFRecord input are passed over with a warning.
         input_manifest: False ignores the manifests of TFRecord input.
         exact: Write text to CSV unchanged, even if a spreadsheet would run it as a formula.
@@ -72,6 +85,10 @@ def convert(
             unless `columns`, `schema`, `transform`, `sidecar` or a split's `by` needs the values.
     """
     checked = parse_options(options, OutputOptions)
+    choice = Choice.of(where, sample_fraction, limit, seed)
+    dropped = () if drop is None else column_names("drop", drop, allow_empty=True)
+    if dropped and (checked.columns is not None or callable(checked.transform)):
+        raise ValueError("drop goes with neither columns nor a transform of the whole batch")
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     if input_format is not None:
         one_of("input_format", input_format, *detect.INPUT_FORMATS)
@@ -89,45 +106,93 @@ def convert(
     misplaced = {
         "csv=": csv not in (None, CsvOptions()) and origin not in ("csv", "jsonl"),
         "slices=": slices is not None and origin != "numpy",
-        "shuffle=": bool(shuffle) and origin != "folder",
         "on_corrupt='skip'": on_corrupt == "skip" and origin != "tfrecord",
         "exact=True": exact and target not in ("csv", "tsv"),
     }
     if target != "tfrecord":
         misplaced |= {f"{name}=": bool(getattr(checked, name)) for name in _NOT_FOR_EXPORT}
-        misplaced["mode='resume'"] = checked.mode == "resume"
+        misplaced[f"mode={checked.mode!r}"] = checked.mode in ("resume", "append")
     for option, is_misplaced in misplaced.items():
         if is_misplaced:
             raise ValueError(f"{option} does not apply when converting {origin} to {target}")
-    reading: dict[str, Any] = {
-        "manifest": input_manifest,
-        "on_corrupt": on_corrupt,
-        "workers": checked.workers,
-        "storage_options": checked.storage_options,
-    }
+
+    def read_input(**choices: Any) -> Dataset:
+        for file, start in starts:
+            file.seek(start)
+        return read(
+            found.paths,
+            manifest=input_manifest,
+            on_corrupt=on_corrupt,
+            workers=checked.workers,
+            storage_options=checked.storage_options,
+            **choices,
+        )
+
+    starts = [(path, path.tell()) for path in found.paths if is_open_file(path, "read")]
+    seed = whole_number("seed", seed, 0)
+    if origin == "tfrecord" and dropped:
+        checked = _after_drop(checked, dropped, read_input().infer_schema())
     if target != "tfrecord":
         from tfrio.tools.export import export
 
-        dataset = read(found.paths, schema=checked.schema, columns=checked.columns, **reading)
-        return export(dataset, output, target, checked, exact)
+        dataset = _for_export(read_input, checked, choice)
+        return export(
+            shuffled(dataset, seed) if shuffle else dataset, output, target, checked, exact
+        )
+    mixes = bool(shuffle) and origin != "folder"  # folders are read in a shuffled order instead
+    if mixes or (checked.transform and origin != "folder"):
+        checked = dataclasses.replace(checked, shuffle=mixes, seed=seed)
+        check_together(checked)
     if origin == "tfrecord":
-        records = RecordsInput(found.paths, checked, reading)
+        records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)
         records.survey()
-        return write_input(records, output, dataclasses.replace(checked, schema=records.schema))
+        return Job(
+            output, dataclasses.replace(checked, schema=records.schema), RowSource(records)
+        ).run()
     check_output(found.files, output, checked)
-    order = None if shuffle is False else whole_number("seed", seed, 0)
-    rows = _open(found, checked, csv, slices, order)
+    plan = Plan.of(checked)
+    named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
+    unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
+    columns = choice.to_read(needed_columns(checked))
+    rows = _open(found, checked, columns, unused, csv, slices, None if shuffle is False else seed)
     if origin == "folder":
         check_output(rows.files, output, checked)
-    return write_input(rows, output, checked)
+    if dropped or choice:
+        from tfrio.tools.choosing.rows import ChosenRows, names_of
+
+        if dropped:
+            checked = _after_drop(checked, dropped, names_of(rows, dropped))
+        rows = ChosenRows(rows, choice) if choice else rows
+    return Job(output, checked, RowSource(rows)).run()
+
+
+def _after_drop(options: Options, drop: Sequence[str], names: Iterable[str]) -> Options:
+    """The options, with `columns` naming all that would be written but for these."""
+    plan = Plan.of(options)
+    left = map(plan.renamed, without(drop, names))
+    return dataclasses.replace(options, columns=tuple(dict.fromkeys(filter(plan.keeps, left))))
+
+
+def _for_export(read_input: Callable[..., Dataset], options: Options, choice: Choice) -> Dataset:
+    plan = Plan.of(options)
+    columns = options.columns and list(map(plan.before_rename, options.columns))
+    schema = {plan.before_rename(name): feature for name, feature in options.schema.items()}
+    dataset = read_input(schema=schema, columns=choice.to_read(columns))
+    dataset.infer_schema()
+    return choice.apply(dataset, columns)
 
 
 def _open(
-    found: detect.Inputs, options: Options, csv: CsvOptions | None, slices: Any, seed: int | None
+    found: detect.Inputs,
+    options: Options,
+    columns: list[str] | None,
+    unused: Sequence[str],
+    csv: CsvOptions | None,
+    slices: Mapping[str, slice | int] | None,
+    seed: int | None,
 ) -> Input:
     # Each is imported late, so that arrays and folders never load Arrow.
-    columns = needed_columns(options)
     if found.format == "folder":
         from tfrio.formats.class_folders import FolderInput
 
@@ -150,6 +215,8 @@ def _open(
     mapped = transform if isinstance(transform, Mapping) else {}
     stated = {Plan.of(options).before_rename(name): dtype for name, dtype in stated.items()}
     stated = {name: dtype for name, dtype in stated.items() if name not in mapped}
+    if found.format == "csv":  # as text, whatever they hold cannot stop the conversion
+        stated |= dict.fromkeys(unused, "string")
     locate = Locator(options.storage_options)
     given = (locate(path) for path in found.paths if not is_open_file(path, "read"))
     partitions = PartitionColumns(found.files, matched_partitions(found.files, given), stated)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tfrio.errors import SchemaError
-from tfrio.reading.dataset import Dataset
+from tfrio.reading.dataset import Dataset, view_of
 from tfrio.schema.feature import Schema
 
 
@@ -36,12 +36,12 @@ class Description(NamedTuple):
 def describe(dataset: Dataset, sample: bool) -> Description:
     """What no manifest tells is found from every record, or with `sample` from the first few."""
     origin = "first records" if sample else "all records"
-    origin = origin if dataset._reader.given.needs_records else "manifest"
+    origin = origin if view_of(dataset).reader.given.needs_records else "manifest"
     try:
         schema, failure = dataset.schema if sample else dataset.infer_schema(), None
     except SchemaError as error:
         schema, failure = Schema(), str(error)
-    files = dataset._reader.each_file(
+    files = view_of(dataset).reader.each_file(
         lambda file: FileInfo(
             file.file.name,
             file.size,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,15 @@ from tfrio.errors import SchemaError, warn
 from tfrio.parallel import Threads, thread_map
 from tfrio.progress import Progress
 from tfrio.reading.dataframes import record_batches
-from tfrio.reading.dataset import Dataset
+from tfrio.reading.dataset import Dataset, view_of
+from tfrio.reading.filters import known_names
+from tfrio.schema.feature import Schema
 from tfrio.storage.stores.base import Location, UploadFile
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.tools import lines
 from tfrio.tools.publishing import published, single_target
 from tfrio.writing.options import Options
+from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 
 _ROW_GROUP_BYTES = 32 << 20
@@ -40,38 +44,51 @@ def _compression(options: Options, name: str, kind: str) -> str:
     return word
 
 
+def _renamed(schema: Schema, plan: Plan) -> dict[str, str]:
+    known_names("rename", list(plan.rename), schema)
+    names = {name: plan.renamed(name) for name in schema}
+    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise SchemaError(
+            f"rename gives two columns the name {twice[0]!r}; rename or leave out one"
+        )
+    return names
+
+
 def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool) -> WriteResult:
-    """Write every record. `kind` is "parquet", "jsonl", "csv" or "tsv"."""
+    """Write every record, by the schema that the dataset has by now.
+
+    `kind` is "parquet", "jsonl", "csv" or "tsv".
+    """
     target = single_target(dataset, path, options.mode == "overwrite", options.storage_options)
     wraps = hasattr(path, "fileobj")  # as gzip.open's file does, whose name says so too
     compression = _compression(options, "" if wraps else target.name, kind)
-    schema = dataset.infer_schema()
-    if not schema:
-        raise SchemaError(
-            f"{dataset._reader.files[0].file.name} has no features, so there is no table"
-        )
-    counts = [file.known_count or file.listed_count for file in dataset._reader.files]
-    total = None if None in counts or not dataset._view.is_whole else sum(filter(None, counts))
+    view, stored = view_of(dataset), dataset.schema
+    if not stored:
+        raise SchemaError(f"{view.reader.files[0].name} has no features, so there is no table")
+    names = _renamed(stored, Plan.of(options))
+    schema = Schema({names[name]: feature for name, feature in stored.items()})
+    counts = [file.known_count or file.listed_count for file in view.reader.files]
+    total = None if None in counts or not view.is_whole else sum(filter(None, counts))
     count = 0
 
     def batches(sink: UploadFile) -> Iterator[pa.RecordBatch]:
         nonlocal count
         written = 0
-        for batch in record_batches(dataset._view):
+        for batch in record_batches(view):
             if len(batch):
-                yield batch
+                yield batch.rename_columns(list(schema))
             count += len(batch)
             progress.advance(len(batch), len(batch), sink.tell() - written)
             written = sink.tell()
         progress.close()
 
-    binary = [] if kind == "parquet" else _not_text(dataset)
+    binary = [] if kind == "parquet" else [names[name] for name in _not_text(dataset)]
     with (
         contextlib.closing(Progress(options.progress, "Writing", total)) as progress,
         published(target, options.mode == "overwrite", options.fsync) as sink,
     ):
         if kind == "parquet":
-            _write_parquet(dataset, batches(sink), sink, compression, options)
+            _write_parquet(schema, batches(sink), sink, compression, options)
         else:
             with Threads(options.workers) as threads:
                 level = options.compression_level
@@ -95,7 +112,7 @@ def _not_text(dataset: Dataset) -> list[str]:
     """The bytes features that are not UTF-8 throughout. A column must be written in one way."""
     open_names = [name for name, feature in dataset.schema.items() if feature.dtype == "bytes"]
     binary = []
-    with contextlib.closing(record_batches(dataset._view)) as batches:
+    with contextlib.closing(record_batches(view_of(dataset))) as batches:
         while open_names and (batch := next(batches, None)) is not None:
             for name in list(open_names):
                 try:
@@ -144,7 +161,7 @@ def _open_lists(kind: pa.DataType) -> pa.DataType:
 
 
 def _write_parquet(
-    dataset: Dataset,
+    features: Schema,
     batches: Iterator[pa.RecordBatch],
     sink: UploadFile,
     compression: str,
@@ -153,7 +170,6 @@ def _write_parquet(
     import pyarrow.parquet as pq
 
     # Many Arrow releases cannot read back a fixed-size list that is null or has no items.
-    features = dataset.schema
     schema = pa.schema(
         field.with_type(_open_lists(field.type))
         if features[field.name].nullable or 0 in (features[field.name].shape or ())

@@ -14,7 +14,7 @@ from tfrio.storage.sets.ownership import Neighbours, not_ours
 from tfrio.storage.stores.base import Location, UploadFile, exists
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
-from tfrio.tools.feeding import refuse_replacing
+from tfrio.tools.overwriting import refuse_replacing
 from tfrio.tools.records import files_of
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from tfrio.columns.column import Column
 from tfrio.columns.tables import Table, is_in_memory
 from tfrio.errors import warn
 from tfrio.formats.stored import Input, StoredFile
-from tfrio.reading.dataset import Dataset
+from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.payloads import Payloads
-from tfrio.reading.read import read
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
+from tfrio.tools.choosing.choice import Choice
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.sources.datasets import decoded_parts
@@ -35,7 +35,9 @@ class _DecodedPart:
 
 def files_of(dataset: Dataset) -> list[StoredFile]:
     """The files that a dataset reads."""
-    return [StoredFile(file.file.location, file.file.stat) for file in dataset._reader.files]
+    return [
+        StoredFile(file.file.location, file.file.stat) for file in view_of(dataset).reader.files
+    ]
 
 
 class RecordsInput(Input):
@@ -45,28 +47,24 @@ class RecordsInput(Input):
         schema: What the writer is to be told, so that types and encodings carry over.
     """
 
-    def __init__(self, paths: list[Any], options: Options, reading: Mapping[str, Any]) -> None:
-        self._options = options
-        self._dataset = read(paths, **reading, columns=needed_columns(options))
+    def __init__(self, read: Callable[..., Dataset], options: Options, choice: Choice) -> None:
+        self._options, self._choice = options, choice
+        columns = choice.to_read(needed_columns(options))
+        self._dataset = read(columns=columns)
         super().__init__(files_of(self._dataset))
-        described = self._dataset._reader.given
+        described = view_of(self._dataset).reader.given
         # With these the user's schema must reach the writer as it is, so chunks bring their own.
         self._brings = bool(options.rename or options.strict or options.mode == "append")
         self._decodes = bool(Plan.of(options).needs_values or options.schema or self._brings)
         if described.converted and not self._decodes:
             names = ", ".join(map(repr, sorted(described.converted)))
             warn(f"the inputs store {names} in different ways, so the records are encoded again")
-        self._decodes |= not self._dataset._is_verbatim
+        self._decodes |= not view_of(self._dataset).reader.given.is_as_stored
         self.schema, self.described = described.schema, described.closed
         if options.schema and not self._brings:
             stated = {n: f for n, f in options.schema.items() if self._is_for_reading(n, f)}
             if stated:
-                for path in paths:
-                    if hasattr(path, "seek"):
-                        path.seek(0)
-                self._dataset = read(
-                    paths, **reading, columns=needed_columns(options), schema=stated
-                )
+                self._dataset = read(columns=columns, schema=stated)
 
     def _is_for_reading(self, name: str, stated: Feature) -> bool:
         """Whether a stated feature says what the input holds, and not only what to make of it."""
@@ -81,13 +79,19 @@ class RecordsInput(Input):
 
     def survey(self) -> None:
         """Make the passes that the options need before writing can start."""
-        if self._decodes:
+        if self._decodes or self._choice.where:
             found = self._dataset.infer_schema()
+        self._dataset = self._choice.apply(self._dataset)
+        if self._decodes:
             self.schema = self._options.schema if self._brings else self._written(found)
-        if self._options.shards or all(file.file.expected for file in self._dataset._reader.files):
-            skips = self._dataset._reader.files[0].skip_damage
-            self.length = len(self._dataset) if self._options.shards or not skips else None
+        view = view_of(self._dataset)
+        files = view.reader.files
+        is_listed = all(file.file.expected for file in files) and not files[0].skip_damage
+        if self._options.shards or (is_listed and not view.filters):
+            self.length = view.count()
         self.settings = schema_to_json(self.schema)
+        if self._choice:
+            self.settings = [self.settings, repr(self._choice)]
 
     def _written(self, found: Schema) -> Schema:
         options, plan = self._options, Plan.of(self._options)
@@ -124,9 +128,11 @@ class RecordsInput(Input):
     def parts(self, start: int) -> Generator[Any, None, None]:
         """See `Input`."""
         if not self._decodes:
-            yield from (SerializedPart(some.spans, some) for some in self._dataset._payloads())
+            yield from (
+                SerializedPart(some.spans, some) for some in view_of(self._dataset).stream()
+            )
             return
-        fields = self._dataset._reader.fields
+        fields = view_of(self._dataset).reader.fields
         # The others are in `schema`. What these keep depends on what their functions return.
         mapped = () if callable(self._options.transform) else self._options.transform or ()
         stored = Schema(
@@ -136,7 +142,7 @@ class RecordsInput(Input):
         def decode(some: Payloads) -> _DecodedPart:
             return _DecodedPart(fields.decode(some), len(some), some.nbytes, stored)
 
-        with contextlib.closing(self._dataset._view.map(decode)) as parts:
+        with contextlib.closing(view_of(self._dataset).map(decode)) as parts:
             yield next(parts, None) or _DecodedPart(fields.no_rows(), 0, 0, stored)
             yield from parts
 

@@ -12,10 +12,12 @@ from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
 from tfrio.storage.sets.discovery import Found
 from tfrio.storage.stores.base import Location
-from tfrio.tools.feeding import check_output, write_input
+from tfrio.tools.overwriting import check_output
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
+from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
 from tfrio.writing.sources.items import SerializedPart
+from tfrio.writing.sources.threads import RowSource
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +132,7 @@ def repair(
     salvage.described = not checked.schema and all(
         m and m.complete and m.schema == schema_to_json(carried) for m in found.manifests
     )
-    result = write_input(salvage, output, dataclasses.replace(checked, schema=schema))
+    result = Job(output, dataclasses.replace(checked, schema=schema), RowSource(salvage)).run()
     if salvage.problems is None:  # the write that was to be resumed had finished
         salvage.count()
     lost = None if None in found.manifests else max(0, _listed(found) - result.num_records)

@@ -1,25 +1,16 @@
-"""Files as a source for the one writer, and the check that keeps them from being replaced."""
+"""The checks that keep a tool's output from replacing its input."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tfrio.formats.rows import RowInput
 from tfrio.formats.stored import StoredFile
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.output import Output
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text
 from tfrio.writing.destination import OutputPath
-from tfrio.writing.job import Job
 from tfrio.writing.options import Options
-from tfrio.writing.result import WriteResult
-from tfrio.writing.sources.threads import RowSource
-
-
-def write_input(rows: RowInput, path: OutputPath, options: Options) -> WriteResult:
-    """Write the rows of some files."""
-    return Job(path, options, RowSource(rows)).run()
 
 
 def _key(location: Location, stat: Stat) -> object:

@@ -1,0 +1,290 @@
+"""The commands that show what is in a dataset."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+import tfrio
+from tfrio.cli import flags
+
+if TYPE_CHECKING:
+    from tfrio.storage.stores.base import Location
+    from tfrio.storage.stores.local import OpenFile
+
+
+def _chosen(
+    paths: Sequence[str], given: dict[str, Any], whole_schema: bool = True
+) -> tfrio.Dataset:
+    """The records and features that the flags of `choosing` and `picking` leave."""
+    from tfrio.tools.choosing.choice import Choice
+
+    given = dict(given)
+    choice = Choice.of(*map(given.pop, ("where", "sample_fraction", "limit", "seed")))
+    dataset = flags.read(paths, given | {"columns": choice.to_read(given["columns"])})
+    if choice.where and whole_schema:
+        dataset.infer_schema()
+    return choice.apply(dataset, given["columns"])
+
+
+def _page_target(
+    datasets: Sequence[tfrio.Dataset], path: str, overwrite: bool, given: dict[str, Any]
+) -> Location | OpenFile:
+    from tfrio.tools.publishing import single_target
+
+    options = flags.destination(path), overwrite, given["storage_options"]
+    return [single_target(dataset, *options) for dataset in datasets][0]  # noqa: RUF015
+
+
+def _write_page(target: Location | OpenFile, page: str, overwrite: bool) -> None:
+    from tfrio.tools.publishing import published
+
+    with published(target, overwrite, fsync=False) as sink:
+        sink.write(page.encode())
+
+
+def _exit_with_failure() -> None:
+    sys.stdout.flush()
+    raise SystemExit(1)
+
+
+@click.command(short_help="Show the files, the number of records and the features.")
+@flags.paths
+@click.option("--tensorflow", is_flag=True, help="Print code that reads it with TensorFlow alone.")
+@click.option("--sample", is_flag=True, help="With no manifest, read only the first records.")
+@click.option("--save-schema", metavar="FILE", help="Write the schema, for --schema.")
+@flags.overwrite
+@flags.as_json
+@flags.choosing
+@flags.skip_corrupt
+@flags.finding
+def info(
+    paths: tuple[str, ...],
+    tensorflow: bool,
+    sample: bool,
+    save_schema: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Show the files, records, size, compression, and each feature's type, shape and nulls.
+
+    Files with no manifest are read to the end, unless --sample is given.
+
+    \b
+    Examples:
+      tfrio info train.tfrecord
+      tfrio info train.tfrecord --tensorflow > load.py
+    """
+    from tfrio.cli import display
+    from tfrio.frameworks.tensorflow_code import tensorflow_code
+    from tfrio.tools.describe import describe
+
+    if tensorflow and (as_json or "-" in paths):
+        raise click.UsageError("--tensorflow goes with neither --json nor standard input")
+    dataset = flags.read(paths, given)
+    if save_schema is not None:
+        from tfrio.tools.publishing import single_target
+
+        single_target(dataset, save_schema, overwrite, given["storage_options"])
+        schema = dataset.schema if sample else dataset.infer_schema()
+        schema.save(save_schema, storage_options=given["storage_options"])
+    if tensorflow:
+        schema = dataset.schema if sample else dataset.infer_schema()
+        click.echo(tensorflow_code(dataset.files, dataset.compression, schema).encode(), nl=False)
+    else:
+        display.described(describe(dataset, sample), as_json)
+
+
+@click.command(short_help="Show the first records, or those at some positions.")
+@flags.paths
+@click.option(
+    "-n", "count", type=click.IntRange(0), default=10, metavar="N", help="How many; 10 by default."
+)
+@click.option(
+    "--at",
+    metavar="I,A:B",
+    multiple=True,
+    callback=flags.parsed_by(flags.positions),
+    help="The records at these positions instead, from 0. -1 is the last.",
+)
+@click.option("--html", metavar="FILE", help="Write a page with thumbnails and sparklines.")
+@flags.overwrite
+@flags.as_json
+@flags.reading
+def head(
+    paths: tuple[str, ...],
+    count: int,
+    at: list[int | slice] | None,
+    html: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Show the first records, with long values abridged. --json gives them in full.
+
+    \b
+    Examples:
+      tfrio head train.tfrecord -n 3 --columns label,text
+      tfrio head train.tfrecord --at 5000,-1
+      tfrio head photos.tfrecord --where "label == 3" -n 50 --html photos.html
+    """
+    from tfrio.cli import display
+    from tfrio.display.html import page
+    from tfrio.reading.dataset import view_of
+    from tfrio.reading.preview import preview
+
+    if html is not None and as_json:
+        raise click.UsageError("give either --html or --json, not both")
+    has_count = click.get_current_context().get_parameter_source("count") != ParameterSource.DEFAULT
+    if at and has_count:
+        raise click.UsageError("give either -n or --at, not both")
+    limit = given["limit"]
+    if not at and limit is not None:  # which needs no index this way
+        count, given["limit"] = min(count, limit) if has_count else limit, None
+    dataset = _chosen(paths, given, whole_schema=False)
+    target = None if html is None else _page_target([dataset], html, overwrite, given)
+    try:
+        shown = preview(view_of(dataset), count, at)
+    except IndexError as error:
+        raise click.BadParameter(str(error), param_hint="--at") from None
+    if target is None:
+        display.previewed(shown, as_json)
+    else:
+        _write_page(target, page(shown), overwrite)
+        if html != "-":
+            display.line(f"Wrote {display.counted(len(shown.records), 'record')} to {html}")
+    if shown.damage is not None:
+        raise shown.damage
+
+
+@click.command(short_help="Print the number of records.")
+@flags.paths
+@flags.reading
+def count(paths: tuple[str, ...], **given: Any) -> None:
+    """Print the number of records. Where a manifest gives it, no record is read.
+
+    \b
+    Examples:
+      tfrio count train.tfrecord
+      tfrio count train.tfrecord --where "label == 1 and len(ids) > 8"
+    """
+    click.echo(len(_chosen(paths, given | {"columns": None})))
+
+
+@click.command(short_help="Show each feature's nulls, range and top values, or what has changed.")
+@flags.paths
+@click.option(
+    "--against", metavar="PATH", multiple=True, help="Show the changes since this dataset."
+)
+@click.option(
+    "--threshold", type=flags.SHARE, metavar="X", help="The least drift to report; 0.1 by default."
+)
+@click.option("--check", is_flag=True, help="Exit with 1 if there are changes.")
+@click.option("--html", metavar="FILE", help="Write a report with charts.")
+@flags.overwrite
+@flags.as_json
+@flags.reading
+def stats(
+    paths: tuple[str, ...],
+    against: tuple[str, ...],
+    threshold: float | None,
+    check: bool,
+    html: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Show the statistics of every feature. With --against, show what has changed, worst first.
+
+    \b
+    Examples:
+      tfrio stats train.tfrecord --html report.html
+      tfrio stats today.tfrecord --against yesterday.tfrecord --check
+    """
+    from tfrio.cli import display
+
+    if (check or threshold is not None) and not against:
+        raise click.UsageError("--check and --threshold need --against")
+    if html == "-" and as_json:
+        raise click.UsageError("only one of --html and --json can go to standard output")
+    datasets = [_chosen(side, given) for side in (paths, against) if side]
+    target = None if html is None else _page_target(datasets, html, overwrite, given)
+    now, *before = (dataset.stats() for dataset in datasets)
+    least = {} if threshold is None else {"threshold": threshold}
+    result = now.compare(before[0], **least) if before else now
+    if target is not None:
+        _write_page(target, result.to_html(), overwrite)
+    if as_json:
+        display.print_json(result.to_dict())
+    elif html is None or (before and html != "-"):
+        click.echo(repr(result))
+    if html not in (None, "-"):
+        display.line(f"Wrote the report to {html}", to_stderr=as_json)
+    if check and result:
+        _exit_with_failure()
+
+
+@click.command(short_help="Compare the records of two datasets.")
+@click.argument("first")
+@click.argument("second")
+@click.option("--unordered", is_flag=True, help="Ignore the order of the records.")
+@click.option(
+    "-n", "most", type=click.IntRange(0), default=10, metavar="N", help="Records to describe; 10."
+)
+@flags.as_json
+@flags.reading
+def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **given: Any) -> None:
+    """Compare values, however they are sharded or compressed. Exit with 1 if they differ.
+
+    \b
+    Examples:
+      tfrio diff old.tfrecord new.tfrecord
+      tfrio diff sorted.tfrecord shuffled.tfrecord --unordered
+    """
+    from tfrio.cli import display
+
+    datasets = _chosen([first], given), _chosen([second], given)
+    result = tfrio.diff(*datasets, ordered=not unordered, max_records=most)
+    display.compared(result, as_json)
+    if not result.equal:
+        display.explain_stored_types(result, datasets)
+        _exit_with_failure()
+
+
+@click.command(short_help="Write the values of a bytes feature as files.")
+@flags.paths
+@click.argument("folder")
+@click.option("--data", metavar="FEATURE", help="The files' content, unless only one is bytes.")
+@click.option("--name", metavar="FEATURE", help="Their names. By default, they are numbered.")
+@click.option("--by", metavar="FEATURE", help="Make a subfolder for each value of this.")
+@flags.progress
+@flags.stating
+@flags.picking
+@flags.skip_corrupt
+@flags.finding
+def extract(
+    paths: tuple[str, ...],
+    folder: str,
+    data: str | None,
+    name: str | None,
+    by: str | None,
+    progress: bool | None,
+    **given: Any,
+) -> None:
+    """Write each value of a bytes or text feature as a file in FOLDER, which is new or empty.
+
+    \b
+    Examples:
+      tfrio extract photos.tfrecord photos/ --name path
+      tfrio extract train.tfrecord sample/ --data image --by label --limit 100
+    """
+    from tfrio.cli import display
+    from tfrio.tools.extract import extract
+
+    dataset = _chosen(paths, given | {"columns": None})
+    display.extracted(extract(dataset, folder, data, name, by, progress), folder)

@@ -1,0 +1,126 @@
+"""`where`, `sample_fraction` and `limit`, which apply in that order, and `drop`."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfrio.errors import SchemaError, whole_number
+from tfrio.reading.dataset import Dataset, view_of
+from tfrio.reading.filters import known_names
+from tfrio.reading.orders.permutation import Permutation
+from tfrio.reading.reader import Reader
+from tfrio.reading.views import Indices, View
+from tfrio.schema.feature import covers, unknown_names
+from tfrio.tools.choosing.parser import Condition, names_in, parse
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which of an input's records to use. It is false if that is all of them."""
+
+    where: Condition | None = None
+    fraction: float | None = None
+    limit: int | None = None
+    seed: int = 0
+
+    @classmethod
+    def of(
+        cls, where: str | None, sample_fraction: float | None, limit: int | None, seed: int
+    ) -> Choice:
+        """Check what a user gave."""
+        if not isinstance(where, str | None):
+            raise TypeError(
+                f"where must be text, such as 'label > 0', not a {type(where).__name__}; for an "
+                "expression or a function, write a view made by Dataset.filter"
+            )
+        share = 1 if sample_fraction is None else sample_fraction
+        if not isinstance(share, numbers.Real) or not 0 <= share <= 1:
+            raise ValueError(f"sample_fraction must be a number from 0 to 1, not {share!r}")
+        return cls(
+            None if where is None else parse(where),
+            sample_fraction,
+            None if limit is None else whole_number("limit", limit, 0),
+            0 if sample_fraction is None else whole_number("seed", seed, 0),
+        )
+
+    def __bool__(self) -> bool:
+        return (self.where, self.fraction, self.limit) != (None, None, None)
+
+    @property
+    def names(self) -> list[str]:
+        """The features that the condition needs."""
+        return [] if self.where is None else names_in(self.where)
+
+    def to_read(self, columns: Sequence[str] | None) -> list[str] | None:
+        """The columns to read, if these are wanted in the end."""
+        if columns is None:
+            return None
+        return [*columns, *(n for n in self.names if not any(covers(c, n) for c in columns))]
+
+    def expression(
+        self, kinds: Mapping[str, pa.DataType], class_names: Mapping[str, Sequence[str]]
+    ) -> pc.Expression:
+        """The condition, for features of these types."""
+        from tfrio.tools.choosing.expressions import Compiler
+
+        assert self.where is not None
+        if missing := [name for name in self.names if name not in kinds]:
+            raise unknown_in_condition(missing, kinds)
+        return Compiler(kinds, class_names).expression(self.where)
+
+    def apply(self, dataset: Dataset, columns: Sequence[str] | None = None) -> Dataset:
+        """A view of the chosen records, with only these columns, if it was read with more."""
+        if self.where is not None:
+            from tfrio.columns.to_arrow import arrow_type
+
+            schema = dataset.schema
+            kinds = {name: arrow_type(feature) for name, feature in schema.items()}
+            classes = {name: f.class_names for name, f in schema.items() if f.class_names}
+            dataset = dataset.filter(self.expression(kinds, classes))
+        if self.fraction is not None:
+            dataset = dataset.sample(self.fraction, seed=self.seed)
+        if self.limit is not None:
+            dataset = dataset.select(slice(self.limit))
+        if columns is None or self.to_read(columns) == list(columns):
+            return dataset
+        return narrowed(dataset, known_names("columns", columns, dataset.schema))
+
+
+def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaError:
+    """The error for a name in a condition, which is often text that has lost its quotes."""
+    return SchemaError(f"{unknown_names('the condition', names, known)}. Put text in quotes")
+
+
+def narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """The same records, with only these features."""
+    view = view_of(dataset)
+    old = view.reader
+    reader = Reader(old.files, old.fields.only(tuple(names)), old.workers, old.locate)
+    reader.resolved = reader.given
+    whole = View(reader)
+    return Dataset(whole if view.is_whole else whole.select(Indices(view.numbers())))
+
+
+def shuffled(dataset: Dataset, seed: int) -> Dataset:
+    """The same records, in a uniformly random order."""
+    count = len(dataset)
+    return dataset.select(Permutation(count, seed)(np.arange(count)))
+
+
+def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The names that are left. A struct's name stands for all its fields."""
+    names = list(names)
+    if missing := [each for each in drop if not any(covers(each, name) for name in names)]:
+        raise unknown_names("drop", missing, names)
+    if left := [name for name in names if not any(covers(each, name) for each in drop)]:
+        return left
+    raise SchemaError("every column is dropped, so nothing is left to write")

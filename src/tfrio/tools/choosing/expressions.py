@@ -1,0 +1,192 @@
+"""A parsed condition as a pyarrow expression, with each value in the type of its feature."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from tfrio.errors import SchemaError
+from tfrio.tools.choosing.parser import Condition, Literal, Name, Test
+
+_COMPARE: dict[str, Callable[[pc.Expression, object], pc.Expression]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_FRACTION = re.compile(r"(?<=:[0-9]{2}:[0-9]{2})\.[0-9]{1,30}")
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(types.is_string(kind) or types.is_large_string(kind))
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    tests = (types.is_binary, types.is_large_binary, types.is_fixed_size_binary)
+    return any(test(kind) for test in tests)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return any(
+        test(kind) for test in (types.is_list, types.is_large_list, types.is_fixed_size_list)
+    )
+
+
+def _family(kind: pa.DataType) -> str:
+    """Features of one family can be compared with each other."""
+    if _is_text(kind) or _is_bytes(kind):
+        return "text"
+    if types.is_integer(kind) or types.is_floating(kind):
+        return "number"
+    return str(kind)
+
+
+def _compare_integers(
+    values: pc.Expression, kind: pa.DataType, sign: str, number: Fraction
+) -> pc.Expression:
+    """Exact for any number: `x < 2.5` is `x < 3`, and no uint8 equals 300."""
+    limits = np.iinfo(str(kind))
+    whole = math.ceil(number) if sign in ("<", ">=") else math.floor(number)
+    if limits.min <= whole <= limits.max and (whole == number or sign not in ("==", "!=")):
+        return _COMPARE[sign](values, pa.scalar(whole, kind))
+    is_always_true = _COMPARE[sign](0, number) if sign not in ("==", "!=") else sign == "!="
+    if is_always_true:  # but null for a null, as any comparison is
+        return values >= pa.scalar(limits.min, kind)
+    return values < pa.scalar(limits.min, kind)
+
+
+def _ticks(text: str, kind: pa.DataType) -> Fraction:
+    """A date or time in ISO 8601, as a count of the type's unit. With no offset, it is in UTC."""
+    digits = _FRACTION.search(text)  # apart, since Python keeps only microseconds
+    whole = _FRACTION.sub("", text, count=1)
+    moment = datetime.datetime.fromisoformat("1970-01-01T" * types.is_time(kind) + whole)
+    elapsed = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH
+    seconds = Fraction(elapsed // datetime.timedelta(microseconds=1), 10**6)
+    seconds += Fraction(digits[0]) if digits else 0
+    return (
+        seconds / 86400
+        if types.is_date32(kind)
+        else seconds * _PER_SECOND[getattr(kind, "unit", "ms")]
+    )
+
+
+class Compiler:
+    """Raises SchemaError for a condition that does not fit these types."""
+
+    def __init__(
+        self, kinds: Mapping[str, pa.DataType], class_names: Mapping[str, Sequence[str]]
+    ) -> None:
+        self._kinds, self._class_names = kinds, class_names
+
+    def expression(self, condition: Condition) -> pc.Expression:
+        """True, false or null for each row."""
+        if isinstance(condition, Test):
+            return self._test(condition)
+        terms = list(map(self.expression, condition.terms))
+        if condition.operator == "not":
+            return ~terms[0]
+        join = operator.and_ if condition.operator == "and" else operator.or_
+        while len(terms) > 1:  # as a balanced tree, since Arrow walks it by recursion
+            terms = [*map(join, terms[::2], terms[1::2]), *terms[len(terms) // 2 * 2 :]]
+        return terms[0]
+
+    def _values(self, side: Name) -> tuple[pc.Expression, pa.DataType]:
+        values, kind = pc.field(side.name), self._kinds[side.name]
+        if types.is_dictionary(kind):
+            values, kind = values.cast(kind.value_type), kind.value_type
+        if side.is_length and not types.is_null(kind):
+            if _is_list(kind):
+                values = pc.list_value_length(values)
+            elif _family(kind) == "text":
+                values = pc.utf8_length(values) if _is_text(kind) else pc.binary_length(values)
+            else:
+                raise SchemaError(f"len() takes a list or text, but {side.name!r} is {kind}")
+            return values.cast(pa.int64()), pa.int64()
+        if types.is_float16(kind):  # for which Arrow has no comparisons
+            return values.cast(pa.float32()), kind
+        if types.is_decimal(kind):
+            return values.cast(pa.string()).cast(pa.float64()), pa.float64()
+        return values, kind
+
+    def _test(self, test: Test) -> pc.Expression:
+        (values, kind), name = self._values(test.left), test.left.name
+        if test.operator == "null":
+            return values.is_null()
+        if types.is_null(kind):
+            return values.cast(pa.bool_())
+        if types.is_nested(kind):
+            raise SchemaError(
+                f"a condition compares single values, but {name!r} holds several; it can test "
+                f"len({name}), or whether that is null"
+            )
+        if test.operator == "nan" and _family(kind) == "number":
+            return values.is_nan()
+        if test.operator == "true" and types.is_boolean(kind):
+            return values
+        if test.right is None:
+            raise SchemaError(
+                f"{name!r} is {kind}, so the condition must compare it with something"
+            )
+        if isinstance(test.right, Name):
+            others, other = self._values(test.right)
+            if _family(kind) != _family(other):
+                raise SchemaError(
+                    f"the condition compares {name!r}, which is {kind}, with {test.right.name!r}, "
+                    f"which is {other}"
+                )
+            return _COMPARE[test.operator](values, others)
+        return self._compare(test, values, kind, test.right)
+
+    def _compare(
+        self, test: Test, values: pc.Expression, kind: pa.DataType, value: Literal
+    ) -> pc.Expression:
+        name, sign = test.left.name, test.operator
+        if isinstance(value, str):
+            if _family(kind) == "text":
+                data = value.encode(errors="surrogateescape")
+                return _COMPARE[sign](
+                    values.cast(pa.large_binary()), pa.scalar(data, pa.large_binary())
+                )
+            if value in self._class_names.get(name, ()) and not test.left.is_length:
+                value = Fraction(self._class_names[name].index(value))
+            elif types.is_temporal(kind) and not types.is_duration(kind):
+                try:
+                    ticks = _ticks(value, kind)
+                except ValueError:
+                    example = (
+                        "14:30:00" if types.is_time(kind) else "2024-03-31 or 2024-03-31T14:30"
+                    )
+                    raise SchemaError(
+                        f"the condition compares {name!r} with {value!r}; write it as {example}"
+                    ) from None
+                stored = pa.int32() if kind.bit_width == 32 else pa.int64()
+                return _compare_integers(values.cast(stored), stored, sign, ticks)
+        if not isinstance(value, str):
+            if types.is_integer(kind):
+                return _compare_integers(values, kind, sign, Fraction(value))
+            if types.is_boolean(kind) or types.is_duration(kind):
+                return _compare_integers(values.cast(pa.int64()), pa.int64(), sign, Fraction(value))
+            if types.is_floating(kind):
+                # Rounded as the feature's values were, so that `x == 0.1` finds a float32 0.1.
+                wide = float(value) if abs(value) < 2**1023 else math.inf * (1 if value > 0 else -1)
+                with np.errstate(all="ignore"):
+                    rounded = float(np.dtype(f"f{kind.bit_width // 8}").type(wide))
+                return _COMPARE[sign](values, pa.scalar(rounded, pa.float64()))
+        given = f"the text {value!r}" if isinstance(value, str) else "a number"
+        if isinstance(value, str) and name in self._class_names:
+            given += ", which is none of its classes"
+        hint = "; put the value in quotes" * (_family(kind) == "text")
+        raise SchemaError(f"the condition compares {name!r}, which is {kind}, with {given}{hint}")
