@@ -17,7 +17,8 @@ from tfrio.parallel import Workers
 from tfrio.reading.dataset import Dataset
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
-from tfrio.reading.files import DataFile
+from tfrio.reading.files import DataFile, open_cache
+from tfrio.reading.folders.tfds import TfdsSplit, discover_any_splits
 from tfrio.reading.payloads import GivenPayloads, Payloads
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
@@ -28,9 +29,9 @@ from tfrio.schema.feature import (
     schema_from_json,
     with_open_length,
 )
-from tfrio.storage.sets.discovery import Found, discover
+from tfrio.storage.sets.discovery import Found
 from tfrio.storage.sets.manifest import unreadable
-from tfrio.storage.stores.paths import Locator
+from tfrio.storage.stores.paths import Locator, RetryingOptions
 from tfrio.system import worker_count
 
 if TYPE_CHECKING:
@@ -44,7 +45,22 @@ def _fields(
     schema: SchemaLike | None,
     columns: str | Sequence[str] | None,
     file_column: str | None = None,
+    tfds: TfdsSplit | None = None,
 ) -> Fields:
+    stated = Schema(schema)
+    check_defaults(stated)
+    names = None if columns is None else column_names("columns", columns)
+    names = names and tuple(name for name in names if name != file_column)
+    if tfds is not None and (metadata := tfds.described(names)) is not None:
+        fields = Fields([metadata.schema], metadata.complete, stated, names)
+        fields.follow_tfds(metadata.layouts)
+    else:
+        fields = _from_manifests(found, stated, names)
+    fields.file_column = file_column
+    return fields
+
+
+def _from_manifests(found: Found | None, stated: Schema, names: tuple[str, ...] | None) -> Fields:
     described: list[Schema] = []
     seen: list[object] = []
     set_of: dict[int, int | None] = {id(None): None}  # each manifest's place in `described`
@@ -60,23 +76,19 @@ def _fields(
                 raise unreadable(f"of {manifest.name!r}", error) from None
         set_of[id(manifest)] = seen.index(manifest.schema, max(len(seen) - 8, 0))
     complete = found is not None and all(m is not None and m.complete for m in found.manifests)
-    stated = Schema(schema)
-    check_defaults(stated)
-    names = None if columns is None else column_names("columns", columns)
-    names = names and tuple(name for name in names if name != file_column)
     pairs = zip(found.files, found.manifests, strict=True) if found else ()
     sets = {file.name: set_of[id(m)] for file, m in pairs if id(m) in set_of}
     if found is not None and None in found.manifests:  # other files may hold other lengths
         described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
     fields = Fields(described, complete, stated, names)
     fields.tell_sets_apart(sets)
-    fields.file_column = file_column
     return fields
 
 
 def read(
     paths: Any,
     *,
+    split: str | None = None,
     schema: SchemaLike | None = None,
     columns: str | Sequence[str] | None = None,
     manifest: bool = True,
@@ -85,12 +97,17 @@ def read(
     storage_options: Mapping[str, object] | None = None,
     index_dir: str | os.PathLike[str] | None = None,
     file_column: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
+    retry_for: float | None = None,
 ) -> Dataset:
     """Find TFRecord files, to be read lazily. Both checksums of every record read are checked.
 
     Args:
         paths: A file, the name that a sharded set was written under, `name@3`, a folder, a glob,
             an open binary file, or a list of those. Any path may be an fsspec URL.
+        split: Read `paths` as a TFDS folder, with the types in its metadata. It names a split,
+            or a slice such as "train[:90%]", or several joined by "+", or is "all".
         schema: Features, dtypes or encodings for some or all features; the rest are inferred.
         columns: The features to read. A struct's name stands for all its fields.
         manifest: False ignores manifests, and reads whatever files are there.
@@ -100,24 +117,36 @@ def read(
         index_dir: Where indexes for random access are kept, instead of the user's cache folder.
             It may be a URL that several machines share.
         file_column: The name of an extra text feature, which holds each record's file.
+        cache_dir: A local folder that keeps what is downloaded, so that later epochs are local.
+            The processes of one machine may share it.
+        cache_limit: The most that the folder may hold, such as "200GB". By default, 80% of the
+            free space.
+        retry_for: The seconds for which a request that fails with a temporary error is repeated.
+            By default 120 for records, and 2 for finding files.
     """
     if not isinstance(file_column, str | None):
         raise TypeError(f"file_column must be a name, not {file_column!r}")
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     count, skip = worker_count(workers), on_corrupt == "skip"
-    found = discover(paths, manifest, storage_options)
+    storage_options = RetryingOptions(storage_options, retry_for)
+    cache = open_cache(cache_dir, cache_limit)
+    tfds = None if split is None else TfdsSplit(paths, split, manifest, skip, storage_options)
+    found = tfds.found if tfds else discover_any_splits(paths, manifest, storage_options)
     found.warn()
     for missing in found.missing:
         if not skip or not found.files:
             raise missing
         warn(str(missing))
     folder = None if index_dir is None else Locator(storage_options)(index_dir)
-    files = [DataFile(file, skip, folder) for file in found.files]
+    files = [DataFile(file, skip, folder, cache) for file in found.files]
     for file in files:
         if not skip and file.file.expected and file.file.expected.size != file.size:
             file.file.check()
-    fields = _fields(found, schema, columns, file_column)
-    return Dataset(View(Reader(files, fields, count, Locator(storage_options))))
+    if tfds and not skip:
+        tfds.state_counts(files)
+    fields = _fields(found, schema, columns, file_column, tfds)
+    view = View(Reader(files, fields, count, Locator(storage_options)))
+    return Dataset(view.select(tfds.selector) if tfds and tfds.selector else view)
 
 
 def _payloads(records: Any) -> Iterator[Payloads]:

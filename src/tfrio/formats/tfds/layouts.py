@@ -11,6 +11,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Mapping
+from typing import NoReturn
 
 import numpy as np
 
@@ -18,9 +19,9 @@ from tfrio._core import spans
 from tfrio.codec import decode, tensors
 from tfrio.codec.decode import Cells, Track
 from tfrio.columns.column import Column, text_column
-from tfrio.errors import RowError
+from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Shape
+from tfrio.schema.feature import Feature, Schema, Shape
 from tfrio.schema.ragged import Array, splits_from
 
 _MOST_BYTES = 2**31  # of one tensor
@@ -71,7 +72,8 @@ class Layout:
     @property
     def feature(self) -> Feature:
         """What it is read as. The encoding is the one that tfrio would need to store it exactly."""
-        encoding = "tensor" if None in self._shape[1:] else "raw" if self._is_encoded else None
+        is_raw = self._is_encoded or self.dtype == "uint64"
+        encoding = "tensor" if None in self._shape[1:] else "raw" if is_raw else None
         return Feature(
             self.dtype,
             self._shape,
@@ -178,6 +180,23 @@ class Layout:
             problem = f"{counts[cell]} values do not make the shape {expected}"
             raise RowError(problem, track.row_of(cell))
         return np.full(len(cells), len(shape)), dims.reshape(-1)
+
+
+class AssembledSchema(Schema):
+    """A schema with features that need `Layout.cells`, so that its parser would misread them."""
+
+    def __init__(self, features: Mapping[str, Feature], assembled: str) -> None:
+        super().__init__(features)
+        self._assembled = assembled
+
+    def tf_parser(self) -> NoReturn:
+        """Raises SchemaError."""
+        raise SchemaError(
+            f"TFDS stores {self._assembled!r} in a way that this parser would not undo; use "
+            "batches(...).to_tensorflow(), or leave the feature out with columns="
+        )
+
+    tf_features = tf_sequence_features = tf_parser
 
 
 def _listed(track: Track | None, dtype: str, rows: int, owners: object) -> Cells:

@@ -16,6 +16,7 @@ from tfrio.codec.typed import KnownFeatures
 from tfrio.columns.column import Column, Part, merge, text_column
 from tfrio.columns.to_numpy import detached, to_rows
 from tfrio.errors import RowError, SchemaError
+from tfrio.formats.tfds.layouts import AssembledSchema, Layout
 from tfrio.reading.decoding.inference import Observed, Survey
 from tfrio.reading.decoding.merging import (
     Field,
@@ -33,6 +34,14 @@ GUESSED = (
     "The schema was inferred from the first records; state the feature in schema=, "
     "or call infer_schema() first, which looks at them all"
 )
+_UNDESCRIBED = {
+    "manifest": "Its manifest is wrong; pass manifest=False",
+    "features.json": "features.json does not list it; choose those that it does with columns=",
+}
+_ABSENT = (
+    "the record lacks it, although features.json says that all have it; to allow that, state "
+    "Feature(nullable=True) or a default in schema="
+)
 
 
 class Fields:
@@ -42,6 +51,7 @@ class Fields:
         columns: The names that were asked for, or None for all.
         closed: Whether the records are known to hold no other features.
         file_column: The name of an extra feature, which holds each record's file.
+        described_by: What describes the features, for messages.
     """
 
     def __init__(
@@ -58,6 +68,9 @@ class Fields:
         self.columns, self.closed, self._stated = columns, complete, stated
         self.fields: dict[str, Field] = {}
         self.file_column: str | None = None
+        self.described_by = "manifest"
+        self._layouts: dict[str, Layout] = {}  # of features that are put together from other keys
+        self._required: list[str] = []  # features that every record must have
         for schema in described:
             for name, feature in schema.items():
                 if self._is_chosen(name):
@@ -156,11 +169,23 @@ class Fields:
         if self._by_set:
             self._set_of_file = {file: -1 if n is None else n for file, n in set_of_file.items()}
 
+    def follow_tfds(self, layouts: Mapping[str, Layout]) -> None:
+        """Take the features for TFDS's: they have these layouts, and no nulls unless optional."""
+        self.described_by = "features.json"
+        self._layouts = {name: layout for name, layout in layouts.items() if name in self.fields}
+        self._required = [
+            name
+            for name, field in self.fields.items()
+            if self._described[0].get(name, _UNKNOWN.stored).dtype
+            and not field.wanted.nullable
+            and field.wanted.default is None
+        ]
+
     @property
     def is_as_stored(self) -> bool:
         """Whether the schema describes all of every record, just as it is stored."""
         changes = self._stated or self.converted or self._by_set or self.file_column
-        return self.columns is None and not changes
+        return self.columns is None and not (changes or self._layouts)
 
     def _set_field(self, name: str, feature: Feature | None) -> SetField:
         stated = self._stated.get(name, _UNKNOWN.wanted)
@@ -219,13 +244,23 @@ class Fields:
 
     def unpack(self, payloads: Payloads) -> dict[str, Cells | None]:
         """Each feature's cells, or None if it was not chosen. Raises RowError."""
-        tracks = from_wire.parse(payloads.spans, list(self.fields) if self._is_exact else None)
-        return {
+        parts = [key for layout in self._layouts.values() for key in layout.keys]
+        keys = list(dict.fromkeys([*self.fields, *parts])) if self._is_exact else None
+        tracks = from_wire.parse(payloads.spans, keys)
+        assembled: dict[str, Cells | None] = {}
+        for name, layout in self._layouts.items():
+            own = {key: tracks.pop(key) for key in layout.keys if key in tracks}
+            try:
+                assembled[name] = layout.cells(own, len(payloads), payloads)
+            except RowError as error:
+                raise from_wire.named(name, error) from None
+        plain = {
             name: self._unpack(name, self._for_survey(name), track, payloads)
             if name in self.fields or self._is_chosen(name)
             else None
             for name, track in tracks.items()
         }
+        return plain | assembled
 
     def _for_survey(self, name: str) -> Field:
         """How to unpack a feature in the records of all sets at once."""
@@ -294,14 +329,15 @@ class Fields:
     def schema(self) -> Schema:
         """The features as they are read."""
         extra = {} if self.file_column is None else {self.file_column: Feature("string", ())}
-        return Schema({name: field.wanted for name, field in self.fields.items()} | extra)
+        features = {name: field.wanted for name, field in self.fields.items()} | extra
+        return AssembledSchema(features, min(self._layouts)) if self._layouts else Schema(features)
 
     def shaped(self, unpacked: Mapping[str, Cells | None], payloads: Payloads) -> dict[str, Column]:
         """The columns of inferred fields. Raises RowError for records that do not fit them."""
         for name, cells in unpacked.items():
             if cells is not None and name not in self.fields:
                 row = cells.track.first_row()
-                why = "Its manifest is wrong; pass manifest=False" if self.closed else GUESSED
+                why = _UNDESCRIBED[self.described_by] if self.closed else GUESSED
                 raise RowError(f"the schema has no such feature. {why}", row, name)
         rows = len(payloads)
         apart = self._set_by_set(payloads) if self._by_set and rows else {}
@@ -309,11 +345,14 @@ class Fields:
             name: apart[name] if name in apart else self._column(name, f, unpacked.get(name), rows)
             for name, f in self.fields.items()
         }
-        return self._with_file_column(columns, payloads)
+        return self._finished(columns, payloads)
 
-    def _with_file_column(
-        self, columns: dict[str, Column], payloads: Payloads
-    ) -> dict[str, Column]:
+    def _finished(self, columns: dict[str, Column], payloads: Payloads) -> dict[str, Column]:
+        """Check the decoded columns, and add what the records' files tell."""
+        for name in self._required:
+            valid = columns[name].valid
+            if valid is not None and not valid.all():
+                raise RowError(_ABSENT, int(valid.argmin()), name)
         if self.file_column is not None:
             origins = payloads.origins()
             names = [name.encode(errors="backslashreplace") for name in origins.names]
@@ -381,6 +420,8 @@ class Fields:
             part.columns = tuple(part.fields)
             part.file_column = self.file_column if self.file_column in names else None
             part._by_set = {name: own for name, own in self._by_set.items() if name in names}
+            part._layouts = {name: own for name, own in self._layouts.items() if name in names}
+            part._required = [name for name in self._required if name in names]
             parts[names] = part
         return parts[names]
 
@@ -393,12 +434,13 @@ class Fields:
             if meaning(field.stored) == (None, None)
             and field.stored.dtype == field.wanted.dtype == "bytes"
             and name not in self._by_set
+            and name not in self._layouts
         ]
 
     @functools.cached_property
     def _known(self) -> KnownFeatures:
         pairs = {name: (field.stored, field.wanted) for name, field in self.fields.items()}
-        return KnownFeatures({} if self._by_set else pairs, self._is_exact)
+        return KnownFeatures({} if self._by_set or self._layouts else pairs, self._is_exact)
 
     def decode(self, payloads: Payloads) -> dict[str, Column]:
         """The columns of these records. One with large values comes with objects, not spans."""
@@ -406,8 +448,9 @@ class Fields:
         if columns is None:
             with located(payloads):
                 columns = self.shaped(self.unpack(payloads), payloads)
-        else:
-            self._with_file_column(columns, payloads)
+        elif self._required or self.file_column is not None:
+            with located(payloads):
+                self._finished(columns, payloads)
         if large := payloads.large_values():
             columns = {name: detached(column, large) for name, column in columns.items()}
         return columns
@@ -415,6 +458,8 @@ class Fields:
     def records(self, payloads: Payloads) -> list[Record]:
         """Each of these records as a dict."""
         found = None if self.file_column else self._known.records(payloads.spans)
+        if found and any(record[name] is None for name in self._required for record in found):
+            found = None
         return to_records(self.decode(payloads), len(payloads)) if found is None else found
 
 

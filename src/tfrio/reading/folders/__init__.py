@@ -1,0 +1,1 @@
+"""What a folder says about its records: TFDS metadata, Hive names and sidecars."""
