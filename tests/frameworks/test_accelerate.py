@@ -158,12 +158,12 @@ TRAINER = """
 
     def work(rank):
         workers = dict(dataloader_num_workers=2, dataloader_multiprocessing_context="fork")
-        filtered = tfrio.read("48.tfrecord").filter(lambda batch: batch["id"] < 46)
+        view = tfrio.read("48.tfrecord").filter(lambda batch: batch["id"] < 46)
         return {
             "plain": seen("plain", batches(1, "46")),
             "resumed": seen("resumed", batches(1, "46"), checkpoint="plain/checkpoint-8"),
             "workers": seen("workers", batches(1, "46"), **workers),
-            "no length": seen("unknown", filtered.batches(1, shuffle=True).to_torch(), max_steps=12),
+            "no length": seen("unknown", view.batches(1, shuffle=True).to_torch(), max_steps=12),
             "map-style": seen("map", tfrio.read("48.tfrecord"), None),
         }
 """

@@ -22,11 +22,21 @@ def parse_label(label: str | Iterable[str] | None) -> Label:
     return label if label is None or isinstance(label, str) else column_names("label", label)
 
 
+def check_label(batch: object, label: Label) -> None:
+    """Raise for a label that is not a key of the batch."""
+    if label is None:
+        return
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"label needs a transform that returns a dict, not a {type(batch).__name__}"
+        )
+    if missing := [name for name in column_names("label", label) if name not in batch]:
+        raise unknown_names("label", missing, batch)
+
+
 def check_outputs(outputs: Mapping[str, Output], label: Label) -> None:
     """Raise for a label that does not exist, or a feature that no tensor can hold."""
-    names = () if label is None else column_names("label", label)
-    if missing := [name for name in names if name not in outputs]:
-        raise unknown_names("label", missing, outputs)
+    check_label(outputs, label)
     for name, (feature, _, is_dense, *_) in outputs.items():
         if may_be_null(feature):
             raise null_in_tensor(name)
@@ -49,7 +59,7 @@ def unmasked(name: str, value: object) -> Any:
     return array.view(np.int64) if array.dtype.kind in "mM" else array
 
 
-def with_label(batch: Mapping[str, object], label: Label) -> object:
+def with_label(batch: Any, label: Label) -> object:
     """The batch, or a pair of its other features and its label, or dict of labels."""
     if label is None:
         return batch

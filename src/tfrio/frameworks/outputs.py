@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tfrio.columns.from_any import to_column
+from tfrio.columns.to_numpy import to_numpy
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array, Ragged
+from tfrio.system import is_instance
 
 
 class Output(NamedTuple):
@@ -42,6 +45,48 @@ def length_name(name: str) -> str:
     return f"{name}_length"
 
 
+def map_leaves(function: Callable[[str, object], object], batch: object, name: str = "") -> object:
+    """The batch's dicts and tuples, of `function(name, value)`. `batch[0]["x"]` is named "0/x"."""
+    prefix = name and f"{name}/"
+    if isinstance(batch, Mapping):
+        return {key: map_leaves(function, v, f"{prefix}{key}") for key, v in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(map_leaves(function, v, f"{prefix}{n}") for n, v in enumerate(batch))
+    return function(name, batch)
+
+
+def leaves(batch: object) -> dict[str, Array | Ragged]:
+    """Each value of what a function made of a batch, by its name in `map_leaves`."""
+    found: dict[str, Array | Ragged] = {}
+
+    def add(name: str, value: object) -> None:
+        if name in found:
+            raise ValueError(f"the transform gave two values that are both named {name!r}")
+        found[name] = as_rows(value)
+
+    map_leaves(add, batch)
+    return found
+
+
+def as_rows(value: object) -> Array | Ragged:
+    """A value from a user's function. Lists of lists are `Ragged`, even if equally long today."""
+    if isinstance(value, np.ndarray | Ragged):
+        return value
+    if is_instance(value, "pyarrow", "Array", "ChunkedArray") or (
+        isinstance(value, list) and value
+    ):
+        column = to_column(value)
+        is_nested = isinstance(value, list) and any(isinstance(row, list) for row in value)
+        rows: Array | Ragged = to_numpy(column.as_lists() if is_nested else column)
+        return rows
+    return np.asarray(value)
+
+
+def has_values(rows: Array | Ragged) -> bool:
+    """Whether any row holds anything."""
+    return has_values(rows.values) if isinstance(rows, Ragged) else rows.size > 0
+
+
 def varying_sizes(batch: Mapping[str, object], outputs: Mapping[str, Output]) -> set[int]:
     """The sizes in this batch that will be different in the next: those of its longest rows."""
     sizes = set()
@@ -55,9 +100,15 @@ def varying_sizes(batch: Mapping[str, object], outputs: Mapping[str, Output]) ->
     return {size + change for size in sizes for change in (-1, 0, 1)}
 
 
-def observed(name: str, value: object, rows: int, varying: set[int]) -> Output:
-    """What a transform gives, judged by its result for one batch."""
-    levels, nullable = 0, False
+def observed(name: str, samples: Sequence[Array | Ragged], rows: int, varying: set[int]) -> Output:
+    """What a transform gives, judged by its results for some batches.
+
+    Args:
+        rows: The items in the first of those batches.
+        varying: Sizes in the first batch that are known to differ in others.
+    """
+    # Empty lists do not show their type.
+    value, levels, nullable = max(samples, key=has_values), 0, False
     while isinstance(value, Ragged):
         levels, nullable, value = levels + 1, nullable or value.mask is not None, value.values
     array = np.asanyarray(value)
@@ -72,7 +123,11 @@ def observed(name: str, value: object, rows: int, varying: set[int]) -> Output:
         raise TypeError(
             f"the transform must give an array or a Ragged, with a row for each item, for {name!r}"
         )
-    inner = [None if size in varying else size for size in array.shape[1:]]
+    others = [sample.shape[1 + levels :] for sample in samples]
+    inner = [
+        None if size in varying or len(set(sizes)) > 1 else size
+        for size, sizes in zip(array.shape[1:], zip(*others))
+    ]
     shape = (None,) * min(levels, 1) + tuple(inner)
     # Only this encoding allows any shape and dtype.
     encoding = "tensor" if None in shape[1:] or dtype in dtypes.COMPLEX else None
@@ -80,4 +135,4 @@ def observed(name: str, value: object, rows: int, varying: set[int]) -> Output:
     feature = Feature(dtype, shape, encoding=encoding, sequence=levels > 1, nullable=nullable)
     is_dense = not levels and None in shape
     width = shape[0] if is_dense else None
-    return Output(feature, None, is_dense, width, not levels and len(array) != rows)
+    return Output(feature, None, is_dense, width, not levels and len(samples[0]) != rows)

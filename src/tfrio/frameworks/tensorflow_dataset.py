@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfrio.frameworks.labels import Label, check_outputs, unmasked, with_label
-from tfrio.frameworks.outputs import Output, TextBuffer
+from tfrio.errors import SchemaError
+from tfrio.frameworks.labels import Label, check_label, check_outputs, unmasked, with_label
+from tfrio.frameworks.outputs import Output, TextBuffer, has_values, leaves, map_leaves
 from tfrio.frameworks.tensorflow_parser import tf_dtype_name
 from tfrio.schema.ragged import Ragged, Record
 from tfrio.system import require
@@ -42,19 +43,50 @@ def _layout(output: Output, batch_size: int | None) -> _Layout:
     return _Layout(dtype, outer + shape, levels and levels + len(outer) - 1)
 
 
+def _checked(batch: Record, layouts: Mapping[str, _Layout]) -> Record:
+    """A function's batch, if it is like the first ones. TensorFlow would cast it without a word."""
+    if batch.keys() != layouts.keys():
+        raise SchemaError(f"the transform gave {list(layouts)} at first, but now {list(batch)}")
+    for name, (dtype, shape, levels) in layouts.items():
+        value = batch[name]
+        if (
+            len(value.shape) != len(shape)
+            or isinstance(value, Ragged) != bool(levels)
+            or any(None not in sizes and sizes[0] != sizes[1] for sizes in zip(value.shape, shape))
+        ):
+            raise SchemaError(
+                f"the transform gave {name!r} the shape {tuple(shape)} at first, but now "
+                f"{value.shape}. A TensorFlow dataset has one signature: pad to a fixed length, "
+                "or return a tfrio.Ragged in every batch"
+            )
+        found = "string" if value.dtype.kind in "OSUT" else value.dtype.name
+        if has_values(value) and tf_dtype_name(found) != dtype:
+            raise SchemaError(
+                f"the transform gave {name!r} the dtype {dtype} at first, but now {found}; "
+                "a TensorFlow dataset needs the same one in every batch"
+            )
+    return batch
+
+
 def to_tensorflow(
     batches: Callable[[], Iterable[Record]],
     outputs: Mapping[str, Output],
+    nesting: object,
     label: Label,
     batch_size: int | None,
     cardinality: int | None,
-    joins_text: bool,
 ) -> tf.data.Dataset:
-    """`batch_size` is None unless every batch is full. `joins_text` allows `TextBuffer`s."""
+    """The dataset of these batches.
+
+    Args:
+        nesting: If the user's function made them: their dicts and tuples, with names for values.
+        batch_size: None unless every batch is full.
+    """
     tf = require("tensorflow", "tensorflow")
-    check_outputs(outputs, label)
+    check_label(outputs if nesting is None else nesting, label)
+    check_outputs(outputs, None)
     layouts = {name: _layout(output, batch_size) for name, output in outputs.items()}
-    joined = {name for name, layout in layouts.items() if joins_text and layout.is_single_text}
+    joined = {name for name, layout in layouts.items() if nesting is None and layout.is_single_text}
 
     # Ragged values cross as plain arrays: TensorFlow's own conversion runs ops for each batch. And
     # strings cross as one, which an op cuts up, since converting them one by one holds the GIL.
@@ -72,6 +104,7 @@ def to_tensorflow(
     def generate() -> Iterator[tuple[object, ...]]:
         for batch in batches():
             arrays: list[object] = []
+            batch = batch if nesting is None else _checked(leaves(batch), layouts)
             for name in layouts:
                 if name in joined:
                     arrays += _text_buffer(name, batch[name])
@@ -98,7 +131,8 @@ def to_tensorflow(
                         value, tf.constant(shape[level + 1], tf.int64), shape[0], validate=False
                     )
             batch[name] = value
-        return with_label(batch, label)
+        nested = batch if nesting is None else map_leaves(lambda name, _: batch[name], nesting)
+        return with_label(nested, label)
 
     dataset = tf.data.Dataset.from_generator(generate, output_signature=tuple(signature))
     assembler = tf.autograph.experimental.do_not_convert(assemble)

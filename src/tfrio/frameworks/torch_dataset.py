@@ -10,13 +10,14 @@ import zlib
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
 import torch.distributed as distributed
 
 from tfrio.errors import TfrioError, whole_number
 from tfrio.frameworks import accelerate
-from tfrio.frameworks.labels import Label, check_outputs, unmasked, with_label
-from tfrio.frameworks.outputs import Output
+from tfrio.frameworks.labels import Label, unmasked, with_label
+from tfrio.frameworks.outputs import as_rows, map_leaves
 from tfrio.frameworks.torch_ragged import to_tensor
 from tfrio.schema.ragged import Array, Ragged, Record
 
@@ -68,9 +69,11 @@ def _distributed_rank() -> tuple[int, int] | None:
 
 
 def _tensor(name: str, value: object) -> object:
-    if isinstance(value, torch.Tensor):  # from the user's transform
-        return value
-    array = unmasked(name, value)
+    if not isinstance(value, np.ndarray | np.generic | Ragged | list):
+        return value  # a tensor, or anything else that the user's function made
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | Mapping | tuple):
+        return [map_leaves(_tensor, item, name) for item in value]
+    array = unmasked(name, as_rows(value))
     if isinstance(array, Ragged):
         return array
     return array.tolist() if array.dtype.kind in "OUST" else to_tensor(_forwards(array))
@@ -84,8 +87,7 @@ def _forwards(array: Array) -> Array:
 class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Numbers come as tensors, text as lists, and rows of varying length as `Ragged`."""
 
-    def __init__(self, loader: _Loader, outputs: Mapping[str, Output], label: Label) -> None:
-        check_outputs(outputs, label)
+    def __init__(self, loader: _Loader, label: Label) -> None:
         self._loader, self._label = copy.copy(loader), label
         self._rank = _distributed_rank()
         self._division: accelerate.Division | None = None
@@ -280,8 +282,7 @@ class _Pass(Iterator[object]):
                 self._dataset._shared[_PASS] = _KNOWN
             self._ended = True
             raise StopIteration
-        tensors = {name: _tensor(name, value) for name, value in batch.items()}
-        return with_label(tensors, self._dataset._label)
+        return with_label(map_leaves(_tensor, batch), self._dataset._label)
 
     def close(self) -> None:
         """Stop reading ahead."""

@@ -13,7 +13,7 @@ from tfrio.columns import from_any
 from tfrio.columns.column import Column, joined_text
 from tfrio.columns.to_numpy import attached, detached, may_be_null, to_numpy
 from tfrio.errors import RowError
-from tfrio.frameworks.outputs import Output, TextBuffer, length_name, observed
+from tfrio.frameworks.outputs import Output, TextBuffer, as_rows, length_name, observed
 from tfrio.reading.loader.padding import Padding
 from tfrio.reading.loader.transforming import Transforms
 from tfrio.reading.orders.runs import Columns
@@ -119,7 +119,7 @@ class Batcher:
             value = value.values if is_ragged else value.reshape(-1, *value.shape[2:])
         steps = [step for step in self.transforms.early[name] if isinstance(step, ColumnTransform)]
         sizes = {value.shape[axis] for step in steps for axis in step._varying_axes}
-        found = observed(name, value, rows * (before.length or 1), sizes)
+        found = observed(name, [value], rows * (before.length or 1), sizes)
         feature = dataclasses.replace(found.feature, nullable=may_be_null(before.feature))
         return found._replace(feature=feature, length=before.length)
 
@@ -186,7 +186,8 @@ def _checked(result: Batch, rows: int, form: Format) -> Batch:
 
         result = to_arrow(from_any.to_column(result))
     elif not isinstance(result, np.ndarray | Ragged) or not result.shape:
-        result = to_numpy(from_any.to_column(result))
+        is_list = isinstance(result, list) and result
+        result = as_rows(result) if is_list else to_numpy(from_any.to_column(result))
     if len(result) != rows:
         raise RowError(
             f"the transform must keep the number of rows, but made {len(result)} of {rows}"

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from tfrio.columns.from_any import to_column
-from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import whole_number
-from tfrio.frameworks.labels import parse_label
-from tfrio.frameworks.outputs import Output, observed, varying_sizes
+from tfrio.frameworks.labels import check_label, check_outputs, parse_label
+from tfrio.frameworks.outputs import Output
 from tfrio.reading.loader import state
 from tfrio.reading.loader.batching import Batch, Format
 from tfrio.reading.loader.content import Content
 from tfrio.reading.loader.passes import Pass
 from tfrio.reading.loader.recipe import BatchOptions, Recipe
+from tfrio.reading.loader.signature import Signature, first_batches, signature_of
 from tfrio.reading.loader.sources import Source
 from tfrio.reading.loader.state import Cursor, State
 from tfrio.reading.orders.runs import Plan
@@ -92,7 +91,6 @@ class Loader:
         self._next = Cursor(0)  # where the next pass starts
         self._latest: Pass | None = None
         self._adapter: TorchBatches | None = None  # which holds the position, once there is one
-        self._observed: dict[str, Output] | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None, "_adapter": None}
@@ -104,44 +102,20 @@ class Loader:
 
     @property
     def schema(self) -> Schema:
-        """The features in each batch. With a transform, this runs it on the first batch."""
+        """The features in each batch. With a transform, this runs it on the first few."""
         if self._recipe.batcher.transforms.is_empty:
             return self._recipe.schema
         return Schema({name: output.feature for name, output in self._outputs().items()})
 
     def _outputs(self) -> dict[str, Output]:
         """What each key of a batch holds."""
-        batcher = self._recipe.batcher
-        if batcher.transforms.is_empty:
-            return batcher.outputs
-        if self._observed is None:
-            self._observed = self._observe()
-        return self._observed
+        if not self._signature.is_flat:
+            raise TypeError("the transform must return one dict of arrays here")
+        return self._signature.outputs
 
-    def _first_batch(self, recipe: Recipe) -> Batch:
-        plan = Plan(self._plan.batch_size)
-        with contextlib.closing(Pass(recipe, plan, Cursor(0)).batches(recipe.format, 1, 0)) as some:
-            return next(some, None)
-
-    def _observe(self) -> dict[str, Output]:
-        batcher, after = self._recipe.batcher, self._first_batch(self._recipe)
-        if after is None:
-            return batcher.outputs
-        if self._recipe.format == "arrow":
-            after = {name: to_numpy(to_column(after[name])) for name in after.schema.names}
-        if not isinstance(after, Mapping):
-            raise TypeError(f"the transform must return a dict here, not a {type(after).__name__}")
-        before = self._first_batch(self._recipe.without_functions())
-        rows = len(next(iter(before.values()), ()))
-        early = {name: batcher.early_output(name, before[name], rows) for name in batcher.early}
-        known, transforms = batcher.outputs | early, batcher.transforms
-        varying = varying_sizes(before, known)
-        return {
-            name: observed(name, value, rows, varying)
-            if transforms.function or name in transforms.late
-            else known[name]
-            for name, value in after.items()
-        }
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        return signature_of(self._recipe, self._plan.batch_size)
 
     def __len__(self) -> int:
         """The batches in a whole pass. Records are counted, once, if no manifest has done so."""
@@ -255,25 +229,26 @@ class Loader:
         divided._threads = max(1, self._threads // workers)
         return divided
 
-    def _for_framework(self) -> dict[str, Output]:
+    def _refuse_arrow(self) -> None:
         if self._recipe.format == "arrow":
             raise ValueError("a framework takes NumPy batches; leave out format='arrow'")
-        return self._outputs()
 
     def to_tensorflow(self, label: str | Sequence[str] | None = None) -> tf.data.Dataset:
         """The batches as a `tf.data.Dataset`; of (features, label) pairs if `label` is given."""
         from tfrio.frameworks.tensorflow_dataset import to_tensorflow
 
-        plan, transforms = self._plan, self._recipe.batcher.transforms
-        is_endless, joins_text = plan.epochs is None, not (transforms.late or transforms.function)
+        self._refuse_arrow()
+        plan, (outputs, nesting) = self._plan, self._signature
+        is_endless = plan.epochs is None
+        is_full = is_endless or plan.drop_remainder
         known = None if self._next.steps else self._known_length()
         return to_tensorflow(
-            lambda: self._iterate("buffers" if joins_text else "numpy"),
-            self._for_framework(),
+            lambda: self._iterate("buffers" if nesting is None else "numpy"),
+            outputs,
+            nesting,
             parse_label(label),
-            plan.batch_size if is_endless or plan.drop_remainder else None,
+            plan.batch_size if is_full else None,
             -1 if is_endless else known,
-            joins_text,
         )
 
     def to_torch(self, label: str | Sequence[str] | None = None) -> TorchBatches:
@@ -286,8 +261,14 @@ class Loader:
         require("torch", "torch")
         from tfrio.frameworks.torch_dataset import TorchBatches
 
-        outputs = self._for_framework()
+        self._refuse_arrow()
+        names = parse_label(label)
+        if self._recipe.batcher.transforms.function is None:
+            check_outputs(self._signature.outputs, names)
+        elif names is not None:  # otherwise the function may return whatever it likes
+            for batch in first_batches(self._recipe, self._plan.batch_size, 1):
+                check_label(batch, names)
         # Whatever has to be counted is counted now, and not by every worker in every pass.
         self._recipe.stream(self._for_worker(None, 0, 2)._plan)
-        self._adapter = TorchBatches(self, outputs, parse_label(label))
+        self._adapter = TorchBatches(self, names)
         return self._adapter
