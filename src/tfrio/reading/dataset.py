@@ -31,6 +31,7 @@ from tfrio.transforms.split import Split
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
+    import datasets
     import pandas as pd
     import polars as pl
     import pyarrow as pa
@@ -246,6 +247,14 @@ class Dataset:
 
         require("polars", "polars")
         return polars_frame(self.to_arrow())
+
+    def to_huggingface(self) -> datasets.Dataset:
+        """Everything, as a Hugging Face dataset. A feature with class names is a `ClassLabel`."""
+        from tfrio.reading.huggingface import huggingface_dataset
+
+        require("datasets", "huggingface")
+        table = self.to_arrow()  # first, since reading everything may widen the schema
+        return huggingface_dataset(table, self.schema)
 
     def to_dask(self) -> dd.DataFrame:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
