@@ -28,6 +28,7 @@ TARGETS = {
     "encoder": 2,
     "tokenizer": 1,
     "blocks": 2,
+    "where": 1,
 }
 FOLDER = building.ROOT / "build/fuzz"
 
