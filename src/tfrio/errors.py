@@ -6,11 +6,23 @@ import os
 import sys
 import warnings
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 
 class TfrioError(Exception):
     """The base of tfrio's own errors."""
+
+    _problem: str | None = None
+
+    @property
+    def problem(self) -> str:
+        """What is wrong, for a report that names the file itself and gives its own advice."""
+        return str(self) if self._problem is None else self._problem
+
+    def stating(self, problem: str) -> Self:
+        """This error, with its `problem` set."""
+        self._problem = problem
+        return self
 
 
 class SchemaError(TfrioError, ValueError):
@@ -40,6 +52,10 @@ class CorruptRecordError(TfrioError, OSError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.args[0],), self.__dict__
+
+
+class NotRecordsError(CorruptRecordError):
+    """A file that does not start with a record. `problem` says what it is instead."""
 
 
 class RowError(Exception):

@@ -91,7 +91,7 @@ def test_the_flags_cover_the_library():
             "t.tfrecord already exists; to replace it, pass --overwrite",
         ),
         ("convert no.csv o.tfrecord", 1, "no such file: no.csv"),
-        ("convert day.csv o.tfrecord", 1, "say dmy or mdy with --date-order\n"),
+        ("convert day.csv o.tfrecord", 1, "say dmy or mdy with --date-order"),
         ("convert t.csv o.tfrecord --feature name=int64", 1, "line 2"),
         ("convert t.csv o.tfrecord --feature nope=int64", 1, "--feature names 'nope'"),
         ("convert t.csv o.tfrecord --feature x=nope", 2, "unknown dtype"),
@@ -114,6 +114,13 @@ def test_mistakes(line, code, message):
     Path("day.csv").write_text("day\n03/04/2024\n")
     result = run(line, code)
     assert message in result.stderr and result.stdout == ""
+
+
+def test_a_value_that_reads_like_an_option_is_quoted_unchanged():
+    Path("odd.csv").write_text("n\nsee manifest=False now\n")
+    assert (
+        "'see manifest=False now'" in run("convert odd.csv o.tfrecord --feature n=int64", 1).stderr
+    )
 
 
 def test_info():

@@ -14,38 +14,46 @@ import click
 
 from tfrio.errors import TfrioError
 
-_NAME = r"""(?:'[^']*'|"[^"]*")"""
-_FLAGS = [
-    (r" \(CsvOptions\.\w+\)", ""),
-    (r"mode='(overwrite|resume)'", r"--\1"),
-    (r"manifest=False", "--ignore-manifest"),
-    (r"tfrio\.repair, or read\(\.\.\., on_corrupt='skip'\),", "`tfrio repair`"),
-    (r"on_corrupt='skip'", "--skip-corrupt"),
-    (r"exact=True", "--exact"),
-    (r"input_format='(\w+)'", r"--from \1"),
-    (r"see tfrio\.verify", "see `tfrio verify`"),
-    (r"call tfrio\.read again", "run the command again"),
-    (r"epeat the call", "epeat the command"),
-    (r", or call infer_schema\(\) first, which looks at them all", ""),
-    (rf"schema=\{{({_NAME}): '(\w+)'\}} or \{{\1: '(\w+)'\}}", r"--feature \1=\2 or \1=\3"),
-    (r"Feature\(dtype, encoding='raw'\)", "--feature NAME=DTYPE:raw"),
-    (r"Feature\(shape=\(None,\)\) in schema=", "--feature NAME=N"),
-    (r"Feature\(sequence=True\)|(?<=or )sequence=True", "'sequence'"),
-    (r"encoding=('\w+')", r"the encoding \1"),
-    (r"(?<=\s)in schema=(?!\w)", "with --feature"),
-    (r"(?<!\S)schema(?:=(?!\w)|(?= names ))", "--feature"),
-    (r"^csv=", "a CSV option"),
-    (r"(?<!\S)slices=(?!\w)", "--slice"),
-    (r"a split's by=", "--split-by"),
-    (r"(?<!\S)(columns|shards|split|sidecar|shuffle)=(?![\w'])", r"--\1"),
-    (r"^(columns|shards|sidecar|workers|seed|delimiter|quote|encoding|decimal|thousands|names)"
-     r"(?= must | names )", r"--\1"),
-    (r"^split(?= names )", "--split-by"),
-    (r"(?<!\S)max_shard_(bytes|records)\b=?", r"--max-shard-\1"),
-    (r"^(compression|date|skip)_(level|order|rows)\b", r"--\1-\2"),
-    (r"give either shards,", "give either --shards,"),
-    (r"open it, and pass the open file instead", "give - to use standard input or output"),
-]  # fmt: skip
+# The library's messages name Python's options. This is only a glossary for showing them: nothing
+# is decided by it, and a phrase that it lacks is shown as Python spells it.
+_SAME_NAME = (
+    "columns drop limit rename sample_fraction where shards max_shard_bytes max_shard_records "
+    "compression_level split sidecar sidecar_name shuffle seed workers partition_by append_id "
+    "delimiter quote encoding decimal thousands names date_order skip_rows"
+)
+_FLAGS = {name: "--" + name.replace("_", "-") for name in _SAME_NAME.split()}
+_FLAGS |= {"schema": "--feature", "slices": "--slice"}
+_GLOSSARY = {
+    **{f"{name}=": flag for name, flag in _FLAGS.items() if name != "encoding"},
+    **{
+        f"{name} {verb}": f"{flag} {verb}"
+        for name, flag in _FLAGS.items()
+        for verb in ("must", "names")
+    },
+    **{name: flag for name, flag in _FLAGS.items() if "_" in name},
+    **{f"mode='{mode}'": f"--{mode}" for mode in ("overwrite", "resume", "append")},
+    **{f"{name}=True": f"--{name}" for name in ("exact", "strict", "shuffle")},
+    "manifest=False": "--ignore-manifest",
+    "on_corrupt='skip'": "--skip-corrupt",
+    "input_format='folder'": "--from folder",
+    "input_split=": "--tfds-split",
+    "csv=": "a CSV option",
+    "split names": "--split-by names",
+    "a split's by=": "--split-by",
+    "either shards,": "either --shards,",
+    "in schema=": "with --feature",
+    "encoding='raw'": "the encoding 'raw'",
+    "encoding='tensor'": "the encoding 'tensor'",
+    "sequence=True": "'sequence'",
+    "Feature(sequence=True)": "'sequence'",
+    "Feature(dtype, encoding='raw')": "--feature NAME=DTYPE:raw",
+    "Feature(shape=(None,)) in schema=": "--feature NAME=N",
+    "in schema=, or call infer_schema() first, which looks at them all": "with --feature",
+    "tfrio.repair, or read(..., on_corrupt='skip'),": "`tfrio repair`",
+    "tfrio.verify": "`tfrio verify`",
+    "call tfrio.read again": "run the command again",
+    "open it, and pass the open file instead": "give - to use standard input or output",
+}
 
 
 def safe(text: str) -> str:
@@ -61,18 +69,19 @@ def short(text: str) -> str:
     return text
 
 
-def reworded(message: str) -> str:
-    """A message of the library's, naming flags in place of Python's options."""
-    for pattern, flag in _FLAGS:
-        message = re.sub(pattern, flag, message)
-    return safe(short(message))
+def with_flags(message: str) -> str:
+    """A message with flags in place of Python's options. What it quotes stays as it is."""
+    phrases = "|".join(map(re.escape, sorted(_GLOSSARY, key=len, reverse=True)))
+    quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+    pattern = rf"(?<![^\s(])(?:(?:{phrases})(?=[\s,;:)]|\.?$|\. )|{quoted})"
+    return re.sub(pattern, lambda match: _GLOSSARY.get(match[0], match[0]), message)
 
 
 def say(label: str, message: str) -> None:
     """A line on standard error."""
     colour = {"error": "red", "warning": "yellow"}.get(label)
     styled = label if os.environ.get("NO_COLOR") else click.style(label, fg=colour, bold=True)
-    click.echo(f"{styled}: {reworded(message)}", err=True)
+    click.echo(f"{styled}: {safe(short(with_flags(message)))}", err=True)
 
 
 def _text_of(error: BaseException) -> str:

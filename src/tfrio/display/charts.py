@@ -15,7 +15,9 @@ STYLE = """
 .tfrio .bins i{flex:1;height:100%;display:flex;align-items:flex-end}
 .tfrio .bins i:hover{background:#8882}
 .tfrio .bins i::after{content:"";width:100%;height:var(--size);background:var(--bar,#3b82d6)}
-.tfrio .axis{display:flex;justify-content:space-between;gap:8px;font-size:11px;opacity:.68}
+.tfrio .axis{display:flex;justify-content:space-between;gap:8px;font-size:11px;opacity:.68;
+ white-space:normal}
+.tfrio .axis :last-child{text-align:right}
 .tfrio .bar{display:flex;gap:6px;position:relative;margin-bottom:1px;padding:0 4px}
 .tfrio .bar::before{content:"";position:absolute;inset:0;width:var(--size);opacity:.3;
  background:var(--bar,#3b82d6)}

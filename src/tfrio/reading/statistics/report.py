@@ -15,6 +15,7 @@ from tfrio.reading.statistics.results import Distribution, FeatureStats, Stats, 
 _BARS = 6
 _FEW_VALUES = 8  # integers with no more values than this are shown as categories
 _TAIL = 0.01
+_ESTIMATE = "≈"  # in a proportional font, a tilde looks like a minus
 
 _STYLE = """
 .tfrio .report td{vertical-align:top;padding:12px}
@@ -32,13 +33,17 @@ _STYLE = """
 """
 
 
+def _marked(stats: FeatureStats, figure: str) -> str:
+    return _ESTIMATE * (figure in stats.approximate)
+
+
 def _figures(stats: FeatureStats) -> str:
     rows, quantiles = stats.count + stats.nulls, stats.quantiles
     facts = [
         ("nulls", f"{stats.nulls:,} ({text.percent(stats.nulls, rows)})" if stats.nulls else "0")
     ]
     if quantiles:
-        median = text.marked(stats, "quantiles") + text.number(quantiles[0.5])
+        median = _marked(stats, "quantiles") + text.number(quantiles[0.5])
         facts += [
             ("mean", f"{text.number(stats.mean)} ± {text.number(stats.std)}"),
             ("median", median),
@@ -47,7 +52,7 @@ def _figures(stats: FeatureStats) -> str:
     if stats.zeros and stats.feature.dtype != "bool":
         facts.append(("zeros", text.percent(stats.zeros, stats.num_values)))
     if stats.distinct:
-        facts.append(("distinct", text.marked(stats, "distinct") + text.number(stats.distinct)))
+        facts.append(("distinct", _marked(stats, "distinct") + text.number(stats.distinct)))
     facts += text.remarks(stats)
     return f"<dl>{''.join(f'<dt>{a}</dt><dd>{escaped(b)}</dd>' for a, b in facts)}</dl>"
 
@@ -67,12 +72,14 @@ def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
     tallest = max(max(each) / side.moments.size for each, side in zip(counts, sides))
     drawn = []
     for each, side in zip(counts, sides):
-        mark, size = text.ESTIMATE * (not side.points.is_exact), side.moments.size
+        mark, size = _ESTIMATE * (not side.points.is_exact), side.moments.size
         bars = [
             (count / size / tallest, f"{first} to {last}: {mark}{text.percent(count, size)}")
             for count, first, last in zip(each, labels, labels[1:])
         ]
-        drawn.append(charts.histogram(bars, ends, f"{mark} {title}".strip()))
+        drawn.append(
+            charts.histogram(bars, ends, ", ".join(filter(None, [title, mark and "estimated"])))
+        )
     return drawn
 
 
@@ -92,7 +99,7 @@ def _top_values(sides: Sequence[FeatureStats]) -> list[str]:
             (
                 text.label(values[key], side.feature, 60, quote=False),
                 each.get(key, 0) / side.num_values / shares[keys[0]],
-                text.marked(side, "top") + text.percent(each.get(key, 0), side.num_values),
+                _marked(side, "top") + text.percent(each.get(key, 0), side.num_values),
             )
             for key in keys
         )
@@ -154,7 +161,7 @@ def fragment(now: Stats, comparison: Comparison | None = None) -> str:
             for when, stats in zip(("Before", "Now"), datasets)
         ]
     if any(feature.approximate for stats in datasets for feature in stats.values()):
-        facts.append(f"{text.ESTIMATE} marks an estimate")
+        facts.append(f"{_ESTIMATE} marks an estimate")
     rows = [_row(name, datasets, changes.get(name, ())) for name in names]
     body = f'<div class="report">{html.table(heads, rows)}</div>'
     return html.section(_title(now), facts, [body], _STYLE + charts.STYLE)

@@ -11,7 +11,7 @@ from tfrio.reading.statistics.results import FeatureStats, Number, Stats, Value
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 
-ESTIMATE = "~"
+_ESTIMATE = "~"
 _SECONDS = {"days": 86400, "h": 3600, "min": 60, "s": 1}
 _UNIT_SECONDS = {"D": 86400, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
@@ -57,9 +57,8 @@ def full_type(feature: Feature) -> str:
     return words.type_text(feature) + ("" if is_scalar else f" [{words.shape_text(feature)}]")
 
 
-def marked(stats: FeatureStats, figure: str) -> str:
-    """What stands before this figure."""
-    return ESTIMATE * (figure in stats.approximate)
+def _marked(stats: FeatureStats, figure: str) -> str:
+    return _ESTIMATE * (figure in stats.approximate)
 
 
 def _extent(low: str, high: str) -> str:
@@ -84,18 +83,22 @@ def remarks(stats: FeatureStats) -> list[tuple[str, str]]:
 
 
 def _row(name: str, stats: FeatureStats) -> list[str]:
+    def brief(value: Number | None) -> str:
+        has_days = isinstance(value, np.datetime64) and stats.std >= np.timedelta64(1, "D")  # type: ignore[operator]
+        return number(value)[:10] if has_days else number(value)
+
     notes, quantiles = list(map(" ".join, remarks(stats))), stats.quantiles
     if (stats.sizes or stats.feature.class_names) and (top := stats.top) and top[0][1] > 1:
-        share = marked(stats, "top") + percent(top[0][1], stats.num_values)
+        share = _marked(stats, "top") + percent(top[0][1], stats.num_values)
         notes.append(f"top {label(top[0][0], stats.feature, 20)} {share}")
     return [
         words.abridged(name, 60),
         full_type(stats.feature),
         percent(stats.nulls, stats.count + stats.nulls),
-        *map(number, (stats.mean, stats.std, stats.min)),
-        marked(stats, "quantiles") + number(quantiles[0.5]) if quantiles else "",
-        number(stats.max),
-        marked(stats, "distinct") + number(stats.distinct),
+        *map(brief, (stats.mean, stats.std, stats.min)),
+        _marked(stats, "quantiles") + brief(quantiles[0.5]) if quantiles else "",
+        brief(stats.max),
+        _marked(stats, "distinct") + number(stats.distinct),
         ", ".join(notes),
     ]
 
@@ -110,5 +113,5 @@ def table(stats: Stats) -> str:
         cells = [[row[n] for n in shown] for row in (heads, *rows)]
         lines += ["", *tables.aligned(cells, [2 <= n <= 8 for n in shown])]
     if any(feature.approximate for feature in stats.values()):
-        lines += ["", f"{ESTIMATE} marks an estimate."]
+        lines += ["", f"{_ESTIMATE} marks an estimate."]
     return "\n".join(lines)
