@@ -34,7 +34,7 @@ def redacted(text: str) -> str:
 
 def is_open_file(value: object, method: str) -> bool:
     """Whether this is a file object with that method, and not a path."""
-    return hasattr(value, method) and not isinstance(value, str | os.PathLike)
+    return hasattr(value, method) and not isinstance(value, str | os.PathLike | Location)
 
 
 def is_path(value: object) -> bool:
