@@ -112,6 +112,22 @@ def test_a_feature_with_no_kind_can_be_an_empty_list():
     assert agrees(payloads, [spec("a", "int64", (None,), unset_is_empty=True)])
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_order_of_the_keys_may_change_at_any_record(seed):
+    rng = random.Random(seed)
+    features = [random_feature(rng, number) for number in range(12)]
+    payloads = []
+    for _ in range(5):
+        order = rng.sample(features, len(features))
+        for _ in range(rng.choice([1, 30, 100])):
+            cells = {f[0].encode(): random_cell(rng, f) for f in order if rng.random() > 0.1}
+            payloads.append(plain.example(cells))
+    assert agrees(payloads, features)
+    assert agrees(payloads, features[3:6], skip_unknown=True)
+    repeated = entry(features[0][0].encode(), plain.feature((NO_KIND, []))) * 2
+    assert not agrees([*payloads, delimited(1, repeated)], features)
+
+
 def test_thousands_of_features():
     cells = {b"f%d" % number: (INTS, [number]) for number in range(3000)}
     features = [spec(key.decode(), "int32") for key in cells]

@@ -4,6 +4,11 @@ Compiled because it visits every value. This is the fast path of `decode.pyx`: i
 every writer lays them out, with their keys in any order and any of them missing. For anything
 else (a repeated key, an unknown field, a value that does not fit) it gives None, and the general
 decoder then finds the result or the error. `encode.pyx` draws the layout.
+
+It works on a tile of a few dozen records at a time, and on one feature after another. First it
+finds each feature's entries, by expecting the keys in the order that earlier records had; those
+that come in another order are looked up by hash. Then it copies their values. Neither loop branches
+on whether a value is missing, since the processor cannot predict that.
 """
 
 cimport cython
@@ -46,13 +51,16 @@ cdef object BYTE = np.dtype(np.uint8)
 cdef object INT64 = np.dtype(np.int64)
 cdef object OBJECT = np.dtype(object)
 # A file cannot be made to collide in a table whose hash it does not know.
-cdef uint64_t HASH_SEED = int.from_bytes(os.urandom(8), "little") | 1
+cdef uint64_t HEAD_SEED = int.from_bytes(os.urandom(8), "little") | 1
+cdef uint64_t TAIL_SEED = int.from_bytes(os.urandom(8), "little") << 1 & (2**64 - 1)
 
 cdef enum:
-    HEADER_BYTES = 32
+    HEADER_BYTES = 16
     SHORT_BYTES = 64  # longer values stay where they are, unless they are text
     FREE_BYTES = 1 << 25  # that nulls may take in one call, beyond the size of the records
-    CACHED_FIELDS = 256
+    TILE_ROWS = 32
+    NAMED_BYTES = 64  # longer keys are always looked up
+    MOST_REORDERED = 512
     VARYING = -1
 
 cdef enum Form:
@@ -62,13 +70,12 @@ cdef enum Form:
 
 cdef struct Key:
     uint64_t head  # the first eight bytes
-    uint64_t tail  # the last eight, of a key that has more
+    uint64_t tail  # the last eight; of a shorter key, `head` again
     Span span
 
 cdef struct Field:
     Key key
     uint64_t pattern   # the tags of a short entry, from its value on
-    int32_t successor  # the field that came next last time
     uint8_t form, width, is_text, unset_is_empty
     int64_t count      # of values in a row, or VARYING
     int64_t low, high  # of integers
@@ -77,21 +84,27 @@ cdef struct Field:
     Growable copies    # the strings that were copied, end to end
     Growable splits    # int64; until `finish`, each row's count
     int64_t multiple   # of a count that varies
+    uint8_t named[NAMED_BYTES + 8]  # how the key is stored: 0a size key
+    uint8_t zero[16]   # the end of an entry that holds one zero, or one empty string
+    Cursor blank       # that entry, which stands in for a missing one
     int64_t header_size
-    uint8_t header[HEADER_BYTES]  # of every entry, if all are alike up to their values
+    uint8_t header[HEADER_BYTES]  # from the key to the values, if that is the same in every entry
+
+# One feature in some consecutive records.
+cdef struct Tile:
+    int64_t first, rows
+    const Cursor* entries  # for each record, from the end of the key; or else the field's `blank`
 
 
 cdef inline Key key_at(const uint8_t* at, int64_t size, const uint8_t* limit) noexcept nogil:
-    cdef uint64_t head = 0
-    cdef int64_t i
-    if size > 8:
-        return Key(load64(at), load64(at + size - 8), Span(at, size))
+    cdef uint64_t mask, head = 0
+    cdef int64_t i, used = min(size, 8)
     if limit - at >= 8 and size:
-        head = load64(at) & (~<uint64_t>0 >> (64 - 8 * size))
-    else:
-        for i in range(size):
-            head |= <uint64_t>at[i] << 8 * i
-    return Key(head, 0, Span(at, size))
+        mask = ~<uint64_t>0 >> (64 - 8 * used)
+        return Key(load64(at) & mask, load64(at + size - used) & mask, Span(at, size))
+    for i in range(size):
+        head |= <uint64_t>at[i] << 8 * i
+    return Key(head, head, Span(at, size))
 
 
 cdef inline bint same_key(const Key* ours, Key key) noexcept nogil:
@@ -101,13 +114,12 @@ cdef inline bint same_key(const Key* ours, Key key) noexcept nogil:
 
 
 cdef inline uint64_t hash_of(Key key) noexcept nogil:
-    cdef uint64_t state = key.head * HASH_SEED
+    cdef uint64_t state = key.head * HEAD_SEED + key.tail * TAIL_SEED
     cdef int64_t i
-    if key.span.size > 8:
+    if key.span.size > 16:
         for i in range(8, key.span.size - 8, 8):
-            state = (state ^ state >> 29 ^ load64(key.span.start + i)) * HASH_SEED
-        state = (state ^ state >> 29 ^ key.tail) * HASH_SEED
-    return (state ^ state >> 32) * 0x9e3779b97f4a7c15ULL
+            state = (state ^ state >> 29 ^ load64(key.span.start + i)) * HEAD_SEED
+    return state
 
 
 cdef inline bint note_count(Field* field, int64_t row, int64_t count) noexcept nogil:
@@ -197,33 +209,117 @@ cdef bint put_feature(Field* field, int64_t row, Cursor feature) noexcept nogil:
     return only_field(items, 0x0a, &packed) and put_numbers(field, row, packed)
 
 
-cdef inline bint put_short(
-    Field* field, int64_t row, const uint8_t* at, int64_t size, const uint8_t* limit
-) noexcept nogil:
-    """The one value, or the packed values, of an entry of under 128 bytes."""
-    cdef uint64_t word, used
-    field.present[row] = True
-    if field.form == STRINGS:
-        if field.count != 1:
-            return put_strings(field, row, Cursor(at - 2, at + size))
-        if size > 32 or limit - at < 32 or field.copies.capacity - field.copies.size < 32:
-            return put_string(field, <Span*>field.values.data + row, Span(at, size))
-        memcpy(field.copies.data + field.copies.size, at, 32)
-        field.copies.size += size
-        (<Span*>field.values.data)[row].size = size
+cdef bint put_entry(Field* field, int64_t row, Cursor entry) noexcept nogil:
+    """Any entry, from the end of its key on."""
+    cdef Cursor feature
+    if entry.at == field.blank.at:
         return True
-    if field.count != 1 or field.form != INTEGERS or <uint64_t>(size - 1) > 7 or limit - at < 8:
-        return put_numbers(field, row, Cursor(at, at + size))
-    # One varint of up to eight bytes, with no branch on its length.
-    used = ~<uint64_t>0 >> (64 - 8 * size)
-    word = load64(at) & used
-    if (word ^ used >> 8) & 0x8080808080808080ULL:
-        return False
-    word = word & 0x007f007f007f007fULL | (word & 0x7f007f007f007f00ULL) >> 1
-    word = word & 0x00003fff00003fffULL | (word & 0x3fff00003fff0000ULL) >> 2
-    word = word & 0x0fffffff | word >> 32 << 28
-    store64(field.values.data + row * field.width, word)
-    return <int64_t>word <= field.high
+    return only_field(entry, 0x12, &feature) and put_feature(field, row, feature)
+
+
+cdef inline bint is_single(Cursor entry, uint64_t pattern, uint64_t longest) noexcept nogil:
+    """Whether the entry ends in one string, or packed values, of at most `longest` bytes."""
+    cdef uint64_t size = entry.end - entry.at - 6
+    return size <= longest and load64(entry.at - 2) >> 16 == pattern + size * 0x010001000100ULL
+
+
+cdef bint put_integers(Field* field, Tile tile) noexcept nogil:
+    """One integer in each row. Varints of up to eight bytes take no branch on their length."""
+    cdef uint8_t* values = field.values.data + tile.first * field.width
+    cdef uint8_t* present = field.present + tile.first
+    cdef const uint8_t* blank = field.blank.at
+    cdef uint64_t word, used, bad = 0, pattern = field.pattern, high = field.high
+    cdef int64_t i, spare, width = field.width
+    cdef Cursor entry
+    for i in range(tile.rows):
+        entry = tile.entries[i]
+        if not is_single(entry, pattern, 8) or entry.end - entry.at == 6:
+            if not put_entry(field, tile.first + i, entry):
+                return False
+            continue
+        spare = 8 * (14 - (entry.end - entry.at))
+        word, used = load64(entry.end - 8) >> spare, ~<uint64_t>0 >> spare
+        bad |= (word ^ used >> 8) & 0x8080808080808080ULL
+        word = word & 0x007f007f007f007fULL | (word & 0x7f007f007f007f00ULL) >> 1
+        word = word & 0x00003fff00003fffULL | (word & 0x3fff00003fff0000ULL) >> 2
+        word = word & 0x0fffffff | word >> 32 << 28
+        bad |= word > high
+        store64(values + i * width, word)
+        present[i] = entry.at != blank
+    return not bad
+
+
+cdef bint put_single_strings(Field* field, Tile tile) noexcept nogil:
+    """One string in each row. Short ones are copied as whole words, from their ends."""
+    cdef Span* spans = <Span*>field.values.data + tile.first
+    cdef uint8_t* present = field.present + tile.first
+    cdef const uint8_t* blank = field.blank.at
+    cdef uint64_t pattern = field.pattern
+    cdef int64_t at, size, i = 0
+    cdef uint8_t* out
+    cdef Cursor entry
+    while i < tile.rows:
+        if not reserve(&field.copies, tile.rows * SHORT_BYTES + 8):
+            return False
+        out = field.copies.data + field.copies.size
+        while i < tile.rows and is_single(tile.entries[i], pattern, SHORT_BYTES):
+            entry = tile.entries[i]
+            size = entry.end - entry.at - 6
+            if size > 8:
+                for at in range(0, size - 8, 8):
+                    store64(out + at, load64(entry.at + 6 + at))
+                store64(out + size - 8, load64(entry.end - 8))
+            else:
+                store64(out, load64(entry.end - 8) >> (-8 * size & 63))
+            out += size
+            spans[i].size, present[i] = size, entry.at != blank
+            i += 1
+        field.copies.size = out - field.copies.data
+        if i < tile.rows and not put_entry(field, tile.first + i, tile.entries[i]):
+            return False
+        i += 1
+    return True
+
+
+cdef bint put_copies(Field* field, Tile tile) noexcept nogil:
+    """The same number of floats, or of raw bytes, in each row."""
+    cdef int64_t i, size = field.count * field.width, skip = field.header_size
+    cdef uint8_t* values = field.values.data + tile.first * size
+    cdef uint8_t* present = field.present + tile.first
+    # The header has 6 to 12 bytes, which three words cover.
+    cdef uint32_t head = load32(field.header), tail = load32(field.header + skip - 4)
+    cdef uint32_t middle = load32(field.header + skip // 2 - 2)
+    cdef Cursor entry
+    for i in range(tile.rows):
+        entry = tile.entries[i]
+        if entry.end - entry.at != skip + size or (
+            load32(entry.at) ^ head
+            | load32(entry.at + skip // 2 - 2) ^ middle
+            | load32(entry.at + skip - 4) ^ tail
+        ):
+            if not put_entry(field, tile.first + i, entry):
+                return False
+            continue
+        if size == 4:
+            memcpy(values + 4 * i, entry.at + skip, 4)
+        else:
+            memcpy(values + size * i, entry.at + skip, size)
+        present[i] = entry.at != field.blank.at
+    return True
+
+
+cdef bint put_tile(Field* field, Tile tile) noexcept nogil:
+    cdef int64_t i
+    if field.header_size:
+        return put_copies(field, tile)
+    if field.count == 1 and field.form == INTEGERS:
+        return put_integers(field, tile)
+    if field.count == 1 and field.form == STRINGS:
+        return put_single_strings(field, tile)
+    for i in range(tile.rows):
+        if not put_entry(field, tile.first + i, tile.entries[i]):
+            return False
+    return True
 
 
 cdef void clear_nulls(Field* field, int64_t rows) noexcept nogil:
@@ -278,46 +374,64 @@ cdef bint finish(Field* field, int64_t rows) noexcept nogil:
 
 
 cdef void prepare_header(Field* field) noexcept nogil:
-    """All entries of so many floats start with the same bytes."""
+    """All entries of so many floats have the same bytes between their key and their values."""
     cdef int64_t i
-    cdef int64_t sizes[4]  # of the values, the list, the Feature and the entry
-    cdef uint8_t header[HEADER_BYTES + 48]
-    cdef uint8_t* out = header
-    if field.form != COPIED or field.count < 1 or field.key.span.size > HEADER_BYTES:
+    cdef int64_t sizes[3]  # of the values, the list and the Feature
+    cdef uint8_t* out = field.header
+    if field.form != COPIED or not 0 < field.count * field.width < 1 << 20:
         return
     sizes[0] = field.count * field.width
-    for i in range(3):
+    for i in range(2):
         sizes[i + 1] = 1 + varint_size(sizes[i]) + sizes[i]
-    out[0] = 0x0a
-    out = put_varint(out + 1, sizes[3] + 2 + field.key.span.size)
-    out[0], out[1] = 0x0a, <uint8_t>field.key.span.size
-    memcpy(out + 2, field.key.span.start, field.key.span.size)
-    out += 2 + field.key.span.size
     for i in range(3):
         out[0] = <uint8_t>(field.pattern >> 16 * i)
         out = put_varint(out + 1, sizes[2 - i])
-    if out - header <= HEADER_BYTES:
-        field.header_size = out - header
-        memcpy(field.header, header, field.header_size)
+    field.header_size = out - field.header
 
 
-cdef inline bint has_header(const Field* field, const uint8_t* at) noexcept nogil:
-    cdef int64_t i, size = field.header_size  # at least ten
-    cdef uint64_t differences = load64(at + size - 8) ^ load64(field.header + size - 8)
-    for i in range(0, size - 8, 8):
-        differences |= load64(at + i) ^ load64(field.header + i)
-    return differences == 0
+cdef inline const uint8_t* either(size_t mask, const uint8_t* yes, const uint8_t* no) noexcept nogil:
+    return <uint8_t*>(<size_t>no ^ (<size_t>no ^ <size_t>yes) & mask)
+
+
+cdef void take_expected(
+    const Field* field, Cursor* records, Cursor* found, int64_t rows
+) noexcept nogil:
+    """Take this field's entry from each record in which it comes next."""
+    cdef int64_t i, size, named = 2 + field.key.span.size  # the bytes of 0a size key
+    cdef int64_t last = max(named - 8, 0)
+    cdef uint64_t differences, mask = ~<uint64_t>0 >> (64 - 8 * min(named, 8))
+    cdef uint64_t head = load64(field.named), tail = load64(field.named + min(last, NAMED_BYTES))
+    cdef const uint8_t* at
+    cdef const uint8_t* start
+    cdef Cursor blank = field.blank
+    cdef size_t fits
+    for i in range(rows):
+        start = records[i].at
+        if records[i].end - start < last + 11 or named > NAMED_BYTES:
+            found[i] = blank
+            continue
+        size, at = start[1], start + 2
+        if size > 127:
+            size, at = size + (start[2] - 1) * 128 if start[2] < 128 else 0, at + 1
+        differences = (load64(at) ^ head | load64(at + last) ^ tail) & mask | start[0] ^ 0x0a
+        if named > 16:
+            differences |= memcmp(at + 8, field.named + 8, last - 8) != 0
+        fits = -<size_t>((differences == 0) & (size >= named) & (size <= records[i].end - at))
+        found[i].at = either(fits, at + named, blank.at)
+        found[i].end = either(fits, <uint8_t*>(<size_t>at + size), blank.end)
+        records[i].at = either(fits, <uint8_t*>(<size_t>at + size), start)
 
 
 @cython.final
 cdef class Batch:
     """One call's copy of the fields, with their buffers."""
 
-    cdef Growable memory
+    cdef Growable memory, entries  # the fields; and for each, a Cursor for each row of a tile
     cdef Field* fields
     cdef const int32_t* table
-    cdef int32_t count, first, shift
-    cdef int64_t rows, stride, surprises
+    cdef int32_t* order  # in which the keys are expected
+    cdef int32_t count, shift
+    cdef int64_t rows, stride, tile_rows, setbacks
     cdef bint skip_unknown
     cdef object present
 
@@ -328,93 +442,100 @@ cdef class Batch:
             release(&self.fields[i].copies)
             release(&self.fields[i].splits)
         release(&self.memory)
+        release(&self.entries)
 
-    cdef inline Field* look_up(self, Key key) noexcept nogil:
-        cdef uint64_t slot = hash_of(key) >> self.shift
-        while self.table[slot] >= 0:
-            if same_key(&self.fields[self.table[slot]].key, key):
-                return &self.fields[self.table[slot]]
-            slot = (slot + 1) & (~<uint64_t>0 >> self.shift)
-        return NULL
+    cdef inline Cursor* entries_of(self, int64_t number) noexcept nogil:
+        return <Cursor*>self.entries.data + number * self.tile_rows
 
-    cdef inline bint read_record(self, Span span, int64_t row, bint predicts) noexcept nogil:
-        """With `predicts`, each key is first taken for the one that came there last time."""
-        cdef Cursor entries, entry, body
-        cdef const uint8_t* at
-        cdef int64_t size, key_size
-        cdef uint64_t tag, found
-        cdef bint is_short
+    cdef bint look_up_rest(self, Cursor entries, int64_t row) noexcept nogil:
+        """Find the fields of a record's remaining entries by their keys."""
+        cdef const Field* fields = self.fields
+        cdef const int32_t* table = self.table
+        cdef Cursor entry, body
+        cdef Cursor* found
+        cdef int64_t number
+        cdef uint64_t tag, slot
+        cdef int shift = self.shift
         cdef Key key
-        cdef int32_t* following = &self.first
-        cdef Field* field
-        if span.size == 0:
-            return True
-        if span.size > MAX_RECORD:
-            return False
-        if not only_field(Cursor(span.start, span.start + span.size), 0x0a, &entries):
-            return False
         while entries.at != entries.end:
-            at, field = entries.at, &self.fields[following[0]]
-            if predicts and field.header_size:
-                size = field.count * field.width
-                if field.header_size + size <= entries.end - at and has_header(field, at):
-                    if field.present[row]:
-                        return False
-                    field.present[row] = True
-                    if size == 4:
-                        memcpy(field.values.data + 4 * row, at + field.header_size, 4)
-                    else:
-                        memcpy(field.values.data + size * row, at + field.header_size, size)
-                    entries.at, following = at + field.header_size + size, &field.successor
-                    self.look_ahead(field, row)
-                    continue
-
-            # 0a size 0a key_size key 12 size tag size 0a size values, with one byte for each size
-            is_short = entries.end - at >= 10 and load32(at) & 0x80ff80ffu == 0x000a000a
-            if is_short:
-                size, key_size = at[1] - at[3] - 8, at[3]
-                is_short = size >= 0 and at[1] + 2 <= entries.end - at
-            if is_short:
-                entries.at = at + 2 + at[1]
-                entry = Cursor(at + 4 + key_size, entries.at)
-                key = key_at(at + 4, key_size, entries.end)
-            else:
-                if not read_field(&entries, &tag, &entry) or tag != 0x0a:
-                    return False
-                if not read_field(&entry, &tag, &body) or tag != 0x0a:
-                    return False
-                key = key_at(body.at, body.end - body.at, entries.end)
-
-            if not (predicts and same_key(&field.key, key)):
-                field = self.look_up(key)
-                if field == NULL:
-                    if self.skip_unknown and only_field(entry, 0x12, &body):
-                        continue
-                    return False
-                self.surprises += following[0] != field - self.fields
-                following[0] = <int32_t>(field - self.fields)
-            following = &field.successor
-            if field.present[row]:
+            if not read_field(&entries, &tag, &entry) or tag != 0x0a:
                 return False
-            self.look_ahead(field, row)
-            if is_short:
-                found = load64(entry.at - 2) >> 16
-                if found == field.pattern + size * 0x010001000100ULL:
-                    if not put_short(field, row, entry.at + 6, size, entries.end):
-                        return False
-                    continue
-            if not (only_field(entry, 0x12, &body) and put_feature(field, row, body)):
+            if not read_field(&entry, &tag, &body) or tag != 0x0a:
                 return False
+            key = key_at(body.at, body.end - body.at, entries.end)
+            slot = hash_of(key) >> shift
+            number = table[slot]
+            while number >= 0 and not same_key(&fields[number].key, key):
+                slot = (slot + 1) & (~<uint64_t>0 >> shift)
+                number = table[slot]
+            if number < 0:
+                if not (self.skip_unknown and only_field(entry, 0x12, &body)):
+                    return False
+                continue
+            found = self.entries_of(number) + row
+            if found.at != fields[number].blank.at:  # a repeated key
+                return False
+            found[0] = entry
         return True
 
-    cdef inline void look_ahead(self, const Field* field, int64_t row) noexcept nogil:
-        """Thousands of fields do not fit the cache, so fetch one that is about to be needed."""
-        if self.count > CACHED_FIELDS and field - self.fields + 16 < self.count:
-            prefetch(field + 16)
-            prefetch(&field[16].present)
-            prefetch(&field[16].header_size)
-            prefetch(field[8].present + row)
-            prefetch(<void*>(<size_t>field[8].values.data + row * field[8].width))
+    cdef bint comes_before(self, int32_t one, int32_t other, int64_t rows) noexcept nogil:
+        """Whether it does in the tile's first record that has both."""
+        cdef const Cursor* ones = self.entries_of(one)
+        cdef const Cursor* others = self.entries_of(other)
+        cdef int64_t i
+        for i in range(rows):
+            if ones[i].at != self.fields[one].blank.at:
+                if others[i].at != self.fields[other].blank.at:
+                    return ones[i].at < others[i].at
+        return False
+
+    cdef void learn_order(self, int64_t rows) noexcept nogil:
+        """Sort the fields as this tile has them. A wrong order costs only time."""
+        cdef int32_t i, at
+        for i in range(1, self.count):
+            at = i
+            while at and self.comes_before(self.order[at], self.order[at - 1], rows):
+                self.order[at], self.order[at - 1] = self.order[at - 1], self.order[at]
+                at -= 1
+
+    cdef bint read_tile(self, const Span* spans, int64_t first) noexcept nogil:
+        cdef int64_t i, row, strays = 0, rows = min(self.tile_rows, self.rows - first)
+        cdef Cursor records[TILE_ROWS]
+        cdef Cursor* found
+        cdef Field* field
+        cdef Span span
+        for row in range(rows):
+            # Shuffled records are scattered over far more memory than the cache holds.
+            if first + rows + row < self.rows:
+                span = spans[first + rows + row]
+                for i in range(0, min(span.size, 1024), 64):
+                    prefetch(span.start + i)
+            span = spans[first + row]
+            records[row] = Cursor(span.start, span.start + span.size)
+            if span.size and not (
+                span.size <= MAX_RECORD and only_field(records[row], 0x0a, &records[row])
+            ):
+                return False
+        for i in range(self.count):
+            field, found = &self.fields[self.order[i]], self.entries_of(self.order[i])
+            if self.setbacks < 2:
+                take_expected(field, records, found, rows)
+            else:
+                for row in range(rows):
+                    found[row] = field.blank
+        for row in range(rows):
+            if records[row].at != records[row].end:
+                strays += 1
+                if not self.look_up_rest(records[row], row):
+                    return False
+        # Two tiles in a row whose order was mostly wrong end the guessing.
+        self.setbacks = self.setbacks + 1 if 2 * strays > rows else 0
+        if self.setbacks == 1 and self.count <= MOST_REORDERED and first + rows < self.rows:
+            self.learn_order(rows)
+        for i in range(self.count):
+            if not put_tile(&self.fields[i], Tile(first, rows, self.entries_of(i))):
+                return False
+        return True
 
     cdef bint make_room(self, int64_t total, int64_t longest) noexcept nogil:
         """For records of `total` bytes. False if it would take far more memory than they do."""
@@ -441,36 +562,33 @@ cdef class Batch:
 
     cdef void expect_more(self, double times) noexcept nogil:
         """Size the growing buffers from the first records. Failing only means growing later."""
-        cdef int i
+        cdef int64_t i, size
         cdef Field* field
         for i in range(self.count):
             field = &self.fields[i]
             if field.count == VARYING:
                 reserve(&field.values, <int64_t>(field.values.size * times))
             if field.form == STRINGS:
-                reserve(&field.copies, <int64_t>(field.copies.size * times) + 32)
+                size = <int64_t>(field.copies.size * times)
+                reserve(&field.copies, size + TILE_ROWS * SHORT_BYTES)
 
     cdef bint read(self, const Span* spans) noexcept nogil:
-        cdef int64_t i, row, total = 0, longest = 0, done = 0, rows = self.rows
-        cdef bint predicts = True
+        cdef int64_t i, row, total = 0, longest = 0, sampled = 0, rows = self.rows
+        self.tile_rows = min(rows, TILE_ROWS)
         for row in range(rows):
             total += spans[row].size
             longest = max(longest, spans[row].size)
+            if row < TILE_ROWS:
+                sampled = total
         if not self.make_room(total, longest):
             return False
-        for row in range(rows):
-            # Shuffled records are scattered over far more memory than the cache holds.
-            if row + 4 < rows:
-                for i in range(0, min(spans[row + 4].size, 1024), 64):
-                    prefetch(spans[row + 4].start + i)
-            if not self.read_record(spans[row], row, predicts):
+        if not reserve(&self.entries, self.count * self.tile_rows * sizeof(Cursor)):
+            return False
+        for i in range((rows + TILE_ROWS - 1) // TILE_ROWS):
+            if not self.read_tile(spans, i * TILE_ROWS):
                 return False
-            done += spans[row].size
-            if row == 7:
-                self.expect_more(1.1 * total / (done + 1) - 1)
-            if row & 15 == 15:
-                # A wrong prediction costs as much as ten look-ups.
-                predicts, self.surprises = self.surprises <= self.count, 0
+            if i == 0 and rows > TILE_ROWS:
+                self.expect_more(1.1 * total / (sampled + 1) - 1)
         for i in range(self.count):
             if not finish(&self.fields[i], rows):
                 return False
@@ -482,9 +600,9 @@ cdef class TypedDecoder:
     """Decodes these features. Any number of threads may use it at once."""
 
     cdef list specs
-    cdef object memory, table
+    cdef object memory, table, order
     cdef Field* fields
-    cdef int32_t count, first, shift
+    cdef int32_t count, shift
     cdef bint skip_unknown
 
     def __init__(self, list specs not None, bint skip_unknown):
@@ -506,10 +624,9 @@ cdef class TypedDecoder:
             while table[slot] >= 0:
                 slot = (slot + 1) % len(self.table)
             table[slot] = i
+        # As tfrio and TensorFlow's deterministic serializer write them.
         order = sorted(range(self.count), key=lambda number: self.specs[number][1] + b"\xff")
-        self.first = order[0]
-        for before, after in zip(order, order[1:]):
-            self.fields[<int32_t>before].successor = after
+        self.order = np.array(order, np.int32)
 
     cdef Batch decoded(self, object payloads):
         cdef int64_t i, rows = payloads.size
@@ -518,11 +635,16 @@ cdef class TypedDecoder:
         cdef Batch batch = Batch.__new__(Batch)
         if rows == 0 or rows > (FREE_BYTES << 3) // self.count:
             return None
-        if not append(&batch.memory, self.fields, self.count * sizeof(Field)):
+        if not (
+            reserve(&batch.memory, self.count * (sizeof(Field) + 4))
+            and append(&batch.memory, self.fields, self.count * sizeof(Field))
+            and append(&batch.memory, cnp.PyArray_DATA(self.order), 4 * self.count)
+        ):
             raise MemoryError
         batch.fields, batch.count = <Field*>batch.memory.data, self.count
+        batch.order = <int32_t*>(batch.fields + self.count)
         batch.table = <int32_t*>cnp.PyArray_DATA(self.table)
-        batch.first, batch.shift, batch.skip_unknown = self.first, self.shift, self.skip_unknown
+        batch.shift, batch.skip_unknown = self.shift, self.skip_unknown
         # Not a power of two apart, or all fields would share one set of the cache.
         batch.rows, batch.stride = rows, rows if rows < 64 else (rows + 63) // 64 * 64 | 64
         batch.present = empty(self.count * batch.stride, BOOL)
@@ -628,4 +750,9 @@ cdef int describe(Field* field, tuple spec) except -1:
     elif field.form == STRINGS and (kind != BYTES_LIST or dtype.itemsize != sizeof(Span)):
         raise ValueError("strings are decoded as spans")
     prepare_header(field)
+    field.named[0], field.named[1] = 0x0a, <uint8_t>field.key.span.size
+    memcpy(&field.named[2], start, min(field.key.span.size, NAMED_BYTES))
+    cdef uint64_t zeros = 0 if field.form == STRINGS else 1 if field.form == INTEGERS else 4
+    store64(field.zero + 2, field.pattern + zeros * 0x010001000100ULL)
+    field.blank = Cursor(&field.zero[2], &field.zero[8 + zeros])
     return 0
