@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrio._core import framing, spans
 from tfrio._core.framing import Stop
-from tfrio.errors import CorruptRecordError
+from tfrio.errors import CorruptRecordError, NotRecordsError
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.manifest import TAIL_BYTES, Shard, fingerprint_text
 from tfrio.storage.stores.base import Location, Source, Stat
@@ -23,6 +23,7 @@ BLOCK_BYTES = 1 << 20
 _SNIFFED = 512
 _SMALL_FILE = 1 << 16  # is read in one go
 _CURE = "tfrio.repair, or read(..., on_corrupt='skip'), rescues the records that are intact"
+_AS_IT_IS = "; pass manifest=False to read the file as it is"
 _PROBLEMS = {
     Stop.NEEDS_MORE: "the file ends inside a record",
     Stop.BAD_LENGTH: "a record's length does not match its checksum",
@@ -69,7 +70,13 @@ class Damage(NamedTuple):
     offset: int
     size: int
     record: int  # the number of intact records before it
-    message: str
+    problem: str
+    advice: str = ""
+
+    @property
+    def message(self) -> str:
+        """The problem, and what to do about it."""
+        return self.problem + self.advice
 
 
 @dataclasses.dataclass
@@ -177,13 +184,11 @@ class RecordFile:
         wanted = f"{self.expected.records} records in {self.expected.size} bytes"
         same = (count, self.stat.size) == (self.expected.records, self.expected.size)
         got = "other content" if same else f"{count} good records in {self.stat.size} bytes"
-        return CorruptRecordError(
-            f"{self.name} does not match its manifest: expected {wanted}, found {got}, ending at "
-            f"byte {offset}; pass manifest=False to read the file as it is",
-            self.name,
-            count,
-            offset,
+        problem = (
+            f"does not match its manifest: expected {wanted}, found {got}, ending at byte {offset}"
         )
+        error = CorruptRecordError(f"{self.name} {problem}{_AS_IT_IS}", self.name, count, offset)
+        return error.stating(f"the file {problem}")
 
     def corrupt(self, problem: str, record: int | None, offset: int) -> CorruptRecordError:
         """The error for damage."""
@@ -191,16 +196,19 @@ class RecordFile:
         cure = _CURE
         if not self.has_expected_size:
             cure += " (its manifest gives another size; manifest=False ignores the manifest)"
-        message = f"{self.name}: {problem} at byte {offset}{after}; {cure}"
-        return CorruptRecordError(message, self.name, record, offset)
+        problem = f"{problem} at byte {offset}{after}"
+        error = CorruptRecordError(f"{self.name}: {problem}; {cure}", self.name, record, offset)
+        return error.stating(problem)
 
     def impostor(self, head: bytes, known: str | None = None) -> CorruptRecordError:
         """The error for a file that does not start with a record."""
         known = known or impostors.known_format(head)
         why = f"it does not start with a record, but with {head[:16]!r}"
-        why = f"it is {known}" if known else f"{why}; if only its start is damaged, {_CURE}"
-        message = f"Not a TFRecord file: {self.name}: {why}"
-        return CorruptRecordError(message, self.name, 0, 0)
+        why, cure = (
+            (f"it is {known}", "") if known else (why, f"; if only its start is damaged, {_CURE}")
+        )
+        message = f"Not a TFRecord file: {self.name}: {why}{cure}"
+        return NotRecordsError(message, self.name, 0, 0).stating(why)
 
 
 class Scanner:
@@ -303,5 +311,4 @@ def salvaged_blocks(
         problem = stream.problem or "the end of the file holds no intact record"
         report(Damage(good_until, size, count, problem))
     elif not damaged and not file.matches(count, digest):
-        problem = str(file.mismatch(count, good_until)).removeprefix(file.name + " ")
-        report(Damage(good_until, 0, count, "the file " + problem))
+        report(Damage(good_until, 0, count, file.mismatch(count, good_until).problem, _AS_IT_IS))
