@@ -20,7 +20,7 @@ from tfrio.reading.files import DataFile
 from tfrio.reading.orders import order_v1
 from tfrio.reading.payloads import FOOTER_BYTES, HEADER_BYTES
 from tfrio.schema.ragged import Array
-from tfrio.storage.tfrecord import inflate
+from tfrio.storage.tfrecord import cell_table, inflate
 from tfrio.storage.tfrecord.ranges import SEARCH
 from tfrio.storage.tfrecord.scan import BLOCK_BYTES, Block, Scanner
 
@@ -85,10 +85,16 @@ def read(
 ) -> list[Block]:
     """The records that start in [low, high), and `extra` more after them."""
     searches = file.searches
+    (number, start), (last, end) = _known(file, low), _known(file, high)
+    if min(number, last) >= 0:
+        return _read_listed(file, start, high, end, last - number, extra)
     bounds = file.index() if searches.are_unsafe else file.saved_index()
     if bounds is None:
         try:
-            blocks = _read(file, low, high, SEARCH if low else 0, extra, large_keys)
+            if start >= high:
+                return []
+            start = 0 if not low else SEARCH if start < 0 else start
+            blocks = _read(file, max(low, start), high, start, extra, large_keys)
         except CorruptRecordError:
             # Either damage, or a header inside a payload. Only a walk from the start can tell.
             bounds = _index_late(file)
@@ -97,6 +103,7 @@ def read(
                 _index_late(file)
             if blocks and len(blocks[0].starts):
                 searches.found.add(blocks[0].offset + int(blocks[0].starts[0]))
+                _remember(file, low, blocks)
             return blocks
     with file.lock:
         while searches.found:  # the index may have come since, as from `ds[0]`
@@ -110,6 +117,53 @@ def read(
         return []
     start = int(bounds[first, 0])
     return _read(file, start, high, start, extra, large_keys)
+
+
+def _known(file: DataFile, offset: int) -> tuple[int, int]:
+    """The number and start of the first record from this offset on. Each is -1 if not known."""
+    cell, rest = divmod(offset, cell_table.CELL_BYTES)
+    if (rest and offset < file.size) or (table := file.cells) is None:
+        return -1, -1
+    number, start = table[cell + bool(rest)].tolist()
+    return number, start
+
+
+def _remember(file: DataFile, low: int, blocks: Sequence[Block]) -> None:
+    """Note where records start, so that no other cell of a remote file downloads part of these."""
+    if (table := file.cells) is not None and table[0, 0] < 0:
+        starts = np.concatenate([block.starts + block.offset for block in blocks])
+        end = max(block.offset + int(block.ends[-1]) for block in blocks if len(block.ends))
+        starts, size = np.append(starts, end), cell_table.CELL_BYTES
+        numbers = np.arange(-(-low // size), end // size + 1)
+        table[numbers, 1] = starts[starts.searchsorted(numbers * size)]
+
+
+def _read_listed(
+    file: DataFile, start: int, high: int, end: int, count: int, extra: int
+) -> list[Block]:
+    """A cell that its table describes: `count` records, from `start` to `end`."""
+    if not count:
+        return []
+    try:
+        blocks = _scan(file, start, high, extra, False, end)
+    except CorruptRecordError:
+        for _ in file.blocks():  # which names the damage, or the mismatch with the manifest
+            pass
+        raise
+    ends = np.concatenate([block.ends + block.offset for block in blocks])
+    if ends.searchsorted(end, "right") != count or ends[count - 1] != end:
+        problem = "its records are not where its table in _tfrio/ says; manifest=False ignores that"
+        raise CorruptRecordError(f"{file.name}: {problem}", file.name, None, start)
+    return blocks
+
+
+def numbers_at(file: DataFile, low: int, high: int) -> tuple[int, int, int]:
+    """The first record from each of two offsets on, and the number of records in the file."""
+    first, last, count = (_known(file, offset)[0] for offset in (low, high, file.size))
+    if min(first, last) >= 0:
+        return first, last, count
+    bounds = file.index()
+    return first_from(bounds, low), first_from(bounds, high), len(bounds)
 
 
 def first_from(bounds: Array, offset: int) -> int:
@@ -136,11 +190,15 @@ def _read(
     return [block] if count else []
 
 
-def _scan(file: DataFile, low: int, high: int, extra: int, search: bool) -> list[Block]:
+def _scan(
+    file: DataFile, low: int, high: int, extra: int, search: bool, end: int = 0
+) -> list[Block]:
     """From any store. This defines a cell's steps, and names any damage."""
     with file.file.open() as source:
         if not low or not file.file.has_expected_size:
             file.file.check(source)
+        if end > high:  # where the records are known to end: one request then serves every step
+            inflate.read_at(source, low, min(end + order_v1.OVERHANG_BYTES, file.size) - low)
         stream = inflate.PlainStream(source, file.size, low)
         data = stream.read(inflate.NOTHING, high - low + order_v1.OVERHANG_BYTES)
         skipped = framing.find_header(data[: high - low + 11]) if search else 0

@@ -15,6 +15,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from tfrio.parallel import Workers
+from tfrio.reading.files import DataFile, fit_in_cache
 from tfrio.reading.orders.items import Numbered, Records
 from tfrio.reading.orders.permutation import Permutation
 from tfrio.reading.orders.runs import Plan, Position, Run, number_in
@@ -28,13 +29,15 @@ _PERMUTED_AT_ONCE = 8192  # since NumPy has a cost for each call
 
 def check_seeks(reader: Reader) -> None:
     """Raise if fetching records one by one would take many times as long as streaming them."""
-    slow = next((f for f in reader.files if f.size and (f.file.is_remote or f.is_compressed)), None)
+    files, is_cached = [file for file in reader.files if file.size], fit_in_cache(reader.files)
+    slow = next((f for f in files if (f.file.is_remote and not is_cached) or f.is_compressed), None)
     if slow is not None and (size := slow.first_record_bytes()) < SMALLEST_SLOW_RECORD:
         raise ValueError(
             f"shuffle='global' seeks to every record, which is too slow for records of {size:.0f} "
-            f"bytes in a {'remote' if slow.file.is_remote else 'compressed'} file such as "
+            f"bytes in a {'compressed' if slow.is_compressed else 'remote'} file such as "
             f"{slow.name}. Shuffle the data once with write(shuffle=True) and read it with "
-            "shuffle=True, or use plain files that are local or in a cache_dir"
+            "shuffle=True, or use plain files that are local, or in a cache_dir whose "
+            "cache_limit holds them all"
         )
 
 
@@ -123,6 +126,10 @@ class GlobalOrder:
                 raise ValueError(problem or "there are no records to repeat for ever")
             return
         start, end = self._extent(first_epoch, position)
+        if self._reader.record_bytes < SMALLEST_SLOW_RECORD and any(
+            file.cached for file in self._reader.files
+        ):
+            self._reader.each_file(DataFile.download)
         item_bytes = items.records_per_item * self._reader.record_bytes + 128
         per_run = max(int(TASK_BYTES / item_bytes), 1)
         per_run -= per_run % size if per_run > size else 0

@@ -102,9 +102,8 @@ class FileSegments:
             return sum(len(run.items) for run in self.runs(segment, False))
         if not segment.high or file.is_compressed:
             return 0 if segment.low else kind.items_in(file.count())
-        bounds = file.index()
-        low, high = (cells.first_from(bounds, offset) for offset in (segment.low, segment.high))
-        return kind.items_in(min(high + kind.overlap, len(bounds)) - low)
+        low, high, count = cells.numbers_at(file, segment.low, segment.high)
+        return kind.items_in(min(high + kind.overlap, count) - low)
 
     def step_bytes(self, shuffled: bool) -> int:
         """See `Segments`."""

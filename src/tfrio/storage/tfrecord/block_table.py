@@ -118,7 +118,7 @@ def name_for(shard_name: str) -> str:
     return naming.set_key(shard_name) + SUFFIX
 
 
-def _identity(shard: Shard) -> bytes:
+def identity(shard: Shard) -> bytes:
     """Leaves out the name, which a shard gets only when it is committed."""
     entry = f"{shard.size} {shard.records} {shard.fingerprint} {shard.tail}"
     return hashlib.sha256(entry.encode(errors="replace")).digest()
@@ -126,7 +126,7 @@ def _identity(shard: Shard) -> bytes:
 
 def dumps(shard: Shard, size: int, blocks: Sequence[StoredBlock]) -> bytes:
     """The table of a shard that inflates to `size` bytes."""
-    body = _HEADER.pack(_identity(shard), size, BLOCK_BYTES) + np.array(blocks, "<u4").tobytes()
+    body = _HEADER.pack(identity(shard), size, BLOCK_BYTES) + np.array(blocks, "<u4").tobytes()
     return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
 
 
@@ -136,11 +136,11 @@ def loads(file: RecordFile, content: bytes) -> BlockTable | None:
     if file.expected is None or count < 1 or extra:
         return None
     body = content[_SEAL.size :]
-    identity, size, block_bytes = _HEADER.unpack_from(body)
+    owner, size, block_bytes = _HEADER.unpack_from(body)
     entries = np.frombuffer(body, "<u4", offset=_HEADER.size).reshape(count, 2)
     fits = (
         _SEAL.unpack_from(content) == (_MAGIC, VERSION, framing.crc32c(body))
-        and (identity, block_bytes) == (_identity(file.expected), BLOCK_BYTES)
+        and (owner, block_bytes) == (identity(file.expected), BLOCK_BYTES)
         and count == size // BLOCK_BYTES + 1
         and entries[:, 0].sum(dtype=np.int64) == file.stat.size == file.expected.size
         and entries[:, 0].max() <= 2 * BLOCK_BYTES

@@ -53,12 +53,12 @@ class CellTableBuilder:
         """The table of the finished shard, if that is large enough to need one."""
         if shard.size < SMALLEST_SHARD:
             return None
-        body = block_table._identity(shard) + self._rows
+        body = block_table.identity(shard) + self._rows
         return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
 
 
 def _loads(shard: Shard, content: bytes) -> Array | None:
-    body, identity = content[_SEAL.size :], block_table._identity(shard)
+    body, identity = content[_SEAL.size :], block_table.identity(shard)
     seal = _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body))
     if len(content) != _stored_bytes(shard) or not content.startswith(seal + identity):
         return None
