@@ -21,6 +21,15 @@ OFFLINE = {
     "GCSFS_NO_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Any Spark session is local, and listens on loopback alone.
+    "SPARK_LOCAL_IP": HOST,
+    "SPARK_LOCAL_HOSTNAME": "localhost",
+    "PYSPARK_PYTHON": sys.executable,
+    "PYSPARK_SUBMIT_ARGS": f"--master local[2] -c spark.driver.bindAddress={HOST} "
+    f"-c spark.driver.host={HOST} -c spark.ui.enabled=false pyspark-shell",
 }
 
 
