@@ -118,17 +118,26 @@ def unified(parts: Sequence[Part], count: int) -> Column:
     return merge([Part(part.rows, column) for part, column in zip(parts, columns)], count)
 
 
+def _depth(column: Column) -> int:
+    """The rank of a row; for a column with no values, as far as its empty lists show it."""
+    if column.values.size:
+        return len(column.shape)
+    return len(column.splits) + column.values.shape.index(0)
+
+
 def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column]:
-    filled = [column for column in columns if column.values.size] or columns[:1]
-    for column, part in zip(columns, parts):
-        if not column.shape or (column.values.size and len(column.shape) != len(filled[0].shape)):
-            raise RowError("the values are lists of different depths", part.row(0))
+    filled = [column for column in columns if column.values.size] or [max(columns, key=_depth)]
     rank = len(filled[0].shape)
+    for column, part in zip(columns, parts):
+        depth = _depth(column)
+        if not column.shape or depth > rank or (column.values.size and depth < rank):
+            raise RowError("the values are lists of different depths", part.row(0))
     levels = max(
         axis + 1
         for axis in range(rank)
         if not axis or {column.shape[axis] for column in filled} != {filled[0].shape[axis] or -1}
     )
+    levels = max([levels, *(_depth(column) for column in columns if not column.values.size)])
     inner: Any = filled[0].shape[levels:]
     result = []
     for column in columns:
