@@ -46,15 +46,16 @@ def blob(item):
     return {"MFCC": np.random.default_rng(item).random(BLOB_SHAPE), "name": f"clip-{item}.wav"}
 
 
-def fields(folder, files):
+def fields(folder, files, delimiter=",", quote=""):
     """Writes the CSV files, and returns their names and groups."""
     folder.mkdir(exist_ok=True)
     rng = np.random.default_rng(0)
     for number in range(files):
         values = rng.integers(0, 10_000, (rng.integers(40, 81), len(BANDS)))
         days = np.datetime64("2024-01-01") + np.arange(len(values))
-        lines = [",".join(map(str, [day, *row])) for day, row in zip(days, values.tolist())]
-        (folder / f"{number}.csv").write_text("\n".join([",".join(["date", *BANDS]), *lines, ""]))
+        rows = [["date", *BANDS], *([day, *row] for day, row in zip(days, values.tolist()))]
+        lines = [delimiter.join(f"{quote}{cell}{quote}" for cell in row) for row in rows]
+        (folder / f"{number}.csv").write_text("\n".join([*lines, ""]))
     return [f"{number}.csv" for number in range(files)], [number // 10 for number in range(files)]
 
 

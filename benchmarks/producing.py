@@ -78,7 +78,7 @@ def write_map(bench):
         bench.faster(f"write_map {title}", bench.time(*sides, check=check), "workers=1", target)
 
 
-def _pandas_loop(uris, groups, fraction, fetch=lambda uri: uri):
+def _pandas_loop(uris, groups, fraction, fetch=lambda uri: uri, prepare=lambda frame: frame):
     import pandas as pd
     import tensorflow as tf
 
@@ -87,7 +87,7 @@ def _pandas_loop(uris, groups, fraction, fetch=lambda uri: uri):
     def run(folder):
         with tf.io.TFRecordWriter(str(folder / NAME)) as writer:
             for _, members in itertools.groupby(zip(groups[:count], uris), lambda pair: pair[0]):
-                frames = [pd.read_csv(fetch(uri)) for _, uri in members]
+                frames = [prepare(pd.read_csv(fetch(uri))) for _, uri in members]
                 padded = np.zeros((len(data.BANDS), len(frames), max(map(len, frames))), np.int64)
                 for index, frame in enumerate(frames):
                     padded[:, index, : len(frame)] = frame[data.BANDS].to_numpy().T
@@ -97,19 +97,19 @@ def _pandas_loop(uris, groups, fraction, fetch=lambda uri: uri):
     return Side("the pandas loop", run, count / len(uris))
 
 
-def _compare_groups(bench, uris, groups, peer):
-    def ours(folder):
-        tfrio.write_groups(
-            {"uri": uris, "field": groups}, folder / NAME, by="field", series=data.BANDS
-        )
+def _groups_side(name, uris, groups, **options):
+    listing, options = {"uri": uris, "field": groups}, {"series": data.BANDS, **options}
+    return Side(name, lambda f: tfrio.write_groups(listing, f / NAME, by="field", **options))
 
+
+def _compare_groups(bench, uris, groups, peer, **options):
     found = []
 
     def check(_, folder, __):
         found.append(tfrio.read(folder, columns=data.BANDS).to_arrow().to_pylist())
         assert found[-1][: len(found[0])] == found[0]
 
-    return bench.time(peer, Side("tfrio", ours), check=check)
+    return bench.time(peer, _groups_side("tfrio", uris, groups, **options), check=check)
 
 
 @row
@@ -121,6 +121,19 @@ def write_groups(bench):
         bench, paths, groups, _pandas_loop(paths, groups, 1 / max(bench.scale, 1))
     )
     bench.faster("write_groups, local", times, "the pandas loop", 6)
+
+    def prepare(frame):
+        return frame.iloc[1:]
+
+    loop = _pandas_loop(paths, groups, 1 / max(bench.scale, 1), prepare=prepare)
+    times = _compare_groups(bench, paths, groups, loop, prepare=prepare)
+    bench.faster("write_groups, with prepare", times, "the pandas loop", 1.5)
+
+    for form, dialect in {"quoted": {"quote": '"'}, "semicolons": {"delimiter": ";"}}.items():
+        data.fields(bench.folder / form, len(names), **dialect)
+        others = [str(bench.folder / form / name) for name in names]
+        times = _compare_groups(bench, others, groups, _groups_side("plain files", paths, groups))
+        bench.within(f"write_groups, {form}", times, "plain files", 2)
 
     command = [sys.executable, "-c", SLOW_SERVER, folder]
     with (
