@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, TypeAlias, cast
 
 from tfrio.errors import warn
-from tfrio.storage.sets import naming
-from tfrio.storage.sets.manifest import Shard
+from tfrio.schema.feature import Schema, schema_from_json
+from tfrio.storage.sets import hive, naming
+from tfrio.storage.sets.appending.merging import merged_schema
+from tfrio.storage.sets.manifest import Manifest, Shard
+from tfrio.storage.sets.output import Output
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
-from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
+from tfrio.storage.stores.paths import Locator, is_open_file, natural_key, path_text, redacted
 from tfrio.storage.tfrecord.deflate import choose_compression
 from tfrio.writing.options import Options
 
@@ -29,87 +33,152 @@ class Destination:
     Attributes:
         file: The user's open file, if that is what `path` is.
         targets: Otherwise, the name of each split's set.
+        outputs: Those sets.
         sharded: Whether the files' names are numbered.
     """
 
     def __init__(self, path: OutputPath, options: Options, in_parts: bool) -> None:
         self._options = options
         self.sharded = bool(options.shards or options.rolls or in_parts)
-        self._splits = list(options.split.fractions) if options.split else [""]
         self.file: OpenFile | None = None
         self.targets: list[Location] = []
+        self.outputs: list[Output] = []
         if is_open_file(path, "write"):
-            if self.sharded or options.split or options.sidecar or options.mode == "resume":
+            is_set = self.sharded or options.split or options.sidecar or options.partition_by
+            if is_set or options.mode in ("resume", "append"):
                 raise ValueError(
-                    "shards, splits, sidecars and resume need a path, not an open file"
+                    "shards, splits, sidecars and resume need a path, not an open file, and so do "
+                    "partition_by and append"
                 )
             self.file = OpenFile(cast("IO[bytes]", path))
             # A file object that compresses, such as gzip.open's, has a name that says so too.
             name = "" if hasattr(path, "fileobj") else self.file.name
         else:
-            self.targets = self._locate(path_text(path))
+            self.targets = _locate(path_text(path), options)
+            _warn_of_fields(redacted(path_text(path)))
+            self.outputs = [
+                Output(target, options.fsync, self._sidecar_name(split), bool(options.partition_by))
+                for target, split in zip(self.targets, _splits(options))
+            ]
             name = self.targets[0].name
         self.compression = choose_compression(options.compression, name)
         if self.targets:
             self._check_names()
 
-    def _locate(self, text: str) -> list[Location]:
-        split, locate = self._options.split, Locator(self._options.storage_options)
-        if ("{split}" in text) != (split is not None):
+    def _sidecar_name(self, split: str) -> str | None:
+        name = self._options.sidecar_name
+        if name is None:
+            return None
+        if "{split}" in name and not split:
+            raise ValueError(f"the sidecar_name {name!r} has '{{split}}', but there is no split=")
+        filled = name.replace("{split}", split)
+        if not naming.is_parquet_path(naming.PLACEHOLDER.sub("0", filled)):
             raise ValueError(
-                f"split= and '{{split}}' in the path go together, but the path is "
-                f"{redacted(text)!r} and split is {split!r}; write to a path like "
-                "'out/{split}/data.tfrecord'"
+                "sidecar_name must be the path of a Parquet file from its shard's folder, such as "
+                f"'ids_{{shard}}.parquet' or 'ids/{{shard}}.parquet.snappy', not {name!r}"
             )
-        if text.endswith(("/", "\\")):
-            raise IsADirectoryError(f"{redacted(text)} is a folder; name a file in it")
-        targets = [locate(text.replace("{split}", name)) for name in self._splits]
-        if naming.PLACEHOLDER.search(targets[0].parent.path):
-            raise ValueError("{shard} and {num_shards} can only be in the name of the file")
-        _warn_of_fields(redacted(text))
-        return targets
+        return filled
 
     def _check_names(self) -> None:
-        name = self.targets[0].name
+        name, options = self.targets[0].name, self._options
+        count = 2 if self.sharded else 1
         try:
-            names = self.shard_names(0, 2 if self.sharded else 1)
+            names = self.shard_names(0, count)
+            sidecars = [self._sidecar_names(index, count) for index in range(len(self.outputs))]
         except ValueError as error:
             raise ValueError(f"the path's format is not valid: {error}") from None
+        if options.mode == "append" and "{num_shards" in name + (options.sidecar_name or ""):
+            raise ValueError(
+                "mode='append' renames no shard, so a name cannot hold their number, {num_shards}"
+            )
         if len(set(names)) < len(names):
             raise ValueError(f"the name {name!r} needs {{shard}}, to tell the shards apart")
-        if self._options.sidecar and len(set(map(naming.sidecar_name, names))) < len(names):
+        if options.sidecar_name:
+            _warn_of_fields(options.sidecar_name)
+            places = [o.folder / n for o, found in zip(self.outputs, sidecars) for n in found]
+            places += [self.outputs[0].folder / n for n in names]
+            if len(set(places)) < len(places):
+                raise ValueError(
+                    f"the sidecar_name {options.sidecar_name!r} gives two files one name; it needs "
+                    "{shard} to tell shards apart, and {split} for splits that share a folder"
+                )
+        elif options.sidecar and len(set(sidecars[0])) < count:
             raise ValueError(
                 f"with a sidecar, {{shard}} must come before the extension in {name!r}"
             )
-        if self._options.shards:
-            self.warn_of_order(self._options.shards)
+        if options.shards:
+            self.warn_of_order(options.shards)
 
     def shard_names(self, output: int, count: int) -> list[str]:
-        """The names of one split's shards, if it has so many."""
-        return self._numbered(self.targets[output].name, count)
+        """The names of one split's shards, if it has so many and is not appended to."""
+        return self._numbered(self.outputs[output].names, count, None)
 
-    def _numbered(self, name: str, count: int) -> list[str]:
-        counted = not self._options.rolls
-        return naming.ShardNames(name).names(count, sharded=self.sharded, counted=counted)
+    def _sidecar_names(self, output: int, count: int, tag: str | None = None) -> list[str]:
+        if given := self.outputs[output].sidecar_names:
+            return self._numbered(given, count, tag)
+        return list(
+            map(naming.sidecar_name, self._numbered(self.outputs[output].names, count, tag))
+        )
+
+    def _numbered(self, names: naming.ShardNames, count: int, tag: str | None) -> list[str]:
+        if tag is not None:
+            return names.appended(tag, count)
+        return names.names(count, sharded=self.sharded, counted=not self._options.rolls)
 
     def certain_names(self, output: int) -> list[str]:
         """The names that shards will have, as far as that is certain before any is written."""
+        if self._options.partition_by:
+            return []
         if self._options.shards or not self.sharded:
             return self.shard_names(output, self._options.shards or 1)
         first = self.shard_names(output, 1)
         return first if first[0] == self.shard_names(output, 2)[0] else []
 
-    def named(self, output: int, staged: Sequence[Receipt]) -> list[Shard]:
-        """One split's staged shards, under their final names."""
-        return [
-            shard._replace(name=name, sidecar=shard.sidecar and naming.sidecar_name(name))
-            for shard, name in zip((r.shard for r in staged), self.shard_names(output, len(staged)))
+    def refuse_taken_sidecars(self) -> None:
+        """Raise early for a file that is in the way of the first sidecar that the user named."""
+        for index, output in enumerate(self.outputs):
+            if output.sidecar_names and (count := len(self.certain_names(index))):
+                output.refuse_taking_sidecars(self._sidecar_names(index, count))
+
+    def named(
+        self, output: int, staged: Sequence[Receipt], schema: Schema, tag: str | None
+    ) -> tuple[list[Shard], list[Receipt]]:
+        """One split's staged shards under their final names, and their receipts in that order.
+
+        Args:
+            tag: That of the append, if this is one.
+        """
+        shards, receipts = [], []
+        for folders, found in self._by_folder(staged, schema).items():
+            names = self._numbered(self.outputs[output].names, len(found), tag)
+            sidecars = self._sidecar_names(output, len(found), tag) if self._options.sidecar else []
+            for (_, _, shard, *_), name, sidecar in itertools.zip_longest(found, names, sidecars):
+                shards.append(
+                    shard._replace(name=folders + name, sidecar=sidecar and folders + sidecar)
+                )
+            receipts += found
+        return shards, receipts
+
+    def _by_folder(self, staged: Sequence[Receipt], schema: Schema) -> dict[str, list[Receipt]]:
+        """The shards of each Hive folder. A set with no records lies in the folder of nulls."""
+        columns = [
+            (n, schema[n].dtype if n in schema else None) for n in self._options.partition_by
         ]
+        if not columns:
+            return {"": list(staged)}
+        found: dict[str, list[Receipt]] = {}
+        for receipt in [receipt for receipt in staged if receipt.shard.records] or staged[:1]:
+            pairs = zip(columns, receipt.progress or itertools.repeat(None))
+            folders = "".join(hive.folder_name(n, v, dtype) + "/" for (n, dtype), v in pairs)
+            found.setdefault(folders, []).append(receipt)
+        return {folders: found[folders] for folders in sorted(found, key=natural_key)}
 
     def warn_of_order(self, count: int) -> None:
         """Warn if the sidecars of so many shards would not sort as the shards are numbered."""
-        names = self.shard_names(0, count) if self._options.sidecar else []
-        for first, second in itertools.pairwise(map(naming.sidecar_name, names)):
+        options = self._options
+        # Sidecars that the user has named are not in a folder to be read as a whole.
+        is_usual = options.sidecar and not options.sidecar_name and options.mode != "append"
+        for first, second in itertools.pairwise(self._sidecar_names(0, count) if is_usual else []):
             if second < first:
                 warn(
                     f"{second} sorts before {first}, so reading the sidecar folder as a whole "
@@ -118,10 +187,58 @@ class Destination:
                 )
                 return
 
+    def warn_of_glob(self) -> None:
+        """Warn at the first append to a set whose new shards other programs would not find."""
+        for output in self.outputs:
+            old = output.manifest
+            if old is None or any(naming.append_tag(shard.name) for shard in old.shards):
+                continue
+            first = naming.split_partition(old.shards[0].name)[1]
+            if output.names.is_template or first == old.name:
+                glob = output.folder / ("*/" * len(old.partition_by) + output.names.glob())
+                warn(
+                    f"an append adds files beside {first}. tfrio reads them all by the set's name, "
+                    f"but TensorFlow and other programs now need the glob {str(glob)!r}"
+                )
+                return
+
+
+def _splits(options: Options) -> list[str]:
+    return list(options.split.fractions) if options.split else [""]
+
+
+def _locate(text: str, options: Options) -> list[Location]:
+    split, locate = options.split, Locator(options.storage_options)
+    if ("{split}" in text) != (split is not None):
+        raise ValueError(
+            f"split= and '{{split}}' in the path go together, but the path is "
+            f"{redacted(text)!r} and split is {split!r}; write to a path like "
+            "'out/{split}/data.tfrecord'"
+        )
+    if text.endswith(("/", "\\")):
+        raise IsADirectoryError(f"{redacted(text)} is a folder; name a file in it")
+    targets = [locate(text.replace("{split}", name)) for name in _splits(options)]
+    if naming.PLACEHOLDER.search(targets[0].parent.path):
+        raise ValueError("{shard} and {num_shards} can only be in the name of the file")
+    return targets
+
+
+def schema_of(manifests: Iterable[Manifest | None]) -> Schema:
+    """The features that the sets of all splits have between them."""
+    schemas = [schema_from_json(manifest.schema) for manifest in manifests if manifest]
+    return functools.reduce(merged_schema, schemas) if schemas else Schema()
+
+
+def stored_schema(path: OutputPath, options: Options) -> Schema:
+    """The features of the set that a call would append to, for choosing how to read its input."""
+    if options.mode != "append" or is_open_file(path, "write"):
+        return Schema()
+    return schema_of(Output(t, False).live_manifest() for t in _locate(path_text(path), options))
+
 
 def _warn_of_fields(text: str) -> None:
     if fields := naming.fields_in(naming.PLACEHOLDER.sub("", text.replace("{split}", ""))):
         warn(
             f"{fields[0]} in {text!r} is not filled in, and becomes part of the name; "
-            "the fields that a path may hold are {shard}, {num_shards} and {split}"
+            "the fields that a path may hold are {shard}, {num_shards} and {split}, and {shard1}"
         )

@@ -10,13 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
+from tfrio.storage.sets.appending.merging import check_layout, merged_schema
+from tfrio.storage.sets.appending.transaction import AppendTransaction
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.sets.transaction import Transaction, resume_refused
 from tfrio.storage.stores.base import Upload
 from tfrio.writing import resume
-from tfrio.writing.destination import Destination, OutputPath
-from tfrio.writing.inference import contract
+from tfrio.writing.destination import Destination, OutputPath, schema_of
+from tfrio.writing.inference import appending, contract
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options, check_together
@@ -27,6 +29,7 @@ from tfrio.writing.sinks.base import Sink, range_end
 from tfrio.writing.sinks.chain import Reordering, reordering_sink
 from tfrio.writing.sinks.shards import ShardRules, ShardSink
 from tfrio.writing.sources.base import InputShrank, Source, StartOver
+from tfrio.writing.tfds import TfdsFolder
 
 
 def pull(source: Source, new_pass: Callable[[dict[str, str]], Pipeline], workers: int) -> Pipeline:
@@ -66,10 +69,12 @@ class Job:
                 "use max_shard_bytes or max_shard_records"
             )
         self.options, self.source, self.plan = options, source, Plan.of(options)
-        if options.strict:
+        appends = options.mode == "append"
+        if options.strict and not appends:
             contract.check_plan(self.plan)
         self._destination = destination = Destination(path, options, in_parts)
         self._file = destination.file
+        self._tfds = None if options.tfds is None else TfdsFolder(path, options, destination)
         self.rules = ShardRules(
             destination.compression,
             options.compression_level,
@@ -81,10 +86,13 @@ class Job:
         outputs = len(destination.targets) or 1
         self.order = Reordering(bool(options.partition_by), seed, options.shards, outputs)
         # Whether finished shards are kept after a failure.
-        self.resumable = destination.sharded and not (options.shuffle or options.partition_by)
+        reorders = options.shuffle or options.partition_by
+        self.resumable = destination.sharded and not (reorders or appends)
         self._identity = resume.identity_of(options, destination.compression, source)
-        self.transaction = Transaction(
-            destination.targets, options.mode, options.fsync, self._identity
+        self.transaction = (
+            AppendTransaction(destination.outputs, options.fsync, options.append_id)
+            if appends
+            else Transaction(destination.outputs, options.mode, options.fsync, self._identity)
         )
         self.progress = Progress(options.progress, "Writing", source.length)
         self._threads = Threads(options.workers)
@@ -118,10 +126,31 @@ class Job:
         if outputs:
             names = [self._destination.certain_names(index) for index in range(len(outputs))]
             self.transaction.begin(self.options.manifest, names)
-        if not self.transaction.finished:
-            return None
-        manifests = [resume.finished_set(output) for output in outputs]
-        return self._result(manifests, schema_from_json(manifests[0].schema), [])
+        if self.transaction.finished and self.transaction.tags:
+            return self._appended([])
+        if self.transaction.finished:
+            manifests = [resume.finished_set(output) for output in outputs]
+            if self._tfds:  # the earlier run may have been killed before it got this far
+                self._tfds.prepare(manifests)
+                self._tfds.publish()
+            return self._result(manifests, schema_from_json(manifests[0].schema), [])
+        if self.transaction.tags:
+            self._conform([output.manifest for output in outputs if output.manifest])
+        else:
+            self._destination.refuse_taken_sidecars()
+        return None
+
+    def _conform(self, sets: Sequence[Manifest]) -> None:
+        """For an append, take on the features and compression of the sets that are there."""
+        if sets and self.options.compression == "infer":
+            self.rules = self.rules._replace(compression=sets[0].compression)
+        for old in sets:
+            check_layout(
+                old, self.rules.compression, self.plan.partition_by, bool(self.plan.sidecar)
+            )
+        self.plan = appending.plan_for(self.plan, schema_of(sets))
+        if self.plan.strict:
+            contract.check_plan(self.plan)
 
     def new_pass(self, seeds: Mapping[str, str] | None = None) -> Pipeline:
         """A pipeline that starts after any kept shards. A second call drops the first's work."""
@@ -154,7 +183,8 @@ class Job:
             self._sinks = [reordering_sink(self.order, rules, None, threads, last)]
             return
         is_one_file = len(outputs) == 1 and not (self._destination.sharded or rules.sidecar)
-        if is_one_file and not self.order.partitioned and outputs[0].target.store.hides_uploads:
+        is_named = not (self.order.partitioned or self.transaction.tags)
+        if is_one_file and is_named and outputs[0].target.store.hides_uploads:
             place = outputs[0].folder / self._destination.shard_names(0, 1)[0]
             self._upload = place.store.create(place.path)
         for output in outputs:
@@ -213,14 +243,32 @@ class Job:
             self._destination.warn_of_order(max(map(len, receipts)))
         complete = self.source.described or not inference.serialized
         described = (self.rules.compression, schema_to_json(schema), complete, self._identity)
-        manifests = [
-            Manifest(target.name, self._destination.named(index, staged), *described)
-            for index, (target, staged) in enumerate(zip(self._destination.targets, receipts))
-        ]
-        self.transaction.commit(list(zip(manifests, receipts)), self.options.manifest, self._upload)
+        tags, sets = self.transaction.tags, []
+        for index, (output, staged) in enumerate(zip(self.transaction.outputs, receipts)):
+            shards, staged = self._destination.named(
+                index, staged, schema, (tags and tags[index]) or None
+            )
+            added = Manifest(output.target.name, shards, *described, self.plan.partition_by)
+            sets.append((added, staged))
+        manifests = [added for added, _ in sets]
+        if tags and self.plan.strict and self.plan.stored:
+            merged_schema(self.plan.stored, schema, strict=True)
+        if tags and any(shard.records for added in manifests for shard in added.shards):
+            self._destination.warn_of_glob()
+        if self._tfds:
+            self._tfds.prepare(manifests)
+        self.transaction.commit(sets, self.options.manifest, self._upload)
         self._upload = None
+        if self._tfds:
+            self._tfds.publish()
         self.transaction.end(keep_shards=False)
-        return self._result(manifests, schema, skipped)
+        return self._appended(skipped) if tags else self._result(manifests, schema, skipped)
+
+    def _appended(self, skipped: list[Skip]) -> WriteResult:
+        """The result of this append, or of the earlier one with its id."""
+        wholes = [output.manifest for output in self.transaction.outputs if output.manifest]
+        parts = [whole.part_of(tag) for whole, tag in zip(wholes, self.transaction.tags)]
+        return self._result(parts, schema_of(wholes), skipped)
 
     def _result(
         self, manifests: Sequence[Manifest], schema: Schema, skipped: list[Skip]

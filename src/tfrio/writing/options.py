@@ -41,8 +41,12 @@ class OutputOptions(RecordOptions, total=False):
     max_shard_bytes: int | str | None
     max_shard_records: int | None
     split: Split | Mapping[str, float] | None
+    partition_by: str | Sequence[str] | None
     sidecar: str | Sequence[str] | None
-    mode: Literal["error", "overwrite", "resume"]
+    sidecar_name: str | None
+    tfds: str | None
+    mode: Literal["error", "overwrite", "resume", "append"]
+    append_id: str | None
     fsync: bool
     manifest: bool
     storage_options: Mapping[str, object] | None
@@ -91,6 +95,7 @@ class Options:
     partition_by: tuple[str, ...] = ()
     sidecar: tuple[str, ...] = ()
     sidecar_name: str | None = None
+    tfds: str | None = None
     mode: str = "error"
     append_id: str | None = None
     fsync: bool = False
@@ -144,6 +149,14 @@ def _flag(option: str, value: object) -> bool:
     return bool(value)
 
 
+def _text(option: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{option} must be a string, not {value!r}")
+    if not value:
+        raise ValueError(f"{option} must not be empty")
+    return str.__str__(value)
+
+
 def _level(given: object) -> int:
     level = whole_number("compression_level", given, -1)
     if level > 9:
@@ -165,6 +178,8 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "split": _split,
     "partition_by": lambda names: _names_or_none("partition_by", names),
     "sidecar": lambda names: _names_or_none("sidecar", names),
+    "sidecar_name": lambda name: _text("sidecar_name", name),
+    "append_id": lambda name: _text("append_id", name),
 }
 
 
@@ -182,7 +197,7 @@ def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> 
         parsed["transform"] = _transform(parsed["transform"], parsed.get("storage_options"))
     parsed["workers"] = worker_count(parsed.get("workers"))
     options = Options(**parsed)
-    one_of("mode", options.mode, "error", "overwrite", "resume")
+    one_of("mode", options.mode, "error", "overwrite", "resume", "append")
     check_together(options)
     check_defaults(options.schema)
     return options
@@ -192,8 +207,14 @@ def check_together(options: Options) -> None:
     """Raise for options that cannot be combined."""
     if options.shards and options.rolls:
         raise ValueError("give either shards, or max_shard_bytes and max_shard_records, not both")
-    if options.shuffle and options.mode == "resume":
+    if options.sidecar_name and not options.sidecar:
+        raise ValueError("sidecar_name names the files of sidecar=, so give that too")
+    if options.append_id and options.mode != "append":
+        raise ValueError(f"append_id needs mode='append', but the mode is {options.mode!r}")
+    if options.mode == "append" and not options.manifest:
+        raise ValueError("mode='append' commits by writing the manifest, so it needs manifest=True")
+    if options.partition_by and options.shards:
         raise ValueError(
-            "shuffle=True cannot be resumed: no shard is finished until all the input has been "
-            "read. Write in order with mode='resume', and then shuffle that dataset"
+            "partition_by cannot be combined with shards=, as the size of a folder is not known in "
+            "advance; use max_shard_bytes or max_shard_records"
         )

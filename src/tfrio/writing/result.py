@@ -17,7 +17,7 @@ class Skip(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WriteResult:
-    """What was written.
+    """What was written. After an append, that is the new shards, with the whole set's schema.
 
     Attributes:
         files: The data files, in order.
@@ -26,8 +26,8 @@ class WriteResult:
         schema: The features, as they will be read back.
         skipped: Each item that was left out, as a pair with the fields `item` and `reason`.
         splits: A result for each split, if there are any.
-        already_done: True if `mode="resume"` found the job finished, so that nothing was written
-            and the rest describes the earlier write.
+        already_done: True if `mode="resume"` found the job finished, or the set already had the
+            `append_id`, so that nothing was written and the rest describes the earlier write.
     """
 
     files: list[str]

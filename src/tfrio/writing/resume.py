@@ -41,6 +41,7 @@ def identity_of(options: Options, compression: str | None, source: Source) -> di
         "shuffle": options.shuffle or None,
         "seed": options.seed or None,
         "partition_by": options.partition_by or None,
+        "append": options.mode == "append" or None,
         **source.identity(),
     }
     return dict(json.loads(json.dumps({k: v for k, v in identity.items() if v is not None})))

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from tfrio._core import spans
+from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
-from tfrio.writing.destination import OutputPath
+from tfrio.writing.destination import OutputPath, stored_schema
 from tfrio.writing.inference import contract
+from tfrio.writing.inference.appending import forms_to_state
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import Job, pull
@@ -23,7 +25,8 @@ from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sinks.base import Bookmark, Rows
-from tfrio.writing.sources.inputs import source_for
+from tfrio.writing.sources.datasets import is_dataset
+from tfrio.writing.sources.inputs import source_for, with_own_splits
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -47,8 +50,8 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
             Arrow, Dask, a structured array, or anything with `__arrow_c_stream__`. Or a `Dataset`
             or `Loader`, which brings its schema. Or any other iterable of mappings (a record
             each), bytes (a serialized record each), tables and `Batch` objects.
-        path: A path, an fsspec URL or an open binary file. It may hold `{shard}`, `{num_shards}`
-            and `{split}`.
+        path: A path, an fsspec URL or an open binary file. It may hold `{shard}`, `{shard1}`
+            (which counts from 1), `{num_shards}` and `{split}`.
         transform: Maps column names to vocabularies, Keras layers, paths of saved ones, functions
             of a column, or lists of those; or one function of a whole batch. It must keep the rows.
         rename: Maps old names to new ones, after the transform. Sidecars keep the old names.
@@ -65,21 +68,30 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
             `shards`, the shuffled records are cut, and the input's length need not be known.
         seed: Fixes that order, and the generator of a transform that takes `rng`.
         split: A `Split`, or a dict of fractions.
+        partition_by: Features whose values name Hive folders, as in `date=2026-01-02/`. They stay
+            in the records too.
         sidecar: Columns for a Parquet file beside each shard, instead of in the records.
-        mode: If the output exists: "error" (the default), "overwrite" or "resume".
+        sidecar_name: That file's path from the shard's folder, with the fields of `path`. By
+            default it is `sidecar/<the shard's stem>.parquet`.
+        tfds: A dataset's name. It adds the metadata that `tfds.builder_from_directory` needs.
+        mode: If the output exists: "error" (the default), "overwrite", "resume" or "append".
+        append_id: Names an append. If the set has had it already, the call does nothing.
         workers: By default, the cores that this process may use.
         fsync: Make the output survive a power cut. Off by default.
         manifest: Keep the schema and counts in `_tfrio/`. On by default.
         storage_options: For fsspec.
         progress: By default, a bar is shown at a terminal and in a notebook.
     """
-    checked = parse_options(options)
+    checked = with_own_splits(data, path, parse_options(options))
     if is_dask(data):
         from tfrio.writing.distributed.dask import write_dask
 
         return write_dask(data, path, checked)
     if is_open_file(path, "write"):
         checked = dataclasses.replace(checked, manifest=False)
+    if checked.mode == "append" and is_dataset(data):
+        forms = forms_to_state(data.schema, stored_schema(path, checked))
+        checked = dataclasses.replace(checked, schema=Schema({**forms, **checked.schema}))
     return Job(path, checked, source_for(data, checked)).run()
 
 

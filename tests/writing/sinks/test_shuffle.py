@@ -109,6 +109,8 @@ def test_a_failure_leaves_no_temporary_file(path, little_memory):
     assert not hasattr(caught.value, "__notes__")
 
 
-def test_resume_is_refused(path):
-    with pytest.raises(ValueError, match="cannot be resumed"):
-        tfrio.write(DATA, path, shuffle=True, mode="resume")
+def test_resume_writes_what_is_not_finished_and_leaves_what_is(path):
+    assert not tfrio.write(DATA, path, shuffle=True, shards=2, mode="resume").already_done
+    assert tfrio.write(DATA, path, shuffle=True, shards=2, mode="resume").already_done
+    with pytest.raises(tfrio.SchemaError, match="seed was None and is now 1"):
+        tfrio.write(DATA, path, shuffle=True, seed=1, shards=2, mode="resume")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import urllib.parse
@@ -10,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfrio.errors import TfrioError, warn
-from tfrio.storage.sets import naming
+from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.intent import read_intent
 from tfrio.storage.sets.manifest import (
     INTENT,
@@ -41,6 +42,15 @@ class Folder(NamedTuple):
             return self.location / name
         quoted = urllib.parse.quote(name, errors="surrogateescape")
         return Location(self.location.store, f"{self.location.path}/{quoted}{self.query}")
+
+    def roots(self) -> Iterator[tuple[Folder, str]]:
+        """As `hive.roots`."""
+        for location, below in hive.roots(self.location):
+            # A name in a URL is quoted once more.
+            yield (
+                Folder(location, self.query),
+                (below if self.query is None else urllib.parse.unquote(below)),
+            )
 
     def listing(self, prefix: str = "") -> dict[str, Stat] | None:
         """The files whose names start so; None if the folder cannot be listed."""
@@ -89,8 +99,11 @@ def link_targets(location: Location) -> Iterator[Location]:
         yield Location(location.store, path)
 
 
-def _likely_sets(name: str) -> list[str]:
+def likely_sets(name: str) -> list[str]:
     """The names that a shard's set may have been written under: plain, or a usual template."""
+    name = naming.split_partition(name)[1]
+    if naming.append_tag(name):
+        return [naming.appended_to(name)]
     place = naming.set_of(name)
     sets = [place[0]] if place else []
     numbers = re.fullmatch(r"(.*?)([0-9]+)(-of-[0-9]+)(.*)", name, re.S)
@@ -98,7 +111,8 @@ def _likely_sets(name: str) -> list[str]:
         start, digits, total, end = numbers.groups()
         for form in ("", f":0{len(digits)}d", f":0{len(digits)}")[: 3 if digits[1:] else 1]:
             totals = (f"-of-{{num_shards{form}}}", total) if total else ("",)
-            sets += [f"{start}{{shard{form}}}{count}{end}" for count in totals]
+            for field in "shard", "shard1":
+                sets += [f"{start}{{{field}{form}}}{count}{end}" for count in totals]
     return sets
 
 
@@ -174,12 +188,13 @@ class Catalog:
             claims = self._claims.get(name, ())
             return next((claim for claim in claims if claim[1].size == stats[name].size), None)
 
+        own = {name: naming.split_partition(name)[1] for name in stats}
         if not self._is_listed:
-            self._load_sets(s for name in stats for s in _likely_sets(name)[:1])
-            self._load_sets(name for name in stats if not exact(name))
-            self._load_sets(s for name in stats if not exact(name) for s in _likely_sets(name))
-        elif self._entries:
-            self._load_sets(stats)
+            self._load_sets(s for name in stats for s in likely_sets(name)[:1])
+            self._load_sets(own[name] for name in stats if not exact(name))
+            self._load_sets(s for name in stats if not exact(name) for s in likely_sets(name))
+        elif self._entries or any(map(naming.append_tag, stats)):  # its first commit may be near
+            self._load_sets(own[name] for name in stats if name not in self._claims)
             starts = _slug_starts(name for name in stats if name not in self._claims)
             self._slugs |= starts
             self._load(
@@ -189,9 +204,27 @@ class Catalog:
             )
         return {n: exact(n) or self._claims[n][0] for n in stats if n in self._claims}
 
+    @functools.cached_property
+    def pending_tags(self) -> set[str]:
+        """The tags of the appends that are under way here, or were interrupted."""
+        meta, tags = self._meta.location, set[str]()
+        with contextlib.suppress(PermissionError):
+            for entry in meta.store.names(meta.path) if self._is_listed else ():
+                if entry.endswith(naming.APPENDS):
+                    tags.update(meta.store.names((meta / entry).path))
+        return tags
+
+    def omits(self, name: str) -> bool:
+        """Whether this is named as an appended shard of a set here, which does not list it."""
+        tag, own = naming.append_tag(name), naming.split_partition(name)[1].rpartition("-")[0]
+        return tag is not None and any(
+            naming.ShardNames(manifest.name).appended(tag, 1)[0].rpartition("-")[0] == own
+            for manifest in self._loaded.values()
+        )
+
     def is_stale(self) -> bool:
         """Whether a manifest that was looked for has come, gone or changed since the listing."""
-        if not (self._use_manifests and self._is_listed and self._entries):
+        if not (self._use_manifests and self._is_listed and (self._entries or self._slugs)):
             return False
         changes = self._entries.items() ^ (self._meta.listing() or {}).items()
         return any(
@@ -208,10 +241,11 @@ class Catalog:
             self._ask(naming.set_key(name) + INTENT for name in {*(sets or ()), *listed, *likely})
         for entry in self._intents:
             name = next((s for s in sets or () if entry == naming.set_key(s) + INTENT), None)
-            ours = sets is None or name is not None
+            ours, how = sets is None or name is not None, "with mode='resume'"
             try:
                 intent = read_intent(self._meta / entry, self._entries[entry])
                 ours, name = ours or not intent.names.isdisjoint(names), intent.manifest.name
+                how = "with the same append_id" if intent.manifest.appends else how
             except FileNotFoundError:
                 continue  # it has just ended, and a second look shows what it did
             except ValueError:
@@ -220,11 +254,11 @@ class Catalog:
                 raise TfrioError(
                     f"a write of {self.folder.location / (name or '')} is being committed, or was "
                     "interrupted while committing, so its files may be part old and part new; "
-                    "wait for it, or finish it by repeating the write with mode='resume'"
+                    f"wait for it, or finish it by repeating the write {how}"
                 )
 
 
 def _slug_starts(names: Iterable[str]) -> set[str]:
     """The slugs of all the sets that these files could belong to."""
-    slugs = set(map(naming.slug, names))
+    slugs = {naming.slug(naming.split_partition(name)[1]) for name in names}
     return {slug[:length] for slug in slugs for length in range(len(slug) + 1)}

@@ -11,7 +11,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from tfrio._core import framing
+from tfrio.errors import CorruptRecordError
 from tfrio.storage.sets import naming
+from tfrio.storage.sets.catalog import link_targets, split
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location
 from tfrio.storage.tfrecord import impostors, inflate
@@ -32,7 +34,7 @@ _DOCUMENT = re.compile(
     re.I,
 )
 _INDEXES = {"json", "crc", "idx", "index", "tfindex"}
-_TABLES = {"csv", "tsv", "jsonl", "ndjson", "parquet", "npy", "npz"}
+_TABLES = {"csv", "tsv", "jsonl", "ndjson", "parquet", "parq", "pq", "npy", "npz"}
 _OTHERS = re.compile(
     "txt|log|xml|ini|cfg|conf|config|names|labels|lock|proto|pb|pkl|pickle|h5|xlsx?|docx?|spec"
     "|jpe?g|png|gif|bmp|webp|svg|tiff?|wav|mp3|mp4|zip|tar|tgz"
@@ -72,7 +74,8 @@ def is_companion_name(name: str) -> bool:
     return is_other and not has_records_extension(name)
 
 
-def _is_named_like_data(name: str) -> bool:
+def is_named_like_data(name: str) -> bool:
+    """Whether the name alone makes the file data."""
     is_shard = naming.set_of(name) is not None and not name.startswith("_")
     return has_records_extension(name) or (is_shard and not is_companion_name(name))
 
@@ -121,7 +124,7 @@ def choose(files: Mapping[str, RecordFile], hidden_too: bool = False) -> tuple[s
     """The names of the data files among those of one folder, and the warnings to give."""
     hidden = [name for name in files if name.startswith(".") and not hidden_too]
     visible = sorted(files.keys() - hidden)
-    data = {name for name in visible if files[name].expected or _is_named_like_data(name)}
+    data = {name for name in visible if files[name].expected or is_named_like_data(name)}
     data_kinds = {_kind(name) for name in data if not is_companion_name(name)}
     stems = data | {naming.companion_name(name, "") for name in data}
     kinds: dict[str, list[str]] = {}
@@ -168,3 +171,24 @@ def _describes_another(name: str, stems: set[str], file: RecordFile) -> bool:
 def mistaken(names: Sequence[str], is_glob: bool) -> set[str]:
     """Where there is no data, the files that were meant: reading them says what they are."""
     return {n for n in names if is_data_name(n) and (is_glob or extension(n) in _TABLES)}
+
+
+def find_sidecar(file: RecordFile) -> Location | None:
+    """A shard's sidecar, if it has one: as its manifest says, or else under a usual name.
+
+    Raises:
+        CorruptRecordError: If the manifest lists a sidecar that is missing.
+    """
+    if not isinstance(file.location, Location) or (file.expected and not file.expected.sidecar):
+        return None
+    for home, name in map(split, (file.location, *link_targets(file.location))):
+        names = naming.sidecar_names(name)[::-1]
+        if file.expected:
+            folders = naming.split_partition(file.expected.name)[0]
+            names = [str(file.expected.sidecar).removeprefix(folders)]
+        for found in home.look_up(names):
+            return home / found
+    if file.expected:
+        path = str(split(file.location)[0] / names[0])
+        raise CorruptRecordError(f"{path}, the sidecar of {file.name}, is missing", path, 0, 0)
+    return None

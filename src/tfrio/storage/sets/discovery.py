@@ -10,15 +10,15 @@ import fnmatch
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfrio.errors import CorruptRecordError, TfrioError, warn
-from tfrio.storage.sets import companions, listings, naming, numbering
-from tfrio.storage.sets.catalog import Catalog, Folder, is_refusal, link_targets, split
+from tfrio.storage.sets import companions, hive, listings, naming, numbering
+from tfrio.storage.sets.catalog import Catalog, Claim, Folder, is_refusal, link_targets, split
 from tfrio.storage.sets.companions import is_data_name as is_data_name
 from tfrio.storage.sets.listings import Files, Look
-from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.manifest import Manifest, Shard
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
@@ -39,6 +39,8 @@ class Found(NamedTuple):
     manifests: list[Manifest | None]
     missing: list[CorruptRecordError]  # shards that their set should have
     notes: companions.LeftOut
+    # For each file, the values of the Hive folders below the given path or matched by a wildcard.
+    partitions: list[hive.Partition]
 
     def warn(self) -> None:
         """Give the notes as warnings: the first ten, and a count of the rest."""
@@ -66,24 +68,31 @@ def as_list(paths: Any) -> list[Any]:
 
 class _Search:
     def __init__(self, use_manifests: bool) -> None:
-        self.found = Found([], [], [], [])
+        self.found = Found([], [], [], [], [])
         self.looks: list[Look] = []
         self._use_manifests = use_manifests
         self._catalogs: dict[Folder, Catalog] = {}
+        self._homes: dict[int, Folder] = {}  # the folder of each manifest, by the manifest's id
 
     def run(self, places: list[Location | OpenFile], stats: list[Stat | OSError | None]) -> None:
         """Every listing of data comes before the first of `_tfrio/`."""
         steps: list[Callable[[], None]] = []
         named: Files = {}
         described: dict[Folder, dict[str, _Described]] = {}
+        firsts: list[int] = []  # the files whose name is also that of a set with more shards
 
         def add_file(location: Location, folder: Folder, name: str) -> None:
             file, manifest = described[folder][name]
+            if manifest and manifest.appends and _own_name(file) == manifest.name:
+                firsts.append(len(self.found.files))
             self._extend([(RecordFile(location, file.stat, file.expected), manifest)])
 
         def describe(folder: Folder) -> None:
             described[folder] = self._describe(folder, named[folder])
-            self._settle(folder, described[folder], ())
+            sets = [
+                n for n, (_, listed) in described[folder].items() if listed and listed.name == n
+            ]
+            self._settle(folder, described[folder], sets)
 
         for place, stat in zip(places, stats):
             if isinstance(place, OpenFile):
@@ -101,6 +110,28 @@ class _Search:
         _at_once([folder.location for folder in named], describe, named)
         for step in steps:
             step()
+        for index in reversed(firsts):
+            self._add_appended(index)
+
+    def _add_appended(self, index: int) -> None:
+        """Follow a set's first file with its appended shards, unless the paths name any of those."""
+        found, manifest = self.found, self.found.manifests[index]
+        assert manifest is not None
+        folders = naming.split_partition(_listed_name(found.files[index]))[0]
+        shards = [s for s in manifest.shards if s.name.startswith(folders)][1:]
+        if set(shards).isdisjoint(file.expected for file in found.files):
+            files = [file for file, _ in self._shards(manifest, shards)]
+            after = slice(index + 1, index + 1)
+            found.files[after], found.manifests[after] = files, [manifest] * len(files)
+            found.partitions[after] = [{}] * len(files)
+
+    def _shards(self, manifest: Manifest, shards: Sequence[Shard]) -> list[_Described]:
+        """Shards of a manifest that no listing has shown. Those that are missing are reported."""
+        if not shards:
+            return []
+        home, names = self._homes[id(manifest)], [shard.name for shard in shards]
+        look = self._look(functools.partial(listings.shards_of, home, names))
+        return self._add_listed(home, manifest, shards, look)
 
     def manifests_changed(self) -> bool:
         """Whether a commit ended while its manifest was being looked for."""
@@ -115,14 +146,30 @@ class _Search:
             self._catalogs[folder] = Catalog(folder, self._use_manifests)
         return self._catalogs[folder]
 
+    def _claims(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, Claim]:
+        """What the manifests in this folder, or of partitioned sets above, say of these files."""
+        claims: dict[str, Claim] = {}
+        for root, below in folder.roots():
+            if asked := {below + name: stat for name, stat in stats.items() if name not in claims}:
+                for path, claim in self._catalog(root).claims(asked).items():
+                    claims[path.removeprefix(below)], self._homes[id(claim[0])] = claim, root
+        return claims
+
+    def _refuse_during_commit(
+        self, folder: Folder, sets: Collection[str] | None, names: Collection[str]
+    ) -> None:
+        for root, below in folder.roots():
+            paths = [below + name for name in names] if below else names
+            self._catalog(root).refuse_during_commit(() if below else sets, paths)
+
     def _describe(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, _Described]:
         """These files, each with the manifest that lists it, here or where it links to."""
-        claims, described = self._catalog(folder).claims(stats), {}
+        claims, described = self._claims(folder, stats), {}
         for name, stat in stats.items():
             location, claim = folder / name, claims.get(name)
             for home, own_name in map(split, () if claim else link_targets(location)):
-                claim = self._catalog(home).claims({own_name: stat}).get(own_name)
-                self._catalog(home).refuse_during_commit((), [own_name])
+                claim = self._claims(home, {own_name: stat}).get(own_name)
+                self._refuse_during_commit(home, (), [own_name])
                 if claim:
                     break
             manifest, shard = claim or (None, None)
@@ -137,15 +184,20 @@ class _Search:
         look: Look | None = None,
     ) -> None:
         """Take these files for data, unless they are being committed."""
-        self._catalog(folder).refuse_during_commit(sets, described)
+        self._refuse_during_commit(folder, sets, described)
         for file, _ in described.values():
             if file.stat.size < 0:
                 raise OSError(f"{file.name}: the server does not say how large the file is")
         if look is not None:
             look.used[folder] = {name: file.stat for name, (file, _) in described.items()}
 
-    def _extend(self, described: Iterable[_Described]) -> None:
+    def _extend(
+        self,
+        described: Iterable[_Described],
+        partition_of: Callable[[RecordFile], hive.Partition] = lambda _: {},
+    ) -> None:
         for file, manifest in described:
+            self.found.partitions.append(partition_of(file))
             self.found.files.append(file)
             self.found.manifests.append(manifest)
 
@@ -192,17 +244,23 @@ class _Search:
             return self._add_shards(folder, name, shards, look)
         wanted = [shard.name for shard in manifest.shards]
         if not look.files.get(folder, {}).keys() >= set(wanted):
-            look = self._look(lambda: {folder: folder.look_up(wanted)})
+            look = self._look(functools.partial(listings.shards_of, folder, wanted))
+        described = self._add_listed(folder, manifest, manifest.shards, look)
+        self._extend(described, lambda file: hive.values_of(_listed_name(file).rpartition("/")[0]))
+        return True
+
+    def _add_listed(
+        self, folder: Folder, manifest: Manifest, shards: Sequence[Shard], look: Look
+    ) -> list[_Described]:
         listing = look.files[folder]
         described: dict[str, _Described] = {
             shard.name: (RecordFile(folder / shard.name, listing[shard.name], shard), manifest)
-            for shard in manifest.shards
+            for shard in shards
             if shard.name in listing
         }
-        self._settle(folder, described, [name], look)
-        self._report(folder, name, (shard for shard in wanted if shard not in listing))
-        self._extend(described.values())
-        return True
+        self._settle(folder, described, [manifest.name], look)
+        self._report(folder, manifest.name, (s.name for s in shards if s.name not in listing))
+        return list(described.values())
 
     def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, look: Look) -> bool:
         if folder not in look.files:  # it cannot be listed
@@ -249,11 +307,57 @@ class _Search:
         described = self._describe(folder, asked)
         for name in stats.keys() - asked.keys():
             described[name] = RecordFile(folder / name, stats[name]), None
+        for name, (file, manifest) in list(described.items()) if self._use_manifests else ():
+            if manifest is None and self._is_uncommitted(folder, name, file):
+                del described[name]
         names, notes = companions.choose({n: d[0] for n, d in described.items()}, hidden_too)
         self.found.notes.extend(notes)
         data = {name: described[name] for name in sorted(names, key=natural_key)}
         self._settle(folder, data, None if pattern is None else [pattern], look)
         return data
+
+    def _is_uncommitted(self, folder: Folder, name: str, file: RecordFile) -> bool:
+        """Whether a file that no manifest lists is from an append that has not committed."""
+        tag = naming.append_tag(name)
+        catalogs = [self._catalog(root) for root, _ in folder.roots()] if tag else []
+        if any(tag in catalog.pending_tags for catalog in catalogs):
+            return True
+        if any(catalog.omits(name) for catalog in catalogs):
+            self.found.notes.append(
+                (file.name, "its append was never committed, so it is left out")
+            )
+            return True
+        return False
+
+    def _in_order(
+        self, described: list[_Described], is_wanted: Callable[[str], bool]
+    ) -> list[_Described]:
+        """Sort what a listing gave, with appended shards after their set's others, as committed.
+
+        A set with appends or partitions is first completed from its manifest, which may be newer
+        than the listing, and may have shards in folders that are gone.
+        """
+        seen = {(id(manifest), file.expected) for file, manifest in described}
+        places: dict[tuple[int, Shard | None], tuple[object, int]] = {}
+        for key, manifest in {id(m): m for _, m in described if m and m.version > 1}.items():
+            home = self._homes[key]
+            absent = [s for s in manifest.shards if (key, s) not in seen]
+            described += self._shards(
+                manifest, [s for s in absent if is_wanted((home / s.name).path)]
+            )
+            firsts = [shard.name for shard in manifest.shards if not naming.append_tag(shard.name)]
+            anchor = max(natural_key(str(home / name)) for name in firsts or [manifest.name])
+            for number, shard in enumerate(manifest.shards[len(firsts) :], 1):
+                places[key, shard] = anchor, number
+
+        def place(pair: _Described) -> Any:
+            return places.get((id(pair[1]), pair[0].expected)) or (natural_key(pair[0].name), 0)
+
+        return sorted(described, key=place)
+
+    def _open_catalogs(self, folders: Iterable[Folder]) -> None:
+        new = [folder for folder in folders if folder not in self._catalogs]
+        _at_once([folder.location for folder in new], self._catalog, new)
 
     def _add_mistaken(self, look: Look, is_glob: bool) -> bool:
         files = [
@@ -266,18 +370,25 @@ class _Search:
 
     def _add_glob(self, pattern: Location, look: Look) -> bool:
         described: list[_Described] = []
+        self._open_catalogs(look.files)
         for folder in look.files:
             data = self._data_in(folder, look, pattern.name)
             described += data.values()
             if self._use_manifests:
                 self._check_matches(folder, pattern.name, data, look.files[folder])
-        self._extend(sorted(described, key=lambda pair: natural_key(pair[0].name)))
+        patterns = pattern.path, f"{pattern.path}/**/*"  # it may match Hive folders
+        self._extend(
+            self._in_order(
+                described, lambda path: any(hive.glob_matches(p, path) for p in patterns)
+            ),
+            lambda file: hive.matched_values(pattern.path, _folder_path(file)),
+        )
         return bool(described) or self._add_mistaken(look, is_glob=True)
 
     def _own_manifests(self, folder: Folder, data: Mapping[str, _Described]) -> dict[str, Manifest]:
         """Those in this folder. Links may gather any shards of any sets."""
         stats = {name: file.stat for name, (file, manifest) in data.items() if manifest}
-        return {name: claim[0] for name, claim in self._catalog(folder).claims(stats).items()}
+        return {name: claim[0] for name, claim in self._claims(folder, stats).items()}
 
     def _check_matches(
         self, folder: Folder, pattern: str, data: Mapping[str, _Described], seen: Collection[str]
@@ -290,7 +401,8 @@ class _Search:
         own = self._own_manifests(folder, data)
         manifests = {manifest.name: manifest for manifest in own.values()}
         for name, manifest in manifests.items():
-            self._report(folder, name, absent(shard.name for shard in manifest.shards))
+            if manifest.version == 1:
+                self._report(folder, name, absent(shard.name for shard in manifest.shards))
         earlier = set(manifests)
         unlisted = numbering.without_own_tags([name for name in data if name not in own])
         seen = {*seen, *unlisted}
@@ -299,7 +411,7 @@ class _Search:
             gaps = absent(numbering.gaps(shards, count, _MOST_SHARDS))
             if count:
                 self._report(folder, name, itertools.islice(gaps, _MOST_GAPS))
-            elif naming.set_of(shards[0]) != (name, 0, None):
+            elif naming.set_of(shards[0]) != (name, 0, None) or _is_by_task(folder, name):
                 continue  # the numbers may be dates
             elif gap := next(iter(gaps), None):
                 note = f"the numbers that start here have a gap, so {gap} may be missing"
@@ -310,45 +422,90 @@ class _Search:
 
     def _add_folder(self, location: Location, look: Look) -> None:
         folder = Folder(location)
-        data = self._data_in(folder, look, None)
-        if not data:
+        found = {folder: self._data_in(folder, look, None)}
+        if not found[folder]:
+            self._open_catalogs(look.files)
+            found = {inner: self._data_in(inner, look, None) for inner in look.files.keys() - found}
+        described = [pair for data in found.values() for pair in data.values()]
+        if not described:
             if self._add_mistaken(look, is_glob=False):
                 return
             inner = [n for n, s in location.list().items() if s.is_folder and is_data_name(n)]
             shown = ", ".join(sorted(inner, key=natural_key)[:5])
             hint = f"; it has the folders {shown}" if inner else ""
             raise FileNotFoundError(f"{location} holds no data files{hint}")
-        own = self._own_manifests(folder, data)
+        spanning: dict[Folder, set[str]] = {}
+        for manifest in {id(m): m for _, m in described if m and m.partition_by}.values():
+            spanning.setdefault(self._homes[id(manifest)], set()).add(manifest.name)
+        for home, names in spanning.items():
+            if len(names) > 1:
+                raise _different_sets(home.location, sorted(names))
+        for each, data in sorted(found.items(), key=lambda pair: pair[0].location.path):
+            self._check_one_set(each, data)
+        start = (location / "").path
+
+        def partition_of(file: RecordFile) -> hive.Partition:
+            return hive.values_of("/".join(hive.path_parts(_folder_path(file)[len(start) :])))
+
+        self._extend(self._in_order(described, lambda path: path.startswith(start)), partition_of)
+
+    def _check_one_set(self, folder: Folder, data: Mapping[str, _Described]) -> None:
+        """Raise unless a folder's data is one whole set, or only single files."""
+        location, own = folder.location, self._own_manifests(folder, data)
         places = {name: naming.set_of(name) for name in data}
         starts = {place[0] for place in places.values() if place and (place[2] or not place[1])}
+        starts = {name for name in starts if not _is_by_task(folder, name)}
         sets: dict[str, list[str]] = {}
         manifests = {}
         for name, place in places.items():
             manifest = own.get(name)
-            if manifest is not None and manifest.name != name:
+            if manifest is not None and (manifest.name != name or manifest.version > 1):
                 sets.setdefault(manifest.name, []).append(name)
                 manifests[manifest.name] = manifest
             elif manifest is None and place and place[0] in starts:
                 sets.setdefault(place[0], []).append(name)
         others = set(data).difference(*sets.values())
         if len(sets) > 1 or (sets and others):
-            names = [*sets, *sorted(others)][:5]
-            raise TfrioError(
-                f"{location} holds different sets ({', '.join(names)}); read one by its name, as "
-                f"in {str(location / names[0])!r}, or merge them with a glob or a list"
-            )
+            raise _different_sets(location, [*sets, *sorted(others)])
         for name, shards in sets.items():
             if name not in manifests:
                 self._check_numbers(folder, name, shards)
                 continue
-            listed = [shard.name for shard in manifests[name].shards]
-            self._report(folder, name, (shard for shard in listed if shard not in data))
-            if strays := sorted(set(shards).difference(listed)):
+            if manifests[name].version == 1:
+                self._report(
+                    folder, name, (s.name for s in manifests[name].shards if s.name not in data)
+                )
+            if strays := sorted(set(shards).difference(own)):
                 raise TfrioError(
                     f"{location} holds shards of {name!r} from different writes, such as "
                     f"{strays[0]}; read the last write by its name, or choose with a glob"
                 )
-        self._extend(data.values())
+
+
+def _is_by_task(folder: Folder, set_name: str) -> bool:
+    """Spark and Hive number the files in a Hive folder after the tasks that had rows for it."""
+    return hive.is_partition(folder.location.name) and set_name.startswith("part")
+
+
+def _listed_name(file: RecordFile) -> str:
+    assert file.expected is not None
+    return file.expected.name
+
+
+def _own_name(file: RecordFile) -> str:
+    return naming.split_partition(_listed_name(file))[1]
+
+
+def _folder_path(file: RecordFile) -> str:
+    assert isinstance(file.location, Location)
+    return file.location.parent.path
+
+
+def _different_sets(location: Location, names: Sequence[str]) -> TfrioError:
+    return TfrioError(
+        f"{location} holds different sets ({', '.join(names[:5])}); read one by its name, as "
+        f"in {str(location / names[0])!r}, or merge them with a glob or a list"
+    )
 
 
 def _at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
@@ -381,7 +538,8 @@ def discover(paths: Any, use_manifests: bool, storage_options: Mapping[str, Any]
         try:
             search.run(places, _at_once(places, look, places))
         except (TfrioError, FileNotFoundError):
-            if not attempts_left or all(each.take() == each.files for each in search.looks):
+            is_same = all(each.take() == each.files for each in search.looks)
+            if not attempts_left or (is_same and not search.manifests_changed()):
                 raise
             continue
         if attempts_left and search.manifests_changed():

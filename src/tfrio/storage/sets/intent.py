@@ -5,6 +5,8 @@ Every step can be repeated, so whoever finds an intent can finish the commit.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from tfrio.errors import TfrioError
@@ -25,7 +27,10 @@ class Move(NamedTuple):
 
 
 class Intent(NamedTuple):
-    """One set's part of a commit. It names only files in the set's own folder."""
+    """One set's part of a commit. It names only files in the set's own folder.
+
+    For an append, the manifest describes only what is added.
+    """
 
     commit: str  # shared by all the splits
     moves: list[Move]
@@ -37,6 +42,10 @@ class Intent(NamedTuple):
         """The document's content."""
         return {**self._asdict(), "manifest": self.manifest.to_json()}
 
+    def dumps(self) -> bytes:
+        """The bytes of the document."""
+        return manifest.dumps(manifest.document("intent", self.manifest.version, **self.to_json()))
+
     @property
     def names(self) -> set[str]:
         """Every data file that the commit touches."""
@@ -45,20 +54,24 @@ class Intent(NamedTuple):
 
 def read_intent(location: Location, stat: Stat) -> Intent:
     """Raises ValueError if it cannot be used."""
-    content = manifest.load(location, stat, "intent")
+    return parse_intent(manifest.load(location, stat, "intent"))
+
+
+def parse_intent(content: dict[str, Any]) -> Intent:
+    """An intent from JSON that cannot be trusted. Raises ValueError if it cannot be used."""
     try:
         intent = Intent(
             str(content["commit"]),
             [Move(*move) for move in content["moves"]],
             list(content["removals"]),
-            manifest.parse_manifest(content["manifest"]),
+            manifest.parse_manifest(content["manifest"], is_addition=True),
             bool(content["keep_manifest"]),
         )
         staged = [move.staged for move in intent.moves if move.staged is not None]
         inside = all(map(manifest.is_set_file, intent.names))
     except (KeyError, TypeError) as error:
         raise ValueError(f"it is malformed ({error})") from None
-    if not intent.moves:
+    if not (intent.moves or intent.manifest.appends):
         raise ValueError("it moves no file")
     if not inside or not all(map(naming.is_plain_name, staged)):
         raise ValueError("it names a file outside the set's folder")
@@ -92,51 +105,80 @@ def check_ready(intent: Intent, target: Location, staging: Staging, started: boo
     return left
 
 
-def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
-    """Move the new files in, then the manifest, and then remove the old files."""
-    folder, store = target.parent, target.store
-    folders = [folder]
-    if any("/" in name for name in intent.names):
-        folders.append(folder / naming.SIDECARS)
-        store.make_folder(folders[1].path)
+def _folders_of(names: Iterable[str]) -> list[str]:
+    """The folders that hold these files, and those between them and the set's. Deepest first."""
+    found = set()
+    for name in names:
+        while name := name.rpartition("/")[0]:
+            found.add(name)
+    return sorted(found, reverse=True)
 
-    def sync() -> None:
-        for synced in folders if staging.fsync else ():
-            store.sync(synced.path)
+
+def _sync(folder: Location, inner: Iterable[str]) -> None:
+    for synced in [*(folder / name for name in inner), folder]:
+        with contextlib.suppress(FileNotFoundError):  # an earlier try has removed it
+            folder.store.sync(synced.path)
+
+
+def move_in(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
+    """Give the staged files, and their block tables, their final names."""
+    folder, store = target.parent, target.store
+    inner = _folders_of(move.final for move in intent.moves)
+    for name in inner:
+        store.make_folder((folder / name).path)
 
     def move(step: Move) -> None:
         store.move((staging.folder / str(step.staged)).path, (folder / step.final).path)
 
     for_each(folder, move, moves)
-    _replace_block_tables(intent, folder / naming.META, staging)
-    sync()
-    place = folder / naming.META / (naming.set_key(target.name) + manifest.MANIFEST)
+    if _has_block_tables(intent):
+        _move_block_tables(intent, folder / naming.META, staging)
+    if staging.fsync:
+        _sync(folder, inner)
+
+
+def remove_files(folder: Location, names: Collection[str], fsync: bool) -> None:
+    """Remove some of a set's files, and the folders that this leaves empty."""
+    for_each(folder, lambda name: (folder / name).remove(), names)
+    inner = _folders_of(names)
+    if fsync and names:
+        _sync(folder, inner)
+    for name in inner:
+        folder.store.prune((folder / name).path)
+
+
+def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
+    """Move the new files in, then the manifest, and then remove the old files."""
+    meta = target.parent / naming.META
+    move_in(intent, moves, target, staging)
+    remove_block_tables(meta, intent.removals if _has_block_tables(intent) else intent.names)
+    place = meta / (naming.set_key(target.name) + manifest.MANIFEST)
     if intent.keep_manifest:
-        place.write(manifest.dumps(intent.manifest.to_json()), staging.fsync)
+        place.write(intent.manifest.dumps(), staging.fsync)
     else:
         place.remove()
         if staging.fsync:
-            store.sync(place.parent.path)
-    if intent.removals:
-        for_each(folder, lambda name: (folder / name).remove(), intent.removals)
-        sync()
-        for sidecars in folders[1:]:
-            store.prune(sidecars.path)
+            meta.store.sync(meta.path)
+    remove_files(target.parent, intent.removals, staging.fsync)
 
 
-def _replace_block_tables(intent: Intent, meta: Location, staging: Staging) -> None:
-    """Move the new shards' tables in, and remove those of the shards that are replaced."""
-    names = set(intent.names)
-    if intent.keep_manifest and intent.manifest.compression == "gzip":
-        staged = set(meta.store.names(staging.folder.path))
+def _has_block_tables(intent: Intent) -> bool:
+    return intent.keep_manifest and intent.manifest.compression == "gzip"
 
-        def move(step: Move) -> None:
-            table = staging.folder / staged_table(step.staged)
-            meta.store.move(table.path, (meta / block_table.name_for(step.final)).path)
 
-        for_each(meta, move, [step for step in intent.moves if staged_table(step.staged) in staged])
-        names = set(intent.removals)
-    stale = {block_table.name_for(name) for name in names if "/" not in name}
-    if stale and meta.store.is_remote:  # one listing, in place of a request for each
+def _move_block_tables(intent: Intent, meta: Location, staging: Staging) -> None:
+    staged = set(meta.store.names(staging.folder.path))
+
+    def move(step: Move) -> None:
+        table = staging.folder / staged_table(step.staged)
+        meta.store.move(table.path, (meta / block_table.name_for(step.final)).path)
+
+    for_each(meta, move, [step for step in intent.moves if staged_table(step.staged) in staged])
+
+
+def remove_block_tables(meta: Location, names: Iterable[str]) -> None:
+    """Remove the tables of those of these files that have one."""
+    stale = {block_table.name_for(n) for n in names if not n.startswith(f"{naming.SIDECARS}/")}
+    if len(stale) > 1 and meta.store.is_remote:  # one listing, in place of a request for each
         stale &= set(meta.store.names(meta.path))
     for_each(meta, lambda name: (meta / name).remove(), stale)

@@ -1,4 +1,8 @@
-"""The manifest: a set's shards, and its schema as JSON that this layer does not look into."""
+"""The manifest: a set's shards, and its schema as JSON that this layer does not look into.
+
+Version 2 adds `partition_by` and `appends`. A set that has neither is written as version 1, which
+every release can read.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,20 @@ import json
 from typing import Any, NamedTuple
 
 from tfrio.errors import TfrioError
-from tfrio.storage.sets import naming
+from tfrio.storage.sets import hive, naming
 from tfrio.storage.stores.base import Location, Stat
 
-VERSION = 1
+VERSION = 2
 TAIL_BYTES = 8
 MAX_DOCUMENT_BYTES = 64 << 20
 MANIFEST, INTENT = ".json", ".intent"
 # The first release refuses a "sidecar" that has not the usual name, but ignores unknown keys.
-_RENAMED_SIDECAR = "renamed_sidecar"
+_RENAMED_SIDECAR = "renamed_sidecar"  # to avoid another set's
+_NAMED_SIDECAR = "named_sidecar"  # by the user
 
 
 class Shard(NamedTuple):
-    """One data file."""
+    """One data file. Its name and its sidecar's are paths from the set's folder."""
 
     name: str
     size: int
@@ -26,6 +31,13 @@ class Shard(NamedTuple):
     fingerprint: str  # over the payloads' checksums, in order
     tail: str  # the file's last bytes in hex, which are a checksum too
     sidecar: str | None = None
+
+
+class Append(NamedTuple):
+    """One append that a set has had."""
+
+    tag: str  # in the names of its shards
+    id: str | None  # the user's
 
 
 class Manifest(NamedTuple):
@@ -37,14 +49,55 @@ class Manifest(NamedTuple):
     schema: Any
     complete: bool  # False if some records came already serialized, and may hold anything
     job: Any  # what resume compares
+    partition_by: tuple[str, ...] = ()  # the features that name its shards' folders
+    appends: tuple[Append, ...] = ()
+
+    @property
+    def version(self) -> int:
+        """The lowest that can describe it."""
+        return 2 if self.partition_by or self.appends else 1
+
+    def append_like(self, tag: str) -> Append | None:
+        """The append that has this tag, or that of another attempt at the same."""
+        start = tag[: naming.ID_DIGITS]
+        return next((append for append in self.appends if append.tag.startswith(start)), None)
+
+    def part_of(self, tag: str) -> Manifest:
+        """The set with only the shards of the append that is like this tag."""
+        start = f"a{tag[: naming.ID_DIGITS]}"
+        return self._replace(shards=[shard for shard in self.shards if start in shard.name])
 
     def to_json(self) -> dict[str, Any]:
         """The document."""
-        shards = [{k: v for k, v in s._asdict().items() if v is not None} for s in self.shards]
-        for shard in shards:
-            if "sidecar" in shard and shard["sidecar"] != naming.sidecar_name(shard["name"]):
-                shard[_RENAMED_SIDECAR] = shard.pop("sidecar")
-        return document("manifest", **{**self._asdict(), "shards": shards})
+        content = {**self._asdict(), "shards": list(map(_shard_to_json, self.shards))}
+        content["appends"] = [append._asdict() for append in self.appends]
+        if self.version == 1:
+            del content["partition_by"], content["appends"]
+        return document("manifest", self.version, **content)
+
+    def dumps(self) -> bytes:
+        """The bytes of the document. Raises if there are more than a reader would take."""
+        data = dumps(self.to_json())
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise TfrioError(
+                f"the set {self.name!r} would have {len(self.shards)} shards, too many for its "
+                "manifest; write fewer and larger ones"
+            )
+        return data
+
+
+def _has_usual_sidecar(shard: Shard) -> bool:
+    return shard.sidecar == naming.sidecar_name(shard.name)
+
+
+def _shard_to_json(shard: Shard) -> dict[str, object]:
+    entry: dict[str, object] = dict(zip(Shard._fields[:-1], shard))
+    if shard.sidecar is None:
+        return entry
+    if _has_usual_sidecar(shard):
+        return entry | {"sidecar": shard.sidecar}
+    is_ours = shard.sidecar in naming.sidecar_names(shard.name)
+    return entry | {_RENAMED_SIDECAR if is_ours else _NAMED_SIDECAR: shard.sidecar}
 
 
 def fingerprint_text(digest: int) -> str:
@@ -52,14 +105,16 @@ def fingerprint_text(digest: int) -> str:
     return f"crc32c:{digest:08x}"
 
 
-def document(kind: str, **content: Any) -> dict[str, Any]:
+def document(kind: str, version: int = 1, **content: Any) -> dict[str, Any]:
     """The content, under a format name and version."""
-    return {"format": f"tfrio-{kind}", "version": VERSION, **content}
+    return {"format": f"tfrio-{kind}", "version": version, **content}
 
 
 def dumps(content: Any) -> bytes:
     """The bytes of a document."""
-    return json.dumps(content, indent=1, allow_nan=False).encode() + b"\n"
+    # Indenting is several times slower, and each append writes the whole manifest.
+    indent = 1 if content["version"] == 1 else None
+    return json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n"
 
 
 def load(location: Location, stat: Stat, kind: str) -> dict[str, Any]:
@@ -72,46 +127,66 @@ def load(location: Location, stat: Stat, kind: str) -> dict[str, Any]:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(content, dict) or content.get("format") != f"tfrio-{kind}":
         raise ValueError(f"it is not a tfrio {kind}")
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSION + 1):
         raise ValueError(f"its version, {content.get('version')!r}, needs a newer tfrio")
     return content
 
 
 def is_set_file(name: object) -> bool:
     """Whether a name from a document is that of a shard or a sidecar, inside the set's folder."""
-    if isinstance(name, str) and name.endswith(".parquet"):
-        name = name.removeprefix(f"{naming.SIDECARS}/")
-    return naming.is_plain_name(name)
+    return _is_shard_path(name) or naming.is_parquet_path(name)
+
+
+def _is_shard_path(path: object) -> bool:
+    if not isinstance(path, str) or "/" not in path:
+        return naming.is_plain_name(path)
+    parts = path.split("/")
+    return all(map(naming.is_plain_name, parts)) and all(map(hive.is_partition, parts[:-1]))
 
 
 def parse_shard(entry: Any) -> Shard:
     """A shard from JSON that cannot be trusted."""
     shard = Shard(**{name: entry[name] for name in Shard._fields if name in entry})
-    if _RENAMED_SIDECAR in entry:
-        shard = shard._replace(sidecar=entry[_RENAMED_SIDECAR])
-    sidecar_is_inside = shard.sidecar is None or is_set_file(shard.sidecar)
-    if not naming.is_plain_name(shard.name) or not sidecar_is_inside:
+    if _NAMED_SIDECAR in entry or _RENAMED_SIDECAR in entry:
+        shard = shard._replace(sidecar=entry.get(_NAMED_SIDECAR, entry.get(_RENAMED_SIDECAR)))
+    is_inside = naming.is_parquet_path if _NAMED_SIDECAR in entry else is_set_file
+    sidecar_is_inside = shard.sidecar is None or is_inside(shard.sidecar)
+    if not _is_shard_path(shard.name) or not sidecar_is_inside:
         raise ValueError(f"the shard {shard.name!r} is not inside the set's folder")
     if not all(type(number) is int and number >= 0 for number in (shard.size, shard.records)):
         raise ValueError(f"the size and count of {shard.name!r} must be whole numbers")
     return shard
 
 
-def parse_manifest(content: Any) -> Manifest:
-    """A manifest from JSON that cannot be trusted."""
+def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
+    """A manifest from JSON that cannot be trusted. That of an append alone may have no shards."""
     shards = [parse_shard(entry) for entry in content["shards"]]
-    if not shards or len({shard.name for shard in shards}) != len(shards):
+    partition_by = tuple(map(str, content.get("partition_by", ())))
+    appends = tuple(Append(entry["tag"], entry["id"]) for entry in content.get("appends", ()))
+    if not all(naming.is_append_tag(append.tag) for append in appends):
+        raise ValueError("the tag of an append is malformed")
+    if not (shards or (is_addition and appends)) or len({shard.name for shard in shards}) != len(
+        shards
+    ):
         raise ValueError("it must list at least one shard, and none twice")
     compression = content["compression"]
     if compression not in (None, "gzip", "zlib"):
         raise ValueError(f"the compression {compression!r} is unknown")
-    for shard in shards:
-        if shard.sidecar is not None and shard.sidecar not in naming.sidecar_names(shard.name):
+    for shard, entry in zip(shards, content["shards"]):
+        if shard.name.count("/") != len(partition_by):
+            raise ValueError(f"the shard {shard.name!r} is not inside the set's folder")
+        partition = naming.split_partition(shard.name)[0]
+        if shard.sidecar is not None and not (
+            shard.sidecar.startswith(partition)
+            if _NAMED_SIDECAR in entry
+            else _has_usual_sidecar(shard) or shard.sidecar in naming.sidecar_names(shard.name)
+        ):
             raise ValueError(f"{shard.sidecar!r} is not the sidecar of {shard.name!r}")
         if shard.records * 16 > shard.size * (1032 if compression else 1):
             raise ValueError(f"{shard.name!r} is too small for {shard.records} records")
     name, schema, complete = str(content["name"]), content["schema"], bool(content["complete"])
-    return Manifest(name, shards, compression, schema, complete, content.get("job"))
+    job = content.get("job")
+    return Manifest(name, shards, compression, schema, complete, job, partition_by, appends)
 
 
 def read_manifest(location: Location, stat: Stat) -> Manifest:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
 import zlib
 from collections.abc import Iterable
@@ -10,7 +12,12 @@ from tfrio.storage.tfrecord.deflate import compression_suffix
 
 META = "_tfrio"
 SIDECARS = "sidecar"
-PLACEHOLDER = re.compile(r"\{(shard|num_shards)(?::([^{}]*))?\}")
+APPENDS = ".appends"  # after a set's key: the folder in which its appends are staged
+ID_DIGITS = 16  # of an append's tag. Any more tell attempts at one append apart
+PLACEHOLDER = re.compile(r"\{(shard|shard1|num_shards)(?::([^{}]*))?\}")
+_TAG = "[0-9a-f]{16}(?:[0-9a-f]{8})?"
+_APPENDED = re.compile(rf"(?:^|[-/])a({_TAG})-[0-9]{{5,}}(?=\.|$)")
+_PARQUET = re.compile(r"\.(parquet|parq|pq)(\.(snappy|gz|gzip|zstd?|lz4))?$", re.I)
 _FIELD = re.compile(r"\{ *\w* *(?:[:!+.\[][^{}/]*)?\}")
 _NUMBERED = re.compile(r"(.*)-([0-9]{5,})(?:-of-([0-9]{5,}))?(\..*|)", re.S)
 _COUNTED = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.S)
@@ -23,6 +30,12 @@ def split_suffix(name: str) -> tuple[str, str]:
         plain = name[: len(name) - len(compression_suffix(name))]
         cut = plain.rfind(".") if re.search(r".\.[A-Za-z]\w*$", plain) else len(plain)
     return name[:cut], name[cut:]
+
+
+def split_partition(shard_name: str) -> tuple[str, str]:
+    """A shard's Hive folders, if it has any, and its own name: ("y=1/m=2/", "data.tfrecord")."""
+    cut = shard_name.rfind("/") + 1
+    return shard_name[:cut], shard_name[cut:]
 
 
 def companion_name(shard_name: str, extension: str) -> str:
@@ -41,13 +54,52 @@ def companion_names(shard_name: str, extension: str) -> tuple[str, str, str]:
 
 
 def sidecar_name(shard_name: str) -> str:
-    """The usual path of a shard's sidecar, from the shard's folder."""
-    return f"{SIDECARS}/{companion_name(shard_name, '.parquet')}"
+    """The usual path of a shard's sidecar, from the set's folder."""
+    partition, name = split_partition(shard_name)
+    return f"{partition}{SIDECARS}/{companion_name(name, '.parquet')}"
 
 
 def sidecar_names(shard_name: str) -> list[str]:
-    """Every path that a shard's sidecar may have, the usual one first."""
-    return [f"{SIDECARS}/{name}" for name in companion_names(shard_name, ".parquet")]
+    """Every path that a sidecar may have unless the user names it, the usual one first."""
+    partition, name = split_partition(shard_name)
+    return [f"{partition}{SIDECARS}/{each}" for each in companion_names(name, ".parquet")]
+
+
+def is_parquet_path(path: object) -> bool:
+    """Whether a user or a manifest may call a sidecar this: Parquet, inside the set's folder."""
+    return (
+        isinstance(path, str)
+        and _PARQUET.search(path) is not None
+        and all(is_plain_name(part) and part != META for part in path.split("/"))
+    )
+
+
+def new_tag(set_name: str, append_id: str | None, needs_attempt: bool) -> str:
+    """The `<id>` in the names of an append's shards, `<stem>-a<id>-00000<suffix>`.
+
+    Args:
+        needs_attempt: No lock keeps two attempts at this append apart, so their names must differ.
+    """
+    if append_id is None:
+        return os.urandom(ID_DIGITS // 2).hex()
+    digest = hashlib.sha256(f"{set_name}/{append_id}".encode(errors="surrogatepass")).hexdigest()
+    return digest[:ID_DIGITS] + os.urandom(4 * needs_attempt).hex()
+
+
+def is_append_tag(text: object) -> bool:
+    """Whether `new_tag` could have given this."""
+    return isinstance(text, str) and re.fullmatch(_TAG, text) is not None
+
+
+def append_tag(name: str) -> str | None:
+    """The tag in the name of an appended shard or sidecar; None for any other name."""
+    tags = _APPENDED.findall(name)
+    return tags[-1] if tags else None
+
+
+def appended_to(shard_name: str) -> str:
+    """The name of an appended shard's set, unless that is a template."""
+    return _APPENDED.sub("", shard_name)
 
 
 def fields_in(path: str) -> list[str]:
@@ -89,20 +141,38 @@ class ShardNames:
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_template = PLACEHOLDER.search(name) is not None
-        self.prefix = PLACEHOLDER.split(name)[0] if self.is_template else split_suffix(name)[0]
+        self.prefix = PLACEHOLDER.split(name)[0] if self.is_template else self._split(name)[0]
+
+    def _split(self, name: str) -> tuple[str, str]:
+        return split_suffix(name)
 
     def names(self, count: int, *, sharded: bool, counted: bool) -> list[str]:
         """The names of `count` shards; `counted` says whether the count was known in advance."""
         if self.is_template:
-            return [self._filled(shard=index, num_shards=count) for index in range(count)]
+            return [self._filled(index, count) for index in range(count)]
         if not sharded:
             return [self.name]
-        stem, suffix = split_suffix(self.name)
+        stem, suffix = self._split(self.name)
         width = max(5, len(str(count))) if counted else 5
         total = f"-of-{count:0{width}}" if counted else ""
         return [f"{stem}-{index:0{width}}{total}{suffix}" for index in range(count)]
 
-    def _filled(self, **numbers: int) -> str:
+    def appended(self, tag: str, count: int) -> list[str]:
+        """An append's shards. A template loses its field: `p_-a<id>-00000.tfrecord`."""
+        stem, suffix = self._split(PLACEHOLDER.sub("", self.name))
+        if self.is_template:
+            stem, suffix = stem.removesuffix("-"), suffix.rstrip("-_.")
+        stem = re.sub("^/+|(?<=/)/+", "", stem)  # a sidecar's field may have been a folder
+        stem += "-" * (stem[-1:] not in ("", "/"))
+        return [f"{stem}a{tag}-{index:05}{suffix}" for index in range(count)]
+
+    def glob(self) -> str:
+        """A pattern that matches all the set's shards, appended or not."""
+        stem, suffix = self._split(PLACEHOLDER.sub("*", self.name))
+        return stem.partition("*")[0] + "*" + re.sub(r"[-_.]*\*.*", "*", suffix)
+
+    def _filled(self, index: int, count: int | None) -> str:
+        numbers = {"shard": index, "shard1": index + 1, "num_shards": count}
         return PLACEHOLDER.sub(lambda match: format(numbers[match[1]], match[2] or ""), self.name)
 
     def recognise(self, names: Iterable[str]) -> list[str]:
@@ -114,8 +184,9 @@ class ShardNames:
             for name in names:
                 if match := pattern.fullmatch(name):
                     numbers = dict(zip(parts[1::3], map(int, match.groups())))
-                    if self._filled(**numbers) == name:
-                        numbered[name] = numbers.get("shard", 0), numbers.get("num_shards")
+                    index = numbers.get("shard", numbers.get("shard1", 1) - 1)
+                    if index >= 0 and self._filled(index, numbers.get("num_shards")) == name:
+                        numbered[name] = index, numbers.get("num_shards")
         else:
             found = {name: set_of(name) for name in names}
             numbered = {n: s[1:] for n, s in found.items() if s and s[0] == self.name}
@@ -123,3 +194,12 @@ class ShardNames:
         uncounted = {index for index, count in numbered.values() if count is None}
         run = next(index for index in range(len(uncounted) + 1) if index not in uncounted)
         return [n for n, (index, count) in numbered.items() if count is not None or index < run]
+
+
+class SidecarNames(ShardNames):
+    """How `sidecar_name` names a set's sidecars. They are numbered as its shards are."""
+
+    def _split(self, name: str) -> tuple[str, str]:
+        match = _PARQUET.search(name)
+        assert match is not None
+        return name[: match.start()], match[0]

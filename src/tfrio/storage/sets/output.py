@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tfrio.errors import TfrioError, warn
-from tfrio.storage.sets import manifest, naming
+from tfrio.storage.sets import listings, manifest, naming
 from tfrio.storage.sets.intent import Intent, Move
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, Shard
 from tfrio.storage.sets.ownership import Neighbours, not_ours, sidecar_choices
@@ -16,6 +18,8 @@ from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.system import FileLock
 
 _SIDECAR_LOCK = "sidecar.lock"
+_USUAL_COUNTS = (*range(1, 17), 20, 32, 50, 64, 100, 128, 200, 256, 500, 512, 1000, 1024)
+_SURELY_FIT = 10_000  # shards, in a manifest
 
 
 class Output:
@@ -23,22 +27,36 @@ class Output:
 
     Attributes:
         target: The name that the set is written under.
+        sidecar_names: How the user wants the sidecars named, if not in the usual way.
         old: The files of the set that is there now.
         manifest: That set's manifest, if it has one that can be read.
         kept: The finished shards of an interrupted write, when resuming.
     """
 
-    def __init__(self, target: Location, fsync: bool) -> None:
-        self.target, self.folder = target, target.parent
+    def __init__(
+        self,
+        target: Location,
+        fsync: bool,
+        sidecar_name: str | None = None,
+        is_partitioned: bool = False,
+    ) -> None:
+        self.target, self.folder, self.fsync = target, target.parent, fsync
         self.meta = self.folder / naming.META
         self.key = naming.set_key(target.name)
         self.names = naming.ShardNames(target.name)
+        self.sidecar_names = None if sidecar_name is None else naming.SidecarNames(sidecar_name)
+        self._is_partitioned = is_partitioned
         self.staging = staging_for(target, fsync)
         self.lock = FileLock((self.meta / f"{self.key}.lock").path)
         self.sidecar_lock = FileLock((self.meta / _SIDECAR_LOCK).path)  # shared by the folder
+        self.manifest_file = self.meta / (self.key + MANIFEST)
         self.intent_file = self.meta / (self.key + INTENT)
+        self.appends_folder = self.meta / (self.key + naming.APPENDS)
+        self.is_conditional = True  # False once its store has turned out to ignore conditions
         self.old: list[str] = []
         self.manifest: Manifest | None = None
+        self.manifest_stat: Stat | None = None
+        self._parsed: tuple[Stat, Manifest] | None = None
         self.neighbours = Neighbours(target, None)
         self.kept: list[Receipt] = []
         self.stranded: set[str] | None = None  # files of a commit that cannot be finished
@@ -47,24 +65,70 @@ class Output:
         """One of the set's files in `_tfrio/`."""
         return (self.meta / (self.key + suffix)).stat()
 
-    def survey(self) -> dict[str, Stat]:
-        """Find the old set. Returns the files beside it that could be its shards."""
+    def load_manifest(self) -> Manifest | None:
+        """The manifest as it is now, which is parsed again only if it has changed."""
+        stat = self.manifest_stat = self.entry(MANIFEST)
+        if stat is None:
+            return None
+        if self._parsed is None or self._parsed[0] != stat or not stat.version:
+            self._parsed = stat, manifest.read_manifest(self.manifest_file, stat)
+        return self._parsed[1]
+
+    def live_manifest(self) -> Manifest | None:
+        """For an append: the manifest, unless all its files have been removed. Sets `manifest`."""
+        listed = self.manifest = self.load_manifest()
+        for shard in {listed.shards[0], listed.shards[-1]} if listed else ():
+            stat = (self.folder / shard.name).stat()
+            if listed and (stat is None or stat.size != shard.size):
+                if listings.look_up(self.folder, (each.name for each in listed.shards)):
+                    raise TfrioError(
+                        f"cannot append to {self.target}: {shard.name} is missing, or is not the "
+                        "file that the manifest lists; see tfrio.verify"
+                    )
+                self.manifest = None
+        return self.manifest
+
+    def survey(self, wanted: Collection[str] = ()) -> dict[str, Stat]:
+        """Find the old set. Returns the files that could be its shards, or have a `wanted` name."""
         stat = self.target.stat()
         if stat is not None and stat.is_folder and not self.target.store.is_remote:
             raise IsADirectoryError(f"{self.target} is a folder; name a file in it")
-        listing = {n: s for n, s in self.folder.list(self.names.prefix).items() if not s.is_folder}
         self.manifest = None
-        if entry := self.entry(MANIFEST):
-            with contextlib.suppress(TfrioError):  # overwriting cures that
-                self.manifest = manifest.read_manifest(self.meta / (self.key + MANIFEST), entry)
-        if self.manifest is not None:
-            old = [shard.name for shard in self.manifest.shards]
-        else:
+        with contextlib.suppress(TfrioError):  # overwriting cures that
+            self.manifest = self.load_manifest()
+        old = [shard.name for shard in self.manifest.shards] if self.manifest else []
+        listing = self._listing({*old, *wanted, self.target.name, *(self.stranded or ())})
+        if self.manifest is None:
             old = self.names.recognise(listing)
+            for folders, files in (
+                listings.walk(self.folder).items() if self._is_partitioned else ()
+            ):
+                for name in files.keys() & {self.target.name, *self.names.recognise(files)}:
+                    listing[folders + name] = files[name]
+                    old.append(folders + name)
         self.neighbours = Neighbours(self.target, self.manifest)
         present = {*old, self.target.name, *(self.stranded or ())} & set(listing)
         self.old = sorted(n for n in present if not self.neighbours.owner(n, listing[n]))
         return listing
+
+    def _listing(self, names: set[str]) -> dict[str, Stat]:
+        """The files that start like the set's shards, and those with these names."""
+        is_one_file = len(names) == 1 and not self.names.is_template
+        if is_one_file and not self.target.store.is_remote and not self._may_have_shards():
+            return listings.look_up(self.folder, names)
+        prefix = self.names.prefix
+        listing = {n: s for n, s in self.folder.list(prefix).items() if not s.is_folder}
+        elsewhere = (name for name in names if "/" in name or not name.startswith(prefix))
+        return listing | listings.look_up(self.folder, elsewhere)
+
+    def _may_have_shards(self) -> bool:
+        """False if the folder is too crowded to list, and has no first shard of a usual count."""
+        if listings.few_names(self.folder) is not None:
+            return True
+        stem, suffix = naming.split_suffix(self.target.name)
+        totals = ["", *(f"-of-{count:05}" for count in _USUAL_COUNTS)]
+        start = (self.folder / f"{stem}-00000").path
+        return any(os.path.lexists(start + total + suffix) for total in totals)
 
     def refuse_taking(self, names: Iterable[str], listing: Mapping[str, Stat]) -> None:
         """Raise if one of these names is that of another set's shard."""
@@ -72,14 +136,50 @@ class Output:
             if owner := self.neighbours.owner(name, listing[name]):
                 raise not_ours(self.folder / name, owner)
 
+    def refuse_folded_names(self, names: Collection[str], old: Manifest | None) -> None:
+        """Raise if two folders differ only in case, on a disk that would take them for one."""
+        paths = itertools.chain(names, (shard.name for shard in old.shards) if old else ())
+        seen: dict[str, str] = {}
+        for folders in (
+            {naming.split_partition(p)[0] for p in paths} if self._is_partitioned else ()
+        ):
+            other = seen.setdefault(folders.lower(), folders)
+            if other != folders and (self.folder / naming.META.upper()).stat():
+                raise TfrioError(
+                    f"cannot write {self.target}: its disk ignores case, so {folders} and {other} "
+                    "would be one folder; partition by values in one case"
+                )
+
     def old_sidecars(self) -> list[str]:
         """The sidecars that would be left beside records that are no longer theirs."""
         if self.manifest is not None:
             found = [shard.sidecar for shard in self.manifest.shards]
         else:
-            found = list(map(self.neighbours.sidecar_by_name, self.old))
+            found = [*self.neighbours.sidecars_by_name(self.old), *self._named_like_old_sidecars()]
         names = set(filter(None, found))
         return sorted(names - self.neighbours.their_sidecars(names, self.old)) if names else []
+
+    def _named_like_old_sidecars(self) -> Iterable[str]:
+        """With no manifest, the files that `sidecar_name` would have given the old shards."""
+        if self.sidecar_names is None:
+            return ()
+        counts = collections.Counter(naming.split_partition(name)[0] for name in self.old)
+        old, names = set(self.old), []
+        for folders, count in counts.items():
+            for sharded, counted in (False, False), (True, False), (True, True):
+                shards = self.names.names(count, sharded=sharded, counted=counted)
+                sidecars = self.sidecar_names.names(count, sharded=sharded, counted=counted)
+                names += [folders + b for a, b in zip(shards, sidecars) if folders + a in old]
+        return listings.look_up(self.folder, names)
+
+    def refuse_taking_sidecars(self, names: Collection[str], busy: Collection[str] = ()) -> None:
+        """Raise if `sidecar_name` gives the name of a file that is not this set's sidecar."""
+        taken = {*listings.look_up(self.folder, names), *(n for n in names if n in busy)}
+        if taken and (others := taken - {*self.old_sidecars(), *(self.stranded or ())}):
+            raise FileExistsError(
+                f"{self.folder / min(others)} already exists, and is not a sidecar of "
+                f"{self.target.name!r}; remove it, or choose another sidecar_name"
+            )
 
     def name_sidecars(self, shards: list[Shard], busy: Collection[str]) -> list[Shard]:
         """The shards, with sidecar names that are neither another set's nor `busy`."""
@@ -102,19 +202,35 @@ class Output:
             )
         return [shard._replace(sidecar=name) for shard, name in zip(shards, chosen)]
 
+    def remove_temporaries(self) -> None:
+        """Remove the manifests and intents that a killed local writer had half written."""
+        for name in self.meta.store.names(self.meta.path):
+            if name.startswith(self.key) and name.endswith(".tmp"):
+                (self.meta / name).remove()
+
     def clear_sidecar_lock(self) -> None:
         """Remove the lock's file, if a writer that was killed has left it."""
         self.sidecar_lock.release()
         if (self.meta / _SIDECAR_LOCK).stat() and self.sidecar_lock.acquire():
             self.sidecar_lock.release()
 
-    def pass_on_access(self, moves: list[Move], old_sidecars: list[str]) -> None:
-        """Give each staged file the permissions of its namesake, or else of the old set's first."""
-        old = {*self.old, *old_sidecars}
-        for staged, final, _ in moves if self.old else ():
-            first = old_sidecars[0] if old_sidecars and "/" in final else self.old[0]
+    def pass_on_access(self, intent: Intent, shards: list[str], sidecars: list[str]) -> None:
+        """Give each staged file the permissions of its namesake among these, or the first's."""
+        old, new_shards = {*shards, *sidecars}, {shard.name for shard in intent.manifest.shards}
+        for staged, final, _ in intent.moves if shards else ():
+            first = sidecars[0] if sidecars and final not in new_shards else shards[0]
             model = self.folder / (final if final in old else first)
             self.folder.store.copy_access(model.path, (self.staging.folder / str(staged)).path)
+
+
+def moves_of(described: Manifest, receipts: Sequence[Receipt], staged: bool) -> list[Move]:
+    """The moves that give staged shards and sidecars the names in a manifest."""
+    moves = []
+    for shard, receipt in zip(described.shards, receipts, strict=True):
+        moves.append(Move(receipt.shard.name if staged else None, shard.name, shard.size))
+        if shard.sidecar:
+            moves.append(Move(receipt.shard.sidecar, shard.sidecar, receipt.sidecar_size))
+    return moves
 
 
 def plan_commit(
@@ -133,14 +249,14 @@ def plan_commit(
     commit = os.urandom(8).hex()
     planned: dict[Output, Intent] = {}
     for (output, listing), (described, receipts) in zip(listings.items(), sets, strict=True):
-        busy = output.neighbours.being_committed()
+        names = [shard.name for shard in described.shards]
+        busy = output.neighbours.being_committed(names)
         for other in listings:  # what this commit supersedes stands in no one's way
             if other.folder == output.folder:
                 busy = {name: owner for name, owner in busy.items() if owner != other.target.name}
         for other, intent in planned.items():
             if other.folder == output.folder:
                 busy.update({move.final: other.target.name for move in intent.moves})
-        names = [shard.name for shard in described.shards]
         output.refuse_taking(names, listing)
         for name in busy.keys() & names:
             raise FileExistsError(
@@ -149,15 +265,15 @@ def plan_commit(
             )
         if not replaces and (taken := output.old or sorted(listing.keys() & names)):
             raise exists(output.folder / taken[0])
-        if described.shards[0].sidecar:
+        if described.shards[0].sidecar and output.sidecar_names:
+            output.refuse_taking_sidecars([str(shard.sidecar) for shard in described.shards], busy)
+        elif described.shards[0].sidecar:
             described = described._replace(shards=output.name_sidecars(described.shards, busy))
-        moves = []
-        for shard, receipt in zip(described.shards, receipts, strict=True):
-            moves.append(Move(receipt.shard.name if staged else None, shard.name, shard.size))
-            if shard.sidecar:
-                moves.append(Move(receipt.shard.sidecar, shard.sidecar, receipt.sidecar_size))
-        old_sidecars = output.old_sidecars()
-        output.pass_on_access(moves, old_sidecars)
+        if keep_manifest and len(names) > _SURELY_FIT:
+            described.dumps()  # raises while nothing has changed yet
+        moves, old_sidecars = moves_of(described, receipts, staged), output.old_sidecars()
         removals = {*output.old, *old_sidecars} - {move.final for move in moves} - busy.keys()
         planned[output] = Intent(commit, moves, sorted(removals), described, keep_manifest)
+        output.refuse_folded_names(planned[output].names, None)
+        output.pass_on_access(planned[output], output.old, old_sidecars)
     return planned

@@ -4,18 +4,66 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tfrio.errors import CorruptRecordError, TfrioError
-from tfrio.storage.sets import naming
+from tfrio.storage.sets import hive, listings, naming
+from tfrio.storage.sets.catalog import likely_sets
 from tfrio.storage.sets.intent import read_intent
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, Shard, read_manifest
 from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.tfrecord.deflate import compression_suffix
 from tfrio.storage.tfrecord.scan import RecordFile
+
+
+class _Manifests:
+    """The manifests in one folder, but for one. Each is read when a question needs it."""
+
+    def __init__(self, folder: Location, own_key: str | None) -> None:
+        self._meta = folder / naming.META
+        self._loaded = {own_key + MANIFEST} if own_key else set()
+        self._listed: dict[str, tuple[str, Shard]] = {}
+
+    @functools.cached_property
+    def _by_slug(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for entry in sorted(self._meta.store.names(self._meta.path)):
+            if entry.endswith(MANIFEST):
+                found.setdefault(entry.rpartition("-")[0], []).append(entry)
+        return found
+
+    def listing_of(self, path: str) -> tuple[str, Shard] | None:
+        """The set whose manifest lists this file, and what it says of it."""
+        name = naming.split_partition(path)[1]
+        slug = naming.slug(name)
+        self._load([naming.set_key(name) + MANIFEST])
+        for length in range(len(slug) + 1):
+            if path not in self._listed:
+                self._load(self._by_slug.pop(slug[:length], []))
+        return self._listed.get(path)
+
+    def sidecars(self) -> set[str | None]:
+        """Every sidecar that is listed. It reads all the manifests."""
+        while self._by_slug:
+            self._load(self._by_slug.popitem()[1])
+        return {shard.sidecar for _, shard in self._listed.values()}
+
+    def _load(self, entries: list[str]) -> None:
+        for entry in entries:
+            if entry not in self._loaded:
+                self._loaded.add(entry)
+                with contextlib.suppress(TfrioError, FileNotFoundError, PermissionError):
+                    if stat := (self._meta / entry).stat():
+                        found = read_manifest(self._meta / entry, stat)
+                        self._listed.update({s.name: (found.name, s) for s in found.shards})
 
 
 class Neighbours:
     """The other sets in the folder of `target`, at one moment. It reads only what a question needs.
+
+    Files go by their paths from that folder.
 
     Args:
         own: The manifest of the set at `target`, if it has one.
@@ -25,80 +73,72 @@ class Neighbours:
         self._folder = target.parent
         self._meta, self._key = target.parent / naming.META, naming.set_key(target.name)
         self._own = {shard.name: shard for shard in own.shards} if own else {}
-        self._loaded: set[str] = set()
-        self._listed: dict[str, tuple[str, Shard]] = {}
+        self._manifests = {self._folder: _Manifests(self._folder, self._key)}
 
-    @functools.cached_property
-    def _entries(self) -> set[str]:
-        names = self._meta.store.names(self._meta.path)
-        return {name for name in names if not name.startswith(self._key)}
-
-    @functools.cached_property
-    def _manifests_by_slug(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for entry in sorted(self._entries):
-            if entry.endswith(MANIFEST):
-                found.setdefault(entry.rpartition("-")[0], []).append(entry)
-        return found
-
-    def _listing_of(self, name: str) -> tuple[str, Shard] | None:
-        """The other set whose manifest lists this file, and what it says of it."""
-        slug = naming.slug(name)
-        self._load([naming.set_key(name) + MANIFEST])
-        for length in range(len(slug) + 1):
-            if name not in self._listed:
-                self._load(self._manifests_by_slug.pop(slug[:length], []))
-        return self._listed.get(name)
-
-    def _load(self, entries: list[str]) -> None:
-        for entry in entries:
-            if entry in self._entries and entry not in self._loaded:
-                self._loaded.add(entry)
-                with contextlib.suppress(TfrioError, FileNotFoundError, PermissionError):
-                    if stat := (self._meta / entry).stat():
-                        found = read_manifest(self._meta / entry, stat)
-                        self._listed.update({s.name: (found.name, s) for s in found.shards})
+    def _listing_of(self, path: str) -> tuple[str, Shard] | None:
+        """The other set that lists this file: one in its folder, or a partitioned one above."""
+        folders, name = naming.split_partition(path)
+        for root, below in hive.roots(listings.inside(self._folder, folders)):
+            manifests = self._manifests.setdefault(root, _Manifests(root, None))
+            if listed := manifests.listing_of(below + name):
+                owner, shard = listed
+                sidecar = shard.sidecar and folders + shard.sidecar.removeprefix(below)
+                named = owner if root == self._folder else str(root / owner)
+                return named, shard._replace(name=path, sidecar=sidecar)
+        return None
 
     def owner(self, name: str, stat: Stat) -> str | None:
         """The other set that this file is a shard of."""
         file = RecordFile(self._folder / name, stat, self._own.get(name))
         # Remotely, a request for each shard would cost more than reading the other manifests.
-        if not file.is_remote and _is_as_listed(file):
+        if (not file.is_remote or len(self._own) == 1) and _is_as_listed(file):
             return None
         listed = self._listing_of(name)
         return None if listed is None or _is_as_listed(file) else listed[0]
 
-    def being_committed(self) -> dict[str, str]:
-        """The files that other sets' unfinished commits will write or remove, with each set."""
+    def being_committed(self, names: Sequence[str]) -> dict[str, str]:
+        """The files that other sets' unfinished commits will write or remove, with each set.
+
+        In a crowded folder, only the sets that are likely to want these names are asked about.
+        """
+        entries = listings.few_names(self._meta)
+        if entries is None and len(names) == 1:
+            stem, suffix = naming.split_suffix(names[0])
+            plain = suffix.removesuffix(compression_suffix(suffix))
+            likely = [names[0], *likely_sets(names[0]), stem + plain, f"{stem}{plain}.gz"]
+            entries = [naming.set_key(name) + INTENT for name in likely]
         found = {}
-        for entry in self._entries:
-            if entry.endswith(INTENT) and (stat := (self._meta / entry).stat()):
+        for entry in self._meta.store.names(self._meta.path) if entries is None else entries:
+            is_theirs = entry.endswith(INTENT) and not entry.startswith(self._key)
+            if is_theirs and (stat := (self._meta / entry).stat()):
                 with contextlib.suppress(ValueError, FileNotFoundError, PermissionError):
                     intent = read_intent(self._meta / entry, stat)
                     found.update(dict.fromkeys(intent.names, intent.manifest.name))
         return found
 
-    @functools.cached_property
-    def _sidecars(self) -> set[str]:
-        names = self._folder.store.names((self._folder / naming.SIDECARS).path)
-        return {f"{naming.SIDECARS}/{name}" for name in names}
-
-    def sidecar_by_name(self, shard_name: str) -> str | None:
-        """The sidecar of a shard that has no manifest to say."""
-        names = reversed(naming.sidecar_names(shard_name))
-        return next((name for name in names if name in self._sidecars), None)
+    def sidecars_by_name(self, shard_names: Iterable[str]) -> list[str]:
+        """The sidecars of shards that have no manifest to say."""
+        choices = [naming.sidecar_names(name)[::-1] for name in shard_names]
+        present = listings.look_up(self._folder, itertools.chain(*choices))
+        found = (next(filter(present.__contains__, choice), None) for choice in choices)
+        return list(filter(None, found))
 
     def their_sidecars(self, wanted: Collection[str], ours: Collection[str]) -> set[str]:
         """Those of the `wanted` sidecars that belong to some data file that is not among `ours`."""
-        present, ours = self._sidecars.intersection(wanted), set(ours)
-        theirs = set()
-        for name in self._folder.store.names(self._folder.path) if present else ():
-            if name in ours or present.isdisjoint(naming.sidecar_names(name)):
-                continue
-            if listed := self._listing_of(name):
-                theirs.add(listed[1].sidecar)
-            elif _holds_records(self._folder / name):
-                theirs.add(self.sidecar_by_name(name))
+        present, ours = set(listings.look_up(self._folder, wanted)), set(ours)
+        theirs: set[str | None] = set()
+        usual = (re.fullmatch(f"(.*/|){naming.SIDECARS}/[^/]*", name) for name in present)
+        for folders in {match[1] for match in usual if match}:
+            for name in self._folder.store.names(listings.inside(self._folder, folders).path):
+                path = folders + name
+                if path in ours or present.isdisjoint(naming.sidecar_names(path)):
+                    continue
+                if listed := self._listing_of(path):
+                    theirs.add(listed[1].sidecar)
+                elif _holds_records(self._folder / path):
+                    theirs.update(self.sidecars_by_name([path]))
+        if present - theirs - {shard.sidecar for shard in self._own.values()}:
+            theirs |= self._manifests[self._folder].sidecars()  # users may have named them
         return present & theirs
 
 

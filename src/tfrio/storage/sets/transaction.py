@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
-from tfrio.storage.sets import manifest
+from tfrio.storage.sets.appending import attempts
 from tfrio.storage.sets.intent import Intent
 from tfrio.storage.sets.manifest import INTENT, Manifest
 from tfrio.storage.sets.output import Output, plan_commit
-from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.sets.staging import Receipt, Staging, staging_for
 from tfrio.storage.stores.base import Location, Upload, exists
 
 _JOB, _STATE, _COMMIT = "job", "state", "commit"
@@ -26,20 +26,22 @@ class Transaction:
     Attributes:
         finished: True if there is nothing to do: the job being resumed is already committed.
         state: What the writer last saved, when resuming.
+        tags: For an append, the id in the names of each output's new shards.
     """
 
     def __init__(
-        self, targets: Sequence[Location], mode: str, fsync: bool, job: Mapping[str, Any]
+        self, outputs: Sequence[Output], mode: str, fsync: bool, job: Mapping[str, Any]
     ) -> None:
-        self.outputs = [Output(target, fsync) for target in targets]
+        self.outputs = list(outputs)
         self.finished = False
+        self.tags: list[str] = []
         self.state: Any = None
         self._mode, self._fsync, self._job = mode, fsync, dict(job)
         self._replaces = mode == "overwrite"
         self._committing = self._committed = False
-        self._owns_staging = False
+        self._owns_staging = self._follows_failure = False
 
-    def begin(self, expects_manifest: bool, names: Sequence[Iterable[str]] = ()) -> None:
+    def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]] = ()) -> None:
         """Lock, finish or clear what a dead writer left, and check that the write may go ahead.
 
         Args:
@@ -49,14 +51,20 @@ class Transaction:
             for output in self.outputs:
                 self._lock(output)
             self._recover()
+            for output in self.outputs:
+                if not output.target.store.is_remote:
+                    self._follows_failure |= output.staging.folder.stat() is not None
+                    with contextlib.suppress(TfrioError):  # a damaged manifest
+                        attempts.sweep(output, len(self.outputs))
             resumed = self._mode == "resume" and self._resume()
-            listings = [output.survey() for output in self.outputs]
+            names = names or [()] * len(self.outputs)
+            surveys = [output.survey(wanted) for output, wanted in zip(self.outputs, names)]
             existing = [output.folder / output.old[0] for output in self.outputs if output.old]
             if existing and self._mode == "resume" and not resumed:
                 self._check_finished(expects_manifest, existing[0])
             elif existing and not self._replaces:
                 raise exists(existing[0])
-            for output, listing, wanted in zip(self.outputs, listings, names):
+            for output, listing, wanted in zip(self.outputs, surveys, names):
                 output.refuse_taking(() if self.finished else wanted, listing)
             self._owns_staging = True
             if self.finished:
@@ -78,7 +86,29 @@ class Transaction:
                 output.folder.store.copy_access(model, output.staging.folder.path)
             output.staging.save(_JOB, "job", job=self._job, replaces=self._replaces)
 
-    def _lock(self, output: Output) -> None:
+    def detach(self) -> str:
+        """Unlock, but leave the staging for another process to `attach` to with this ticket."""
+        ticket = os.urandom(8).hex()
+        for output in self.outputs:
+            output.staging.save(attempts.TICKET, "ticket", ticket=ticket)
+        self._owns_staging = False
+        self._unlock()
+        return ticket
+
+    def attach(self, ticket: str, tags: Sequence[str]) -> None:
+        """In place of `begin`: take over from a process that has detached."""
+        for output in self.outputs:
+            self._lock(output)
+        self._check_ticket(ticket)
+        self._owns_staging = True
+
+    def _check_ticket(self, ticket: str) -> None:
+        for output in self.outputs:
+            stat = (output.staging.folder / attempts.TICKET).stat()
+            if (output.staging.load(attempts.TICKET, stat, "ticket") or {}).get("ticket") != ticket:
+                raise TfrioError(f"another write of {output.target} has begun since this one did")
+
+    def _lock(self, output: Output, patience: float = 0) -> None:
         output.target.store.check_writable(output.target.path)
         if output.target.store.is_remote:
             return
@@ -86,7 +116,7 @@ class Transaction:
             raise TfrioError(
                 f"{output.staging.folder} is a link, which tfrio never makes; remove it"
             )
-        if not output.lock.acquire():
+        if not output.lock.acquire(patience):
             raise TfrioError(
                 f"{output.target} is already being written by another process or Writer. A file "
                 "has one writer; to make its records in parallel, use tfrio.write_map"
@@ -105,13 +135,22 @@ class Transaction:
             for output in self.outputs:
                 if stat := output.entry(INTENT):
                     output.stranded = set()
-                    found[output] = intents.read_intent(output.intent_file, stat)
-                    output.stranded = found[output].names
+                    with contextlib.suppress(FileNotFoundError):  # its writer has just finished
+                        intent = intents.read_intent(output.intent_file, stat)
+                        output.stranded = intent.names
+                        if not intent.manifest.appends:
+                            found[output] = intent
+                            continue
+                        attempts.finish_interrupted(self.outputs, intent, output)
+                    output.stranded = None
             if not found:
                 return
+            # With no lock, one that finished it late would undo the appends that came meanwhile.
+            if self._mode == "append" and self.outputs[0].target.store.is_remote:
+                raise TfrioError("an append in a bucket leaves that to mode='resume'")
             # A split whose intent was not yet written has left the same plan in its staging.
             for output in self.outputs:
-                plan = output.staging.folder / _COMMIT
+                plan = _staging(output).folder / _COMMIT
                 if output not in found and (stat := plan.stat()):
                     intent = intents.read_intent(plan, stat)
                     if any(intent.commit == other.commit for other in found.values()):
@@ -121,6 +160,8 @@ class Transaction:
                 first.intent_file.remove()  # the upload died with its process: nothing happened
             else:
                 self._carry_out(found, started=True)
+                for output in found if self._mode == "append" else ():
+                    _staging(output).clear()
         except (TfrioError, ValueError) as error:
             if self._mode != "overwrite":
                 raise TfrioError(
@@ -193,7 +234,8 @@ class Transaction:
         """Publish each output's shards. `upload` is a single file that was not staged."""
         if any(described.shards[0].sidecar for described, _ in sets):
             self._lock_sidecars()
-        before = {output: output.survey() for output in self.outputs}
+        names = {o: [s.name for s in new.shards] for o, (new, _) in zip(self.outputs, sets)}
+        before = {output: output.survey(names[output]) for output in self.outputs}
         planned = plan_commit(before, sets, self._replaces, keep_manifest, staged=upload is None)
         try:
             self._carry_out(planned, started=False, upload=upload)
@@ -201,7 +243,7 @@ class Transaction:
             # Withdrawn if no file has changed yet, so that the older data can still be read.
             with contextlib.suppress(OSError):
                 if self._committing and all(
-                    output.stranded is None and output.survey() == before[output]
+                    output.stranded is None and output.survey(names[output]) == before[output]
                     for output in self.outputs
                 ):
                     for output in self.outputs:
@@ -220,24 +262,23 @@ class Transaction:
         self, planned: Mapping[Output, Intent], started: bool, upload: Upload | None = None
     ) -> None:
         left = {
-            output: intents.check_ready(intent, output.target, output.staging, started)
+            output: intents.check_ready(intent, output.target, _staging(output), started)
             for output, intent in planned.items()
         }
         for output, intent in planned.items():
             if len(planned) > 1 and not started:
                 output.staging.save(_COMMIT, "intent", **intent.to_json())
             if self._fsync:
-                _sync_upwards(output.staging.folder)
+                sync_upwards(_staging(output).folder)
         self._committing = True
         for output, intent in planned.items():
-            content = manifest.dumps(manifest.document("intent", **intent.to_json()))
-            output.intent_file.write(content, self._fsync)
+            output.intent_file.write(intent.dumps(), self._fsync)
         if upload is not None:
             self._publish(upload, *next(iter(planned.items())))
         for output, intent in planned.items():
-            intents.apply(intent, left[output], output.target, output.staging)
+            intents.apply(intent, left[output], output.target, _staging(output))
         for output in planned:
-            (output.staging.folder / _JOB).remove()  # or a resume would take it for unfinished
+            (_staging(output).folder / _JOB).remove()  # or a resume would take it for unfinished
         for output in planned:
             output.intent_file.remove()
             if self._fsync:
@@ -277,9 +318,8 @@ class Transaction:
                 for output in self.outputs:
                     output.staging.clear()
                     if not output.target.store.is_remote:
-                        for leftover in output.meta.list(output.key):
-                            if leftover.endswith(".tmp"):
-                                (output.meta / leftover).remove()
+                        if self._follows_failure or not self._committed:
+                            output.remove_temporaries()
                         output.clear_sidecar_lock()
             return None
         finally:
@@ -295,7 +335,12 @@ def resume_refused(target: object, which: str, why: str) -> SchemaError:
     )
 
 
-def _sync_upwards(folder: Location) -> None:
+def _staging(output: Output) -> Staging:
+    """Where the set's writes are staged, which an append's own are not."""
+    return staging_for(output.target, output.fsync)
+
+
+def sync_upwards(folder: Location) -> None:
     """Any of these folders may be new, and a new folder is only an entry in its parent."""
     while not folder.store.is_remote:
         with contextlib.suppress(PermissionError):  # then it is not one that was made here

@@ -44,6 +44,8 @@ class Setup:
         self.rules = job.rules._replace(compression=None) if job.options.shards else job.rules
         self.seeds: dict[str, str] = {}  # the dtypes that features are known to have
         self.run = os.urandom(8).hex()  # tells this job's receipts from those of a stray task
+        self.tags = job.transaction.tags  # of an append
+        self.ticket = ""  # lets another process commit
 
 
 class Staged(NamedTuple):
@@ -85,6 +87,8 @@ class Coordinator:
     Args:
         partitions: Their number, if it is known.
         identity: JSON about the input that must be unchanged for the write to be resumed.
+        resumable: False if the engine never resumes, so that a failure is to leave nothing.
+        empty_shards: False if a partition with no records is to have no shard.
 
     Attributes:
         result: Set by `prepare` if there turns out to be nothing to do.
@@ -97,6 +101,9 @@ class Coordinator:
         options: Options,
         partitions: int | None,
         identity: Mapping[str, object],
+        *,
+        resumable: bool = True,
+        empty_shards: bool = True,
     ) -> None:
         if options.shuffle:
             raise ValueError(
@@ -104,6 +111,8 @@ class Coordinator:
                 "written apart; shuffle the frame first, or write it and then shuffle that dataset"
             )
         self._job = Job(path, options, _Partitions(partitions, identity), in_parts=True)
+        self._job.resumable &= resumable
+        self._empty_shards = empty_shards
         self.result: WriteResult | None = None
         self.staged: dict[int, Staged] = {}
 
@@ -136,6 +145,15 @@ class Coordinator:
                 transaction.save_state({"run": setup.run, "seeds": setup.seeds})
         return setup
 
+    def detach(self, setup: Setup) -> None:
+        """After `prepare`, let go of the outputs, for another process to `attach` to."""
+        setup.ticket = self._job.transaction.detach()
+
+    def attach(self, setup: Setup) -> None:
+        """In place of `prepare`. Raises TfrioError if another write has taken the staging since."""
+        self._job.plan, self._job.rules = setup.plan, setup.final_rules
+        self._job.transaction.attach(setup.ticket, setup.tags)
+
     def add(self, index: int, staged: Staged) -> None:
         """Take the result of `write_partition`."""
         self.staged[index] = staged
@@ -152,6 +170,8 @@ class Coordinator:
             except RowError as error:
                 raise error.at(f"partition {index}") from None
         receipts = _by_output(partitions.values(), setup)
+        if not self._empty_shards:
+            receipts = [[r for r in some if r.shard.records] or some[:1] for some in receipts]
         if count := self._job.options.shards:
             ranges = [
                 _Range(output, slices)

@@ -8,7 +8,8 @@ from tfrio.columns.cast import cast
 from tfrio.columns.column import Part
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema, Shape, merge_shapes, with_open_length
+from tfrio.schema.feature import Feature, Schema
+from tfrio.storage.sets.appending.merging import common_dtype, joined
 from tfrio.writing.plan import UNSTATED, Plan
 
 
@@ -30,15 +31,28 @@ def plan_for(plan: Plan, stored: Schema) -> Plan:
             default=old.default if stated.default is None else stated.default,
             nullable=stated.nullable if name in plan.schema else old.nullable,
         )
-        if feature.dtype is not None or (feature.encoding, feature.sequence) != _layout(old):
+        if name in plan.schema:  # a clash shows now, and not when all is written
             as_read = "float32" if feature.dtype == "float64" and not feature.encoding else None
-            _joined(
-                name,
-                old,
-                dataclasses.replace(feature, dtype=as_read or feature.dtype, shape=old.shape),
-            )
+            dtype = as_read or feature.dtype
+            joined(name, old, dataclasses.replace(feature, dtype=dtype, shape=old.shape))
         features[name] = feature
     return plan._replace(schema=Schema(features), stored=stored)
+
+
+def seeds_of(plan: Plan) -> dict[str, str]:
+    """The dtypes that the set's features have already."""
+    return {name: feature.dtype for name, feature in plan.stored.items() if feature.dtype}
+
+
+def forms_to_state(given: Schema, stored: Schema) -> dict[str, Feature]:
+    """The features of a dataset whose bytes cannot be copied into the set, as the set has them."""
+    forms = {}
+    for name in given.keys() & stored.keys():
+        try:
+            joined(name, stored[name], given[name])
+        except SchemaError:
+            forms[name] = Feature(encoding=stored[name].encoding, sequence=stored[name].sequence)
+    return forms
 
 
 def as_stored(parts: list[Part], stored: Feature) -> list[Part]:
@@ -51,7 +65,7 @@ def as_stored(parts: list[Part], stored: Feature) -> list[Part]:
         dtype = part.column.dtype
         if (
             dtype is None
-            or _common(target, dtype)
+            or common_dtype(target, dtype)
             or (target in dtypes.FLOATS and dtype in dtypes.INTEGERS)
         ):
             converted.append(part)
@@ -65,70 +79,3 @@ def as_stored(parts: list[Part], stored: Feature) -> list[Part]:
             )
             raise RowError(problem, part.row(error.row)) from None
     return converted
-
-
-def _common(first: str, second: str) -> str | None:
-    """The dtype that holds both, if they are stored in one kind of list."""
-    return (
-        dtypes.promote(first, second) if dtypes.kind_of(first) == dtypes.kind_of(second) else None
-    )
-
-
-def _layout(feature: Feature) -> tuple[str | None, bool]:
-    return feature.encoding, feature.sequence
-
-
-def merged(old: Schema, new: Schema, *, has_records: tuple[bool, bool], strict: bool) -> Schema:
-    """The schema of a set after an append.
-
-    Args:
-        has_records: Whether the set had any records, and whether the append has.
-        strict: Refuse a new feature, or a wider type or shape.
-    """
-    features = {}
-    for name in {**old, **new}:
-        if name not in new or name not in old:
-            if strict and name not in old:
-                raise SchemaError(f"strict=True, and the set has no feature {name!r}")
-            only = old.get(name) or new[name]
-            is_absent = has_records[name in old]
-            features[name] = dataclasses.replace(only, nullable=only.nullable or is_absent)
-            continue
-        joined = features[name] = _joined(name, old[name], new[name])
-        if strict and (joined.dtype, joined.shape) != (old[name].dtype, old[name].shape):
-            raise _clash(name, old[name], new[name], "strict=True, but the set")
-    return Schema(features)
-
-
-def opened(schema: Schema) -> Schema:
-    """The schema once records that came serialized, and may hold anything, have joined the set."""
-    return Schema(
-        {n: dataclasses.replace(with_open_length(f), nullable=True) for n, f in schema.items()}
-    )
-
-
-def _joined(name: str, old: Feature, new: Feature) -> Feature:
-    dtype = old.dtype or new.dtype
-    shape: Shape | None = old.shape if old.dtype else new.shape
-    fits = _layout(old) == _layout(new)
-    if old.dtype and new.dtype:
-        dtype = _common(old.dtype, new.dtype)
-        fits &= dtype is not None and (not old.encoding or old.dtype == new.dtype)
-        shape = merge_shapes(old.shape, new.shape, freely=old.encoding == "tensor")
-        is_open = old.shape is None or new.shape is None or old.encoding == "tensor"
-        fits &= shape is not None or is_open
-    has_two_defaults = old.default is not None and new.default is not None
-    if not fits or (has_two_defaults and repr(old.default) != repr(new.default)):
-        raise _clash(name, old, new, "the set")
-    return dataclasses.replace(
-        old,
-        dtype=dtype,
-        shape=shape,
-        default=new.default if old.default is None else old.default,
-        nullable=old.nullable or new.nullable,
-        _unset_is_empty=old._unset_is_empty or new._unset_is_empty,
-    )
-
-
-def _clash(name: str, old: Feature, new: Feature, subject: str) -> SchemaError:
-    return SchemaError(f"feature {name!r}: {subject} has {old!r}, and the append has {new!r}")

@@ -1,4 +1,4 @@
-"""The encodings and defaults that pieces bring from datasets, kept the same for a whole write."""
+"""The encodings, defaults and class names that pieces bring, kept the same for a whole write."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ class Layouts:
         stated: The user's plan.
         plan: That, with the encodings and sequences that were brought.
         defaults: Those that every piece brought alike, so that they fill no other records' nulls.
+        class_names: Each label's, or None where two pieces disagree.
     """
 
     def __init__(self, stated: Plan) -> None:
         self.stated = self.plan = stated
         self.defaults: dict[str, Feature] | None = None
+        self.class_names: dict[str, tuple[str, ...] | None] = {}
         self._adopted: dict[str, Feature] = {}
 
     def observe(self, piece: Piece, was_written: Callable[[str], bool]) -> None:
@@ -40,6 +42,13 @@ class Layouts:
                 for name, feature in defaults.items()
                 if repr(earlier.get(name, UNSTATED).default) == repr(feature.default)  # NaN too
             }
+        if piece.brought or self.class_names:
+            names = {
+                name: piece.brought.get(name, UNSTATED).class_names
+                for name, written in (piece.features or {}).items()
+                if written.present or name in piece.brought
+            }
+            self._see_class_names(names, was_written)
         if piece.brought or self._adopted:
             features = {
                 name: piece.brought.get(name) or self.stated.schema.get(name, UNSTATED)
@@ -47,6 +56,20 @@ class Layouts:
                 if written.present or name in piece.brought
             }
             self.agree(features, was_written)
+
+    def _see_class_names(
+        self, found: Mapping[str, tuple[str, ...] | None], was_written: Callable[[str], bool]
+    ) -> None:
+        for name, names in found.items():
+            if names or name in self.class_names:
+                earlier = self.class_names.get(name, None if was_written(name) else names)
+                self.class_names[name] = names if names == earlier else None
+
+    def absorb(self, state: Mapping[str, Any], was_written: Callable[[str], bool]) -> None:
+        """Take in the class names in the state of records that were written elsewhere."""
+        found = {name: None for name, seen in state["seen"] if seen["written"]}
+        saved = {n: names and tuple(names) for n, names in state.get("class_names", {}).items()}
+        self._see_class_names(found | saved, was_written)
 
     def agree(self, features: Mapping[str, Feature], was_written: Callable[[str], bool]) -> None:
         """Note how these features are stored. Raises RowError if earlier records differ."""
@@ -70,10 +93,11 @@ class Layouts:
     def state(self) -> dict[str, Any]:
         """JSON for `resume`."""
         defaults = None if self.defaults is None else schema_to_json(Schema(self.defaults))
-        return {"layouts": schema_to_json(Schema(self._adopted)), "defaults": defaults}
+        layouts = schema_to_json(Schema(self._adopted))
+        return {"layouts": layouts, "defaults": defaults, "class_names": dict(self.class_names)}
 
     def resume(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state, which may lack both keys."""
+        """Go on from a saved state, which may lack these keys."""
         self._adopted = dict(schema_from_json(state.get("layouts", [])))
         self.plan = self.stated.with_features(self._adopted)
         if state.get("defaults") is not None:

@@ -33,6 +33,7 @@ from tfrio.schema.feature import (
 )
 from tfrio.schema.ragged import splits_from
 from tfrio.writing.encode import PREFIX_RECORDS, Known, Piece, takes_empty_lists_early
+from tfrio.writing.inference.appending import seeds_of
 from tfrio.writing.inference.encodings import Layouts
 from tfrio.writing.plan import UNSTATED, Plan
 
@@ -82,7 +83,7 @@ class Inference:
     def __init__(self, plan: Plan, seeds: Mapping[str, str] | None = None) -> None:
         self._layouts = Layouts(plan)
         self._copied: Schema | None = None
-        self._seeds = dict(seeds or {})
+        self._seeds = seeds_of(plan) | dict(seeds or {})
         self.seen: dict[str, Seen] = {}
         self.inputs: set[str] = set()
         self.rounded: set[str] = set()
@@ -366,6 +367,7 @@ class Inference:
     def absorb(self, state: State) -> None:
         """Add the state of records that were written elsewhere, or earlier. Raises RowError."""
         self._seeds |= state["seeds"]
+        self._layouts.absorb(state, lambda name: name in self.seen and self.seen[name].written)
         self.inputs.update(state["inputs"])
         self.rounded.update(state["rounded"])
         self.renamed.update(state.get("renamed", ()))
@@ -431,6 +433,7 @@ class Inference:
         feature = dataclasses.replace(
             stated,
             default=brought.default if stated.default is None else stated.default,
+            class_names=stated.class_names or self._layouts.class_names.get(name),
             dtype=seen.dtype or dtype,
             shape=shape if stated.shape is None else stated.shape,
             nullable=self._always is not None and name not in self._always,

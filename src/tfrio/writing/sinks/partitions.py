@@ -13,6 +13,7 @@ from tfrio.parallel import thread_map
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
+from tfrio.storage.sets import hive
 from tfrio.storage.sets.staging import Receipt
 from tfrio.writing.plan import UNSTATED, Plan
 from tfrio.writing.sinks.base import Bookmark, Key, Keys, Rows, Sink, no_bookmark
@@ -64,14 +65,31 @@ def _distinct(
             numbers = {text: number for number, text in enumerate(dict.fromkeys(texts), 1)}
             codes[valid] = np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts))
             found += numbers
+            for text, number in numbers.items():
+                _check_length(name, text, codes, number)
         else:
-            unique, inverse = np.unique(values, return_inverse=True)
+            unique, inverse = np.unique(_as_integers(values), return_inverse=True)
             codes[valid] = inverse + 1
             found += unique.tolist()
     if stated.default is not None and not codes.all():
         problem = "it is null, and so would be read as its default but lie in the folder of nulls"
         raise RowError(f"{problem}; fill it in, since partition_by names it", int(codes.argmin()))
     return found, codes
+
+
+def _as_integers(values: Array) -> Array:
+    return values.view(np.int64) if values.dtype.kind in "mM" else values.astype(np.int64)
+
+
+def _check_length(name: str, text: bytes, codes: Array, code: int) -> None:
+    if 3 * (len(name.encode(errors="replace")) + len(text)) >= hive.MAX_NAME_BYTES:
+        folder = hive.folder_name(name, text)
+        if len(folder) > hive.MAX_NAME_BYTES:
+            problem = (
+                f"its folder, {folder[:40]}..., would have a name of {len(folder)} bytes, and the "
+                f"limit is {hive.MAX_NAME_BYTES}; partition by shorter values"
+            )
+            raise RowError(problem, int(np.argmax(codes == code)))
 
 
 class PartitionSink:

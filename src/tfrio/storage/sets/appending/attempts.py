@@ -1,0 +1,189 @@
+"""One try at one append: its own staging, its landing in the manifest, and its removal.
+
+An attempt saves its plan, moves its files to their final names, and then adds them to the manifest.
+Until that last step readers pass over the files, and the plan tells others what to remove.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import time
+from collections.abc import Mapping, Sequence
+
+from tfrio.errors import SchemaError, TfrioError
+from tfrio.storage.sets import intent as intents
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.appending.merging import merged_manifest
+from tfrio.storage.sets.intent import Intent
+from tfrio.storage.sets.manifest import INTENT, Manifest
+from tfrio.storage.sets.output import Output
+from tfrio.storage.sets.staging import Staging
+from tfrio.storage.stores.base import Location, Stat
+from tfrio.system import FileLock
+
+TRIES = 50
+TICKET = "ticket"  # in a staging that is waiting for its next process, and so has no lock
+_PLAN = "plan"
+_LOCK = ".lock"
+
+
+def pause(tries: int) -> None:
+    """Let the writers that collided fall out of step."""
+    time.sleep(random.SystemRandom().uniform(0, min(0.02 * tries, 1)))
+
+
+def replace_if(place: Location, data: bytes, seen: Stat | None, output: Output) -> bool:
+    """Write a document unless another writer has changed it. Returns whether it was written."""
+    if output.is_conditional:
+        return place.store.write_if(place.path, data, seen, output.fsync)
+    if place.stat() != seen:
+        return False
+    place.write(data, output.fsync)
+    return True
+
+
+class Attempt:
+    """An append to one output, under one tag. On a local disk, its lock shows that it is alive."""
+
+    def __init__(self, output: Output, tag: str) -> None:
+        self.output, self.tag = output, tag
+        self.staging = Staging(output.appends_folder / tag, output.fsync)
+        self._lock = FileLock((output.appends_folder / (tag + _LOCK)).path)
+
+    def claim(self) -> bool:
+        """Take its lock. False if a live process has it. Buckets have no locks."""
+        if self.output.target.store.is_remote:
+            return True
+        for folder in self.output.appends_folder, self.staging.folder:
+            if os.path.islink(folder.path):  # clearing it would empty some other folder
+                raise TfrioError(f"{folder} is a link, which tfrio never makes; remove it")
+        return self._lock.acquire()
+
+    def release(self) -> None:
+        """Give up its lock."""
+        self._lock.release()
+        with contextlib.suppress(OSError):
+            self.output.meta.store.prune(self.output.appends_folder.path)
+
+    def save_plan(self, intent: Intent, outputs: int) -> None:
+        """Record what is about to be moved, for an append to so many outputs."""
+        self.staging.save(_PLAN, "intent", **intent.to_json(), outputs=outputs)
+
+    def plan(self) -> tuple[Intent | None, int]:
+        """What `save_plan` recorded, if it got so far."""
+        saved = self.staging.load(_PLAN, (self.staging.folder / _PLAN).stat(), "intent")
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if saved is not None:
+                return intents.parse_intent(saved), int(saved["outputs"])
+        return None, 0
+
+    def discard(self) -> None:
+        """Remove its staging, and whichever of its files the manifest does not list."""
+        plan, _ = self.plan()
+        if plan is not None:
+            listed = self.output.load_manifest()
+            if listed is None or self.tag not in (append.tag for append in listed.appends):
+                names = [name for name in plan.names if naming.append_tag(name) == self.tag]
+                intents.remove_files(self.output.folder, names, self.output.fsync)
+                intents.remove_block_tables(self.output.meta, names)
+        self.staging.clear()
+
+
+def attempts_of(output: Output) -> list[Attempt]:
+    """Those that are under way, or were interrupted."""
+    names = output.meta.store.names(output.appends_folder.path)
+    tags = {name.removesuffix(_LOCK) for name in names}
+    return [Attempt(output, tag) for tag in sorted(tags) if naming.is_append_tag(tag)]
+
+
+def sweep(output: Output, outputs: int) -> None:
+    """Remove what attempts have left that can no longer be committed.
+
+    In a bucket a dead attempt looks like a live one, so it stays until its id is in the manifest.
+
+    Args:
+        outputs: The number of outputs whose interrupted commits have just been finished.
+    """
+    for attempt in attempts_of(output):
+        listed = output.load_manifest()
+        is_done = listed is not None and listed.append_like(attempt.tag) is not None
+        try:
+            if (is_done or not output.target.store.is_remote) and attempt.claim():
+                # The intent of an append to more outputs may lie with one that was not looked at.
+                plan, parts = attempt.plan()
+                is_waiting = plan is None and (attempt.staging.folder / TICKET).stat()
+                if is_done or (parts <= outputs and not is_waiting):
+                    if not output.target.store.is_remote:
+                        output.remove_temporaries()
+                    attempt.discard()
+        finally:
+            attempt.release()
+
+
+def land(output: Output, added: Manifest) -> None:
+    """Add shards that are in place to the manifest, unless it has them or another attempt's."""
+    for tries in range(TRIES):
+        old = output.live_manifest()
+        if old is not None and old.append_like(added.appends[0].tag):
+            return
+        new = merged_manifest(old, added)
+        if replace_if(output.manifest_file, new.dumps(), output.manifest_stat, output):
+            output.manifest = new
+            return
+        pause(tries)
+    raise too_busy(output)
+
+
+def too_busy(output: Output) -> TfrioError:
+    """The error for an append that lost the race every time."""
+    return TfrioError(f"cannot append to {output.target}: other writers keep changing it")
+
+
+def put_intent(output: Output, intent: Intent) -> bool:
+    """Write an output's intent, unless it has one. Returns whether it has this one."""
+    return replace_if(output.intent_file, intent.dumps(), None, output) or _has(output, intent)
+
+
+def _has(output: Output, intent: Intent) -> bool:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if stat := output.entry(INTENT):
+            return intents.read_intent(output.intent_file, stat).commit == intent.commit
+    return False
+
+
+def land_together(parts: Mapping[Output, Intent]) -> None:
+    """Finish an append to several outputs, once one has its intent. Many may at once."""
+
+    def remove_intents() -> None:
+        for output, intent in reversed(list(parts.items())):
+            if _has(output, intent):
+                output.intent_file.remove()
+                if output.fsync:
+                    output.meta.store.sync(output.meta.path)
+
+    for output, intent in parts.items():
+        put_intent(output, intent)
+    olds = [(output.live_manifest(), intent.manifest) for output, intent in parts.items()]
+    try:
+        if not any(old and old.append_like(added.appends[0].tag) for old, added in olds):
+            for old, added in olds:
+                merged_manifest(old, added)
+    except SchemaError:  # another append has just changed a set, and none has had this one yet
+        remove_intents()
+        raise
+    for output, intent in parts.items():
+        land(output, intent.manifest)
+    remove_intents()
+
+
+def finish_interrupted(outputs: Sequence[Output], intent: Intent, holder: Output) -> None:
+    """Finish the append whose intent was found at `holder`, for each output with its plan."""
+    parts = {}
+    for output in outputs:
+        plans = [intent] if output is holder else [a.plan()[0] for a in attempts_of(output)]
+        for plan in plans:
+            if plan and plan.commit == intent.commit:
+                parts[output] = plan
+    land_together(parts)
