@@ -282,11 +282,10 @@ class _Search:
     def _report(self, folder: Folder, name: str, absent: Iterable[str]) -> None:
         for shard in absent:
             path = str(folder / shard)
-            message = (
-                f"{path} is missing from the set {name!r}; "
-                "pass manifest=False to read the shards that are there"
-            )
-            self.found.missing.append(CorruptRecordError(message, path, 0, 0))
+            problem = f"is missing from the set {name!r}"
+            message = f"{path} {problem}; pass manifest=False to read the shards that are there"
+            error = CorruptRecordError(message, path, 0, 0)
+            self.found.missing.append(error.stating(f"it {problem}"))
 
     def _check_numbers(self, folder: Folder, name: str, shards: list[str]) -> None:
         writes = {n: files for (s, n), files in numbering.by_write(shards).items() if s == name}

@@ -33,8 +33,6 @@ def folder_name(column: str, stored: int | bytes | None, dtype: str | None = Non
 def _spelled(stored: int, dtype: str | None) -> str:
     if dtype == "bool":
         return "true" if stored else "false"
-    if dtype == "uint64":
-        return str(stored % 2**64)
     if dtype is not None and dtype.startswith("date"):
         time = np.int64(stored).view(dtypes.storage(dtype))
         text = str(time.astype("M8[D]") if dtype.startswith("date64") else time).replace("T", " ")

@@ -200,6 +200,5 @@ def read_manifest(location: Location, stat: Stat) -> Manifest:
 def unreadable(location: object, error: Exception) -> TfrioError:
     """The error for a manifest that cannot be used."""
     why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-    return TfrioError(
-        f"cannot use the manifest {location}: {why}; pass manifest=False to read without it"
-    )
+    problem = f"cannot use the manifest {location}: {why}"
+    return TfrioError(f"{problem}; pass manifest=False to read without it").stating(problem)

@@ -85,9 +85,8 @@ def merged_schema(
 
 def common_dtype(first: str, second: str) -> str | None:
     """The dtype that reads stored values of both as they were written, if there is one."""
-    common = dtypes.promote(first, second)
-    loses_range = "uint64" in (first, second) and common != "uint64"
-    return None if loses_range or dtypes.kind_of(first) != dtypes.kind_of(second) else common
+    is_one_kind = dtypes.kind_of(first) == dtypes.kind_of(second)
+    return dtypes.promote(first, second) if is_one_kind else None
 
 
 def joined(name: str, old: Feature, new: Feature) -> Feature:
