@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from tfrio.codec.decode import check_defaults
 from tfrio.errors import one_of, whole_number
 from tfrio.schema.feature import Schema, SchemaLike, column_names
+from tfrio.storage.stores.base import parse_size
 from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.system import worker_count
 
@@ -58,20 +58,6 @@ class WriteOptions(OutputOptions, total=False):
 
     shuffle: bool
     seed: int
-
-
-_SIZE = re.compile(r"\s*([0-9]*\.?[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-
-
-def parse_size(name: str, size: object) -> int:
-    """A number of bytes, given as a number or as text: "256MB" is decimal, "256MiB" binary."""
-    if isinstance(size, str):
-        match = _SIZE.fullmatch(size)
-        if match is None:
-            raise ValueError(f"{name} must be a size such as 1000, '256MB' or '1GiB', not {size!r}")
-        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-        size = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    return whole_number(name, int(size) if isinstance(size, float) and size % 1 == 0 else size)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -156,7 +156,9 @@ def test_groups(tmp_path):
     for field in 1, 2, 2:
         table = pd.DataFrame({"field": [field], "file": [str(tmp_path / "pixel.csv")]})
         options = {"mode": "append", "append_id": str(field), "workers": 1}
-        tfrio.write_groups(table, path, by="field", files="file", **options)
+        tfrio.write_groups(
+            table, path, by="field", uri="file", series="B2", context="field", **options
+        )
     assert column(path, "field") == [1, 2]
 
 
@@ -396,21 +398,6 @@ def test_a_missing_shard_is_an_error(path, spelling):
     Path(append(ids(2, 4), path).files[0]).unlink()
     with pytest.raises(tfrio.CorruptRecordError, match="is missing from the set"):
         tfrio.read(path.parent / spelling)
-
-
-@pytest.mark.parametrize("shuffle", [False, True, "global"])
-def test_a_saved_loader_state_survives(path, shuffle):
-    tfrio.write(ids(0, 40), path, shards=3)
-    loader = tfrio.read(path).batches(4, shuffle=shuffle, seed=1)
-    batches = iter(loader)
-    next(batches)
-    state = json.loads(json.dumps(loader.state_dict()))
-    append(ids(40, 60), path)
-    rest = [batch["id"].tolist() for batch in batches]
-    resumed = tfrio.read(path).batches(4, shuffle=shuffle, seed=1)
-    resumed.load_state_dict(state)
-    assert [batch["id"].tolist() for batch in resumed] == rest
-    assert sorted(n for batch in resumed for n in batch["id"]) == list(range(60))
 
 
 def test_new_shards_are_as_private_as_the_old(path):

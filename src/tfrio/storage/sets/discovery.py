@@ -363,6 +363,7 @@ class _Search:
             RecordFile(folder / name, stats[name])
             for folder, stats in look.files.items()
             for name in companions.mistaken(list(stats), is_glob)
+            if not naming.append_tag(name)
         ]
         self._extend((file, None) for file in sorted(files, key=lambda f: natural_key(f.name)))
         return bool(files)

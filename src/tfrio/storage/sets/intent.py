@@ -14,7 +14,7 @@ from tfrio.storage.sets import manifest, naming
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Staging, for_each, is_intact, staged_table
 from tfrio.storage.stores.base import Location, Stat
-from tfrio.storage.tfrecord import block_table
+from tfrio.storage.tfrecord import block_table, cell_table
 from tfrio.storage.tfrecord.scan import RecordFile
 
 
@@ -131,7 +131,7 @@ def move_in(intent: Intent, moves: list[Move], target: Location, staging: Stagin
         store.move((staging.folder / str(step.staged)).path, (folder / step.final).path)
 
     for_each(folder, move, moves)
-    if _has_block_tables(intent):
+    if _with_block_tables(intent):
         _move_block_tables(intent, folder / naming.META, staging)
     if staging.fsync:
         _sync(folder, inner)
@@ -151,7 +151,7 @@ def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging)
     """Move the new files in, then the manifest, and then remove the old files."""
     meta = target.parent / naming.META
     move_in(intent, moves, target, staging)
-    remove_block_tables(meta, intent.removals if _has_block_tables(intent) else intent.names)
+    remove_block_tables(meta, intent.names - _with_block_tables(intent))
     place = meta / (naming.set_key(target.name) + manifest.MANIFEST)
     if intent.keep_manifest:
         place.write(intent.manifest.dumps(), staging.fsync)
@@ -162,8 +162,12 @@ def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging)
     remove_files(target.parent, intent.removals, staging.fsync)
 
 
-def _has_block_tables(intent: Intent) -> bool:
-    return intent.keep_manifest and intent.manifest.compression == "gzip"
+def _with_block_tables(intent: Intent) -> set[str]:
+    """The new shards that have a table: those in gzip, and the larger plain ones."""
+    compression, shards = intent.manifest.compression, intent.manifest.shards
+    if not intent.keep_manifest or compression == "zlib":
+        return set()
+    return {s.name for s in shards if compression or s.size >= cell_table.SMALLEST_SHARD}
 
 
 def _move_block_tables(intent: Intent, meta: Location, staging: Staging) -> None:

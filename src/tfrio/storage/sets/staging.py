@@ -15,6 +15,7 @@ from tfrio.storage.sets import manifest, naming
 from tfrio.storage.sets.manifest import TAIL_BYTES, Shard
 from tfrio.storage.stores.base import Location, Stat, Upload
 from tfrio.storage.tfrecord import block_table
+from tfrio.storage.tfrecord.cell_table import CellTableBuilder
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.storage.tfrecord.scan import RecordFile
 
@@ -53,6 +54,7 @@ class ShardFile:
         self.nbytes = 0  # before compression
         self._size, self._digest, self._tail = 0, 0, b""
         self._small = bytearray()
+        self._cells = None if compression else CellTableBuilder()
         self._is_gzip = compression == "gzip"
         self._deflater = compression and Deflater(self._emit, compression, level, threads)
 
@@ -64,8 +66,11 @@ class ShardFile:
     def _pass_on(self, data: Any) -> None:
         self._deflater.write(data) if self._deflater else self._emit(data)
 
-    def write(self, data: Array, crcs: Array) -> None:
-        """Append whole records, given with their payloads' checksums."""
+    def write(self, data: Array, offsets: Array, crcs: Array) -> None:
+        """Append the records between these offsets, given with their payloads' checksums."""
+        data = data[offsets[0] : offsets[-1]]
+        if self._cells is not None:
+            self._cells.add(offsets)
         self.records += len(crcs)
         self.nbytes += len(data)
         self._digest = framing.crc32c(crcs.view("u1"), self._digest)
@@ -91,7 +96,9 @@ class ShardFile:
         return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
 
     def block_table(self, shard: Shard) -> bytes | None:
-        """The block table of the shard that `finish` returned, if it is gzip."""
+        """Of the shard that `finish` returned: a block table if gzip, a cell table if plain."""
+        if self._cells is not None:
+            return self._cells.dumps(shard)
         if not (self._deflater and self._is_gzip):
             return None
         return block_table.dumps(shard, self.nbytes, self._deflater.blocks)
@@ -171,7 +178,7 @@ class Staging(NamedTuple):
             kept |= {receipt.shard.name, receipt.shard.name + _RECEIPT, receipt.shard.sidecar}
             kept.add(staged_table(receipt.shard.name))
         doomed = [name for name in self.folder.list() if name not in kept]
-        for_each(self.folder, lambda name: (self.folder / name).remove(), doomed)
+        for_each(self.folder, self.folder.store.purge, [(self.folder / n).path for n in doomed])
         if not kept:
             self.folder.store.prune(self.folder.path)
 

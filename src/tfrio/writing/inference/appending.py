@@ -51,7 +51,8 @@ def forms_to_state(given: Schema, stored: Schema) -> dict[str, Feature]:
         try:
             joined(name, stored[name], given[name])
         except SchemaError:
-            forms[name] = Feature(encoding=stored[name].encoding, sequence=stored[name].sequence)
+            old, names = stored[name], given[name].class_names
+            forms[name] = Feature(encoding=old.encoding, sequence=old.sequence, class_names=names)
     return forms
 
 

@@ -105,7 +105,7 @@ class ShardSink:
                 room = min(max_bytes - file.nbytes, int(offsets[-1]))
                 fitting = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
                 stop = min(stop, max(fitting, start + (not file.records)))
-            file.write(data[offsets[start] : offsets[stop]], crcs[start:stop])
+            file.write(data, offsets[start : stop + 1], crcs[start:stop])
             if self._sidecar is not None and rows.sidecar is not None:
                 self._sidecar.write(rows.sidecar.slice(start, stop - start))
             if file.records == max_records:

@@ -107,7 +107,7 @@ def sweep(output: Output, outputs: int) -> None:
         outputs: The number of outputs whose interrupted commits have just been finished.
     """
     for attempt in attempts_of(output):
-        listed = output.load_manifest()
+        listed = output.live_manifest()
         is_done = listed is not None and listed.append_like(attempt.tag) is not None
         try:
             if (is_done or not output.target.store.is_remote) and attempt.claim():

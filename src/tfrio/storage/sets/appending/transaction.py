@@ -65,6 +65,9 @@ class AppendTransaction(Transaction):
                     attempts.sweep(output, len(self.outputs))
                 self.finished = not self._lacking()
                 for attempt in () if self.finished else self._attempts:
+                    output = attempt.output
+                    if output.manifest is None and not output.target.store.is_remote:
+                        output.manifest_file.remove()  # that of deleted files, whose names may recur
                     self._claim(attempt)
                     self._claimed.append(attempt)
                     attempt.discard()  # of an earlier process with the same id
