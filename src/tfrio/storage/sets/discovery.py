@@ -114,7 +114,7 @@ class _Search:
             self._add_appended(index)
 
     def _add_appended(self, index: int) -> None:
-        """Follow a set's first file with its appended shards, unless the paths name any of those."""
+        """Follow a set's first file with its appended shards, unless the paths name one of those."""
         found, manifest = self.found, self.found.manifests[index]
         assert manifest is not None
         folders = naming.split_partition(_listed_name(found.files[index]))[0]

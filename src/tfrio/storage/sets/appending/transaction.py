@@ -67,7 +67,7 @@ class AppendTransaction(Transaction):
                 for attempt in () if self.finished else self._attempts:
                     output = attempt.output
                     if output.manifest is None and not output.target.store.is_remote:
-                        output.manifest_file.remove()  # that of deleted files, whose names may recur
+                        output.manifest_file.remove()  # of deleted files, whose names may recur
                     self._claim(attempt)
                     self._claimed.append(attempt)
                     attempt.discard()  # of an earlier process with the same id
@@ -110,7 +110,7 @@ class AppendTransaction(Transaction):
         found = [(attempt, attempt.output.live_manifest()) for attempt in self._attempts]
         for output in (attempt.output for attempt, listed in found if listed is None):
             output.survey()
-            if output.old and output.live_manifest() is None:
+            if output.live_manifest() is None and output.old:
                 raise TfrioError(
                     f"cannot append to {output.target}: it has no manifest to say how its features "
                     "are stored. Copy it to a new name with tfrio.convert, and append to that"
