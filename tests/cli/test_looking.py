@@ -103,7 +103,9 @@ def test_a_saved_schema_as_a_contract():
     assert "'city', row 0" in run(f"{line} --overwrite", 1).stderr
 
 
-@pytest.mark.parametrize("flags", ["--drop city", "--columns id --feature id=int32"])
+@pytest.mark.parametrize(
+    "flags", ["--drop city --from tfrecord", "--columns id --feature id=int32"]
+)
 def test_a_pipe_as_input(flags):
     line = [sys.executable, "-m", "tfrio", "convert", "-", "o.tfrecord", "--where", "id < 2"]
     first = Path(tfrio.read("t.tfrecord").files[0]).read_bytes()

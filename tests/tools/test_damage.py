@@ -70,11 +70,11 @@ def test_good_files(compression, count):
 
 @pytest.mark.parametrize("payloads", [PAYLOADS, [framed(PAYLOADS)] * 2], ids=["flat", "nested"])
 def test_a_plain_file_in_ranges(monkeypatch, payloads):
-    monkeypatch.setattr(verifying, "_SHORTEST_RANGE", 100)
+    monkeypatch.setattr("tfrio.storage.tfrecord.ranges.RANGE_BYTES", 100)
     tfrio.write(payloads, "t.tfrecord")
     (file,) = verifying.find("t.tfrecord", True, None)[0].files
     proved = verifying._count_in_ranges(file, 3, lambda *_: None)
-    assert proved == (100 if payloads is PAYLOADS else None)
+    assert proved == len(payloads)
     report = tfrio.verify("t.tfrecord", workers=3)
     assert report.ok and report.num_records == len(payloads)
     data = Path("t.tfrecord").read_bytes()

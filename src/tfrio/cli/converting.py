@@ -28,6 +28,7 @@ from tfrio.cli import flags
     type=click.Choice(["tfrecord", "parquet", "jsonl", "csv", "tsv"]),
     help="tfrecord, parquet, jsonl, csv or tsv, if the name does not say.",
 )
+@flags.tfds_split
 @flags.choosing
 @flags.listed("--drop", "Leave these columns out.")
 @click.option(
@@ -96,6 +97,7 @@ def convert(
     result = tfrio.convert(
         flags.sources(inputs),
         flags.destination(output),
+        input_split=given.pop("tfds_split"),
         csv=csv,
         split=tfrio.Split(split, by=split_by, seed=given["seed"]) if split else None,
         on_corrupt="skip" if skip_corrupt else "raise",

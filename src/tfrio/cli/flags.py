@@ -163,6 +163,7 @@ def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
     given = dict(given)
     schema, manifest = stated_schema(given), not given.pop("ignore_manifest")
     given["on_corrupt"] = "skip" if given.pop("skip_corrupt", False) else "raise"
+    given["split"] = given.pop("tfds_split", None)
     return tfrio.read(sources(paths), schema=schema, manifest=manifest, **given)
 
 
@@ -228,7 +229,16 @@ finding = together(
         help="For URLs, such as anon=true. Repeatable.",
     ),
 )
-reading = together(choosing, picking, skip_corrupt, finding)
+tfds_split = click.option(
+    "--tfds-split", metavar="NAME", help="Read this split of a TFDS folder, such as train[:10%]."
+)
+fetching = together(
+    tfds_split,
+    click.option("--cache-dir", metavar="FOLDER", help="Keep remote files here, for the next run."),
+    skip_corrupt,
+    finding,
+)
+reading = together(choosing, picking, fetching)
 writing = together(
     click.option("--shards", type=_COUNT, metavar="N", help="Write this many files."),
     click.option("--max-shard-bytes", metavar="SIZE", help="Or files of up to, say, 256MB."),

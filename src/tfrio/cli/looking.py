@@ -60,8 +60,7 @@ def _exit_with_failure() -> None:
 @flags.overwrite
 @flags.as_json
 @flags.choosing
-@flags.skip_corrupt
-@flags.finding
+@flags.fetching
 def info(
     paths: tuple[str, ...],
     tensorflow: bool,
@@ -265,8 +264,7 @@ def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **g
 @flags.progress
 @flags.stating
 @flags.picking
-@flags.skip_corrupt
-@flags.finding
+@flags.fetching
 def extract(
     paths: tuple[str, ...],
     folder: str,

@@ -25,11 +25,6 @@ _FLAGS = {name: "--" + name.replace("_", "-") for name in _SAME_NAME.split()}
 _FLAGS |= {"schema": "--feature", "slices": "--slice"}
 _GLOSSARY = {
     **{f"{name}=": flag for name, flag in _FLAGS.items() if name != "encoding"},
-    **{
-        f"{name} {verb}": f"{flag} {verb}"
-        for name, flag in _FLAGS.items()
-        for verb in ("must", "names")
-    },
     **{name: flag for name, flag in _FLAGS.items() if "_" in name},
     **{f"mode='{mode}'": f"--{mode}" for mode in ("overwrite", "resume", "append")},
     **{f"{name}=True": f"--{name}" for name in ("exact", "strict", "shuffle")},
@@ -38,7 +33,6 @@ _GLOSSARY = {
     "input_format='folder'": "--from folder",
     "input_split=": "--tfds-split",
     "csv=": "a CSV option",
-    "split names": "--split-by names",
     "a split's by=": "--split-by",
     "either shards,": "either --shards,",
     "in schema=": "with --feature",
@@ -71,6 +65,9 @@ def short(text: str) -> str:
 
 def with_flags(message: str) -> str:
     """A message with flags in place of Python's options. What it quotes stays as it is."""
+    subject, _, rest = message.partition(" ")
+    if subject in _FLAGS and rest.startswith(("must ", "names ")):
+        message = f"{'--split-by' if subject == 'split' else _FLAGS[subject]} {rest}"
     phrases = "|".join(map(re.escape, sorted(_GLOSSARY, key=len, reverse=True)))
     quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
     pattern = rf"(?<![^\s(])(?:(?:{phrases})(?=[\s,;:)]|\.?$|\. )|{quoted})"

@@ -9,12 +9,13 @@ from typing import Any, Literal, Unpack
 from tfrio.errors import one_of, whole_number
 from tfrio.formats import detect
 from tfrio.formats.partitions import matched_partitions, warn_of_lost_partitions
-from tfrio.formats.stored import Input
+from tfrio.formats.stored import Input, StoredFile
 from tfrio.formats.text.options import CsvOptions
 from tfrio.reading.dataset import Dataset
 from tfrio.reading.read import read
 from tfrio.schema.feature import column_names, lineage
 from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file
 from tfrio.tools.choosing.choice import Choice, shuffled, without
 from tfrio.tools.overwriting import check_output
@@ -44,6 +45,7 @@ def convert(
     *,
     input_format: str | None = None,
     output_format: str | None = None,
+    input_split: str | None = None,
     csv: CsvOptions | None = None,
     slices: Mapping[str, slice | int] | None = None,
     where: str | None = None,
@@ -70,6 +72,7 @@ def convert(
         input_format: "csv", "jsonl", "parquet", "numpy", "folder" or "tfrecord", where names and
             content would mislead.
         output_format: "tfrecord", "parquet", "jsonl", "csv" or "tsv".
+        input_split: Read `inputs` as a TFDS folder, and take this split of it, as `read` does.
         csv: What cannot be told from the content of CSV or JSON Lines input.
         slices: Cuts a 2-D array into features: `{"X": slice(0, 42), "y": 42}`.
         where: Keep the rows for which a condition holds, such as `"age >= 18 and city != 'Oslo'"`.
@@ -96,6 +99,8 @@ def convert(
         raise TypeError(f"csv must be a tfrio.CsvOptions, not {type(csv).__name__}")
     target = output_format or detect.output_format(output)
     one_of("output_format", target, *detect.OUTPUT_FORMATS)
+    if input_split is not None:
+        input_format = input_format or "tfrecord"
     found = detect.find_inputs(inputs, input_format, checked.storage_options)
     origin = found.format
     if "tfrecord" not in (origin, target):
@@ -105,6 +110,7 @@ def convert(
         )
     misplaced = {
         "csv=": csv not in (None, CsvOptions()) and origin not in ("csv", "jsonl"),
+        "input_split=": input_split is not None and origin != "tfrecord",
         "slices=": slices is not None and origin != "numpy",
         "on_corrupt='skip'": on_corrupt == "skip" and origin != "tfrecord",
         "exact=True": exact and target not in ("csv", "tsv"),
@@ -117,10 +123,9 @@ def convert(
             raise ValueError(f"{option} does not apply when converting {origin} to {target}")
 
     def read_input(**choices: Any) -> Dataset:
-        for file, start in starts:
-            file.seek(start)
         return read(
-            found.paths,
+            [file.open() if isinstance(file, StoredFile) else file for file in sources],
+            split=input_split,
             manifest=input_manifest,
             on_corrupt=on_corrupt,
             workers=checked.workers,
@@ -128,7 +133,7 @@ def convert(
             **choices,
         )
 
-    starts = [(path, path.tell()) for path in found.paths if is_open_file(path, "read")]
+    sources = list(map(_rereadable, found.paths)) if origin == "tfrecord" else []
     seed = whole_number("seed", seed, 0)
     if origin == "tfrecord" and dropped:
         checked = _after_drop(checked, dropped, read_input().infer_schema())
@@ -165,6 +170,14 @@ def convert(
             checked = _after_drop(checked, dropped, names_of(rows, dropped))
         rows = ChosenRows(rows, choice) if choice else rows
     return Job(output, checked, RowSource(rows)).run()
+
+
+def _rereadable(path: Any) -> Any:
+    """A path as it is, and an open file or a pipe in a form that can be opened again."""
+    if not is_open_file(path, "read"):
+        return path
+    opened = OpenFile(path)
+    return StoredFile(opened, opened.measure())
 
 
 def _after_drop(options: Options, drop: Sequence[str], names: Iterable[str]) -> Options:

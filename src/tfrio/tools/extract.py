@@ -101,7 +101,7 @@ def _items(value: object) -> Iterator[bytes | str]:
     if isinstance(value, bytes | str):
         yield value
     elif isinstance(value, np.ndarray) and not value.ndim:
-        yield value[()]
+        yield value.item()
     elif value is not None:
         for item in value:  # type: ignore[attr-defined]
             yield from _items(item)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Generator
 from typing import Any, Unpack
 
-from tfrio.errors import CorruptRecordError, SchemaError, warn
+from tfrio.errors import NotRecordsError, SchemaError, warn
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
@@ -59,14 +59,13 @@ class _Salvage(Input):
             try:
                 for block in intact_blocks(file, problems):
                     yield SerializedPart(block.payloads(), block)
-            except CorruptRecordError as error:
-                if not str(error).startswith("Not a TFRecord file"):
-                    raise  # such as a file that changed: more could be rescued than has been
+            # Any other error, such as a file that changed, means that more could be rescued.
+            except NotRecordsError as error:
                 impostors.append(error)
                 problems.append(dataclasses.replace(problem_of(file, error), size=file.stat.size))
         if len(impostors) == len(self._files):
-            message = str(impostors[0]).partition("; if only its start")[0]
-            raise CorruptRecordError(message, impostors[0].path, 0, 0)
+            path, problem = impostors[0].path, impostors[0].problem
+            raise NotRecordsError(f"Not a TFRecord file: {path}: {problem}", path, 0, 0)
         self.problems = problems
 
     def count(self) -> int:

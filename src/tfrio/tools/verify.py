@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tfrio._core import framing
-from tfrio.errors import CorruptRecordError, TfrioError
-from tfrio.parallel import Threads, ordered_map, thread_map
+from tfrio.errors import CorruptRecordError, NotRecordsError, TfrioError
+from tfrio.parallel import Threads, Workers, ordered_map
 from tfrio.progress import Progress
 from tfrio.storage.sets.catalog import link_targets, split
 from tfrio.storage.sets.discovery import Found, as_list, discover
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.stores.base import Location
-from tfrio.storage.tfrecord.inflate import InflatingStream, PlainStream, read_at
+from tfrio.storage.tfrecord import ranges
+from tfrio.storage.tfrecord.inflate import InflatingStream
 from tfrio.storage.tfrecord.scan import Block, Damage, RecordFile, Scanner, salvaged_blocks
 from tfrio.system import worker_count
 
 # TensorFlow's inflater takes its input in pieces of this size.
 _TF_BUFFER = 256 << 10
 _TF_SLACK = 12  # a gzip trailer, and the end of a deflate stream, which gives no output
-_SHORTEST_RANGE = 8 << 20
-_SEARCH_BYTES = 256 << 10
 
 _Advance = Callable[[int, int], None]  # by records and stored bytes
 
@@ -93,23 +90,18 @@ def find(paths: Any, manifest: bool, storage_options: Any) -> tuple[Found, list[
         if not manifest:
             raise
         found = discover(paths, False, storage_options)  # raises again, unless a manifest is bad
-        problems.append(Problem(found.files[0].name, _without_advice(str(error))))
+        problems.append(Problem(found.files[0].name, error.problem))
     for missing in found.missing:
-        path = str(missing.path)
-        problems.append(Problem(path, "it " + _without_advice(str(missing)[len(path) + 1 :])))
+        problems.append(Problem(str(missing.path), missing.problem))
     return found, problems
-
-
-def _without_advice(message: str) -> str:
-    return message.partition("; pass manifest=False")[0]
 
 
 def intact_blocks(file: RecordFile, problems: list[Problem]) -> Iterator[Block]:
     """Every record that can be rescued. What cannot is added to `problems`."""
 
     def report(damage: Damage) -> None:
-        message = _without_advice(damage.message)
-        problems.append(Problem(file.name, message, damage.offset, damage.size, damage.record))
+        where = damage.offset, damage.size, damage.record
+        problems.append(Problem(file.name, damage.problem, *where))
 
     with file.open(read_ahead=True) as source:
         yield from salvaged_blocks(file, file.stream(source, salvaging=True), report)
@@ -117,8 +109,9 @@ def intact_blocks(file: RecordFile, problems: list[Problem]) -> Iterator[Block]:
 
 def problem_of(file: RecordFile, error: OSError) -> Problem:
     """An error that ended the reading of a file."""
-    message = str(error).replace(f"{file.name}: ", "", 1).partition("; if only its start")[0]
-    return Problem(file.name, message)
+    if isinstance(error, NotRecordsError):
+        return Problem(file.name, f"Not a TFRecord file: {error.problem}")
+    return Problem(file.name, error.problem if isinstance(error, TfrioError) else str(error))
 
 
 def _cut_short_by_tensorflow(stream: InflatingStream, compression: str | None) -> str | None:
@@ -140,47 +133,17 @@ class _Checked(NamedTuple):
     warnings: list[Problem]
 
 
-def _cuts(file: RecordFile, parts: int) -> list[int]:
-    """Offsets that seem to start a record, and the end. One range if the file cannot be cut."""
-    size, cuts = file.stat.size, {0}
-    parts = min(parts, size // _SHORTEST_RANGE)
-    if parts > 1:
-        with file.open() as source:
-            for part in range(1, 1 if file.compression(source) else parts):
-                near = size * part // parts
-                found = framing.find_header(read_at(source, near, min(_SEARCH_BYTES, size - near)))
-                cuts |= {near + found} if found >= 0 else set()
-    return [*sorted(cuts), size]
-
-
-def _count_in_ranges(file: RecordFile, parts: int, advance: _Advance) -> int | None:
-    """The records of a sound plain file, on several threads; None if that proves nothing.
-
-    A range passes only if its last record ends where the next range starts, so a header that lies
-    inside a payload cannot be taken for a record.
-    """
-
-    def scan(ends: tuple[int, int]) -> Scanner:
-        with file.open(read_ahead=True) as source:
-            scanner = Scanner(file, PlainStream(source, ends[1], ends[0]), ends[0])
-            for block in scanner:
-                advance(len(block.starts), int(block.ends[-1]))
-        return scanner
-
-    ranges = list(itertools.pairwise(_cuts(file, parts)))
-    if len(ranges) < 2:
+def _count_in_ranges(file: RecordFile, threads: int, advance: _Advance) -> int | None:
+    """The records of a large, plain, local file, read on several threads; None for other files."""
+    source = ranges.native_source(file)
+    if threads < 2 or source is None or file.stat.size <= ranges.RANGE_BYTES or file.compression():
         return None
-    try:
-        scanners = list(thread_map(scan, ranges, len(ranges)))
-    except CorruptRecordError:
-        return None
-    digest = 0
-    for scanner in scanners if file.expected else ():
-        # A CRC is linear: carry the digest so far over as many zeros as the range has checksums.
-        zeros = bytes(4 * scanner.count)
-        digest = framing.crc32c(zeros, digest) ^ framing.crc32c(zeros) ^ scanner.digest
-    count = sum(scanner.count for scanner in scanners)
-    return count if file.matches(count, digest) and file.looks_as_expected() else None
+    count = 0
+    with Workers(threads) as workers:
+        for block in ranges.parallel_blocks(file, source, workers):
+            count += len(block.starts)
+            advance(len(block.starts), int(block.ends[-1] - block.starts[0]))
+    return count
 
 
 def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
@@ -192,9 +155,9 @@ def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
             problems.append(Problem(sidecar, "the manifest lists it, but it is missing"))
     count = 0
     try:
-        if (sound := _count_in_ranges(file, parts, advance)) is not None:
-            return _Checked(sound, problems, [])
         try:
+            if (sound := _count_in_ranges(file, parts, advance)) is not None:
+                return _Checked(sound, problems, [])
             why, count = _check_strictly(file, advance)
         except CorruptRecordError as error:
             # Only now the slower search, which finds every damaged range and not just the first.
@@ -203,7 +166,7 @@ def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
                 count += len(block.starts)
                 advance(0, 0)
             if len(problems) == before:
-                problems.append(Problem(file.name, _without_advice(str(error))))
+                problems.append(problem_of(file, error))
             return _Checked(count, problems, [])
     except OSError as error:
         return _Checked(count, [*problems, problem_of(file, error)], [])

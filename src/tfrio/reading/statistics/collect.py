@@ -51,8 +51,8 @@ class _Batch(NamedTuple):
 
 def _reduce_numbers(values: Array, hashed: bool = False) -> _NumberBatch:
     if values.dtype.kind == "c":
-        nans = np.isnan(values)
-        return _NumberBatch(int(nans.sum()), int(np.isinf(values[~nans]).sum()))
+        is_nan = np.isnan(values)
+        return _NumberBatch(int(is_nan.sum()), int(np.isinf(values[~is_nan]).sum()))
     if values.dtype.kind in "mM":
         known = values[~np.isnat(values)].view(np.int64)
         return _reduce_numbers(known, hashed)._replace(nans=len(values) - len(known))
@@ -110,7 +110,7 @@ def _reduce(column: Column, feature: Feature) -> _Batch:
     if column.splits:
         lengths = np.diff(column.splits[0])
         lengths = lengths[valid] if nulls else lengths
-    elif nulls:
+    elif nulls and valid is not None:
         values = values.compress(valid, 0)
     if is_loose(feature):  # each item is a tensor with a shape of its own
         tensors = [

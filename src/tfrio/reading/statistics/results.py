@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,6 +52,11 @@ def bin_edges(low: float, high: float) -> list[int] | list[float]:
     return [low, *sorted({edge for edge in inner if low < edge < high}), high]
 
 
+def _time(ticks: float, dtype: np.dtype[np.generic]) -> Number:
+    time: Number = np.array([ticks], np.int64).view(dtype)[0]
+    return time
+
+
 class Distribution:
     """Finite numbers or times: their range, mean, deviation, quantiles and histogram."""
 
@@ -61,19 +66,16 @@ class Distribution:
         self.mean: Number = float(moments.mean)
         self.std: Number = moments.std
         if dtypes.is_time(dtype):
-            unit = dtypes.time_parts(dtype)[1]
+            unit = np.dtype(f"m8[{dtypes.time_parts(dtype)[1]}]")
             self.mean = self.typed(round(moments.mean))
-            self.std = np.array(min(round(moments.std), 2**63 - 1)).astype(f"m8[{unit}]")[()]
+            self.std = _time(min(round(moments.std), 2**63 - 1), unit)
 
     def __repr__(self) -> str:
         return f"<from {self.min} to {self.max}, mean {self.mean}, std {self.std}>"
 
     def typed(self, number: float) -> Number:
         """A point's value as users know it."""
-        if not dtypes.is_time(self.dtype):
-            return number
-        time: np.datetime64 = np.array(number, np.int64).view(dtypes.storage(self.dtype))[()]
-        return time
+        return _time(number, dtypes.storage(self.dtype)) if dtypes.is_time(self.dtype) else number
 
     @property
     def quantiles(self) -> dict[float, Number]:
@@ -145,32 +147,32 @@ class FeatureStats:
     @property
     def min(self) -> Number | None:
         """The least value."""
-        return self.numbers and self.numbers.min
+        return self.numbers.min if self.numbers else None
 
     @property
     def max(self) -> Number | None:
         """The greatest value."""
-        return self.numbers and self.numbers.max
+        return self.numbers.max if self.numbers else None
 
     @property
     def mean(self) -> Number | None:
         """The mean."""
-        return self.numbers and self.numbers.mean
+        return self.numbers.mean if self.numbers else None
 
     @property
     def std(self) -> Number | None:
         """The standard deviation, as `numpy.std` gives it."""
-        return self.numbers and self.numbers.std
+        return self.numbers.std if self.numbers else None
 
     @property
     def quantiles(self) -> dict[float, Number] | None:
         """The values at 0.01, 0.05, 0.25, 0.5, 0.75, 0.95 and 0.99, without interpolation."""
-        return self.numbers and self.numbers.quantiles
+        return self.numbers.quantiles if self.numbers else None
 
     @property
     def histogram(self) -> Histogram | None:
         """The `edges` and `counts` of up to 20 equal bins."""
-        return self.numbers and self.numbers.histogram
+        return self.numbers.histogram if self.numbers else None
 
     @functools.cached_property
     def frequencies(self) -> Frequencies | None:
@@ -211,7 +213,7 @@ class FeatureStats:
         optional = {
             **{name: getattr(self, name) for name in counts},
             **(self.numbers.to_dict() if self.numbers else {}),
-            "top": top and [{"value": words.as_json(v), "count": count} for v, count in top],
+            "top": [{"value": words.as_json(v), "count": n} for v, n in top] if top else None,
             "lengths": self.lengths and self.lengths.to_dict(),
             "sizes": self.sizes and self.sizes._asdict(),
         }
@@ -228,7 +230,7 @@ class Frequencies(NamedTuple):
     """Values and their counts, which are too low by at most `error`. Keys identify the values."""
 
     keys: list[int]
-    values: list[Value]
+    values: Sequence[Value]
     counts: list[int]
     error: int
 

@@ -17,7 +17,7 @@ from pyarrow import types
 from tfrio.errors import SchemaError
 from tfrio.tools.choosing.parser import Condition, Literal, Name, Test
 
-_COMPARE: dict[str, Callable[[pc.Expression, object], pc.Expression]] = {
+_COMPARE: dict[str, Callable[..., pc.Expression]] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -181,7 +181,11 @@ class Compiler:
                 return _compare_integers(values.cast(pa.int64()), pa.int64(), sign, Fraction(value))
             if types.is_floating(kind):
                 # Rounded as the feature's values were, so that `x == 0.1` finds a float32 0.1.
-                wide = float(value) if abs(value) < 2**1023 else math.inf * (1 if value > 0 else -1)
+                wide = (
+                    float(value)
+                    if -(2**1023) < value < 2**1023
+                    else math.inf * (1 if value > 0 else -1)
+                )
                 with np.errstate(all="ignore"):
                     rounded = float(np.dtype(f"f{kind.bit_width // 8}").type(wide))
                 return _COMPARE[sign](values, pa.scalar(rounded, pa.float64()))

@@ -46,7 +46,7 @@ def names_of(rows: Input, drop: Sequence[str]) -> list[str]:
 
 
 def _arrow_columns(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
-    found = {}
+    found: dict[str, pa.Array] = {}
     for name, column in table.columns.items():
         if not any(covers(name, wanted) for wanted in names):
             continue
