@@ -298,7 +298,8 @@ class ProcessLock:
         return ProcessLock, ()
 
     def __enter__(self) -> None:
-        self._locks.setdefault(os.getpid(), threading.RLock()).acquire()
+        pid = os.getpid()
+        (self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())).acquire()
 
     def __exit__(self, *_: object) -> None:
         self._locks[os.getpid()].release()

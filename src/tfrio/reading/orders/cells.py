@@ -18,6 +18,7 @@ from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.parallel import Workers
 from tfrio.reading.files import DataFile
 from tfrio.reading.orders import order_v1
+from tfrio.reading.orders.runs import Run
 from tfrio.reading.payloads import FOOTER_BYTES, HEADER_BYTES
 from tfrio.schema.ragged import Array
 from tfrio.storage.tfrecord import cell_table, inflate
@@ -119,6 +120,60 @@ def read(
     return _read(file, start, high, start, extra, large_keys)
 
 
+def read_together(
+    cells: Sequence[tuple[DataFile, int, int]], large_keys: tuple[bytes, ...]
+) -> list[list[Run] | None]:
+    """The steps of several cells, read in one call. None for each that needs `read`.
+
+    A shuffle reads thousands of small cells, and one at a time they cost more Python than reading.
+    """
+    results: list[list[Run] | None] = [None] * len(cells)
+    usable, sources, wanted = [], [], []
+    for number, (file, low, high) in enumerate(cells):
+        if file.native is not None and (start := _start_in(file, low, high)):
+            wanted.append((len(usable), max(low, start), high, start))
+            usable.append(number)
+            sources.append(file.native)
+    if not usable:
+        return results
+    data, starts, ends, spans, found, large = read_ranges(
+        sources, np.array(wanted), False, large_keys, 2 * order_v1.OVERHANG_BYTES
+    )
+    if _nested_record(Block(data, starts, ends, "", 0, None, large)) is not None:
+        return results
+    for number, (first, count, shift, _), (*_, start) in zip(usable, found.tolist(), wanted):
+        file, _, high = cells[number]
+        if count < 0:
+            continue
+        runs = results[number] = []
+        if count and start == SEARCH:
+            file.searches.found.add(shift + starts.item(first))
+        for a, b in _steps(ends, first, count, high - shift):
+            block = Block(data, starts[a:b], ends[a:b], file.name, shift, None, large)
+            nbytes = ends.item(b - 1) - starts.item(a)
+            runs.append(Run(spans[a:b], (block,), nbytes / (b - a), nbytes + 16 * (b - a)))
+    return results
+
+
+def _start_in(file: DataFile, low: int, high: int) -> int:
+    """Where a cell's first record starts, or SEARCH; 0 if there is more to do than to read it."""
+    if not low or file.searches.are_unsafe is not False or not file.file.has_expected_size:
+        return 0
+    if (bounds := file.saved_index()) is None:
+        return SEARCH
+    first = first_from(bounds, low)
+    is_plain = first < len(bounds) and bounds[first, 0] < high and not file.searches.found
+    return int(bounds[first, 0]) if is_plain else 0
+
+
+def _steps(ends: Array, first: int, count: int, high: int) -> list[tuple[int, int]]:
+    """The rows of each step of a cell: a record that goes far past its end is one by itself."""
+    stop = first + count
+    if count > 1 and ends.item(stop - 1) > high + order_v1.OVERHANG_BYTES:
+        return [(first, stop - 1), (stop - 1, stop)]
+    return [(first, stop)] if count else []
+
+
 def _known(file: DataFile, offset: int) -> tuple[int, int]:
     """The number and start of the first record from this offset on. Each is -1 if not known."""
     cell, rest = divmod(offset, cell_table.CELL_BYTES)
@@ -185,9 +240,7 @@ def _read(
     if count < 0:  # damage, or records so small that they change the steps
         return _scan(file, low, high, extra, start == SEARCH)
     block = Block(data, starts, ends, file.name, shift, None, large)
-    if count > 1 and ends[-1] + shift > high + order_v1.OVERHANG_BYTES:
-        return [block.slice(0, count - 1), block.slice(count - 1)]
-    return [block] if count else []
+    return [block.slice(*rows) for rows in _steps(ends, 0, count, high - shift)]
 
 
 def _scan(

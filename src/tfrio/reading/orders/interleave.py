@@ -16,6 +16,7 @@ from tfrio.reading.orders.segments import Segments
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 
 _AHEAD_BYTES = 512 << 10  # that a thread reads of one segment in one go
+_TOGETHER = 8  # segments of a shuffle that are given to a thread at once
 _FEW_SEGMENTS = 4  # with no more open at once, each may use all the workers
 
 
@@ -34,7 +35,7 @@ class _Open:
         self.reads_ahead = not is_parallel  # a parallel one does so by itself
         self.ready: collections.deque[Run] = collections.deque()
         self.work: Work[None] | None = None
-        self._runs = itertools.islice(runs, taken, None)
+        self._runs: Iterator[Run] = itertools.islice(runs, taken, None)
         self._error: Exception | None = None
 
     def fill(self, nbytes: int = _AHEAD_BYTES) -> None:
@@ -48,6 +49,16 @@ class _Open:
         except Exception as error:
             self._error = error
         self.reads_ahead = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether reading ahead would help."""
+        return self.work is None and self.reads_ahead and not self.ready
+
+    def finish(self, runs: list[Run]) -> None:
+        """Take all the segment's runs, which were read elsewhere."""
+        self.ready.extend(runs[self.taken :])
+        self._runs, self.reads_ahead = iter(()), False
 
     def take(self) -> Run | None:
         work, self.work = self.work, None
@@ -83,12 +94,14 @@ class Interleaver:
             runs = source.runs(segments[number], shuffled, workers if is_parallel else None)
             return _Open(number, runs, taken, is_parallel)
 
+        self._source, self._segments = source, segments
         self._width, self._admitted = width, progress.admitted
         self._active = collections.deque(opened(*each) for each in progress.active)
         self._unopened = map(opened, range(progress.admitted, len(segments)))
         self._waiting: collections.deque[_Open] = collections.deque()
         self._is_remote = any(file.file.is_remote for file in source.files)
         self._threads = Workers(REQUESTS_AT_ONCE + 1) if self._is_remote else workers
+        self._together = _TOGETHER if shuffled and not (few or self._is_remote) else 1
         self._last_bytes = MAX_BYTES_IN_FLIGHT // 4
         self._pid = os.getpid()
 
@@ -117,7 +130,7 @@ class Interleaver:
                 self._admitted += 1
             if not self._active:
                 return None
-            if not self._active[0].ready and self._active[0].reads_ahead and self._threads.count:
+            if not self._active[0].ready and self._active[0].reads_ahead:
                 self._read_ahead()
             segment = self._active.popleft()
             if (run := segment.take()) is not None:
@@ -126,18 +139,32 @@ class Interleaver:
                 if len(run.items):
                     return run
 
+    def _fill(self, some: list[_Open]) -> None:
+        if self._together > 1:
+            found = self._source.read_together([self._segments[each.number] for each in some])
+            for segment, runs in zip(some, found):
+                if runs is not None:
+                    segment.finish(runs)
+        for segment in some:
+            if segment.reads_ahead:
+                segment.fill()
+
     def _read_ahead(self) -> None:
         """Give the next segments to the threads, and help them until the first is read."""
-        most = self._threads.count if self._is_remote else 4 * self._threads.count + 4
-        count = min(most, MAX_BYTES_IN_FLIGHT // (2 * self._last_bytes + 1) + 1)
+        threads = self._threads.count
+        most = threads if self._is_remote else (4 * threads + 4 if threads else 1)
+        count = min(most * self._together, MAX_BYTES_IN_FLIGHT // (2 * self._last_bytes + 1) + 1)
         missing = count - len(self._active) - len(self._waiting)
         self._waiting.extend(itertools.islice(self._unopened, max(missing, 0)))
         coming = list(itertools.islice(itertools.chain(self._active, self._waiting), count))
         if self._pid != os.getpid() and any(s.work and not s.work.done() for s in coming):
             raise forked(self._pid)
-        for segment in coming if len(coming) > 1 else ():
-            if segment.work is None and segment.reads_ahead and not segment.ready:
-                segment.work = self._threads.submit(segment.fill)
+        waiting = [segment for segment in coming if segment.is_waiting and len(coming) > 1]
+        for start in range(0, len(waiting), self._together):
+            some = waiting[start : start + self._together]
+            work = self._threads.submit(self._fill, some) if threads else Work(self._fill, some)
+            for segment in some:
+                segment.work = work
         first = coming[0].work
         for segment in coming[:1] if self._is_remote else coming:
             if first is None or first.done():

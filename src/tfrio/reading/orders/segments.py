@@ -54,6 +54,9 @@ class Segments(Protocol):
     ) -> Generator[Run, None, None]:
         """This consumer's items in a segment. Some runs may be empty."""
 
+    def read_together(self, segments: Sequence[Segment]) -> list[list[Run] | None]:
+        """All the shuffle's runs for each small segment, if that is quicker than `runs`."""
+
 
 class FileSegments:
     """Whole files, and ranges of the bytes of large plain ones. It needs no index."""
@@ -152,6 +155,18 @@ class FileSegments:
                 if segment.span is not None and segment.span[1] < first:
                     return
 
+    def read_together(self, segments: Sequence[Segment]) -> list[list[Run] | None]:
+        """See `Segments`."""
+        wanted = [(self.files[segment.file], segment.low, segment.high) for segment in segments]
+        if type(self.kind) is Records and all(map(_is_whole_cell, segments)):
+            return cells.read_together(wanted, self.kind.large_keys)
+        return [None] * len(segments)
+
+
+def _is_whole_cell(segment: Segment) -> bool:
+    is_ours = segment == Segment(*segment[:3])
+    return is_ours and 0 < segment.high - segment.low <= order_v1.CELL_BYTES
+
 
 def _one_step(blocks: list[Block]) -> Iterator[list[Block]]:
     """Like `iter([blocks])`, but empty for no blocks, and holding nothing once it is used."""
@@ -213,3 +228,7 @@ class NumberedSegments:
             numbers = numbers[segment.chosen(low - segment.low, len(numbers))]
             if len(numbers):
                 yield self._items.run(numbers)
+
+    def read_together(self, segments: Sequence[Segment]) -> list[list[Run] | None]:
+        """See `Segments`."""
+        return [None] * len(segments)
