@@ -1,18 +1,24 @@
 """Storage servers on loopback, and a proxy for them that counts or fails requests."""
 
 import contextlib
+import functools
 import http.client
+import io
+import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 HOST = "127.0.0.1"
 KEY, SECRET = "test-access-key", "test-secret-0123456789"
+AZURE_KEY = "dGVzdC1rZXktMDEyMzQ1Njc4OQ=="
 
 # Set before any cloud client is imported, so that none of them looks for a metadata service.
 OFFLINE = {
@@ -97,20 +103,61 @@ def gcs_options(port):
     return {"token": "anon", "project": "test", "endpoint_url": f"http://{HOST}:{port}"}
 
 
-class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` may return a status, "drop" (before forwarding) or "lose" (after)."""
+def azure_server(folder):
+    """Azurite, from the PATH or from where `make test` installs it."""
+    installed = Path(__file__).parents[1] / ".venv-azurite/node_modules/.bin"
+    program = shutil.which("azurite-blob") or shutil.which("azurite-blob", path=installed)
+    assert program, "the tests need Azurite: run `make test`, or `npm install --global azurite`"
+    flags = ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+    return _server(
+        lambda port: [program, "--blobHost", HOST, "--blobPort", str(port), *flags],
+        folder,
+        {"AZURITE_ACCOUNTS": f"account:{AZURE_KEY}"},
+    )
 
+
+def azure_options(port):
+    endpoint = f"BlobEndpoint=http://{HOST}:{port}/account"
+    return {"connection_string": f"{endpoint};AccountName=account;AccountKey={AZURE_KEY}"}
+
+
+class _Files(SimpleHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def send_head(self):
+        file, server = Path(self.translate_path(self.path)), self.server
+        if not file.is_file():
+            return self.send_error(404)
+        stat, headers = file.stat(), dict(server.extra_headers)
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        start, end = 0, stat.st_size
+        if span := server.has_ranges and span:
+            start, end = int(span[1]), min(int(span[2]) + 1, end)
+            if start >= end:
+                return self.send_error(416)
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{stat.st_size}"
+        if server.has_etags:
+            headers["ETag"] = f'"{stat.st_ino}-{stat.st_mtime_ns}"'
+        self.send_response(206 if span else 200)
+        for name, value in {**headers, "Content-Length": end - start}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        with open(file, "rb") as opened:
+            opened.seek(start)
+            return io.BytesIO(opened.read(end - start) if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        """Quietly."""
+
+
+class _Threaded(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream):
-        super().__init__((HOST, 0), _Forward)
-        self.upstream, self.port = upstream, self.server_address[1]
-        self.reset()
+    def __init__(self, handler):
+        super().__init__((HOST, 0), handler)
+        self.port = self.server_address[1]
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def reset(self):
-        self.fault = lambda method, path: None
-        self.requests = []
 
     def handle_error(self, request, client_address):
         """A client may hang up."""
@@ -118,6 +165,33 @@ class Proxy(ThreadingHTTPServer):
     def __exit__(self, *details):
         self.shutdown()
         super().__exit__(*details)
+
+
+class Web(_Threaded):
+    """Serves a folder, with ranges and ETags unless they are turned off."""
+
+    def __init__(self, folder):
+        self.has_ranges, self.has_etags, self.extra_headers = True, True, {}
+        super().__init__(functools.partial(_Files, directory=folder))
+
+
+class Proxy(_Threaded):
+    """Lists the requests that pass, and the sizes of the replies that have a file's content.
+
+    `fault(method, path)` may return a status, "drop" (before forwarding), "lose" (after it) or
+    "cut" (half way through the reply). `range_fault(range)` is asked only about ranged requests.
+    """
+
+    def __init__(self, upstream):
+        self.upstream = upstream
+        self.reset()
+        super().__init__(_Forward)
+
+    def reset(self):
+        self.fault = lambda method, path: None
+        self.range_fault = lambda span: None
+        self.requests, self.downloads, self.adds_generation = [], [], True
+        self.extra_headers = {}  # for the replies to GET
 
 
 class _Forward(BaseHTTPRequestHandler):
@@ -128,6 +202,8 @@ class _Forward(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, self.headers))
         fault = self.server.fault(self.command, self.path)
+        if span := self.headers["Range"] or self.headers["x-ms-range"]:
+            fault = fault or self.server.range_fault(span)
         if self.command == "DELETE" and "upload_id=" in self.path:
             fault = 499  # how GCS confirms a cancelled upload, which its emulator cannot do
         if isinstance(fault, int):
@@ -144,14 +220,27 @@ class _Forward(BaseHTTPRequestHandler):
                 server.request(self.command, self.path, body, headers)
                 reply = server.getresponse()
                 content = reply.read()
-            self.close_connection = fault == "lose"
+            self.close_connection = fault in ("lose", "cut")
             if fault != "lose":
                 own = ["connection", "transfer-encoding"] + ["content-length"] * (
                     self.command != "HEAD"
                 )
                 headers = [(n, v) for n, v in reply.getheaders() if n.lower() not in own]
                 length = [("Content-Length", len(content))] * (self.command != "HEAD")
-                self.reply(reply.status, headers + length, content)
+                if self.command == "GET" and reply.status < 300:
+                    if span or reply.getheader("ETag") or "alt=media" in self.path:
+                        self.server.downloads.append(len(content))
+                    headers += [*self.generation(), *self.server.extra_headers.items()]
+                sent = content[: len(content) // 2] if fault == "cut" else content
+                self.reply(reply.status, headers + length, sent)
+
+    def generation(self):
+        """The header that GCS sends with a download, and its emulator does not."""
+        if not (self.path.startswith("/download/storage/") and self.server.adds_generation):
+            return []
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.server.upstream)) as server:
+            server.request("GET", self.path.removeprefix("/download").partition("?")[0])
+            return [("x-goog-generation", json.load(server.getresponse())["generation"])]
 
     def reply(self, status, headers, content):
         self.send_response_only(status)

@@ -15,6 +15,7 @@ class Place:
     options: dict
     fs: Any
     proxy: Any = None
+    upload_to: str | None = None  # if `url` cannot be written
 
     def files(self):
         self.fs.invalidate_cache()
@@ -31,6 +32,8 @@ def _bucket(protocol, server, options, folder):
         fs = fsspec.filesystem(protocol, **options(port), use_listings_cache=False)
         if protocol == "s3":
             fs.call_s3("create_bucket", Bucket="bucket")
+        if protocol == "az":
+            fs.mkdir("bucket")
         yield lambda: Place(
             f"{protocol}://bucket/{uuid.uuid4().hex}", options(proxy.port), fs, proxy
         )
@@ -46,8 +49,26 @@ def gs_places(tmp_path_factory):
     yield from _bucket("gs", servers.gcs_server, servers.gcs_options, tmp_path_factory.mktemp("gs"))
 
 
-@pytest.fixture(params=["local", "memory", "s3", "gs"])
+@pytest.fixture(scope="session")
+def az_places(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("az")
+    yield from _bucket("az", servers.azure_server, servers.azure_options, folder)
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server for `web.folder`, at `web.url` behind `web.proxy`."""
+    with servers.Web(tmp_path / "web") as server, servers.Proxy(server.port) as proxy:
+        server.folder, server.proxy = tmp_path / "web", proxy
+        server.url = f"http://{servers.HOST}:{proxy.port}"
+        yield server
+
+
+@pytest.fixture(params=["local", "memory", "s3", "gs", "az"])
 def place(request, tmp_path):
+    if request.param == "web":  # which only the tests of reading ask for
+        web = request.getfixturevalue("web")
+        return Place(web.url, {}, None, web.proxy, str(web.folder))
     if request.param == "local":
         return Place(str(tmp_path / "store"), {}, fsspec.filesystem("file", auto_mkdir=True))
     if request.param == "memory":

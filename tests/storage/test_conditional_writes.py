@@ -1,7 +1,6 @@
 """`write_if` replaces a file only while it is the one that the caller saw."""
 
 import pytest
-from storage.azure_mock import Azure
 
 from tfrio.storage.stores.paths import Locator
 
@@ -19,18 +18,11 @@ def check_conditions(file):
     assert file.read() == b"second"
 
 
-@pytest.mark.parametrize("place", ["local", "memory", "s3"], indirect=True)
+@pytest.mark.parametrize("place", ["local", "memory", "s3", "az"], indirect=True)
 def test_a_stale_writer_is_refused(place):
     folder = Locator(place.options)(place.url)
     check_conditions(folder / "file")
     assert folder.store.has_atomic_write_if((folder / "scratch").path) == folder.store.is_remote
-
-
-def test_a_stale_writer_is_refused_on_azure():
-    with Azure() as server:
-        folder = Locator({"connection_string": server.connection_string})("az://container/out")
-        check_conditions(folder / "file")
-        assert folder.store.has_atomic_write_if((folder / "scratch").path)
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)

@@ -3,19 +3,22 @@
 import contextlib
 import functools
 import os
+import socket
 import subprocess
 import sys
 import tarfile
 import threading
 import uuid
+import zlib
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from servers import HOST
 from storage.azure_mock import Azure
-from support import column, python_command
+from support import column, example, frame, gzipped, ints, python_command
 
 import tfrio
 
@@ -146,6 +149,83 @@ def test_ftp(tmp_path):
         assert column(f"{url}/set/t.tfrecord", workers=4) == ids
         tfrio.write({"id": ids}, f"{url}/new/t.tfrecord", shards=4)
     assert column(tmp_path / "new/t.tfrecord") == ids
+
+
+def test_a_lost_ftp_connection_is_made_again(tmp_path):
+    _, ids = big(tmp_path / "set", 20)
+    with ftp_server(tmp_path) as url:
+        dataset = tfrio.read(f"{url}/set/t.tfrecord", retry_for=600)
+        dataset._view.reader.files[0].file.location.store.fs.ftp.sock.shutdown(socket.SHUT_RDWR)
+        with pytest.warns(UserWarning, match="retrying"):
+            assert dataset.to_numpy()["id"].tolist() == ids
+
+
+@pytest.mark.parametrize("content", [b"", frame(example(id=ints(7)))])
+def test_a_file_that_is_served_with_content_encoding(web, content):
+    web.folder.mkdir()
+    (web.folder / "t.tfrecord").write_bytes(gzipped(content) if content else b"")
+    web.extra_headers = {"Content-Encoding": "gzip"}
+    assert [row["id"] for row in tfrio.read(f"{web.url}/t.tfrecord")] == [7] * bool(content)
+
+
+def test_writing_to_a_web_server_is_refused_before_any_work(web):
+    def never():
+        raise AssertionError
+        yield
+
+    with pytest.raises(OSError, match="cannot write.*web server"):
+        tfrio.write(never(), f"{web.url}/t.tfrecord")
+    assert web.proxy.requests == []
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The real client, with its calls answered from `hub.commits` and counted."""
+    from huggingface_hub import HfApi, hf_file_system
+    from huggingface_hub.hf_api import RepoFile
+
+    hub = SimpleNamespace(commits={}, calls=0, downloaded=0)
+
+    def commit(revision):
+        hub.calls += 1
+        return revision if revision in hub.commits else list(hub.commits)[-1]
+
+    def tree(self, repo_id, path_in_repo=None, revision=None, **options):
+        content = hub.commits[commit(revision)]
+        file = RepoFile(path="t.tfrecord", size=len(content), oid=str(zlib.crc32(content)))
+        return [] if path_in_repo else [file]
+
+    def fetch(self, start, end):
+        revision = self.resolved_path.revision
+        data = hub.commits.get(revision, list(hub.commits.values())[-1])[start:end]
+        hub.downloaded += len(data)
+        return data
+
+    def info(self, repo_id, revision=None, **options):
+        return SimpleNamespace(sha=commit(revision))
+
+    monkeypatch.setattr(HfApi, "repo_info", info)
+    monkeypatch.setattr(HfApi, "list_repo_tree", tree)
+    monkeypatch.setattr(HfApi, "get_paths_info", lambda *arguments, **options: [])
+    monkeypatch.setattr(hf_file_system.HfFileSystemFile, "_fetch_range", fetch)
+    return hub
+
+
+def test_the_hub_is_read_at_one_commit_with_few_calls(hub, path):
+    def content(sign):
+        data = {"id": sign * np.arange(1, 12_001, dtype="f4"), "x": np.zeros((12_000, 250), "f4")}
+        tfrio.write(data, path, mode="overwrite")
+        return path.read_bytes()
+
+    hub.commits["a" * 40] = content(1)
+    started, unread = (tfrio.read("hf://datasets/some/data/t.tfrecord") for _ in range(2))
+    assert "id" in started.schema
+    hub.commits["b" * 40], hub.calls, hub.downloaded = content(-1), 0, 0
+    found = [n for batch in started.batches(100, shuffle=True) for n in batch["id"]]
+    assert sorted(found) == list(range(1, 12_001))
+    assert hub.calls < 10 and hub.downloaded < 1.2 * path.stat().st_size
+    with pytest.raises(tfrio.CorruptRecordError, match="changed or replaced"):
+        unread.to_numpy()
 
 
 def test_a_web_server_with_no_etag(path):

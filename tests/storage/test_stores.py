@@ -7,7 +7,6 @@ import shutil
 import sys
 import threading
 import traceback
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -121,7 +120,7 @@ def test_loaders_and_random_access(place, tmp_path, name):
     if place.proxy and "gz" not in name:
         place.proxy.reset()
         ds[2000]
-        assert sum("Range" in headers for _, _, headers in place.proxy.requests) == 1
+        assert len(place.proxy.requests) == 1
 
 
 def test_a_file_that_is_replaced_while_it_is_read(place):
@@ -262,18 +261,12 @@ def test_a_signed_url(place):
     assert "Signature" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_web_server_that_ignores_ranges(tmp_path):
-    tfrio.write(LARGE, tmp_path / "a.tfrecord")
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer((servers.HOST, 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        url = f"http://user:hunter22@{servers.HOST}:{server.server_address[1]}"
-        try:
-            assert column(f"{url}/a.tfrecord") == list(range(20_000))
-            with pytest.raises(FileNotFoundError, match="b.tfrecord") as caught:
-                tfrio.read(f"{url}/b.tfrecord")
-        finally:
-            server.shutdown()
+def test_a_web_server_with_a_password(web):
+    tfrio.write(SMALL, web.folder / "a.tfrecord")
+    url = web.url.replace("://", "://user:hunter22@")
+    assert column(f"{url}/a.tfrecord") == list(range(10))
+    with pytest.raises(FileNotFoundError, match="b.tfrecord") as caught:
+        tfrio.read(f"{url}/b.tfrecord")
     assert "hunter22" not in str(caught.value)
 
 

@@ -15,10 +15,23 @@ from tfrio import system
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Source, Stat, Store, Upload, changed
 
+MOUNTS = "/proc/self/mounts"
+
 
 def _stat(found: os.stat_result) -> Stat:
     identity = f"{found.st_ino}-{found.st_ctime_ns}"
     return Stat(found.st_size, str(found.st_mtime_ns), modes.S_ISDIR(found.st_mode), identity)
+
+
+def _is_on_mountpoint(path: str) -> bool:
+    """Whether the path is in a bucket that Mountpoint for S3 has mounted. It runs only on Linux."""
+    try:
+        with open(MOUNTS, "rb") as file:
+            mounts = [line.split()[1] for line in file if line.startswith(b"mountpoint-s3 ")]
+    except OSError:
+        return False
+    folders = [os.fsdecode(mount.replace(rb"\040", b" ")) + os.sep for mount in mounts]
+    return bool(folders) and os.path.realpath(path).startswith(tuple(folders))
 
 
 def _fill(file: Any, buffer: Array) -> bool:
@@ -164,7 +177,7 @@ class LocalStore(Store):
             self.copy_access(path, temporary)
             upload.write(data)
             upload.close()
-            os.replace(temporary, path)
+            self.move(temporary, path)
         except BaseException:
             upload.discard()
             raise
@@ -175,7 +188,24 @@ class LocalStore(Store):
         return _LocalUpload(path, fsync)
 
     def move(self, source: str, target: str) -> None:
-        os.replace(source, target)
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
+                raise
+            raise OSError(
+                error.errno,
+                f"cannot write {target}: its file system cannot rename files, which a safe write "
+                "needs; if it is a mounted bucket, pass the bucket's URL, such as s3://bucket/...",
+            ) from None
+
+    def check_writable(self, path: str) -> None:
+        # Mountpoint for S3 can rename in some kinds of bucket only, so there it is tried.
+        if _is_on_mountpoint(path):
+            self.make_folder(os.path.dirname(path))
+            probe = self.join(os.path.dirname(path), f".tfrio-{os.urandom(6).hex()}")
+            self.write(probe, b"")
+            self.remove(probe)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -78,9 +78,9 @@ def _checked(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
-    from tfrio.storage.stores import buckets, remote, web
+    from tfrio.storage.stores import buckets, hub, remote, web
 
-    kinds = {**buckets.BY_SCHEME, "http": web.WebStore, "https": web.WebStore}
+    kinds = {**buckets.BY_SCHEME, "http": web.WebStore, "https": web.WebStore, "hf": hub.HubStore}
     scheme = re.split("://|::", url)[0].lower()
     return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
 

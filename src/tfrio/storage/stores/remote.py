@@ -44,7 +44,8 @@ def _secrets(options: Any, secret: bool = False) -> Iterator[str]:
         yield options
 
 
-def _stat(info: Info) -> Stat:
+def stat_of(info: Info) -> Stat:
+    """From fsspec's description, in which each client has its own name for the version."""
     version = next((info[key] for key in _VERSIONS if info.get(key)), "")
     # A listing and a single look-up may give one time as a number and as a datetime.
     if isinstance(version, float):
@@ -187,7 +188,7 @@ class RemoteStore(Store):
 
     def _look_up(self, path: str) -> Stat:
         self.fs.invalidate_cache()
-        return _stat(self.fs.info(path))
+        return stat_of(self.fs.info(path))
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -206,7 +207,7 @@ class RemoteStore(Store):
         except (FileNotFoundError, NotADirectoryError):
             return {}
         return {
-            name: _stat(info)
+            name: stat_of(info)
             for info in infos
             if (path := info["name"].rstrip("/")).strip("/") != folder.strip("/")
             and (name := self.split(path)[1]).startswith(prefix)
@@ -217,7 +218,9 @@ class RemoteStore(Store):
 
         def search() -> dict[str, Stat]:
             self.fs.invalidate_cache()
-            return {path: _stat(info) for path, info in self.fs.glob(pattern, detail=True).items()}
+            return {
+                path: stat_of(info) for path, info in self.fs.glob(pattern, detail=True).items()
+            }
 
         folder, name = self.split(pattern)
         if "[" in folder and self.stat(folder) is not None:

@@ -102,7 +102,7 @@ class Retries:
                 if now >= deadline:
                     error.add_note(f"Retried for {seconds:g} seconds; retry_for= sets how long")
                     raise
-                problem = str(error)
+                problem = str(error).partition("\n")[0]
             if abs(time.time() - self._warned) > _SECONDS_BETWEEN_WARNINGS:
                 self._warned = time.time()
                 warn(f"{problem}; retrying for up to {seconds:g} seconds")
