@@ -237,8 +237,10 @@ def test_columns():
 
 def test_the_end_of_a_long_file_decides():
     data = b"a;b;c;d\n" + b"1;1.50;03/04/2024;x\n" * 3000 + b"0,5;many;13/04/2024;caf\xe9\n"
-    with pytest.warns(UserWarning, match="line 3002 then has 'café'"):
+    with pytest.warns(UserWarning) as caught:
         found = streamed(data, block=4096)
+    for words in ("line 3002 then has 'café'", "line 3002, column 'b': 'many' is not a number"):
+        assert any(words in str(warning.message) for warning in caught)
     assert [str(value) for value in found[0].values()] == ["1.0", "1.50", "2024-04-03", "x"]
     assert found[-1]["d"] == "café"
     with pytest.raises(SchemaError, match="line 3002, column 'a': '0,5' cannot be read as an int"):

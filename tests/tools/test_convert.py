@@ -48,7 +48,8 @@ def test_csv_as_a_spreadsheet_saves_it():
 def test_later_files_widen_and_add_columns():
     put("p2.csv", "a,b\n1,1\n")
     put("p10.csv", "b,a,c\nx,2.5,true\n")
-    assert converted("p*.csv") == {"a": [1, 2.5], "b": ["1", "x"], "c": [None, True]}
+    with pytest.warns(UserWarning, match="p10.csv, line 2, column 'b': 'x' is not a number"):
+        assert converted("p*.csv") == {"a": [1, 2.5], "b": ["1", "x"], "c": [None, True]}
 
 
 def test_an_ambiguous_date_stops_before_anything_is_written():

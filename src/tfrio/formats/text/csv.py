@@ -10,18 +10,20 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.cells import without_missing
+from tfrio.formats.text.cells import kinds_of, without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.header import find_layout, header_layout
-from tfrio.formats.text.kinds import family
+from tfrio.formats.text.kinds import Kind, family, joined
 from tfrio.formats.text.notices import Notices, gathered
-from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.options import CsvOptions, option
 from tfrio.formats.text.rows import Layout, RowBlock, split_rows
 from tfrio.formats.text.streams import Block, Opener, count_lines, is_ascii_text, read_blocks
 
 _DEFAULTS = CsvOptions()
+_MOSTLY = 0.9
 _NOTHING = ColumnTypes()
 _NO_CELLS = pa.nulls(0, pa.string())
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
@@ -139,12 +141,30 @@ def scan_csv(
     with gathered(notices) as notices:
         blocks = _blocks(open, name, options, notices)
         for part in _parts(blocks, name, options, columns, stated, notices):
-            types = part.observe(types)
+            before, types = types, part.observe(types)
             count += part.count
             for cells in part.columns:
+                earlier = before.kinds(cells.path)
+                if not cells.stated and earlier != types.kinds(cells.path) == Kind.TEXT:
+                    _notice_stray_text(cells, earlier, name, notices)
                 if cells.stated in ("int64", "uint64", "bool", "date"):
                     cells.values(types)  # only the values show whether they fit these
     return types, count
+
+
+def _notice_stray_text(cells: TextColumn, known: Kind, name: str, notices: Notices) -> None:
+    """Point at the cell, such as #DIV/0!, that has just turned a column of numbers into text."""
+    present = len(cells.text) - cells.text.null_count
+    numbers = pc.match_substring_regex(cells.text, r"^ *[-+]?[0-9][0-9.,]* *$").true_count
+    if Kind.NUMBER not in known and not _MOSTLY * present <= numbers < present:
+        return
+    row = cells.first(lambda some: joined(known, kinds_of(some, cells.options, None)) == Kind.TEXT)
+    notices.add(
+        f"stray text in {cells.path}",
+        name,
+        f"{cells.describe(row)} is not a number, so the whole column is read as text. If it means "
+        f"no value, say so with {option('missing')}; stating the column's type ends this warning",
+    )
 
 
 def iter_csv(
