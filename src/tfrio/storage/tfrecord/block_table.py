@@ -160,7 +160,9 @@ def load(file: RecordFile) -> BlockTable | None:
         places.append(location._replace(path=os.path.realpath(location.path)))
     largest = _SEAL.size + _HEADER.size + _ENTRY_BYTES * (file.stat.size // _SMALLEST_BLOCK + 1)
     for place in places:
-        saved = place.parent / naming.META / name_for(file.expected.name)
+        for _ in file.expected.name.split("/"):  # the manifest is above any Hive folders
+            place = place.parent
+        saved = place / naming.META / name_for(file.expected.name)
         try:
             stat = saved.stat()
             if stat and stat.size <= largest and (table := loads(file, saved.read())):

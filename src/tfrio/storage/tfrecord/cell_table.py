@@ -13,6 +13,7 @@ The table only saves downloads: without it, cells are searched, and counted by a
 from __future__ import annotations
 
 import contextlib
+import itertools
 import struct
 
 import numpy as np
@@ -87,7 +88,8 @@ def load(file: RecordFile) -> Array | None:
         return None
     if shard.size != file.stat.size or shard.size < SMALLEST_SHARD:
         return None
-    folder = split(place)[0]
+    # The table is with the manifest, above any Hive folders.
+    *_, (folder, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
     saved = Folder(folder.location / naming.META, folder.query) / block_table.name_for(shard.name)
     with contextlib.suppress(OSError):
         if (stat := saved.stat()) and stat.size == _stored_bytes(shard):
