@@ -16,8 +16,9 @@ from tfrio.errors import warn
 from tfrio.formats.rows import RowBlock, RowInput
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.writing.options import Options
 from tfrio.writing.sources import huggingface_values as values
-from tfrio.writing.sources.huggingface_values import ArrowRecords, FeatureType
+from tfrio.writing.sources.huggingface_values import ArrowRecords, Description, FeatureType
 from tfrio.writing.sources.threads import ItemSource, RowSource
 
 # How much of a shuffled or filtered dataset is put in order at once. Each time costs a call for
@@ -26,20 +27,21 @@ GATHER_BYTES = 32 << 20
 # A table up to this size is first made one batch.
 COMBINE_BYTES = 256 << 20
 _STREAM_ROWS = 1000
+_IS_KNOWN_VERSION = hasattr(datasets, "List")  # 4.0 and later
 
 
-def dataset_source(dataset: object) -> RowSource | ItemSource:
+def dataset_source(dataset: object, options: Options) -> RowSource | ItemSource:
     """The source for a `Dataset` or an `IterableDataset`."""
     if not isinstance(dataset, Iterable):
         raise TypeError(f"a split must be a dataset, not a value of type {type(dataset).__name__}")
-    if type(dataset) is datasets.Dataset and _IS_KNOWN_VERSION:
-        return _table_source(dataset)
-    if type(dataset) is datasets.IterableDataset and _IS_KNOWN_VERSION:
-        return _stream_source(dataset)
-    return ItemSource(dataset)  # a subclass may iterate in its own way
-
-
-_IS_KNOWN_VERSION = hasattr(datasets, "List")  # 4.0 and later
+    if type(dataset) not in (datasets.Dataset, datasets.IterableDataset) or not _IS_KNOWN_VERSION:
+        return ItemSource(dataset)  # a subclass may iterate in its own way
+    types = getattr(dataset, "features", None) or {}
+    widen = options.transform or options.schema or options.sidecar or options.mode == "append"
+    description = Description(types, _labels(types), bool(widen))
+    if isinstance(dataset, datasets.Dataset):
+        return _table_source(dataset, description)
+    return _stream_source(dataset, description)
 
 
 def _labels(features: Mapping[str, FeatureType]) -> Schema:
@@ -68,29 +70,28 @@ class _Rows:
     """A block of rows, which are not fetched unless they are to be written."""
 
     def __init__(
-        self, length: int, fetch: Callable[[], pa.Table], features: Mapping[str, FeatureType]
+        self, length: int, fetch: Callable[[], pa.Table], description: Description
     ) -> None:
-        self.length, self._fetch, self._features = length, functools.cache(fetch), features
-        self._labels = _labels(features)
+        self.length, self._fetch, self._description = length, functools.cache(fetch), description
 
     def chunks(self, start: int, stop: int) -> Iterator[ArrowRecords]:
         """See `RowBlock`."""
         table = self._fetch()
         for chunk in Table(table).chunks(start, stop) if start < stop else ():
             rows = table.slice(chunk.start, chunk.rows)
-            ends = splits_from(values.bytes_behind_paths(rows, self._features))
+            ends = splits_from(values.bytes_behind_paths(rows, self._description.types))
             cuts = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES)) + 1 if ends[-1] else ()
             for low, high in itertools.pairwise([0, *cuts, chunk.rows]):
                 nbytes = chunk.nbytes * (high - low) // chunk.rows + ends[high] - ends[low]
                 some = rows.slice(low, high - low)
-                yield ArrowRecords(some, self._features, self._labels, int(nbytes))
+                yield ArrowRecords(some, self._description, int(nbytes))
 
 
 class _TypedRows(_Rows):
     """Rows of a dataset in the format "arrow", which keep their Arrow types."""
 
     def chunks(self, start: int, stop: int) -> Iterator[Chunk]:  # type: ignore[override]
-        return Table(self._fetch(), self._labels).chunks(start, stop)
+        return Table(self._fetch(), self._description.labels).chunks(start, stop)
 
 
 class _ArrowSource(RowSource):
@@ -100,33 +101,39 @@ class _ArrowSource(RowSource):
 # Datasets in memory or on disk
 
 
-def _table_source(dataset: datasets.Dataset) -> RowSource | ItemSource:
+def _table_source(dataset: datasets.Dataset, description: Description) -> RowSource | ItemSource:
     form = dataset.format
     if form["type"] not in (None, "arrow") or form["format_kwargs"]:
         is_transformed = form["type"] == "custom"  # so a label may no longer be one
-        return ItemSource(dataset, None if is_transformed else _labels(dataset.features))
+        return ItemSource(dataset, None if is_transformed else description.labels)
     names = [name for name in dataset.column_names if name in form["columns"]]
-    if form["output_all_columns"] and form["type"] is None:
+    if form["type"] == "arrow":
+        return _ArrowSource(_TableInput(dataset, names, _TypedRows, description))
+    if form["output_all_columns"]:
         names += [name for name in dataset.column_names if name not in names]
-    return _ArrowSource(_TableInput(dataset, names, _TypedRows if form["type"] else _Rows))
+    _warn_of_conversions({name: description.types[name] for name in names})
+    return _ArrowSource(_TableInput(dataset, names, _Rows, description))
 
 
 class _TableInput(RowInput):
     replayable = True
 
-    def __init__(self, dataset: datasets.Dataset, names: list[str], block: type[_Rows]) -> None:
+    def __init__(
+        self,
+        dataset: datasets.Dataset,
+        names: list[str],
+        block: type[_Rows],
+        description: Description,
+    ) -> None:
         self._table, self._block = dataset.data.table.select(names), block
-        self._features = {name: dataset.features[name] for name in names}
+        self._description, self.length = description, len(dataset)
         # What `select`, `shuffle` and `filter` chose. The public way to follow it goes row by row.
         self._indices = dataset._indices
-        self.length = len(dataset)
-        if block is _Rows:
-            _warn_of_conversions(self._features)
 
     def parts(self, start: int) -> Generator[RowBlock, None, None]:
         table = self._table
         if self._indices is None or not self.length:
-            yield self._block(self.length or 0, lambda: table, self._features)
+            yield self._block(self.length or 0, lambda: table, self._description)
             return
         indices = self._indices.column(0).to_numpy().astype(np.int64)
         nbytes = table.nbytes
@@ -140,7 +147,7 @@ class _TableInput(RowInput):
         for low in range(0, len(indices), step):
             rows = indices[low : low + step]
             fetch = functools.partial(_gather, batches, firsts, rows)
-            yield self._block(len(rows), fetch, self._features)
+            yield self._block(len(rows), fetch, self._description)
 
 
 def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Table:
@@ -160,17 +167,17 @@ def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Tab
 # Streams
 
 
-def _stream_source(dataset: datasets.IterableDataset) -> RowSource | ItemSource:
-    features = dataset.features or {}
+def _stream_source(
+    dataset: datasets.IterableDataset, description: Description
+) -> RowSource | ItemSource:
     if dataset._formatting and dataset._formatting.format_type:
-        return ItemSource(dataset, _labels(features))
-    _warn_of_conversions(features)
+        return ItemSource(dataset, description.labels)
+    _warn_of_conversions(description.types)
     # Only if every step is Arrow already: to convert Python's values would change their types.
     if dataset._ex_iterable.iter_arrow and not dataset._starting_state_dict:
-        return _ArrowSource(_StreamInput(dataset))
-    if any(map(values.holds_files, features.values())):
-        return ItemSource(_with_files_as_bytes(dataset), _labels(features))
-    return ItemSource(dataset, _labels(features))
+        return _ArrowSource(_StreamInput(dataset, description))
+    has_files = values.holds_files(description.types)
+    return ItemSource(_with_files_as_bytes(dataset) if has_files else dataset, description.labels)
 
 
 def _at_same_place(
@@ -184,16 +191,17 @@ def _at_same_place(
 
 
 class _StreamInput(RowInput):
-    def __init__(self, dataset: datasets.IterableDataset) -> None:
+    def __init__(self, dataset: datasets.IterableDataset, description: Description) -> None:
+        self._description = description
         self._dataset = _at_same_place(dataset.with_format("arrow"), dataset)
 
     def parts(self, start: int) -> Generator[RowBlock, None, None]:
-        features = self._dataset.features or {}
         tables = self._dataset.iter(_STREAM_ROWS)
         for schema, alike in itertools.groupby(tables, lambda table: table.schema):
             batches = (batch for table in alike for batch in table.to_batches())
             for joined in stream_tables(pa.RecordBatchReader.from_batches(schema, batches)):
-                yield _Rows(joined.length, functools.partial(getattr, joined, "frame"), features)
+                fetch = functools.partial(getattr, joined, "frame")
+                yield _Rows(joined.length, fetch, self._description)
 
 
 def _with_files_as_bytes(dataset: datasets.IterableDataset) -> Iterator[object]:

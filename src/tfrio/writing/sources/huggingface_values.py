@@ -11,7 +11,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import datasets
 import numpy as np
@@ -126,8 +126,10 @@ def _is_common(kind: pa.DataType) -> bool:
 def _python_dtype(column: Column, array: pa.ChunkedArray) -> str | None:
     """The dtype of these values in Python, or None if it takes Python to tell."""
     dtype = str(column.dtype)
-    if dtype != "bool" and (dtype in dtypes.INTEGERS or dtype in dtypes.FLOATS):
-        return "int64" if dtype in dtypes.INTEGERS else "float64"
+    if dtype != "bool" and dtype in dtypes.INTEGERS:
+        return "int64"
+    if dtype in dtypes.FLOATS:
+        return "float64" if dtype == "float64" else "float32"
     if not dtypes.is_time(dtype):
         return dtype
     if column.shape or array.type.num_fields:
@@ -146,9 +148,22 @@ def _as_in_python(part: Part, array: pa.ChunkedArray) -> Part | None:
         splits = np.append(column.splits[0][present], column.splits[0][-1])
         rows = present if rows is None else rows[present]
         column = column.replace(splits=(splits, *column.splits[1:]), valid=None)
-    if dtype in ("int64", "float64") and column.dtype != "uint64":  # which cannot fail
-        column = column.replace(dtype=dtype, values=column.values.astype(dtype, copy=False))
-    return Part(rows, cast(column, dtype).tightened())
+    if dtype == "int64" and column.dtype != "uint64":
+        column = column.replace(dtype=dtype)  # see `_widened`
+    else:
+        column = cast(column, dtype)
+    return Part(rows, column.tightened())
+
+
+def _widened(part: Part) -> Part:
+    """Numbers in 64 bits, as in Python. The usual lists come out the same without that copy."""
+    column = part.column
+    if column.dtype != "int64" and column.dtype not in dtypes.FLOATS:
+        return part
+    dtype = "int64" if column.dtype == "int64" else "float64"
+    return Part(
+        part.rows, column.replace(dtype=dtype, values=column.values.astype(dtype, copy=False))
+    )
 
 
 def _by_columns(name: str, array: pa.ChunkedArray) -> Parts | None:
@@ -237,18 +252,32 @@ def _file_size(path: str | None) -> int:
     return _REMOTE_FILE_BYTES
 
 
+class Description(NamedTuple):
+    """What all the chunks of a dataset share.
+
+    Attributes:
+        types: The library's features.
+        labels: The class names, as tfrio's features.
+        widen: Whether the width of a number can show, as it does in a transform or an encoding.
+    """
+
+    types: Mapping[str, FeatureType]
+    labels: Schema
+    widen: bool
+
+
 class ArrowRecords(Records):
     """A chunk of rows. A column is converted when it is asked for, by the thread that encodes."""
 
-    def __init__(
-        self, table: pa.Table, features: Mapping[str, FeatureType], labels: Schema, nbytes: int
-    ) -> None:
-        self._table, self._types = table, features
-        self.rows, self.nbytes, self.features = len(table), nbytes, labels
+    def __init__(self, table: pa.Table, description: Description, nbytes: int) -> None:
+        self._table, self._types, self._widen = table, description.types, description.widen
+        self.rows, self.nbytes, self.features = len(table), nbytes, description.labels
         self._parts: Parts = {}
 
     def _convert(self, name: str) -> Parts:
         parts = column_parts(name, self._table[name], self._types.get(name))
+        if self._widen:
+            parts = {leaf: list(map(_widened, each)) for leaf, each in parts.items()}
         _add(self._parts, parts)
         return parts
 

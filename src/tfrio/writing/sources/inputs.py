@@ -127,10 +127,10 @@ def _huggingface_source(data: Any, options: Options) -> Source:
     from tfrio.writing.sources.huggingface import dataset_source
 
     if not _has_own_splits(data):
-        return dataset_source(data)
+        return dataset_source(data, options)
     if options.split is None:
         raise TypeError(f"expected one dataset, but got the splits {list(data)}; choose one")
-    sources = {str(name): dataset_source(dataset) for name, dataset in data.items()}
+    sources = {str(name): dataset_source(dataset, options) for name, dataset in data.items()}
     return SplitsSource(sources, None if options.shuffle else options.shards)
 
 
