@@ -133,6 +133,9 @@ def _brought(plan: Plan, chunk: Chunk | Records, selected: Selected) -> dict[str
         if chunk.features and (read_as := chunk.features.get(origin)) and not is_settled:
             kept = read_as if is_same else carried.after_transform(read_as, selected.parts[name])
             features[name] = carried.completed(stated, kept)
+        elif is_same and chunk.features and read_as and read_as.class_names:
+            # The set that is appended to has to be told what these labels mean.
+            features[name] = dataclasses.replace(stated, class_names=read_as.class_names)
     return features
 
 
