@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tfrio.errors import TfrioError
 from tfrio.storage.documents import Document
 from tfrio.storage.sets.manifest import MAX_DOCUMENT_BYTES
+from tfrio.storage.sets.naming import is_plain_name
 from tfrio.storage.stores.base import Location
 
 INFO, FEATURES, LABELS = "dataset_info.json", "features.json", ".labels.txt"
@@ -43,7 +44,13 @@ def read_document(location: Location) -> Document | None:
         document = json.loads(text)
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
+        json.dumps(document, ensure_ascii=False).encode()  # raises for text that is not Unicode
     return document
+
+
+def is_file_name(name: str) -> bool:
+    """Whether a file in the dataset's folder could have this name."""
+    return is_plain_name(name) and len(name.encode()) < 256
 
 
 def integer(value: object, least: int = 0) -> int:

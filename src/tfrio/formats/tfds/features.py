@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tfrio.errors import SchemaError
-from tfrio.formats.tfds.documents import LABELS, integer
+from tfrio.formats.tfds.documents import LABELS, integer, is_file_name
 from tfrio.formats.tfds.layouts import Layout
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, Shape, lineage
 from tfrio.storage.documents import Document
-from tfrio.storage.sets.naming import is_plain_name
 
 _PACKAGE = "tensorflow_datasets.core.features"
 _NOT_CONTENT = ("pythonClassName", "description", "valueRange")
@@ -137,8 +136,8 @@ class _Parser:
         # TensorFlow's strings may hold any bytes. Only a Text is sure to be text.
         dtype = "bytes" if content["dtype"] in ("string", "object", "str") else content["dtype"]
         encoding = (content.get("encoding") or "none").lower()
-        known = (*dtypes.INTEGERS, *dtypes.FLOATS)
-        known += ("bytes",) if encoding == "none" else dtypes.COMPLEX
+        others = ("bytes",) if encoding == "none" else dtypes.COMPLEX
+        known = (*dtypes.INTEGERS, *dtypes.FLOATS, *others)
         if dtype not in known or encoding not in ("none", "bytes", "zlib"):
             why = f"tensors of {content['dtype']} with the encoding {encoding!r} are unknown"
             self.found.unknown[place.name] = why
@@ -147,7 +146,7 @@ class _Parser:
 
     def _class_names(self, content: Document, place: _Place) -> tuple[str, ...] | None:
         file = place.labels_file
-        text = self._read_file(file) if is_plain_name(file) and len(file) < 256 else None
+        text = self._read_file(file) if is_file_name(file) else None
         names = class_names(text or "")
         count = integer(content.get("numClasses") or content.get("num_classes") or 0)
         if text is not None and count not in (0, len(names)):
@@ -236,7 +235,7 @@ def _described(feature: Feature, place: _Place, found: Description) -> Document:
     elif names := feature.class_names:
         text, file = "".join(f"{each}\n" for each in names), place.labels_file
         fits = class_names(text) == names and len(set(names)) == len(names) and "\r" not in text
-        is_free = is_plain_name(file) and len(file.encode()) < 256 and file not in found.labels
+        is_free = is_file_name(file) and file not in found.labels
         if fits and is_free and len(shape) < 2 and not optional and dtype in dtypes.INTEGERS:
             found.labels[file] = text
             item = _node("ClassLabel", {"numClasses": str(len(names))})

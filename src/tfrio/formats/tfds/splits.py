@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tfrio.formats.tfds.documents import integer
+from tfrio.formats.tfds.documents import integer, is_file_name
 from tfrio.storage.documents import Document
-from tfrio.storage.sets.naming import is_plain_name
 
 FRAMING_BYTES = 16  # for each record. TFDS mostly leaves them out of a split's size.
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -82,8 +81,8 @@ def parse_splits(info: Document) -> dict[str, SplitInfo]:
         files = file_names(template, len(listed), info["name"], name)
         if len(set(files)) < len(files):
             raise ValueError(f"the template {template!r} gives all shards one name")
-        if not all(is_plain_name(part) for file in files[:1] for part in file.split("/")):
-            raise ValueError(f"the file {files[0]!r} is not inside the dataset's folder")
+        if files and not all(map(is_file_name, files[0].split("/"))):
+            raise ValueError(f"{files[0]!r} is not inside the dataset's folder, or is too long")
         lengths = [integer(length) for length in listed]
         splits[name] = SplitInfo(files, lengths, integer(entry.get("numBytes", 0)))
     return splits
@@ -104,21 +103,22 @@ def parse_slices(text: str, splits: Mapping[str, SplitInfo]) -> list[Slice]:
             listed = ", ".join(map(repr, splits)) or "none"
             raise ValueError(f"there is no split {name!r}; the dataset has {listed}")
         unit, lengths = low_unit or high_unit, splits[name].lengths
+        number: Callable[[str], float] = float if unit == "%" else int
         try:
-            first, last = (b and (float(b) if unit == "%" else int(b)) for b in (low, high))
+            first, last = (number(bound) if bound else None for bound in (low, high))
         except ValueError:
             raise _malformed(text) from None
         if part != name and (not (low or high) or not (colon or unit == "shard")):
             raise _malformed(text)
-        if low and not colon:
+        if first is not None and not colon:
             last = first + 1
         count = sum(lengths)
         if unit == "%" and max(abs(first or 0), abs(last or 0)) > 100:
             raise ValueError(f"in {part!r}, a percentage must be from -100 to 100")
         start = 0 if first is None else _position(first, unit, lengths)
         # To TFDS, the shards up to 0 are all of them, which is how `[-1shard]` is the last.
-        is_open = last is None or (unit == "shard" and last == 0)
-        stop = count if is_open else _position(last, unit, lengths)
+        is_all = unit == "shard" and last == 0
+        stop = count if last is None or is_all else _position(last, unit, lengths)
         if max(abs(start), abs(stop)) > count:
             raise ValueError(f"{part!r} does not fit a split of {count} records")
         start, stop = (bound + count * (bound < 0) for bound in (start, stop))
