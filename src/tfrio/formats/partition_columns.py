@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -18,8 +18,25 @@ from tfrio.formats.text.options import CsvOptions
 _OPTIONS = CsvOptions(missing=())
 
 
+def typed_values(
+    name: str, texts: Sequence[str | None], dtype: str | None, place: Callable[[int], str]
+) -> pa.Array:
+    """Folders' values, typed as a CSV column would be, but left as text where that is ambiguous.
+
+    Args:
+        dtype: What to parse them as, if that is known. They come in the widest type of its kind.
+        place: Names a value's file, for an error.
+    """
+    text, stated = strings(texts), family(dtype)
+    cells = TextColumn(text, (name,), stated, _OPTIONS, place)
+    types = ColumnTypes({(name,): Evidence(cells.observe(Kind.NONE), stated)})
+    if stated:
+        types.with_example(cells).check()
+    return text if types.formats[name,].doubt else cells.values(types)
+
+
 class PartitionColumns:
-    """Each is typed as a CSV column would be, but stays text where that is ambiguous."""
+    """The columns that the folders of Parquet, CSV or JSON Lines files give them."""
 
     def __init__(
         self,
@@ -35,13 +52,8 @@ class PartitionColumns:
     def type_of(self, name: str) -> pa.DataType:
         """The type of a column that no file holds itself."""
         if name not in self._typed:
-            text = strings([partition.get(name) for partition in self._partitions])
-            stated = family(self._stated.get(name))
-            cells = TextColumn(text, (name,), stated, _OPTIONS, lambda row: self._files[row].name)
-            types = ColumnTypes({(name,): Evidence(cells.observe(Kind.NONE), stated)})
-            if stated:
-                types.with_example(cells).check()
-            self._typed[name] = text if types.formats[name,].doubt else cells.values(types)
+            texts, stated = [each.get(name) for each in self._partitions], self._stated.get(name)
+            self._typed[name] = typed_values(name, texts, stated, lambda n: self._files[n].name)
         return self._typed[name].type
 
     def fill(self, file: StoredFile, name: str, kind: pa.DataType, length: int) -> pa.Array:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,7 @@ from tfrio.reading.parts import Part, split
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.ragged import Array
 from tfrio.system import require
 
 if TYPE_CHECKING:
@@ -26,9 +28,12 @@ if TYPE_CHECKING:
 PARTITION_BYTES = 64 << 20
 
 
-def record_batches(view: View) -> Generator[pa.RecordBatch, None, None]:
-    """All the records, a few megabytes at a time."""
-    fields, schema = view.reader.fields, view.reader.fields.schema
+def record_batches(
+    view: View, names: tuple[str, ...] | None = None
+) -> Generator[pa.RecordBatch, None, None]:
+    """All the records, or some features of them, a few megabytes at a time."""
+    fields = view.reader.fields.only(names)
+    schema = fields.schema
     return view.map(lambda payloads: record_batch(fields.decode(payloads), schema, len(payloads)))
 
 
@@ -55,6 +60,62 @@ def polars_frame(table: pa.Table) -> pl.DataFrame:
     return require("polars", "polars").from_arrow(
         table if schema == table.schema else table.cast(schema)
     )
+
+
+class _PolarsFilter:
+    """A polars expression, as a `Filter`."""
+
+    def __init__(self, predicate: pl.Expr) -> None:
+        self.names: tuple[str, ...] | None = (
+            tuple(dict.fromkeys(predicate.meta.root_names())) or None
+        )
+        self._predicate, self.description = predicate, str(predicate)
+
+    def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
+        frame = polars_frame(pa.Table.from_batches([record_batch(columns, schema, rows)]))
+        passed = frame.select(self._predicate).to_series().fill_null(False)
+        return np.broadcast_to(passed.to_numpy(), rows)  # a constant is one value
+
+
+def _conditions(predicate: pl.Expr) -> list[pl.Expr]:
+    """The parts of `a & b & c`, so that each can rule out folders and records by itself."""
+    found, waiting = [], [predicate]
+    while waiting:
+        whole = waiting.pop()
+        parts = whole.meta.pop()
+        if len(parts) == 2 and (parts[1] & parts[0]).meta.eq(whole):
+            waiting += parts
+        else:
+            found.append(whole)
+    return found
+
+
+def polars_scan(view: View) -> pl.LazyFrame:
+    """A frame that reads the view each time that it is collected, and only what the query needs."""
+    plugins = require("polars.io.plugins", "polars")
+    fields = view.reader.fields
+    empty = polars_frame(pa.Table.from_batches([record_batch(fields.no_rows(), fields.schema, 0)]))
+    view = view.as_it_is()
+
+    def scan(
+        columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        chosen, names = view, tuple(empty.columns if columns is None else columns)
+        late = None if limit is None else predicate  # polars counts the limit before the predicate
+        for condition in _conditions(predicate) if predicate is not None and late is None else ():
+            chosen = chosen.where(_PolarsFilter(condition))
+        needed = None if late is not None else names or tuple(empty.columns[:1])
+        left, frame = limit, None
+        with contextlib.closing(record_batches(chosen, needed)) as batches:
+            while left != 0 and (batch := next(batches, None)) is not None:
+                frame = polars_frame(pa.Table.from_batches([batch[:left]]))
+                left = None if left is None else left - frame.height
+                frame = frame if late is None else frame.filter(late)
+                yield frame.select(names) if names else frame
+        if frame is None:
+            yield empty.select(names)
+
+    return plugins.register_io_source(scan, schema=empty.schema)
 
 
 def _series(columns: Sequence[Column], feature: Feature) -> object:

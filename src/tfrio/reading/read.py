@@ -18,6 +18,7 @@ from tfrio.reading.dataset import Dataset
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.files import DataFile, open_cache
+from tfrio.reading.folders import hive
 from tfrio.reading.folders.tfds import TfdsSplit, discover_any_splits
 from tfrio.reading.payloads import GivenPayloads, Payloads
 from tfrio.reading.reader import Reader
@@ -80,7 +81,7 @@ def _from_manifests(found: Found | None, stated: Schema, names: tuple[str, ...] 
     sets = {file.name: set_of[id(m)] for file, m in pairs if id(m) in set_of}
     if found is not None and None in found.manifests:  # other files may hold other lengths
         described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
-    fields = Fields(described, complete, stated, names)
+    fields = Fields(described, complete, stated, names, hive.folder_columns(found) if found else ())
     fields.tell_sets_apart(sets)
     return fields
 
@@ -105,7 +106,8 @@ def read(
 
     Args:
         paths: A file, the name that a sharded set was written under, `name@3`, a folder, a glob,
-            an open binary file, or a list of those. Any path may be an fsspec URL.
+            an open binary file, or a list of those. Any path may be an fsspec URL. Hive folders
+            below a folder, or matched by a wildcard, become features.
         split: Read `paths` as a TFDS folder, with the types in its metadata. It names a split,
             or a slice such as "train[:90%]", or several joined by "+", or is "all".
         schema: Features, dtypes or encodings for some or all features; the rest are inferred.
@@ -145,7 +147,7 @@ def read(
     if tfds and not skip:
         tfds.state_counts(files)
     fields = _fields(found, schema, columns, file_column, tfds)
-    view = View(Reader(files, fields, count, Locator(storage_options)))
+    view = View(Reader(files, fields, count, Locator(storage_options), hive.pruner_for(found)))
     return Dataset(view.select(tfds.selector) if tfds and tfds.selector else view)
 
 

@@ -12,6 +12,7 @@ from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.decoding.inference import Survey
 from tfrio.reading.files import DataFile, each_file
+from tfrio.reading.folders.hive import Pruner
 from tfrio.reading.random_access import Numbering
 from tfrio.storage.stores.paths import Locator
 from tfrio.system import ProcessLock
@@ -27,12 +28,19 @@ class Reader:
         resolved: The features as they are read, once that is known.
         workers: The most threads to use.
         locate: Resolves a path with the dataset's `storage_options`.
+        pruner: What the files' Hive folders say of their records, if they lie in any.
     """
 
     def __init__(
-        self, files: Sequence[DataFile], given: Fields, workers: int, locate: Locator
+        self,
+        files: Sequence[DataFile],
+        given: Fields,
+        workers: int,
+        locate: Locator,
+        pruner: Pruner | None = None,
     ) -> None:
         self.files, self.given, self.workers, self.locate = files, given, workers, locate
+        self.pruner = pruner
         self.resolved: Fields | None = None
         self.numbering = Numbering(files)
         self._lock = ProcessLock()
@@ -47,6 +55,12 @@ class Reader:
                 elif self.resolved is None:
                     self.resolved = self.given.inferred(Survey(is_whole=False))
         return self.resolved
+
+    def of_files(self, files: Sequence[DataFile]) -> Reader:
+        """A reader of some of the files. If the schema is not known yet, they alone decide it."""
+        reader = Reader(files, self.given, self.workers, self.locate, self.pruner)
+        reader.resolved = self.resolved
+        return reader
 
     def each_file(self, function: Callable[[DataFile], Result]) -> list[Result]:
         """Call a function for every file, in parallel."""

@@ -7,18 +7,22 @@ records as they stream past. A selection needs the records to be numbered, and s
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
+from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading import random_access
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
-from tfrio.reading.filters import Filter, passing
+from tfrio.reading.filters import ExpressionFilter, Filter, FunctionFilter, known_names, passing
+from tfrio.reading.folders.hive import Verdict
 from tfrio.reading.orders.interleave import in_order
 from tfrio.reading.orders.items import Records, payloads_of
 from tfrio.reading.orders.order_v1 import Segment
@@ -30,8 +34,11 @@ from tfrio.reading.payloads import Payloads
 from tfrio.reading.reader import Reader
 from tfrio.reading.stages.filtering import filtered, kept_runs
 from tfrio.schema.ragged import Array
-from tfrio.system import ProcessLock
+from tfrio.system import ProcessLock, is_instance
 from tfrio.transforms.split import Split, labels_by_position
+
+if TYPE_CHECKING:
+    import pyarrow.compute as pc
 
 Result = TypeVar("Result")
 _CHUNK = 1 << 20  # positions that are worked on at once
@@ -93,6 +100,24 @@ class SplitByPosition:
         return np.concatenate(parts)
 
 
+class InFiles:
+    """The records of a view that lie in some of its reader's files."""
+
+    def __init__(self, view: View, kept: Array) -> None:
+        self.view, self._kept = view, kept
+
+    def __repr__(self) -> str:
+        return f"files {zlib.crc32(self._kept.tobytes()):08x}"
+
+    def positions(self, count_to: Callable[[float], int]) -> Array | range:
+        """See `Selector`."""
+        if not self._kept.any():
+            return range(0)
+        numbers = random_access.as_array(self.view.numbers())
+        files = np.searchsorted(self.view.reader.numbering.firsts, numbers, "right") - 1
+        return np.flatnonzero(self._kept[files])
+
+
 class View:
     """Lazy: nothing is read until records or their count are needed, and counts are remembered."""
 
@@ -107,15 +132,63 @@ class View:
         self._numbers: Array | range | None = None
         self._lock = ProcessLock()
 
+    def filter(self, predicate: object, columns: tuple[str, ...] | None) -> View:
+        """The records for which a pyarrow expression, or a function of these features, is true."""
+        pruner = self.reader.pruner
+        if is_instance(predicate, "pyarrow._compute", "Expression"):
+            if pruner and self.reader.resolved is None:
+                # Folders are ruled out first, so that their files are not opened for the schema.
+                with contextlib.suppress(SchemaError):  # the other folders may have what it lacks
+                    view = self._pruned(pruner.by_expression(predicate, self.reader))
+                    if view is not self:
+                        return view._matching(predicate, columns)
+            self.reader.fields  # noqa: B018 (with all the types known, more may be ruled out)
+            view = self._pruned(pruner.by_expression(predicate, self.reader) if pruner else None)
+            return view._matching(predicate, columns)
+        if not callable(predicate):
+            raise TypeError(
+                "filter takes a pyarrow expression or a function of a batch, not a "
+                f"{type(predicate).__name__}; for a mask or indices, use select"
+            )
+        if columns is not None and not (pruner and pruner.knows(columns, self.reader)):
+            columns = known_names("columns", columns, self.reader.fields.schema)
+        return self.where(FunctionFilter(predicate, columns))
+
     def where(self, test: Filter) -> View:
         """The records that also pass this test."""
+        pruner = self.reader.pruner
+        return self._pruned(pruner.by_filter(test, self.reader) if pruner else None)._with(test)
+
+    def _matching(self, expression: pc.Expression, columns: tuple[str, ...] | None) -> View:
+        fields = self.reader.fields
+        known_names("columns", columns or (), fields.schema)
+        return self._with(ExpressionFilter(expression, fields))
+
+    def _with(self, test: Filter) -> View:
         view = View(self.reader, self.selection, (*self.filters, test))
         view._selected = self._selected
         return view
 
+    def _pruned(self, verdict: Verdict | None) -> View:
+        """This view without the files that a filter rules out by their folders."""
+        if verdict is None or verdict.kept.all():
+            return self
+        if self.selection is not None or not verdict.kept.any():
+            holds = verdict.holds_for(self.reader.fields)
+            selector = InFiles(View(self.reader, self.selection), verdict.kept)
+            return View(self.reader, (selector.view, selector), self.filters) if holds else self
+        reader = self.reader.of_files(list(itertools.compress(self.reader.files, verdict.kept)))
+        return View(reader, None, self.filters) if verdict.holds_for(reader.fields) else self
+
     def select(self, selector: Selector) -> View:
         """The records at some positions of this view."""
         return View(self.reader, (self, selector))
+
+    def as_it_is(self) -> View:
+        """A copy whose schema stays the same if this one's is inferred again, and the reverse."""
+        view = copy.copy(self)
+        view.reader = copy.copy(self.reader)
+        return view
 
     @property
     def is_whole(self) -> bool:

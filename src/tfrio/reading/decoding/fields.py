@@ -17,6 +17,7 @@ from tfrio.columns.column import Column, Part, merge, text_column
 from tfrio.columns.to_numpy import detached, to_rows
 from tfrio.errors import RowError, SchemaError
 from tfrio.formats.tfds.layouts import AssembledSchema, Layout
+from tfrio.reading.decoding.folder_columns import FolderColumn
 from tfrio.reading.decoding.inference import Observed, Survey
 from tfrio.reading.decoding.merging import (
     Field,
@@ -51,6 +52,7 @@ class Fields:
         columns: The names that were asked for, or None for all.
         closed: Whether the records are known to hold no other features.
         file_column: The name of an extra feature, which holds each record's file.
+        folders: The features that Hive folders give to records that lack them.
         described_by: What describes the features, for messages.
     """
 
@@ -60,6 +62,7 @@ class Fields:
         complete: bool,
         stated: Schema,
         columns: tuple[str, ...] | None,
+        folders: Iterable[FolderColumn] = (),
     ) -> None:
         self._described = described
         # The features on which sets differ, by set. The last stands for files with no manifest.
@@ -68,6 +71,7 @@ class Fields:
         self.columns, self.closed, self._stated = columns, complete, stated
         self.fields: dict[str, Field] = {}
         self.file_column: str | None = None
+        self.folders = {each.name: each for each in folders if self._is_chosen(each.name)}
         self.described_by = "manifest"
         self._layouts: dict[str, Layout] = {}  # of features that are put together from other keys
         self._required: list[str] = []  # features that every record must have
@@ -185,7 +189,7 @@ class Fields:
     def is_as_stored(self) -> bool:
         """Whether the schema describes all of every record, just as it is stored."""
         changes = self._stated or self.converted or self._by_set or self.file_column
-        return self.columns is None and not (changes or self._layouts)
+        return self.columns is None and not (changes or self._layouts or self.folders)
 
     def _set_field(self, name: str, feature: Feature | None) -> SetField:
         stated = self._stated.get(name, _UNKNOWN.wanted)
@@ -215,7 +219,7 @@ class Fields:
         return self.columns is None or any(parent in self.columns for parent in lineage(name))
 
     def _check_names(self, present: Iterable[str], cure: str = "") -> None:
-        present = list(present)
+        present = list({*present, *self.folders})
         covered = {parent for name in present for parent in lineage(name)}
         # A feature with a stated dtype may be absent: it is null, or its default.
         covered |= {name for name, feature in self._stated.items() if feature.dtype}
@@ -316,10 +320,20 @@ class Fields:
             stored = field.stored if field.stored.dtype else wanted
             guessed = field.is_open and survey.rows > 0 and not survey.is_whole
             fields[name] = Field(stored, wanted, field.converts, guessed)
+        folders = {}
+        for name, folder in self.folders.items():
+            is_held = name in survey.features or any(name in each for each in self._described)
+            wanted = fields[name].wanted if is_held else self._stated.get(name, Feature())
+            if (typed := folder.typed(wanted, is_held)) is not None:
+                # The default comes last, for what neither a record nor its folder has.
+                wanted = dataclasses.replace(typed.feature, default=None)
+                known = fields[name] if is_held else Field(wanted, wanted, converts=True)
+                folders[name], fields[name] = typed, dataclasses.replace(known, wanted=wanted)
         order = {name: index for index, name in enumerate(self.columns or ())}
         ranks = {n: min(order.get(parent, len(order)) for parent in lineage(n)) for n in fields}
         result = copy.copy(self)
         result.fields = {name: fields[name] for name in sorted(fields, key=ranks.__getitem__)}
+        result.folders = folders
         result.closed = self.closed or survey.is_whole
         if self.file_column in result.fields:
             raise SchemaError(f"file_column={self.file_column!r} is already a feature's name")
@@ -330,6 +344,7 @@ class Fields:
         """The features as they are read."""
         extra = {} if self.file_column is None else {self.file_column: Feature("string", ())}
         features = {name: field.wanted for name, field in self.fields.items()} | extra
+        features |= {name: folder.feature for name, folder in self.folders.items()}
         return AssembledSchema(features, min(self._layouts)) if self._layouts else Schema(features)
 
     def shaped(self, unpacked: Mapping[str, Cells | None], payloads: Payloads) -> dict[str, Column]:
@@ -353,8 +368,12 @@ class Fields:
             valid = columns[name].valid
             if valid is not None and not valid.all():
                 raise RowError(_ABSENT, int(valid.argmin()), name)
+        if not self.folders and self.file_column is None:
+            return columns
+        origins = payloads.origins()
+        for name, folder in self.folders.items():
+            columns[name] = folder.filled(columns[name], origins)
         if self.file_column is not None:
-            origins = payloads.origins()
             names = [name.encode(errors="backslashreplace") for name in origins.names]
             columns[self.file_column] = text_column("string", names).take(origins.files)
         return columns
@@ -378,7 +397,8 @@ class Fields:
                 tracks = from_wire.parse(payloads.spans[rows], list(parts))
                 for name, by_set in self._by_set.items():
                     own, joint = by_set[number], self.fields[name]
-                    wanted = dataclasses.replace(joint.wanted, default=own.default)
+                    default = None if name in self.folders else own.default
+                    wanted = dataclasses.replace(joint.wanted, default=default)
                     field = Field(self._stored_in(own, joint), wanted, joint.converts)
                     cells = None
                     if name in tracks:
@@ -421,6 +441,7 @@ class Fields:
             part.file_column = self.file_column if self.file_column in names else None
             part._by_set = {name: own for name, own in self._by_set.items() if name in names}
             part._layouts = {name: own for name, own in self._layouts.items() if name in names}
+            part.folders = {name: own for name, own in self.folders.items() if name in names}
             part._required = [name for name in self._required if name in names]
             parts[names] = part
         return parts[names]
@@ -435,6 +456,7 @@ class Fields:
             and field.stored.dtype == field.wanted.dtype == "bytes"
             and name not in self._by_set
             and name not in self._layouts
+            and name not in self.folders
         ]
 
     @functools.cached_property
@@ -448,7 +470,7 @@ class Fields:
         if columns is None:
             with located(payloads):
                 columns = self.shaped(self.unpack(payloads), payloads)
-        elif self._required or self.file_column is not None:
+        elif self._required or self.folders or self.file_column is not None:
             with located(payloads):
                 self._finished(columns, payloads)
         if large := payloads.large_values():
@@ -457,7 +479,7 @@ class Fields:
 
     def records(self, payloads: Payloads) -> list[Record]:
         """Each of these records as a dict."""
-        found = None if self.file_column else self._known.records(payloads.spans)
+        found = None if self.file_column or self.folders else self._known.records(payloads.spans)
         if found and any(record[name] is None for name in self._required for record in found):
             found = None
         return to_records(self.decode(payloads), len(payloads)) if found is None else found

@@ -99,7 +99,8 @@ class TfdsSplit:
             self._compare_with_manifests()
 
     def _choose(self, slices: Sequence[splits.Slice]) -> Ranges | None:
-        ranges, total = [], 0
+        ranges: list[range] = []
+        total = 0
         for name, start, stop in slices:
             first, lengths = 0, self._splits[name].lengths
             is_whole = stop - start == sum(lengths)

@@ -1,0 +1,114 @@
+"""A feature whose value is in the name of a Hive folder, as `country` is in `country=FR/`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfrio.codec.decode import with_default
+from tfrio.columns.cast import cast
+from tfrio.columns.column import Column, concat, text_column
+from tfrio.errors import RowError, SchemaError
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature
+
+if TYPE_CHECKING:
+    from tfrio.reading.payloads import Origins
+
+
+def parsed(name: str, texts: Sequence[str | None], dtype: str | None) -> Column:
+    """Folders' values in this dtype, or in one that suits them all. Raises SchemaError."""
+    valid = np.array([text is not None for text in texts], bool)
+    encoded = [(text or "").encode(errors="surrogateescape") for text in texts]
+    as_bytes = text_column("bytes", encoded).replace(valid=None if valid.all() else valid)
+    try:
+        as_text = as_bytes if dtype == "bytes" else cast(as_bytes, "string")
+    except RowError:
+        if dtype is not None:
+            raise SchemaError(f"a folder's value of {name!r} is not text; state 'bytes'") from None
+        return as_bytes
+    if dtype in dtypes.TEXT:
+        return as_text
+
+    from tfrio.columns.from_arrow import arrow_parts
+    from tfrio.formats.partition_columns import typed_values
+
+    is_count = dtype is not None and dtype.startswith("time")  # durations and times of day
+    kind = "int64" if is_count else dtype and dtype.replace("date64", "datetime64")
+    try:
+        values = typed_values(name, texts, kind, lambda row: f"the folder {name}={texts[row]}")
+        column = arrow_parts(name, values)[name][0].column
+        if dtype is not None:
+            return cast(column, dtype)
+    except SchemaError:
+        raise
+    except (RowError, ValueError) as error:
+        why = error.problem if isinstance(error, RowError) else error
+        raise SchemaError(f"feature {name!r}, in the names of the folders: {why}") from None
+    # Text stays text where a type would make two folders one, as it would `1.1` and `1.10`.
+    is_lossless = len(values.drop_null().unique()) == len(set(texts) - {None})
+    return column if column.dtype and is_lossless else as_text
+
+
+class FolderColumn:
+    """Gives its folder's value to each record that has none of its own. Picklable.
+
+    Args:
+        texts: The value for each file, by the file's name.
+
+    Attributes:
+        feature: What it is read as, once `typed` has settled that.
+        is_held: Whether some records have the feature themselves.
+    """
+
+    def __init__(self, name: str, texts: Mapping[str, str | None], in_every_file: bool) -> None:
+        self.name, self.feature, self.is_held = name, Feature(), False
+        self._has_nulls = None in texts.values() or not in_every_file
+        numbers = {
+            text: number for number, text in enumerate(dict.fromkeys([None, *texts.values()]))
+        }
+        self._texts = list(numbers)
+        self._numbers = {file: numbers[text] for file, text in texts.items()}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "_values"}
+
+    def typed(self, known: Feature, is_held: bool) -> FolderColumn | None:
+        """A copy with its type: `known`, completed from the folders' names.
+
+        None if the records hold something under this name that no folder could stand for.
+        """
+        if known.shape or known.sequence or known.encoding:
+            if is_held:
+                return None
+            raise SchemaError(f"{self.name!r} is one value in a folder's name, not {known!r}")
+        result = copy.copy(self)
+        result.feature, result.is_held = known, is_held
+        if not is_held:
+            values = result._values
+            has_nulls = self._has_nulls or (values.valid is not None and not values.valid[1:].all())
+            nullable = known.nullable or has_nulls
+            result.feature = dataclasses.replace(
+                known, dtype=values.dtype, shape=(), nullable=nullable
+            )
+        return result
+
+    @functools.cached_property
+    def _values(self) -> Column:
+        return parsed(self.name, self._texts, self.feature.dtype)
+
+    def filled(self, own: Column, origins: Origins) -> Column:
+        """The column of some records, given what they hold themselves."""
+        if own.valid is None or own.valid.all():
+            return own
+        numbers = np.array([self._numbers.get(file, 0) for file in origins.names])[origins.files]
+        if numbers[~own.valid].any():
+            rows = np.where(own.valid, np.arange(len(own)), len(own) + numbers)
+            own = concat([own, self._values]).take(rows)
+            own.valid = None if own.valid is None or own.valid.all() else own.valid
+        return with_default(own, self.feature)
