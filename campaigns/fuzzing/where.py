@@ -4,6 +4,7 @@ import datetime
 
 import pyarrow as pa
 
+from tfrio import Feature
 from tfrio.reading.filters import evaluate
 from tfrio.tools.choosing.choice import Choice
 
@@ -22,6 +23,7 @@ ROWS = pa.record_batch(
     }
 )
 KINDS = dict(zip(ROWS.schema.names, ROWS.schema.types))
+FEATURES = {"n": Feature("uint8", class_names=["cat"])}
 
 
 def seeds():
@@ -37,7 +39,7 @@ def check(data):
     text = data.decode(errors="surrogateescape")
     try:
         mask, opposite = (
-            evaluate(Choice.of(each, None, None, 0).expression(KINDS, {"n": ["cat"]}), ROWS)
+            evaluate(Choice.of(each, None, None, 0).expression(KINDS, FEATURES), ROWS)
             for each in (text, f"not ({text})")
         )
     except ValueError as error:

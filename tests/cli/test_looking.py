@@ -113,6 +113,51 @@ def test_a_pipe_as_input(flags):
     assert plain(tfrio.read("o.tfrecord").to_numpy()) == {"id": [0, 1]}
 
 
+def test_append():
+    Path("1.csv").write_text("zip,on,n\nK1A,true,1\n")
+    Path("2.csv").write_text("zip,on,n\n10001,0,2\n")
+    run("convert 1.csv days.tfrecord --append")
+    line = "convert 2.csv days.tfrecord --append --append-id 2"
+    assert run(line).stdout.startswith("Wrote 1 record")
+    assert run(line).stdout == "Already done: the set has the append '2'\n"
+    run("convert days.tfrecord days.tfrecord --append --where 'n == 1'")
+    expected = {"zip": ["K1A", "10001", "K1A"], "on": [True, False, True], "n": [1, 2, 1]}
+    assert plain(tfrio.read("days.tfrecord").to_numpy()) == expected
+    assert run("repair days.tfrecord fixed.tfrecord").stdout.startswith("Kept 3 records")
+    assert "not both" in run(f"{line} --overwrite", 2).stderr
+    assert "--append does not apply" in run("convert t.tfrecord t.csv --append", 2).stderr
+    assert "--append-id needs --append" in run("convert 1.csv o.tfrecord --append-id 1", 2).stderr
+
+
+def test_partitions_and_their_sidecars():
+    line = "lake/data.tfrecord --partition-by city --sidecar id --sidecar-name ids.parquet"
+    run(f"convert t.tfrecord {line}")
+    assert run("count lake/data.tfrecord --where \"city == 'Lima'\"").stdout == "50\n"
+    assert run("verify lake/data.tfrecord").stdout.startswith("OK: 100 records in 2 files")
+    for source in ("lake/city=Oslo/data.tfrecord", "lake/city=Oslo/ids.parquet"):
+        assert "is an input" in run(f"convert {source} {line} --overwrite", 2).stderr
+    Path("lake/city=Oslo/ids.parquet").unlink()
+    assert "city=Oslo/ids.parquet: the manifest lists" in run("verify lake/data.tfrecord", 1).stdout
+    Path("lake/city=Oslo/data.tfrecord").unlink()
+    assert "50 records lost" in run("repair lake/data.tfrecord fixed.tfrecord").stdout
+
+
+def test_tfds_folders():
+    run("convert t.tfrecord mine/1.0.0/{split}.tfrecord --split train=.8,test=.2 --tfds mine")
+    train = tfrio.read("mine/1.0.0", split="train").to_numpy()["id"].tolist()
+    assert run("count mine/1.0.0 --tfds-split train").stdout == f"{len(train)}\n"
+    info = json.loads(run("info mine/1.0.0 --tfds-split train[:7] --json --ignore-manifest").stdout)
+    assert (info["num_records"], info["schema_from"]) == (7, "features.json")
+    assert "slice" in run("info mine/1.0.0 --tfds-split train[:7] --tensorflow", 2).stderr
+    for output in ("o.tfrecord", "o.csv"):
+        run(f"convert mine/1.0.0 {output} --tfds-split train[:7] --where 'id > 0' --columns city")
+    cities = [["Oslo", "Lima"][n % 2] for n in train[:7] if n]
+    assert plain(tfrio.read("o.tfrecord").to_numpy()) == {"city": cities}
+    assert Path("o.csv").read_text().replace('"', "").split() == ["city", *cities]
+    run("convert mine/1.0.0 all.tfrecord --tfds-split all")
+    run("diff all.tfrecord t.tfrecord --unordered")
+
+
 def test_extract_undoes_the_conversion_of_a_folder():
     for name in ("cat/1.png", "cat/more/é 2.png", "dog/1.png"):
         Path("pets", name).parent.mkdir(parents=True, exist_ok=True)

@@ -66,6 +66,15 @@ def test_many_values_give_close_estimates_that_say_so(stats_of, monkeypatch, ord
     assert "~" in repr(stats) and stats["id"].top is None
 
 
+def test_large_tensors(stats_of):
+    values = np.random.default_rng(3).normal(5, 2, (100, 1000)).astype("f4")
+    values[0, :4] = np.nan, np.inf, 0, -0.0
+    found, known = stats_of({"x": values})["x"], values[np.isfinite(values)].astype("f8")
+    assert (found.nans, found.infinities, found.zeros, found.max) == (1, 1, 2, known.max())
+    assert (found.mean, found.std) == pytest.approx((known.mean(), known.std()), rel=1e-12)
+    assert all(abs((known <= v).mean() - share) < 0.002 for share, v in found.quantiles.items())
+
+
 def test_a_value_that_turns_frequent_late_is_found_within_the_stated_error():
     table, truth, rng = sketches.Frequent(), collections.Counter(), np.random.default_rng(2)
     for step in range(300):

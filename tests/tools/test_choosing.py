@@ -7,6 +7,7 @@ import operator
 from fractions import Fraction
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -127,6 +128,11 @@ def test_integers_are_compared_exactly_with_any_number(dtype):
             where = Choice.of(f"n {sign} {text}", None, None, 0)
             mask = evaluate(where.expression({"n": batch[0].type}, {}), batch).to_pylist()
             assert mask == [*(getattr(operator, name)(v, Fraction(text)) for v in values), None]
+
+
+def test_a_number_is_rounded_as_a_bfloat16_feature_was():
+    tfrio.write({"x": np.array([0.1, 0.2], ml_dtypes.bfloat16), "id": [0, 1]}, "b.tfrecord")
+    assert converted("b.tfrecord", where="x == 0.1", columns="id") == {"id": [0]}
 
 
 def test_class_names_decimals_and_dictionaries():

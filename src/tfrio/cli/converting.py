@@ -55,7 +55,12 @@ from tfrio.cli import flags
     help="Share the records among outputs, named by {split} in OUTPUT.",
 )
 @flags.listed("--split-by", "Keep records together that are equal in these.")
+@flags.listed("--partition-by", "Write a folder such as date=2024-03-31/ for each value.")
 @flags.listed("--sidecar", "Put these columns in a Parquet file beside each shard.")
+@click.option("--sidecar-name", metavar="NAME", help="Such as 'ids_{shard}.parquet'.")
+@click.option("--tfds", metavar="NAME", help="Add the metadata of a TFDS dataset of this name.")
+@click.option("--append", is_flag=True, help="Add the records to OUTPUT, or create it.")
+@click.option("--append-id", metavar="ID", help="Do nothing if an append with this id is there.")
 @click.option(
     "--shuffle/--no-shuffle",
     default=None,
@@ -84,6 +89,7 @@ def convert(
       tfrio convert a.npy a.tfrecord --slice X=0:42 --slice y=42
       tfrio convert photos/ '{split}.tfrecord' --split train=0.9,test=0.1
       tfrio convert all.parquet adults.tfrecord --where "age >= 18" --drop id --shuffle
+      tfrio convert today.csv clicks.tfrecord --append --append-id 2024-03-31
       tfrio convert train.tfrecord train.parquet
       tfrio convert train.tfrecord - --to jsonl
     """
@@ -103,7 +109,9 @@ def convert(
         on_corrupt="skip" if skip_corrupt else "raise",
         **flags.output_options(given),
     )
-    if result.already_done:
+    if result.already_done and given["append_id"]:
+        display.line(f"Already done: the set has the append {given['append_id']!r}")
+    elif result.already_done:
         display.already_done(result)
     else:
         display.converted(result, to_stderr=output == "-")

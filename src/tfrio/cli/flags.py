@@ -169,11 +169,11 @@ def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
 
 def output_options(given: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments for what `writing` and `finding` have parsed."""
-    overwrite, resume = given.pop("overwrite"), given.pop("resume")
-    if overwrite and resume:
-        raise click.UsageError("give either --overwrite or --resume, not both")
+    modes = [mode for mode in ("overwrite", "resume", "append") if given.pop(mode, False)]
+    if len(modes) > 1:
+        raise click.UsageError(f"give either --{modes[0]} or --{modes[1]}, not both")
     return {
-        "mode": "overwrite" if overwrite else "resume" if resume else "error",
+        "mode": modes[0] if modes else "error",
         "manifest": not given.pop("no_manifest"),
         "input_manifest": not given.pop("ignore_manifest"),
         **given,

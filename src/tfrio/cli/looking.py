@@ -80,7 +80,9 @@ def info(
       tfrio info train.tfrecord --tensorflow > load.py
     """
     from tfrio.cli import display
+    from tfrio.formats.tfds.layouts import AssembledSchema
     from tfrio.frameworks.tensorflow_code import tensorflow_code
+    from tfrio.reading.dataset import view_of
     from tfrio.tools.describe import describe
 
     if tensorflow and (as_json or "-" in paths):
@@ -94,6 +96,10 @@ def info(
         schema.save(save_schema, storage_options=given["storage_options"])
     if tensorflow:
         schema = dataset.schema if sample else dataset.infer_schema()
+        if isinstance(schema, AssembledSchema):
+            schema.tf_parser()  # raises, with the reason
+        if not view_of(dataset).is_whole:
+            raise click.UsageError("--tensorflow reads whole files, so it cannot take a slice")
         click.echo(tensorflow_code(dataset.files, dataset.compression, schema).encode(), nl=False)
     else:
         display.described(describe(dataset, sample), as_json)

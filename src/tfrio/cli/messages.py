@@ -18,7 +18,7 @@ from tfrio.errors import TfrioError
 # is decided by it, and a phrase that it lacks is shown as Python spells it.
 _SAME_NAME = (
     "columns drop limit rename sample_fraction where shards max_shard_bytes max_shard_records "
-    "compression_level split sidecar sidecar_name shuffle seed workers partition_by append_id "
+    "compression_level split sidecar sidecar_name shuffle seed workers partition_by append_id tfds "
     "delimiter quote encoding decimal thousands names date_order skip_rows"
 )
 _FLAGS = {name: "--" + name.replace("_", "-") for name in _SAME_NAME.split()}
@@ -32,6 +32,7 @@ _GLOSSARY = {
     "on_corrupt='skip'": "--skip-corrupt",
     "input_format='folder'": "--from folder",
     "input_split=": "--tfds-split",
+    "manifest=True": "a manifest",
     "csv=": "a CSV option",
     "a split's by=": "--split-by",
     "either shards,": "either --shards,",

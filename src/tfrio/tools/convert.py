@@ -20,8 +20,9 @@ from tfrio.storage.stores.paths import Locator, is_open_file
 from tfrio.tools.choosing.choice import Choice, shuffled, without
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
+from tfrio.writing.destination import OutputPath, stored_schema
 from tfrio.writing.job import Job
-from tfrio.writing.options import Options, OutputOptions, check_together, parse_options
+from tfrio.writing.options import Options, OutputOptions, parse_options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sources.threads import RowSource
@@ -36,6 +37,7 @@ _NOT_FOR_EXPORT = (
     "split",
     "sidecar",
     "sidecar_name",
+    "tfds",
 )
 
 
@@ -147,7 +149,6 @@ def convert(
     mixes = bool(shuffle) and origin != "folder"  # folders are read in a shuffled order instead
     if mixes or (checked.transform and origin != "folder"):
         checked = dataclasses.replace(checked, shuffle=mixes, seed=seed)
-        check_together(checked)
     if origin == "tfrecord":
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)
@@ -160,7 +161,10 @@ def convert(
     named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
     unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
     columns = choice.to_read(needed_columns(checked))
-    rows = _open(found, checked, columns, unused, csv, slices, None if shuffle is False else seed)
+    # As text, a dropped column cannot stop the conversion, whatever it holds.
+    hints = dict.fromkeys(unused if origin == "csv" else (), "string")
+    hints |= _stored_types(output, checked) if origin in ("csv", "jsonl") else {}
+    rows = _open(found, checked, columns, hints, csv, slices, None if shuffle is False else seed)
     if origin == "folder":
         check_output(rows.files, output, checked)
     if dropped or choice:
@@ -187,6 +191,19 @@ def _after_drop(options: Options, drop: Sequence[str], names: Iterable[str]) -> 
     return dataclasses.replace(options, columns=tuple(dict.fromkeys(filter(plan.keeps, left))))
 
 
+def _stored_types(output: OutputPath, options: Options) -> dict[str, str]:
+    """What an append must not infer afresh: postcodes stay text on a day when all are digits."""
+    if callable(options.transform):
+        return {}
+    plan, stored = Plan.of(options), stored_schema(output, options)
+    dtypes = {plan.before_rename(name): str(feature.dtype) for name, feature in stored.items()}
+    return {
+        name: dtype
+        for name, dtype in dtypes.items()
+        if dtype in ("string", "bytes", "bool") and name not in (options.transform or ())
+    }
+
+
 def _for_export(read_input: Callable[..., Dataset], options: Options, choice: Choice) -> Dataset:
     plan = Plan.of(options)
     columns = options.columns and list(map(plan.before_rename, options.columns))
@@ -200,7 +217,7 @@ def _open(
     found: detect.Inputs,
     options: Options,
     columns: list[str] | None,
-    unused: Sequence[str],
+    hints: Mapping[str, str],
     csv: CsvOptions | None,
     slices: Mapping[str, slice | int] | None,
     seed: int | None,
@@ -228,8 +245,7 @@ def _open(
     mapped = transform if isinstance(transform, Mapping) else {}
     stated = {Plan.of(options).before_rename(name): dtype for name, dtype in stated.items()}
     stated = {name: dtype for name, dtype in stated.items() if name not in mapped}
-    if found.format == "csv":  # as text, whatever they hold cannot stop the conversion
-        stated |= dict.fromkeys(unused, "string")
+    stated = {**hints, **stated}
     locate = Locator(options.storage_options)
     given = (locate(path) for path in found.paths if not is_open_file(path, "read"))
     partitions = PartitionColumns(found.files, matched_partitions(found.files, given), stated)

@@ -22,26 +22,22 @@ class Description(NamedTuple):
     """A dataset. If its records are not Examples of one schema, `failure` says why."""
 
     files: list[FileInfo]
+    records: int | None
     schema: Schema
-    schema_from: str  # "manifest", "all records" or "first records"
+    schema_from: str  # "manifest", "features.json", "all records" or "first records"
     failure: str | None
-
-    @property
-    def records(self) -> int | None:
-        """In all the files."""
-        counts = [file.records for file in self.files]
-        return None if None in counts else sum(filter(None, counts))
 
 
 def describe(dataset: Dataset, sample: bool) -> Description:
     """What no manifest tells is found from every record, or with `sample` from the first few."""
     origin = "first records" if sample else "all records"
-    origin = origin if view_of(dataset).reader.given.needs_records else "manifest"
+    view = view_of(dataset)
+    origin = origin if view.reader.given.needs_records else view.reader.given.described_by
     try:
         schema, failure = dataset.schema if sample else dataset.infer_schema(), None
     except SchemaError as error:
         schema, failure = Schema(), str(error)
-    files = view_of(dataset).reader.each_file(
+    files = view.reader.each_file(
         lambda file: FileInfo(
             file.file.name,
             file.size,
@@ -49,4 +45,6 @@ def describe(dataset: Dataset, sample: bool) -> Description:
             file.file.compression(),
         )
     )
-    return Description(files, schema, origin, failure)
+    counts = [file.records for file in files] if view.is_whole else [view.count()]
+    records = None if None in counts else sum(filter(None, counts))
+    return Description(files, records, schema, origin, failure)

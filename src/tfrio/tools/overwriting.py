@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tfrio.formats.stored import StoredFile
-from tfrio.storage.sets import naming
+from tfrio.storage.sets import listings, naming
 from tfrio.storage.sets.output import Output
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text
@@ -32,25 +32,25 @@ def refuse_replacing(inputs: Iterable[StoredFile], doomed: Iterable[tuple[Locati
 
 def check_output(inputs: Iterable[StoredFile], path: OutputPath, options: Options) -> None:
     """Raise if the output would replace an input or is in the way, before any long first pass."""
-    if is_open_file(path, "write"):
+    if is_open_file(path, "write") or options.mode == "append":
         return
     locate = Locator(options.storage_options)
     doomed: list[tuple[Location, Stat]] = []
     taken = []
     for split in options.split.fractions if options.split else ["{split}"]:
-        output = Output(locate(path_text(path).replace("{split}", split)), False)
-        output.target.store.check_writable(output.target.path)
+        target = locate(path_text(path).replace("{split}", split))
+        sidecar_name = options.sidecar_name and options.sidecar_name.replace("{split}", split)
+        output = Output(target, False, sidecar_name, bool(options.partition_by))
+        target.store.check_writable(target.path)
         listing = output.survey()
-        names = {*output.old, *output.names.recognise(listing), output.target.name} & set(listing)
-        doomed += [(output.folder / name, listing[name]) for name in names]
+        names = {*output.old, *output.names.recognise(listing), target.name} & set(listing)
+        found = {name: listing[name] for name in names}
+        found |= listings.look_up(output.folder, output.old_sidecars())
+        doomed += [(output.folder / name, stat) for name, stat in found.items()]
         taken += [output.folder / name for name in output.old]
-        folder, old = output.folder / naming.SIDECARS, output.old_sidecars()
-        if old or options.sidecar:
-            doomed += [
-                (folder / name, stat)
-                for name, stat in folder.list(output.names.prefix).items()
-                if options.sidecar or f"{naming.SIDECARS}/{name}" in old
-            ]
+        if options.sidecar and not sidecar_name:
+            folder = output.folder / naming.SIDECARS
+            doomed += [(folder / n, stat) for n, stat in folder.list(output.names.prefix).items()]
     refuse_replacing(inputs, doomed)
     if taken and options.mode == "error":
         raise exists(taken[0])

@@ -16,6 +16,7 @@ from tfrio.tools.overwriting import check_output
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
 from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
+from tfrio.writing.plan import Plan
 from tfrio.writing.sources.items import SerializedPart
 from tfrio.writing.sources.threads import RowSource
 
@@ -95,6 +96,8 @@ def _listed(found: Found) -> int:
     for file, manifest in sets.values():
         if manifest is not None and isinstance(file.location, Location):
             folder = file.location.parent
+            for _ in manifest.partition_by:
+                folder = folder.parent
             total += sum(s.records for s in manifest.shards if str(folder / s.name) in gone)
     return total
 
@@ -113,10 +116,10 @@ def repair(
         **options: Those of `write`, but for the ones that need a record's values.
     """
     checked = parse_options(options)
-    if checked.transform or checked.columns or checked.sidecar or getattr(checked.split, "by", ()):
+    if Plan.of(checked).needs_values:
         raise ValueError(
-            "repair copies records untouched, so transform, columns, sidecar and a split's by= do "
-            "not apply; repair first, and then convert"
+            "repair copies records untouched, so transform, rename, columns, strict, sidecar, "
+            "partition_by and a split's by= do not apply; repair first, and then convert"
         )
     found, problems = find(paths, input_manifest, checked.storage_options)
     found.warn()

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from tfrio.errors import CorruptRecordError, NotRecordsError, TfrioError
 from tfrio.parallel import Threads, Workers, ordered_map
 from tfrio.progress import Progress
-from tfrio.storage.sets.catalog import link_targets, split
+from tfrio.storage.sets.companions import find_sidecar
 from tfrio.storage.sets.discovery import Found, as_list, discover
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
-from tfrio.storage.stores.base import Location
 from tfrio.storage.tfrecord import ranges
 from tfrio.storage.tfrecord.inflate import InflatingStream
 from tfrio.storage.tfrecord.scan import Block, Damage, RecordFile, Scanner, salvaged_blocks
@@ -148,11 +147,11 @@ def _count_in_ranges(file: RecordFile, threads: int, advance: _Advance) -> int |
 
 def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
     problems: list[Problem] = []
-    if isinstance(file.location, Location) and file.expected and file.expected.sidecar:
-        homes = [split(place)[0] for place in (file.location, *link_targets(file.location))]
-        if not any(home.look_up([file.expected.sidecar]) for home in homes):
-            sidecar = str(homes[0] / file.expected.sidecar)
-            problems.append(Problem(sidecar, "the manifest lists it, but it is missing"))
+    if file.expected and file.expected.sidecar:
+        try:
+            find_sidecar(file)
+        except CorruptRecordError as error:
+            problems.append(Problem(str(error.path), "the manifest lists it, but it is missing"))
     count = 0
     try:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
 
 _HASHER = Hasher(sketches.HASH_RANGE, None, None)
+_SLICE = 1 << 15  # values whose temporary arrays stay in the processor's cache
 _WIDE = {"f": np.float64, "i": np.int64, "u": np.uint64}
 
 
@@ -49,6 +51,23 @@ class _Batch(NamedTuple):
     content: _NumberBatch | _TextBatch | None
 
 
+def _is_varied(ordered: Array) -> bool:
+    """Whether a glance shows more distinct values than can be kept."""
+    glance = ordered[:: len(ordered) // (2 * sketches.CAPACITY)]
+    return len(run_edges(glance)) - 1 > sketches.CAPACITY
+
+
+def _reduce_varied(ordered: Array) -> _NumberBatch:
+    """For large tensors, where finding the distinct values would only copy them all."""
+    wide, ones = _WIDE[ordered.dtype.kind], np.ones(_SLICE)
+    slices = (ordered[low : low + _SLICE].astype(wide) for low in range(0, len(ordered), _SLICE))
+    moments = functools.reduce(Moments.merged, (Moments.of(s, ones[: len(s)]) for s in slices))
+    zero = ordered.dtype.type(0)
+    zeros = int(ordered.searchsorted(zero, "right") - ordered.searchsorted(zero))
+    points = sketches.thin(len(ordered), lambda ranks: ordered[ranks].astype(wide))
+    return _NumberBatch(zeros=zeros, moments=moments, points=points)
+
+
 def _reduce_numbers(values: Array, hashed: bool = False) -> _NumberBatch:
     if values.dtype.kind == "c":
         is_nan = np.isnan(values)
@@ -67,6 +86,8 @@ def _reduce_numbers(values: Array, hashed: bool = False) -> _NumberBatch:
         infinities = len(values) - nans - len(ordered)
     if not len(ordered):
         return _NumberBatch(nans, infinities)
+    if not hashed and len(ordered) > _SLICE and _is_varied(ordered):
+        return _reduce_varied(ordered)._replace(nans=nans, infinities=infinities)
     edges = run_edges(ordered)
     distinct = ordered[edges[:-1]].astype(_WIDE[ordered.dtype.kind], copy=False)
     counts, hashes = edges[1:] - edges[:-1], None

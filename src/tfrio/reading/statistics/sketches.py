@@ -43,11 +43,7 @@ class Points(NamedTuple):
         if len(self.values) <= CAPACITY:
             return self
         ranks = self.counts.cumsum()
-        cuts = (_CUTS * ranks[-1]).round().astype(np.int64)
-        cuts = cuts[run_edges(cuts)[:-1]]
-        chosen = ranks.searchsorted((cuts[:-1] + cuts[1:]) // 2, "right")
-        edges = run_edges(chosen)
-        return Points(self.values[chosen[edges[:-1]]], np.diff(cuts[edges]), False)
+        return thin(int(ranks[-1]), lambda at: self.values[ranks.searchsorted(at, "right")])
 
     def quantile(self, share: float) -> int | float:
         """The smallest value that at least this share of the values do not exceed."""
@@ -59,6 +55,15 @@ class Points(NamedTuple):
         """How many values are less than each limit."""
         ranks = np.concatenate([[0], self.counts.cumsum()])
         return np.asarray(ranks[self.values.searchsorted(limits, "right" if inclusive else "left")])
+
+
+def thin(size: int, values_at: Callable[[Array], Array]) -> Points:
+    """Points for so many ascending values, of which the function gives those at some ranks."""
+    cuts = (_CUTS * size).round().astype(np.int64)
+    cuts = cuts[run_edges(cuts)[:-1]]
+    medians = values_at((cuts[:-1] + cuts[1:]) // 2)
+    edges = run_edges(medians)
+    return Points(medians[edges[:-1]], np.diff(cuts[edges]), False)
 
 
 def _merged(parts: Sequence[Points]) -> Points:

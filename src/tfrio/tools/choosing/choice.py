@@ -15,7 +15,7 @@ from tfrio.reading.filters import known_names
 from tfrio.reading.orders.permutation import Permutation
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import Indices, View
-from tfrio.schema.feature import covers, unknown_names
+from tfrio.schema.feature import Feature, covers, unknown_names
 from tfrio.tools.choosing.parser import Condition, names_in, parse
 
 if TYPE_CHECKING:
@@ -67,15 +67,15 @@ class Choice:
         return [*columns, *(n for n in self.names if not any(covers(c, n) for c in columns))]
 
     def expression(
-        self, kinds: Mapping[str, pa.DataType], class_names: Mapping[str, Sequence[str]]
+        self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]
     ) -> pc.Expression:
-        """The condition, for features of these types."""
+        """The condition, for columns of these types, and their features if they have any."""
         from tfrio.tools.choosing.expressions import Compiler
 
         assert self.where is not None
         if missing := [name for name in self.names if name not in kinds]:
             raise unknown_in_condition(missing, kinds)
-        return Compiler(kinds, class_names).expression(self.where)
+        return Compiler(kinds, features).expression(self.where)
 
     def apply(self, dataset: Dataset, columns: Sequence[str] | None = None) -> Dataset:
         """A view of the chosen records, with only these columns, if it was read with more."""
@@ -84,8 +84,7 @@ class Choice:
 
             schema = dataset.schema
             kinds = {name: arrow_type(feature) for name, feature in schema.items()}
-            classes = {name: f.class_names for name, f in schema.items() if f.class_names}
-            dataset = dataset.filter(self.expression(kinds, classes))
+            dataset = dataset.filter(self.expression(kinds, schema))
         if self.fraction is not None:
             dataset = dataset.sample(self.fraction, seed=self.seed)
         if self.limit is not None:

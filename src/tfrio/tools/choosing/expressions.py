@@ -6,7 +6,7 @@ import datetime
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -15,6 +15,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from tfrio.errors import SchemaError
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature
 from tfrio.tools.choosing.parser import Condition, Literal, Name, Test
 
 _COMPARE: dict[str, Callable[..., pc.Expression]] = {
@@ -86,10 +88,8 @@ def _ticks(text: str, kind: pa.DataType) -> Fraction:
 class Compiler:
     """Raises SchemaError for a condition that does not fit these types."""
 
-    def __init__(
-        self, kinds: Mapping[str, pa.DataType], class_names: Mapping[str, Sequence[str]]
-    ) -> None:
-        self._kinds, self._class_names = kinds, class_names
+    def __init__(self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]) -> None:
+        self._kinds, self._features = kinds, features
 
     def expression(self, condition: Condition) -> pc.Expression:
         """True, false or null for each row."""
@@ -154,14 +154,15 @@ class Compiler:
         self, test: Test, values: pc.Expression, kind: pa.DataType, value: Literal
     ) -> pc.Expression:
         name, sign = test.left.name, test.operator
+        feature = self._features.get(name) or Feature()
         if isinstance(value, str):
             if _family(kind) == "text":
                 data = value.encode(errors="surrogateescape")
                 return _COMPARE[sign](
                     values.cast(pa.large_binary()), pa.scalar(data, pa.large_binary())
                 )
-            if value in self._class_names.get(name, ()) and not test.left.is_length:
-                value = Fraction(self._class_names[name].index(value))
+            if value in (classes := feature.class_names or ()) and not test.left.is_length:
+                value = Fraction(classes.index(value))
             elif types.is_temporal(kind) and not types.is_duration(kind):
                 try:
                     ticks = _ticks(value, kind)
@@ -187,10 +188,11 @@ class Compiler:
                     else math.inf * (1 if value > 0 else -1)
                 )
                 with np.errstate(all="ignore"):
-                    rounded = float(np.dtype(f"f{kind.bit_width // 8}").type(wide))
+                    stored_as = dtypes.storage(feature.dtype or f"float{kind.bit_width}")
+                    rounded = float(stored_as.type(wide))
                 return _COMPARE[sign](values, pa.scalar(rounded, pa.float64()))
         given = f"the text {value!r}" if isinstance(value, str) else "a number"
-        if isinstance(value, str) and name in self._class_names:
+        if isinstance(value, str) and feature.class_names:
             given += ", which is none of its classes"
         hint = "; put the value in quotes" * (_family(kind) == "text")
         raise SchemaError(f"the condition compares {name!r}, which is {kind}, with {given}{hint}")
