@@ -16,10 +16,9 @@ import numpy as np
 from tfrio.display.values import image_format
 from tfrio.errors import SchemaError
 from tfrio.progress import Progress
-from tfrio.reading.dataset import Dataset
+from tfrio.reading.dataset import Dataset, view_of
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, unknown_names
-from tfrio.tools.choosing.choice import narrowed
 
 _LONGEST_NAME = 200  # bytes, which leaves room for a number within the usual limit of 255
 _LONGEST_PATH = 800
@@ -149,7 +148,9 @@ def extract(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is in the way; name a folder that is new or empty")
     folder.mkdir(parents=True, exist_ok=True)
-    records = narrowed(dataset, list(dict.fromkeys([data, *naming])))
+    view = view_of(dataset)
+    fields = view.reader.fields.only(tuple(dict.fromkeys([data, *naming])))
+    records = (record for some in view.stream() for record in fields.records(some))
     files = nbytes = nulls = 0
     with contextlib.closing(Progress(show_progress, "Extracting", None)) as progress:
         for number, record in enumerate(records):

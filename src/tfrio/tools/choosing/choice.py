@@ -91,7 +91,7 @@ class Choice:
             dataset = dataset.select(slice(self.limit))
         if columns is None or self.to_read(columns) == list(columns):
             return dataset
-        return narrowed(dataset, known_names("columns", columns, dataset.schema))
+        return _narrowed(dataset, known_names("columns", columns, dataset.schema))
 
 
 def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaError:
@@ -99,7 +99,7 @@ def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaEr
     return SchemaError(f"{unknown_names('the condition', names, known)}. Put text in quotes")
 
 
-def narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
+def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
     """The same records, with only these features."""
     view = view_of(dataset)
     old = view.reader
