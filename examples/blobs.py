@@ -1,4 +1,4 @@
-"""Tensors that are slow to compute, made on all cores and stored exactly, each with its name."""
+"""Tensors that are slow to compute, made on all cores and stored as raw bytes with their names."""
 
 import numpy as np
 
@@ -15,6 +15,12 @@ def make_record(name):
 
 # If this is interrupted, running it again goes on from the last finished shard.
 result = tfrio.write_map(
-    make_record, names, "blobs/mfcc.tfrecord", schema={"MFCC": "raw"}, shards=4, mode="resume"
+    make_record,
+    names,
+    "blobs/mfcc.tfrecord",
+    schema={"MFCC": tfrio.Feature("float64", (15, 28, 60, 1), encoding="raw"), "name": "string"},
+    strict=True,
+    shards=4,
+    mode="resume",
 )
 print(result)

@@ -1,4 +1,7 @@
-"""A Dask DataFrame with text and categories, as train and test shards with Parquet ids beside."""
+"""A Dask DataFrame and saved Keras layers, as train and test shards with Parquet ids beside."""
+
+import json
+from pathlib import Path
 
 import dask.dataframe as dd
 import pandas as pd
@@ -6,41 +9,49 @@ from distributed import Client, LocalCluster
 
 import tfrio
 
+NOTES = ["Knee pain, left side.", "Fever and cough", "Follow-up: no pain"]
+
 
 def load(partition):
     claims = range(1000 * partition, 1000 * partition + 1000)
-    notes = ["Knee pain, left side.", "Fever and cough", "Follow-up: no pain"]
     return pd.DataFrame(
         {
             "claim": claims,
             "person": [claim // 4 for claim in claims],
-            "notes": [notes[claim % 3] for claim in claims],
+            "notes": [NOTES[claim % 3] for claim in claims],
             "code": [f"C{claim % 7}" for claim in claims],
+            "label_col": [claim % 2 for claim in claims],
         }
     )
 
 
-def main():
-    frame = dd.from_map(load, range(4))
-    # Keras layers that are already adapted can be passed in place of these.
-    notes = tfrio.TextVectorization(max_tokens=1000, output_sequence_length=8)
-    notes.adapt(frame["notes"])
-    notes.save("notes-vocabulary.json")
-    codes = tfrio.StringLookup()
-    codes.adapt(frame["code"])
+def save_layers():
+    """Stands in for the training code that saved the layers. The workers need no Keras."""
+    import keras
 
-    result = tfrio.write(
-        frame,
-        "claims/{split}/data.tfrecord",
-        transform={"notes": notes, "code": codes},
-        split=tfrio.Split({"train": 0.8, "test": 0.2}, by="person", seed=42),
-        sidecar=["person", "claim"],
-        mode="overwrite",
-    )
-    print(result)
+    words = ["pain", "knee", "fever", "and", "cough", "left"]
+    layers = {
+        "notes": keras.layers.TextVectorization(vocabulary=words, output_sequence_length=8),
+        "code": keras.layers.StringLookup(vocabulary=[f"C{number}" for number in range(6)]),
+    }
+    for name, layer in layers.items():
+        Path(f"{name}.json").write_text(json.dumps(layer.get_config()))
 
 
 if __name__ == "__main__":
+    save_layers()
     loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster, Client(cluster):
-        main()
+        result = tfrio.write(
+            dd.from_map(load, range(8)),
+            "claims/{split}_partition_{shard}.tfrecord",
+            transform={"notes": "notes.json", "code": "code.json"},
+            rename={"label_col": "label"},
+            columns=["notes", "code", "label"],
+            schema={"label": "float32"},
+            split=tfrio.Split({"train": 0.8, "test": 0.2}, by="person", seed=42),
+            sidecar=["person", "claim"],
+            sidecar_name="{split}_partition_{shard}.parquet.snappy",
+            mode="overwrite",
+        )
+    print(result)
