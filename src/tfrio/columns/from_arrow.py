@@ -19,8 +19,8 @@ from tfrio.schema.ragged import Array, splits_from
 
 _PLAIN = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _PLAIN |= {name: name for name in dtypes.INTEGERS}
-# A map is a list type too.
 _LISTS = (
+    pa.MapType,
     pa.ListType,
     pa.LargeListType,
     pa.FixedSizeListType,
