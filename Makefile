@@ -1,4 +1,4 @@
-# Needs Python 3.11 or later, a C compiler and make. Everything is installed in .venv.
+# Needs Python 3.11 or later, a C compiler and make; the tests also npm. All is installed in .venv.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -7,13 +7,13 @@ PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard src/tfrio/_core/*.pyx src/tfrio/_core/*.pxd src/tfrio/_core/*.h)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums vectors package clean
+.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums vectors package lowest clean
 
 demo: $(VENV)/built
 	mkdir -p build/demo && cd build/demo && $(BIN)/python ../../examples/arrays.py
 	rm -r build/demo
 
-test: $(VENV)/built $(VENV)/tools
+test: $(VENV)/built $(VENV)/tools .venv-azurite/tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --timeout 300 $(ARGS)
 
 lint: $(VENV)/built $(VENV)/tools
@@ -30,7 +30,7 @@ bench: $(VENV)/built $(VENV)/tools .venv-tfx/tools
 bench-smoke: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/run.py --scale 0.002 --rounds 1 > /dev/null
 
-crash sanitize checksums vectors package: $(VENV)/built $(VENV)/tools
+crash sanitize checksums vectors package lowest: $(VENV)/built $(VENV)/tools
 	$(BIN)/python campaigns/$@.py $(ARGS)
 
 fuzz: $(VENV)/built $(VENV)/tools
@@ -38,7 +38,7 @@ fuzz: $(VENV)/built $(VENV)/tools
 	$(BIN)/python campaigns/fuzz.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-tfx build dist src/*.egg-info src/tfrio/_core/*.so
+	rm -rf $(VENV) .venv-tfx .venv-azurite build dist src/*.egg-info src/tfrio/_core/*.so
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +50,13 @@ $(VENV)/built: pyproject.toml setup.py $(CORE) | $(VENV)/pyvenv.cfg
 $(VENV)/tools: requirements-dev.txt | $(VENV)/pyvenv.cfg
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps 'tf_keras==2.22.*'
+	touch $@
+
+# Azurite is Azure's own emulator of its storage.
+.venv-azurite/tools:
+	mkdir -p .venv-azurite
+	echo '{"private": true}' > .venv-azurite/package.json
+	cd .venv-azurite && npm install --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
 	touch $@
 
 # tfx-bsl, a peer in the benchmarks, pins its own TensorFlow and Arrow.

@@ -42,7 +42,16 @@ def main():
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     importlib.import_module("servers").stay_offline()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    for module in ("writing", "reading", "shapes", "training", "looking", "producing", "limits"):
+    for module in (
+        "writing",
+        "reading",
+        "shapes",
+        "training",
+        "looking",
+        "remote",
+        "producing",
+        "limits",
+    ):
         importlib.import_module(module)
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -13,6 +13,7 @@ import stat
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from tfrio.errors import whole_number
@@ -38,18 +39,32 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     )
 
 
+def _cgroup_folders(root: str) -> Iterator[str]:
+    """This process's control groups, and all their ancestors. A container sees only the top."""
+    lines = ["0::/", "1:cpu:/"]
+    with contextlib.suppress(OSError), open(f"{root}/proc/self/cgroup") as file:
+        lines += file.read().splitlines()
+    for line in lines:
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or "cpu" in controllers.split(","):
+            parts = [f"{root}/sys/fs/cgroup{'/cpu' * bool(controllers)}", *group.split("/")[1:]]
+            yield from ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+
+
 @functools.cache
-def _cpu_quota() -> float:
-    """The cores that a container is allowed, which affinity does not show."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            words = []
-            for name in files:
-                with open(f"/sys/fs/cgroup/{name}") as file:
-                    words += file.read().split()
-            if int(words[0]) > 0:
-                return math.ceil(int(words[0]) / int(words[1]))
-    return math.inf
+def _cpu_quota(root: str = "") -> float:
+    """The cores that a container or a service is allowed, which affinity does not show."""
+    quota = math.inf
+    for folder in set(_cgroup_folders(root)):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                words = []
+                for name in files:
+                    with open(f"{folder}/{name}") as file:
+                        words += file.read().split()
+                if int(words[0]) > 0:
+                    quota = min(quota, math.ceil(int(words[0]) / int(words[1])))
+    return quota
 
 
 def worker_count(workers: object) -> int:
@@ -89,7 +104,11 @@ def sync_folder(path: str) -> None:
         opened: list[int] = []
         try:
             opened.append(os.open(path, os.O_RDONLY))
-            sync_file(opened[0])
+            try:
+                sync_file(opened[0])
+            except OSError as error:
+                if error.errno not in (*_UNSUPPORTED, errno.EINVAL):  # as some CIFS mounts say
+                    raise
             os.close(opened.pop())
         except BaseException:
             if opened:

@@ -46,7 +46,7 @@ def array_column(array: Array) -> Column:
         name, owners = "bytes", np.ascontiguousarray(array)
         starts = np.arange(array.size) * array.itemsize
         # NumPy pads "S" values with NULs, which are not part of them; "V" keeps every byte.
-        sizes = np.strings.str_len(owners).ravel() if array.dtype.kind == "S" else array.itemsize
+        sizes = np.char.str_len(owners).ravel() if array.dtype.kind == "S" else array.itemsize
         data = owners.reshape(-1).view(np.uint8)
         values = spans.spans_in(data, starts, starts + sizes).reshape(array.shape)
     elif name is None:

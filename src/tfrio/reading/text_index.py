@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfrio.errors import warn
 from tfrio.reading.files import DataFile
 from tfrio.storage.sets.naming import companion_name
 from tfrio.storage.sets.ownership import index_place
@@ -36,6 +37,17 @@ def export_indexes(files: Sequence[DataFile], where: Location | None) -> list[st
         raise ValueError("two of the files would get an index of the same name; index them apart")
     if taken := set(names) & {file.file.name for file in files}:
         raise ValueError(f"{taken.pop()} is a data file; give the index another name")
+    compressions = {file.file.compression(): file.name for file in files}
+    if "zlib" in compressions:
+        raise ValueError(
+            f"{compressions['zlib']} is compressed with zlib, which no reader of these indexes "
+            "can open; convert it to an uncompressed file first"
+        )
+    if "gzip" in compressions:
+        warn(
+            f"{compressions['gzip']} is compressed, so its index has offsets in the uncompressed "
+            "stream: the tfrecord package can use that, but DALI needs an uncompressed file"
+        )
     written = []
     for file, place in zip(files, places):
         bounds = file.index()
