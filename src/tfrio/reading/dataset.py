@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import numbers
 import operator
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -26,7 +25,7 @@ from tfrio.schema.feature import Schema, column_names
 from tfrio.schema.ragged import Record
 from tfrio.storage.documents import PathLike
 from tfrio.storage.stores.base import Location
-from tfrio.system import is_instance, require
+from tfrio.system import require
 from tfrio.transforms.split import Split
 
 if TYPE_CHECKING:
@@ -61,9 +60,7 @@ class Dataset:
         self._view, self._reader = view, view.reader
 
     def __copy__(self) -> Dataset:
-        view = copy.copy(self._view)
-        view.reader = copy.copy(self._reader)  # so that `infer_schema` changes only the copy
-        return Dataset(view)
+        return Dataset(self._view.as_it_is())
 
     def __repr__(self) -> str:
         files = self._reader.files
@@ -89,7 +86,7 @@ class Dataset:
 
     @property
     def files(self) -> list[str]:
-        """The paths or URLs of the files, in order. A view has all those of its dataset."""
+        """The paths or URLs of the files, in order. A view leaves out only pruned folders."""
         places = [file.file.location for file in self._reader.files]
         return [place.url if isinstance(place, Location) else place.name for place in places]
 
@@ -116,6 +113,8 @@ class Dataset:
     ) -> Dataset:
         """A view of the records for which the predicate is true. A null counts as false.
 
+        The files of Hive folders whose values rule them out are not opened.
+
         Args:
             predicate: A pyarrow expression, such as `pc.field("label") > 0`, or a function that
                 takes a batch and gives a boolean for each record. The function runs in several
@@ -123,20 +122,8 @@ class Dataset:
             columns: The features that the function needs; by default all. The others are decoded
                 only for the records that pass.
         """
-        names = None
-        if columns is not None:
-            names = filters.known_names("columns", column_names("columns", columns), self.schema)
-        test: filters.Filter
-        if is_instance(predicate, "pyarrow._compute", "Expression"):
-            test = filters.ExpressionFilter(predicate, self._reader.fields)
-        elif callable(predicate):
-            test = filters.FunctionFilter(predicate, names)
-        else:
-            raise TypeError(
-                "filter takes a pyarrow expression or a function of a batch, not a "
-                f"{type(predicate).__name__}; for a mask or indices, use select"
-            )
-        return Dataset(self._view.where(test))
+        names = None if columns is None else column_names("columns", columns)
+        return Dataset(self._view.filter(predicate, names))
 
     def select(self, indices: Index) -> Dataset:
         """A view of the records at these positions, in this order.
@@ -255,6 +242,20 @@ class Dataset:
         require("datasets", "huggingface")
         table = self.to_arrow()  # first, since reading everything may widen the schema
         return huggingface_dataset(table, self.schema)
+
+    def scan_polars(self) -> pl.LazyFrame:
+        """A reusable polars LazyFrame. A query's columns, filters and limit reduce what is read."""
+        from tfrio.reading.dataframes import polars_scan
+
+        return polars_scan(self._view)
+
+    def sidecar(self, columns: str | Sequence[str] | None = None) -> pa.Table:
+        """The columns that `write(sidecar=)` kept beside the records: a row for each, in order."""
+        from tfrio.reading.folders.sidecars import read_sidecars
+
+        return read_sidecars(
+            self._view, None if columns is None else column_names("columns", columns)
+        )
 
     def to_dask(self) -> dd.DataFrame:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
