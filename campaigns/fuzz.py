@@ -29,6 +29,7 @@ TARGETS = {
     "tokenizer": 1,
     "blocks": 2,
     "where": 1,
+    "tfds": 2,
 }
 FOLDER = building.ROOT / "build/fuzz"
 

@@ -11,6 +11,7 @@ name, corpus = sys.argv[1], Path(sys.argv[2])
 FOLLOWED = {
     "columns": ["tfrio.codec.decode", "tfrio.reading.read", "tfrio.reading.dataframes"],
     "blocks": ["tfrio.storage.tfrecord.block_table"],
+    "tfds": ["tfrio.reading.read"],
     "where": ["tfrio.tools.choosing.expressions", "tfrio.tools.choosing.choice"],
 }
 with atheris.instrument_imports(include=["tfrio"]):
