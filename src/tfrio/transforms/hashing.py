@@ -28,6 +28,8 @@ class Hashing(ColumnTransform):
         name: Has no effect.
     """
 
+    _is_elementwise = True
+
     def __init__(
         self,
         num_bins: int,

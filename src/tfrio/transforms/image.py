@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import io
+import math
 import struct
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from tfrio._core import spans
+from tfrio._core import memory, spans
 from tfrio._core.resize import resize
 from tfrio.columns.column import Column
 from tfrio.errors import RowError, one_of, whole_number
@@ -134,8 +135,10 @@ class Image(ColumnTransform):
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
     def _allocate(self, column: Column, height: int, width: int) -> Array:
-        allocate = np.empty if column.valid is None else np.zeros
-        return allocate((column.values.size, height, width, self._channels), np.uint8)
+        shape = column.values.size, height, width, self._channels
+        if column.valid is not None:
+            return np.zeros(shape, np.uint8)
+        return memory.allocate(math.prod(shape)).reshape(shape)  # reused, so no page is new
 
     def _decode(self, data: bytes, row: int) -> Array:
         """One image, perhaps already shrunk by a whole factor."""

@@ -48,6 +48,7 @@ class StringLookup(VocabularyTransform):
         salt: One or two integers: hash with SipHash under this key, instead of FarmHash.
     """
 
+    _is_elementwise = True
     _kind = "StringLookup"
 
     def __init__(
@@ -119,6 +120,7 @@ class IntegerLookup(VocabularyTransform):
         name: Has no effect.
     """
 
+    _is_elementwise = True
     _kind = "IntegerLookup"
     _integers = True
 

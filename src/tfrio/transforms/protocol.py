@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 class ColumnTransform(abc.ABC):
     """One of tfrio's own transforms. Several threads may use it at once."""
 
+    _is_elementwise = False  # each value becomes one id, whatever the others are
+
     @abc.abstractmethod
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
         """One row of result for each row. A null stays null, and a bad value raises RowError."""
@@ -94,6 +96,9 @@ def takes_rng(step: Step) -> bool:
     """Whether a step is random: a function is if it has a parameter named `rng`."""
     if isinstance(step, ColumnTransform):
         return step._is_random
+    if inspect.isfunction(step) and not vars(step):  # asked for each batch, and `signature` is slow
+        code = step.__code__
+        return "rng" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     try:
         return "rng" in inspect.signature(step).parameters
     except (TypeError, ValueError):  # some built-in functions have no signature

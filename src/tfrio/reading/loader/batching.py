@@ -88,13 +88,16 @@ class Batcher:
         batches: list[dict[str, Batch]] = [{} for _ in bounds]
         for name, column in columns.items():
             rows = self.outputs[name].length or 1
-            if form == "numpy" and name not in self.early:
+            is_early = name in self.early
+            if is_early and name in self.transforms.elementwise:
+                column, is_early = self.transforms.apply_early(name, column, None, place), False
+            if form == "numpy" and not is_early:
                 column = detached(column)
                 if self._slice_dense(name, column, bounds, batches):
                     continue
             for batch, rng, (start, stop) in zip(batches, rngs, bounds):
                 part = column if len(bounds) == 1 else column.slice(start * rows, stop * rows)
-                if name in self.early:
+                if is_early:
                     part = self.transforms.apply_early(name, part, rng, place, start * rows)
                 elif len(bounds) > _MOST_VIEWS:
                     part = part.replace(values=part.values.copy())

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tfrio._core import packing, spans
 from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import to_numpy
@@ -68,8 +69,8 @@ class Padding:
 
     def padded(self, name: str, column: Column) -> tuple[Column, Column]:
         """A batch's rows made dense, and their lengths."""
-        ragged = to_numpy(column.as_lists().replace(valid=None))
-        lengths: Array = ragged.lengths
+        lists = column.as_lists().replace(valid=None)
+        lengths: Array = np.diff(lists.splits[0])
         width, longest = self.widths[name], int(lengths.max(initial=0))
         if width is None:
             width = longest + -longest % self._multiple
@@ -78,11 +79,25 @@ class Padding:
                 f"feature {name!r} has a row of {longest} values, more than the {width} in pad=; "
                 "pad to a greater length, or pass truncate=True"
             )
-        dense = ragged.to_padded(width, pad_value=self._values[name], truncate=True)
+        lengths, values = np.minimum(lengths, width), lists.values
+        if len(lists.splits) == 1 and values.size and not lists.is_spans and values.dtype != object:
+            dense = _filled(lists, lengths, width, self._values[name])
+        else:
+            dense = to_numpy(lists).to_padded(width, pad_value=self._values[name], truncate=True)
         return (
             Column(column.dtype, dense, valid=column.valid),
-            Column("int64", lengths.clip(max=width), valid=column.valid),
+            Column("int64", lengths, valid=column.valid),
         )
+
+
+def _filled(lists: Column, lengths: Array, width: int, value: object) -> Array:
+    """Lists of numbers as dense rows: they are packed, with a row for each."""
+    values, rows = np.ascontiguousarray(lists.values), np.arange(len(lists))
+    padding = np.full(values.shape[1:], value, values.dtype).tobytes()
+    whole = spans.spans_of_rows(values.reshape(1, -1))
+    pieces = np.stack([np.zeros_like(rows), lists.splits[0][:-1], lengths, rows], axis=1)
+    data: Array = packing.fill_rows(whole, pieces, 0, len(rows), width, padding)
+    return data.view(values.dtype).reshape(len(rows), width, *values.shape[1:])
 
 
 def _check_paddable(name: str, schema: Schema) -> None:

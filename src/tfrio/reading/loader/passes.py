@@ -13,7 +13,6 @@ from tfrio.parallel import Workers, prefetched
 from tfrio.reading.loader.batching import Batch, Format
 from tfrio.reading.loader.recipe import Recipe
 from tfrio.reading.loader.state import Cursor
-from tfrio.reading.orders.global_order import GlobalOrder
 from tfrio.reading.orders.runs import Plan, Positions, Run, divided
 from tfrio.reading.orders.tasks import Task, tasks
 
@@ -50,8 +49,7 @@ class Pass:
             return self.cursor
         total = before + steps * self._stride
         if self._recipe.is_arithmetic(self._plan):
-            order = self._recipe.stream(self._plan)
-            assert isinstance(order, GlobalOrder)
+            order = self._recipe.global_order(self._plan)
             start = position or order.start(first_epoch)
             return Cursor(first_epoch, order.after_steps(first_epoch, start, steps), total)
         if steps > self.taken:
@@ -81,7 +79,7 @@ class Pass:
         recipe, plan, cursor, size = self._recipe, self._plan, self.cursor, self._plan.batch_size
         stream, batcher = recipe.stream(plan), recipe.batcher
         most = _MOST_VALUES // max(len(batcher.outputs), 1)
-        if not batcher.transforms.is_empty:
+        if not batcher.transforms.is_light:
             most = min(most, _MOST_TRANSFORMED_ITEMS // size)
         limit = None
         if plan.evens and plan.shuffle != "global":  # where a longer share may have to stop short

@@ -18,8 +18,9 @@ from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
 from tfrio.reading.loader.batching import Batcher
 from tfrio.reading.loader.padding import Pad, Padding, filler, padded_names
-from tfrio.reading.loader.sources import MixedSource, Needs, Source
+from tfrio.reading.loader.sources import MixedSource, Needs, Source, ViewSource
 from tfrio.reading.loader.transforming import Transform, Transforms
+from tfrio.reading.orders.global_order import GlobalOrder
 from tfrio.reading.orders.runs import Plan, Stream
 from tfrio.reading.stages.bucketing import Bucketing
 from tfrio.reading.stages.packing import BestFit, Concatenating, Documents, Packer, label_names
@@ -76,7 +77,8 @@ class Recipe:
         # A transform may need the single value that it is given to stay one.
         lists = [n for n in as_lists if n in source.schema and n not in transforms.early]
         takes_objects = format == "numpy" and not (transforms.early or staged)
-        self.source = source.given(Needs(lists, takes_objects, bool(transforms.early)))
+        as_bytes = list(known if format == "arrow" else transforms.early)
+        self.source = source.given(Needs(lists, takes_objects, bool(transforms.early), as_bytes))
 
         columns = self.source.columns()
         changed = [n for n in transforms.early if n in as_lists or isinstance(pad, str)]
@@ -127,6 +129,13 @@ class Recipe:
         """Whether the position after any number of steps follows without reading."""
         has_stages = self._packer or self._bucket_by or isinstance(self.source, MixedSource)
         return plan.shuffle == "global" and not has_stages
+
+    def global_order(self, plan: Plan) -> GlobalOrder:
+        """The order of a plan that `is_arithmetic`."""
+        assert isinstance(self.source, ViewSource)
+        order = self.source.order(plan)
+        assert isinstance(order, GlobalOrder)
+        return order
 
     def uses_seed(self, plan: Plan) -> bool:
         """Whether another seed would give other batches."""

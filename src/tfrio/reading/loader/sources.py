@@ -17,7 +17,7 @@ from tfrio.reading.orders.runs import Plan, Stream
 from tfrio.reading.orders.segments import NumberedSegments, Segments
 from tfrio.reading.orders.streaming import StreamingOrder
 from tfrio.reading.orders.window_shapes import WindowShape
-from tfrio.reading.orders.windows import Windows, WindowsAlong
+from tfrio.reading.orders.windows import Compacting, Windows, WindowsAlong
 from tfrio.reading.reader import Reader
 from tfrio.reading.stages.filtering import Filtering
 from tfrio.reading.stages.mixing import MixedDecoder, Mixing
@@ -32,6 +32,7 @@ class Needs(NamedTuple):
     any_length: Sequence[str] = ()  # features whose length must not be guessed from a sample
     takes_objects: bool = False  # nothing looks at the bytes of a value before the user does
     names_records: bool = False  # an error after decoding may have to name its record
+    as_bytes: Sequence[str] = ()  # features whose strings the user never gets as objects
 
 
 class Source(Protocol):
@@ -79,7 +80,7 @@ class ViewSource:
         self.schema = fields.schema
         if window is not None:
             kind = WindowsAlong if along else Windows
-            self._kind: Records = kind(fields, window, needs.names_records)
+            self._kind: Records = kind(fields, window, needs.names_records, needs.as_bytes)
         else:
             large = fields.plain_bytes if needs.takes_objects and not view.filters else ()
             self._kind = Records(fields, tuple(name.encode(errors="replace") for name in large))
@@ -127,7 +128,8 @@ class ViewSource:
         needs_numbers = self.window is not None or plan.evens or plan.shuffle == "global"
         return bool(self._view.filters) and not needs_numbers
 
-    def _order(self, plan: Plan) -> GlobalOrder | StreamingOrder:
+    def order(self, plan: Plan) -> GlobalOrder | StreamingOrder:
+        """One consumer's items, before any stage."""
         if plan.shuffle == "global":
             return GlobalOrder(self.reader, self._kind, self._numbered, plan)
         if self._view.is_whole or self._filters_late(plan):
@@ -136,9 +138,11 @@ class ViewSource:
 
     def stream(self, plan: Plan, documents: Callable[[Stream], Documents] | None = None) -> Stream:
         """See `Source`."""
-        stream: Stream = self._order(plan)
+        stream: Stream = self.order(plan)
         if self._filters_late(plan):
             stream = Filtering(stream, self._view.filters, self._fields, plan)
+        if self.window is not None:
+            stream = Compacting(stream)
         return stream if documents is None else documents(stream)
 
     def step_count(self, plan: Plan, may_read: bool) -> int | None:
@@ -148,7 +152,7 @@ class ViewSource:
         if not (may_read or streams_files or (self._view.is_counted and is_numbered)):
             return None
         if not self._filters_late(plan):
-            return self._order(plan).step_count(may_read)
+            return self.order(plan).step_count(may_read)
         if plan.parts == 1:
             return plan.steps_for(self._view.count())
         if may_read and plan not in self._counted_steps:

@@ -26,6 +26,10 @@ from tfrio.transforms.protocol import ColumnTransform, Step, apply_steps, steps_
 Transform: TypeAlias = Callable[..., Any] | Mapping[str, object] | None
 
 
+def _is_elementwise(step: Step) -> bool:
+    return isinstance(step, ColumnTransform) and step._is_elementwise
+
+
 class Transforms:
     """The steps, sorted into early and late.
 
@@ -58,6 +62,9 @@ class Transforms:
         self._parts = Portable((early, late, function))
         every = [*itertools.chain(*early.values(), *late.values()), *filter(None, [function])]
         self.is_random, self.is_empty = any(map(takes_rng, every)), not every
+        # These give the same result for many batches at once, and it takes little memory.
+        self.elementwise = {name for name, own in early.items() if all(map(_is_elementwise, own))}
+        self.is_light = all(map(_is_elementwise, every))
 
     @property
     def early(self) -> dict[str, Sequence[Step]]:

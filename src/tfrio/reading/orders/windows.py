@@ -6,18 +6,22 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from tfrio._core import spans
 from tfrio.columns.column import Column, concat
-from tfrio.columns.to_numpy import detached, plain_values
+from tfrio.columns.to_numpy import attached, detached, plain_values
 from tfrio.errors import RowError, SchemaError
+from tfrio.parallel import Workers
 from tfrio.reading import random_access
 from tfrio.reading.decoding.fields import Fields, located
 from tfrio.reading.orders import order_v1
 from tfrio.reading.orders.items import Chosen, Numbered, Records
-from tfrio.reading.orders.runs import Columns, Names, Run, mean_bytes
+from tfrio.reading.orders.runs import Columns, Names, Position, Run, Stream, mean_bytes
 from tfrio.reading.orders.window_shapes import WindowShape
 from tfrio.reading.payloads import UNKNOWN, Payloads
 from tfrio.reading.reader import Reader
@@ -29,7 +33,18 @@ _ORIGIN_DTYPE = np.dtype([("file", object), ("number", np.int64), ("offset", np.
 
 
 def _nbytes(columns: Columns) -> int:
-    return sum(column.values.nbytes for name, column in columns.items() if name != _ORIGIN)
+    """Saved states rely on this. A string counts for 8 bytes, as an object or as a span."""
+    counted = (column for name, column in columns.items() if name != _ORIGIN)
+    return sum(8 * c.values.size if c.is_spans else c.values.nbytes for c in counted)
+
+
+def _own_copy(column: Column) -> Column:
+    """The column with its text in memory of its own, so that it keeps no other rows alive."""
+    if not column.is_spans:
+        return column
+    data, offsets = spans.join(np.ascontiguousarray(column.values).reshape(-1))
+    values = spans.spans_in(data, offsets[:-1], offsets[1:]).reshape(column.values.shape)
+    return column.replace(values=values, owners=data)
 
 
 def _row_count(columns: Columns) -> int:
@@ -45,17 +60,26 @@ def changes(column: Column) -> Array:
     return np.asarray(changed if valid is None else changed | (valid[:-1] != valid[1:]))
 
 
+class _Members(dict[str, Column]):
+    """A store with each window's members alone, one after another, and so with no stride."""
+
+
 class _AnyWindows(Records, abc.ABC):
-    """A run's store is one dict of columns.
+    """A run's store is one dict of columns, which may be a `_Members`.
 
     Args:
         tracks_origins: Keep each row's place in its file, for errors that come after decoding.
+        as_bytes: Text features that stay spans. The others become objects, which windows share.
     """
 
-    def __init__(self, fields: Fields, shape: WindowShape, tracks_origins: bool) -> None:
+    def __init__(
+        self, fields: Fields, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
+    ) -> None:
         super().__init__(fields)
+        self._as_bytes = as_bytes
         self.shape, self._tracks_origins = shape, tracks_origins
         self._outputs = shape.outputs(fields.schema)
+        self._adjacent_outputs = dataclasses.replace(shape, stride=1).outputs(fields.schema)
 
     def identity(self) -> list[object]:
         shape = self.shape
@@ -68,7 +92,10 @@ class _AnyWindows(Records, abc.ABC):
 
     def rows(self, payloads: Payloads) -> Columns:
         """The records, decoded so that the columns do not hold on to them."""
-        columns = {name: detached(c) for name, c in self.fields.decode(payloads).items()}
+        columns = {
+            name: _own_copy(attached(column)) if name in self._as_bytes else detached(column)
+            for name, column in self.fields.decode(payloads).items()
+        }
         if self._tracks_origins:
             found, origins = payloads.origins(), np.empty(len(payloads), _ORIGIN_DTYPE)
             origins["file"] = np.array(found.names, object)[found.files]
@@ -83,6 +110,21 @@ class _AnyWindows(Records, abc.ABC):
         items = np.concatenate([self._moved(run.items, first) for run, first in zip(runs, firsts)])
         return Run(items[order], (columns,), mean_bytes(runs))
 
+    def compacted(self, run: Run) -> Run:
+        """The same windows, in a store of their own if they use little of this one.
+
+        With a long shift or stride, a batch would otherwise keep all the rows between them alive.
+        """
+        if 4 * len(run.items) * run.item_bytes > _nbytes(run.store[0]):
+            return run
+        steps = np.arange(self.shape.length + self.shape.horizon) * self.shape.stride
+        items, store = self._members(run.items, run.store[0], steps)
+        store.update({name: _own_copy(column) for name, column in store.items()})
+        return run._replace(items=items, store=(store,), held_bytes=_nbytes(store))
+
+    def _outputs_in(self, run: Run) -> dict[str, tuple[str, Array | None]]:
+        return self._adjacent_outputs if isinstance(run.store[0], _Members) else self._outputs
+
     def decode(self, runs: Sequence[Run], names: Names = None) -> Columns:
         """The rows of these windows, one window after another."""
         parts = [self._gathered(run) for run in runs]
@@ -95,6 +137,7 @@ class _AnyWindows(Records, abc.ABC):
             if window < len(run.items):
                 break
             window -= len(run.items)
+        steps = self._outputs_in(run)[name][1]
         stored = self._record_row(run.items[window], 0 if steps is None else int(steps[step]))
         file, number, offset = run.store[0][_ORIGIN].values[stored].tolist()
         return record_name(file, None if number == UNKNOWN else number, offset)
@@ -104,17 +147,39 @@ class _AnyWindows(Records, abc.ABC):
         """The items, for a store with so many more rows at its start."""
 
     @abc.abstractmethod
+    def _members(self, items: Array, store: Columns, steps: Array) -> tuple[Array, _Members]:
+        """The items, and a store of just these steps of each."""
+
+    @abc.abstractmethod
     def _gathered(self, run: Run) -> Columns: ...
 
     @abc.abstractmethod
     def _record_row(self, item: Array, step: int) -> int: ...
 
 
+class Compacting:
+    """A `Stream` of another's windows, which does not hold on to the rows between them."""
+
+    def __init__(self, source: Stream) -> None:
+        assert isinstance(source.decoder, _AnyWindows)
+        self._source, self.decoder = source, source.decoder
+        self.start, self.check = source.start, source.check
+
+    def runs(
+        self, first_epoch: int, position: Position, workers: Workers
+    ) -> Generator[Run, None, None]:
+        """See `Stream`."""
+        with contextlib.closing(self._source.runs(first_epoch, position, workers)) as runs:
+            yield from map(self.decoder.compacted, runs)
+
+
 class Windows(_AnyWindows):
     """Windows over consecutive records. An item is a window's first row."""
 
-    def __init__(self, fields: Fields, shape: WindowShape, tracks_origins: bool) -> None:
-        super().__init__(fields, shape, tracks_origins)
+    def __init__(
+        self, fields: Fields, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
+    ) -> None:
+        super().__init__(fields, shape, tracks_origins, as_bytes)
         self.overlap = shape.span - 1
         self.can_cut = shape.shift == 1  # otherwise, where windows start depends on all before
         self.counts_by_records = not shape.by
@@ -172,6 +237,11 @@ class Windows(_AnyWindows):
     def _moved(self, items: Array, rows: int) -> Array:
         return items + rows
 
+    def _members(self, items: Array, store: Columns, steps: Array) -> tuple[Array, _Members]:
+        rows = (items[:, None] + steps).reshape(-1)
+        members = _Members({name: column.take(rows) for name, column in store.items()})
+        return np.arange(len(items)) * len(steps), members
+
     def _record_row(self, item: Array, step: int) -> int:
         return int(item) + step
 
@@ -179,7 +249,7 @@ class Windows(_AnyWindows):
         (store,) = run.store
         rows: dict[int, Array] = {}  # by the first step, since many features share the same rows
         columns = {}
-        for key, (name, steps) in self._outputs.items():
+        for key, (name, steps) in self._outputs_in(run).items():
             if steps is not None and steps[0] not in rows:
                 rows[steps[0]] = (run.items[:, None] + steps).reshape(-1)
             columns[key] = store[name].take(run.items if steps is None else rows[steps[0]])
@@ -211,7 +281,7 @@ class _Series:
             starts = np.arange(-self._age % shape.shift, done, shape.shift)
             self._age += done
         if self._carries:
-            self._carried = {name: column.slice(done, rows) for name, column in columns.items()}
+            self._carried = {name: _own_copy(c.slice(done, rows)) for name, c in columns.items()}
             self._rows = rows - done
         return kind.run(starts, columns, order_v1.stored_bytes(blocks, rows))
 
@@ -307,18 +377,29 @@ class WindowsAlong(_AnyWindows):
     def _record_row(self, item: Array, step: int) -> int:
         return int(item[0])
 
-    def _gathered(self, run: Run) -> Columns:
-        (store,), (rows, starts) = run.store, run.items.T
-        columns = {}
-        for key, (name, steps) in self._outputs.items():
-            column = store[name]
-            if steps is None:
-                columns[key] = column.take(rows)
+    def _members(self, items: Array, store: Columns, steps: Array) -> tuple[Array, _Members]:
+        members, numbers = _Members(), np.arange(len(items) + 1)
+        for name, column in store.items():
+            if name in self.shape.along:
+                taken = _elements(column, items, steps)
+                members[name] = taken.replace(splits=(numbers * len(steps), *taken.splits))
             else:
-                elements = Column(column.dtype, column.values, column.splits[1:])
-                firsts = column.splits[0][rows] + starts
-                columns[key] = elements.take((firsts[:, None] + steps).reshape(-1))
-        return columns
+                members[name] = column.take(items[:, 0])
+        return numbers[:-1, None] * np.array([1, 0]), members
+
+    def _gathered(self, run: Run) -> Columns:
+        (store,), items = run.store, run.items
+        return {
+            key: store[name].take(items[:, 0]) if at is None else _elements(store[name], items, at)
+            for key, (name, at) in self._outputs_in(run).items()
+        }
+
+
+def _elements(lists: Column, items: Array, steps: Array) -> Column:
+    """These steps of each window along the lists, one window after another."""
+    firsts = lists.splits[0][items[:, 0]] + items[:, 1]
+    elements = lists.replace(splits=lists.splits[1:], valid=None)
+    return elements.take((firsts[:, None] + steps).reshape(-1))
 
 
 class _NumberedAlong(_SeriesTable):

@@ -36,8 +36,9 @@ from tfrio.reading.orders.runs import (
     number_in,
     subset,
 )
+from tfrio.reading.orders.tasks import Task, tasks
 from tfrio.reading.orders.windows import equal_lengths
-from tfrio.reading.stages.filtering import kept_runs, not_empty
+from tfrio.reading.stages.filtering import not_empty
 from tfrio.reading.stages.pools import Pooling
 from tfrio.schema.ragged import Array, splits_from
 
@@ -169,8 +170,8 @@ class Documents:
         self.decoder = packer
         self.start, self.check = source.start, source.check
 
-    def _documents(self, runs: Sequence[Run]) -> Run:
-        records, decoder = joined(runs), self._source.decoder
+    def _documents(self, task: Task) -> Run:
+        records, decoder = joined(task.runs), self._source.decoder
         try:
             documents, owners = self.decoder.documents(self._decode(decoder, [records]))
         except RowError as error:
@@ -183,7 +184,10 @@ class Documents:
     ) -> Generator[Run, None, None]:
         """See `Stream`."""
         records = self._source.runs(first_epoch, position, workers)
-        yield from not_empty(kept_runs(records, self._documents, workers), self._plan, "tokens")
+        # Little is decoded ahead, so that it is still in the processor's cache when it is packed.
+        parts, depth = tasks(records, len(self.decoder.names)), workers.count + 2
+        documents = workers.map(self._documents, parts, lambda task: task.nbytes, depth)
+        yield from not_empty(documents, self._plan, "tokens")
 
 
 def _lengths(packer: Packer, run: Run) -> Array:
