@@ -17,6 +17,8 @@ from crashing.scenarios import SCENARIOS
 from crashing.trial import Broken, Trial, expect
 from hardening.operations import CHANGES
 
+from tfrio.writing.sinks import spill
+
 # A job that is stopped by step can be tiny. One stopped by the clock needs several chunks.
 FEW_ROWS, MANY_ROWS = 90, 12_000
 
@@ -74,9 +76,11 @@ def _killed(trial, delay, resume_delay=None):
     if not blows.kill_after(trial, delay):
         return False
     if resume_delay is not None and (
-        trial.inspect() != "old" or any(trial.folder.rglob("*.staged/job"))
+        trial.scenario.appends
+        or trial.inspect() != "old"
+        or any(trial.folder.rglob("*.staged/job"))
     ):
-        blows.kill_after(trial, resume_delay, mode="resume")
+        blows.kill_after(trial, resume_delay, **trial.scenario.again)
     return True
 
 
@@ -87,6 +91,7 @@ def main() -> int:
     parser.add_argument("--share", type=float, default=1, help="of the steps, from 0 to 1")
     parser.add_argument("--only", default="", help="the scenarios whose names have this text")
     options = parser.parse_args()
+    spill.RUN_BYTES = 1 << 13  # so that shuffles and partitions go through their temporary files
     campaign = Campaign(options.seed)
     scenarios = [scenario for scenario in SCENARIOS if options.only in scenario.name]
     with tempfile.TemporaryDirectory() as temporary:

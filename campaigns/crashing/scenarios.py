@@ -1,5 +1,6 @@
 """The jobs that get interrupted: a way of writing, a layout, and what was there before."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ def columns(version, rows):
     # Different counts, or resume could not tell a job that left no trace from the older one.
     rows += 7 * (version == OLD)
     values = np.random.default_rng(version).integers(0, 50, (rows, 40)).astype(np.float32)
-    return {"id": np.arange(rows) + version * 10**6, "x": values}
+    ids = np.arange(rows)
+    return {"id": ids + version * 10**6, "x": values, "day": ids % 2 + version}
 
 
 def _pieces(data):
@@ -54,19 +56,39 @@ class Scenario(NamedTuple):
     def sets(self):
         return [self.path.format(split=name) for name in self.new.get("split", [""])]
 
+    @property
+    def appends(self):
+        return self.new.get("mode") == "append"
+
+    @property
+    def again(self):
+        """The options that finish an interrupted job."""
+        return {"mode": "append" if self.appends else "resume"}
+
+    @property
+    def glob(self):
+        is_partitioned = "partition_by" in self.new or "partition_by" in (self.old or {})
+        return "**/*.tfrecord*" if is_partitioned else "*.tfrecord*"
+
     def write(self, folder, version, rows, **more):
         options = self.new if version == NEW else self.old
         options = {"mode": "error" if self.old is None else "overwrite", **options, **more}
         if "max_shard_records" in options:
             options["max_shard_records"] = int(options["max_shard_records"] * rows)
         writer = self.writer if version == NEW else by_columns
-        writer(columns(version, rows), f"{folder}/{self.path}", progress=False, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "an append adds files")
+            writer(columns(version, rows), f"{folder}/{self.path}", progress=False, **options)
 
 
 PLAIN, GZIP, SPLIT = "data.tfrecord", "data.tfrecord.gz", "{split}/data.tfrecord"
 COUNTED = {"shards": 3}
 ROLLING = {"max_shard_records": 0.4}  # of the rows
 SPLITS = {"split": {"train": 0.7, "test": 0.3}, "sidecar": ["id"]}
+APPEND = {"mode": "append", "append_id": "today"}
+DAYS = {"partition_by": "day"}
+SHUFFLE = {"shuffle": True}
+NAMED = {"sidecar": ["id"], "sidecar_name": "ids.parquet"}
 
 SCENARIOS = [
     Scenario("file", by_columns, PLAIN, {}),
@@ -81,4 +103,14 @@ SCENARIOS = [
     Scenario("splits", by_stream, SPLIT, SPLITS | ROLLING),
     Scenario("splits over splits", by_columns, SPLIT, SPLITS | {"shards": 2}, SPLITS | ROLLING),
     Scenario("split files over split files", by_map, SPLIT, SPLITS | {"fsync": True}, SPLITS),
+    Scenario("named sidecars", by_columns, PLAIN, NAMED | {"shards": 2}, NAMED | COUNTED),
+    Scenario("first append", by_writer, PLAIN, APPEND | ROLLING),
+    Scenario("append to file", by_map, GZIP, APPEND | COUNTED | {"fsync": True}, {}),
+    Scenario("append to splits", by_stream, SPLIT, APPEND | SPLITS | ROLLING, SPLITS),
+    Scenario("append to partitions", by_columns, PLAIN, APPEND | DAYS | NAMED, DAYS | NAMED),
+    Scenario("partitions", by_stream, SPLIT, DAYS | SPLITS),
+    Scenario("partitions over partitions", by_columns, GZIP, DAYS | {"fsync": True}, DAYS),
+    Scenario("partitions over file", by_writer, PLAIN, DAYS | ROLLING, {}),
+    Scenario("shuffle over shards", by_stream, PLAIN, SHUFFLE | {"shards": 2}, COUNTED),
+    Scenario("shuffled append", by_columns, PLAIN, SHUFFLE | APPEND, ROLLING),
 ]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 from crashing.scenarios import NEW, OLD
@@ -49,7 +50,8 @@ class Trial:
         self.scenario.write(self.folder, NEW, self.rows, **options)
 
     def _records(self, name):
-        return list(tfrio.read(self.folder / name, workers=1).serialized())
+        with warnings.catch_warnings(action="error"):
+            return list(tfrio.read(self.folder / name, workers=1).serialized())
 
     def _reads_as(self, name, spelling):
         try:
@@ -58,7 +60,10 @@ class Trial:
             expect(self.scenario.old is None, f"{spelling} has vanished")
             return "absent"
         except tfrio.TfrioError as error:
-            expect("mode='resume'" in str(error), f"reading {spelling} says: {error}")
+            # Only an append to several outputs may keep readers out.
+            remedy = "append_id" if self.scenario.appends else "mode='resume'"
+            may_refuse = len(self.scenario.sets) > 1 or not self.scenario.appends
+            expect(may_refuse and remedy in str(error), f"reading {spelling} says: {error}")
             return "refused"
         versions = [version for version, sets in self.records.items() if sets[name] == records]
         expect(versions, f"{spelling} reads as {len(records)} records, neither the old nor the new")
@@ -78,10 +83,12 @@ class Trial:
             folder = os.path.dirname(name)
             by_name = self._reads_as(name, name)
             found |= {by_name, self._reads_as(name, folder)}
-            found.add(self._reads_as(name, os.path.join(folder, "*.tfrecord*")))
+            found.add(self._reads_as(name, os.path.join(folder, self.scenario.glob)))
             if by_name in ("old", "new"):
                 wanted = self.trees[OLD if by_name == "old" else NEW]
-                same = _published(tree, folder) == _published(wanted, folder)
+                files, own = _published(tree, folder), _published(wanted, folder)
+                # An append's files are in place before it commits.
+                same = own.items() <= files.items() if self.scenario.appends else own == files
                 expect(same, f"{name} reads as {by_name}, beside files of the other version")
         expect(len(found - {"refused"}) <= 1, f"readers find a mixture: {sorted(found)}")
         return "refused" if "refused" in found else found.pop()
@@ -90,7 +97,7 @@ class Trial:
         """Resume, and compare with the run that was never interrupted."""
         has_trace = any(self.folder.rglob("*.staged/job"))
         try:
-            self.run(mode="resume")
+            self.run(**self.scenario.again)
         except tfrio.SchemaError as error:
             # With nothing of the new job there, resume sees another, finished job, and says so.
             excused = found == "old" and not has_trace and "mode='overwrite'" in str(error)

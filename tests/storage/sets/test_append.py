@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from hardening.operations import observed
-from support import column, example, ints, python_command, snapshot
+from support import column, example, ints, python_command, run_python, snapshot
 
 import tfrio
 from tfrio import Feature, SchemaError, TfrioError
@@ -404,3 +404,42 @@ def test_new_shards_are_as_private_as_the_old(path):
     (first,) = append(ids(0, 2), path).files
     Path(first).chmod(0o600)
     assert Path(append(ids(2, 4), path).files[0]).stat().st_mode == Path(first).stat().st_mode
+
+
+RELEASED = Path(__file__).parents[2] / "release" / "fixtures"
+
+
+@pytest.mark.filterwarnings("ignore:an append adds files")
+@pytest.mark.parametrize("name", ["encodings", "numbers", "rolled", "sequences", "table"])
+@pytest.mark.parametrize("options", [{}, {"transform": lambda table: table}, {"strict": True}])
+def test_a_set_of_the_first_release(tmp_path, name, options):
+    path = shutil.copytree(RELEASED / "sets" / name, tmp_path / name) / "data.tfrecord"
+    old = tfrio.read(path)
+    assert append(old, path, **options).schema == old.schema
+    assert list(tfrio.read(path).serialized()) == list(old.serialized()) * 2
+
+
+def test_an_interrupted_overwrite_is_finished_first(tmp_path):
+    folders = [shutil.copytree(RELEASED / "committing/sharded", tmp_path / n) for n in "ab"]
+    append([], folders[0] / "data.tfrecord")
+    count = len(tfrio.read(folders[0]))
+    append(tfrio.read(folders[0]), folders[1] / "data.tfrecord")
+    assert len(tfrio.read(folders[1])) == 2 * count > 0
+    assert entries(folders[1]) == [".json"]
+
+
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+def test_the_next_write_removes_what_a_killed_append_left(path, mode):
+    tfrio.write(ids(0, 2), path, shards=1)
+    code = f"""
+        import os, tfrio
+        from tfrio.storage.sets.appending import attempts
+        attempts.land = lambda *_: os._exit(0)
+        tfrio.write({{"id": [8, 9]}}, {str(path)!r}, mode="append", shards=2)
+    """
+    run_python(path.parent, code)
+    assert len(list(path.parent.glob("*.tfrecord"))) == 3
+    assert column(path.parent) == [0, 1]
+    tfrio.write(ids(2, 4), path, mode=mode)
+    assert column(path.parent / "*.tfrecord", manifest=False) == column(path)
+    assert entries(path.parent) == [".json"]

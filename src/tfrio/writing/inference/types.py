@@ -456,8 +456,8 @@ class Inference:
             if self._plan.schema.get(name, UNSTATED).dtype != "float32":
                 warn(
                     f"feature {name!r} has whole numbers that change when stored as float32, as "
-                    f"ids and epoch times do; to keep them, state 'int64' or 'raw' for it in schema=, "
-                    "or state 'float32' to accept the rounding"
+                    f"ids and epoch times do; to keep them, state 'int64' or 'raw' for it in "
+                    "schema=, or state 'float32' to accept the rounding"
                 )
 
 

@@ -24,6 +24,7 @@ from tfrio.storage.stores.base import Location, Stat
 from tfrio.system import FileLock
 
 TRIES = 50
+_INTENT_TRIES = 10
 TICKET = "ticket"  # in a staging that is waiting for its next process, and so has no lock
 _PLAN = "plan"
 _LOCK = ".lock"
@@ -143,7 +144,19 @@ def too_busy(output: Output) -> TfrioError:
 
 def put_intent(output: Output, intent: Intent) -> bool:
     """Write an output's intent, unless it has one. Returns whether it has this one."""
-    return replace_if(output.intent_file, intent.dumps(), None, output) or _has(output, intent)
+
+    def put() -> bool:
+        return replace_if(output.intent_file, intent.dumps(), None, output) or _has(output, intent)
+
+    # When the intent that was in the way is gone at once, a bucket's refusal looks like a failure.
+    for tries in range(_INTENT_TRIES if output.target.store.is_remote else 0):
+        try:
+            return put()
+        except PermissionError:
+            raise
+        except OSError:
+            pause(tries)
+    return put()
 
 
 def _has(output: Output, intent: Intent) -> bool:
