@@ -416,7 +416,7 @@ def test_a_set_of_the_first_release(tmp_path, name, options):
     path = shutil.copytree(RELEASED / "sets" / name, tmp_path / name) / "data.tfrecord"
     old = tfrio.read(path)
     assert append(old, path, **options).schema == old.schema
-    assert list(tfrio.read(path).serialized()) == list(old.serialized()) * 2
+    assert repr(tfrio.read(path).to_arrow().to_pylist()) == repr(old.to_arrow().to_pylist() * 2)
 
 
 def test_an_interrupted_overwrite_is_finished_first(tmp_path):

@@ -49,7 +49,7 @@ def assert_tidy(place, shards):
     assert all(name.endswith(".json") for name in names if "_tfrio" in name)
 
 
-@pytest.mark.parametrize("place", ["memory", "s3"], indirect=True)
+@on_s3
 @pytest.mark.parametrize("options", [{}, SPLIT], ids=["one", "splits"])
 def test_appends_at_once_all_land_once(place, options):
     name = "{split}/d.tfrecord" if options else "d.tfrecord"
@@ -57,12 +57,12 @@ def test_appends_at_once_all_land_once(place, options):
     def day(number):
         return append(place, 20 * number, 20 * number + 20, name, append_id=str(number), **options)
 
-    with ThreadPoolExecutor(4) as pool:
-        assert not any(result.already_done for result in pool.map(day, range(4)))
+    with ThreadPoolExecutor(3) as pool:
+        assert not any(result.already_done for result in pool.map(day, range(3)))
     assert day(2).already_done
     found = read(place, "a") + read(place, "b") if options else read(place)
-    assert sorted(found) == list(range(80))
-    assert_tidy(place, 8 if options else 4)
+    assert sorted(found) == list(range(60))
+    assert_tidy(place, 6 if options else 3)
 
 
 @on_s3

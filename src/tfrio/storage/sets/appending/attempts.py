@@ -24,7 +24,7 @@ from tfrio.storage.stores.base import Location, Stat
 from tfrio.system import FileLock
 
 TRIES = 50
-_INTENT_TRIES = 10
+_REQUEST_TRIES = 6
 TICKET = "ticket"  # in a staging that is waiting for its next process, and so has no lock
 _PLAN = "plan"
 _LOCK = ".lock"
@@ -37,12 +37,20 @@ def pause(tries: int) -> None:
 
 def replace_if(place: Location, data: bytes, seen: Stat | None, output: Output) -> bool:
     """Write a document unless another writer has changed it. Returns whether it was written."""
-    if output.is_conditional:
-        return place.store.write_if(place.path, data, seen, output.fsync)
-    if place.stat() != seen:
-        return False
-    place.write(data, output.fsync)
-    return True
+    if not output.is_conditional:
+        is_unchanged = place.stat() == seen
+        if is_unchanged:
+            place.write(data, output.fsync)
+        return is_unchanged
+    # A refusal looks like a failure if the other write is not over yet, or is already undone.
+    for tries in range(_REQUEST_TRIES if place.store.is_remote else 0):
+        try:
+            return place.store.write_if(place.path, data, seen, output.fsync)
+        except PermissionError:
+            raise
+        except OSError:
+            pause(tries)
+    return place.store.write_if(place.path, data, seen, output.fsync)
 
 
 class Attempt:
@@ -144,19 +152,7 @@ def too_busy(output: Output) -> TfrioError:
 
 def put_intent(output: Output, intent: Intent) -> bool:
     """Write an output's intent, unless it has one. Returns whether it has this one."""
-
-    def put() -> bool:
-        return replace_if(output.intent_file, intent.dumps(), None, output) or _has(output, intent)
-
-    # When the intent that was in the way is gone at once, a bucket's refusal looks like a failure.
-    for tries in range(_INTENT_TRIES if output.target.store.is_remote else 0):
-        try:
-            return put()
-        except PermissionError:
-            raise
-        except OSError:
-            pause(tries)
-    return put()
+    return replace_if(output.intent_file, intent.dumps(), None, output) or _has(output, intent)
 
 
 def _has(output: Output, intent: Intent) -> bool:
