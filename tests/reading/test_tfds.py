@@ -301,8 +301,10 @@ def test_a_shard_that_lost_or_gained_records_fails_len_too(folder):
     shard = next(folder.glob("*train*-00001-*"))
     for content in (b"", shard.read_bytes() * 2):
         shard.write_bytes(content)
+        with pytest.warns(UserWarning, match="do not have the size"):
+            ds = tfrio.read(folder, split="train")
         with pytest.raises(tfrio.CorruptRecordError, match="but dataset_info.json says"):
-            len(tfrio.read(folder, split="train"))
+            len(ds)
 
 
 def test_a_missing_shard_is_an_error_unless_damage_is_skipped(folder):

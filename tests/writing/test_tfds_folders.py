@@ -134,6 +134,13 @@ def test_metadata_that_a_later_write_left_behind_is_an_error(tmp_path):
         tfrio.read(tmp_path, split="train")
 
 
+def test_class_names_that_were_edited_since_are_the_ones_read(tmp_path):
+    schema = {"id": Feature(class_names=["a", "b"])}
+    tfrio.write({"id": [0, 1]}, tmp_path / "train.tfrecord", tfds="mine", schema=schema)
+    (tmp_path / "id.labels.txt").write_text("cat\ndog\n")
+    assert tfrio.read(tmp_path, split="train").schema["id"].class_names == ("cat", "dog")
+
+
 def test_resume_writes_metadata_that_is_missing(tmp_path):
     options = {"tfds": "mine", "shards": 2, "mode": "resume"}
     tfrio.write(IDS, tmp_path / "train.tfrecord", **options)
@@ -154,6 +161,8 @@ def test_resume_writes_metadata_that_is_missing(tmp_path):
         ({"x": [[[1], [2, 3]]]}, "a.tfrecord", {"schema": {"x": Feature(sequence=True)}}, "list"),
         ({"x": [1.0, None]}, "a.tfrecord", {"schema": {"x": "raw"}}, "nulls in 'x'"),
         ([b""], "a.tfrecord", {}, "needs to know"),
+        (IDS, "a.tfrecord", {"mode": "append"}, "append"),
+        (IDS, "a.tfrecord", {"partition_by": "id"}, "partition_by"),
         (IDS, None, {}, "an open file"),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -25,9 +24,11 @@ from tfrio.formats.tfds.splits import SplitInfo
 from tfrio.reading.files import DataFile
 from tfrio.schema.feature import Feature, Schema, covers, schema_from_json
 from tfrio.schema.ragged import Array
+from tfrio.storage.documents import Document
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.catalog import Folder
 from tfrio.storage.sets.discovery import Found, as_list, discover
+from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import Locator, is_open_file, natural_key
 
@@ -154,6 +155,11 @@ class TfdsSplit:
         for (name, number), file in zip(self._shards, files, strict=True):
             sizes.setdefault(name, {})[number] = file.size
         trusted = {name: _adds_up(self._splits[name], sizes[name]) for name in sizes}
+        for name in (name for name in trusted if not trusted[name]):
+            warn(
+                f"the files of the split {name!r} in {self._folder} do not have the size that "
+                f"{INFO} gives, so records may be missing; len() counts them, and fails if so"
+            )
         for (name, number), file in zip(self._shards, files):
             file.expect(self._splits[name].lengths[number], INFO, trusted[name])
 
@@ -164,12 +170,9 @@ class TfdsSplit:
         if document is None:
             warn(f"{folder} has no {FEATURES}, so the features come as they are stored")
             return Described(_labels_alone(folder), False, {})
-        schemas = {id(m): m and m.schema for m in self.found.manifests}.values()
-        with contextlib.suppress(SchemaError):
-            if all(
-                s and features.describe(schema_from_json(s)).document == document for s in schemas
-            ):
-                return None
+        manifests = {id(manifest): manifest for manifest in self.found.manifests}.values()
+        if all(manifest and self._follows(manifest, document) for manifest in manifests):
+            return None
         with understood(folder / FEATURES):
             layouts, unknown = features.parse_features(document, lambda n: read_text(folder / n))
         for name, why in unknown.items():
@@ -177,6 +180,15 @@ class TfdsSplit:
                 warn(f"the feature {name!r} of {folder} comes as it is stored: {why}")
         schema = Schema({name: layout.feature for name, layout in layouts.items()})
         return Described(schema, not unknown, {n: v for n, v in layouts.items() if not v.is_plain})
+
+    def _follows(self, manifest: Manifest, document: Document) -> bool:
+        """Whether the metadata is just what tfrio would write for this manifest."""
+        try:
+            ours = features.describe(schema_from_json(manifest.schema))
+        except SchemaError:
+            return False
+        labels = ours.labels.items()
+        return ours.document == document and all(read_text(self._folder / n) == t for n, t in labels)
 
 
 def _adds_up(split: SplitInfo, sizes: Mapping[int, int]) -> bool:
