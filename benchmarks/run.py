@@ -49,6 +49,7 @@ def main():
         "training",
         "looking",
         "remote",
+        "sets",
         "producing",
         "limits",
     ):

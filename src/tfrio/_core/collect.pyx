@@ -95,6 +95,26 @@ cdef class Slot:
     cdef int64_t latest_row
 
 
+cpdef int64_t values_nbytes(object values, object measure, int depth=0) except -1:
+    """Roughly what these values take once collected. `measure` is asked about unusual ones."""
+    cdef int64_t total = 0
+    for value in values:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            total += len(value) + 8
+        elif kind is int or kind is float or value is None:
+            total += 8
+        elif kind is NDARRAY and not cnp.PyArray_ISOBJECT(value):
+            total += cnp.PyArray_NBYTES(value) + 8
+        elif depth == 8 or not (kind is list or kind is tuple or kind is dict):
+            total += measure(value)
+        elif kind is not dict and value and (type(value[0]) is int or type(value[0]) is float):
+            total += 8 * len(value)
+        else:
+            total += 8 + values_nbytes(value.values() if kind is dict else value, measure, depth + 1)
+    return total
+
+
 cdef object dtype_of_items(object items):
     """The dtype of a flat list of plain values of one kind, or OTHER."""
     cdef int overflow

@@ -78,6 +78,8 @@ cdef struct Field:
     const uint8_t* states   # per cell: ABSENT, NO_KIND, or else a list; NULL for all lists
     const int64_t* steps    # row -> cells, for a feature list
     const uint8_t* present  # per row, for a feature list; NULL for all
+    const int64_t* rows     # cell -> row, for a feature that few rows have; else NULL
+    int64_t next_cell       # the first of those that has not been written
     int64_t cells
     int64_t* sizes          # per cell, the bytes of its values; for scalar integers, a uint8 each
     bint uniform            # every row has one item of floats, so all share one size
@@ -193,11 +195,12 @@ cdef void measure(Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
             for i in range(count):
                 size += delimited(load64(at + sizeof(Span) * i + 8))
         field.sizes[cell] = size
-    for row in range(rows):
-        if not field.steps:
-            if state_of(&field, row) != ABSENT:
-                totals[row] += delimited(entry_size(&field, feature_size(&field, row)))
-        elif not field.present or field.present[row]:
+    for cell in range(0 if field.steps else field.cells):
+        if state_of(&field, cell) != ABSENT:
+            row = field.rows[cell] if field.rows else cell
+            totals[row] += delimited(entry_size(&field, feature_size(&field, cell)))
+    for row in range(rows if field.steps else 0):
+        if not field.present or field.present[row]:
             totals[row] += delimited(entry_size(&field, steps_size(&field, row)))
 
 
@@ -373,11 +376,17 @@ cdef bint put_features(
     uint8_t** cursors, Field* shared, int64_t first, int64_t rows
 ) noexcept nogil:
     cdef Field field = shared[0]
-    cdef int64_t row, size
+    cdef int64_t cell, row, size, start = first, stop = first + rows
     cdef int state
     cdef uint8_t* out
-    for row in range(first, first + rows):
-        state, size, out = state_of(&field, row), field.sizes[row], cursors[row - first]
+    if field.rows:
+        start = stop = field.next_cell
+        while stop < field.cells and field.rows[stop] < first + rows:
+            stop += 1
+        shared.next_cell = stop
+    for cell in range(start, stop):
+        row = field.rows[cell] if field.rows else cell
+        state, size, out = state_of(&field, cell), field.sizes[cell], cursors[row - first]
         if state == ABSENT:
             continue
         if state == NO_KIND:
@@ -386,9 +395,9 @@ cdef bint put_features(
         if field.kind != BYTES_LIST and field.template_size and 0 < size < 120 - field.key.size:
             out = put_short_headers(out, &field, size)
         else:
-            out = put_entry_header(out, &field, feature_size(&field, row))
+            out = put_entry_header(out, &field, feature_size(&field, cell))
             out = put_list_header(out, &field, size)
-        out = cursors[row - first] = put_values(out, &field, row, row)
+        out = cursors[row - first] = put_values(out, &field, cell, row)
         if out == NULL:
             return False
     shared.overflow_row, shared.rounded = field.overflow_row, field.rounded
@@ -463,7 +472,7 @@ cdef bint is_of_kind(cnp.ndarray values, int kind) noexcept:
 
 
 cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
-    kind, array, splits, states, steps, present = wire
+    kind, array, splits, states, steps, present, *sparse = wire
     cdef cnp.ndarray values = <cnp.ndarray?>array
     cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(values)
     field.key = Span(<const uint8_t*>key, len(key))
@@ -483,14 +492,17 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
         field.states = <uint8_t*>data_of(states, 1, field.cells)
     if steps is not None:
         field.steps = checked_splits(steps, rows, field.cells)
+    elif sparse and field.cells:
+        field.rows = checked_splits(sparse[0], field.cells - 1, rows - 1)
     elif field.cells != rows:
         raise ValueError("a column differs in length from its batch")
     if present is not None:
         field.present = <uint8_t*>data_of(present, 1, rows)
-    plain = splits is None and states is None and steps is None
+    single = splits is None and steps is None and not sparse
+    plain = single and states is None
     field.uniform = plain and kind == FLOAT_LIST and len(key) <= 24 and field.width < 1 << 28
     make_template(field)
-    if splits is None and steps is None and field.width == 1 and field.template_size:
+    if single and field.width == 1 and field.template_size:
         field.scalar = not (field.states and memchr(field.states, NO_KIND, rows))
     return 0
 

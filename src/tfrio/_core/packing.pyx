@@ -58,9 +58,13 @@ def fill_rows(documents, pieces, int64_t first, int64_t rows, int64_t width, byt
                 memcpy(out, spans[piece.document].start + piece.start * size, piece.length * size)
                 out += piece.length * size
                 piece += 1
-            while out != end:
+            if out != end:  # one token of padding, and then twice as much each time
                 memcpy(out, pad, size)
-                out += size
+                i = size
+                while i < end - out:
+                    memcpy(out + i, out, min(i, end - out - i))
+                    i *= 2
+                out = end
     return result
 
 

@@ -257,13 +257,24 @@ def to_column(cells: Cells, feature: Feature) -> Column:
     return with_default(column, feature)
 
 
+def is_filler(default: Column) -> bool:
+    """Whether a default is the zeros, or the empty strings, that a null row already holds."""
+    # A default is often one value broadcast over a shape.
+    values = default.values[tuple(slice(None if step else 1) for step in default.values.strides)]
+    values = span_sizes(values) if default.is_spans else values
+    return not (default.splits or values.dtype == object or any(values.tobytes()))
+
+
 def with_default(column: Column, feature: Feature) -> Column:
     """The column with the feature's default in place of each null."""
     if feature.default is None or column.valid is None:
         return column
     default = default_column(feature)
-    if not column.splits and column.is_spans and not span_sizes(default.values).any():
-        return column.replace(valid=None)  # the filler is already the empty string
+    if not column.splits and column.is_spans and is_filler(default):
+        return column.replace(valid=None)
+    if not (column.splits or column.is_spans or column.values.dtype == object):
+        valid = column.valid.reshape(-1, *[1] * len(column.shape))
+        return column.replace(values=np.where(valid, column.values, default.values), valid=None)
     rows = np.where(column.valid, np.arange(len(column)), len(column))
     return concat([column.replace(valid=None), default]).take(rows)
 

@@ -21,6 +21,7 @@ from tfrio.schema.feature import Feature, Shape
 from tfrio.schema.ragged import Array, splits_from
 
 Allocate: TypeAlias = Callable[[int], Array]  # gives so many bytes to encode records into
+_SPARSE = 16  # a feature that under one row in so many has is not spread over all the rows
 NO_STEPS: Shape = (-1,)  # the shape of a step, as far as sequences with none can tell
 
 
@@ -40,6 +41,17 @@ class Wire(NamedTuple):
     column: Column
     sequence: bool = False
     typed_from: int = 0  # empty lists before this row are written with no kind
+    rows: Array | None = None  # for a sparse feature, the rows that the column's cells belong to
+
+    def present(self) -> int:
+        """The number of rows that are not null."""
+        valid = self.column.valid
+        return len(self.column) if valid is None else int(np.count_nonzero(valid))
+
+    def row_nbytes(self, row: int) -> int:
+        """The size in memory of one row's values."""
+        cells = [row, row + 1] if self.rows is None else self.rows.searchsorted([row, row + 1])
+        return int(self.column.slice(*cells).row_nbytes().sum())
 
 
 class Framed(NamedTuple):
@@ -55,11 +67,11 @@ class Framed(NamedTuple):
 
 
 def to_wire(
-    parts: Sequence[Part], rows: int, stated: Feature, known: str | None
+    parts: Sequence[Part], rows: int, stated: Feature, known: str | None, dense: bool = False
 ) -> tuple[Wire | None, list[Sighting]]:
     """Conform one feature's values to what was stated, and say what they were like.
 
-    `known` is the dtype that the feature has had so far.
+    `known` is the dtype that the feature has had so far. `dense` asks for a cell in every row.
     """
     sightings: list[Sighting] = []
     lowered = []
@@ -83,6 +95,10 @@ def to_wire(
     if len(lowered) > 1 or lowered[0].rows is not None:
         depth = 1 + stated.sequence
         lowered = [Part(part.rows, _flattened(part.column, depth)) for part in lowered]
+    if not (dense or stated.sequence) and 0 < _SPARSE * sum(len(p.column) for p in lowered) < rows:
+        filled = np.sort(np.concatenate([part.rows for part in lowered]))
+        lowered = [Part(filled.searchsorted(part.rows), part.column) for part in lowered]
+        return Wire(kind, merge(lowered, len(filled)), False, typed_from, filled), sightings
     return Wire(kind, merge(lowered, rows), stated.sequence, typed_from), sightings
 
 
@@ -340,7 +356,7 @@ def encode_wires(
         )
     except native.RecordTooLarge as error:
         row, size = error.args
-        largest = max(wires, key=lambda n: wires[n].column.slice(row, row + 1).row_nbytes()[0])
+        largest = max(wires, key=lambda name: wires[name].row_nbytes(row))
         problem = f"the record would take {size} bytes, over protobuf's limit of 2 GiB; split it"
         raise RowError(problem, row, largest) from None
     except native.FloatOverflow as error:
@@ -368,4 +384,5 @@ def _buffers(wire: Wire) -> tuple[Any, ...]:
         return wire.kind, values, splits, states, steps, valid
     if valid is not None:
         states = valid if states is None else states * valid
-    return wire.kind, values, splits, states, None, None
+    sparse = () if wire.rows is None else (wire.rows,)
+    return wire.kind, values, splits, states, None, None, *sparse

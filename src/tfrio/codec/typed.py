@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tfrio._core.typed import TypedDecoder
-from tfrio.codec.decode import is_loose, with_default
+from tfrio.codec.decode import default_column, is_filler, is_loose, with_default
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, JoinedText
 from tfrio.errors import RowError
@@ -60,6 +60,14 @@ class KnownFeatures:
         except ValueError:  # no features, or a name that is not Unicode
             self._decoder = None
         self._is_final = all(f.dtype == dtype and f.default is None for _, dtype, f in self._steps)
+        self._fills: dict[str, bool] = {}
+
+    def _is_filled(self, name: str, dtype: str, wanted: Feature) -> bool:
+        """Whether the feature's nulls come out of the decoder as its default."""
+        if name not in self._fills:
+            has_default = wanted.default is not None and wanted.dtype == dtype
+            self._fills[name] = has_default and is_filler(default_column(wanted))
+        return self._fills[name]
 
     def columns(self, payloads: Array, owners: object) -> dict[str, Column] | None:
         """The columns. Long bytes values still point into the payloads, which `owners` holds."""
@@ -71,7 +79,9 @@ class KnownFeatures:
             column = Column(dtype, values, splits, valid)
             if copies is not None:
                 column.owners = JoinedText(copies, None if dtype == "string" else owners)
-            if not self._is_final:
+            if valid is not None and self._is_filled(name, dtype, wanted):
+                column.valid = None
+            elif not self._is_final and (valid is not None or dtype != wanted.dtype):
                 try:
                     column = with_default(cast(column, str(wanted.dtype)), wanted)
                 except RowError:

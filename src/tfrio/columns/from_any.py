@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfrio._core import collect
 from tfrio.columns import from_numpy, from_python
 from tfrio.columns.column import Column, Part, Parts
 from tfrio.columns.to_numpy import object_array, to_numpy, to_rows
@@ -256,6 +257,8 @@ def slice_nbytes(column: Any, start: int, stop: int) -> int:
         from tfrio.columns.from_arrow import arrow_nbytes
 
         return arrow_nbytes(column[start:stop])
+    if isinstance(column, list | tuple | np.ndarray):  # a sample could miss the few large values
+        return collect.values_nbytes(column[start:stop], value_nbytes)
     sample = range(start, stop, (stop - start) // 8 + 1)
     sizes = [value_nbytes(next(iter(column[row : row + 1]))) for row in sample]
     return sum(sizes) * (stop - start) // len(sizes)

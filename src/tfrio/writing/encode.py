@@ -94,16 +94,16 @@ def encode(
             stated = plan.schema.get(name, UNSTATED)
             if stated.dtype is None and (stored := plan.stored.get(name)):
                 found = appending.as_stored(found, stored)
-            wire, sightings = to_wire(found, chunk.rows, stated, known.dtypes.get(name))
+            is_key = name in plan.partition_by
+            wire, sightings = to_wire(found, chunk.rows, stated, known.dtypes.get(name), is_key)
         except RowError as error:
             raise RowError(error.problem, error.row, name) from None
         if name in brought:
             sightings = carried.as_declared(stated, sightings)
         features[name] = Written(sightings, None, True, 0)
         if wire is not None:
-            wires[name], valid = wire, wire.column.valid
-            present = chunk.rows if valid is None else int(np.count_nonzero(valid))
-            features[name] = Written(sightings, wire.kind, not wire.typed_from, present)
+            wires[name] = wire
+            features[name] = Written(sightings, wire.kind, not wire.typed_from, wire.present())
     framed, rounded = encode_wires(wires, chunk.rows, plan.sequence_examples, allocate)
     piece = Piece(framed, features, chunk.names, rounded, selected.renamed, brought=brought)
     if known.in_prefix:
