@@ -1,0 +1,1 @@
+"""The Spark data source. It both writes and reads, so it stands above those two layers."""

@@ -1,0 +1,70 @@
+"""Reading as Spark tasks: one for each file, or for each range of a large plain one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+from pyspark.sql.datasource import DataSourceReader, InputPartition
+from pyspark.sql.pandas.types import to_arrow_schema
+from pyspark.sql.types import StructType
+
+from tfrio.reading import parts
+from tfrio.reading.dataset import Dataset
+from tfrio.reading.read import read
+from tfrio.schema.feature import Feature, Schema
+from tfrio.spark import options, to_spark
+from tfrio.writing.options import parse_size
+
+PARTITION_BYTES = "128MiB"  # as for Spark's own formats
+
+
+def open_dataset(given: Mapping[str, str], wanted: StructType | None) -> Dataset:
+    """The dataset that the options name. With a schema from the user, only its columns."""
+    parsed = options.parse(given, options.READING)
+    paths = [*filter(None, [parsed.pop("path", None)]), *parsed.pop("paths", ())]
+    source = paths[0] if len(paths) == 1 else paths
+    parsed.pop("partition_bytes", None)
+    infers = parsed.pop("infer_schema", False)
+    if wanted is not None:
+        stated = _stated_by(wanted, read(source, **parsed)) | dict(Schema(parsed.get("schema")))
+        parsed |= {"columns": wanted.names, "schema": stated}
+    dataset = read(source, **parsed)
+    if infers:
+        dataset.infer_schema()
+    return dataset
+
+
+def _stated_by(wanted: StructType, dataset: Dataset) -> dict[str, Feature]:
+    """Spark's types for the features that no manifest describes, in place of a guess."""
+    given = dataset._reader.given
+    names = [] if given.closed else wanted.names
+    known = {*given.fields, given.file_column}
+    plain = {n: to_spark.plain_feature(wanted[n].dataType) for n in names if n not in known}
+    return {name: feature for name, feature in plain.items() if feature is not None}
+
+
+class Reader(DataSourceReader):  # type: ignore[misc]
+    """Spark tells a Python data source nothing of the columns that a query uses.
+
+    So only those are pruned that the user leaves out of `.schema()` or the option `columns`.
+    """
+
+    def __init__(self, dataset: Dataset, schema: StructType, given: Mapping[str, str]) -> None:
+        size = parse_size("partition_bytes", given.get("partition_bytes", PARTITION_BYTES))
+        self._parts, self._schema = parts.split(dataset._view, size), schema
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_schema": self._schema}  # a task gets its own part as its partition
+
+    def partitions(self) -> list[InputPartition]:
+        return [InputPartition(part) for part in self._parts]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        part: parts.Part = partition.value
+        layout = to_arrow_schema(self._schema, timezone="UTC")
+        for payloads in part.payloads():
+            arrays = to_spark.arrow_arrays(part.fields.decode(payloads), part.fields.schema)
+            pairs = zip(self._schema, layout.types)
+            columns = [to_spark.as_field(arrays, field, kind) for field, kind in pairs]
+            yield pa.RecordBatch.from_arrays(columns, schema=layout)
