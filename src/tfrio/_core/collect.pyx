@@ -111,7 +111,8 @@ cpdef int64_t values_nbytes(object values, object measure, int depth=0) except -
         elif kind is not dict and value and (type(value[0]) is int or type(value[0]) is float):
             total += 8 * len(value)
         else:
-            total += 8 + values_nbytes(value.values() if kind is dict else value, measure, depth + 1)
+            items = value.values() if kind is dict else value
+            total += 8 + values_nbytes(items, measure, depth + 1)
     return total
 
 

@@ -69,7 +69,7 @@ def fill_rows(documents, pieces, int64_t first, int64_t rows, int64_t width, byt
 
 
 def label_rows(pieces, int64_t first, int64_t rows, int64_t width):
-    """Each token's segment, from 1 in each row, and its position in that. Padding has 0 for both."""
+    """Each token's segment, from 1 in each row, and its position in that. Both are 0 in padding."""
     cdef const Piece* piece = checked(pieces, first, rows, width)
     cdef const Piece* last = piece + <int64_t>len(pieces)
     cdef int64_t row, at, end

@@ -248,7 +248,9 @@ cdef class RangeReader:
                 return False
             if lifts and length > LARGE:
                 self.leave_holes(at + HEADER, end - 4)
-            if not (self.have(end) and append(&self.starts, &at, 8) and append(&self.ends, &end, 8)):
+            if not self.have(end):
+                return False
+            if not (append(&self.starts, &at, 8) and append(&self.ends, &end, 8)):
                 return False
             crcs[found.count % GROUP] = load32(self.data.data + end - 4)
             found.count += 1

@@ -389,7 +389,7 @@ cdef void prepare_header(Field* field) noexcept nogil:
     field.header_size = out - field.header
 
 
-cdef inline const uint8_t* either(size_t mask, const uint8_t* yes, const uint8_t* no) noexcept nogil:
+cdef inline const uint8_t* either(size_t mask, const void* yes, const void* no) noexcept nogil:
     return <uint8_t*>(<size_t>no ^ (<size_t>no ^ <size_t>yes) & mask)
 
 
