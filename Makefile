@@ -5,15 +5,15 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard src/tfrio/_core/*.pyx src/tfrio/_core/*.pxd src/tfrio/_core/*.h)
-export PATH := $(BIN):$(PATH)
+export PATH := $(BIN):$(abspath $(VENV))/jdk/lib/jvm/bin:$(PATH)
 
-.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums vectors package lowest clean
+.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums vectors package lowest java clean
 
 demo: $(VENV)/built
 	mkdir -p build/demo && cd build/demo && $(BIN)/python ../../examples/arrays.py
 	rm -r build/demo
 
-test: $(VENV)/built $(VENV)/tools .venv-azurite/tools
+test: $(VENV)/built $(VENV)/tools .venv-azurite/tools java
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --timeout 300 $(ARGS)
 
 lint: $(VENV)/built $(VENV)/tools
@@ -23,11 +23,11 @@ lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/built $(VENV)/tools .venv-tfx/tools
+bench: $(VENV)/built $(VENV)/tools java .venv-tfx/tools
 	TFX_BSL_PYTHON=$(abspath .venv-tfx)/bin/python $(BIN)/python benchmarks/run.py $(ARGS)
 
 # Only shows that every row still runs: ratios mean nothing at this size.
-bench-smoke: $(VENV)/built $(VENV)/tools
+bench-smoke: $(VENV)/built $(VENV)/tools java
 	$(BIN)/python benchmarks/run.py --scale 0.002 --rounds 1 > /dev/null
 
 crash sanitize checksums vectors package lowest: $(VENV)/built $(VENV)/tools
@@ -36,6 +36,15 @@ crash sanitize checksums vectors package lowest: $(VENV)/built $(VENV)/tools
 fuzz: $(VENV)/built $(VENV)/tools
 	$(PIP) atheris
 	$(BIN)/python campaigns/fuzz.py $(ARGS)
+
+# Spark needs Java 17 or later. If there is none, it comes from conda-forge, or else from apt.
+java: | $(VENV)/pyvenv.cfg
+	@java -version 2>&1 | grep -Eq 'version "(1[7-9]|[2-9][0-9])' \
+	|| { command -v micromamba > /dev/null && micromamba create -y -q -p $(abspath $(VENV))/jdk \
+		--override-channels -c conda-forge openjdk=21; } \
+	|| { root=$$([ $$(id -u) = 0 ] || echo sudo); $$root apt-get update -qq \
+		&& $$root apt-get install -y -qq --no-install-recommends openjdk-17-jre-headless; } \
+	|| { echo "The Spark tests need Java 17 or later: install it, and run make again."; false; }
 
 clean:
 	rm -rf $(VENV) .venv-tfx .venv-azurite build dist src/*.egg-info src/tfrio/_core/*.so

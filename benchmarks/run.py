@@ -51,6 +51,7 @@ def main():
         "remote",
         "sets",
         "producing",
+        "neighbours",
         "limits",
     ):
         importlib.import_module(module)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tfrio.reading.statistics.results import FeatureStats, Stats
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
+    from tfrio.spark.register import register_spark
     from tfrio.tools.convert import convert
     from tfrio.tools.diff import Difference, DiffResult, diff
     from tfrio.tools.repair import RepairResult, repair
@@ -47,6 +48,7 @@ else:
         "schema.ragged": "Ragged",
         "columns.tables": "Batch",
         "formats.text.options": "CsvOptions",
+        "spark.register": "register_spark",
         "tools.convert": "convert",
         "tools.diff": "Difference DiffResult diff",
         "tools.repair": "RepairResult repair",
@@ -109,6 +111,7 @@ __all__ = [
     "from_keras",
     "mix",
     "read",
+    "register_spark",
     "repair",
     "verify",
     "write",
