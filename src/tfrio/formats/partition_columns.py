@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 import pyarrow as pa
 
 from tfrio.errors import SchemaError
-from tfrio.formats.partitions import Partition
 from tfrio.formats.stored import StoredFile
 from tfrio.formats.text.arrays import strings
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.kinds import Kind, family
 from tfrio.formats.text.options import CsvOptions
+from tfrio.storage.sets.hive import Partition
 
 # Hive has one spelling of null, so `country=NA` is text.
 _OPTIONS = CsvOptions(missing=())

@@ -2,51 +2,57 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from urllib.parse import unquote
+from collections.abc import Collection, Iterable, Sequence
 
 from tfrio.errors import warn
-from tfrio.formats.stored import StoredFile, matching_files
+from tfrio.formats.stored import StoredFile, is_visible, matching_files
+from tfrio.storage.sets import hive, listings
+from tfrio.storage.sets.hive import Partition
 from tfrio.storage.stores.base import Location
-from tfrio.storage.stores.paths import has_pattern
-
-# The value of each column that a file's folders give it.
-Partition = Mapping[str, str | None]
-
-_NULLS = ("", "__HIVE_DEFAULT_PARTITION__")
-
-
-def _parts(path: str) -> list[str]:
-    return re.split(r"[/\\]", path)
+from tfrio.storage.stores.paths import has_pattern, natural_key
 
 
 def _partition(folders: Iterable[str]) -> Partition:
-    pairs = (folder.partition("=") for folder in folders)
+    """As for records, but a table's empty value is null, and its text is always Unicode."""
     return {
-        unquote(name): None if value in _NULLS else unquote(value)
-        for name, equals, value in pairs
-        if name and equals
+        name: text.encode(errors="surrogateescape").decode(errors="replace") if text else None
+        for name, text in hive.values_of("/".join(folders)).items()
     }
 
 
 def _folders(file: StoredFile) -> list[str]:
-    return _parts(file.location.path)[:-1] if isinstance(file.location, Location) else []
+    return hive.path_parts(file.location.path)[:-1] if isinstance(file.location, Location) else []
+
+
+def partitioned_files(root: Location) -> list[StoredFile]:
+    """The files in the Hive folders below a folder, in natural order."""
+    files = [
+        StoredFile(listings.inside(root, folders) / name, stat)
+        for folders, listing in listings.walk(root).items()
+        for name, stat in listing.items()
+        if folders and is_visible(name)
+    ]
+    return sorted(files, key=lambda file: natural_key(file.name))
 
 
 def matched_partitions(files: Sequence[StoredFile], given: Iterable[Location]) -> list[Partition]:
-    """For each file, the Hive folders that a wildcard matched, and not those spelled out.
+    """For each file, its Hive folders that lie below a given folder, or that a wildcard matched.
 
-    `lake/y=1/*/*` gives `lake/y=1/m=2/a.csv` the column `m` alone.
+    Both `lake/y=1` and `lake/y=1/*/*` give `lake/y=1/m=2/a.csv` the column `m` alone.
     """
     if not any(_partition(_folders(file)) for file in files):
         return [{}] * len(files)
     found: dict[str, Partition] = {}
-    for pattern in given:
-        if has_pattern(pattern.path) and pattern.stat() is None:
-            spelled = set(_parts(pattern.path)[:-1])
-            for file in matching_files(pattern):
-                found[file.name] = _partition(f for f in _folders(file) if f not in spelled)
+    for place in given:
+        stat, parts = place.stat(), hive.path_parts(place.path.rstrip("/\\"))
+        if stat is None and has_pattern(place.path):
+            for file in matching_files(place):
+                found[file.name] = _partition(f for f in _folders(file) if f not in parts[:-1])
+        elif stat is not None and stat.is_folder:
+            for file in files:
+                folders = _folders(file)
+                if len(folders) > len(parts) and folders[: len(parts)] == parts:
+                    found.setdefault(file.name, _partition(folders[len(parts) :]))
     return [found.get(file.name, {}) for file in files]
 
 
