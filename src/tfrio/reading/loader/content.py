@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tfrio.parallel import thread_map
 from tfrio.reading.files import DataFile
+from tfrio.reading.loader import appends
 from tfrio.storage.sets.manifest import TAIL_BYTES
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.tfrecord import inflate
@@ -67,6 +68,11 @@ class Content:
         if all(file.file.expected is not None for file in self._files):
             return {"ends": ends, "records": self._digest(_fingerprint, len(self._files))}
         return {"ends": ends, "samples": self._digest(_samples, _FILES_FOR_SAMPLES)}
+
+    @functools.cached_property
+    def latest_appends(self) -> list[str]:
+        """Marks the last shard that was appended to each set."""
+        return sorted(appends.latest(self._files))
 
     def differs(self, saved: Mapping[str, str]) -> bool:
         """Whether a digest that both sides have shows these to be other files."""

@@ -14,7 +14,6 @@ from tfrio.frameworks.labels import check_label, check_outputs, parse_label
 from tfrio.frameworks.outputs import Output
 from tfrio.reading.loader import state
 from tfrio.reading.loader.batching import Batch, Format
-from tfrio.reading.loader.content import Content
 from tfrio.reading.loader.passes import Pass
 from tfrio.reading.loader.recipe import BatchOptions, Recipe
 from tfrio.reading.loader.signature import Signature, first_batches, signature_of
@@ -87,8 +86,8 @@ class Loader:
             )
         self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
         self._recipe = Recipe(source, plan, **options)
-        self._content = Content(source.files)
         self._next = Cursor(0)  # where the next pass starts
+        self._next_recipe = self._recipe  # over fewer files, if a loaded state predates an append
         self._latest: Pass | None = None
         self._adapter: TorchBatches | None = None  # which holds the position, once there is one
 
@@ -134,14 +133,15 @@ class Loader:
         return self._iterate(self._recipe.format)
 
     def _iterate(self, form: Format) -> Generator[Batch, None, None]:
-        current = Pass(self._recipe, self._plan, self._next)
+        current = Pass(self._next_recipe, self._plan, self._next)
         self._next = Cursor(self._next.first_epoch + (self._plan.epochs or 1))
-        self._latest, self._adapter = current, None
+        self._next_recipe, self._latest, self._adapter = self._recipe, current, None
         return current.batches(form, self._threads, self._prefetch)
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of this epoch."""
         self._next, self._latest = Cursor(whole_number("epoch", epoch, 0)), None
+        self._next_recipe = self._recipe
         if self._adapter is not None:
             self._adapter.set_epoch(epoch)
 
@@ -155,13 +155,13 @@ class Loader:
         """Whether the same options would give other batches in another process."""
         return self._seed_is_ours and self._recipe.uses_seed(self._plan)
 
-    def _identity(self, for_worker: bool) -> dict[str, object]:
-        plan, source = self._plan, self._recipe.source
+    def _identity(self, recipe: Recipe, for_worker: bool) -> dict[str, object]:
+        plan, source = self._plan, recipe.source
         features = sorted(schema_to_json(source.schema), key=lambda entry: entry["name"])
         found = {
             "files": state.checksum([file.size for file in source.files]),
             "batch_size": plan.batch_size,
-            **self._recipe.identity(),
+            **recipe.identity(),
             # Windows are grouped by their decoded size.
             "columns or types": source.window and state.checksum(features),
             # Salvage reads whole files, in blocks of its own.
@@ -189,21 +189,24 @@ class Loader:
         """
         if self._adapter is not None and self._adapter._has_started:
             return self._adapter.state_dict(steps)
-        current = self._latest or Pass(self._recipe, self._plan, self._next)
-        if steps is not None:
-            cursor = current.cursor_after(whole_number("steps", steps, 0))
-        else:
-            cursor = self._next if current.has_ended else current.cursor_after(current.taken)
-        position = cursor.position or self._recipe.stream(self._plan).start(cursor.first_epoch)
-        identity = self._identity(for_worker=self._plan.worker_count > 1)
-        return state.dump(cursor, position, self._plan.seed, identity, self._content)
+        current = self._latest or Pass(self._next_recipe, self._plan, self._next)
+        if steps is None and current.has_ended:
+            current = Pass(self._next_recipe, self._plan, self._next)
+        taken = current.taken if steps is None else whole_number("steps", steps, 0)
+        recipe, cursor = current.recipe, current.cursor_after(taken)
+        position = cursor.position or recipe.stream(self._plan).start(cursor.first_epoch)
+        identity = self._identity(recipe, for_worker=self._plan.worker_count > 1)
+        return state.dump(cursor, position, self._plan.seed, identity, recipe.content)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position, with the batches that would have come."""
-        plan = self._plan
-        identity = self._identity(for_worker="workers" in state.saved_options(state_dict))
-        check = self._recipe.stream(plan).check
-        cursor, seed = state.load(state_dict, identity, self._content, check)
+        """Make the next pass go on from a saved position, with the batches that would have come.
+
+        Shards that have been appended since the state was saved join the pass after that one.
+        """
+        plan, for_worker = self._plan, "workers" in state.saved_options(state_dict)
+        recipe = self._recipe.before_appends(state_dict.get("appends", ()))
+        identity, check = self._identity(recipe, for_worker), recipe.stream(plan).check
+        cursor, seed = state.load(state_dict, identity, recipe.content, check)
         if self._recipe.uses_seed(plan) and not self._seed_is_ours and seed != plan.seed:
             raise ValueError(f"the state is from a loader with the seed {seed}, not {plan.seed}")
         done = (cursor.position or {}).get("epoch", 0) - cursor.first_epoch
@@ -215,6 +218,7 @@ class Loader:
         if self._adapter is not None:
             self._adapter.load_state_dict(dict(state_dict))
         self._next, self._latest = cursor, None
+        self._next_recipe = recipe if cursor.steps else self._recipe
         self._reseed(seed)
 
     def _reseed(self, seed: int) -> None:

@@ -31,7 +31,7 @@ class Pass:
     """
 
     def __init__(self, recipe: Recipe, plan: Plan, cursor: Cursor) -> None:
-        self._recipe, self._plan, self.cursor = recipe, plan, cursor
+        self.recipe, self._plan, self.cursor = recipe, plan, cursor
         self.taken, self.has_ended = 0, False
         # For the latest tasks: the batches before each, and the positions within it.
         self._recent: collections.deque[tuple[int, Positions]]
@@ -40,7 +40,7 @@ class Pass:
     @property
     def _stride(self) -> int:
         """A global order counts the steps of the rank, of which a worker takes every nth."""
-        return self._plan.worker_count if self._recipe.is_arithmetic(self._plan) else 1
+        return self._plan.worker_count if self.recipe.is_arithmetic(self._plan) else 1
 
     def cursor_after(self, steps: int) -> Cursor:
         """Where the pass is after so many of its batches."""
@@ -48,8 +48,8 @@ class Pass:
         if not steps:
             return self.cursor
         total = before + steps * self._stride
-        if self._recipe.is_arithmetic(self._plan):
-            order = self._recipe.global_order(self._plan)
+        if self.recipe.is_arithmetic(self._plan):
+            order = self.recipe.global_order(self._plan)
             start = position or order.start(first_epoch)
             return Cursor(first_epoch, order.after_steps(first_epoch, start, steps), total)
         if steps > self.taken:
@@ -76,7 +76,7 @@ class Pass:
     def _made(
         self, form: Format, threads: int
     ) -> Generator[tuple[Positions, list[Batch]], None, None]:
-        recipe, plan, cursor, size = self._recipe, self._plan, self.cursor, self._plan.batch_size
+        recipe, plan, cursor, size = self.recipe, self._plan, self.cursor, self._plan.batch_size
         stream, batcher = recipe.stream(plan), recipe.batcher
         most = _MOST_VALUES // max(len(batcher.outputs), 1)
         if not batcher.transforms.is_light:
@@ -122,7 +122,7 @@ class Pass:
     def _generator(self, first: int, number: int) -> np.random.Generator:
         """For a batch's transforms. A resumed pass gives each batch the same one."""
         plan, step = self._plan, self.cursor.steps + (first + number) * self._stride
-        if self._recipe.is_arithmetic(plan):
+        if self.recipe.is_arithmetic(plan):
             return np.random.default_rng(
                 [plan.seed, self.cursor.first_epoch, plan.rank, step + plan.worker]
             )

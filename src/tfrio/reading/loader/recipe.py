@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Literal, TypedDict
 
 import numpy as np
@@ -17,6 +17,7 @@ from tfrio.errors import SchemaError, one_of, whole_number
 from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
 from tfrio.reading.loader.batching import Batcher
+from tfrio.reading.loader.content import Content
 from tfrio.reading.loader.padding import Pad, Padding, filler, padded_names
 from tfrio.reading.loader.sources import MixedSource, Needs, Source, ViewSource
 from tfrio.reading.loader.transforming import Transform, Transforms
@@ -79,6 +80,7 @@ class Recipe:
         takes_objects = format == "numpy" and not (transforms.early or staged)
         as_bytes = list(known if format == "arrow" else transforms.early)
         self.source = source.given(Needs(lists, takes_objects, bool(transforms.early), as_bytes))
+        self.content = Content(self.source.files)
 
         columns = self.source.columns()
         changed = [n for n in transforms.early if n in as_lists or isinstance(pad, str)]
@@ -124,6 +126,15 @@ class Recipe:
         plain.format, plain.batcher = "numpy", copy.copy(self.batcher)
         plain.batcher.transforms = self.batcher.transforms.early_only()
         return plain
+
+    def before_appends(self, marks: Container[object]) -> Recipe:
+        """The recipe without the files that were appended after these marks."""
+        source = self.source.before_appends(marks)
+        if len(source.files) == len(self.source.files):
+            return self
+        earlier = copy.copy(self)
+        earlier.source, earlier.content = source, Content(source.files)
+        return earlier
 
     def is_arithmetic(self, plan: Plan) -> bool:
         """Whether the position after any number of steps follows without reading."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple, Protocol
 
 from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
 from tfrio.reading.files import DataFile
+from tfrio.reading.loader import appends
 from tfrio.reading.orders.global_order import GlobalOrder, check_seeks
 from tfrio.reading.orders.items import Numbered, Records
 from tfrio.reading.orders.runs import Plan, Stream
@@ -46,6 +47,9 @@ class Source(Protocol):
     def given(self, needs: Needs) -> Source:
         """This source, set up for a loader."""
 
+    def before_appends(self, marks: Container[object]) -> Source:
+        """This source without the files that were appended after these marks."""
+
     def columns(self) -> dict[str, Output]:
         """What each decoded column holds."""
 
@@ -74,7 +78,7 @@ class ViewSource:
             view.reader,
             view.reader.files,
         )
-        needs = needs or Needs()
+        self._needs = needs = needs or Needs()
         along = window.along if window else ()
         self._fields = fields = self.reader.fields.with_any_length([*needs.any_length, *along])
         self.schema = fields.schema
@@ -89,6 +93,13 @@ class ViewSource:
     def given(self, needs: Needs) -> ViewSource:
         """See `Source`."""
         return ViewSource(self._view, self.window, needs)
+
+    def before_appends(self, marks: Container[object]) -> ViewSource:
+        """See `Source`."""
+        files = appends.up_to(self.files, marks)
+        if len(files) in (0, len(self.files)):
+            return self
+        return ViewSource(_over(self._view, self.reader.of_files(files)), self.window, self._needs)
 
     def columns(self) -> dict[str, Output]:
         """See `Source`."""
@@ -164,6 +175,12 @@ class ViewSource:
         return self._counted_steps.get(plan)
 
 
+def _over(view: View, reader: Reader) -> View:
+    """The same choice of records, made from another reader's."""
+    selection = view.selection and (_over(view.selection[0], reader), view.selection[1])
+    return View(reader, selection, view.filters)
+
+
 class MixedSource:
     """Several views, whose features have been found to agree.
 
@@ -192,6 +209,11 @@ class MixedSource:
     def given(self, needs: Needs) -> MixedSource:
         """See `Source`."""
         sources = [source.given(needs._replace(takes_objects=False)) for source in self._sources]
+        return MixedSource(sources, self._weights, self._labels, self._source_column, self._merge)
+
+    def before_appends(self, marks: Container[object]) -> MixedSource:
+        """See `Source`."""
+        sources = [source.before_appends(marks) for source in self._sources]
         return MixedSource(sources, self._weights, self._labels, self._source_column, self._merge)
 
     def columns(self) -> dict[str, Output]:

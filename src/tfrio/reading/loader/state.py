@@ -42,7 +42,7 @@ def checksum(content: object) -> str:
 def dump(
     cursor: Cursor, position: Position, seed: int, identity: Mapping[str, object], content: Content
 ) -> State:
-    """The state. Its "content" is optional."""
+    """The state. Its "content" and "appends" are optional."""
     state = {
         "format": _FORMAT,
         "version": VERSION,
@@ -53,6 +53,8 @@ def dump(
         "epoch": position["epoch"],
         "steps": cursor.steps,
     }
+    if content.latest_appends:
+        state["appends"] = list(content.latest_appends)
     if set(identity) == _VERSION_1_OPTIONS and identity["shuffle"] != "global" and not cursor.skip:
         return state | {"version": 1} | position
     return state | {"position": position, "skip": cursor.skip}
@@ -65,7 +67,10 @@ def saved_options(state: object) -> Mapping[str, object]:
     if state.get("version") not in range(1, VERSION + 1):
         raise ValueError(f"the state's version, {state.get('version')!r}, needs a newer tfrio")
     options = state.get("loader")
-    if not isinstance(options, Mapping) or not isinstance(state.get("content", {}), Mapping):
+    content, appends = state.get("content", {}), state.get("appends", [])
+    if not (
+        isinstance(options, Mapping) and isinstance(content, Mapping) and type(appends) is list
+    ):
         raise ValueError("the loader's state is damaged: it does not say which loader it is from")
     return options
 

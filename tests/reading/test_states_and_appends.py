@@ -1,0 +1,97 @@
+"""A state that was saved before an append goes on over the shards that it had."""
+
+import itertools
+import json
+
+import pyarrow.compute as pc
+import pytest
+
+import tfrio
+
+pytestmark = pytest.mark.filterwarnings("ignore:an append adds files")
+
+
+def write(path, start, stop, **options):
+    ids = range(start, stop)
+    tfrio.write(
+        {"id": ids, "day": [n % 3 for n in ids], "ids": [[n] for n in ids]}, path, **options
+    )
+
+
+def ids(batches, steps=None):
+    return [batch["id"].reshape(-1).tolist() for batch in itertools.islice(batches, steps)]
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+LOADERS = {
+    "in order": lambda ds: ds.batches(4),
+    "shuffled": lambda ds: ds.batches(4, shuffle=True),
+    "global": lambda ds: ds.batches(4, shuffle="global"),
+    "rank": lambda ds: ds.batches(2, shuffle=True, rank=1, world_size=2),
+    "view": lambda ds: ds.filter(pc.field("day") > 0).sample(0.9).batches(2, shuffle="global"),
+    "buckets": lambda ds: ds.batches(4, bucket_by="ids"),
+    "windows": lambda ds: ds.windows(2, batch_size=4, shuffle=True),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("options", [{}, {"partition_by": "day"}], ids=["plain", "partitioned"])
+@pytest.mark.parametrize("earlier_appends", [0, 2])
+def test_the_pass_goes_on_and_the_next_has_everything(path, name, options, earlier_appends):
+    def loader():
+        return LOADERS[name](tfrio.read(path))
+
+    write(path, 0, 40, **(options or {"shards": 2}))
+    for start in range(40, 40 + 10 * earlier_appends, 10):
+        write(path, start, start + 10, mode="append", **options)
+    first = loader()
+    batches = iter(first)
+    ids(batches, 2)
+    state, rest = saved(first), ids(batches)
+    write(path, 100, 120, mode="append", **options)
+
+    resumed = loader()
+    resumed.load_state_dict(state)
+    assert ids(resumed, 1) == rest[:1]
+    state = saved(resumed)
+    write(path, 120, 140, mode="append", **options)
+
+    resumed, second_pass, after_the_end = loader(), loader(), loader()
+    resumed.load_state_dict(state)
+    assert ids(resumed) == rest[1:] != []
+    second_pass.set_epoch(1)
+    after_the_end.load_state_dict(saved(first))
+    assert ids(resumed) == ids(after_the_end) == ids(second_pass)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_several_sets(tmp_path, mixes):
+    paths = [tmp_path / name / "data.tfrecord" for name in "ab"]
+
+    def loader():
+        source = tfrio.mix(map(tfrio.read, paths)) if mixes else tfrio.read(paths)
+        return source.batches(4, shuffle=True)
+
+    for number, path in enumerate(paths):
+        write(path, 100 * number, 100 * number + 20, shards=2)
+    write(paths[0], 20, 30, mode="append", append_id="monday")
+    first = loader()
+    batches = iter(first)
+    next(batches)
+    state, rest = saved(first), ids(batches)
+    write(paths[0], 30, 40, mode="append", append_id="tuesday")
+    write(paths[1], 130, 140, mode="append", append_id="monday")
+    resumed = loader()
+    resumed.load_state_dict(state)
+    assert ids(resumed) == rest
+
+
+def test_a_state_from_after_an_append_does_not_fit_the_files_before_it(path):
+    write(path, 0, 20, shards=2)
+    before = tfrio.read(path).batches(4)
+    write(path, 20, 30, mode="append")
+    with pytest.raises(ValueError, match="other files"):
+        before.load_state_dict(tfrio.read(path).batches(4).state_dict())
