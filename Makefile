@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard src/tfrio/_core/*.pyx src/tfrio/_core/*.pxd src/tfrio/_core/*.h)
 export PATH := $(BIN):$(abspath $(VENV))/jdk/lib/jvm/bin:$(PATH)
 
-.PHONY: demo test lint bench bench-smoke crash fuzz sanitize checksums vectors package lowest java clean
+.PHONY: demo test lint docs bench bench-smoke crash fuzz sanitize checksums vectors package lowest java clean
 
 demo: $(VENV)/built
 	mkdir -p build/demo && cd build/demo && $(BIN)/python ../../examples/arrays.py
@@ -22,6 +22,9 @@ lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/cython-lint src
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/built $(VENV)/tools
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/built $(VENV)/tools java .venv-tfx/tools
 	TFX_BSL_PYTHON=$(abspath .venv-tfx)/bin/python $(BIN)/python benchmarks/run.py $(ARGS)
