@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from tfrio.errors import TfrioError, warn
 from tfrio.formats import stored
+from tfrio.formats.partitions import partitioned_files
 from tfrio.formats.stored import StoredFile
-from tfrio.storage.sets import companions
+from tfrio.storage.sets import companions, hive
 from tfrio.storage.sets.discovery import as_list, discover, stat_or_refusal
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
@@ -151,6 +152,11 @@ def _found_in(
         return [("folder", folder)]
     if not stated and any(_format_by_name(file) == "tfrecord" for file in files):
         return [("tfrecord", folder)]
+    is_lake = any(hive.is_partition(location.name) for location in inner) and all(
+        _name(file).startswith("_") or companions.is_document(_name(file)) for file in files
+    )
+    if is_lake and (parts := _found_below(folder, place, stated, inner)):
+        return parts
     if inner and not stated:
         # Partitions of a table, and splits of a dataset, are not classes.
         first = next(stored.visible_entries(inner[0]), None)
@@ -170,6 +176,21 @@ def _found_in(
         files = _without_companions(files)
         return [(kind, f) for f in files] if (kind := _shared(files)) else [("folder", folder)]
     return _with_formats(files, stated)
+
+
+def _found_below(
+    folder: StoredFile, place: Location, stated: str | None, inner: list[Location]
+) -> list[tuple[str, StoredFile]]:
+    """The Parquet files or records below a folder. Text files there might be classes."""
+    if not all(hive.is_partition(each.name) or each.name.startswith("_") for each in inner):
+        return []
+    files = partitioned_files(place)
+    if not stated and _some_records(files):
+        return [("tfrecord", folder)]
+    files = _without_companions(files)
+    if stated or any(_format_by_name(file) == "parquet" for file in files):
+        return _with_formats(files, stated)
+    return [(kind, file) for file in files] if (kind := _shared(files)) else []
 
 
 def _shared(files: list[StoredFile]) -> str | None:

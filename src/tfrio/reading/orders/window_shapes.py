@@ -14,7 +14,7 @@ import numpy as np
 
 from tfrio.codec.decode import is_loose
 from tfrio.errors import SchemaError, whole_number
-from tfrio.schema.feature import Schema, column_names, unknown_names
+from tfrio.schema.feature import Schema, column_names, covers, unknown_names
 from tfrio.schema.ragged import Array
 
 _Names: TypeAlias = str | Sequence[str] | None
@@ -59,9 +59,11 @@ class WindowShape:
 
 def _features(option: str, given: _Names, schema: Schema) -> tuple[str, ...]:
     names = () if given is None else column_names(option, given, allow_empty=option != "by")
-    if missing := [name for name in names if name not in schema]:
+    # A struct's name stands for all its fields, such as the steps of a robot's episode.
+    found = {n: [n] if n in schema else [f for f in schema if covers(n, f)] for n in names}
+    if missing := [name for name, features in found.items() if not features]:
         raise unknown_names(option, missing, schema)
-    return names
+    return tuple(dict.fromkeys(name for features in found.values() for name in features))
 
 
 def parse_shape(
