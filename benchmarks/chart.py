@@ -7,14 +7,18 @@ from html import escape
 from pathlib import Path
 
 BARS = [
-    ("write array", "the TF loop", "Write an array", "a tf.train.Example loop"),
-    ("write array", "tfx-bsl", "Write an array", "tfx-bsl"),
-    ("write array, gzip", "TF's writer", "Write it with gzip", "TensorFlow's writer"),
-    ("read array", "tuned tf.data", "Read it in batches", "tuned tf.data"),
-    ("text to ids", "Keras", "Text to ids", "Keras"),
-    ("windows", "faster than", "Sliding windows", "the best tf.data idiom"),
+    ("write array", "the TF loop", "Write floats", "a tf.train.Example loop"),
+    ("write clicks", "Parquet", "Write a click table", "Parquet"),
+    ("read array", "tf.data", "Read floats", "tuned tf.data"),
+    ("read tokens", "tf.data", "Read token rows", "tuned tf.data"),
+    ("read clicks, Arrow", "tf.data", "Read a click table as Arrow", "tuned tf.data"),
+    ("read array, gzip", "tf.data", "Read floats from gzip", "tuned tf.data"),
+    ("read clicks, NumPy", "tf.data", "Read a click table as NumPy", "tuned tf.data"),
+    ("read images, shuffled", "tf.data", "Shuffle encoded images", "tuned tf.data"),
+    ("decode images", "tf.data", "Decode and resize images", "tuned tf.data"),
+    ("read clicks, to_arrow", "Parquet", "Load a whole click table", "Parquet"),
 ]
-LEFT, DECADE, PITCH = 310, 130, 30
+LEFT, ONE, DECADE, PITCH = 310, 370, 120, 26
 
 results = json.loads(Path(sys.argv[1]).read_text())
 bottom = 40 + PITCH * len(BARS)
@@ -25,7 +29,7 @@ print(
 print('<rect width="100%" height="100%" rx="6" fill="#fff"/>')
 print('<text x="12" y="22" font-weight="bold">Times faster, on two cores (log scale)</text>')
 for power in range(3):
-    x = LEFT + power * DECADE
+    x = ONE + power * DECADE
     print(f'<path d="M{x} 34V{bottom}" stroke="#d0d7de"/>')
     print(
         f'<text x="{x}" y="{bottom + 17}" text-anchor="middle" fill="#59636e">{10**power}x</text>'
@@ -35,6 +39,8 @@ for index, (title, peer, job, against) in enumerate(BARS):
     y, width = 40 + PITCH * index, round(DECADE * math.log10(ratio))
     label = f'{job} <tspan fill="#59636e">vs {escape(against)}</tspan>'
     print(f'<text x="{LEFT - 10}" y="{y + 15}" text-anchor="end">{label}</text>')
-    print(f'<rect x="{LEFT}" y="{y}" width="{width}" height="20" fill="#0969da"/>')
-    print(f'<text x="{LEFT + width + 6}" y="{y + 15}" font-weight="bold">{ratio:.0f}x</text>')
+    x, colour = (ONE, "#0969da") if ratio >= 1 else (ONE + width, "#cf222e")
+    print(f'<rect x="{x}" y="{y}" width="{abs(width)}" height="20" fill="{colour}"/>')
+    figure = f"{ratio:.{int(ratio < 10)}f}x"
+    print(f'<text x="{x + abs(width) + 6}" y="{y + 15}" font-weight="bold">{figure}</text>')
 print("</svg>")

@@ -16,15 +16,16 @@ MIB = 1 << 20
 JOBS = {
     "write a memory map": "tfrio.write(data.sliced(mapped), 'a.tfrecord', workers=2)",
     "write it with gzip": "tfrio.write(data.sliced(mapped), 'a.tfrecord.gz', workers=2)",
+    "write it shuffled": "tfrio.write(data.sliced(mapped), 'b.tfrecord', shuffle=True, workers=2)",
     "stream it": "all(tfrio.read('a.tfrecord', workers=2).batches(4096))",
     "shuffle it": "all(tfrio.read('a.tfrecord', workers=2).batches(4096, shuffle=True))",
 }
 CHILD = """
-import sys, time
+import os, sys, time
 sys.path[:0] = {path}
 import data, numpy, tfrio
 tfrio.write, tfrio.read
-mapped = numpy.load("array.npy", mmap_mode="r")
+mapped = os.path.exists("array.npy") and numpy.load("array.npy", mmap_mode="r")
 print(flush=True), input()
 start = time.perf_counter()
 {job}
@@ -67,6 +68,60 @@ def memory(bench):
     for title, (small, large) in found.items():
         text = f"{large:.0f} MiB for {shape[0]:,} rows, {small:.0f} MiB for a tenth of them"
         bench.report(f"memory: {title}", text, max(small, large), most=256)
+    bench.fresh()
+
+
+STREAMS = {
+    "clicks": [
+        "batches(4096)",
+        "batches(4096, format='arrow', shuffle=True)",
+        "batches(4096, transform={f'C{n}': tfrio.Hashing(2**20) for n in range(1, 27)})",
+        "filter(lambda b: b['label'] > 0, columns='label').batches(4096)",
+        "stats()",
+    ],
+    "documents": [
+        "batches(32, shuffle='global')",
+        "batches(32, shuffle=True, pack={'ids': 2048})",
+        "batches(32, shuffle=True, bucket_by='ids', pad='longest')",
+    ],
+    "images": [
+        "batches(128, shuffle=True)",
+        "sample(0.2).batches(64, shuffle=True, transform={'image': tfrio.Image((224, 224))})",
+    ],
+}
+
+
+@row
+def memory_of_loaders(bench):
+    """At ten times each workload's size, by writing it ten times."""
+    makers = {
+        "clicks": lambda: data.clicks(bench.size(1_000_000)),
+        "documents": lambda: {"ids": data.documents(bench.size(50_000))},
+        "images": lambda: data.images(bench.size(5000, 8)),
+    }
+    for workload, calls in STREAMS.items():
+        folder, batch = bench.fresh(), tfrio.Batch(makers[workload]())
+        tfrio.write([batch] * 10, folder / "a.tfrecord")
+        del batch
+        for call in calls:
+            job = f"for _ in tfrio.read('a.tfrecord', workers=2).{call}: pass"
+            most = peak(folder, job)[0]
+            bench.report(f"memory: {workload}", f"{most:.0f} MiB for {call}", most, most=256)
+    bench.fresh()
+
+
+@row
+def memory_of_uneven_input(bench):
+    count = bench.size(20_000, 100)
+    jobs = {
+        "empty rows, then large": f"[numpy.zeros(0)] * {5 * count} + [numpy.zeros(1 << 17)] * "
+        f"{count // 13}; tfrio.write({{'x': rows}}, 'a')",
+        "sparse records": f"({{f'f{{(n * 7919 + k * k * 131) % {count}}}': k for k in range(10)}} "
+        f"for n in range({count})); tfrio.write(rows, 'a')",
+    }
+    for title, job in jobs.items():
+        most, seconds = peak(bench.fresh(), f"rows = {job}")
+        bench.report(f"memory: {title}", f"{most:.0f} MiB, {seconds:.1f} s", most, most=256)
     bench.fresh()
 
 
