@@ -124,3 +124,19 @@ def test_polars_gets_the_same_instants(path, zone):
     assert frame["t"].to_physical().to_list() == [7, None]
     assert frame["l"].to_physical().to_list() == [[8], []]
     assert frame["t"].dtype.time_zone is not None
+
+
+def test_decoding_by_a_complete_schema_is_as_by_any_other():
+    rows = [{"n": 1, "text": "é", "ids": [1, 2], "x": 0.5}, {"n": 300, "ids": []}]
+    features = {
+        "x": tfrio.Feature("float64", ()),
+        "n": tfrio.Feature("int16", ()),
+        "text": tfrio.Feature("string", ()),
+        "ids": tfrio.Feature("int32", (None,)),
+    }
+    for records in (tfrio.encode(rows), tfrio.encode([*rows, {"other": 1}])):
+        found = tfrio.decode(records, schema=tfrio.Schema(features))
+        assert found.equals(tfrio.decode(records, schema=features))
+    narrow = tfrio.Schema(features | {"n": tfrio.Feature("int8", ())})
+    with pytest.raises(tfrio.SchemaError, match="'n'.*record 1"):
+        tfrio.decode(tfrio.encode(rows), schema=narrow)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio.codec.decode import check_defaults, count_features
+from tfrio.codec.typed import KnownFeatures
 from tfrio.columns.column import merge
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.parallel import Workers
@@ -24,6 +26,7 @@ from tfrio.reading.payloads import GivenPayloads, Payloads
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
 from tfrio.schema.feature import (
+    Feature,
     Schema,
     SchemaLike,
     column_names,
@@ -187,6 +190,16 @@ def _chunk_payloads(chunk: Chunk) -> Payloads:
     return GivenPayloads(np.ascontiguousarray(column.values), column.owners, chunk.start)
 
 
+@functools.lru_cache(16)
+def _complete(features: tuple[tuple[str, Feature], ...]) -> KnownFeatures | None:
+    """The decoder for a schema that leaves nothing to infer. A server calls it for each record."""
+    for _, feature in features:
+        is_open = feature.dtype is None or feature.shape is None
+        if is_open or feature.default is not None or feature._unset_is_empty:
+            return None
+    return KnownFeatures({name: (feature, feature) for name, feature in features}, False)
+
+
 def decode(
     records: Any,
     *,
@@ -206,8 +219,13 @@ def decode(
 
     from tfrio.columns.to_arrow import record_batch
 
-    fields, source = _fields(None, schema, columns), _payloads(records)
+    source = _payloads(records)
     first = list(itertools.islice(source, 2))
+    if len(first) == 1 and columns is None and isinstance(schema, Schema):
+        known = _complete(tuple(schema.items()))
+        if known is not None and (found := known.columns(first[0].spans, first[0])) is not None:
+            return pa.Table.from_batches([record_batch(found, schema, len(first[0]))])
+    fields = _fields(None, schema, columns)
     count = worker_count(workers) if len(first) > 1 else 1
     with Workers(count) as threads:
         _, batches = surveys.read_all(fields, itertools.chain(first, source), threads, record_batch)
