@@ -160,6 +160,7 @@ def test_resume_writes_metadata_that_is_missing(tmp_path):
         (IDS, "{split}.tfrecord", {"split": {"all": 0.5, "b": 0.5}}, "to be named 'all'"),
         ({"x": [[[1], [2, 3]]]}, "a.tfrecord", {"schema": {"x": Feature(sequence=True)}}, "list"),
         ({"x": [1.0, None]}, "a.tfrecord", {"schema": {"x": "raw"}}, "nulls in 'x'"),
+        ({"x": np.zeros((2, 0))}, "a.tfrecord", {}, "cannot parse the shape"),
         ([b""], "a.tfrecord", {}, "needs to know"),
         (IDS, "a.tfrecord", {"mode": "append"}, "append"),
         (IDS, "a.tfrecord", {"partition_by": "id"}, "partition_by"),

@@ -224,6 +224,8 @@ def _described(feature: Feature, place: _Place, found: Description) -> Document:
     if feature.encoding == "tensor":
         found.losses.append(f"TFDS gives {name!r} as bytes, for tf.io.parse_tensor")
         return _tensor("bytes", (), optional=feature.nullable)
+    if 0 in shape:
+        raise SchemaError(f"TFDS cannot parse the shape {shape} of {name!r}; leave the feature out")
     optional = feature.nullable and None not in shape
     if feature.nullable:
         is_empty = not optional or dtype in dtypes.TEXT
