@@ -189,6 +189,19 @@ def test_features_are_added_and_widened(path):
     assert [dataset.schema[name].dtype for name in ("n", "x")] == ["int32", "float32"]
 
 
+@pytest.mark.parametrize("nulls", [{}, dict.fromkeys(["pair", "grid", "raw", "any", "struct"])])
+def test_nulls_change_no_shape(path, nulls):
+    grid = np.zeros((2, 2))
+    first = {"id": 0, "pair": [1, 2], "grid": grid, "raw": grid, "any": grid, "struct": {"x": 1}}
+    records = [first, first | {"any": np.zeros(3)}]
+    old = append(records, path, schema={"raw": "raw", "any": "tensor"}).schema
+    new = append([{"id": 1} | nulls], path).schema
+    assert {n: (f.dtype, f.shape) for n, f in new.items()} == {
+        n: (f.dtype, f.shape) for n, f in old.items()
+    }
+    assert tfrio.read(path).to_arrow().to_pylist()[2] == dict.fromkeys(old) | {"id": 1}
+
+
 def test_values_take_the_stored_forms(path):
     day = np.array(["2026-01-02"], "M8[s]")
     first = {"n": [1], "t": day, "raw": np.array([0.1]), "s": [[1, 2]]}
@@ -210,6 +223,10 @@ def test_values_take_the_stored_forms(path):
         (["a"], [1], {}, "'x', row 0"),
         ([-1], np.uint64([2**63]), {}, "'x', row 0"),
         (np.array([0], "M8[s]"), np.array([1], "M8[ms]"), {}, "'x', row 0"),
+        (np.array([0], "M8[s]"), [1], {}, "'x', row 0"),
+        ([1], np.array([0], "M8[s]"), {}, "'x', row 0"),
+        (pd.to_datetime([0], utc=True), np.array([0], "M8[s]"), {}, "'x', row 0"),
+        ([1], [1.0, np.nan], {}, "'x', row 1.*NaN is no null"),
         (np.zeros((1, 2, 3)), np.zeros((1, 3, 2)), {}, "the set has"),
         ([1], [1], {"schema": {"x": "float32"}}, "the set has"),
         ([1], [1], {"schema": {"x": "raw"}}, "the set has"),

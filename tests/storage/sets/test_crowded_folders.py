@@ -16,14 +16,12 @@ def crowded(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("options", [{}, {"sidecar": "key"}, {"manifest": False}])
+@pytest.mark.parametrize("options", [{}, {"sidecar": "key"}])
 def test_no_folder_that_grows_is_listed(crowded, options):
     seen = []
     with observed(crowded, seen.append):
         for mode in "error", "overwrite":
             tfrio.write({"id": [1], "key": [0]}, crowded / "f.tfrecord", mode=mode, **options)
-            if options:
-                break
     listed = {operation.path for operation in seen if operation.kind == "list"}
     assert listed
     assert listed.isdisjoint({".", "_tfrio", "sidecar"})

@@ -126,6 +126,10 @@ class Neighbours:
     def their_sidecars(self, wanted: Collection[str], ours: Collection[str]) -> set[str]:
         """Those of the `wanted` sidecars that belong to some data file that is not among `ours`."""
         present, ours = set(listings.look_up(self._folder, wanted)), set(ours)
+        unlisted = present - {shard.sidecar for shard in self._own.values()}
+        # Only the first release could give two sets one sidecar, which is not worth a long listing.
+        if not (unlisted or (present and listings.few_names(self._folder) is not None)):
+            return set()
         theirs: set[str | None] = set()
         usual = (re.fullmatch(f"(.*/|){naming.SIDECARS}/[^/]*", name) for name in present)
         for folders in {match[1] for match in usual if match}:
@@ -137,7 +141,7 @@ class Neighbours:
                     theirs.add(listed[1].sidecar)
                 elif _holds_records(self._folder / path):
                     theirs.update(self.sidecars_by_name([path]))
-        if present - theirs - {shard.sidecar for shard in self._own.values()}:
+        if unlisted - theirs:
             theirs |= self._manifests[self._folder].sidecars()  # users may have named them
         return present & theirs
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from tfrio.columns.cast import cast
+import numpy as np
+
+from tfrio.columns.cast import cast, first_valid_row, is_all_null
 from tfrio.columns.column import Part
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
@@ -72,11 +74,21 @@ def as_stored(parts: list[Part], stored: Feature) -> list[Part]:
             converted.append(part)
             continue
         try:
+            if _needs_a_guess(dtype, target) and not is_all_null(part.column):
+                raise RowError("", first_valid_row(part.column))
             converted.append(Part(part.rows, cast(part.column, target)))
         except RowError as error:
             problem = (
                 f"the set stores it as {target}, which an append cannot change, and this {dtype} "
                 "value does not fit that"
             )
+            if dtype in dtypes.FLOATS and np.isnan(part.column.values).any():
+                problem += "; NaN is no null, so in pandas use a nullable dtype such as 'Int64'"
             raise RowError(problem, part.row(error.row)) from None
     return converted
+
+
+def _needs_a_guess(source: str, target: str) -> bool:
+    """Whether a cast would have to assume a unit or a time zone."""
+    is_time = dtypes.is_time(source) or dtypes.is_time(target)
+    return is_time and dtypes.widen(source, target) is None

@@ -405,14 +405,15 @@ class Inference:
         if self._copied is not None:
             return self._copied
         features = {}
-        parents = {parent for name in self.seen for parent in lineage(name)[:-1]}
+        stored = self._plan.stored
+        parents = {parent for name in (*self.seen, *stored) for parent in lineage(name)[:-1]}
         chosen = self._plan.columns
         stated_names = [name for name in self._plan.schema if self._plan.keeps(name)]
         for name in [*self.seen, *(name for name in stated_names if name not in self.seen)]:
             stated = self._plan.schema.get(name, UNSTATED)
             seen = self.seen.get(name)
             if seen is None:
-                features[name] = stated
+                features[name] = stated = stored.get(name, stated)
                 if self._always is not None:
                     features[name] = dataclasses.replace(stated, nullable=True)
             elif seen.written or seen.dtype or seen.declared or name not in parents:
@@ -423,8 +424,10 @@ class Inference:
 
     def _final(self, stated: Feature, seen: Seen, name: str) -> Feature:
         dtype, declared_shape = seen.declared or (None, ())
+        if not seen.shapes and (old := self._plan.stored.get(name)):  # nulls fit any shape
+            declared_shape = old.shape
         shape = seen.shapes[0] if seen.shapes else declared_shape
-        if shape is None and not seen.shapes:
+        if shape is None and not seen.shapes and name not in self._plan.stored:
             shape = (None,)
         elif shape is not None:
             shape = () if tuple(shape) == NO_STEPS else tuple(shape)
