@@ -11,15 +11,15 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tfrio.errors import CorruptRecordError, TfrioError, warn
+from tfrio.errors import TfrioError
 from tfrio.storage.sets import companions, hive, listings, naming, numbering
-from tfrio.storage.sets.catalog import Catalog, Claim, Folder, is_refusal, link_targets, split
+from tfrio.storage.sets.catalog import Folder, is_refusal, link_targets, split
 from tfrio.storage.sets.companions import is_data_name as is_data_name
+from tfrio.storage.sets.findings import Described, Findings, at_once, listed_name
+from tfrio.storage.sets.findings import Found as Found
 from tfrio.storage.sets.listings import Files, Look
-from tfrio.storage.sets.manifest import Manifest, Shard
-from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, has_pattern, is_open_file, natural_key
@@ -28,26 +28,6 @@ from tfrio.storage.tfrecord.scan import RecordFile
 _ATTEMPTS = 4
 _MOST_GAPS = 100  # that are named, for one set
 _MOST_SHARDS = 10**5  # a larger number in a name is a date or an id
-
-_Described = tuple[RecordFile, Manifest | None]
-
-
-class Found(NamedTuple):
-    """The files to read, and for each the manifest that lists it, if one does."""
-
-    files: list[RecordFile]
-    manifests: list[Manifest | None]
-    missing: list[CorruptRecordError]  # shards that their set should have
-    notes: companions.LeftOut
-    # For each file, the values of the Hive folders below the given path or matched by a wildcard.
-    partitions: list[hive.Partition]
-
-    def warn(self) -> None:
-        """Give the notes as warnings: the first ten, and a count of the rest."""
-        for path, note in self.notes[:10]:
-            warn(f"{path}: {note}")
-        if self.notes[10:]:
-            warn(f"there are warnings for {len(self.notes) - 10} more files: see tfrio.verify")
 
 
 def as_list(paths: Any) -> list[Any]:
@@ -66,19 +46,14 @@ def as_list(paths: Any) -> list[Any]:
     return listed
 
 
-class _Search:
-    def __init__(self, use_manifests: bool) -> None:
-        self.found = Found([], [], [], [], [])
-        self.looks: list[Look] = []
-        self._use_manifests = use_manifests
-        self._catalogs: dict[Folder, Catalog] = {}
-        self._homes: dict[int, Folder] = {}  # the folder of each manifest, by the manifest's id
+class _Search(Findings):
+    """One try at finding the files, for each kind of path."""
 
     def run(self, places: list[Location | OpenFile], stats: list[Stat | OSError | None]) -> None:
         """Every listing of data comes before the first of `_tfrio/`."""
         steps: list[Callable[[], None]] = []
         named: Files = {}
-        described: dict[Folder, dict[str, _Described]] = {}
+        described: dict[Folder, dict[str, Described]] = {}
         firsts: list[int] = []  # the files whose name is also that of a set with more shards
 
         def add_file(location: Location, folder: Folder, name: str) -> None:
@@ -107,99 +82,11 @@ class _Search:
                 folder, name = split(place)
                 named.setdefault(folder, {})[name] = stat
                 steps.append(functools.partial(add_file, place, folder, name))
-        _at_once([folder.location for folder in named], describe, named)
+        at_once([folder.location for folder in named], describe, named)
         for step in steps:
             step()
         for index in reversed(firsts):
             self._add_appended(index)
-
-    def _add_appended(self, index: int) -> None:
-        """Follow a set's first file with its appended shards, unless the paths name one of those."""
-        found, manifest = self.found, self.found.manifests[index]
-        assert manifest is not None
-        folders = naming.split_partition(_listed_name(found.files[index]))[0]
-        shards = [s for s in manifest.shards if s.name.startswith(folders)][1:]
-        if set(shards).isdisjoint(file.expected for file in found.files):
-            files = [file for file, _ in self._shards(manifest, shards)]
-            after = slice(index + 1, index + 1)
-            found.files[after], found.manifests[after] = files, [manifest] * len(files)
-            found.partitions[after] = [{}] * len(files)
-
-    def _shards(self, manifest: Manifest, shards: Sequence[Shard]) -> list[_Described]:
-        """Shards of a manifest that no listing has shown. Those that are missing are reported."""
-        if not shards:
-            return []
-        home, names = self._homes[id(manifest)], [shard.name for shard in shards]
-        look = self._look(functools.partial(listings.shards_of, home, names))
-        return self._add_listed(home, manifest, shards, look)
-
-    def manifests_changed(self) -> bool:
-        """Whether a commit ended while its manifest was being looked for."""
-        return any(catalog.is_stale() for catalog in self._catalogs.values())
-
-    def _look(self, take: Callable[[], Files]) -> Look:
-        self.looks.append(Look(take))
-        return self.looks[-1]
-
-    def _catalog(self, folder: Folder) -> Catalog:
-        if folder not in self._catalogs:
-            self._catalogs[folder] = Catalog(folder, self._use_manifests)
-        return self._catalogs[folder]
-
-    def _claims(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, Claim]:
-        """What the manifests in this folder, or of partitioned sets above, say of these files."""
-        claims: dict[str, Claim] = {}
-        for root, below in folder.roots():
-            if asked := {below + name: stat for name, stat in stats.items() if name not in claims}:
-                for path, claim in self._catalog(root).claims(asked).items():
-                    claims[path.removeprefix(below)], self._homes[id(claim[0])] = claim, root
-        return claims
-
-    def _refuse_during_commit(
-        self, folder: Folder, sets: Collection[str] | None, names: Collection[str]
-    ) -> None:
-        for root, below in folder.roots():
-            paths = [below + name for name in names] if below else names
-            self._catalog(root).refuse_during_commit(() if below else sets, paths)
-
-    def _describe(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, _Described]:
-        """These files, each with the manifest that lists it, here or where it links to."""
-        claims, described = self._claims(folder, stats), {}
-        for name, stat in stats.items():
-            location, claim = folder / name, claims.get(name)
-            for home, own_name in map(split, () if claim else link_targets(location)):
-                claim = self._claims(home, {own_name: stat}).get(own_name)
-                self._refuse_during_commit(home, (), [own_name])
-                if claim:
-                    break
-            manifest, shard = claim or (None, None)
-            described[name] = RecordFile(location, stat, shard), manifest
-        return described
-
-    def _settle(
-        self,
-        folder: Folder,
-        described: Mapping[str, _Described],
-        sets: Collection[str] | None,
-        look: Look | None = None,
-    ) -> None:
-        """Take these files for data, unless they are being committed."""
-        self._refuse_during_commit(folder, sets, described)
-        for file, _ in described.values():
-            if file.stat.size < 0:
-                raise OSError(f"{file.name}: the server does not say how large the file is")
-        if look is not None:
-            look.used[folder] = {name: file.stat for name, (file, _) in described.items()}
-
-    def _extend(
-        self,
-        described: Iterable[_Described],
-        partition_of: Callable[[RecordFile], hive.Partition] = lambda _: {},
-    ) -> None:
-        for file, manifest in described:
-            self.found.partitions.append(partition_of(file))
-            self.found.files.append(file)
-            self.found.manifests.append(manifest)
 
     def _plan_absent(self, location: Location, refusal: OSError | None) -> Callable[[], None]:
         """A path that is no file may be a set's name, a glob, or a name with a count."""
@@ -246,21 +133,8 @@ class _Search:
         if not look.files.get(folder, {}).keys() >= set(wanted):
             look = self._look(functools.partial(listings.shards_of, folder, wanted))
         described = self._add_listed(folder, manifest, manifest.shards, look)
-        self._extend(described, lambda file: hive.values_of(_listed_name(file).rpartition("/")[0]))
+        self._extend(described, lambda file: hive.values_of(listed_name(file).rpartition("/")[0]))
         return True
-
-    def _add_listed(
-        self, folder: Folder, manifest: Manifest, shards: Sequence[Shard], look: Look
-    ) -> list[_Described]:
-        listing = look.files[folder]
-        described: dict[str, _Described] = {
-            shard.name: (RecordFile(folder / shard.name, listing[shard.name], shard), manifest)
-            for shard in shards
-            if shard.name in listing
-        }
-        self._settle(folder, described, [manifest.name], look)
-        self._report(folder, manifest.name, (s.name for s in shards if s.name not in listing))
-        return list(described.values())
 
     def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, look: Look) -> bool:
         if folder not in look.files:  # it cannot be listed
@@ -279,14 +153,6 @@ class _Search:
         self._extend(described.values())
         return bool(stats)
 
-    def _report(self, folder: Folder, name: str, absent: Iterable[str]) -> None:
-        for shard in absent:
-            path = str(folder / shard)
-            problem = f"is missing from the set {name!r}"
-            message = f"{path} {problem}; pass manifest=False to read the shards that are there"
-            error = CorruptRecordError(message, path, 0, 0)
-            self.found.missing.append(error.stating(f"it {problem}"))
-
     def _check_numbers(self, folder: Folder, name: str, shards: list[str]) -> None:
         writes = {n: files for (s, n), files in numbering.by_write(shards).items() if s == name}
         if len(writes) > 1:
@@ -296,67 +162,6 @@ class _Search:
             )
         for count, files in writes.items() if self._use_manifests else ():
             self._report(folder, name, numbering.gaps(files, count, len(files) + _MOST_GAPS))
-
-    def _data_in(self, folder: Folder, look: Look, pattern: str | None) -> dict[str, _Described]:
-        """The data among the files of a folder, or among those that a pattern matched there."""
-        stats = look.files[folder]
-        hidden_too = pattern is not None and pattern.startswith(".")
-        # Hidden and JSON files would have every manifest in the folder read.
-        asked = {n: stat for n, stat in stats.items() if hidden_too or is_data_name(n)}
-        described = self._describe(folder, asked)
-        for name in stats.keys() - asked.keys():
-            described[name] = RecordFile(folder / name, stats[name]), None
-        for name, (file, manifest) in list(described.items()) if self._use_manifests else ():
-            if manifest is None and self._is_uncommitted(folder, name, file):
-                del described[name]
-        names, notes = companions.choose({n: d[0] for n, d in described.items()}, hidden_too)
-        self.found.notes.extend(notes)
-        data = {name: described[name] for name in sorted(names, key=natural_key)}
-        self._settle(folder, data, None if pattern is None else [pattern], look)
-        return data
-
-    def _is_uncommitted(self, folder: Folder, name: str, file: RecordFile) -> bool:
-        """Whether a file that no manifest lists is from an append that has not committed."""
-        tag = naming.append_tag(name)
-        catalogs = [self._catalog(root) for root, _ in folder.roots()] if tag else []
-        if any(tag in catalog.pending_tags for catalog in catalogs):
-            return True
-        if any(catalog.omits(name) for catalog in catalogs):
-            self.found.notes.append(
-                (file.name, "its append was never committed, so it is left out")
-            )
-            return True
-        return False
-
-    def _in_order(
-        self, described: list[_Described], is_wanted: Callable[[str], bool]
-    ) -> list[_Described]:
-        """Sort what a listing gave, with appended shards after their set's others, as committed.
-
-        A set with appends or partitions is first completed from its manifest, which may be newer
-        than the listing, and may have shards in folders that are gone.
-        """
-        seen = {(id(manifest), file.expected) for file, manifest in described}
-        places: dict[tuple[int, Shard | None], tuple[object, int]] = {}
-        for key, manifest in {id(m): m for _, m in described if m and m.version > 1}.items():
-            home = self._homes[key]
-            absent = [s for s in manifest.shards if (key, s) not in seen]
-            described += self._shards(
-                manifest, [s for s in absent if is_wanted((home / s.name).path)]
-            )
-            firsts = [shard.name for shard in manifest.shards if not naming.append_tag(shard.name)]
-            anchor = max(natural_key(str(home / name)) for name in firsts or [manifest.name])
-            for number, shard in enumerate(manifest.shards[len(firsts) :], 1):
-                places[key, shard] = anchor, number
-
-        def place(pair: _Described) -> Any:
-            return places.get((id(pair[1]), pair[0].expected)) or (natural_key(pair[0].name), 0)
-
-        return sorted(described, key=place)
-
-    def _open_catalogs(self, folders: Iterable[Folder]) -> None:
-        new = [folder for folder in folders if folder not in self._catalogs]
-        _at_once([folder.location for folder in new], self._catalog, new)
 
     def _add_mistaken(self, look: Look, is_glob: bool) -> bool:
         files = [
@@ -369,7 +174,7 @@ class _Search:
         return bool(files)
 
     def _add_glob(self, pattern: Location, look: Look) -> bool:
-        described: list[_Described] = []
+        described: list[Described] = []
         self._open_catalogs(look.files)
         for folder in look.files:
             data = self._data_in(folder, look, pattern.name)
@@ -385,13 +190,8 @@ class _Search:
         )
         return bool(described) or self._add_mistaken(look, is_glob=True)
 
-    def _own_manifests(self, folder: Folder, data: Mapping[str, _Described]) -> dict[str, Manifest]:
-        """Those in this folder. Links may gather any shards of any sets."""
-        stats = {name: file.stat for name, (file, manifest) in data.items() if manifest}
-        return {name: claim[0] for name, claim in self._claims(folder, stats).items()}
-
     def _check_matches(
-        self, folder: Folder, pattern: str, data: Mapping[str, _Described], seen: Collection[str]
+        self, folder: Folder, pattern: str, data: Mapping[str, Described], seen: Collection[str]
     ) -> None:
         """Report the shards that the pattern would match, if they were there."""
 
@@ -449,7 +249,7 @@ class _Search:
 
         self._extend(self._in_order(described, lambda path: path.startswith(start)), partition_of)
 
-    def _check_one_set(self, folder: Folder, data: Mapping[str, _Described]) -> None:
+    def _check_one_set(self, folder: Folder, data: Mapping[str, Described]) -> None:
         """Raise unless a folder's data is one whole set, or only single files."""
         location, own = folder.location, self._own_manifests(folder, data)
         places = {name: naming.set_of(name) for name in data}
@@ -487,13 +287,8 @@ def _is_by_task(folder: Folder, set_name: str) -> bool:
     return hive.is_partition(folder.location.name) and set_name.startswith("part")
 
 
-def _listed_name(file: RecordFile) -> str:
-    assert file.expected is not None
-    return file.expected.name
-
-
 def _own_name(file: RecordFile) -> str:
-    return naming.split_partition(_listed_name(file))[1]
+    return naming.split_partition(listed_name(file))[1]
 
 
 def _folder_path(file: RecordFile) -> str:
@@ -506,12 +301,6 @@ def _different_sets(location: Location, names: Sequence[str]) -> TfrioError:
         f"{location} holds different sets ({', '.join(names[:5])}); read one by its name, as "
         f"in {str(location / names[0])!r}, or merge them with a glob or a list"
     )
-
-
-def _at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
-    """Apply a function to each item: to many at once, if any of these places is remote."""
-    remote = [place for place in places if isinstance(place, Location) and place.store.is_remote]
-    return for_each(remote[0], function, items) if remote else list(map(function, items))
 
 
 def stat_or_refusal(place: Location) -> Stat | OSError | None:
@@ -536,7 +325,7 @@ def discover(paths: Any, use_manifests: bool, storage_options: Mapping[str, Any]
     for attempts_left in reversed(range(_ATTEMPTS)):
         search = _Search(use_manifests)
         try:
-            search.run(places, _at_once(places, look, places))
+            search.run(places, at_once(places, look, places))
         except (TfrioError, FileNotFoundError):
             is_same = all(each.take() == each.files for each in search.looks)
             if not attempts_left or (is_same and not search.manifests_changed()):
