@@ -142,7 +142,7 @@ def random_dataset(seed):
 def test_any_types_give_the_schema_and_values_of_the_rows(chunk_bytes, monkeypatch):
     if chunk_bytes:
         monkeypatch.setattr(tables, "CHUNK_BYTES", chunk_bytes)
-    seeds = range(150)
+    seeds = range(200)
     assert sum(assert_same_as_its_rows(random_dataset(seed), False) for seed in seeds) > 80
 
 

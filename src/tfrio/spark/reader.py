@@ -14,7 +14,7 @@ from tfrio.reading.dataset import Dataset
 from tfrio.reading.read import read
 from tfrio.schema.feature import Feature, Schema
 from tfrio.spark import options, to_spark
-from tfrio.writing.options import parse_size
+from tfrio.storage.stores.base import parse_size
 
 PARTITION_BYTES = "128MiB"  # as for Spark's own formats
 

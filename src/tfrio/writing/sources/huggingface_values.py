@@ -208,9 +208,26 @@ def _is_one_feature(kind: pa.DataType, feature: FeatureType) -> bool:
     return is_file(feature) or not (kind.num_fields or _is_json(feature))
 
 
-def _first_filled_row(array: pa.ChunkedArray) -> int:
-    values = (scalar.as_py() for scalar in array)
-    return next((row for row, value in enumerate(values) if value not in (None, [])), 0)
+def _names_in(name: str, value: object) -> Iterator[str]:
+    yield name
+    if isinstance(value, dict):
+        for field, inner in value.items():
+            yield from _names_in(f"{name}/{field}", inner)
+    elif isinstance(value, list) and value and isinstance(value[0], dict | list):
+        for item in value:
+            yield from _names_in(name, item)
+
+
+def _first_rows(name: str, array: pa.ChunkedArray, parts: Parts) -> dict[str, int]:
+    """The row in which each field of a struct first appears, even if as a null."""
+    rows: dict[str, int] = {}
+    for row, scalar in enumerate(array):
+        rows = dict.fromkeys(_names_in(name, scalar.as_py()), row) | rows
+        if rows.keys() >= parts.keys():
+            break
+    # The fields of JSON are not seen there, since it is stored as text.
+    held = {leaf: min((part.row(0) for part in each), default=0) for leaf, each in parts.items()}
+    return {leaf: rows.get(leaf, row) for leaf, row in held.items()}
 
 
 def _files_in(array: pa.ChunkedArray, feature: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
@@ -289,8 +306,7 @@ class ArrowRecords(Records):
             if _is_one_feature(field.type, self._types.get(field.name)):
                 found = {field.name: 0}
             else:
-                row = _first_filled_row(self._table[field.name])
-                found = {n: 0 if n == field.name else row for n in self._convert(field.name)}
+                found = _first_rows(field.name, self._table[field.name], self._convert(field.name))
             _add(first_rows, found)
         return sorted(first_rows, key=first_rows.__getitem__)
 
