@@ -81,6 +81,61 @@ def test_a_worker_that_had_ended_waits_for_the_others(tmp_path):
     assert [ids(resumed), ids(resumed)] == [rest, ids(first)]
 
 
+def noisy(batch, rng):
+    return {"id": batch["id"] + rng.random(batch["id"].shape) / 2}
+
+
+STAGES = {
+    "global": lambda ds: ds.batches(3, shuffle="global", epochs=2, transform=noisy),
+    "filter": lambda ds: ds.filter(lambda b: b["id"] % 3 > 0).batches(2, transform=noisy),
+    "pack": lambda ds: ds.batches(
+        2, pack={"id": 5}, transform={"id": lambda a: a[:, None] + [0, 1]}
+    ),
+    "mix": lambda ds: tfrio.mix([ds, ds.sample(0.5)], [2, 1]).batches(3, shuffle="global"),
+    "windows": lambda ds: ds.windows(2, batch_size=2, horizon=1, shuffle=True, transform=noisy),
+}
+
+
+@stateful
+@pytest.mark.parametrize("name", STAGES)
+def test_a_stateful_data_loader_resumes_every_stage(ds, name):
+    first, resumed = (
+        StatefulDataLoader(
+            STAGES[name](ds).to_torch(),
+            batch_size=None,
+            num_workers=2,
+            multiprocessing_context="fork",
+        )
+        for _ in range(2)
+    )
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert ids(resumed) == [batch["id"].tolist() for batch in batches] != []
+    assert ids(resumed) == ids(first)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_steps_give_the_global_position_of_a_plain_data_loader(ds, workers):
+    first, resumed = (STAGES["global"](ds).to_torch() for _ in range(2))
+    ids(plain_loader(first, 2))
+    whole = ids(plain_loader(first, 2))
+    resumed.load_state_dict(first.state_dict(steps=5))
+    assert ids(plain_loader(resumed, workers), 3) == whole[5:8]
+    first.load_state_dict(resumed.state_dict(steps=2))
+    assert ids(plain_loader(first, 2)) == whole[7:]
+
+
+@pytest.mark.filterwarnings("ignore:an append adds files")
+def test_workers_resume_a_state_from_before_an_append(ds, path):
+    before = ds.batches(4, shuffle="global")
+    tfrio.write({"id": [17, 18]}, path, mode="append")
+    resumed = tfrio.read(path).batches(4, shuffle="global").to_torch()
+    resumed.load_state_dict(before.state_dict(steps=1))
+    assert ids(plain_loader(resumed, 2)) == ids(before)[1:]
+    assert sorted(itertools.chain(*ids(plain_loader(resumed, 2)))) == list(range(19))
+
+
 def test_a_plain_data_loader_with_workers_has_no_position(ds):
     loader = ds.batches(1)
     dataset = loader.to_torch()

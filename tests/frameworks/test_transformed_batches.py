@@ -129,6 +129,31 @@ def test_tensorflow_never_casts_a_batch_that_is_unlike_the_first(read, change, w
         list(loader.to_tensorflow())
 
 
+class Recorder(keras.Model):
+    def call(self, x):
+        return x
+
+    def train_step(self, data):
+        return {"sum": tf.reduce_sum(data[0])}
+
+
+def test_a_resumed_pass_never_shortens_the_later_epochs_of_keras(read):
+    def resumed(is_late=False):
+        loader = read("x", "id").batches(4, shuffle="global", transform=lambda b: (b["x"], b["id"]))
+        early = loader.to_tensorflow()
+        loader.load_state_dict(loader.state_dict(steps=8))
+        return early if is_late else loader.to_tensorflow()
+
+    model = Recorder()
+    model.compile()
+    with pytest.raises(tf.errors.OpError, match="give fit.. a steps_per_epoch"):
+        model.fit(resumed().prefetch(1), epochs=2, shuffle=False, verbose=0)
+    with pytest.raises(tf.errors.OpError, match="before to_tensorflow"):
+        list(resumed(is_late=True))
+    dataset = resumed()
+    assert [sum(1 for _ in dataset) for _ in range(2)] == [3, 11]
+
+
 @pytest.mark.parametrize(
     "options", [{"shuffle": "global"}, {"shuffle": True}, {"shuffle": True, "bucket_by": "ids"}]
 )
@@ -138,13 +163,6 @@ def test_a_keras_callback_saves_the_exact_position(read, options):
             return rng.normal(batch["x"]).astype(np.float32), batch["id"]
 
         return read("x", "id", "ids").batches(4, epochs=None, transform=noisy, **options)
-
-    class Recorder(keras.Model):
-        def call(self, x):
-            return x
-
-        def train_step(self, data):
-            return {"sum": tf.reduce_sum(data[0])}
 
     def fit(loader, epochs):
         sums, states, model = [], [], Recorder()

@@ -315,3 +315,29 @@ def test_nothing_to_repeat_is_an_error_and_no_hang(make):
 def test_bad_input(make, call, words):
     with pytest.raises((ValueError, TypeError), match=words):
         call(make({"x": [1, 2], "ids": [[1], [2, 3]]}))
+
+
+def test_weights_in_a_mapping_are_not_ignored(path):
+    tfrio.write({"id": range(9)}, path)
+    ds = tfrio.read(path)
+    for arguments in ([{ds: 3}], [[ds, ds], {1: 5, 2: 1}]):
+        with pytest.raises(TypeError, match="a list of weights"):
+            tfrio.mix(*arguments)
+
+
+def test_misspelt_names_are_pointed_out(path):
+    tfrio.write({"ids": [[1], []]}, path)
+    with pytest.raises(TypeError, match="no option 'shufle'; it has .*shuffle"):
+        tfrio.read(path).batches(2, shufle=True)
+    with pytest.warns(UserWarning, match="pad_value names 'id'"):
+        tfrio.read(path).batches(2, pad="longest", pad_value={"id": -1})
+
+
+def test_a_global_state_does_not_fit_a_function_that_keeps_other_records(path):
+    tfrio.write({"id": range(20)}, path)
+    first, second = (
+        tfrio.read(path).filter(lambda b, least=least: b["id"] > least).batches(2, shuffle="global")
+        for least in (3, 9)
+    )
+    with pytest.raises(ValueError, match="other view"):
+        second.load_state_dict(first.state_dict(steps=1))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfrio.errors import SchemaError
+from tfrio.errors import SchemaError, TfrioError
 from tfrio.frameworks.labels import Label, check_label, check_outputs, unmasked, with_label
 from tfrio.frameworks.outputs import Output, TextBuffer, has_values, leaves, map_leaves
 from tfrio.frameworks.tensorflow_parser import tf_dtype_name
@@ -66,6 +68,29 @@ def _checked(batch: Record, layouts: Mapping[str, _Layout]) -> Record:
                 "a TensorFlow dataset needs the same one in every batch"
             )
     return batch
+
+
+def check_resumed_pass(has_cardinality: bool) -> None:
+    """Raise where a first pass that is shorter than the others would go wrong."""
+    if has_cardinality:
+        raise TfrioError(
+            "this dataset has the cardinality of a whole pass, and a state has been loaded since; "
+            "call load_state_dict() before to_tensorflow()"
+        )
+    # Keras tells a dataset nothing, and reads it on another thread, so only the stacks show this.
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if frame.f_code.co_name != "fit" or package not in ("keras", "tf_keras"):
+                continue
+            given = frame.f_locals
+            epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
+            if epochs > 1 and given.get("steps_per_epoch") is None:
+                raise TfrioError(
+                    "Keras would take the rest of the resumed pass for an epoch, and cut every "
+                    "later epoch to that length; make the loader with epochs=None, and give fit() "
+                    "a steps_per_epoch"
+                )
 
 
 def to_tensorflow(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Unpack
 
 from tfrio.columns.to_numpy import may_be_null
@@ -89,6 +89,8 @@ def mix(
         weights: One number for each, of any scale; equal by default. A dataset with 0 is left out.
         source_column: The name of an extra feature, with each record's position in `datasets`.
     """
+    if isinstance(datasets, Mapping | Set) or isinstance(weights, Mapping | Set):
+        raise TypeError("mix takes a list of datasets, and a list of weights in the same order")
     listed = [] if isinstance(datasets, Dataset) else list(datasets)
     if not listed or not all(isinstance(dataset, Dataset) for dataset in listed):
         raise TypeError("mix takes a list of one or more datasets, each from tfrio.read")

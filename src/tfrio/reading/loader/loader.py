@@ -65,6 +65,9 @@ class Loader:
         prefetch: int = 2,
         **options: Unpack[BatchOptions],
     ) -> None:
+        if unknown := sorted(options.keys() - BatchOptions.__annotations__.keys()):
+            known = ", ".join(LoaderOptions.__annotations__)
+            raise TypeError(f"a loader has no option {unknown[0]!r}; it has {known}")
         if shuffle not in (True, False, "global"):
             raise TypeError(
                 f"shuffle must be True, False or 'global', not {shuffle!r}; it needs no size"
@@ -122,7 +125,7 @@ class Loader:
             raise TypeError("a loader with epochs=None has no length")
         steps = self._recipe.step_count(self._plan, may_read=True)
         if steps is None:
-            raise TypeError("a loader that packs or mixes has no length until it has been read")
+            raise TypeError("a loader that packs or mixes has no length")
         return steps
 
     def _known_length(self) -> int | None:
@@ -171,7 +174,9 @@ class Loader:
             "even": plan.evens and [plan.epochs, plan.drop_remainder],
         }
         if "view" in found:
-            found["view"] = state.checksum(found["view"])
+            # Two filter functions may look alike, and a global order is of one number of items.
+            count = self._is_arithmetic and recipe.step_count(Plan(shuffle="global"), may_read=True)
+            found["view"] = state.checksum([found["view"], count] if count else found["view"])
         if plan.shuffle == "global" and (for_worker or not self._is_arithmetic):
             found["workers"] = [plan.worker, plan.worker_count]
         elif plan.shuffle == "global":
@@ -239,15 +244,21 @@ class Loader:
 
     def to_tensorflow(self, label: str | Sequence[str] | None = None) -> tf.data.Dataset:
         """The batches as a `tf.data.Dataset`; of (features, label) pairs if `label` is given."""
-        from tfrio.frameworks.tensorflow_dataset import to_tensorflow
+        from tfrio.frameworks.tensorflow_dataset import check_resumed_pass, to_tensorflow
 
         self._refuse_arrow()
         plan, (outputs, nesting) = self._plan, self._signature
         is_endless = plan.epochs is None
         is_full = is_endless or plan.drop_remainder
         known = None if self._next.steps else self._known_length()
+
+        def batches() -> Iterator[Batch]:
+            if self._next.steps and not is_endless:
+                check_resumed_pass(has_cardinality=known is not None)
+            return self._iterate("buffers" if nesting is None else "numpy")
+
         return to_tensorflow(
-            lambda: self._iterate("buffers" if nesting is None else "numpy"),
+            batches,
             outputs,
             nesting,
             parse_label(label),

@@ -80,7 +80,8 @@ class Padding:
                 "pad to a greater length, or pass truncate=True"
             )
         lengths, values = np.minimum(lengths, width), lists.values
-        if len(lists.splits) == 1 and values.size and not lists.is_spans and values.dtype != object:
+        are_numbers = values.size and not lists.is_spans and values.dtype != object
+        if are_numbers and len(lists.splits) == 1 and width < 2**31:
             dense = _filled(lists, lengths, width, self._values[name])
         else:
             dense = to_numpy(lists).to_padded(width, pad_value=self._values[name], truncate=True)

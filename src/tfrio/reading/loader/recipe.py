@@ -13,7 +13,7 @@ import numpy as np
 from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import may_be_null
-from tfrio.errors import SchemaError, one_of, whole_number
+from tfrio.errors import SchemaError, one_of, warn, whole_number
 from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
 from tfrio.reading.loader.batching import Batcher
@@ -73,6 +73,9 @@ class Recipe:
         option = "pack" if pack else "bucket_by"
         if missing := [name for name in staged if name not in known]:
             raise unknown_names(option, missing, known)
+        for name in pad_value if isinstance(pad_value, Mapping) else ():
+            if name not in known:  # a warning, since earlier versions let it pass
+                warn(str(unknown_names("pad_value", [name], known)))
         transforms = Transforms(transform, known, as_lists, source.reader.locate.storage_options)
         transforms.refuse_random(option, staged)
         # A transform may need the single value that it is given to stay one.
