@@ -65,7 +65,8 @@ def test_the_second_epoch_is_local(place, tmp_path, name, shuffle):
     assert epoch(pickle.loads(pickle.dumps(dataset)), shuffle=shuffle) == expected
     assert place.proxy.requests == []
     assert epoch(tfrio.read(f"{place.url}/{name}", **options), shuffle=shuffle) == expected
-    assert sum(place.proxy.downloads) < 5000  # the manifest and the cell table
+    assert sum(place.proxy.downloads) < 5000  # the manifest
+    assert not any(".blocks" in path for _, path, _ in place.proxy.requests)
 
 
 def test_a_rank_downloads_and_stores_only_its_share(site):
@@ -80,7 +81,7 @@ def test_a_rank_downloads_and_stores_only_its_share(site):
 def test_a_damaged_entry_is_downloaded_again(site, shuffle, suffix, harm):
     dataset = site.read()
     expected = epoch(dataset, shuffle=shuffle)
-    (file,) = site.cache.rglob(f"*{suffix}")
+    file = max(site.cache.rglob(f"*{suffix}"), key=lambda file: file.stat().st_size)
     content = bytearray(file.read_bytes())
     if harm == "flip":
         content[len(content) // 2] ^= 1
@@ -130,7 +131,7 @@ def test_a_store_with_no_versions_is_not_cached(site):
 def test_urls_that_differ_only_in_their_query_have_their_own_entries(site):
     for query in "?id=1", "?id=2":
         epoch(site.read("a.tfrecord" + query))
-    assert len(list(site.cache.rglob("*.data"))) == 2
+    assert on_disk(site.cache) > 2 * site.size
 
 
 def test_a_dataset_over_the_limit_keeps_the_part_that_fits(site):

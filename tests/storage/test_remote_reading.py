@@ -265,3 +265,11 @@ def test_a_server_that_ignores_ranges_is_asked_once_for_each_file(place, web):
     dataset = read(place)
     assert sorted(ids(dataset.batches(100, shuffle=True))) == list(range(6000))
     assert sum(place.proxy.downloads) < 1.01 * size_of(dataset)
+
+
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+def test_partitioned_shards_have_cell_tables_too(place):
+    write(place, rows(8000, 1000) | {"k": np.arange(8000) % 2}, partition_by="k")
+    dataset = read(place)
+    assert len(ids(dataset.batches(100, rank=3, world_size=4, even=True))) == 2000
+    assert sum(place.proxy.downloads) < 0.4 * size_of(dataset)

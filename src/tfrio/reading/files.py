@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,6 +15,8 @@ from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
 from tfrio.schema.ragged import Array
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.catalog import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.stores.base import Location, Stat, parse_size
 from tfrio.storage.stores.cache import Cache, Entry
@@ -190,11 +193,20 @@ class DataFile:
         """For a remote plain file, rows as in `cell_table.load`, with -1 for what is not known."""
         if self._cells is None and self.file.is_remote:
             with self.lock:
-                if self._cells is None and (table := cell_table.load(self.file)) is not None:
-                    self._cells = table
-                elif self._cells is None:
+                if self._cells is None:
+                    self._cells = self._saved_cells()
+                if self._cells is None:
                     self._cells = np.full((-(-self.size // cell_table.CELL_BYTES) + 1, 2), -1)
         return self._cells
+
+    def _saved_cells(self) -> Array | None:
+        shard, place = self.file.expected, self.file.location
+        if shard is None or shard.size != self.size or not isinstance(place, Location):
+            return None
+        # The table is with the manifest, above any Hive folders.
+        *_, (root, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
+        saved = Folder(root.location / naming.META, root.query) / block_table.name_for(shard.name)
+        return cell_table.load(shard, saved, self.cached.cache if self.cached else None)
 
     def _counted(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
         count = 0

@@ -140,7 +140,7 @@ class Cache:
             fits = used + nbytes <= self.limit
             used += nbytes * fits
             _write_at(file, 0, _USAGE.pack(used, ~used))
-        return fits
+        return bool(fits)
 
     def _survey(self) -> dict[str, tuple[float, int]]:
         """When each entry was last used, and its size on the disk."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.stores.path_objects import Url, remote_text
+from tfrio.storage.stores.redaction import redacted as redacted
 from tfrio.storage.stores.retries import checked_seconds
 
 if TYPE_CHECKING:
@@ -19,17 +20,6 @@ if TYPE_CHECKING:
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
 # What pathlib and normpath make of a URL: they drop one of its two slashes.
 _FLATTENED_URL = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+._-]+):[/\\](?![/\\])")
-_SECRETS = re.compile(
-    r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s?]*=\S*"
-    # A user alone may be a token on the web. On Azure it is the container.
-    r"|(?:(?<=http://)|(?<=https://))[^/@\s?]+@",
-    re.IGNORECASE,
-)
-
-
-def redacted(text: str) -> str:
-    """Text without the passwords and query strings of any URLs in it."""
-    return _SECRETS.sub("", text) if "://" in text else text
 
 
 def is_open_file(value: object, method: str) -> bool:
@@ -80,7 +70,8 @@ def _checked(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
     from tfrio.storage.stores import buckets, hub, remote, web
 
-    kinds = {**buckets.BY_SCHEME, "http": web.WebStore, "https": web.WebStore, "hf": hub.HubStore}
+    kinds: dict[str, type[RemoteStore]] = {**buckets.BY_SCHEME, "hf": hub.HubStore}
+    kinds["http"] = kinds["https"] = web.WebStore
     scheme = re.split("://|::", url)[0].lower()
     return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
 

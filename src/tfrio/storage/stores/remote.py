@@ -17,8 +17,8 @@ from tfrio.errors import warn
 from tfrio.storage.stores import retries, uploads
 from tfrio.storage.stores.base import Source, Stat, Store, Upload, changed
 from tfrio.storage.stores.cache import Cache, Entry
-from tfrio.storage.stores.paths import redacted
 from tfrio.storage.stores.ranged import RangedSource
+from tfrio.storage.stores.redaction import redacted
 from tfrio.system import ProcessLock
 
 Result = TypeVar("Result")

@@ -18,7 +18,7 @@ from fsspec.asyn import sync
 
 from tfrio.storage.stores import retries
 from tfrio.storage.stores.base import Stat
-from tfrio.storage.stores.paths import redacted
+from tfrio.storage.stores.redaction import redacted
 from tfrio.storage.stores.remote import RemoteStore, Reply
 from tfrio.system import ProcessLock
 
@@ -51,6 +51,11 @@ class _Copied(NamedTuple):
     version: str | None
 
 
+def _remove_folder(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 class _Copies:
     """Temporary copies of the files of a server that ignores ranges. They end with the store."""
 
@@ -67,7 +72,7 @@ class _Copies:
         """A new file's descriptor and path."""
         if (pid := os.getpid()) not in self._folders:
             self._folders[pid] = folder = tempfile.mkdtemp(prefix="tfrio-")
-            weakref.finalize(self, lambda: os.getpid() == pid and shutil.rmtree(folder, True))
+            weakref.finalize(self, _remove_folder, folder, pid)
         return tempfile.mkstemp(dir=self._folders[pid])
 
 

@@ -13,18 +13,16 @@ The table only saves downloads: without it, cells are searched, and counted by a
 from __future__ import annotations
 
 import contextlib
-import itertools
 import struct
 
 import numpy as np
 
 from tfrio._core import framing
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets import naming
 from tfrio.storage.sets.manifest import Shard
 from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.cache import Cache
 from tfrio.storage.tfrecord import block_table
-from tfrio.storage.tfrecord.scan import RecordFile
 
 VERSION = 1
 CELL_BYTES = 256 << 10
@@ -79,19 +77,20 @@ def _stored_bytes(shard: Shard) -> int:
     return _SEAL.size + 32 + 16 * -(-shard.size // CELL_BYTES)
 
 
-def load(file: RecordFile) -> Array | None:
+def load(shard: Shard, saved: Location, cache: Cache | None) -> Array | None:
     """A row of (number, offset) for each cell, and one for the end. None if there is no table."""
-    from tfrio.storage.sets.catalog import Folder, split  # which imports the writer of tables
+    size = _stored_bytes(shard)
 
-    shard, place = file.expected, file.location
-    if shard is None or not isinstance(place, Location):
+    def download(start: int, end: int) -> bytes:
+        stat = saved.stat()
+        if stat and stat.size == size and _loads(shard, content := saved.read()) is not None:
+            return content[start:end]
+        raise FileNotFoundError(f"{saved} is not this shard's table")
+
+    if shard.size < SMALLEST_SHARD:
         return None
-    if shard.size != file.stat.size or shard.size < SMALLEST_SHARD:
-        return None
-    # The table is with the manifest, above any Hive folders.
-    *_, (folder, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
-    saved = Folder(folder.location / naming.META, folder.query) / block_table.name_for(shard.name)
+    name = f"cell table {VERSION} {block_table.identity(shard).hex()}"
+    read = download if cache is None else cache.entry(name, size, download).read
     with contextlib.suppress(OSError):
-        if (stat := saved.stat()) and stat.size == _stored_bytes(shard):
-            return _loads(shard, saved.read())
+        return _loads(shard, bytes(read(0, size)))
     return None
