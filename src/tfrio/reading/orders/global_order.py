@@ -107,7 +107,7 @@ class GlobalOrder:
         plan = self._plan
         whole = (end - start) // self._round
         rounds = range(plan.worker, whole, plan.worker_count)
-        within = start + plan.rank * plan.batch_size + np.arange(plan.batch_size)
+        within = start + plan.rank * plan.batch_size + np.arange(plan.batch_size * (whole > 0))
         for step in range(0, len(rounds), at_once):
             firsts = np.array(rounds[step : step + at_once]) * self._round
             yield step, (firsts[:, None] + within).reshape(-1)
