@@ -9,7 +9,7 @@ import atheris
 name, corpus = sys.argv[1], Path(sys.argv[2])
 # Where the code under test is Python, the fuzzer follows Python's branches too.
 FOLLOWED = {
-    "columns": ["tfrio.codec.decode", "tfrio.reading.read", "tfrio.reading.dataframes"],
+    "columns": ["tfrio.codec.decode", "tfrio.reading.read", "tfrio.reading.exports.dataframes"],
     "blocks": ["tfrio.storage.tfrecord.block_table"],
     "tfds": ["tfrio.reading.read"],
     "where": ["tfrio.tools.choosing.expressions", "tfrio.tools.choosing.choice"],

@@ -222,7 +222,7 @@ class Dataset:
 
     def to_pandas(self) -> pd.DataFrame:
         """Everything, as a pandas DataFrame. Features with nulls get nullable dtypes."""
-        from tfrio.reading.dataframes import data_frame
+        from tfrio.reading.exports.dataframes import data_frame
 
         require("pandas", "pandas")
         parts = self._view.read_all(lambda columns, _, rows: (columns, rows))
@@ -230,7 +230,7 @@ class Dataset:
 
     def to_polars(self) -> pl.DataFrame:
         """Everything, as a polars DataFrame."""
-        from tfrio.reading.dataframes import polars_frame
+        from tfrio.reading.exports.dataframes import polars_frame
 
         require("polars", "polars")
         return polars_frame(self.to_arrow())
@@ -245,13 +245,13 @@ class Dataset:
 
     def scan_polars(self) -> pl.LazyFrame:
         """A reusable polars LazyFrame. A query's columns, filters and limit reduce what is read."""
-        from tfrio.reading.dataframes import polars_scan
+        from tfrio.reading.exports.dataframes import polars_scan
 
         return polars_scan(self._view)
 
     def sidecar(self, columns: str | Sequence[str] | None = None) -> pa.Table:
         """The columns that `write(sidecar=)` kept beside the records: a row for each, in order."""
-        from tfrio.reading.folders.sidecars import read_sidecars
+        from tfrio.reading.exports.sidecars import read_sidecars
 
         return read_sidecars(
             self._view, None if columns is None else column_names("columns", columns)
@@ -259,7 +259,7 @@ class Dataset:
 
     def to_dask(self) -> dd.DataFrame:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
-        from tfrio.reading.dataframes import dask_frame
+        from tfrio.reading.exports.dataframes import dask_frame
 
         return dask_frame(self._view)
 
@@ -268,7 +268,7 @@ class Dataset:
         import pyarrow as pa
 
         from tfrio.columns.to_arrow import arrow_schema
-        from tfrio.reading.dataframes import record_batches
+        from tfrio.reading.exports.dataframes import record_batches
 
         schema = arrow_schema(self.schema)
         reader = pa.RecordBatchReader.from_batches(schema, record_batches(self._view))

@@ -18,7 +18,7 @@ from support import column, contents, plain, snapshot
 
 import tfrio
 from tfrio import SchemaError
-from tfrio.reading import dataframes
+from tfrio.reading.exports import dataframes
 from tfrio.writing.distributed import dask as dask_writing
 
 pytestmark = pytest.mark.framework

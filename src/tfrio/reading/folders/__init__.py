@@ -1,1 +1,1 @@
-"""What a folder says about its records: TFDS metadata, Hive names and sidecars."""
+"""What a folder says about its records: TFDS metadata, and the names of Hive folders."""

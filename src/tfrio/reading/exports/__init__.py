@@ -1,0 +1,1 @@
+"""A view as other libraries' tables."""
