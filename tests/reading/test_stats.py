@@ -33,6 +33,7 @@ def stats_of(tmp_path):
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float16", "float32", "float64"])
 def test_few_values_give_exact_figures_over_many_batches(stats_of, monkeypatch, dtype):
     shrink(monkeypatch)
+    monkeypatch.setattr(collect, "_BATCH_BYTES", 1500)
     rng = np.random.default_rng(0)
     values = np.ma.array(rng.integers(0, 100, 900).astype(dtype), mask=rng.random(900) < 0.2)
     found, known = stats_of({"x": values})["x"], values.compressed().astype(np.float64)
@@ -49,6 +50,7 @@ def test_few_values_give_exact_figures_over_many_batches(stats_of, monkeypatch, 
 @pytest.mark.parametrize("order", [np.array, np.sort])
 def test_many_values_give_close_estimates_that_say_so(stats_of, monkeypatch, order):
     monkeypatch.setattr("tfrio.reading.orders.tasks.TASK_BYTES", 1 << 16)
+    monkeypatch.setattr(collect, "_BATCH_BYTES", 0)
     monkeypatch.setattr("tfrio.reading.orders.tasks.batch_bytes", lambda *_, **__: 0)
     rng = np.random.default_rng(1)
     x, ids = order(rng.lognormal(size=80_000).astype("f4")), order(rng.zipf(1.15, 80_000))
@@ -157,6 +159,14 @@ def test_with_no_manifest_late_surprises_are_counted(path):
     assert "late" not in dataset.schema
     stats = dataset.stats()
     assert (stats["late"].nulls, stats["x"].lengths.max, stats["x"].max) == (2500, 2, 3)
+
+
+def test_a_bad_record_is_named(path, monkeypatch):
+    shrink(monkeypatch)
+    path.write_bytes(frame(example(x=ints(1))) * 500 + frame(b"\xff"))
+    dataset = tfrio.read(path, schema={"x": Feature("int64", ())}, columns="x")
+    with pytest.raises(tfrio.SchemaError, match="record 500 of"):
+        dataset.stats()
 
 
 def day(seed, rows):

@@ -72,6 +72,7 @@ def with_warning(call, *args, **options):
         "#tag\nfoo\n1\n2\n",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* is not a number, so the whole column")
 def test_a_guess_at_the_header_costs_no_row(text):
     with pytest.raises(SchemaError, match="could be line 1 or line.*--skip-rows"):
         converted(put("t.csv", text))

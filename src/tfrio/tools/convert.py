@@ -17,7 +17,7 @@ from tfrio.schema.feature import column_names, lineage
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file
-from tfrio.tools.choosing.choice import Choice, shuffled, without
+from tfrio.tools.choosing.choice import Choice, without
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
 from tfrio.writing.destination import OutputPath, stored_schema
@@ -93,7 +93,7 @@ def convert(
     choice = Choice.of(where, sample_fraction, limit, seed)
     dropped = () if drop is None else column_names("drop", drop, allow_empty=True)
     if dropped and (checked.columns is not None or callable(checked.transform)):
-        raise ValueError("drop goes with neither columns nor a transform of the whole batch")
+        raise ValueError("drop= goes with neither columns= nor a transform of the whole batch")
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     if input_format is not None:
         one_of("input_format", input_format, *detect.INPUT_FORMATS)
@@ -139,16 +139,12 @@ def convert(
     seed = whole_number("seed", seed, 0)
     if origin == "tfrecord" and dropped:
         checked = _after_drop(checked, dropped, read_input().infer_schema())
+    if origin != "folder" and (shuffle or checked.transform):  # folders are read shuffled instead
+        checked = dataclasses.replace(checked, shuffle=bool(shuffle), seed=seed)
     if target != "tfrecord":
         from tfrio.tools.export import export
 
-        dataset = _for_export(read_input, checked, choice)
-        return export(
-            shuffled(dataset, seed) if shuffle else dataset, output, target, checked, exact
-        )
-    mixes = bool(shuffle) and origin != "folder"  # folders are read in a shuffled order instead
-    if mixes or (checked.transform and origin != "folder"):
-        checked = dataclasses.replace(checked, shuffle=mixes, seed=seed)
+        return export(_for_export(read_input, checked, choice), output, target, checked, exact)
     if origin == "tfrecord":
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -17,14 +19,17 @@ from tfrio.progress import Progress
 from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.exports.dataframes import record_batches
 from tfrio.reading.filters import known_names
+from tfrio.reading.read import read
 from tfrio.schema.feature import Schema
 from tfrio.storage.stores.base import Location, UploadFile
+from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.tools import lines
 from tfrio.tools.publishing import published, single_target
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
+from tfrio.writing.write import write
 
 _ROW_GROUP_BYTES = 32 << 20
 
@@ -62,9 +67,40 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
     target = single_target(dataset, path, options.mode == "overwrite", options.storage_options)
     wraps = hasattr(path, "fileobj")  # as gzip.open's file does, whose name says so too
     compression = _compression(options, "" if wraps else target.name, kind)
+    if not dataset.schema:
+        first = view_of(dataset).reader.files[0].name
+        raise SchemaError(f"{first} has no features, so there is no table")
+    with (
+        _shuffled(dataset, options) if options.shuffle else contextlib.nullcontext(dataset) as rows
+    ):
+        return _write(rows, target, kind, compression, options, exact)
+
+
+@contextlib.contextmanager
+def _shuffled(dataset: Dataset, options: Options) -> Iterator[Dataset]:
+    """A temporary copy in a random order. Seeking for each record would be slow in most files."""
+    with tempfile.TemporaryDirectory(prefix="tfrio-") as folder:
+        path, workers = os.path.join(folder, "shuffled.tfrecord"), options.workers
+        write(
+            dataset,
+            path,
+            shuffle=True,
+            seed=options.seed,
+            workers=workers,
+            progress=options.progress,
+        )
+        yield read(path, columns=list(dataset.schema), workers=workers)
+
+
+def _write(
+    dataset: Dataset,
+    target: Location | OpenFile,
+    kind: str,
+    compression: str,
+    options: Options,
+    exact: bool,
+) -> WriteResult:
     view, stored = view_of(dataset), dataset.schema
-    if not stored:
-        raise SchemaError(f"{view.reader.files[0].name} has no features, so there is no table")
     names = _renamed(stored, Plan.of(options))
     schema = Schema({names[name]: feature for name, feature in stored.items()})
     counts = [file.known_count or file.listed_count for file in view.reader.files]

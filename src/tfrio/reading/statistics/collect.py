@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +16,11 @@ from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import SchemaError
+from tfrio.parallel import Workers
 from tfrio.reading.payloads import Payloads
-from tfrio.reading.statistics import results, sketches
-from tfrio.reading.statistics.results import Distribution, FeatureStats, Sizes, Stats
+from tfrio.reading.statistics import figures, sketches
+from tfrio.reading.statistics.figures import Distribution, FeatureStats, Sizes
+from tfrio.reading.statistics.results import Stats
 from tfrio.reading.statistics.sketches import Moments, Points, run_edges
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
@@ -25,6 +29,9 @@ from tfrio.schema.ragged import Array
 
 _HASHER = Hasher(sketches.HASH_RANGE, None, None)
 _SLICE = 1 << 15  # values whose temporary arrays stay in the processor's cache
+# Each feature of each batch costs some Python in the one thread that adds them up, so batches are
+# larger than for plain reading.
+_FEATURE_BYTES, _BATCH_BYTES = 512 << 10, 16 << 20
 _WIDE = {"f": np.float64, "i": np.int64, "u": np.uint64}
 
 
@@ -132,7 +139,7 @@ def _reduce(column: Column, feature: Feature) -> _Batch:
         lengths = np.diff(column.splits[0])
         lengths = lengths[valid] if nulls else lengths
     elif nulls and valid is not None:
-        values = values.compress(valid, 0)
+        values = values.take(valid.nonzero()[0], 0)
     if is_loose(feature):  # each item is a tensor with a shape of its own
         tensors = [
             np.asarray(each, object) if isinstance(each, str | bytes) else each for each in values
@@ -203,7 +210,7 @@ class _Totals:
         def labels_at(positions: Array) -> Array:
             strings = batch.strings.values[positions]
             sizes = span_sizes(strings)  # a view
-            np.minimum(sizes, results.LONGEST_VALUE + 1, out=sizes)
+            np.minimum(sizes, figures.LONGEST_VALUE + 1, out=sizes)
             return spans.to_object_array(strings, False)
 
         self._frequent.add(batch.hashes, batch.counts, labels_at)
@@ -230,6 +237,21 @@ class _Totals:
         )
 
 
+def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
+    """The same records in larger parts. A feature takes some memory in every row, null or not."""
+    goal = min(features * _FEATURE_BYTES, _BATCH_BYTES)
+    held: list[Payloads] = []
+    nbytes = 0
+    for part in itertools.chain(parts, [None]):
+        if part is not None:
+            held.append(part)
+            nbytes += part.nbytes + len(part) * features
+        if held and (part is None or nbytes >= goal):
+            owners = {id(owner): owner for some in held for owner in some.owners}
+            yield Payloads(np.concatenate([some.spans for some in held]), list(owners.values()))
+            held, nbytes = [], 0
+
+
 def _one_pass(view: View) -> Stats:
     fields = view.reader.fields
     schema, rows = fields.schema, 0
@@ -239,7 +261,15 @@ def _one_pass(view: View) -> Stats:
         columns = fields.decode(payloads)
         return len(payloads), {name: _reduce(columns.pop(name), f) for name, f in schema.items()}
 
-    with contextlib.closing(view.map(reduce)) as reduced:
+    with (
+        Workers(view.reader.workers) as workers,
+        contextlib.closing(view.payloads(workers)) as parts,
+        contextlib.closing(
+            workers.map(
+                reduce, _joined(parts, len(schema)), lambda some: some.nbytes, workers.count + 2
+            )
+        ) as reduced,
+    ):
         for count, batches in reduced:
             rows += count
             for name, batch in batches.items():

@@ -9,8 +9,8 @@ from tfrio.display import charts, html
 from tfrio.display import values as words
 from tfrio.display.html import escaped
 from tfrio.reading.statistics import text
-from tfrio.reading.statistics.comparison import Change, Comparison, are_comparable
-from tfrio.reading.statistics.results import Distribution, FeatureStats, Stats, bin_edges
+from tfrio.reading.statistics.changes import Change, are_comparable
+from tfrio.reading.statistics.figures import Distribution, FeatureStats, Summary, bin_edges
 
 _BARS = 6
 _FEW_VALUES = 8  # integers with no more values than this are shown as categories
@@ -121,7 +121,7 @@ def _charts(sides: Sequence[FeatureStats]) -> list[str]:
     return [_charts([side])[0] for side in sides] if len(sides) > 1 else [""]
 
 
-def _row(name: str, datasets: Sequence[Stats], changes: Sequence[Change]) -> str:
+def _row(name: str, datasets: Sequence[Summary], changes: Sequence[Change]) -> str:
     sides = [stats[name] for stats in datasets if name in stats]
     drawn = _charts(sides)
     lengths = [side.lengths for side in sides if side.lengths]
@@ -139,20 +139,20 @@ def _row(name: str, datasets: Sequence[Stats], changes: Sequence[Change]) -> str
     return "".join(cells)
 
 
-def _title(stats: Stats) -> str:
+def _title(stats: Summary) -> str:
     return "A view of " * stats.is_view + words.files_text(stats.files)
 
 
-def fragment(now: Stats, comparison: Comparison | None = None) -> str:
+def fragment(now: Summary, before: Summary | None = None, found: Sequence[Change] = ()) -> str:
     """The report, for a notebook or inside a page."""
-    datasets = [now] if comparison is None else [comparison.before, now]
+    datasets = [now] if before is None else [before, now]
     changes = collections.defaultdict(list)
-    for change in comparison or ():
+    for change in found:
         changes[change.feature].append(change)
     names = dict.fromkeys([*changes, *now])
     facts = [words.counted(now.num_records, "record"), words.counted(len(now), "feature")]
     heads = ["<th>Feature</th>", "<th>Values</th>"]
-    if comparison is not None:
+    if before is not None:
         facts.append(f"{len(changes):,} changed, worst first" if changes else "no changes")
         heads[1:] = [
             f"<th>{when}<small>{escaped(stats.files[0])}{' …' * (len(stats.files) > 1)}"
@@ -167,6 +167,6 @@ def fragment(now: Stats, comparison: Comparison | None = None) -> str:
     return html.section(_title(now), facts, [body], _STYLE + charts.STYLE)
 
 
-def page(now: Stats, comparison: Comparison | None = None) -> str:
+def page(now: Summary, before: Summary | None = None, found: Sequence[Change] = ()) -> str:
     """A whole document."""
-    return html.document(_title(now), fragment(now, comparison))
+    return html.document(_title(now), fragment(now, before, found))

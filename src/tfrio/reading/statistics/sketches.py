@@ -201,9 +201,12 @@ class Frequent:
         places = hashes.searchsorted(self.hashes).clip(max=len(hashes) - 1)
         found = hashes[places] == self.hashes
         self.counts += counts[places] * found
-        is_new = np.ones(len(hashes), bool)
+        # In a crowded batch, a value that occurs once could not displace one of a full table.
+        is_crowded = len(hashes) > CAPACITY == len(self.hashes)
+        is_new = counts > is_crowded
         is_new[places[found]] = False
         new, missed = is_new.nonzero()[0], self.error
+        self.error += is_crowded
         if not len(new):
             return
         old = np.arange(len(self.hashes))

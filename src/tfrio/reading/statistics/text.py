@@ -7,7 +7,7 @@ import numpy as np
 from tfrio.display import tables
 from tfrio.display import values as words
 from tfrio.progress import readable_size
-from tfrio.reading.statistics.results import FeatureStats, Number, Stats, Value
+from tfrio.reading.statistics.figures import FeatureStats, Number, Summary, Value
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 
@@ -103,7 +103,7 @@ def _row(name: str, stats: FeatureStats) -> list[str]:
     ]
 
 
-def table(stats: Stats) -> str:
+def table(stats: Summary) -> str:
     """A line for each feature."""
     heads = ["feature", "type", "nulls", "mean", "std", "min", "median", "max", "distinct", ""]
     rows = [_row(name, feature) for name, feature in stats.items()]

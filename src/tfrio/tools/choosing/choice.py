@@ -7,12 +7,9 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tfrio.errors import SchemaError, whole_number
 from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.filters import known_names
-from tfrio.reading.orders.permutation import Permutation
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import Indices, View
 from tfrio.schema.feature import Feature, covers, unknown_names
@@ -107,12 +104,6 @@ def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
     reader.resolved = reader.given
     whole = View(reader)
     return Dataset(whole if view.is_whole else whole.select(Indices(view.numbers())))
-
-
-def shuffled(dataset: Dataset, seed: int) -> Dataset:
-    """The same records, in a uniformly random order."""
-    count = len(dataset)
-    return dataset.select(Permutation(count, seed)(np.arange(count)))
 
 
 def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:
