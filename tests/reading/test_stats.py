@@ -91,6 +91,21 @@ def test_a_value_that_turns_frequent_late_is_found_within_the_stated_error():
     assert max(kept, key=kept.get) == 10**9
 
 
+def test_no_value_is_ever_missed_by_more_than_the_stated_error(monkeypatch):
+    monkeypatch.setattr(sketches, "CAPACITY", 4)
+    rng = np.random.default_rng(4)
+    for _ in range(200):
+        table, truth = sketches.Frequent(), collections.Counter()
+        for _ in range(10):
+            batch = rng.integers(0, 20, rng.integers(1, 12))
+            hashes, counts = np.unique(batch, return_counts=True)
+            table.add(hashes, counts, hashes.astype(object).take)
+            truth.update(batch.tolist())
+            kept = dict(zip(table.labels, table.counts))
+            assert all(0 <= n - kept.get(value, 0) <= table.error for value, n in truth.items())
+            assert table.error <= truth.total() / 4
+
+
 def test_hashes_that_differ_only_in_their_low_bits_are_sorted():
     order, ordered = collect._hash_order(np.array([1027, 1024, 1027, 5]))
     assert ordered.tolist() == [5, 1024, 1027, 1027] and order[:2].tolist() == [3, 1]

@@ -216,7 +216,7 @@ class Frequent:
             kept = bounds > least
             kept[(bounds == least).nonzero()[0][: CAPACITY - np.count_nonzero(kept)]] = True
             old, new = old[kept[: len(old)]], new[kept[len(old) :]]
-            self.error = int(least)
+            self.error = max(self.error, int(least))
         joined = np.concatenate([self.hashes[old], hashes[new]])
         order = joined.argsort(kind="stable")
         self.hashes = joined[order]
