@@ -244,7 +244,7 @@ def test_episodes_slide_along_their_steps(episodes):
         for t in range(len(episode["steps/action"]) - 2)
     ]
     assert len(windows) == 7
-    loader = ds.windows(3, batch_size=2, along=along)
+    loader = ds.windows(3, batch_size=2, along="steps")
     assert [row for batch in loader for row in rows_of(batch)] == windows
 
 
