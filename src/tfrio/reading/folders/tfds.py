@@ -188,7 +188,9 @@ class TfdsSplit:
         except SchemaError:
             return False
         labels = ours.labels.items()
-        return ours.document == document and all(read_text(self._folder / n) == t for n, t in labels)
+        return ours.document == document and all(
+            read_text(self._folder / n) == t for n, t in labels
+        )
 
 
 def _adds_up(split: SplitInfo, sizes: Mapping[int, int]) -> bool:
