@@ -137,8 +137,9 @@ def test_thousands_of_features():
 def test_short_strings_come_end_to_end():
     strings = [b"ab", None, b"", b"cde"]
     held = native.Strings([b"" if text is None else one((BYTES, [text])) for text in strings])
-    ((values, _, _, copies),) = TypedDecoder([spec("a", "bytes")], False).columns(held.spans)
-    assert copies.tobytes() == b"abcde"
+    (column,) = TypedDecoder([spec("a", "bytes")], False).columns(held.spans)
+    values, _, _, copies, offsets = column
+    assert (copies.tobytes(), offsets.tolist()) == (b"abcde", [0, 2, 2, 2, 5])
     assert spans.offsets_within(values, copies).tolist() == [0, 2, 2, 2, 5]
     assert spans.offsets_within(values[::-1].copy(), copies) is None
 

@@ -52,7 +52,10 @@ def _expected(cell, feature):
 
 
 def _rows(column, count):
-    values, splits, valid, _ = column
+    values, splits, valid, copies, offsets = column
+    if offsets is not None:
+        pairs = itertools.pairwise(offsets.tolist())
+        assert [copies[a:b].tobytes() for a, b in pairs] == _flat(values.reshape(-1))
     edges = splits[0].tolist() if splits else range(count + 1)
     rows = [_flat(values[a:b]) for a, b in itertools.pairwise(edges)]
     for row in range(count) if valid is not None else ():

@@ -48,6 +48,7 @@ vectors_prepare()
 
 cdef object BOOL = np.dtype(bool)
 cdef object BYTE = np.dtype(np.uint8)
+cdef object INT32 = np.dtype(np.int32)
 cdef object INT64 = np.dtype(np.int64)
 cdef object OBJECT = np.dtype(object)
 # A file cannot be made to collide in a table whose hash it does not know.
@@ -82,6 +83,7 @@ cdef struct Field:
     uint8_t* present   # for each row
     Growable values
     Growable copies    # the strings that were copied, end to end
+    Growable offsets   # int32, of each string in `copies`, if all are there
     Growable splits    # int64; until `finish`, each row's count
     int64_t multiple   # of a count that varies
     uint8_t named[NAMED_BYTES + 8]  # how the key is stored: 0a size key
@@ -361,10 +363,18 @@ cdef bint finish(Field* field, int64_t rows) noexcept nogil:
         clear_nulls(field, rows)
     if field.form != STRINGS:
         return True
+    if not reserve(&field.offsets, 4 * count + 4):
+        return False
+    cdef int32_t* offsets = <int32_t*>field.offsets.data
+    offsets[0] = total = 0
     for i in range(count):
+        total += spans[i].size
+        offsets[i + 1] = <int32_t>total
         if spans[i].size <= longest:
             spans[i].start = at
             at += spans[i].size
+    if total == field.copies.size and total <= MAX_RECORD:
+        field.offsets.size = 4 * count + 4
     if field.is_text and not is_utf8_text(field.copies.data, field.copies.size, &is_ascii):
         return False
     for i in range(0 if is_ascii else count):  # no character may lie across two strings
@@ -440,6 +450,7 @@ cdef class Batch:
         for i in range(self.count):
             release(&self.fields[i].values)
             release(&self.fields[i].copies)
+            release(&self.fields[i].offsets)
             release(&self.fields[i].splits)
         release(&self.memory)
         release(&self.entries)
@@ -660,7 +671,7 @@ cdef class TypedDecoder:
         return batch if good else None
 
     def columns(self, payloads):
-        """For each feature: its values, its splits, which rows are not null, and copied strings."""
+        """For each feature, the arrays that typed.pyi lists."""
         cdef Batch batch = self.decoded(payloads)
         cdef int64_t i
         cdef Field* field
@@ -680,6 +691,7 @@ cdef class TypedDecoder:
                     (to_array(&field.splits, INT64),) if field.count == VARYING else (),
                     batch.present[i * batch.stride :][: batch.rows] if field.present else None,
                     to_array(&field.copies, BYTE) if field.form == STRINGS else None,
+                    to_array(&field.offsets, INT32) if field.offsets.size else None,
                 )
             )
         return columns

@@ -75,10 +75,13 @@ class KnownFeatures:
         if not decoded:
             return None
         columns = {}
-        for (name, dtype, wanted), (values, splits, valid, copies) in zip(self._steps, decoded):
+        for (name, dtype, wanted), found in zip(self._steps, decoded):
+            values, splits, valid, copies, offsets = found
             column = Column(dtype, values, splits, valid)
-            if copies is not None:
-                column.owners = JoinedText(copies, None if dtype == "string" else owners)
+            if offsets is not None:
+                column.owners = JoinedText(copies, None, values, offsets)
+            elif copies is not None:
+                column.owners = JoinedText(copies, owners)
             if valid is not None and self._is_filled(name, dtype, wanted):
                 column.valid = None
             elif not self._is_final and (valid is not None or dtype != wanted.dtype):

@@ -20,6 +20,8 @@ class JoinedText(NamedTuple):
 
     data: Array
     others: object
+    spans: Array | None = None  # the values that `offsets` describes
+    offsets: Array | None = None
 
 
 class Column:
@@ -223,8 +225,12 @@ def span_sizes(values: Array) -> Array:
 
 def joined_text(column: Column) -> tuple[Array, Array]:
     """A text column's bytes end to end, and the offset of each string. Copies only if it must."""
+    owners = column.owners
+    if isinstance(owners, JoinedText) and owners.spans is column.values:
+        assert owners.offsets is not None
+        return owners.data, owners.offsets
     values = np.ascontiguousarray(column.values).reshape(-1)
-    if isinstance(column.owners, JoinedText) and len(data := column.owners.data):
+    if isinstance(owners, JoinedText) and len(data := owners.data):
         offsets = spans.offsets_within(values, data)
         if offsets is not None:
             return data, offsets

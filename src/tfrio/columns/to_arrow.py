@@ -56,7 +56,9 @@ def _int32(values: Array) -> pa.Buffer:
 
 
 def _leaves(dtype: str, values: Array, valid: Array | None, owners: object = None) -> pa.Array:
-    kind, values = _leaf_type(dtype), np.ascontiguousarray(values).reshape(-1)
+    kind = _leaf_type(dtype)
+    if values.ndim != 1 or not values.flags.c_contiguous:
+        values = np.ascontiguousarray(values).reshape(-1)
     if dtype in dtypes.COMPLEX:
         parts = _leaves(values.real.dtype.name, values.view(values.real.dtype), None)
         return pa.Array.from_buffers(kind, len(values), [_bitmap(valid)], children=[parts])
