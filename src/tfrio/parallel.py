@@ -119,7 +119,7 @@ class _Pool:
         self.unfinished: set[Work[Any]] = set()
         self.active: dict[int, _Worker] = {}  # by number, from 0 to `count` - 1
         self.starting: Work[None] | None = None
-        self.closed = False
+        self.closed = self.is_exiting = False
         self._owner = weakref.ref(owner, self.queue.put)  # dropping it ends the threads too
 
     def add_thread(self) -> None:
@@ -174,9 +174,20 @@ def _current_pool() -> _Pool | None:
     return thread.pool if isinstance(thread, _Worker) else None
 
 
+def is_abandoned() -> bool:
+    """Whether this is a pool's thread, and nobody wants the result of its work any more."""
+    pool = _current_pool()
+    while pool is not None and not (pool.closed or pool.is_exiting):
+        pool = pool.parent
+    return pool is not None
+
+
 @atexit.register
 def _finish_work() -> None:
     """A daemon thread that the interpreter stops in native code can abort the process."""
+    for worker in threading.enumerate():
+        if isinstance(worker, _Worker):
+            worker.pool.is_exiting = True
     for worker in threading.enumerate():
         if isinstance(worker, _Worker) and worker.pool.pid == os.getpid():
             deadline = time.monotonic() + (worker.pool.patience or math.inf)

@@ -11,6 +11,7 @@ import pytest
 import servers
 
 import tfrio
+from tfrio.parallel import Threads
 from tfrio.storage.stores import retries
 
 pytestmark = pytest.mark.framework
@@ -241,6 +242,19 @@ def test_a_silent_server_times_out(place, monkeypatch):
         place.proxy.range_fault = lambda span: next(first, None) and done.wait() and None
         assert ids(dataset.batches(5)) == list(range(10))
     done.set()
+
+
+@pytest.mark.filterwarnings("ignore:.*retrying")
+@pytest.mark.parametrize("place", ["web"], indirect=True)
+def test_stopping_does_not_wait_for_the_end_of_an_outage(place):
+    """As after Ctrl-C: the threads are closed while one of them is retrying."""
+    write(place, rows(10, 10))
+    dataset, failed = read(place, retry_for=1e6), threading.Event()
+    place.proxy.range_fault = lambda span: failed.set() or 503
+    with Threads(1) as threads:
+        work = threads.submit(dataset.to_numpy)
+        failed.wait()
+    assert "503" in str(work.exception())
 
 
 def test_a_server_that_is_down():

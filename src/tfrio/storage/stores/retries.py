@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tfrio.errors import warn
+from tfrio.parallel import is_abandoned
 
 Result = TypeVar("Result")
 
@@ -106,5 +107,9 @@ class Retries:
             if abs(time.time() - self._warned) > _SECONDS_BETWEEN_WARNINGS:
                 self._warned = time.time()
                 warn(f"{problem}; retrying for up to {seconds:g} seconds")
-            time.sleep(min(pause * _JITTER.uniform(0.5, 1), deadline - now))
+            wake = min(now + pause * _JITTER.uniform(0.5, 1), deadline)
+            while not is_abandoned() and (left := wake - time.monotonic()) > 0:
+                time.sleep(min(left, 0.1))
+            if is_abandoned():  # or Ctrl-C would wait for the end of the outage
+                raise OSError(problem)
             pause = min(2 * pause, LONGEST_PAUSE)
