@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from tfrio.reading.loader.loader import Loader
     from tfrio.reading.mixture import Mixture, mix
     from tfrio.reading.read import decode, read
-    from tfrio.reading.statistics.comparison import Change, Comparison
-    from tfrio.reading.statistics.results import FeatureStats, Stats
+    from tfrio.reading.statistics.changes import Change
+    from tfrio.reading.statistics.comparison import Comparison
+    from tfrio.reading.statistics.figures import FeatureStats
+    from tfrio.reading.statistics.results import Stats
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
     from tfrio.spark.register import register_spark
@@ -42,8 +44,10 @@ else:
         "reading.loader.loader": "Loader",
         "reading.mixture": "Mixture mix",
         "reading.read": "decode read",
-        "reading.statistics.comparison": "Change Comparison",
-        "reading.statistics.results": "FeatureStats Stats",
+        "reading.statistics.changes": "Change",
+        "reading.statistics.comparison": "Comparison",
+        "reading.statistics.figures": "FeatureStats",
+        "reading.statistics.results": "Stats",
         "schema.feature": "Feature Schema",
         "schema.ragged": "Ragged",
         "columns.tables": "Batch",

@@ -8,8 +8,7 @@ from typing import overload
 
 from tfrio.display import values as words
 from tfrio.reading.statistics import report
-from tfrio.reading.statistics.changes import Change as Change
-from tfrio.reading.statistics.changes import changes_between
+from tfrio.reading.statistics.changes import Change, changes_between
 from tfrio.reading.statistics.figures import Summary
 
 

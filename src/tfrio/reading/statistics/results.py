@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tfrio.reading.statistics import report, text
 from tfrio.reading.statistics.comparison import Comparison
-from tfrio.reading.statistics.figures import FeatureStats as FeatureStats
 from tfrio.reading.statistics.figures import Summary
 
 
