@@ -36,7 +36,7 @@ def together(*decorators: Any) -> Callable[[Command], Command]:
 def parsed_by(parse: Callable[[Any], Any]) -> Callable[[Any, Any, Any], Any]:
     """A callback that gives None for a flag that is absent, and a usage error for a bad value."""
 
-    def callback(_: Any, __: Any, value: Any) -> Any:
+    def callback(_: click.Context, __: click.Parameter, value: Any) -> Any:
         try:
             return None if value in (None, ()) else parse(value)
         except (ValueError, TypeError) as error:
@@ -57,7 +57,7 @@ def _pairs(texts: Iterable[str], example: str) -> dict[str, str]:
     return pairs
 
 
-def _json_or_text(text: str) -> Any:
+def _json_or_text(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:

@@ -8,7 +8,6 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
@@ -93,7 +92,7 @@ def _text_of(error: BaseException) -> str:
     return str(error)
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: object, *_: object, **__: object) -> None:
     say("warning", str(message))
 
 

@@ -6,7 +6,6 @@ import base64
 import json
 import re
 from collections.abc import Container, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,17 +17,17 @@ _TEXT = pa.large_string()
 _FORMULA = "^(?:[\t\r\n]|[ \t\r\n]*[-=+@\uff0d\uff1d\uff0b\uff20])"
 
 
-def _text(value: str) -> Any:
+def _text(value: str) -> pa.Scalar:
     return pa.scalar(value, _TEXT)
 
 
-def _joined(*pieces: Any) -> Any:
+def _joined(*pieces: pa.Array | str) -> pa.Array:
     """Row by row; null where any piece is."""
     arguments = [_text(piece) if isinstance(piece, str) else piece for piece in pieces]
     return pc.binary_join_element_wise(*arguments, _text(""))
 
 
-def _plain(array: Any, as_base64: bool) -> Any:
+def _plain(array: pa.Array, as_base64: bool) -> pa.Array:
     """Single values as text, with no quotes."""
     kind = array.type
     if types.is_binary(kind) and as_base64:
@@ -50,12 +49,12 @@ def _plain(array: Any, as_base64: bool) -> Any:
     return array.cast(_TEXT)
 
 
-def _is_number(kind: Any) -> bool:
+def _is_number(kind: pa.DataType) -> bool:
     tests = (types.is_integer, types.is_floating, types.is_boolean, types.is_duration)
     return any(test(kind) for test in tests)
 
 
-def _json(array: Any, as_base64: bool) -> Any:
+def _json(array: pa.Array, as_base64: bool) -> pa.Array:
     """Each value as JSON. Nulls stay nulls."""
     kind = array.type
     if types.is_struct(kind):
@@ -78,20 +77,20 @@ def _json(array: Any, as_base64: bool) -> Any:
     return _joined('"', text, '"')
 
 
-def _objects(names: Sequence[str], members: Sequence[Any]) -> Any:
-    pieces: list[Any] = []
+def _objects(names: Sequence[str], members: Sequence[pa.Array]) -> pa.Array:
+    pieces: list[pa.Array | str] = []
     for name, member in zip(names, members):
         key = json.dumps(name, ensure_ascii=False)
         pieces += [f"{',' if pieces else '{'}{key}:", member.fill_null(_text("null"))]
     return _joined(*pieces, "}")
 
 
-def _as_bytes(lines: Any) -> memoryview:
+def _as_bytes(lines: pa.Array) -> memoryview:
     offsets = np.frombuffer(lines.buffers()[1], np.int64, len(lines) + 1, 8 * lines.offset)
     return memoryview(lines.buffers()[2])[offsets[0] : offsets[-1]].cast("B")
 
 
-def json_lines(batch: Any, binary: Container[str]) -> memoryview:
+def json_lines(batch: pa.RecordBatch, binary: Container[str]) -> memoryview:
     """An object for each row. The columns in `binary` are written in base64."""
     names = batch.schema.names
     members = [_json(column, name in binary) for name, column in zip(names, batch.columns)]
@@ -106,13 +105,13 @@ def csv_header(names: Sequence[str], delimiter: str, exact: bool) -> tuple[bytes
 
 
 def csv_lines(
-    batch: Any, binary: Container[str], delimiter: str, exact: bool
+    batch: pa.RecordBatch, binary: Container[str], delimiter: str, exact: bool
 ) -> tuple[memoryview, int]:
     """A line for each row, and how many cells were guarded.
 
     Text is always quoted, which tells an empty string from a null. Lists are JSON.
     """
-    pieces: list[Any] = []
+    pieces: list[pa.Array | str] = []
     guarded = 0
     for name, column in zip(batch.schema.names, batch.columns):
         is_nested = types.is_nested(column.type)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfrio.errors import warn
@@ -19,7 +19,7 @@ from tfrio.tools.records import files_of
 
 
 def single_target(
-    dataset: Dataset, path: Any, replace: bool, storage_options: Any
+    dataset: Dataset, path: Any, replace: bool, storage_options: Mapping[str, object] | None
 ) -> Location | OpenFile:
     """Where one file made from a dataset goes. Raises if something is in the way."""
     if is_open_file(path, "write"):

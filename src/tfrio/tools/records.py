@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
 
 from tfrio.columns.column import Column
 from tfrio.columns.tables import Table, is_in_memory
 from tfrio.errors import warn
+from tfrio.formats.rows import RowBlock
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.payloads import Payloads
@@ -125,7 +125,7 @@ class RecordsInput(Input):
             result = self._options.transform(next(first.chunks(0, first.length)).native())
         return list(Table(result).columns) if is_in_memory(result) else []
 
-    def parts(self, start: int) -> Generator[Any, None, None]:
+    def parts(self, start: int) -> Generator[RowBlock, None, None]:
         """See `Input`."""
         if not self._decodes:
             yield from (

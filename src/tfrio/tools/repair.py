@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import Any, Unpack
 
 from tfrio.errors import NotRecordsError, SchemaError, warn
+from tfrio.formats.rows import RowBlock
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
@@ -53,7 +54,7 @@ class _Salvage(Input):
         self._files = found.files
         self.problems: list[Problem] | None = None  # until every file has been read
 
-    def parts(self, start: int) -> Generator[Any, None, None]:
+    def parts(self, start: int) -> Generator[RowBlock, None, None]:
         problems: list[Problem] = []
         impostors = []
         for file in self._files:

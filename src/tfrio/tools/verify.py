@@ -80,7 +80,9 @@ class VerifyReport:
         return self.ok
 
 
-def find(paths: Any, manifest: bool, storage_options: Any) -> tuple[Found, list[Problem]]:
+def find(
+    paths: Any, manifest: bool, storage_options: Mapping[str, object] | None
+) -> tuple[Found, list[Problem]]:
     """The files, and what is wrong with the set as a whole."""
     paths, problems = as_list(paths), []
     try:
@@ -193,7 +195,7 @@ def verify(
     *,
     manifest: bool = True,
     workers: int | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     progress: bool | None = None,
 ) -> VerifyReport:
     """Check every checksum, the end of each compressed stream, and the manifest.
