@@ -120,6 +120,7 @@ class RecordsInput(Input):
     def _transformed_names(self) -> list[str]:
         with contextlib.closing(self.parts(0)) as parts:
             first = next(parts)
+            assert isinstance(first, _DecodedPart)  # since there is a transform
             if not first.length or not callable(self._options.transform):
                 return []
             result = self._options.transform(next(first.chunks(0, first.length)).native())
