@@ -10,7 +10,8 @@ from tfrio import IntegerLookup, StringLookup
 from tfrio.columns.from_any import to_column
 from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import RowError
-from tfrio.transforms.protocol import apply_steps, run_steps, steps_of, takes_rng
+from tfrio.transforms.protocol import apply_steps, run_steps, takes_rng
+from tfrio.transforms.steps import steps_of
 
 WORDS = StringLookup(vocabulary=["a", "b"])
 KERAS_2_CONFIG = {

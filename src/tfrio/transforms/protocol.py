@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import abc
 import inspect
-import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,9 +18,6 @@ from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.ragged import Array, Ragged
-
-if TYPE_CHECKING:
-    from tfrio.storage.documents import StorageOptions
 
 
 class ColumnTransform(abc.ABC):
@@ -68,28 +64,6 @@ def row_error(error: RowError, within: str = "") -> SchemaError:
 
 
 Step: TypeAlias = ColumnTransform | Callable[..., object]
-
-
-def steps_of(value: object, storage_options: StorageOptions = None) -> tuple[Step, ...]:
-    """The steps that one value of a `transform=` mapping stands for.
-
-    It may be a transform, a Keras layer, a function, the path or URL of a saved vocabulary or
-    Keras config, or a list of those.
-    """
-    from tfrio.transforms import keras
-
-    if isinstance(value, list | tuple):
-        return tuple(step for item in value for step in steps_of(item, storage_options))
-    if isinstance(value, str | os.PathLike):
-        return (keras.from_file(value, storage_options),)
-    if keras.is_keras_layer(value):
-        return (keras.from_keras(value),)
-    if isinstance(value, ColumnTransform) or callable(value):
-        return (value,)
-    raise TypeError(
-        "transform must map column names to functions, transforms, paths of saved vocabularies or "
-        f"Keras configs, or lists of these, not {value!r}"
-    )
 
 
 def takes_rng(step: Step) -> bool:

@@ -100,7 +100,7 @@ def _transform(transform: object, storage_options: Mapping[str, object] | None) 
         if not callable(transform):
             raise TypeError("transform must be a function, or map column names to functions")
         return transform
-    from tfrio.transforms.protocol import steps_of
+    from tfrio.transforms.steps import steps_of
 
     for name in transform:
         if not isinstance(name, str):

@@ -21,7 +21,8 @@ from tfrio.reading.orders.runs import Columns, Decoder, Run
 from tfrio.schema.feature import Schema, unknown_names
 from tfrio.storage.documents import StorageOptions
 from tfrio.system import Portable
-from tfrio.transforms.protocol import ColumnTransform, Step, apply_steps, steps_of, takes_rng
+from tfrio.transforms.protocol import ColumnTransform, Step, apply_steps, takes_rng
+from tfrio.transforms.steps import steps_of
 
 Transform: TypeAlias = Callable[..., Any] | Mapping[str, object] | None
 
