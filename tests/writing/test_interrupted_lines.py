@@ -93,6 +93,24 @@ def test_a_local_write(path, options, watched):
     assert len(tracer.seen) > 100
 
 
+def test_an_append(tmp_path):
+    tracer, days = Tracer("storage/sets/appending/transaction.py"), []
+
+    def append():
+        data, split = {"id": [len(days)] * 8}, {"a": 0.5, "b": 0.5}
+        path = tmp_path / "{split}.tfrecord"
+        tfrio.write(data, path, split=split, mode="append", append_id=str(len(days)), workers=1)
+
+    while (error := tracer.interrupts(append)) or tracer.place:
+        assert not open_files(tmp_path), tracer.place
+        assert not list(tmp_path.rglob("*.lock")), tracer.place
+        append()
+        days.append(len(days))
+        del error
+    assert len(tracer.seen) > 50
+    assert sorted(column(tmp_path / "*.tfrecord")) == sorted([*days, len(days)] * 8)
+
+
 def test_a_remote_write():
     tracer, path = (
         Tracer("writing/sinks/shards.py", "storage/stores/uploads.py"),

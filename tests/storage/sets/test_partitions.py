@@ -169,6 +169,8 @@ def test_no_set_takes_the_files_of_another(tmp_path):
         tfrio.write(DATA, one / "day=2/d.tfrecord", mode="overwrite")
     with pytest.raises(FileExistsError, match="part of the set"):
         tfrio.write(DATA, two / "d.tfrecord", partition_by="day", mode="overwrite")
+    with pytest.raises(TfrioError, match="is a shard of the set .*one.d.tfrecord'; append to that"):
+        tfrio.write(DATA, one / "day=2/d.tfrecord", mode="append")
     assert snapshot(tmp_path) == before
     tfrio.write({"day": [3]}, one / "e.tfrecord", partition_by="day")
     with pytest.raises(TfrioError, match=r"different sets \(d.tfrecord, e.tfrecord\)"):

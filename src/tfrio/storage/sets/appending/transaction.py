@@ -109,8 +109,13 @@ class AppendTransaction(Transaction):
         """The attempts whose sets do not have this append yet."""
         found = [(attempt, attempt.output.live_manifest()) for attempt in self._attempts]
         for output in (attempt.output for attempt, listed in found if listed is None):
-            output.survey()
-            if output.live_manifest() is None and output.old:
+            listing = output.survey()
+            if output.live_manifest() is not None:  # another append has just made it
+                continue
+            name = output.target.name
+            if name in listing and (owner := output.neighbours.owner(name, listing[name])):
+                raise TfrioError(f"{output.target} is a shard of the set {owner!r}; append to that")
+            if output.old:
                 raise TfrioError(
                     f"cannot append to {output.target}: it has no manifest to say how its features "
                     "are stored. Copy it to a new name with tfrio.convert, and append to that"
