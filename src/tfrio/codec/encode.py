@@ -96,8 +96,9 @@ def to_wire(
         depth = 1 + stated.sequence
         lowered = [Part(part.rows, _flattened(part.column, depth)) for part in lowered]
     if not (dense or stated.sequence) and 0 < _SPARSE * sum(len(p.column) for p in lowered) < rows:
-        filled = np.sort(np.concatenate([part.rows for part in lowered]))
-        lowered = [Part(filled.searchsorted(part.rows), part.column) for part in lowered]
+        places = [np.asarray(part.rows) for part in lowered]
+        filled = np.sort(np.concatenate(places))
+        lowered = [Part(filled.searchsorted(at), part.column) for at, part in zip(places, lowered)]
         return Wire(kind, merge(lowered, len(filled)), False, typed_from, filled), sightings
     return Wire(kind, merge(lowered, rows), stated.sequence, typed_from), sightings
 

@@ -78,7 +78,7 @@ class KnownFeatures:
         for (name, dtype, wanted), found in zip(self._steps, decoded):
             values, splits, valid, copies, offsets = found
             column = Column(dtype, values, splits, valid)
-            if offsets is not None:
+            if copies is not None and offsets is not None:
                 column.owners = JoinedText(copies, None, values, offsets)
             elif copies is not None:
                 column.owners = JoinedText(copies, owners)

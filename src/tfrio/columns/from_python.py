@@ -122,7 +122,7 @@ def _depth(column: Column) -> int:
     """The rank of a row; for a column with no values, as far as its empty lists show it."""
     if column.values.size:
         return len(column.shape)
-    return len(column.splits) + column.values.shape.index(0)
+    return len(column.splits) + int(column.values.shape.index(0))
 
 
 def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column]:

@@ -128,7 +128,8 @@ def read_together(
     A shuffle reads thousands of small cells, and one at a time they cost more Python than reading.
     """
     results: list[list[Run] | None] = [None] * len(cells)
-    usable, sources, wanted = [], [], []
+    usable: list[int] = []
+    sources, wanted = [], []
     for number, (file, low, high) in enumerate(cells):
         if file.native is not None and (start := _start_in(file, low, high)):
             wanted.append((len(usable), max(low, start), high, start))
