@@ -30,9 +30,9 @@ GROUPS = {
         [f"tests/storage/test_{name}.py" for name in ("stores", "remote_reading", "buckets")],
         ("gcp-storage-emulator", "moto[server]"),
     ),
-    "dask": Group(["dask"], ["tests/writing/distributed/test_dask.py"]),
+    "dask": Group(["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")),
     "tensorflow": Group(
-        ["tensorflow", "pandas"],
+        ["tensorflow", "pandas", "polars"],
         [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")],
     ),
 }
