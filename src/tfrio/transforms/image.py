@@ -167,13 +167,15 @@ class Image(ColumnTransform):
                 return None
             # libjpeg-turbo can scale by any number of eighths, but only halvings are fast.
             factor = min(1 << (self._shrink_factor(height, width).bit_length() - 1), 8)
+            height, width = -(-height // factor), -(-width // factor)
             pixels: Array = simplejpeg.decode_jpeg(
                 data,
                 _JPEG_COLORSPACES[self._channels],
                 fastdct=True,  # as TensorFlow does by default
-                min_height=-(-height // factor),
-                min_width=-(-width // factor),
+                min_height=height,
+                min_width=width,
                 min_factor=factor,
+                buffer=memory.allocate(height * width * self._channels),
             )
         except (ValueError, KeyError):  # KeyError: a chroma subsampling that it has no name for
             return None

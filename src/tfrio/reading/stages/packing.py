@@ -18,7 +18,7 @@ import numpy as np
 from tfrio._core import packing, spans
 from tfrio.codec.decode import named
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, concat, span_sizes
+from tfrio.columns.column import Column, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError
 from tfrio.parallel import Workers
@@ -59,6 +59,22 @@ class _Rows(NamedTuple):
     documents: Array
     pieces: Array  # see `_core/packing.pyx`
     owners: Sequence[object]
+
+    def pieces_of(self, first: int, count: int) -> Array:
+        low, high = self.pieces[:, 3].searchsorted([first, first + count])
+        return self.pieces[low:high]
+
+
+def _joined_rows(runs: Sequence[Run]) -> _Rows:
+    """One store for the rows of several runs, numbered from 0, so that they are filled at once."""
+    stores: list[_Rows] = [run.store[0] for run in runs]
+    pieces, documents, rows = [], 0, 0
+    for run, store in zip(runs, stores):
+        first, count = int(run.items[0]), len(run.items)
+        pieces.append(store.pieces_of(first, count) + np.array([documents, 0, 0, rows - first]))
+        documents, rows = documents + store.documents.shape[1], rows + count
+    every = np.concatenate([store.documents for store in stores], axis=1)
+    return _Rows(np.ascontiguousarray(every), np.concatenate(pieces), stores)
 
 
 class Packer:
@@ -129,13 +145,11 @@ class Packer:
 
     def decode(self, runs: Sequence[Run], names: Names = None) -> Columns:
         """See `Decoder`."""
-        parts = [self._filled(run) for run in runs]
-        return {key: concat([part[key] for part in parts]) for key in parts[0]}
-
-    def _filled(self, run: Run) -> Columns:
-        (store,), first, count = run.store, int(run.items[0]), len(run.items)
-        low, high = store.pieces[:, 3].searchsorted([first, first + count])
-        where = store.pieces[low:high], first, count, self.width
+        store, first = runs[0].store[0], int(runs[0].items[0])
+        if len(runs) > 1:
+            store, first = _joined_rows(runs), 0
+        count = sum(len(run.items) for run in runs)
+        where = store.pieces_of(first, count), first, count, self.width
         columns = {}
         for documents, (name, filler) in zip(store.documents, self._fillers.items()):
             filler = attached(filler)
