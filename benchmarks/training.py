@@ -5,6 +5,7 @@ import itertools
 import data
 import numpy as np
 from harness import Side, row
+from limits import peak
 from reading import BATCH, drain, written
 from shapes import (
     assert_same_batches,
@@ -141,3 +142,64 @@ def global_shuffle(bench):
         Side("tfrio", lambda _: [first_batch(state) for _ in range(10)]),
     )
     bench.within("resume at 90%, ten times", times, "a start", 2)
+
+
+@row
+def small_batches(bench):
+    """The loader's own time for each batch, which is most of it when batches are small."""
+    rows = np.arange(bench.size(400_000, 64))
+    path = written(bench, {"x": rows, "site": rows.astype(str)})
+    transforms = {
+        "plain": None,
+        "Hashing": {"site": tfrio.Hashing(BINS)},
+        "a function": lambda batch: batch,
+        "a function with rng": lambda batch, rng: batch,
+    }
+    for title, transform in transforms.items():
+        loader = tfrio.read(path).batches(16, transform=transform)
+        assert np.array_equal(np.concatenate([batch["x"] for batch in loader]), rows)
+        times = bench.time(Side("tfrio", lambda _, loader=loader: drain(loader)))
+        each = 1e6 * times["tfrio"] / len(loader)
+        bench.report(f"batch of 16, {title}", f"{each:.0f} us", each)
+
+
+@row
+def constant_text(bench):
+    rows = np.arange(bench.size(1_000_000, 200))
+    columns = {"x": np.ones((len(rows), 8), np.float32), "y": rows}
+    path = written(bench, columns | {"store": ["the only store"] * len(rows)})
+
+    def windows(names, **options):
+        return tfrio.read(path, columns=names).windows(24, batch_size=256, **options)
+
+    for plain, ours in zip(windows(list(columns)), windows(None, constants="store"), strict=True):
+        assert np.array_equal(plain["y"], ours["y"]) and set(ours["store"]) == {"the only store"}
+    times = bench.time(
+        Side("windows without it", lambda _: drain(windows(list(columns)))),
+        Side("tfrio", lambda _: drain(windows(None, constants="store"))),
+    )
+    bench.within("windows with constant text", times, "windows without it", None)
+
+
+@row
+def memory_of_windows(bench):
+    """The worst of a sweep, over the first 50 batches of each shuffle. A batch is under 10 MB."""
+    rows = bench.size(1_000_000, 2000)
+    shapes = [(3000, 1, 1, 32), (30_000, 1, 1, 4), (100, 1, 300, 32), (10, 5000, 1, 4096)]
+    shapes += [(1000, 50, 3, 128), (20_000, 3, 10, 8)]
+    for files in (1, 25):
+        folder, worst = bench.fresh(), (0, "")
+        columns = {"x": np.ones((rows, 8), np.float32), "y": np.arange(rows)}
+        tfrio.write(columns, folder / "a.tfrecord", shards=files)
+        fitting = [shape for shape in shapes if shape[0] * shape[2] < rows // files]
+        for shape, shuffle in itertools.product(fitting, (True, "global")):
+            call = f"windows(*{shape}, shuffle={shuffle!r})"
+            job = f"all(zip(range(50), tfrio.read('a.tfrecord', workers=2).{call}))"
+            worst = max(worst, (peak(folder, job)[0], call))
+        bench.report(
+            f"memory: windows, {files} files",
+            "{:.0f} MiB for {}".format(*worst),
+            worst[0],
+            most=256,
+        )
+    bench.fresh()

@@ -11,7 +11,7 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from support import plain
+from support import plain, shrink
 
 import tfrio
 
@@ -341,3 +341,13 @@ def test_a_global_state_does_not_fit_a_function_that_keeps_other_records(path):
     )
     with pytest.raises(ValueError, match="other view"):
         second.load_state_dict(first.state_dict(steps=1))
+
+
+def test_changing_a_packed_batch_changes_no_other(path, monkeypatch):
+    shrink(monkeypatch)
+    tfrio.write({"ids": np.split(np.arange(3000), np.arange(1, 70).cumsum())}, path)
+    found = []
+    for batch in tfrio.read(path).batches(2, pack={"ids": 7}, epochs=2, prefetch=0):
+        found += batch["ids"][batch["ids_segments"] > 0].tolist()
+        batch["ids"].fill(-1)
+    assert found == 2 * list(range(3000))

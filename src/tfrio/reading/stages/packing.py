@@ -77,6 +77,25 @@ def _joined_rows(runs: Sequence[Run]) -> _Rows:
     return _Rows(np.ascontiguousarray(every), np.concatenate(pieces), stores)
 
 
+class _Tokens(NamedTuple):
+    """The bytes of one feature of some documents, and whatever those point into."""
+
+    data: Array
+    owners: object
+
+
+def _in_place(documents: Array, pieces: Array, size: int, store: _Rows) -> Array | None:
+    """A view of the pieces, if they lie end to end as they were decoded. A token has this size."""
+    starts = documents.view(np.int64)[2 * pieces[:, 0]] + size * pieces[:, 1]
+    ends = starts + size * pieces[:, 2]
+    if (starts[1:] == ends[:-1]).all():
+        for data in (each.data for each in store.owners if isinstance(each, _Tokens)):
+            start, end = starts[0] - data.ctypes.data, ends[-1] - data.ctypes.data
+            if start >= 0 and end <= len(data) and data.flags.writeable:
+                return data[start:end]
+    return None
+
+
 class Packer:
     """What is packed, and the `Decoder` of the packed rows.
 
@@ -124,7 +143,7 @@ class Packer:
             data = np.ascontiguousarray(column.values).reshape(-1).view(np.uint8)
             starts = column.splits[0][:-1] * size
             parts.append(spans.spans_in(data, starts, starts + lengths * size))
-            owners.append((data, column.owners))
+            owners.append(_Tokens(data, column.owners))
         return np.stack(parts, axis=1), owners
 
     def _as_lists(self, name: str, column: Column) -> Column:
@@ -149,11 +168,17 @@ class Packer:
         if len(runs) > 1:
             store, first = _joined_rows(runs), 0
         count = sum(len(run.items) for run in runs)
-        where = store.pieces_of(first, count), first, count, self.width
+        pieces = store.pieces_of(first, count)
+        where, is_full = (
+            (pieces, first, count, self.width),
+            pieces[:, 2].sum() == count * self.width,
+        )
         columns = {}
         for documents, (name, filler) in zip(store.documents, self._fillers.items()):
             filler = attached(filler)
-            data = packing.fill_rows(documents, *where, filler.values.tobytes())
+            data = _in_place(documents, pieces, filler.values.nbytes, store) if is_full else None
+            if data is None:
+                data = packing.fill_rows(documents, *where, filler.values.tobytes())
             shape = count, self.width, *filler.values.shape[1:]
             values = data.view(filler.values.dtype).reshape(shape)
             columns[name] = Column(filler.dtype, values, owners=(store.owners, filler.owners))
