@@ -192,12 +192,12 @@ def test_compression_and_shard_sizes(spark, out):
     writer(rows).option("maxRecordsPerFile", 20).save(f"{out}/a.tfrecord.gz")
     files = tfrio.read(f"{out}/a.tfrecord.gz").files
     assert [len(tfrio.read(file)) for file in files] == [20, 20, 10] * 2
-    writer(rows).save(f"{out}/b", compression="gzip", max_shard_bytes="1KB")
+    writer(rows).save(f"file:{out}/b", compression="gzip", max_shard_bytes="1KB")
     sizes = [len(gzip.decompress(Path(file).read_bytes())) for file in tfrio.read(f"{out}/b").files]
     assert len(sizes) == 4 and max(sizes) <= 1000
     writer(rows).save(f"{out}/c_{{shard}}.tfrecord", shards=5, compression="none")
     assert column(f"{out}/c_3.tfrecord") == list(range(60, 80))
-    assert ids(load(spark, [f"{out}/a.tfrecord.gz", f"{out}/b"])) == list(range(100)) * 2
+    assert ids(load(spark, [f"{out}/a.tfrecord.gz", f"file:{out}/b"])) == list(range(100)) * 2
 
 
 def test_partitions_are_hive_folders(spark, out):

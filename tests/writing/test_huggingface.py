@@ -359,6 +359,9 @@ def test_images_from_a_generator_are_not_encoded_again(tmp_path):
     stream = IterableDataset.from_generator(rows, Features({"image": datasets.Image()}))
     tfrio.write(stream, "a.tfrecord")
     assert column("a.tfrecord", "image") == [jpeg(50), jpeg(99), None]
+    (tmp_path / "a.jpg").unlink()
+    with pytest.raises(tfrio.SchemaError, match=r"feature 'image', row 0: .*a\.jpg"):
+        tfrio.write(stream, "b.tfrecord")
 
 
 def test_images_that_a_transform_made_are_written_without_loss():
@@ -438,6 +441,21 @@ def test_splits_are_published_together_and_can_be_resumed(options):
     broken.clear()
     tfrio.write(data, "out/{split}.tfrecord", mode="resume", **options)
     assert all(column(f"out/{name}.tfrecord") == list(data[name]["id"]) for name in data)
+
+
+def test_splits_can_be_partitioned_and_appended_to():
+    for _ in range(2):
+        tfrio.write(three_splits(), "{split}/a.tfrecord", partition_by="label", mode="append")
+    assert sorted(column("test")) == sorted(list(range(1000, 1007)) * 2)
+    assert column("test/label=0") == [1002, 1005] * 2
+
+
+def test_splits_can_become_a_tfds_folder():
+    data = DatasetDict({"train": numbered(9), "test": numbered(3, 100)})
+    tfrio.write(data, "pets/1.0.0/{split}.tfrecord", tfds="pets")
+    test = tfrio.read("pets/1.0.0", split="test")
+    assert test.to_huggingface().to_dict() == data["test"].to_dict()
+    assert test.schema["label"].class_names == ("cat", "dog", "eel")
 
 
 def test_an_error_names_the_split_and_its_row():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -33,6 +34,11 @@ def _names(text: str) -> object:
     return _literal(text) if text[:1] in ("[", "(") else [name.strip() for name in text.split(",")]
 
 
+def _path(text: str) -> str:
+    """Hadoop writes a local path as "file:/data", with one slash."""
+    return re.sub("^file:(?=/[^/])", "", text)
+
+
 def _flag(text: str) -> bool:
     return bool(("false", "true").index(text.lower()))
 
@@ -54,7 +60,7 @@ _EXPECTED = {
     _schema: "a dict of dtypes or encodings, or the path of a saved Schema",
 }
 _COMMON: dict[str, Parser] = {
-    "path": str,
+    "path": _path,
     "columns": _names,
     "schema": _schema,
     "manifest": _flag,
@@ -83,7 +89,7 @@ WRITING: dict[str, Parser] = _COMMON | {
     "save_partition_by": _names,
 }
 READING: dict[str, Parser] = _COMMON | {
-    "paths": _names,  # as Spark passes several
+    "paths": lambda text: list(map(_path, json.loads(text))),  # as Spark passes several
     "split": str,
     "file_column": str,
     "on_corrupt": str,
@@ -107,9 +113,8 @@ def parse(given: Mapping[str, str], parsers: Mapping[str, Parser]) -> dict[str, 
             parsed[name] = parsers[name](text)
         except ValueError:
             shown = "" if name == "storage_options" else f", not {text!r}"  # it may hold secrets
-            raise ValueError(
-                f"the option {key} must be {_EXPECTED[parsers[name]]}{shown}"
-            ) from None
+            expected = _EXPECTED.get(parsers[name], "a JSON list")
+            raise ValueError(f"the option {key} must be {expected}{shown}") from None
     if not (parsed.get("path") or parsed.get("paths")):
         raise ValueError("the format tfrio needs a path, as in save(path) or load(path)")
     if isinstance(saved := parsed.get("schema"), str):

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfrio.columns.tables import CHUNK_BYTES, Chunk, Table, stream_tables
-from tfrio.errors import warn
+from tfrio.errors import RowError, warn
 from tfrio.formats.rows import RowBlock, RowInput
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
@@ -209,5 +209,12 @@ def _with_files_as_bytes(dataset: datasets.IterableDataset) -> Iterator[object]:
     for _, leaf in values.leaves("", undecoded):
         if values.is_file(leaf):
             leaf.decode = False  # type: ignore[attr-defined]
-    for row in _at_same_place(dataset.cast(datasets.Features(undecoded)), dataset):
-        yield values.plain_value(features, row, parse_json=False)
+    rows = _at_same_place(dataset.cast(datasets.Features(undecoded)), dataset)
+    for number, row in enumerate(rows):
+        record = {}
+        for name, value in row.items():
+            try:
+                record[name] = values.plain_value(features.get(name), value, parse_json=False)
+            except RowError as error:
+                raise RowError(error.problem, number, name).at(f"row {number}") from None
+        yield record
