@@ -6,6 +6,7 @@ from support import plain, shrink
 
 import tfrio
 from tfrio.reading.orders.windows import _AnyWindows
+from tfrio.reading.random_access import Numbering
 
 HASH = tfrio.Hashing(1000)
 ROWS = np.arange(600)
@@ -56,6 +57,16 @@ def test_they_hold_the_right_members(path, compacted, shuffle, along):
         for n in range(0, 600, 100)
     ]
     assert any(compacted)
+
+
+def test_a_global_shuffle_reads_only_the_members(path, monkeypatch):
+    tfrio.write({"n": ROWS}, path, shards=2)
+    fetched, fetch = [], Numbering.fetch
+    monkeypatch.setattr(Numbering, "fetch", lambda self, n: fetched.extend(n) or fetch(self, n))
+    loader = tfrio.read(path).windows(2, 3, 50, 7, horizon=1, shuffle="global")
+    starts = [first + n for first in (0, 300) for n in range(0, 200, 3)]
+    assert windows_of(loader) == [{"n": [n, n + 50], "n_target": [n + 100]} for n in starts]
+    assert len(fetched) == 3 * len(starts)
 
 
 def test_an_error_still_names_the_record(path, compacted):

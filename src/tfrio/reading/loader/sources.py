@@ -18,7 +18,7 @@ from tfrio.reading.orders.runs import Plan, Stream
 from tfrio.reading.orders.segments import NumberedSegments, Segments
 from tfrio.reading.orders.streaming import StreamingOrder
 from tfrio.reading.orders.window_shapes import WindowShape
-from tfrio.reading.orders.windows import Compacting, Windows, WindowsAlong
+from tfrio.reading.orders.windows import Compacting, Windows, WindowsAlong, scattered
 from tfrio.reading.reader import Reader
 from tfrio.reading.stages.filtering import Filtering
 from tfrio.reading.stages.mixing import MixedDecoder, Mixing
@@ -142,7 +142,7 @@ class ViewSource:
     def order(self, plan: Plan) -> GlobalOrder | StreamingOrder:
         """One consumer's items, before any stage."""
         if plan.shuffle == "global":
-            return GlobalOrder(self.reader, self._kind, self._numbered, plan)
+            return GlobalOrder(self.reader, self._kind, scattered(self._numbered), plan)
         if self._view.is_whole or self._filters_late(plan):
             return StreamingOrder(self._unfiltered, plan)
         return StreamingOrder(NumberedSegments(self.reader, self._kind, self._numbered), plan)

@@ -28,6 +28,7 @@ from tfrio.reading.reader import Reader
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.tfrecord.scan import Block, record_name
 
+_SPARSE_STRIDE = 8  # from here on, a read for each member costs less than decoding them all
 _ORIGIN = "\0origin"  # a column of each row's file, number and offset, which is never given out
 _ORIGIN_DTYPE = np.dtype([("file", object), ("number", np.int64), ("offset", np.int64)])
 
@@ -115,10 +116,11 @@ class _AnyWindows(Records, abc.ABC):
 
         With a long shift or stride, a batch would otherwise keep all the rows between them alive.
         """
-        if 4 * len(run.items) * run.item_bytes > _nbytes(run.store[0]):
+        used, (store,) = len(run.items) * run.item_bytes, run.store
+        if isinstance(store, _Members) or 4 * used > _nbytes(store):
             return run
         steps = np.arange(self.shape.length + self.shape.horizon) * self.shape.stride
-        items, store = self._members(run.items, run.store[0], steps)
+        items, store = self._members(run.items, store, steps)
         store.update({name: _own_copy(column) for name, column in store.items()})
         return run._replace(items=items, store=(store,), held_bytes=_nbytes(store))
 
@@ -324,6 +326,31 @@ class _NumberedWindows(_SeriesTable):
         records = np.repeat(starts - rows[:-1], lengths) + np.arange(rows[-1])
         columns = self._kind.rows(self._reader.numbering.fetch(records))
         return self._kind.run(rows[which], columns)
+
+
+class _NumberedMembers:
+    """Reads only the members of windows, and not the records that their stride passes over."""
+
+    def __init__(self, windows: _NumberedWindows) -> None:
+        shape = windows._shape
+        self._windows, self.count = windows, windows.count
+        self._steps = np.arange(shape.length + shape.horizon) * shape.stride
+        self.records_per_item = float(len(self._steps))
+
+    def run(self, numbers: Array) -> Run:
+        windows, kind = self._windows, self._windows._kind
+        records = (np.add(*windows._find(numbers))[:, None] + self._steps).reshape(-1)
+        members = _Members(kind.rows(windows._reader.numbering.fetch(records)))
+        return kind.run(np.arange(len(numbers)) * len(self._steps), members)
+
+
+def scattered(items: Numbered) -> Numbered:
+    """The same items, for an order in which neighbours seldom come together."""
+    if not isinstance(items, _NumberedWindows):
+        return items
+    # A constant is checked in every record of a window's span.
+    is_sparse = items._shape.stride >= _SPARSE_STRIDE and not items._shape.constants
+    return _NumberedMembers(items) if is_sparse else items
 
 
 class WindowsAlong(_AnyWindows):
