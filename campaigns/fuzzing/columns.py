@@ -76,7 +76,9 @@ def _check_refusal(message, records):
         for key, cells in [*((key, [cell]) for key, cell in context.items()), *lists.items()]:
             kinds.setdefault(key, set()).update(kind for kind, _ in cells if kind != plain.NO_KIND)
     if FOREIGN in message:
-        assert not any(kinds.values()), message
+        context, lists = records[int(message.split()[1])]
+        cells = [*context.values(), *(cell for steps in lists.values() for cell in steps)]
+        assert all(kind == plain.NO_KIND for kind, _ in cells), message
     elif CLASH in message:
         assert {key for c, _ in records for key in c} & {key for _, s in records for key in s}
     else:

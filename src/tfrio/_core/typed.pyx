@@ -350,7 +350,7 @@ cdef bint finish(Field* field, int64_t rows) noexcept nogil:
     cdef int64_t i, total = 0, count = field.values.size // sizeof(Span)
     cdef int64_t* splits = <int64_t*>field.splits.data
     cdef Span* spans = <Span*>field.values.data
-    cdef const uint8_t* at = field.copies.data
+    cdef const uint8_t* at
     cdef int64_t longest = MAX_RECORD if field.is_text else SHORT_BYTES
     cdef int is_ascii = True
     if memchr(field.present, 0, rows) == NULL:
@@ -363,8 +363,9 @@ cdef bint finish(Field* field, int64_t rows) noexcept nogil:
         clear_nulls(field, rows)
     if field.form != STRINGS:
         return True
-    if not reserve(&field.offsets, 4 * count + 4):
+    if not (reserve(&field.offsets, 4 * count + 4) and reserve(&field.copies, 1)):
         return False
+    at = field.copies.data  # which is now not NULL, even if every string is empty
     cdef int32_t* offsets = <int32_t*>field.offsets.data
     offsets[0] = total = 0
     for i in range(count):
