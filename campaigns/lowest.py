@@ -16,6 +16,9 @@ from building import ROOT
 
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "psutil"]
 
+# These take much of the suite's time, and try tfrio's own logic rather than its dependencies.
+SLOW = ["hardening", "reading/test_the_law.py"]
+
 
 class Group(NamedTuple):
     extras: list[str]
@@ -24,13 +27,21 @@ class Group(NamedTuple):
 
 
 GROUPS = {
-    "core": Group(["pandas", "polars", "images", "http"], ["-m", "not framework"]),
+    "core": Group(
+        ["pandas", "polars", "images", "http"],
+        ["-m", "not framework", *(f"--ignore=tests/{path}" for path in SLOW)],
+        ("ml_dtypes",),
+    ),
     "stores": Group(
         ["s3", "gcs", "azure", "pandas"],
         [f"tests/storage/test_{name}.py" for name in ("stores", "remote_reading", "buckets")],
         ("gcp-storage-emulator", "moto[server]"),
     ),
-    "dask": Group(["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")),
+    "dask": Group(
+        ["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")
+    ),
+    "huggingface": Group(["huggingface", "images"], ["tests/writing/test_huggingface.py"]),
+    "spark": Group(["spark", "pandas"], ["tests/spark"]),
     "tensorflow": Group(
         ["tensorflow", "pandas", "polars"],
         [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")],
