@@ -212,7 +212,7 @@ def test_bad_input_leaves_older_data_untouched(path, name):
         ({"shards": 2.5}, TypeError, "integer"),
         ({"shards": 2, "max_shard_records": 3}, ValueError, "not both"),
         ({"max_shard_bytes": "big"}, ValueError, "256MB"),
-        ({"mode": "append"}, ValueError, "'overwrite'"),
+        ({"mode": "extend"}, ValueError, "'overwrite'"),
         ({"compression": "zstd"}, ValueError, "gzip"),
         ({"compression_level": 10}, ValueError, "0 to 9"),
         ({"workers": 0}, ValueError, "workers"),

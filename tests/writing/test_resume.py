@@ -196,9 +196,12 @@ def test_an_interrupted_commit_is_refused_by_read_and_rolled_forward(tmp_path, m
     tfrio.write({"id": -np.arange(50)}, target, **options)
     moves, move = [], local.LocalStore.move
 
-    def second_fails(*arguments):
-        moves.append(1)
-        return move(*arguments) if len(moves) != 2 else 1 / 0
+    def second_fails(store, source, destination):
+        if "_tfrio" not in destination:  # a shard, and not a receipt or a manifest
+            moves.append(1)
+            if len(moves) == 2:
+                raise ZeroDivisionError
+        return move(store, source, destination)
 
     monkeypatch.setattr(local.LocalStore, "move", second_fails)
     with pytest.raises(ZeroDivisionError, match="commit.*mode='resume'"):

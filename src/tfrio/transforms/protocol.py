@@ -59,7 +59,7 @@ class ColumnTransform(abc.ABC):
 def row_error(error: RowError, within: str = "") -> SchemaError:
     """The error that the user sees, with `row` and `problem` as attributes."""
     public = error.at(f"{within}row {error.row}")
-    vars(public).update(row=error.row, problem=error.problem)
+    vars(public.stating(error.problem)).update(row=error.row)
     return public
 
 
