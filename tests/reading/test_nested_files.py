@@ -44,6 +44,7 @@ def test_one_far_into_a_file_is_an_error_and_then_right(path, tmp_path):
         assert sorted(ids(loader)) == list(range(39))
 
 
+@pytest.mark.framework
 def test_dask_partitions_hold_only_outer_records(path):
     write(path, [INNER * 3] * 12)
     frame = tfrio.read(path, columns=["id"]).to_dask()

@@ -67,7 +67,6 @@ STRING_COLUMNS = {
     "bytes": lambda rows: [row and row.encode() for row in rows],
     "masked": lambda rows: masked(rows, "?"),
     "masked bytes": lambda rows: masked([row and row.encode() for row in rows], b"?"),
-    "StringDType": lambda rows: np.array(rows, np.dtypes.StringDType(na_object=None)),
     "NaN": lambda rows: [np.nan if row is None else row for row in rows],
     "pandas str": pd.Series,
     "pandas python": lambda rows: pd.Series(rows, dtype="string[python]"),
@@ -77,6 +76,10 @@ STRING_COLUMNS = {
     **{f"sliced {kind}": sliced(kind) for kind in STRING_TYPES},
     **{f"chunked {kind}": chunked(kind) for kind in STRING_TYPES},
 }
+if hasattr(np.dtypes, "StringDType"):  # NumPy 2
+    STRING_COLUMNS["StringDType"] = lambda rows: np.array(
+        rows, np.dtypes.StringDType(na_object=None)
+    )
 INTEGER_COLUMNS = {
     **EITHER,
     "whole floats": lambda rows: [row and float(row) for row in rows],

@@ -32,12 +32,13 @@ VALUES = {
     "view": (pa.array(["a", None, "b" * 20], pa.string_view()), ["a", None, "b" * 20]),
     "views": (pa.array([["a"], None, []], pa.list_(pa.string_view())), [["a"], None, []]),
     "bool8": (pa.array([2, None, 0], pa.int8()).view(pa.bool8()), [True, None, False]),
-    "json": (pa.array(["1", None, "{}"], pa.json_(pa.string_view())), ["1", None, "{}"]),
     "uuid": (
         pa.array([uuid.UUID(int=1).bytes, None, bytes(16)], pa.uuid()),
         [uuid.UUID(int=1).bytes, None, bytes(16)],
     ),
 }
+if hasattr(pa, "json_"):  # pyarrow 19
+    VALUES["json"] = (pa.array(["1", None, "{}"], pa.json_(pa.string_view())), ["1", None, "{}"])
 
 
 @pytest.mark.parametrize("layout", [runs, coded])

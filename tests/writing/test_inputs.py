@@ -179,7 +179,7 @@ BAD = {
     "text column": (lambda: {"a": "abc"}, SchemaError, "'a'"),
     "key": (lambda: [{"a": 1}, {2: 1}], SchemaError, "row 1: feature names must be str"),
     "bare array": (lambda: np.zeros((3, 2)), TypeError, "give an array a name"),
-    "series": (lambda: pd.Series([1]), TypeError, "one column"),
+    "series": (lambda: pd.Series([1]), TypeError, "one column|of type int"),  # pandas 3; 2
     "swapped": (lambda: "out.tfrecord", TypeError, "data comes first"),
     "duplicate": (lambda: pd.DataFrame([[1, 2]], columns=["a", "a"]), SchemaError, "twice"),
     "period": (lambda: {"p": pd.period_range("2020", periods=2, freq="Y")}, SchemaError, "'p'"),

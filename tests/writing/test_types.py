@@ -142,7 +142,7 @@ TEXTS = ["naïve", "東京", "😀", "", "a\0"]
     [
         TEXTS,
         np.array(TEXTS, object),
-        np.array(TEXTS, "T"),
+        *([np.array(TEXTS, "T")] if hasattr(np.dtypes, "StringDType") else []),  # NumPy 2
         pd.Series(TEXTS),
         pd.Series(TEXTS, dtype="string[python]"),
         pd.Categorical(TEXTS),
@@ -261,7 +261,10 @@ def test_structs_become_their_leaves(path, wrap):
         "objects/x": [[1, 2], []],
         "objects/tag": [["a", "b"], []],
     }
-    assert list(tfrio.read(path, columns=["user"]).schema) == ["user/id", "user/geo/lat"]
+    # Older releases of pyarrow sort the fields that `from_pylist` infers.
+    stored = [name for name in tfrio.read(path).schema if name.startswith("user/")]
+    assert list(tfrio.read(path, columns=["user"]).schema) == stored
+    assert stored == ["user/id", "user/geo/lat"] or wrap == pa.Table.from_pylist
     assert list(round_trip(wrap(STRUCTS), path, columns=["objects/x"]).schema) == ["objects/x"]
 
 

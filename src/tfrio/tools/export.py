@@ -203,6 +203,7 @@ def _write_parquet(
     compression: str,
     options: Options,
 ) -> None:
+    import numpy as np
     import pyarrow.parquet as pq
 
     # Many Arrow releases cannot read back a fixed-size list that is null or has no items.
@@ -217,7 +218,13 @@ def _write_parquet(
     held: list[pa.RecordBatch] = []
 
     def flush() -> None:
-        writer.write_table(pa.Table.from_batches(held).cast(schema))
+        table = pa.Table.from_batches(held)
+        columns = table.cast(schema).columns
+        for number, column in enumerate(columns):
+            if column.null_count and column.type != table.schema[number].type:
+                # Some releases leave a null list its items when casting, and cannot write that.
+                columns[number] = column.take(np.arange(len(column)))
+        writer.write_table(pa.Table.from_arrays(columns, schema=schema))
         held.clear()
 
     try:

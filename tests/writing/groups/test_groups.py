@@ -59,7 +59,7 @@ def test_groups_are_padded_and_flattened(tmp_path, path, executor):
 
 
 def test_keys_and_context(tmp_path, path):
-    when = pd.to_datetime(["2024-01-01"] * 3).tz_localize("Europe/Paris")
+    when = pd.to_datetime(["2024-01-01"] * 3).as_unit("us").tz_localize("Europe/Paris")
     table = pd.DataFrame(listing(tmp_path, ["v\n1\n"] * 3, g=[1, 1, 1], h=when, c=[1, 2, None]))
     (record,) = records(
         table, path, by=["g", "h"], context={"c": "first"}, count=None, lengths=None

@@ -72,7 +72,10 @@ def _sidecar_of(file: DataFile, columns: Sequence[str] | None, seen: set[str]) -
         names = parquet.schema_arrow.names
         chosen = [n for n in names if columns is None or any(covers(c, n) for c in columns)]
         # A table needs a column to have rows, which other sidecars' columns are then null in.
-        table = parquet.read(chosen or names[:1], use_threads=False)
+        if parquet.num_row_groups:
+            table = parquet.read(chosen or names[:1], use_threads=False)
+        else:  # which older releases cannot read
+            table = parquet.schema_arrow.empty_table().select(chosen or names[:1])
     except (pa.ArrowException, OSError) as error:
         raise CorruptRecordError(f"{place} is not valid Parquet: {error}", str(place)) from None
     seen.update(names)
