@@ -40,7 +40,7 @@ GROUPS = {
     "dask": Group(
         ["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")
     ),
-    "spark": Group(["spark", "pandas"], ["tests/spark"], ("tensorflow",)),
+    "spark": Group(["spark", "pandas", "s3"], ["tests/spark"], ("tensorflow",)),
     "tensorflow": Group(
         ["tensorflow", "pandas", "polars"],
         [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")],
