@@ -13,7 +13,7 @@ from support import column, contents, example, floats, frame, ints, strings
 
 import tfrio
 from tfrio import Feature, SchemaError
-from tfrio.writing import encode
+from tfrio.writing.encoding import encode
 from tfrio.writing.inference import types
 from tfrio.writing.sources import items
 from tfrio.writing.sources import threads as threaded

@@ -68,13 +68,13 @@ def write(path, value, **options):
             [
                 "system.py",
                 "writing/job.py",
-                "storage/sets/transaction.py",
+                "storage/sets/commit/transaction.py",
                 "storage/stores/local.py",
             ],
         ),
         (
             {"shards": 2, "sidecar": "key"},
-            ["writing/sinks/shards.py", "storage/sets/transaction.py"],
+            ["writing/sinks/shards.py", "storage/sets/commit/transaction.py"],
         ),
     ],
 )
@@ -94,7 +94,7 @@ def test_a_local_write(path, options, watched):
 
 
 def test_an_append(tmp_path):
-    tracer, days = Tracer("storage/sets/appending/transaction.py"), []
+    tracer, days = Tracer("storage/sets/commit/append.py"), []
 
     def append():
         data, split = {"id": [len(days)] * 8}, {"a": 0.5, "b": 0.5}

@@ -141,7 +141,7 @@ def head(
     from tfrio.cli import display
     from tfrio.display.html import page
     from tfrio.reading.dataset import view_of
-    from tfrio.reading.preview import preview
+    from tfrio.reading.exports.preview import preview
 
     if html is not None and as_json:
         raise click.UsageError("give either --html or --json, not both")

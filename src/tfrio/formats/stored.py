@@ -15,12 +15,12 @@ import numpy as np
 from tfrio._core import framing
 from tfrio.errors import SchemaError
 from tfrio.formats.rows import RowInput, digest
-from tfrio.storage.sets import naming
 from tfrio.storage.sets.discovery import is_data_name
 from tfrio.storage.stores.base import Location, Source, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import natural_key
 from tfrio.storage.tfrecord import inflate
+from tfrio.storage.tfrecord.shard import META
 
 _EXTENSIONS = {
     "csv": "csv tsv tab psv",
@@ -178,5 +178,5 @@ def matching_files(pattern: Location) -> list[StoredFile]:
         for path in sorted(matches, key=natural_key)
         if not matches[path].is_folder
         and is_visible((location := Location(pattern.store, path)).name)
-        and naming.META not in re.split(r"[/\\]", path)
+        and META not in re.split(r"[/\\]", path)
     ]

@@ -71,7 +71,7 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         from tfrio.display.html import fragment
-        from tfrio.reading.preview import preview
+        from tfrio.reading.exports.preview import preview
 
         return fragment(preview(self._view, 5))
 
@@ -237,7 +237,7 @@ class Dataset:
 
     def to_huggingface(self) -> datasets.Dataset:
         """Everything, as a Hugging Face dataset. A feature with class names is a `ClassLabel`."""
-        from tfrio.reading.huggingface import huggingface_dataset
+        from tfrio.reading.exports.huggingface import huggingface_dataset
 
         require("datasets", "huggingface")
         table = self.to_arrow()  # first, since reading everything may widen the schema
@@ -352,7 +352,7 @@ class Dataset:
         Returns:
             The indexes' paths, in the order of `files`.
         """
-        from tfrio.reading.text_index import export_indexes
+        from tfrio.reading.exports.text_index import export_indexes
 
         if not self._view.is_whole:
             raise ValueError("an index lists every record of a file, so a view cannot have one")

@@ -15,7 +15,6 @@ from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets import naming
 from tfrio.storage.sets.catalog import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.stores.base import Location, Stat, parse_size
@@ -25,6 +24,7 @@ from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.storage.tfrecord import block_table, cell_table, index, inflate, ranges
 from tfrio.storage.tfrecord.scan import BLOCK_BYTES, Block, Damage, RecordFile, salvaged_blocks
 from tfrio.storage.tfrecord.seeking import Seeker
+from tfrio.storage.tfrecord.shard import META
 from tfrio.system import ProcessLock
 
 if TYPE_CHECKING:
@@ -205,7 +205,7 @@ class DataFile:
             return None
         # The table is with the manifest, above any Hive folders.
         *_, (root, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
-        saved = Folder(root.location / naming.META, root.query) / block_table.name_for(shard.name)
+        saved = Folder(root.location / META, root.query) / block_table.name_for(shard.name)
         return cell_table.load(shard, saved, self.cached.cache if self.cached else None)
 
     def _counted(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:

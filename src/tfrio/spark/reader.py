@@ -9,8 +9,8 @@ from pyspark.sql.datasource import DataSourceReader, InputPartition
 from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructType
 
-from tfrio.reading import parts
 from tfrio.reading.dataset import Dataset
+from tfrio.reading.exports import parts
 from tfrio.reading.read import read
 from tfrio.schema.feature import Feature, Schema
 from tfrio.spark import options, to_spark

@@ -12,12 +12,12 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tfrio.spark import FORMAT
 from tfrio.system import require
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrameWriter, SparkSession
 
-FORMAT = "tfrio"
 _CALLS = "_tfrio_calls"  # on a writer: the last arguments of the methods below
 _NOTED = ("format", "mode", "partitionBy")
 

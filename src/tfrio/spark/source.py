@@ -6,8 +6,7 @@ from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
 from tfrio.reading.dataset import Dataset
-from tfrio.spark import reader, to_spark, writer
-from tfrio.spark.register import FORMAT
+from tfrio.spark import FORMAT, reader, to_spark, writer
 
 
 class TfrioDataSource(DataSource):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tfrio.formats.stored import StoredFile
 from tfrio.storage.sets import listings, naming
-from tfrio.storage.sets.output import Output
+from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text
 from tfrio.writing.destination import OutputPath

@@ -15,10 +15,11 @@ from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.tools.choosing.choice import Choice
+from tfrio.writing.encoding.chunks import Records
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.sources.datasets import decoded_parts
-from tfrio.writing.sources.items import Records, SerializedPart
+from tfrio.writing.sources.items import SerializedPart
 
 
 class _DecodedPart:

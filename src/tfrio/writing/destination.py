@@ -11,14 +11,15 @@ from typing import IO, TypeAlias, cast
 from tfrio.errors import warn
 from tfrio.schema.feature import Schema, schema_from_json
 from tfrio.storage.sets import hive, naming
-from tfrio.storage.sets.appending.merging import merged_schema
-from tfrio.storage.sets.manifest import Manifest, Shard
-from tfrio.storage.sets.output import Output
+from tfrio.storage.sets.commit.merging import merged_schema
+from tfrio.storage.sets.commit.output import Output
+from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file, natural_key, path_text, redacted
 from tfrio.storage.tfrecord.deflate import choose_compression
+from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.options import Options
 
 OutputPath: TypeAlias = str | os.PathLike[str] | IO[bytes]

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
-from tfrio.storage.sets.appending.merging import check_layout, merged_schema
-from tfrio.storage.sets.appending.transaction import AppendTransaction
+from tfrio.storage.sets.commit.append import AppendTransaction
+from tfrio.storage.sets.commit.merging import check_layout, merged_schema
+from tfrio.storage.sets.commit.transaction import Transaction, resume_refused
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
-from tfrio.storage.sets.transaction import Transaction, resume_refused
 from tfrio.storage.stores.base import Upload
 from tfrio.writing import resume
 from tfrio.writing.destination import Destination, OutputPath, schema_of
-from tfrio.writing.inference import appending, contract
+from tfrio.writing.encoding import appending, contract
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options, check_together

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from tfrio.formats.rows import digest
 from tfrio.schema.feature import schema_to_json
-from tfrio.storage.sets.manifest import Manifest, Shard
-from tfrio.storage.sets.output import Output
+from tfrio.storage.sets.commit.output import Output
+from tfrio.storage.sets.commit.transaction import Transaction
+from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
-from tfrio.storage.sets.transaction import Transaction
 from tfrio.storage.stores.paths import natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Position

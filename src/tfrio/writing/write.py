@@ -15,8 +15,8 @@ from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
 from tfrio.writing.destination import OutputPath, stored_schema
-from tfrio.writing.inference import contract
-from tfrio.writing.inference.appending import forms_to_state
+from tfrio.writing.encoding import contract
+from tfrio.writing.encoding.appending import forms_to_state
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import Job, pull

@@ -17,7 +17,7 @@ from support import column, example, ints, python_command, run_python, snapshot
 
 import tfrio
 from tfrio import Feature, SchemaError, TfrioError
-from tfrio.storage.sets.appending import transaction
+from tfrio.storage.sets.commit import append as transaction
 
 SPLIT = {"a": 0.5, "b": 0.5}
 
@@ -450,7 +450,7 @@ def test_the_next_write_removes_what_a_killed_append_left(path, mode):
     tfrio.write(ids(0, 2), path, shards=1)
     code = f"""
         import os, tfrio
-        from tfrio.storage.sets.appending import attempts
+        from tfrio.storage.sets.commit import attempts
         attempts.land = lambda *_: os._exit(0)
         tfrio.write({{"id": [8, 9]}}, {str(path)!r}, mode="append", shards=2)
     """

@@ -8,7 +8,7 @@ import pytest
 from support import column
 
 import tfrio
-from tfrio.storage.sets.appending import attempts
+from tfrio.storage.sets.commit import attempts
 
 pytestmark = pytest.mark.framework
 

@@ -1,1 +1,1 @@
-"""A view as other libraries' tables."""
+"""A view in the forms that other libraries and tools take."""

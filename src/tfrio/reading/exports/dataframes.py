@@ -13,7 +13,7 @@ import pyarrow as pa
 from tfrio.columns.column import Column, concat
 from tfrio.columns.to_arrow import record_batch, to_arrow
 from tfrio.columns.to_numpy import may_be_null, object_array, to_rows
-from tfrio.reading.parts import Part, split
+from tfrio.reading.exports.parts import Part, split
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema

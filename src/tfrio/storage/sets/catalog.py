@@ -18,11 +18,11 @@ from tfrio.storage.sets.manifest import (
     MANIFEST,
     MAX_DOCUMENT_BYTES,
     Manifest,
-    Shard,
     read_manifest,
 )
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.tfrecord.shard import META, Shard, set_key, slug_of
 
 _WEB = re.compile(r"(https?://[^?#]*)/([^/?#]*)(\?[^#]*)?(#.*)?", re.I | re.S)
 _REFUSED = re.compile(r"ClientResponseError: 4(?!08|29)\d\d")
@@ -121,7 +121,7 @@ class Catalog:
 
     def __init__(self, folder: Folder, use_manifests: bool) -> None:
         self.folder, self._use_manifests = folder, use_manifests
-        self._meta = Folder(folder.location / naming.META, folder.query)
+        self._meta = Folder(folder.location / META, folder.query)
         listing = self._meta.listing()
         self._is_listed, self._entries = listing is not None, listing or {}
         self._intents = [entry for entry in self._entries if entry.endswith(INTENT)]
@@ -174,12 +174,12 @@ class Catalog:
                     self._claims.setdefault(shard.name, []).append((manifest, shard))
 
     def _load_sets(self, names: Iterable[str]) -> None:
-        self._load(naming.set_key(name) + MANIFEST for name in names)
+        self._load(set_key(name) + MANIFEST for name in names)
 
     def manifest_of_set(self, name: str) -> Manifest | None:
         """The manifest of the set that was written under this name."""
         self._load_sets([name])
-        return self._loaded.get(naming.set_key(name) + MANIFEST)
+        return self._loaded.get(set_key(name) + MANIFEST)
 
     def claims(self, stats: Mapping[str, Stat]) -> dict[str, Claim]:
         """For those of these files that a manifest lists, the manifest and its entry."""
@@ -238,9 +238,9 @@ class Catalog:
         if not self._is_listed:
             listed = {claim[0].name for name in names for claim in self._claims.get(name, ())}
             likely = {place[0] for place in map(naming.set_of, names) if place}
-            self._ask(naming.set_key(name) + INTENT for name in {*(sets or ()), *listed, *likely})
+            self._ask(set_key(name) + INTENT for name in {*(sets or ()), *listed, *likely})
         for entry in self._intents:
-            name = next((s for s in sets or () if entry == naming.set_key(s) + INTENT), None)
+            name = next((s for s in sets or () if entry == set_key(s) + INTENT), None)
             ours, how = sets is None or name is not None, "with mode='resume'"
             try:
                 intent = read_intent(self._meta / entry, self._entries[entry])
@@ -260,5 +260,5 @@ class Catalog:
 
 def _slug_starts(names: Iterable[str]) -> set[str]:
     """The slugs of all the sets that these files could belong to."""
-    slugs = {naming.slug(naming.split_partition(name)[1]) for name in names}
+    slugs = {slug_of(naming.split_partition(name)[1]) for name in names}
     return {slug[:length] for slug in slugs for length in range(len(slug) + 1)}

@@ -11,11 +11,12 @@ from tfrio.storage.sets import companions, hive, listings, naming
 from tfrio.storage.sets.catalog import Catalog, Claim, Folder, link_targets, split
 from tfrio.storage.sets.companions import is_data_name
 from tfrio.storage.sets.listings import Files, Look
-from tfrio.storage.sets.manifest import Manifest, Shard
+from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.paths import natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import Shard
 
 Described = tuple[RecordFile, Manifest | None]
 

@@ -16,6 +16,7 @@ from tfrio.storage.sets.staging import Staging, for_each, is_intact, staged_tabl
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord import block_table, cell_table
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import META, set_key
 
 
 class Move(NamedTuple):
@@ -132,7 +133,7 @@ def move_in(intent: Intent, moves: list[Move], target: Location, staging: Stagin
 
     for_each(folder, move, moves)
     if _with_block_tables(intent):
-        _move_block_tables(intent, folder / naming.META, staging)
+        _move_block_tables(intent, folder / META, staging)
     if staging.fsync:
         _sync(folder, inner)
 
@@ -149,10 +150,10 @@ def remove_files(folder: Location, names: Collection[str], fsync: bool) -> None:
 
 def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
     """Move the new files in, then the manifest, and then remove the old files."""
-    meta = target.parent / naming.META
+    meta = target.parent / META
     move_in(intent, moves, target, staging)
     remove_block_tables(meta, intent.names - _with_block_tables(intent))
-    place = meta / (naming.set_key(target.name) + manifest.MANIFEST)
+    place = meta / (set_key(target.name) + manifest.MANIFEST)
     if intent.keep_manifest:
         place.write(intent.manifest.dumps(), staging.fsync)
     else:

@@ -11,6 +11,7 @@ from tfrio.storage.sets import companions, hive, naming, numbering
 from tfrio.storage.sets.catalog import Folder, split
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.tfrecord.shard import META
 
 Files = dict[Folder, dict[str, Stat]]
 
@@ -113,7 +114,7 @@ def matches(pattern: Location) -> Files:
     found: Files = {}
     partitions = []
     for path, stat in pattern.store.glob(pattern.path).items():
-        if not stat.is_folder and naming.META not in path.replace(os.sep, "/").split("/"):
+        if not stat.is_folder and META not in path.replace(os.sep, "/").split("/"):
             folder, name = split(Location(pattern.store, path))
             found.setdefault(folder, {})[name] = stat
         elif stat.is_folder and hive.is_partition((inner := Location(pattern.store, path)).name):

@@ -12,25 +12,14 @@ from typing import Any, NamedTuple
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.tfrecord.shard import Shard
 
 VERSION = 2
-TAIL_BYTES = 8
 MAX_DOCUMENT_BYTES = 64 << 20
 MANIFEST, INTENT = ".json", ".intent"
 # The first release refuses a "sidecar" that has not the usual name, but ignores unknown keys.
 _RENAMED_SIDECAR = "renamed_sidecar"  # to avoid another set's
 _NAMED_SIDECAR = "named_sidecar"  # by the user
-
-
-class Shard(NamedTuple):
-    """One data file. Its name and its sidecar's are paths from the set's folder."""
-
-    name: str
-    size: int
-    records: int
-    fingerprint: str  # over the payloads' checksums, in order
-    tail: str  # the file's last bytes in hex, which are a checksum too
-    sidecar: str | None = None
 
 
 class Append(NamedTuple):
@@ -98,11 +87,6 @@ def _shard_to_json(shard: Shard) -> dict[str, object]:
         return entry | {"sidecar": shard.sidecar}
     is_ours = shard.sidecar in naming.sidecar_names(shard.name)
     return entry | {_RENAMED_SIDECAR if is_ours else _NAMED_SIDECAR: shard.sidecar}
-
-
-def fingerprint_text(digest: int) -> str:
-    """A digest as the manifest spells it."""
-    return f"crc32c:{digest:08x}"
 
 
 def document(kind: str, version: int = 1, **content: Any) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterable
 
 from tfrio.storage.tfrecord.deflate import compression_suffix
+from tfrio.storage.tfrecord.shard import META
 
-META = "_tfrio"
 SIDECARS = "sidecar"
 APPENDS = ".appends"  # after a set's key: the folder in which its appends are staged
 ID_DIGITS = 16  # of an append's tag. Any more tell attempts at one append apart
@@ -105,17 +105,6 @@ def appended_to(shard_name: str) -> str:
 def fields_in(path: str) -> list[str]:
     """Whatever in a path looks like a field for `str.format`, with its braces."""
     return _FIELD.findall(path)
-
-
-def slug(name: str) -> str:
-    """A start that a set's name shares with those of its shards, and that no data glob matches."""
-    return re.split(r"[^A-Za-z0-9_]|(?i:tfrecord)", name)[0][:40]
-
-
-def set_key(name: str) -> str:
-    """What the entries of the set of this name start with, in `_tfrio/`."""
-    data = name.encode(errors="surrogatepass")
-    return f"{slug(name)}-{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
 
 
 def is_plain_name(name: object) -> bool:

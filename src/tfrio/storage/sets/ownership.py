@@ -12,17 +12,18 @@ from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.storage.sets import hive, listings, naming
 from tfrio.storage.sets.catalog import likely_sets
 from tfrio.storage.sets.intent import read_intent
-from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, Shard, read_manifest
+from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, read_manifest
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.deflate import compression_suffix
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import META, Shard, set_key, slug_of
 
 
 class _Manifests:
     """The manifests in one folder, but for one. Each is read when a question needs it."""
 
     def __init__(self, folder: Location, own_key: str | None) -> None:
-        self._meta = folder / naming.META
+        self._meta = folder / META
         self._loaded = {own_key + MANIFEST} if own_key else set()
         self._listed: dict[str, tuple[str, Shard]] = {}
 
@@ -37,8 +38,8 @@ class _Manifests:
     def listing_of(self, path: str) -> tuple[str, Shard] | None:
         """The set whose manifest lists this file, and what it says of it."""
         name = naming.split_partition(path)[1]
-        slug = naming.slug(name)
-        self._load([naming.set_key(name) + MANIFEST])
+        slug = slug_of(name)
+        self._load([set_key(name) + MANIFEST])
         for length in range(len(slug) + 1):
             if path not in self._listed:
                 self._load(self._by_slug.pop(slug[:length], []))
@@ -71,7 +72,7 @@ class Neighbours:
 
     def __init__(self, target: Location, own: Manifest | None) -> None:
         self._folder = target.parent
-        self._meta, self._key = target.parent / naming.META, naming.set_key(target.name)
+        self._meta, self._key = target.parent / META, set_key(target.name)
         self._own = {shard.name: shard for shard in own.shards} if own else {}
         self._manifests = {self._folder: _Manifests(self._folder, self._key)}
 
@@ -106,7 +107,7 @@ class Neighbours:
             stem, suffix = naming.split_suffix(names[0])
             plain = suffix.removesuffix(compression_suffix(suffix))
             likely = [names[0], *likely_sets(names[0]), stem + plain, f"{stem}{plain}.gz"]
-            entries = [naming.set_key(name) + INTENT for name in likely]
+            entries = [set_key(name) + INTENT for name in likely]
         found = {}
         for entry in self._meta.store.names(self._meta.path) if entries is None else entries:
             is_theirs = entry.endswith(INTENT) and not entry.startswith(self._key)

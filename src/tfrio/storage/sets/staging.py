@@ -11,13 +11,13 @@ from tfrio._core import framing
 from tfrio.errors import CorruptRecordError
 from tfrio.parallel import Threads, thread_map
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets import manifest, naming
-from tfrio.storage.sets.manifest import TAIL_BYTES, Shard
+from tfrio.storage.sets import manifest
 from tfrio.storage.stores.base import Location, Stat, Upload
 from tfrio.storage.tfrecord import block_table
 from tfrio.storage.tfrecord.cell_table import CellTableBuilder
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import META, TAIL_BYTES, Shard, fingerprint_text, set_key
 
 REQUESTS_AT_ONCE = 16
 _RECEIPT = ".receipt"
@@ -92,7 +92,7 @@ class ShardFile:
         self._flush_small()
         if self._deflater:
             self._deflater.finish()
-        fingerprint = manifest.fingerprint_text(self._digest)
+        fingerprint = fingerprint_text(self._digest)
         return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
 
     def block_table(self, shard: Shard) -> bytes | None:
@@ -200,4 +200,4 @@ def is_intact(file: RecordFile) -> bool:
 
 def staging_for(target: Location, fsync: bool) -> Staging:
     """Where the set to be written under this name is staged."""
-    return Staging(target.parent / naming.META / f"{naming.set_key(target.name)}.staged", fsync)
+    return Staging(target.parent / META / f"{set_key(target.name)}.staged", fsync)

@@ -23,12 +23,11 @@ import numpy as np
 from tfrio._core import framing
 from tfrio._core.memory import allocate
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets import naming
-from tfrio.storage.sets.manifest import Shard
 from tfrio.storage.stores.base import Location
 from tfrio.storage.tfrecord.deflate import BLOCK_BYTES, GZIP_HEADER, StoredBlock
 from tfrio.storage.tfrecord.inflate import NOTHING, read_at
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import META, Shard, set_key
 
 VERSION = 1
 SUFFIX = ".blocks"
@@ -115,7 +114,7 @@ class BlockTable:
 
 def name_for(shard_name: str) -> str:
     """The name of a shard's table in `_tfrio/`."""
-    return naming.set_key(shard_name) + SUFFIX
+    return set_key(shard_name) + SUFFIX
 
 
 def identity(shard: Shard) -> bytes:
@@ -162,7 +161,7 @@ def load(file: RecordFile) -> BlockTable | None:
     for place in places:
         for _ in file.expected.name.split("/"):  # the manifest is above any Hive folders
             place = place.parent
-        saved = place / naming.META / name_for(file.expected.name)
+        saved = place / META / name_for(file.expected.name)
         try:
             stat = saved.stat()
             if stat and stat.size <= largest and (table := loads(file, saved.read())):

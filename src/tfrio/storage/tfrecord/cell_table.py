@@ -19,10 +19,10 @@ import numpy as np
 
 from tfrio._core import framing
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.manifest import Shard
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.cache import Cache
 from tfrio.storage.tfrecord import block_table
+from tfrio.storage.tfrecord.shard import Shard
 
 VERSION = 1
 CELL_BYTES = 256 << 10

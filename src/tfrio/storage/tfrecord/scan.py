@@ -13,11 +13,11 @@ from tfrio._core import framing, spans
 from tfrio._core.framing import Stop
 from tfrio.errors import CorruptRecordError, NotRecordsError
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.manifest import TAIL_BYTES, Shard, fingerprint_text
 from tfrio.storage.stores.base import Location, Source, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.tfrecord import impostors, inflate
 from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, PlainStream, SalvagingStream
+from tfrio.storage.tfrecord.shard import TAIL_BYTES, Shard, fingerprint_text
 
 BLOCK_BYTES = 1 << 20
 _SNIFFED = 512

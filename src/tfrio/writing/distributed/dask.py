@@ -17,7 +17,7 @@ from tfrio.schema import dtypes
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.distributed import steps
 from tfrio.writing.distributed.steps import Argument, Result, Setup, Staged
-from tfrio.writing.encode import PREFIX_RECORDS
+from tfrio.writing.encoding.encode import PREFIX_RECORDS
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult

@@ -10,9 +10,9 @@ import numpy as np
 from tfrio.codec.encode import Framed
 from tfrio.parallel import Threads
 from tfrio.schema.ragged import splits_from
-from tfrio.storage.sets.manifest import Shard
 from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.storage.tfrecord.scan import Block, RecordFile
+from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.sinks.base import Rows, no_bookmark, range_end
 from tfrio.writing.sinks.shards import ShardRules, ShardSink
 

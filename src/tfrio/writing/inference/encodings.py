@@ -8,7 +8,7 @@ from typing import Any
 
 from tfrio.errors import RowError
 from tfrio.schema.feature import Feature, Schema, schema_from_json, schema_to_json
-from tfrio.writing.encode import Piece
+from tfrio.writing.encoding.encode import Piece
 from tfrio.writing.plan import UNSTATED, Plan
 
 

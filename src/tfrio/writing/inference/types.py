@@ -32,8 +32,8 @@ from tfrio.schema.feature import (
     with_open_length,
 )
 from tfrio.schema.ragged import splits_from
-from tfrio.writing.encode import PREFIX_RECORDS, Known, Piece, takes_empty_lists_early
-from tfrio.writing.inference.appending import seeds_of
+from tfrio.writing.encoding.appending import seeds_of
+from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece, takes_empty_lists_early
 from tfrio.writing.inference.encodings import Layouts
 from tfrio.writing.plan import UNSTATED, Plan
 

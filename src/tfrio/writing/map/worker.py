@@ -14,13 +14,14 @@ from tfrio.columns.tables import is_table
 from tfrio.errors import RowError, TfrioError
 from tfrio.storage.stores.paths import redacted
 from tfrio.storage.tfrecord.inflate import NOTHING
-from tfrio.writing.encode import Known, encode
+from tfrio.writing.encoding.chunks import AnyChunk
+from tfrio.writing.encoding.encode import Known, encode
 from tfrio.writing.map.pickling import Parcel, Raised, describe_error
 from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.base import Outcome
-from tfrio.writing.sources.items import AnyChunk, Gatherer, counted_from
+from tfrio.writing.sources.items import Gatherer, counted_from
 
 # A task stops early past either limit, since its size was guessed from the items before it.
 MAX_TASK_BYTES = 16 << 20

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 
@@ -11,19 +11,10 @@ from tfrio._core import spans
 from tfrio.codec.encode import Framed
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import Receipt
+from tfrio.writing.encoding.partition_keys import Keys
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-# A record's values of the `partition_by` features, as they are stored.
-Key: TypeAlias = tuple[int | bytes | None, ...]
-
-
-class Keys(NamedTuple):
-    """The distinct keys of some records, and for each record the index of its key."""
-
-    distinct: list[Key]
-    codes: Array
 
 
 class Bookmark(TypedDict):
@@ -68,7 +59,7 @@ class Rows(NamedTuple):
         framed = Framed(*spans.join(self.records().take(rows)), self.framed.crcs[rows])
         sidecar = self.sidecar
         if sidecar is not None:
-            from tfrio.writing.sinks.sidecar import take
+            from tfrio.writing.encoding.sidecar_rows import take
 
             sidecar = take(sidecar, rows)
         keys = self.keys and Keys(self.keys.distinct, self.keys.codes[rows])

@@ -120,9 +120,10 @@ class Spill:
         firsts = splits_from(counts[present])
         sidecar_sizes = [0] * len(present)
         if batches[0].sidecar is not None:
+            from tfrio.writing.encoding.sidecar_rows import take
             from tfrio.writing.sinks import sidecar
 
-            table = sidecar.take(sidecar.joined([rows.sidecar for rows in batches]), order)
+            table = take(sidecar.joined([rows.sidecar for rows in batches]), order)
             for index, (first, count) in enumerate(zip(firsts, counts[present])):
                 sidecar_sizes[index] = file.write(sidecar.dumps(table.slice(first, count)))
         after = ends[-1], ends[-1] + entries.nbytes

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tfrio.errors import RowError
 from tfrio.schema.feature import Schema
-from tfrio.writing.encode import Known, Piece
+from tfrio.writing.encoding.encode import Known, Piece
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 

@@ -29,7 +29,7 @@ from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
-from tfrio.writing.sources.items import Records
+from tfrio.writing.encoding.chunks import Records
 
 # One of the library's feature types, a dict of them for a struct, or None if it is not known.
 FeatureType: TypeAlias = object

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
 from tfrio.columns import from_python
-from tfrio.columns.column import Parts, span_sizes
-from tfrio.columns.from_any import Collected
+from tfrio.columns.column import span_sizes
 from tfrio.columns.tables import (
     Batch,
-    Chunk,
     Table,
     chunk_bytes,
     is_in_memory,
@@ -24,44 +22,11 @@ from tfrio.errors import RowError
 from tfrio.formats.rows import RowBlock
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
+from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
 from tfrio.writing.sources.datasets import Batched, dataset_tables, is_dataset, loader_tables
 
 GATHER_BYTES = 1 << 20
 ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
-
-
-class Records:
-    """A chunk of records that came one by one."""
-
-    def __init__(
-        self, parts: Parts, rows: int, nbytes: int, features: Schema | None = None
-    ) -> None:
-        self._parts, self.rows, self.nbytes, self.features = parts, rows, nbytes, features
-        self.names = list(parts)
-
-    def column(self, name: str) -> Collected:
-        """For `to_parts`."""
-        return Collected(self._parts[name], self.rows)
-
-    def native_column(self, name: str) -> object:
-        """For a user's function."""
-        return self.column(name).to_numpy()
-
-    def native(self) -> dict[str, object]:
-        """All the columns, for a user's function."""
-        return {name: self.native_column(name) for name in self.names}
-
-    def origin(self, result: object) -> str | None:
-        """See `Chunk`."""
-        return None
-
-
-class Serialized:
-    """A chunk of records that are already bytes: spans, and what they point into."""
-
-    def __init__(self, payloads: Array, owners: object, nbytes: int) -> None:
-        self.payloads, self.owners, self.nbytes = payloads, owners, nbytes
-        self.rows = len(payloads)
 
 
 class SerializedPart:
@@ -74,9 +39,6 @@ class SerializedPart:
         """See `RowBlock`."""
         spans = self._spans[start:stop]
         yield Serialized(spans, self._owners, int(span_sizes(spans).sum()))
-
-
-AnyChunk: TypeAlias = Chunk | Records | Serialized
 
 
 def tables_of(data: object) -> Iterator[RowBlock]:

@@ -15,10 +15,11 @@ from tfrio.errors import RowError
 from tfrio.formats.rows import RowBlock, RowInput
 from tfrio.parallel import BARRIER, thread_map
 from tfrio.schema.feature import Schema
-from tfrio.writing.encode import encode
+from tfrio.writing.encoding.chunks import AnyChunk
+from tfrio.writing.encoding.encode import encode
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.base import Cursor, Outcome, Request, Source, cut_at_stops, wrong_length
-from tfrio.writing.sources.items import AnyChunk, Gatherer
+from tfrio.writing.sources.items import Gatherer
 
 # Less than this is encoded in less time than it takes to hand it to a thread.
 LIGHT_BYTES = 64 << 10

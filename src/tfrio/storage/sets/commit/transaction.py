@@ -9,10 +9,10 @@ from typing import Any
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
-from tfrio.storage.sets.appending import attempts
+from tfrio.storage.sets.commit import attempts
+from tfrio.storage.sets.commit.output import Output, plan_commit
 from tfrio.storage.sets.intent import Intent
 from tfrio.storage.sets.manifest import INTENT, Manifest
-from tfrio.storage.sets.output import Output, plan_commit
 from tfrio.storage.sets.staging import Receipt, Staging, staging_for
 from tfrio.storage.stores.base import Location, Upload, exists
 

@@ -11,7 +11,7 @@ from tfrio.columns.column import Part
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
-from tfrio.storage.sets.appending.merging import common_dtype, joined
+from tfrio.storage.sets.commit.merging import common_dtype, joined
 from tfrio.writing.plan import UNSTATED, Plan
 
 

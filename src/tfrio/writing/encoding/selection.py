@@ -13,8 +13,8 @@ from tfrio.columns.column import Column, Parts
 from tfrio.columns.tables import Chunk, Table, is_in_memory
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.feature import covers, lineage
+from tfrio.writing.encoding.chunks import Records
 from tfrio.writing.plan import Plan
-from tfrio.writing.sources.items import Records
 
 if TYPE_CHECKING:
     from tfrio.transforms.protocol import Step

@@ -15,15 +15,15 @@ from tfrio.columns.tables import Chunk
 from tfrio.errors import RowError
 from tfrio.schema.feature import Feature, lineage
 from tfrio.schema.ragged import Array
-from tfrio.writing.inference import appending, carried, contract
+from tfrio.writing.encoding import appending, carried, contract
+from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
+from tfrio.writing.encoding.selection import Selected, select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
-from tfrio.writing.selection import Selected, select, split_keys
-from tfrio.writing.sources.items import AnyChunk, Records, Serialized
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tfrio.writing.sinks.base import Keys
+    from tfrio.writing.encoding.partition_keys import Keys
 
 # The first records, the "prefix", are those whose values decide each feature's kind.
 PREFIX_RECORDS = 1000
@@ -113,12 +113,12 @@ def encode(
 
         piece.labels = labels_by_key(plan.split, chunk.rows, split_keys(plan.split.by, chunk))
     if plan.partition_by:
-        from tfrio.writing.sinks.partitions import keys_of
+        from tfrio.writing.encoding.partition_keys import keys_of
 
         seen = {name: written.sightings for name, written in features.items()}
         piece.partitions = keys_of(plan, wires, seen, chunk.rows)
     if plan.sidecar:
-        from tfrio.writing.sinks.sidecar import sidecar_rows
+        from tfrio.writing.encoding.sidecar_rows import sidecar_rows
 
         piece.sidecar = sidecar_rows(chunk, plan.sidecar)
     return piece

@@ -15,10 +15,10 @@ from collections.abc import Mapping, Sequence
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
 from tfrio.storage.sets import naming
-from tfrio.storage.sets.appending.merging import merged_manifest
+from tfrio.storage.sets.commit.merging import merged_manifest
+from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.intent import Intent
 from tfrio.storage.sets.manifest import INTENT, Manifest
-from tfrio.storage.sets.output import Output
 from tfrio.storage.sets.staging import Staging
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.system import FileLock

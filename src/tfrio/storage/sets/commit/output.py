@@ -11,10 +11,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from tfrio.errors import TfrioError, warn
 from tfrio.storage.sets import listings, manifest, naming
 from tfrio.storage.sets.intent import Intent, Move
-from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, Shard
+from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest
 from tfrio.storage.sets.ownership import Neighbours, not_ours, sidecar_choices
 from tfrio.storage.sets.staging import Receipt, staging_for
 from tfrio.storage.stores.base import Location, Stat, exists
+from tfrio.storage.tfrecord.shard import META, Shard, set_key
 from tfrio.system import FileLock
 
 _SIDECAR_LOCK = "sidecar.lock"
@@ -41,8 +42,8 @@ class Output:
         is_partitioned: bool = False,
     ) -> None:
         self.target, self.folder, self.fsync = target, target.parent, fsync
-        self.meta = self.folder / naming.META
-        self.key = naming.set_key(target.name)
+        self.meta = self.folder / META
+        self.key = set_key(target.name)
         self.names = naming.ShardNames(target.name)
         self.sidecar_names = None if sidecar_name is None else naming.SidecarNames(sidecar_name)
         self._is_partitioned = is_partitioned
@@ -144,7 +145,7 @@ class Output:
             {naming.split_partition(p)[0] for p in paths} if self._is_partitioned else ()
         ):
             other = seen.setdefault(folders.lower(), folders)
-            if other != folders and (self.folder / naming.META.upper()).stat():
+            if other != folders and (self.folder / META.upper()).stat():
                 raise TfrioError(
                     f"cannot write {self.target}: its disk ignores case, so {folders} and {other} "
                     "would be one folder; partition by values in one case"

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from tfrio.errors import TfrioError, warn
 from tfrio.storage.sets import intent as intents
 from tfrio.storage.sets import naming
-from tfrio.storage.sets.appending import attempts
-from tfrio.storage.sets.appending.attempts import Attempt
-from tfrio.storage.sets.appending.merging import merged_manifest
+from tfrio.storage.sets.commit import attempts
+from tfrio.storage.sets.commit.attempts import Attempt
+from tfrio.storage.sets.commit.merging import merged_manifest
+from tfrio.storage.sets.commit.output import Output, moves_of
+from tfrio.storage.sets.commit.transaction import Transaction, sync_upwards
 from tfrio.storage.sets.intent import Intent
 from tfrio.storage.sets.manifest import Append, Manifest
-from tfrio.storage.sets.output import Output, moves_of
 from tfrio.storage.sets.staging import Receipt
-from tfrio.storage.sets.transaction import Transaction, sync_upwards
 from tfrio.storage.stores.base import Upload
 
 # How long to wait for the set's lock: another append holds it briefly, any other write throughout.

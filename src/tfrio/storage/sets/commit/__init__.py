@@ -1,0 +1,1 @@
+"""Publishing staged shards: as a new set, or appended to one."""

@@ -1,0 +1,39 @@
+"""What a manifest says of one file, and where in `_tfrio/` the things that belong to it lie."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import NamedTuple
+
+TAIL_BYTES = 8
+
+
+class Shard(NamedTuple):
+    """One data file. Its name and its sidecar's are paths from the set's folder."""
+
+    name: str
+    size: int
+    records: int
+    fingerprint: str  # over the payloads' checksums, in order
+    tail: str  # the file's last bytes in hex, which are a checksum too
+    sidecar: str | None = None
+
+
+def fingerprint_text(digest: int) -> str:
+    """A digest as the manifest spells it."""
+    return f"crc32c:{digest:08x}"
+
+
+META = "_tfrio"
+
+
+def slug_of(name: str) -> str:
+    """A start that a set's name shares with those of its shards, and that no data glob matches."""
+    return re.split(r"[^A-Za-z0-9_]|(?i:tfrecord)", name)[0][:40]
+
+
+def set_key(name: str) -> str:
+    """What the entries of the set of this name start with, in `_tfrio/`."""
+    data = name.encode(errors="surrogatepass")
+    return f"{slug_of(name)}-{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
