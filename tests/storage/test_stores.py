@@ -274,5 +274,7 @@ def test_a_web_server_with_a_password(web):
 
 def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "adlfs", None)
+    # fsspec remembers the class if an earlier test has used it.
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "az", raising=False)
     with pytest.raises(ImportError, match=r"pip install 'tfrio\[azure\]'"):
         tfrio.read("az://container/a.tfrecord")
