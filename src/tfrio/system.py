@@ -34,9 +34,11 @@ def require(module: str, extra: str) -> Any:
 def is_instance(value: object, module: str, *classes: str) -> bool:
     """`isinstance` that imports nothing: a value cannot come from a module that is not loaded."""
     loaded = sys.modules.get(module)
-    return loaded is not None and any(
-        isinstance(value, getattr(loaded, name, ())) for name in classes
-    )
+    if loaded is None:
+        return False
+    if len(classes) == 1:  # the usual case, which runs for every column of every chunk
+        return isinstance(value, getattr(loaded, classes[0], ()))
+    return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
 
 
 def _cgroup_folders(root: str) -> Iterator[str]:

@@ -154,6 +154,16 @@ def test_a_resumed_pass_never_shortens_the_later_epochs_of_keras(read):
     assert [sum(1 for _ in dataset) for _ in range(2)] == [3, 11]
 
 
+def test_keras_does_not_cut_uneven_passes_silently(read):
+    mixture = tfrio.mix([read("x", "id"), read("x", "id")], weights=[2, 1])
+    loader = mixture.batches(4, transform=lambda b: (b["x"], b["id"]))
+    model = Recorder()
+    model.compile()
+    with pytest.warns(UserWarning) as caught:
+        model.fit(loader.to_tensorflow(), epochs=2, shuffle=False, verbose=0)
+    assert any("differ in length" in str(each.message) for each in caught)
+
+
 @pytest.mark.parametrize(
     "options", [{"shuffle": "global"}, {"shuffle": True}, {"shuffle": True, "bucket_by": "ids"}]
 )

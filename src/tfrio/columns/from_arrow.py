@@ -236,6 +236,9 @@ def arrow_nbytes(array: Any) -> int:
     if isinstance(array, pa.ChunkedArray):
         return sum(map(arrow_nbytes, array.chunks))
     kind = array.type
+    if isinstance(array, pa.StringArray | pa.BinaryArray) and len(array):  # `nbytes` is slow
+        offsets = _view(array, 1, np.int32, 1)
+        return int(offsets[-1]) - int(offsets[0]) + 4 * len(array)
     if _is_view(kind):
         return int(_view(array, 1, "V16").view(np.uint32)[::4].sum()) + 4 * len(array)
     if types.is_dictionary(kind):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfrio.errors import SchemaError, TfrioError
+from tfrio.errors import SchemaError, TfrioError, warn
 from tfrio.frameworks.labels import Label, check_label, check_outputs, unmasked, with_label
 from tfrio.frameworks.outputs import Output, TextBuffer, has_values, leaves, map_leaves
 from tfrio.frameworks.tensorflow_parser import tf_dtype_name
@@ -30,6 +30,9 @@ class _Layout(NamedTuple):
     @property
     def is_single_text(self) -> bool:
         return self.dtype == "string" and len(self.shape) == 1
+
+
+_ENDLESS = "make the loader with epochs=None, and give fit() a steps_per_epoch"
 
 
 def _layout(output: Output, batch_size: int | None) -> _Layout:
@@ -77,20 +80,34 @@ def check_resumed_pass(has_cardinality: bool) -> None:
             "this dataset has the cardinality of a whole pass, and a state has been loaded since; "
             "call load_state_dict() before to_tensorflow()"
         )
+    if _keras_repeats_first_length():
+        raise TfrioError(
+            "Keras would take the rest of the resumed pass for an epoch, and cut every later epoch "
+            f"to that length; {_ENDLESS}"
+        )
+
+
+def check_uneven_passes() -> None:
+    """Warn where passes that differ in length would be cut to the length of the first."""
+    if _keras_repeats_first_length():
+        warn(
+            "the passes of this loader differ in length, and Keras will leave out the batches of "
+            f"later epochs that are beyond the length of the first; {_ENDLESS}"
+        )
+
+
+def _keras_repeats_first_length() -> bool:
+    """Whether Keras is fitting several epochs, and takes their length from the first."""
     # Keras tells a dataset nothing, and reads it on another thread, so only the stacks show this.
     for top in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(top):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if frame.f_code.co_name != "fit" or package not in ("keras", "tf_keras"):
-                continue
-            given = frame.f_locals
-            epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
-            if epochs > 1 and given.get("steps_per_epoch") is None:
-                raise TfrioError(
-                    "Keras would take the rest of the resumed pass for an epoch, and cut every "
-                    "later epoch to that length; make the loader with epochs=None, and give fit() "
-                    "a steps_per_epoch"
-                )
+            if frame.f_code.co_name == "fit" and package in ("keras", "tf_keras"):
+                given = frame.f_locals
+                epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
+                if epochs > 1 and given.get("steps_per_epoch") is None:
+                    return True
+    return False
 
 
 def to_tensorflow(

@@ -244,7 +244,11 @@ class Loader:
 
     def to_tensorflow(self, label: str | Sequence[str] | None = None) -> tf.data.Dataset:
         """The batches as a `tf.data.Dataset`; of (features, label) pairs if `label` is given."""
-        from tfrio.frameworks.tensorflow_dataset import check_resumed_pass, to_tensorflow
+        from tfrio.frameworks.tensorflow_dataset import (
+            check_resumed_pass,
+            check_uneven_passes,
+            to_tensorflow,
+        )
 
         self._refuse_arrow()
         plan, (outputs, nesting) = self._plan, self._signature
@@ -255,6 +259,8 @@ class Loader:
         def batches() -> Iterator[Batch]:
             if self._next.steps and not is_endless:
                 check_resumed_pass(has_cardinality=known is not None)
+            if self._recipe.has_uneven_passes and not is_endless:
+                check_uneven_passes()
             return self._iterate("buffers" if nesting is None else "numpy")
 
         return to_tensorflow(

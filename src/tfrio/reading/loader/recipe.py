@@ -139,6 +139,11 @@ class Recipe:
         earlier.source, earlier.content = source, Content(source.files)
         return earlier
 
+    @property
+    def has_uneven_passes(self) -> bool:
+        """Whether the number of batches in a pass may depend on its epoch."""
+        return self._packing == "best_fit" or isinstance(self.source, MixedSource)
+
     def is_arithmetic(self, plan: Plan) -> bool:
         """Whether the position after any number of steps follows without reading."""
         has_stages = self._packer or self._bucket_by or isinstance(self.source, MixedSource)
