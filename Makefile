@@ -33,8 +33,12 @@ bench: $(VENV)/built $(VENV)/tools java .venv-tfx/tools
 bench-smoke: $(VENV)/built $(VENV)/tools java
 	$(BIN)/python benchmarks/run.py --scale 0.002 --rounds 1 > /dev/null
 
-crash sanitize checksums vectors package lowest: $(VENV)/built $(VENV)/tools
+crash sanitize lowest: $(VENV)/built $(VENV)/tools
 	$(BIN)/python campaigns/$@.py $(ARGS)
+
+# These need nothing from .venv, so they can run while it is being installed.
+checksums vectors package: .venv-build/tools
+	.venv-build/bin/python campaigns/$@.py $(ARGS)
 
 fuzz: $(VENV)/built $(VENV)/tools
 	$(PIP) atheris
@@ -50,7 +54,7 @@ java: | $(VENV)/pyvenv.cfg
 	|| { echo "The Spark tests need Java 17 or later: install it, and run make again."; false; }
 
 clean:
-	rm -rf $(VENV) .venv-tfx .venv-azurite build dist src/*.egg-info src/tfrio/_core/*.so
+	rm -rf $(VENV) .venv-build .venv-tfx .venv-azurite build dist src/*.egg-info src/tfrio/_core/*.so
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -59,9 +63,14 @@ $(VENV)/built: pyproject.toml setup.py $(CORE) | $(VENV)/pyvenv.cfg
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/tools: requirements-dev.txt | $(VENV)/pyvenv.cfg
+$(VENV)/tools: requirements-dev.txt | $(VENV)/built
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps 'tf_keras==2.22.*'
+	touch $@
+
+.venv-build/tools:
+	$(PYTHON) -m venv .venv-build
+	.venv-build/bin/python -m pip install --quiet build
 	touch $@
 
 # Azurite is Azure's own emulator of its storage.

@@ -5,6 +5,7 @@ All of it happens in fresh environments outside the checkout. The git install is
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,11 @@ from pathlib import Path
 import building
 from building import ROOT
 
-TEST_PACKAGES = ["pytest", "hypothesis", "psutil", "pandas", "polars"]
+TEST_PACKAGES = [
+    *re.findall(r"^hypothesis\S*", (ROOT / "requirements-dev.txt").read_text(), re.M),
+    *["pytest", "pytest-xdist", "psutil", "pandas", "polars", "ml_dtypes", "pillow", "simplejpeg"],
+    "aiohttp",
+]
 
 
 class Workshop:
@@ -125,6 +130,7 @@ def main() -> None:
             python = workshop.try_out(f"sdist-{version}", sdist, workshop.interpreter(version))
             workshop.install(python, *TEST_PACKAGES)
             tests = [python, "-m", "pytest", "-q", "-m", "not framework", "-p", "no:cacheprovider"]
+            tests += ["-n", "2", "--dist", "loadfile"]
             if subprocess.run(tests, cwd=ROOT, env=workshop.environment).returncode:
                 failed.append(version)
     if failed:
