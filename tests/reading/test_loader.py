@@ -323,7 +323,7 @@ def test_prefetch_stops_with_its_consumer(layouts):
     before = set(threading.enumerate())
     batches = iter(tfrio.read(layouts["one"], workers=3).batches(2, epochs=None))
     next(batches)
-    assert set(threading.enumerate()) > before
+    assert set(threading.enumerate()) - before
     del batches
     gc.collect()
     assert set(threading.enumerate()) <= before

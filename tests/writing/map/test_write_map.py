@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -215,8 +216,11 @@ def test_idle_workers_let_go_of_the_shared_memory(path):
     tfrio.write_map(lambda i: {"blob": bytes(200_000)}, range(100), path, workers=2)
 
     def mapped():
-        children = psutil.Process().children()
-        return [m for child in children for m in child.memory_maps() if "memfd:tfrio" in m.path]
+        found = []
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # one of another test may end now
+                found += [m for m in child.memory_maps() if "memfd:tfrio" in m.path]
+        return found
 
     deadline = time.monotonic() + 60
     while mapped() and time.monotonic() < deadline:

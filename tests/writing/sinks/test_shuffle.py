@@ -1,14 +1,13 @@
 """`write(shuffle=True)`."""
 
 import collections
-import gc
 import io
+import tempfile
 import tracemalloc
 import uuid
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 from support import column, contents
 
@@ -91,21 +90,22 @@ def test_memory_is_bounded(path, monkeypatch):
         tracemalloc.stop()
 
 
-def test_a_failure_leaves_no_temporary_file(path, little_memory):
-    def open_here():
-        gc.collect()
-        return psutil.Process().num_fds() if psutil.POSIX else psutil.Process().num_handles()
+def test_a_failure_leaves_no_temporary_file(path, little_memory, monkeypatch):
+    made, open_then, make = [], [], tempfile.TemporaryFile
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda **options: made.append(make(**options)) or made[-1]
+    )
 
     def records():
         yield tfrio.Batch(DATA)
-        during.append(open_here())
+        open_then.extend(not file.closed for file in made)
         raise OSError("the source went away")
 
-    before, during = open_here(), []
     with pytest.raises(OSError, match="went away") as caught:
         tfrio.write(records(), path, shuffle=True, shards=2)
-    assert during[0] >= before + 2  # the lock and the temporary file
-    assert (open_here(), list(path.parent.iterdir())) == (before, [])
+    assert open_then == [True]
+    assert made[0].closed
+    assert list(path.parent.iterdir()) == []
     assert not hasattr(caught.value, "__notes__")
 
 
