@@ -60,6 +60,7 @@ cdef enum:
     SHORT_BYTES = 64  # longer values stay where they are, unless they are text
     FREE_BYTES = 1 << 25  # that nulls may take in one call, beyond the size of the records
     TILE_ROWS = 32
+    FEW_FIELDS = 8
     NAMED_BYTES = 64  # longer keys are always looked up
     MOST_REORDERED = 512
     VARYING = -1
@@ -433,6 +434,12 @@ cdef void take_expected(
         records[i].at = either(fits, <uint8_t*>(<size_t>at + size), start)
 
 
+cdef inline void prefetch_record(Span record) noexcept nogil:
+    cdef int64_t i
+    for i in range(0, min(record.size, 1024), 64):
+        prefetch(record.start + i)
+
+
 @cython.final
 cdef class Batch:
     """One call's copy of the fields, with their buffers."""
@@ -517,11 +524,6 @@ cdef class Batch:
         cdef Field* field
         cdef Span span
         for row in range(rows):
-            # Shuffled records are scattered over far more memory than the cache holds.
-            if first + rows + row < self.rows:
-                span = spans[first + rows + row]
-                for i in range(0, min(span.size, 1024), 64):
-                    prefetch(span.start + i)
             span = spans[first + row]
             records[row] = Cursor(span.start, span.start + span.size)
             if span.size and not (
@@ -544,7 +546,12 @@ cdef class Batch:
         self.setbacks = self.setbacks + 1 if 2 * strays > rows else 0
         if self.setbacks == 1 and self.count <= MOST_REORDERED and first + rows < self.rows:
             self.learn_order(rows)
+        cdef int64_t fetched = 0, coming = min(rows, self.rows - first - rows)
         for i in range(self.count):
+            # The next tile's records, a few at a time: the processor drops a burst of prefetches.
+            while fetched * self.count < (i + 1) * coming:
+                prefetch_record(spans[first + rows + fetched])
+                fetched += 1
             if not put_tile(&self.fields[i], Tile(first, rows, self.entries_of(i))):
                 return False
         return True
@@ -586,20 +593,22 @@ cdef class Batch:
 
     cdef bint read(self, const Span* spans) noexcept nogil:
         cdef int64_t i, row, total = 0, longest = 0, sampled = 0, rows = self.rows
-        self.tile_rows = min(rows, TILE_ROWS)
+        # With few fields, a smaller tile spreads its prefetches more evenly.
+        cdef int64_t tile = TILE_ROWS if self.count > FEW_FIELDS else TILE_ROWS // 2
+        self.tile_rows = min(rows, tile)
         for row in range(rows):
             total += spans[row].size
             longest = max(longest, spans[row].size)
-            if row < TILE_ROWS:
+            if row < tile:
                 sampled = total
         if not self.make_room(total, longest):
             return False
         if not reserve(&self.entries, self.count * self.tile_rows * sizeof(Cursor)):
             return False
-        for i in range((rows + TILE_ROWS - 1) // TILE_ROWS):
-            if not self.read_tile(spans, i * TILE_ROWS):
+        for i in range((rows + tile - 1) // tile):
+            if not self.read_tile(spans, i * tile):
                 return False
-            if i == 0 and rows > TILE_ROWS:
+            if i == 0 and rows > tile:
                 self.expect_more(1.1 * total / (sampled + 1) - 1)
         for i in range(self.count):
             if not finish(&self.fields[i], rows):
