@@ -235,6 +235,7 @@ def one_record(bench):
 def serial_share(batches):
     """The share of the processor time that is spent outside the loops that release the GIL."""
     from tfrio.codec import typed
+    from tfrio.storage.stores import local
     from tfrio.storage.tfrecord import block_table, ranges
 
     parallel = [0.0]
@@ -258,6 +259,7 @@ def serial_share(batches):
         mock.patch.object(ranges, "read_ranges", timed(ranges.read_ranges)),
         mock.patch.object(typed, "TypedDecoder", TimedDecoder),
         mock.patch.object(block_table.BlockTable, "_inflate", timed(inflate)),
+        mock.patch.object(local, "_fill", timed(local._fill)),  # reads a gzip file's blocks
     ):
         start = time.thread_time()
         drain(batches())

@@ -71,11 +71,13 @@ def parallel_blocks(
                 _inflated_source(origin, low, high) if isinstance(origin, BlockTable) else origin
             )
             wanted = np.array([[0, low, high, start if low else 0]])
-            data, starts, ends, _, found, large = read_ranges([source], wanted, False, large_keys)
+            data, starts, ends, payloads, found, large = read_ranges(
+                [source], wanted, False, large_keys
+            )
         except TableMismatch:
             return None
         _, records, shift, digest = found[0].tolist()
-        block = Block(data, starts, ends, file.name, shift, None, large)
+        block = Block(data, starts, ends, file.name, shift, None, large, payloads)
         return (block, digest) if records > 0 else None
 
     file.check()

@@ -42,15 +42,19 @@ class Block(NamedTuple):
     offset: int  # of `data` in the uncompressed file
     first: int | None  # the number of the first record in its file, if that is known
     large: Mapping[int, bytes] | None = None  # values left out of `data`: see `read_ranges`
+    known_payloads: Array | None = None  # if the thread that read the block made them too
 
     def slice(self, start: int, stop: int | None = None) -> Block:
         """Some of the records."""
         first = None if self.first is None else self.first + start
         starts, ends = self.starts[start:stop], self.ends[start:stop]
-        return Block(self.data, starts, ends, self.file, self.offset, first, self.large)
+        known = None if self.known_payloads is None else self.known_payloads[start:stop]
+        return Block(self.data, starts, ends, self.file, self.offset, first, self.large, known)
 
     def payloads(self) -> Array:
         """A span for each record."""
+        if self.known_payloads is not None:
+            return self.known_payloads
         return spans.spans_in(self.data, self.starts, self.ends, 12, 4)
 
     def place(self, index: int) -> str:
