@@ -21,7 +21,6 @@ from tfrio.errors import whole_number
 Value = TypeVar("Value")
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
-_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 
 def require(module: str, extra: str) -> Any:
@@ -99,29 +98,6 @@ def sync_file(descriptor: int) -> None:
             if error.errno not in (*_UNSUPPORTED, errno.EINVAL, errno.ENOTTY):
                 raise
     os.fsync(descriptor)
-
-
-@functools.cache
-def _fallocate() -> Any:
-    import ctypes
-
-    function = ctypes.CDLL(None).fallocate
-    function.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-    return function
-
-
-def is_on_ext4(descriptor: int) -> bool:
-    """Whether an open file is."""
-    if sys.platform != "linux":
-        return False
-    device = os.fstat(descriptor).st_dev
-    name = os.path.realpath(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
-    return os.path.isdir(f"/proc/fs/ext4/{os.path.basename(name)}")
-
-
-def reserve_blocks(descriptor: int, offset: int, size: int) -> None:
-    """On Linux, allocate the blocks for a write. If that fails, the write will say why."""
-    _fallocate()(descriptor, _KEEP_SIZE, offset, size)  # `os.posix_fallocate` grows the file
 
 
 def sync_folder(path: str) -> None:

@@ -4,7 +4,6 @@ import errno
 import math
 import os
 import stat
-import sys
 
 import pytest
 from support import column, snapshot
@@ -90,25 +89,3 @@ def test_text_indexes_of_compressed_files(tmp_path):
     with pytest.raises(ValueError, match="zlib"):
         tfrio.read(tmp_path / "zlib.tfrecord").write_index()
     assert [file.name for file in tmp_path.glob("*.tfindex")] == ["gzip.tfindex"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has fallocate")
-@pytest.mark.parametrize("is_refused", [False, True])
-def test_reserving_blocks_changes_no_byte_and_takes_no_extra_room(path, monkeypatch, is_refused):
-    reserve, reserved = system.reserve_blocks, []
-
-    def noted(descriptor, offset, size):
-        reserved.append((offset, size))
-        reserve(-1 if is_refused else descriptor, offset, size)
-        assert path.stat().st_size == offset
-
-    monkeypatch.setattr(system, "is_on_ext4", lambda _: True)
-    monkeypatch.setattr(system, "reserve_blocks", noted)
-    pieces = [b"a" * (1 << 20), b"b" * 10, b"c" * (3 << 20)]
-    upload = local.LOCAL.create(str(path))
-    for piece in pieces:
-        upload.write(piece)
-    upload.close()
-    assert reserved == [((1 << 20) + 10, 3 << 20)]
-    assert path.read_bytes() == b"".join(pieces)
-    assert path.stat().st_blocks * 512 < 5 << 20

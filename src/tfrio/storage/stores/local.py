@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import io
 import itertools
 import os
@@ -17,7 +16,6 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Source, Stat, Store, Upload, changed
 
 MOUNTS = "/proc/self/mounts"
-_RESERVED_BYTES = 1 << 20
 
 
 def _stat(found: os.stat_result) -> Stat:
@@ -81,7 +79,6 @@ class _LocalUpload:
     def __init__(self, path: str, fsync: bool) -> None:
         self._path, self._fsync = path, fsync
         self._file: io.FileIO | None = None
-        self._size = 0
 
     def _opened(self) -> io.FileIO:
         if self._file is None:
@@ -89,17 +86,7 @@ class _LocalUpload:
         return self._file
 
     def write(self, data: Any) -> None:
-        file, size = self._opened(), memoryview(data).nbytes
-        # ext4 otherwise accounts for each 4 KiB by itself, which is a quarter of a write's time.
-        # The first write is left to it, since only then does it flush a file that replaces another.
-        if self._size and size >= _RESERVED_BYTES and self._is_on_ext4:
-            system.reserve_blocks(file.fileno(), self._size, size)
-        _write_all(file, data)
-        self._size += size
-
-    @functools.cached_property
-    def _is_on_ext4(self) -> bool:
-        return system.is_on_ext4(self._opened().fileno())
+        _write_all(self._opened(), data)
 
     def close(self) -> None:
         with self._opened() as file:
