@@ -117,6 +117,22 @@ def test_large_values_are_read_into_objects_of_their_own(tmp_path):
         assert read(source(damaged), whole, large_keys=(b"image",))[0] == [None]
 
 
+def test_a_buffer_that_is_mostly_holes_keeps_all_else_and_leaves_them_untouched(tmp_path):
+    rng = random.Random(0)
+    values = [rng.randbytes(200_000 + number) for number in range(6)]
+    data, records = framed(
+        [plain.example({b"image": (BYTES, [v]), b"z": (INTS, [len(v)])}) for v in values]
+    )
+    (tmp_path / "file").write_bytes(data)
+    source = bytes(tmp_path / "file"), len(data), (tmp_path / "file").stat().st_mtime_ns
+    cut = records[2][0]
+    ranges = [(cut, len(data), cut), (0, cut, 0)]
+    found = read(source, ranges, large_keys=(b"image",))
+    assert found == ([records[2:], records[:2]], values[2:] + values[:2])
+    buffer = read_ranges([source], np.array([[0, 0, len(data), 0]]), False, (b"image",))[0]
+    assert np.count_nonzero(buffer) < 1000
+
+
 def test_a_tiny_record_within_the_margin_makes_a_range_bad(source_of):
     data, records = framed([bytes(30), bytes(30), b"", bytes(30)])
     first = [(0, 10, 0)]

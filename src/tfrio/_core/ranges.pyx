@@ -17,6 +17,8 @@ from .framing cimport HEADER, OVERHEAD, extend_crc, first_header, is_header, mas
 from .memory cimport Growable, append, data_of, empty, release, reserve, to_array
 from .wire cimport MAX_RECORD, Cursor, Span, load32, load64, read_varint
 
+import mmap
+
 import numpy as np
 
 
@@ -314,6 +316,23 @@ cdef class RangeReader:
         self.number = count
         self.use(NULL, found, ranges)
 
+    cdef object take_data(self):
+        """The buffer. If it is mostly holes, a copy in fresh pages, where they take no memory."""
+        cdef const Hole* holes = <Hole*>self.holes.data
+        cdef int64_t i, at = 0, unread = 0, count = self.holes.size // sizeof(Hole)
+        for i in range(count):
+            unread += holes[i].size
+        if unread < max(STEP, self.data.size * 3 // 4):
+            return to_array(&self.data, BYTE)
+        data = np.frombuffer(mmap.mmap(-1, self.data.size, mmap.MAP_PRIVATE), BYTE)
+        cdef uint8_t* out = <uint8_t*>data_of(data, 1, self.data.size)
+        with nogil:
+            for i in range(count):
+                memcpy(out + at, self.data.data + at, holes[i].at - at)
+                at = holes[i].at + holes[i].size
+            memcpy(out + at, self.data.data + at, self.data.size - at)
+        return data
+
 
 def read_ranges(list sources not None, wanted, bint exact, tuple large_keys=(), int margin=0):
     """See ranges.pyi."""
@@ -347,27 +366,31 @@ def read_ranges(list sources not None, wanted, bint exact, tuple large_keys=(), 
     with nogil:
         reader.read_all(ranges, found, count)
     cdef Hole* holes = <Hole*>reader.holes.data
-    large = {}
+    cdef list values = []
     for i in range(reader.holes.size // sizeof(Hole)):
-        value = PyBytes_FromStringAndSize(NULL, holes[i].size)
-        holes[i].value = <uint8_t*>PyBytes_AS_STRING(value)
-        large[<size_t>(reader.data.data + holes[i].at)] = value
-    if large:
+        values.append(PyBytes_FromStringAndSize(NULL, holes[i].size))
+        holes[i].value = <uint8_t*>PyBytes_AS_STRING(values[i])
+    if values:
         with nogil:
             reader.fill_holes(ranges, found, count)
     if reader.error is not None:
         error, reader.error = reader.error, None
         raise error
 
+    data = reader.take_data()
+    cdef const uint8_t* base = <uint8_t*>data_of(data, 1, len(data))
+    large = {}
+    for i in range(len(values)):
+        large[<size_t>(base + holes[i].at)] = values[i]
     cdef int64_t records = reader.starts.size // 8
     cdef const int64_t* starts = <int64_t*>reader.starts.data
     cdef const int64_t* ends = <int64_t*>reader.ends.data
     payloads = empty(records, SPAN)
     cdef Span* spans = <Span*>data_of(payloads, sizeof(Span), records)
     for i in range(records):
-        spans[i] = Span(reader.data.data + starts[i] + HEADER, ends[i] - starts[i] - OVERHEAD)
+        spans[i] = Span(base + starts[i] + HEADER, ends[i] - starts[i] - OVERHEAD)
     return (
-        to_array(&reader.data, BYTE),
+        data,
         to_array(&reader.starts, INT64),
         to_array(&reader.ends, INT64),
         payloads,
