@@ -30,6 +30,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 MAX_BYTES_IN_FLIGHT = 64 << 20
+_SPARE_BYTES = 16 << 20  # past this, no more is started than keeps every worker busy
 IDLE_SECONDS = 0.2  # after which a thread with no work ends; more work starts another
 
 # Among the tasks, this waits for those before it: their input may be about to change.
@@ -319,8 +320,11 @@ def ordered_map(
     weigh: Callable[[Task], int] | None = None,
     helps: bool = False,
     is_light: Callable[[Task], bool] | None = None,
+    enough: float = math.inf,
 ) -> Generator[Result, None, None]:
     """`map`, with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
+
+    More than `enough` are started only while they weigh little.
 
     With no executor, each task runs in the consumer's thread; if it `helps`, which needs `Threads`,
     some do, and so does one that `is_light` and has none before it. If `tasks` raises, the results
@@ -351,7 +355,9 @@ def ordered_map(
             else:
                 pending.add(executor.submit(function, task), task, weigh(task) if weigh else 0)
             del task
-            while len(entries) >= depth or pending.weight > MAX_BYTES_IN_FLIGHT:
+            while len(entries) >= depth or pending.weight > (
+                MAX_BYTES_IN_FLIGHT if len(entries) < enough else _SPARE_BYTES
+            ):
                 yield pending.pop()
             # Filling up comes first, unless the source is so slow that results would go stale.
             while slow and entries and entries[0][0].done():
@@ -380,7 +386,9 @@ class Workers(Threads):
         """The ordered map. One map may draw its tasks from another."""
         executor, depth = self if self.count else None, depth or 2 * self.count + 4
         try:
-            yield from ordered_map(function, tasks, executor, depth, weigh, helps=True)
+            yield from ordered_map(
+                function, tasks, executor, depth, weigh, helps=True, enough=self.count + 2
+            )
         finally:
             if isinstance(tasks, GeneratorType) and not tasks.gi_running:
                 tasks.close()

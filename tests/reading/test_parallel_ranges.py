@@ -90,3 +90,11 @@ def test_a_block_table_changes_no_order(tmp_path):
     assert orders() == expected
     table.unlink()
     assert orders() == expected
+
+
+@pytest.mark.parametrize(("megabytes", "ahead"), [(1, 6), (9, 3), (40, 2)])
+def test_heavy_tasks_are_started_only_to_keep_the_workers_busy(megabytes, ahead):
+    numbers = iter(range(100))
+    with Workers(2) as workers:
+        assert next(workers.map(abs, numbers, lambda _: megabytes << 20)) == 0
+    assert next(numbers) == ahead

@@ -28,7 +28,7 @@ class Task(NamedTuple):
 def _budget(features: int, batch_nbytes: float) -> float:
     """The size of a task. It is larger where its batches can still be views of it."""
     usual = max(TASK_BYTES, min(MOST_VIEWS * batch_nbytes, 2 * TASK_BYTES))
-    for_features = min(features * _FEATURE_BYTES, 9 * TASK_BYTES // 2)
+    for_features = min(features * _FEATURE_BYTES, 3 * TASK_BYTES)
     return max(usual, for_features, batch_bytes(features, TASK_BYTES // 2, narrow=256))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tfrio.columns.column import span_sizes
 from tfrio.reading.orders.permutation import hashes
 from tfrio.reading.orders.runs import Columns, Decoder, Plan, Run, Stream
+from tfrio.reading.orders.tasks import TASK_BYTES
 from tfrio.reading.stages.pools import Pooling
 from tfrio.schema.ragged import Array
 
@@ -36,11 +37,18 @@ class Bucketing(Pooling):
         least = -(-POOL_BYTES // (POOL_BATCHES * self._plan.batch_size))
         return np.maximum(span_sizes(records), least)
 
+    def _lengths(self, pool: Run) -> Array:
+        """Decoded a part at a time, since a whole pool's values could take far more memory."""
+        step, lengths = int(TASK_BYTES / (pool.item_bytes + 1)) + 1, []
+        for start in range(0, len(pool.items), step):
+            (column,) = self._decode(self.decoder, [pool.slice(start, start + step)]).values()
+            lengths.append(np.diff(column.as_lists().splits[0]))
+        return np.concatenate(lengths)
+
     def _arranged(self, pool: Run, first_epoch: int, number: int) -> Run:
-        plan, (column,) = self._plan, self._decode(self.decoder, [pool]).values()
+        plan, lengths = self._plan, self._lengths(pool)
         # Only the last pool can have a short batch. That takes the last records, not the longest.
         whole = len(pool.items) - len(pool.items) % plan.batch_size
-        lengths = np.diff(column.as_lists().splits[0])
         batches = np.argsort(lengths[:whole], kind="stable").reshape(-1, plan.batch_size)
         # Every rank mixes alike, so that the ranks' steps take about equally long.
         seeds = plan.seed, first_epoch, number
