@@ -17,7 +17,6 @@ from tfrio.frameworks.outputs import Output, TextBuffer, as_rows, length_name, o
 from tfrio.reading.loader.padding import Padding
 from tfrio.reading.loader.transforming import Transforms
 from tfrio.reading.orders.runs import Columns
-from tfrio.reading.orders.tasks import MOST_VIEWS
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Ragged
 from tfrio.transforms.protocol import ColumnTransform, run_steps
@@ -26,6 +25,9 @@ from tfrio.transforms.protocol import ColumnTransform, run_steps
 Format: TypeAlias = Literal["numpy", "arrow", "buffers"]
 # A dict of arrays, a `pyarrow.RecordBatch`, or whatever the user's function makes of one.
 Batch: TypeAlias = Any
+
+# A batch is a view of its task's arrays, unless keeping one would then keep too many others.
+_MOST_VIEWS = 32
 
 
 class Batcher:
@@ -97,7 +99,7 @@ class Batcher:
                 part = column if len(bounds) == 1 else column.slice(start * rows, stop * rows)
                 if is_early:
                     part = self.transforms.apply_early(name, part, rng, place, start * rows)
-                elif len(bounds) > MOST_VIEWS:
+                elif len(bounds) > _MOST_VIEWS:
                     part = part.replace(values=part.values.copy())
                 if name in self._padding.widths:
                     part, lengths = self._padding.padded(name, part)
@@ -137,7 +139,7 @@ class Batcher:
             return False
         if may_be_null(output.feature):
             return False
-        values, copies = _windowed(column.values, output.length), len(bounds) > MOST_VIEWS
+        values, copies = _windowed(column.values, output.length), len(bounds) > _MOST_VIEWS
         for batch, (start, stop) in zip(batches, bounds):
             batch[name] = values[start:stop].copy() if copies else values[start:stop]
         return True

@@ -13,8 +13,6 @@ from tfrio.reading.orders.runs import Run, divided
 TASK_BYTES = 2 << 20
 _FEATURE_BYTES = 256 << 10  # each feature costs some Python in each task, so tasks grow with them
 _RUN_BYTES = 16 << 10  # counted for each run, so that tiny runs do not hold back the first batch
-# A batch is a view of its task's arrays, unless keeping one would then keep too many others.
-MOST_VIEWS = 32
 
 
 class Task(NamedTuple):
@@ -23,13 +21,6 @@ class Task(NamedTuple):
     runs: list[Run]
     length: int
     nbytes: int
-
-
-def _budget(features: int, batch_nbytes: float) -> float:
-    """The size of a task. It is larger where its batches can still be views of it."""
-    usual = max(TASK_BYTES, min(MOST_VIEWS * batch_nbytes, 2 * TASK_BYTES))
-    for_features = min(features * _FEATURE_BYTES, 3 * TASK_BYTES)
-    return max(usual, for_features, batch_bytes(features, TASK_BYTES // 2, narrow=256))
 
 
 def tasks(
@@ -45,9 +36,10 @@ def tasks(
         with contextlib.closing(runs):
             for run in runs:
                 features = count_features(run.items) if features is None else features
+                budget = max(TASK_BYTES, min(features * _FEATURE_BYTES, 3 * TASK_BYTES))
+                budget = max(budget, batch_bytes(features, TASK_BYTES // 2, narrow=256))
                 # Each feature takes some memory for every row, null or not.
                 start, item_bytes = 0, run.item_bytes + features + 1
-                budget = _budget(features, batch_size * item_bytes)
                 while start < len(run.items):
                     room = int(max(budget - nbytes, 0) / item_bytes)
                     batches = min((length + room) // batch_size, most_batches)

@@ -114,7 +114,8 @@ class Packer:
         self._paddings = {name: (filler.dtype, filler.values) for name, filler in fillers.items()}
         self._longest, self._truncate = longest, truncate
         self._token_bytes = [attached(filler).values.nbytes for filler in fillers.values()]
-        self.row_bytes = width * sum(size + 8 for size in self._token_bytes)
+        # Half of the true size: rows are already decoded, so their tasks can safely be larger.
+        self.row_bytes = width * sum(size + 8 for size in self._token_bytes) / 2
 
     @property
     def _fillers(self) -> dict[str, Column]:
