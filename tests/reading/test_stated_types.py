@@ -40,7 +40,7 @@ def test_a_time_is_converted(path, values, dtype, encoding):
 
 @pytest.mark.parametrize("dtype", ["datetime64[s]", "datetime64[D]", "timedelta64[ms]"])
 def test_a_time_that_would_change_is_refused(path, dtype):
-    tfrio.write({"t": DAY.astype("M8[ms]") + 1}, path)
+    tfrio.write({"t": DAY.astype("M8[ms]") + np.timedelta64(1, "ms")}, path)
     with pytest.raises(tfrio.SchemaError, match="'t'"):
         tfrio.read(path, schema={"t": dtype}).to_numpy()
 

@@ -137,11 +137,11 @@ def test_extreme_numbers(stats_of):
 
 
 def test_lists_tensors_text_and_times(stats_of):
-    day = np.datetime64("2024-01-01")
+    day, one_day = np.datetime64("2024-01-01"), np.timedelta64(1, "D")
     rows = [
         {"ids": [1, 2, 3], "tags": ["a", ""], "t": np.ones((2, 3)), "s": [[1], [2, 3]], "on": True},
         {"ids": [], "tags": ["a"], "t": np.zeros((1, 2)), "s": [[4]], "day": day, "b": b"\xff"},
-        {"long": "é" * 100, "day": day + 2, "on": False, "b": b"\xff" * 300_000},
+        {"long": "é" * 100, "day": day + 2 * one_day, "on": False, "b": b"\xff" * 300_000},
     ]
     schema = {"t": Feature(shape=(None, None), encoding="tensor"), "s": Feature(sequence=True)}
     stats = stats_of(rows, schema=schema)
@@ -151,7 +151,7 @@ def test_lists_tensors_text_and_times(stats_of):
     assert stats["tags"].top == [("a", 2), ("", 1)] and stats["tags"].sizes == (0, 1, 2 / 3)
     assert (stats["t"].mean, stats["t"].lengths.max, stats["t"].nulls) == (0.75, 2, 1)
     assert (stats["s"].max, stats["s"].lengths.max, stats["s"].num_values) == (4, 2, 4)
-    assert (stats["day"].mean, stats["day"].std) == (day + 1, np.timedelta64(1, "D"))
+    assert (stats["day"].mean, stats["day"].std) == (day + one_day, one_day)
     assert stats["on"].top == [(False, 1), (True, 1)] and stats["on"].mean == 0.5
     assert stats["long"].top == [("é" * 60 + "…", 1)]
     assert (stats["b"].distinct, stats["b"].sizes.max) == (2, 300_000)

@@ -746,7 +746,8 @@ cdef object value_in(const Field* field, int64_t row, cnp.dtype dtype, tuple sha
         if count:
             memcpy(cnp.PyArray_DATA(array), at, count * field.width)
     if len(shape) > 1:
-        array.shape = (count // field.multiple, *shape[1:]) if field.count == VARYING else shape
+        rows = count // field.multiple if field.count == VARYING else shape[0]
+        return array.reshape(rows, *shape[1:])
     return array
 
 
