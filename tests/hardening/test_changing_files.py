@@ -26,10 +26,11 @@ def replace(path):
     os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns + 10**9))  # however coarse the clock
 
 
+# With no prefetching, or a thread could read the whole file before it changes.
 READERS = {
     "records": iter,
-    "batches": lambda ds: iter(ds.batches(50)),
-    "windows": lambda ds: iter(ds.windows(2, shift=2, batch_size=50)),
+    "batches": lambda ds: iter(ds.batches(50, prefetch=0)),
+    "windows": lambda ds: iter(ds.windows(2, shift=2, batch_size=50, prefetch=0)),
     "by number": lambda ds: (ds[row] for row in range(0, ROWS, 500)),
 }
 
