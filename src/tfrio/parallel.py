@@ -213,7 +213,7 @@ class Threads:
         self._pool: _Pool | None = None
 
     def submit(self, function: Callable[..., Result], /, *args: Any) -> Work[Result]:
-        """As `Executor.submit`."""
+        """As `Executor.submit`. If no thread can be started, the call is made in this one."""
         pool = self._pool
         if pool is None or pool.closed or pool.pid != os.getpid():
             pool = self._pool = _Pool(self)
@@ -224,8 +224,14 @@ class Threads:
             # An interrupt inside `Thread.start` can block the new thread for good. Signals reach
             # only the main thread, so a bare thread makes that call.
             starting = pool.starting = Work(pool.add_thread)
-            _thread.start_new_thread(starting.run, ())
-            starting.result()
+            try:
+                _thread.start_new_thread(starting.run, ())
+                starting.result()
+            except RuntimeError:  # none to spare; or the program is ending, on Python 3.12
+                starting.cancel()
+                if not pool.active:
+                    work.run(catch=Exception)
+                    pool.unfinished.discard(work)
         return work
 
     def close(self, wait: bool = True) -> None:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import textwrap
 import threading
+import types
 
 import pytest
 from support import column, python_command
@@ -287,3 +288,14 @@ def test_a_program_ends_while_it_reads_and_may_publish_at_exit(tmp_path):
     """
     run(tmp_path, code)
     assert len(tfrio.read(tmp_path / "b.gz")) == 300
+
+
+def test_work_is_done_by_the_caller_when_no_thread_can_start(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr("tfrio.parallel._thread", types.SimpleNamespace(start_new_thread=refuse))
+    ids, path = list(range(400_000)), tmp_path / "a.gz"
+    tfrio.write({"id": ids}, path, workers=2)
+    batches = tfrio.read(path, workers=2).batches(1000, shuffle=True)
+    assert sorted(number for batch in batches for number in batch["id"].tolist()) == ids
