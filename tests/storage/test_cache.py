@@ -105,8 +105,8 @@ def test_a_copy_that_is_evicted_in_the_middle_of_a_global_shuffle(site, monkeypa
     monkeypatch.setattr("tfrio.reading.orders.global_order.TASK_BYTES", 100_000)
     batches = iter(site.read(workers=1).batches(100, shuffle="global"))
     found = next(batches)["id"].tolist()
-    for file in site.cache.glob("*/*"):
-        file.unlink()
+    for file in list(site.cache.glob("*/*")):
+        file.unlink(missing_ok=True)  # the prefetching thread may be renaming one
     assert sorted(found + [n for batch in batches for n in batch["id"].tolist()]) == ALL
 
 
