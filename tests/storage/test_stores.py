@@ -125,7 +125,7 @@ def test_loaders_and_random_access(place, tmp_path, name):
 
 def test_a_file_that_is_replaced_while_it_is_read(place):
     write(place, LARGE, manifest=False)
-    records = read(place).serialized()
+    records = read(place, workers=1).serialized()  # more workers would read further ahead
     next(records)
     write(place, {"id": LARGE["id"], "x": -LARGE["x"]}, mode="overwrite", manifest=False)
     with pytest.raises(tfrio.CorruptRecordError, match="changed or replaced"):
