@@ -11,7 +11,7 @@ from tfrio.columns.column import batch_bytes
 from tfrio.reading.orders.runs import Run, divided
 
 TASK_BYTES = 2 << 20
-_FEATURE_BYTES = 256 << 10  # each feature costs some Python in each task, so tasks grow with them
+_FEATURE_BYTES = 128 << 10  # each feature costs some Python in each task, so tasks grow with them
 _RUN_BYTES = 16 << 10  # counted for each run, so that tiny runs do not hold back the first batch
 
 

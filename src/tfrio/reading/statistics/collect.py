@@ -31,7 +31,7 @@ _HASHER = Hasher(sketches.HASH_RANGE, None, None)
 _SLICE = 1 << 15  # values whose temporary arrays stay in the processor's cache
 # Each feature of each batch costs some Python in the one thread that adds them up, so batches are
 # larger than for plain reading.
-_FEATURE_BYTES, _BATCH_BYTES = 512 << 10, 8 << 20
+_FEATURE_BYTES, _BATCH_BYTES = 512 << 10, 12 << 20
 _WIDE = {"f": np.float64, "i": np.int64, "u": np.uint64}
 
 
