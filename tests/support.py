@@ -110,9 +110,10 @@ def run_python(folder, code, check=True):
 
 def shrink(patch):
     """Make a loader treat a few kilobytes as it does gigabytes."""
-    from tfrio.reading.orders import global_order, order_v1, tasks
-    from tfrio.reading.stages import bucketing, packing
+    from tfrio.reading.orders import order_v1, tasks
     from tfrio.storage.tfrecord import ranges
+    from tfrio.training.orders import global_order
+    from tfrio.training.stages import bucketing, packing
 
     sizes = {"CELL_BYTES": 300, "STEP_BYTES": 700, "OVERHANG_BYTES": 20, "GROUP_BYTES": 4000}
     for name, size in (sizes | {"SMALLEST_CUT": 1000, "MOST_SEGMENTS": 10, "WIDTH": 3}).items():

@@ -10,23 +10,23 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from tfrio.columns.tables import Batch
+    from tfrio.dataset.dataset import Dataset
+    from tfrio.dataset.mixture import Mixture, mix
+    from tfrio.dataset.read import decode, read
     from tfrio.errors import CorruptRecordError, SchemaError, TfrioError
     from tfrio.formats.text.options import CsvOptions
-    from tfrio.reading.dataset import Dataset
-    from tfrio.reading.loader.loader import Loader
-    from tfrio.reading.mixture import Mixture, mix
-    from tfrio.reading.read import decode, read
-    from tfrio.reading.statistics.changes import Change
-    from tfrio.reading.statistics.comparison import Comparison
-    from tfrio.reading.statistics.figures import FeatureStats
-    from tfrio.reading.statistics.results import Stats
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
     from tfrio.spark.register import register_spark
+    from tfrio.stats.changes import Change
+    from tfrio.stats.comparison import Comparison
+    from tfrio.stats.figures import FeatureStats
+    from tfrio.stats.results import Stats
     from tfrio.tools.convert import convert
     from tfrio.tools.diff import Difference, DiffResult, diff
     from tfrio.tools.repair import RepairResult, repair
     from tfrio.tools.verify import Problem, VerifyReport, verify
+    from tfrio.training.loader import Loader
     from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, from_keras
     from tfrio.transforms.hashing import Hashing
     from tfrio.transforms.image import Image
@@ -40,14 +40,14 @@ else:
     # Each is imported on first use, so that a small job or `tfrio --help` starts at once.
     _HOMES = {
         "errors": "CorruptRecordError SchemaError TfrioError",
-        "reading.dataset": "Dataset",
-        "reading.loader.loader": "Loader",
-        "reading.mixture": "Mixture mix",
-        "reading.read": "decode read",
-        "reading.statistics.changes": "Change",
-        "reading.statistics.comparison": "Comparison",
-        "reading.statistics.figures": "FeatureStats",
-        "reading.statistics.results": "Stats",
+        "dataset.dataset": "Dataset",
+        "training.loader": "Loader",
+        "dataset.mixture": "Mixture mix",
+        "dataset.read": "decode read",
+        "stats.changes": "Change",
+        "stats.comparison": "Comparison",
+        "stats.figures": "FeatureStats",
+        "stats.results": "Stats",
         "schema.feature": "Feature Schema",
         "schema.ragged": "Ragged",
         "columns.tables": "Batch",

@@ -5,8 +5,8 @@ import pytest
 from support import plain, shrink
 
 import tfrio
-from tfrio.reading.orders.windows import _AnyWindows
 from tfrio.reading.random_access import Numbering
+from tfrio.training.orders.windows import _AnyWindows
 
 HASH = tfrio.Hashing(1000)
 ROWS = np.arange(600)

@@ -12,7 +12,7 @@ from support import example, floats, frame, ints, shrink
 
 import tfrio
 from tfrio import Feature
-from tfrio.reading.statistics import collect, sketches
+from tfrio.stats import collect, sketches
 
 HOSTILE = "\x1b[2J\u202e\"'><script>alert(1)</script>$x$"
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import plain, shrink
 
 import tfrio
-from tfrio.reading.loader import passes
-from tfrio.reading.orders import global_order
+from tfrio.training import passes
+from tfrio.training.orders import global_order
 
 ROWS = 120
 SIZES = {"one": [ROWS], "several": [70, 0, 9, 41], "gzip": [50, 70]}

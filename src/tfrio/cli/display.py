@@ -218,7 +218,7 @@ def compared(result: DiffResult, as_json: bool) -> None:
 
 def explain_stored_types(result: DiffResult, datasets: Sequence[Dataset]) -> None:
     """Say why types differ, if it may be because only one side has a manifest."""
-    from tfrio.reading.dataset import view_of
+    from tfrio.dataset.dataset import view_of
 
     described = {view_of(each).reader.files[0].file.expected is None for each in datasets}
     if len(described) > 1 and any(each.kind == "feature" for each in result.differences):

@@ -80,9 +80,9 @@ def info(
       tfrio info train.tfrecord --tensorflow > load.py
     """
     from tfrio.cli import display
+    from tfrio.dataset.dataset import view_of
     from tfrio.formats.tfds.layouts import AssembledSchema
     from tfrio.frameworks.tensorflow_code import tensorflow_code
-    from tfrio.reading.dataset import view_of
     from tfrio.tools.describe import describe
 
     if tensorflow and (as_json or "-" in paths):
@@ -139,8 +139,8 @@ def head(
       tfrio head photos.tfrecord --where "label == 3" -n 50 --html photos.html
     """
     from tfrio.cli import display
+    from tfrio.dataset.dataset import view_of
     from tfrio.display.html import page
-    from tfrio.reading.dataset import view_of
     from tfrio.reading.exports.preview import preview
 
     if html is not None and as_json:

@@ -23,6 +23,7 @@ from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.filters import ExpressionFilter, Filter, FunctionFilter, known_names, passing
 from tfrio.reading.folders.hive import Verdict
+from tfrio.reading.orders.filtering import filtered, kept_runs
 from tfrio.reading.orders.interleave import in_order
 from tfrio.reading.orders.items import Records, payloads_of
 from tfrio.reading.orders.order_v1 import Segment
@@ -32,7 +33,6 @@ from tfrio.reading.orders.segments import FileSegments, NumberedSegments, Segmen
 from tfrio.reading.orders.tasks import tasks
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.reader import Reader
-from tfrio.reading.stages.filtering import filtered, kept_runs
 from tfrio.schema.ragged import Array
 from tfrio.system import ProcessLock, is_instance
 from tfrio.transforms.split import Split, labels_by_position

@@ -9,9 +9,9 @@ from pyspark.sql.datasource import DataSourceReader, InputPartition
 from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructType
 
-from tfrio.reading.dataset import Dataset
+from tfrio.dataset.dataset import Dataset
+from tfrio.dataset.read import read
 from tfrio.reading.exports import parts
-from tfrio.reading.read import read
 from tfrio.schema.feature import Feature, Schema
 from tfrio.spark import options, to_spark
 from tfrio.storage.stores.base import parse_size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
-from tfrio.reading.dataset import Dataset
+from tfrio.dataset.dataset import Dataset
 from tfrio.spark import FORMAT, reader, to_spark, writer
 
 

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+from tfrio.dataset.dataset import Dataset
+from tfrio.dataset.read import read
 from tfrio.errors import one_of, whole_number
 from tfrio.formats import detect
 from tfrio.formats.partitions import matched_partitions, warn_of_lost_partitions
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.formats.text.options import CsvOptions
-from tfrio.reading.dataset import Dataset
-from tfrio.reading.read import read
 from tfrio.schema.feature import column_names, lineage
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.errors import SchemaError
-from tfrio.reading.dataset import Dataset, view_of
 from tfrio.schema.feature import Schema
 
 

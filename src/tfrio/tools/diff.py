@@ -19,16 +19,16 @@ from tfrio._core.hashing import Hasher
 from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import attached, to_rows
+from tfrio.dataset.dataset import Dataset, view_of
+from tfrio.dataset.read import read
 from tfrio.display import values as words
 from tfrio.errors import whole_number
-from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.payloads import Payloads
-from tfrio.reading.read import read
-from tfrio.reading.statistics.text import full_type
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, Ragged, Record
+from tfrio.stats.text import full_type
 from tfrio.storage.documents import PathLike
 
 _NULL = -1  # no hash is negative

@@ -13,13 +13,13 @@ from typing import Any
 import pyarrow as pa
 
 from tfrio.columns.to_arrow import arrow_schema
+from tfrio.dataset.dataset import Dataset, view_of
+from tfrio.dataset.read import read
 from tfrio.errors import SchemaError, warn
 from tfrio.parallel import Threads, thread_map
 from tfrio.progress import Progress
-from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.exports.dataframes import record_batches
 from tfrio.reading.filters import known_names
-from tfrio.reading.read import read
 from tfrio.schema.feature import Schema
 from tfrio.storage.stores.base import Location, UploadFile
 from tfrio.storage.stores.local import OpenFile

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.display.values import image_format
 from tfrio.errors import SchemaError
 from tfrio.progress import Progress
-from tfrio.reading.dataset import Dataset, view_of
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, unknown_names
 

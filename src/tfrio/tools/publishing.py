@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tfrio.dataset.dataset import Dataset
 from tfrio.errors import warn
-from tfrio.reading.dataset import Dataset
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.ownership import Neighbours, not_ours
 from tfrio.storage.stores.base import Location, UploadFile, exists

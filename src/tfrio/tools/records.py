@@ -8,10 +8,10 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 
 from tfrio.columns.column import Column
 from tfrio.columns.tables import Table, is_in_memory
+from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.errors import warn
 from tfrio.formats.rows import RowBlock
 from tfrio.formats.stored import Input, StoredFile
-from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.tools.choosing.choice import Choice

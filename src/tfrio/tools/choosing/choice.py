@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.errors import SchemaError, whole_number
-from tfrio.reading.dataset import Dataset, view_of
 from tfrio.reading.filters import known_names
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import Indices, View

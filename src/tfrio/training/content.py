@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tfrio.parallel import thread_map
 from tfrio.reading.files import DataFile
-from tfrio.reading.loader import appends
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.tfrecord import inflate
 from tfrio.storage.tfrecord.shard import TAIL_BYTES
+from tfrio.training import appends
 
 _FILES_FOR_ENDS = 256
 _FILES_FOR_SAMPLES = 16

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import overload
 
 from tfrio.display import values as words
-from tfrio.reading.statistics import report
-from tfrio.reading.statistics.changes import Change, changes_between
-from tfrio.reading.statistics.figures import Summary
+from tfrio.stats import report
+from tfrio.stats.changes import Change, changes_between
+from tfrio.stats.figures import Summary
 
 
 class Comparison(Sequence[Change]):

@@ -7,11 +7,11 @@ import itertools
 from typing import NamedTuple
 
 from tfrio.frameworks.outputs import Output, leaves, map_leaves, observed, varying_sizes
-from tfrio.reading.loader.batching import Batch
-from tfrio.reading.loader.passes import Pass
-from tfrio.reading.loader.recipe import Recipe
-from tfrio.reading.loader.state import Cursor
 from tfrio.reading.orders.runs import Plan
+from tfrio.training.batching import Batch
+from tfrio.training.passes import Pass
+from tfrio.training.recipe import Recipe
+from tfrio.training.state import Cursor
 
 _SAMPLE_BATCHES = 8  # that a user's function is run on, to see which of its sizes vary
 

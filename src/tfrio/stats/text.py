@@ -7,9 +7,9 @@ import numpy as np
 from tfrio.display import tables
 from tfrio.display import values as words
 from tfrio.progress import readable_size
-from tfrio.reading.statistics.figures import FeatureStats, Number, Summary, Value
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
+from tfrio.stats.figures import FeatureStats, Number, Summary, Value
 
 _ESTIMATE = "~"
 _SECONDS = {"days": 86400, "h": 3600, "min": 60, "s": 1}

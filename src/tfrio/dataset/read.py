@@ -14,9 +14,9 @@ from tfrio._core import spans
 from tfrio.codec.decode import check_defaults, count_features
 from tfrio.codec.typed import KnownFeatures
 from tfrio.columns.column import merge
+from tfrio.dataset.dataset import Dataset
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.parallel import Workers
-from tfrio.reading.dataset import Dataset
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.files import DataFile, open_cache

@@ -12,8 +12,8 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tfrio.reading.loader.content import Content
 from tfrio.reading.orders.runs import Position, number_in
+from tfrio.training.content import Content
 
 VERSION = 2
 _FORMAT = "tfrio-loader"

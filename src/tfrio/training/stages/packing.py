@@ -22,6 +22,7 @@ from tfrio.columns.column import Column, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError
 from tfrio.parallel import Workers
+from tfrio.reading.orders.filtering import not_empty
 from tfrio.reading.orders.runs import (
     Columns,
     Decoder,
@@ -37,10 +38,9 @@ from tfrio.reading.orders.runs import (
     subset,
 )
 from tfrio.reading.orders.tasks import Task, tasks
-from tfrio.reading.orders.windows import equal_lengths
-from tfrio.reading.stages.filtering import not_empty
-from tfrio.reading.stages.pools import Pooling
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.training.orders.windows import equal_lengths
+from tfrio.training.stages.pools import Pooling
 
 # Saved states rely on these. A best-fit pool has so many rows' worth of tokens, within the bounds.
 POOL_ROWS = 256

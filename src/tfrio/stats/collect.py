@@ -18,14 +18,14 @@ from tfrio.columns.to_numpy import attached
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading.payloads import Payloads
-from tfrio.reading.statistics import figures, sketches
-from tfrio.reading.statistics.figures import Distribution, FeatureStats, Sizes
-from tfrio.reading.statistics.results import Stats
-from tfrio.reading.statistics.sketches import Moments, Points, run_edges
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
+from tfrio.stats import figures, sketches
+from tfrio.stats.figures import Distribution, FeatureStats, Sizes
+from tfrio.stats.results import Stats
+from tfrio.stats.sketches import Moments, Points, run_edges
 
 _HASHER = Hasher(sketches.HASH_RANGE, None, None)
 _SLICE = 1 << 15  # values whose temporary arrays stay in the processor's cache

@@ -22,11 +22,11 @@ from tfrio.reading.decoding.fields import Fields, located
 from tfrio.reading.orders import order_v1
 from tfrio.reading.orders.items import Chosen, Numbered, Records
 from tfrio.reading.orders.runs import Columns, Names, Position, Run, Stream, mean_bytes
-from tfrio.reading.orders.window_shapes import WindowShape
 from tfrio.reading.payloads import UNKNOWN, Payloads
 from tfrio.reading.reader import Reader
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.tfrecord.scan import Block, record_name
+from tfrio.training.orders.window_shapes import WindowShape
 
 _SPARSE_STRIDE = 8  # from here on, a read for each member costs less than decoding them all
 _ORIGIN = "\0origin"  # a column of each row's file, number and offset, which is never given out

@@ -11,20 +11,20 @@ from typing import NamedTuple, Protocol
 from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
 from tfrio.reading.files import DataFile
-from tfrio.reading.loader import appends
-from tfrio.reading.orders.global_order import GlobalOrder, check_seeks
+from tfrio.reading.orders.filtering import Filtering
 from tfrio.reading.orders.items import Numbered, Records
 from tfrio.reading.orders.runs import Plan, Stream
 from tfrio.reading.orders.segments import NumberedSegments, Segments
-from tfrio.reading.orders.streaming import StreamingOrder
-from tfrio.reading.orders.window_shapes import WindowShape
-from tfrio.reading.orders.windows import Compacting, Windows, WindowsAlong, scattered
 from tfrio.reading.reader import Reader
-from tfrio.reading.stages.filtering import Filtering
-from tfrio.reading.stages.mixing import MixedDecoder, Mixing
-from tfrio.reading.stages.packing import Documents
 from tfrio.reading.views import View
 from tfrio.schema.feature import Feature, Schema
+from tfrio.training import appends
+from tfrio.training.orders.global_order import GlobalOrder, check_seeks
+from tfrio.training.orders.streaming import StreamingOrder
+from tfrio.training.orders.window_shapes import WindowShape
+from tfrio.training.orders.windows import Compacting, Windows, WindowsAlong, scattered
+from tfrio.training.stages.mixing import MixedDecoder, Mixing
+from tfrio.training.stages.packing import Documents
 
 
 class Needs(NamedTuple):

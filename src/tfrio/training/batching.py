@@ -14,11 +14,11 @@ from tfrio.columns.column import Column, joined_text
 from tfrio.columns.to_numpy import attached, detached, may_be_null, to_numpy
 from tfrio.errors import RowError
 from tfrio.frameworks.outputs import Output, TextBuffer, as_rows, length_name, observed
-from tfrio.reading.loader.padding import Padding
-from tfrio.reading.loader.transforming import Transforms
 from tfrio.reading.orders.runs import Columns
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Ragged
+from tfrio.training.padding import Padding
+from tfrio.training.transforming import Transforms
 from tfrio.transforms.protocol import ColumnTransform, run_steps
 
 # "buffers" is for TensorFlow: as "numpy", but single strings come as a `TextBuffer`.

@@ -10,11 +10,11 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from tfrio.parallel import Workers, prefetched
-from tfrio.reading.loader.batching import Batch, Format
-from tfrio.reading.loader.recipe import Recipe
-from tfrio.reading.loader.state import Cursor
 from tfrio.reading.orders.runs import Plan, Positions, Run, divided
 from tfrio.reading.orders.tasks import Task, tasks
+from tfrio.training.batching import Batch, Format
+from tfrio.training.recipe import Recipe
+from tfrio.training.state import Cursor
 
 _REMEMBERED_TASKS = 64
 # A task is limited in batches too, since each value in a batch is a Python object, and a transform

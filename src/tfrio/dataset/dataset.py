@@ -15,9 +15,6 @@ from tfrio.columns.column import Column, concat
 from tfrio.columns.to_numpy import detached, to_arrays
 from tfrio.errors import TfrioError, whole_number
 from tfrio.reading import filters, views
-from tfrio.reading.loader.loader import Loader, LoaderOptions
-from tfrio.reading.loader.sources import ViewSource
-from tfrio.reading.orders.window_shapes import parse_shape
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import Index
 from tfrio.reading.views import View
@@ -26,6 +23,9 @@ from tfrio.schema.ragged import Record
 from tfrio.storage.documents import PathLike
 from tfrio.storage.stores.base import Location
 from tfrio.system import require
+from tfrio.training.loader import Loader, LoaderOptions
+from tfrio.training.orders.window_shapes import parse_shape
+from tfrio.training.sources import ViewSource
 from tfrio.transforms.split import Split
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from tfrio.reading.statistics.results import Stats
+    from tfrio.stats.results import Stats
 
 
 def view_of(dataset: Dataset) -> View:
@@ -202,7 +202,7 @@ class Dataset:
 
     def stats(self) -> Stats:
         """Counts, ranges, quantiles and top values of every feature, from one parallel pass."""
-        from tfrio.reading.statistics.collect import collect
+        from tfrio.stats.collect import collect
 
         return collect(self._view)
 

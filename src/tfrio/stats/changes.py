@@ -14,9 +14,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tfrio.display import values as words
-from tfrio.reading.statistics import text
-from tfrio.reading.statistics.figures import Distribution, FeatureStats, Summary
 from tfrio.schema import dtypes
+from tfrio.stats import text
+from tfrio.stats.figures import Distribution, FeatureStats, Summary
 
 Kind: TypeAlias = Literal["lost", "type", "gained", "nulls", "nans", "drift", "lengths"]
 

@@ -16,16 +16,16 @@ from tfrio.columns.to_numpy import may_be_null
 from tfrio.errors import SchemaError, one_of, warn, whole_number
 from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
-from tfrio.reading.loader.batching import Batcher
-from tfrio.reading.loader.content import Content
-from tfrio.reading.loader.padding import Pad, Padding, filler, padded_names
-from tfrio.reading.loader.sources import MixedSource, Needs, Source, ViewSource
-from tfrio.reading.loader.transforming import Transform, Transforms
-from tfrio.reading.orders.global_order import GlobalOrder
 from tfrio.reading.orders.runs import Plan, Stream
-from tfrio.reading.stages.bucketing import Bucketing
-from tfrio.reading.stages.packing import BestFit, Concatenating, Documents, Packer, label_names
 from tfrio.schema.feature import Feature, Schema, unknown_names
+from tfrio.training.batching import Batcher
+from tfrio.training.content import Content
+from tfrio.training.orders.global_order import GlobalOrder
+from tfrio.training.padding import Pad, Padding, filler, padded_names
+from tfrio.training.sources import MixedSource, Needs, Source, ViewSource
+from tfrio.training.stages.bucketing import Bucketing
+from tfrio.training.stages.packing import BestFit, Concatenating, Documents, Packer, label_names
+from tfrio.training.transforming import Transform, Transforms
 
 _SAMPLE_ITEMS = 8
 

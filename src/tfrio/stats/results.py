@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tfrio.reading.statistics import report, text
-from tfrio.reading.statistics.comparison import Comparison
-from tfrio.reading.statistics.figures import Summary
+from tfrio.stats import report, text
+from tfrio.stats.comparison import Comparison
+from tfrio.stats.figures import Summary
 
 
 class Stats(Summary):

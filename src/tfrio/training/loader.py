@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from tfrio.errors import whole_number
 from tfrio.frameworks.labels import check_label, check_outputs, parse_label
 from tfrio.frameworks.outputs import Output
-from tfrio.reading.loader import state
-from tfrio.reading.loader.batching import Batch, Format
-from tfrio.reading.loader.passes import Pass
-from tfrio.reading.loader.recipe import BatchOptions, Recipe
-from tfrio.reading.loader.signature import Signature, first_batches, signature_of
-from tfrio.reading.loader.sources import Source
-from tfrio.reading.loader.state import Cursor, State
 from tfrio.reading.orders.runs import Plan
 from tfrio.schema.feature import Schema, schema_to_json
 from tfrio.system import require
+from tfrio.training import state
+from tfrio.training.batching import Batch, Format
+from tfrio.training.passes import Pass
+from tfrio.training.recipe import BatchOptions, Recipe
+from tfrio.training.signature import Signature, first_batches, signature_of
+from tfrio.training.sources import Source
+from tfrio.training.state import Cursor, State
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -10,8 +10,8 @@ from tfrio.columns.column import span_sizes
 from tfrio.reading.orders.permutation import hashes
 from tfrio.reading.orders.runs import Columns, Decoder, Plan, Run, Stream
 from tfrio.reading.orders.tasks import TASK_BYTES
-from tfrio.reading.stages.pools import Pooling
 from tfrio.schema.ragged import Array
+from tfrio.training.stages.pools import Pooling
 
 # Saved states rely on these two. A pool is full at either.
 POOL_BATCHES = 64

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from tfrio.display import charts, html
 from tfrio.display import values as words
 from tfrio.display.html import escaped
-from tfrio.reading.statistics import text
-from tfrio.reading.statistics.changes import Change, are_comparable
-from tfrio.reading.statistics.figures import Distribution, FeatureStats, Summary, bin_edges
+from tfrio.stats import text
+from tfrio.stats.changes import Change, are_comparable
+from tfrio.stats.figures import Distribution, FeatureStats, Summary, bin_edges
 
 _BARS = 6
 _FEW_VALUES = 8  # integers with no more values than this are shown as categories

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tfrio.display import values as words
-from tfrio.reading.statistics.sketches import Frequent, Moments, Points
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
+from tfrio.stats.sketches import Frequent, Moments, Points
 
 Number: TypeAlias = "int | float | np.datetime64 | np.timedelta64"
 Value: TypeAlias = "Number | str | bytes"

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Unpack
 
 from tfrio.columns.to_numpy import may_be_null
+from tfrio.dataset.dataset import Dataset
 from tfrio.errors import SchemaError
-from tfrio.reading.dataset import Dataset
-from tfrio.reading.loader.loader import Loader, LoaderOptions
-from tfrio.reading.loader.sources import MixedSource, ViewSource
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, merge_shapes
+from tfrio.training.loader import Loader, LoaderOptions
+from tfrio.training.sources import MixedSource, ViewSource
 
 
 def _joint_feature(name: str, first: Feature, second: Feature) -> Feature:

@@ -1,0 +1,1 @@
+"""The public faces of reading: `read`, `Dataset` and `mix`."""

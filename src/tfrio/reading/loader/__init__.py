@@ -1,1 +1,0 @@
-"""The loader: order, decode, stages, batch."""

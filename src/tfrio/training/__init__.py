@@ -1,0 +1,1 @@
+"""Loaders: ordering, batching and resuming."""
