@@ -11,9 +11,9 @@ import fsspec
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def pinned(name):
+def pinned(name, fixtures=FIXTURES):
     """What the release gave, as `make.py` recorded it."""
-    return json.loads((FIXTURES / f"{name}.json").read_text(encoding="utf-8"))
+    return json.loads((fixtures / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def digest(content):

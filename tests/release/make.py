@@ -32,16 +32,16 @@ import tfrio
 RELEASE = "2a0ace6"
 
 
-def record(name, content):
+def record(name, content, fixtures=FIXTURES):
     """One entry to a line, so that a new case is a small change."""
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    (FIXTURES / f"{name}.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+    (fixtures / f"{name}.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
 
 
-def emptied(name):
-    shutil.rmtree(FIXTURES / name, ignore_errors=True)
-    (FIXTURES / name).mkdir(parents=True)
-    return FIXTURES / name
+def emptied(name, fixtures=FIXTURES):
+    shutil.rmtree(fixtures / name, ignore_errors=True)
+    (fixtures / name).mkdir(parents=True)
+    return fixtures / name
 
 
 def pass_with_states(loader, steps=None):
@@ -152,7 +152,7 @@ def make_objects():
         (pickles / f"{name}.pickle").write_bytes(pickle.dumps(value, 4))
 
 
-def make_interface():
+def make_interface(fixtures=FIXTURES):
     protocols = "len iter getitem getitems call enter exit bool arrow_c_stream"
     special = {f"__{name}__" for name in protocols.split()} | {"_repr_html_"}
     names, signatures = {}, {}
@@ -164,7 +164,8 @@ def make_interface():
             m for base in own for m in [*vars(base), *getattr(base, "__dataclass_fields__", ())]
         }
         members = sorted(m for m in members if not m.startswith("_") or m in special)
-        methods = [m for m in members if inspect.isroutine(getattr(found, m, None))]
+        routines = [m for m in members if inspect.isroutine(getattr(found, m, None))]
+        methods = [m for m in routines if callable(getattr(found, m))]  # a cached property is not
         names[name] = {
             "members": members,
             "properties": [m for m in members if m not in methods],
@@ -176,9 +177,9 @@ def make_interface():
         for method in methods:
             if not method.startswith("_"):
                 signatures[f"{name}.{method}"] = interface.parameters(getattr(found, method))
-    record("names", names)
-    record("signatures", signatures)
-    record("commands", interface.commands())
+    record("names", names, fixtures)
+    record("signatures", signatures, fixtures)
+    record("commands", interface.commands(), fixtures)
 
 
 PARTS = {
@@ -188,12 +189,16 @@ PARTS = {
     "interface": make_interface,
 }
 
-if __name__ == "__main__":
+
+def main(release, parts):
     source = Path(tfrio.__file__).parent
-    if subprocess.run(["git", "diff", "--quiet", RELEASE, "--", "."], cwd=source).returncode:
-        sys.exit(f"{source} is not the code of {RELEASE}")
-    FIXTURES.mkdir(exist_ok=True)
-    for part in sys.argv[1:] or PARTS:
+    if subprocess.run(["git", "diff", "--quiet", release, "--", "."], cwd=source).returncode:
+        sys.exit(f"{source} is not the code of {release}")
+    for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             os.environ["XDG_CACHE_HOME"] = scratch
-            PARTS[part]()
+            parts[part]()
+
+
+if __name__ == "__main__":
+    main(RELEASE, PARTS)

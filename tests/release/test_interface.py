@@ -1,34 +1,43 @@
-"""Every call and command line that the release took is still taken. Additions are welcome."""
+"""Every call and command line that a release took is still taken. Additions are welcome."""
 
 import functools
 import inspect
 
 import pytest
 from release import interface
-from release.common import pinned
+from release.common import FIXTURES, pinned
+from release.v0_2.cases import FIXTURES as FIXTURES_OF_0_2
 from support import plain
 
 import tfrio
 
-NAMES, SIGNATURES, COMMANDS = pinned("names"), pinned("signatures"), pinned("commands")
+
+def each_release(kind):
+    """Parametrize a test over each name, and what a release recorded of it."""
+    cases = {
+        f"{release} {name}": (name, then)
+        for release, fixtures in (("0.1", FIXTURES), ("0.2", FIXTURES_OF_0_2))
+        for name, then in pinned(kind, fixtures).items()
+    }
+    return pytest.mark.parametrize(("name", "then"), cases.values(), ids=cases)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_names_members_and_base_classes(name):
+@each_release("names")
+def test_names_members_and_base_classes(name, then):
     assert name in tfrio.__all__
     found = getattr(tfrio, name)
     members = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
-    assert set(NAMES[name]["members"]) <= members
-    assert set(NAMES[name]["bases"]) <= {base.__name__ for base in getattr(found, "__mro__", ())}
-    for member in NAMES[name]["properties"]:
+    assert set(then["members"]) <= members
+    assert set(then["bases"]) <= {base.__name__ for base in getattr(found, "__mro__", ())}
+    for member in then["properties"]:
         assert not inspect.isfunction(getattr(found, member, None))
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_arguments_keep_their_place_and_default(name):
+@each_release("signatures")
+def test_arguments_keep_their_place_and_default(name, then):
     now = interface.parameters(functools.reduce(getattr, name.split("."), tfrio))
     by_name = {parameter[0]: parameter for parameter in now}
-    for place, (argument, kind, default) in enumerate(SIGNATURES[name]):
+    for place, (argument, kind, default) in enumerate(then):
         if kind == "VAR_KEYWORD":  # tried below
             continue
         _, kind_now, default_now = by_name.pop(argument)
@@ -107,9 +116,9 @@ def test_attributes_of_instances():
     assert (error.path, error.record, error.offset) == ("file", 1, 2)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_commands_and_flags(name):
-    now, then = interface.commands()[name], COMMANDS[name]
+@each_release("commands")
+def test_commands_and_flags(name, then):
+    now = interface.commands()[name]
     assert now["arguments"] == then["arguments"]
     for flag, released in then["flags"].items():
         found = now["flags"].pop(flag)
