@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -9,8 +11,9 @@ import numpy as np
 
 from tfrio.columns.column import Column, Part
 from tfrio.columns.to_numpy import to_arrays
-from tfrio.errors import SchemaError
-from tfrio.reading.decoding.fields import Fields, located
+from tfrio.errors import RowError, SchemaError
+from tfrio.reading.decoder import Decoder
+from tfrio.reading.decoding.fields import located
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.feature import Schema, covers, unknown_names
 from tfrio.schema.ragged import Array, Record
@@ -27,22 +30,25 @@ class Filter(Protocol):
 
     Attributes:
         names: The features that it needs, or None for all.
-        description: What a saved state must agree on.
+        description: The test in words, as the states of 0.2.0 identify it.
     """
 
     names: tuple[str, ...] | None
     description: str
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
-        """True for each row that passes. Any thread may call it."""
+        """Return True for each row that passes. Any thread may call it."""
+
+    def identity(self) -> object:
+        """Return JSON that differs between tests, and is the same in every process."""
 
 
-def passing(filters: Sequence[Filter], fields: Fields, payloads: Payloads) -> Array:
-    """The rows that pass every filter. Each filter sees only those that passed the ones before."""
+def passing(filters: Sequence[Filter], decoder: Decoder, payloads: Payloads) -> Array:
+    """Return the rows that pass every filter. Each sees only those that passed the ones before."""
     rows = np.arange(len(payloads))
     for each in filters:
         if len(rows):
-            needed = fields.only(each.names)
+            needed = decoder.only(each.names)
             with located(payloads):
                 passed = each.mask(needed.decode(payloads), needed.schema, len(rows)).nonzero()[0]
             rows, payloads = rows[passed], payloads.take(passed)
@@ -50,7 +56,7 @@ def passing(filters: Sequence[Filter], fields: Fields, payloads: Payloads) -> Ar
 
 
 def known_names(option: str, names: Sequence[str], schema: Schema) -> tuple[str, ...]:
-    """The features that these names stand for. A struct's name stands for all its fields."""
+    """Expand names into the features that they stand for: a struct's stands for its fields."""
     found = {name: [leaf for leaf in schema if covers(name, leaf)] for name in names}
     if missing := [name for name, leaves in found.items() if not leaves]:
         raise unknown_names(option, missing, schema)
@@ -65,7 +71,7 @@ class FunctionFilter:
         self.description = f"{function_name(function)}{names}"
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
-        """See `Filter`."""
+        """Call the function on a NumPy batch, and count a masked answer as false."""
         result = self._function.value(to_arrays(columns, schema))
         mask = np.asarray(np.ma.filled(np.asanyarray(result), False))
         if mask.dtype != bool or mask.shape != (rows,):
@@ -75,9 +81,13 @@ class FunctionFilter:
             )
         return mask
 
+    def identity(self) -> object:
+        """Identify the function by its name, so that editing it keeps a saved state usable."""
+        return [function_name(self._function.value), self.names]
+
 
 def evaluate(expression: pc.Expression, batch: pa.RecordBatch) -> pa.ChunkedArray:
-    """The expression's value for each row, computed in this thread."""
+    """Compute an expression for each row, in this thread."""
     import pyarrow as pa
     from pyarrow import acero
 
@@ -90,13 +100,13 @@ def evaluate(expression: pc.Expression, batch: pa.RecordBatch) -> pa.ChunkedArra
 class ExpressionFilter:
     """A pyarrow expression."""
 
-    def __init__(self, expression: pc.Expression, fields: Fields) -> None:
+    def __init__(self, expression: pc.Expression, decoder: Decoder) -> None:
         import pyarrow as pa
 
         from tfrio.columns.to_arrow import record_batch
 
         self.expression, self.description = expression, str(expression)
-        empty = record_batch(fields.no_rows(), fields.schema, 0)
+        empty = record_batch(decoder.no_rows(), decoder.schema, 0)
 
         def works(names: list[str]) -> bool:
             try:
@@ -108,7 +118,7 @@ class ExpressionFilter:
         try:
             kind = evaluate(expression, empty).type
         except pa.ArrowException as error:
-            features = ", ".join(map(repr, list(fields.schema)[:30]))
+            features = ", ".join(map(repr, list(decoder.schema)[:30]))
             problem = str(error).partition("\n")[0].partition(" in ")[0]
             raise SchemaError(
                 f"the filter {expression} does not fit the data: {problem}; it has {features}"
@@ -116,21 +126,64 @@ class ExpressionFilter:
         if not pa.types.is_boolean(kind):
             raise TypeError(f"a filter must be true or false, but {expression} is {kind}")
         # pyarrow cannot list the fields in an expression, but shows which it cannot do without.
-        names = [name for name in fields.schema if name in self.description]
+        names = [name for name in decoder.schema if name in self.description]
         self.names: tuple[str, ...] | None = None
         if "FieldPath(" not in self.description and works(names):
             self.names = tuple(n for n in names if not works([m for m in names if m != n]))
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
-        """See `Filter`."""
+        """Evaluate the expression, and count a null as false."""
+        import pyarrow as pa
+
         from tfrio.columns.to_arrow import record_batch
 
-        result = evaluate(self.expression, record_batch(columns, schema, rows)).combine_chunks()
+        try:
+            result = evaluate(self.expression, record_batch(columns, schema, rows)).combine_chunks()
+        except pa.ArrowInvalid as error:
+            raise RowError(
+                f"Arrow cannot compute the filter {self.expression} from here on: {error}. To "
+                "compare an integer with a float, cast both, as in pc.field(name).cast('float64')"
+            ) from None
         bits = [np.frombuffer(each, np.uint8) for each in result.buffers() if each is not None]
         # From the buffers of validity and values, since `to_numpy` would import pandas.
         end = result.offset + rows
         both = [np.unpackbits(each, count=end, bitorder="little")[result.offset :] for each in bits]
         return np.asarray(np.logical_and.reduce(both))
+
+    def identity(self) -> object:
+        """Digest the expression's tree and every value in it, which `str()` would abbreviate."""
+        import pyarrow as pa
+
+        try:
+            _, (serialized,) = self.expression.__reduce__()
+        except pa.ArrowNotImplementedError:
+            raise ValueError(
+                f"a loader's state cannot identify the filter {self.expression}; refer to its "
+                "fields by name, as in pc.field('label')"
+            ) from None
+        # Arrow serializes the tree as the metadata of a table, whose columns are the values.
+        table = pa.ipc.open_file(serialized).read_all()
+        tree = table.schema.to_string(truncate_metadata=False).partition("-- schema metadata")[2]
+        values = [_canonical(column[0]) for column in table.columns]
+        return hashlib.sha256(json.dumps([tree, values]).encode()).hexdigest()[:16]
+
+
+def _canonical(value: pa.Scalar) -> object:
+    """Describe a literal, or a function's options, whatever the order of a set of values."""
+    import pyarrow as pa
+
+    if not value.is_valid:  # which is how a cast names its type
+        return str(value.type)
+    if pa.types.is_struct(value.type):
+        return {
+            name: sorted({str(_canonical(member)) for member in option.values})
+            if name == "value_set"
+            else _canonical(option)
+            for name, option in value.items()
+        }
+    if pa.types.is_temporal(value.type):  # nanoseconds have no Python type without pandas
+        return [str(value.type), str(value.value)]
+    return repr(value.as_py())
 
 
 class SplitFilter:
@@ -147,6 +200,15 @@ class SplitFilter:
                 raise SchemaError(f"a split's key must be one number, text or time, not {name!r}")
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
-        """See `Filter`."""
+        """Hash each row's key."""
         keys = {name: [Part(None, columns[name])] for name in self._split.by or ()}
         return np.asarray(labels_by_key(self._split, rows, keys) == self._label)
+
+    def identity(self) -> object:
+        """Identify the split by all that decides its members."""
+        return split_identity(self._split, self._label)
+
+
+def split_identity(split: Split, label: int) -> object:
+    """Return JSON that identifies one part of a split."""
+    return ["split", list(split.fractions.values()), split.by, split.seed, label]

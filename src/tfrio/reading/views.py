@@ -19,9 +19,17 @@ import numpy as np
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading import random_access
+from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
-from tfrio.reading.filters import ExpressionFilter, Filter, FunctionFilter, known_names, passing
+from tfrio.reading.filters import (
+    ExpressionFilter,
+    Filter,
+    FunctionFilter,
+    known_names,
+    passing,
+    split_identity,
+)
 from tfrio.reading.folders.hive import Verdict
 from tfrio.reading.orders.filtering import filtered, kept_runs
 from tfrio.reading.orders.interleave import in_order
@@ -33,6 +41,7 @@ from tfrio.reading.orders.segments import FileSegments, NumberedSegments, Segmen
 from tfrio.reading.orders.tasks import tasks
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.reader import Reader
+from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
 from tfrio.system import ProcessLock, is_instance
 from tfrio.transforms.split import Split, labels_by_position
@@ -45,10 +54,13 @@ _CHUNK = 1 << 20  # positions that are worked on at once
 
 
 class Selector(Protocol):
-    """Chooses records by their positions. Its repr is what a saved state must agree on."""
+    """Chooses records by their positions. The states of 0.2.0 identify it by its repr."""
 
     def positions(self, count_to: Callable[[float], int]) -> Array | range:
-        """See `random_access.numbers_for` for the argument."""
+        """Return the chosen positions. `count_to(n)` counts the records, at least up to n."""
+
+    def identity(self) -> object:
+        """Return JSON that differs between choices, and is the same in every process."""
 
 
 class Indices:
@@ -63,8 +75,16 @@ class Indices:
         return f"indices {zlib.crc32(self._index.astype('<i8').tobytes()):08x}"
 
     def positions(self, count_to: Callable[[float], int]) -> Array | range:
-        """See `Selector`."""
+        """Check the indices, and make negative ones count from the end."""
         return random_access.numbers_for(self._index, count_to)
+
+    def identity(self) -> object:
+        """Give the bounds of a range, or a checksum of any other indices."""
+        index = self._index
+        if isinstance(index, slice | range):
+            bounds = index.start, index.stop, index.step
+            return [None if bound is None else int(bound) for bound in bounds]
+        return ["indices", index.dtype == bool, zlib.crc32(index.astype("<i8").tobytes())]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,13 +95,17 @@ class Sample:
     seed: int
 
     def positions(self, count_to: Callable[[float], int]) -> Array:
-        """See `Selector`."""
+        """Take the start of a permutation, and sort it."""
         count = count_to(np.inf)
         permutation, chosen = Permutation(count, self.seed), np.arange(round(count * self.fraction))
         for low in range(0, len(chosen), _CHUNK):
             chosen[low : low + _CHUNK] = permutation(chosen[low : low + _CHUNK])
         chosen.sort()
         return chosen
+
+    def identity(self) -> object:
+        """Give the fraction and the seed."""
+        return ["sample", self.fraction, self.seed]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +116,16 @@ class SplitByPosition:
     label: int
 
     def positions(self, count_to: Callable[[float], int]) -> Array:
-        """See `Selector`."""
+        """Draw a part for every position, and keep those of this one."""
         count, parts = count_to(np.inf), [np.zeros(0, np.int64)]
         for low in range(0, count, _CHUNK):
             labels = labels_by_position(self.split, 0, low, min(_CHUNK, count - low))
             parts.append(low + np.flatnonzero(labels == self.label))
         return np.concatenate(parts)
+
+    def identity(self) -> object:
+        """Identify the split by all that decides its members."""
+        return split_identity(self.split, self.label)
 
 
 class InFiles:
@@ -110,12 +138,15 @@ class InFiles:
         return f"files {zlib.crc32(self._kept.tobytes()):08x}"
 
     def positions(self, count_to: Callable[[float], int]) -> Array | range:
-        """See `Selector`."""
+        """Find each record's file, and keep the records of the kept files."""
         if not self._kept.any():
             return range(0)
         numbers = random_access.as_array(self.view.numbers())
         files = np.searchsorted(self.view.reader.numbering.firsts, numbers, "right") - 1
         return np.flatnonzero(self._kept[files])
+
+    def identity(self) -> None:
+        """Add nothing: the filter that follows decides, and this only saves reading."""
 
 
 class View:
@@ -195,8 +226,35 @@ class View:
         """Whether it has every record of its files."""
         return self.selection is None and not self.filters
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether its records hold just what the reader's plan decodes from the files."""
+        return True
+
+    @property
+    def decoder(self) -> Decoder:
+        """What turns its records into columns."""
+        return self.reader.fields
+
+    @property
+    def schema(self) -> Schema:
+        """The features of its records."""
+        return self.decoder.schema
+
+    def passing(self, payloads: Payloads) -> Array:
+        """Return the rows of these records that pass the filters."""
+        return passing(self.filters, self.decoder, payloads)
+
+    def identity(self) -> list[object]:
+        """Return JSON that identifies the choice of records, for a saved state."""
+        steps: list[object] = []
+        if self.selection is not None:
+            parent, selector = self.selection
+            steps = [*parent.identity(), selector.identity()]
+        return [step for step in steps if step] + [each.identity() for each in self.filters]
+
     def describe(self) -> list[str]:
-        """The steps that made it."""
+        """List the calls that made it, in the words that the states of 0.2.0 hold."""
         before = self.selection and [*self.selection[0].describe(), repr(self.selection[1])]
         return [*(before or ()), *(each.description for each in self.filters)]
 
@@ -248,10 +306,10 @@ class View:
             return self._numbers
 
     def _passing_positions(self) -> Array:
-        fields, parts, first = self.reader.fields, [np.zeros(0, np.int64)], 0
+        parts, first = [np.zeros(0, np.int64)], 0
 
         def test(payloads: Payloads) -> tuple[Array, int]:
-            return passing(self.filters, fields, payloads), len(payloads)
+            return self.passing(payloads), len(payloads)
 
         for rows, count in self.unfiltered().map(test):
             parts.append(first + rows)
@@ -298,7 +356,7 @@ class View:
 
     def decoded(self, names: tuple[str, ...]) -> Iterator[Columns]:
         """Some features of all the records, in order."""
-        return self.map(self.reader.fields.only(names).decode)
+        return self.map(self.decoder.only(names).decode)
 
     def infer_schema(self) -> Fields:
         """Infer what no manifest tells from every record of the files, and use that from now on."""
