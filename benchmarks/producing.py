@@ -145,6 +145,9 @@ def write_groups(bench):
         urls = [f"http://{servers.HOST}:{port}/{name}" for name in names]
         serial = _pandas_loop(urls, groups, 0.05 / max(bench.scale, 1), urllib.request.urlopen)
         times = _compare_groups(bench, urls, groups, serial)
+        few = bench.time(_groups_side("tfrio", urls[:300], groups[:300]))
+    few["the sum of the waits"] = 0.02 * len(urls[:300])
+    bench.faster("write_groups, 300 such files", few, "the sum of the waits", 8)
     bench.faster("write_groups, 20 ms latency", times, "the pandas loop", 15)
 
 

@@ -56,6 +56,11 @@ def read_array(bench):
         bench, path, lambda: tfrio.read(path).batches(BATCH, shuffle=True), shuffle=True
     )
     bench.faster("read array, shuffled", times, "tuned tf.data", 5)
+    times = bench.time(
+        Side("the same in order", lambda _: drain(tfrio.read(path).batches(BATCH))),
+        Side("tfrio", lambda _: drain(tfrio.read(path).batches(BATCH, shuffle=True))),
+    )
+    bench.within("read array, shuffled", times, "the same in order", 1.5)
     times = compare(bench, path, lambda: tfrio.read(path).batches(BATCH).to_tensorflow())
     bench.faster("read array, to_tensorflow", times, "tuned tf.data", 3)
 

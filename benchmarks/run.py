@@ -46,6 +46,7 @@ def main():
         "writing",
         "reading",
         "shapes",
+        "overhead",
         "training",
         "looking",
         "remote",
@@ -74,7 +75,7 @@ def main():
         for name in arguments.rows or ROWS:
             if not arguments.tenfold:
                 ROWS[name](bench)
-            elif ROWS[name].__module__ != "limits" and name not in ("new_process", "threads"):
+            elif ROWS[name].__module__ != "limits" and name not in ("new_process", "gil"):
                 tenfold(bench, ROWS[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=1))

@@ -3,8 +3,6 @@
 import os
 import subprocess
 import sys
-import time
-from unittest import mock
 
 import data
 import numpy as np
@@ -72,7 +70,7 @@ def clicks(bench):
         assert tfrio.read(path).to_arrow().equals(table)
         assert pa.Table.from_batches(tfrio.read(path).batches(BATCH, format="arrow")).equals(table)
     forms = {
-        "NumPy": (lambda: tfrio.read(path).batches(BATCH), 2.5),
+        "NumPy": (lambda: tfrio.read(path).batches(BATCH), 3),
         "Arrow": (lambda: tfrio.read(path).batches(BATCH, format="arrow"), 8),
         "to_tensorflow": (to_tensorflow, 1),
     }
@@ -224,65 +222,3 @@ def one_record(bench):
 
     times = bench.time(Side("pread and protobuf", by_hand), Side("tfrio", ours), check=check)
     bench.faster("ds[i]", times, "pread and protobuf", 1)
-    record = {name: np.asarray(value)[None] for name, value in ds[0].items()}
-    (payload,) = tfrio.encode(record).to_pylist()
-    calls = {"encode": lambda: tfrio.encode(record), "decode": lambda: tfrio.decode(payload)}
-    for name, call in calls.items():
-        seconds = bench.time(Side("tfrio", lambda _, call=call: [call() for _ in range(500)]))
-        bench.report(f"{name} one record", f"{seconds['tfrio'] * 2000:.0f} us", seconds["tfrio"])
-
-
-def serial_share(batches):
-    """The share of the processor time that is spent outside the loops that release the GIL."""
-    from tfrio.codec import typed
-    from tfrio.storage.stores import local
-    from tfrio.storage.tfrecord import block_table, ranges
-
-    parallel = [0.0]
-
-    def timed(function):
-        def call(*arguments):
-            before, start = parallel[0], time.thread_time()
-            try:
-                return function(*arguments)
-            finally:  # one may call another
-                parallel[0] = before + time.thread_time() - start
-
-        return call
-
-    class TimedDecoder:
-        def __init__(self, *arguments):
-            self.columns = timed(native(*arguments).columns)
-
-    native, inflate = typed.TypedDecoder, block_table.BlockTable._inflate
-    with (
-        mock.patch.object(ranges, "read_ranges", timed(ranges.read_ranges)),
-        mock.patch.object(typed, "TypedDecoder", TimedDecoder),
-        mock.patch.object(block_table.BlockTable, "_inflate", timed(inflate)),
-        mock.patch.object(local, "_fill", timed(local._fill)),  # reads a gzip file's blocks
-    ):
-        start = time.thread_time()
-        drain(batches())
-        return 1 - parallel[0] / (time.thread_time() - start)
-
-
-@row
-def threads(bench):
-    workloads = {
-        "array": (lambda: data.sliced(data.array(bench.size(1_000_000))), BATCH, "numpy"),
-        "tokens": (lambda: {"ids": data.tokens(bench.size(50_000))}, 32, "numpy"),
-        "clicks": (lambda: data.clicks(bench.size(1_000_000)), BATCH, "arrow"),
-    }
-    for title, (make, size, form) in workloads.items():
-        columns = make()
-        for suffix in ("", ".gz"):
-            path = bench.fresh() / f"{NAME}{suffix}"
-            tfrio.write(columns, path)
-
-            def batches(path=path, size=size, form=form):
-                return tfrio.read(path, workers=1).batches(size, format=form, prefetch=0)
-
-            share = 100 * np.median([serial_share(batches) for _ in range(bench.rounds)])
-            name = f"serial share: {title}{', gzip' * bool(suffix)}"
-            bench.report(name, f"{share:.1f}% of the processor time", share, most=10)
-    bench.fresh()

@@ -1,6 +1,7 @@
 """Feeding a model: decoded images, hashing, packing, the global shuffle and filters."""
 
 import itertools
+import shutil
 
 import data
 import numpy as np
@@ -142,6 +143,67 @@ def global_shuffle(bench):
         Side("tfrio", lambda _: [first_batch(state) for _ in range(10)]),
     )
     bench.within("resume at 90%, ten times", times, "a start", 2)
+
+
+def first_batch_of(loader):
+    return next(iter(loader))
+
+
+@row
+def many_foreign_shards(bench):
+    folder, count = bench.folder / "foreign", bench.size(20_000, 4)
+    ids = {"id": np.arange(10 * count)}
+    tfrio.write(ids, folder / "data.tfrecord", shards=count, manifest=False)
+
+    def first(**options):
+        return lambda run: first_batch_of(tfrio.read(folder, index_dir=run).batches(32, **options))
+
+    times = bench.time(
+        Side("a first batch in order", first()),
+        Side("len()", lambda run: len(tfrio.read(folder, index_dir=run))),
+        Side("tfrio shuffled", first(shuffle=True)),
+        Side("tfrio global", first(shuffle="global")),
+    )
+    for order, peer, limit in (("shuffled", "a first batch in order", 3), ("global", "len()", 2)):
+        own = times | {"tfrio": times[f"tfrio {order}"]}
+        bench.within(f"20,000 shards, {order}", own, peer, limit)
+    shutil.rmtree(folder)
+
+
+@row
+def mixtures(bench):
+    def source(name, rows):
+        path = bench.folder / f"{name}.tfrecord"
+        tfrio.write({"ids": data.documents(rows, longest=1000)}, path, mode="overwrite")
+        return tfrio.read(path)
+
+    count = bench.size(50_000, 1000)
+    first, second, single = source("first", count), source("second", count), source("single", 1)
+
+    def endless(other):
+        mixture = tfrio.mix([first, other], weights=[1, 1])
+        steps = count // 32
+        return lambda _: drain(
+            itertools.islice(mixture.batches(32, shuffle=True, epochs=None), steps)
+        )
+
+    times = bench.time(Side("a large source", endless(second)), Side("tfrio", endless(single)))
+    bench.within("mix a source of one record", times, "a large source", 2)
+
+    def packed(world_size, state=None):
+        mixture = tfrio.mix([tfrio.read(ds.files) for ds in (first, second)], weights=[3, 1])
+        options = {"shuffle": "global", "pack": {"ids": data.CONTEXT}}
+        loader = mixture.batches(8, rank=0, world_size=world_size, **options)
+        if state is not None:
+            loader.load_state_dict(state)
+        return loader
+
+    state = packed(2).state_dict(steps=len(packed(2)) * 9 // 10)
+    times = bench.time(
+        Side("a start", lambda _: first_batch_of(packed(3))),
+        Side("tfrio", lambda _: first_batch_of(packed(3, state))),
+    )
+    bench.within("resume a packed mixture", times, "a start", 3)
 
 
 @row
