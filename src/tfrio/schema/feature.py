@@ -23,6 +23,13 @@ SchemaLike: TypeAlias = "Mapping[str, Any]"
 
 ENCODINGS = ("raw", "tensor")
 FILE_FORMAT, FILE_VERSION = "tfrio.schema", 1
+# Where exports keep their features: in an Arrow field's metadata, and in a DataFrame's attrs.
+ARROW_KEY, PANDAS_KEY = b"tfrio.feature", "tfrio.features"
+_NOT_DTYPES = {
+    "sequence": "tfrio.Feature(sequence=True)",
+    "nullable": "tfrio.Feature(nullable=True)",
+    **dict.fromkeys(("list", "ragged", "varlen"), "tfrio.Feature(shape=(None,))"),
+}
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -41,7 +48,11 @@ class Feature:
         default: What a null is read back as.
         nullable: Whether nulls were seen. It is reported, not enforced, and `==` ignores it.
         class_names: For an integer label, the name of each class in order of id. `==` ignores it.
+        vocabulary: For ids that `transform=` made, a digest of the vocabulary or hash. Ids with
+            different digests are not combined. `==` ignores it.
     """
+
+    __module__ = "tfrio"
 
     dtype: str | None
     shape: Shape | None
@@ -49,8 +60,9 @@ class Feature:
     sequence: bool
     default: Any
     nullable: bool = dataclasses.field(compare=False)
-    # The default on the class serves pickles from before this field existed.
+    # The defaults on the class serve pickles from before these fields existed.
     class_names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
+    vocabulary: str | None = dataclasses.field(default=None, compare=False)
     # Empty lists that were written before the feature had a type have no kind on disk.
     _unset_is_empty: bool = dataclasses.field(default=False, compare=False)
 
@@ -64,8 +76,14 @@ class Feature:
         default: Any = None,
         nullable: bool = False,
         class_names: Iterable[str] | None = None,
+        vocabulary: str | None = None,
         _unset_is_empty: bool = False,
     ) -> None:
+        if not isinstance(vocabulary, str | None):
+            raise SchemaError(
+                "vocabulary is a digest that tfrio records; to turn values into ids, pass the "
+                "vocabulary in transform="
+            )
         if encoding is not None and encoding not in ENCODINGS:
             raise SchemaError(f"encoding must be None, 'raw' or 'tensor', not {encoding!r}")
         try:
@@ -90,6 +108,7 @@ class Feature:
             default=_frozen(default),
             nullable=bool(nullable),
             class_names=None if class_names is None else _parse_class_names(class_names),
+            vocabulary=vocabulary,
             _unset_is_empty=bool(_unset_is_empty),
         )
 
@@ -102,6 +121,8 @@ class Feature:
         )
         if self.class_names is not None:
             options += f", class_names={reprlib.repr(self.class_names)}"
+        if self.vocabulary is not None:
+            options += f", vocabulary={self.vocabulary!r}"
         return f"Feature({self.dtype!r}, {self.shape!r}{options})"
 
 
@@ -168,6 +189,8 @@ class Schema(Mapping[str, Feature]):
     It can be made from any mapping whose values are features, dtypes or encodings.
     """
 
+    __module__ = "tfrio"
+
     def __init__(self, features: SchemaLike | None = None) -> None:
         if features is not None and not isinstance(features, Mapping):
             raise TypeError(f"schema must map names to features, not be {type(features).__name__}")
@@ -176,12 +199,9 @@ class Schema(Mapping[str, Feature]):
             if not isinstance(name, str):
                 raise SchemaError(f"feature names must be str, not {name!r}")
             try:
-                if not isinstance(spec, Feature):
-                    is_encoding = isinstance(spec, str) and spec in ENCODINGS
-                    spec = Feature(encoding=spec) if is_encoding else Feature(spec)
+                self._features[name] = spec if isinstance(spec, Feature) else _parse_feature(spec)
             except SchemaError as error:
                 raise SchemaError(f"feature {name!r}: {error}") from None
-            self._features[name] = spec
 
     def __getitem__(self, name: str) -> Feature:
         return self._features[name]
@@ -269,43 +289,66 @@ class Schema(Mapping[str, Feature]):
         return parser(self)
 
 
-def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
-    """A schema as the manifest holds it."""
-    entries = []
-    for name, feature in schema.items():
-        shape = None if feature.shape is None else list(feature.shape)
-        entry: dict[str, Any] = {"name": name, "dtype": feature.dtype, "shape": shape}
-        for option in ("encoding", "sequence", "nullable", "_unset_is_empty"):
-            if getattr(feature, option):
-                entry[option.lstrip("_")] = getattr(feature, option)
-        if feature.default is not None:
-            entry["default"] = _default_to_json(feature.default)
-        if feature.class_names is not None:
-            entry["class_names"] = list(feature.class_names)
-        entries.append(entry)
-    return entries
+def _parse_feature(spec: Any) -> Feature:
+    """Make a feature from a dtype or an encoding. For a near miss, name the call that works."""
+    if isinstance(spec, str) and spec in ENCODINGS:
+        return Feature(encoding=spec)
+    if isinstance(spec, str) and spec.lower() in _NOT_DTYPES:
+        raise SchemaError(f"{spec!r} is not a dtype; use {_NOT_DTYPES[spec.lower()]}")
+    kind = type(spec)
+    if kind.__module__.startswith("tensorflow") and kind.__name__.endswith("Feature"):
+        raise SchemaError(
+            f"a {kind.__name__} is part of a TensorFlow parser's spec; convert the whole spec, as "
+            "in schema=tfrio.Schema.from_tf(spec)"
+        )
+    if isinstance(spec, tuple | list) and all(d is None or isinstance(d, int) for d in spec):
+        raise SchemaError(f"{spec!r} is not a dtype; use tfrio.Feature(shape={tuple(spec)})")
+    return Feature(spec)
 
 
-def schema_from_json(entries: Any) -> Schema:
-    """The inverse of `schema_to_json`, for input that cannot be trusted."""
+def feature_to_json(feature: Feature) -> dict[str, Any]:
+    """Return a feature as plain JSON values. Options at their default are left out."""
+    shape = None if feature.shape is None else list(feature.shape)
+    entry: dict[str, Any] = {"dtype": feature.dtype, "shape": shape}
+    for option in ("encoding", "sequence", "nullable", "_unset_is_empty", "vocabulary"):
+        if getattr(feature, option):
+            entry[option.lstrip("_")] = getattr(feature, option)
+    if feature.default is not None:
+        entry["default"] = _default_to_json(feature.default)
+    if feature.class_names is not None:
+        entry["class_names"] = list(feature.class_names)
+    return entry
+
+
+def feature_from_json(entry: Any) -> Feature:
+    """Invert `feature_to_json`. Raises SchemaError for anything malformed."""
     try:
-        return Schema(
-            {
-                entry["name"]: Feature(
-                    None if entry["dtype"] is None else str(entry["dtype"]),
-                    entry["shape"],
-                    encoding=entry.get("encoding"),
-                    sequence=entry.get("sequence", False),
-                    default=_default_from_json(entry.get("default")),
-                    nullable=entry.get("nullable", False),
-                    class_names=entry.get("class_names"),
-                    _unset_is_empty=entry.get("unset_is_empty", False),
-                )
-                for entry in entries
-            }
+        return Feature(
+            None if entry["dtype"] is None else str(entry["dtype"]),
+            entry["shape"],
+            encoding=entry.get("encoding"),
+            sequence=entry.get("sequence", False),
+            default=_default_from_json(entry.get("default")),
+            nullable=entry.get("nullable", False),
+            class_names=entry.get("class_names"),
+            vocabulary=entry.get("vocabulary"),
+            _unset_is_empty=entry.get("unset_is_empty", False),
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as e:
         raise SchemaError(f"the stored schema is malformed ({e})") from None
+
+
+def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
+    """Return a schema as the manifest holds it."""
+    return [{"name": name, **feature_to_json(feature)} for name, feature in schema.items()]
+
+
+def schema_from_json(entries: Any) -> Schema:
+    """Invert `schema_to_json`. Raises SchemaError for anything malformed."""
+    try:
+        return Schema({entry["name"]: feature_from_json(entry) for entry in entries})
+    except (KeyError, TypeError) as error:
+        raise SchemaError(f"the stored schema is malformed ({error})") from None
 
 
 def column_names(option: str, names: Any, *, allow_empty: bool = False) -> tuple[str, ...]:
@@ -338,9 +381,33 @@ def is_empty_list(default: Any) -> bool:
     return isinstance(default, tuple) and not default
 
 
+def is_loose(feature: Feature) -> bool:
+    """Return whether more than the first dimension varies, so each value is an array of its own."""
+    return feature.shape is None or None in feature.shape[1:]
+
+
+def with_full_default(feature: Feature) -> Feature:
+    """Spell out a default over the fixed shape, so that nulls read the same if the shape widens."""
+    shape = feature.shape
+    if feature.default is None or not feature.nullable or feature.sequence:
+        return feature
+    if not shape or None in shape:
+        return feature
+    fixed = tuple(length or 0 for length in shape)
+    default = np.broadcast_to(np.array(feature.default, object), fixed).tolist()
+    return dataclasses.replace(feature, default=default)
+
+
 def with_open_length(feature: Feature) -> Feature:
-    """The feature with its shape left to be inferred, unless records alone could not tell it."""
-    return dataclasses.replace(feature, shape=None) if len(feature.shape or ()) < 2 else feature
+    """Loosen a feature so that it also fits records that no manifest describes.
+
+    They may hold any length, and any float32. A shape that records alone could not tell stays.
+    """
+    if feature.dtype in ("float16", "bfloat16") and not feature.encoding:
+        feature = dataclasses.replace(feature, dtype="float32")
+    if len(feature.shape or ()) > 1:
+        return feature
+    return dataclasses.replace(with_full_default(feature), shape=None)
 
 
 def null_in_tensor(name: str) -> SchemaError:

@@ -37,6 +37,7 @@ class Ragged:
         mask: None, or True for each row that is null. A null row is not an empty row.
     """
 
+    __module__ = "tfrio"
     __slots__ = ("mask", "row_splits", "values")
 
     def __init__(self, values: Any, row_splits: Any, mask: Any = None) -> None:

@@ -82,3 +82,6 @@ class Hashing(ColumnTransform):
     def _digest(self) -> str:
         options = ("Hashing", self._bins, self._mask, self._salt)
         return hashlib.sha256(repr(options).encode()).hexdigest()
+
+    def _id_digest(self) -> str:
+        return self._digest()

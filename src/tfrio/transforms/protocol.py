@@ -7,6 +7,7 @@ the internal column layout, or a user's function of an array.
 from __future__ import annotations
 
 import abc
+import hashlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -32,6 +33,10 @@ class ColumnTransform(abc.ABC):
     @abc.abstractmethod
     def _digest(self) -> str:
         """A hash of whatever decides the result, which is the same in every process."""
+
+    def _id_digest(self) -> str | None:
+        """Hash only what decides the meaning of an id. Return None if the result is not ids."""
+        return None
 
     def _to_column(self, data: object) -> Column:
         """A column in the user's own type, as `transform_column` takes it. Raises RowError."""
@@ -64,6 +69,13 @@ def row_error(error: RowError, within: str = "") -> SchemaError:
 
 
 Step: TypeAlias = ColumnTransform | Callable[..., object]
+
+
+def vocabulary_of(steps: Sequence[Step]) -> str | None:
+    """Return the digest for `Feature.vocabulary`, if any of these steps makes ids. It is stored."""
+    found = [step._id_digest() for step in steps if isinstance(step, ColumnTransform)]
+    text = " ".join(filter(None, found))
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
 
 
 def takes_rng(step: Step) -> bool:

@@ -19,6 +19,7 @@ from tfrio.columns.column import Column, Part, text_column
 from tfrio.errors import RowError, whole_number
 from tfrio.schema import dtypes
 from tfrio.schema.feature import column_names
+from tfrio.schema.provenance import Provenance, SplitPart
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.naming import is_plain_name
 
@@ -36,6 +37,8 @@ class Split:
             them, a record's position decides.
         seed: Chooses among the possible splits.
     """
+
+    __module__ = "tfrio"
 
     fractions: Mapping[str, float]
     by: tuple[str, ...] | None
@@ -65,6 +68,36 @@ class Split:
             by=None if by is None else column_names("by", by),
             seed=whole_number("seed", seed, 0),
         )
+
+
+class _FileSplit(Split):
+    """A split whose key includes a `file_column`. Only each path below its folder is hashed."""
+
+    folders: tuple[tuple[str, str], ...]
+
+
+def split_for(split: Split, provenance: Provenance) -> Split:
+    """Return the split as it applies to these records. Raises if they cannot be split by it."""
+    provenance.check_split(split.by or (), split.seed)
+    folders = tuple(pair for pair in provenance.file_columns if pair[0] in (split.by or ()))
+    if not folders:
+        return split
+    result = _FileSplit(split.fractions, by=split.by, seed=split.seed)
+    vars(result).update(folders=folders)
+    return result
+
+
+def part_of(split: Split, name: str) -> SplitPart:
+    """Return one output of a split, as a set remembers it."""
+    return SplitPart(split.by or (), split.seed, tuple(split.fractions.items()), frozenset([name]))
+
+
+def _below(column: Column, folders: Sequence[str]) -> Column:
+    """Remove the longest of these folders from the start of each path."""
+    paths = spans.to_objects(np.ascontiguousarray(column.values), False)
+    prefixes = [folder.encode(errors="backslashreplace") for folder in folders]
+    short = {path: min(map(path.removeprefix, prefixes), key=len) for path in set(paths)}
+    return text_column("bytes", [short[path].replace(b"\\", b"/") for path in paths])
 
 
 def mix(state: Array) -> Array:
@@ -113,11 +146,14 @@ def labels_by_key(split: Split, rows: int, keys: Mapping[str, Sequence[Part]]) -
     hashed = []
     for name, parts in keys.items():
         tags, bits = np.zeros(rows, np.uint64), np.zeros(rows, np.uint64)
+        folders = [folder for key, folder in getattr(split, "folders", ()) if key == name]
         for part in parts:
             column = part.column
             if column.shape or column.dtype in dtypes.COMPLEX:
                 raise RowError("a split's key must be one number, text or time", part.row(0), name)
             present = True if column.valid is None else column.valid
+            if folders and column.is_spans:
+                column = _below(column, folders)
             where = slice(None) if part.rows is None else part.rows
             tags[where], bits[where] = (np.where(present, x, _NULL) for x in _tagged(column))
         hashed.append((tags, bits))

@@ -176,6 +176,11 @@ class VocabularyTransform(ColumnTransform):
         text = json.dumps(content, default=files.to_json, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
+    def _id_digest(self) -> str:
+        # Lengths, limits and the way text is cut into tokens do not change what an id stands for.
+        hashes = self._options.get("oov_method") == "farmhash" and self._buckets > 1
+        return self._ready().digest + "+farmhash" * hashes
+
     def _to_column(self, data: object) -> Column:
         return token_column(data, self._integers)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tfrio.errors import SchemaError
-from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, merge_shapes
+from tfrio.schema import dtypes, merge
+from tfrio.schema.feature import Feature, is_loose
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,54 +58,59 @@ def _default_in(feature: Feature, dtype: str | None) -> object:
 
 
 def merge_features(name: str, first: Feature, second: Feature) -> Field:
-    """One feature of two sets that are read together."""
-    dtype = first.dtype or second.dtype
-    if first.dtype and second.dtype:
-        dtype = dtypes.promote(first.dtype, second.dtype)
-        if first.encoding and first.dtype != second.dtype:
-            dtype = None
-    shape = merge_shapes(first.shape, second.shape, freely=first.encoding == "tensor")
-    if not (first.dtype and second.dtype):  # nothing but nulls says nothing of the shape
-        shape = first.shape if first.dtype else second.shape
-    unshaped = (
-        shape is None and None not in (first.shape, second.shape) and first.encoding != "tensor"
-    )
-    if (
-        (first.encoding, first.sequence) != (second.encoding, second.sequence)
-        or (dtype is None and first.dtype)
-        or unshaped
-    ):
-        raise SchemaError(
-            f"feature {name!r} is {first!r} in one set and {second!r} in another; read them apart, "
-            "state it in schema=, or leave it out with columns="
-        )
-    merged = dataclasses.replace(
-        first,
-        dtype=dtype,
-        shape=shape,
-        nullable=first.nullable or second.nullable,
-        _unset_is_empty=first._unset_is_empty or second._unset_is_empty,
-    )
+    """Merge one feature of two sets that are read together."""
+    merged = merge.merge_features(name, first, second)
     kinds = {dtypes.kind_of(f.dtype) for f in (first, second) if f.dtype}
     return Field(merged, merged, converts=len(kinds) > 1)
 
 
+def merge_described(name: str, features: Sequence[Feature], stated: Feature | None) -> Field:
+    """Merge one feature of all the sets that have it. Stating it settles most disagreements."""
+    if stated is not None and any(
+        merge.meaning_conflict(a, b) for a, b in itertools.combinations(_meanings(features), 2)
+    ):
+        features = [merge.with_meaning(feature, None) for feature in features]
+    field = Field(features[0], features[0])
+    for feature in features[1:]:
+        try:
+            merged = merge_features(name, field.wanted, feature)
+        except SchemaError:
+            if stated is None:
+                raise
+            merged = _merge_as_stated(name, field.wanted, feature, stated.dtype)
+        field = dataclasses.replace(merged, converts=merged.converts or field.converts)
+    return field
+
+
+def _meanings(features: Sequence[Feature]) -> Iterable[Feature]:
+    return {(f.class_names, f.vocabulary): f for f in features}.values()
+
+
+def _merge_as_stated(name: str, first: Feature, second: Feature, dtype: str | None) -> Field:
+    """Merge a feature whose sets disagree, given the dtype that the user stated."""
+    if meaning(first) == meaning(second) or not (first.dtype and second.dtype):
+        return Field()
+    loose = first.encoding != second.encoding and first.encoding == "tensor" and is_loose(first)
+    if dtype is None or (loose and dtype != "bytes"):
+        return merge_features(name, first, second)  # raises: what is stated cannot settle it
+    try:
+        # Each set is decoded as it was stored, so only the shapes have to agree.
+        alike = dataclasses.replace(second, dtype=first.dtype, encoding=first.encoding)
+        return merge_features(name, first, alike)
+    except SchemaError:
+        return Field()
+
+
 def stated_over(field: Field | None, stated: Feature) -> Field:
-    """What the user stated, over what a manifest says."""
+    """Apply what the user stated to what the manifests say."""
     if field is None:
         return Field(stated, stated, converts=stated.dtype is not None)
     known = field.wanted
     as_bytes = stated.dtype == "bytes" and not stated.encoding and known.dtype not in dtypes.TEXT
     if as_bytes or stated.encoding not in (None, known.encoding):
         return stated_over(None, dataclasses.replace(stated, nullable=known.nullable))
-    wanted = dataclasses.replace(
-        known,
-        dtype=stated.dtype or known.dtype,
-        shape=known.shape if stated.shape is None else stated.shape,
-        sequence=known.sequence or stated.sequence,
-        default=_default_in(known, stated.dtype) if stated.default is None else stated.default,
-        nullable=known.nullable or stated.nullable,
-    )
+    known = dataclasses.replace(known, default=_default_in(known, stated.dtype))
+    wanted = merge.overlay(stated, known)
     if field.stored.dtype is None:
         return Field(wanted, wanted, converts=wanted.dtype is not None)
     return Field(field.stored, wanted, field.converts)

@@ -1,7 +1,7 @@
-"""The manifest: a set's shards, and its schema as JSON that this layer does not look into.
+"""The manifest: a set's shards, schema, appends and provenance.
 
-Version 2 adds `partition_by` and `appends`. A set that has neither is written as version 1, which
-every release can read.
+Version 2 added `partition_by` and `appends`. The keys `provenance` and `siblings`, and an append's
+`records` and `checksum`, are optional: a reader that ignores them still reads every record right.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import json
 from typing import Any, NamedTuple
 
 from tfrio.errors import TfrioError
+from tfrio.schema.provenance import Provenance
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.shard import Shard
@@ -27,6 +28,8 @@ class Append(NamedTuple):
 
     tag: str  # in the names of its shards
     id: str | None  # the user's
+    records: int | None = None  # None in manifests from before this was recorded
+    checksum: str | None = None  # of those records, whatever their order
 
 
 class Manifest(NamedTuple):
@@ -40,6 +43,13 @@ class Manifest(NamedTuple):
     job: Any  # what resume compares
     partition_by: tuple[str, ...] = ()  # the features that name its shards' folders
     appends: tuple[Append, ...] = ()
+    provenance: Provenance = Provenance()
+    siblings: tuple[str, ...] = ()  # the other sets of its split, as paths from its own folder
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has neither partitions nor appends, so its shards' names tell their order."""
+        return not (self.partition_by or self.appends)
 
     @property
     def version(self) -> int:
@@ -60,9 +70,8 @@ class Manifest(NamedTuple):
         """The document."""
         content = {**self._asdict(), "shards": list(map(_shard_to_json, self.shards))}
         content["appends"] = [append._asdict() for append in self.appends]
-        if self.version == 1:
-            del content["partition_by"], content["appends"]
-        return document("manifest", self.version, **content)
+        content["provenance"] = self.provenance.to_json()
+        return document("manifest", VERSION, **content)
 
     def dumps(self) -> bytes:
         """The bytes of the document. Raises if there are more than a reader would take."""
@@ -146,7 +155,10 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
     """A manifest from JSON that cannot be trusted. That of an append alone may have no shards."""
     shards = [parse_shard(entry) for entry in content["shards"]]
     partition_by = tuple(map(str, content.get("partition_by", ())))
-    appends = tuple(Append(entry["tag"], entry["id"]) for entry in content.get("appends", ()))
+    appends = tuple(
+        Append(entry["tag"], entry["id"], entry.get("records"), entry.get("checksum"))
+        for entry in content.get("appends", ())
+    )
     if not all(naming.is_append_tag(append.tag) for append in appends):
         raise ValueError("the tag of an append is malformed")
     if not (shards or (is_addition and appends)) or len({shard.name for shard in shards}) != len(
@@ -168,9 +180,18 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
             raise ValueError(f"{shard.sidecar!r} is not the sidecar of {shard.name!r}")
         if shard.records * 16 > shard.size * (1032 if compression else 1):
             raise ValueError(f"{shard.name!r} is too small for {shard.records} records")
-    name, schema, complete = str(content["name"]), content["schema"], bool(content["complete"])
-    job = content.get("job")
-    return Manifest(name, shards, compression, schema, complete, job, partition_by, appends)
+    return Manifest(
+        str(content["name"]),
+        shards,
+        compression,
+        content["schema"],
+        bool(content["complete"]),
+        content.get("job"),
+        partition_by,
+        appends,
+        Provenance.from_json(content.get("provenance", {})),
+        tuple(map(str, content.get("siblings", ()))),
+    )
 
 
 def read_manifest(location: Location, stat: Stat) -> Manifest:

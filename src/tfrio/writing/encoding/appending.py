@@ -11,7 +11,7 @@ from tfrio.columns.column import Part
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
-from tfrio.storage.sets.commit.merging import common_dtype, joined
+from tfrio.schema.merge import common_dtype, merge_stored
 from tfrio.writing.plan import UNSTATED, Plan
 
 
@@ -36,7 +36,7 @@ def plan_for(plan: Plan, stored: Schema) -> Plan:
         if name in plan.schema:  # a clash shows now, and not when all is written
             as_read = "float32" if feature.dtype == "float64" and not feature.encoding else None
             dtype = as_read or feature.dtype
-            joined(name, old, dataclasses.replace(feature, dtype=dtype, shape=old.shape))
+            merge_stored(name, old, dataclasses.replace(feature, dtype=dtype, shape=old.shape))
         features[name] = feature
     return plan._replace(schema=Schema(features), stored=stored)
 
@@ -51,7 +51,7 @@ def forms_to_state(given: Schema, stored: Schema) -> dict[str, Feature]:
     forms = {}
     for name in given.keys() & stored.keys():
         try:
-            joined(name, stored[name], given[name])
+            merge_stored(name, stored[name], given[name])
         except SchemaError:
             old, names = stored[name], given[name].class_names
             forms[name] = Feature(encoding=old.encoding, sequence=old.sequence, class_names=names)
@@ -68,7 +68,7 @@ def as_stored(parts: list[Part], stored: Feature) -> list[Part]:
         dtype = part.column.dtype
         if (
             dtype is None
-            or common_dtype(target, dtype)
+            or (dtypes.kind_of(target) == dtypes.kind_of(dtype) and common_dtype(target, dtype))
             or (target in dtypes.FLOATS and dtype in dtypes.INTEGERS)
         ):
             converted.append(part)

@@ -4,17 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
+from tfrio.codec.decode import check_defaults
 from tfrio.errors import SchemaError, TfrioError
-from tfrio.schema import dtypes
-from tfrio.schema.feature import (
-    Feature,
-    Schema,
-    Shape,
-    merge_shapes,
-    schema_from_json,
-    schema_to_json,
-    with_open_length,
-)
+from tfrio.schema.feature import Feature, Schema, schema_from_json, schema_to_json, with_open_length
+from tfrio.schema.merge import merge_stored
 from tfrio.storage.sets.manifest import Manifest
 
 
@@ -41,6 +34,8 @@ def merged_manifest(old: Manifest | None, added: Manifest, strict: bool = False)
         schema=schema_to_json(schema),
         complete=old.complete and (added.complete or not filled[1]),
         appends=old.appends + added.appends,
+        provenance=old.provenance.after_append(added.provenance),
+        siblings=tuple(dict.fromkeys(old.siblings + added.siblings)),
     )
 
 
@@ -62,7 +57,7 @@ def check_layout(
 def merged_schema(
     old: Schema, new: Schema, has_records: tuple[bool, bool] = (True, True), strict: bool = False
 ) -> Schema:
-    """The schema that holds both.
+    """Return the schema of a set after an append.
 
     Args:
         has_records: Whether there are any records of the old schema, and any of the new.
@@ -77,46 +72,16 @@ def merged_schema(
             is_absent = has_records[name in old]
             features[name] = dataclasses.replace(only, nullable=only.nullable or is_absent)
             continue
-        both = features[name] = joined(name, old[name], new[name])
+        both = features[name] = merge_stored(name, old[name], new[name])
         if strict and (both.dtype, both.shape) != (old[name].dtype, old[name].shape):
             raise _clash(name, old[name], new[name], "strict=True, but the set has")
+        if both.default is not None and both.shape != old[name].shape:
+            try:
+                check_defaults({name: both})
+            except SchemaError:
+                subject = "its default would not fit the wider shape, as the set has"
+                raise _clash(name, old[name], new[name], subject) from None
     return Schema(features)
-
-
-def common_dtype(first: str, second: str) -> str | None:
-    """The dtype that reads stored values of both as they were written, if there is one."""
-    is_one_kind = dtypes.kind_of(first) == dtypes.kind_of(second)
-    return dtypes.promote(first, second) if is_one_kind else None
-
-
-def joined(name: str, old: Feature, new: Feature) -> Feature:
-    """One feature of the set after an append. Raises if no feature describes both."""
-    dtype = old.dtype or new.dtype
-    shape: Shape | None = old.shape if old.dtype else new.shape
-    fits = (old.encoding, old.sequence) == (new.encoding, new.sequence)
-    if old.dtype and new.dtype:
-        dtype = common_dtype(old.dtype, new.dtype)
-        fits &= dtype is not None and (not old.encoding or old.dtype == new.dtype)
-        shape = merge_shapes(old.shape, new.shape, freely=old.encoding == "tensor")
-        is_open = old.shape is None or new.shape is None or old.encoding == "tensor"
-        fits &= shape is not None or is_open
-    # A new default would change how the set's own nulls are read.
-    is_settled = old.default is not None or old.nullable
-    fits &= not is_settled or new.default is None or repr(old.default) == repr(new.default)
-    # A label keeps its meaning only if the class names are the same as far as both go.
-    names = old.class_names or (), new.class_names or ()
-    fits &= all(first == second for first, second in zip(*names))
-    if not fits:
-        raise _clash(name, old, new, "the set has")
-    return dataclasses.replace(
-        old,
-        dtype=dtype,
-        shape=shape,
-        default=new.default if old.default is None else old.default,
-        nullable=old.nullable or new.nullable,
-        class_names=max(names, key=len) or None,
-        _unset_is_empty=old._unset_is_empty or new._unset_is_empty,
-    )
 
 
 def _opened(feature: Feature) -> Feature:

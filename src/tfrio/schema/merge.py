@@ -1,0 +1,205 @@
+"""The one rule for combining two descriptions of a feature, and the one for overriding it.
+
+A merge widens what it can without changing a value, and refuses the rest. Reading several sets,
+mixing, appending, copying and repairing all use it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from tfrio.errors import SchemaError
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature, Schema, Shape, is_loose, merge_shapes, with_full_default
+
+# How each caller words a refusal. `why` explains a difference that the two reprs may not show.
+READING = (
+    "feature {name!r} is {first!r} in one set and {second!r} in another{why}; read them apart, "
+    "state it in schema=, or leave it out with columns="
+)
+MIXING = (
+    "feature {name!r} is {first!r} in one dataset and {second!r} in another{why}, so they cannot "
+    "be mixed; read both with one type and the same class_names in schema=, or leave it out with "
+    "columns="
+)
+COPYING = (
+    "feature {name!r} is {first!r} in one input and {second!r} in another{why}; write them apart, "
+    "state it in schema=, or leave it out with columns="
+)
+APPENDING = (
+    "feature {name!r}: the set has {first!r}, and the append has {second!r}{why}; store it as the "
+    "set does, or write it under another name with rename="
+)
+
+
+def overlay(stated: Feature, known: Feature) -> Feature:
+    """Return `stated`, with whatever it leaves out taken from `known`."""
+    meaning = stated if has_meaning(stated) else known
+    return Feature(
+        stated.dtype or known.dtype,
+        known.shape if stated.shape is None else stated.shape,
+        encoding=stated.encoding or known.encoding,
+        sequence=stated.sequence or known.sequence,
+        default=known.default if stated.default is None else stated.default,
+        nullable=stated.nullable or known.nullable,
+        class_names=meaning.class_names,
+        vocabulary=meaning.vocabulary,
+        _unset_is_empty=stated._unset_is_empty or known._unset_is_empty,
+    )
+
+
+def has_meaning(feature: Feature) -> bool:
+    """Return whether the feature says what its integers stand for."""
+    return bool(feature.class_names or feature.vocabulary)
+
+
+def with_meaning(feature: Feature, source: Feature | None) -> Feature:
+    """Return `feature` with the class names and vocabulary of `source`, or with none."""
+    names, vocabulary = (source.class_names, source.vocabulary) if source else (None, None)
+    if (names, vocabulary) == (feature.class_names, feature.vocabulary):
+        return feature
+    return dataclasses.replace(feature, class_names=names, vocabulary=vocabulary)
+
+
+def meaning_conflict(first: Feature, second: Feature) -> str | None:
+    """Describe how one id would mean two things, or return None. An unknown meaning fits any."""
+    for label, (a, b) in enumerate(zip(first.class_names or (), second.class_names or ())):
+        if a != b:
+            return f"the class names disagree: {label} is both {a!r} and {b!r}"
+    if first.vocabulary and second.vocabulary and first.vocabulary != second.vocabulary:
+        return "its ids come from two different vocabularies or hashes"
+    return None
+
+
+def merge_meanings(name: str, first: Feature, second: Feature, wording: str = COPYING) -> Feature:
+    """Return `first` with the class names and vocabulary that hold for both. Raises SchemaError."""
+    if why := meaning_conflict(first, second):
+        raise _refusal(wording, name, first, second, why)
+    names = max(first.class_names or (), second.class_names or (), key=len) or None
+    vocabulary = first.vocabulary or second.vocabulary
+    return with_meaning(first, Feature(class_names=names, vocabulary=vocabulary))
+
+
+def common_dtype(first: str, second: str) -> str | None:
+    """Return the dtype for the numbers or text of both, or None.
+
+    Integers join floats as floats. The cast refuses any integer that this would change.
+    """
+    both = {first, second}
+    if first == second:
+        return first
+    if both <= set(dtypes.TEXT):
+        return "bytes"
+    if both <= set(dtypes.INTEGERS):
+        common = np.promote_types(first, second)
+        return None if common.kind == "f" else common.name  # uint64 with a signed type
+    if both <= {*dtypes.INTEGERS, *dtypes.FLOATS}:
+        return "float64" if "float64" in both else "float32"
+    return None
+
+
+def merge_features(name: str, first: Feature, second: Feature, wording: str = READING) -> Feature:
+    """Return the feature that holds the values of both, with the default of the first.
+
+    Raises:
+        SchemaError: No feature does. `wording` is its message.
+    """
+    dtype, shape = first.dtype or second.dtype, _merged_shape(first, second)
+    fits = (first.encoding, first.sequence) == (second.encoding, second.sequence)
+    if first.dtype and second.dtype:
+        dtype = common_dtype(first.dtype, second.dtype)
+        # Encoded values are bytes in one dtype, so they cannot widen.
+        fits &= dtype is not None and (not first.encoding or first.dtype == second.dtype)
+        is_open = first.shape is None or second.shape is None or first.encoding == "tensor"
+        fits &= shape is not None or is_open
+    if not fits:
+        raise _refusal(wording, name, first, second)
+    return dataclasses.replace(
+        merge_meanings(name, first, second, wording),
+        dtype=dtype,
+        shape=shape,
+        nullable=first.nullable or second.nullable,
+        _unset_is_empty=first._unset_is_empty or second._unset_is_empty,
+    )
+
+
+def _merged_shape(first: Feature, second: Feature) -> Shape | None:
+    if first.dtype and second.dtype:
+        return merge_shapes(first.shape, second.shape, freely=first.encoding == "tensor")
+    # A feature with no dtype has had only nulls, which fit any shape, or empty lists.
+    typed, untyped = (first, second) if first.dtype else (second, first)
+    if untyped._unset_is_empty and typed.shape is not None:
+        return (None, *typed.shape[1:])
+    return typed.shape
+
+
+def merge_decoded(name: str, first: Feature, second: Feature) -> Feature:
+    """Merge features whose records are already decoded, as in a mixture.
+
+    Encodings no longer matter, and defaults have been filled in.
+    """
+    if first.shape != second.shape and (first.sequence or is_loose(first) or is_loose(second)):
+        raise _refusal(MIXING, name, first, second)
+    dtype = common_dtype(str(first.dtype), str(second.dtype))
+    shape = merge_shapes(first.shape, second.shape, freely=False)
+    if (
+        dtype is None
+        or first.sequence != second.sequence
+        or (shape is None and not is_loose(first))
+    ):
+        raise _refusal(MIXING, name, first, second)
+    return dataclasses.replace(
+        merge_meanings(name, first, second, MIXING),
+        dtype=dtype,
+        shape=shape,
+        default=None,
+        nullable=any(f.nullable and f.default is None for f in (first, second)),
+    )
+
+
+def merge_stored(name: str, old: Feature, new: Feature, wording: str = APPENDING) -> Feature:
+    """Merge features whose records will share one manifest, which must read both unchanged."""
+    merged = merge_features(name, old, new, wording)
+    if old.dtype and new.dtype and dtypes.kind_of(old.dtype) != dtypes.kind_of(new.dtype):
+        raise _refusal(wording, name, old, new)
+    is_settled = old.default is not None or old.nullable
+    if is_settled and new.default is not None and not _same_default(old.default, new.default):
+        raise _refusal(wording, name, old, new, "a new default would change how old nulls read")
+    # Nulls keep the value that they had under the narrower shape.
+    holder = old if old.default is not None and (old.nullable or new.default is None) else new
+    default = holder.default if merged.shape == holder.shape else with_full_default(holder).default
+    return dataclasses.replace(merged, default=default)
+
+
+def _same_default(first: object, second: object) -> bool:
+    """Compare defaults, where one value stands for a list that repeats it. NaN equals NaN."""
+    a, b = np.array(first, object), np.array(second, object)
+    if a.ndim and b.ndim:
+        return repr(first) == repr(second)
+    return bool(a.size and b.size) and len({repr(value) for value in (*a.flat, *b.flat)}) == 1
+
+
+def merge_stored_schemas(schemas: Iterable[Schema], wording: str = APPENDING) -> Schema:
+    """Merge the schemas of records that will share one manifest. What one lacks is nullable."""
+    listed = list(schemas)
+    features: dict[str, Feature] = {}
+    for schema in listed:
+        for name, new in schema.items():
+            old = features.get(name)
+            features[name] = new if old is None else merge_stored(name, old, new, wording)
+    return Schema(
+        {
+            name: f if all(name in s for s in listed) else dataclasses.replace(f, nullable=True)
+            for name, f in features.items()
+        }
+    )
+
+
+def _refusal(
+    wording: str, name: str, first: Feature, second: Feature, why: str = ""
+) -> SchemaError:
+    why = why and f" ({why})"
+    return SchemaError(wording.format(name=name, first=first, second=second, why=why))
