@@ -58,7 +58,7 @@ class Provenance(NamedTuple):
 
     def with_file_column(self, name: str, paths: Sequence[str]) -> Provenance:
         """Note that a feature holds these paths. What they share is only where the data lies."""
-        shared = os.path.commonprefix(list(paths))
+        shared = os.path.commonprefix(list(paths))  # noqa: RUF071 (cut to a folder below)
         # Hive folders stay in the key even if all files share them, as more may be appended.
         folder = re.sub(r"([^/\\]*=[^/\\]*[/\\])*[^/\\]*$", "", shared, count=1)
         return self._replace(file_columns=((name, folder),))

@@ -1,7 +1,7 @@
 """The manifest: a set's shards, schema, appends and provenance.
 
-Version 2 added `partition_by` and `appends`. The keys `provenance` and `siblings`, and an append's
-`records` and `checksum`, are optional: a reader that ignores them still reads every record right.
+Version 2 added `partition_by` and `appends`. The key `provenance`, and an append's `records` and
+`checksum`, are optional: a reader that ignores them still reads every record right.
 """
 
 from __future__ import annotations
@@ -44,7 +44,6 @@ class Manifest(NamedTuple):
     partition_by: tuple[str, ...] = ()  # the features that name its shards' folders
     appends: tuple[Append, ...] = ()
     provenance: Provenance = Provenance()
-    siblings: tuple[str, ...] = ()  # the other sets of its split, as paths from its own folder
 
     @property
     def is_plain(self) -> bool:
@@ -190,7 +189,6 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
         partition_by,
         appends,
         Provenance.from_json(content.get("provenance", {})),
-        tuple(map(str, content.get("siblings", ()))),
     )
 
 

@@ -35,7 +35,6 @@ def merged_manifest(old: Manifest | None, added: Manifest, strict: bool = False)
         complete=old.complete and (added.complete or not filled[1]),
         appends=old.appends + added.appends,
         provenance=old.provenance.after_append(added.provenance),
-        siblings=tuple(dict.fromkeys(old.siblings + added.siblings)),
     )
 
 
