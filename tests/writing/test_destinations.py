@@ -56,16 +56,6 @@ def test_a_local_folder_with_a_colon(path):
     assert len(tfrio.read(path)) == 12
 
 
-@pytest.mark.parametrize("field", ["{country}", "{}", "{0}", "{Shard}", "{i:05d}", "{ shard }"])
-@pytest.mark.parametrize("path", ["FIELD/t.tfrecord", "t-FIELD-{shard}.tfrecord"])
-def test_an_unknown_field(path, field):
-    path = path.replace("FIELD", field)
-    with pytest.warns(UserWarning, match="{shard}, {num_shards} and {split}") as caught:
-        result = tfrio.write(DATA, path)
-    assert str(caught[0].message).startswith(field)
-    assert result.files == [os.path.abspath(path.replace("{shard}", "0"))]
-
-
 def test_a_field_in_the_name_of_an_export():
     tfrio.write(DATA, "t.tfrecord")
     with pytest.warns(UserWarning, match="{shard} in .* is not filled in"):

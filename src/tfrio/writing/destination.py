@@ -55,8 +55,7 @@ class Destination:
             # A file object that compresses, such as gzip.open's, has a name that says so too.
             name = "" if hasattr(path, "fileobj") else self.file.name
         else:
-            self.targets = _locate(path_text(path), options)
-            _warn_of_fields(redacted(path_text(path)))
+            self.targets = locate_sets(path, options)
             self.outputs = [
                 Output(target, options.fsync, self._sidecar_name(split), bool(options.partition_by))
                 for target, split in zip(self.targets, _splits(options))
@@ -72,7 +71,7 @@ class Destination:
             return None
         if "{split}" in name and not split:
             raise ValueError(f"the sidecar_name {name!r} has '{{split}}', but there is no split=")
-        filled = name.replace("{split}", split)
+        filled = naming.fill_path(name, split)
         if not naming.is_parquet_path(naming.PLACEHOLDER.sub("0", filled)):
             raise ValueError(
                 "sidecar_name must be the path of a Parquet file from its shard's folder, such as "
@@ -95,7 +94,6 @@ class Destination:
         if len(set(names)) < len(names):
             raise ValueError(f"the name {name!r} needs {{shard}}, to tell the shards apart")
         if options.sidecar_name:
-            _warn_of_fields(options.sidecar_name)
             places = [o.folder / n for o, found in zip(self.outputs, sidecars) for n in found]
             places += [self.outputs[0].folder / n for n in names]
             if len(set(places)) < len(places):
@@ -110,21 +108,23 @@ class Destination:
         if options.shards:
             self.warn_of_order(options.shards)
 
-    def shard_names(self, output: int, count: int) -> list[str]:
-        """The names of one split's shards, if it has so many and is not appended to."""
-        return self._numbered(self.outputs[output].names, count, None)
+    def shard_names(self, output: int, count: int, tag: str | None = None) -> list[str]:
+        """Name one split's shards, if it has so many. `tag` is that of an append."""
+        return self._numbered(output, self.outputs[output].names, count, tag)
 
     def _sidecar_names(self, output: int, count: int, tag: str | None = None) -> list[str]:
         if given := self.outputs[output].sidecar_names:
-            return self._numbered(given, count, tag)
-        return list(
-            map(naming.sidecar_name, self._numbered(self.outputs[output].names, count, tag))
-        )
+            return self._numbered(output, given, count, tag)
+        return list(map(naming.sidecar_name, self.shard_names(output, count, tag)))
 
-    def _numbered(self, names: naming.ShardNames, count: int, tag: str | None) -> list[str]:
-        if tag is not None:
-            return names.appended(tag, count)
-        return names.names(count, sharded=self.sharded, counted=not self._options.rolls)
+    def _numbered(
+        self, output: int, names: naming.ShardNames, count: int, tag: str | None
+    ) -> list[str]:
+        if tag is None:
+            return names.names(count, sharded=self.sharded, counted=not self._options.rolls)
+        old = self.outputs[output].manifest
+        place = old and naming.set_of(naming.split_partition(old.shards[0].name)[1])
+        return names.appended(tag, count, counted=bool(place and place[2]))
 
     def certain_names(self, output: int) -> list[str]:
         """The names that shards will have, as far as that is certain before any is written."""
@@ -151,7 +151,7 @@ class Destination:
         """
         shards, receipts = [], []
         for folders, found in self._by_folder(staged, schema).items():
-            names = self._numbered(self.outputs[output].names, len(found), tag)
+            names = self.shard_names(output, len(found), tag)
             sidecars = self._sidecar_names(output, len(found), tag) if self._options.sidecar else []
             for (_, _, shard, *_), name, sidecar in itertools.zip_longest(found, names, sidecars):
                 shards.append(
@@ -208,9 +208,10 @@ def _splits(options: Options) -> list[str]:
     return list(options.split.fractions) if options.split else [""]
 
 
-def _locate(text: str, options: Options) -> list[Location]:
-    split, locate = options.split, Locator(options.storage_options)
-    if ("{split}" in text) != (split is not None):
+def locate_sets(path: object, options: Options) -> list[Location]:
+    """Return the name of each split's set."""
+    text, split, locate = path_text(path), options.split, Locator(options.storage_options)
+    if (naming.fill_path(text, "a") != naming.fill_path(text, "b")) != (split is not None):
         raise ValueError(
             f"split= and '{{split}}' in the path go together, but the path is "
             f"{redacted(text)!r} and split is {split!r}; write to a path like "
@@ -218,7 +219,7 @@ def _locate(text: str, options: Options) -> list[Location]:
         )
     if text.endswith(("/", "\\")):
         raise IsADirectoryError(f"{redacted(text)} is a folder; name a file in it")
-    targets = [locate(text.replace("{split}", name)) for name in _splits(options)]
+    targets = [locate(naming.fill_path(text, name)) for name in _splits(options)]
     if naming.PLACEHOLDER.search(targets[0].parent.path):
         raise ValueError("{shard} and {num_shards} can only be in the name of the file")
     return targets
@@ -234,12 +235,26 @@ def stored_schema(path: OutputPath, options: Options) -> Schema:
     """The features of the set that a call would append to, for choosing how to read its input."""
     if options.mode != "append" or is_open_file(path, "write"):
         return Schema()
-    return schema_of(Output(t, False).live_manifest() for t in _locate(path_text(path), options))
+    return schema_of(Output(t, False).live_manifest() for t in locate_sets(path, options))
 
 
-def _warn_of_fields(text: str) -> None:
-    if fields := naming.fields_in(naming.PLACEHOLDER.sub("", text.replace("{split}", ""))):
-        warn(
-            f"{fields[0]} in {text!r} is not filled in, and becomes part of the name; "
-            "the fields that a path may hold are {shard}, {num_shards} and {split}, and {shard1}"
-        )
+def originals_of(
+    path: OutputPath, options: Options, opened: Iterable[tuple[Location, Manifest]]
+) -> tuple[Manifest | None, ...]:
+    """Find the input's own sets among those that a call would overwrite, for `Options.originals`.
+
+    Args:
+        opened: The folder of each set in the input, and its manifest when it was opened.
+    """
+    if options.mode != "overwrite" or is_open_file(path, "write"):
+        return ()
+    inputs = {_address(folder, manifest.name): manifest for folder, manifest in opened}
+    found = tuple(inputs.get(_address(t.parent, t.name)) for t in locate_sets(path, options))
+    return found if any(found) else ()
+
+
+def _address(folder: Location, name: str) -> tuple[object, ...]:
+    """Identify a set, through whatever links or spelling it was reached."""
+    if folder.store.is_remote:
+        return type(getattr(folder.store, "fs", None)), folder.path.strip("/"), name
+    return os.path.realpath(folder.path), name

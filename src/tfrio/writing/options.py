@@ -14,6 +14,7 @@ from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.system import worker_count
 
 if TYPE_CHECKING:
+    from tfrio.storage.sets.manifest import Manifest
     from tfrio.transforms.protocol import Step
     from tfrio.transforms.split import Split
 
@@ -47,7 +48,7 @@ class OutputOptions(RecordOptions, total=False):
     tfds: str | None
     mode: Literal["error", "overwrite", "resume", "append"]
     append_id: str | None
-    fsync: bool
+    fsync: bool | None
     manifest: bool
     storage_options: Mapping[str, object] | None
     progress: bool | None
@@ -84,10 +85,12 @@ class Options:
     tfds: str | None = None
     mode: str = "error"
     append_id: str | None = None
-    fsync: bool = False
+    fsync: bool | None = None  # None: only where existing data is replaced or appended to
     manifest: bool = True
     storage_options: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     progress: bool | None = None
+    # For a rewrite in place: each split's manifest as the input opened it, or None.
+    originals: tuple[Manifest | None, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def rolls(self) -> bool:
@@ -160,6 +163,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "max_shard_bytes": lambda size: parse_size("max_shard_bytes", size),
     "max_shard_records": lambda count: whole_number("max_shard_records", count),
     "shuffle": lambda value: _flag("shuffle", value),
+    "fsync": lambda value: _flag("fsync", value),
     "seed": lambda seed: whole_number("seed", seed, 0),
     "split": _split,
     "partition_by": lambda names: _names_or_none("partition_by", names),

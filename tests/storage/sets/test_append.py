@@ -1,7 +1,6 @@
 """`mode="append"` on a local disk."""
 
 import datetime
-import json
 import re
 import shutil
 import subprocess
@@ -47,8 +46,9 @@ def test_every_spelling_reads_in_the_order_of_the_commits(path):
         assert all(file.stat().st_mtime_ns == was.st_mtime_ns for file, was in before.items())
         assert (result.num_records, result.already_done) == (4, False)
         for number, file in enumerate(result.files):
-            assert re.fullmatch(f"data-a[0-9a-f]{{16}}-0000{number}.tfrecord", Path(file).name)
-    for spelling in path, path.parent, path.parent / "*.tfrecord":
+            name = f"data-a[0-9a-f]{{16}}-0000{number}-of-00002.tfrecord"
+            assert re.fullmatch(name, Path(file).name)
+    for spelling in path, path.parent, path.parent / "*.tfrecord", path.parent / "data-*-of-*":
         assert column(spelling) == list(range(36))
     assert column(result.files) == list(range(32, 36))
     assert column(path.parent / "data-0*") == list(range(4))
@@ -307,18 +307,6 @@ def test_files_with_no_usable_manifest_are_left_alone(path):
     with pytest.raises(TfrioError, match="has no manifest"):
         append(ids(2, 4), path)
     assert column(path) == [0, 1]
-
-
-def test_only_an_append_raises_the_version(path):
-    def version():
-        return json.loads(next(path.parent.glob("_tfrio/*.json")).read_text())["version"]
-
-    tfrio.write(ids(0, 2), path, shards=1)
-    assert version() == 1
-    append(ids(2, 4), path)
-    assert version() == 2
-    tfrio.write(ids(0, 2), path, mode="overwrite")
-    assert (version(), list(data_files(path.parent))) == (1, [path.name])
 
 
 def test_appends_overlap_and_land_in_the_order_of_their_commits(path, monkeypatch):

@@ -38,6 +38,7 @@ class Intent(NamedTuple):
     removals: list[str]
     manifest: Manifest
     keep_manifest: bool
+    is_append: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """The document's content."""
@@ -45,7 +46,7 @@ class Intent(NamedTuple):
 
     def dumps(self) -> bytes:
         """The bytes of the document."""
-        return manifest.dumps(manifest.document("intent", self.manifest.version, **self.to_json()))
+        return manifest.dumps(manifest.document("intent", manifest.VERSION, **self.to_json()))
 
     @property
     def names(self) -> set[str]:
@@ -67,12 +68,14 @@ def parse_intent(content: dict[str, Any]) -> Intent:
             list(content["removals"]),
             manifest.parse_manifest(content["manifest"], is_addition=True),
             bool(content["keep_manifest"]),
+            # Up to release 0.2.0, only the intent of an append listed appends.
+            bool(content.get("is_append", content["manifest"].get("appends"))),
         )
         staged = [move.staged for move in intent.moves if move.staged is not None]
         inside = all(map(manifest.is_set_file, intent.names))
     except (KeyError, TypeError) as error:
         raise ValueError(f"it is malformed ({error})") from None
-    if not (intent.moves or intent.manifest.appends):
+    if not (intent.moves or (intent.is_append and intent.manifest.appends)):
         raise ValueError("it moves no file")
     if not inside or not all(map(naming.is_plain_name, staged)):
         raise ValueError("it names a file outside the set's folder")

@@ -8,6 +8,8 @@ import re
 import zlib
 from collections.abc import Iterable
 
+from tfrio.storage.stores.path_objects import Url
+from tfrio.storage.stores.redaction import redacted
 from tfrio.storage.tfrecord.deflate import compression_suffix
 from tfrio.storage.tfrecord.shard import META
 
@@ -16,9 +18,10 @@ APPENDS = ".appends"  # after a set's key: the folder in which its appends are s
 ID_DIGITS = 16  # of an append's tag. Any more tell attempts at one append apart
 PLACEHOLDER = re.compile(r"\{(shard|shard1|num_shards)(?::([^{}]*))?\}")
 _TAG = "[0-9a-f]{16}(?:[0-9a-f]{8})?"
-_APPENDED = re.compile(rf"(?:^|[-/])a({_TAG})-[0-9]{{5,}}(?=\.|$)")
+_APPENDED = re.compile(rf"(?:^|[-/])a({_TAG})-[0-9]{{5,}}(?:-of-[0-9]{{5,}})?(?=\.|$)")
 _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.(snappy|gz|gzip|zstd?|lz4))?$", re.I)
-_FIELD = re.compile(r"\{ *\w* *(?:[:!+.\[][^{}/]*)?\}")
+_FIELD = re.compile(r"\{ *\w* *(?:[:!+.(\[][^{}]*)?\}")
+_BRACES = re.compile(r"\{\{|\}\}|" + _FIELD.pattern)
 _NUMBERED = re.compile(r"(.*)-([0-9]{5,})(?:-of-([0-9]{5,}))?(\..*|)", re.S)
 _COUNTED = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.S)
 
@@ -107,6 +110,37 @@ def fields_in(path: str) -> list[str]:
     return _FIELD.findall(path)
 
 
+def fill_path(path: str, split: str = "", fields: bool = True) -> str:
+    """Fill in `{split}`, and turn `{{` and `}}` into braces. Raise for an unknown field.
+
+    Args:
+        fields: Whether the path may hold fields at all. Those of shards are left in it.
+    """
+
+    def fill(match: re.Match[str]) -> str:
+        if match[0] in ("{{", "}}"):
+            return match[0][0]
+        if fields and match[0] == "{split}":
+            return split
+        if (fields and PLACEHOLDER.fullmatch(match[0])) or match[0] not in redacted(path):
+            return match[0]
+        known = "the fields are" if fields else "only TFRecord output has the fields"
+        raise ValueError(
+            f"{match[0]} in {redacted(path)!r} would not be filled in: {known} {{shard}}, "
+            "{num_shards} and {split}, and {shard1}. Put the value in yourself, as an f-string "
+            f"does, or write {{{match[0]}}} for real braces"
+        )
+
+    filled = _BRACES.sub(fill, path)
+    if fields and "{{" in path:
+        stated = sum(bool(PLACEHOLDER.fullmatch(found)) for found in _BRACES.findall(path))
+        if len(PLACEHOLDER.findall(filled)) > stated:
+            raise ValueError(
+                f"{redacted(filled)!r} would be read as a template; use single braces for a field"
+            )
+    return Url.of(filled, path.options) if isinstance(path, Url) else filled
+
+
 def is_plain_name(name: object) -> bool:
     """Whether a name from a file that cannot be trusted stays inside its folder."""
     return (
@@ -146,14 +180,24 @@ class ShardNames:
         total = f"-of-{count:0{width}}" if counted else ""
         return [f"{stem}-{index:0{width}}{total}{suffix}" for index in range(count)]
 
-    def appended(self, tag: str, count: int) -> list[str]:
-        """An append's shards. A template loses its field: `p_-a<id>-00000.tfrecord`."""
+    def appended(self, tag: str, count: int, counted: bool = False) -> list[str]:
+        """Name an append's shards. A template loses its field: `p_-a<id>-00000.tfrecord`.
+
+        Args:
+            counted: Add `-of-<count>`, so that a glob for `*-of-*` matches them too.
+        """
         stem, suffix = self._split(PLACEHOLDER.sub("", self.name))
         if self.is_template:
             stem, suffix = stem.removesuffix("-"), suffix.rstrip("-_.")
         stem = re.sub("^/+|(?<=/)/+", "", stem)  # a sidecar's field may have been a folder
         stem += "-" * (stem[-1:] not in ("", "/"))
-        return [f"{stem}a{tag}-{index:05}{suffix}" for index in range(count)]
+        total = f"-of-{count:05}" if counted else ""
+        return [f"{stem}a{tag}-{index:05}{total}{suffix}" for index in range(count)]
+
+    def has_appended(self, shard_name: str) -> bool:
+        """Return whether a file is named as one of this set's appended shards."""
+        tag, own = append_tag(shard_name), split_partition(shard_name)[1]
+        return tag is not None and appended_to(own) == appended_to(self.appended(tag, 1)[0])
 
     def glob(self) -> str:
         """A pattern that matches all the set's shards, appended or not."""

@@ -132,8 +132,8 @@ class Store(abc.ABC):
         """Open a file; `read_ahead` says that it will be read from start to end."""
 
     @abc.abstractmethod
-    def write(self, path: str, data: bytes, fsync: bool = False) -> None:
-        """Make or replace a small file, all at once."""
+    def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
+        """Make or replace a small file, all at once. `fsync=None` syncs only a replacement."""
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
         """`write`, if the file is still as `expected` (None: absent). Returns whether it was.
@@ -236,7 +236,7 @@ class Location(NamedTuple):
         """The whole file."""
         return self.store.read(self.path)
 
-    def write(self, data: bytes, fsync: bool = False) -> None:
+    def write(self, data: bytes, fsync: bool | None = False) -> None:
         """Replace the file all at once."""
         self.store.write(self.path, data, fsync)
 

@@ -169,7 +169,8 @@ class LocalStore(Store):
     def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
         return _LocalSource(path, stat)
 
-    def write(self, path: str, data: bytes, fsync: bool = False) -> None:
+    def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
+        fsync = os.path.exists(path) if fsync is None else fsync
         temporary = f"{path}.{os.urandom(6).hex()}.tmp"
         upload = _LocalUpload(temporary, fsync)
         try:

@@ -298,7 +298,7 @@ class RemoteStore(Store):
         entry = cache.entry(identity, stat.size, functools.partial(self._fetch, path, stat))
         return self._cached.setdefault((path, stat), entry)
 
-    def write(self, path: str, data: bytes, fsync: bool = False) -> None:
+    def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
         with self.errors(path):
             self.fs.pipe_file(path, data)
 

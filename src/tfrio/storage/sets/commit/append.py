@@ -181,7 +181,7 @@ class AppendTransaction(Transaction):
             added, receipts = added._replace(shards=[]), []  # only its id is recorded
         added = added._replace(appends=(Append(attempt.tag, self._id),))
         merged_manifest(old, added)  # raises before any file has moved
-        intent = Intent(commit, moves_of(added, receipts, staged=True), [], added, True)
+        intent = Intent(commit, moves_of(added, receipts, staged=True), [], added, True, True)
         output.refuse_folded_names(intent.names, old)
         intents.check_ready(intent, output.target, attempt.staging, started=False)
         if old is not None:

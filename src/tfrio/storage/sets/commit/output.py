@@ -131,6 +131,20 @@ class Output:
         start = (self.folder / f"{stem}-00000").path
         return any(os.path.lexists(start + total + suffix) for total in totals)
 
+    def exists_error(self) -> FileExistsError:
+        """Describe the set that `survey` found, and what each mode would do to it."""
+        size, append = _counted(len(self.old), "file"), ""
+        if self.manifest is not None:
+            size = f"{_counted(sum(s.records for s in self.manifest.shards), 'record')} in {size}"
+            append = " To add to it, pass mode='append'."
+        if folders := {naming.split_partition(name)[0] for name in self.old} - {""}:
+            return FileExistsError(
+                f"{self.target} already exists, with {_counted(len(folders), 'partition')} and "
+                f"{size}.{append} With mode='overwrite', every partition is deleted, even those "
+                "that the new data has no rows for"
+            )
+        return FileExistsError(f"{exists(self.target)}, which deletes its {size}.{append}")
+
     def refuse_taking(self, names: Iterable[str], listing: Mapping[str, Stat]) -> None:
         """Raise if one of these names is that of another set's shard."""
         for name in sorted(listing.keys() & set(names) - set(self.old)):
@@ -224,6 +238,10 @@ class Output:
             self.folder.store.copy_access(model.path, (self.staging.folder / str(staged)).path)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def moves_of(described: Manifest, receipts: Sequence[Receipt], staged: bool) -> list[Move]:
     """The moves that give staged shards and sidecars the names in a manifest."""
     moves = []
@@ -264,7 +282,9 @@ def plan_commit(
                 f"{output.folder / name} is also being written as part of the set {busy[name]!r}; "
                 "choose names that tell the sets apart"
             )
-        if not replaces and (taken := output.old or sorted(listing.keys() & names)):
+        if not replaces and output.old:
+            raise output.exists_error()
+        if not replaces and (taken := sorted(listing.keys() & names)):
             raise exists(output.folder / taken[0])
         if described.shards[0].sidecar and output.sidecar_names:
             output.refuse_taking_sidecars([str(shard.sidecar) for shard in described.shards], busy)

@@ -63,7 +63,7 @@ class Transaction:
             if existing and self._mode == "resume" and not resumed:
                 self._check_finished(expects_manifest, existing[0])
             elif existing and not self._replaces:
-                raise exists(existing[0])
+                raise next(output for output in self.outputs if output.old).exists_error()
             for output, listing, wanted in zip(self.outputs, surveys, names):
                 output.refuse_taking(() if self.finished else wanted, listing)
             self._owns_staging = True
@@ -138,7 +138,7 @@ class Transaction:
                     with contextlib.suppress(FileNotFoundError):  # its writer has just finished
                         intent = intents.read_intent(output.intent_file, stat)
                         output.stranded = intent.names
-                        if not intent.manifest.appends:
+                        if not intent.is_append:
                             found[output] = intent
                             continue
                         attempts.finish_interrupted(self.outputs, intent, output)
