@@ -103,6 +103,9 @@ def test_any_mixture_of_absent_empty_and_unset(records):
     native.check_encoder(records, list(CELLS), list(STEPS))
 
 
+WIDE = (-np.finfo(float).max, np.finfo(float).max, 0, 0)
+
+
 @pytest.mark.parametrize("rows", [np.s_[:, 1:4], np.s_[::-2, :], np.s_[:, 2:3]])
 def test_strided_doubles_are_rounded_as_numpy_rounds_them(rows):
     values = np.random.default_rng(0).normal(size=(20, 5))[rows]
@@ -111,16 +114,19 @@ def test_strided_doubles_are_rounded_as_numpy_rounds_them(rows):
         for row in values.astype(np.float32).view(np.uint32).tolist()
     ]
     data, _, _, rounded = encode([b"x"], [wire(values)], len(values), False)
-    assert (data.tobytes(), rounded) == (b"".join(expected), [])
+    assert (data.tobytes(), rounded) == (b"".join(expected), {"x": WIDE})
 
 
 @pytest.mark.parametrize("splits", [None, np.arange(3)])
 def test_doubles_that_change(splits):
     def run(value):
-        return encode([b"x"], [wire(np.array([[0.0], [value]]), splits=splits)], 2, False)[3]
+        return encode([b"x"], [wire(np.array([[0.0], [value]]), splits=splits)], 2, False)[3]["x"][
+            3
+        ]
 
-    assert run(2.0**24 + 1) == [0]
-    assert run(2.0**24 + 2) == run(2.0**24 + 0.5) == run(1e30) == run(np.inf) == run(np.nan) == []
+    for value in (2.0**24 + 1, 2.0**24 + 0.5, 1 - 2.0**53):
+        assert run(value) == value
+    assert run(2.0**24 + 2) == run(2.0**24 - 0.5) == run(1e30) == run(np.inf) == run(np.nan) == 0
     with pytest.raises(FloatOverflow) as raised:
         run(-1e39)
     assert raised.value.args == (1, 0)

@@ -236,8 +236,7 @@ def test_columns_choose_and_order_before_anything_is_converted(path):
 
 
 def test_a_stream_may_lack_a_stated_feature(path):
-    with pytest.warns(UserWarning, match="'label', which no record has"):
-        tfrio.write([{"id": 1}], path, schema={"label": "int64"})
+    tfrio.write([{"id": 1}], path, schema={"label": tfrio.Feature("int64", nullable=True)})
     assert tfrio.read(path)[0] == {"id": 1, "label": None}
 
 

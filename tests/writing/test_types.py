@@ -58,13 +58,11 @@ def test_uint64_beyond_int64_points_to_tensor(path):
     assert plain(round_trip(data, path, schema={"v": "tensor"}).to_numpy()) == {"v": [1, 2**63]}
 
 
-def test_whole_floats_that_change_give_one_warning(path):
+def test_whole_floats_that_change_are_refused(path):
     values = np.array([0.1, 16777217.0, 1700000001.0])
     assert column_of(round_trip({"t": values}, path, schema={"t": "raw"})) == values.tolist()
-    with pytest.warns(UserWarning, match="'t'.*raw") as caught:
+    with pytest.raises(SchemaError, match=r"schema=\{'t': 'raw'\}"):
         round_trip({"t": np.tile(values[1:], 400_000), "fine": np.full(800_000, 1e30)}, path)
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
     round_trip({"t": values}, path, schema={"t": "float32"})
 
 
@@ -401,10 +399,10 @@ def test_a_default_must_fit_its_dtype_whatever_the_shape(path, default):
 
 
 @pytest.mark.parametrize("default", ["one", [1, 2]])
-def test_a_default_that_misses_the_inferred_type_is_left_out(path, default):
-    with pytest.warns(UserWarning, match=r"'a'.*default is left out"):
+def test_a_default_that_misses_the_inferred_type_is_refused(path, default):
+    with pytest.raises(SchemaError, match=r"'a'.*default .* does not fit"):
         tfrio.write({"a": [1, None]}, path, schema={"a": Feature(default=default)})
-    assert column(path, "a") == [1, None]
+    assert not path.exists()
 
 
 def test_defaults_are_kept_in_the_manifest(path):

@@ -15,9 +15,10 @@ A cell is what one Feature holds: a row's values, or one step's.
 """
 
 cimport numpy as cnp
-from libc.math cimport fabs, floor, isfinite, isinf
+from libc.float cimport DBL_MAX
+from libc.math cimport INFINITY, fabs, isinf
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memchr, memcpy, memset
+from libc.string cimport memchr, memcmp, memcpy, memset
 
 from .framing cimport HEADER, OVERHEAD, seal
 from .memory cimport data_of, empty, output
@@ -66,6 +67,20 @@ cdef enum:
     SLACK = 16
     SHORT_HEADERS = 10  # the bytes of an entry, besides key and values, if it is under 130 in all
 
+cdef double TWO_TO_24 = 16777216.0, TWO_TO_53 = 9007199254740992.0
+cdef double SMALLEST_FLOAT = 2.0 ** -149
+# The measure of a feature whose range is so wide that rounding cannot reach 1% of it.
+cdef tuple WIDE = (-DBL_MAX, DBL_MAX, 0.0, 0.0)
+
+# What storing a feature's finite values as float32 does to them.
+cdef struct Rounding:
+    double low
+    double high
+    double error            # the largest
+    double changed          # the first value from 2^24 to 2^53 that changed, or 0
+    bint is_wide            # more values cannot undo this, so the first three are no longer kept
+    int64_t overflow_row    # the first in which a value became infinite, or -1
+
 cdef struct Field:
     Span key
     int kind
@@ -86,8 +101,7 @@ cdef struct Field:
     bint scalar             # every row has one value or is absent, and there is a template
     int64_t template_size   # 0 if the key is too long for one
     uint8_t template[TEMPLATE]  # a uniform field's whole header; any other's, up to its key
-    int64_t overflow_row
-    bint rounded
+    Rounding rounding
 
 
 class RecordTooLarge(Exception):
@@ -204,35 +218,53 @@ cdef void measure(Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
             totals[row] += delimited(entry_size(&field, steps_size(&field, row)))
 
 
-cdef void inspect_doubles(
-    Field* field, const uint8_t* at, int64_t count, int64_t row
+cdef void measure_rounding(
+    Rounding* shared, const uint8_t* at, int64_t count, int itemsize, int64_t row
 ) noexcept nogil:
+    cdef Rounding found = shared[0]
     cdef int64_t i
-    cdef double wide, narrow
+    cdef double value, error
+    cdef float narrow
+    if count > 4 and memcmp(at, at + itemsize, (count - 1) * itemsize) == 0:
+        count = 1  # a constant's range never becomes wide, so every row of it comes here
     for i in range(count):
-        memcpy(&wide, at + 8 * i, 8)
-        narrow = <float>wide
-        if narrow == wide or not isfinite(wide):
+        if itemsize == 8:
+            memcpy(&value, at + 8 * i, 8)
+        else:
+            memcpy(&narrow, at + 4 * i, 4)
+            value = narrow
+        if not fabs(value) <= DBL_MAX:
             continue
-        if isinf(narrow):
-            if field.overflow_row < 0:
-                field.overflow_row = row
-        # Past 2^64 every double is whole, and none is an id or a time.
-        elif not field.rounded and fabs(wide) < 18446744073709551616.0 and floor(wide) == wide:
-            field.rounded = True
+        narrow = <float>value
+        error = fabs(narrow - value)
+        found.low, found.high = min(found.low, value), max(found.high, value)
+        found.error = max(found.error, error)
+        if fabs(value) >= TWO_TO_24 and error != 0:
+            if isinf(narrow) and found.overflow_row < 0:
+                found.overflow_row = row
+            if fabs(value) <= TWO_TO_53 and found.changed == 0:
+                found.changed = value
+    error = max(-found.low, found.high) * (1 / TWO_TO_24) + SMALLEST_FLOAT  # no rounding is larger
+    found.is_wide |= found.high >= found.low and found.high - found.low > 128 * error
+    shared[0] = found
 
 
 cdef inline void put_floats(
     uint8_t* out, Field* field, const uint8_t* at, int64_t count, int64_t row
 ) noexcept nogil:
+    cdef bint is_large = False
     # A call through a pointer costs more than a few values do.
-    if field.itemsize == 4:
-        if count < 4:
-            copy_floats_portable(out, at, count)
-        else:
-            copy_floats(out, at, count)
-    elif round_doubles_portable(out, at, count) if count < 4 else round_doubles(out, at, count):
-        inspect_doubles(field, at, count, row)
+    if field.itemsize == 4 and count < 4:
+        copy_floats_portable(out, at, count)
+    elif field.itemsize == 4:
+        copy_floats(out, at, count)
+    elif count < 4:
+        is_large = round_doubles_portable(out, at, count)
+    else:
+        is_large = round_doubles(out, at, count)
+    # Ordinary values have a wide range after a row or two, and are not looked at again.
+    if is_large or not field.rounding.is_wide:
+        measure_rounding(&field.rounding, at, count, field.itemsize, row)
 
 
 cdef inline void put_short_string(uint8_t* out, const uint8_t* at, int64_t size) noexcept nogil:
@@ -400,7 +432,7 @@ cdef bint put_features(
         out = cursors[row - first] = put_values(out, &field, cell, row)
         if out == NULL:
             return False
-    shared.overflow_row, shared.rounded = field.overflow_row, field.rounded
+    shared.rounding = field.rounding
     return True
 
 
@@ -478,7 +510,7 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
     field.key = Span(<const uint8_t*>key, len(key))
     field.kind = kind
     field.itemsize, field.is_signed = itemsize, cnp.PyArray_ISSIGNED(values)
-    field.overflow_row = -1
+    field.rounding = Rounding(INFINITY, -INFINITY, 0, 0, False, -1)
     if values.ndim != 2 or not is_of_kind(values, kind):
         raise ValueError("values must be two-dimensional and of their kind's type")
     field.values = <uint8_t*>cnp.PyArray_DATA(values)
@@ -507,14 +539,35 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
     return 0
 
 
+cdef dict measures(const Field* fields, list keys):
+    """Map each feature with a finite float to the first four members of its `Rounding`."""
+    cdef dict found = {}
+    cdef list overflows = []
+    cdef Rounding rounding
+    cdef Py_ssize_t i
+    for i in range(len(keys)):
+        rounding = fields[i].rounding
+        if rounding.overflow_row >= 0:
+            overflows.append((rounding.overflow_row, i))
+        if rounding.low > rounding.high:
+            continue
+        name = (<bytes>keys[i]).decode("utf8", "replace")
+        if not rounding.is_wide:
+            found[name] = rounding.low, rounding.high, rounding.error, rounding.changed
+        else:
+            found[name] = (-DBL_MAX, DBL_MAX, 0.0, rounding.changed) if rounding.changed else WIDE
+    if overflows:
+        raise FloatOverflow(*min(overflows))
+    return found
+
+
 def encode(
     list keys not None, list wires not None, int64_t rows, bint sequence_examples, allocate=None
 ):
     """Encode columns, given in the order in which their keys are to be written.
 
-    Returns the framed bytes, the records' offsets, their checksums, and the indices of the
-    columns in which rounding to float32 changed a whole number. `allocate(size)` may supply the
-    memory for the bytes.
+    Returns the framed bytes, the records' offsets, their checksums, and what `measures` gives.
+    `allocate(size)` may supply the memory for the bytes.
     """
     cdef int64_t i, row, size, cells = 0, count = len(keys), too_large = -1
     memory = empty(count * sizeof(Field), BYTE)
@@ -573,7 +626,4 @@ def encode(
             first += tile
     if not intact:
         raise RuntimeError("an array was changed while it was being written")
-    overflows = [(fields[i].overflow_row, i) for i in range(count) if fields[i].overflow_row >= 0]
-    if overflows:
-        raise FloatOverflow(*min(overflows))
-    return data[:at[rows]], offsets, crcs, [i for i in range(count) if fields[i].rounded]
+    return data[:at[rows]], offsets, crcs, measures(fields, keys)

@@ -21,6 +21,9 @@ from tfrio.schema.feature import Feature, Shape
 from tfrio.schema.ragged import Array, splits_from
 
 Allocate: TypeAlias = Callable[[int], Array]  # gives so many bytes to encode records into
+# Of a feature's finite floats: the lowest, the highest, the largest error of rounding to float32,
+# and a value from 2^24 to 2^53 that rounding changed, or 0.
+Rounding: TypeAlias = tuple[float, float, float, float]
 _SPARSE = 16  # a feature that under one row in so many has is not spread over all the rows
 NO_STEPS: Shape = (-1,)  # the shape of a step, as far as sequences with none can tell
 
@@ -91,7 +94,11 @@ def to_wire(
     kind = BYTES_LIST if stated.encoding else _common_kind(sightings, stated.dtype or known)
     typed_from = 0 if kind else rows
     kind = kind or INT64_LIST
-    lowered = [Part(part.rows, as_kind(part.column, kind)) for part in lowered]
+    for index, part in enumerate(lowered):
+        try:
+            lowered[index] = Part(part.rows, as_kind(part.column, kind))
+        except RowError as error:
+            raise RowError(error.problem, part.row(error.row)) from None
     if len(lowered) > 1 or lowered[0].rows is not None:
         depth = 1 + stated.sequence
         lowered = [Part(part.rows, _flattened(part.column, depth)) for part in lowered]
@@ -137,6 +144,9 @@ def as_kind(column: Column, kind: int) -> Column:
     elif kind == FLOAT_LIST and values.dtype not in (np.float32, np.float64):
         # TensorFlow takes integers to float32 through a double, too.
         values = values.astype(np.float32 if column.dtype in dtypes.FLOATS else np.float64)
+        if values.itemsize == 8 and (is_huge := abs(values) >= 2**53).any():
+            # The encoder would take these for floats, which may be rounded at that size.
+            cast(column.replace(values=column.values * is_huge), "float32")
     return column if values is column.values else column.replace(values=values)
 
 
@@ -338,8 +348,8 @@ def _matrices(cells: Column) -> Array:
 
 def encode_wires(
     wires: Mapping[str, Wire], rows: int, sequence_examples: bool, allocate: Allocate | None = None
-) -> tuple[Framed, list[str]]:
-    """Records, and the features in which rounding to float32 changed a whole number."""
+) -> tuple[Framed, dict[str, Rounding]]:
+    """Encode the records, and measure what rounding does to each float feature."""
     if len(wires) > MAX_FEATURES:
         raise RowError(f"{len(wires)} features are more than the limit of {MAX_FEATURES}")
     try:
@@ -348,7 +358,7 @@ def encode_wires(
     except UnicodeEncodeError as error:
         raise RowError("the name cannot be written as UTF-8", 0, error.object) from None
     try:
-        data, offsets, crcs, rounded = native.encode(
+        data, offsets, crcs, rounding = native.encode(
             [key[:-1] for key, _ in keys],
             [_buffers(wires[name]) for _, name in keys],
             rows,
@@ -364,7 +374,7 @@ def encode_wires(
         row, index = error.args
         problem = "a finite value would become infinite as float32; state 'raw' in schema="
         raise RowError(problem, row, keys[index][1]) from None
-    return Framed(data, offsets, crcs), [keys[index][1] for index in rounded]
+    return Framed(data, offsets, crcs), rounding
 
 
 def _buffers(wire: Wire) -> tuple[Any, ...]:

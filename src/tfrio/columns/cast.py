@@ -14,15 +14,18 @@ from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array
 
 
-def cast(column: Column, dtype: str) -> Column:
-    """The column in another dtype. Raises RowError for a value that does not fit."""
+def cast(column: Column, dtype: str, *, exact: bool = False) -> Column:
+    """Convert a column to another dtype. Raises RowError for a value that does not fit.
+
+    Floats are rounded to a narrower float, unless `exact` is set.
+    """
     source = column.dtype
     if source == dtype:
         return column
     if source is None or not column.values.size or is_all_null(column):
         values = np.zeros(column.values.shape, dtypes.storage(dtype))
     elif source == dtypes.DECIMAL and dtype not in dtypes.TEXT:
-        return cast(_parse_decimals(column, dtype), dtype)
+        return cast(_parse_decimals(column, dtype), dtype, exact=exact)
     elif column.is_spans != (dtype in dtypes.TEXT):
         raise _refusal(column, dtype)
     elif column.is_spans:
@@ -35,8 +38,18 @@ def cast(column: Column, dtype: str) -> Column:
     elif dtypes.is_time(source) or dtypes.is_time(dtype):
         values = _cast_time(column, source, dtype)
     else:
-        values = _cast_numbers(column, source, dtype)
+        values = _cast_numbers(column, source, dtype, exact)
     return column.replace(dtype=dtype, values=values)
+
+
+def nan_as_null(column: Column) -> Column:
+    """Make each NaN in a column of single floats null."""
+    if column.dtype not in dtypes.FLOATS or column.shape:
+        return column
+    valid = ~np.isnan(column.values)
+    if valid.all():
+        return column
+    return column.replace(valid=valid if column.valid is None else valid & column.valid)
 
 
 def first_valid_row(column: Column) -> int:
@@ -101,7 +114,7 @@ def _cast_time(column: Column, source: str, dtype: str) -> Array:
     return values
 
 
-def _cast_numbers(column: Column, source: str, dtype: str) -> Array:
+def _cast_numbers(column: Column, source: str, dtype: str, exact: bool) -> Array:
     given, target = column.values, dtypes.storage(dtype)
     if source in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
         raise _refusal(column, dtype)
@@ -115,7 +128,7 @@ def _cast_numbers(column: Column, source: str, dtype: str) -> Array:
             wide = np.real(values).astype(np.float64)
             changed = _outside(wide, given.dtype) | (wide.astype(given.dtype) != given)
         else:
-            changed = np.isfinite(given) & ~np.isfinite(values)
+            changed = np.isfinite(given) & ((values != given) if exact else ~np.isfinite(values))
     refuse_where(column, changed, f"does not fit {dtype}; state a wider type in schema=")
     return values
 

@@ -231,9 +231,8 @@ class Job:
         self._threads.close()
         self.progress.close()
         # Before the commit, so that a warning which is turned into an error publishes nothing.
-        check_names(self.plan, inference, all_seen=False)
+        check_names(self.plan, inference)
         self.source.finish(skipped)
-        inference.give_warnings()
         schema = inference.schema()
         if self._file is not None:
             self._file.publish()

@@ -19,6 +19,10 @@ from tfrio.writing.result import Skip
 from tfrio.writing.sinks.base import Bookmark, Rows, Sink
 from tfrio.writing.sources.base import Outcome, Request, StartOver
 
+# Once rounding is sure to be refused, so much more of an input that can be read again is encoded,
+# so that the one error can name the other damaged features too.
+_LOOK_AHEAD_BYTES = 256 << 20
+
 
 class Position(NamedTuple):
     """A boundary between items of the input."""
@@ -91,6 +95,7 @@ class Pipeline:
         self._prefix_kinds: Mapping[str, str] | None = None
         self._prefix_corrections: list[list[Corrections]] = []
         self._skips_saved = [0] * len(sinks)
+        self._look_ahead = _LOOK_AHEAD_BYTES if may_start_over else 0
 
     def request(self, workers: int) -> Request:
         """What a source is to give next."""
@@ -113,8 +118,12 @@ class Pipeline:
         if outcome.failure is not None:
             raise self._located(outcome.failure, placed, placed.row + outcome.failure.row)
         if self._fixed_columns and outcome.pieces:
-            check_names(self.plan, self.inference, all_seen=True)
+            check_names(self.plan, self.inference)
             self._fixed_columns = False
+        if self.inference.rounding.is_certain and not self.inference.in_prefix:
+            self._look_ahead -= sum(int(piece.framed.offsets[-1]) for piece in outcome.pieces)
+            if self._look_ahead < 0:
+                self.inference.rounding.check()
         self.skips += [(placed.before.item + item, skip) for item, skip in outcome.skips]
         self.position = placed.boundary(self.row)
         if self._stops:
@@ -201,6 +210,8 @@ class Pipeline:
             self.push(Outcome([], ()))
         if self.inference.in_prefix:
             self.inference.end_prefix(self.row, of_input=not more_elsewhere)
+            if not (more_elsewhere or any(any(self._corrections(p)) for p in self._prefix)):
+                self.inference.rounding.check()  # before an open file gets any record
             self._write_prefix()
 
     def finish(self) -> list[list[Receipt]]:

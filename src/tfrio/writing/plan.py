@@ -15,7 +15,13 @@ UNSTATED = Feature()
 
 
 class Plan(NamedTuple):
-    """The fields are those of `Options`, and `stored`: the features of a set being appended to."""
+    """The options of `Options` that decide what is in each record.
+
+    Attributes:
+        schema: The user's, completed from the input's features and from `stored`.
+        user_schema: Exactly what the user stated.
+        stored: The features of the set that is being appended to.
+    """
 
     transform: Transform | None
     rename: Mapping[str, str]
@@ -26,12 +32,15 @@ class Plan(NamedTuple):
     split: Split | None
     sidecar: tuple[str, ...]
     partition_by: tuple[str, ...]
+    tfds: str | None
+    user_schema: Schema
     stored: Schema = Schema()
 
     @classmethod
     def of(cls, options: Options) -> Plan:
         """The plan of a write that is no append."""
-        return cls(*(getattr(options, name) for name in cls._fields[:-1]))
+        shared = {name: getattr(options, name) for name in cls._fields[:-2]}
+        return cls(**shared, user_schema=options.schema)
 
     @property
     def sequence_examples(self) -> bool:

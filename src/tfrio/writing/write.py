@@ -142,8 +142,8 @@ def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArra
 
     pipeline = pull(source, new_pass, checked.workers)
     pipeline.flush()
-    check_names(plan, pipeline.inference, all_seen=False)
-    pipeline.inference.give_warnings()
+    check_names(plan, pipeline.inference)
+    pipeline.inference.schema()
     values = np.concatenate([np.zeros(0, np.uint8), *(data for data, _ in sink.payloads)])
     sizes = np.concatenate([np.zeros(0, np.int64), *(np.diff(ends) for _, ends in sink.payloads)])
     buffers = [None, pa.py_buffer(splits_from(sizes)), pa.py_buffer(values)]

@@ -1,4 +1,4 @@
-"""`strict=True`: the records have exactly the features that the schema states."""
+"""Apply the schema to a chunk's gaps: which features it must have, and what fills a null."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import numpy as np
 
 from tfrio.columns.cast import first_valid_row, is_all_null
 from tfrio.columns.column import Part, Parts
+from tfrio.columns.from_python import values_parts
 from tfrio.errors import RowError, SchemaError
-from tfrio.schema.feature import lineage
-from tfrio.writing.plan import Plan
+from tfrio.schema.feature import Feature, lineage
+from tfrio.schema.ragged import Array
+from tfrio.writing.plan import UNSTATED, Plan
 
 
 def check_plan(plan: Plan) -> None:
@@ -20,7 +22,56 @@ def check_plan(plan: Plan) -> None:
             raise SchemaError(f"strict=True needs the feature {name!r}, which columns= leaves out")
 
 
-def enforce(plan: Plan, parts: Parts, rows: int) -> None:
+def apply(plan: Plan, parts: Parts, rows: int) -> None:
+    """Change `parts` in place. Raises RowError for a null or a feature that is not allowed."""
+    _share_empty_lists(plan, parts)
+    if plan.strict:
+        _enforce_strict(plan, parts, rows)
+    if plan.tfds:
+        for name in filter(plan.keeps, {**parts, **plan.schema}):
+            stated, found = plan.schema.get(name, UNSTATED), parts.get(name, [])
+            if stated.default is not None and len(nulls := _null_rows(found, rows)):
+                parts[name] = _with_default(name, found, nulls, stated)
+
+
+def takes_empty_lists_early(stated: Feature) -> bool:
+    """Whether a struct's field gets the struct's empty lists as it is encoded, and not later."""
+    if stated.sequence:
+        return True
+    is_typed = stated.encoding == "raw" or bool(stated.encoding and stated.dtype)
+    return is_typed and (stated.shape or (None,))[0] is None
+
+
+def _share_empty_lists(plan: Plan, parts: Parts) -> None:
+    """Take `{"objects": []}` as an empty list of `objects/label`, and of each other field."""
+    for leaf, stated in plan.schema.items():
+        if "/" in leaf and (plan.strict or takes_empty_lists_early(stated)) and plan.keeps(leaf):
+            # A name that is stated is a feature in its own right, and not a struct.
+            for parent in (name for name in lineage(leaf)[:-1] if name not in plan.schema):
+                found = parts.get(parent, ())
+                if empty := [p for p in found if p.column.dtype is None and p.column.splits]:
+                    parts[leaf] = [*parts.get(leaf, ()), *empty]
+
+
+def _with_default(name: str, parts: list[Part], nulls: Array, stated: Feature) -> list[Part]:
+    """Put the default into the null rows, since TFDS knows neither nulls nor defaults."""
+    value = stated.default
+    if stated.shape is not None and not stated.sequence and not isinstance(value, tuple):
+        value = np.full([dim or 1 for dim in stated.shape], value).tolist()
+    (default,) = values_parts(name, [value])[name]
+    filled = [Part(nulls, default.column.take(np.zeros(len(nulls), np.int64)))]
+    for rows, column in parts:
+        if column.shape and not default.column.shape:
+            problem = "its default is one value, so state the shape that it is to fill in schema="
+            raise RowError(problem, nulls[0], name)
+        valid = np.arange(len(column)) if column.valid is None else np.flatnonzero(column.valid)
+        if len(valid):
+            present = column.take(valid).replace(valid=None)
+            filled.append(Part(valid if rows is None else rows[valid], present))
+    return filled
+
+
+def _enforce_strict(plan: Plan, parts: Parts, rows: int) -> None:
     """Raise for the first row with a feature too many or too few.
 
     Types and shapes need no check here: the encoder holds values to whatever is stated.
@@ -41,8 +92,7 @@ def enforce(plan: Plan, parts: Parts, rows: int) -> None:
         errors.append(RowError(problem, min(rows_of, default=0), name))
     for name, feature in plan.schema.items():
         if feature.default is None and not feature.nullable:
-            row = first_null(parts.get(name, []), rows)
-            if row is not None:
+            for row in _null_rows(parts.get(name, []), rows)[:1]:
                 problem = (
                     f"strict=True, but the value is {'null' if name in parts else 'missing'}; "
                     "supply one, or give the feature a default or nullable=True"
@@ -52,12 +102,11 @@ def enforce(plan: Plan, parts: Parts, rows: int) -> None:
         raise min(errors, key=lambda error: (error.row, error.feature))
 
 
-def first_null(parts: list[Part], rows: int) -> int | None:
-    """The first of so many rows that has no value in these parts."""
+def _null_rows(parts: list[Part], rows: int) -> Array:
     if len(parts) == 1 and parts[0].rows is None and parts[0].column.valid is None:
-        return None
+        return np.zeros(0, np.int64)
     present = np.zeros(rows, bool)
     for part in parts:
         valid = part.column.valid
         present[slice(None) if part.rows is None else part.rows] |= True if valid is None else valid
-    return None if present.all() else int(present.argmin())
+    return np.flatnonzero(~present)

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tfrio._core import framing
-from tfrio.codec.encode import Allocate, Framed, Sighting, encode_wires, to_wire
-from tfrio.columns.column import Parts, span_sizes
+from tfrio.codec.encode import Allocate, Framed, Rounding, Sighting, encode_wires, to_wire
+from tfrio.columns.cast import nan_as_null
+from tfrio.columns.column import Part, Parts, span_sizes
 from tfrio.columns.tables import Chunk
 from tfrio.errors import RowError
-from tfrio.schema.feature import Feature, lineage
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
+from tfrio.system import is_instance
 from tfrio.writing.encoding import appending, carried, contract
 from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
 from tfrio.writing.encoding.selection import Selected, select, split_keys
@@ -52,7 +55,7 @@ class Piece:
     framed: Framed
     features: dict[str, Written] | None = None  # None for records that came serialized
     inputs: list[str] = dataclasses.field(default_factory=list)  # the chunk's columns
-    rounded: list[str] = dataclasses.field(default_factory=list)  # float32 changed whole numbers
+    rounding: dict[str, Rounding] = dataclasses.field(default_factory=dict)
     renamed: list[str] = dataclasses.field(default_factory=list)  # names in `rename` that it had
     labels: Array | None = None  # each record's split, if a key decides that
     partitions: Keys | None = None
@@ -85,14 +88,13 @@ def encode(
     selected = select(plan, chunk, place)
     parts, brought = selected.parts, _brought(plan, chunk, selected)
     plan = plan.with_features(brought)
-    _share_empty_lists(plan, parts)
-    if plan.strict:
-        contract.enforce(plan, parts, chunk.rows)
+    _mark_pandas_gaps(plan, chunk, parts)
+    contract.apply(plan, parts, chunk.rows)
     wires, features = {}, {}
     for name, found in parts.items():
         try:
             stated = plan.schema.get(name, UNSTATED)
-            if stated.dtype is None and (stored := plan.stored.get(name)):
+            if (stored := plan.stored.get(name)) and stated.dtype is None:
                 found = appending.as_stored(found, stored)
             is_key = name in plan.partition_by
             wire, sightings = to_wire(found, chunk.rows, stated, known.dtypes.get(name), is_key)
@@ -104,8 +106,8 @@ def encode(
         if wire is not None:
             wires[name] = wire
             features[name] = Written(sightings, wire.kind, not wire.typed_from, wire.present())
-    framed, rounded = encode_wires(wires, chunk.rows, plan.sequence_examples, allocate)
-    piece = Piece(framed, features, chunk.names, rounded, selected.renamed, brought=brought)
+    framed, rounding = encode_wires(wires, chunk.rows, plan.sequence_examples, allocate)
+    piece = Piece(framed, features, chunk.names, rounding, selected.renamed, brought=brought)
     if known.in_prefix:
         piece.row_nbytes = _first_row_sizes(parts, chunk.rows)
     if plan.split is not None and plan.split.by:
@@ -139,23 +141,15 @@ def _brought(plan: Plan, chunk: Chunk | Records, selected: Selected) -> dict[str
     return features
 
 
-def takes_empty_lists_early(stated: Feature) -> bool:
-    """Whether a struct's field gets the struct's empty lists as it is encoded, and not later."""
-    if stated.sequence:
-        return True
-    is_typed = stated.encoding == "raw" or bool(stated.encoding and stated.dtype)
-    return is_typed and (stated.shape or (None,))[0] is None
-
-
-def _share_empty_lists(plan: Plan, parts: Parts) -> None:
-    """`{"objects": []}` stands for an empty list of `objects/label`, and of each other field."""
-    for leaf, stated in plan.schema.items():
-        if "/" in leaf and (plan.strict or takes_empty_lists_early(stated)) and plan.keeps(leaf):
-            # A name that is stated is a feature in its own right, and not a struct.
-            for parent in (name for name in lineage(leaf)[:-1] if name not in plan.schema):
-                found = parts.get(parent, ())
-                if empty := [p for p in found if p.column.dtype is None and p.column.splits]:
-                    parts[leaf] = [*parts.get(leaf, ()), *empty]
+def _mark_pandas_gaps(plan: Plan, chunk: Chunk | Records, parts: Parts) -> None:
+    """Take NaN as null in a pandas column that is stated to hold integers, as pandas means it."""
+    for name in parts.keys() & plan.user_schema.keys():
+        has_floats = any(part.column.dtype in dtypes.FLOATS for part in parts[name])
+        if has_floats and plan.user_schema[name].dtype in dtypes.INTEGERS:
+            origin = plan.before_rename(name)
+            column = chunk.native_column(origin) if origin in chunk.names else None
+            if is_instance(column, "pandas", "Series"):
+                parts[name] = [Part(part.rows, nan_as_null(part.column)) for part in parts[name]]
 
 
 def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:

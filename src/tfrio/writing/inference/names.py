@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from tfrio.errors import SchemaError, warn
+from tfrio.errors import SchemaError
 from tfrio.schema.feature import lineage, unknown_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.plan import Plan
 
 
-def check_names(plan: Plan, inference: Inference, *, all_seen: bool) -> None:
-    """Raise for an option that names something which the data does not have.
-
-    A stream may simply have lacked a feature that its schema allows, so that gets a warning.
-    """
+def check_names(plan: Plan, inference: Inference) -> None:
+    """Raise for an option that names something which the data does not have."""
     for name, fields in inference.stray_lists().items():
         raise SchemaError(
             f"feature {name!r} is a list of structs, which its first, empty lists could not show; "
@@ -39,7 +36,8 @@ def check_names(plan: Plan, inference: Inference, *, all_seen: bool) -> None:
             continue
         if name in written:
             raise SchemaError(f"schema names the struct {name!r}; name its fields, as parent/child")
-        if all_seen or stated.dtype is None:
-            raise unknown_names("schema", [name], inference.seen)
         if not stated.nullable and stated.default is None:
-            warn(f"schema names {name!r}, which no record has; it is null throughout")
+            raise SchemaError(
+                f"{unknown_names('schema', [name], inference.seen)}. If the feature may be "
+                "absent, state it with nullable=True or a default"
+            )

@@ -20,7 +20,8 @@ from tfrio.codec import decode
 from tfrio.codec.decode import check_defaults
 from tfrio.codec.encode import NO_STEPS, Sighting, Wire, as_kind, conflict, encode_wires
 from tfrio.columns.column import Column
-from tfrio.errors import RowError, SchemaError, warn
+from tfrio.columns.from_python import values_parts
+from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import (
     Feature,
@@ -33,8 +34,10 @@ from tfrio.schema.feature import (
 )
 from tfrio.schema.ragged import splits_from
 from tfrio.writing.encoding.appending import seeds_of
-from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece, takes_empty_lists_early
+from tfrio.writing.encoding.contract import takes_empty_lists_early
+from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece
 from tfrio.writing.inference.encodings import Layouts
+from tfrio.writing.inference.rounding import RoundingCheck
 from tfrio.writing.plan import UNSTATED, Plan
 
 # JSON for a resume, or for the driver of a cluster. Its keys are a stored format.
@@ -86,7 +89,7 @@ class Inference:
         self._seeds = seeds_of(plan) | dict(seeds or {})
         self.seen: dict[str, Seen] = {}
         self.inputs: set[str] = set()
-        self.rounded: set[str] = set()
+        self.rounding = RoundingCheck(plan)
         self.renamed: set[str] = set()
         self.serialized = False
         self._always: set[str] | None = None  # the features that have had no null
@@ -118,7 +121,7 @@ class Inference:
         self._layouts.observe(piece, self._was_written)
         self.serialized |= piece.features is None
         self.inputs.update(piece.inputs)
-        self.rounded.update(piece.rounded)
+        self.rounding.add(piece.rounding)
         self.renamed.update(piece.renamed)
         failures = []
         for name, written in (piece.features or {}).items():
@@ -204,6 +207,11 @@ class Inference:
         in_prefix = self._prefix_end is None or first + sighting.row < self._prefix_end
         if seen.dtype is None and sighting.dtype is not None:
             seen.dtype, seen.typed_from = sighting.dtype, 0 if in_prefix else first + sighting.row
+            if stated.default is not None and _is_text(stated.default) != (
+                seen.dtype in dtypes.TEXT
+            ):
+                # No later value can make it fit, so do not wait for the end of the write.
+                check_defaults({name: dataclasses.replace(stated, dtype=seen.dtype)})
         elif sighting.dtype not in (None, seen.dtype):
             had = str(seen.dtype)
             common = dtypes.promote(had, str(sighting.dtype))
@@ -326,8 +334,8 @@ class Inference:
             wires[name] = Wire(kind, column, wire.sequence, typed_from)
         wires = {n: w for n, w in wires.items() if n not in wrong or wrong[n][0] != dtypes.ABSENT}
         plan = self._layouts.stated.with_features(piece.brought)
-        framed, rounded = encode_wires(wires, piece.rows, plan.sequence_examples)
-        self.rounded.update(rounded)
+        framed, rounding = encode_wires(wires, piece.rows, plan.sequence_examples)
+        self.rounding.add(rounding)
         present = {name: int(np.sum(wire.column.valid)) for name, wire in wires.items()}  # type: ignore[arg-type]
         return dataclasses.replace(piece, framed=framed), present
 
@@ -337,7 +345,7 @@ class Inference:
             "seen": [[name, dict(vars(seen))] for name, seen in self.seen.items()],
             "seeds": self._seeds,
             "inputs": sorted(self.inputs),
-            "rounded": sorted(self.rounded),
+            "rounding": {name: list(measure) for name, measure in self.rounding.features.items()},
             "renamed": sorted(self.renamed),
             "serialized": self.serialized,
             "always": None if self._always is None else sorted(self._always),
@@ -369,7 +377,7 @@ class Inference:
         self._seeds |= state["seeds"]
         self._layouts.absorb(state, lambda name: name in self.seen and self.seen[name].written)
         self.inputs.update(state["inputs"])
-        self.rounded.update(state["rounded"])
+        self.rounding.add({name: tuple(m) for name, m in state.get("rounding", {}).items()})
         self.renamed.update(state.get("renamed", ()))
         self.serialized |= state["serialized"]
         if state["always"] is not None:
@@ -401,7 +409,8 @@ class Inference:
         self._publish()
 
     def schema(self) -> Schema:
-        """The features as they will be read back."""
+        """Return the features as they will be read back. Raises if they would not be right."""
+        self.rounding.check()
         if self._copied is not None:
             return self._copied
         features = {}
@@ -413,7 +422,7 @@ class Inference:
             stated = self._plan.schema.get(name, UNSTATED)
             seen = self.seen.get(name)
             if seen is None:
-                features[name] = stated = stored.get(name, stated)
+                features[name] = stated = stored.get(name) or _typed_by_default(name, stated)
                 if self._always is not None:
                     features[name] = dataclasses.replace(stated, nullable=True)
             elif seen.written or seen.dtype or seen.declared or name not in parents:
@@ -445,23 +454,22 @@ class Inference:
         # Records that came serialized may hold any length.
         if self.serialized and stated.shape is None:
             feature = with_open_length(feature)
-        try:
-            check_defaults({name: feature})
-        except SchemaError as error:
-            # Known only now that all is written, which is too much to throw away.
-            warn(f"{error}; the default is left out, so nulls stay null")
-            feature = dataclasses.replace(feature, default=None)
+        check_defaults({name: feature})
         return feature
 
-    def give_warnings(self) -> None:
-        """One for each feature whose whole numbers float32 changed, unless it was asked for."""
-        for name in sorted(self.rounded):
-            if self._plan.schema.get(name, UNSTATED).dtype != "float32":
-                warn(
-                    f"feature {name!r} has whole numbers that change when stored as float32, as "
-                    f"ids and epoch times do; to keep them, state 'int64' or 'raw' for it in "
-                    "schema=, or state 'float32' to accept the rounding"
-                )
+
+def _typed_by_default(name: str, stated: Feature) -> Feature:
+    """Give a feature that has no values the dtype of its default, unless one is stated."""
+    if stated.dtype or stated.default is None:
+        return stated
+    (part,) = values_parts(name, [stated.default])[name]
+    dtype = part.column.dtype
+    is_rounded = dtype == "float64" and not stated.encoding
+    return dataclasses.replace(stated, dtype="float32" if is_rounded else dtype)
+
+
+def _is_text(default: object) -> bool:
+    return any(isinstance(item, str | bytes) for item in np.array(default, object).flat)
 
 
 def _widen_shape(seen: Seen, shape: Shape | None, stated: Feature, row: int) -> None:
