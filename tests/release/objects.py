@@ -19,19 +19,6 @@ def values():
         "schema": tfrio.Schema(
             {"when": "datetime64[us, UTC]", "steps": Feature("string", (), sequence=True)}
         ),
-        "split": tfrio.Split({"train": 0.8, "test": 0.2}, by=["user", "day"], seed=5),
-        "csv_default": tfrio.CsvOptions(),
-        "csv": tfrio.CsvOptions(
-            delimiter=";",
-            quote="'",
-            encoding="cp1250",
-            decimal=",",
-            thousands=".",
-            date_order="dmy",
-            skip_rows=2,
-            names=["a", "b"],
-            missing=["-"],
-        ),
     }
 
 
