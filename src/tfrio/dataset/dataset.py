@@ -13,12 +13,14 @@ import numpy as np
 from tfrio._core import spans
 from tfrio.columns.column import Column, concat
 from tfrio.columns.to_numpy import detached, to_arrays
+from tfrio.dataset.origin import Origin
 from tfrio.errors import TfrioError, whole_number
 from tfrio.reading import filters, views
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import Index
 from tfrio.reading.views import View
 from tfrio.schema.feature import Schema, column_names
+from tfrio.schema.provenance import Provenance
 from tfrio.schema.ragged import Record
 from tfrio.storage.documents import PathLike
 from tfrio.storage.stores.base import Location
@@ -26,7 +28,7 @@ from tfrio.system import require
 from tfrio.training.loader import Loader, LoaderOptions
 from tfrio.training.orders.window_shapes import parse_shape
 from tfrio.training.sources import ViewSource
-from tfrio.transforms.split import Split
+from tfrio.transforms.split import Split, part_of, split_for
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
@@ -56,11 +58,16 @@ class Dataset:
     sending to a process with the same version of tfrio.
     """
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, origin: Origin | None = None) -> None:
         self._view, self._reader = view, view.reader
+        self._origin = origin or Origin(Provenance(), ())
+
+    def _chosen(self, view: View) -> Dataset:
+        """Wrap a view of some of these records."""
+        return Dataset(view, self._origin.thinned())
 
     def __copy__(self) -> Dataset:
-        return Dataset(self._view.as_it_is())
+        return Dataset(self._view.as_it_is(), self._origin)
 
     def __repr__(self) -> str:
         files = self._reader.files
@@ -123,7 +130,7 @@ class Dataset:
                 only for the records that pass.
         """
         names = None if columns is None else column_names("columns", columns)
-        return Dataset(self._view.filter(predicate, names))
+        return self._chosen(self._view.filter(predicate, names))
 
     def select(self, indices: Index) -> Dataset:
         """A view of the records at these positions, in this order.
@@ -134,24 +141,26 @@ class Dataset:
         view = self._view.select(views.Indices(indices))
         if view.is_counted:  # so a bad index is refused now
             view.count()
-        return Dataset(view)
+        return self._chosen(view)
 
     def sample(self, fraction: float, *, seed: int = 0) -> Dataset:
         """A view of this share of the records, chosen at random and kept in their order."""
         if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be a number from 0 to 1, not {fraction!r}")
         sample = views.Sample(float(fraction), whole_number("seed", seed, 0))
-        return Dataset(self._view.select(sample))
+        return self._chosen(self._view.select(sample))
 
     def split(self, split: Split) -> dict[str, Dataset]:
         """A view for each part of a split, with the records that `write(split=)` would give it."""
         if not isinstance(split, Split):
             raise TypeError(f"split takes a tfrio.Split, not {split!r}")
+        split = split_for(split, self._origin.provenance)
         return {
             name: Dataset(
                 self._view.where(filters.SplitFilter(split, label, self.schema))
                 if split.by
-                else self._view.select(views.SplitByPosition(split, label))
+                else self._view.select(views.SplitByPosition(split, label)),
+                self._origin.with_split(part_of(split, name)),
             )
             for label, name in enumerate(split.fractions)
         }
@@ -184,6 +193,14 @@ class Dataset:
 
     def _payloads(self) -> Iterator[Payloads]:
         return self._view.stream()
+
+    def _decoded(self) -> Generator[tuple[dict[str, Column], Payloads], None, None]:
+        """Yield the records' columns, each time with the records, and at least once."""
+        decoder = self._view.decoder
+        batches = self._view.map(lambda payloads: (decoder.decode(payloads), payloads))
+        with contextlib.closing(batches):
+            yield next(batches, None) or (decoder.no_rows(), Payloads.of(()))
+            yield from batches
 
     @property
     def _is_verbatim(self) -> bool:
@@ -340,6 +357,8 @@ class Dataset:
         """
         sizes, names = (length, shift, stride, horizon), (by, targets, constants, along)
         shape = parse_shape(self.schema, *sizes, *names)
+        if along is None:  # a view's own gaps end windows, but the files' cannot be seen
+            self._origin.stored.check_consecutive(() if by is None else column_names("by", by))
         return Loader(ViewSource(self._view, shape), batch_size, **options)
 
     def write_index(self, path: PathLike | None = None) -> list[str]:

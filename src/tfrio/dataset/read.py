@@ -15,6 +15,7 @@ from tfrio.codec.decode import check_defaults, count_features
 from tfrio.codec.typed import KnownFeatures
 from tfrio.columns.column import merge
 from tfrio.dataset.dataset import Dataset
+from tfrio.dataset.origin import origin_of
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.parallel import Workers
 from tfrio.reading.decoding import surveys
@@ -151,7 +152,9 @@ def read(
         tfds.state_counts(files)
     fields = _fields(found, schema, columns, file_column, tfds)
     view = View(Reader(files, fields, count, Locator(storage_options), hive.pruner_for(found)))
-    return Dataset(view.select(tfds.selector) if tfds and tfds.selector else view)
+    origin = origin_of(found, Schema(schema), file_column)._replace(is_thinned=skip)
+    dataset = Dataset(view, origin)
+    return dataset._chosen(view.select(tfds.selector)) if tfds and tfds.selector else dataset
 
 
 def _payloads(records: Any) -> Iterator[Payloads]:

@@ -129,21 +129,22 @@ class SplitByPosition:
 
 
 class InFiles:
-    """The records of a view that lie in some of its reader's files."""
+    """The records of a view that lie in the files with these names."""
 
-    def __init__(self, view: View, kept: Array) -> None:
-        self.view, self._kept = view, kept
+    def __init__(self, view: View, names: frozenset[str]) -> None:
+        self.view, self.names = view, names
+        self.kept = np.array([file.name in names for file in view.reader.files])
 
     def __repr__(self) -> str:
-        return f"files {zlib.crc32(self._kept.tobytes()):08x}"
+        return f"files {zlib.crc32(self.kept.tobytes()):08x}"
 
     def positions(self, count_to: Callable[[float], int]) -> Array | range:
         """Find each record's file, and keep the records of the kept files."""
-        if not self._kept.any():
+        if not self.kept.any():
             return range(0)
         numbers = random_access.as_array(self.view.numbers())
         files = np.searchsorted(self.view.reader.numbering.firsts, numbers, "right") - 1
-        return np.flatnonzero(self._kept[files])
+        return np.flatnonzero(self.kept[files])
 
     def identity(self) -> None:
         """Add nothing: the filter that follows decides, and this only saves reading."""
@@ -206,7 +207,8 @@ class View:
             return self
         if self.selection is not None or not verdict.kept.any():
             holds = verdict.holds_for(self.reader.fields)
-            selector = InFiles(View(self.reader, self.selection), verdict.kept)
+            names = frozenset(f.name for f in itertools.compress(self.reader.files, verdict.kept))
+            selector = InFiles(View(self.reader, self.selection), names)
             return View(self.reader, (selector.view, selector), self.filters) if holds else self
         reader = self.reader.of_files(list(itertools.compress(self.reader.files, verdict.kept)))
         return View(reader, None, self.filters) if verdict.holds_for(reader.fields) else self
@@ -214,6 +216,17 @@ class View:
     def select(self, selector: Selector) -> View:
         """The records at some positions of this view."""
         return View(self.reader, (self, selector))
+
+    def over(self, reader: Reader) -> View:
+        """Make the same choices again among fewer files, as they were before an append."""
+        if self.selection is None:
+            return View(reader, None, self.filters)
+        parent, selector = self.selection[0].over(reader), self.selection[1]
+        if isinstance(selector, InFiles):
+            selector = InFiles(parent, selector.names)
+            if selector.kept.all():
+                return View(reader, parent.selection, self.filters)
+        return View(reader, (parent, selector), self.filters)
 
     def as_it_is(self) -> View:
         """A copy whose schema stays the same if this one's is inferred again, and the reverse."""

@@ -1,0 +1,59 @@
+"""`Origin`: the sets that a dataset was opened from, and what they remember."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tfrio.schema.provenance import Provenance, SplitPart, merge_provenance
+from tfrio.storage.sets.discovery import Found
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.stores.base import Location
+
+
+class Origin(NamedTuple):
+    """Where a dataset's records come from. A view passes it on, and a write reads it.
+
+    Attributes:
+        stored: How the records in the files were chosen and ordered.
+        sets: Each set's folder, and its manifest as it was when it was opened.
+        splits: The splits that were made of the dataset since then.
+        is_thinned: Whether records may be left out or reordered, other than by a split's key.
+    """
+
+    stored: Provenance
+    sets: tuple[tuple[Location, Manifest], ...]
+    splits: tuple[SplitPart, ...] = ()
+    is_thinned: bool = False
+
+    @property
+    def provenance(self) -> Provenance:
+        """How the dataset's own records were chosen and ordered."""
+        provenance = self.stored
+        for part in self.splits:
+            provenance = provenance.with_split(part)
+        return provenance
+
+    def thinned(self) -> Origin:
+        """Note that a view chooses among the records."""
+        return self._replace(is_thinned=True)
+
+    def with_split(self, part: SplitPart) -> Origin:
+        """Note that a view is one part of a split."""
+        return self._replace(splits=(*self.splits, part), is_thinned=self.is_thinned or not part.by)
+
+
+def origin_of(found: Found, stated: Collection[str], file_column: str | None) -> Origin:
+    """Gather what the files' sets remember. Raises if their splits disagree."""
+    sets: dict[int, tuple[Location, Manifest]] = {}
+    for file, manifest in zip(found.files, found.manifests):
+        folder = file.location
+        if manifest and id(manifest) not in sets and isinstance(folder, Location):
+            for _ in range(len(manifest.partition_by) + 1):
+                folder = folder.parent
+            sets[id(manifest)] = folder, manifest
+    filled = (m for _, m in sets.values() if any(shard.records for shard in m.shards))
+    provenance = merge_provenance((manifest.provenance for manifest in filled), stated)
+    if file_column is not None:
+        provenance = provenance.with_file_column(file_column, [file.name for file in found.files])
+    return Origin(provenance, tuple(sets.values()))
