@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,16 +29,42 @@ class Origins(NamedTuple):
         return record_name(self.names[self.files[row]], number, int(self.offsets[row]))
 
 
-class Gathered(NamedTuple):
-    """Records from anywhere in a dataset, in one buffer."""
+class Buffer(NamedTuple):
+    """Runs of consecutive records, from anywhere in a dataset, in one array."""
 
     data: Array
-    starts: Array  # of each record's header, in `data`
-    origins: Origins
-    large: Mapping[int, bytes] | None = None  # as in `Block`
+    spans: Array  # of the payloads, in the order of their addresses
+    names: Sequence[str]
+    extents: Array  # for each run: its file among `names`, and the number of its first record
+    places: Array  # for each run: its first span, and its file's offset at the start of `data`
+
+    def origins(self, addresses: Array) -> Origins:
+        """Find where the records with these payload addresses are stored."""
+        rows = _addresses(self.spans).searchsorted(addresses)
+        runs = self.places[:, 0].searchsorted(rows, "right") - 1
+        offsets = addresses - HEADER_BYTES - self.data.ctypes.data + self.places[runs, 1]
+        numbers = self.extents[runs, 1] + rows - self.places[runs, 0]
+        return Origins(self.names, self.extents[runs, 0], offsets, numbers)
 
 
-Owner: TypeAlias = Block | Gathered
+Owner: TypeAlias = Block | Buffer
+
+
+def _addresses(payloads: Array) -> Array:
+    return payloads.view(np.int64)[::2]
+
+
+def _block_origins(block: Block, addresses: Array) -> Origins:
+    starts = addresses - HEADER_BYTES - block.data.ctypes.data
+    rows = block.starts.searchsorted(starts)
+    numbers = np.full(len(rows), UNKNOWN) if block.first is None else block.first + rows
+    return Origins([block.file], np.zeros(len(rows), np.int64), starts + block.offset, numbers)
+
+
+def _first_address(owner: Owner) -> int:
+    if isinstance(owner, Buffer):
+        return int(_addresses(owner.spans)[0])
+    return int(owner.data.ctypes.data + owner.starts[0]) + HEADER_BYTES
 
 
 class Payloads:
@@ -60,6 +86,23 @@ class Payloads:
         """All the records of these blocks."""
         parts = [block.payloads() for block in blocks] or [np.zeros(0, spans.SPAN)]
         return cls(parts[0] if len(parts) == 1 else np.concatenate(parts), blocks)
+
+    @staticmethod
+    def join(parts: Sequence[Payloads]) -> Payloads:
+        """Put records end to end. If none of them has been read yet, neither is the result."""
+        if len(parts) == 1:
+            return parts[0]
+        return type(parts[0]).concat(parts) if parts else Payloads.of(())
+
+    @classmethod
+    def concat(cls, parts: Sequence[Payloads]) -> Payloads:
+        """Join several parts, of which the first is of this class."""
+        owners = {id(owner): owner for part in parts for owner in part.owners}
+        return Payloads(np.concatenate([part.spans for part in parts]), list(owners.values()))
+
+    def load(self) -> Payloads:
+        """Read the records now, if they have not been read yet."""
+        return self
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -85,32 +128,26 @@ class Payloads:
         """The values that were read into objects of their own, by the address of their hole."""
         found: dict[int, bytes] = {}
         for owner in self.owners:
-            found.update(owner.large or ())
+            found.update(getattr(owner, "large", None) or ())
         return found
 
     def origins(self) -> Origins:
         """Where each record is stored."""
-        headers = self.spans.view(np.int64)[::2] - HEADER_BYTES
-        owners = [owner for owner in self.owners if len(owner.starts)]
-        bases = [owner.data.ctypes.data for owner in owners]
-        firsts = np.array([base + o.starts[0] for base, o in zip(bases, owners)], np.int64)
-        by_address = np.argsort(firsts)
-        holders = by_address[np.searchsorted(firsts[by_address], headers, "right") - 1]
+        addresses = _addresses(self.spans)
+        owners = [o for o in self.owners if len(o.spans if isinstance(o, Buffer) else o.starts)]
+        owners.sort(key=_first_address)
+        holders = np.searchsorted([_first_address(o) for o in owners], addresses, "right") - 1
         names: list[str] = []
-        files, offsets, numbers = np.empty((3, len(headers)), np.int64)
+        files, offsets, numbers = np.empty((3, len(addresses)), np.int64)
         for holder in np.unique(holders).tolist():
             owner, rows = owners[holder], np.flatnonzero(holders == holder)
-            starts = headers[rows] - bases[holder]
-            at = np.searchsorted(owner.starts, starts)
-            if isinstance(owner, Block):
-                files[rows], offsets[rows] = len(names), starts + owner.offset
-                numbers[rows] = UNKNOWN if owner.first is None else owner.first + at
-                names.append(owner.file)
+            if isinstance(owner, Buffer):
+                found = owner.origins(addresses[rows])
             else:
-                known = owner.origins
-                files[rows], offsets[rows] = len(names) + known.files[at], known.offsets[at]
-                numbers[rows] = known.numbers[at]
-                names += known.names
+                found = _block_origins(owner, addresses[rows])
+            files[rows] = len(names) + found.files
+            offsets[rows], numbers[rows] = found.offsets, found.numbers
+            names += found.names
         return Origins(names, files, offsets, numbers)
 
     def copied(self) -> Payloads:
@@ -119,7 +156,10 @@ class Payloads:
         headed = self.spans.view(np.int64).reshape(-1, 2) + np.array([-HEADER_BYTES, HEADER_BYTES])
         data, edges = spans.join(headed.reshape(-1).view(spans.SPAN))
         copies = spans.spans_in(data, edges[:-1], edges[1:], HEADER_BYTES)
-        return Payloads(copies, (Gathered(data, edges[:-1], self.origins()),))
+        names, files, offsets, numbers = self.origins()
+        extents = np.stack([files, numbers], axis=1)
+        places = np.stack([np.arange(len(files)), offsets - edges[:-1]], axis=1)
+        return Payloads(copies, (Buffer(data, copies, names, extents, places),))
 
 
 class GivenPayloads(Payloads):

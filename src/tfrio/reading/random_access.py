@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfrio._core.ranges import read_ranges
-from tfrio.reading.files import DataFile
-from tfrio.reading.payloads import Gathered, Origins, Payloads
+from tfrio.reading.files import DataFile, read_natively
+from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
-from tfrio.storage.tfrecord.scan import Block
 from tfrio.system import ProcessLock
 
 Index: TypeAlias = slice | range | ArrayLike
@@ -93,19 +90,16 @@ class Numbering:
             return self._firsts[-1]
 
     def fetch_one(self, number: int) -> Payloads:
-        """As `fetch`, with less set-up: map-style datasets make this call for every record."""
+        """Read one record, with little set-up: map-style datasets do so for every record."""
         place = bisect.bisect(self._firsts, number) - 1
         file, row = self._files[place], number - self._firsts[place]
-        if file.native is not None:
-            start, end = file.index()[row].tolist()
-            wanted = np.array([[0, start, end, start]])
-            data, starts, ends, spans, found, _ = read_ranges([file.native], wanted, True)
-            if found[0, 1] == 1:
-                return Payloads(spans, (Block(data, starts, ends, file.name, start, row),))
-        return self.fetch(np.array([number]))
+        file.index()
+        return read_natively([file], np.array([[0, row, row + 1]])) or self.fetch(
+            np.array([number])
+        )
 
     def fetch(self, numbers: Array, large_keys: tuple[bytes, ...] = ()) -> Payloads:
-        """The records with these numbers, which have been counted, in this order."""
+        """Read the records with these numbers, which have been counted, in this order."""
         if not len(numbers):
             return Payloads.of(())
         is_sorted = (numbers[1:] > numbers[:-1]).all()
@@ -113,29 +107,16 @@ class Numbering:
         firsts = self.firsts
         places = np.searchsorted(firsts, distinct, "right") - 1
         rows = distinct - firsts[places]
-        edges = [0, *(np.flatnonzero(places[1:] != places[:-1]) + 1).tolist(), len(rows)]
-        wanted = [(self._files[places[a]], rows[a:b]) for a, b in itertools.pairwise(edges)]
-        found = _read_natively(wanted, rows, large_keys)
+        starts_file = np.append(True, places[1:] != places[:-1])
+        files = [self._files[place] for place in places[starts_file].tolist()]
+        for file in files:
+            file.index()  # by a cell table, each record would cost its whole cell
+        # Neighbours are read together.
+        lows = np.flatnonzero(starts_file | np.append(True, rows[1:] != rows[:-1] + 1))
+        stops = rows[np.append(lows[1:], len(rows)) - 1] + 1
+        extents = np.stack([starts_file[lows].cumsum() - 1, rows[lows], stops], axis=1)
+        found = read_natively(files, extents)
         if found is None:
+            wanted = zip(files, np.split(rows, np.flatnonzero(starts_file)[1:]))
             found = Payloads.of([block for file, some in wanted for block in file.fetch(some)])
         return found if order is None else found.take(order)
-
-
-def _read_natively(
-    wanted: Sequence[tuple[DataFile, Array]], rows: Array, large_keys: tuple[bytes, ...]
-) -> Payloads | None:
-    """All the records in one call. None if a file is not plain and local, or is damaged."""
-    sources = [file.native for file, _ in wanted if file.native is not None]
-    if len(sources) < len(wanted):
-        return None
-    starts, ends = np.concatenate([file.index().take(some, 0) for file, some in wanted]).T
-    files = np.arange(len(wanted)).repeat([len(some) for _, some in wanted])
-    # Neighbours are read together.
-    apart = np.flatnonzero((starts[1:] != ends[:-1]) | (files[1:] != files[:-1]))
-    first, last = np.append(0, apart + 1), np.append(apart, len(starts) - 1)
-    ranges = np.stack([files[first], starts[first], ends[last], starts[first]], axis=1)
-    data, headers, stops, spans, found, large = read_ranges(sources, ranges, True, large_keys)
-    if (found[:, 1] != last - first + 1).any() or (stops - headers != ends - starts).any():
-        return None
-    origins = Origins([file.name for file, _ in wanted], files, starts, rows)
-    return Payloads(spans, (Gathered(data, headers, origins, large),))

@@ -1,4 +1,4 @@
-"""Reads one file on many threads, each of which takes a range of its bytes.
+"""Read one file in order on many threads, each of which takes a range of its bytes.
 
 A thread finds the first record in its range by searching for a length with a correct checksum. A
 payload can hold such bytes too, so a range is used only if it starts exactly where the one before
@@ -11,10 +11,8 @@ import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tfrio._core import framing
-from tfrio._core.ranges import READS_FILES, read_ranges
+from tfrio._core.files import READS_FILES, read_range
 from tfrio.parallel import Workers
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Location
@@ -23,7 +21,7 @@ from tfrio.storage.tfrecord.block_table import BlockTable, TableMismatch
 from tfrio.storage.tfrecord.scan import Block, RecordFile
 
 if TYPE_CHECKING:
-    from tfrio._core.ranges import Source
+    from tfrio._core.files import Source
 
 RANGE_BYTES = 2 << 20
 _OVERHANG_BYTES = 16 << 10  # inflated with a range, since its last record runs past its end
@@ -31,7 +29,7 @@ SEARCH = -1  # in place of the offset of a range's first record
 
 
 def native_source(file: RecordFile) -> Source | None:
-    """The file as the core can read it without the GIL, if it is on a local disk."""
+    """Describe a local file for the core, which reads it without the GIL. None for others."""
     place = file.location
     if READS_FILES and isinstance(place, Location) and place.store is LOCAL:
         return os.fsencode(place.path), file.stat.size, int(file.stat.version)
@@ -51,34 +49,28 @@ def _inflated_source(table: BlockTable, low: int, high: int) -> Source:
 
 
 def parallel_blocks(
-    file: RecordFile,
-    origin: Source | BlockTable,
-    workers: Workers,
-    large_keys: tuple[bytes, ...] = (),
+    file: RecordFile, origin: Source | BlockTable, workers: Workers
 ) -> Generator[Block, None, None]:
-    """All the records, as `RecordFile.blocks` gives them, but cut into other blocks.
+    """Yield the records that `RecordFile.blocks` does, in blocks of other sizes.
 
     Args:
         origin: The `native_source` of a plain file, or the block table of a gzip file.
-        large_keys: See `read_ranges`.
     """
     size = origin.size if isinstance(origin, BlockTable) else file.stat.size
 
-    def read(low: int, start: int = SEARCH) -> tuple[Block, int] | None:
+    def read(low: int, start: int | None = None) -> tuple[Block, int] | None:
         high = min(low + RANGE_BYTES, size)
         try:
             source = (
                 _inflated_source(origin, low, high) if isinstance(origin, BlockTable) else origin
             )
-            wanted = np.array([[0, low, high, start if low else 0]])
-            data, starts, ends, payloads, found, large = read_ranges(
-                [source], wanted, False, large_keys
-            )
+            found = read_range(source, start or low, high, start is None and low > 0)
         except TableMismatch:
             return None
-        _, records, shift, digest = found[0].tolist()
-        block = Block(data, starts, ends, file.name, shift, None, large, payloads)
-        return (block, digest) if records > 0 else None
+        if found is None or not len(found[1]):
+            return None
+        data, payloads, edges, offset, digest = found
+        return Block(data, edges[:-1], edges[1:], file.name, offset, None, None, payloads), digest
 
     file.check()
     offset = count = digest = 0
@@ -86,7 +78,7 @@ def parallel_blocks(
     for low, result in zip(lows, workers.map(read, lows, depth=workers.count + 3)):
         if offset >= min(low + RANGE_BYTES, size):  # the range lies inside one record
             continue
-        if result is None or result[0].offset + result[0].starts[0] != offset:
+        if result is None or result[0].offset != offset:
             result = read(low, offset)
         if result is None:
             break
@@ -96,10 +88,11 @@ def parallel_blocks(
         offset, count = block.offset + int(block.ends[-1]), count + len(block.starts)
         del block, result
     if offset != size or not file.matches(count, digest):
-        yield from _after(count, file.blocks())
+        yield from after(count, file.blocks())
 
 
-def _after(count: int, blocks: Iterable[Block]) -> Iterator[Block]:
+def after(count: int, blocks: Iterable[Block]) -> Iterator[Block]:
+    """Skip the first `count` records."""
     for block in blocks:
         if count < len(block.starts):
             yield block.slice(count)

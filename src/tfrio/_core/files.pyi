@@ -1,0 +1,41 @@
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# A local file's path, or a function that gives so many bytes from an offset, in pieces. Then the
+# size, and for a path the time of modification in nanoseconds, which the file must still have.
+Source: TypeAlias = tuple[bytes | Callable[[int, int], Iterable[_Array]], int, int]
+
+READS_FILES: bool
+
+class Consumer: ...
+
+def read_range(
+    source: Source, low: int, high: int, searches: bool
+) -> tuple[_Array, _Array, _Array, int, int] | None:
+    """Read the records that start in `[low, high)`. Return None if any is damaged.
+
+    The first starts at `low`, or, if it `searches`, at the first good header, which is a guess.
+
+    Returns:
+        A buffer, each record's payload, the records' offsets in the buffer and the one after
+        them, the buffer's offset in the file, and the checksum of the payloads' checksums.
+    """
+
+def read_records(
+    files: list[tuple[Source, _Array, bool]], extents: _Array, consumer: Consumer | None = None
+) -> tuple[_Array, _Array, _Array] | None:
+    """Read records by number. Return None if any is damaged, or the consumer rejects one.
+
+    Args:
+        files: For each, its source, its cell table or its index, and whether that is an index.
+        extents: Rows of (file, first record, record after the last).
+        consumer: Takes the records while they are in the cache. No payloads are then returned.
+
+    Returns:
+        A buffer, each record's payload, and a row for each extent: the place of its first record
+        among the payloads, what to add to an offset in the buffer to get the one in the file,
+        and the checksum of its payloads' checksums.
+    """

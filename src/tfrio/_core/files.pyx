@@ -1,0 +1,353 @@
+"""Read records from files, and check both checksums of each.
+
+Compiled so that a thread can read many ranges, and decode them, without taking the GIL in between.
+It only tells good records from bad ones: the caller reads a bad one again to name the damage.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memmove
+
+from .framing cimport HEADER, OVERHEAD, extend_crc, first_header, is_header, payload_crcs
+from .memory cimport Growable, append, data_of, empty, release, reserve, to_array
+from .wire cimport Span, load32, load64
+
+import numpy as np
+
+
+cdef extern from "files.h" nogil:
+    bint HAS_PREAD
+    int file_open(const char* path)
+    bint file_read(int file, uint8_t* out, int64_t size, int64_t offset)
+    bint file_close(int file, int64_t size, int64_t modified)
+
+
+READS_FILES = HAS_PREAD
+
+cdef object BYTE = np.dtype(np.uint8)
+cdef object INT64 = np.dtype(np.int64)
+cdef object SPAN = np.dtype("V16")
+
+cdef enum:
+    READ_BYTES = 1 << 18    # few enough that the records are checked while they are in the cache
+    SEARCH_BYTES = 1 << 13
+    GROUP = 24              # records whose checksums are computed together
+    FEWEST_HANDED = 32      # records for a consumer, which works on that many at a time
+
+cdef struct Source:
+    const char* path  # NULL if Python reads it
+    int64_t size, modified
+    const int64_t* table  # pairs: (start, end) in an index, (number, offset) in a cell table
+    int64_t table_rows
+    bint is_index
+
+# The records that start in [low, high) of a file. Only those from `skip` to `stop` are wanted.
+cdef struct Range:
+    int64_t low, high, skip, stop
+    int64_t count  # that must fill the range exactly, or -1 if that is not known
+
+cdef struct Extent:
+    int64_t source, first, stop
+
+cdef struct Result:
+    int64_t first, shift, digest
+
+
+cdef class Consumer:
+    """Takes records as they are read. Each method returns False to give up."""
+
+    cdef bint expect(self, int64_t count, int64_t nbytes) noexcept nogil:
+        return False
+
+    cdef bint take(self, const Span* records, int64_t count) noexcept nogil:
+        return False
+
+
+cdef int64_t cell_of(const Source* source, int64_t number) noexcept nogil:
+    """Find the last row of a cell table whose record is not after this one."""
+    cdef int64_t middle, low = 0, high = source.table_rows
+    while high - low > 1:
+        middle = (low + high) // 2
+        if source.table[2 * middle] <= number:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+cdef bint locate(const Source* source, Extent extent, Range* found) noexcept nogil:
+    """Find the bytes that hold some records. Return False if the file does not have them."""
+    cdef const int64_t* table = source.table
+    cdef int64_t first = extent.first, stop = extent.stop
+    cdef int64_t low, high, base = first, count = stop - first
+    if not 0 <= first < stop or source.table_rows < 1:
+        return False
+    if source.is_index:
+        if stop > source.table_rows:
+            return False
+        low, high = table[2 * first], table[2 * stop - 1]
+    else:
+        low, high = cell_of(source, first), cell_of(source, stop - 1) + 1
+        if high == source.table_rows or not 0 <= table[2 * low] <= first:
+            return False
+        base, count = table[2 * low], table[2 * high] - table[2 * low]
+        low, high = table[2 * low + 1], table[2 * high + 1]
+    found[0] = Range(low, high, first - base, stop - base, count)
+    return 0 <= low <= high <= source.size and stop - base <= count <= (high - low) // OVERHEAD
+
+
+@cython.final
+cdef class Reader:
+    """One call's buffers, and its place in the current file."""
+
+    cdef Growable data, sources, ranges
+    cdef Growable records  # spans, which hold offsets in `data` until they are handed over
+    cdef list functions
+    cdef object error
+    cdef Consumer consumer
+    cdef const Source* source
+    cdef int file
+    cdef int64_t shift     # from an offset in `data` to the one in the file
+    cdef int64_t handed    # the size of `data` when the consumer last took records
+    cdef int64_t waiting   # records whose payloads have not been checked yet
+    cdef int64_t edges[GROUP + 1]
+    cdef uint32_t digest
+
+    def __cinit__(self):
+        self.file, self.functions = -1, []
+
+    def __dealloc__(self):
+        release(&self.data)
+        release(&self.sources)
+        release(&self.ranges)
+        release(&self.records)
+
+    cdef int add_source(self, tuple given, object table, bint is_index) except -1:
+        origin, size, modified = given
+        cdef Source source = Source(NULL, size, modified, NULL, 0, is_index)
+        if not 0 <= source.size < 1LL << 56:
+            raise ValueError("a file's size is out of range")
+        if isinstance(origin, bytes):
+            source.path = PyBytes_AS_STRING(origin)
+        if table is not None:
+            source.table_rows = len(table)
+            source.table = <int64_t*>data_of(table, 8, 2 * source.table_rows)
+        self.functions.append(origin)
+        if not append(&self.sources, &source, sizeof(Source)):
+            raise MemoryError
+        return 0
+
+    cdef int raise_error(self) except -1:
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+        return 0
+
+    cdef bint read_by_python(self, uint8_t* out, int64_t size, int64_t offset) noexcept with gil:
+        cdef const uint8_t[::1] given
+        try:
+            for given in self.functions[self.source - <Source*>self.sources.data](offset, size):
+                if given.shape[0] > size:
+                    return False
+                if given.shape[0]:
+                    memcpy(out, &given[0], given.shape[0])
+                out, size = out + given.shape[0], size - given.shape[0]
+        except BaseException as error:
+            self.error = error
+            return False
+        return size == 0
+
+    cdef bint read(self, int64_t size, int64_t offset) noexcept nogil:
+        """Append bytes of the file to the buffer."""
+        if not reserve(&self.data, size):
+            return False
+        cdef uint8_t* out = self.data.data + self.data.size
+        self.data.size += size
+        if self.source.path == NULL:
+            return self.read_by_python(out, size, offset)
+        return self.file >= 0 and file_read(self.file, out, size, offset)
+
+    cdef bint switch_to(self, const Source* source) noexcept nogil:
+        """Open another file, or none. Return False if the last one changed while it was read."""
+        if source == self.source:
+            return True
+        cdef bint good = self.file < 0 or file_close(
+            self.file, self.source.size, self.source.modified
+        )
+        self.source = source
+        self.file = file_open(source.path) if source != NULL and source.path != NULL else -1
+        return good
+
+    cdef bint check_waiting(self) noexcept nogil:
+        """Check the payloads of the records that were last noted, and keep them."""
+        cdef uint32_t crcs[GROUP]
+        cdef int64_t i, count = self.waiting
+        cdef const int64_t* edges = self.edges
+        if not count:
+            return True
+        if not reserve(&self.records, count * sizeof(Span)):
+            return False
+        cdef Span* spans = <Span*>(self.records.data + self.records.size)
+        payload_crcs(self.data.data, edges, count, crcs)
+        for i in range(count):
+            if crcs[i] != load32(self.data.data + edges[i + 1] - 4):
+                return False
+            spans[i].start = <uint8_t*><size_t>(edges[i] + HEADER)
+            spans[i].size = edges[i + 1] - edges[i] - OVERHEAD
+        self.records.size += count * sizeof(Span)
+        self.digest, self.waiting = extend_crc(self.digest, <uint8_t*>crcs, 4 * count), 0
+        return True
+
+    cdef bint hand_over(self) noexcept nogil:
+        """Turn the records' offsets into addresses, and give them to any consumer."""
+        cdef int64_t i, count = self.records.size // sizeof(Span)
+        cdef Span* spans = <Span*>self.records.data
+        for i in range(count):
+            spans[i].start = self.data.data + <size_t>spans[i].start
+        if self.consumer is None or not count:
+            return True
+        self.records.size = 0
+        return self.consumer.take(spans, count)
+
+    cdef bint fill(self, int64_t start, int64_t end, int64_t limit) noexcept nogil:
+        """Read up to `end` in the file, and on towards `limit`. The record at `start` is next."""
+        cdef int64_t unused, filled = self.data.size + self.shift
+        if not self.check_waiting():
+            return False
+        if (
+            self.consumer is not None
+            and self.data.size - self.handed >= READ_BYTES // 2
+            and self.records.size >= FEWEST_HANDED * <int64_t>sizeof(Span)
+        ):
+            if not self.hand_over():
+                return False
+            if not self.consumer.keeps_records:
+                unused = start - self.shift
+                self.data.size, self.shift = self.data.size - unused, start
+                memmove(self.data.data, self.data.data + unused, self.data.size)
+            self.handed = self.data.size
+        if self.source.path != NULL:  # otherwise each read may be a request
+            limit = min(limit, filled + READ_BYTES)
+        return self.read(max(end, limit) - filled, filled)
+
+    cdef int64_t search(self, int64_t low, int64_t high) noexcept nogil:
+        """Find the first good header in a range. Return `high` if there is none, -1 on failure."""
+        cdef int64_t found
+        while low < high:
+            self.data.size = 0
+            found = min(min(SEARCH_BYTES, high - low) + HEADER - 1, self.source.size - low)
+            if not self.read(found, low):
+                return -1
+            found = first_header(self.data.data, self.data.size)
+            if found >= 0:
+                return low + found
+            low += SEARCH_BYTES
+        return high
+
+    cdef bint read_range(self, Range wanted) noexcept nogil:
+        cdef int64_t end, seen = 0, at = wanted.low
+        cdef int64_t limit = self.source.size if wanted.count < 0 else wanted.high
+        cdef uint64_t length = INT64_MAX
+        cdef uint32_t length_crc = 0
+        cdef const uint8_t* header
+        self.shift, self.digest = at - self.data.size, 0
+        while at < wanted.high:
+            if at + HEADER - self.shift > self.data.size:
+                if at + HEADER > limit or not self.fill(at, at + HEADER, wanted.high):
+                    return False
+            header = self.data.data + (at - self.shift)
+            if not seen or load64(header) != length or load32(header + 8) != length_crc:
+                if not is_header(header):
+                    return False
+                length, length_crc = load64(header), load32(header + 8)
+            end = at + length + OVERHEAD
+            if end - self.shift > self.data.size:
+                if end > limit or not self.fill(at, end, wanted.high):
+                    return False
+            if wanted.skip <= seen < wanted.stop:
+                self.edges[self.waiting] = at - self.shift
+                self.waiting += 1
+                self.edges[self.waiting] = end - self.shift
+                if self.waiting == GROUP and not self.check_waiting():
+                    return False
+            at, seen = end, seen + 1
+        return self.check_waiting() and (wanted.count < 0 or seen == wanted.count)
+
+    cdef bint read_all(self, const Extent* extents, Result* results, int64_t count) noexcept nogil:
+        cdef const Source* sources = <Source*>self.sources.data
+        cdef int64_t i, first = 0, records = 0, nbytes = 0
+        if not reserve(&self.ranges, count * sizeof(Range)):
+            return False
+        cdef Range* ranges = <Range*>self.ranges.data
+        for i in range(count):
+            if not 0 <= extents[i].source < self.sources.size // <int64_t>sizeof(Source):
+                return False
+            if not locate(&sources[extents[i].source], extents[i], &ranges[i]):
+                return False
+            records += ranges[i].stop - ranges[i].skip
+            nbytes += ranges[i].high - ranges[i].low
+            if nbytes >> 56:
+                return False
+        # All at once, so that the buffer never moves. Pages that stay untouched cost nothing.
+        if not reserve(&self.data, nbytes):
+            return False
+        if self.consumer is None:
+            reserve(&self.records, records * sizeof(Span))
+        elif not self.consumer.expect(records, nbytes):
+            return False
+        for i in range(count):
+            if not (self.switch_to(&sources[extents[i].source]) and self.read_range(ranges[i])):
+                return False
+            results[i] = Result(first, self.shift, self.digest)
+            first += ranges[i].stop - ranges[i].skip
+        return self.hand_over()
+
+
+def read_records(list files not None, extents, Consumer consumer=None):
+    """Read records by number, as files.pyi describes."""
+    cdef int64_t count = len(extents)
+    cdef const Extent* rows = <Extent*>data_of(extents, 8, 3 * count)
+    cdef Reader reader = Reader.__new__(Reader)
+    cdef bint good
+    reader.consumer = consumer
+    for source, table, is_index in files:
+        reader.add_source(source, table, is_index)
+    results = empty(3 * count, INT64)
+    cdef Result* found = <Result*>data_of(results, 8, 3 * count)
+    with nogil:
+        good = reader.read_all(rows, found, count)
+        good &= reader.switch_to(NULL)
+    reader.raise_error()
+    if not good:
+        return None
+    return to_array(&reader.data, BYTE), to_array(&reader.records, SPAN), results.reshape(count, 3)
+
+
+def read_range(tuple source not None, int64_t low, int64_t high, bint searches):
+    """Read the records that start in a range of bytes, as files.pyi describes."""
+    cdef Reader reader = Reader.__new__(Reader)
+    cdef bint good
+    reader.add_source(source, None, False)
+    if not 0 <= low <= high <= source[1]:
+        raise ValueError("a range lies outside its file")
+    with nogil:
+        reader.switch_to(<Source*>reader.sources.data)
+        reserve(&reader.data, high - low + (high - low) // 8)
+        if searches:
+            low, reader.data.size = reader.search(low, high), 0
+        good = low >= 0 and reader.read_range(Range(low, high, 0, INT64_MAX, -1))
+        good &= reader.switch_to(NULL) and reader.hand_over()
+    reader.raise_error()
+    if not good:
+        return None
+    cdef int64_t i, count = reader.records.size // sizeof(Span)
+    cdef const Span* spans = <Span*>reader.records.data
+    offsets = empty(count + 1, INT64)
+    cdef int64_t* at = <int64_t*>data_of(offsets, 8, count + 1)
+    with nogil:
+        at[0] = 0
+        for i in range(count):
+            at[i + 1] = at[i] + spans[i].size + OVERHEAD
+    data, payloads = to_array(&reader.data, BYTE), to_array(&reader.records, SPAN)
+    return data, payloads, offsets, low, reader.digest
