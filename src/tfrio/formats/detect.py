@@ -10,8 +10,9 @@ from tfrio.errors import TfrioError, warn
 from tfrio.formats import stored
 from tfrio.formats.partitions import partitioned_files
 from tfrio.formats.stored import StoredFile
-from tfrio.storage.sets import companions, hive
-from tfrio.storage.sets.discovery import as_list, discover, stat_or_refusal
+from tfrio.storage.sets import hive
+from tfrio.storage.sets.find import classify
+from tfrio.storage.sets.find.search import as_list, discover, stat_or_refusal
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, has_pattern, is_open_file, path_text, redacted
@@ -71,7 +72,7 @@ def _name(file: StoredFile) -> str:
 
 def _format_by_name(file: StoredFile) -> str | None:
     found = stored.format_by_name(file.name)
-    is_ours = ".tfrec" in _name(file).lower() and companions.has_records_extension(_name(file))
+    is_ours = ".tfrec" in _name(file).lower() and classify.has_records_extension(_name(file))
     return found or ("tfrecord" if is_ours else None)  # in any codec: the reader names it
 
 
@@ -106,7 +107,7 @@ def _with_formats(files: list[StoredFile], stated: str | None) -> list[tuple[str
     """The files of a folder or a glob that are data, each with its format."""
     if not stated and (records := _some_records(files)):
         # The reader chooses among the rest. A table that the glob matches may be meant, though.
-        tables = [f for f in files if _format_by_name(f) and companions.is_data_name(_name(f))]
+        tables = [f for f in files if _format_by_name(f) and classify.is_data_name(_name(f))]
         return [("tfrecord", records), *((_format_of(file), file) for file in tables)]
     return [(stated or _format_of(file), file) for file in _without_companions(files)]
 
@@ -114,28 +115,28 @@ def _with_formats(files: list[StoredFile], stated: str | None) -> list[tuple[str
 def _some_records(files: list[StoredFile]) -> StoredFile | None:
     """A TFRecord file among these: by its name, or else the first that could be one."""
     named = next((file for file in files if _format_by_name(file) == "tfrecord"), None)
-    unknown = (f for f in files if f.stat.size and not companions.is_companion_name(_name(f)))
+    unknown = (f for f in files if f.stat.size and not classify.is_companion_name(_name(f)))
     first = None if named else next((f for f in unknown if not _format_by_name(f)), None)
     return first if first and stored.binary_format(first) == "tfrecord" else named
 
 
 def _without_companions(files: list[StoredFile]) -> list[StoredFile]:
     """Tables, without the documents and metadata that lie beside them."""
-    plain = [f for f in files if not (_name(f).startswith("_") or companions.is_document(_name(f)))]
+    plain = [f for f in files if not (_name(f).startswith("_") or classify.is_document(_name(f)))]
     main = plain or [f for f in files if _format_by_name(f)] or files
-    extensions = {companions.extension(_name(file)) for file in main}
+    extensions = {classify.extension(_name(file)) for file in main}
     is_binary = any(_format_by_name(file) in ("parquet", "numpy") for file in main)
     kept = []
     for file in files:
         name, kind = _name(file), _format_by_name(file)
-        is_like_others = companions.extension(name) in extensions
-        if companions.is_document(name):
+        is_like_others = classify.extension(name) in extensions
+        if classify.is_document(name):
             if main is files:
                 kept.append(file)
         elif name.startswith("_") and not is_like_others:
-            if kind and companions.is_data_name(name):
+            if kind and classify.is_data_name(name):
                 warn(f"{file.name} is left out: it starts with _ and is unlike the other files")
-        elif kind or not (is_binary and companions.is_companion_name(name)):
+        elif kind or not (is_binary and classify.is_companion_name(name)):
             kept.append(file)
     return kept
 
@@ -153,7 +154,7 @@ def _found_in(
     if not stated and any(_format_by_name(file) == "tfrecord" for file in files):
         return [("tfrecord", folder)]
     is_lake = any(hive.is_partition(location.name) for location in inner) and all(
-        _name(file).startswith("_") or companions.is_document(_name(file)) for file in files
+        _name(file).startswith("_") or classify.is_document(_name(file)) for file in files
     )
     if is_lake and (parts := _found_below(folder, place, stated, inner)):
         return parts

@@ -15,7 +15,7 @@ import numpy as np
 from tfrio._core import framing
 from tfrio.errors import SchemaError
 from tfrio.formats.rows import RowInput, digest
-from tfrio.storage.sets.discovery import is_data_name
+from tfrio.storage.sets.find.search import is_data_name
 from tfrio.storage.stores.base import Location, Source, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import natural_key

@@ -20,7 +20,7 @@ from tfrio.reading.files import DataFile
 from tfrio.reading.filters import Filter
 from tfrio.schema.feature import Feature, Schema, schema_from_json
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.discovery import Found
+from tfrio.storage.sets.find.search import Found
 from tfrio.storage.sets.hive import Partition
 from tfrio.storage.sets.manifest import Manifest
 

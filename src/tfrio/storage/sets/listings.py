@@ -7,8 +7,9 @@ import fnmatch
 import os
 from collections.abc import Callable, Iterable
 
-from tfrio.storage.sets import companions, hive, naming, numbering
-from tfrio.storage.sets.catalog import Folder, split
+from tfrio.storage.sets import hive, naming
+from tfrio.storage.sets.find import classify, numbering
+from tfrio.storage.sets.find.catalog import Folder, split
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.shard import META
@@ -47,7 +48,7 @@ def files_in(location: Location) -> Files:
     listing = location.list()
     found = {Folder(location): {n: s for n, s in listing.items() if not s.is_folder}}
     has_partitions = any(stat.is_folder and hive.is_partition(n) for n, stat in listing.items())
-    if has_partitions and not any(map(companions.is_named_like_data, found[Folder(location)])):
+    if has_partitions and not any(map(classify.is_named_like_data, found[Folder(location)])):
         return files_below(location)
     return found
 
@@ -119,7 +120,7 @@ def matches(pattern: Location) -> Files:
             found.setdefault(folder, {})[name] = stat
         elif stat.is_folder and hive.is_partition((inner := Location(pattern.store, path)).name):
             partitions.append(inner)
-    if partitions and all(companions.is_companion_name(n) for s in found.values() for n in s):
+    if partitions and all(classify.is_companion_name(n) for s in found.values() for n in s):
         return {f: stats for inner in partitions for f, stats in files_below(inner).items()}
     for folder, stats in found.items() if not pattern.store.is_remote else ():
         # Here `*` passes over hidden files, which may deserve a warning.

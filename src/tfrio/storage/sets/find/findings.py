@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfrio.errors import CorruptRecordError, warn
-from tfrio.storage.sets import companions, hive, listings, naming
-from tfrio.storage.sets.catalog import Catalog, Claim, Folder, link_targets, split
-from tfrio.storage.sets.companions import is_data_name
+from tfrio.storage.sets import hive, listings, naming
+from tfrio.storage.sets.find import classify
+from tfrio.storage.sets.find.catalog import Catalog, Claim, Folder, link_targets, split
+from tfrio.storage.sets.find.classify import is_data_name
 from tfrio.storage.sets.listings import Files, Look
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import for_each
@@ -27,7 +28,7 @@ class Found(NamedTuple):
     files: list[RecordFile]
     manifests: list[Manifest | None]
     missing: list[CorruptRecordError]  # shards that their set should have
-    notes: companions.LeftOut
+    notes: classify.LeftOut
     # For each file, the values of the Hive folders below the given path or matched by a wildcard.
     partitions: list[hive.Partition]
 
@@ -179,7 +180,7 @@ class Findings:
         for name, (file, manifest) in list(described.items()) if self._use_manifests else ():
             if manifest is None and self._is_uncommitted(folder, name, file):
                 del described[name]
-        names, notes = companions.choose({n: d[0] for n, d in described.items()}, hidden_too)
+        names, notes = classify.choose({n: d[0] for n, d in described.items()}, hidden_too)
         self.found.notes.extend(notes)
         data = {name: described[name] for name in sorted(names, key=natural_key)}
         self._settle(folder, data, None if pattern is None else [pattern], look)
