@@ -1,4 +1,4 @@
-"""The values in the names of Hive folders, as typed Arrow columns."""
+"""Turn the values in the names of Hive folders into typed Arrow columns."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OPTIONS = CsvOptions(missing=())
 def typed_values(
     name: str, texts: Sequence[str | None], dtype: str | None, place: Callable[[int], str]
 ) -> pa.Array:
-    """Folders' values, typed as a CSV column would be, but left as text where that is ambiguous.
+    """Type folders' values as a CSV column would be typed, but keep ambiguous ones as text.
 
     Args:
         dtype: What to parse them as, if that is known. They come in the widest type of its kind.
@@ -35,6 +35,11 @@ def typed_values(
     return text if types.formats[name,].doubt else cells.values(types)
 
 
+def _cell(text: str | None) -> str | None:
+    """Read a folder's value as a table's cell, which is Unicode, and null if it is empty."""
+    return text.encode(errors="surrogateescape").decode(errors="replace") if text else None
+
+
 class PartitionColumns:
     """The columns that the folders of Parquet, CSV or JSON Lines files give them."""
 
@@ -44,20 +49,21 @@ class PartitionColumns:
         partitions: Sequence[Partition],
         stated: Mapping[str, str],
     ) -> None:
-        self._files, self._partitions, self._stated = files, partitions, stated
+        self._files, self._stated = files, stated
+        self._partitions = [{n: _cell(text) for n, text in each.items()} for each in partitions]
         self._rows = {file.name: row for row, file in enumerate(files)}
         self.names = list(dict.fromkeys(name for partition in partitions for name in partition))
         self._typed: dict[str, pa.Array] = {}
 
     def type_of(self, name: str) -> pa.DataType:
-        """The type of a column that no file holds itself."""
+        """Return the type of a column that no file holds itself."""
         if name not in self._typed:
             texts, stated = [each.get(name) for each in self._partitions], self._stated.get(name)
             self._typed[name] = typed_values(name, texts, stated, lambda n: self._files[n].name)
         return self._typed[name].type
 
     def fill(self, file: StoredFile, name: str, kind: pa.DataType, length: int) -> pa.Array:
-        """A column that a file lacks: its folder's value, or else nulls."""
+        """Make a column that a file lacks, from its folder's value or else from nulls."""
         row = self._rows[file.name]
         text = self._partitions[row].get(name)
         if text is None:

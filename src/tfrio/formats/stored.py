@@ -1,4 +1,4 @@
-"""The files that a conversion reads: finding them, opening them, and telling their format."""
+"""Open the files that a conversion reads, and tell their format."""
 
 from __future__ import annotations
 
@@ -6,36 +6,29 @@ import contextlib
 import io
 import os
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tfrio._core import framing
-from tfrio.errors import SchemaError
+from tfrio.errors import SchemaError, TfrioError
 from tfrio.formats.rows import RowInput, digest
-from tfrio.storage.sets.find.search import is_data_name
+from tfrio.storage.sets.find import classify, expand
+from tfrio.storage.sets.find.classify import format_by_content, format_by_name
+from tfrio.storage.sets.find.search import discover
+from tfrio.storage.sets.listings import stat_or_denial
 from tfrio.storage.stores.base import Location, Source, Stat
 from tfrio.storage.stores.local import OpenFile
-from tfrio.storage.stores.paths import natural_key
-from tfrio.storage.tfrecord import inflate
-from tfrio.storage.tfrecord.shard import META
+from tfrio.storage.stores.paths import has_pattern, natural_key
+from tfrio.storage.tfrecord.scan import RecordFile
 
-_EXTENSIONS = {
-    "csv": "csv tsv tab psv",
-    "jsonl": "jsonl ndjson json",
-    "parquet": "parquet parq pq",
-    "numpy": "npy npz",
-    "tfrecord": "tfrecord tfrecords tfrec tfr",
-}
-_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|zip|zz|zlib|z)$")
-_HEAD_BYTES = 1 << 12
+INPUT_FORMATS = ("csv", "jsonl", "parquet", "numpy", "folder", "tfrecord")
+OUTPUT_FORMATS = ("tfrecord", "parquet", "jsonl", "csv", "tsv")
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, source: Source, size: int) -> None:
-        self._source, self._size, self._position = source, size, 0
+    def __init__(self, source: Source, size: int, name: str) -> None:
+        self._source, self._size, self._position, self.name = source, size, 0, name
 
     def readable(self) -> bool:
         return True
@@ -77,11 +70,12 @@ class StoredFile(NamedTuple):
         return place.path if isinstance(place, Location) and not place.store.is_remote else None
 
     def open(self, read_ahead: bool = True) -> IO[bytes]:
-        """The stored bytes, as a file that can seek."""
-        if isinstance(self.location, OpenFile):
-            return io.BufferedReader(_Reader(self.location, self.stat.size))
-        store, path = self.location
-        return io.BufferedReader(_Reader(store.open(path, self.stat, read_ahead), self.stat.size))
+        """Open the stored bytes as a file that can seek."""
+        place = self.location
+        if isinstance(place, Location):
+            source = place.store.open(place.path, self.stat, read_ahead)
+            return io.BufferedReader(_Reader(source, self.stat.size, self.name))
+        return io.BufferedReader(_Reader(place, self.stat.size, self.name))
 
 
 class Passed(NamedTuple):
@@ -114,34 +108,9 @@ class Input(RowInput):
         }
 
 
-def format_by_name(name: str) -> str | None:
-    """The format that an extension stands for, in any letter case, compressed or not."""
-    plain = _COMPRESSED.sub("", name.lower())
-    match = re.search(r"\.([a-z]+)(-[0-9]+(-of-[0-9]+)?)?$", plain)
-    found = (kind for kind, words in _EXTENSIONS.items() if match and match[1] in words.split())
-    return next(found, None)
-
-
-def binary_format(file: StoredFile) -> str | None:
-    """The format that a file's first bytes prove it to have, if any."""
-    with file.open(read_ahead=False) as opened:
-        head = opened.read(_HEAD_BYTES)
-    if compression := inflate.sniff(head):
-        with contextlib.suppress(zlib.error):
-            inflater = zlib.decompressobj(31 if compression == "gzip" else 15)
-            return "tfrecord" if framing.find_header(inflater.decompress(head, 12)) == 0 else None
-    if framing.find_header(head[:12]) == 0:
-        return "tfrecord"
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    is_archive = head.startswith(b"PK\x03\x04")
-    member = head[30 : 30 + int.from_bytes(head[26:28], "little")] if is_archive else b""
-    return "numpy" if head.startswith(b"\x93NUMPY") or member.endswith(b".npy") else None
-
-
-def format_of(file: StoredFile) -> str:
-    """By the name, or by the content where the name says nothing."""
-    if found := format_by_name(file.name) or binary_format(file):
+def _format_of(file: StoredFile) -> str:
+    """Tell a file's format by its name, or by its content where the name says nothing."""
+    if found := format_by_name(file.name) or format_by_content(RecordFile(*file)):
         return found
     from tfrio.formats.text.streams import read_blocks
 
@@ -158,25 +127,90 @@ def format_of(file: StoredFile) -> str:
     )
 
 
-def is_visible(name: str) -> bool:
-    """False for hidden, marker and index files. JSON is data here."""
-    return is_data_name(re.sub(r"(?i)\.json$", "", name))
+def input_format(inputs: Sequence[Location | StoredFile]) -> str:
+    """Tell the format of some paths and open files. Raise unless they all have the same."""
+    examples: dict[str, str] = {}
+    for place in inputs:
+        for found, name in _formats_at(place, is_alone=len(inputs) == 1):
+            examples.setdefault(found, name)
+    if len(examples) > 1:
+        raise _mixed(examples)
+    return next(iter(examples), "csv")
 
 
-def visible_entries(folder: Location) -> Iterator[StoredFile]:
-    """The files and folders in a folder, in natural order."""
-    listing = folder.list()
-    for name in sorted(filter(is_visible, listing), key=natural_key):
-        yield StoredFile(folder / name, listing[name])
+def _mixed(examples: dict[str, str]) -> TfrioError:
+    listed = " and ".join(f"{name} is {found}" for found, name in examples.items())
+    return TfrioError(
+        f"the inputs must have one format, but {listed}; choose with a glob, or convert them apart"
+    )
 
 
-def matching_files(pattern: Location) -> list[StoredFile]:
-    """The files that a glob matches, in natural order."""
-    matches = pattern.store.glob(pattern.path)
-    return [
-        StoredFile(location, matches[path])
-        for path in sorted(matches, key=natural_key)
-        if not matches[path].is_folder
-        and is_visible((location := Location(pattern.store, path)).name)
-        and META not in re.split(r"[/\\]", path)
+def _formats_at(place: Location | StoredFile, is_alone: bool) -> Iterator[tuple[str, str]]:
+    """Yield each format that one input has, with the name of a file in that format."""
+    if isinstance(place, StoredFile):
+        yield _format_of(place), place.name
+        return
+    stat = stat_or_denial(place)
+    if isinstance(stat, Stat) and stat.is_folder:
+        yield from _formats_in(place).items()
+    elif isinstance(stat, Stat):
+        if stat.size < 0:
+            raise OSError(f"{place}: the server does not say how large the file is")
+        if stat.size or format_by_name(place.name):  # an empty part could have any format
+            misnamed = is_alone and format_by_content(RecordFile(place, stat))
+            yield misnamed or _format_of(StoredFile(place, stat)), str(place)
+    elif has_pattern(place.path) and (files := _visible(expand.glob(place))):
+        yield from _formats_among(files, is_glob=True).items()
+    else:
+        found = format_by_name(place.name) or "tfrecord"
+        if not is_alone:
+            discover(place, True, None, tables=found != "tfrecord")  # raises, unless it names a set
+        yield found, str(place)
+
+
+def _visible(listing: expand.Listing) -> list[StoredFile]:
+    files = [
+        StoredFile(folder / name, stat)
+        for folder, stats in listing.files.items()
+        for name, stat in stats.items()
+        if classify.is_visible(name)
     ]
+    return sorted(files, key=lambda file: natural_key(file.name))
+
+
+def _formats_among(files: list[StoredFile], is_glob: bool) -> dict[str, str]:
+    """Return the formats of the data in a folder or a glob, each with the name of a file."""
+    named: dict[str, str] = {}
+    for file in files:
+        if (found := format_by_name(file.name)) and not file.name.lower().endswith(".json"):
+            named.setdefault(found, file.name)
+    unknown = (f for f in files if f.stat.size and not classify.is_companion(f.location.name))
+    first = None if "tfrecord" in named else next(unknown, None)
+    if first and format_by_content(RecordFile(*first)) == "tfrecord":
+        named["tfrecord"] = first.name
+    if "tfrecord" in named:  # tables may describe the records in a folder, but a glob means them
+        return named if is_glob else {"tfrecord": named["tfrecord"]}
+    chosen = classify.choose_tables([file.location.name for file in files])
+    tables = [file for file in files if file.location.name in chosen]
+    samples = {classify.extension(file.name): file for file in tables[::-1] if file.stat.size}
+    if is_glob or any(format_by_name(file.name) for file in tables):
+        return {_format_of(file): file.name for file in samples.values() or tables[:1]}
+    # A folder of text with no extensions may hold anything, so only binary formats count.
+    return {kind: f.name for f in samples.values() if (kind := format_by_content(RecordFile(*f)))}
+
+
+def _formats_in(folder: Location) -> dict[str, str]:
+    """Return the formats of the data in a folder, or "folder" if its subfolders are classes."""
+    listing = expand.folder(folder)
+    formats = _formats_among(_visible(listing), is_glob=False)
+    if formats.keys() & {"tfrecord", "parquet"}:
+        return formats
+    inner = sorted(listing.subfolders, key=lambda each: natural_key(each.name))
+    names = inner[0].store.names(inner[0].path, 16) if inner else ()
+    if len(listing.files) > 1 or {"tfrecord", "parquet"} & set(map(format_by_name, names)):
+        raise TfrioError(
+            f"{folder} seems to hold parts of a dataset, not classes; name the files with a glob "
+            f"such as {str(folder / '*' / '*')!r}, or pass input_format='folder' to store each "
+            "file's bytes"
+        )
+    return {"folder": str(folder)} if inner or not formats else formats

@@ -1,22 +1,25 @@
-"""`convert`."""
+"""Convert files to TFRecord, and TFRecord to other formats."""
 
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.read import read
 from tfrio.errors import one_of, whole_number
-from tfrio.formats import detect
-from tfrio.formats.partitions import matched_partitions, warn_of_lost_partitions
-from tfrio.formats.stored import Input, StoredFile
+from tfrio.formats import stored
+from tfrio.formats.stored import INPUT_FORMATS, OUTPUT_FORMATS, Input, StoredFile
 from tfrio.formats.text.options import CsvOptions
 from tfrio.schema.feature import column_names, lineage
+from tfrio.storage.sets.find.classify import extension, format_by_name
+from tfrio.storage.sets.find.search import as_list, discover
+from tfrio.storage.sets.hive import Partition
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
-from tfrio.storage.stores.paths import Locator, is_open_file
+from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
 from tfrio.tools.choosing.choice import Choice, without
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
@@ -27,6 +30,7 @@ from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sources.threads import RowSource
 
+_NOT_WRITTEN = re.compile(r"\.(np[yz]|xlsx?|h5|hdf5|feather|arrow|avro|orc|pkl|psv)$", re.I)
 _NOT_FOR_EXPORT = (
     "transform",
     "strict",
@@ -96,15 +100,14 @@ def convert(
         raise ValueError("drop= goes with neither columns= nor a transform of the whole batch")
     one_of("on_corrupt", on_corrupt, "raise", "skip")
     if input_format is not None:
-        one_of("input_format", input_format, *detect.INPUT_FORMATS)
+        one_of("input_format", input_format, *INPUT_FORMATS)
     if csv is not None and not isinstance(csv, CsvOptions):
         raise TypeError(f"csv must be a tfrio.CsvOptions, not {type(csv).__name__}")
-    target = output_format or detect.output_format(output)
-    one_of("output_format", target, *detect.OUTPUT_FORMATS)
-    if input_split is not None:
-        input_format = input_format or "tfrecord"
-    found = detect.find_inputs(inputs, input_format, checked.storage_options)
-    origin = found.format
+    target = output_format or _output_format(output)
+    one_of("output_format", target, *OUTPUT_FORMATS)
+    locate = Locator(checked.storage_options)
+    sources = [_reopenable(p) if is_open_file(p, "read") else locate(p) for p in as_list(inputs)]
+    origin = input_format or ("tfrecord" if input_split else stored.input_format(sources))
     if "tfrecord" not in (origin, target):
         raise ValueError(
             f"one side must be TFRecord, but the input is {origin} and the output, which comes "
@@ -126,7 +129,7 @@ def convert(
 
     def read_input(**choices: Any) -> Dataset:
         return read(
-            [file.open() if isinstance(file, StoredFile) else file for file in sources],
+            _paths(sources),
             split=input_split,
             manifest=input_manifest,
             on_corrupt=on_corrupt,
@@ -135,7 +138,6 @@ def convert(
             **choices,
         )
 
-    sources = list(map(_rereadable, found.paths)) if origin == "tfrecord" else []
     seed = whole_number("seed", seed, 0)
     if origin == "tfrecord" and dropped:
         checked = _after_drop(checked, dropped, read_input().infer_schema())
@@ -152,7 +154,6 @@ def convert(
         return Job(
             output, dataclasses.replace(checked, schema=records.schema), RowSource(records)
         ).run()
-    check_output(found.files, output, checked)
     plan = Plan.of(checked)
     named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
     unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
@@ -160,9 +161,19 @@ def convert(
     # As text, a dropped column cannot stop the conversion, whatever it holds.
     hints = dict.fromkeys(unused if origin == "csv" else (), "string")
     hints |= _stored_types(output, checked) if origin in ("csv", "jsonl") else {}
-    rows = _open(found, checked, columns, hints, csv, slices, None if shuffle is False else seed)
+    rows: Input
     if origin == "folder":
+        from tfrio.formats.class_folders import FolderInput
+
+        rows = FolderInput(_folders(sources), None if shuffle is False else seed, checked.workers)
         check_output(rows.files, output, checked)
+    else:
+        found = discover(_paths(sources), input_manifest, None, tables=True)
+        if found.missing:
+            raise found.missing[0]
+        files = [StoredFile(file.location, file.stat) for file in found.files]
+        check_output(files, output, checked)
+        rows = _open_tables(origin, files, found.partitions, checked, columns, hints, csv, slices)
     if dropped or choice:
         from tfrio.tools.choosing.rows import ChosenRows, names_of
 
@@ -172,27 +183,51 @@ def convert(
     return Job(output, checked, RowSource(rows)).run()
 
 
-def _rereadable(path: Any) -> Any:
-    """A path as it is, and an open file or a pipe in a form that can be opened again."""
-    if not is_open_file(path, "read"):
-        return path
-    opened = OpenFile(path)
+def _output_format(path: Any) -> str:
+    """Tell the format by the extension. A name that stands for no other format is TFRecord."""
+    name = str(getattr(path, "name", "")) if is_open_file(path, "write") else path_text(path)
+    name = redacted(name)
+    if _NOT_WRITTEN.search(name):
+        raise ValueError(
+            f"cannot write {name}: the output, which comes last, must be TFRecord, Parquet, "
+            "JSON Lines or CSV"
+        )
+    found = "tsv" if extension(name) in ("tsv", "tab") else format_by_name(name)
+    return found if found in OUTPUT_FORMATS else "tfrecord"
+
+
+def _reopenable(file: Any) -> StoredFile:
+    """Wrap an open file, or copy a pipe, so that it can be read more than once."""
+    opened = OpenFile(file)
     return StoredFile(opened, opened.measure())
 
 
+def _paths(sources: Sequence[Location | StoredFile]) -> list[object]:
+    return [source.open() if isinstance(source, StoredFile) else source for source in sources]
+
+
+def _folders(sources: Sequence[Location | StoredFile]) -> list[Location]:
+    for source in sources:
+        if isinstance(source, StoredFile):
+            raise ValueError("an open file is not a folder")
+        if not ((stat := source.stat()) and stat.is_folder):
+            raise NotADirectoryError(f"{source} is not a folder")
+    return [source for source in sources if isinstance(source, Location)]
+
+
 def _after_drop(options: Options, drop: Sequence[str], names: Iterable[str]) -> Options:
-    """The options, with `columns` naming all that would be written but for these."""
+    """Return the options with `columns` set to every name but the dropped ones."""
     plan = Plan.of(options)
     left = map(plan.renamed, without(drop, names))
     return dataclasses.replace(options, columns=tuple(dict.fromkeys(filter(plan.keeps, left))))
 
 
 def _stored_types(output: OutputPath, options: Options) -> dict[str, str]:
-    """What an append must not infer afresh: postcodes stay text on a day when all are digits."""
+    """Return the types that an append must not infer afresh: all-digit postcodes stay text."""
     if callable(options.transform):
         return {}
-    plan, stored = Plan.of(options), stored_schema(output, options)
-    dtypes = {plan.before_rename(name): str(feature.dtype) for name, feature in stored.items()}
+    plan, schema = Plan.of(options), stored_schema(output, options)
+    dtypes = {plan.before_rename(name): str(feature.dtype) for name, feature in schema.items()}
     return {
         name: dtype
         for name, dtype in dtypes.items()
@@ -209,29 +244,21 @@ def _for_export(read_input: Callable[..., Dataset], options: Options, choice: Ch
     return choice.apply(dataset, columns)
 
 
-def _open(
-    found: detect.Inputs,
+def _open_tables(
+    origin: str,
+    files: Sequence[StoredFile],
+    folders: Sequence[Partition],
     options: Options,
     columns: list[str] | None,
     hints: Mapping[str, str],
     csv: CsvOptions | None,
     slices: Mapping[str, slice | int] | None,
-    seed: int | None,
 ) -> Input:
-    # Each is imported late, so that arrays and folders never load Arrow.
-    if found.format == "folder":
-        from tfrio.formats.class_folders import FolderInput
-
-        folders = [file.location for file in found.files if isinstance(file.location, Location)]
-        if len(folders) < len(found.files):
-            raise ValueError("an open file is not a folder")
-        return FolderInput(folders, seed, options.workers)
-    if found.format == "numpy":
+    # Each is imported late, so that arrays never load Arrow.
+    if origin == "numpy":
         from tfrio.formats.npy import NumpyInput, check_slices
 
-        arrays = NumpyInput(found.files, columns, None if slices is None else check_slices(slices))
-        warn_of_lost_partitions(found.files, arrays.names, columns)
-        return arrays
+        return NumpyInput(files, columns, None if slices is None else check_slices(slices))
     from tfrio.formats.partition_columns import PartitionColumns
     from tfrio.formats.small_files import text_types
 
@@ -242,18 +269,11 @@ def _open(
     stated = {Plan.of(options).before_rename(name): dtype for name, dtype in stated.items()}
     stated = {name: dtype for name, dtype in stated.items() if name not in mapped}
     stated = {**hints, **stated}
-    locate = Locator(options.storage_options)
-    given = (locate(path) for path in found.paths if not is_open_file(path, "read"))
-    partitions = PartitionColumns(found.files, matched_partitions(found.files, given), stated)
-    tables: ParquetInput | TextInput
-    if found.format == "parquet":
+    partitions = PartitionColumns(files, folders, stated)
+    if origin == "parquet":
         from tfrio.formats.parquet import ParquetInput
 
-        tables = ParquetInput(found.files, columns, options.workers, partitions)
-    else:
-        from tfrio.formats.text_files import TextInput
+        return ParquetInput(files, columns, options.workers, partitions)
+    from tfrio.formats.text_files import TextInput
 
-        is_json = found.format == "jsonl"
-        tables = TextInput(found.files, is_json, csv, columns, stated, options.progress, partitions)
-    warn_of_lost_partitions(found.files, tables.names, columns)
-    return tables
+    return TextInput(files, origin == "jsonl", csv, columns, stated, options.progress, partitions)

@@ -1,4 +1,4 @@
-"""The checks that keep a tool's output from replacing its input."""
+"""Keep a tool's output from replacing its input."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from tfrio.formats.stored import StoredFile
 from tfrio.storage.sets import listings, naming
 from tfrio.storage.sets.commit.output import Output
-from tfrio.storage.stores.base import Location, Stat, exists
-from tfrio.storage.stores.paths import Locator, is_open_file, path_text
-from tfrio.writing.destination import OutputPath
+from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.stores.paths import is_open_file
+from tfrio.writing.destination import OutputPath, locate_sets
 from tfrio.writing.options import Options
 
 
 def _key(location: Location, stat: Stat) -> object:
-    """The same for one file, through whatever links or spelling it was reached."""
+    """Identify a file, through whatever links or spelling it was reached."""
     if location.store.is_remote:
         return type(getattr(location.store, "fs", None)), location.path.strip("/")
     return stat
@@ -34,11 +34,10 @@ def check_output(inputs: Iterable[StoredFile], path: OutputPath, options: Option
     """Raise if the output would replace an input or is in the way, before any long first pass."""
     if is_open_file(path, "write") or options.mode == "append":
         return
-    locate = Locator(options.storage_options)
     doomed: list[tuple[Location, Stat]] = []
     taken = []
-    for split in options.split.fractions if options.split else ["{split}"]:
-        target = locate(path_text(path).replace("{split}", split))
+    splits = options.split.fractions if options.split else ["{split}"]
+    for split, target in zip(splits, locate_sets(path, options)):
         sidecar_name = options.sidecar_name and options.sidecar_name.replace("{split}", split)
         output = Output(target, False, sidecar_name, bool(options.partition_by))
         target.store.check_writable(target.path)
@@ -47,10 +46,10 @@ def check_output(inputs: Iterable[StoredFile], path: OutputPath, options: Option
         found = {name: listing[name] for name in names}
         found |= listings.look_up(output.folder, output.old_sidecars())
         doomed += [(output.folder / name, stat) for name, stat in found.items()]
-        taken += [output.folder / name for name in output.old]
+        taken += [output] if output.old else []
         if options.sidecar and not sidecar_name:
             folder = output.folder / naming.SIDECARS
             doomed += [(folder / n, stat) for n, stat in folder.list(output.names.prefix).items()]
     refuse_replacing(inputs, doomed)
     if taken and options.mode == "error":
-        raise exists(taken[0])
+        raise taken[0].exists_error()

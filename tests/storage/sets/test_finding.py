@@ -102,10 +102,10 @@ def test_a_placeholder_that_is_named_like_data_is_an_error(data, names, content)
 
 
 def test_files_in_doubt_are_named(data):
-    fill(data, {"a.tfrecord": records(1), "a.tfrecord.bak": records(1), "b.tfrecord.dvc": b"outs:"})
-    with pytest.warns(UserWarning, match=r"\.dvc: .* left out|\.bak: .* both are read") as caught:
-        assert column(data) == [1, 1]
-    assert len(caught) == 2
+    fill(data, {"a.tfrecord": records(1), "b.tfrecord.dvc": b"outs:"})
+    with pytest.warns(UserWarning, match=r"\.dvc: .* left out") as caught:
+        assert column(data) == [1]
+    assert len(caught) == 1
     with pytest.raises(CorruptRecordError, match="other.dat"):
         column(fill(data.parent / "b", {"a.tfrecord": records(1), "other.dat": bytes(99)}))
 
@@ -116,8 +116,7 @@ def test_a_spec_is_not_data(data, tmp_path):
     convert = functools.partial(tfrio.convert, output=tmp_path / "c", mode="overwrite")
     for paths in (data, data / "*.tfrecord*"):
         for count in (lambda p: tfrio.read(p).to_arrow().num_rows, repair, convert):
-            with pytest.warns(UserWarning, match=r"a\.tfrecord\.spec"):
-                result = count(paths)
+            result = count(paths)
             assert getattr(result, "num_records", result) == 2
     assert len(tfrio.read(data / "a.tfrecord.spec")) == len(tfrio.read(data / "*.spec")) == 1
 
@@ -152,13 +151,13 @@ def test_shards_that_each_end_in_a_hash_are_one_set(data):
         tfrio.read(data / "*.tfrecord")
 
 
-def test_a_glob_warns_of_what_numbers_only_suggest(data):
+def test_a_glob_refuses_gaps_and_stale_shards(data):
     fill(data, {"a-00000": records(0), "a-00002": records(2)})
-    with pytest.warns(UserWarning, match="a-00001 may be missing"):
-        assert column(data / "a*") == [0, 2]
+    with pytest.raises(CorruptRecordError, match="a-00001 is missing"):
+        tfrio.read(data / "a*")
     tfrio.write({"id": [0, 1]}, data / "b", shards=2)
     fill(data, {"b-00000-of-00001": records(9)})
-    with pytest.warns(UserWarning, match="b-00000-of-00001.*another write"):
+    with pytest.raises(TfrioError, match="different writes.*b-00000-of-00001"):
         tfrio.read(data / "b*")
     assert column(fill(data, {"d-20240101": records(1), "d-20240103": records(3)}) / "d*") == [1, 3]
 
@@ -349,11 +348,10 @@ def test_servers_that_answer_oddly_for_a_manifest(data):
 
     with web(data, with_a_page) as url:
         assert column(f"{url}/a.tfrecord") == [1]
-    with (
-        web(data, lambda handler: 501 if "_tfrio" in handler.path else None) as url,
-        pytest.warns(UserWarning, match="no manifest"),
-    ):
-        assert column(f"{url}/a.tfrecord") == [1]
+    with web(data, lambda handler: 501 if "_tfrio" in handler.path else None) as url:
+        with pytest.raises(OSError, match="(?s)501.*manifest=False"):
+            tfrio.read(f"{url}/a.tfrecord")
+        assert column(f"{url}/a.tfrecord", manifest=False) == [1]
 
 
 @pytest.mark.skipif("TFRIO_PUBLIC_FILES" not in os.environ, reason="TFRIO_PUBLIC_FILES is not set")
@@ -369,5 +367,4 @@ def test_public_folders():
         report = tfrio.verify(folders / name)
         assert (len(tfrio.read(folders / name)), report.num_records) == (count, count)
         assert report.ok
-    with pytest.warns(UserWarning, match=r"tfrecord\.spec"):
-        assert tfrio.read(folders / "tfagents-antmaze").to_arrow().num_rows == 18
+    assert tfrio.read(folders / "tfagents-antmaze").to_arrow().num_rows == 18

@@ -26,8 +26,8 @@ from tfrio.schema.feature import Feature, Schema, covers, schema_from_json
 from tfrio.schema.ragged import Array
 from tfrio.storage.documents import Document
 from tfrio.storage.sets import naming
-from tfrio.storage.sets.find.catalog import Folder
 from tfrio.storage.sets.find.search import Found, as_list, discover
+from tfrio.storage.sets.listings import Folder
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import Locator, is_open_file, natural_key

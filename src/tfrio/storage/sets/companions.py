@@ -1,5 +1,5 @@
-"""Moved to `find.classify`."""
+"""Moved to `find.catalog`."""
 
-from tfrio.storage.sets.find.classify import find_sidecar
+from tfrio.storage.sets.find.catalog import find_sidecar
 
 __all__ = ["find_sidecar"]

@@ -1,101 +1,134 @@
-"""The files that a folder, a glob or a set's name stands for, and whether they have changed."""
+"""List and look up files, in stores that allow listing and in those that do not."""
 
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
-from collections.abc import Callable, Iterable
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from tfrio.storage.sets import hive, naming
-from tfrio.storage.sets.find import classify, numbering
-from tfrio.storage.sets.find.catalog import Folder, split
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
-from tfrio.storage.tfrecord.shard import META
-
-Files = dict[Folder, dict[str, Stat]]
 
 # A write does not list a folder with so many entries, or filling it would take quadratic time.
 CROWDED = 512
-_REMOTE_LOOKS = 2  # in one folder. For more files, a listing is cheaper
+_MOST_STATS = 2  # in one remote folder. For more files, a listing is cheaper
+_MOST_LINKS = 40
+_WEB = re.compile(r"(https?://[^?#]*)/([^/?#]*)(\?[^#]*)?(#.*)?", re.I | re.S)
+_DENIED = re.compile(r"ClientResponseError: 4(?!08|29)\d\d")
 
 
-class Look:
-    """Files as they were at one time, with the means to look again."""
+class Folder(NamedTuple):
+    """A folder. On the web it keeps its URL's password and query, which its files need too."""
 
-    def __init__(self, take: Callable[[], Files]) -> None:
-        self.take, self.files = take, take()
-        self.used: Files = {}
+    location: Location
+    query: str | None = None  # None where it is not on the web
 
-    def is_stale(self, strictly: bool) -> bool:
-        """Whether a set that was used has gained or lost files; `strictly`, any change to one."""
-        now = self.take()
-        for folder, used in self.used.items():
-            before, after = self.files.get(folder, {}), now.get(folder, {})
-            if any(n not in after or (strictly and after[n] != used[n]) for n in used):
-                return True
-            # Appended shards count from their manifest's commit, and not from when they appear.
-            added = {n for n in after.keys() - before.keys() if not naming.append_tag(n)}
-            sets = {name for name, _ in numbering.by_write(used)}
-            if (strictly and added) or any(name in sets for name, _ in numbering.by_write(added)):
-                return True
-        return False
+    def __truediv__(self, name: str) -> Location:
+        if self.query is None:
+            return self.location / name
+        quoted = urllib.parse.quote(name, errors="surrogateescape")
+        return Location(self.location.store, f"{self.location.path}/{quoted}{self.query}")
 
+    def roots(self) -> Iterator[tuple[Folder, str]]:
+        """Yield this folder and the parents of Hive folders, each with the path down to here."""
+        for location, below in hive.roots(self.location):
+            path = below if self.query is None else urllib.parse.unquote(below)
+            yield Folder(location, self.query), path
 
-def files_in(location: Location) -> Files:
-    """The files of a folder; and if none is named like data, those of the Hive folders below."""
-    listing = location.list()
-    found = {Folder(location): {n: s for n, s in listing.items() if not s.is_folder}}
-    has_partitions = any(stat.is_folder and hive.is_partition(n) for n, stat in listing.items())
-    if has_partitions and not any(map(classify.is_named_like_data, found[Folder(location)])):
-        return files_below(location)
-    return found
+    def listing(self, prefix: str = "") -> dict[str, Stat] | None:
+        """List the files whose names start with `prefix`. Return None if listing is denied."""
+        try:
+            found = None if self.query is not None else self.location.list(prefix)
+        except PermissionError:
+            return None
+        return found and files_only(found)
 
+    def look_up(self, paths: Iterable[str]) -> dict[str, Stat]:
+        """Return those of these relative paths that exist, without listing anything."""
+        paths = list(paths)
+        stats = for_each(self.location, lambda path: stat_or_denial(self / path), paths)
+        return {path: stat for path, stat in zip(paths, stats) if isinstance(stat, Stat)}
 
-def walk(root: Location) -> dict[str, dict[str, Stat]]:
-    """The files in a folder (under "") and in each Hive folder below it (under "y=1/m=2/")."""
-    found: dict[str, dict[str, Stat]] = {}
-    level = [""]
-    while level:
-        listings = for_each(root, lambda path: inside(root, path).list(), level)
-        below: list[str] = []
-        for path, listing in zip(level, listings):
-            found[path] = {name: stat for name, stat in listing.items() if not stat.is_folder}
-            inner = filter(hive.is_partition, listing.keys() - found[path].keys())
-            below += [f"{path}{name}/" for name in inner]
-        level = below
-    return found
+    def find(self, paths: list[str]) -> dict[str, Stat]:
+        """Return those of these relative paths that exist. Hive folders are listed if allowed."""
+        if self.query is None and any("/" in path for path in paths):
+            with contextlib.suppress(PermissionError):
+                return look_up(self.location, paths)
+        return self.look_up(paths)
 
 
-def files_below(root: Location) -> Files:
-    """The files of a folder, and of each Hive folder below it."""
-    return {Folder(inside(root, folders)): files for folders, files in walk(root).items()}
+def split(location: Location) -> tuple[Folder, str]:
+    """Return a file's folder, and its name without a URL's quoting."""
+    if location.store.is_remote and (url := _WEB.fullmatch(location.path)):
+        name = urllib.parse.unquote(url[2], errors="surrogateescape")
+        return Folder(Location(location.store, url[1]), url[3] or ""), name
+    return Folder(location.parent), location.name
 
 
-def shards_of(folder: Folder, names: Iterable[str]) -> Files:
-    """Those of a set's shards that are there, whether or not the folder can be listed."""
-    names = list(names)
-    if folder.query is None and any("/" in name for name in names):
-        with contextlib.suppress(PermissionError):
-            return {folder: look_up(folder.location, names)}
-    return {folder: folder.look_up(names)}
+def stat_or_denial(place: Location) -> Stat | OSError | None:
+    """Stat a path, but return a denial: a bucket that forbids listing says "not found" that way."""
+    try:
+        return place.stat()
+    except OSError as error:
+        is_denied = isinstance(error, PermissionError) or _DENIED.search(str(error))
+        if place.store.is_remote and is_denied:
+            return error
+        raise
+
+
+def link_targets(location: Location) -> Iterator[Location]:
+    """Yield each place that a symbolic link leads through. Any of them may have the manifest."""
+    path = location.path
+    for _ in range(0 if location.store.is_remote else _MOST_LINKS):
+        if not os.path.islink(path):
+            return
+        folder, name = os.path.split(os.path.join(os.path.dirname(path), os.readlink(path)))
+        path = os.path.join(os.path.realpath(folder), name)
+        yield Location(location.store, path)
+
+
+def files_only(listing: dict[str, Stat]) -> dict[str, Stat]:
+    """Return a listing without its folders."""
+    return {name: stat for name, stat in listing.items() if not stat.is_folder}
 
 
 def inside(root: Location, folders: str) -> Location:
-    """The folder at a relative path, such as "y=1/m=2/" or ""."""
+    """Return the folder at a relative path, such as "y=1/m=2/" or ""."""
     return root / folders.rstrip("/") if folders else root
 
 
+def walk_partitions(root: Location) -> Iterator[tuple[str, dict[str, Stat]]]:
+    """Yield the listing of a folder (as "") and of each Hive folder below it (as "y=1/m=2/")."""
+    level = [""]
+    while level:
+        found = list(zip(level, for_each(root, lambda path: inside(root, path).list(), level)))
+        yield from found
+        level = [
+            f"{path}{name}/"
+            for path, listing in found
+            for name, stat in listing.items()
+            if stat.is_folder and hive.is_partition(name)
+        ]
+
+
+def walk(root: Location) -> dict[str, dict[str, Stat]]:
+    """Return the files of a folder and of each Hive folder below it, by relative path."""
+    return {path: files_only(listing) for path, listing in walk_partitions(root)}
+
+
 def look_up(root: Location, paths: Iterable[str]) -> dict[str, Stat]:
-    """Those of these relative paths that are files."""
+    """Return those of these relative paths that are files."""
     wanted: dict[str, list[str]] = {}
     for folders, name in map(naming.split_partition, dict.fromkeys(paths)):
         wanted.setdefault(folders, []).append(name)
 
     def look(folders: str) -> dict[str, Stat]:
         folder, names = inside(root, folders), wanted[folders]
-        if root.store.is_remote and len(names) > _REMOTE_LOOKS:
+        if root.store.is_remote and len(names) > _MOST_STATS:
             stats = list(map(folder.list().get, names))
         else:
             stats = [(folder / name).stat() for name in names]
@@ -105,38 +138,6 @@ def look_up(root: Location, paths: Iterable[str]) -> dict[str, Stat]:
 
 
 def few_names(folder: Location) -> list[str] | None:
-    """The names in a folder, or None if it is crowded."""
+    """Return the names in a folder, or None if it is crowded."""
     names = list(folder.store.names(folder.path, CROWDED))
     return names if len(names) < CROWDED else None
-
-
-def matches(pattern: Location) -> Files:
-    """The files that a glob matches, hidden too; with no data, those in its Hive folders."""
-    found: Files = {}
-    partitions = []
-    for path, stat in pattern.store.glob(pattern.path).items():
-        if not stat.is_folder and META not in path.replace(os.sep, "/").split("/"):
-            folder, name = split(Location(pattern.store, path))
-            found.setdefault(folder, {})[name] = stat
-        elif stat.is_folder and hive.is_partition((inner := Location(pattern.store, path)).name):
-            partitions.append(inner)
-    if partitions and all(classify.is_companion_name(n) for s in found.values() for n in s):
-        return {f: stats for inner in partitions for f, stats in files_below(inner).items()}
-    for folder, stats in found.items() if not pattern.store.is_remote else ():
-        # Here `*` passes over hidden files, which may deserve a warning.
-        hidden = (folder.listing(".") or {}).items()
-        stats.update((n, stat) for n, stat in hidden if fnmatch.fnmatchcase(n, pattern.name))
-    return found
-
-
-def relatives(folder: Folder, name: str) -> Files:
-    """The files that are named like shards of this set. With no listing, not even the folder."""
-    spec, names = numbering.shard_spec(name), naming.ShardNames(name)
-    prefix = naming.ShardNames(spec.start).prefix if spec else names.prefix
-    listing = folder.listing(prefix) if spec or "*" not in name else None
-    if listing is None:
-        return {}
-    own = {name, *names.recognise(listing), *(spec.among(listing) if spec else ())}
-    own.update(n for n in listing if (place := naming.set_of(n)) and place[0] == name)
-    own.update(filter(naming.append_tag, listing))
-    return {folder: {n: stat for n, stat in listing.items() if n in own}}

@@ -1,38 +1,54 @@
-"""From a file, a set's name, a folder, a glob or a list of those, to files and their manifests.
+"""Turn a file, a set's name, a folder, a glob or a list of those into files and their manifests.
 
-A search looks at the files, then at `_tfrio/`, and then at the files again. If there was no intent
-and the two looks agree, no commit came between them, so the files are those of one write.
+A search lists the data, then reads `_tfrio/`, and then lists the data again. If it saw no intent
+and the two listings agree, no commit came between them, so the files are those of one write.
 """
 
 from __future__ import annotations
 
 import fnmatch
 import functools
-import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from tfrio.errors import TfrioError
-from tfrio.storage.sets import hive, listings, naming
-from tfrio.storage.sets.find import classify, numbering
-from tfrio.storage.sets.find.catalog import Folder, is_refusal, link_targets, split
-from tfrio.storage.sets.find.classify import is_data_name as is_data_name
-from tfrio.storage.sets.find.findings import Described, Findings, at_once, listed_name
-from tfrio.storage.sets.find.findings import Found as Found
-from tfrio.storage.sets.listings import Files, Look
+from tfrio.errors import CorruptRecordError, TfrioError, warn
+from tfrio.storage.sets import hive, naming
+from tfrio.storage.sets.find import checks, classify, expand, numbering
+from tfrio.storage.sets.find.catalog import Catalogs, Entry
+from tfrio.storage.sets.find.expand import Listing, Snapshot
+from tfrio.storage.sets.listings import Folder, link_targets, split, stat_or_denial
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, has_pattern, is_open_file, natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import Shard
 
 _ATTEMPTS = 4
-_MOST_GAPS = 100  # that are named, for one set
-_MOST_SHARDS = 10**5  # a larger number in a name is a date or an id
+
+
+class Found(NamedTuple):
+    """The files to read, and for each the manifest that lists it, if one does."""
+
+    files: list[RecordFile]
+    manifests: list[Manifest | None]
+    missing: list[CorruptRecordError]  # shards that their set should have
+    notes: list[tuple[str, str]]  # a file that is left out, and why
+    partitions: list[hive.Partition]  # for each file, the Hive folders that give it columns
+
+    def warn(self) -> None:
+        """Give the notes as warnings: the first ten, and a count of the rest."""
+        for path, note in self.notes[:10]:
+            warn(f"{path}: {note}")
+        if self.notes[10:]:
+            warn(f"there are warnings for {len(self.notes) - 10} more files: see tfrio.verify")
 
 
 def as_list(paths: Any) -> list[Any]:
-    """One path, or several."""
+    """Return one path, or several, as a list."""
     if isinstance(paths, Mapping):
         raise TypeError(
             "expected a path or a list of paths, got a mapping, whose values (such as weights) "
@@ -40,302 +56,48 @@ def as_list(paths: Any) -> list[Any]:
         )
     if isinstance(paths, set | frozenset):  # whose own order differs from process to process
         paths = sorted(paths, key=lambda path: natural_key(str(path)))
-    single = isinstance(paths, str | bytes | os.PathLike) or is_open_file(paths, "read")
+    single = isinstance(paths, str | bytes | os.PathLike | Location) or is_open_file(paths, "read")
     listed = [paths] if single or not isinstance(paths, Iterable) else list(paths)
     if not listed:
         raise ValueError("the list of paths is empty")
     return listed
 
 
-class _Search(Findings):
-    """One try at finding the files, for each kind of path."""
+def discover(
+    paths: Any,
+    use_manifests: bool,
+    storage_options: Mapping[str, Any] | None,
+    *,
+    tables: bool = False,
+    as_one: bool = True,
+) -> Found:
+    """Find the data files. Only those whose names leave it open whether they are data are opened.
 
-    def run(self, places: list[Location | OpenFile], stats: list[Stat | OSError | None]) -> None:
-        """Every listing of data comes before the first of `_tfrio/`."""
-        steps: list[Callable[[], None]] = []
-        named: Files = {}
-        described: dict[Folder, dict[str, Described]] = {}
-        firsts: list[int] = []  # the files whose name is also that of a set with more shards
-
-        def add_file(location: Location, folder: Folder, name: str) -> None:
-            file, manifest = described[folder][name]
-            if manifest and manifest.appends and _own_name(file) == manifest.name:
-                firsts.append(len(self.found.files))
-            self._extend([(RecordFile(location, file.stat, file.expected), manifest)])
-
-        def describe(folder: Folder) -> None:
-            described[folder] = self._describe(folder, named[folder])
-            sets = [
-                n for n, (_, listed) in described[folder].items() if listed and listed.name == n
-            ]
-            self._settle(folder, described[folder], sets)
-
-        for place, stat in zip(places, stats):
-            if isinstance(place, OpenFile):
-                assert isinstance(stat, Stat)
-                steps.append(functools.partial(self._extend, [(RecordFile(place, stat), None)]))
-            elif not isinstance(stat, Stat):
-                steps.append(self._plan_absent(place, stat))
-            elif stat.is_folder:
-                look = self._look(functools.partial(listings.files_in, place))
-                steps.append(functools.partial(self._add_folder, place, look))
-            else:
-                folder, name = split(place)
-                named.setdefault(folder, {})[name] = stat
-                steps.append(functools.partial(add_file, place, folder, name))
-        at_once([folder.location for folder in named], describe, named)
-        for step in steps:
-            step()
-        for index in reversed(firsts):
-            self._add_appended(index)
-
-    def _plan_absent(self, location: Location, refusal: OSError | None) -> Callable[[], None]:
-        """A path that is no file may be a set's name, a glob, or a name with a count."""
-        if not location.store.is_remote:
-            location = [location, *link_targets(location)][-1]
-        folder, name = split(location)
-        spec = numbering.shard_spec(name)
-        listed = self._look(functools.partial(listings.relatives, folder, name))
-        is_glob = has_pattern(location.path) and folder.query is None
-        # A set whose name only looks like a pattern is not searched for twice.
-        wanted = is_glob and (spec or not listed.files.get(folder))
-        matched = self._look(functools.partial(listings.matches, location)) if wanted else None
-
-        def add() -> None:
-            if (
-                self._add_set(folder, name, listed)
-                or (matched and self._add_glob(location, matched))
-                or (spec and self._add_counted(folder, spec, listed))
-            ):
-                return
-            if refusal is not None:
-                raise refusal
-            if spec and spec.total:
-                first = spec.spellings()[0][0]
-                raise FileNotFoundError(f"no such sharded set: {location} would start with {first}")
-            what = "no files match" if has_pattern(name) else "no such file, folder or sharded set:"
-            web = "; a web server cannot be listed" * (has_pattern(name) and not is_glob)
-            raise FileNotFoundError(f"{what} {location}{web}")
-
-        return add
-
-    def _add_set(self, folder: Folder, name: str, look: Look) -> bool:
-        manifest = self._catalog(folder).manifest_of_set(name)
-        if manifest is None:
-            listing, names = look.files.get(folder, {}), naming.ShardNames(name)
-            shards = names.recognise(listing)
-            if shards and not names.is_template:  # a gap does not end the set: it is reported
-                places = {n: naming.set_of(n) for n in listing}
-                shards += [
-                    n for n, p in places.items() if p and p[0] == name and p[1] < _MOST_SHARDS
-                ]
-            return self._add_shards(folder, name, shards, look)
-        wanted = [shard.name for shard in manifest.shards]
-        if not look.files.get(folder, {}).keys() >= set(wanted):
-            look = self._look(functools.partial(listings.shards_of, folder, wanted))
-        described = self._add_listed(folder, manifest, manifest.shards, look)
-        self._extend(described, lambda file: hive.values_of(listed_name(file).rpartition("/")[0]))
-        return True
-
-    def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, look: Look) -> bool:
-        if folder not in look.files:  # it cannot be listed
-            manifest = self._catalog(folder).manifest_of_set(spec.set_name)
-            known = spec.among(shard.name for shard in manifest.shards) if manifest else []
-            spelled = (names for names in spec.spellings() if folder.look_up(names[:2]))
-            wanted = known or next(spelled, [])
-            look = self._look(lambda: {folder: folder.look_up(wanted)})
-        return self._add_shards(folder, spec.set_name, spec.among(look.files[folder]), look)
-
-    def _add_shards(self, folder: Folder, name: str, shards: Iterable[str], look: Look) -> bool:
-        stats = {n: look.files[folder][n] for n in sorted(set(shards), key=natural_key)}
-        described = self._describe(folder, stats)
-        self._settle(folder, described, [name], look)
-        self._check_numbers(folder, name, list(stats))
-        self._extend(described.values())
-        return bool(stats)
-
-    def _check_numbers(self, folder: Folder, name: str, shards: list[str]) -> None:
-        writes = {n: files for (s, n), files in numbering.by_write(shards).items() if s == name}
-        if len(writes) > 1:
-            raise TfrioError(
-                f"{folder.location} holds shards of {name!r} from different writes, such as "
-                f"{shards[0]}; choose among them with a glob"
-            )
-        for count, files in writes.items() if self._use_manifests else ():
-            self._report(folder, name, numbering.gaps(files, count, len(files) + _MOST_GAPS))
-
-    def _add_mistaken(self, look: Look, is_glob: bool) -> bool:
-        files = [
-            RecordFile(folder / name, stats[name])
-            for folder, stats in look.files.items()
-            for name in classify.mistaken(list(stats), is_glob)
-            if not naming.append_tag(name)
-        ]
-        self._extend((file, None) for file in sorted(files, key=lambda f: natural_key(f.name)))
-        return bool(files)
-
-    def _add_glob(self, pattern: Location, look: Look) -> bool:
-        described: list[Described] = []
-        self._open_catalogs(look.files)
-        for folder in look.files:
-            data = self._data_in(folder, look, pattern.name)
-            described += data.values()
-            if self._use_manifests:
-                self._check_matches(folder, pattern.name, data, look.files[folder])
-        patterns = pattern.path, f"{pattern.path}/**/*"  # it may match Hive folders
-        self._extend(
-            self._in_order(
-                described, lambda path: any(hive.glob_matches(p, path) for p in patterns)
-            ),
-            lambda file: hive.matched_values(pattern.path, _folder_path(file)),
-        )
-        return bool(described) or self._add_mistaken(look, is_glob=True)
-
-    def _check_matches(
-        self, folder: Folder, pattern: str, data: Mapping[str, Described], seen: Collection[str]
-    ) -> None:
-        """Report the shards that the pattern would match, if they were there."""
-
-        def absent(names: Iterable[str]) -> Iterable[str]:
-            return (n for n in names if n not in seen and fnmatch.fnmatchcase(n, pattern))
-
-        own = self._own_manifests(folder, data)
-        manifests = {manifest.name: manifest for manifest in own.values()}
-        for name, manifest in manifests.items():
-            if manifest.version == 1:
-                self._report(folder, name, absent(shard.name for shard in manifest.shards))
-        earlier = set(manifests)
-        unlisted = numbering.without_own_tags([name for name in data if name not in own])
-        seen = {*seen, *unlisted}
-        for (name, count), shards in numbering.by_write(unlisted).items():
-            first, note = str(folder / shards[0]), None
-            gaps = absent(numbering.gaps(shards, count, _MOST_SHARDS))
-            if count:
-                self._report(folder, name, itertools.islice(gaps, _MOST_GAPS))
-            elif naming.set_of(shards[0]) != (name, 0, None) or _is_by_task(folder, name):
-                continue  # the numbers may be dates
-            elif gap := next(iter(gaps), None):
-                note = f"the numbers that start here have a gap, so {gap} may be missing"
-            if name in earlier:
-                note = f"it is from another write of {name!r} than other files, and all are read"
-            earlier.add(name)
-            self.found.notes.extend([(first, note)] if note else [])
-
-    def _add_folder(self, location: Location, look: Look) -> None:
-        folder = Folder(location)
-        found = {folder: self._data_in(folder, look, None)}
-        if not found[folder]:
-            self._open_catalogs(look.files)
-            found = {inner: self._data_in(inner, look, None) for inner in look.files.keys() - found}
-        described = [pair for data in found.values() for pair in data.values()]
-        if not described:
-            if self._add_mistaken(look, is_glob=False):
-                return
-            inner = [n for n, s in location.list().items() if s.is_folder and is_data_name(n)]
-            shown = ", ".join(sorted(inner, key=natural_key)[:5])
-            hint = f"; it has the folders {shown}" if inner else ""
-            raise FileNotFoundError(f"{location} holds no data files{hint}")
-        spanning: dict[Folder, set[str]] = {}
-        for manifest in {id(m): m for _, m in described if m and m.partition_by}.values():
-            spanning.setdefault(self._homes[id(manifest)], set()).add(manifest.name)
-        for home, names in spanning.items():
-            if len(names) > 1:
-                raise _different_sets(home.location, sorted(names))
-        for each, data in sorted(found.items(), key=lambda pair: pair[0].location.path):
-            self._check_one_set(each, data)
-        start = (location / "").path
-
-        def partition_of(file: RecordFile) -> hive.Partition:
-            return hive.values_of("/".join(hive.path_parts(_folder_path(file)[len(start) :])))
-
-        self._extend(self._in_order(described, lambda path: path.startswith(start)), partition_of)
-
-    def _check_one_set(self, folder: Folder, data: Mapping[str, Described]) -> None:
-        """Raise unless a folder's data is one whole set, or only single files."""
-        location, own = folder.location, self._own_manifests(folder, data)
-        places = {name: naming.set_of(name) for name in data}
-        starts = {place[0] for place in places.values() if place and (place[2] or not place[1])}
-        starts = {name for name in starts if not _is_by_task(folder, name)}
-        sets: dict[str, list[str]] = {}
-        manifests = {}
-        for name, place in places.items():
-            manifest = own.get(name)
-            if manifest is not None and (manifest.name != name or manifest.version > 1):
-                sets.setdefault(manifest.name, []).append(name)
-                manifests[manifest.name] = manifest
-            elif manifest is None and place and place[0] in starts:
-                sets.setdefault(place[0], []).append(name)
-        others = set(data).difference(*sets.values())
-        if len(sets) > 1 or (sets and others):
-            raise _different_sets(location, [*sets, *sorted(others)])
-        for name, shards in sets.items():
-            if name not in manifests:
-                self._check_numbers(folder, name, shards)
-                continue
-            if manifests[name].version == 1:
-                self._report(
-                    folder, name, (s.name for s in manifests[name].shards if s.name not in data)
-                )
-            if strays := sorted(set(shards).difference(own)):
-                raise TfrioError(
-                    f"{location} holds shards of {name!r} from different writes, such as "
-                    f"{strays[0]}; read the last write by its name, or choose with a glob"
-                )
-
-
-def _is_by_task(folder: Folder, set_name: str) -> bool:
-    """Spark and Hive number the files in a Hive folder after the tasks that had rows for it."""
-    return hive.is_partition(folder.location.name) and set_name.startswith("part")
-
-
-def _own_name(file: RecordFile) -> str:
-    return naming.split_partition(listed_name(file))[1]
-
-
-def _folder_path(file: RecordFile) -> str:
-    assert isinstance(file.location, Location)
-    return file.location.parent.path
-
-
-def _different_sets(location: Location, names: Sequence[str]) -> TfrioError:
-    return TfrioError(
-        f"{location} holds different sets ({', '.join(names[:5])}); read one by its name, as "
-        f"in {str(location / names[0])!r}, or merge them with a glob or a list"
-    )
-
-
-def stat_or_refusal(place: Location) -> Stat | OSError | None:
-    """A refusal is returned, since it may only mean that the path is the name of a set."""
-    try:
-        return place.stat()
-    except OSError as error:
-        if place.store.is_remote and is_refusal(error):
-            return error
-        raise
-
-
-def discover(paths: Any, use_manifests: bool, storage_options: Mapping[str, Any] | None) -> Found:
-    """Find the files. Only those whose names leave it open whether they are data are opened."""
+    Args:
+        use_manifests: False also accepts a set with missing shards.
+        tables: Look for the tables and arrays that `convert` reads, and not for records.
+        as_one: Raise unless the files are one dataset. False suits a caller that takes each alone.
+    """
     locate = Locator(storage_options)
     places = [OpenFile(p) if is_open_file(p, "read") else locate(p) for p in as_list(paths)]
     opened = {place: place.measure() for place in places if isinstance(place, OpenFile)}
 
-    def look(place: Location | OpenFile) -> Stat | OSError | None:
-        return opened[place] if isinstance(place, OpenFile) else stat_or_refusal(place)
+    def stat(place: Location | OpenFile) -> Stat | OSError | None:
+        return opened[place] if isinstance(place, OpenFile) else stat_or_denial(place)
 
     for attempts_left in reversed(range(_ATTEMPTS)):
-        search = _Search(use_manifests)
+        search = _Search(use_manifests, tables, as_one)
         try:
-            search.run(places, at_once(places, look, places))
+            search.run(places, at_once(places, stat, places))
         except (TfrioError, FileNotFoundError):
-            is_same = all(each.take() == each.files for each in search.looks)
+            is_same = all(each.take().files == each.files for each in search.snapshots)
             if not attempts_left or (is_same and not search.manifests_changed()):
                 raise
             continue
         if attempts_left and search.manifests_changed():
             continue
         # At last, put up with a folder that keeps growing. A replaced file fails when it is read.
-        stale = next((s for s in search.looks if s.is_stale(attempts_left > 0)), None)
+        stale = next((s for s in search.snapshots if s.is_stale(attempts_left > 0)), None)
         if stale is None:
             return search.found
     assert stale is not None
@@ -343,3 +105,316 @@ def discover(paths: Any, use_manifests: bool, storage_options: Mapping[str, Any]
         f"the files in {next(iter(stale.used)).location} keep changing, so they may be part old "
         "and part new; wait until the write that is being committed has ended"
     )
+
+
+def at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
+    """Apply a function to each item: to many at once, if any of these places is remote."""
+    remote = [place for place in places if isinstance(place, Location) and place.store.is_remote]
+    return for_each(remote[0], function, items) if remote else list(map(function, items))
+
+
+def _partition_of(file: RecordFile, skipped: Collection[str]) -> hive.Partition:
+    """Parse the Hive folders on a file's path, but for those with the `skipped` names."""
+    if not isinstance(file.location, Location) or "=" not in unquote(file.location.path):
+        return {}
+    folder = split(file.location)[0]
+    path = folder.location.path if folder.query is None else unquote(folder.location.path)
+    return hive.values_of("/".join(part for part in hive.path_parts(path) if part not in skipped))
+
+
+class _Search:
+    """One attempt at finding the files."""
+
+    def __init__(self, use_manifests: bool, tables: bool, as_one: bool) -> None:
+        self.found = Found([], [], [], [], [])
+        self.snapshots: list[Snapshot] = []
+        self._use_manifests, self._tables, self._as_one = use_manifests, tables, as_one
+        self._catalogs = Catalogs(use_manifests)
+        self._named: dict[Folder, dict[str, Entry]] = {}  # the files that the paths name one by one
+
+    def manifests_changed(self) -> bool:
+        """Return whether a commit ended while its manifest was being looked for."""
+        return any(catalog.is_stale() for catalog in self._catalogs.values())
+
+    def run(self, places: list[Location | OpenFile], stats: list[Stat | OSError | None]) -> None:
+        """List all the data before any metadata, so that a concurrent commit is detected."""
+        steps: list[Callable[[], object]] = []
+        named: expand.Files = {}
+        for place, stat in zip(places, stats):
+            if isinstance(place, OpenFile):
+                assert isinstance(stat, Stat)
+                steps.append(functools.partial(self._add, [Entry(RecordFile(place, stat))]))
+            elif not isinstance(stat, Stat):
+                steps.append(self._plan_absent(place, stat))
+            elif stat.is_folder:
+                listed = self._snapshot(expand.folder, place)
+                steps.append(functools.partial(self._add_folder, place, listed))
+            else:
+                folder, name = split(place)
+                named.setdefault(folder, {})[name] = stat
+                steps.append(functools.partial(self._add_file, place))
+        at_once([f.location for f in named], lambda f: self._attach_named(f, named[f]), named)
+        for step in steps:
+            step()
+
+    def _snapshot(self, take: Callable[..., Listing], *arguments: object) -> Snapshot:
+        self.snapshots.append(Snapshot(functools.partial(take, *arguments)))
+        return self.snapshots[-1]
+
+    def _attach(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, Entry]:
+        if self._tables:
+            return {name: Entry(RecordFile(folder / name, stat)) for name, stat in stats.items()}
+        return self._catalogs.attach(folder, stats)
+
+    def _accept(
+        self,
+        folder: Folder,
+        data: Mapping[str, Entry],
+        sets: Collection[str] | None,
+        snapshot: Snapshot | None = None,
+    ) -> None:
+        """Raise if these files or sets are being committed, and watch the files for changes."""
+        if not self._tables:
+            self._catalogs.refuse_during_commit(folder, sets, data)
+        for entry in data.values():
+            if entry.file.stat.size < 0:
+                raise OSError(f"{entry.file.name}: the server does not say how large the file is")
+        if snapshot is not None:
+            snapshot.used[folder] = {name: entry.file.stat for name, entry in data.items()}
+
+    def _add(self, entries: Iterable[Entry], given: str | None = None) -> None:
+        """Add files to the result. Hive folders that the `given` path lacks become columns."""
+        spelled = set(hive.path_parts(given or ""))
+        for file, manifest, *_ in entries:
+            values = {} if given is None else _partition_of(file, spelled)
+            self.found.files.append(file)
+            self.found.manifests.append(manifest)
+            self.found.partitions.append(values)
+
+    def _report_missing(self, folder: Folder, set_name: str, shard: str) -> None:
+        path, problem = str(folder / shard), f"is missing from the set {set_name!r}"
+        way_out = "list the files" if self._tables else "pass manifest=False"
+        message = f"{path} {problem}; {way_out} to read the shards that are there"
+        self.found.missing.append(CorruptRecordError(message, path, 0, 0).stating(f"it {problem}"))
+
+    def _check(
+        self, folder: Folder, data: Mapping[str, Entry], pattern: str | None, seen: Collection[str]
+    ) -> None:
+        """Check one folder's data, and report missing shards that the pattern would match."""
+
+        def is_wanted(name: str) -> bool:
+            return name not in seen and fnmatch.fnmatchcase(name, pattern or "*")
+
+        if self._as_one:
+            checks.check_sets(folder.location, data, may_merge=self._tables or pattern is not None)
+        if self._use_manifests:
+            for set_name, shard in checks.missing_shards(folder.location, data, is_wanted):
+                self._report_missing(folder, set_name, shard)
+
+    # Files and the names of sets
+
+    def _attach_named(self, folder: Folder, stats: Mapping[str, Stat]) -> None:
+        self._named[folder] = data = self._attach(folder, stats)
+        sets = [n for n, entry in data.items() if entry.manifest and entry.manifest.name == n]
+        self._accept(folder, data, sets)
+
+    def _add_file(self, place: Location) -> None:
+        """Add a file, and then the shards appended to it, unless the paths name one of those."""
+        folder, name = split(place)
+        file, manifest, home, _ = entry = self._named[folder][name]
+        self._add([entry._replace(file=RecordFile(place, file.stat, file.expected))])
+        if manifest and home and file.expected and manifest.appends:
+            folders, own_name = naming.split_partition(file.expected.name)
+            shards = [s for s in manifest.shards if s.name.startswith(folders)][1:]
+            named = (e.file.expected for data in self._named.values() for e in data.values())
+            if own_name == manifest.name and set(shards).isdisjoint(named):
+                self._add(self._listed_shards(home, manifest, shards))
+
+    def _listed_shards(
+        self,
+        home: Folder,
+        manifest: Manifest,
+        shards: Sequence[Shard],
+        seen: Snapshot | None = None,
+    ) -> list[Entry]:
+        """Look up shards that a manifest lists, unless they were seen. Report any missing ones."""
+        names = [shard.name for shard in shards]
+        if not names:
+            return []
+        if seen is None or not seen.files.get(home, {}).keys() >= set(names):
+            seen = self._snapshot(expand.paths, home, names)
+        stats, data = seen.files[home], {}
+        for shard in shards:
+            if shard.name in stats:
+                file = RecordFile(home / shard.name, stats[shard.name], shard)
+                data[shard.name] = Entry(file, manifest, home)
+            else:
+                self._report_missing(home, manifest.name, shard.name)
+        self._accept(home, data, [manifest.name], seen)
+        return list(data.values())
+
+    def _plan_absent(self, place: Location, denial: OSError | None) -> Callable[[], None]:
+        """List the data of a path that is no file: a set's name, a glob, or a name with a count."""
+        place = [place, *link_targets(place)][-1]
+        folder, name = split(place)
+        spec = numbering.shard_spec(name)
+        listed = self._snapshot(expand.set_name, folder, name)
+        is_glob = has_pattern(place.path) and folder.query is None
+        # A set whose name only looks like a pattern is not searched for twice.
+        is_wanted = is_glob and (spec or not listed.files.get(folder))
+        matched = self._snapshot(expand.glob, place) if is_wanted else None
+
+        def add() -> None:
+            if (
+                self._add_set(folder, name, listed)
+                or (matched and self._add_glob(place, matched))
+                or (spec and self._add_counted(folder, spec, listed))
+            ):
+                return
+            if denial is not None:
+                raise denial
+            if spec and spec.total:
+                first = spec.spellings()[0][0]
+                raise FileNotFoundError(f"no such sharded set: {place} would start with {first}")
+            what = "no such file:" if self._tables else "no such file, folder or sharded set:"
+            what = "no files match" if has_pattern(name) else what
+            web = "; a web server cannot be listed" * (has_pattern(name) and not is_glob)
+            raise FileNotFoundError(f"{what} {place}{web}")
+
+        return add
+
+    def _add_set(self, folder: Folder, name: str, listed: Snapshot) -> bool:
+        if self._tables:
+            return False
+        if manifest := self._catalogs[folder].manifest_of_set(name):
+            self._add(
+                self._listed_shards(folder, manifest, manifest.shards, listed), folder.location.path
+            )
+            return True
+        shards = numbering.shards_of(name, listed.files.get(folder, {}))
+        return self._add_shards(folder, name, sorted(shards, key=natural_key), listed)
+
+    def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, listed: Snapshot) -> bool:
+        if folder not in listed.files:  # it cannot be listed
+            manifest = self._catalogs[folder].manifest_of_set(spec.set_name)
+            known = spec.among(shard.name for shard in manifest.shards) if manifest else []
+            spelled = (names for names in spec.spellings() if folder.look_up(names[:2]))
+            listed = self._snapshot(expand.paths, folder, known or next(spelled, []))
+        shards = sorted(spec.among(listed.files[folder]), key=natural_key)
+        return self._add_shards(folder, spec.set_name, shards, listed)
+
+    def _add_shards(self, folder: Folder, name: str, shards: list[str], listed: Snapshot) -> bool:
+        data = self._attach(folder, {shard: listed.files[folder][shard] for shard in shards})
+        self._accept(folder, data, [name], listed)
+        by_name = {shard: Entry(entry.file) for shard, entry in data.items()}
+        self._check(folder, by_name, "*", ())
+        self._add(data.values())
+        return bool(data)
+
+    # Folders and globs
+
+    def _add_glob(self, pattern: Location, listed: Snapshot) -> bool:
+        found = self._choose(listed, pattern.name)
+        for folder, data in found.items():
+            # The files of a Hive folder that the pattern matched are wanted whatever their names.
+            is_inside = not any(fnmatch.fnmatchcase(name, pattern.name) for name in data)
+            self._check(folder, data, "*" if is_inside else pattern.name, listed.files[folder])
+        entries = [entry for data in found.values() for entry in data.values()]
+        is_wanted = functools.partial(expand.would_match, pattern.path)
+        self._add(self._completed(entries, is_wanted), pattern.path)
+        return bool(entries) or self._add_mistaken(listed, classify.is_visible)
+
+    def _add_folder(self, place: Location, listed: Snapshot) -> None:
+        found = self._choose(listed, None)
+        if Folder(place) in found:
+            found = {Folder(place): found[Folder(place)]}
+        entries = [entry for data in found.values() for entry in data.values()]
+        if not entries and not self._add_mistaken(listed, classify.format_by_name):
+            inner = sorted((each.name for each in listed.subfolders), key=natural_key)
+            hint = f"; name the files in its folders ({', '.join(inner[:5])}) with a glob"
+            raise FileNotFoundError(f"{place} holds no data files{hint if inner else ''}")
+        if self._as_one:
+            checks.check_partitioned_sets(place, entries)
+        for folder, data in found.items():
+            self._check(folder, data, None, listed.files[folder])
+        start = (place / "").path
+        self._add(self._completed(entries, lambda path: path.startswith(start)), start)
+
+    def _choose(self, listed: Snapshot, pattern: str | None) -> dict[Folder, dict[str, Entry]]:
+        """Return the data files of each folder that has any, in natural order."""
+        found, folders = {}, sorted(listed.files, key=lambda f: natural_key(f.location.path))
+        if self._tables:
+            tables = classify.choose_tables({n for stats in listed.files.values() for n in stats})
+        else:
+            at_once([folder.location for folder in folders], self._catalogs.__getitem__, folders)
+        for folder in folders:
+            stats = listed.files[folder]
+            if self._tables:
+                data = self._attach(folder, {n: stat for n, stat in stats.items() if n in tables})
+            else:
+                data = self._records_in(folder, stats, (pattern or "").startswith("."))
+            self._accept(folder, data, None if pattern is None else [pattern], listed)
+            if data:
+                found[folder] = {name: data[name] for name in sorted(data, key=natural_key)}
+        return found
+
+    def _records_in(
+        self, folder: Folder, stats: Mapping[str, Stat], hidden_too: bool
+    ) -> dict[str, Entry]:
+        # Looking for the manifests of hidden and JSON files would read every one in the folder.
+        likely = {n for n in stats if classify.is_visible(n) and not n.lower().endswith(".json")}
+        data = self._attach(folder, {n: s for n, s in stats.items() if hidden_too or n in likely})
+        data |= {n: Entry(RecordFile(folder / n, stats[n])) for n in stats.keys() - data.keys()}
+        files = {n: e.file for n, e in data.items() if e.manifest or self._is_committed(folder, n)}
+        names, notes = classify.choose_records(files, hidden_too)
+        self.found.notes.extend(notes)
+        return {name: data[name] for name in names}
+
+    def _is_committed(self, folder: Folder, name: str) -> bool:
+        """Return False if a file that no manifest lists is from an append that did not commit."""
+        tag = naming.append_tag(name) if self._use_manifests else None
+        catalogs = [self._catalogs[root] for root, _ in folder.roots()] if tag else []
+        if any(tag in catalog.pending_tags for catalog in catalogs):
+            return False
+        if any(catalog.has_set_of(name) for catalog in catalogs):
+            note = "its append was never committed, so it is left out"
+            self.found.notes.append((str(folder / name), note))
+            return False
+        return True
+
+    def _add_mistaken(self, listed: Snapshot, is_meant: Callable[[str], object]) -> bool:
+        """Where there are no records, add the files that were meant: reading says what they are."""
+        files = [
+            RecordFile(folder / name, stat)
+            for folder, stats in listed.files.items()
+            for name, stat in stats.items()
+            if is_meant(name) and not (naming.append_tag(name) or name.lower().endswith(".json"))
+        ]
+        self._add(map(Entry, sorted(files, key=lambda file: natural_key(file.name))))
+        return bool(files)
+
+    def _completed(self, entries: list[Entry], is_wanted: Callable[[str], bool]) -> list[Entry]:
+        """Add the wanted shards that manifests list and the listing lacked, and sort them all.
+
+        The order is natural, but appended shards follow their set's others, as they were committed.
+        """
+        seen = {(id(entry.manifest), entry.file.expected) for entry in entries}
+        paths = {entry.file.location for entry in entries}
+        order: dict[tuple[int, Shard | None], tuple[object, int]] = {}
+        for key, (_, manifest, home, _) in {id(e.manifest): e for e in entries}.items():
+            if manifest is None or home is None:
+                continue
+            absent = [s for s in manifest.shards if (key, s) not in seen]
+            wanted = [s for s in absent if (p := home / s.name) not in paths and is_wanted(p.path)]
+            entries += self._listed_shards(home, manifest, wanted)
+            if manifest.appends:
+                firsts = [s.name for s in manifest.shards if not naming.append_tag(s.name)]
+                last = max(natural_key(str(home / name)) for name in firsts or [manifest.name])
+                for number, shard in enumerate(manifest.shards[len(firsts) :], 1):
+                    order[key, shard] = last, number
+
+        def position(entry: Entry) -> Any:
+            appended = order.get((id(entry.manifest), entry.file.expected))
+            return appended or (natural_key(entry.file.name), 0)
+
+        return sorted(entries, key=position)
