@@ -11,7 +11,7 @@ from tfrio.formats.rows import RowBlock
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
-from tfrio.storage.sets.discovery import Found
+from tfrio.storage.sets.find.search import Found
 from tfrio.storage.stores.base import Location
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of

@@ -70,6 +70,13 @@ class Split:
         )
 
 
+class GivenSplit(Split):
+    """The outputs of an input that comes already divided. It says where each record goes."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(dict.fromkeys(names, 1 / len(names)))
+
+
 class _FileSplit(Split):
     """A split whose key includes a `file_column`. Only each path below its folder is hashed."""
 

@@ -231,11 +231,17 @@ def schema_of(manifests: Iterable[Manifest | None]) -> Schema:
     return functools.reduce(merged_schema, schemas) if schemas else Schema()
 
 
-def stored_schema(path: OutputPath, options: Options) -> Schema:
-    """The features of the set that a call would append to, for choosing how to read its input."""
+def stored_manifests(path: OutputPath, options: Options) -> list[Manifest]:
+    """Return the manifests of the sets that a call would append to."""
     if options.mode != "append" or is_open_file(path, "write"):
-        return Schema()
-    return schema_of(Output(t, False).live_manifest() for t in locate_sets(path, options))
+        return []
+    found = (Output(target, False).live_manifest() for target in locate_sets(path, options))
+    return list(filter(None, found))
+
+
+def stored_schema(path: OutputPath, options: Options) -> Schema:
+    """Return the features of those sets, for choosing how to read the input."""
+    return schema_of(stored_manifests(path, options))
 
 
 def originals_of(

@@ -18,7 +18,7 @@ from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Upload
 from tfrio.writing import resume
 from tfrio.writing.destination import Destination, OutputPath, schema_of
-from tfrio.writing.encoding import appending, contract
+from tfrio.writing.encoding import appending, carried, contract
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options, check_together
@@ -135,20 +135,22 @@ class Job:
                 self._tfds.publish()
             return self._result(manifests, schema_from_json(manifests[0].schema), [])
         if self.transaction.tags:
-            self._conform([output.manifest for output in outputs if output.manifest])
+            self._conform()
         else:
             self._destination.refuse_taken_sidecars()
         return None
 
-    def _conform(self, sets: Sequence[Manifest]) -> None:
+    def _conform(self) -> None:
         """For an append, take on the features and compression of the sets that are there."""
+        outputs, sidecar = self.transaction.outputs, bool(self.options.sidecar)
+        sets = [(output.folder, output.manifest) for output in outputs if output.manifest]
         if sets and self.options.compression == "infer":
-            self.rules = self.rules._replace(compression=sets[0].compression)
-        for old in sets:
-            check_layout(
-                old, self.rules.compression, self.plan.partition_by, bool(self.plan.sidecar)
-            )
-        self.plan = appending.plan_for(self.plan, schema_of(sets))
+            self.rules = self.rules._replace(compression=sets[0][1].compression)
+        for output, added in zip(outputs, carried.provenances(self.options)):
+            if old := output.manifest:
+                check_layout(old, self.rules.compression, self.plan.partition_by, sidecar)
+                old.provenance.after_append(added)  # raises now, and not when all is written
+        self.plan = appending.plan_for(self.plan, sets)
         if self.plan.strict:
             contract.check_plan(self.plan)
 
@@ -233,7 +235,8 @@ class Job:
         # Before the commit, so that a warning which is turned into an error publishes nothing.
         check_names(self.plan, inference)
         self.source.finish(skipped)
-        schema = inference.schema()
+        schema = carried.with_meanings(self.plan, inference.schema())
+        appending.check_unlisted(self.plan, schema)
         if self._file is not None:
             self._file.publish()
             shard = receipts[0][0].shard
@@ -243,12 +246,13 @@ class Job:
         complete = self.source.described or not inference.serialized
         described = (self.rules.compression, schema_to_json(schema), complete, self._identity)
         tags, sets = self.transaction.tags, []
+        provenances = carried.provenances(self.options)
         for index, (output, staged) in enumerate(zip(self.transaction.outputs, receipts)):
             shards, staged = self._destination.named(
                 index, staged, schema, (tags and tags[index]) or None
             )
             added = Manifest(output.target.name, shards, *described, self.plan.partition_by)
-            sets.append((added, staged))
+            sets.append((added._replace(provenance=provenances[index]), staged))
         manifests = [added for added, _ in sets]
         if tags and self.plan.strict and self.plan.stored:
             merged_schema(self.plan.stored, schema, strict=True)

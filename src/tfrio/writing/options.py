@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 from tfrio.codec.decode import check_defaults
 from tfrio.errors import one_of, whole_number
 from tfrio.schema.feature import Schema, SchemaLike, column_names
+from tfrio.schema.provenance import Provenance
 from tfrio.storage.stores.base import parse_size
 from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.system import worker_count
@@ -89,6 +90,10 @@ class Options:
     manifest: bool = True
     storage_options: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     progress: bool | None = None
+    # The names in `sidecar` whose rows come from the sidecars of a dataset that is the input.
+    input_sidecar: tuple[str, ...] = ()
+    # Gives the input's provenance, as far as it has been read.
+    provenance: Callable[[], Provenance] = dataclasses.field(default=Provenance, repr=False)
     # For a rewrite in place: each split's manifest as the input opened it, or None.
     originals: tuple[Manifest | None, ...] = dataclasses.field(default=(), repr=False)
 

@@ -181,7 +181,8 @@ class Pipeline:
             if self.plan.split is not None and labels is None:
                 from tfrio.transforms.split import labels_by_position
 
-                labels = labels_by_position(self.plan.split, self._segment, row, piece.rows)
+                first = self.plan.first_position + row
+                labels = labels_by_position(self.plan.split, self._segment, first, piece.rows)
             numbers = range(row, row + piece.rows)
             for index, sink in enumerate(self._sinks):
                 bookmark_at = functools.partial(self._bookmark_at, index, placed)

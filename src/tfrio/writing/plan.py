@@ -21,6 +21,9 @@ class Plan(NamedTuple):
         schema: The user's, completed from the input's features and from `stored`.
         user_schema: Exactly what the user stated.
         stored: The features of the set that is being appended to.
+        unlisted: Those that only its serialized records hold, from a sample.
+        appends: Whether this is an append, even the first.
+        first_position: The records that the set has, from which a split by position goes on.
     """
 
     transform: Transform | None
@@ -35,11 +38,17 @@ class Plan(NamedTuple):
     tfds: str | None
     user_schema: Schema
     stored: Schema = Schema()
+    unlisted: Schema = Schema()
+    appends: bool = False
+    first_position: int = 0
 
     @classmethod
     def of(cls, options: Options) -> Plan:
         """The plan of a write that is no append."""
-        shared = {name: getattr(options, name) for name in cls._fields[:-2]}
+        shared = {
+            name: getattr(options, name) for name in cls._fields[: cls._fields.index("user_schema")]
+        }
+        shared["sidecar"] = tuple(n for n in options.sidecar if n not in options.input_sidecar)
         return cls(**shared, user_schema=options.schema)
 
     @property

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
-from tfrio.writing.destination import OutputPath, stored_schema
+from tfrio.writing.destination import OutputPath
 from tfrio.writing.encoding import contract
-from tfrio.writing.encoding.appending import forms_to_state
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import Job, pull
@@ -25,7 +23,7 @@ from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sinks.base import Bookmark, Rows
-from tfrio.writing.sources.datasets import is_dataset
+from tfrio.writing.sources.datasets import prepare_datasets
 from tfrio.writing.sources.inputs import source_for, with_own_splits
 
 if TYPE_CHECKING:
@@ -48,8 +46,8 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
     Args:
         data: A mapping of columns, whose first axis is the record. Or a table: pandas, polars,
             Arrow, Dask, a structured array, or anything with `__arrow_c_stream__`. Or a `Dataset`
-            or `Loader`, which brings its schema. Or any other iterable of mappings (a record
-            each), bytes (a serialized record each), tables and `Batch` objects.
+            or `Loader`, which brings its schema, and a dataset its sidecars. Or any other iterable
+            of mappings (a record each), bytes (a serialized record each), tables and `Batch`es.
         path: A path, an fsspec URL or an open binary file. It may hold `{shard}`, `{shard1}`
             (which counts from 1), `{num_shards}` and `{split}`.
         transform: Maps column names to vocabularies, Keras layers, paths of saved ones, functions
@@ -89,9 +87,7 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
         return write_dask(data, path, checked)
     if is_open_file(path, "write"):
         checked = dataclasses.replace(checked, manifest=False)
-    if checked.mode == "append" and is_dataset(data):
-        forms = forms_to_state(data.schema, stored_schema(path, checked))
-        checked = dataclasses.replace(checked, schema=Schema({**forms, **checked.schema}))
+    data, checked = prepare_datasets(data, path, checked, options)
     return Job(path, checked, source_for(data, checked)).run()
 
 

@@ -2,93 +2,174 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from tfrio.columns.cast import cast, first_valid_row, is_all_null
-from tfrio.columns.column import Part
+from tfrio.codec import decode
+from tfrio.columns.cast import cast, first_valid_row, is_all_null, refuse_where
+from tfrio.columns.column import Column, Part
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema
-from tfrio.schema.merge import common_dtype, merge_stored
+from tfrio.schema.feature import Feature, Schema, schema_from_json, with_open_length
+from tfrio.schema.merge import common_dtype, merge_stored, merge_stored_schemas, overlay
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.writing.encoding import carried
 from tfrio.writing.plan import UNSTATED, Plan
 
+_SAMPLE_BYTES = 256 << 10
+# The integers up to these are exact in each float dtype.
+_EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
 
-def plan_for(plan: Plan, stored: Schema) -> Plan:
-    """The plan for adding records to a set with this schema. Raises if the two disagree."""
+
+def plan_for(plan: Plan, sets: Sequence[tuple[Location, Manifest]]) -> Plan:
+    """Return the plan for appending to these sets, each with its folder. Raises if it cannot."""
+    stored = merge_stored_schemas(schema_from_json(manifest.schema) for _, manifest in sets)
     if plan.strict and stored:
         for name in plan.schema.keys() - stored.keys():
             raise SchemaError(f"strict=True, and the set has no feature {name!r}")
     features = dict(plan.schema)
     for name, old in stored.items():
         stated = plan.schema.get(name, UNSTATED)
-        feature = dataclasses.replace(
-            stated,
-            # Such values are bytes in one dtype, so they cannot widen.
-            dtype=stated.dtype or (old.dtype if old.encoding or plan.strict else None),
-            shape=old.shape if stated.shape is None and plan.strict else stated.shape,
-            encoding=stated.encoding or old.encoding,
-            sequence=stated.sequence or old.sequence,
-            default=old.default if stated.default is None else stated.default,
-            nullable=stated.nullable if name in plan.schema else old.nullable,
+        fixed = Feature(
+            # Encoded values are bytes in one dtype, so they cannot widen.
+            old.dtype if old.encoding or plan.strict else None,
+            old.shape if plan.strict else None,
+            encoding=old.encoding,
+            sequence=old.sequence,
+            default=old.default,
+            nullable=old.nullable and name not in plan.schema,
         )
-        if name in plan.schema:  # a clash shows now, and not when all is written
-            as_read = "float32" if feature.dtype == "float64" and not feature.encoding else None
-            dtype = as_read or feature.dtype
-            merge_stored(name, old, dataclasses.replace(feature, dtype=dtype, shape=old.shape))
-        features[name] = feature
-    return plan._replace(schema=Schema(features), stored=stored)
+        features[name] = overlay(stated, fixed)
+    plan = plan._replace(
+        schema=Schema(features),
+        stored=stored,
+        unlisted=Schema({n: f for pair in sets for n, f in _unlisted(*pair, stored).items()}),
+        appends=True,
+        first_position=sum(shard.records for _, old in sets for shard in old.shards),
+    )
+    # A clash shows now, and not when all is written.
+    for name, new in carried.with_meanings(plan, plan.schema).items():
+        if old := stored.get(name):
+            dtype = "float32" if new.dtype == "float64" and not new.encoding else new.dtype
+            merge_stored(name, old, dataclasses.replace(new, dtype=dtype, shape=old.shape))
+    return plan
+
+
+def _unlisted(folder: Location, manifest: Manifest, listed: Schema) -> dict[str, Feature]:
+    """Sample the features that only serialized records hold, from the first and last shards."""
+    found: dict[str, Feature] = {}
+    shards = [] if manifest.complete else [shard for shard in manifest.shards if shard.records]
+    for shard in {*shards[:1], *shards[-1:]}:
+        if (stat := (folder / shard.name).stat()) is None:
+            continue
+        file = RecordFile(folder / shard.name, stat, shard)
+        # Records that are no Examples have no features to agree with.
+        with (
+            contextlib.closing(file.blocks(_SAMPLE_BYTES)) as blocks,
+            contextlib.suppress(RowError),
+        ):
+            block = next(blocks)
+            for name, track in decode.parse(block.payloads()).items():
+                if name not in listed and len(track.values) == 1:
+                    dtype = dtypes.WIRE_DTYPES[next(iter(track.values))]
+                    found[name] = Feature(dtype, sequence=track.steps is not None)
+    return found
+
+
+def check_unlisted(plan: Plan, added: Schema) -> None:
+    """Raise if a new feature is of another kind than in the set's serialized records."""
+    for name in plan.unlisted.keys() & added.keys():
+        old, new = plan.unlisted[name], added[name]
+        dtype = "bytes" if new.encoding else new.dtype or old.dtype
+        merge_stored(name, old, Feature(dtype, sequence=new.sequence))
+
+
+def check_serialized(plan: Plan, payloads: Array) -> None:
+    """Raise RowError for a serialized record that the set's manifest could not read."""
+    known = {**plan.unlisted, **plan.stored}
+    for name, track in decode.parse(payloads, list(known)).items() if known else ():
+        feature = with_open_length(known[name])
+        if feature.dtype is None:
+            continue
+        if feature.shape is None and feature.encoding != "tensor":
+            feature = dataclasses.replace(feature, shape=(None,), default=None)
+        try:
+            decode.to_column(decode.unpack(track, feature, None), feature)
+        except RowError as error:
+            found = error.problem.split("; ")[0]  # without its advice, which is for readers
+            problem = (
+                f"the set stores it as {known[name]!r}, and this serialized record does not fit "
+                f"that ({found}); append tfrio.decode(records), whose values can be converted"
+            )
+            raise RowError(problem, error.row, name) from None
 
 
 def seeds_of(plan: Plan) -> dict[str, str]:
-    """The dtypes that the set's features have already."""
+    """Return the dtypes that the set's features have already."""
     return {name: feature.dtype for name, feature in plan.stored.items() if feature.dtype}
 
 
-def forms_to_state(given: Schema, stored: Schema) -> dict[str, Feature]:
-    """The features of a dataset whose bytes cannot be copied into the set, as the set has them."""
-    forms = {}
-    for name in given.keys() & stored.keys():
-        try:
-            merge_stored(name, stored[name], given[name])
-        except SchemaError:
-            old, names = stored[name], given[name].class_names
-            forms[name] = Feature(encoding=old.encoding, sequence=old.sequence, class_names=names)
-    return forms
-
-
-def as_stored(parts: list[Part], stored: Feature) -> list[Part]:
-    """Values in the stored feature's kind, and for times its unit. Raises if one would change."""
-    target = stored.dtype
-    if target is None or stored.encoding:
-        return parts
+def as_stored(name: str, parts: list[Part], stored: Feature) -> list[Part]:
+    """Convert values to the stored feature's kind and unit. Raises RowError if one would change."""
     converted = []
     for part in parts:
-        dtype = part.column.dtype
-        if (
-            dtype is None
-            or (dtypes.kind_of(target) == dtypes.kind_of(dtype) and common_dtype(target, dtype))
-            or (target in dtypes.FLOATS and dtype in dtypes.INTEGERS)
-        ):
-            converted.append(part)
-            continue
         try:
-            if _needs_a_guess(dtype, target) and not is_all_null(part.column):
-                raise RowError("", first_valid_row(part.column))
-            converted.append(Part(part.rows, cast(part.column, target)))
+            converted.append(Part(part.rows, _converted(part.column, stored)))
         except RowError as error:
-            problem = (
-                f"the set stores it as {target}, which an append cannot change, and this {dtype} "
-                "value does not fit that"
-            )
-            if dtype in dtypes.FLOATS and np.isnan(part.column.values).any():
-                problem += "; NaN is no null, so in pandas use a nullable dtype such as 'Int64'"
+            problem = _misfit(name, part.column, stored)
             raise RowError(problem, part.row(error.row)) from None
     return converted
 
 
-def _needs_a_guess(source: str, target: str) -> bool:
-    """Whether a cast would have to assume a unit or a time zone."""
+def _converted(column: Column, stored: Feature) -> Column:
+    source, target = column.dtype, stored.dtype
+    if source is None or target is None or source == target:
+        return column
+    if stored.encoding:
+        if source in dtypes.FLOATS and target in _EXACT_UP_TO:
+            _check_rounding(column, target)
+        return column
+    if common_dtype(target, source) and (target in dtypes.FLOATS or source not in dtypes.FLOATS):
+        return column  # the feature widens, or the encoder makes floats of them
     is_time = dtypes.is_time(source) or dtypes.is_time(target)
-    return is_time and dtypes.widen(source, target) is None
+    if is_time and dtypes.widen(source, target) is None and not is_all_null(column):
+        raise RowError("", first_valid_row(column))  # a cast would have to guess a unit or a zone
+    return cast(column, target)
+
+
+def _check_rounding(column: Column, dtype: str) -> None:
+    """Raise RowError if rounding would damage the values, as it is judged for a FloatList."""
+    given = column.values.astype(np.float64)
+    with np.errstate(all="ignore"):
+        error = np.abs(given.astype(dtypes.storage(dtype)).astype(np.float64) - given)
+    finite = given[np.isfinite(given)]
+    spread = float(np.ptp(finite)) if finite.size else 0.0
+    is_varied = spread > 2.0**-38 * float(np.abs(finite).max(initial=0))
+    is_large = (np.abs(given) >= _EXACT_UP_TO[dtype]) & (np.abs(given) <= 2**53)
+    refuse_where(column, (error > 0) & (is_large | (is_varied & (error > spread / 100))), "")
+
+
+def _misfit(name: str, column: Column, stored: Feature) -> str:
+    """Describe a value that the set cannot hold, and the way out."""
+    source, target = str(column.dtype), stored.dtype
+    problem = (
+        f"the set stores it as {target}, which an append cannot change, and this {source} value "
+        "does not fit that"
+    )
+    if source not in dtypes.FLOATS or target not in (*dtypes.INTEGERS, *dtypes.FLOATS):
+        cure = "convert the values with transform=, or store them under another name with rename="
+        return f"{problem}; {cure}"
+    if target in dtypes.INTEGERS and np.isnan(column.values).any():
+        return f"{problem}; NaN is no null, so in pandas use a nullable dtype such as 'Int64'"
+    wider = {name: "float64" if stored.encoding else "float32"}
+    accept = f", or accept the rounding with schema={ {name: target} }" if stored.encoding else ""
+    return (
+        f"{problem}; first widen the set, with tfrio.write(tfrio.read(path), path, "
+        f"schema={wider}, mode='overwrite'){accept}"
+    )

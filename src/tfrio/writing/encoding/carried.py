@@ -1,54 +1,107 @@
-"""How the features of records that were read carry over into those that are written."""
+"""What carries over from a write's input to its output: features, meanings and provenance."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tfrio.codec.decode import is_loose
-from tfrio.codec.encode import Sighting
-from tfrio.columns.column import Part
+from tfrio.columns.column import Part, Parts
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature
+from tfrio.schema.feature import Feature, Schema, is_loose
+from tfrio.schema.merge import has_meaning, meaning_conflict, overlay, with_meaning
+from tfrio.schema.provenance import Provenance
+from tfrio.writing.options import Options
+from tfrio.writing.plan import UNSTATED, Plan
 
 
-def completed(stated: Feature, stored: Feature) -> Feature:
-    """What the user stated, with whatever that leaves out taken from the input."""
-    encoding, sequence = stated.encoding or stored.encoding, stated.sequence or stored.sequence
-    takes_apart = stated.encoding == "raw" and stored.dtype in dtypes.TEXT
-    reshaped = takes_apart or sequence != stored.sequence
-    if reshaped or (is_loose(stored) and encoding != stored.encoding):
-        return dataclasses.replace(stated, encoding=encoding, sequence=sequence)
-    return Feature(
-        stated.dtype or stored.dtype,
-        stored.shape if stated.shape is None else stated.shape,
-        encoding=encoding,
-        sequence=sequence,
-        default=stored.default if stated.default is None else stated.default,
-        nullable=stated.nullable,
-        class_names=stated.class_names or stored.class_names,
-    )
+def input_features(
+    plan: Plan,
+    read_as: Mapping[str, Feature],
+    origins: Mapping[str, tuple[str, bool]],
+    parts: Parts,
+) -> dict[str, Feature]:
+    """Return how to write the columns of an input that knows its features.
+
+    Args:
+        read_as: The input's features.
+        origins: For each feature to write, the input column that it is or replaces, and whether
+            its values are unchanged.
+    """
+    features: dict[str, Feature] = {}
+    for name, (origin, is_same) in origins.items():
+        if (known := read_as.get(origin)) is None:
+            continue
+        stated = plan.schema.get(name, UNSTATED)
+        is_settled = name in plan.stored or (plan.strict and (stated.dtype or stated is UNSTATED))
+        if not is_settled:
+            kept = known if is_same else _after_transform(known, parts[name])
+            features[name] = _completed(stated, kept)
+        elif is_same and has_meaning(known) and not has_meaning(stated):
+            # A contract or a set decides the storage, but has to be told what these ids mean.
+            features[name] = with_meaning(stated, known)
+    return features
 
 
-def after_transform(stored: Feature, result: Sequence[Part]) -> Feature:
-    """What a transform's result keeps of the feature whose name it has.
+def _completed(stated: Feature, known: Feature) -> Feature:
+    """Overlay a stated feature on the input's, unless it changes what a value's shape describes."""
+    takes_apart = stated.encoding == "raw" and known.dtype in dtypes.TEXT
+    reshaped = takes_apart or (stated.sequence and not known.sequence)
+    if reshaped or (is_loose(known) and stated.encoding not in (None, known.encoding)):
+        known = with_meaning(Feature(encoding=known.encoding, sequence=known.sequence), known)
+    # Whether there are nulls, and how empty lists are stored, is found out again.
+    return overlay(stated, dataclasses.replace(known, nullable=False, _unset_is_empty=False))
+
+
+def _after_transform(known: Feature, result: Sequence[Part]) -> Feature:
+    """Return what a transform's result keeps of the feature whose name it has.
 
     Values of another type, such as the ids of words, or a list's length, are stored as usual.
     """
     typed = [part.column for part in result if part.column.dtype is not None]
     are_lists = all(column.shape for column in typed)
-    same_type = all(column.dtype == stored.dtype for column in typed)
-    keeps_encoding = same_type or (is_loose(stored) and stored.encoding == "tensor" and are_lists)
+    same_type = all(column.dtype == known.dtype for column in typed)
+    keeps_encoding = same_type or (is_loose(known) and known.encoding == "tensor" and are_lists)
     return Feature(
-        encoding=stored.encoding if keeps_encoding else None,
-        sequence=stored.sequence and are_lists,
+        encoding=known.encoding if keeps_encoding else None, sequence=known.sequence and are_lists
     )
 
 
-def as_declared(feature: Feature, sightings: list[Sighting]) -> list[Sighting]:
-    """Sightings with the feature's own shape, where its values alone would show a narrower one."""
-    if feature.dtype is not None and not sightings:
-        sightings = [Sighting(0, feature.dtype, feature.shape, False)]
-    if feature.shape is None:
-        return sightings
-    return [sighting._replace(shape=feature.shape) for sighting in sightings]
+def with_meanings(plan: Plan, schema: Schema) -> Schema:
+    """Return the schema with the digest of each vocabulary or hash in `transform=`.
+
+    In an append, a feature that the user stated drops a meaning that disagrees with the set's,
+    unless the statement itself has one or is strict.
+    """
+    features = dict(schema)
+    if isinstance(plan.transform, Mapping):
+        from tfrio.transforms.protocol import vocabulary_of
+
+        for column, steps in plan.transform.items():
+            name = plan.renamed(column)
+            if name in features and (digest := vocabulary_of(steps)):
+                features[name] = dataclasses.replace(features[name], vocabulary=digest)
+    for name in plan.user_schema.keys() & plan.stored.keys() & features.keys():
+        overrides = not (plan.strict or has_meaning(plan.user_schema[name]))
+        if overrides and meaning_conflict(plan.stored[name], features[name]):
+            features[name] = with_meaning(features[name], None)
+    return Schema(features)
+
+
+def provenances(options: Options) -> list[Provenance]:
+    """Return what each output of a write remembers, as far as its input has been read."""
+    provenance = options.provenance()
+    if options.shuffle:
+        provenance = provenance.with_gaps("shuffled")
+    found = [provenance]
+    if (split := options.split) is not None:
+        from tfrio.transforms.split import GivenSplit, part_of
+
+        parts = [] if isinstance(split, GivenSplit) else list(split.fractions)
+        found = [provenance.with_split(part_of(split, name)) for name in parts]
+        found = found or [provenance] * len(split.fractions)
+    # A key is remembered under the name that the records have for it.
+    renamed = Plan.of(options).renamed
+    return [
+        Provenance(tuple(s._replace(by=tuple(map(renamed, s.by))) for s in each.splits), each.gaps)
+        for each in found
+    ]

@@ -20,7 +20,7 @@ from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
 from tfrio.writing.encoding import appending, carried, contract
 from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
-from tfrio.writing.encoding.selection import Selected, select, split_keys
+from tfrio.writing.encoding.selection import select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
 
 if TYPE_CHECKING:
@@ -86,7 +86,8 @@ def encode(
     if isinstance(chunk, Serialized):
         return _frame(plan, chunk, allocate)
     selected = select(plan, chunk, place)
-    parts, brought = selected.parts, _brought(plan, chunk, selected)
+    parts = selected.parts
+    brought = carried.input_features(plan, chunk.features or {}, selected.origins, parts)
     plan = plan.with_features(brought)
     _mark_pandas_gaps(plan, chunk, parts)
     contract.apply(plan, parts, chunk.rows)
@@ -94,14 +95,14 @@ def encode(
     for name, found in parts.items():
         try:
             stated = plan.schema.get(name, UNSTATED)
-            if (stored := plan.stored.get(name)) and stated.dtype is None:
-                found = appending.as_stored(found, stored)
+            if (stored := plan.stored.get(name)) and not plan.user_schema.get(name, UNSTATED).dtype:
+                found = appending.as_stored(name, found, stored)
             is_key = name in plan.partition_by
             wire, sightings = to_wire(found, chunk.rows, stated, known.dtypes.get(name), is_key)
         except RowError as error:
             raise RowError(error.problem, error.row, name) from None
         if name in brought:
-            sightings = carried.as_declared(stated, sightings)
+            sightings = _as_declared(stated, sightings)
         features[name] = Written(sightings, None, True, 0)
         if wire is not None:
             wires[name] = wire
@@ -119,26 +120,30 @@ def encode(
 
         seen = {name: written.sightings for name, written in features.items()}
         piece.partitions = keys_of(plan, wires, seen, chunk.rows)
-    if plan.sidecar:
-        from tfrio.writing.encoding.sidecar_rows import sidecar_rows
-
-        piece.sidecar = sidecar_rows(chunk, plan.sidecar)
+    piece.sidecar = _sidecar_rows(plan, chunk)
     return piece
 
 
-def _brought(plan: Plan, chunk: Chunk | Records, selected: Selected) -> dict[str, Feature]:
-    """How to write the features of records that were read, where no contract or set says."""
-    features: dict[str, Feature] = {}
-    for name, (origin, is_same) in selected.origins.items():
-        stated = plan.schema.get(name, UNSTATED)
-        is_settled = name in plan.stored or (plan.strict and (stated.dtype or stated is UNSTATED))
-        if chunk.features and (read_as := chunk.features.get(origin)) and not is_settled:
-            kept = read_as if is_same else carried.after_transform(read_as, selected.parts[name])
-            features[name] = carried.completed(stated, kept)
-        elif is_same and chunk.features and read_as and read_as.class_names:
-            # The set that is appended to has to be told what these labels mean.
-            features[name] = dataclasses.replace(stated, class_names=read_as.class_names)
-    return features
+def _sidecar_rows(plan: Plan, chunk: AnyChunk) -> pa.Table | None:
+    """Join the sidecar rows that came with a dataset's records to the columns in `sidecar=`."""
+    table: pa.Table | None = getattr(chunk, "sidecar", None)
+    if not plan.sidecar or isinstance(chunk, Serialized):
+        return table
+    from tfrio.writing.encoding.sidecar_rows import sidecar_rows
+
+    own = sidecar_rows(chunk, plan.sidecar)
+    if table is None:
+        return own
+    return own.from_arrays(table.columns + own.columns, table.column_names + own.column_names)
+
+
+def _as_declared(feature: Feature, sightings: list[Sighting]) -> list[Sighting]:
+    """Sightings with the feature's own shape, where its values alone would show a narrower one."""
+    if feature.dtype is not None and not sightings:
+        sightings = [Sighting(0, feature.dtype, feature.shape, False)]
+    if feature.shape is None:
+        return sightings
+    return [sighting._replace(shape=feature.shape) for sighting in sightings]
 
 
 def _mark_pandas_gaps(plan: Plan, chunk: Chunk | Records, parts: Parts) -> None:
@@ -158,12 +163,16 @@ def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
             "the record is already serialized, so transform, rename, columns, strict, sidecar, "
             "partition_by and a split's by= cannot apply to it"
         )
+    if plan.appends and not getattr(chunk, "features", None):
+        appending.check_serialized(plan, chunk.payloads)
     sizes = span_sizes(chunk.payloads)
     if sizes.max(initial=0) > framing.MAX_RECORD_BYTES:
         problem = f"the record takes {sizes.max()} bytes, over protobuf's limit of 2 GiB; split it"
         raise RowError(problem, int(sizes.argmax()))
     framed = Framed(*framing.frame(chunk.payloads, allocate))
-    return Piece(framed, row_nbytes=sizes[:PREFIX_RECORDS].copy())
+    return Piece(
+        framed, sidecar=_sidecar_rows(plan, chunk), row_nbytes=sizes[:PREFIX_RECORDS].copy()
+    )
 
 
 def _first_row_sizes(parts: Parts, rows: int) -> Array:

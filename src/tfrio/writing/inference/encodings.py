@@ -1,4 +1,4 @@
-"""The encodings, defaults and class names that pieces bring, kept the same for a whole write."""
+"""The encodings, defaults and meanings that an input's features have, checked over a write."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from tfrio.errors import RowError
 from tfrio.schema.feature import Feature, Schema, schema_from_json, schema_to_json
+from tfrio.schema.merge import has_meaning, meaning_conflict, merge_meanings
 from tfrio.writing.encoding.encode import Piece
 from tfrio.writing.plan import UNSTATED, Plan
 
@@ -17,23 +18,24 @@ def _layout(feature: Feature) -> str:
 
 
 class Layouts:
-    """`observe` each piece in order.
+    """Merges the features that come with pieces. `observe` each piece in order.
 
     Attributes:
         stated: The user's plan.
-        plan: That, with the encodings and sequences that were brought.
-        defaults: Those that every piece brought alike, so that they fill no other records' nulls.
-        class_names: Each label's, or None where two pieces disagree.
+        plan: That, with the input's encodings and sequences.
+        defaults: Those that every piece has alike, so that they fill no other records' nulls.
+        meanings: The class names or vocabulary of each feature of ids. None where two pieces
+            disagree, and the user has accepted that by stating the feature.
     """
 
     def __init__(self, stated: Plan) -> None:
         self.stated = self.plan = stated
         self.defaults: dict[str, Feature] | None = None
-        self.class_names: dict[str, tuple[str, ...] | None] = {}
+        self.meanings: dict[str, Feature | None] = {}
         self._adopted: dict[str, Feature] = {}
 
     def observe(self, piece: Piece, was_written: Callable[[str], bool]) -> None:
-        """Take in what a piece brought. Raises RowError as `agree` does."""
+        """Take in a piece's features. Raises RowError or SchemaError if earlier ones differ."""
         if piece.rows or piece.brought:
             defaults = {n: f for n, f in piece.brought.items() if f.default is not None}
             earlier = defaults if self.defaults is None else self.defaults
@@ -42,13 +44,9 @@ class Layouts:
                 for name, feature in defaults.items()
                 if repr(earlier.get(name, UNSTATED).default) == repr(feature.default)  # NaN too
             }
-        if piece.brought or self.class_names:
-            names = {
-                name: piece.brought.get(name, UNSTATED).class_names
-                for name, written in (piece.features or {}).items()
-                if written.present or name in piece.brought
-            }
-            self._see_class_names(names, was_written)
+        for name, feature in piece.brought.items():
+            if has_meaning(feature):
+                self._add_meaning(name, feature)
         if piece.brought or self._adopted:
             features = {
                 name: piece.brought.get(name) or self.stated.schema.get(name, UNSTATED)
@@ -57,19 +55,23 @@ class Layouts:
             }
             self.agree(features, was_written)
 
-    def _see_class_names(
-        self, found: Mapping[str, tuple[str, ...] | None], was_written: Callable[[str], bool]
-    ) -> None:
-        for name, names in found.items():
-            if names or name in self.class_names:
-                earlier = self.class_names.get(name, None if was_written(name) else names)
-                self.class_names[name] = names if names == earlier else None
+    def _add_meaning(self, name: str, new: Feature) -> None:
+        old = self.meanings.setdefault(name, new)
+        if old is None or old is new:
+            return
+        is_accepted = name in self.stated.user_schema and meaning_conflict(old, new)
+        self.meanings[name] = None if is_accepted else merge_meanings(name, old, new)
 
-    def absorb(self, state: Mapping[str, Any], was_written: Callable[[str], bool]) -> None:
-        """Take in the class names in the state of records that were written elsewhere."""
-        found = {name: None for name, seen in state["seen"] if seen["written"]}
-        saved = {n: names and tuple(names) for n, names in state.get("class_names", {}).items()}
-        self._see_class_names(found | saved, was_written)
+    def absorb(self, state: Mapping[str, Any]) -> None:
+        """Take in the meanings in the state of records that were written elsewhere."""
+        vocabularies = state.get("vocabularies", {})
+        for name, names in state.get("class_names", {}).items():
+            if names or vocabularies.get(name):
+                self._add_meaning(
+                    name, Feature(class_names=names, vocabulary=vocabularies.get(name))
+                )
+            else:
+                self.meanings[name] = None
 
     def agree(self, features: Mapping[str, Feature], was_written: Callable[[str], bool]) -> None:
         """Note how these features are stored. Raises RowError if earlier records differ."""
@@ -91,10 +93,15 @@ class Layouts:
         self.plan = self.plan.with_features(new)
 
     def state(self) -> dict[str, Any]:
-        """JSON for `resume`."""
+        """Return JSON for `resume` and `absorb`."""
         defaults = None if self.defaults is None else schema_to_json(Schema(self.defaults))
         layouts = schema_to_json(Schema(self._adopted))
-        return {"layouts": layouts, "defaults": defaults, "class_names": dict(self.class_names)}
+        return {
+            "layouts": layouts,
+            "defaults": defaults,
+            "class_names": {name: f and f.class_names for name, f in self.meanings.items()},
+            "vocabularies": {name: f and f.vocabulary for name, f in self.meanings.items()},
+        }
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, which may lack these keys."""

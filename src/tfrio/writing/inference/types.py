@@ -32,6 +32,7 @@ from tfrio.schema.feature import (
     merge_shapes,
     with_open_length,
 )
+from tfrio.schema.merge import has_meaning, with_meaning
 from tfrio.schema.ragged import splits_from
 from tfrio.writing.encoding.appending import seeds_of
 from tfrio.writing.encoding.contract import takes_empty_lists_early
@@ -228,11 +229,14 @@ class Inference:
             _widen_shape(seen, sighting.shape, stated, sighting.row)
 
     def end_prefix(self, row: int, *, of_input: bool) -> None:
-        """Fix the kinds now. At the end of the input, lists that stayed empty become integers."""
+        """Fix the kinds now. At the end of the input, lists that stayed empty become integers.
+
+        In an append they stay without a kind, which a later append may give them.
+        """
         if self._prefix_end is None:
             self._prefix_end = row
             for name, seen in self.seen.items():
-                is_bare = of_input and seen.dtype is None and seen.empty
+                is_bare = of_input and seen.dtype is None and seen.empty and not self._plan.appends
                 if is_bare and not (self._leaves(name) or self._has_early_leaves(name)):
                     seen.dtype, seen.typed_from = "int64", 0
             self._publish()
@@ -375,7 +379,7 @@ class Inference:
     def absorb(self, state: State) -> None:
         """Add the state of records that were written elsewhere, or earlier. Raises RowError."""
         self._seeds |= state["seeds"]
-        self._layouts.absorb(state, lambda name: name in self.seen and self.seen[name].written)
+        self._layouts.absorb(state)
         self.inputs.update(state["inputs"])
         self.rounding.add({name: tuple(m) for name, m in state.get("rounding", {}).items()})
         self.renamed.update(state.get("renamed", ()))
@@ -443,9 +447,10 @@ class Inference:
             shape = (None, *shape[1:]) if seen.empty else shape
         brought = (self._layouts.defaults or {}).get(name, UNSTATED)
         feature = dataclasses.replace(
-            stated,
+            stated
+            if has_meaning(stated)
+            else with_meaning(stated, self._layouts.meanings.get(name)),
             default=brought.default if stated.default is None else stated.default,
-            class_names=stated.class_names or self._layouts.class_names.get(name),
             dtype=seen.dtype or dtype,
             shape=shape if stated.shape is None else stated.shape,
             nullable=self._always is not None and name not in self._always,

@@ -23,7 +23,7 @@ from tfrio.formats.rows import RowBlock
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
 from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
-from tfrio.writing.sources.datasets import Batched, dataset_tables, is_dataset, loader_tables
+from tfrio.writing.sources.datasets import Batched, DatasetInput, is_dataset, loader_tables
 
 GATHER_BYTES = 1 << 20
 ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
@@ -47,7 +47,9 @@ def tables_of(data: object) -> Iterator[RowBlock]:
     if is_in_memory(data):
         return iter([Table(data)])
     if is_dataset(data):
-        return dataset_tables(data)
+        data = DatasetInput(data)
+    if isinstance(data, DatasetInput):
+        return data.parts(0)
     return loader_tables(cast(Batched, data)) if is_loader(data) else stream_tables(data)
 
 
