@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tfrio.schema.provenance import Provenance, SplitPart, merge_provenance
-from tfrio.storage.sets.discovery import Found
+from tfrio.storage.sets.find.search import Found
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.stores.base import Location
 

@@ -34,7 +34,7 @@ from tfrio.schema.feature import (
     schema_from_json,
     with_open_length,
 )
-from tfrio.storage.sets.discovery import Found
+from tfrio.storage.sets.find.search import Found
 from tfrio.storage.sets.manifest import unreadable
 from tfrio.storage.stores.paths import Locator, RetryingOptions
 from tfrio.system import worker_count
