@@ -222,7 +222,7 @@ CELLS = st.sampled_from(
 
 @given(st.lists(CELLS | st.text("019.,-+e/: ", max_size=9), min_size=1, max_size=3))
 def test_evidence_does_not_depend_on_order_or_files(cells):
-    _, whole = read_csv(file(cells, ";"), "a.csv", defer=True)
+    _, whole = read_csv(file(cells, ";"), "a.csv", CsvOptions(keep_extra_headers=True), defer=True)
     for order in itertools.permutations(cells):
         merged = ColumnTypes()
         for cell in order:

@@ -22,7 +22,6 @@ from tfrio.formats.text import rows as csv_rows
 from tfrio.formats.text import streams
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import iter_csv, read_csv, scan_csv
-from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 
 TEXT = "id,item,price\n1,café,2.5\n2,tea,3\n"
@@ -91,10 +90,7 @@ def test_a_failing_store_is_not_taken_for_damage(kind):
         scan_csv(lambda: Failing(COMPRESSED[kind]), "a.csv")
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-@pytest.mark.filterwarnings("ignore:.*is not Unicode")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encodings(encoding):
     assert rows(TEXT.encode(encoding)) == ROWS
 
@@ -128,28 +124,23 @@ def test_other_encodings_must_be_named(word, encoding):
         "# one, two, three\n# four\n" + TEXT,
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*rows of empty cells")
 def test_forms_of_one_table(text):
-    assert rows(text) == ROWS
+    assert rows(text, keep_empty_rows=False) == ROWS
 
 
 @pytest.mark.parametrize("above", ["Shop,north\nYear,2024\n", "Made,2024-04-03,noon\n\n"])
-def test_rows_of_cells_above_the_header_are_left_out_with_a_warning(above):
-    with pytest.warns(UserWarning, match="line 3 is taken as the header"):
-        assert rows(above + TEXT) == ROWS
+def test_rows_of_cells_above_the_header_are_left_out(above):
+    assert rows(above + TEXT) == ROWS
     assert rows(above + TEXT, skip_rows=2) == ROWS
 
 
 def test_a_title_above_one_column():
-    with pytest.warns(UserWarning, match="line 3 is taken as the header"):
-        assert rows('Spring report\n""\na\nNA\n1\n') == [{"a": None}, {"a": 1}]
+    assert rows('Spring report\n""\na\nNA\n1\n') == [{"a": None}, {"a": 1}]
 
 
-def test_rows_of_units_and_totals_are_pointed_out():
-    with pytest.warns(UserWarning, match="line 4 looks like a row of totals"):
-        assert rows("a,b\nx,1\ny,2\nTotal,3\n")[-1] == {"a": "Total", "b": 3}
-    with pytest.warns(UserWarning, match="line 2 looks like units"):
-        assert rows("a,b\nkg,m\n1,2\n3,4\n")[1] == {"a": "1", "b": "2"}
+def test_rows_of_units_and_totals_may_be_kept():
+    assert rows("a,b\nx,1\ny,2\nTotal,3\n", keep_totals=True)[-1] == {"a": "Total", "b": 3}
+    assert rows("a,b\nkg,m\n1,2\n3,4\n", keep_extra_headers=True)[1] == {"a": "1", "b": "2"}
 
 
 @pytest.mark.parametrize(
@@ -181,9 +172,10 @@ def test_layouts(text, options, expected):
     assert rows(text, **options) == expected
 
 
-def test_empty_lines_in_one_column_are_pointed_out():
-    with pytest.warns(UserWarning, match="empty lines are left out"):
-        assert rows("a\n1\n\n2\n") == [{"a": 1}, {"a": 2}]
+def test_empty_lines_in_one_column_are_empty_rows():
+    with pytest.raises(SchemaError, match="line 3 has only empty cells"):
+        rows("a\n1\n\n2\n")
+    assert rows("a\n1\n\n2\n", keep_empty_rows=False) == [{"a": 1}, {"a": 2}]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +194,7 @@ def test_empty_lines_in_one_column_are_pointed_out():
         (b"1,2\n3,4\n", "line 1: expected a header.*--names"),
         (b"x,2\ny,4\n", "line 1: expected a header.*--names"),
         (PLAIN + "3,thé,1\n".encode("cp1252"), "line 4: .*--encoding"),
-        (TEXT.encode("cp1252") + "3,thé,1\n".encode(), "line 4: .*--encoding"),
+        (TEXT.encode("cp1252") + "3,thé,1\n".encode(), "line 2: .*--encoding"),
         (TEXT.encode("utf-16")[:-3], "line 3: the text is not valid utf-16"),
         (b"a,b\n1,\0\n", "line 2: found a NUL byte"),
         (zipped("a.csv", "b.csv"), "a zip must hold one file, not 2"),
@@ -237,17 +229,14 @@ def test_columns():
 
 def test_the_end_of_a_long_file_decides():
     data = b"a;b;c;d\n" + b"1;1.50;03/04/2024;x\n" * 3000 + b"0,5;many;13/04/2024;caf\xe9\n"
-    with pytest.warns(UserWarning) as caught:
-        found = streamed(data, block=4096)
-    for words in ("line 3002 then has 'café'", "line 3002, column 'b': 'many' is not a number"):
-        assert any(words in str(warning.message) for warning in caught)
+    options = CsvOptions(encoding="cp1252")
+    found = streamed(data, options, block=4096)
     assert [str(value) for value in found[0].values()] == ["1.0", "1.50", "2024-04-03", "x"]
     assert found[-1]["d"] == "café"
     with pytest.raises(SchemaError, match="line 3002, column 'a': '0,5' cannot be read as an int"):
-        scan_csv(lambda: io.BytesIO(data), "a.csv", stated={"a": "int32"})
+        scan_csv(lambda: io.BytesIO(data), "a.csv", options, stated={"a": "int32"})
 
 
-@pytest.mark.filterwarnings("ignore:.*rows of empty cells")
 @given(
     st.lists(st.lists(st.text('x ,;"\r\n\ufeffé', max_size=4), min_size=2, max_size=2), max_size=8),
     st.sampled_from(",;\t"),
@@ -295,7 +284,6 @@ def nearly_clean_files(draw):
     return files
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @example([b"a,b,c\n0.5,x,1\n", b"a,b,c\n1.234,y,2\n"], None, {}, b",")
 @given(
     nearly_clean_files(),
@@ -307,15 +295,14 @@ def test_files_read_together_equal_files_read_alone(files, columns, stated, deli
     named = [(str(n), data.replace(b",", delimiter)) for n, data in enumerate(files * 2)]
 
     def outcome(read):
-        notices = Notices()
-        reader = SmallFiles(None, columns, stated, ColumnTypes(), notices)
+        reader = SmallFiles(None, columns, stated, ColumnTypes())
         try:
             read(reader)  # so that the second reading has the final types
             tables = [(table.schema, repr(table.to_pylist())) for table in read(reader)]
             reader.types.check()
         except SchemaError as error:
             return str(error)
-        return tables, reader.types, notices.messages
+        return tables, reader.types
 
     together = outcome(lambda r: [f.table.slice(f.start, f.length) for f in r.read_all(named)])
     assert together == outcome(lambda reader: [reader.read(*file) for file in named])
@@ -330,7 +317,7 @@ def test_files_read_together_equal_files_read_alone(files, columns, stated, deli
     ],
 )
 def test_like_files_are_read_together(data):
-    reader = SmallFiles(None, None, {"B2": "number"}, ColumnTypes(), Notices())
+    reader = SmallFiles(None, None, {"B2": "number"}, ColumnTypes())
     first, second = reader.read_all([("a", data), ("b", data)])
     assert first.table is second.table and (second.start, second.length) == (2, 2)
     assert first.table["B2"].to_pylist() == [7, None] * 2
@@ -338,20 +325,20 @@ def test_like_files_are_read_together(data):
 
 @pytest.mark.parametrize(
     ("odd", "kind"),
-    [(b"kg,m\n1,2\n3,4\n", "units"), (b"1,2\n,\n3,4\n", "empty rows"), (b"Total,2\n", "totals")],
+    [(b"kg,m\n1,2\n", "units"), (b"1,2\n,\n3,4\n", "empty cells"), (b"1,2\nTotal,2\n", "totals")],
 )
-def test_one_file_among_many_gets_its_warning(odd, kind):
-    notices = Notices()
+def test_one_odd_file_among_many_is_named(odd, kind):
     files = [(f"{n}.csv", b"a,b\n" + (odd if n == 13 else b"1,2\n")) for n in range(20)]
-    found = list(SmallFiles(None, None, {}, ColumnTypes(), notices).read_all(files))
-    assert [file.name for file in found] == [name for name, _ in files]
-    assert list(notices.messages) == [kind] and notices.messages[kind].startswith("13.csv, line")
+    found = SmallFiles(None, None, {}, ColumnTypes()).read_all(files)
+    assert [next(found).name for _ in range(13)] == [name for name, _ in files[:13]]
+    with pytest.raises(SchemaError, match=f"^13.csv, line.*{kind}"):
+        next(found)
 
 
 def test_a_quote_is_not_closed_by_the_next_file():
     files = [("a", b'a,b\n1,"x\n'), ("b", b'a,b\n2,y"\n')]
     with pytest.raises(SchemaError, match="a, line 2: a quote is opened"):
-        list(SmallFiles(None, ["a"], {}, ColumnTypes(), Notices()).read_all(files))
+        list(SmallFiles(None, ["a"], {}, ColumnTypes()).read_all(files))
 
 
 @pytest.mark.parametrize(
@@ -381,12 +368,15 @@ def test_imports_stay_light():
 import io, sys
 import tfrio.formats.text.options
 assert "pyarrow" not in sys.modules
-from tfrio.formats.text.csv import read_csv
+from tfrio.formats.text.audit import Audit
+from tfrio.formats.text.csv import read_csv, scan_csv
 from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
+options = tfrio.CsvOptions(keep_empty_rows=False)
 read_csv(b"a,b\n1,2\n", "a")
 data = b'a;b;c;d;e\n1,5;13/4/2024;true;" x";12345678901234567\n;;;;\nNA;2024-01-01;;;\n'
-read_csv(data, "a")
-read_csv(b"a;b\n2024-01-01;1\n;\n;2\n", "a")
+scan_csv(lambda: io.BytesIO(data), "a", audit=Audit(None))
+read_csv(data, "a", options)
+read_csv(b"a;b\n2024-01-01;1\n;\n;2\n", "a", options)
 for data in b'{"a": [1]}', b'{"a": [1, "x"], "b": {"c": 1.5}}':
     types, _ = scan_jsonl(lambda: io.BytesIO(data), "a")
     list(iter_jsonl(lambda: io.BytesIO(data), "a", None, types))

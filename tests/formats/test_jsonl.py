@@ -47,12 +47,10 @@ ROWS = [
         TEXT.rstrip().encode("utf-8-sig"),
         TEXT.replace("\n", "\n\ufeff", 1).encode(),
         TEXT.encode("utf-16"),
-        TEXT.encode("cp1252"),
         TEXT.replace("\n", "\r\n \r\n").encode(),
         gzipped(TEXT.encode()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 def test_forms_of_one_file(data, block):
     assert read(data, block=block) == ROWS
 
@@ -124,7 +122,9 @@ def test_stated_types():
         read(text + '{"b": {"c": [1, 2.5]}}', stated=stated)
 
 
-SCALARS = st.sampled_from([None, True, 0, -7, 2**53 + 1, 2**64, 0.1, 1e300, "", "2024-04-03"])
+SCALARS = st.sampled_from(
+    [None, True, 0, -7, 2**53 + 1, 2**64, 0.1, 1e300, "", "2024-04-03", "n/a"]
+)
 VALUES = st.recursive(
     SCALARS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab"), inner),

@@ -464,3 +464,29 @@ def test_the_library_is_not_needed_until_it_is_used(tmp_path):
         tfrio.register_spark(None)
     """
     assert "pip install 'tfrio[spark]'" in run_python(tmp_path, code, check=False).stderr
+
+
+def test_a_dynamic_overwrite_deletes_no_other_partition(spark, out):
+    days = spark.range(3).withColumn("day", F.col("id")).coalesce(1)
+    one_day = writer(days.limit(1)).mode("overwrite").partitionBy("day")
+    spark.conf.set("spark.sql.sources.partitionOverwriteMode", "DYNAMIC")
+    try:
+        writer(days).mode("overwrite").partitionBy("day").save(out)
+        with pytest.raises(Exception, match="'partitionOverwriteMode', 'static'"):
+            one_day.save(out)
+        assert column(out, "day") == [0, 1, 2]
+        one_day.option("partitionOverwriteMode", "static").save(out)
+    finally:
+        spark.conf.unset("spark.sql.sources.partitionOverwriteMode")
+    assert column(out, "day") == [0]
+    given = {"path": out, "partition_by": "day", "partitionOverwriteMode": "dynamic"}
+    with pytest.raises(ValueError, match="is dynamic"):
+        Writer(days.schema, given, overwrite=True)
+
+
+def test_doubles_that_float32_would_damage_are_refused(spark, out):
+    times = spark.sql("select explode(array(1700000001.25d, 1700000031.75d)) as t")
+    with pytest.raises(Exception, match="schema={'t': 'raw'}"):
+        writer(times).save(out)
+    writer(times).option("schema", {"t": "raw"}).save(out)
+    assert column(out, "t") == [1700000001.25, 1700000031.75]

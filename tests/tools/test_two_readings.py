@@ -72,11 +72,12 @@ def with_warning(call, *args, **options):
         "#tag\nfoo\n1\n2\n",
     ],
 )
-@pytest.mark.filterwarnings("ignore:.* is not a number, so the whole column")
 def test_a_guess_at_the_header_costs_no_row(text):
     with pytest.raises(SchemaError, match="could be line 1 or line.*--skip-rows"):
         converted(put("t.csv", text))
-    found = converted("t.csv", csv=CsvOptions(skip_rows=0))
+    text_cells = {"column_2": "string"} if "bob,3\n" * 50 in text else None
+    options = CsvOptions(skip_rows=0, keep_extra_headers=True)
+    found = converted("t.csv", csv=options, schema=text_cells)
     assert len(next(iter(found.values()))) == text.count("\n") - 1
 
 
@@ -101,19 +102,19 @@ def test_a_header_that_lacks_a_name_below_a_title():
 
 
 @pytest.mark.parametrize("title", ["Price list,\n", "# by me, today\n", "#version,2\n"])
-def test_a_title_right_above_one_column_of_numbers_is_pointed_out(title):
-    found, message = with_warning(converted, put("t.csv", title + "item,price\n" + "tea,3\n" * 9))
-    assert found["price"] == [3] * 9 and "--skip-rows" in message
+def test_a_title_right_above_one_column_of_numbers(title):
+    assert converted(put("t.csv", title + "item,price\n" + "tea,3\n" * 9))["price"] == [3] * 9
 
 
-def test_a_title_with_little_to_show_for_it_is_pointed_out():
-    found, message = with_warning(converted, put("t.csv", "Staff list,,\na,b,c\nx,y,z\n"))
-    assert found == {"a": ["x"], "b": ["y"], "c": ["z"]} and "--skip-rows" in message
+def test_a_title_above_a_table_of_text():
+    found = converted(put("t.csv", "Staff list,,\na,b,c\nx,y,z\n"))
+    assert found == {"a": ["x"], "b": ["y"], "c": ["z"]}
 
 
-def test_a_comment_that_is_taken_as_the_header_is_pointed_out():
-    _, message = with_warning(converted, put("t.csv", "# by me, today\nname,job\nann,cook\n"))
-    assert "looks like a comment" in message and "--skip-rows" in message
+def test_a_comment_that_could_be_the_header():
+    with pytest.raises(SchemaError, match="could be a comment.*--skip-rows"):
+        converted(put("t.csv", "# by me, today\nname,job\nann,cook\n"))
+    assert converted("t.csv", csv=CsvOptions(skip_rows=1)) == {"name": ["ann"], "job": ["cook"]}
 
 
 @pytest.mark.parametrize("block", [8, 1 << 20])
@@ -146,9 +147,10 @@ def test_empty_rows_that_move_nothing_need_no_warning(text):
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_empty_rows_in_a_series(executor):
     files = [put(f"{n}.csv", "a,b\n1.0,4.0\n,\n3.0,6.0\n") for n in range(6)]
-    record, message = with_warning(grouped, files, executor=executor, workers=2)
-    assert record["lengths"] == [2] * 6
-    assert "keep_empty_rows" in message and "3.csv and 2 more" in message
+    with pytest.raises(SchemaError, match="0.csv, line 3 .*keep_empty_rows"):
+        grouped(files, executor=executor, workers=2)
+    leave_out = CsvOptions(keep_empty_rows=False)
+    assert grouped(files, csv=leave_out, executor=executor, workers=2)["lengths"] == [2] * 6
     record, message = with_warning(grouped, files[:1], csv=CsvOptions(keep_empty_rows=True))
     assert str(record["a"]) == "[1.0, nan, 3.0]" and "1 empty cells" in message
 
@@ -164,7 +166,7 @@ def test_options_that_were_stored_without_keep_empty_rows():
     old = CsvOptions(delimiter=";")
     del vars(old)["keep_empty_rows"]
     loaded = pickle.loads(pickle.dumps(old))
-    assert loaded.keep_empty_rows is False and {loaded} == {CsvOptions(delimiter=";")}
+    assert loaded.keep_empty_rows is None and {loaded} == {CsvOptions(delimiter=";")}
     assert repr(loaded) == (
         "CsvOptions(delimiter=';', quote='\"', encoding=None, decimal=None, thousands=None, "
         "date_order=None, skip_rows=None, names=None, missing=None)"
@@ -181,31 +183,22 @@ def test_names_may_be_any_sequence(kind):
     ("name", "text"),
     [("t.csv", "a,city\n1,Plzeň\n"), ("t.jsonl", '{"city": "Plzeň"}\n'), ("t", "city\nPlzeň\n")],
 )
-def test_text_that_is_not_unicode_warns_once(name, text):
+def test_text_that_is_not_unicode_needs_its_encoding(name, text):
     files = [put(f"{n}{name}", text.encode("cp1250")) for n in range(2)]
-    found, message = with_warning(converted, files)
-    assert found["city"] == ["Plzeò"] * 2 and "'Plzeò'" in message and "--encoding" in message
+    with pytest.raises(SchemaError, match="line [12]: .*--encoding cp1252"):
+        converted(files)
     assert converted(files, csv=CsvOptions(encoding="cp1250"))["city"] == ["Plzeň"] * 2
 
 
 def test_text_that_is_not_unicode_in_a_stream_a_series_and_a_listing():
     data = "g,a,uri,city\n1,1,ok.csv,Plzeň\n".encode("cp1250")
     put("ok.csv", "a\n1\n")
-    assert "'Plzeò'" in with_warning(converted, io.BytesIO(data))[1]
-    assert "'Plzeò'" in with_warning(grouped, [put("t.csv", data)])[1]
-    _, message = with_warning(tfrio.write_groups, "t.csv", "l.tfrecord", by="g", series="a")
-    assert "'Plzeò'" in message and "pass the table" in message
-
-
-def test_a_number_that_may_be_part_of_an_arrays_name():
-    for name in ("B2", "B3", "B_2", "B_3", "y"):
-        np.save(name, [ord(name[-1])])
-    found, message = with_warning(converted, ["B2.npy", "B3.npy"])
-    assert found == {"B": [50, 51]} and "one feature, 'B'" in message and ".npz" in message
-    assert converted(["B_2.npy", "B_3.npy"]) == found
-    assert converted(["B2.npy", "y.npy"]) == {"B2": [50], "y": [121]}
-    with pytest.raises(SchemaError, match="one feature, 'B'"):
-        converted(["B2.npy", "B3.npy", "y.npy"])
+    with pytest.raises(SchemaError, match="line 2: .*--encoding"):
+        converted(io.BytesIO(data))
+    with pytest.raises(SchemaError, match="t.csv, line 2: .*CsvOptions.encoding"):
+        grouped([put("t.csv", data)])
+    with pytest.raises(SchemaError, match="t.csv, line 2: .*pass the table"):
+        tfrio.write_groups("t.csv", "l.tfrecord", by="g", series="a")
 
 
 @pytest.fixture(params=["parquet", "csv", "jsonl"])

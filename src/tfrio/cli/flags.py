@@ -255,13 +255,17 @@ writing = together(
     overwrite,
     click.option("--resume", is_flag=True, help="Keep the shards of an interrupted run."),
     click.option("--no-manifest", is_flag=True, help="Write no _tfrio folder."),
-    click.option("--fsync", is_flag=True, help="Make the output survive a power cut."),
+    click.option(
+        "--fsync/--no-fsync",
+        default=None,
+        help="Make the output survive a power cut. By default, only if it changes existing data.",
+    ),
     progress,
 )
 csv = together(
     click.option("--delimiter", metavar="CHAR", help="CSV: the character between cells."),
     click.option("--quote", metavar="CHAR", default='"', help="CSV: the quote, or '' for none."),
-    click.option("--encoding", metavar="CODEC", help="CSV: such as cp1250."),
+    click.option("--encoding", metavar="CODEC", help="CSV: such as cp1252."),
     click.option("--decimal", metavar="CHAR", help="CSV: the decimal mark."),
     click.option("--thousands", metavar="CHAR", help="CSV: the mark between groups of digits."),
     click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="CSV: for 03/04/2024."),
@@ -270,7 +274,12 @@ csv = together(
     ),
     listed("--names", "CSV: the columns of a file with no header."),
     listed("--missing", "CSV: the cells that mean no value."),
-    click.option(
-        "--keep-empty-rows", is_flag=True, help="CSV: read rows of empty cells as missing values."
+    *(
+        click.option(f"--keep-{rows}/--drop-{rows}", default=None, help=f"CSV: {what}")
+        for rows, what in {
+            "empty-rows": "rows of empty cells, which are missing values if kept.",
+            "totals": "a last row such as Total,60.",
+            "extra-headers": "a row of units, or a repeat of the header.",
+        }.items()
     ),
 )

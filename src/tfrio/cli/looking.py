@@ -43,7 +43,7 @@ def _page_target(
 def _write_page(target: Location | OpenFile, page: str, overwrite: bool) -> None:
     from tfrio.tools.publishing import published
 
-    with published(target, overwrite, fsync=False) as sink:
+    with published(target, overwrite, fsync=None) as sink:
         sink.write(page.encode())
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -51,6 +53,24 @@ _GLOSSARY = {
     "call tfrio.read again": "run the command again",
     "open it, and pass the open file instead": "give - to use standard input or output",
 }
+_WITH_VALUE = re.compile(
+    rf"(?<![^\s(])({'|'.join(_FLAGS)})=(\{{[^{{}}]*\}}|\[[^\[\]]*\]|\d+\b|'[^']*')"
+)
+
+
+def _flag_with_value(match: re.Match[str]) -> str:
+    """Spell `schema={'x': 'raw'}` as `--feature x=raw`, and `columns=['a', 'b']` likewise."""
+    try:
+        value = ast.literal_eval(match[2])
+    except (ValueError, SyntaxError):
+        return match[0]
+    if match[1] == "encoding":  # a feature's, and not a file's
+        return match[0]
+    if isinstance(value, dict):
+        texts = [f"{name}={each}" for name, each in value.items()]
+    else:
+        texts = [",".join(map(str, value)) if isinstance(value, list) else str(value)]
+    return " ".join(f"{_FLAGS[match[1]]} {shlex.quote(text)}" for text in texts)
 
 
 def safe(text: str) -> str:
@@ -71,6 +91,8 @@ def with_flags(message: str) -> str:
     subject, _, rest = message.partition(" ")
     if subject in _FLAGS and rest.startswith(("must ", "names ")):
         message = f"{'--split-by' if subject == 'split' else _FLAGS[subject]} {rest}"
+    message = re.sub(r" \((?:csv=)?CsvOptions[.(][^ ]*\)| \(keep_\w+=True\)", "", message)
+    message = _WITH_VALUE.sub(_flag_with_value, message)
     phrases = "|".join(map(re.escape, sorted(_GLOSSARY, key=len, reverse=True)))
     quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
     pattern = rf"(?<![^\s(])(?:(?:{phrases})(?=[\s,;:)]|\.?$|\. )|{quoted})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import math
 import re
@@ -17,12 +18,13 @@ import numpy as np
 
 from tfrio.columns.column import batch_bytes
 from tfrio.columns.tables import Table
-from tfrio.errors import SchemaError, warn
+from tfrio.errors import SchemaError
 from tfrio.formats.stored import Input, Passed, StoredFile
 from tfrio.schema.feature import lineage
 from tfrio.schema.ragged import Array
 
 _MAGIC = b"\x93NUMPY"
+_NUMBERED = re.compile(r"[-_. ]*([0-9]+)(?:-of-([0-9]+))?$")
 _BLOCK_BYTES = 4 << 20
 _LONGEST_HEADER = 1 << 20
 
@@ -90,40 +92,49 @@ def _stem(file: StoredFile) -> str:
     return re.sub(r"(?i)\.np[yz]$|^<open file>$", "", re.split(r"[/\\]", file.name)[-1]) or "data"
 
 
-def _stretches(files: Sequence[StoredFile]) -> list[dict[str | None, StoredFile]]:
-    """Sets of files that hold the same rows, by feature. An archive names its own features."""
+def _row_groups(
+    files: Sequence[StoredFile], columns: Sequence[str], is_one_array: bool
+) -> list[dict[str | None, StoredFile]]:
+    """Group the files that hold the same rows, by feature. An archive names its own features."""
     archives = list(map(_is_archive, files))
     if all(archives):
         return [{None: file} for file in files]
     if any(archives):
         raise SchemaError("cannot join .npy files with .npz files; convert them apart")
-    unnumbered = [re.sub(r"[-_. ]*[0-9]+(-of-[0-9]+)?$", "", _stem(f)) or "data" for f in files]
+    bases = [_NUMBERED.sub("", _stem(file)) or "data" for file in files]
+    stems = collections.defaultdict(list)
+    for file, base in zip(files, bases):
+        stems[base].append(_stem(file))
     series: dict[str | None, list[StoredFile]] = {}
-    for file, name in zip(files, unnumbered):
-        series.setdefault(name if unnumbered.count(name) > 1 else _stem(file), []).append(file)
-    counts = {name: len(members) for name, members in series.items()}
-    doubt = _doubt(series)
+    for file, base in zip(files, bases):
+        is_part = len(stems[base]) > 1 and not any(c != base and c in stems[base] for c in columns)
+        series.setdefault(base if is_part else _stem(file), []).append(file)
+    numbers = {}
+    for name, parts in series.items():
+        matches = [_NUMBERED.search(_stem(file)) for file in parts]
+        numbers[name] = [int(match[1]) if match else -1 for match in matches]
+        if len(set(map(_stem, parts))) > 1 and not (name in columns or is_one_array):
+            _check_numbering(str(name), parts, numbers[name], matches[0] and matches[0][2])
+    counts = {name: len(parts) for name, parts in series.items()}
     if len(set(counts.values())) > 1:
-        problem = f"each feature needs the same number of .npy files, but got {counts}"
-        raise SchemaError(f"{problem}: {doubt}" if doubt else problem)
-    if doubt:
-        warn(doubt)
-    return [dict(zip(series, members)) for members in zip(*series.values())]
+        raise SchemaError(f"each feature needs the same number of .npy files, but got {counts}")
+    if len({tuple(np.argsort(each, kind="stable")) for each in numbers.values()}) > 1:
+        raise SchemaError(f"the features' .npy files must come in one order, but got {numbers}")
+    return [dict(zip(series, parts)) for parts in zip(*series.values())]
 
 
-def _doubt(series: Mapping[str | None, list[StoredFile]]) -> str | None:
-    """What to say if a number may be part of a name: `B2` and `B3` are bands, or parts of `B`."""
-    for name, members in series.items():
-        stems = list(dict.fromkeys(map(_stem, members)))
-        if len(stems) > 1 and any(re.fullmatch(rf"{re.escape(name or '')}\d+", s) for s in stems):
-            first, second = stems[:2]
-            return (
-                f"{first}.npy and {second}.npy are taken as parts of one feature, {name!r}, and "
-                f"follow each other. For a feature from each, put them in one .npz file, as with "
-                f"np.savez(path, {first}=..., {second}=...), or rename them to end in a letter. To "
-                f"confirm that they are parts, put - or _ before the number"
-            )
-    return None
+def _check_numbering(
+    name: str, parts: Sequence[StoredFile], numbers: list[int], total: str | None
+) -> None:
+    """Raise unless the numbers run on from 0 or 1: `B2` and `B3` may be bands, or parts of `B`."""
+    count, first = len(set(numbers)), min(numbers)
+    if first not in (0, 1) or max(numbers) != first + count - 1 or int(total or count) != count:
+        stems = list(dict.fromkeys(map(_stem, parts)))
+        raise SchemaError(
+            f"{stems[0]}.npy and {stems[1]}.npy could be two features, or parts of one feature, "
+            f"{name!r}, of which some are missing. Name the features to write: "
+            f"columns={stems[:8]}{' and so on' * (len(stems) > 8)} or columns={[name]}"
+        )
 
 
 def check_slices(slices: Any) -> dict[str, slice | int]:
@@ -169,15 +180,15 @@ class NumpyInput(Input):
         slices: Mapping[str, slice | int] | None,
     ) -> None:
         super().__init__(files)
-        self._slices, self._stretches = slices, _stretches(files)
+        self._slices, self._groups = slices, _row_groups(files, columns or (), bool(slices))
         self._wanted = columns and not slices and {p for name in columns for p in lineage(name)}
         self._counts = []
         first = None
-        for stretch in self._stretches:
-            with self._opened(stretch) as arrays:
+        for group in self._groups:
+            with self._opened(group) as arrays:
                 lengths = {array.name: array.shape[0] for array in arrays.values()}
                 if not lengths:
-                    raise SchemaError(f"{stretch[None].name} holds no arrays")
+                    raise SchemaError(f"{group[None].name} holds no arrays")
                 if len(set(lengths.values())) != 1:
                     raise SchemaError(
                         f"the arrays must have one number of rows, but have {lengths}; choose "
@@ -195,11 +206,11 @@ class NumpyInput(Input):
         self.length, self.settings = sum(self._counts), repr(slices)
 
     @contextlib.contextmanager
-    def _opened(self, stretch: dict[str | None, StoredFile]) -> Iterator[dict[str, _StoredArray]]:
+    def _opened(self, group: dict[str | None, StoredFile]) -> Iterator[dict[str, _StoredArray]]:
         arrays = {}
         with contextlib.ExitStack() as stack:
             try:
-                for name, file in stretch.items():
+                for name, file in group.items():
                     opened = stack.enter_context(file.open(read_ahead=name is not None))
                     if name is not None:
                         size, path = file.stat.size, file.local_path
@@ -225,12 +236,12 @@ class NumpyInput(Input):
 
     def parts(self, start: int) -> Generator[Any, None, None]:
         """See `Input`."""
-        for stretch, count in zip(self._stretches, self._counts):
+        for group, count in zip(self._groups, self._counts):
             done = min(max(start, 0), count)
             start -= count
             if done:
                 yield Passed(done)
-            with self._opened(stretch) as arrays:
+            with self._opened(group) as arrays:
                 nbytes = batch_bytes(len(arrays), _BLOCK_BYTES, narrow=512)
                 step = max(1, nbytes // max(1, sum(a.row_bytes for a in arrays.values())))
                 for row in range(done, count or 1, step):

@@ -11,7 +11,6 @@ import pyarrow as pa
 from tfrio.errors import SchemaError
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import read_concatenated, read_csv, split_header
-from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 from tfrio.schema.feature import Feature
 
@@ -52,10 +51,9 @@ class SmallFiles:
         columns: Sequence[str] | None,
         stated: Mapping[str, str],
         types: ColumnTypes,
-        notices: Notices,
     ) -> None:
         self._csv, self._columns, self._stated = csv or CsvOptions(), columns, stated
-        self.types, self._notices = types, notices
+        self.types = types
         self.used: set[ColumnTypes] = set()
         self._at_once = _MOST_FILES
 
@@ -66,7 +64,7 @@ class SmallFiles:
         until the file that needs to be read alone is found.
         """
         splits = [
-            None if data.startswith(b"PAR1") else split_header(data, name, self._csv, self._notices)
+            None if data.startswith(b"PAR1") else split_header(data, name, self._csv)
             for name, data in files
         ]
         layouts = [split and split[0] for split in splits]
@@ -109,7 +107,6 @@ class SmallFiles:
             stated=self._stated,
             known=self.types,
             defer=True,
-            notices=self._notices,
         )
         self.used.add(self.types)
         return table

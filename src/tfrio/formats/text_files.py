@@ -13,10 +13,10 @@ from tfrio.columns.tables import Table
 from tfrio.errors import SchemaError
 from tfrio.formats.partition_columns import PartitionColumns
 from tfrio.formats.stored import Input, Passed, StoredFile
+from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import iter_csv, scan_csv
 from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
-from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions, identity
 from tfrio.parallel import prefetched
 from tfrio.progress import Progress
@@ -48,9 +48,7 @@ class TextInput(Input):
             self._columns = list(dict.fromkeys(p for name in columns for p in lineage(name)))
         self._types = ColumnTypes()
         self._counts: list[int] = []
-        with gathered() as notices:
-            self._scan(show_progress, notices)
-        self._types.check()
+        self._scan(show_progress)
         names = self._types.schema.names
         if is_json and columns is not None:
             if absent := [name for name in columns if set(names).isdisjoint(lineage(name))]:
@@ -66,12 +64,12 @@ class TextInput(Input):
 
     def _names_in(self, file: StoredFile) -> list[str]:
         scan = scan_jsonl if self._is_json else scan_csv
-        types, _ = scan(file.open, file.name, self._options, notices=Notices())
+        types, _ = scan(file.open, file.name, self._options)
         return list(types.schema.names)
 
-    def _scan(self, show_progress: bool | None, notices: Notices) -> None:
+    def _scan(self, show_progress: bool | None) -> None:
         scan = scan_jsonl if self._is_json else scan_csv
-        total = sum(file.stat.size for file in self.files)
+        total, audit = sum(file.stat.size for file in self.files), Audit(self._options)
         with contextlib.closing(Progress(show_progress, "Finding types", total)) as progress:
             for file in self.files:
                 self._types, count = scan(
@@ -81,10 +79,11 @@ class TextInput(Input):
                     columns=self._columns,
                     stated=self._stated,
                     known=self._types,
-                    notices=notices,
+                    audit=audit,
                 )
                 self._counts.append(count)
                 progress.advance(0, count, 0)
+        audit.finish(self._types)
 
     def parts(self, start: int) -> Generator[Any, None, None]:
         """See `Input`."""

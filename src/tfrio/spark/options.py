@@ -84,7 +84,9 @@ WRITING: dict[str, Parser] = _COMMON | {
     "append_id": str,
     "fsync": _flag,
     "vectors": str,
-    # These two are set by `save`: see register.py.
+    "partitionoverwritemode": str.lower,
+    # These are set by our wrapper of `save`.
+    "save_overwrite_mode": str.lower,
     "save_mode": str.lower,
     "save_partition_by": _names,
 }

@@ -15,6 +15,7 @@ from tfrio.reading.exports import parts
 from tfrio.schema.feature import Feature, Schema
 from tfrio.spark import options, to_spark
 from tfrio.storage.stores.base import parse_size
+from tfrio.storage.stores.secrets import Shared
 
 PARTITION_BYTES = "128MiB"  # as for Spark's own formats
 
@@ -58,10 +59,10 @@ class Reader(DataSourceReader):  # type: ignore[misc]
         return {"_schema": self._schema}  # a task gets its own part as its partition
 
     def partitions(self) -> list[InputPartition]:
-        return [InputPartition(part) for part in self._parts]
+        return [InputPartition(Shared(part)) for part in self._parts]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        part: parts.Part = partition.value
+        part: parts.Part = partition.value.value
         layout = to_arrow_schema(self._schema, timezone="UTC")
         for payloads in part.payloads():
             arrays = to_spark.arrow_arrays(part.fields.decode(payloads), part.fields.schema)

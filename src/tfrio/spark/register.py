@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrameWriter, SparkSession
 
 _CALLS = "_tfrio_calls"  # on a writer: the last arguments of the methods below
+_OVERWRITE_MODE = "spark.sql.sources.partitionOverwriteMode"
 _NOTED = ("format", "mode", "partitionBy")
 
 
@@ -75,6 +76,7 @@ def _passing_options(save: Callable[..., None]) -> Callable[..., None]:
         calls = getattr(writer, _CALLS)
         (mode,), columns = calls.get("mode", ["error"]), calls.get("partitionBy", [])
         options |= {"save_mode": mode, "save_partition_by": json.dumps(columns)}
+        options["save_overwrite_mode"] = writer._spark.conf.get(_OVERWRITE_MODE)
         try:
             return save(writer, path, format, "append", [], **options)
         finally:  # the writer may be used again

@@ -7,26 +7,26 @@ from pyspark.sql.types import StructType
 
 from tfrio.dataset.dataset import Dataset
 from tfrio.spark import FORMAT, reader, to_spark, writer
+from tfrio.storage.stores.secrets import Shared
 
 
 class TfrioDataSource(DataSource):  # type: ignore[misc]
     """Spark calls each method in a process of its own choosing, and pickles the object between."""
 
-    _dataset: Dataset | None = None  # so that the files read are those that the schema came from
+    _dataset: Shared[Dataset] | None = None  # so that the schema and the records match
 
     @classmethod
     def name(cls) -> str:
         return FORMAT
 
     def schema(self) -> StructType:
-        self._dataset = reader.open_dataset(self.options, None)
-        return to_spark.spark_schema(self._dataset.schema)
+        self._dataset = Shared(reader.open_dataset(self.options, None))
+        return to_spark.spark_schema(self._dataset.value.schema)
 
     def reader(self, schema: StructType) -> reader.Reader:
         # Every task is sent this object, and needs only its own file.
-        dataset, self._dataset = self._dataset, None
-        if dataset is None:
-            dataset = reader.open_dataset(self.options, schema)
+        opened, self._dataset = self._dataset, None
+        dataset = reader.open_dataset(self.options, schema) if opened is None else opened.value
         return reader.Reader(dataset, schema, self.options)
 
     def writer(self, schema: StructType, overwrite: bool) -> writer.Writer:

@@ -43,10 +43,15 @@ class Writer(DataSourceArrowWriter):  # type: ignore[misc]
         path, self._vectors = parsed.pop("path"), parsed.pop("vectors", "dense")
         one_of("vectors", self._vectors, "dense", "sparse")
         save_mode = parsed.pop("save_mode", "overwrite" if overwrite else "append")
+        in_session = parsed.pop("save_overwrite_mode", "static")
+        overwrite_mode = parsed.pop("partitionoverwritemode", in_session)
+        one_of("partitionOverwriteMode", overwrite_mode, "static", "dynamic")
         self._schema, self._options = schema, _write_options(parsed, save_mode)
         self._setup: steps.Setup | None = None  # stays None if there is nothing to write
         try:
             self._path = _set_name(path, self._options)
+            if overwrite_mode == "dynamic":
+                _refuse_dynamic_overwrite(self._path, self._options)
             with self._coordinator() as coordinator:
                 # Spark's columns have types, so every partition finds the same ones by itself.
                 setup = coordinator.prepare(lambda _: {})
@@ -99,6 +104,16 @@ def _write_options(parsed: dict[str, Any], save_mode: str) -> Options:
     return parse_options(parsed | {"mode": _MODES.get(save_mode, save_mode), "progress": False})
 
 
+def _refuse_dynamic_overwrite(path: str, checked: Options) -> None:
+    """Raise if the user expects partitions to survive an overwrite, which replaces them all."""
+    if checked.mode == "overwrite" and checked.partition_by and _files(path, checked):
+        raise ValueError(
+            f"partitionOverwriteMode is dynamic, but an overwrite replaces every partition of "
+            f"{redacted(path)}. To do that, add .option('partitionOverwriteMode', 'static'); to "
+            "keep the other partitions, use mode('append') for new ones, or write all the rows"
+        )
+
+
 def _set_name(path: str, checked: Options) -> str:
     """Spark's users name a folder, but the name of a set is taken as `write` takes it."""
     last = path.replace("\\", "/").rpartition("/")[2]
@@ -118,7 +133,7 @@ def _set_name(path: str, checked: Options) -> str:
 
 def _each_split(path: str, checked: Options) -> list[str]:
     names = checked.split.fractions if checked.split else ()
-    return [path.replace("{split}", name) for name in names] or [path]
+    return [naming.fill_path(path, name) for name in names or [""]]
 
 
 def _is_folder(path: str, checked: Options) -> bool:

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfrio.dataset.dataset import Dataset
-from tfrio.errors import warn
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.ownership import Neighbours, not_ours
 from tfrio.storage.stores.base import Location, UploadFile, exists
 from tfrio.storage.stores.local import OpenFile
-from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
+from tfrio.storage.stores.paths import Locator, is_open_file, path_text
 from tfrio.tools.overwriting import refuse_replacing
 from tfrio.tools.records import files_of
 
@@ -24,12 +23,7 @@ def single_target(
     """Where one file made from a dataset goes. Raises if something is in the way."""
     if is_open_file(path, "write"):
         return OpenFile(path)
-    target = Locator(storage_options)(path)
-    if fields := naming.fields_in(redacted(path_text(path))):
-        warn(
-            f"{fields[0]} in {str(target)!r} is not filled in, and becomes part of the name; only "
-            "the path of TFRecord output may hold fields: {shard}, {num_shards} and {split}"
-        )
+    target = Locator(storage_options)(naming.fill_path(path_text(path), fields=False))
     target.store.check_writable(target.path)
     stat = target.stat()
     if path_text(path).endswith(("/", "\\")) or (stat is not None and stat.is_folder):
@@ -44,13 +38,16 @@ def single_target(
 
 
 @contextlib.contextmanager
-def published(target: Location | OpenFile, replace: bool, fsync: bool) -> Iterator[UploadFile]:
+def published(
+    target: Location | OpenFile, replace: bool, fsync: bool | None
+) -> Iterator[UploadFile]:
     """A file that takes the target's name only if the block ends without an error."""
     if isinstance(target, OpenFile):
         yield UploadFile(target)
         target.publish()
         return
     store = target.store
+    fsync = target.stat() is not None if fsync is None else fsync
     store.make_folder(target.parent.path)
     staged = target if store.hides_uploads else target.parent / f".tfrio-{os.urandom(8).hex()}.part"
     upload = store.create(staged.path, fsync)

@@ -102,7 +102,7 @@ def test_one_type_whichever_file_comes_first(tmp_path, path, decimal_at, prepare
     files = ["v,w\n1,1\n2,2\n,\n"] * 300
     files[decimal_at] = "v,w\n0.5,1\n"
     files[1] = "v,w\n1,1\n,2\n3,\n"
-    with pytest.warns(UserWarning, match="2 empty cells") as caught:
+    with pytest.warns(UserWarning, match="1 empty cells were stored as NaN") as caught:
         found = records(
             listing(tmp_path, files), path, ["v", "w"], pad_value=-1, prepare=prepare, shards=3
         )

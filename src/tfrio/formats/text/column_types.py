@@ -230,6 +230,10 @@ class TextColumn:
         value = _SHORT.repr(self.text[row].as_py())
         return f"{self.place(row)}, column {label(self.path)!r}: {value}"
 
+    def describe_value(self, value: str) -> str:
+        """Describe the first cell that has this value."""
+        return self.describe(self.text.to_pylist().index(value))
+
     def _misfit(self, row: int, why: str | None) -> SchemaError:
         if self.stated is None:
             return SchemaError(f"{self.describe(row)} was not there when the file was first read")

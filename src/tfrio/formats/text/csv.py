@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import io
 import itertools
-import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 
@@ -13,20 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.cells import kinds_of, without_missing
+from tfrio.formats.text.audit import NUMBER, Audit
+from tfrio.formats.text.cells import is_value, kinds_of, without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.header import find_layout, header_layout
-from tfrio.formats.text.kinds import Kind, family, joined
-from tfrio.formats.text.notices import Notices, gathered
-from tfrio.formats.text.options import CsvOptions, option
-from tfrio.formats.text.rows import Layout, RowBlock, split_rows
+from tfrio.formats.text.kinds import Kind, family
+from tfrio.formats.text.options import CsvOptions, drop_or_keep
+from tfrio.formats.text.rows import Layout, RowBlock, may_have_totals, split_rows
 from tfrio.formats.text.streams import Block, Opener, count_lines, is_ascii_text, read_blocks
 
 _DEFAULTS = CsvOptions()
-_MOSTLY = 0.9
+_WORDS = Kind.WORD | Kind.PLACEHOLDER
+_BOTH_MARKS = Kind.POINT | Kind.COMMA
 _NOTHING = ColumnTypes()
 _NO_CELLS = pa.nulls(0, pa.string())
-_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+# The usual ways to write a null in CSV, which has none of its own. These pass without a warning.
+_USUAL_NULLS = ("na", "n/a", "<na>", "nat", "none", "null", r"\n")
 
 
 def read_csv(
@@ -38,7 +39,6 @@ def read_csv(
     stated: Mapping[str, str] = {},
     known: ColumnTypes | None = None,
     defer: bool = False,
-    notices: Notices | None = None,
 ) -> tuple[pa.Table, ColumnTypes]:
     """Read a whole file, with the types that follow from it and from `known`.
 
@@ -51,15 +51,13 @@ def read_csv(
         known: The evidence of other files, read with the same options and `stated`.
         defer: Give nulls for an ambiguous column, since a later file may settle it. The caller
             must call `check` on the evidence of all the files.
-        notices: Takes the warnings, for a caller that reads many files.
 
     Returns:
         The table, and `known` merged with this file's evidence.
     """
     options, types = options or _DEFAULTS, known or _NOTHING
-    with gathered(notices) as notices:
-        blocks = _blocks(lambda: io.BytesIO(data), name, options, notices)
-        parts = list(_parts(blocks, name, options, columns, stated, notices))
+    blocks = _blocks(lambda: io.BytesIO(data), name, options)
+    parts = list(_parts(blocks, name, options, columns, stated, _refuse_empty_row))
     for part in parts:
         types = part.observe(types)
     if not defer:
@@ -68,20 +66,28 @@ def read_csv(
     return pa.Table.from_batches(batches[1:], batches[0].schema), types
 
 
-def split_header(
-    data: bytes, name: str, options: CsvOptions, notices: Notices
-) -> tuple[Layout, bytes] | None:
-    """A small file's layout and the text of its rows, if its first line is plainly the header."""
+def _refuse_empty_row(place: str) -> None:
+    raise SchemaError(
+        f"{place} has only empty cells, and leaving it out would move the later rows up. "
+        f"{drop_or_keep('empty_rows')}"
+    )
+
+
+def split_header(data: bytes, name: str, options: CsvOptions) -> tuple[Layout, bytes] | None:
+    """Return a small file's layout and the text of its rows, if it is a plain table."""
     with suppress(SchemaError):  # `read_csv` will report it
         if options.encoding or not is_ascii_text(data):
-            with closing(_blocks(lambda: io.BytesIO(data), name, options, notices)) as blocks:
+            with closing(_blocks(lambda: io.BytesIO(data), name, options)) as blocks:
                 data = b"".join(block for _, block in itertools.islice(blocks, 2))
                 if next(blocks, None):
                     return None
         end = data.find(b"\n") + 1
         if end and (layout := header_layout(data[:end], options)):
-            body = data[end:].rstrip(b"\r\n")
-            return layout, body and body + b"\n"
+            if not (body := data[end:].rstrip(b"\r\n")):
+                return layout, b""
+            first = body.partition(b"\n")[0].decode().split(layout.dialect.delimiter)
+            may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
+            return None if may_have_units or may_have_totals(body) else (layout, body + b"\n")
     return None
 
 
@@ -98,7 +104,7 @@ def read_concatenated(
 
     Returns:
         The table, the evidence and each file's number of rows. None if a file needs `read_csv`:
-        it has an error, could deserve a warning, or has a line that is not exactly one row.
+        it has an error, or has a line that is not exactly one row.
     """
     counts = list(map(count_lines, bodies))
     starts = [0, *itertools.accumulate(counts)]
@@ -112,13 +118,10 @@ def read_concatenated(
         blocks = list(split_rows([(2, b"".join(bodies))], layout, ""))
         if len(blocks) != 1 or blocks[0].count != starts[-1] or set(wanted) - set(layout.names):
             return None
-        first_cells = blocks[0].columns[layout.names[0]]
-        if any(_TOTAL.fullmatch(first_cells[end - 1].as_py()) for end in starts[1:]):
-            return None
         part = _Part(blocks[0], wanted, stated, options, place)
         types = part.observe(known)
         table = pa.Table.from_batches([part.batch(types)])
-        # A column that turns to text may have met a row of units, and an error must name that file.
+        # If a column turns to text, a later error must name the file that caused it.
         texts = [field.name for field in table.schema if pa.types.is_string(field.type)]
         if all(types.kinds((name,)) == known.kinds((name,)) for name in texts):
             return table, types, counts
@@ -133,38 +136,41 @@ def scan_csv(
     columns: Sequence[str] | None = None,
     stated: Mapping[str, str] = {},
     known: ColumnTypes | None = None,
-    notices: Notices | None = None,
+    audit: Audit | None = None,
 ) -> tuple[ColumnTypes, int]:
     """The first pass over a file: its evidence merged into `known`, and its number of rows."""
     types, count = known or _NOTHING, 0
     options = options or _DEFAULTS
-    with gathered(notices) as notices:
-        blocks = _blocks(open, name, options, notices)
-        for part in _parts(blocks, name, options, columns, stated, notices):
-            before, types = types, part.observe(types)
-            count += part.count
-            for cells in part.columns:
-                earlier = before.kinds(cells.path)
-                if not cells.stated and earlier != types.kinds(cells.path) == Kind.TEXT:
-                    _notice_stray_text(cells, earlier, name, notices)
-                if cells.stated in ("int64", "uint64", "bool", "date"):
-                    cells.values(types)  # only the values show whether they fit these
+    blocks = _blocks(open, name, options)
+    for part in _parts(blocks, name, options, columns, stated, audit and audit.add_empty_row):
+        before, types = types, part.observe(types)
+        count += part.count
+        for cells, written in zip(part.columns, part.written):
+            if audit is not None and cells.stated != "string":
+                _audit(audit, cells, written, before.kinds(cells.path), types.kinds(cells.path))
+            if cells.stated in ("int64", "uint64", "bool", "date"):
+                cells.values(types)  # only the values show whether they fit these
     return types, count
 
 
-def _notice_stray_text(cells: TextColumn, known: Kind, name: str, notices: Notices) -> None:
-    """Point at the cell, such as #DIV/0!, that has just turned a column of numbers into text."""
-    present = len(cells.text) - cells.text.null_count
-    numbers = pc.match_substring_regex(cells.text, r"^ *[-+]?[0-9][0-9.,]* *$").true_count
-    if Kind.NUMBER not in known and not _MOSTLY * present <= numbers < present:
+def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kinds: Kind) -> None:
+    """Count a block's cells, given the column's kinds before and after that block."""
+    path, text = cells.path, cells.text
+    if kinds == Kind.TEXT:
+        if not audit.is_plainly_text(path):
+            is_number = pc.match_substring_regex(text, NUMBER)
+            audit.add_numbers(path, is_number.true_count)
+            audit.add_text(path, text.filter(pc.invert(is_number)), cells.describe_value)
         return
-    row = cells.first(lambda some: joined(known, kinds_of(some, cells.options, None)) == Kind.TEXT)
-    notices.add(
-        f"stray text in {cells.path}",
-        name,
-        f"{cells.describe(row)} is not a number, so the whole column is read as text. If it means "
-        f"no value, say so with {option('missing')}; stating the column's type ends this warning",
-    )
+    if not cells.stated and _BOTH_MARKS in kinds and _BOTH_MARKS not in before:
+        row = cells.first(lambda some: _BOTH_MARKS in before | kinds_of(some, cells.options, None))
+        audit.add_mixed_marks(path, cells.describe(row))
+    if Kind.NUMBER in kinds:
+        audit.add_numbers(path, len(text) - text.null_count)
+    if cells.options.missing is None and (text.null_count or kinds & _WORDS):
+        audit.add_nulls(
+            path, written if kinds & _WORDS else written.filter(text.is_null()), _USUAL_NULLS
+        )
 
 
 def iter_csv(
@@ -179,20 +185,16 @@ def iter_csv(
     """The second pass: the file's own columns, with the types of all the files scanned."""
     types.check()
     options = options or _DEFAULTS
-    repeated = Notices()  # the first pass has given them
-    blocks = _blocks(open, name, options, repeated)
-    for part in _parts(blocks, name, options, columns, stated, repeated):
+    for part in _parts(_blocks(open, name, options), name, options, columns, stated):
         if part.count:
             if any(cells.path not in types.columns for cells in part.columns):
                 raise SchemaError(f"{name}: the header has changed since the file was first read")
             yield part.batch(types)
 
 
-def _blocks(
-    open: Opener, name: str, options: CsvOptions, notices: Notices
-) -> Generator[Block, None, None]:
+def _blocks(open: Opener, name: str, options: CsvOptions) -> Generator[Block, None, None]:
     delimiters = [delimiter.encode() for delimiter in options.delimiter or ",;\t"]
-    return read_blocks(open, name, options.encoding, delimiters, notices)
+    return read_blocks(open, name, options.encoding, delimiters)
 
 
 class _Part:
@@ -208,10 +210,11 @@ class _Part:
     ) -> None:
         self.count = rows.count if rows else 0
         self.semicolons = rows is not None and rows.layout.dialect.delimiter == ";"
+        self.written = [rows.columns[name] if rows else _NO_CELLS for name in wanted]
         self.columns = []
-        for name in wanted:
+        for name, written in zip(wanted, self.written):
             kind = family(stated.get(name))
-            cells = without_missing(rows.columns[name], options, kind) if rows else _NO_CELLS
+            cells = without_missing(written, options, kind) if rows else written
             self.columns.append(TextColumn(cells, (name,), kind, options, place))
 
     def observe(self, known: ColumnTypes) -> ColumnTypes:
@@ -239,12 +242,12 @@ def _parts(
     options: CsvOptions,
     columns: Sequence[str] | None,
     stated: Mapping[str, str],
-    notices: Notices,
+    on_empty_row: Callable[[str], None] | None = None,
 ) -> Iterator[_Part]:
     """A part with no rows, which gives even an empty file its columns, and then the rest."""
     wanted = list(dict.fromkeys(columns or ()))
     with closing(blocks):
-        start = find_layout(blocks, name, options, notices)
+        start = find_layout(blocks, name, options)
         if start is None:
             yield _Part(None, wanted, stated, options)
             return
@@ -258,13 +261,6 @@ def _parts(
                 f"its columns are {', '.join(map(repr, layout.names))}"
             )
         yield _Part(None, wanted, stated, options)
-        rows = None
-        for rows in split_rows(itertools.chain([(line, data)], blocks), layout, name, notices):
+        rest = itertools.chain([(line, data)], blocks)
+        for rows in split_rows(rest, layout, name, on_empty_row):
             yield _Part(rows, wanted, stated, options, rows.place)
-    if (
-        rows
-        and len(layout.names) > 1
-        and _TOTAL.fullmatch(rows.columns[layout.names[0]][-1].as_py())
-    ):
-        place = rows.place(rows.count - 1)
-        notices.add("totals", name, f"{place} looks like a row of totals but is read as data")

@@ -14,7 +14,8 @@
 3. The delimiter under which most rows are as wide as the header wins: `;` with three rows.
 4. A row above the header that could itself be the header is then weighed. `Prices,` above
    `item,price` has the same form as `name,` above `ann,red`, and to take the second for a title
-   would lose a row. So the signs of a title are counted: none is an error, and one is a warning.
+   would lose a row. So it is an error unless something shows that row to be a title.
+5. Rows of words between the header and the first values, such as units, are an error too.
 
 A *name* is a cell of text. A *value* is a number, a date or a boolean.
 """
@@ -30,10 +31,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.cells import MARKERS, SPACES, shape_kinds
-from tfrio.formats.text.kinds import SCALARS, Kind
-from tfrio.formats.text.notices import Notices
-from tfrio.formats.text.options import CsvOptions, option
+from tfrio.formats.text.cells import CODE, is_name, is_value, scalar_kind
+from tfrio.formats.text.kinds import Kind
+from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
 from tfrio.formats.text.rows import (
     LONGEST_ROW,
     Dialect,
@@ -47,7 +47,7 @@ from tfrio.formats.text.streams import Block, count_lines
 # A tie goes to the first: commas are the likeliest to be inside cells.
 _DELIMITERS = "\t;|,"
 _SAMPLE_ROWS = 100
-_ANY_DATE = CsvOptions(date_order="dmy")
+_MOST_UNIT_ROWS = 3
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n"])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _LINE_END = re.compile(rb"\r\n?|\n")
 
@@ -69,7 +69,7 @@ class _Guess(NamedTuple):
 
 
 def find_layout(
-    blocks: Iterator[Block], name: str, options: CsvOptions, notices: Notices
+    blocks: Iterator[Block], name: str, options: CsvOptions
 ) -> tuple[Layout, int, bytes] | None:
     """Take blocks until the header is found. Gives None for a file with no rows.
 
@@ -107,13 +107,19 @@ def find_layout(
         names, body, start = list(options.names), guess.rows, 0
     else:
         if not given:
-            _check_header(guess, name, notices)
-            _check_above(guess, data, name, notices)
+            _check_header(guess, data, name)
         names, start = _names(header, body if given else [], name), header.end
+        if units := [] if options.keep_extra_headers else _unit_rows(header, body):
+            if options.keep_extra_headers is None:
+                problem = f"{name}, line {units[0].line} looks like units or a second header"
+                raise SchemaError(f"{problem}. {drop_or_keep('extra_headers')}")
+            start = units[-1].end
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else 0
     if width < len(names) or any(_used(r) > len(names) for r in body if len(r.cells) == width):
         width = len(names if options.names else header.cells)
-    layout = Layout(guess.dialect, names, width, options.keep_empty_rows)
+    is_distinct = options.names is None and _filled(header) > 1
+    written = data[header.start : header.end].rstrip(b"\r\n") if is_distinct else b""
+    layout = Layout(guess.dialect, names, width, options, written)
     return layout, line + count_lines(data[:start]), data[start:]
 
 
@@ -126,26 +132,12 @@ def header_layout(line: bytes, options: CsvOptions) -> Layout | None:
     if options.skip_rows or options.names is not None:
         return None
     with suppress(SchemaError):
-        if (found := find_layout(iter([(1, line)]), "", options, Notices())) and not found[2]:
+        if (found := find_layout(iter([(1, line)]), "", options)) and not found[2]:
             row = next(parse_rows(line, 1, found[0].dialect, ""))
             named = row.cells[0 if row.cells[0] else 1 :]  # an index may go unnamed
-            if len(row.cells) > 1 and all(map(_is_name, named)) and not _is_comment(row):
+            if len(row.cells) > 1 and all(map(is_name, named)) and not _is_comment(row):
                 return found[0] if row.end == len(line) else None
     return None
-
-
-def _is_name(cell: str) -> bool:
-    return _scalar_kind(cell) == Kind.TEXT
-
-
-def _scalar_kind(cell: str) -> Kind:
-    if cell in MARKERS:
-        return Kind.NONE
-    return shape_kinds(re.sub("[1-8]", "9", cell[:100].strip(SPACES)), _ANY_DATE) & SCALARS
-
-
-def _is_value(cell: str) -> bool:
-    return _scalar_kind(cell) not in (Kind.NONE, Kind.TEXT)
 
 
 def _used(row: Row) -> int:
@@ -192,18 +184,18 @@ def _header_index(guess: _Guess) -> int:
     for index, row in enumerate(rows):
         if _used(row) <= needed[-1] or not all(row.cells[i] for i in needed) or _is_comment(row):
             continue
-        if index == 0 and not any(map(_is_value, row.cells)):
+        if index == 0 and not any(map(is_value, row.cells)):
             return 0
         above, below = rows[:index], rows[index + 1 :]
-        named = all(map(_is_name, filter(None, row.cells)))
+        named = all(map(is_name, filter(None, row.cells)))
         if not above or not (named or _are_labels(row, below)):
             continue
         gap = _after_gap(guess, index)
         if all(map(_is_comment, above)):
             # The last of them may be the header itself, as in "#id,name".
-            heads = any(_is_value(b) for other in below[:1] for b in other.cells)
+            heads = any(is_value(b) for other in below[:1] for b in other.cells)
             return index if gap or heads or _used(above[-1]) != _used(row) else index - 1
-        typed = any(any(map(_is_value, other.cells)) for other in below[:5])
+        typed = any(any(map(is_value, other.cells)) for other in below[:5])
         if any(_filled(other) > len(needed) and not _is_comment(other) for other in above):
             return index if gap and typed and named and len(above) < 10 else 0
         padded = len(needed) > 1 and all(_filled(r) == 1 and len(r.cells) > 1 for r in above)
@@ -216,12 +208,12 @@ def _header_index(guess: _Guess) -> int:
 def _lone_column_header(guess: _Guess) -> int:
     """For one column: the name above the first value, if a gap or # sets off earlier rows."""
     rows = guess.rows
-    index = next((i for i, row in enumerate(rows) if _is_value(row.cells[0])), 0) - 1
-    while index > 0 and not _is_name(rows[index].cells[0]):
+    index = next((i for i, row in enumerate(rows) if is_value(row.cells[0])), 0) - 1
+    while index > 0 and not is_name(rows[index].cells[0]):
         index -= 1
     if not 0 < index < 10 or len(rows[index].cells) > 1 or _is_comment(rows[index]):
         return 0
-    if any(_is_name(row.cells[0]) for row in rows[index + 1 :]):
+    if any(is_name(row.cells[0]) for row in rows[index + 1 :]):
         return 0
     gap = _after_gap(guess, index) or not any(rows[index - 1].cells)
     return index if gap or all(map(_is_comment, rows[:index])) else 0
@@ -235,12 +227,12 @@ def _are_labels(row: Row, below: list[Row]) -> bool:
     year = re.compile(r"(19|20)\d\d").fullmatch
     for index, cell in enumerate(row.cells):
         under = [other.cells[index] for other in below[:5] if index < len(other.cells)]
-        if _scalar_kind(cell) == Kind.NUMBER:
-            if _is_value(first) or not year(cell) or any(map(year, under)):
+        if scalar_kind(cell) == Kind.NUMBER:
+            if is_value(first) or not year(cell) or any(map(year, under)):
                 return False
             if sum(1 for other in rest if year(other)) < 2:
                 return False
-        elif _is_value(cell) and (not under or _scalar_kind(cell) in map(_scalar_kind, under)):
+        elif is_value(cell) and (not under or scalar_kind(cell) in map(scalar_kind, under)):
             return False
     return True
 
@@ -251,87 +243,63 @@ def _one_column(guesses: list[_Guess], quote: str) -> Dialect:
     for guess in guesses:
         mark = guess.dialect.delimiter
         split = [mark.join(row.cells) for row in guess.rows if len(row.cells) > 1]
-        if mark == "," and split and all(map(_is_value, split)):
+        if mark == "," and split and all(map(is_value, split)):
             delimiter = "\t"  # decimal commas
         elif 2 * len(split) >= len(guess.rows) > 0:
             return guess.dialect
     return Dialect(delimiter, quote)
 
 
-def _check_header(guess: _Guess, name: str, notices: Notices) -> None:
-    """Raise if the header looks like data, and warn of a row of units below it."""
-    header, *body = guess.rows[guess.header :]
-    if not _are_labels(header, body):
-        value = next(filter(_is_value, header.cells))
-        raise SchemaError(
-            f"{name}, line {header.line}: expected a header, but {value!r} looks like data. Name "
-            f"the columns with {option('names')}, or give the number of lines above the header, "
-            f"even 0, with {option('skip_rows')}"
-        )
-    # A row of words turns columns to text, which is right only if it is data.
-    wordy = [row for row in body if not any(map(_is_value, row.cells))]
-    if len(wordy) == 1 and len(body) > 2 and len(header.cells) > 1:
-        first = wordy[0] is body[0]
-        pairs = zip(wordy[0].cells, body[-1 if first else 0].cells)
-        words = [cell for cell, other in pairs if _is_name(cell) and _is_value(other)]
-        if len(words) > 1 or (first and words and _filled(wordy[0]) < _filled(header)):
-            notices.add(
-                "units",
-                name,
-                f"{name}, line {wordy[0].line} looks like units or another header but is read as "
-                f"data; if it is not, remove it, or give {option('skip_rows')} and "
-                f"{option('names')}",
-            )
-
-
-def _check_above(guess: _Guess, data: bytes, name: str, notices: Notices) -> None:
-    """Raise or warn unless the lines above the header are clearly no part of the table."""
+def _check_header(guess: _Guess, data: bytes, name: str) -> None:
+    """Raise if the header looks like data or a comment, or if a row above could be the header."""
     above, (header, *body) = guess.rows[: guess.header], guess.rows[guess.header :]
-    is_doubtful = any(_filled(row) != 1 and not _is_comment(row) for row in above)
-    values = _values_under_names(header, body) if above else []
-    # A gap after every line sets nothing off.
+    cure = f"give the number of lines above the header, even 0, with {option('skip_rows')}"
+    if not _are_labels(header, body):
+        raise SchemaError(
+            f"{name}, line {header.line}: expected a header, but "
+            f"{next(filter(is_value, header.cells))!r} looks like data. Name the columns with "
+            f"{option('names')}, or {cure}"
+        )
+    if body and len(header.cells) > 1 and _is_comment(header) and _is_prose(header, body[0], data):
+        raise SchemaError(f"{name}, line {header.line} could be a comment or the header; {cure}")
+    if not above:
+        return
+    # Ignore blank lines in double-spaced files.
     is_spaced = len(body) > 1 and all(_after_gap(guess, guess.header + i) for i in (1, 2))
-    is_set_off = bool(above) and not is_spaced and _after_gap(guess, guess.header)
-    is_set_off |= bool(above) and not any(above[-1].cells)
-    is_adjacent = len(above) == 1 and not is_set_off
+    if not any(above[-1].cells) or (_after_gap(guess, guess.header) and not is_spaced):
+        return
+    values = _values_under_names(header, body)
     for rival in above:
-        if not _could_be_header(rival, header, is_adjacent, any(values)):
-            continue
-        signs = _title_signs(rival, header, data, is_set_off, values)
-        if any(map(_is_value, rival.cells)):  # which few headers hold
-            signs = max(signs, 1)
-        if signs < 1:
+        is_rival = _could_be_header(rival, header, len(above) == 1, any(values))
+        if is_rival and not _is_title(rival, header, data, values):
             raise SchemaError(
                 f"{name}: the header could be line {rival.line} or line {header.line}. Give the "
                 f"number of lines above it, {rival.line - 1} or {header.line - 1}, with "
                 f"{option('skip_rows')}"
             )
-        is_doubtful |= signs == 1
-    if is_doubtful:
-        notices.add(
-            "header",
-            name,
-            f"{name}: line {header.line} is taken as the header and the lines above it are left "
-            f"out; confirm or change that with {option('skip_rows')}",
-        )
-    elif (
-        body and len(header.cells) > 1 and _is_comment(header) and _is_prose(header, body[0], data)
-    ):
-        notices.add(
-            "comment",
-            name,
-            f"{name}: line {header.line} looks like a comment but is taken as the header; confirm "
-            f"or change that with {option('skip_rows')}",
-        )
+
+
+def _unit_rows(header: Row, body: list[Row]) -> list[Row]:
+    """Return the first rows, if they have only words where all the later rows have values."""
+    rows = list(itertools.takewhile(lambda row: not any(map(is_value, row.cells)), body))
+    if not 0 < len(rows) <= _MOST_UNIT_ROWS:
+        return []
+    counts = _values_under_names(rows[0], body[len(rows) :])
+    words = [cell for cell, count in zip(rows[0].cells, counts) if count]
+    if len(words) == 1 and sum(counts) > len(rows):
+        # A lone 7B above 12 and 15 is a code, unless the rest of its row is empty.
+        is_sparse = _filled(rows[0]) == 1 < _filled(header)
+        return rows if is_sparse or not re.fullmatch(CODE, words[0]) else []
+    return rows if len(words) > 1 else []
 
 
 def _values_under_names(header: Row, body: list[Row]) -> list[int]:
     """For each column, the number of values under its name; 0 if there is text too."""
     counts = []
     for index, cell in enumerate(header.cells):
-        under = [row.cells[index] for row in body[:20] if index < len(row.cells)]
-        is_typed = _is_name(cell) and not any(map(_is_name, under))
-        counts.append(sum(map(_is_value, under)) if is_typed else 0)
+        under = [row.cells[index] for row in body if index < len(row.cells)]
+        is_typed = is_name(cell) and not any(map(is_name, under))
+        counts.append(sum(map(is_value, under)) if is_typed else 0)
     return counts
 
 
@@ -351,27 +319,17 @@ def _could_be_header(row: Row, header: Row, is_adjacent: bool, is_typed: bool) -
     return is_short and is_adjacent and (width > 2 or (not is_typed and _is_plain_name(row)))
 
 
-def _title_signs(
-    row: Row, header: Row, text: bytes, is_set_off: bool, values: Sequence[int]
-) -> int:
-    """Count the signs that `row` is a title: under 1 is too few, and over 1 is clear.
+def _is_title(row: Row, header: Row, text: bytes, values: Sequence[int]) -> bool:
+    """Return whether a row that has the form of the header is clearly a title above it.
 
     Args:
-        row: A row that could be the header.
-        header: The later row that is taken for it.
-        text: What the rows were cut from.
-        is_set_off: Whether an empty row lies above `header`.
         values: For each column, the number of values under its name; 0 if there is text too.
     """
-    several_typed = sum(map(bool, values)) > 1
-    signs = is_set_off + (sum(values) > 2) + (several_typed and bool(values[0]))
-    is_padded = len(row.cells) > 1 and not any(row.cells[1:])
-    if _is_prose(row, header, text):
-        signs += 1
-    elif (_is_comment(row) or _is_plain_name(row)) and not (is_padded and is_set_off):
-        signs -= 1
-    # One stray word among numbers, under a name of two words, looks just the same.
-    return signs if is_set_off or several_typed else min(signs, 1)
+    if _is_prose(row, header, text) or any(map(is_value, row.cells)):
+        return True
+    is_weak = _is_comment(row) or _is_plain_name(row)
+    several_typed = sum(map(bool, values)) > 1 and bool(values[0])
+    return (sum(values) > 2) + several_typed > is_weak
 
 
 def _is_prose(row: Row, other: Row, text: bytes) -> bool:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import pyarrow as pa
@@ -14,10 +14,10 @@ from pyarrow import json as arrow_json
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.arrays import offsets, strings, validity
-from tfrio.formats.text.cells import without_missing
+from tfrio.formats.text.audit import Audit
+from tfrio.formats.text.cells import NO_VALUE, SPACES, is_among, without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, TextColumn, label
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
-from tfrio.formats.text.notices import Notices, gathered
 from tfrio.formats.text.options import CsvOptions
 from tfrio.formats.text.streams import Opener, read_blocks
 
@@ -27,6 +27,7 @@ _Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | bool | None"
 _DEEPEST = 50
 _NINES = bytes.maketrans(b"012345678", b"9" * 9)
 _LONG_INTEGER = re.compile(rb"9{16}(?<![9.]9{16})9*+(?![.eE])")
+_WORDS = (*NO_VALUE, "nan")
 _FLOAT = Kind.NUMBER | Kind.FRACTION
 
 
@@ -38,7 +39,7 @@ def scan_jsonl(
     columns: Sequence[str] | None = None,
     stated: Mapping[str, str] = {},
     known: ColumnTypes | None = None,
-    notices: Notices | None = None,
+    audit: Audit | None = None,
 ) -> tuple[ColumnTypes, int]:
     """The first pass over a file: its evidence merged into `known`, and its number of rows.
 
@@ -46,10 +47,9 @@ def scan_jsonl(
     that the file lacks is not an error, since another file may have it: see `iter_jsonl`.
     """
     types, count = known or ColumnTypes(), 0
-    with gathered(notices) as notices:
-        for block in _blocks(open, name, options, columns, stated, notices):
-            types = block.observe(types)
-            count += block.count
+    for block in _blocks(open, name, options, columns, stated):
+        types = block.observe(types, audit or Audit(options))
+        count += block.count
     return types, count
 
 
@@ -65,7 +65,7 @@ def iter_jsonl(
     """The second pass: batches with the columns and types of all the files scanned."""
     types.check()
     names = types.schema.names if columns is None else list(dict.fromkeys(columns))
-    for block in _blocks(open, name, options, columns, stated, Notices()):
+    for block in _blocks(open, name, options, columns, stated):
         if absent := [column for column in names if (column,) not in types.columns]:
             raise SchemaError(
                 f"{name}: no line has the key {', '.join(map(repr, absent))}; the first has "
@@ -93,7 +93,9 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def _kinds(value: object) -> Kind:
+def _kinds(value: object, words: Container[str]) -> Kind:
+    if type(value) is str and len(value) < 20 and value.strip(SPACES).lower() in words:
+        return Kind.PLACEHOLDER
     if not isinstance(value, _Number):
         return _TYPE_KINDS[type(value)]
     if not value.lstrip("-").isdigit():
@@ -115,7 +117,7 @@ _TYPE_KINDS: dict[type, Kind] = {
 
 
 def _is_mixed(kinds: Kind) -> bool:
-    return (kinds & NESTED).bit_count() + bool(kinds & SCALARS) > 1
+    return (kinds & NESTED).bit_count() + bool(kinds & (SCALARS | Kind.PLACEHOLDER)) > 1
 
 
 def _items(values: Sequence[_Json], lines: list[int]) -> tuple[list[_Json], list[int]]:
@@ -123,6 +125,20 @@ def _items(values: Sequence[_Json], lines: list[int]) -> tuple[list[_Json], list
     lists = [value if isinstance(value, list) else [] for value in values]
     items = [item for value in lists for item in value]
     return items, [line for value, line in zip(lists, lines) for _ in value]
+
+
+def _members(values: Sequence[_Json], key: str) -> list[_Json]:
+    return [value.get(key) if isinstance(value, dict) else None for value in values]
+
+
+def _descendants(path: KeyPath, array: pa.Array) -> Iterator[tuple[KeyPath, pa.Array]]:
+    """Yield an array, and the members and items inside it, to one level past the deepest."""
+    yield path, array
+    if pa.types.is_struct(array.type) and len(path) <= _DEEPEST:
+        for field, member in zip(array.type, array.flatten()):
+            yield from _descendants((*path, field.name), member)
+    elif pa.types.is_list(array.type) and len(path) <= _DEEPEST:
+        yield from _descendants((*path, None), array.flatten())
 
 
 class _Block:
@@ -141,25 +157,33 @@ class _Block:
         self.options, self.columns, self.stated = options, columns, stated
         lines = [text for text in map(bytes.strip, data.splitlines()) if text]
         self.count = len(lines)
+        self.words = _WORDS if options.missing is None else ("",)
         # Arrow takes objects however they are laid out, and recurses without a limit.
-        self.plain = all(
+        self.plain = not options.missing and all(
             text[0] == 123 and text[-1] == 125 and text.count(b"[") + text.count(b"{") < 1000
             for text in lines
         )
 
-    def observe(self, known: ColumnTypes) -> ColumnTypes:
+    def observe(self, known: ColumnTypes, audit: Audit) -> ColumnTypes:
         """The evidence with this block's added."""
         table = None if _LONG_INTEGER.search(self.data.translate(_NINES)) else self._by_arrow(None)
         if table is not None:
-            seen: dict[KeyPath, Evidence] = {}
-            for field in table.schema:
-                if self.columns is None or field.name in self.columns:
-                    seen.update(self._arrow_kinds((field.name,), field.type))
+            arrays: dict[KeyPath, pa.Array] = {}
+            for name, column in zip(table.column_names, table.columns):
+                if self.columns is None or name in self.columns:
+                    arrays.update(_descendants((name,), column.combine_chunks()))
+            seen = {path: self._arrow_evidence(path, array) for path, array in arrays.items()}
             types = known.merge(ColumnTypes(seen))
             if all(self._is_simple(path, types.columns[path]) for path in seen):
+                for path, (kinds, stated_as) in seen.items():
+                    array = arrays[path]
+                    if Kind.NUMBER in kinds:
+                        audit.add_numbers(path, len(array) - array.null_count)
+                    elif pa.types.is_string(array.type) and stated_as is None:
+                        self._audit(audit, path, array)
                 return types
         seen, stated = {}, list[TextColumn]()
-        self._observe((), *self.parse(), known, seen, stated)
+        self._observe((), *self.parse(), known, seen, stated, audit)
         types = known.merge(ColumnTypes(seen))
         for cells in stated:
             types = types.with_example(cells)
@@ -227,19 +251,32 @@ class _Block:
     def _family(self, path: KeyPath, kinds: Kind) -> str | None:
         return None if kinds & NESTED else family(self.stated.get(label(path)))
 
-    def _arrow_kinds(self, path: KeyPath, type: pa.DataType) -> Iterator[tuple[KeyPath, Evidence]]:
-        if pa.types.is_struct(type):
-            yield path, Evidence(Kind.OBJECT)
-            for field in type if len(path) <= _DEEPEST else ():
-                yield from self._arrow_kinds((*path, field.name), field.type)
-        elif pa.types.is_list(type):
-            yield path, Evidence(Kind.LIST)
-            if len(path) <= _DEEPEST:
-                yield from self._arrow_kinds((*path, None), type.value_type)
-        else:
-            plain = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "double": _FLOAT}
-            kinds = plain.get(str(type), Kind.TEXT)
-            yield path, Evidence(kinds, self._family(path, kinds))
+    def _arrow_evidence(self, path: KeyPath, array: pa.Array) -> Evidence:
+        if pa.types.is_nested(array.type):
+            return Evidence(Kind.OBJECT if pa.types.is_struct(array.type) else Kind.LIST)
+        plain = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "double": _FLOAT}
+        kinds = plain.get(str(array.type), Kind.TEXT)
+        if pa.types.is_string(array.type) and _kinds(array[0].as_py(), self.words) != Kind.TEXT:
+            is_missing = is_among(array, self.words).true_count + array.null_count == len(array)
+            kinds = Kind.PLACEHOLDER if is_missing else kinds
+        return Evidence(kinds, self._family(path, kinds))
+
+    def _audit(self, audit: Audit, path: KeyPath, text: pa.Array) -> None:
+        """Count a column's strings."""
+
+        def describe(value: str) -> str:
+            values: Sequence[_Json]
+            values, lines = self.parse()
+            for key in path:
+                values, lines = (
+                    (_members(values, key), lines) if key is not None else _items(values, lines)
+                )
+            values = [None if isinstance(each, _Number) else each for each in values]
+            return self._cells(path, values, lines, None).describe_value(value)
+
+        if not audit.is_plainly_text(path):
+            audit.add_nulls(path, text)
+            audit.add_text(path, text, describe)
 
     @staticmethod
     def _is_simple(path: KeyPath, column: Evidence) -> bool:
@@ -259,7 +296,9 @@ class _Block:
         known: ColumnTypes,
         seen: dict[KeyPath, Evidence],
         stated: list[TextColumn],
+        audit: Audit,
     ) -> None:
+        values = self._without_missing(values)
         if len(path) > _DEEPEST and lines:
             problem = f"values are nested more than {_DEEPEST} deep"
             raise SchemaError(f"{self.name}, line {lines[0]}: {problem}")
@@ -270,8 +309,11 @@ class _Block:
             found = stated[-1].observe(known.kinds(path))
         if path:
             seen[path] = Evidence(found, kind)
+            audit.add_numbers(path, sum(isinstance(value, _Number) for value in values))
+            if kind != "string" and (text := [value for value in values if type(value) is str]):
+                self._audit(audit, path, strings(text))
         if Kind.LIST in found:
-            self._observe((*path, None), *_items(values, lines), known, seen, stated)
+            self._observe((*path, None), *_items(values, lines), known, seen, stated, audit)
         if Kind.OBJECT in found:
             members: dict[str, tuple[list[_Json], list[int]]] = {}
             for value, line in zip(values, lines):
@@ -282,22 +324,28 @@ class _Block:
                     members[key][1].append(line)
             for key, pair in members.items():
                 if path or self.columns is None or key in self.columns:
-                    self._observe((*path, key), *pair, known, seen, stated)
+                    self._observe((*path, key), *pair, known, seen, stated, audit)
 
     def _joined_kinds(
         self, path: KeyPath, values: Sequence[_Json], lines: list[int], known: Kind
     ) -> Kind:
         found = Kind.NONE
-        for kinds in dict.fromkeys(map(_kinds, values)):
+        each = [_kinds(value, self.words) for value in values]
+        for kinds in dict.fromkeys(each):
             found = joined(found, kinds)
             if kinds and _is_mixed(found | known):
-                line = lines[list(map(_kinds, values)).index(kinds)]
+                line = lines[each.index(kinds)]
                 what = {Kind.LIST: "a list", Kind.OBJECT: "an object"}.get(kinds, "a single value")
                 raise SchemaError(
                     f"{self.name}, line {line}, column {label(path)!r}: found {what}, which is not "
                     "what other lines have there. Mend the lines, or leave the column out"
                 )
         return found
+
+    def _without_missing(self, values: Sequence[_Json]) -> Sequence[_Json]:
+        """Replace the values that the user has listed as missing."""
+        missing = self.options.missing
+        return [None if value in missing else value for value in values] if missing else values
 
     def _cells(
         self, path: KeyPath, values: Sequence[_Json], lines: list[int], kind: str | None
@@ -315,13 +363,14 @@ class _Block:
         lines: list[int],
         types: ColumnTypes,
     ) -> pa.Array:
+        values = self._without_missing(values)
         if _is_mixed(types.kinds(path)):  # files that were scanned apart disagree
             self._joined_kinds(path, values, lines, types.kinds(path))
         buffers = [validity(values)]
         if pa.types.is_struct(type):
             children = []
             for field in type:
-                members = [v.get(field.name) if isinstance(v, dict) else None for v in values]
+                members = _members(values, field.name)
                 children.append(self._build((*path, field.name), field.type, members, lines, types))
         elif pa.types.is_list(type):
             buffers.append(offsets([len(v) if isinstance(v, list) else 0 for v in values]))
@@ -337,11 +386,10 @@ def _blocks(
     options: CsvOptions | None,
     columns: Sequence[str] | None,
     stated: Mapping[str, str],
-    notices: Notices,
 ) -> Iterator[_Block]:
     given = options or CsvOptions()
     # JSON has one decimal mark, whatever the CSV files beside it use.
     cells = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
-    for line, data in read_blocks(open, name, given.encoding, [b'":'], notices):
+    for line, data in read_blocks(open, name, given.encoding, [b'":']):
         if not data.isspace() and data:
             yield _Block(data, line, name, cells, columns, stated)

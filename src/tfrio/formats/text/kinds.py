@@ -27,6 +27,7 @@ class Kind(enum.IntFlag):
     OBJECT = enum.auto()
 
     WORD = enum.auto()  # NA, None: missing, unless the column is text
+    PLACEHOLDER = enum.auto()  # #DIV/0!, unknown: missing among values, but text by itself
     NAN = enum.auto()  # a float among numbers, missing among dates and booleans
 
     FRACTION = enum.auto()  # written as a float
@@ -146,6 +147,8 @@ def cell_format(kinds: Kind, stated: str | None, marks: Kind = Kind.NONE) -> Cel
 
 def _is_text(kinds: Kind) -> bool:
     doubtful = Kind.DOUBTFUL in kinds and not kinds & (Kind.FRACTION | Kind.ONE_POINT)
+    if Kind.PLACEHOLDER in kinds and not kinds & SCALARS:
+        return True
     return doubtful or Kind.CODE in kinds or conflict(kinds, None) is not None
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from tfrio.errors import one_of, whole_number
+
+_SWITCHES = ("keep_empty_rows", "keep_totals", "keep_extra_headers")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -15,7 +17,7 @@ class CsvOptions:
     Attributes:
         delimiter: The character between cells. Comma, semicolon, tab and `|` are detected.
         quote: The character round quoted cells, or `""` if quotes are ordinary text.
-        encoding: Any Python codec. UTF-8, UTF-16, UTF-32 and Windows-1252 are detected.
+        encoding: Any Python codec. UTF-8, UTF-16 and UTF-32 are detected.
         decimal: The decimal mark, `"."` or `","`.
         thousands: The mark between groups of digits: `","`, `"."`, `" "` or `"'"`.
         date_order: `"dmy"` or `"mdy"`, for dates such as 03/04/2024.
@@ -23,7 +25,12 @@ class CsvOptions:
         names: The column names of a file that has no header.
         missing: The cells that mean "no value" in every column, in place of the usual
             spellings. An empty cell always does.
-        keep_empty_rows: Read a row of empty cells as missing values, and do not leave it out.
+        keep_empty_rows: True reads a row of empty cells as missing values; False leaves it out.
+            Unless it is stated, `convert` leaves such a row out and `write_groups` raises.
+        keep_totals: True reads a last row such as `Total,60` as data; False leaves it out.
+            Unless it is stated, such a row is an error.
+        keep_extra_headers: The same for a row of units under the header, and for a repeat of the
+            header, as in files that were joined.
     """
 
     delimiter: str | None = None
@@ -35,16 +42,19 @@ class CsvOptions:
     skip_rows: int | None = None
     names: Sequence[str] | None = None
     missing: Sequence[str] | None = None
-    keep_empty_rows: bool = False
+    keep_empty_rows: bool | None = None
+    keep_totals: bool | None = None
+    keep_extra_headers: bool | None = None
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in identity(self).items())
-        return f"{type(self).__qualname__}({fields})"
+        shown = {n: v for n, v in asdict(self).items() if v is not None or n not in _SWITCHES}
+        return f"CsvOptions({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def __post_init__(self) -> None:
-        if self.keep_empty_rows not in (True, False):
-            raise TypeError(f"keep_empty_rows must be True or False, not {self.keep_empty_rows!r}")
-        object.__setattr__(self, "keep_empty_rows", bool(self.keep_empty_rows))
+        for field in _SWITCHES:
+            if (keep := getattr(self, field)) not in (True, False, None):
+                raise TypeError(f"{field} must be True or False, not {keep!r}")
+            object.__setattr__(self, field, keep if keep is None else bool(keep))
         if self.delimiter == r"\t":  # as it is typed at a shell
             object.__setattr__(self, "delimiter", "\t")
         one_of("quote", self.quote, '"', "'", "")
@@ -85,16 +95,21 @@ class CsvOptions:
 
 
 def identity(options: CsvOptions) -> dict[str, object]:
-    """The options as a resumable write records them.
-
-    Those that version 1 of that record lacks are left out at their defaults, so that it matches.
-    """
-    fields = asdict(options)
-    if not options.keep_empty_rows:
-        del fields["keep_empty_rows"]
-    return fields
+    """Return the options as a resumable write records them, without switches that do nothing."""
+    fields = asdict(replace(options, keep_empty_rows=options.keep_empty_rows or None))
+    return {n: value for n, value in fields.items() if value is not None or n not in _SWITCHES}
 
 
-def option(name: str) -> str:
-    """An option as messages name it, for the command's users and Python callers alike."""
-    return f"--{name.replace('_', '-')} (CsvOptions.{name})"
+def option(name: str, value: str = "") -> str:
+    """Name an option in a message, for the command's users and Python callers alike."""
+    flag = "--" + name.replace("_", "-")
+    return f"{flag} {value} (CsvOptions.{name})" if value else f"{flag} (CsvOptions.{name})"
+
+
+def drop_or_keep(rows: str) -> str:
+    """Advise on the option `keep_<rows>`, for a row that may or may not be data."""
+    flag = rows.replace("_", "-")
+    return (
+        f"Leave such rows out with --drop-{flag} (csv=CsvOptions(keep_{rows}=False)), or read them "
+        f"as data with --keep-{flag} (keep_{rows}=True)"
+    )

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -19,17 +20,23 @@ from pyarrow import csv
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.arrays import strings
-from tfrio.formats.text.cells import SPACES
-from tfrio.formats.text.notices import Notices
-from tfrio.formats.text.options import option
+from tfrio.formats.text.cells import SPACES, is_among, is_value
+from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
 from tfrio.formats.text.streams import Block, count_lines
 
 # A quote left open would otherwise hold the rest of the file in memory.
 LONGEST_ROW = 64 << 20
-EMPTY_ROWS = "empty rows"
 
 _LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n)")
 _EMPTY_LINE = re.compile(rb"\n[\r\n]|\r\r")
+_TOTAL = re.compile(
+    r"(?:(?:grand |sub-? ?)?totals?|sum|summe|gesamt|totaal|totale|\u0438\u0442\u043e\u0433\u043e"
+    r"|\u5408[\u8ba1\u8a08])(?: ?\(.*\))? ?:?",
+    re.IGNORECASE,
+)
+_OTHER_SUMMARY = re.compile(r"(?:average|avg|mean|median|count|min|max):?", re.IGNORECASE)
+_FOOTER_ROWS = 4
+_FIGURES = b'0123456789.,;:|+-"\t\r\n '
 _WIDE_SPACES = rb"\xc2\xa0|\xe3\x80\x80"
 
 
@@ -50,12 +57,18 @@ class Dialect(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The form of a file's rows. `width` counts their cells, unnamed ones at the end too."""
+    """The form of a file's rows.
+
+    Attributes:
+        width: The number of cells in a row, including unnamed ones at the end.
+        header: The header as it is written, if a repeat of it could be told from data.
+    """
 
     dialect: Dialect
     names: list[str]
     width: int
-    keep_empty_rows: bool = False
+    options: CsvOptions = CsvOptions()
+    header: bytes = b""
 
 
 @cache
@@ -126,7 +139,9 @@ class RowBlock:
         self._data, self._line, self.layout, self._name = data, line, layout, name
         self.size = len(data)
         self._may_have_empty = False
-        columns = self._split_by_arrow() if well_formed else None
+        keeps_repeats = layout.options.keep_extra_headers or not layout.header
+        self._has_repeat = not keeps_repeats and layout.header in data
+        columns = self._split_by_arrow() if well_formed and not self._has_repeat else None
         if columns is None:
             self.size = 0
             rows = []
@@ -153,20 +168,53 @@ class RowBlock:
         line = next((r.line for r in found if self._is_row(r) and not self._is_kept(r)), None)
         return None if line is None else (line, any(map(self._is_kept, found)))
 
+    def remove_totals(self) -> None:
+        """Leave out or refuse a row of totals among the last rows, with the footer below it."""
+        columns = list(self.columns.values())
+        if self.layout.options.keep_totals or len(columns) == 1:
+            return
+        last = list(zip(*(column[-_FOOTER_ROWS:].to_pylist() for column in columns)))
+        start = None
+        for index, row in zip(range(self.count - 1, -1, -1), reversed(last)):
+            label, *figures = [cell for cell in row if cell] or [""]
+            if _TOTAL.fullmatch(label) and any(map(is_value, figures)):
+                # A label that comes again and again, as in men, women and total, is a category.
+                if is_among(columns[row.index(label)], (label.lower(),)).true_count < 2:
+                    start = index
+            elif figures and not _OTHER_SUMMARY.fullmatch(label):
+                break
+        if start is None:
+            return
+        if self.layout.options.keep_totals is None:
+            problem = f"{self.place(start)} looks like a row of totals"
+            raise SchemaError(f"{problem}. {drop_or_keep('totals')}")
+        self.columns = {name: column[:start] for name, column in self.columns.items()}
+        self.count = start
+
     def _parsed(self) -> Iterator[Row]:
         return parse_rows(self._data, self._line, self.layout.dialect, self._name)
 
     def _is_row(self, row: Row) -> bool:
         """False for a blank line, unless the file has one column, where it is an empty cell."""
-        return self.layout.width == 1 or row.cells != [""]
+        return (self.layout.width == 1 or row.cells != [""]) and not self._is_repeat(row)
+
+    def _is_repeat(self, row: Row) -> bool:
+        """Return whether a row repeats the header, or raise if the user has not said what to do."""
+        text = self._data[row.start : row.end] if self._has_repeat else None
+        if text is None or text.removeprefix(BOM_UTF8).rstrip(b"\r\n") != self.layout.header:
+            return False
+        if self.layout.options.keep_extra_headers is None:
+            problem = f"{self._name}, line {row.line} repeats the header"
+            raise SchemaError(f"{problem}. {drop_or_keep('extra_headers')}")
+        return True
 
     def _is_kept(self, row: Row) -> bool:
-        if self.layout.keep_empty_rows:
+        if self.layout.options.keep_empty_rows:
             return self._is_row(row)
         if self.layout.width == 1 and row.cells == [""]:
             # Quotes alone are how a missing value is written in a file of one column.
             return bool(self._data[row.start : row.end].decode().strip())
-        return any(row.cells)
+        return any(row.cells) and not self._is_repeat(row)
 
     def _checked(self, row: Row) -> list[str]:
         names, width = self.layout.names, self.layout.width
@@ -188,7 +236,8 @@ class RowBlock:
 
     def _split_by_arrow(self) -> list[pa.Array] | None:
         """The columns, or None if the rows must be split one by one, as to report an error."""
-        (delimiter, quote), names, width, keep_empty_rows = self.layout
+        (delimiter, quote), names, width, options, _ = self.layout
+        keep_empty_rows = options.keep_empty_rows
         # Arrow passes over empty lines.
         if width == 1 and _EMPTY_LINE.search(b"\n" + self._data):
             if keep_empty_rows:
@@ -226,29 +275,42 @@ def _filled(cells: pa.Array) -> pa.Array:
     return pc.binary_length(cells).cast(pa.bool_())
 
 
+def may_have_totals(text: bytes) -> bool:
+    """Cheaply test whether the last lines could hold a row of totals."""
+    footer = b"\n".join(text.rsplit(b"\n", _FOOTER_ROWS + 1)[-_FOOTER_ROWS - 1 :])
+    return bool(footer.translate(None, _FIGURES) and _TOTAL.search(footer.decode()))
+
+
 def split_rows(
-    blocks: Iterable[Block], layout: Layout, name: str, notices: Notices | None = None
+    blocks: Iterable[Block],
+    layout: Layout,
+    name: str,
+    on_empty_row: Callable[[str], None] | None = None,
 ) -> Iterator[RowBlock]:
-    """Split a file's blocks, with a warning if an empty row between data rows is left out."""
-    empty_line = None
+    """Split a file's blocks into rows.
+
+    Args:
+        on_empty_row: Is told of the first row of empty cells that is left out above data, unless
+            the user has said what to do with such rows.
+    """
+    if layout.options.keep_empty_rows is not None:
+        on_empty_row = None
+    empty_line, last = None, None
     for rows in _split(blocks, layout, name):
-        if notices is not None:
+        if last is not None and rows.count:
+            yield last
+        last = rows if rows.count else last
+        if on_empty_row is not None:
             data_follows = bool(rows.count)
             if empty_line is None:
                 empty_line, data_follows = rows.first_left_out() or (None, False)
             if data_follows:
-                what = "rows of empty cells"
-                if layout.width == 1:
-                    what = "the file has one column, and its empty lines"
-                notices.add(
-                    EMPTY_ROWS,
-                    name,
-                    f"{name}, line {empty_line}: {what} are left out, so later rows move up; if "
-                    f"they stand for missing values, give {option('keep_empty_rows')}",
-                )
-                notices = None  # one is enough, and looking costs time
-        if rows.count:
-            yield rows
+                on_empty_row(f"{name}, line {empty_line}")
+                on_empty_row = None  # one is enough, and looking costs time
+    if last is not None:
+        last.remove_totals()
+        if last.count:
+            yield last
 
 
 def _split(blocks: Iterable[Block], layout: Layout, name: str) -> Iterator[RowBlock]:

@@ -1,20 +1,18 @@
-"""From a text file's bytes to blocks of UTF-8 lines: xopen decompresses, chardet detects."""
+"""Decompress and decode a text file into blocks of UTF-8 lines."""
 
 from __future__ import annotations
 
 import codecs
 import io
+import json
 import re
 import zipfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import IO, TYPE_CHECKING
 
-from xopen import xopen
-
 from tfrio.columns.column import batch_bytes
 from tfrio.errors import SchemaError
-from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import option
 
 if TYPE_CHECKING:
@@ -26,15 +24,9 @@ Block = tuple[int, bytes]
 
 BLOCK_BYTES = 1 << 20
 _ENOUGH_LINES = 500
-_SAMPLE_BYTES = 1 << 16
-# With more candidates than these, chardet misreads small Windows-1252 files.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_FIRST_NOT_ASCII = re.compile(rb"[\0\x80-\xff][^\r\n]*.?", re.DOTALL)
-# Nearly any bytes decode as Windows-1252. These would be stored as gibberish, and are refused:
-# whole words of accented letters, the commonest UTF-8 sequences, and symbols inside a word.
-_GIBBERISH = re.compile(
-    rb"[\x80-\x9f\xa1-\xff]{4}|\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]"
-    rb"|[\xa3\xa5\xb3\xb9\xbe\xbf](?<=[a-z].)[a-z]"
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)|(?P<zip>PK\x03\x04|PK\x05\x06)"
 )
 
 
@@ -50,11 +42,7 @@ def is_ascii_text(data: bytes) -> bool:
 
 
 def read_blocks(
-    open: Opener,
-    name: str,
-    encoding: str | None,
-    separators: Sequence[bytes] = (),
-    notices: Notices | None = None,
+    open: Opener, name: str, encoding: str | None, separators: Sequence[bytes] = ()
 ) -> Generator[Block, None, None]:
     """A file as blocks of whole lines in UTF-8.
 
@@ -62,9 +50,8 @@ def read_blocks(
     the `separators` that go between columns.
     """
     with closing(_decompressed(open, name)) as chunks:
-        text = _decoded(chunks, name, encoding, notices or Notices())
         line = 1
-        for block in _line_blocks(text, separators):
+        for block in _line_blocks(_decoded(chunks, name, encoding), separators):
             if b"\0" in block:
                 place = line + count_lines(block[: block.index(b"\0")])
                 raise SchemaError(
@@ -97,22 +84,26 @@ def _decompressed(open: Opener, name: str) -> Generator[bytes, None, None]:
         storage = _Storage(file)
         stream: IO[bytes]
         stream = buffered = io.BufferedReader(storage)
-        magic = buffered.peek(4)[:4]
-        is_zip = magic in (b"PK\x03\x04", b"PK\x05\x06")
+        magic = _MAGIC.match(buffered.peek(10))
+        codec = magic and magic.lastgroup
         try:
-            if is_zip:
+            if codec == "zip":
                 whole = file if file.seekable() else io.BytesIO(buffered.read())
                 stream = _only_member(stack.enter_context(zipfile.ZipFile(whole)), name)
-            else:
-                # pzstd starts with a skippable frame, which xopen does not recognize.
-                format = "zst" if magic == b"\x50\x2a\x4d\x18" else None
-                stream = xopen(buffered, "rb", threads=0, format=format)
+            elif codec == "zstd":  # fsspec would need another package for it
+                import pyarrow as pa
+
+                stream = pa.CompressedInputStream(buffered, codec)
+            elif codec:
+                from fsspec.compression import compr
+
+                stream = compr[codec](buffered, mode="rb")
             stack.enter_context(stream)
             yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
         except (SchemaError, MemoryError):
             raise
         except Exception as error:  # each codec has a class of its own
-            if storage.failed or (is_zip and isinstance(error, OSError)):
+            if storage.failed or (codec == "zip" and isinstance(error, OSError)):
                 raise
             problem = f"the compressed data is truncated or damaged ({error})"
             raise SchemaError(f"{name}: {problem}") from None
@@ -130,73 +121,34 @@ def _only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
         raise SchemaError(f"{name}: {error}; unpack it first") from None
 
 
-def _decoded(
-    chunks: Iterator[bytes], name: str, encoding: str | None, notices: Notices
-) -> Iterator[bytes]:
-    """The chunks in UTF-8. Detection waits for the first line that is not ASCII, however late."""
+def _decoded(chunks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+    """Yield the chunks in UTF-8. Only Unicode is detected: one code page looks like another."""
     line, chunk = 1, next(chunks, b"")
-    while encoding is None and is_ascii_text(chunk):
-        if not chunk:
-            return
-        yield chunk
-        line, chunk = line + count_lines(chunk), next(chunks, b"")
-    is_guess = False
-    if encoding is None or codecs.lookup(encoding).name == "utf-16":  # which has two byte orders
-        wanted = len(chunk) + _SAMPLE_BYTES
-        while len(chunk) < wanted and (more := next(chunks, b"")):
-            chunk += more
-        encoding = _detect(chunk, encoding)
-        if is_guess := encoding == "cp1252":
-            _warn_of_guess(chunk.decode(encoding, "ignore"), name, line, notices)
-    decoder = codecs.getincrementaldecoder(encoding)()
+    # The byte-order mark is removed later, so that offsets in errors count it.
+    codec = encoding or json.detect_encoding(chunk).removesuffix("-sig")
+    decoder = codecs.getincrementaldecoder(codec)()
     while True:
         state = decoder.getstate()
         try:
-            if is_guess and (odd := _GIBBERISH.search(chunk)):
-                raise UnicodeDecodeError(encoding, chunk, *odd.span(), "not Western text")
-            data = decoder.decode(chunk, final=not chunk).encode()
+            is_ready = codec == "utf-8" and not state[0] and chunk.isascii()
+            data = chunk if is_ready else decoder.decode(chunk, final=not chunk).encode()
         except UnicodeError as error:
             decoder.setstate(state)
             decoder.errors = "ignore"
             line += count_lines(decoder.decode(chunk[: getattr(error, "start", 0)]).encode())
+            advice = f"the file is damaged, or needs another {option('encoding')}"
+            if encoding is None and codec == "utf-8":
+                advice = (
+                    f"name its encoding. The usual one is {option('encoding', 'cp1252')}, from "
+                    "Windows in Western Europe and the Americas; others are cp1250, cp1251, cp932"
+                )
             raise SchemaError(
-                f"{name}, line {line}: the text is not valid {encoding}; the file is damaged, "
-                f"or its encoding must be given with {option('encoding')}"
+                f"{name}, line {line}: the text is not valid {codec}; {advice}"
             ) from None
         yield data
         if not chunk:
             return
         line, chunk = line + count_lines(data), next(chunks, b"")
-
-
-def _detect(data: bytes, given: str | None) -> str:
-    import chardet
-
-    # The first such line decides, so that a later line in another encoding is an error. The
-    # spaces keep its last letter from passing for a UTF-8 sequence that the sample cut short.
-    first = None if b"\0" in data[:64] else _FIRST_NOT_ASCII.search(data)
-    sample = first[0] + b"   " if first else data[:_SAMPLE_BYTES]
-    candidates = [name for name in _ENCODINGS if given is None or "16" in name]
-    found = chardet.detect(
-        sample, include_encodings=candidates, compat_names=False, no_match_encoding=None
-    )
-    encoding = found["encoding"] or given or ("cp1252" if first else "utf-8")
-    return encoding.removesuffix("-sig")  # the mark is text, except at the file's start
-
-
-def _warn_of_guess(text: str, name: str, line: int, notices: Notices) -> None:
-    # Letters are where the Latin encodings differ, so a word shows more than a sign does.
-    if found := re.search(r"[^\W\x00-\xbf]", text) or re.search(r"[^\x00-\x7f]", text):
-        at = found.start()
-        before = re.split(r"\W", text[max(0, at - 30) : at])[-1]
-        word = before + text[at] + re.split(r"\W", text[at + 1 : at + 30])[0]
-        notices.add(
-            "encoding",
-            name,
-            f"{name} is not Unicode, and is read as Windows-1252: line "
-            f"{line + count_lines(text[:at].encode())} then has {word!r}. Confirm that (cp1252) or "
-            f"give the right encoding with {option('encoding')}",
-        )
 
 
 def _line_blocks(chunks: Iterator[bytes], separators: Sequence[bytes]) -> Iterator[bytes]:

@@ -103,7 +103,9 @@ def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
     reader = Reader(old.files, old.fields.only(tuple(names)), old.workers, old.locate)
     reader.resolved = reader.given
     whole = View(reader)
-    return Dataset(whole if view.is_whole else whole.select(Indices(view.numbers())))
+    return Dataset(
+        whole if view.is_whole else whole.select(Indices(view.numbers())), dataset._origin
+    )
 
 
 def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:

@@ -70,6 +70,27 @@ def _compare_integers(
     return values < pa.scalar(limits.min, kind)
 
 
+def _compare_features(
+    left: pc.Expression, kind: pa.DataType, sign: str, right: pc.Expression, other: pa.DataType
+) -> pc.Expression:
+    """Compare two features exactly. Arrow's own casts fail on an integer that they change."""
+    compare, kinds = _COMPARE[sign], (kind, other)
+    if kind == other or _family(kind) != "number" or all(map(types.is_floating, kinds)):
+        return compare(left, right)
+    if all(map(types.is_signed_integer, kinds)):
+        return compare(left, right)
+    # Rounding keeps the order, so only values that tie as floats need the exact comparison.
+    rounded = [side.cast(pa.float64(), safe=False) for side in (left, right)]
+    is_tie = (rounded[0] == rounded[1]) & (pc.abs(rounded[0]) >= float(2**53))
+    exact = [
+        pc.if_else(is_tie, side if types.is_integer(each) else wide, pa.scalar(None)).cast(
+            pa.decimal128(38)
+        )
+        for side, wide, each in zip((left, right), rounded, kinds)
+    ]
+    return pc.if_else(is_tie, compare(*exact), compare(*rounded))
+
+
 def _ticks(text: str, kind: pa.DataType) -> Fraction:
     """A date or time in ISO 8601, as a count of the type's unit. With no offset, it is in UTC."""
     digits = _FRACTION.search(text)  # apart, since Python keeps only microseconds
@@ -147,7 +168,7 @@ class Compiler:
                     f"the condition compares {name!r}, which is {kind}, with {test.right.name!r}, "
                     f"which is {other}"
                 )
-            return _COMPARE[test.operator](values, others)
+            return _compare_features(values, kind, test.operator, others, other)
         return self._compare(test, values, kind, test.right)
 
     def _compare(

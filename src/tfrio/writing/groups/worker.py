@@ -20,7 +20,6 @@ from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError, SchemaError
 from tfrio.formats.small_files import FileRows, SmallFiles, require_columns
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.notices import Notices
 from tfrio.formats.text.options import CsvOptions
 from tfrio.parallel import Threads, ordered_map
 from tfrio.schema import dtypes
@@ -64,6 +63,14 @@ def missing_file(uri: str) -> Skip:
     return Skip(redacted(uri), f"no such file: {redacted(uri)}")
 
 
+def gap_error(series: str, place: str) -> SchemaError:
+    """Make the error for a missing value in a series whose type has no NaN."""
+    return SchemaError(
+        f"{place} has no value, and the series' type has no NaN. Say what stands for one, as in "
+        f"pad_value=-1 or pad_value=0, or store floats with schema={{{series!r}: 'float32'}}"
+    )
+
+
 class Hints(NamedTuple):
     """The types that earlier tasks found, which a new task starts from."""
 
@@ -79,15 +86,15 @@ class Notes:
         cells: Each set of CSV column types that it read files with.
         floats: The series that it stored as floats.
         integers: The series that it stored as integers.
-        blanks: How many empty cells it filled, in each series.
-        notices: Its warnings.
+        blanks: For each series of no stated type, how many cells had no value.
+        gaps: For each series of integers, the first cell that had no value and no `pad_value`.
     """
 
     cells: set[ColumnTypes] = dataclasses.field(default_factory=set)
     floats: set[str] = dataclasses.field(default_factory=set)
     integers: set[str] = dataclasses.field(default_factory=set)
     blanks: dict[str, int] = dataclasses.field(default_factory=dict)
-    notices: Notices = dataclasses.field(default_factory=Notices)
+    gaps: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -98,7 +105,7 @@ class GroupReader:
     stated: Mapping[str, str]
     count: str | None
     lengths: str | None
-    pad_value: float
+    pad_value: float | None
     prepare: Prepare | None
     skip_missing: bool
     csv: CsvOptions | None
@@ -134,11 +141,14 @@ class _Rows(NamedTuple):
     lengths: Sequence[int]
     table: Table
 
-    def error(self, series: str, error: RowError) -> SchemaError:
+    def place(self, series: str, row: int) -> str:
+        """Name a cell by its file and its row in that file."""
         starts = splits_from(self.lengths)
-        index = min(int(np.searchsorted(starts, error.row, "right")), len(self.names)) - 1
-        place = f"{self.names[index]}, row {error.row - starts[index]}"
-        return SchemaError(f"{place}, column {series!r}: {error.problem}")
+        index = min(int(np.searchsorted(starts, row, "right")), len(self.names)) - 1
+        return f"{self.names[index]}, row {row - starts[index]}, column {series!r}"
+
+    def error(self, series: str, error: RowError) -> SchemaError:
+        return SchemaError(f"{self.place(series, error.row)}: {error.problem}")
 
     def column(self, series: str) -> Column:
         count = sum(self.lengths)
@@ -161,9 +171,8 @@ class _RecordBuilder:
         self._job, self._outcome, self._floats = job, outcome, set(hints.floats)
         columns = None if job.prepare else job.series
         stated = {name: job.stated.get(name, "number") for name in columns or ()}
-        notices = Notices()
-        self._reader = SmallFiles(job.csv, columns, stated, hints.cells, notices)
-        self._notes = outcome.notes = Notes(self._reader.used, notices=notices)
+        self._reader = SmallFiles(job.csv, columns, stated, hints.cells)
+        self._notes = outcome.notes = Notes(self._reader.used)
         self._files = self._parsed(files)
         self._index = -1
         self._converted: tuple[pa.Table, pd.DataFrame] | None = None
@@ -263,9 +272,9 @@ class _RecordBuilder:
         job, stated = self._job, self._job.stated.get(series)
         pieces = [(rows, rows.column(series)) for rows in tables]
         dtype = stated
-        pad: float | str | bytes = job.pad_value
+        pad: float | str | bytes = job.pad_value or 0
         if stated is None:
-            if job.pad_value % 1 != 0 or any(_has_floats(column) for _, column in pieces):
+            if (job.pad_value or 0) % 1 != 0 or any(_has_floats(column) for _, column in pieces):
                 self._floats.add(series)
             is_float = series in self._floats
             (self._notes.floats if is_float else self._notes.integers).add(series)
@@ -279,14 +288,16 @@ class _RecordBuilder:
         values = []
         for rows, column in pieces:
             try:
-                values.append(self._filled(series, column, dtype, pad))
+                values.append(self._filled(series, rows, column, dtype, pad))
             except RowError as error:
                 raise rows.error(series, error) from None
         if values:
             padded[filled] = np.concatenate(values)
         return padded
 
-    def _filled(self, series: str, column: Column, dtype: str, pad: float | str | bytes) -> Array:
+    def _filled(
+        self, series: str, rows: _Rows, column: Column, dtype: str, pad: float | str | bytes
+    ) -> Array:
         """The values as `dtype`, with NaN or `pad` for empty cells."""
         if (
             series not in self._job.stated
@@ -311,7 +322,14 @@ class _RecordBuilder:
         values = plain_values(cast(column, dtype))
         if blank is None or not blank.any():
             return values
-        self._notes.blanks[series] = self._notes.blanks.get(series, 0) + int(blank.sum())
+        notes, is_stated = self._notes, series in self._job.stated
+        if self._job.pad_value is None and dtype not in (*dtypes.FLOATS, *dtypes.TEXT):
+            # With no stated type, a later file may yet show that the series holds floats.
+            notes.gaps.setdefault(series, rows.place(series, int(blank.argmax())))
+            if is_stated:
+                raise gap_error(series, notes.gaps[series])
+        elif dtype in dtypes.FLOATS and not is_stated:
+            notes.blanks[series] = notes.blanks.get(series, 0) + int(blank.sum())
         values = values.copy()
         values[blank] = np.nan if dtype in dtypes.FLOATS else pad
         return values

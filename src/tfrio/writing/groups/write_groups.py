@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import numbers
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -20,13 +21,14 @@ from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError, SchemaError, one_of, warn
 from tfrio.formats.rows import digest
 from tfrio.formats.small_files import SmallFiles, text_types
+from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.notices import Notices
+from tfrio.formats.text.csv import scan_csv
 from tfrio.formats.text.options import CsvOptions
-from tfrio.formats.text.rows import EMPTY_ROWS
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
 from tfrio.schema.ragged import Array, check_pad_value
+from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.system import require
 from tfrio.writing.groups.worker import (
@@ -37,6 +39,7 @@ from tfrio.writing.groups.worker import (
     Hints,
     Notes,
     Prepare,
+    gap_error,
     missing_file,
     shown_key,
 )
@@ -59,16 +62,18 @@ class _GroupSource(MapSource):
         self.fewest_items = max(1, 2 * FETCHES_AT_ONCE * len(groups) // max(files, 1))
         self.hints = Hints(ColumnTypes(), frozenset())
         self._written = Notes()
-        self._notices = Notices()
 
     def identity(self) -> dict[str, object]:
         reader = self._reader
         uris = [[str(group.key), *map(redacted, group.uris)] for group in self._groups]
         features = [list(group.features) for group in self._groups[:1]]
-        layout = [reader.series, features, reader.count, reader.lengths, repr(reader.pad_value)]
+        pad_value, csv = 0 if reader.pad_value is None else reader.pad_value, reader.csv
+        if csv is not None:
+            csv = dataclasses.replace(csv, keep_empty_rows=csv.keep_empty_rows or None)
+        layout = [reader.series, features, reader.count, reader.lengths, repr(pad_value)]
         return {
             "the listing": digest(uris),
-            "the features": digest([*layout, repr(reader.csv)]),
+            "the features": digest([*layout, repr(csv)]),
             "prepare": function_identity(reader.prepare),
         }
 
@@ -77,15 +82,17 @@ class _GroupSource(MapSource):
             "cells": self.hints.cells.to_json(),
             "floats": sorted(self.hints.floats),
             "integers": sorted(self._written.integers),
+            **({"gaps": self._written.gaps} if self._written.gaps else {}),
         }
 
     def restore(self, state: Any) -> None:
         self.hints = Hints(ColumnTypes.from_json(state["cells"]), frozenset(state["floats"]))
         self._written = Notes({self.hints.cells}, set(), set(state["integers"]))
+        if self._reader.pad_value is None:
+            self._written.gaps = dict(state.get("gaps", {}))
 
     def review(self, outcome: Outcome) -> None:
         notes, written = outcome.notes or Notes(), self._written
-        self._notices.update(notes.notices)
         cells = self.hints.cells
         for seen in notes.cells:
             cells = cells.merge(seen)
@@ -95,6 +102,7 @@ class _GroupSource(MapSource):
         if self.hints.floats & written.integers or any(c.changes(cells) for c in written.cells):
             self._written = Notes()
             raise StartOver
+        written.gaps = notes.gaps | written.gaps
         for series, count in notes.blanks.items():
             written.blanks[series] = written.blanks.get(series, 0) + count
 
@@ -110,8 +118,9 @@ class _GroupSource(MapSource):
         return skips
 
     def finish(self, skipped: list[Skip]) -> None:
-        self._notices.give()
         self.hints.cells.check()
+        for series in filter(self._written.gaps.__contains__, self._reader.series):
+            raise gap_error(series, self._written.gaps[series])
         if skipped:
             files = sum(skip.reason != EMPTY_GROUP for skip in skipped)
             warn(
@@ -120,10 +129,7 @@ class _GroupSource(MapSource):
             )
         if blanks := self._written.blanks:
             counts = ", ".join(f"{count} in {name!r}" for name, count in blanks.items())
-            warn(
-                f"{sum(blanks.values())} empty cells were stored as NaN in floats, and as "
-                f"pad_value ({self._reader.pad_value}) in integers: {counts}"
-            )
+            warn(f"{sum(blanks.values())} empty cells were stored as NaN: {counts}")
 
 
 @contextlib.contextmanager
@@ -138,17 +144,22 @@ def _hiding_credentials() -> Iterator[None]:
         raise
 
 
+def _read_listing(location: Location) -> object:
+    name, data, options = str(location), location.read(), CsvOptions(keep_empty_rows=False)
+    try:
+        if not data.startswith(b"PAR1"):
+            audit = Audit(options)
+            audit.finish(scan_csv(lambda: io.BytesIO(data), name, options, audit=audit)[0])
+        return SmallFiles(options, None, {}, ColumnTypes()).read(name, data)
+    except SchemaError as error:
+        raise SchemaError(
+            f"{error}. A listing takes no options: load it, and pass the table"
+        ) from None
+
+
 def _listing_table(listing: Any, locate: Locator) -> Table:
     if isinstance(listing, str | os.PathLike):
-        location, notices = locate(listing), Notices()
-        reader = SmallFiles(None, None, {}, ColumnTypes(), notices)
-        listing = reader.read(str(location), location.read())
-        for kind, message in notices.messages.items():
-            if kind != EMPTY_ROWS:  # which name no file
-                warn(
-                    f"{redacted(message)}. A listing takes no options: load it, and pass the table"
-                )
-        reader.types.check()
+        listing = _read_listing(locate(listing))
     elif is_table(listing) and not is_in_memory(listing):
         import pyarrow as pa
 
@@ -260,7 +271,7 @@ def write_groups(
     context: str | Sequence[str] | Mapping[str, Literal["first", "last"] | None] = (),
     count: str | None = "num_files",
     lengths: str | None = "lengths",
-    pad_value: float = 0,
+    pad_value: float | None = None,
     prepare: Prepare | None = None,
     on_missing: Literal["raise", "skip"] = "raise",
     csv: CsvOptions | None = None,
@@ -279,7 +290,8 @@ def write_groups(
             unless it is mapped to "first" or "last".
         count: The feature that holds the number of files read, or None for none.
         lengths: The feature that holds each file's number of rows, or None for none.
-        pad_value: Fills out short files, and stands for an empty cell among integers.
+        pad_value: Fills out short files, with 0 by default. If it is stated, it also stands for
+            an empty cell among integers, which is otherwise an error.
         prepare: Takes each file as a pandas DataFrame with nullable dtypes, and returns one.
         on_missing: With "skip", files that do not exist are left out, and listed in the result.
         csv: How to read CSV files, where that cannot be detected.
@@ -318,7 +330,7 @@ def write_groups(
 
     schema = dict(checked.schema)
     stated = {name: dtype for name, dtype in text_types(schema).items() if name in names}
-    _check_pad_value(pad_value, stated)
+    _check_pad_value(0 if pad_value is None else pad_value, stated)
     for name in filter(None, (*names, lengths)) if groups else ():
         feature = schema.get(name, Feature())
         if feature.shape is None and not feature.sequence:  # even if all groups happen to be alike
