@@ -207,14 +207,6 @@ class Dataset:
         """Whether the records' bytes, under `schema`, read as this dataset does."""
         return self._reader.given.is_as_stored
 
-    def _column_batches(self) -> Generator[tuple[dict[str, Column], int], None, None]:
-        """The decoded records and their number, in at least one batch."""
-        fields = self._reader.fields
-        batches = self._view.map(lambda payloads: (fields.decode(payloads), len(payloads)))
-        with contextlib.closing(batches):
-            yield next(batches, None) or (fields.no_rows(), 0)
-            yield from batches
-
     # Everything at once
 
     def stats(self) -> Stats:

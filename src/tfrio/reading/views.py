@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
+from tfrio.columns.column import Column
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
-from tfrio.reading import random_access
+from tfrio.reading import in_order, random_access
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
@@ -31,12 +32,12 @@ from tfrio.reading.filters import (
     split_identity,
 )
 from tfrio.reading.folders.hive import Verdict
+from tfrio.reading.orders import interleave
 from tfrio.reading.orders.filtering import filtered, kept_runs
-from tfrio.reading.orders.interleave import in_order
 from tfrio.reading.orders.items import Records, payloads_of
 from tfrio.reading.orders.order_v1 import Segment
 from tfrio.reading.orders.permutation import Permutation
-from tfrio.reading.orders.runs import Columns, Plan, Run
+from tfrio.reading.orders.runs import Run
 from tfrio.reading.orders.segments import FileSegments, NumberedSegments, Segments
 from tfrio.reading.orders.tasks import tasks
 from tfrio.reading.payloads import Payloads
@@ -350,12 +351,18 @@ class View:
         return NumberedSegments(self.reader, kind, kind.numbered(self.unfiltered()))
 
     def payloads(self, workers: Workers) -> Generator[Payloads, None, None]:
-        """All the records, in order."""
+        """Yield all the records in order, a task's worth at a time."""
         reader = self.reader
+        if self.selection is None:
+            parts = in_order.of_files(reader.files, workers)
+        else:
+            chosen = self.unfiltered()
+            count = chosen.count()
+            size = reader.record_bytes if count else 1
+            parts = in_order.of_positions(chosen.fetch, count, size, workers)
         known = reader.resolved or (None if reader.given.needs_records else reader.given)
-        source = self.segments(Records(reader.given))
-        fields = reader.fields if self.filters else known
-        return read_segments(source, source.lay_out(Plan()), self.filters, fields, workers)
+        features = None if known is None else len(known.fields)
+        return in_order.regrouped(parts, self.passing if self.filters else None, features, workers)
 
     def map(self, function: Callable[[Payloads], Result]) -> Generator[Result, None, None]:
         """A function's results for all the records, a few megabytes at a time, made in parallel."""
@@ -367,7 +374,7 @@ class View:
         with Workers(self.reader.workers) as workers:
             yield from self.payloads(workers)
 
-    def decoded(self, names: tuple[str, ...]) -> Iterator[Columns]:
+    def decoded(self, names: tuple[str, ...]) -> Iterator[dict[str, Column]]:
         """Some features of all the records, in order."""
         return self.map(self.decoder.only(names).decode)
 
@@ -411,7 +418,7 @@ def read_segments(
     workers: Workers,
 ) -> Generator[Payloads, None, None]:
     """The records of some segments that pass the filters, in order, in parts of a good size."""
-    runs: Generator[Run, None, None] = in_order(source, segments, workers)
+    runs: Generator[Run, None, None] = interleave.in_order(source, segments, workers)
     if filters and fields is not None:
         known = fields
         runs = kept_runs(runs, lambda some: filtered(some, filters, known), workers)
