@@ -15,7 +15,7 @@ import tfrio
 from tfrio import Feature
 from tfrio.cli import flags
 from tfrio.cli.main import main
-from tfrio.formats import detect
+from tfrio.formats import stored
 
 HOSTILE = "\x1b[2J\x9b\u202e[bold]<script>alert(1)</script>\n"
 
@@ -78,8 +78,8 @@ def test_feature_syntax(text, feature):
 def test_the_flags_cover_the_library():
     options = {option.name: option for option in main.commands["convert"].params}
     assert {field.name for field in dataclasses.fields(tfrio.CsvOptions)} <= set(options)
-    assert tuple(options["input_format"].type.choices) == detect.INPUT_FORMATS
-    assert tuple(options["output_format"].type.choices) == detect.OUTPUT_FORMATS
+    assert tuple(options["input_format"].type.choices) == stored.INPUT_FORMATS
+    assert tuple(options["output_format"].type.choices) == stored.OUTPUT_FORMATS
 
 
 @pytest.mark.parametrize(

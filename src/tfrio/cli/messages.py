@@ -35,6 +35,7 @@ _GLOSSARY = {
     "input_split=": "--tfds-split",
     "manifest=True": "a manifest",
     "split= needs a TFDS": "--tfds-split needs a TFDS",
+    "choose with split=": "choose with --tfds-split",
     "with split=,": "with --tfds-split,",
     "against schema=,": "against --schema or --feature,",
     "csv=": "a CSV option",

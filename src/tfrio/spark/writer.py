@@ -19,7 +19,7 @@ from pyspark.sql.types import StructType
 from tfrio.errors import TfrioError, one_of
 from tfrio.spark import from_spark, options
 from tfrio.storage.sets import naming
-from tfrio.storage.sets.discovery import discover
+from tfrio.storage.sets.find.search import discover
 from tfrio.storage.stores.paths import Locator, redacted
 from tfrio.transforms.split import Split
 from tfrio.writing.distributed import steps
@@ -146,6 +146,6 @@ def _files(path: str, checked: Options) -> set[str]:
     names: set[str] = set()
     for each in _each_split(path, checked):
         with contextlib.suppress(FileNotFoundError, TfrioError):
-            found = discover(each, True, checked.storage_options)
+            found = discover(each, True, checked.storage_options, as_one=False)
             names.update(str(file.location) for file in found.files)
     return names

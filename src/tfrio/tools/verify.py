@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from tfrio.errors import CorruptRecordError, NotRecordsError, TfrioError
 from tfrio.parallel import Threads, Workers, ordered_map
 from tfrio.progress import Progress
-from tfrio.storage.sets.companions import find_sidecar
-from tfrio.storage.sets.discovery import Found, as_list, discover
+from tfrio.storage.sets.find.catalog import find_sidecar
+from tfrio.storage.sets.find.search import Found, as_list, discover
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.tfrecord import ranges
 from tfrio.storage.tfrecord.inflate import InflatingStream
@@ -81,16 +81,17 @@ class VerifyReport:
 
 
 def find(
-    paths: Any, manifest: bool, storage_options: Mapping[str, object] | None
+    paths: Any, manifest: bool, storage_options: Mapping[str, object] | None, as_one: bool = True
 ) -> tuple[Found, list[Problem]]:
     """The files, and what is wrong with the set as a whole."""
     paths, problems = as_list(paths), []
     try:
-        found = discover(paths, manifest, storage_options)
+        found = discover(paths, manifest, storage_options, as_one=as_one)
     except TfrioError as error:
         if not manifest:
             raise
-        found = discover(paths, False, storage_options)  # raises again, unless a manifest is bad
+        # This raises again, unless the fault is in a manifest.
+        found = discover(paths, False, storage_options, as_one=as_one)
         problems.append(Problem(found.files[0].name, error.problem))
     for missing in found.missing:
         problems.append(Problem(str(missing.path), missing.problem))
@@ -210,7 +211,7 @@ def verify(
         progress: By default, a bar is shown at a terminal and in a notebook.
     """
     threads = worker_count(workers)
-    found, problems = find(paths, manifest, storage_options)
+    found, problems = find(paths, manifest, storage_options, as_one=False)
     if workers is None and any(file.is_remote for file in found.files):
         threads = max(threads, REQUESTS_AT_ONCE // 4)  # each file keeps several requests going
     size = sum(file.stat.size for file in found.files)
