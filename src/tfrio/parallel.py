@@ -206,6 +206,10 @@ class Threads:
         patience: How long `close`, or the program's exit, waits for work that is running.
     """
 
+    # Iterators that are alive at exit are closed after this module's globals have become None.
+    # There is nothing left to stop by then, so their cleanup asks this first.
+    is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(
         self, count: int, idle_seconds: float = IDLE_SECONDS, patience: float | None = None
     ) -> None:
@@ -237,12 +241,12 @@ class Threads:
     def close(self, wait: bool = True) -> None:
         """Drop the work that has not started, and end the threads."""
         pool = self._pool
-        if pool is not None and pool.pid == os.getpid():
+        if pool is not None and not self.is_finalizing() and pool.pid == os.getpid():
             pool.closed = True
             pool.queue.put(None)
             # Garbage collection may close a generator from any thread, even one that these wait
             # for. So a worker waits only for a pool that its own work started.
-            if wait and not sys.is_finalizing() and _current_pool() in (None, pool.parent):
+            if wait and _current_pool() in (None, pool.parent):
                 pool.join()
         self._pool = None
 
@@ -279,6 +283,8 @@ class Backlog(Generic[Result]):
 class _Pending:
     """Tasks that have been submitted, in order."""
 
+    is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, function: Callable[[Any], Any], helps: bool) -> None:
         self._function, self._helps, self._pid = function, helps, os.getpid()
         self.entries: collections.deque[list[Any]] = collections.deque()  # future, task, weight
@@ -314,8 +320,9 @@ class _Pending:
         return future.result()
 
     def cancel(self) -> None:
-        for future, *_ in self.entries if self._pid == os.getpid() else ():
-            future.cancel()
+        if not self.is_finalizing() and self._pid == os.getpid():
+            for future, *_ in self.entries:
+                future.cancel()
 
 
 def ordered_map(
@@ -396,8 +403,14 @@ class Workers(Threads):
                 function, tasks, executor, depth, weigh, helps=True, enough=self.count + 2
             )
         finally:
-            if isinstance(tasks, GeneratorType) and not tasks.gi_running:
-                tasks.close()
+            if not self.is_finalizing():
+                _close(tasks)
+
+
+def _close(items: Iterable[object]) -> None:
+    """Close a generator, unless it is running."""
+    if isinstance(items, GeneratorType) and not items.gi_running:
+        items.close()
 
 
 def thread_map(
@@ -441,5 +454,5 @@ def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, N
                 raise forked(owner)
     finally:
         threads.close()
-        if os.getpid() == owner and isinstance(items, GeneratorType) and not items.gi_running:
-            items.close()
+        if not threads.is_finalizing() and os.getpid() == owner:
+            _close(items)

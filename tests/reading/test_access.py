@@ -12,8 +12,8 @@ from tfrio.storage.tfrecord import index, seeking
 @pytest.mark.parametrize("manifest", [True, False])
 @pytest.mark.parametrize("compression", [None, "gzip", "zlib"])
 def test_indexing(tmp_path, monkeypatch, compression, manifest):
-    monkeypatch.setattr(seeking, "STRETCH_BYTES", 1000)
-    monkeypatch.setattr(seeking, "CACHED_BYTES", 5000)
+    monkeypatch.setattr(seeking, "PAGE_BYTES", 1000)
+    monkeypatch.setattr(seeking, "_PAGES", seeking._Cache(5000))
     rows = [[row] * (row % 50) for row in range(300)]
     tfrio.write({"v": rows}, tmp_path / "a", shards=4, compression=compression, manifest=manifest)
     before = snapshot(tmp_path)
@@ -55,7 +55,7 @@ def test_the_index_is_built_once_and_never_used_stale(tmp_path, monkeypatch):
     file.write_bytes(frame(example(v=ints(4, 5)), example(v=ints(6))))
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert tfrio.read(file, index_dir=folder)[1]["v"].tolist() == [6]
-    assert (len(builds), len(os.listdir(folder))) == (2, 1)
+    assert (len(builds), len(os.listdir(folder))) == (2, 2)
     assert tfrio.read(file, index_dir=file / "cannot be made")[1]["v"].tolist() == [6]
 
 

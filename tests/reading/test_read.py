@@ -25,7 +25,7 @@ from support import (
 
 import tfrio
 from tfrio import CorruptRecordError, Feature, SchemaError
-from tfrio.storage.tfrecord import scan
+from tfrio.reading.files import DataFile
 
 TEN = [example(id=ints(i)) for i in range(10)]
 SIZE = len(frame(TEN[0]))
@@ -122,8 +122,8 @@ def test_sets_are_merged_or_refused(tmp_path):
 
 def test_len_uses_the_manifest_or_counts_once(path, monkeypatch):
     tfrio.write({"id": range(1000)}, path)
-    scans, start = [], scan.Scanner.__init__
-    monkeypatch.setattr(scan.Scanner, "__init__", lambda *given: scans.append(1) or start(*given))
+    scans, blocks = [], DataFile.blocks
+    monkeypatch.setattr(DataFile, "blocks", lambda *given: scans.append(1) or blocks(*given))
     listed, unlisted = tfrio.read(path), tfrio.read(path, manifest=False)
     assert (len(listed), list(listed.schema), scans) == (1000, ["id"], [])
     assert (len(unlisted), len(unlisted), scans) == (1000, 1000, [1])

@@ -17,15 +17,22 @@ from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
 from tfrio.reading.payloads import Buffer, Owner, Payloads
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.catalog import Folder, split
+from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
+from tfrio.storage.stores import base
 from tfrio.storage.stores.base import Location, Stat, parse_size
 from tfrio.storage.stores.cache import Cache, Entry
 from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.storage.tfrecord import block_table, cell_table, index, inflate, ranges
 from tfrio.storage.tfrecord.deflate import compression_suffix
-from tfrio.storage.tfrecord.scan import BLOCK_BYTES, Block, Damage, RecordFile, salvaged_blocks
+from tfrio.storage.tfrecord.scan import (
+    BLOCK_BYTES,
+    Block,
+    Damage,
+    RecordFile,
+    salvaged_blocks,
+)
 from tfrio.storage.tfrecord.seeking import Seeker
 from tfrio.storage.tfrecord.shard import META
 from tfrio.system import ProcessLock
@@ -171,12 +178,59 @@ class DataFile:
         return self.known_count
 
     def blocks(
-        self, block_bytes: int = BLOCK_BYTES, read_ahead: bool = True
+        self,
+        block_bytes: int = BLOCK_BYTES,
+        read_ahead: bool = True,
+        salvage_bytes: int = BLOCK_BYTES,
     ) -> Generator[Block, None, None]:
-        """All the records, on one thread."""
+        """Yield all the records, on one thread. `salvage_bytes` applies if damage is skipped."""
+        if self.skip_damage:
+            return self._counted(self._salvaged(salvage_bytes))
         # Many files are open at once when blocks are small, so none may fetch far ahead.
-        strict = self.file.blocks(block_bytes, read_ahead and block_bytes >= BLOCK_BYTES)
-        return self._counted(self._salvaged() if self.skip_damage else strict)
+        return self._counted(self._scanned(block_bytes, read_ahead and block_bytes >= BLOCK_BYTES))
+
+    def _scanned(self, block_bytes: int, read_ahead: bool) -> Iterator[Block]:
+        is_small = self.size <= block_bytes and not self._is_compressed
+        if is_small and (block := ranges.whole_file(self.file)) is not None:
+            self._is_compressed = False
+            yield block
+        else:
+            yield from self.file.blocks(block_bytes, read_ahead)
+
+    def blocks_from(
+        self, number: int, offset: int, stop: int, block_bytes: int, last: int | None = None
+    ) -> Generator[Block, None, None]:
+        """Yield the records between two rows of `cell_starts`: (number, offset) and (last, stop).
+
+        Each block has the records that end in the next `block_bytes`, or else one.
+        """
+        last = self.record_at(stop) if last is None else last
+        if self.skip_damage:
+            yield from self._salvaged_from(number, last, block_bytes)
+            return
+        try:
+            if not offset:
+                self.file.check()
+            with self._open_uncompressed() as source:
+                scanner = Scanner(self.file, inflate.PlainStream(source, stop, offset), offset)
+                scanner.block_bytes = block_bytes
+                for block in scanner:
+                    yield block._replace(first=number + scanner.count - len(block.starts))
+            if number + scanner.count != last:
+                problem = "its records are not where its table says; manifest=False ignores that"
+                raise CorruptRecordError(f"{self.name}: {problem}", self.name, None, offset)
+        except CorruptRecordError:
+            for _ in self.blocks():  # which names the damage, or the mismatch with the manifest
+                pass
+            raise
+
+    def _salvaged_from(self, number: int, last: int, block_bytes: int) -> Iterator[Block]:
+        edges = self.index().reshape(-1)
+        while number < last:
+            complete = int(edges.searchsorted(edges[2 * number] + block_bytes, "right")) // 2
+            rows = np.arange(number, min(max(complete, number + 1), last))
+            yield from self.fetch(rows)
+            number += len(rows)
 
     @property
     def may_be_parallel(self) -> bool:
@@ -270,9 +324,12 @@ class DataFile:
 
     def record_at(self, offset: int) -> int:
         """Find the number of the first record that starts at this byte or later."""
-        cell, rest = divmod(offset, cell_table.CELL_BYTES)
-        if (table := self._cell_table) is not None and (not rest or offset >= self.size):
-            return int(table[min(cell + bool(rest), len(table) - 1), 0])
+        if (table := self._cell_table) is not None:
+            cell = min(-(-offset // cell_table.CELL_BYTES), len(table) - 1)
+            if not offset % cell_table.CELL_BYTES or offset >= self.size:
+                return int(table[cell, 0])
+            if table[cell - 1, 1] >= offset:
+                return int(table[cell - 1, 0])
         # Starts and ends alternate and never fall. Searching one column alone would copy it.
         return int(self.index().reshape(-1).searchsorted(offset) + 1) // 2
 
@@ -288,7 +345,7 @@ class DataFile:
         if not is_index:
             if not first:
                 self.file.check()
-            source = (lambda offset, size: [self._read_stored(offset, size)]), self.size, 0
+            source = (lambda offset, size: [self._read(offset, size)]), self.size, 0
             extent = np.array([[0, first, stop]])
             if found := read_records([(source, table, False)], extent):
                 return _as_payloads([self], extent, found)
@@ -322,7 +379,7 @@ class DataFile:
             yield block
         self._keep_count(count)
 
-    def _salvaged(self) -> Iterator[Block]:
+    def _salvaged(self, block_bytes: int) -> Iterator[Block]:
         def report(damage: Damage) -> None:
             if damage.offset not in self._reported and len(self._reported) <= 10:
                 self._reported.add(damage.offset)
@@ -334,7 +391,8 @@ class DataFile:
                 )
 
         with self.file.open(read_ahead=True) as source:
-            yield from salvaged_blocks(self.file, self.file.stream(source, salvaging=True), report)
+            stream = self.file.stream(source, salvaging=True)
+            yield from salvaged_blocks(self.file, stream, report, block_bytes)
 
     def saved_index(self) -> Array | None:
         """The index, if it has already been built."""
@@ -354,6 +412,10 @@ class DataFile:
                     self._keep_index(found)
         assert self._bounds is not None
         return self._bounds
+
+    def derived(self, label: str, build: Callable[[], Array]) -> Array:
+        """Return a flat int64 array about this file, which is saved and shared as its index is."""
+        return index.derived(self.file, self._index_dir, self.skip_damage, label, build)
 
     def _keep_index(self, bounds: Array | None) -> None:
         if bounds is not None:
@@ -387,17 +449,17 @@ class DataFile:
         at_once = self.file.is_remote and len(runs) > 1 and not self.is_compressed
         return thread_map(read, runs, REQUESTS_AT_ONCE if at_once else 1)
 
-    def _read_stored(self, offset: int, size: int) -> Array:
-        with self.file.open() as source:
+    def _read(self, offset: int, size: int) -> Array:
+        with self._open_uncompressed() as source:
             return inflate.read_at(source, offset, size)
 
-    def _read(self, offset: int, size: int) -> Array:
+    def _open_uncompressed(self) -> contextlib.closing[base.Source]:
         if not self.is_compressed:
-            return self._read_stored(offset, size)
+            return self.file.open()
         with self.lock:
             if self._seeker is None:
                 self._seeker = Seeker(self.file, self.skip_damage)
-        return self._seeker.read(offset, size)
+        return contextlib.closing(self._seeker)
 
 
 def read_extents(files: Sequence[DataFile], extents: Array) -> Payloads:

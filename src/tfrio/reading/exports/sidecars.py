@@ -14,7 +14,7 @@ from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.views import View
 from tfrio.schema.feature import covers, unknown_names
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.companions import find_sidecar
+from tfrio.storage.sets.find.catalog import find_sidecar
 from tfrio.storage.stores.base import Location, changed
 
 

@@ -23,9 +23,9 @@ import numpy as np
 from tfrio._core import framing
 from tfrio._core.memory import allocate
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.base import Location, Source
 from tfrio.storage.tfrecord.deflate import BLOCK_BYTES, GZIP_HEADER, StoredBlock
-from tfrio.storage.tfrecord.inflate import NOTHING, read_at
+from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, read_at
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import META, Shard, set_key
 
@@ -90,6 +90,12 @@ class BlockTable:
             data[filled : filled + len(piece)] = piece
             filled += len(piece)
         return data
+
+    def stream_at(self, source: Source, number: int) -> InflatingStream:
+        """Inflate from the start of a block on. Only the records' own checksums vouch for this."""
+        stream = InflatingStream(source, self._file.stat.size, "deflate")
+        stream.position = int(self._offsets[number]) or len(GZIP_HEADER)
+        return stream
 
     def _inflate(self, number: int, stored: Array, end: int) -> Array:
         """The part of a block that lies before offset `end` of the inflated stream."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 
 _FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
@@ -27,6 +28,17 @@ _LARGEST_BLOCK = 1 << 26
 def known_format(head: bytes) -> str | None:
     """What a file that starts with these bytes is, if it is a common mistake."""
     return next((what for magic, what in _FORMATS.items() if head.startswith(magic)), None)
+
+
+def text_format(name: str, head: bytes) -> str | None:
+    """Describe a file that starts with text. A record's length always has zero bytes."""
+    is_utf16 = head.startswith((b"\xff\xfe", b"\xfe\xff")) and any(head[4:8])
+    if not head or (re.search(rb"[\x00-\x08]", head) and not is_utf16):
+        return None
+    return (
+        f"a text file, which starts with {head[:16]!r}; for CSV or JSON Lines, "
+        f"`tfrio convert {shlex.quote(name)} data.tfrecord` makes records of it"
+    )
 
 
 def foreign_codec(name: str, head: bytes, size: int) -> str | None:

@@ -41,16 +41,20 @@ _PATIENCE_SECONDS = 1800  # for another process that is building the same index
 
 
 class _Place(NamedTuple):
-    """Where one file's index is kept."""
+    """Where one file's index, or another array about the file, is kept."""
 
+    file: RecordFile
+    salvaged: bool
+    label: str  # empty for the index
     path: str  # on the local disk
     key: bytes
     is_cached: bool  # in the cache folder, which is ours to prune
     shared: Location | None  # the copy in a remote folder
+    old_path: str | None = None  # where releases up to 0.2.0 kept it
 
 
 def load(file: RecordFile, folder: Location | None, salvaged: bool) -> Array | None:
-    """The saved index, or None if it is missing, stale, damaged, or could not be this file's.
+    """Open the saved index. Return None if it is missing, stale, damaged or another file's.
 
     Args:
         folder: Where indexes are kept, local or remote. None is the user's cache folder.
@@ -62,44 +66,59 @@ def load(file: RecordFile, folder: Location | None, salvaged: bool) -> Array | N
     place = _place(file, folder, salvaged)
     if place is None:
         return None
-    bounds = _open(file, place, salvaged)
-    if bounds is None and place.shared is not None:
+    edges = _open(place)
+    if edges is None and place.shared is not None:
         with _one_at_a_time(place):
-            return _open_or_download(file, place, salvaged)
-    return bounds
+            edges = _open_or_download(place)
+    return None if edges is None else edges.reshape(-1, 2)
 
 
 def obtain(
     file: RecordFile, folder: Location | None, salvaged: bool, blocks: Callable[[], Iterable[Block]]
 ) -> Array:
-    """As `load`, but an index that is missing is built from `blocks()`, and saved if it can be.
+    """Open the index as `load` does, or else build it from `blocks()` and try to save it."""
+    return _obtain(_place(file, folder, salvaged), lambda: build(blocks())).reshape(-1, 2)
 
-    Of the processes that share a local folder, one builds while the others wait. Machines that
-    share a remote folder may each build it, and then they save the same bytes.
+
+def derived(
+    file: RecordFile, folder: Location | None, salvaged: bool, label: str, make: Callable[[], Array]
+) -> Array:
+    """Open the flat int64 array that is saved under this label, or else make it and save it."""
+    return _obtain(_place(file, folder, salvaged, label), lambda: [make().astype(np.int64)])
+
+
+def _obtain(place: _Place | None, parts: Callable[[], Iterable[Array]]) -> Array:
+    """Let one of the processes that share a local folder build the array, while the others wait.
+
+    Machines that share a remote folder may each build it, and then they save the same bytes.
     """
-    place = _place(file, folder, salvaged)
-    if place is not None and (bounds := _open(file, place, salvaged)) is not None:
-        return bounds
+    if place is not None and (found := _open(place)) is not None:
+        return found
     with _one_at_a_time(place):
-        if place is not None and (bounds := _open_or_download(file, place, salvaged)) is not None:
-            return bounds
+        if place is not None and (found := _open_or_download(place)) is not None:
+            return found
         with _scratch_file(place) as scratch:
-            _write(scratch, build(blocks()), place.key if place else b"")
+            _write(scratch, parts(), place.key if place else b"")
             if place is not None:
-                _keep(scratch, place)
-                _share(scratch, place)
-                if (bounds := _open(file, place, salvaged)) is not None:
-                    return bounds
+                # On NFS, replacing a copy that another machine has just mapped would crash it.
+                if (found := _open(place)) is None:
+                    _keep(scratch, place)
+                    _share(scratch, place)
+                    found = _open(place)
+                if found is not None:
+                    return found
             return _mapped(scratch)
 
 
 def build(blocks: Iterable[Block]) -> Iterator[Array]:
-    """The index's rows, a block at a time."""
+    """Yield the index's rows, a block at a time."""
     for block in blocks:
         yield np.stack([block.starts, block.ends], axis=1) + block.offset
 
 
-def _place(file: RecordFile, folder: Location | None, salvaged: bool) -> _Place | None:
+def _place(
+    file: RecordFile, folder: Location | None, salvaged: bool, label: str = ""
+) -> _Place | None:
     remote = folder if folder is not None and folder.store.is_remote else None
     name, version = f"{file.name}\0{salvaged}", repr(tuple(file.stat))
     if remote and (shard := file.expected) and shard.size == file.stat.size and not salvaged:
@@ -107,14 +126,18 @@ def _place(file: RecordFile, folder: Location | None, salvaged: bool) -> _Place 
         name, version = f"{shard.name}\0{shard.size}\0{shard.fingerprint}\0{shard.tail}", ""
     elif not file.stat.version:  # nothing would show that the file has changed
         return None
-    key = _hash(name + version)
-    cache = os.path.join(system.cache_folder(), "index")
-    # Named for the file alone, so that a new index takes the place of a stale one.
-    if remote is None:
-        base = cache if folder is None else folder.path
-        return _Place(os.path.join(base, _file_name(name)), key, folder is None, None)
-    shared = remote / _file_name(name)
-    return _Place(os.path.join(cache, _file_name(str(shared))), key, True, shared)
+    name += label and f"\0{label}"
+    key, cache = _hash(name + version), os.path.join(system.cache_folder(), "index")
+    # Machines that share the folder may each have their own file at one path, so the name says
+    # which. A remote file is the same for all, and its new index takes the place of a stale one.
+    own_name = _file_name(name if file.is_remote else name + version)
+    if remote is not None:
+        shared = remote / own_name
+        path = os.path.join(cache, _file_name(str(shared)))
+        return _Place(file, salvaged, label, path, key, True, shared)
+    base = cache if folder is None else folder.path
+    path, old_path = os.path.join(base, own_name), os.path.join(base, _file_name(name))
+    return _Place(file, salvaged, label, path, key, folder is None, None, old_path)
 
 
 def _hash(text: str) -> bytes:
@@ -140,36 +163,38 @@ def _one_at_a_time(place: _Place | None) -> Iterator[None]:
         lock.release()
 
 
-def _open(file: RecordFile, place: _Place, salvaged: bool) -> Array | None:
-    try:
-        with open(place.path, "rb") as opened:
-            if not _is_valid(opened, file, place.key, salvaged):
-                return None
-            bounds = _mapped(opened)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
-        return None
-    if place.is_cached:
-        with contextlib.suppress(OSError):
-            os.utime(place.path)  # pruning goes by the time of last use
-    return bounds
+def _open(place: _Place) -> Array | None:
+    for path in filter(None, (place.path, place.old_path)):
+        try:
+            with open(path, "rb") as opened:
+                if not _is_valid(opened, place):
+                    continue
+                found = _mapped(opened)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+            continue
+        if place.is_cached:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # pruning goes by the time of last use
+        return found
+    return None
 
 
-def _open_or_download(file: RecordFile, place: _Place, salvaged: bool) -> Array | None:
-    bounds = _open(file, place, salvaged)
-    if bounds is not None or place.shared is None:
-        return bounds
+def _open_or_download(place: _Place) -> Array | None:
+    found = _open(place)
+    if found is not None or place.shared is None:
+        return found
     with contextlib.suppress(OSError):
         stat = place.shared.stat()
-        if stat is None or stat.size > _HEADER.size + _largest_size(file):
+        if stat is None or stat.size > _HEADER.size + _largest_size(place.file):
             return None
         source = place.shared.store.open(place.shared.path, stat, read_ahead=True)
         with contextlib.closing(source), _scratch_file(place) as scratch:
             for offset in range(0, stat.size, _CHUNK_BYTES):
                 scratch.write(read_at(source, offset, min(_CHUNK_BYTES, stat.size - offset)).data)
-            if _is_valid(scratch, file, place.key, salvaged):
+            if _is_valid(scratch, place):
                 _keep(scratch, place)
-                bounds = _open(file, place, salvaged)
-                return _mapped(scratch) if bounds is None else bounds
+                found = _open(place)
+                return _mapped(scratch) if found is None else found
     return None
 
 
@@ -183,14 +208,14 @@ def _chunks(opened: IO[bytes], start: int) -> Iterator[bytes]:
     return iter(lambda: opened.read(_CHUNK_BYTES), b"")
 
 
-def _is_valid(opened: IO[bytes], file: RecordFile, key: bytes, salvaged: bool) -> bool:
+def _is_valid(opened: IO[bytes], place: _Place) -> bool:
     """Check the whole index. It is read in chunks, since touching its mapping would load it."""
-    size = opened.seek(0, os.SEEK_END) - _HEADER.size
-    if size < 0 or size % _ENTRY_BYTES:
+    file, salvaged, size = place.file, place.salvaged, opened.seek(0, os.SEEK_END) - _HEADER.size
+    if size < 0 or size % (8 if place.label else _ENTRY_BYTES):
         return False
     opened.seek(0)
     magic, version, wanted_crc, found_key = _HEADER.unpack(opened.read(_HEADER.size))
-    if (magic, version, found_key) != (_MAGIC, VERSION, key):
+    if (magic, version, found_key) != (_MAGIC, VERSION, place.key):
         return False
     limit = _largest_size(file)
     if size > limit:
@@ -198,6 +223,8 @@ def _is_valid(opened: IO[bytes], file: RecordFile, key: bytes, salvaged: bool) -
     crc = end = 0
     for chunk in _chunks(opened, _HEADER.size):
         crc = framing.crc32c(chunk, crc)
+        if place.label:
+            continue
         edges = np.frombuffer(chunk, np.int64)
         steps = np.diff(edges, prepend=end)
         gaps, sizes = steps[0::2], steps[1::2]
@@ -206,7 +233,7 @@ def _is_valid(opened: IO[bytes], file: RecordFile, key: bytes, salvaged: bool) -
         if sizes.min() < 16 or sizes.max() > framing.MAX_RECORD_BYTES + 16:
             return False
         end = int(edges[-1])
-    if crc != wanted_crc or salvaged:
+    if crc != wanted_crc or salvaged or place.label:
         return bool(crc == wanted_crc)
     is_whole = limit != file.stat.size or end == limit
     return is_whole and (file.expected is None or file.expected.records == size // _ENTRY_BYTES)
@@ -219,7 +246,7 @@ def _mapped(opened: IO[bytes]) -> Array:
     else:
         opened.seek(0)
         content = memoryview(opened.read(size))
-    return np.frombuffer(content, np.int64, offset=_HEADER.size).reshape(-1, 2)
+    return np.frombuffer(content, np.int64, offset=_HEADER.size)
 
 
 def _scratch_file(place: _Place | None) -> IO[bytes]:

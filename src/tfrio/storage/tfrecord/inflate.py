@@ -16,7 +16,7 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Source
 
 NOTHING: Array = np.zeros(0, np.uint8)
-_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
 _INPUT_BYTES = 1 << 18
 _CAREFUL_INPUT_BYTES = 1 << 12
 # Where inflating can start again after damage: after a flush marker, or at another gzip member.

@@ -19,6 +19,7 @@ from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.tfrecord.block_table import BlockTable, TableMismatch
 from tfrio.storage.tfrecord.scan import Block, RecordFile
+from tfrio.storage.tfrecord.shard import TAIL_BYTES
 
 if TYPE_CHECKING:
     from tfrio._core.files import Source
@@ -34,6 +35,20 @@ def native_source(file: RecordFile) -> Source | None:
     if READS_FILES and isinstance(place, Location) and place.store is LOCAL:
         return os.fsencode(place.path), file.stat.size, int(file.stat.version)
     return None
+
+
+def whole_file(file: RecordFile) -> Block | None:
+    """Read a small local file in one call. None if it is compressed, or anything is wrong."""
+    source = native_source(file)
+    found = source and read_range(source, 0, file.stat.size, False)
+    if not found or not len(found[1]):
+        return None
+    data, payloads, edges, _, digest = found
+    if file.expected is not None:
+        has_tail = data[-TAIL_BYTES:].tobytes().hex() == file.expected.tail
+        if not (has_tail and file.matches(len(payloads), digest)):
+            return None
+    return Block(data, edges[:-1], edges[1:], file.name, 0, 0, None, payloads)
 
 
 def _inflated_source(table: BlockTable, low: int, high: int) -> Source:

@@ -206,7 +206,7 @@ class RecordFile:
 
     def impostor(self, head: bytes, known: str | None = None) -> CorruptRecordError:
         """The error for a file that does not start with a record."""
-        known = known or impostors.known_format(head)
+        known = known or impostors.known_format(head) or impostors.text_format(self.name, head)
         why = f"it does not start with a record, but with {head[:16]!r}"
         why, cure = (
             (f"it is {known}", "") if known else (why, f"; if only its start is damaged, {_CURE}")
@@ -278,7 +278,10 @@ class Scanner:
 
 
 def salvaged_blocks(
-    file: RecordFile, stream: PlainStream | InflatingStream, report: Callable[[Damage], None]
+    file: RecordFile,
+    stream: PlainStream | InflatingStream,
+    report: Callable[[Damage], None],
+    block_bytes: int = BLOCK_BYTES,
 ) -> Iterator[Block]:
     """Every intact record. Each gap between them is reported before the records that follow it."""
     rest, head, needed = NOTHING, b"", 0
@@ -286,7 +289,7 @@ def salvaged_blocks(
     damaged = False
     while True:
         # Doubling keeps the time linear when one false length follows another.
-        wanted = max(BLOCK_BYTES, needed - len(rest), min(len(rest), 1 << 28))
+        wanted = max(block_bytes, needed - len(rest), min(len(rest), 1 << 28))
         try:
             data = stream.read(rest, wanted)
         except MemoryError:

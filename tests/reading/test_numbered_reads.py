@@ -1,0 +1,104 @@
+"""Each way of reading a part of a file gives the records that reading all of it does."""
+
+import gzip
+import itertools
+import random
+import zlib
+
+import numpy as np
+import pytest
+from support import frame
+
+import tfrio
+from tfrio._core import spans
+from tfrio.parallel import Workers
+from tfrio.reading.files import read_extents
+from tfrio.reading.payloads import Payloads
+
+KINDS = ["ours", "ours.gz", "foreign", "foreign.gz", "foreign.zz", "damaged", "remote"]
+
+
+def contents(payloads):
+    return spans.to_objects(payloads.spans, False)
+
+
+@pytest.fixture(scope="module")
+def records():
+    rng = random.Random(0)
+    values = [rng.randbytes(rng.choice([0, 30, 900, 5000, 5000])) for _ in range(1500)]
+    values[700] = frame(*[b"inner"] * 30_000)
+    return tfrio.encode({"x": values}).to_pylist()
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def opened(request, records, tmp_path_factory):
+    """Return a function that opens the file anew, and its records."""
+    kind, folder = request.param, tmp_path_factory.mktemp("numbered")
+    path, content = folder / f"a.{kind}", frame(*records)
+    if kind == "remote":
+        path = f"memory://{folder.name}/a"
+    if kind in ("ours", "ours.gz", "remote"):
+        tfrio.write(records, path)
+    elif kind == "damaged":
+        path.write_bytes(content[:12] + b"?" + content[13:])
+        records = records[1:]
+    else:
+        compress = {"gz": gzip.compress, "zz": zlib.compress}.get(kind[-2:])
+        path.write_bytes(compress(content, 1) if compress else content)
+    options = {"on_corrupt": "skip" if kind == "damaged" else "raise", "index_dir": folder / "i"}
+    return lambda: tfrio.read(path, **options)._reader.files[0], records
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped bytes")
+def test_parts_of_a_file(opened):
+    open_file, records = opened
+    file = open_file()
+    for first, stop in [(0, 1), (3, 699), (699, 702), (1400, len(records)), (5, 5)]:
+        part = file.records(first, stop)
+        assert contents(part) == records[first:stop]
+        assert first == stop or f"record {stop - 1} of" in part.copied().place(len(part) - 1)
+    joined = Payloads.join([file.records(9, 20), file.records(20, 30), file.records(0, 4)])
+    assert contents(joined.slice(15, 23)) == records[24:30] + records[:2]
+    extents = np.array([[1, 800, 803], [1, 2, 2], [1, 0, 2]])
+    assert contents(read_extents([None, file], extents)) == records[800:803] + records[:2]
+
+    cells = file.cell_starts().tolist()
+    for (number, start), (last, _) in itertools.pairwise(cells):
+        assert contents(file.records(number, last)) == records[number:last]
+        assert file.record_at(start) == number
+    with Workers(2) as workers:
+        for first in (0, 900):
+            parts = open_file().in_order(workers, first)
+            assert [record for part in parts for record in contents(part)] == records[first:]
+
+
+def test_a_local_shard_is_entered_by_its_table_without_an_index(records, path, tmp_path):
+    tfrio.write(records, path)
+    file = tfrio.read(path, index_dir=tmp_path / "indexes")._reader.files[0]
+    assert contents(file.records(701, 705)) == records[701:705]
+    assert not (tmp_path / "indexes").exists()
+
+
+def test_parts_that_are_read_in_any_order_still_check_the_fingerprint(path):
+    tfrio.write({"id": np.arange(200, 200_200) % 10_000 + 200}, path)
+    content = path.read_bytes()
+    path.write_bytes(content[32:64] + content[:32] + content[64:])
+    first, *others = tfrio.read(path)._reader.files[0].in_order()
+    for part in others:
+        part.load()
+    with pytest.raises(tfrio.CorruptRecordError, match="does not match its manifest"):
+        first.load()
+
+
+def test_a_derived_array_is_built_once_for_each_label(path, tmp_path):
+    tfrio.write({"id": range(10)}, path)
+
+    def derived(label, values):
+        file = tfrio.read(path, index_dir=tmp_path / "indexes")._reader.files[0]
+        return file.derived(label, lambda: np.array(values)).tolist()
+
+    assert [derived("a", [3, -1, 2]), derived("a", [0]), derived("b", [0])] == [[3, -1, 2]] * 2 + [
+        [0]
+    ]
+    tfrio.write({"id": range(11)}, path, mode="overwrite")
+    assert derived("a", [7]) == [7]
