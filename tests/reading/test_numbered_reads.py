@@ -1,13 +1,12 @@
 """Each way of reading a part of a file gives the records that reading all of it does."""
 
-import gzip
 import itertools
 import random
 import zlib
 
 import numpy as np
 import pytest
-from support import frame
+from support import frame, gzipped
 
 import tfrio
 from tfrio._core import spans
@@ -43,8 +42,8 @@ def opened(request, records, tmp_path_factory):
         path.write_bytes(content[:12] + b"?" + content[13:])
         records = records[1:]
     else:
-        compress = {"gz": gzip.compress, "zz": zlib.compress}.get(kind[-2:])
-        path.write_bytes(compress(content, 1) if compress else content)
+        compress = {"gz": gzipped, "zz": zlib.compress}.get(kind[-2:])
+        path.write_bytes(compress(content) if compress else content)
     options = {"on_corrupt": "skip" if kind == "damaged" else "raise", "index_dir": folder / "i"}
     return lambda: tfrio.read(path, **options)._reader.files[0], records
 
@@ -63,8 +62,10 @@ def test_parts_of_a_file(opened):
     assert contents(read_extents([None, file], extents)) == records[800:803] + records[:2]
 
     cells = file.cell_starts().tolist()
-    for (number, start), (last, _) in itertools.pairwise(cells):
+    for (number, start), (last, stop) in itertools.pairwise(cells):
         assert contents(file.records(number, last)) == records[number:last]
+        blocks = list(file.blocks_from(number, start, stop, 100_000))
+        assert contents(Payloads.of(blocks)) == records[number:last]
         assert file.record_at(start) == number
     with Workers(2) as workers:
         for first in (0, 900):

@@ -31,6 +31,7 @@ from tfrio.storage.tfrecord.scan import (
     Block,
     Damage,
     RecordFile,
+    Scanner,
     salvaged_blocks,
 )
 from tfrio.storage.tfrecord.seeking import Seeker

@@ -1,70 +1,92 @@
-"""A view in parts that other processes can read, each by itself: the tasks of Dask and Spark."""
+"""Cut a view into parts that other processes can read: the tasks of Dask and Spark."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+import numpy as np
 
 from tfrio.parallel import Workers
-from tfrio.reading.decoding.fields import Fields
+from tfrio.reading import in_order
+from tfrio.reading.decoder import Decoder
 from tfrio.reading.files import DataFile
-from tfrio.reading.filters import Filter
-from tfrio.reading.orders import cells, order_v1
-from tfrio.reading.orders.items import Records
-from tfrio.reading.orders.order_v1 import Segment
-from tfrio.reading.orders.segments import FileSegments
+from tfrio.reading.filters import Filter, passing
 from tfrio.reading.payloads import Payloads
-from tfrio.reading.views import View, read_segments
+from tfrio.reading.views import View
+from tfrio.storage.stores.secrets import Shared
+from tfrio.storage.tfrecord import cell_table
+
+_READ_BYTES = 4 << 20
 
 
 class Part:
-    """Some of a view's records. A plain class, so that Dask does not look inside."""
+    """Some of a view's records. A plain class, so that Dask does not look inside.
 
-    def __init__(self, view: View) -> None:
-        self._view: View | None = view
-        self.fields = view.reader.fields
-        self._token: object = os.urandom(16)
+    Attributes:
+        fields: Decodes the records.
+    """
+
+    def __init__(
+        self, read: Callable[[Workers], Iterator[Payloads]], fields: Decoder, token: object = None
+    ) -> None:
+        self._read, self.fields, self._token = Shared(read), fields, token or os.urandom(16)
 
     def __dask_tokenize__(self) -> object:
         return self._token
 
     def payloads(self) -> Iterator[Payloads]:
-        """The records, read in this thread."""
-        assert self._view is not None
-        return self._view.payloads(Workers(1))
+        """Read the records in this thread."""
+        return self._read.value(Workers(1))
 
 
-class _FilePart(Part):
-    """A file or a range of one. It does not carry the other files with it."""
+def _read_file(
+    file: DataFile,
+    bounds: Sequence[int] | None,
+    filters: Sequence[Filter],
+    decoder: Decoder,
+    workers: Workers,
+) -> Iterator[Payloads]:
+    def parts() -> Generator[Payloads, None, None]:
+        if bounds is None:
+            yield from file.in_order()
+        else:
+            first, offset, last, stop = bounds
+            for block in file.blocks_from(first, offset, stop, _READ_BYTES, last):
+                yield Payloads.of([block])
 
-    def __init__(
-        self, file: DataFile, segment: Segment, fields: Fields, filters: Sequence[Filter]
-    ) -> None:
-        self._file, self._segment, self.fields, self._filters = file, segment, fields, filters
-        where = file.name, tuple(file.file.stat), segment.low, file.skip_damage
-        self._token = os.urandom(16) if filters else (*where, repr(fields.schema))
+    test = functools.partial(passing, filters, decoder) if filters else None
+    return in_order.regrouped(parts(), test, len(decoder.schema), workers)
 
-    def payloads(self) -> Iterator[Payloads]:
-        source = FileSegments([self._file], Records(self.fields))
-        return read_segments(source, [self._segment], self._filters, self.fields, Workers(1))
+
+def _cuts(file: DataFile, part_bytes: int) -> Sequence[Sequence[int] | None]:
+    """List each part's first record and offset, and the next part's. None is the whole file."""
+    is_small = file.size <= part_bytes + cell_table.SMALLEST_SHARD
+    if is_small or file.skip_damage or file.is_compressed:
+        return [None]
+    cells = file.cell_starts()
+    chosen = np.arange(0, file.size, part_bytes) // cell_table.CELL_BYTES
+    edges = np.unique(cells[[*chosen, -1]], axis=0).tolist()
+    return [low + high for low, high in itertools.pairwise(edges)]
 
 
 def split(view: View, part_bytes: int) -> list[Part]:
-    """At least one part: for each file, and for each range of about this size in a plain one."""
-    reader = view.reader
-    if view.selection is not None:
+    """Make at least one part: for each file, or each range of about this size in a plain one.
+
+    A large file with no cell table is indexed here, so that every part starts at a true record.
+    """
+    reader, decoder = view.reader, view.decoder
+    if view.selection is not None or not view.is_stored:
         count, step = view.count(), max(int(part_bytes / reader.record_bytes), 1)
-        return [Part(view.resolved(low, low + step)) for low in range(0, max(count, 1), step)]
-    parts: list[Part] = []
-    cut = []
-    for file in reader.files:
-        segments = [Segment(0)]
-        is_large = file.size > part_bytes + order_v1.SMALLEST_CUT
-        if is_large and not (file.skip_damage or file.is_compressed):
-            lows = range(0, file.size, part_bytes)
-            segments = [Segment(0, low, min(low + part_bytes, file.size)) for low in lows]
-            cut.append(file)
-        parts += [_FilePart(file, segment, reader.fields, view.filters) for segment in segments]
-    with Workers(reader.workers) as workers:
-        cells.prepare(cut, workers)
+        lows = range(0, max(count, 1), step)
+        return [Part(view.resolved(low, low + step).payloads, decoder) for low in lows]
+    parts, schema = [], repr(decoder.schema)
+    for file, cuts in zip(reader.files, reader.each_file(lambda file: _cuts(file, part_bytes))):
+        for bounds in cuts:
+            # A part carries its own file, and not the others.
+            read = functools.partial(_read_file, file, bounds, view.filters, decoder)
+            token = file.name, tuple(file.file.stat), bounds, file.skip_damage, schema
+            parts.append(Part(read, decoder, None if view.filters else token))
     return parts
