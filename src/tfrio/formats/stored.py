@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 import numpy as np
 
 from tfrio.errors import SchemaError, TfrioError
-from tfrio.formats.rows import RowInput, digest
+from tfrio.formats.source import RowInput, digest
 from tfrio.storage.sets.find import classify, expand
 from tfrio.storage.sets.find.classify import format_by_content, format_by_name
 from tfrio.storage.sets.find.search import discover

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from typing import Any, Unpack
 
 from tfrio.errors import NotRecordsError, SchemaError, warn
-from tfrio.formats.rows import RowBlock
+from tfrio.formats.source import RowBlock
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length

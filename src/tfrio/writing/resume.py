@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tfrio.formats.rows import digest
+from tfrio.formats.source import digest
 from tfrio.schema.feature import schema_to_json
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.commit.transaction import Transaction

@@ -12,7 +12,7 @@ from tfrio.columns import from_any, from_python
 from tfrio.columns.tables import Table
 from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import RowError
-from tfrio.formats.rows import RowBlock
+from tfrio.formats.source import RowBlock
 from tfrio.formats.stored import Input, Passed
 from tfrio.reading.filters import evaluate
 from tfrio.reading.random_access import as_array, take

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfrio.columns.tables import Table
 from tfrio.errors import SchemaError, warn
-from tfrio.formats.rows import digest
+from tfrio.formats.source import digest
 from tfrio.schema import dtypes
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.distributed import steps

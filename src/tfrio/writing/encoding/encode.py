@@ -11,6 +11,7 @@ import numpy as np
 from tfrio._core import framing
 from tfrio.codec.encode import Allocate, Framed, Rounding, Sighting, encode_wires, to_wire
 from tfrio.columns.cast import nan_as_null
+from tfrio.columns.chunks import AnyChunk, Records, Serialized
 from tfrio.columns.column import Part, Parts, span_sizes
 from tfrio.columns.tables import Chunk
 from tfrio.errors import RowError
@@ -19,7 +20,6 @@ from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
 from tfrio.writing.encoding import appending, carried, contract
-from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
 from tfrio.writing.encoding.selection import select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tfrio.columns import from_any
+from tfrio.columns.chunks import Records
 from tfrio.columns.column import Column, Parts
 from tfrio.columns.tables import Chunk, Table, is_in_memory
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.feature import covers, lineage
-from tfrio.writing.encoding.chunks import Records
 from tfrio.writing.plan import Plan
 
 if TYPE_CHECKING:

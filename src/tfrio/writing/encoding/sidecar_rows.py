@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfrio.columns import from_any
+from tfrio.columns.chunks import Records
 from tfrio.columns.from_python import unified
 from tfrio.columns.tables import Chunk
 from tfrio.columns.to_arrow import to_arrow
@@ -15,7 +16,6 @@ from tfrio.errors import RowError
 from tfrio.schema.feature import covers
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
-from tfrio.writing.encoding.chunks import Records
 
 _PLAIN = {
     pa.string_view(): pa.string(),

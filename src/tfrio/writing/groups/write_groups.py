@@ -19,8 +19,8 @@ from tfrio.columns.from_python import unified
 from tfrio.columns.tables import Table, is_in_memory, is_table
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError, SchemaError, one_of, warn
-from tfrio.formats.rows import digest
 from tfrio.formats.small_files import SmallFiles, text_types
+from tfrio.formats.source import digest
 from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import scan_csv

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
+from tfrio.columns.chunks import AnyChunk
 from tfrio.columns.column import batch_bytes
 from tfrio.columns.tables import is_table
 from tfrio.errors import RowError, TfrioError
 from tfrio.storage.stores.paths import redacted
 from tfrio.storage.tfrecord.inflate import NOTHING
-from tfrio.writing.encoding.chunks import AnyChunk
 from tfrio.writing.encoding.encode import Known, encode
 from tfrio.writing.map.pickling import Parcel, Raised, describe_error
 from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller

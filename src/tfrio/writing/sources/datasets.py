@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import numpy as np
 
+from tfrio.columns.chunks import Records, Serialized
 from tfrio.columns.column import Column, Part, span_sizes
 from tfrio.columns.from_any import Collected
 from tfrio.columns.from_python import values_parts
 from tfrio.columns.tables import Chunk, Table, is_loader
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import SchemaError, TfrioError
-from tfrio.formats.rows import RowBlock, RowInput, digest
+from tfrio.formats.source import RowBlock, RowInput, digest
 from tfrio.frameworks.outputs import Output
 from tfrio.schema import dtypes, merge
 from tfrio.schema.feature import Feature, Schema, covers, is_loose
@@ -27,7 +28,6 @@ from tfrio.schema.provenance import Provenance, merge_provenance
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
 from tfrio.writing.destination import OutputPath, originals_of, stored_manifests, stored_schema
-from tfrio.writing.encoding.chunks import Records, Serialized
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tfrio.columns.tables import CHUNK_BYTES, Chunk, Table, stream_tables
 from tfrio.errors import RowError, warn
-from tfrio.formats.rows import RowBlock, RowInput
+from tfrio.formats.source import RowBlock, RowInput
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.options import Options

@@ -21,6 +21,7 @@ from pyarrow import types
 
 from tfrio.columns import from_python
 from tfrio.columns.cast import cast
+from tfrio.columns.chunks import Records
 from tfrio.columns.column import Column, Part, Parts
 from tfrio.columns.from_any import Collected
 from tfrio.columns.from_arrow import arrow_parts
@@ -29,7 +30,6 @@ from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
-from tfrio.writing.encoding.chunks import Records
 
 # One of the library's feature types, a dict of them for a struct, or None if it is not known.
 FeatureType: TypeAlias = object

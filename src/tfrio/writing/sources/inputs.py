@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Mapping, Sized
 from typing import Any
 
 from tfrio.columns.tables import Batch, Table, is_in_memory, is_loader, is_table
-from tfrio.formats.rows import RowBlock, RowInput, digest
+from tfrio.formats.source import RowBlock, RowInput, digest
 from tfrio.schema.feature import Schema
 from tfrio.storage.stores.paths import is_open_file, path_text
 from tfrio.system import is_instance

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from tfrio.columns import from_python
+from tfrio.columns.chunks import AnyChunk, Records, Serialized
 from tfrio.columns.column import span_sizes
 from tfrio.columns.tables import (
     Batch,
@@ -19,10 +20,9 @@ from tfrio.columns.tables import (
     stream_tables,
 )
 from tfrio.errors import RowError
-from tfrio.formats.rows import RowBlock
+from tfrio.formats.source import RowBlock
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
-from tfrio.writing.encoding.chunks import AnyChunk, Records, Serialized
 from tfrio.writing.sources.datasets import Batched, DatasetInput, is_dataset, loader_tables
 
 GATHER_BYTES = 1 << 20

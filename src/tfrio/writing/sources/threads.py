@@ -10,12 +10,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from tfrio.columns.chunks import AnyChunk
 from tfrio.columns.tables import Chunk, is_table
 from tfrio.errors import RowError
-from tfrio.formats.rows import RowBlock, RowInput
+from tfrio.formats.source import RowBlock, RowInput
 from tfrio.parallel import BARRIER, thread_map
 from tfrio.schema.feature import Schema
-from tfrio.writing.encoding.chunks import AnyChunk
 from tfrio.writing.encoding.encode import encode
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.base import Cursor, Outcome, Request, Source, cut_at_stops, wrong_length
