@@ -1,9 +1,10 @@
-"""Any column, whichever library it comes from, as parts."""
+"""Converts a column of any library into parts."""
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Collected(NamedTuple):
     rows: int
 
     def to_numpy(self) -> Any:
-        """An array or `Ragged` if the values have one type; otherwise each one as it came."""
+        """Return an array or `Ragged` if the values have one type, and otherwise objects."""
         if len({part.column.dtype for part in self.parts} - {None}) == 1:
             try:
                 return to_numpy(from_python.unified(self.parts, self.rows))
@@ -52,7 +53,7 @@ class Unreadable:
 
 
 def _validated(column: Any, array: Any) -> Any:
-    """The column, if the Arrow array behind it is sound. Arrow checks nothing that it imports."""
+    """Return the column if its Arrow array is sound. Arrow checks nothing that it imports."""
     import pyarrow as pa
 
     try:
@@ -90,7 +91,9 @@ def is_arrow_array(column: object) -> bool:
 
 
 def positional(column: Any) -> Any:
-    """The column as something that slices by position, with no copy."""
+    """Return the column as something that slices by position, with no copy."""
+    if type(column) is np.ndarray:
+        return column
     if is_instance(column, "pandas", "Series", "Index"):
         from tfrio.columns.from_pandas import backing_array
 
@@ -107,7 +110,7 @@ def positional(column: Any) -> Any:
 
 
 def to_parts(name: str, column: Any) -> Parts:
-    """The values in a slice of a positional column: one feature, or a struct's leaves."""
+    """Convert a slice of a positional column into one feature, or a struct's leaves."""
     try:
         return _to_parts(name, column)
     except RowError as error:
@@ -153,7 +156,7 @@ def _to_parts(name: str, column: Any) -> Parts:
 
 
 def sliceable(data: Any) -> Any:
-    """A whole column of any library, as a list, a `Ragged`, or a NumPy or Arrow array."""
+    """Convert a column of any library to a list, a `Ragged`, or a NumPy or Arrow array."""
     column = positional(data)
     if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
         from tfrio.columns.from_pandas import extension_values
@@ -171,7 +174,7 @@ def sliceable(data: Any) -> Any:
 
 
 def leaf_parts(column: Any) -> list[Part] | None:
-    """The parts of a column with no name, or None if it holds structs."""
+    """Convert a column with no name into parts. Return None if it holds structs."""
     try:
         found = _to_parts("", column)
     except RowError as error:
@@ -180,7 +183,7 @@ def leaf_parts(column: Any) -> list[Part] | None:
 
 
 def to_column(data: Any) -> Column:
-    """A column of any library as one `Column`. Raises RowError if its values share no type."""
+    """Convert a column of any library to a `Column`. Raise RowError if its values share no type."""
     if isinstance(data, Column):
         return data
     if isinstance(data, Collected):
@@ -196,7 +199,7 @@ def to_column(data: Any) -> Column:
 
 
 def with_declared_shape(column: Column, data: Any) -> Column:
-    """The column that was made from `data`, with the dimensions that the type of `data` gives it.
+    """Give the column that was made from `data` the dimensions that the type of `data` declares.
 
     Conversion turns lists that all have one length into a dimension. This undoes that, so that the
     result's layout does not depend on the values.
@@ -213,7 +216,7 @@ def with_declared_shape(column: Column, data: Any) -> Column:
 
 
 def joined(columns: Mapping[str, Any]) -> Parts:
-    """The parts of several columns, whose leaves must not share a name."""
+    """Convert several columns into parts. Their leaves must not share a name."""
     found: Parts = {}
     for name, column in columns.items():
         for leaf, parts in to_parts(name, column).items():
@@ -225,7 +228,7 @@ def joined(columns: Mapping[str, Any]) -> Parts:
 
 
 def value_nbytes(value: Any, depth: int = 0) -> int:
-    """A quick guess at the size of a Python value."""
+    """Estimate the size of a Python value."""
     if isinstance(value, str | bytes | bytearray):
         return len(value)
     if isinstance(value, list | tuple) and value and depth < 8:
@@ -239,15 +242,41 @@ def value_nbytes(value: Any, depth: int = 0) -> int:
 
 
 def row_width(column: Any) -> int | None:
-    """The bytes that each row takes to encode, for a column where that is fixed."""
+    """Return the bytes that each row takes to encode, or None if that varies."""
     dtype, shape = getattr(column, "dtype", None), getattr(column, "shape", None)
     if shape is None or None in tuple(shape) or getattr(dtype, "kind", "") in ("O", "T"):
         return None
-    return int(np.prod(shape[1:], dtype=np.int64)) * max(getattr(dtype, "itemsize", 8), 4)
+    return int(math.prod(shape[1:])) * max(getattr(dtype, "itemsize", 8), 4)
+
+
+def flat_arrow_arrays(columns: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Pick out the Arrow arrays of plain numbers, times and strings, those in pandas included."""
+    if not columns or "pyarrow" not in sys.modules:
+        return {}
+    import pyarrow as pa
+
+    strings = {pa.string().id, pa.large_string().id, pa.binary().id, pa.large_binary().id}
+    flat = {}
+    for name, column in columns:
+        if not isinstance(column, (pa.ChunkedArray, pa.Array)):
+            if not is_instance(column, "pandas.arrays", "ArrowExtensionArray"):
+                continue
+            column = column.__arrow_array__()
+        if column.type.id in strings or pa.types.is_primitive(column.type):
+            flat[name] = column
+    return flat
+
+
+def arrow_width(array: Any) -> int | None:
+    """Return the bytes that each row of a flat Arrow array takes, or None for strings."""
+    try:
+        return max(int(array.type.bit_width) // 8, 4)
+    except ValueError:
+        return None
 
 
 def slice_nbytes(column: Any, start: int, stop: int) -> int:
-    """A quick guess at the size of some rows of a column where it varies."""
+    """Estimate the size of some rows, in a column whose rows vary."""
     if isinstance(column, Ragged):
         items = int(column.row_splits[stop] - column.row_splits[start])
         return items * (row_width(column.values) or 64)

@@ -1,4 +1,4 @@
-"""pandas objects as the NumPy or Arrow arrays behind them."""
+"""Finds the NumPy or Arrow arrays behind pandas objects."""
 
 from __future__ import annotations
 
@@ -19,19 +19,38 @@ def _label(name: Any) -> str:
     return str(name)
 
 
-def with_index_as_columns(frame: Any) -> Any:
-    """The frame with each named level of its index as a column, and str labels."""
-    named = [name for name in frame.index.names if name not in (None, _NOT_A_NAME)]
-    for name in named[:]:
-        if name in frame.columns:  # as after set_index(drop=False)
-            if not frame.index.get_level_values(name).equals(pd.Index(frame[name])):
+def frame_columns(frame: Any) -> tuple[Any, dict[str, Any], list[tuple[str, Any]]]:
+    """Take a DataFrame apart.
+
+    Returns:
+        The frame with str labels and with its named index levels as columns; the levels that are
+        features; and the name and values of every feature.
+    """
+    index, named, unnamed = frame.index, [], {}
+    for level, name in enumerate(index.names):
+        values = index.get_level_values(level)
+        if name not in (None, _NOT_A_NAME):
+            if name not in frame.columns:
+                named.append(name)
+            elif not values.equals(pd.Index(frame[name])):  # equal after set_index(drop=False)
                 raise SchemaError(f"the index and a column are both named {name!r}; rename one")
-            named.remove(name)
+        elif values.inferred_type not in ("integer", "empty"):  # which only number the rows
+            is_plain = index.nlevels == 1 and "index" not in frame.columns
+            name = "index" if is_plain else f"level_{level}"  # as `reset_index` names them
+            unnamed[name] = pd.Series(values, index, name=name)
     if named:
         frame = frame.reset_index(level=named)
-    if not all(isinstance(name, str) for name in frame.columns):
-        frame = frame.set_axis([_label(name) for name in frame.columns], axis=1)
-    return frame
+    names = frame.columns.tolist()
+    if not all(isinstance(name, str) for name in names):
+        names = [_label(name) for name in names]
+        frame = frame.set_axis(names, axis=1)
+    # `items` would make a Series of each column, which costs more than encoding a short one.
+    arrays = map(backing_array, frame._iter_column_arrays())
+    return (
+        frame,
+        unnamed | dict.fromkeys(map(_label, named)),
+        [*unnamed.items(), *zip(names, arrays)],
+    )
 
 
 class ObjectColumn:
@@ -50,7 +69,7 @@ class ObjectColumn:
 
 
 def backing_array(series: Any) -> Any:
-    """A Series, an Index or an extension array as something that slices by position."""
+    """Return a Series, an Index or an array as something that slices by position."""
     dtype = series.dtype
     if isinstance(dtype, pd.SparseDtype):
         return np.asarray(series)
@@ -68,7 +87,7 @@ def _is_nan(value: Any) -> bool:
 
 
 def extension_values(array: Any) -> Any:
-    """A slice of an extension array, as an Arrow or NumPy array."""
+    """Convert a slice of an extension array to an Arrow or NumPy array."""
     import pyarrow as pa
 
     if isinstance(array, pd.Categorical):
@@ -92,7 +111,7 @@ def extension_values(array: Any) -> Any:
 
 
 def nullable_dtype(kind: Any) -> Any:
-    """For `to_pandas`: the dtype in which a null does not turn this Arrow type into another."""
+    """Return the pandas dtype that keeps this Arrow type even where there are nulls."""
     name = str(kind)
     if name.startswith(("int", "uint")):
         return pd.api.types.pandas_dtype(name.replace("int", "Int").replace("uI", "UI"))

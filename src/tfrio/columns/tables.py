@@ -1,13 +1,16 @@
-"""Whatever holds many records in columns, and how it is cut into chunks."""
+"""Tables and mappings of columns, and how they are cut into chunks."""
 
 from __future__ import annotations
 
+import collections
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tfrio.columns import from_any
+from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import batch_bytes
 from tfrio.errors import SchemaError
 from tfrio.schema.feature import Schema
@@ -17,7 +20,7 @@ CHUNK_BYTES = 4 << 20
 
 
 def chunk_bytes(columns: int) -> int:
-    """The size to aim for, in a chunk with this many columns."""
+    """Return the size to aim for, in a chunk with this many columns."""
     return batch_bytes(columns, CHUNK_BYTES, narrow=512)
 
 
@@ -67,134 +70,211 @@ def is_in_memory(data: object) -> bool:
     )
 
 
-class Chunk:
-    """Some rows, small enough to encode at once. They are sliced by whoever encodes them."""
+class TableChunk(Chunk):
+    """Some rows of a table. The thread that encodes them does the slicing."""
 
     def __init__(self, table: Table, start: int, stop: int, nbytes: int) -> None:
         self.table, self.start, self.stop, self.nbytes = table, start, stop, nbytes
-        self.rows = stop - start
-        self.names = list(table.columns)
-        self.features = table.features
+        self.rows, self.names = stop - start, table.names
+        self.features, self.optional = table.features, table.optional
 
     def column(self, name: str) -> Any:
-        """For `to_parts`."""
         return self.table.columns[name][self.start : self.stop]
 
+    def buffers(self) -> tuple[list[Any], int, Any]:
+        arrays, arrow = self.table.buffers
+        if arrow is None:
+            return arrays, self.start, None
+        batches = arrow.slice(self.start, self.rows).combine_chunks().to_batches()
+        return arrays, self.start, batches[0] if len(batches) == 1 else None
+
     def native_column(self, name: str) -> Any:
-        """For a user's function: in the type that the user gave."""
-        return _rows(self.table.originals[name], self.start, self.stop)
+        return slice_rows(self.table.original(name), self.start, self.stop)
 
     def native(self) -> Any:
-        """All the columns, for a user's function."""
         if self.table.frame is None:
-            return {name: self.native_column(name) for name in self.names}
-        return _rows(self.table.frame, self.start, self.stop)
-
-    def origin(self, result: Any) -> str | None:
-        """The column that a function gave back as it got it, if that can be told."""
-        return None
+            return super().native()
+        return slice_rows(self.table.frame, self.start, self.stop)
 
 
-def _rows(data: Any, start: int, stop: int) -> Any:
+def slice_rows(data: Any, start: int, stop: int) -> Any:
+    """Slice a column or a table of any library by position."""
     return getattr(data, "iloc", data)[start:stop]
 
 
 class Table:
-    """Named columns of one length, and the features that they were stored as, if they were read."""
+    """Named columns of one length.
+
+    Attributes:
+        columns: Each column in a form that slices by position.
+        frame: The DataFrame or Arrow table that they come from, if there is one.
+        features: How the columns were stored, if they were read from a dataset.
+        optional: The columns that come from an index, which a strict schema need not name.
+    """
 
     def __init__(self, data: Any, features: Schema | None = None) -> None:
         data = data.data if isinstance(data, Batch) else data
-        self.frame, self.features = None, features
-        if isinstance(data, Mapping):
+        self.frame: Any = None
+        index: dict[str, Any] = {}
+        if is_instance(data, "xarray", "Dataset"):
+            index = _coordinates(data)
+            pairs = list(_flattened(index | dict(data), ""))
+        elif isinstance(data, Mapping):
             pairs = list(_flattened(data, ""))
         elif isinstance(data, np.ndarray):
             pairs = [(name, data[name]) for name in data.dtype.names or ()]
         elif is_instance(data, "pandas", "DataFrame"):
-            from tfrio.columns.from_pandas import with_index_as_columns
+            from tfrio.columns.from_pandas import frame_columns
 
-            self.frame = with_index_as_columns(data)
-            pairs = list(self.frame.items())
+            self.frame, index, pairs = frame_columns(data)
+        elif is_instance(data, "polars", "DataFrame"):
+            self.frame, pairs = data, list(zip(data.columns, data.get_columns()))
         else:
-            self.frame = data
-            is_polars = is_instance(data, "polars", "DataFrame")
-            names = data.columns if is_polars else data.schema.names
-            pairs = list(zip(names, data.get_columns() if is_polars else data.columns))
-        self.originals: dict[str, Any] = {}
-        for name, column in pairs:
-            if name in self.originals:
-                raise SchemaError(
-                    f"the name {name!r} is used twice (a struct's fields are named parent/child); "
-                    "rename one"
-                )
-            self.originals[name] = column
-        self.columns = {name: from_any.positional(c) for name, c in self.originals.items()}
-        self.length = self._length(0 if self.frame is None else len(self.frame))
+            self.frame, pairs = data, list(zip(data.schema.names, data.columns))
+        self._originals: dict[str, Any] = dict(pairs)
+        self.names, self.optional = list(self._originals), frozenset(index)
+        if len(self.names) < len(pairs):
+            ((name, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
+            raise SchemaError(
+                f"the name {name!r} is used twice (a struct's fields are named parent/child); "
+                "rename one"
+            )
+        # One call checks all of an Arrow table's columns.
+        is_sound = is_instance(data, "pyarrow", "Table", "RecordBatch") and _is_valid(data)
+        self.columns = dict(pairs) if is_sound else {n: from_any.positional(c) for n, c in pairs}
+        self.length = self._common_length() if self.frame is None else len(self.frame)
+        self.features = features
 
-    def _length(self, with_no_columns: int) -> int:
+    def _common_length(self) -> int:
         lengths = {name: _column_length(name, column) for name, column in self.columns.items()}
-        first = next(iter(lengths), None)
+        first, expected = next(iter(lengths.items()), ("", 0))
         for name, length in lengths.items():
-            if length != (expected := lengths[str(first)]):
+            if length != expected:
                 raise SchemaError(
                     f"columns must have one length, but {first!r} has {expected} rows "
                     f"and {name!r} has {length}: row {min(length, expected)} is incomplete"
                 )
-        return with_no_columns if first is None else lengths[first]
+        return expected
+
+    def original(self, name: str) -> Any:
+        """Return a column in the type that the user gave it."""
+        is_pandas = hasattr(self.frame, "iloc") and name in self.frame.columns
+        return self.frame[name] if is_pandas else self._originals[name]
 
     def types(self) -> list[Any]:
-        """The columns' names and types, as far as they declare any."""
+        """List the columns' names and types, as far as they declare any."""
+        spelled = functools.cache(str)  # which is slow for a dtype
         return [
             [
                 name,
-                str(getattr(c, "dtype", getattr(c, "type", ""))),
+                spelled(getattr(c, "dtype", getattr(c, "type", ""))),
                 str(getattr(c, "shape", "")[1:]),
             ]
             for name, c in self.columns.items()
         ]
 
-    def chunks(self, start: int, stop: int, features: int = 0) -> Iterator[Chunk]:
-        """These rows in chunks; one empty chunk if there are none, to show the types.
+    @functools.cached_property
+    def _flat(self) -> dict[str, Any]:
+        """The Arrow arrays of plain numbers, times and strings."""
+        columns = [pair for pair in self.columns.items() if type(pair[1]) is not np.ndarray]
+        return from_any.flat_arrow_arrays(columns)
+
+    @functools.cached_property
+    def buffers(self) -> tuple[list[Any], Any]:
+        """The columns for `Chunk.buffers`: all of them as a list, and the flat ones as a table."""
+        arrays = [None if name in self.optional else c for name, c in self.columns.items()]
+        return arrays, _arrow_table({n: c for n, c in self._flat.items() if n not in self.optional})
+
+    @functools.cached_property
+    def _sizes(self) -> tuple[int, list[Any], Any]:
+        """The bytes that every row takes, the columns that add more, and the Arrow strings."""
+        fixed, varying, strings = 18, [], {}
+        for name, column in self.columns.items():
+            flat = self._flat.get(name)
+            width = from_any.row_width(column) if flat is None else from_any.arrow_width(flat)
+            fixed += len(name) + 10 + (width or 0)
+            if width is None and flat is None:
+                varying.append(column)
+            elif width is None:
+                strings[name] = flat
+        return fixed, varying, _arrow_table(strings)
+
+    def chunks(self, start: int, stop: int, features: int = 0) -> Iterator[TableChunk]:
+        """Yield these rows in chunks. With no rows, yield one empty chunk to show the types.
 
         `features` is how many each row will turn into, if that is more than the columns.
         """
-        widths = {name: from_any.row_width(column) for name, column in self.columns.items()}
-        fixed = 18 + sum(len(name) + 10 + (width or 0) for name, width in widths.items())
-        varying = [self.columns[name] for name, width in widths.items() if width is None]
-        target = max(
-            chunk_bytes(max(len(widths), features)), self._stored_chunk_rows(fixed) * fixed
-        )
-        # Each column of a chunk costs some Python, which more rows share.
-        target = max(target, CHUNK_BYTES * min(len(widths), 48) // 12)
+        fixed, varying, strings = self._sizes
+        count = len(self.names)
+        target = max(chunk_bytes(max(count, features)), self._stored_chunk_rows * fixed)
+        # Each column of a chunk has a fixed cost, which more rows share.
+        target = max(target, CHUNK_BYTES * min(count, 48) // 12)
         step = max(1, target // fixed)
         if start == stop:
-            yield Chunk(self, start, stop, 0)
+            yield TableChunk(self, start, stop, 0)
         while start < stop:
             end = min(start + step, stop)
             nbytes = fixed * (end - start)
             nbytes += sum(from_any.slice_nbytes(column, start, end) for column in varying)
+            nbytes += 0 if strings is None else strings.slice(start, end - start).nbytes
             step = max(1, min((end - start) * target // nbytes, 4 * step))
             if nbytes <= 2 * target or end - start == 1:
-                yield Chunk(self, start, end, nbytes)
+                yield TableChunk(self, start, end, nbytes)
                 start = end
 
-    def _stored_chunk_rows(self, row_bytes: int) -> int:
+    @functools.cached_property
+    def _stored_chunk_rows(self) -> int:
         """HDF5 and Zarr read a whole stored chunk for any part of it, so do not cut much finer."""
-        shapes = [getattr(c, "chunks", None) for c in self.columns.values() if hasattr(c, "shape")]
+        columns = self.columns.values() if self.frame is None else ()
+        shapes = [getattr(c, "chunks", None) for c in columns if hasattr(c, "shape")]
         rows = max((s[0] for s in shapes if isinstance(s, tuple) and type(s[0]) is int), default=0)
-        return min(rows, 4 * CHUNK_BYTES // row_bytes)
+        return min(rows, 4 * CHUNK_BYTES // self._sizes[0])
+
+
+def _is_valid(table: Any) -> bool:
+    try:
+        table.validate()
+    except (ValueError, IndexError):
+        return False
+    return True
+
+
+def _arrow_table(arrays: dict[str, Any]) -> Any:
+    if not arrays:
+        return None
+    import pyarrow as pa
+
+    return pa.Table.from_arrays(list(arrays.values()), list(arrays))
+
+
+def _coordinates(dataset: Any) -> dict[str, Any]:
+    """Return an xarray Dataset's coordinates along the first dimension of its variables."""
+    groups: dict[object, list[object]] = {}
+    for name, variable in dataset.items():
+        groups.setdefault(variable.dims[:1], []).append(name)
+    if len(groups) > 1:
+        first, other, *_ = sorted(groups.values(), key=len, reverse=True)
+        raise SchemaError(
+            f"a record is one index of the first dimension, but {first[0]!r} has the dimensions "
+            f"{dataset[first[0]].dims} and {other[0]!r} has {dataset[other[0]].dims}; put one "
+            f"dimension first with .transpose(name, ...), or choose variables, as in data[{first}]"
+        )
+    return {n: c for n, c in dataset.coords.items() if c.dims and c.dims[:1] in groups}
 
 
 def _flattened(columns: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, column in columns.items():
         if not isinstance(name, str):
             raise SchemaError(f"feature names must be str, not {name!r}")
-        if isinstance(column, Mapping):
+        if type(column) is not np.ndarray and isinstance(column, Mapping):
             yield from _flattened(column, f"{prefix}{name}/")
         else:
             yield prefix + name, column
 
 
 def _column_length(name: str, column: Any) -> int:
+    if type(column) is np.ndarray and column.ndim:
+        return len(column)
     shape = getattr(column, "shape", None)
     is_single = isinstance(column, str | bytes | bytearray) or shape == ()
     if not is_single and hasattr(column, "__getitem__") and not hasattr(column, "nnz"):
@@ -209,7 +289,7 @@ def _column_length(name: str, column: Any) -> int:
 
 
 def stream_tables(data: Any) -> Iterator[Table]:
-    """An Arrow stream in tables of a useful size."""
+    """Gather the batches of an Arrow stream into tables of a few megabytes."""
     import pyarrow as pa
 
     try:

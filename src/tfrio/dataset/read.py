@@ -42,7 +42,7 @@ from tfrio.system import worker_count
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tfrio.columns.tables import Chunk
+    from tfrio.columns.chunks import Chunk
 
 
 def _fields(

@@ -12,12 +12,13 @@ from typing import IO, Any, NamedTuple, NoReturn
 import numpy as np
 
 from tfrio.errors import SchemaError, TfrioError
-from tfrio.formats.source import RowInput, digest
+from tfrio.formats.source import Source, digest
 from tfrio.storage.sets.find import classify, expand
 from tfrio.storage.sets.find.classify import format_by_content, format_by_name
 from tfrio.storage.sets.find.search import discover
 from tfrio.storage.sets.listings import stat_or_denial
-from tfrio.storage.stores.base import Location, Source, Stat
+from tfrio.storage.stores import base
+from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import has_pattern, natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
@@ -27,7 +28,7 @@ OUTPUT_FORMATS = ("tfrecord", "parquet", "jsonl", "csv", "tsv")
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, source: Source, size: int, name: str) -> None:
+    def __init__(self, source: base.Source, size: int, name: str) -> None:
         self._source, self._size, self._position, self.name = source, size, 0, name
 
     def readable(self) -> bool:
@@ -87,14 +88,14 @@ class Passed(NamedTuple):
         raise AssertionError("rows that were passed over cannot be read")
 
 
-class Input(RowInput):
+class Input(Source):
     """The rows of some files of one format. Rows that a resume skips may come as `Passed`.
 
     Attributes:
         settings: JSON for whatever else, beside the files, decides the rows.
     """
 
-    replayable = True
+    replayable = identified = True
     settings: object = None
 
     def __init__(self, files: Sequence[StoredFile]) -> None:

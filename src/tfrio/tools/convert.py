@@ -28,7 +28,6 @@ from tfrio.writing.job import Job
 from tfrio.writing.options import Options, OutputOptions, parse_options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
-from tfrio.writing.sources.threads import RowSource
 
 _NOT_WRITTEN = re.compile(r"\.(np[yz]|xlsx?|h5|hdf5|feather|arrow|avro|orc|pkl|psv)$", re.I)
 _NOT_FOR_EXPORT = (
@@ -151,9 +150,7 @@ def convert(
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)
         records.survey()
-        return Job(
-            output, dataclasses.replace(checked, schema=records.schema), RowSource(records)
-        ).run()
+        return Job(output, dataclasses.replace(checked, schema=records.schema), records).run()
     plan = Plan.of(checked)
     named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
     unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
@@ -180,7 +177,7 @@ def convert(
         if dropped:
             checked = _after_drop(checked, dropped, names_of(rows, dropped))
         rows = ChosenRows(rows, choice) if choice else rows
-    return Job(output, checked, RowSource(rows)).run()
+    return Job(output, checked, rows).run()
 
 
 def _output_format(path: Any) -> str:

@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Generator
 from typing import Any, Unpack
 
+from tfrio.columns.chunks import Serialized
 from tfrio.errors import NotRecordsError, SchemaError, warn
-from tfrio.formats.source import RowBlock
+from tfrio.formats.source import Block
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.reading.decoding.fields import Fields
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json, with_open_length
@@ -18,8 +19,6 @@ from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
 from tfrio.writing.job import Job
 from tfrio.writing.options import OutputOptions, parse_options
 from tfrio.writing.plan import Plan
-from tfrio.writing.sources.items import SerializedPart
-from tfrio.writing.sources.threads import RowSource
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +53,13 @@ class _Salvage(Input):
         self._files = found.files
         self.problems: list[Problem] | None = None  # until every file has been read
 
-    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+    def parts(self, start: int) -> Generator[Block, None, None]:
         problems: list[Problem] = []
         impostors = []
         for file in self._files:
             try:
                 for block in intact_blocks(file, problems):
-                    yield SerializedPart(block.payloads(), block)
+                    yield Serialized(block.payloads(), block)
             # Any other error, such as a file that changed, means that more could be rescued.
             except NotRecordsError as error:
                 impostors.append(error)
@@ -135,7 +134,7 @@ def repair(
     salvage.described = not checked.schema and all(
         m and m.complete and m.schema == schema_to_json(carried) for m in found.manifests
     )
-    result = Job(output, dataclasses.replace(checked, schema=schema), RowSource(salvage)).run()
+    result = Job(output, dataclasses.replace(checked, schema=schema), salvage).run()
     if salvage.problems is None:  # the write that was to be resumed had finished
         salvage.count()
     lost = None if None in found.manifests else max(0, _listed(found) - result.num_records)

@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from tfrio.formats.source import Source
 from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
@@ -28,7 +29,9 @@ from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.sinks.base import Sink, range_end
 from tfrio.writing.sinks.chain import Reordering, reordering_sink
 from tfrio.writing.sinks.shards import ShardRules, ShardSink
-from tfrio.writing.sources.base import InputShrank, Source, StartOver
+from tfrio.writing.sources.base import StartOver
+from tfrio.writing.sources.checksums import InputChanged
+from tfrio.writing.sources.threads import outcomes
 from tfrio.writing.tfds import TfdsFolder
 
 
@@ -43,8 +46,8 @@ def pull(source: Source, new_pass: Callable[[dict[str, str]], Pipeline], workers
         if (schema := source.copied_schema()) is not None:
             pipeline.inference.copy_from(schema)
         try:
-            with contextlib.closing(source.outcomes(pipeline.request(workers))) as outcomes:
-                for outcome in outcomes:
+            with contextlib.closing(outcomes(source, pipeline.request(workers))) as encoded:
+                for outcome in encoded:
                     pipeline.push(outcome)
                     del outcome
             return pipeline
@@ -57,10 +60,16 @@ class Job:
 
     Args:
         in_parts: Parts of the input are written elsewhere, each into shards of its own.
+        is_pushed: A `Writer` pushes the input, from its first item even when it resumes.
     """
 
     def __init__(
-        self, path: OutputPath, options: Options, source: Source, in_parts: bool = False
+        self,
+        path: OutputPath,
+        options: Options,
+        source: Source,
+        in_parts: bool = False,
+        is_pushed: bool = False,
     ) -> None:
         check_together(options)
         if options.shards and source.length is None and not (options.shuffle or in_parts):
@@ -69,6 +78,7 @@ class Job:
                 "use max_shard_bytes or max_shard_records"
             )
         self.options, self.source, self.plan = options, source, Plan.of(options)
+        self._is_pushed = is_pushed
         appends = options.mode == "append"
         if options.strict and not appends:
             contract.check_plan(self.plan)
@@ -105,20 +115,23 @@ class Job:
     def run(self) -> WriteResult:
         """Write the whole source."""
         try:
-            return self.begin() or self.finish(self._pull())
+            return self.begin() or self.finish(
+                pull(self.source, self.new_pass, self.options.workers)
+            )
+        except InputChanged as change:
+            refusal = self.refusal(change)
+            self.fail(refusal)
+            raise refusal from None
         except BaseException as error:
             self.fail(error)
             raise
 
-    def _pull(self) -> Pipeline:
-        try:
-            return pull(self.source, self.new_pass, self.options.workers)
-        except InputShrank:
-            raise self._shrank() from None
-
-    def _shrank(self) -> Exception:
-        why = "its input had more items than it has now"
-        return resume_refused(self.transaction.outputs[0].target, "interrupted", why)
+    def refusal(self, change: InputChanged) -> Exception:
+        """Drop the shards that other input has added to a resumed write, and return the error."""
+        for sink in self._sinks:
+            sink.rewind()
+        which = "finished" if self.transaction.finished else "interrupted"
+        return resume_refused(self.transaction.outputs[0].target, which, str(change))
 
     def begin(self) -> WriteResult | None:
         """Take the outputs. Returns the result at once if the job is already finished."""
@@ -129,16 +142,22 @@ class Job:
         if self.transaction.finished and self.transaction.tags:
             return self._appended([])
         if self.transaction.finished:
-            manifests = [resume.finished_set(output) for output in outputs]
-            if self._tfds:  # the earlier run may have been killed before it got this far
-                self._tfds.prepare(manifests)
-                self._tfds.publish()
-            return self._result(manifests, schema_from_json(manifests[0].schema), [])
+            # If the set can tell whether this is its input, a pass with no sinks finds that out.
+            return None if resume.recorded_end(outputs[0]) else self.already_done()
         if self.transaction.tags:
             self._conform()
         else:
             self._destination.refuse_taken_sidecars()
         return None
+
+    def already_done(self) -> WriteResult:
+        """Return the result of a job that an earlier call finished."""
+        self.progress.close()
+        manifests = [resume.finished_set(output) for output in self.transaction.outputs]
+        if self._tfds:  # the earlier run may have been killed before it got this far
+            self._tfds.prepare(manifests)
+            self._tfds.publish()
+        return self._result(manifests, schema_from_json(manifests[0].schema), [])
 
     def _conform(self) -> None:
         """For an append, take on the features and compression of the sets that are there."""
@@ -159,10 +178,14 @@ class Job:
         if self._sinks:
             self._start_over()
         inference, outputs = Inference(self.plan, seeds), self.transaction.outputs
-        start, self._saved_skips = resume.take_over(self.transaction, inference, self.source)
-        self._open_sinks()
+        checksum = resume.new_checksum(self.options, self.source) if outputs else None
+        start, self._saved_skips = resume.take_over(
+            self.transaction, inference, self.source, checksum, self._is_pushed
+        )
+        if not self.transaction.finished:
+            self._open_sinks()
         self.progress.advance(start.item, start.row, 0)
-        count = 0 if self.options.shuffle else self.options.shards or 0
+        count = 0 if self.options.shuffle or self.transaction.finished else self.options.shards or 0
         return Pipeline(
             self.plan,
             inference,
@@ -171,11 +194,12 @@ class Job:
             skipped={item for item, _ in self._saved_skips},
             stops=[range_end(number, count, self.source.length or 0) for number in range(count)],
             done=min((len(output.kept) for output in outputs), default=0),
-            eager=self.resumable,
+            eager=self.resumable and not self.transaction.finished,
             may_start_over=self.source.replayable and self._file is None,
             fixed_columns=self.source.fixed_columns,
             progress=self.progress,
             checkpoint=functools.partial(self._save_state, inference),
+            checksum=checksum,
         )
 
     def _open_sinks(self) -> None:
@@ -221,15 +245,23 @@ class Job:
         pipeline.flush()
         for output in self.transaction.outputs:
             if output.kept and output.kept[-1].progress["row"] > pipeline.row:
-                raise self._shrank()
+                raise InputChanged(InputChanged.SHORTER)
+        end = pipeline.checksum and pipeline.checksum.end(*pipeline.position)
+        if self.transaction.finished:
+            return self.already_done()
         receipts = pipeline.finish()
-        skipped = self.source.earlier_skips(self._saved_skips)
-        return self.commit(pipeline.inference, receipts, skipped + [s for _, s in pipeline.skips])
+        skipped = [Skip(*pair) for pair in self.source.earlier_skips(self._saved_skips)]
+        skipped += [skip for _, skip in pipeline.skips]
+        return self.commit(pipeline.inference, receipts, skipped, end)
 
     def commit(
-        self, inference: Inference, receipts: Sequence[Sequence[Receipt]], skipped: list[Skip]
+        self,
+        inference: Inference,
+        receipts: Sequence[Sequence[Receipt]],
+        skipped: list[Skip],
+        checksum: object = None,
     ) -> WriteResult:
-        """Publish each output's staged shards."""
+        """Publish each output's staged shards. The manifests keep `checksum` for a later resume."""
         self._threads.close()
         self.progress.close()
         # Before the commit, so that a warning which is turned into an error publishes nothing.
@@ -244,7 +276,8 @@ class Job:
         if not self.options.shards:
             self._destination.warn_of_order(max(map(len, receipts)))
         complete = self.source.described or not inference.serialized
-        described = (self.rules.compression, schema_to_json(schema), complete, self._identity)
+        job = self._identity | {resume.CHECKSUM: checksum} if checksum else self._identity
+        described = (self.rules.compression, schema_to_json(schema), complete, job)
         tags, sets = self.transaction.tags, []
         provenances = carried.provenances(self.options)
         for index, (output, staged) in enumerate(zip(self.transaction.outputs, receipts)):

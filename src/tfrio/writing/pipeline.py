@@ -18,6 +18,7 @@ from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sinks.base import Bookmark, Rows, Sink
 from tfrio.writing.sources.base import Outcome, Request, StartOver
+from tfrio.writing.sources.checksums import InputChecksum
 
 # Once rounding is sure to be refused, so much more of an input that can be read again is encoded,
 # so that the one error can name the other damaged features too.
@@ -65,6 +66,7 @@ class Pipeline:
         may_start_over: A type that shows too late raises StartOver, instead of SchemaError.
         fixed_columns: The first piece shows every column that the input has.
         checkpoint: Called before a shard ends.
+        checksum: Takes the input's checksums, which receipts keep.
     """
 
     def __init__(
@@ -77,12 +79,13 @@ class Pipeline:
         skipped: Collection[int] = (),
         stops: Sequence[int] = (),
         done: int = 0,
-        segment: int = 0,
+        segment: int | None = None,
         eager: bool = False,
         may_start_over: bool = False,
         fixed_columns: bool = False,
         progress: Progress | None = None,
         checkpoint: Callable[[], None] = lambda: None,
+        checksum: InputChecksum | None = None,
     ) -> None:
         self.plan, self.inference = plan, inference
         self.row, self.position = start.row, start
@@ -91,6 +94,9 @@ class Pipeline:
         self._skipped, self._stops, self._done = skipped, stops, done
         self._may_start_over, self._fixed_columns = may_start_over, fixed_columns
         self._progress, self._checkpoint = progress, checkpoint
+        self.checksum = checksum
+        self._not_rowwise: SchemaError | None = None
+        self._chunks = 0 if segment is None and not start.row else 1  # that had rows, so far
         self._prefix: list[_Placed] = []
         self._prefix_kinds: Mapping[str, str] | None = None
         self._prefix_corrections: list[list[Corrections]] = []
@@ -101,12 +107,19 @@ class Pipeline:
         """What a source is to give next."""
         stops, inference = self._stops[self._done :], self.inference
         start, skipped, segment = self.position.item, self._skipped, self._segment
-        return Request(self.plan, lambda: inference.known, workers, start, stops, skipped, segment)
+        checksum = self.checksum if self.checksum and self.checksum.of_values else None
+        return Request(
+            self.plan, lambda: inference.known, workers, start, stops, skipped, segment, checksum
+        )
 
     def push(self, outcome: Outcome) -> None:
         """Take the next unit."""
         placed = _Placed(outcome, self.row, self.position)
         was_in_prefix = self.inference.in_prefix
+        self._chunks += sum(piece.rows > 0 for piece in outcome.pieces)
+        self._not_rowwise = self._not_rowwise or outcome.not_rowwise
+        if self._not_rowwise and self._chunks > 1:
+            raise self._not_rowwise
         for piece in outcome.pieces:
             try:
                 self.inference.observe(piece, self.row)
@@ -162,6 +175,8 @@ class Pipeline:
                 for sink in self._sinks:
                     sink.rewind()
                 self.inference.unsettle()
+                if self.checksum:
+                    self.checksum.rewind()
                 self._skips_saved = [0] * len(self._sinks)
                 written.clear()
         for placed in self._prefix[len(written) :]:
@@ -172,17 +187,21 @@ class Pipeline:
 
     def _write(self, placed: _Placed) -> None:
         row = placed.row
+        if self.checksum and placed.outcome.checksums is not None:
+            self.checksum.add(placed.outcome.checksums)
         for piece in placed.outcome.pieces:
             try:
                 piece = self.inference.settle(piece, row)
             except RowError as error:
                 raise self._located(error, placed, row + error.row) from None
+            if self.checksum and not self.checksum.of_values:
+                self.checksum.add(piece.framed.crcs)
             labels = piece.labels
             if self.plan.split is not None and labels is None:
                 from tfrio.transforms.split import labels_by_position
 
                 first = self.plan.first_position + row
-                labels = labels_by_position(self.plan.split, self._segment, first, piece.rows)
+                labels = labels_by_position(self.plan.split, self._segment or 0, first, piece.rows)
             numbers = range(row, row + piece.rows)
             for index, sink in enumerate(self._sinks):
                 bookmark_at = functools.partial(self._bookmark_at, index, placed)
@@ -203,7 +222,11 @@ class Pipeline:
         last = bisect.bisect_left(self.skips, position.item, key=lambda pair: pair[0])
         self._skips_saved[output] = last
         skips = [(item, skip.reason) for item, skip in self.skips[first:last]]
-        return {"row": row, "item": position.item, "item_row": position.row, "skips": skips}
+        bookmark = Bookmark(row=row, item=position.item, item_row=position.row, skips=skips)
+        if self.checksum:
+            count = position.item + (row > position.row) if self.checksum.of_items else row
+            bookmark["checksum"] = count, self.checksum.at(count)
+        return bookmark
 
     def flush(self, more_elsewhere: bool = False) -> None:
         """The input is over: write what was held back."""

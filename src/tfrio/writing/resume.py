@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tfrio.formats.source import digest
+from tfrio.formats.source import Source, digest
 from tfrio.schema.feature import schema_to_json
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.commit.transaction import Transaction
@@ -18,11 +18,15 @@ from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Position
-from tfrio.writing.sources.base import Source
+from tfrio.writing.sources.base import ComputedSource
+from tfrio.writing.sources.checksums import InputChecksum
+
+# In a manifest's `job`: the numbers of items and rows, and the `InputChecksum` at their end.
+CHECKSUM = "checksum"
 
 
 def identity_of(options: Options, compression: str | None, source: Source) -> dict[str, object]:
-    """What must be unchanged for a write to be resumed. Options at their default are left out."""
+    """List what must be unchanged for a write to be resumed. Default options are left out."""
     split = options.split
     identity = {
         "the number of items": source.length,
@@ -49,7 +53,7 @@ def identity_of(options: Options, compression: str | None, source: Source) -> di
 
 
 def function_identity(function: object) -> object:
-    """As much of a function, or of a `transform`, as stays the same from one run to the next."""
+    """Describe a function or a `transform` by what stays the same from one run to the next."""
     if isinstance(function, Mapping):
         return {name: function_identity(member) for name, member in function.items()}
     if isinstance(function, tuple):
@@ -67,8 +71,35 @@ class Resumption(NamedTuple):
     skips: Sequence[tuple[int, str]] = ()
 
 
-def take_over(transaction: Transaction, inference: Inference, source: Source) -> Resumption:
-    """Keep what can be used of an interrupted write's shards, and restore the state they left."""
+def new_checksum(options: Options, source: Source) -> InputChecksum | None:
+    """Start the checksum of a write's input, unless no resume could need it."""
+    if source.identified or options.mode == "append":
+        return None
+    # A sidecar holds values that the records lack.
+    of_values = options.transform is not None or bool(options.sidecar)
+    return InputChecksum(isinstance(source, ComputedSource), of_values)
+
+
+def recorded_end(output: Output) -> Any:
+    """Return the checksum that a finished set keeps of its input. Older releases kept none."""
+    return output.manifest and (output.manifest.job or {}).get(CHECKSUM)
+
+
+def take_over(
+    transaction: Transaction,
+    inference: Inference,
+    source: Source,
+    checksum: InputChecksum | None,
+    is_pushed: bool,
+) -> Resumption:
+    """Keep what can be used of an earlier attempt, and tell `checksum` what input that had."""
+    # Where records are summed, they are made again, and the sinks drop those that are kept.
+    starts_again = is_pushed or (checksum is not None and not checksum.of_values)
+    if transaction.finished and checksum is not None:
+        items, rows, crc = recorded_end(transaction.outputs[0])
+        checksum.limit = items if checksum.of_items else rows
+        checksum.expected = {checksum.limit: crc}
+        return Resumption() if starts_again else Resumption(Position(items, rows))
     state = transaction.state
     if state is None:
         return Resumption()
@@ -81,16 +112,19 @@ def take_over(transaction: Transaction, inference: Inference, source: Source) ->
         return Resumption()
     inference.resume(state["inference"])
     source.restore(state["source"])
+    if checksum is not None:
+        marks = (receipts[-1].progress.get(CHECKSUM) for receipts in kept if receipts)
+        checksum.expected = dict(filter(None, marks))
     # Splits end their shards at different rows. The others drop the rows that come again.
     behind = min(kept, key=lambda receipts: receipts[-1].progress["item"] if receipts else -1)
-    if not behind or source.pushes:
+    if not behind or starts_again:
         return Resumption()
     last = behind[-1].progress
     return Resumption(Position(last["item"], last["item_row"]), _saved_skips(behind))
 
 
 def _unbroken(receipts: list[Receipt]) -> list[Receipt]:
-    """The shards from the first up to one that is missing."""
+    """Return the shards from the first up to one that is missing."""
     kept: list[Receipt] = []
     for receipt in receipts:
         if receipt.number == len(kept):
@@ -99,7 +133,7 @@ def _unbroken(receipts: list[Receipt]) -> list[Receipt]:
 
 
 def _saved_skips(receipts: list[Receipt]) -> list[tuple[int, str]]:
-    """Each skip once: after a resume, a receipt may repeat those of the receipts before it."""
+    """List each skip once: after a resume, a receipt may repeat those of the receipts before it."""
     saved: list[tuple[int, str]] = []
     done = 0
     for receipt in receipts:
@@ -109,7 +143,7 @@ def _saved_skips(receipts: list[Receipt]) -> list[tuple[int, str]]:
 
 
 def finished_set(output: Output) -> Manifest:
-    """The manifest of a set that is already written, or as much as its files can tell."""
+    """Return the manifest of a finished set, or as much as its files can tell."""
     if output.manifest is not None:
         return output.manifest
     shards = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import threading
 import weakref
@@ -11,15 +10,16 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import NoReturn, TypeVar, Unpack
 
-from tfrio.columns.tables import CHUNK_BYTES, Batch, is_table
+from tfrio.columns.tables import Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
+from tfrio.formats.source import Block, Source
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import WriteResult
-from tfrio.writing.sources.base import Source
+from tfrio.writing.sources.checksums import InputChanged
 from tfrio.writing.sources.items import Gatherer
-from tfrio.writing.sources.threads import Unit, encoded, nbytes_of, units_of_item
+from tfrio.writing.sources.threads import pushed
 
 Argument = TypeVar("Argument")
 
@@ -27,7 +27,7 @@ _ONE_WRITER = "a file has one writer. To make records in several processes, use 
 
 
 class _Pushed(Source):
-    pushes = True
+    fixed_columns = False
 
 
 def _abandon(job: Job, pid: int) -> None:
@@ -58,7 +58,7 @@ class Writer:
     """
 
     def __init__(self, path: OutputPath, **options: Unpack[WriteOptions]) -> None:
-        self._job = Job(path, parse_options(options), _Pushed())
+        self._job = Job(path, parse_options(options), _Pushed(), is_pushed=True)
         # A signal handler runs in the thread that it interrupts, which may hold the lock.
         self._lock = threading.RLock()
         self._in_call = False
@@ -97,16 +97,15 @@ class Writer:
     def _write(self, record: Mapping[str, object] | bytes) -> None:
         if type(record) is not dict and is_table(record):
             raise TypeError("write takes one record; use write_batch for a table")
-        if chunks := self._gatherer.add(record):
-            self._push(map(Unit, chunks))
+        if blocks := self._gatherer.add(record):
+            self._push(blocks)
 
     def write_batch(self, data: object) -> None:
         """Write many records: a mapping of columns, a table or a `Batch`. They stay together."""
         self._call("write_batch", self._write_batch, data)
 
     def _write_batch(self, data: object) -> None:
-        batch = Batch(data)
-        self._push(units_of_item(batch, self._gatherer.add(batch) or ()))
+        self._push(self._gatherer.add(Batch(data)) or ())
 
     def _call(self, name: str, action: Callable[[Argument], None], argument: Argument) -> None:
         """Run one public call, alone. Any error in it ends the writer."""
@@ -130,20 +129,11 @@ class Writer:
                 if self._closed and self._active:  # `abort` was called meanwhile
                     self._abort(None)
 
-    def _push(self, units: Iterable[Unit]) -> None:
-        # Threads are only worth starting for a batch of more than one chunk.
-        rest, head, nbytes = iter(units), [], 0
-        for unit in rest:
-            head.append(unit)
-            nbytes += nbytes_of(unit)
-            if nbytes > 2 * CHUNK_BYTES:
-                break
-        if head:
-            workers = self._job.options.workers if nbytes > 2 * CHUNK_BYTES else 1
-            outcomes = encoded(itertools.chain(head, rest), self._pipeline.request(workers))
-            with contextlib.closing(outcomes):
-                for outcome in outcomes:
-                    self._pipeline.push(outcome)
+    def _push(self, blocks: Iterable[Block]) -> None:
+        request = self._pipeline.request(self._job.options.workers)
+        with contextlib.closing(pushed(blocks, request)) as outcomes:
+            for outcome in outcomes:
+                self._pipeline.push(outcome)
 
     def _forked(self) -> TfrioError:
         return TfrioError(f"this Writer belongs to process {self._pid}: {_ONE_WRITER}")
@@ -165,6 +155,8 @@ class Writer:
         if isinstance(error, RowError):
             error = error.at(f"row {self._pipeline.row + error.row}")
             error.__suppress_context__ = True
+        if isinstance(error, InputChanged):
+            error = self._job.refusal(error)
         self._failure = error
         self._stop(error)
         raise error
@@ -180,7 +172,7 @@ class Writer:
         self._closing = True
         if self._closed:  # `abort` was called just now
             raise ValueError("the Writer is closed")
-        self._push(map(Unit, self._gatherer.flush()))
+        self._push(self._gatherer.flush())
         self._result = self._job.finish(self._pipeline)
         self._finalizer.detach()
         self._active = False

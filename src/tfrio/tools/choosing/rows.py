@@ -12,7 +12,7 @@ from tfrio.columns import from_any, from_python
 from tfrio.columns.tables import Table
 from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import RowError
-from tfrio.formats.source import RowBlock
+from tfrio.formats.source import Block
 from tfrio.formats.stored import Input, Passed
 from tfrio.reading.filters import evaluate
 from tfrio.reading.random_access import as_array, take
@@ -100,7 +100,7 @@ class ChosenRows(Input):
                     break
         return np.concatenate(found)
 
-    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+    def parts(self, start: int) -> Generator[Block, None, None]:
         """See `Input`."""
         chosen, first, done = self._chosen, 0, 0
         with contextlib.closing(self._rows.parts(int(chosen[start - 1]) if start else 0)) as blocks:

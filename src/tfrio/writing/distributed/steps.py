@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import NamedTuple, Protocol, TypeVar
 
 from tfrio.errors import RowError, SchemaError
+from tfrio.formats.source import Source
 from tfrio.parallel import Threads
 from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.writing.destination import OutputPath
@@ -26,7 +27,6 @@ from tfrio.writing.result import WriteResult
 from tfrio.writing.sinks.base import Sink, no_bookmark
 from tfrio.writing.sinks.chain import reordering_sink
 from tfrio.writing.sinks.shards import ShardSink
-from tfrio.writing.sources.base import Source
 from tfrio.writing.sources.inputs import source_for
 
 Argument = TypeVar("Argument")

@@ -11,9 +11,8 @@ import numpy as np
 from tfrio._core import framing
 from tfrio.codec.encode import Allocate, Framed, Rounding, Sighting, encode_wires, to_wire
 from tfrio.columns.cast import nan_as_null
-from tfrio.columns.chunks import AnyChunk, Records, Serialized
+from tfrio.columns.chunks import Chunk, Serialized
 from tfrio.columns.column import Part, Parts, span_sizes
-from tfrio.columns.tables import Chunk
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
@@ -74,7 +73,7 @@ class Piece:
 def encode(
     plan: Plan,
     known: Known,
-    chunk: AnyChunk,
+    chunk: Chunk,
     place: Sequence[int],
     allocate: Allocate | None = None,
 ) -> Piece:
@@ -124,7 +123,7 @@ def encode(
     return piece
 
 
-def _sidecar_rows(plan: Plan, chunk: AnyChunk) -> pa.Table | None:
+def _sidecar_rows(plan: Plan, chunk: Chunk) -> pa.Table | None:
     """Join the sidecar rows that came with a dataset's records to the columns in `sidecar=`."""
     table: pa.Table | None = getattr(chunk, "sidecar", None)
     if not plan.sidecar or isinstance(chunk, Serialized):
@@ -146,7 +145,7 @@ def _as_declared(feature: Feature, sightings: list[Sighting]) -> list[Sighting]:
     return [sighting._replace(shape=feature.shape) for sighting in sightings]
 
 
-def _mark_pandas_gaps(plan: Plan, chunk: Chunk | Records, parts: Parts) -> None:
+def _mark_pandas_gaps(plan: Plan, chunk: Chunk, parts: Parts) -> None:
     """Take NaN as null in a pandas column that is stated to hold integers, as pandas means it."""
     for name in parts.keys() & plan.user_schema.keys():
         has_floats = any(part.column.dtype in dtypes.FLOATS for part in parts[name])

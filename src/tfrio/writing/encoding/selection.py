@@ -1,7 +1,8 @@
-"""From a chunk's columns to the values of the records: `transform`, `rename`, then `columns`."""
+"""Applies `transform`, `rename` and then `columns` to a chunk."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tfrio.columns import from_any
-from tfrio.columns.chunks import Records
+from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import Column, Parts
-from tfrio.columns.tables import Chunk, Table, is_in_memory
+from tfrio.columns.tables import Table, is_in_memory
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.feature import covers, lineage
 from tfrio.writing.plan import Plan
@@ -41,9 +42,20 @@ class _Untouched(NamedTuple):
     name: str
 
 
-def select(plan: Plan, chunk: Chunk | Records, place: Sequence[int]) -> Selected:
-    """Apply the three options. `place` tells the chunk from all others, for random transforms."""
-    columns = _transformed(plan, chunk, place)
+def select(
+    plan: Plan, chunk: Chunk, place: Sequence[int], names: Sequence[str] | None = None
+) -> Selected:
+    """Apply the three options.
+
+    Args:
+        place: Tells the chunk from all others, to seed random transforms.
+        names: The only columns of the chunk to work on. By default, all of them.
+    """
+    columns = _transformed(plan, chunk, place, chunk.names if names is None else names)
+    if plan.strict:
+        for name in chunk.optional.intersection(columns):
+            if plan.renamed(name) not in plan.schema:
+                del columns[name]
     chosen = set(plan.columns or ())
     parents = {parent for name in chosen for parent in lineage(name)}
     holders = {parent for name in plan.rename for parent in lineage(name)[:-1]}
@@ -85,32 +97,36 @@ def select(plan: Plan, chunk: Chunk | Records, place: Sequence[int]) -> Selected
     return selected
 
 
-def _transformed(plan: Plan, chunk: Chunk | Records, place: Sequence[int]) -> dict[str, object]:
+def _transformed(
+    plan: Plan, chunk: Chunk, place: Sequence[int], names: Sequence[str]
+) -> dict[str, object]:
     transform = plan.transform
-    columns: dict[str, object] = {name: _Untouched(name) for name in chunk.names}
+    columns: dict[str, object] = {name: _Untouched(name) for name in names}
     if transform is None:
         return columns
     rng = np.random.default_rng([plan.seed, *place])
     if not isinstance(transform, Mapping):
         if not chunk.rows:
             return {}
-        return _checked(_call(transform, chunk.native(), rng), chunk, "the transform")
+        what = "the transform"
+        return _checked(_call(transform, chunk.native(), rng, chunk, what), chunk, what)
     for name, steps in transform.items():
         if name in columns and steps:
             del columns[name]
             columns |= _transformed_column(name, steps, chunk, rng)
-    order = {name: index for index, name in enumerate(chunk.names)}
+    order = {name: index for index, name in enumerate(names)}
     return dict(sorted(columns.items(), key=lambda pair: order.get(pair[0], len(order))))
 
 
 def _transformed_column(
-    name: str, steps: Sequence[Step], chunk: Chunk | Records, rng: np.random.Generator
+    name: str, steps: Sequence[Step], chunk: Chunk, rng: np.random.Generator
 ) -> dict[str, object]:
     from tfrio.columns.to_numpy import to_numpy
     from tfrio.transforms.protocol import ColumnTransform
 
     if not chunk.rows and not all(hasattr(step, "_digest") for step in steps):
         return {name: []}  # users' functions need not cope with no rows
+    what = f"the transform of {name!r}"
     takes_column = isinstance(steps[0], ColumnTransform)
     data = chunk.column(name) if takes_column else chunk.native_column(name)
     for step in steps:
@@ -118,32 +134,39 @@ def _transformed_column(
             if isinstance(step, ColumnTransform):
                 data = step.transform_column(from_any.to_column(data), rng)
             else:
-                data = _call(step, to_numpy(data) if isinstance(data, Column) else data, rng)
+                data = to_numpy(data) if isinstance(data, Column) else data
+                data = _call(step, data, rng, chunk, what)
         except Exception as error:
             if hasattr(step, "_digest") and isinstance(error, RowError | SchemaError | TypeError):
                 problem = getattr(error, "problem", None) or str(error)
                 raise RowError(problem, getattr(error, "row", None) or 0, name) from None
             error.add_note(f"It was raised by the transform of {name!r}.")
             raise
-    what = f"the transform of {name!r}"
     if not isinstance(data, Column):
         return _checked({name: data}, chunk, what)
     _check_rows(len(data), chunk, what)
     return {name: data}
 
 
-def _call(function: Callable[..., object], data: object, rng: np.random.Generator) -> object:
+def _call(
+    function: Callable[..., object], data: object, rng: np.random.Generator, chunk: Chunk, what: str
+) -> object:
     """Call a user's function, with the generator if it needs one. A default of its own stays."""
     try:
         parameter = inspect.signature(function).parameters.get("rng")
     except (TypeError, ValueError):  # some built-in functions have no signature
         parameter = None
+    trial = function
     if parameter is not None and parameter.default is parameter.empty:
-        return function(data, rng=rng)
-    return function(data)
+        # Trials have a generator of their own, so that they leave the records as they are.
+        trial = functools.partial(function, rng=np.random.default_rng(0))
+        function = functools.partial(function, rng=rng)
+    if chunk.row_check is None:
+        return function(data)
+    return chunk.row_check.call(function, data, chunk.rows, what, trial)
 
 
-def _checked(result: object, chunk: Chunk | Records, what: str) -> dict[str, object]:
+def _checked(result: object, chunk: Chunk, what: str) -> dict[str, object]:
     if not is_in_memory(result):
         raise SchemaError(f"{what} must return columns or a table, not {type(result).__name__}")
     try:
@@ -157,13 +180,13 @@ def _checked(result: object, chunk: Chunk | Records, what: str) -> dict[str, obj
     }
 
 
-def _check_rows(rows: int, chunk: Chunk | Records, what: str) -> None:
+def _check_rows(rows: int, chunk: Chunk, what: str) -> None:
     if rows != chunk.rows:
         raise SchemaError(f"{what} must keep the number of rows, but made {rows} of {chunk.rows}")
 
 
-def split_keys(names: Sequence[str], chunk: Chunk | Records) -> Parts:
-    """The values of a split's `by` columns, from before any transform."""
+def split_keys(names: Sequence[str], chunk: Chunk) -> Parts:
+    """Return the values of a split's `by` columns, from before any transform."""
     keys = {}
     for name in names:
         holders = {column: chunk.column(column) for column in chunk.names if covers(column, name)}

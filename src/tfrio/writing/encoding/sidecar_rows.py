@@ -1,4 +1,4 @@
-"""The values of a chunk that go to its sidecar."""
+"""Extracts the values of a chunk that go to its sidecar."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from tfrio.columns import from_any
-from tfrio.columns.chunks import Records
+from tfrio.columns.chunks import Chunk
 from tfrio.columns.from_python import unified
-from tfrio.columns.tables import Chunk
 from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import RowError
 from tfrio.schema.feature import covers
@@ -25,8 +24,8 @@ _PLAIN = {
 }
 
 
-def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> pa.Table:
-    """The chunk's values from before any transform, in their own types."""
+def sidecar_rows(chunk: Chunk, names: Sequence[str]) -> pa.Table:
+    """Return the chunk's values from before any transform, in their own types."""
     arrays = {}
     for name in names:
         column = chunk.column(name) if name in chunk.names else None
@@ -49,7 +48,7 @@ def sidecar_rows(chunk: Chunk | Records, names: Sequence[str]) -> pa.Table:
 
 
 def _plain(array: pa.Array) -> pa.Array:
-    """One type for one kind of value, whichever way a partition happened to hold it."""
+    """Cast to one type for each kind of value, whichever way a partition happened to hold it."""
     if pa.types.is_dictionary(array.type):
         kind = array.type.value_type
         array = array.cast(pa.dictionary(array.type.index_type, _PLAIN.get(kind, kind)))
@@ -58,6 +57,6 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def take(table: pa.Table, rows: Array) -> pa.Table:
-    """Some rows of a table, chosen by a NumPy array."""
+    """Copy some rows of a table, chosen by a NumPy array."""
     indices = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
     return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, indices]))

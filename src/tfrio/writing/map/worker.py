@@ -9,19 +9,20 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
-from tfrio.columns.chunks import AnyChunk
 from tfrio.columns.column import batch_bytes
 from tfrio.columns.tables import is_table
 from tfrio.errors import RowError, TfrioError
+from tfrio.formats.source import Block
 from tfrio.storage.stores.paths import redacted
 from tfrio.storage.tfrecord.inflate import NOTHING
-from tfrio.writing.encoding.encode import Known, encode
+from tfrio.writing.encoding.encode import Known
 from tfrio.writing.map.pickling import Parcel, Raised, describe_error
 from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.base import Outcome
-from tfrio.writing.sources.items import Gatherer, counted_from
+from tfrio.writing.sources.items import Gatherer
+from tfrio.writing.sources.threads import add_piece
 
 # A task stops early past either limit, since its size was guessed from the items before it.
 MAX_TASK_BYTES = 16 << 20
@@ -86,24 +87,24 @@ class Report:
 
 class _Encoder:
     def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
-        self._plan, self._task, self.pieces = plan, task, outcome.pieces
+        self._plan, self._task, self._outcome, self.pieces = plan, task, outcome, outcome.pieces
         self._slot = task.slot and SlotFiller(task.slot, task.expected_bytes)
         self.gatherer = Gatherer()
         self.rows = self.nbytes = 0  # in the pieces
 
     def add(self, item: object) -> None:
-        if item is not None and (chunks := self.gatherer.add(item)):
-            self._encode(chunks)
+        if item is not None and (blocks := self.gatherer.add(item)):
+            self._encode(blocks)
 
     def flush(self) -> None:
         self._encode(self.gatherer.flush())
 
-    def _encode(self, chunks: Iterator[AnyChunk]) -> None:
-        for chunk in chunks:
+    def _encode(self, blocks: Iterator[Block]) -> None:
+        for chunk in (chunk for block in blocks for chunk in block.chunks(0, block.length)):
             slot, task = self._slot, self._task
             place = task.first, len(self.pieces)
-            piece = encode(self._plan, task.known, chunk, place, slot.allocate if slot else None)
-            self.pieces.append(piece)
+            allocate = slot.allocate if slot else None
+            piece = add_piece(self._outcome, self._plan, task.known, chunk, place, allocate)
             self.rows += piece.rows
             self.nbytes += len(piece.framed.data)
             if slot and slot.latest is not None:
@@ -159,7 +160,7 @@ def run(task: Task) -> Report:
                     break
         encoder.flush()
     except RowError as error:
-        report.outcome.failure = counted_from(error, encoder.rows)
+        report.outcome.failure = RowError(error.problem, encoder.rows + error.row, error.feature)
     except Exception as error:
         report.raised, report.culprit = Raised(error), min(len(ends), len(task.items) - 1)
         report.outcome.ends = [end for end in ends if end <= encoder.rows]

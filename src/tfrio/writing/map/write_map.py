@@ -22,9 +22,10 @@ from tfrio.writing.map.shared_memory import SMALLEST_SHARED, Slot, Slots
 from tfrio.writing.map.worker import Report, Task, describe_item
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import Skip, WriteResult
-from tfrio.writing.sources.base import Outcome, Request, Source, StartOver, cut_at_stops
+from tfrio.writing.sources.base import ComputedSource, Outcome, Request, StartOver, cut
+from tfrio.writing.sources.checksums import item_checksums
+from tfrio.writing.sources.items import length_of
 from tfrio.writing.sources.reused_buffers import watched
-from tfrio.writing.sources.threads import length_of
 
 Item = TypeVar("Item")
 
@@ -41,7 +42,7 @@ def _capacity(executor: object) -> int | None:
     return getattr(executor, "_max_workers", None)
 
 
-class MapSource(Source):
+class MapSource(ComputedSource):
     """Items, and work to do on each, on any executor.
 
     Args:
@@ -70,7 +71,7 @@ class MapSource(Source):
             self._earlier = run.earlier
             run.start(self._executor)
             try:
-                yield from run.outcomes(cut_at_stops(run, request, self.length))
+                yield from run.outcomes(run.batches())
             except BrokenExecutor as error:
                 raise TfrioError(
                     f"a worker died while working on item {run.written} or one soon "
@@ -106,9 +107,13 @@ class _Items(NamedTuple):
     first: int
     items: list[object]
 
+    @property
+    def length(self) -> int:
+        return len(self.items)
+
 
 class _Run:
-    """One pass over the items, as a `Cursor`: it sizes each task by those before it."""
+    """One pass over the items, which sizes each task by those before it."""
 
     def __init__(
         self,
@@ -125,7 +130,6 @@ class _Run:
         self._size = source.fewest_items
         self._item_bytes = 0.0
         self._slots: Slots | None = None
-        self._taken = 0
         self.written = request.start
         self.earlier: dict[int, object] = {}
 
@@ -147,32 +151,38 @@ class _Run:
                 self._parcel.path = slot.address.path
             self._executor = self._stack.enter_context(Processes(workers, self._parcel.versions))
 
-    def skip(self, count: int) -> int:
-        first = self._taken
-        for item in itertools.islice(self._items, count):
-            if self._taken in self._request.skipped:
-                self.earlier[self._taken] = item
-            self._taken += 1
-        return self._taken - first
+    def batches(self) -> Iterator[_Items]:
+        """Yield the items of each task. Those that an earlier attempt wrote are only checked."""
+        request = self._request
+        length = self._source.length if request.stops else None
+        for first, block, start, stop in cut(self._blocks(), request, length):
+            items = block.items[start:stop]
+            if first >= request.start:
+                yield _Items(first, items)
+                continue
+            self.earlier |= {n: item for n, item in enumerate(items, first) if n in request.skipped}
+            if request.checksum:
+                request.checksum.skip(item_checksums(items))
 
-    def take(self, count: int | None) -> Generator[_Items, None, int]:
-        """Lists of items, each as long as seems right when it is asked for."""
-        length, start = self._source.length, self._taken
-        items = itertools.islice(self._items, count)
-        for first in items:
-            size = min(self._size, TASK_BYTES // (value_nbytes(first) + 64) + 1)
+    def _blocks(self) -> Iterator[_Items]:
+        """Yield lists of items, each as long as seems right when it is asked for."""
+        length, taken = self._source.length, 0
+        for first in self._items:
+            size = TASK_BYTES // (value_nbytes(first) + 64) + 1
+            size = min(
+                size, self._request.start - taken if taken < self._request.start else self._size
+            )
             if length is not None:  # smaller towards the end, so that the workers end together
-                share = (length - self._taken) // (2 * self._workers)
+                share = (length - taken) // (2 * self._workers)
                 size = min(size, max(share, size // 8, 1))
-            some = _Items(self._taken, [first])
+            some = _Items(taken, [first])
             try:
-                some.items.extend(itertools.islice(items, size - 1))
+                some.items.extend(itertools.islice(self._items, size - 1))
             except Exception:
                 yield some  # they may finish a shard that a resume can keep
                 raise
-            self._taken += len(some.items)
+            taken += some.length
             yield some
-        return self._taken - start
 
     def _learn(self, report: Report, done: int) -> None:
         nbytes = sum(int(piece.framed.offsets[-1]) for piece in report.outcome.pieces)
@@ -191,7 +201,7 @@ class _Run:
         return min(int(self._item_bytes * len(task.items)), share)
 
     def outcomes(self, lists: Iterator[_Items]) -> Generator[Outcome, None, None]:
-        sent: collections.deque[tuple[int, list[object], Slot | None]] = collections.deque()
+        sent: collections.deque[tuple[int, list[object], Slot | None, Any]] = collections.deque()
 
         def make_tasks() -> Iterator[Task]:
             for first, items in lists:
@@ -200,16 +210,20 @@ class _Run:
                 slot = self._slots.take(expected) if self._slots else None
                 if slot is not None:
                     task.slot, task.expected_bytes = slot.address, self._weigh(task)
-                sent.append((first, items, slot))
+                # Now, since a function in this process may change its item.
+                checksums = item_checksums(items) if self._request.checksum else None
+                sent.append((first, items, slot, checksums))
                 yield task
 
         depth = 3 * self._workers
         reports = ordered_map(worker.run, make_tasks(), self._executor, depth, self._weigh)
         with contextlib.closing(reports):
             for report in reports:
-                position, items, slot = sent.popleft()
+                position, items, slot, checksums = sent.popleft()
                 outcome = self._received(report, items, position, slot)
                 done = len(outcome.ends or ())
+                if checksums is not None:  # an item that failed may have given some rows
+                    outcome.checksums = checksums[: done + (report.raised is not None)]
                 if done:
                     self._learn(report, done)
                 try:

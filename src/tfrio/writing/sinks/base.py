@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Bookmark(TypedDict):
     item: int  # the item which that row belongs to
     item_row: int  # that item's first row
     skips: list[tuple[int, str]]  # the items left out since the last shard, and why
+    checksum: NotRequired[tuple[int, int]]  # a count of rows or items, and their `InputChecksum`
 
 
 def no_bookmark(*_: int) -> None:

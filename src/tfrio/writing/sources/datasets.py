@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import numpy as np
 
-from tfrio.columns.chunks import Records, Serialized
+from tfrio.columns.chunks import Chunk, Records, Serialized
 from tfrio.columns.column import Column, Part, span_sizes
 from tfrio.columns.from_any import Collected
 from tfrio.columns.from_python import values_parts
-from tfrio.columns.tables import Chunk, Table, is_loader
+from tfrio.columns.tables import Table, is_loader
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import SchemaError, TfrioError
-from tfrio.formats.source import RowBlock, RowInput, digest
+from tfrio.formats.source import Block, Source, digest
 from tfrio.frameworks.outputs import Output
 from tfrio.schema import dtypes, merge
 from tfrio.schema.feature import Feature, Schema, covers, is_loose
@@ -81,7 +81,7 @@ def is_dataset(data: object) -> TypeGuard[Readable]:
     return hasattr(type(data), "_is_verbatim")
 
 
-class DatasetInput(RowInput):
+class DatasetInput(Source):
     """A dataset's records: decoded, or copied as they are.
 
     Attributes:
@@ -120,7 +120,7 @@ class DatasetInput(RowInput):
         stated = {n: merge.overlay(f, schema[n]) for n, f in self._stated.items()}
         return Schema({**schema, **stated})
 
-    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+    def parts(self, start: int) -> Generator[Block, None, None]:
         dataset, row, end = self.dataset, 0, None
         batches = ((None, p) for p in dataset._payloads()) if self.copies else dataset._decoded()
         with contextlib.closing(batches):
@@ -299,8 +299,7 @@ class _Block:
         source = self._source
         chunk: Any
         if self._columns is None:
-            spans = self._payloads.spans[start:stop]
-            chunk = Serialized(spans, self._payloads, int(span_sizes(spans).sum()))
+            chunk = Serialized(self._payloads.spans[start:stop], self._payloads)
         else:
             columns = {name: column.slice(start, stop) for name, column in self._columns.items()}
             nbytes = sum(map(_nbytes, columns.values()))
@@ -367,8 +366,10 @@ def _memory(array: Any) -> Hashable:
     )
 
 
-class LoaderInput(RowInput):
+class LoaderInput(Source):
     """The next pass of a loader."""
+
+    identified = True
 
     def __init__(self, loader: Batched, needs_length: bool) -> None:
         self._loader, self._start = loader, copy.copy(loader).state_dict()
@@ -379,7 +380,7 @@ class LoaderInput(RowInput):
     def identity(self) -> Mapping[str, object]:
         return {"the fingerprint of the loader's state": digest(self._start)}
 
-    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+    def parts(self, start: int) -> Generator[Block, None, None]:
         self._was_read = True
         yield from loader_tables(self._loader)
 

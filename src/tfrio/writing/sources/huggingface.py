@@ -6,20 +6,22 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from tfrio.columns.tables import CHUNK_BYTES, Chunk, Table, stream_tables
+from tfrio.columns.chunks import Chunk
+from tfrio.columns.tables import CHUNK_BYTES, Table, stream_tables
 from tfrio.errors import RowError, warn
-from tfrio.formats.source import RowBlock, RowInput
+from tfrio.formats.source import Block, Source
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.options import Options
 from tfrio.writing.sources import huggingface_values as values
 from tfrio.writing.sources.huggingface_values import ArrowRecords, Description, FeatureType
-from tfrio.writing.sources.threads import ItemSource, RowSource
+from tfrio.writing.sources.items import ItemSource
 
 # How much of a shuffled or filtered dataset is put in order at once. Each time costs a call for
 # each batch of the table that it touches, so more is faster.
@@ -28,20 +30,28 @@ GATHER_BYTES = 32 << 20
 COMBINE_BYTES = 256 << 20
 _STREAM_ROWS = 1000
 _IS_KNOWN_VERSION = hasattr(datasets, "List")  # 4.0 and later
+# Private attributes that reading as Arrow relies on. Without them, the rows are iterated.
+_TABLE_NEEDS = ("_indices",)
+_STREAM_NEEDS = ("_formatting", "_ex_iterable", "_starting_state_dict")
 
 
-def dataset_source(dataset: object, options: Options) -> RowSource | ItemSource:
-    """The source for a `Dataset` or an `IterableDataset`."""
+def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source:
+    """Return the source for a `Dataset` or an `IterableDataset`."""
     if not isinstance(dataset, Iterable):
         raise TypeError(f"a split must be a dataset, not a value of type {type(dataset).__name__}")
     if type(dataset) not in (datasets.Dataset, datasets.IterableDataset) or not _IS_KNOWN_VERSION:
-        return ItemSource(dataset)  # a subclass may iterate in its own way
+        return ItemSource(dataset, shards)  # a subclass may iterate in its own way
     types = getattr(dataset, "features", None) or {}
     widen = options.transform or options.schema or options.sidecar or options.mode == "append"
     description = Description(types, _labels(types), bool(widen))
-    if isinstance(dataset, datasets.Dataset):
-        return _table_source(dataset, description)
-    return _stream_source(dataset, description)
+    is_table = isinstance(dataset, datasets.Dataset)
+    if not all(hasattr(dataset, name) for name in (_TABLE_NEEDS if is_table else _STREAM_NEEDS)):
+        return ItemSource(dataset, shards, description.labels)
+    return (
+        _table_source(dataset, description, shards)
+        if is_table
+        else _stream_source(dataset, description)
+    )
 
 
 def _labels(features: Mapping[str, FeatureType]) -> Schema:
@@ -75,7 +85,6 @@ class _Rows:
         self.length, self._fetch, self._description = length, functools.cache(fetch), description
 
     def chunks(self, start: int, stop: int) -> Iterator[ArrowRecords]:
-        """See `RowBlock`."""
         table = self._fetch()
         for chunk in Table(table).chunks(start, stop) if start < stop else ():
             rows = table.slice(chunk.start, chunk.rows)
@@ -94,29 +103,28 @@ class _TypedRows(_Rows):
         return Table(self._fetch(), self._description.labels).chunks(start, stop)
 
 
-class _ArrowSource(RowSource):
-    fixed_columns = False  # a struct that is null so far has not shown its fields
-
-
 # Datasets in memory or on disk
 
 
-def _table_source(dataset: datasets.Dataset, description: Description) -> RowSource | ItemSource:
+def _table_source(
+    dataset: datasets.Dataset, description: Description, shards: int | None
+) -> Source:
     form = dataset.format
     if form["type"] not in (None, "arrow") or form["format_kwargs"]:
         is_transformed = form["type"] == "custom"  # so a label may no longer be one
-        return ItemSource(dataset, None if is_transformed else description.labels)
+        return ItemSource(dataset, shards, None if is_transformed else description.labels)
     names = [name for name in dataset.column_names if name in form["columns"]]
     if form["type"] == "arrow":
-        return _ArrowSource(_TableInput(dataset, names, _TypedRows, description))
+        return _TableSource(dataset, names, _TypedRows, description)
     if form["output_all_columns"]:
         names += [name for name in dataset.column_names if name not in names]
     _warn_of_conversions({name: description.types[name] for name in names})
-    return _ArrowSource(_TableInput(dataset, names, _Rows, description))
+    return _TableSource(dataset, names, _Rows, description)
 
 
-class _TableInput(RowInput):
+class _TableSource(Source):
     replayable = True
+    fixed_columns = False  # a struct that is null so far has not shown its fields
 
     def __init__(
         self,
@@ -130,7 +138,7 @@ class _TableInput(RowInput):
         # What `select`, `shuffle` and `filter` chose. The public way to follow it goes row by row.
         self._indices = dataset._indices
 
-    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+    def parts(self, start: int) -> Generator[Block, None, None]:
         table = self._table
         if self._indices is None or not self.length:
             yield self._block(self.length or 0, lambda: table, self._description)
@@ -167,17 +175,17 @@ def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Tab
 # Streams
 
 
-def _stream_source(
-    dataset: datasets.IterableDataset, description: Description
-) -> RowSource | ItemSource:
+def _stream_source(dataset: datasets.IterableDataset, description: Description) -> Source:
     if dataset._formatting and dataset._formatting.format_type:
-        return ItemSource(dataset, description.labels)
+        return ItemSource(dataset, None, description.labels)
     _warn_of_conversions(description.types)
     # Only if every step is Arrow already: to convert Python's values would change their types.
     if dataset._ex_iterable.iter_arrow and not dataset._starting_state_dict:
-        return _ArrowSource(_StreamInput(dataset, description))
+        return _StreamSource(dataset, description)
     has_files = values.holds_files(description.types)
-    return ItemSource(_with_files_as_bytes(dataset) if has_files else dataset, description.labels)
+    return ItemSource(
+        _with_files_as_bytes(dataset) if has_files else dataset, None, description.labels
+    )
 
 
 def _at_same_place(
@@ -190,12 +198,14 @@ def _at_same_place(
     return derived
 
 
-class _StreamInput(RowInput):
+class _StreamSource(Source):
+    fixed_columns = False
+
     def __init__(self, dataset: datasets.IterableDataset, description: Description) -> None:
         self._description = description
         self._dataset = _at_same_place(dataset.with_format("arrow"), dataset)
 
-    def parts(self, start: int) -> Generator[RowBlock, None, None]:
+    def parts(self, start: int) -> Generator[Block, None, None]:
         tables = self._dataset.iter(_STREAM_ROWS)
         for schema, alike in itertools.groupby(tables, lambda table: table.schema):
             batches = (batch for table in alike for batch in table.to_batches())

@@ -21,7 +21,7 @@ from pyarrow import types
 
 from tfrio.columns import from_python
 from tfrio.columns.cast import cast
-from tfrio.columns.chunks import Records
+from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import Column, Part, Parts
 from tfrio.columns.from_any import Collected
 from tfrio.columns.from_arrow import arrow_parts
@@ -283,7 +283,7 @@ class Description(NamedTuple):
     widen: bool
 
 
-class ArrowRecords(Records):
+class ArrowRecords(Chunk):
     """A chunk of rows. A column is converted when it is asked for, by the thread that encodes."""
 
     def __init__(self, table: pa.Table, description: Description, nbytes: int) -> None:
@@ -313,4 +313,4 @@ class ArrowRecords(Records):
     def column(self, name: str) -> Collected:
         if name not in self._parts:
             self._convert(name)
-        return super().column(name)
+        return Collected(self._parts[name], self.rows)

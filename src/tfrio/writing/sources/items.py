@@ -1,15 +1,15 @@
-"""A stream of items (records, serialized records, tables and batches) gathered into chunks."""
+"""Gathers a stream of items (records, serialized records, tables and batches) into chunks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
 
 from tfrio.columns import from_python
-from tfrio.columns.chunks import AnyChunk, Records, Serialized
-from tfrio.columns.column import span_sizes
+from tfrio.columns.chunks import Chunk, Records, Serialized
 from tfrio.columns.tables import (
     Batch,
     Table,
@@ -20,29 +20,18 @@ from tfrio.columns.tables import (
     stream_tables,
 )
 from tfrio.errors import RowError
-from tfrio.formats.source import RowBlock
+from tfrio.formats.source import Block, Source
 from tfrio.schema.feature import Schema
-from tfrio.schema.ragged import Array
+from tfrio.system import is_instance
+from tfrio.writing.sinks.base import range_end
 from tfrio.writing.sources.datasets import Batched, DatasetInput, is_dataset, loader_tables
 
 GATHER_BYTES = 1 << 20
-ENOUGH_ROWS = 256  # to outweigh the Python that each column of a chunk costs
+ENOUGH_ROWS = 256  # to outweigh the fixed cost of each column of a chunk
 
 
-class SerializedPart:
-    """A block of rows that are already bytes."""
-
-    def __init__(self, spans: Array, owners: object) -> None:
-        self._spans, self._owners, self.length = spans, owners, len(spans)
-
-    def chunks(self, start: int, stop: int) -> Iterator[Serialized]:
-        """See `RowBlock`."""
-        spans = self._spans[start:stop]
-        yield Serialized(spans, self._owners, int(span_sizes(spans).sum()))
-
-
-def tables_of(data: object) -> Iterator[RowBlock]:
-    """Any table, dataset or loader as blocks of rows."""
+def tables_of(data: object) -> Iterator[Block]:
+    """Yield the rows of any table, dataset or loader in blocks."""
     data = data.data if isinstance(data, Batch) else data
     if is_in_memory(data):
         return iter([Table(data)])
@@ -53,83 +42,140 @@ def tables_of(data: object) -> Iterator[RowBlock]:
     return loader_tables(cast(Batched, data)) if is_loader(data) else stream_tables(data)
 
 
+class TableItem:
+    """A table in a stream: a block of one item, however many rows it has."""
+
+    length = 1
+
+    def __init__(self, data: object) -> None:
+        self._data = data
+
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
+        for table in tables_of(self._data):
+            yield from table.chunks(0, table.length)
+
+
 class Gatherer:
-    """Takes items one at a time, and gives chunks as they fill.
+    """Takes items one at a time, and gives blocks as they fill.
 
     The row of a RowError counts from the first row that has not yet been given out.
 
     Args:
-        prompt: Give a chunk as soon as a value has a new type, so that its error comes at once.
+        prompt: Give a block as soon as a value has a new type, so that its error comes at once.
         features: Those that each chunk of records brings.
+
+    Attributes:
+        serialized: Whether the collector holds bytes, and not records.
     """
 
     def __init__(self, prompt: bool = False, features: Schema | None = None) -> None:
-        self.collector = from_python.new_collector()
+        self.collector, self.serialized = from_python.new_collector(), False
         self._prompt, self._features = prompt, features
-        self._serialized = False  # whether the collector holds bytes, and not records
 
-    def add(self, item: object) -> Iterator[AnyChunk] | None:
-        """The chunks that this item completes, to be used up before the next call, or None.
+    def add(self, item: object) -> Iterator[Block] | None:
+        """Return the blocks that this item completes, to be used up before the next call.
 
-        Those of a table refer to the caller's memory.
+        A table's block refers to the caller's memory.
         """
-        if type(item) is not dict or self._serialized:
+        if type(item) is not dict or self.serialized:
             return self._add_other(item)
-        # The usual case, with no generator made for it.
-        is_full = self._collect(item)
-        return self.flush() if is_full or (self._prompt and self.collector.surprised) else None
+        try:
+            nbytes = self.collector.add_record(item)
+        except from_python.COLLECTION_ERRORS as error:
+            raise from_python.failure(self.collector, error) from None
+        return self.due(item) if nbytes >= GATHER_BYTES or self._prompt else None
 
-    def _add_other(self, item: object) -> Iterator[AnyChunk]:
+    def due(self, record: Mapping[str, object]) -> Iterator[Block] | None:
+        """After `record` was added to the collector, flush it if it is time to."""
+        collector = self.collector
+        is_full = collector.nbytes >= GATHER_BYTES and (
+            collector.rows >= ENOUGH_ROWS or collector.nbytes >= chunk_bytes(len(record))
+        )
+        is_new = self._prompt and collector.surprised and not self.serialized
+        return self.flush() if is_full or is_new else None
+
+    def _add_other(self, item: Any) -> Iterator[Block]:
         if not isinstance(item, Mapping) and is_table(item):
             yield from self.flush()
-            for table in tables_of(item):
-                yield from cast("Iterator[AnyChunk]", table.chunks(0, table.length))
+            yield TableItem(item)
             return
         if isinstance(item, np.void) and item.dtype.names:
             item = {name: item[name] for name in item.dtype.names}
-        record = dict(item) if isinstance(item, Mapping) else {"": self._payload(item)}
-        if self._serialized == isinstance(item, Mapping):
+        elif is_instance(item, "xarray", "Dataset"):  # as from `isel(time=0)`
+            scalars = {name: value for name, value in item.coords.items() if not value.dims}
+            item = {name: value.values[()] for name, value in (scalars | dict(item)).items()}
+        record = dict(item) if isinstance(item, Mapping) else {"": _payload(item)}
+        if self.serialized == isinstance(item, Mapping):
             yield from self.flush()
-            self._serialized = not self._serialized
-        if self._collect(record):
-            yield from self.flush()
-
-    def _payload(self, item: Any) -> bytes:
-        if isinstance(item, bytes | bytearray | memoryview):
-            return bytes(item)
-        if hasattr(item, "SerializeToString"):
-            return bytes(item.SerializeToString(deterministic=True))
-        if type(item).__name__ in ("BinaryScalar", "LargeBinaryScalar") and item.is_valid:
-            return bytes(item.as_py())
-        hint = "; give an array a name, as in {'x': array}" if hasattr(item, "shape") else ""
-        raise TypeError(
-            "expected a mapping (one record), bytes (one serialized record), a table or a "
-            f"tfrio.Batch, but got a value of type {type(item).__name__}{hint}"
-        )
-
-    def _collect(self, record: dict[str, object]) -> bool:
-        """Add a record. True once the collector is full."""
+            self.serialized = not self.serialized
         try:
-            nbytes = self.collector.add_record(record)
+            self.collector.add_record(record)
         except from_python.COLLECTION_ERRORS as error:
             raise from_python.failure(self.collector, error) from None
-        return nbytes >= GATHER_BYTES and (
-            self.collector.rows >= ENOUGH_ROWS or nbytes >= chunk_bytes(len(record))
-        )
+        yield from self.due(record) or ()
 
-    def flush(self) -> Iterator[AnyChunk]:
-        """The chunk that is being filled, if there is one."""
+    def flush(self) -> Iterator[Chunk]:
+        """Yield the chunk that is being filled, if there is one."""
         rows, nbytes = self.collector.rows, self.collector.nbytes
         if not rows:
             return
         parts = from_python.take_parts(self.collector)
-        if self._serialized:
+        if self.serialized:
             column = parts[""][0].column
-            yield Serialized(column.values, column.owners, nbytes)
+            yield Serialized(column.values, column.owners)
         else:
             yield Records(parts, rows, nbytes, self._features)
 
 
-def counted_from(error: RowError, first: int) -> RowError:
-    """The same error, for rows that are counted from `first` rows earlier."""
-    return RowError(error.problem, first + error.row, error.feature)
+def _payload(item: Any) -> bytes:
+    if isinstance(item, bytes | bytearray | memoryview):
+        return bytes(item)
+    if hasattr(item, "SerializeToString"):
+        return bytes(item.SerializeToString(deterministic=True))
+    if type(item).__name__ in ("BinaryScalar", "LargeBinaryScalar") and item.is_valid:
+        return bytes(item.as_py())
+    hint = "; give an array a name, as in {'x': array}" if hasattr(item, "shape") else ""
+    raise TypeError(
+        "expected a mapping (one record), bytes (one serialized record), a table or a "
+        f"tfrio.Batch, but got a value of type {type(item).__name__}{hint}"
+    )
+
+
+class ItemSource(Source):
+    """Any iterable of records, serialized records, tables and batches.
+
+    Args:
+        shards: Flush where each of these ends, so that a slow input finishes them in good time.
+        features: Says what the records' values cannot, such as a label's class names.
+    """
+
+    fixed_columns = False
+
+    def __init__(
+        self, items: Iterable[object], shards: int | None, features: Schema | None = None
+    ) -> None:
+        self._items, self._shards, self._features = items, shards or 1, features
+        self.length = length_of(items)
+
+    def parts(self, start: int) -> Generator[Block, None, None]:
+        gatherer, items = Gatherer(features=self._features), iter(self._items)
+        ends = [range_end(n, self._shards, self.length or 0) for n in range(-1, self._shards - 1)]
+        for count in [*(high - low for low, high in itertools.pairwise(ends)), None]:
+            try:
+                for item in itertools.islice(items, count):
+                    if blocks := gatherer.add(item):
+                        yield from blocks
+            except RowError:
+                raise
+            except Exception:
+                yield from gatherer.flush()  # these may finish a shard that a resume can keep
+                raise
+            yield from gatherer.flush()
+
+
+def length_of(items: Iterable[object]) -> int | None:
+    """Return the length of an iterable, if it has one."""
+    try:
+        return len(items)  # type: ignore[arg-type]
+    except TypeError:  # as from a progress bar around a generator
+        return None

@@ -3,11 +3,49 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
+import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
-from tfrio.writing.sources.base import Cursor, Outcome, Request, Source, cut_at_stops
-from tfrio.writing.sources.threads import ItemSource, RowSource, Unit, encoded
+from tfrio.columns.chunks import Chunk
+from tfrio.formats.source import Block, Source
+from tfrio.storage.stores.paths import is_open_file, path_text
+from tfrio.writing.options import Options
+
+
+def with_splits(names: Sequence[str], path: object, options: Options) -> Options:
+    """Return the options with an output for each of the input's splits."""
+    from tfrio.transforms.split import GivenSplit
+
+    if not names:
+        raise ValueError("the input has no splits, so there is nothing to write")
+    if options.split is not None:
+        raise ValueError(f"split= divides one dataset, but this input already has splits: {names}")
+    if is_open_file(path, "write") or "{split}" not in path_text(path):
+        raise ValueError(
+            f"the input has the splits {names}, so the path needs '{{split}}', as in "
+            f"'out/{{split}}.tfrecord'; or write one of them, such as data[{names[0]!r}]"
+        )
+    return dataclasses.replace(options, split=GivenSplit(names))
+
+
+@dataclasses.dataclass
+class SplitBlock:
+    """Some items of a block that belongs to one split."""
+
+    block: Block
+    offset: int  # in the block
+    length: int
+    split: int
+    name: str
+    first: int  # in the split
+
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
+        return self.block.chunks(self.offset + start, self.offset + stop)
+
+    def describe(self, start: int, item: int) -> str:
+        """Name an item that is counted from `start`, for an error."""
+        return f"row {self.first + start + item} of the split {self.name!r}"
 
 
 class SplitsSource(Source):
@@ -16,28 +54,52 @@ class SplitsSource(Source):
     That is because the job ends a shard of every split at the same places in the input.
     """
 
-    def __init__(self, splits: Mapping[str, RowSource | ItemSource], shards: int | None) -> None:
-        self._splits = splits
-        lengths = [source.length for source in splits.values()]
-        known = [length for length in lengths if length is not None]
-        self.length = sum(known) if known == lengths else None
-        self.replayable = all(source.replayable for source in splits.values())
-        self._turns: Sequence[tuple[int, int | None]] = list(enumerate(lengths))
-        if shards and known == lengths:
-            self._turns = list(_shard_by_shard(known, shards))
+    fixed_columns = False
 
-    def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
-        with contextlib.ExitStack() as stack:
-            cursors = [stack.enter_context(source.cursor()) for source in self._splits.values()]
-            cursor = _TurnsCursor(list(self._splits), cursors, self._turns)
-            yield from encoded(cut_at_stops(cursor, request, self.length), request)
+    def __init__(self, splits: Mapping[str, Source], shards: int | None) -> None:
+        self._splits, sources = splits, splits.values()
+        lengths = [source.length for source in sources if source.length is not None]
+        self.length = sum(lengths) if len(lengths) == len(splits) else None
+        self.replayable = all(source.replayable for source in sources)
+        self.identified = all(source.identified for source in sources)
+        self.left_out = [pair for source in sources for pair in source.left_out]
+        # Each turn is a split's index, and how many of its items to take.
+        self._turns: Sequence[tuple[int, float]] = [(n, math.inf) for n in range(len(splits))]
+        if shards and self.length:
+            self._turns = list(_shard_by_shard(lengths, shards))
 
     def identity(self) -> Mapping[str, object]:
-        return {"the lengths of the splits": [source.length for source in self._splits.values()]}
+        return {"the lengths of the splits": [s.length for s in self._splits.values()]} | {
+            f"{key} in {name!r}": value
+            for name, source in self._splits.items()
+            for key, value in source.identity().items()
+        }
+
+    def parts(self, start: int) -> Generator[Block, None, None]:
+        names = list(self._splits)
+        with contextlib.ExitStack() as stack:
+            blocks = [
+                stack.enter_context(contextlib.closing(s.parts(0))) for s in self._splits.values()
+            ]
+            # For each split, the last range that was given.
+            latest: dict[int, SplitBlock] = {}
+            for split, wanted in self._turns:
+                while wanted:
+                    last = latest.get(split)
+                    first = last.first + last.length if last else 0
+                    block, used = (last.block, last.offset + last.length) if last else (None, 0)
+                    if block is None or used == block.length:
+                        block, used = next(blocks[split], None), 0
+                    if block is None:
+                        break
+                    count = int(min(wanted, block.length - used))
+                    latest[split] = SplitBlock(block, used, count, split, names[split], first)
+                    yield latest[split]
+                    wanted -= count
 
 
 def _shard_by_shard(lengths: Sequence[int], shards: int) -> Iterator[tuple[int, int]]:
-    """Each split's index and number of rows, for each shard in turn.
+    """Yield each split's index and number of rows, for each shard in turn.
 
     The rows that are left over are dealt to the shards in one round, so that the totals are those
     of equal ranges: 5 and 4 rows in 3 shards are 2 + 1, 2 + 1 and 1 + 2.
@@ -48,60 +110,3 @@ def _shard_by_shard(lengths: Sequence[int], shards: int) -> Iterator[tuple[int, 
             size, left_over = divmod(length, shards)
             yield split, size + ((shard - dealt) % shards < left_over)
             dealt += left_over
-
-
-class _TurnsCursor:
-    """Takes from each split in turn: so many items, or with None all that it has."""
-
-    def __init__(
-        self,
-        names: Sequence[str],
-        cursors: Sequence[Cursor[Unit]],
-        turns: Sequence[tuple[int, int | None]],
-    ) -> None:
-        self._names, self._cursors = names, cursors
-        self._turns = list(reversed(turns))
-        self._positions = [0] * len(names)
-
-    def skip(self, count: int) -> int:
-        done = 0
-        while self._turns and done < count:
-            split, wanted = self._next_turn(count - done)
-            done += self._moved(wanted, self._cursors[split].skip(wanted or 0))
-        return done
-
-    def take(self, count: int | None) -> Generator[Unit, None, int]:
-        done = 0
-        while self._turns and (count is None or done < count):
-            split, wanted = self._next_turn(None if count is None else count - done)
-            got = 0 if wanted == 0 else (yield from self._labelled(split, wanted))
-            done += self._moved(wanted, got)
-        return done
-
-    def _next_turn(self, most: int | None) -> tuple[int, int | None]:
-        split, left = self._turns[-1]
-        return split, min((count for count in (left, most) if count is not None), default=None)
-
-    def _moved(self, wanted: int | None, got: int) -> int:
-        split, left = self._turns.pop()
-        self._positions[split] += got
-        if got == wanted != left:
-            self._turns.append((split, None if left is None else left - got))
-        return got
-
-    def _labelled(self, split: int, count: int | None) -> Generator[Unit, None, int]:
-        units, first = self._cursors[split].take(count), self._positions[split]
-        while True:
-            try:
-                unit = next(units)
-            except StopIteration as end:
-                return int(end.value)
-            if isinstance(unit, Unit):  # and not a barrier
-                describe = functools.partial(_place, self._names[split], first)
-                first += getattr(unit.chunk, "rows", 0) if unit.ends is None else len(unit.ends)
-                unit = unit._replace(describe=describe, split=split)
-            yield unit
-
-
-def _place(split: str, first: int, item: int) -> str:
-    return f"row {first + item} of the split {split!r}"

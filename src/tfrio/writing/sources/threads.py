@@ -1,204 +1,140 @@
-"""The sources behind `write` and `convert`, which are read in one thread and encoded on many."""
+"""Reads a source in one thread, and encodes its chunks on many."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from tfrio.columns.chunks import AnyChunk
-from tfrio.columns.tables import Chunk, is_table
+from tfrio.codec.encode import Allocate
+from tfrio.columns.chunks import Chunk
+from tfrio.columns.tables import CHUNK_BYTES
 from tfrio.errors import RowError
-from tfrio.formats.source import RowBlock, RowInput
+from tfrio.formats.source import Block, Source
 from tfrio.parallel import BARRIER, thread_map
-from tfrio.schema.feature import Schema
-from tfrio.writing.encoding.encode import encode
-from tfrio.writing.result import Skip
-from tfrio.writing.sources.base import Cursor, Outcome, Request, Source, cut_at_stops, wrong_length
-from tfrio.writing.sources.items import Gatherer
+from tfrio.writing.encoding.encode import Known, Piece, encode
+from tfrio.writing.plan import Plan
+from tfrio.writing.sources.base import ComputedSource, Outcome, Request, cut
+from tfrio.writing.sources.checksums import row_checksums
+from tfrio.writing.sources.items import TableItem
+from tfrio.writing.sources.splits import SplitBlock
 
 # Less than this is encoded in less time than it takes to hand it to a thread.
 LIGHT_BYTES = 64 << 10
 
 
-class Unit(NamedTuple):
-    """Input for one task, or the error that reading it raised.
-
-    `ends` and `describe` are those of an `Outcome`. `split` is the index of the split that the
-    rows belong to, if the input comes divided.
-    """
-
-    chunk: AnyChunk | RowError | None
-    ends: Sequence[int] | None = None
-    describe: Callable[[int], str] | None = None
+class _Task(NamedTuple):
+    chunk: Chunk | None
+    outcome: Outcome  # for the task to fill
     split: int | None = None
 
 
-def nbytes_of(unit: Unit) -> int:
-    """The size of a unit in memory. A barrier has none."""
-    return getattr(getattr(unit, "chunk", None), "nbytes", 0)
+def outcomes(source: Source, request: Request) -> Generator[Outcome, None, None]:
+    """Yield the source's items from `request.start` on, encoded."""
+    if isinstance(source, ComputedSource):
+        yield from source.outcomes(request)
+        return
+    # A stream's length may be an estimate, which only matters if shards are cut by it.
+    length = source.length if request.stops or source.fixed_columns else None
+    whole = length if request.segment is None else None
+    with contextlib.closing(source.parts(0 if request.checksum else request.start)) as blocks:
+        yield from _encoded(_tasks(cut(blocks, request, length), request), request, whole)
 
 
-def encoded(units: Iterable[Unit], request: Request) -> Generator[Outcome, None, None]:
-    """The outcome of each unit, in order."""
+def pushed(blocks: Iterable[Block], request: Request) -> Generator[Outcome, None, None]:
+    """Encode blocks that follow the item `request.start`."""
+    tasks = (task for block in blocks for task in _tasks_of(block, 0, block.length))
+    head, nbytes = [], 0
+    for task in tasks:
+        head.append(task)
+        nbytes += 0 if task is BARRIER or task.chunk is None else task.chunk.nbytes
+        if nbytes > 2 * CHUNK_BYTES:
+            break
+    else:  # threads are only worth starting for more than one chunk
+        request = request._replace(workers=1)
+    return _encoded(itertools.chain(head, tasks), request, None)
 
-    def numbered() -> Iterator[tuple[int, Unit]]:
-        for number, unit in enumerate(units):
-            yield (number, unit) if isinstance(unit, Unit) else BARRIER
 
-    def work(task: tuple[int, Unit]) -> Outcome:
-        number, unit = task
-        outcome = Outcome([], unit.ends, describe=unit.describe)
+def _tasks(ranges: Iterable[tuple[int, Block, int, int]], request: Request) -> Iterator[_Task]:
+    try:
+        for first, block, start, stop in ranges:
+            if first >= request.start:
+                yield from _tasks_of(block, start, stop)
+            elif request.checksum:
+                for chunk in block.chunks(start, stop):
+                    request.checksum.skip(row_checksums(chunk))
+    except RowError as error:
+        yield _Task(None, Outcome([], failure=error))
+
+
+def _tasks_of(block: Block, start: int, stop: int) -> Iterator[_Task]:
+    of_split = block if isinstance(block, SplitBlock) else None
+    is_table = isinstance(of_split.block if of_split else block, TableItem)
+    for chunk in block.chunks(start, stop):
+        outcome = Outcome([], () if is_table else None)
+        if of_split:
+            outcome.describe = functools.partial(of_split.describe, start)
+            start += 0 if is_table else chunk.rows
+        yield _Task(chunk, outcome, of_split.split if of_split else None)
+    if is_table:
+        yield _Task(None, Outcome([], (0,)))
+        yield BARRIER  # the producer may fill the same arrays again
+
+
+def _encoded(
+    tasks: Iterator[_Task], request: Request, whole: int | None
+) -> Generator[Outcome, None, None]:
+    """Run the tasks, and yield their outcomes in order. A chunk of `whole` rows is the only one."""
+
+    def work(numbered: tuple[int, _Task]) -> Outcome:
+        number, (chunk, outcome, split) = numbered
+        if chunk is None:
+            return outcome
         try:
-            if isinstance(unit.chunk, RowError):
-                raise unit.chunk
-            if unit.chunk is not None:
-                place = request.segment, request.start, number
-                piece = encode(request.plan, request.known(), unit.chunk, place)
-                if unit.split is not None:
-                    piece.labels = np.full(piece.rows, unit.split)
-                outcome.pieces.append(piece)
+            if request.checksum:  # first, since a transform may change its input in place
+                outcome.checksums = row_checksums(chunk)
+            place = request.segment or 0, request.start, number
+            is_alone = chunk.rows == whole
+            piece = add_piece(outcome, request.plan, request.known(), chunk, place, None, is_alone)
+            if split is not None:
+                piece.labels = np.full(piece.rows, split)
         except RowError as error:
             outcome.failure = error
         return outcome
 
-    def weigh(task: tuple[int, Unit]) -> int:
-        return nbytes_of(task[1])
+    def weigh(numbered: tuple[int, _Task]) -> int:
+        return 0 if (chunk := numbered[1].chunk) is None else chunk.nbytes
 
-    def is_light(task: tuple[int, Unit]) -> bool:
-        return weigh(task) < LIGHT_BYTES and request.plan.transform is None
+    def is_light(numbered: tuple[int, _Task]) -> bool:
+        chunk = numbered[1].chunk
+        if chunk is None or chunk.rows == whole:
+            return True
+        return chunk.nbytes < LIGHT_BYTES and request.plan.transform is None
 
-    return thread_map(work, numbered(), request.workers, weigh, is_light)
-
-
-class RowSource(Source):
-    """Any `RowInput`. Each row is an item."""
-
-    fixed_columns = True
-
-    def __init__(self, rows: RowInput, is_small: bool = False) -> None:
-        self._rows, self._is_small = rows, is_small
-        self.length, self.replayable, self.described = rows.length, rows.replayable, rows.described
-
-    def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
-        if self._is_small:
-            request = request._replace(workers=1)
-        with self.cursor(request.start) as cursor:
-            yield from encoded(cut_at_stops(cursor, request, self.length), request)
-        if self.length not in (None, cursor.position):
-            raise wrong_length(self.length, cursor.position)
-
-    @contextlib.contextmanager
-    def cursor(self, start: int = 0) -> Iterator[_RowCursor]:
-        """A cursor at the first row. The rows before `start` may only be skipped."""
-        with contextlib.closing(self._rows.parts(start)) as blocks:
-            yield _RowCursor(blocks)
-
-    def identity(self) -> Mapping[str, object]:
-        return self._rows.identity()
-
-    def copied_schema(self) -> Schema | None:
-        return self._rows.copied_schema()
-
-    def earlier_skips(self, saved: Sequence[tuple[int, str]]) -> list[Skip]:
-        return [Skip(*pair) for pair in self._rows.left_out]
-
-    def put_back(self) -> None:
-        self._rows.put_back()
+    queue = (task if task is BARRIER else (n, task) for n, task in enumerate(tasks))
+    return thread_map(work, queue, request.workers, weigh, is_light)
 
 
-class _RowCursor:
-    def __init__(self, blocks: Iterator[RowBlock]) -> None:
-        self._blocks = blocks
-        self._block: RowBlock | None = None
-        self._used = 0  # the rows of that block that are behind the cursor
-        self.position = 0
+def add_piece(
+    outcome: Outcome,
+    plan: Plan,
+    known: Known,
+    chunk: Chunk,
+    place: tuple[int, ...],
+    allocate: Allocate | None,
+    is_alone: bool = False,
+) -> Piece:
+    """Encode a chunk into an outcome. Unless it is the whole input, check users' transforms."""
+    if plan.transform is not None and not is_alone:
+        from tfrio.transforms.row_check import RowCheck
 
-    def _slices(self, count: float) -> Iterator[tuple[RowBlock, int, int]]:
-        """The next rows as ranges of blocks. An empty block comes too, since it shows types."""
-        while count:
-            if self._block is None or self._used == self._block.length:
-                self._block, self._used = next(self._blocks, None), 0
-                if self._block is None:
-                    return
-            start, self._used = self._used, int(min(self._block.length, self._used + count))
-            count -= self._used - start
-            self.position += self._used - start
-            yield self._block, start, self._used
-
-    def skip(self, count: int) -> int:
-        return sum(stop - start for _, start, stop in self._slices(count))
-
-    def take(self, count: int | None) -> Generator[Unit, None, int]:
-        first = self.position
-        # With no rows at all, there are still the empty blocks to read.
-        is_open = count is None or (count == 0 and self.position == 0)
-        for block, start, stop in self._slices(math.inf if is_open else count or 0):
-            if count == 0 and stop:
-                raise wrong_length(0, "more")
-            yield from map(Unit, cast("Iterator[AnyChunk]", block.chunks(start, stop)))
-        return self.position - first
-
-
-class ItemSource(Source):
-    """Any other iterable: of records, serialized records, tables and batches.
-
-    `features` says what the records' values cannot, such as a label's class names.
-    """
-
-    def __init__(self, items: Iterable[object], features: Schema | None = None) -> None:
-        self._items, self._features, self.length = items, features, length_of(items)
-
-    def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
-        with self.cursor() as cursor:
-            return encoded(cut_at_stops(cursor, request, self.length), request)
-
-    def cursor(self) -> contextlib.AbstractContextManager[Cursor[Unit]]:
-        """A cursor at the first item."""
-        return contextlib.nullcontext(_ItemCursor(self._items, self._features))
-
-
-class _ItemCursor:
-    def __init__(self, items: Iterable[object], features: Schema | None) -> None:
-        self._items, self._gatherer = iter(items), Gatherer(features=features)
-
-    def skip(self, count: int) -> int:
-        return sum(1 for _ in itertools.islice(self._items, count))
-
-    def take(self, count: int | None) -> Generator[Unit, None, int]:
-        gatherer, taken, failure = self._gatherer, 0, None
-        try:
-            for item in itertools.islice(self._items, count):
-                taken += 1
-                if chunks := gatherer.add(item):
-                    yield from units_of_item(item, chunks)
-        except RowError as error:
-            yield Unit(error)
-            return taken
-        except Exception as error:
-            failure = error  # the records before it may finish shards that a resume can keep
-        yield from map(Unit, gatherer.flush())
-        if failure is not None:
-            raise failure
-        return taken
-
-
-def units_of_item(item: object, chunks: Iterable[AnyChunk]) -> Iterator[Unit]:
-    """Units for the chunks that a `Gatherer` gave for an item. A table is one item of many rows."""
-    for chunk in chunks:
-        yield Unit(chunk, () if isinstance(chunk, Chunk) else None)
-    if is_table(item):
-        yield Unit(None, (0,))
-        yield BARRIER  # the producer may fill the same arrays again
-
-
-def length_of(items: Iterable[object]) -> int | None:
-    """The length of an iterable, if it has one."""
-    try:
-        return len(items)  # type: ignore[arg-type]
-    except TypeError:  # as from a progress bar around a generator
-        return None
+        chunk.row_check = RowCheck(thorough=known.in_prefix)
+    piece = encode(plan, known, chunk, place, allocate)
+    outcome.pieces.append(piece)
+    if chunk.row_check is not None:
+        outcome.not_rowwise = outcome.not_rowwise or chunk.row_check.error
+    return piece

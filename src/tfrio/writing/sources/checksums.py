@@ -1,0 +1,175 @@
+"""A checksum of a write's input, by which `mode="resume"` knows that it is given the same again.
+
+Where the records follow from the input alone, it is made of the records' own checksums, which cost
+nothing. Where a function makes them, it is made of the input's values: the function may be slow or
+random, and may have been mended since.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfrio._core import framing, hashing, spans
+from tfrio.columns import from_any
+from tfrio.columns.chunks import Chunk
+from tfrio.columns.column import Column
+from tfrio.errors import RowError
+from tfrio.schema.ragged import Array
+from tfrio.storage.stores.paths import redacted
+
+_LARGE_BYTES = 1 << 16
+
+
+class InputChanged(Exception):
+    """The input is not that of the write which is being resumed. The message says how."""
+
+    SHORTER = "its input had more items than it has now"
+    LONGER = "its input had fewer items than it has now"
+    OTHER = "its input had other values, or another order"
+
+
+class InputChecksum:
+    """A running CRC over the checksums of the input's rows, or of its items.
+
+    Attributes:
+        of_items: Whether it counts items, and not rows.
+        of_values: Whether the source gives checksums of its values. If not, records are summed.
+        expected: The CRCs that an earlier attempt had, by count.
+        limit: The count at which a finished write ended.
+    """
+
+    def __init__(self, of_items: bool, of_values: bool) -> None:
+        self.of_items, self.of_values = of_items, of_values or of_items
+        self.expected: Mapping[int, int] = {}
+        self.limit: int | None = None
+        self.count = self._crc = 0
+        self._start = (0, 0)
+        self._latest: Array = np.zeros(0, np.uint32)  # its CRC is not yet in `_crc`
+
+    def add(self, checksums: Array) -> None:
+        """Take the next checksums. Raise InputChanged if an earlier attempt had others."""
+        before, self._crc = self.count, self.at(self.count)
+        self._latest, self.count = checksums, before + len(checksums)
+        if self.limit is not None and self.count > self.limit:
+            raise InputChanged(InputChanged.LONGER)
+        if any(before < n <= self.count and self.at(n) != crc for n, crc in self.expected.items()):
+            raise InputChanged(InputChanged.OTHER)
+
+    def skip(self, checksums: Array) -> None:
+        """Add checksums from before the place where this pass starts."""
+        self.add(checksums)
+        self._start = self.count, self.at(self.count)
+
+    def rewind(self) -> None:
+        """Go back to where this pass started."""
+        (self.count, self._crc), self._latest = self._start, self._latest[:0]
+
+    def end(self, items: int, rows: int) -> list[int]:
+        """Check that the input has not ended too soon, and return what a manifest keeps of it."""
+        if self.count < max(self.expected, default=0):
+            raise InputChanged(InputChanged.SHORTER)
+        return [items, rows, self.at(self.count)]
+
+    def at(self, count: int) -> int:
+        """Return the CRC up to a place among the checksums that were added last."""
+        taken = self._latest[: len(self._latest) - (self.count - count)]
+        return framing.crc32c(np.ascontiguousarray(taken).view(np.uint8), self._crc)
+
+
+def row_checksums(chunk: Chunk) -> Array:
+    """Return a checksum of each row's values, whichever chunk the row is in."""
+    total = np.zeros(chunk.rows, np.uint32)
+    for name in chunk.names if chunk.rows else ():
+        column = chunk.column(name)
+        try:
+            parts = from_any.to_parts(name, column)
+        except RowError:  # objects that only a transform can store
+            with contextlib.suppress(TypeError):
+                total += item_checksums(column)
+            continue
+        for leaf, found in parts.items():
+            factor = np.uint32(framing.crc32c(leaf.encode(errors="replace")) | 1)
+            for rows, values in found:
+                total[slice(None) if rows is None else rows] += _hash_rows(values) * factor
+    return total
+
+
+def _hash_rows(column: Column) -> Array:
+    values = np.ascontiguousarray(column.values)
+    if column.is_spans:
+        values = _hash_spans(values.reshape(-1))
+    edges = np.arange(len(column) + 1)
+    for splits in column.splits:
+        edges = splits[edges]
+    edges = edges * (column.width * values.itemsize)
+    hashes = _hash_spans(spans.spans_in(values.reshape(-1).view(np.uint8), edges[:-1], edges[1:]))
+    return (hashes if column.valid is None else hashes * column.valid).astype(np.uint32)
+
+
+def _hash_spans(strings: Array) -> Array:
+    hashes = np.empty(len(strings), np.int64)
+    hashing.Hasher(1 << 32, None, None).strings(strings, hashes)
+    return hashes
+
+
+def item_checksums(items: Iterable[object]) -> Array:
+    """Return a checksum of each Python value, which is the same in every run of a program."""
+    hasher = _Hasher({})
+    return np.array([hasher.checksum(item) for item in items], np.uint32)
+
+
+class _Crc:
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = framing.crc32c(pickle.PickleBuffer(data).raw(), self.value)
+
+
+class _Hasher(pickle.Pickler):
+    """Hashes a pickle, without what varies between runs: addresses, sets' order, signatures."""
+
+    def __init__(self, large: dict[int, tuple[object, int]], root: object = None) -> None:
+        self._file, self._large, self._root = _Crc(), large, root
+        super().__init__(self._file, protocol=5)
+        self.fast = True  # no memo, so that it does not matter which equal objects are shared
+
+    def checksum(self, value: object) -> int:
+        if type(value) is int:
+            return (value ^ value >> 32) & 0xFFFFFFFF
+        if type(value) is str:
+            return framing.crc32c(redacted(value).encode(errors="surrogatepass"))
+        self._file.value, self._root = 0, value
+        try:
+            self.dump(value)
+        except Exception:  # a cycle, or an object that cannot be pickled
+            return self._checksum_of_members(value)
+        return self._file.value
+
+    def _checksum_of_members(self, value: object) -> int:
+        members: Any = getattr(value, "__dict__", value)
+        members = list(members.values()) if isinstance(members, Mapping) else members
+        plain = (str, bytes, int, float, os.PathLike, np.ndarray, np.generic)
+        kept = [m for m in members if isinstance(m, plain)] if isinstance(members, Sequence) else []
+        return _Hasher(self._large).checksum(
+            [m for m in kept if str(getattr(m, "dtype", "")) != "object"]
+        )
+
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if kind is str:
+            return (redacted(value).encode(errors="surrogatepass"),) if "://" in value else None
+        if kind in (set, frozenset):
+            return sorted(map(_Hasher(self._large).checksum, value))
+        if callable(value) and hasattr(value, "__qualname__"):
+            return str(value.__qualname__)
+        if kind is np.ndarray and value.nbytes > _LARGE_BYTES and value is not self._root:
+            if id(value) not in self._large:  # many items may share one table
+                self._large[id(value)] = value, _Hasher(self._large).checksum(value)
+            return self._large[id(value)][1]
+        return None
