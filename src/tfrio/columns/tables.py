@@ -292,6 +292,14 @@ def stream_tables(data: Any) -> Iterator[Table]:
     """Gather the batches of an Arrow stream into tables of a few megabytes."""
     import pyarrow as pa
 
+    if is_instance(data, "pyspark.sql", "DataFrame"):  # its own stream fails on zoned timestamps
+        from pyspark.sql.interchange import _get_arrow_array_partition_stream as spark_batches
+        from pyspark.sql.pandas.types import to_arrow_schema
+
+        zoned = to_arrow_schema(data.schema, timezone="UTC")
+        data = pa.RecordBatchReader.from_batches(
+            zoned, (b.cast(zoned) for b in spark_batches(data))
+        )
     try:
         is_reader = isinstance(data, pa.RecordBatchReader)
         batches = data if is_reader else pa.RecordBatchReader.from_stream(data)
