@@ -33,6 +33,10 @@ def test_names_members_and_base_classes(name, then):
         assert not inspect.isfunction(getattr(found, member, None))
 
 
+# These defaults became None, so that stating the old value can settle a refusal.
+NOW_NONE = {("write_groups", "pad_value"), ("CsvOptions", "keep_empty_rows")}
+
+
 @each_release("signatures")
 def test_arguments_keep_their_place_and_default(name, then):
     now = interface.parameters(functools.reduce(getattr, name.split("."), tfrio))
@@ -43,7 +47,8 @@ def test_arguments_keep_their_place_and_default(name, then):
         _, kind_now, default_now = by_name.pop(argument)
         assert kind_now in (kind, "POSITIONAL_OR_KEYWORD"), argument
         assert kind == "KEYWORD_ONLY" or now[place][0] == argument
-        assert default in (None, default_now), argument
+        expected = "None" if (name, argument) in NOW_NONE else default
+        assert expected in (None, default_now), argument
     for argument, kind, default in by_name.values():
         assert default is not None or kind.startswith("VAR_"), f"{argument} is new and required"
 
