@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tfrio.errors import whole_number
 
@@ -101,7 +101,7 @@ def sync_file(descriptor: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """Make a folder's entries durable. Windows cannot open a folder, and journals them itself."""
+    """Make a folder's entries, or a closed file, durable. Windows cannot sync either this way."""
     if sys.platform != "win32":
         opened: list[int] = []
         try:
@@ -214,7 +214,58 @@ def parent_has_died(parent: int) -> bool:
         _winapi.CloseHandle(handle)
 
 
-def _try_lock(descriptor: int) -> bool:
+class Process(NamedTuple):
+    """Names a process, so that another can find out whether it has ended."""
+
+    host: str
+    boot: str  # differs between machines and between their starts, but not between containers
+    namespace: str  # in which `pid` has its meaning. Only Linux gives these two, and `started`
+    pid: int
+    started: str  # since pids are reused
+
+
+def _start_time(pid: int) -> str | None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
+        state, *fields = file.read().rpartition(")")[2].split()
+        return "ended" if state == "Z" else fields[18]
+    return None
+
+
+@functools.cache
+def _process(pid: int) -> Process:
+    boot = namespace = ""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        boot, namespace = file.read().strip(), os.readlink("/proc/self/ns/pid")
+    host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")
+    return Process(host, boot, namespace, pid, _start_time(pid) or "")
+
+
+def this_process() -> Process:
+    """Name the current process."""
+    return _process(os.getpid())
+
+
+def is_running(process: Process, has_its_lock: bool) -> bool | None:
+    """Return whether another process is still running, or None if there is no way to tell.
+
+    Args:
+        has_its_lock: The system has granted us a lock that the process would still hold.
+    """
+    ours = this_process()
+    if ours.namespace and process[1:3] == ours[1:3]:
+        try:
+            os.kill(process.pid, 0)
+        except (ProcessLookupError, OverflowError, TypeError):
+            return False if process.host == ours.host else None  # a cloned machine has our `boot`
+        except PermissionError:
+            pass
+        return _start_time(process.pid) in (process.started, None)
+    is_here = process.boot == ours.boot if ours.boot else process.host == ours.host
+    return False if is_here and has_its_lock else None
+
+
+def _try_lock(descriptor: int) -> bool | None:
+    """Return whether the lock was granted, or None on a mount that has no locks."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -228,14 +279,16 @@ def _try_lock(descriptor: int) -> bool:
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
             return False
-        if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):  # a mount with none
-            raise
+        if error.errno in (errno.ENOLCK, *_UNSUPPORTED):
+            return None
+        raise
     return True
 
 
 class FileLock:
     """An exclusive lock that ends with its process, however that ends.
 
+    On a mount that has no locks it is always granted, and `is_enforced` is False.
     Wherever `acquire` or `release` is interrupted, another `release` frees all that is held.
     """
 
@@ -247,7 +300,7 @@ class FileLock:
         self._path = path
         # A list, so that opening or closing and keeping note of it are one step.
         self._opened: list[int] = []
-        self._locked = False
+        self._locked = self.is_enforced = False
 
     def acquire(self, patience: float = 0) -> bool:
         """Take the lock, making its folder if need be. False if someone else has it.
@@ -273,10 +326,10 @@ class FileLock:
                 if attempts_left:
                     continue
                 raise
-            if not _try_lock(self._opened[0]):
+            if (granted := _try_lock(self._opened[0])) is False:
                 return False
             if self._is_in_place():
-                self._locked = True
+                self._locked, self.is_enforced = True, bool(granted)
                 return True
             os.close(self._opened.pop())
         return False
@@ -294,7 +347,7 @@ class FileLock:
         if self._opened:
             locked, self._locked = self._locked, False
             with contextlib.suppress(OSError):
-                locked = locked or (_try_lock(self._opened[0]) and self._is_in_place())
+                locked = locked or (_try_lock(self._opened[0]) is not False and self._is_in_place())
             # POSIX must remove the file while it is locked; Windows can only once it is closed.
             steps = [self._remove, self._close] if locked else [self._close]
             for step in reversed(steps) if sys.platform == "win32" else steps:

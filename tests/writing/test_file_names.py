@@ -1,7 +1,5 @@
 """`{shard1}` and `sidecar_name`."""
 
-import json
-
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -60,11 +58,6 @@ def test_sidecars_take_the_given_names(tmp_path, given, names, manifest):
     assert column(tmp_path) == column(tmp_path / "p_*") == list(range(12))
     if manifest:
         assert keys(path) == list(range(0, 120, 10))
-        (saved,) = tmp_path.glob("_tfrio/*.json")
-        content = json.loads(saved.read_text())
-        # The first release refuses a newer version, and a "sidecar" of another name.
-        assert content["version"] == 1
-        assert not any("sidecar" in shard for shard in content["shards"])
         tfrio.write(DATA, path, mode="overwrite")
         assert published(tmp_path) == ["p_0.tfrecord"]
 

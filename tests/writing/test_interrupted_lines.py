@@ -68,13 +68,15 @@ def write(path, value, **options):
             [
                 "system.py",
                 "writing/job.py",
+                "storage/sets/commit/locks.py",
+                "storage/sets/commit/overwrite.py",
                 "storage/sets/commit/transaction.py",
                 "storage/stores/local.py",
             ],
         ),
         (
             {"shards": 2, "sidecar": "key"},
-            ["writing/sinks/shards.py", "storage/sets/commit/transaction.py"],
+            ["writing/sinks/shards.py", "storage/sets/commit/overwrite.py"],
         ),
     ],
 )
@@ -84,6 +86,7 @@ def test_a_local_write(path, options, watched):
     while (error := tracer.interrupts(lambda: write(path, 2, **options))) or tracer.place:
         assert not open_files(path.parent), tracer.place
         assert not list(path.parent.rglob("*.lock")), tracer.place
+        assert not list(path.parent.rglob("*.owner")), tracer.place
         try:
             assert column(path) in ([1, 1], [2, 2]), tracer.place
         except tfrio.TfrioError as refusal:

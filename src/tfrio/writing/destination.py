@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import IO, TypeAlias, cast
 
-from tfrio.errors import warn
+from tfrio.errors import TfrioError, warn
 from tfrio.schema.feature import Schema, schema_from_json
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.commit.merging import merged_schema
@@ -39,7 +39,7 @@ class Destination:
     """
 
     def __init__(self, path: OutputPath, options: Options, in_parts: bool) -> None:
-        self._options = options
+        self._path, self._options = path, options
         self.sharded = bool(options.shards or options.rolls or in_parts)
         self.file: OpenFile | None = None
         self.targets: list[Location] = []
@@ -60,6 +60,8 @@ class Destination:
                 Output(target, options.fsync, self._sidecar_name(split), bool(options.partition_by))
                 for target, split in zip(self.targets, _splits(options))
             ]
+            for output, original in zip(self.outputs, options.originals):
+                output.original = original
             name = self.targets[0].name
         self.compression = choose_compression(options.compression, name)
         if self.targets:
@@ -141,6 +143,32 @@ class Destination:
             if output.sidecar_names and (count := len(self.certain_names(index))):
                 output.refuse_taking_sidecars(self._sidecar_names(index, count))
 
+    def refuse_stale_splits(self) -> None:
+        """Raise if an overwrite would leave one split of the old data beside the new splits."""
+        new = _splits(self._options)
+        old = {name for output in self.outputs for name in _split_names(output.manifest)}
+        locate = Locator(self._options.storage_options)
+        for name in sorted(old.difference(new)) if self._options.split else ():
+            sibling = Output(locate(naming.fill_path(path_text(self._path), name)), False)
+            sibling.survey()
+            if sibling.old and _holds_records(sibling):
+                raise FileExistsError(
+                    f"{sibling.target} is the {name!r} split of the data that this call replaces. "
+                    f"It would stay, and share records with the new {' and '.join(new)}; delete "
+                    f"it, include {name!r} in split=, or write to another folder"
+                )
+
+    def refuse_erasing(self) -> None:
+        """For an input with neither rows nor columns: raise if it would replace records."""
+        for output in self.outputs if self._options.mode != "append" else ():
+            output.survey()
+            if output.old and _holds_records(output):
+                raise TfrioError(
+                    "the input has neither rows nor columns, as when a glob matches nothing, so "
+                    f"{output.target} is left as it was. To empty it on purpose, write a table "
+                    "that has columns and no rows"
+                )
+
     def named(
         self, output: int, staged: Sequence[Receipt], schema: Schema, tag: str | None
     ) -> tuple[list[Shard], list[Receipt]]:
@@ -204,6 +232,24 @@ class Destination:
                 return
 
 
+def _holds_records(output: Output) -> bool:
+    return output.manifest is None or any(shard.records for shard in output.manifest.shards)
+
+
+def _split_names(manifest: Manifest | None) -> list[str]:
+    """List the splits that a set was made with, its own among them."""
+    if manifest is None:
+        return []
+    if manifest.provenance.splits:
+        names = [name for name, _ in manifest.provenance.splits[-1].fractions]
+    else:  # up to release 0.2.0, only the options for resuming say
+        try:
+            names = [name for name, _ in manifest.job["split"][0]]
+        except (LookupError, TypeError, ValueError):
+            return []
+    return list(filter(naming.is_plain_name, names))
+
+
 def _splits(options: Options) -> list[str]:
     return list(options.split.fractions) if options.split else [""]
 
@@ -252,7 +298,7 @@ def originals_of(
     Args:
         opened: The folder of each set in the input, and its manifest when it was opened.
     """
-    if options.mode != "overwrite" or is_open_file(path, "write"):
+    if options.mode not in ("overwrite", "resume") or is_open_file(path, "write"):
         return ()
     inputs = {_address(folder, manifest.name): manifest for folder, manifest in opened}
     found = tuple(inputs.get(_address(t.parent, t.name)) for t in locate_sets(path, options))

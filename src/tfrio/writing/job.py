@@ -13,6 +13,7 @@ from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
 from tfrio.storage.sets.commit.append import AppendTransaction
 from tfrio.storage.sets.commit.merging import check_layout, merged_schema
+from tfrio.storage.sets.commit.overwrite import OverwriteTransaction
 from tfrio.storage.sets.commit.transaction import Transaction, resume_refused
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
@@ -91,18 +92,19 @@ class Job:
             options.max_shard_bytes,
             options.max_shard_records,
             options.sidecar,
+            has_checksum=bool(options.append_id),
         )
         seed = options.seed if options.shuffle else None
         outputs = len(destination.targets) or 1
         self.order = Reordering(bool(options.partition_by), seed, options.shards, outputs)
         # Whether finished shards are kept after a failure.
         reorders = options.shuffle or options.partition_by
-        self.resumable = destination.sharded and not (reorders or appends)
+        self.resumable = destination.sharded and not (reorders or appends or options.originals)
         self._identity = resume.identity_of(options, destination.compression, source)
-        self.transaction = (
-            AppendTransaction(destination.outputs, options.fsync, options.append_id)
+        self.transaction: Transaction = (
+            AppendTransaction(destination.outputs, options.append_id)
             if appends
-            else Transaction(destination.outputs, options.mode, options.fsync, self._identity)
+            else OverwriteTransaction(destination.outputs, options.mode, self._identity)
         )
         self.progress = Progress(options.progress, "Writing", source.length)
         self._threads = Threads(options.workers)
@@ -148,6 +150,7 @@ class Job:
             self._conform()
         else:
             self._destination.refuse_taken_sidecars()
+            self._destination.refuse_stale_splits()
         return None
 
     def already_done(self) -> WriteResult:
@@ -267,6 +270,9 @@ class Job:
         # Before the commit, so that a warning which is turned into an error publishes nothing.
         check_names(self.plan, inference)
         self.source.finish(skipped)
+        has_rows = any(receipt.shard.records for staged in receipts for receipt in staged)
+        if not (has_rows or inference.inputs or inference.seen or self.source.copied_schema()):
+            self._destination.refuse_erasing()
         schema = carried.with_meanings(self.plan, inference.schema())
         appending.check_unlisted(self.plan, schema)
         if self._file is not None:

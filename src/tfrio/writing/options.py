@@ -11,6 +11,7 @@ from tfrio.errors import one_of, whole_number
 from tfrio.schema.feature import Schema, SchemaLike, column_names
 from tfrio.schema.provenance import Provenance
 from tfrio.storage.stores.base import parse_size
+from tfrio.storage.stores.paths import RetryingOptions
 from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.system import worker_count
 
@@ -52,6 +53,7 @@ class OutputOptions(RecordOptions, total=False):
     fsync: bool | None
     manifest: bool
     storage_options: Mapping[str, object] | None
+    retry_for: float | None
     progress: bool | None
 
 
@@ -188,6 +190,10 @@ def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> 
             raise TypeError(f"unexpected keyword argument {name!r}; the options are {listed}")
         if value is not None or name == "compression":
             parsed[name] = _PARSERS[name](value) if name in _PARSERS else value
+    if "retry_for" in parsed:
+        parsed["storage_options"] = RetryingOptions(
+            parsed.get("storage_options"), parsed.pop("retry_for")
+        )
     if "transform" in parsed:
         parsed["transform"] = _transform(parsed["transform"], parsed.get("storage_options"))
     parsed["workers"] = worker_count(parsed.get("workers"))

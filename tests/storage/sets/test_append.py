@@ -95,12 +95,7 @@ def test_a_template(tmp_path, name, glob):
 def test_an_id_is_applied_once(path):
     first = append(ids(0, 4), path, "monday")
     before = snapshot(path.parent)
-
-    def never():
-        raise AssertionError
-        yield
-
-    again = append(never(), path, "monday")
+    again = append({"id": [3, 2, 1, 0]}, path, "monday", shards=2)
     assert again.already_done
     assert again == first
     assert snapshot(path.parent) == before
@@ -112,7 +107,7 @@ def test_an_id_is_applied_once(path):
 def test_an_empty_append_records_only_its_id(path):
     append(ids(0, 2), path)
     assert append(ids(0, 0), path, "holiday").files == []
-    assert append(ids(2, 4), path, "holiday").already_done
+    assert append(ids(0, 0), path, "holiday").already_done
     assert column(path) == [0, 1]
     assert not tfrio.read(path).schema["id"].nullable
 
@@ -318,8 +313,10 @@ def test_appends_overlap_and_land_in_the_order_of_their_commits(path, monkeypatc
         assert column(path) == column(path.parent) == [0, 1]
     assert column(path) == list(range(2000))
     monkeypatch.setattr(transaction, "BEGIN_SECONDS", 0)
-    with tfrio.Writer(path, mode="overwrite"), pytest.raises(TfrioError, match="already being"):
-        append(ids(0, 2), path)
+    with tfrio.Writer(path, mode="overwrite") as writer:
+        writer.write_batch(ids(0, 1))
+        with pytest.raises(TfrioError, match="already being"):
+            append(ids(0, 2), path)
 
 
 def test_an_append_that_no_longer_fits_fails_at_its_commit(path):

@@ -1,6 +1,5 @@
 """Appends and partitions where there is no lock."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -80,7 +79,7 @@ def test_an_append_that_is_overtaken_tries_again(place, exists):
 def test_a_retry_that_overlaps_its_first_try_counts_once(place):
     append(place, 0, 2)
     once(place, is_manifest_write, lambda: append(place, 2, 5, append_id="x") and None)
-    slow = append(place, 7, 9, append_id="x", shards=2)
+    slow = append(place, 2, 5, append_id="x", shards=2)
     assert (slow.already_done, slow.num_records) == (True, 3)
     assert read(place) == list(range(5))
     assert_tidy(place, 2)
@@ -146,12 +145,14 @@ def test_partitions_are_written_appended_to_and_replaced(place):
         tfrio.write(data, url, partition_by="k", sidecar="key", storage_options=storage, **options)
 
     write(["a/b", "", "c d"], max_shard_records=5)
-    ignores_conditions = place.url.startswith("gs")  # the emulator does, and GCS does not
-    warns = pytest.warns(UserWarning, match="no conditional writes")
-    with warns if ignores_conditions else contextlib.nullcontext():
+    expected = ["", "a/b", "c d"]
+    if place.url.startswith("gs"):  # the emulator ignores conditions, and GCS does not
+        with pytest.raises(tfrio.TfrioError, match="no conditional writes"):
+            write(["%", "a/b"], mode="append")
+    else:
         write(["%", "a/b"], mode="append")
+        expected += ["%", "a/b"]
     for name in "", "d.tfrecord", "*/*.tfrecord":
-        found = column(f"{place.url}/{name}", "k", storage_options=place.options)
-        assert found == ["", "a/b", "c d", "%", "a/b"]
+        assert column(f"{place.url}/{name}", "k", storage_options=place.options) == expected
     write(["e"], mode="overwrite")
     assert_tidy(place, 2)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.storage.sets import hive, listings, naming
-from tfrio.storage.sets.catalog import likely_sets
+from tfrio.storage.sets.find.catalog import likely_sets
 from tfrio.storage.sets.intent import read_intent
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, read_manifest
 from tfrio.storage.stores.base import Location, Stat
@@ -145,6 +145,15 @@ class Neighbours:
         if unlisted - theirs:
             theirs |= self._manifests[self._folder].sidecars()  # users may have named them
         return present & theirs
+
+
+def manifests_in(folder: Location) -> Iterator[Manifest]:
+    """Yield the manifests of the sets in a folder, but for those that cannot be read."""
+    with contextlib.suppress(PermissionError):
+        for name, stat in (folder / META).list().items():
+            if name.endswith(MANIFEST):
+                with contextlib.suppress(TfrioError, FileNotFoundError):
+                    yield read_manifest(folder / META / name, stat)
 
 
 def _is_as_listed(file: RecordFile) -> bool:

@@ -7,8 +7,10 @@ import json
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfrio._core import framing
-from tfrio.errors import CorruptRecordError
+from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.parallel import Threads, thread_map
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets import manifest
@@ -17,9 +19,14 @@ from tfrio.storage.tfrecord import block_table
 from tfrio.storage.tfrecord.cell_table import CellTableBuilder
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.storage.tfrecord.scan import RecordFile
-from tfrio.storage.tfrecord.shard import META, TAIL_BYTES, Shard, fingerprint_text, set_key
+from tfrio.storage.tfrecord.shard import META, TAIL_BYTES, Shard, fingerprint_text
 
 REQUESTS_AT_ONCE = 16
+# The documents in a staging folder.
+JOB = "job"  # what a resume compares
+STATE = "state"  # what the writer needs in order to resume
+PLAN = "commit"  # a copy of the intent, saved before any split's intent is written
+TICKET = "ticket"  # names the write that the folder belongs to, while that holds no lock
 _RECEIPT = ".receipt"
 _SMALL_WRITE = 1 << 16
 
@@ -32,6 +39,7 @@ class Receipt(NamedTuple):
     shard: Shard
     sidecar_size: int
     progress: Any  # JSON for the writer: how far the input had come
+    checksum: int = 0  # of an append with an id: the sum of `order_free_checksum` over the shard
 
 
 def _crc(document: Any) -> int:
@@ -41,6 +49,13 @@ def _crc(document: Any) -> int:
 def for_each(folder: Location, function: Any, items: Any) -> list[Any]:
     """Apply a function that makes requests: many at once if the folder is remote."""
     return list(thread_map(function, items, REQUESTS_AT_ONCE if folder.store.is_remote else 1))
+
+
+def order_free_checksum(crcs: Array) -> int:
+    """Sum a hash of each record's checksum. Sums for any parts add up to that of the whole."""
+    mixed = crcs.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(32)
+    return int(mixed.sum())
 
 
 class ShardFile:
@@ -110,6 +125,11 @@ class Staging(NamedTuple):
     folder: Location
     fsync: bool
 
+    def __reduce__(self) -> tuple[object, ...]:
+        from tfrio.storage.stores.secrets import Shared
+
+        return _shared_staging, (Shared(self.folder), self.fsync)  # only our own jobs pickle one
+
     def create(self) -> tuple[str, Upload]:
         """Start a file under a new name."""
         name = f"{os.urandom(12).hex()}.part"
@@ -120,13 +140,20 @@ class Staging(NamedTuple):
         document = manifest.document(kind, **content)
         (self.folder / name).write(manifest.dumps({**document, "crc": _crc(document)}), self.fsync)
 
-    def load(self, name: str, stat: Stat | None, kind: str) -> dict[str, Any] | None:
-        """A small document, or None if it is missing or cannot be used."""
+    def load(self, name: str, kind: str = "", stat: Stat | None = None) -> dict[str, Any] | None:
+        """Read a small document, or return None if it is unusable. `kind` defaults to `name`."""
+        stat = stat or (self.folder / name).stat()
         with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
-            document = {} if stat is None else manifest.load(self.folder / name, stat, kind)
+            document = {} if stat is None else manifest.load(self.folder / name, stat, kind or name)
             if document.pop("crc", None) == _crc(document):
                 return document
         return None
+
+    def refuse_link(self) -> None:
+        """Raise if the folder is a link below `_tfrio/`: clearing it would empty another."""
+        for folder in () if self.folder.store.is_remote else (self.folder, self.folder.parent):
+            if folder.name != META and os.path.islink(folder.path):
+                raise TfrioError(f"{folder} is a link, which tfrio never makes; remove it")
 
     def leave(self, receipt: Receipt) -> None:
         """Record that a shard is finished."""
@@ -154,10 +181,12 @@ class Staging(NamedTuple):
         listing = self.folder.list()
 
         def checked(name: str) -> Receipt | None:
-            content = self.load(name, listing[name], "receipt") or {}
+            content = self.load(name, "receipt", listing[name]) or {}
             try:
                 content["shard"] = manifest.parse_shard(content["shard"])
-                receipt = Receipt(*(content[field] for field in Receipt._fields))
+                receipt = Receipt(
+                    **{name: content[name] for name in Receipt._fields if name in content}
+                )
                 shard = receipt.shard
                 if shard.sidecar and listing[shard.sidecar].size != receipt.sidecar_size:
                     return None
@@ -183,6 +212,10 @@ class Staging(NamedTuple):
             self.folder.store.prune(self.folder.path)
 
 
+def _shared_staging(folder: Any, fsync: bool) -> Staging:
+    return Staging(folder.value, fsync)
+
+
 def staged_table(staged_name: str | None) -> str:
     """The staged name of a shard's block table. A shard that is uploaded directly has no name."""
     return (staged_name or "direct") + block_table.SUFFIX
@@ -196,8 +229,3 @@ def is_intact(file: RecordFile) -> bool:
     except CorruptRecordError:
         return False
     return True
-
-
-def staging_for(target: Location, fsync: bool) -> Staging:
-    """Where the set to be written under this name is staged."""
-    return Staging(target.parent / META / f"{set_key(target.name)}.staged", fsync)

@@ -95,6 +95,10 @@ class Store(abc.ABC):
         """The path for a message, with no credentials."""
         return self.url(path)
 
+    def path_to_pickle(self, path: str) -> object:
+        """Return the path in a form that pickles without its credentials."""
+        return path
+
     @abc.abstractmethod
     def split(self, path: str) -> tuple[str, str]:
         """The folder and the name."""
@@ -144,6 +148,10 @@ class Store(abc.ABC):
             return False
         self.write(path, data, fsync)
         return True
+
+    def write_new(self, path: str, data: bytes) -> bool:
+        """Make a small file, exclusively if the store can. Return False if it exists."""
+        return self.write_if(path, data, None)
 
     def has_atomic_write_if(self, scratch: str) -> bool:
         """Whether `write_if` is safe with no lock. Finding out may make a file at `scratch`."""
@@ -202,6 +210,9 @@ class Location(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Location, (self.store, self.store.path_to_pickle(self.path))
 
     def __truediv__(self, name: str) -> Location:
         path = self.path

@@ -14,12 +14,13 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from tfrio.storage.stores import uploads, web
+from tfrio.storage.stores import retries, uploads, web
 from tfrio.storage.stores.base import Stat, Upload
 from tfrio.storage.stores.remote import Info, RemoteStore, Reply
 
 LARGEST_SINGLE_COPY = 150 << 20  # on S3
 _COPY_STALL_SECONDS = 600  # on Azure
+_CONDITION_REFUSED = (400, 501)
 
 
 class BucketStore(RemoteStore):
@@ -33,33 +34,50 @@ class BucketStore(RemoteStore):
         return str(self.extra)
 
     @abc.abstractmethod
-    def _condition(self, version: str) -> dict[str, object]:
-        """The arguments that make a write replace only this version."""
+    def _replace_version(self, path: str, data: bytes, version: str) -> object:
+        """Write an object, on condition that it has this version."""
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
-        condition = {"mode": "create"} if expected is None else self._condition(expected.version)
+        def request() -> object:
+            if expected is None:
+                return self.fs.pipe_file(path, data, mode="create")
+            return self._replace_version(path, data, expected.version)
+
         try:
-            with self.errors(path):
-                self.fs.pipe_file(path, data, **condition)
-        except OSError:
-            # Each client reports a failed condition in its own way, so ask the store instead.
-            now = self.stat(path)
-            if (now and now.version) == (expected and expected.version):
-                raise
+            self._sent(path, request)
+        except OSError as error:
+            # Each client reports a failed condition in its own way, so in doubt ask the store.
+            if not (isinstance(error, FileExistsError) or retries.http_status(error) in (409, 412)):
+                now = self.stat(path)
+                if (now and now.version) == (expected and expected.version):
+                    raise
             return False
         return True
+
+    def write_new(self, path: str, data: bytes) -> bool:
+        try:
+            return self.write_if(path, data, None)
+        except OSError as error:
+            if retries.http_status(error) not in _CONDITION_REFUSED:
+                raise
+        return super().write_if(path, data, None)
 
     def has_atomic_write_if(self, scratch: str) -> bool:
         # Some servers that speak these protocols refuse conditions, and others ignore them.
         try:
             self.write_if(scratch, b"1", None)
-        except OSError:
+            first = self.stat(scratch)
+            self.write_if(scratch, b"22", first)  # says False if only its reply was lost
+            if (second := self.stat(scratch)) is None or second.size != 2:
+                return False
+            return not any(self.write_if(scratch, b"333", stale) for stale in (None, first))
+        except OSError as error:
+            if retries.http_status(error) not in _CONDITION_REFUSED:
+                raise
             return False
-        return not any(self.write_if(scratch, b"2", wrong) for wrong in (None, Stat(1, "1")))
 
     def move(self, source: str, target: str) -> None:
-        with self.errors(target):
-            self.fs.cp_file(source, target)
+        self._sent(target, lambda: self.fs.cp_file(source, target))
 
     def make_folder(self, path: str) -> None:
         """Nothing: the client would make the bucket."""
@@ -75,9 +93,17 @@ class S3Store(BucketStore):
 
     def _client_options(self) -> dict[str, Any]:
         config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
-        return super()._client_options() | {"config_kwargs": config}
+        options = super()._client_options() | {"config_kwargs": config}
+        if options.get("requester_pays"):  # which s3fs before 2026.9 leaves out of direct calls
+            added = options.get("s3_additional_kwargs") or {}
+            options["s3_additional_kwargs"] = {"RequestPayer": "requester", **added}
+        return options
 
     def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
+        if folder.partition("/")[0].endswith(
+            "--x-s3"
+        ):  # a directory bucket lists whole folders only
+            prefix = ""
         # `ls` takes no prefix, and lists the parent of a folder that is missing.
         return list(sync(self.fs.loop, self.fs._lsdir, folder, refresh=True, prefix=prefix))
 
@@ -112,21 +138,22 @@ class S3Store(BucketStore):
 
         return Reply(*sync(fs.loop, request))
 
-    def _condition(self, version: str) -> dict[str, object]:
-        return {"IfMatch": f'"{version}"'}
+    def _replace_version(self, path: str, data: bytes, version: str) -> object:
+        bucket, key, _ = self.fs.split_path(path)
+        return self.fs.call_s3(
+            "put_object", Bucket=bucket, Key=key, Body=data, IfMatch=f'"{version}"'
+        )
 
     def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.MultipartUpload(self.fs, path, self.errors)
+        return uploads.MultipartUpload(self.fs, path, self._sent, self.errors)
 
     def move(self, source: str, target: str) -> None:
-        with self.errors(source):
-            size = self._look_up(source).size
+        size = self._sent(source, lambda: self._look_up(source)).size
         if size <= LARGEST_SINGLE_COPY:
-            with self.errors(target):
-                sync(self.fs.loop, self.fs._copy_basic, source, target)
+            self._sent(target, lambda: sync(self.fs.loop, self.fs._copy_basic, source, target))
             return
         # s3fs would leave a failed copy's parts behind, and they are charged for.
-        upload = uploads.MultipartUpload(self.fs, target, self.errors)
+        upload = uploads.MultipartUpload(self.fs, target, self._sent, self.errors)
         try:
             upload.copy(source, size)
             upload.close()
@@ -189,8 +216,13 @@ class GcsStore(BucketStore):
 
         return Reply(*sync(fs.loop, request))
 
-    def _condition(self, version: str) -> dict[str, object]:
-        return {"if_generation_match": int(version)}
+    def _replace_version(self, path: str, data: bytes, version: str) -> object:
+        # Before 2026.12, gcsfs's own uploads cannot state a generation.
+        bucket, key, _ = self.fs.split_path(path)
+        url = f"{self.fs._location}/upload/storage/v1/b/{{}}/o"
+        query = {"uploadType": "media", "name": key, "ifGenerationMatch": version}
+        headers = {"Content-Type": "application/octet-stream"}
+        return self.fs.call("POST", url, bucket, data=data, headers=headers, **query)
 
     def check_writable(self, path: str) -> None:
         with self.errors(path):
@@ -237,10 +269,11 @@ class AzureStore(BucketStore):
 
         return Reply(*sync(self.fs.loop, request))
 
-    def _condition(self, version: str) -> dict[str, object]:
+    def _replace_version(self, path: str, data: bytes, version: str) -> object:
         from azure.core import MatchConditions
 
-        return {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}
+        condition = MatchConditions.IfNotModified
+        return self.fs.pipe_file(path, data, etag=f'"{version}"', match_condition=condition)
 
     def move(self, source: str, target: str) -> None:
         super().move(source, target)

@@ -55,7 +55,7 @@ def _on_disk(found: os.stat_result) -> int:
 
 def _opened(path: str) -> io.FileIO:
     """For writing at any offset, without losing what is there."""
-    return io.FileIO(path, "r+", opener=lambda p, flags: os.open(p, flags | os.O_CREAT, 0o666))
+    return io.FileIO(path, "r+", opener=lambda p, flags: os.open(p, flags | os.O_CREAT, 0o600))
 
 
 def _write_at(file: io.FileIO, offset: int, data: bytes | memoryview) -> None:
@@ -84,11 +84,19 @@ class Cache:
 
     def __init__(self, folder: str, limit: int | None) -> None:
         self.folder = os.path.join(folder, f"tfrio-cache-v{VERSION}")
+        with contextlib.suppress(OSError):
+            if hasattr(os, "getuid") and os.stat(self.folder).st_uid != os.getuid():
+                self.folder += f"-{os.getuid()}"  # each user of a shared cache_dir has their own
+            os.chmod(self.folder, 0o700)  # release 0.2.0 made it with the umask
         self._limit = limit
         self._own: set[str] = set()
         self._lock = system.ProcessLock()
         self._resting_until = 0.0
         self._has_warned = False
+
+    def make_folder(self) -> None:
+        """Make the folder, which the user may delete at any time. Only its owner may enter it."""
+        os.makedirs(self.folder, 0o700, exist_ok=True)
 
     def entry(self, identity: str, size: int, fetch: Fetch) -> Entry:
         """The place of a file. `identity` must change whenever its content does."""
@@ -100,7 +108,7 @@ class Cache:
     def limit(self) -> int:
         """The most bytes to use."""
         if self._limit is None:
-            os.makedirs(self.folder, exist_ok=True)
+            self.make_folder()
             used = sum(size for _, size in self._survey().values())
             self._limit = int(_SHARE_OF_DISK * (shutil.disk_usage(self.folder).free + used))
         return self._limit
@@ -113,6 +121,7 @@ class Cache:
             try:
                 if time.time() >= self._resting_until:
                     with self._tolerating():
+                        self.make_folder()
                         granted = lock.acquire(_LOCK_SECONDS) and self._reserve(nbytes)
                     self._resting_until = 0 if granted else time.time() + _REST_SECONDS
                 with self._tolerating():
@@ -252,6 +261,7 @@ class Entry:
         lock = system.FileLock(self._stem + ".lock")  # only so that one process does the work
         try:
             with contextlib.suppress(OSError):
+                self.cache.make_folder()
                 lock.acquire(_DOWNLOAD_PATIENCE)
             if self._sealed_time() is None:
                 self._read_all(self._fetch)

@@ -44,7 +44,12 @@ def path_text(path: object) -> str:
     if match := _FLATTENED_URL.match(text):
         import fsspec
 
-        if (scheme := match[1].lower()) in fsspec.available_protocols():
+        if (scheme := match[1].lower()) == "dbfs":
+            raise ValueError(
+                f"{text!r} is Spark's spelling of a path on Databricks; pass "
+                f"{'/' + text[6:] if text.startswith('dbfs:/Volumes/') else '/dbfs' + text[5:]!r}"
+            )
+        if scheme in fsspec.available_protocols():
             raise ValueError(
                 f"the path starts with {match[0]!r}, which is what pathlib.Path makes of a URL; "
                 f"pass the URL as a string, '{scheme}://...', or for a local folder of that name "
@@ -84,7 +89,18 @@ class Locator:
         self.storage_options: dict[str, Any] = dict(_checked(storage_options))
         if self._retry_for is not None:
             self.storage_options = RetryingOptions(storage_options, self._retry_for)
+        if storage_options:  # now, as multiprocessing must know of it before it starts to pickle
+            import tfrio.storage.stores.secrets  # noqa: F401
         self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_stores": {}}
+        if self.storage_options:
+            from tfrio.storage.stores.secrets import Private, without_secrets
+
+            public = RetryingOptions(without_secrets(self.storage_options), self._retry_for)
+            state["storage_options"] = Private(self.storage_options, public)
+        return state
 
     def __call__(self, path: object) -> Location:
         if isinstance(path, Location):

@@ -15,33 +15,29 @@ import fsspec
 
 from tfrio.errors import warn
 from tfrio.storage.stores import retries, uploads
-from tfrio.storage.stores.base import Source, Stat, Store, Upload, changed
+from tfrio.storage.stores.base import Location, Source, Stat, Store, Upload, changed
 from tfrio.storage.stores.cache import Cache, Entry
 from tfrio.storage.stores.ranged import RangedSource
 from tfrio.storage.stores.redaction import redacted
+from tfrio.storage.stores.secrets import Private, secret_texts, without_secrets
 from tfrio.system import ProcessLock
 
 Result = TypeVar("Result")
 Info: TypeAlias = Mapping[str, Any]  # what fsspec says of a file
 
-_SECRET_OPTION = re.compile("key|secret|token|passw|credential|auth|connection_string", re.I)
 _VERSIONS = (
     *("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created"),
     *("Content-MD5", "Digest", "Last-Modified"),  # HTTP, behind another protocol
     *("blob_id", "modify", "modificationTime"),  # Hugging Face, FTP, WebHDFS
 )
-# These clients share one file or connection among threads, unguarded. There is one lock for all,
-# because fsspec hands the same client to different stores, and wraps one in another.
-_UNSAFE_IN_THREADS = {"tar", "libarchive", "ftp", "sftp", "ssh"}
+# These clients share one file, connection or dict among threads, unguarded. There is one lock
+# for all, because fsspec hands the same client to different stores, and wraps one in another.
+_UNSAFE_IN_THREADS = {"tar", "libarchive", "ftp", "sftp", "ssh", "memory"}
 _ONE_AT_A_TIME = ProcessLock()
-
-
-def _secrets(options: Any, secret: bool = False) -> Iterator[str]:
-    if isinstance(options, Mapping):
-        for name, value in options.items():
-            yield from _secrets(value, secret or bool(_SECRET_OPTION.search(str(name))))
-    elif secret and isinstance(options, str) and len(options) > 5:
-        yield options
+_LOST = (
+    ". This dataset came from a pickle, which leaves out the secrets in storage_options and in "
+    "URLs; call tfrio.read again, or give the credentials through the environment"
+)
 
 
 def stat_of(info: Info) -> Stat:
@@ -74,7 +70,8 @@ class RemoteStore(Store):
         self._url, self._options = url, dict(options)
         self._scheme = re.split("://|::", url)[0].lower()
         self._retries = retries.Retries(retry_for)
-        self._cached: dict[tuple[str, Stat], Entry] = {}
+        self._cached: dict[tuple[Location, Stat], Entry] = {}
+        self._has_lost_secrets = False
         self._connections: dict[int, Any] = {}
         self._around = ("", "")
         path = self._connect()
@@ -89,7 +86,12 @@ class RemoteStore(Store):
         return bool(schemes & _UNSAFE_IN_THREADS)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_connections": {}}
+        state = {**vars(self), "_connections": {}}
+        for name in "_url", "_options", "_around", "_chained_path":
+            if (public := without_secrets(state[name])) != state[name]:
+                state[name] = Private(state[name], public)
+                state["_has_lost_secrets"] = Private(self._has_lost_secrets, True)
+        return state
 
     def __repr__(self) -> str:
         return f"RemoteStore({self._scheme!r})"
@@ -130,7 +132,7 @@ class RemoteStore(Store):
             raise
         except Exception as error:
             text = redacted(str(error))
-            for secret in _secrets(self._options):
+            for secret in secret_texts(self._options):
                 text = text.replace(secret, "***")
             status, is_temporary = retries.http_status(error), retries.is_temporary(error)
             kind = next(k for k in (*type(error).__mro__, OSError) if _is_builtin_os_error(k))
@@ -140,12 +142,13 @@ class RemoteStore(Store):
                 kind = OSError
             name = redacted(self._url) if path is None else self.display(path)
             detail = "no such file" if kind is FileNotFoundError else type(error).__name__
-            plain = kind(f"{name}: {detail}" + ("" if text in name else f": {text}"))
+            detail += "" if text in name else f": {text}"
+            plain = kind(f"{name}: {detail}{_LOST * (self._has_lost_secrets and not is_temporary)}")
             plain.errno = getattr(error, "errno", None) if isinstance(error, OSError) else None
             vars(plain).update(status=status, is_temporary=is_temporary)
             # A cause is printed with its own message, and the causes behind it with theirs.
             private = any(redacted(url) != url for url in (self._url, path or ""))
-            if not (private or text != str(error) or any(_secrets(self._options))):
+            if not (private or text != str(error) or any(secret_texts(self._options))):
                 raise plain from error
             try:
                 raise plain from None
@@ -168,6 +171,10 @@ class RemoteStore(Store):
                     raise
 
         return self._retries.run(attempt, seconds)
+
+    def _sent(self, path: str, request: Callable[[], Result]) -> Result:
+        """Make a request that stores data, and is safe to repeat."""
+        return self._retried(path, request, retries.DATA_SECONDS)
 
     def path_of(self, url: str) -> str:
         """The path of a URL in this store."""
@@ -270,7 +277,8 @@ class RemoteStore(Store):
             raise ConnectionError(f"the reply has {len(data)} bytes, and not {end - start}")
         return data
 
-    def _fetch(self, path: str, stat: Stat, start: int, end: int) -> bytes:
+    def _fetch(self, file: Location, stat: Stat, start: int, end: int) -> bytes:
+        path = file.path  # a cache entry pickles these arguments, and a bare path may hold secrets
         request = functools.partial(self._checked_range, path, stat, start, end)
         data = self._retried(path, request, retries.DATA_SECONDS)
         if data is None:
@@ -278,8 +286,9 @@ class RemoteStore(Store):
         return data
 
     def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
-        entry = self._cached.get((path, stat))
-        fetch = functools.partial(self._fetch, path, stat) if entry is None else entry.read
+        file = Location(self, path)
+        entry = self._cached.get((file, stat))
+        fetch = functools.partial(self._fetch, file, stat) if entry is None else entry.read
         return RangedSource(fetch, stat.size, read_ahead)
 
     def _server(self) -> str:
@@ -295,16 +304,20 @@ class RemoteStore(Store):
             )
             return None
         identity = "\0".join([self._server(), path, stat.version, fingerprint])
-        entry = cache.entry(identity, stat.size, functools.partial(self._fetch, path, stat))
-        return self._cached.setdefault((path, stat), entry)
+        file = Location(self, path)
+        entry = cache.entry(identity, stat.size, functools.partial(self._fetch, file, stat))
+        return self._cached.setdefault((file, stat), entry)
 
     def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
-        with self.errors(path):
-            self.fs.pipe_file(path, data)
+        self._sent(path, lambda: self.fs.pipe_file(path, data))
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
         with _ONE_AT_A_TIME:  # which is enough for a store in this process's memory
             return super().write_if(path, data, expected)
+
+    def write_new(self, path: str, data: bytes) -> bool:
+        self.make_folder(self.split(path)[0])
+        return super().write_new(path, data)
 
     def has_atomic_write_if(self, scratch: str) -> bool:
         return self._scheme == "memory"
@@ -320,8 +333,8 @@ class RemoteStore(Store):
                 self.fs.mv(source, target)
 
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self.errors(path):
-            self.fs.rm_file(path)
+        with contextlib.suppress(FileNotFoundError):
+            self._retried(path, lambda: self.fs.rm_file(path))
 
     def make_folder(self, path: str) -> None:
         with self.errors(path):

@@ -45,6 +45,8 @@ def without_secrets(value: Any) -> Any:
     """Copy a URL or fsspec options, and leave out passwords, keys, tokens and signatures."""
     if isinstance(value, Mapping):
         return {k: without_secrets(v) for k, v in value.items() if not _is_secret(k, v)}
+    if type(value) is tuple:
+        return tuple(map(without_secrets, value))
     return redacted(value) if isinstance(value, str) else value
 
 

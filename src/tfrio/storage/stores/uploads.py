@@ -72,15 +72,19 @@ class _Parts:
 class MultipartUpload(_Parts):
     """S3's own calls, because s3fs's file sends one part at a time and ignores their limit."""
 
-    def __init__(self, fs: Any, path: str, errors: Callable[[str], Any]) -> None:
+    def __init__(
+        self, fs: Any, path: str, retried: Callable[..., Any], errors: Callable[[str], Any]
+    ) -> None:
         super().__init__(PARTS_IN_FLIGHT, PARTS_IN_FLIGHT)
-        self._fs, self._path, self._errors = fs, path, errors
+        self._fs, self._path, self._retried, self._errors = fs, path, retried, errors
         self._upload_id: str | None = None
 
-    def _call(self, method: str, **arguments: Any) -> Any:
+    def _call_once(self, method: str, **arguments: Any) -> Any:
         bucket, key, _ = self._fs.split_path(self._path)
-        with self._errors(self._path):
-            return self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+        return self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self._retried(self._path, lambda: self._call_once(method, **arguments))
 
     def _size(self, number: int) -> int:
         fixed = getattr(self._fs, "fixed_upload_size", False)  # for stores that insist on it
@@ -134,8 +138,8 @@ class MultipartUpload(_Parts):
         """Drop the parts, which the store would otherwise keep, and charge for."""
         self._threads.close()
         if self._upload_id is not None:
-            with contextlib.suppress(OSError):
-                self._call("abort_multipart_upload", UploadId=self._upload_id)
+            with contextlib.suppress(OSError), self._errors(self._path):
+                self._call_once("abort_multipart_upload", UploadId=self._upload_id)
 
 
 class FileUpload(_Parts):

@@ -20,6 +20,7 @@ from tfrio.storage.stores import retries
 from tfrio.storage.stores.base import Stat
 from tfrio.storage.stores.redaction import redacted
 from tfrio.storage.stores.remote import RemoteStore, Reply
+from tfrio.storage.stores.secrets import Private
 from tfrio.system import ProcessLock
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -93,6 +94,9 @@ class WebStore(RemoteStore):
 
     def url(self, path: str) -> str:
         return path
+
+    def path_to_pickle(self, path: str) -> object:
+        return Private(path, redacted(path))
 
     def split(self, path: str) -> tuple[str, str]:
         return super().split(redacted(path))

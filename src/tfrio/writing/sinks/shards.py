@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tfrio.parallel import Backlog, Threads
-from tfrio.storage.sets.staging import Receipt, ShardFile, Staging
+from tfrio.storage.sets.staging import Receipt, ShardFile, Staging, order_free_checksum
 from tfrio.storage.stores.base import Upload
 from tfrio.writing.sinks.base import Bookmark, Rows
 
@@ -29,6 +29,7 @@ class ShardRules(NamedTuple):
     max_bytes: int | None
     max_records: int | None
     sidecar: tuple[str, ...]
+    has_checksum: bool = False  # whether receipts get one, to compare a repeated append by
 
 
 class ShardSink:
@@ -62,6 +63,7 @@ class ShardSink:
         self._sidecar_schema: pa.Schema | None = None
         self._empty_schema: pa.Schema | None = None
         self._names: tuple[str, str | None] = ("", None)
+        self._checksum = 0
         # Finishing an upload waits on the network, so the next shard starts meanwhile.
         self._closers = Threads(CLOSING_AT_ONCE)
         self._closing: Backlog[None] = Backlog(self._closers, CLOSING_AT_ONCE)
@@ -69,7 +71,7 @@ class ShardSink:
     def _open(self) -> ShardFile:
         if self._file is None:
             name, upload = ("", self._upload) if self._upload else self._create()
-            self._names = (name, None)
+            self._names, self._checksum = (name, None), 0
             self._file = ShardFile(upload, *self._rules[:2], self._threads)
             if self._rules.sidecar:
                 from tfrio.writing.sinks.sidecar import SidecarFile
@@ -106,6 +108,8 @@ class ShardSink:
                 fitting = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
                 stop = min(stop, max(fitting, start + (not file.records)))
             file.write(data, offsets[start : stop + 1], crcs[start:stop])
+            if self._rules.has_checksum:
+                self._checksum += order_free_checksum(crcs[start:stop])
             if self._sidecar is not None and rows.sidecar is not None:
                 self._sidecar.write(rows.sidecar.slice(start, stop - start))
             if file.records == max_records:
@@ -136,7 +140,9 @@ class ShardSink:
             sidecar_size = self._sidecar.finish(self._empty_schema)
             self._sidecar_schema = self._sidecar.schema
             uploads.append(self._sidecar.upload)
-        receipt = Receipt(self._segment, len(self.receipts), shard, sidecar_size, bookmark)
+        receipt = Receipt(
+            self._segment, len(self.receipts), shard, sidecar_size, bookmark, self._checksum
+        )
         if self._staging is not None and self._staging.folder.store.is_remote and not self._upload:
             self._closing.submit(self._complete, uploads, receipt, table)
         else:

@@ -1,4 +1,4 @@
-"""One append, from its start to its commit. Appends to one set take turns only to commit."""
+"""Commit an append. Appends to one set run side by side, and take turns only to commit."""
 
 from __future__ import annotations
 
@@ -6,37 +6,37 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-from tfrio.errors import TfrioError, warn
+from tfrio.errors import TfrioError
 from tfrio.storage.sets import intent as intents
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.commit import attempts
 from tfrio.storage.sets.commit.attempts import Attempt
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output, moves_of
-from tfrio.storage.sets.commit.transaction import Transaction, sync_upwards
+from tfrio.storage.sets.commit.transaction import (
+    BEGIN_SECONDS,
+    COMMIT_SECONDS,
+    Staged,
+    Transaction,
+    sync_upwards,
+)
 from tfrio.storage.sets.intent import Intent
 from tfrio.storage.sets.manifest import Append, Manifest
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Upload
 
-# How long to wait for the set's lock: another append holds it briefly, any other write throughout.
-BEGIN_SECONDS, COMMIT_SECONDS = 10.0, 120.0
-
 
 class AppendTransaction(Transaction):
     """Adds shards, and never renames or rewrites one.
 
-    Attributes:
-        finished: True if every output had the `append_id` already.
+    An append whose id the set already has is staged all the same, so that it can be compared.
     """
 
-    def __init__(self, outputs: Sequence[Output], fsync: bool, id: str | None) -> None:
-        super().__init__(outputs, "append", fsync, {})
+    def __init__(self, outputs: Sequence[Output], id: str | None) -> None:
+        super().__init__(outputs)
         self._id = id
-        self._use_tags(
-            [naming.new_tag(o.target.name, id, o.target.store.is_remote) for o in outputs]
-        )
-        self._claimed: list[Attempt] = []
+        self._use_tags([naming.new_tag(o.target.name, id, self._is_remote) for o in outputs])
+        self._started: list[Attempt] = []
         self._in_doubt = False  # whether a request that failed may still change a manifest
 
     def _use_tags(self, tags: Sequence[str]) -> None:
@@ -46,67 +46,70 @@ class AppendTransaction(Transaction):
             attempt.output.staging = attempt.staging
 
     @contextlib.contextmanager
-    def _locked(self, patience: float) -> Iterator[None]:
-        """Keep other local writers out, with any interrupted commit finished."""
+    def _taking_turns(self, patience: float) -> Iterator[None]:
+        """Finish any interrupted commit, and keep other local writers out of the block."""
         try:
-            for output in sorted(self.outputs, key=lambda output: output.target.path):
-                self._lock(output, patience)
+            if not self._is_remote:  # there, the conditional write of the manifest does that
+                self._lock(patience)
             self._recover()
             yield
         finally:
-            for output in self.outputs:
-                output.lock.release()
+            self._unlock()
 
-    def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]] = ()) -> None:
-        """Find the sets, and clear what dead attempts have left."""
+    def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]]) -> None:
         try:
-            with self._locked(BEGIN_SECONDS):
+            self._check_writable()
+            with self._taking_turns(BEGIN_SECONDS):
                 for output in self.outputs:
                     attempts.sweep(output, len(self.outputs))
-                self.finished = not self._lacking()
+                # Release 0.2.0 recorded no checksum, so its appends cannot be compared.
+                self.finished = not (self._lacking() or any(a.checksum for a in self._earlier()))
+                if any(output.manifest for output in self.outputs):
+                    self._sync_by_default()
                 for attempt in () if self.finished else self._attempts:
-                    output = attempt.output
-                    if output.manifest is None and not output.target.store.is_remote:
-                        output.manifest_file.remove()  # of deleted files, whose names may recur
-                    self._claim(attempt)
-                    self._claimed.append(attempt)
-                    attempt.discard()  # of an earlier process with the same id
+                    self._start(attempt)
             if self.finished:
                 self.end(keep_shards=False)
             else:
                 self.restart()
-                self._check_conditions(quietly=False)
+                self._check_conditions()
         except BaseException:
             self.end(keep_shards=False)
             raise
 
-    def detach(self) -> str:
-        """Unlock, but leave the staging for another process to `attach` to with this ticket."""
-        ticket = super().detach()
-        self._claimed = []
-        self.end(keep_shards=False)
-        return ticket
+    def _start(self, attempt: Attempt) -> None:
+        attempt.output.refuse_inside_partitions()
+        if attempt.output.manifest is None and not self._is_remote:
+            attempt.output.manifest_file.remove()  # of deleted files, whose names may recur
+        self._lock_attempt(attempt)
+        self._started.append(attempt)
+        attempt.discard()  # what an earlier process with the same id has left
 
-    def attach(self, ticket: str, tags: Sequence[str]) -> None:
-        """In place of `begin`: take over from a process that has detached."""
-        self._use_tags(tags)
-        with self._locked(COMMIT_SECONDS):  # so that no sweep holds an attempt's lock
-            for attempt in self._attempts:
-                self._claim(attempt)
-        self._check_ticket(ticket)
-        self._claimed = list(self._attempts)
-        self._lacking()
-        self._check_conditions(quietly=True)
-
-    def _claim(self, attempt: Attempt) -> None:
-        if not attempt.claim():
+    def _lock_attempt(self, attempt: Attempt) -> None:
+        if not attempt.lock():
             raise TfrioError(
                 f"the append {self._id!r} to {attempt.output.target} is already being written by "
                 "another process or Writer"
             )
 
+    def detach(self) -> str:
+        ticket = self._leave_ticket()
+        self._started = []
+        self.end(keep_shards=False)
+        return ticket
+
+    def attach(self, ticket: str, tags: Sequence[str]) -> None:
+        self._use_tags(tags)
+        self._ticket = ticket
+        with self._taking_turns(COMMIT_SECONDS):  # so that no sweep holds an attempt's lock
+            for attempt in self._attempts:
+                self._lock_attempt(attempt)
+        self._check_ticket()
+        self._started = list(self._attempts)
+        self._lacking()
+
     def _lacking(self) -> list[Attempt]:
-        """The attempts whose sets do not have this append yet."""
+        """Read the manifests, and return the attempts whose sets do not have this append yet."""
         found = [(attempt, attempt.output.live_manifest()) for attempt in self._attempts]
         for output in (attempt.output for attempt, listed in found if listed is None):
             listing = output.survey()
@@ -122,66 +125,90 @@ class AppendTransaction(Transaction):
                 )
         return [a for a, listed in found if not (listed and listed.append_like(a.tag))]
 
-    def _check_conditions(self, quietly: bool) -> None:
+    def _earlier(self) -> list[Append]:
+        """Return the entries for this append's id in the manifests that were last read."""
+        found = (o.manifest and o.manifest.append_like(t) for o, t in zip(self.outputs, self.tags))
+        return [append for append in found if append]
+
+    def _check_conditions(self) -> None:
         first = self.outputs[0]
-        store = first.target.store
-        if store.is_remote and not store.has_atomic_write_if((first.staging.folder / "probe").path):
-            for output in self.outputs:
-                output.is_conditional = False
-            if not quietly:
-                warn(
-                    f"the store of {first.target} has no conditional writes, so of two appends at "
-                    "once one may be lost; append to this set from one job at a time"
-                )
+        probe = first.staging.folder / "probe"
+        if self._is_remote and not probe.store.has_atomic_write_if(probe.path):
+            raise TfrioError(
+                f"cannot append to {first.target}: its store has no conditional writes, so of two "
+                "appends at once one could be lost. Write each part under a name of its own in "
+                "one folder, and read the folder"
+            )
 
     def restart(self) -> None:
-        """Drop whatever is staged."""
         for output in self.outputs:
             output.staging.clear()
-            output.meta.store.make_folder(output.staging.folder.path)
-            if output.manifest is not None:  # what joins a private set is private on its way, too
-                model = output.folder / output.manifest.shards[0].name
-                output.meta.store.copy_access(model.path, output.staging.folder.path)
+            output.open_staging(output.manifest.shards[0].name if output.manifest else None)
 
-    def commit(
-        self,
-        sets: Sequence[tuple[Manifest, Sequence[Receipt]]],
-        keep_manifest: bool,
-        upload: Upload | None = None,
-    ) -> None:
+    def commit(self, sets: Staged, keep_manifest: bool, upload: Upload | None = None) -> None:
         """Add each output's shards. Afterwards each output's `manifest` is its whole set's."""
         commit, given = os.urandom(8).hex(), dict(zip(self._attempts, sets, strict=True))
-        with self._locked(COMMIT_SECONDS):
-            planned = {a: self._intent(a, commit, *given[a]) for a in self._lacking()}
+        entry = self._entry([receipt for _, receipts in sets for receipt in receipts])
+        with self._taking_turns(COMMIT_SECONDS):
+            for attempt in self._attempts:
+                self._lock_attempt(attempt)  # a writer on another machine may have taken it
+            lacking = self._lacking()
+            self._refuse_other_records(entry)
+            if any(output.manifest for output in self.outputs):
+                self._sync_by_default()
+            planned = {a: self._intent(a, commit, entry, *given[a]) for a in lacking}
             for attempt, intent in planned.items():
+                attempt.output.sync_staged(intent.moves)
                 attempt.save_plan(intent, len(planned))
-                if self._fsync:
+                if attempt.output.fsync:
                     sync_upwards(attempt.staging.folder)
             for attempt, intent in planned.items():
                 intents.move_in(intent, intent.moves, attempt.output.target, attempt.staging)
-            self._in_doubt = self.outputs[0].target.store.is_remote or len(planned) > 1
+            self._in_doubt = self._is_remote or len(planned) > 1
             try:
                 self._land({attempt.output: intent for attempt, intent in planned.items()})
             except TfrioError:
-                self._in_doubt = any(output.intent_file.stat() for output in self.outputs)
+                self._in_doubt = any(
+                    o.has_intent(i) for o in self.outputs for i in planned.values()
+                )
                 raise
             self._in_doubt = False
-        self.finished = not any(
-            listed and any(append.tag == attempt.tag for append in listed.appends)
-            for attempt in planned
-            for listed in [attempt.output.manifest]
-        )
+        self._refuse_other_records(entry)  # in a bucket, another run may have just landed
+        landed = {append.tag for append in self._earlier()}
+        self.finished = not any(attempt.tag in landed for attempt in planned)
+
+    def _entry(self, receipts: Sequence[Receipt]) -> Append:
+        """Describe the append as a whole, since a retry may deal its rows to other splits."""
+        checksum = sum(receipt.checksum for receipt in receipts) % 2**64
+        records = sum(receipt.shard.records for receipt in receipts)
+        return Append("", self._id, records, f"{checksum:016x}" if self._id else None)
+
+    def _refuse_other_records(self, entry: Append) -> None:
+        for old in self._earlier():
+            if old.checksum and (old.records, old.checksum) != (entry.records, entry.checksum):
+                raise TfrioError(
+                    f"{self.outputs[0].target} already has an append named {self._id!r}, with "
+                    f"other records: that one had {old.records}, and this one has {entry.records}"
+                    f"{' with other values' * (old.records == entry.records)}. Nothing was added; "
+                    "to add these as well, pass another append_id"
+                )
 
     def _intent(
-        self, attempt: Attempt, commit: str, added: Manifest, receipts: Sequence[Receipt]
+        self,
+        attempt: Attempt,
+        commit: str,
+        entry: Append,
+        added: Manifest,
+        receipts: Sequence[Receipt],
     ) -> Intent:
         output = attempt.output
         old = output.manifest
         if old is not None and not any(shard.records for shard in added.shards):
             added, receipts = added._replace(shards=[]), []  # only its id is recorded
-        added = added._replace(appends=(Append(attempt.tag, self._id),))
+        added = added._replace(appends=(entry._replace(tag=attempt.tag),))
         merged_manifest(old, added)  # raises before any file has moved
-        intent = Intent(commit, moves_of(added, receipts, staged=True), [], added, True, True)
+        moves = moves_of(added, receipts, staged=True)
+        intent = Intent(commit, moves, [], added, keep_manifest=True, is_append=True)
         output.refuse_folded_names(intent.names, old)
         intents.check_ready(intent, output.target, attempt.staging, started=False)
         if old is not None:
@@ -204,21 +231,21 @@ class AppendTransaction(Transaction):
         raise attempts.too_busy(first)
 
     def end(self, keep_shards: bool) -> str | None:
-        """Tidy up and unlock. It may be called at any moment, and again if it was interrupted."""
         try:
             if self._in_doubt:
                 return (
                     f"The commit of the append to {self.outputs[0].target} was interrupted, and "
                     "may still take effect. A call with an append_id is safe to repeat."
                 )
-            for attempt in self._claimed:
+            for attempt in self._started:
                 with contextlib.suppress(OSError, TfrioError):
-                    attempt.discard()
-                    if attempt.output.target.store.is_remote:  # earlier attempts with this id
+                    if attempt.lock():
+                        attempt.discard()
+                    if self._is_remote:  # earlier attempts with this id
                         attempts.sweep(attempt.output, len(self.outputs))
             return None
         finally:
-            self._claimed = []
+            self._started = []
             for attempt in self._attempts:
-                attempt.release()
-            self._unlock()
+                attempt.unlock()
+            self._close()

@@ -7,7 +7,6 @@ Until that last step readers pass over the files, and the plan tells others what
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import time
 from collections.abc import Mapping, Sequence
@@ -15,19 +14,15 @@ from collections.abc import Mapping, Sequence
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
 from tfrio.storage.sets import naming
+from tfrio.storage.sets.commit.locks import WriterLock
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.intent import Intent
-from tfrio.storage.sets.manifest import INTENT, Manifest
-from tfrio.storage.sets.staging import Staging
-from tfrio.storage.stores.base import Location, Stat
-from tfrio.system import FileLock
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.staging import TICKET, Staging
 
 TRIES = 50
-_REQUEST_TRIES = 6
-TICKET = "ticket"  # in a staging that is waiting for its next process, and so has no lock
 _PLAN = "plan"
-_LOCK = ".lock"
 
 
 def pause(tries: int) -> None:
@@ -35,42 +30,24 @@ def pause(tries: int) -> None:
     time.sleep(random.SystemRandom().uniform(0, min(0.02 * tries, 1)))
 
 
-def replace_if(place: Location, data: bytes, seen: Stat | None, output: Output) -> bool:
-    """Write a document unless another writer has changed it. Returns whether it was written."""
-    if not output.is_conditional:
-        is_unchanged = place.stat() == seen
-        if is_unchanged:
-            place.write(data, output.fsync)
-        return is_unchanged
-    # A refusal looks like a failure if the other write is not over yet, or is already undone.
-    for tries in range(_REQUEST_TRIES if place.store.is_remote else 0):
-        try:
-            return place.store.write_if(place.path, data, seen, output.fsync)
-        except PermissionError:
-            raise
-        except OSError:
-            pause(tries)
-    return place.store.write_if(place.path, data, seen, output.fsync)
-
-
 class Attempt:
     """An append to one output, under one tag. On a local disk, its lock shows that it is alive."""
 
     def __init__(self, output: Output, tag: str) -> None:
         self.output, self.tag = output, tag
-        self.staging = Staging(output.appends_folder / tag, output.fsync)
-        self._lock = FileLock((output.appends_folder / (tag + _LOCK)).path)
+        self._lock = WriterLock(output.appends_folder, tag)
 
-    def claim(self) -> bool:
-        """Take its lock. False if a live process has it. Buckets have no locks."""
-        if self.output.target.store.is_remote:
-            return True
-        for folder in self.output.appends_folder, self.staging.folder:
-            if os.path.islink(folder.path):  # clearing it would empty some other folder
-                raise TfrioError(f"{folder} is a link, which tfrio never makes; remove it")
-        return self._lock.acquire()
+    @property
+    def staging(self) -> Staging:
+        """The folder of its own in which it is staged."""
+        return Staging(self.output.appends_folder / self.tag, self.output.fsync)
 
-    def release(self) -> None:
+    def lock(self, may_expire: bool = True) -> bool:
+        """Take or confirm its lock. In a bucket each attempt has its own tag, and needs none."""
+        self.staging.refuse_link()
+        return self.output.target.store.is_remote or self._lock.acquire(may_expire=may_expire)
+
+    def unlock(self) -> None:
         """Give up its lock."""
         self._lock.release()
         with contextlib.suppress(OSError):
@@ -81,8 +58,8 @@ class Attempt:
         self.staging.save(_PLAN, "intent", **intent.to_json(), outputs=outputs)
 
     def plan(self) -> tuple[Intent | None, int]:
-        """What `save_plan` recorded, if it got so far."""
-        saved = self.staging.load(_PLAN, (self.staging.folder / _PLAN).stat(), "intent")
+        """Return what `save_plan` recorded, if it got so far."""
+        saved = self.staging.load(_PLAN, "intent")
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if saved is not None:
                 return intents.parse_intent(saved), int(saved["outputs"])
@@ -101,16 +78,17 @@ class Attempt:
 
 
 def attempts_of(output: Output) -> list[Attempt]:
-    """Those that are under way, or were interrupted."""
+    """List the attempts that are under way, or were interrupted."""
     names = output.meta.store.names(output.appends_folder.path)
-    tags = {name.removesuffix(_LOCK) for name in names}
+    tags = {name.partition(".")[0] for name in names}
     return [Attempt(output, tag) for tag in sorted(tags) if naming.is_append_tag(tag)]
 
 
 def sweep(output: Output, outputs: int) -> None:
     """Remove what attempts have left that can no longer be committed.
 
-    In a bucket a dead attempt looks like a live one, so it stays until its id is in the manifest.
+    In a bucket or from another machine, a dead attempt looks like a live one, so it stays until its
+    id is in the manifest.
 
     Args:
         outputs: The number of outputs whose interrupted commits have just been finished.
@@ -119,7 +97,7 @@ def sweep(output: Output, outputs: int) -> None:
         listed = output.live_manifest()
         is_done = listed is not None and listed.append_like(attempt.tag) is not None
         try:
-            if (is_done or not output.target.store.is_remote) and attempt.claim():
+            if (is_done or not output.target.store.is_remote) and attempt.lock(is_done):
                 # The intent of an append to more outputs may lie with one that was not looked at.
                 plan, parts = attempt.plan()
                 is_waiting = plan is None and (attempt.staging.folder / TICKET).stat()
@@ -128,7 +106,7 @@ def sweep(output: Output, outputs: int) -> None:
                         output.remove_temporaries()
                     attempt.discard()
         finally:
-            attempt.release()
+            attempt.unlock()
 
 
 def land(output: Output, added: Manifest) -> None:
@@ -137,29 +115,32 @@ def land(output: Output, added: Manifest) -> None:
         old = output.live_manifest()
         if old is not None and old.append_like(added.appends[0].tag):
             return
-        new = merged_manifest(old, added)
-        if replace_if(output.manifest_file, new.dumps(), output.manifest_stat, output):
+        new, place = merged_manifest(old, added), output.manifest_file
+        if not _is_being_overwritten(output) and place.store.write_if(
+            place.path, new.dumps(), output.manifest_stat, output.fsync
+        ):
             output.manifest = new
             return
         pause(tries)
     raise too_busy(output)
 
 
+def _is_being_overwritten(output: Output) -> bool:
+    """Look for an overwrite's intent. Do so after reading the manifest, or one could slip by."""
+    intent = output.load_intent() if output.target.store.is_remote else None
+    return intent is not None and not intent.is_append
+
+
 def too_busy(output: Output) -> TfrioError:
-    """The error for an append that lost the race every time."""
+    """Make the error for an append that lost the race every time."""
     return TfrioError(f"cannot append to {output.target}: other writers keep changing it")
 
 
 def put_intent(output: Output, intent: Intent) -> bool:
-    """Write an output's intent, unless it has one. Returns whether it has this one."""
-    return replace_if(output.intent_file, intent.dumps(), None, output) or _has(output, intent)
-
-
-def _has(output: Output, intent: Intent) -> bool:
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        if stat := output.entry(INTENT):
-            return intents.read_intent(output.intent_file, stat).commit == intent.commit
-    return False
+    """Write an output's intent, unless it has one. Return whether it has this one."""
+    place = output.intent_file
+    is_written = place.store.write_if(place.path, intent.dumps(), None, output.fsync)
+    return is_written or output.has_intent(intent)
 
 
 def land_together(parts: Mapping[Output, Intent]) -> None:
@@ -167,10 +148,8 @@ def land_together(parts: Mapping[Output, Intent]) -> None:
 
     def remove_intents() -> None:
         for output, intent in reversed(list(parts.items())):
-            if _has(output, intent):
-                output.intent_file.remove()
-                if output.fsync:
-                    output.meta.store.sync(output.meta.path)
+            if output.has_intent(intent):
+                output.remove_intent()
 
     for output, intent in parts.items():
         put_intent(output, intent)

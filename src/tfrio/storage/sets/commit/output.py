@@ -9,11 +9,12 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tfrio.errors import TfrioError, warn
-from tfrio.storage.sets import listings, manifest, naming
-from tfrio.storage.sets.intent import Intent, Move
+from tfrio.storage.sets import hive, listings, manifest, naming
+from tfrio.storage.sets.commit.locks import WriterLock
+from tfrio.storage.sets.intent import Intent, Move, read_intent
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest
-from tfrio.storage.sets.ownership import Neighbours, not_ours, sidecar_choices
-from tfrio.storage.sets.staging import Receipt, staging_for
+from tfrio.storage.sets.ownership import Neighbours, manifests_in, not_ours, sidecar_choices
+from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.tfrecord.shard import META, Shard, set_key
 from tfrio.system import FileLock
@@ -29,46 +30,92 @@ class Output:
     Attributes:
         target: The name that the set is written under.
         sidecar_names: How the user wants the sidecars named, if not in the usual way.
+        fsync: Whether files are synced. The option's default, None, starts as False.
+        set_staging: Where the set as a whole is staged.
+        staging: Where this write is staged, which for an append is a folder of its own.
         old: The files of the set that is there now.
         manifest: That set's manifest, if it has one that can be read.
+        original: For a rewrite in place, the manifest as the input opened it.
         kept: The finished shards of an interrupted write, when resuming.
+        unfinished: The files of an interrupted commit, while it is not finished.
     """
 
     def __init__(
         self,
         target: Location,
-        fsync: bool,
+        fsync: bool | None,
         sidecar_name: str | None = None,
         is_partitioned: bool = False,
     ) -> None:
-        self.target, self.folder, self.fsync = target, target.parent, fsync
+        self.target, self.folder = target, target.parent
+        self.fsync, self._fsync_option = bool(fsync), fsync
         self.meta = self.folder / META
         self.key = set_key(target.name)
         self.names = naming.ShardNames(target.name)
         self.sidecar_names = None if sidecar_name is None else naming.SidecarNames(sidecar_name)
         self._is_partitioned = is_partitioned
-        self.staging = staging_for(target, fsync)
-        self.lock = FileLock((self.meta / f"{self.key}.lock").path)
+        self.staging = self.set_staging = Staging(self.meta / f"{self.key}.staged", self.fsync)
+        self.lock = WriterLock(self.meta, self.key)
         self.sidecar_lock = FileLock((self.meta / _SIDECAR_LOCK).path)  # shared by the folder
         self.manifest_file = self.meta / (self.key + MANIFEST)
         self.intent_file = self.meta / (self.key + INTENT)
         self.appends_folder = self.meta / (self.key + naming.APPENDS)
-        self.is_conditional = True  # False once its store has turned out to ignore conditions
         self.old: list[str] = []
         self.manifest: Manifest | None = None
         self.manifest_stat: Stat | None = None
         self._parsed: tuple[Stat, Manifest] | None = None
+        self.original: Manifest | None = None
         self.neighbours = Neighbours(target, None)
         self.kept: list[Receipt] = []
-        self.stranded: set[str] | None = None  # files of a commit that cannot be finished
+        self.unfinished: set[str] | None = None
+        self._is_staging_synced = self.fsync
 
-    def entry(self, suffix: str) -> Stat | None:
-        """One of the set's files in `_tfrio/`."""
-        return (self.meta / (self.key + suffix)).stat()
+    def sync_by_default(self) -> None:
+        """Sync from now on, unless the user has passed `fsync=False`."""
+        if self._fsync_option is None:
+            self.fsync = True
+            self.staging = self.staging._replace(fsync=True)
+            self.set_staging = self.set_staging._replace(fsync=True)
+
+    def open_staging(self, model: str | None) -> None:
+        """Make the staging folder, as private as the set's file `model`."""
+        store, folder = self.folder.store, self.staging.folder.path
+        store.make_folder(folder)
+        if model is not None:
+            store.copy_access((self.folder / model).path, folder)
+        self._is_staging_synced = self.fsync
+
+    def sync_staged(self, moves: Iterable[Move]) -> None:
+        """Sync the staged files, if syncing began after they did."""
+        for move in moves if self.fsync and not self._is_staging_synced else ():
+            self.folder.store.sync((self.staging.folder / str(move.staged)).path)
+
+    def load_intent(self) -> Intent | None:
+        """Read the intent, and note its files as `unfinished`. Raise ValueError if damaged."""
+        if stat := self.intent_file.stat():
+            self.unfinished = set()
+            with contextlib.suppress(FileNotFoundError):  # its writer has just finished
+                intent = read_intent(self.intent_file, stat)
+                self.unfinished = intent.names
+                return intent
+        return None
+
+    def has_intent(self, intent: Intent) -> bool:
+        """Return whether the stored intent is part of the same commit as this one."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            if stat := self.intent_file.stat():
+                return read_intent(self.intent_file, stat).commit == intent.commit
+        return False
+
+    def remove_intent(self) -> None:
+        """Remove the intent, which ends the commit."""
+        self.intent_file.remove()
+        if self.fsync:
+            self.meta.store.sync(self.meta.path)
 
     def load_manifest(self) -> Manifest | None:
         """The manifest as it is now, which is parsed again only if it has changed."""
-        stat = self.manifest_stat = self.entry(MANIFEST)
+        stat = self.manifest_stat = self.manifest_file.stat()
         if stat is None:
             return None
         if self._parsed is None or self._parsed[0] != stat or not stat.version:
@@ -98,7 +145,7 @@ class Output:
         with contextlib.suppress(TfrioError):  # overwriting cures that
             self.manifest = self.load_manifest()
         old = [shard.name for shard in self.manifest.shards] if self.manifest else []
-        listing = self._listing({*old, *wanted, self.target.name, *(self.stranded or ())})
+        listing = self._listing({*old, *wanted, self.target.name, *(self.unfinished or ())})
         if self.manifest is None:
             old = self.names.recognise(listing)
             for folders, files in (
@@ -108,7 +155,7 @@ class Output:
                     listing[folders + name] = files[name]
                     old.append(folders + name)
         self.neighbours = Neighbours(self.target, self.manifest)
-        present = {*old, self.target.name, *(self.stranded or ())} & set(listing)
+        present = {*old, self.target.name, *(self.unfinished or ())} & set(listing)
         self.old = sorted(n for n in present if not self.neighbours.owner(n, listing[n]))
         return listing
 
@@ -144,6 +191,44 @@ class Output:
                 "that the new data has no rows for"
             )
         return FileExistsError(f"{exists(self.target)}, which deletes its {size}.{append}")
+
+    def refuse_if_changed(self) -> None:
+        """For a rewrite in place, raise unless `survey` has found the set that the input opened."""
+        old, now = self.original, self.manifest
+        if old and not (now and (now.shards, now.appends) == (old.shards, old.appends)):
+            raise self._changed()
+
+    def shut_out_appends(self, intent: Intent) -> None:
+        """For a rewrite in a bucket, make any append that is about to land read the set again.
+
+        Such an append takes no lock. Changing the manifest's version fails its conditional write,
+        and it then finds the intent. If it has landed already, it is this write that fails.
+        """
+        place = self.manifest_file
+        if self.original and place.store.is_remote:
+            data = manifest.dumps({**self.original.to_json(), "replaced_by": intent.commit})
+            has_conditions = place.store.has_atomic_write_if((self.staging.folder / "probe").path)
+            if has_conditions and not place.store.write_if(place.path, data, self.manifest_stat):
+                raise self._changed()
+
+    def _changed(self) -> TfrioError:
+        return TfrioError(
+            f"{self.target} has changed since the input was opened, so rewriting it would erase "
+            "that change; call tfrio.read again"
+        )
+
+    def refuse_inside_partitions(self) -> None:
+        """Raise if the target's folder is one of the partitions of a set further up."""
+        for root, below in itertools.islice(hive.roots(self.folder), 1, None):
+            keys = tuple(hive.values_of(below))
+            for other in manifests_in(root):
+                is_above = other.partition_by[: len(keys)] == keys
+                if is_above and listings.look_up(root, (shard.name for shard in other.shards)):
+                    raise FileExistsError(
+                        f"{self.target} is in a folder that is part of the set {root / other.name}"
+                        ", whose manifest would not list it. To add records, write to that set "
+                        f"with partition_by={list(other.partition_by)} and mode='append'"
+                    )
 
     def refuse_taking(self, names: Iterable[str], listing: Mapping[str, Stat]) -> None:
         """Raise if one of these names is that of another set's shard."""
@@ -190,7 +275,7 @@ class Output:
     def refuse_taking_sidecars(self, names: Collection[str], busy: Collection[str] = ()) -> None:
         """Raise if `sidecar_name` gives the name of a file that is not this set's sidecar."""
         taken = {*listings.look_up(self.folder, names), *(n for n in names if n in busy)}
-        if taken and (others := taken - {*self.old_sidecars(), *(self.stranded or ())}):
+        if taken and (others := taken - {*self.old_sidecars(), *(self.unfinished or ())}):
             raise FileExistsError(
                 f"{self.folder / min(others)} already exists, and is not a sidecar of "
                 f"{self.target.name!r}; remove it, or choose another sidecar_name"
@@ -277,6 +362,9 @@ def plan_commit(
             if other.folder == output.folder:
                 busy.update({move.final: other.target.name for move in intent.moves})
         output.refuse_taking(names, listing)
+        output.refuse_if_changed()
+        if output.original:
+            described = described._replace(appends=output.original.appends)
         for name in busy.keys() & names:
             raise FileExistsError(
                 f"{output.folder / name} is also being written as part of the set {busy[name]!r}; "
