@@ -88,17 +88,8 @@ def common_dtype(first: str, second: str) -> str | None:
 
     Integers join floats as floats. The cast refuses any integer that this would change.
     """
-    both = {first, second}
-    if first == second:
-        return first
-    if both <= set(dtypes.TEXT):
-        return "bytes"
-    if both <= set(dtypes.INTEGERS):
-        common = np.promote_types(first, second)
-        return None if common.kind == "f" else common.name  # uint64 with a signed type
-    if both <= {*dtypes.INTEGERS, *dtypes.FLOATS}:
-        return "float64" if "float64" in both else "float32"
-    return None
+    common = dtypes.promote(first, second)
+    return "float64" if common and "float64" in (first, second) else common
 
 
 def merge_features(name: str, first: Feature, second: Feature, wording: str = READING) -> Feature:

@@ -1,4 +1,4 @@
-"""`diff`.
+"""`diff`: compare the values of two datasets.
 
 Each record is reduced to a keyed 63-bit hash of its values, so neither dataset is ever in memory.
 Only the first records that differ are then read again, to say how they do.
@@ -16,7 +16,6 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio._core.hashing import Hasher
-from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import attached, to_rows
 from tfrio.dataset.dataset import Dataset, view_of
@@ -26,7 +25,8 @@ from tfrio.errors import whole_number
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.feature import Feature, Schema, is_loose
+from tfrio.schema.merge import meaning_conflict
 from tfrio.schema.ragged import Array, Ragged, Record
 from tfrio.stats.text import full_type
 from tfrio.storage.documents import PathLike
@@ -39,8 +39,8 @@ class Difference:
     """One way in which two datasets differ.
 
     Attributes:
-        kind: "feature" if a feature is in only one or has two types, "value" if a record's values
-            differ, and "record" if a record is in only one.
+        kind: "feature" if a feature is in only one, or has two types, or ids that mean different
+            things; "value" if a record's values differ; and "record" if a record is in only one.
         feature: The feature's name, or None for a whole record.
         record: The record's position in the dataset that has it, or None for a feature's type.
         a: What the first has: a `Feature`, a value or a record. None if it has none.
@@ -64,12 +64,13 @@ class Difference:
             shown = [words.abridged(value, 60, quote=True) for value in (a, b)]
             return f"record {self.record}, {self.feature!r}{where}: {shown[0]} != {shown[1]}"
         if isinstance(self.a, Feature) and isinstance(self.b, Feature):
-            return f"feature {self.feature!r}: {full_type(self.a)} != {full_type(self.b)}"
+            types = f"{full_type(self.a)} != {full_type(self.b)}"
+            return f"feature {self.feature!r}: {meaning_conflict(self.a, self.b) or types}"
         return f"feature {self.feature!r} is only in the {side}"
 
 
 def _first_mismatch(a: object, b: object) -> tuple[str, object, object]:
-    """Narrows long values to where they differ, which abridging them would hide."""
+    """Narrow long values to where they differ, which abridging them would hide."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.ndim:
         unequal = np.argwhere((a != b) & ((a == a) | (b == b)))
         if len(unequal):
@@ -111,7 +112,7 @@ class DiffResult:
 
 
 class _Rule(NamedTuple):
-    """How one feature is brought to the same form on both sides."""
+    """How one feature is converted to the same form on both sides."""
 
     dtype: str
     by_row: bool  # one side has tensors whose shapes vary freely
@@ -122,20 +123,21 @@ def _rank(feature: Feature) -> int | None:
 
 
 def _match(first: Schema, second: Schema) -> tuple[dict[str, _Rule], list[Difference]]:
-    """The features whose values can be compared, and the differences between the schemas."""
+    """Return the features whose values can be compared, and how the schemas differ."""
     rules, differences = {}, []
     for name in dict.fromkeys([*first, *second]):
         a, b = first.get(name), second.get(name)
         dtype = a and b and dtypes.widen(a.dtype, b.dtype)
         if dtype and (_rank(a) == _rank(b) or None in (_rank(a), _rank(b))):
             rules[name] = _Rule(dtype, is_loose(a) or is_loose(b))
-        if name not in rules or (a.dtype, a.sequence) != (b.dtype, b.sequence):
+        is_same_type = name in rules and (a.dtype, a.sequence) == (b.dtype, b.sequence)
+        if not is_same_type or meaning_conflict(a, b):
             differences.append(Difference("feature", name, None, a, b))
     return rules, differences
 
 
 class _Hashes:
-    """Equal values get equal hashes, however their lists are laid out. The key is random."""
+    """Hashes values under a random key. Equal values hash alike in any list layout."""
 
     def __init__(self, rules: Mapping[str, _Rule]) -> None:
         self.rules = rules
@@ -175,7 +177,7 @@ class _Hashes:
         return int(self._of_values(Column(dtype, array[None]), dtype)[0])
 
     def of_features(self, columns: Mapping[str, Column], rows: int) -> Array:
-        """A hash for each row and feature."""
+        """Return a hash for each row and feature."""
         table = np.empty((rows, len(self.rules)), np.int64)
         for hashes, (name, rule) in zip(table.T, self.rules.items()):
             column = columns[name]
@@ -189,7 +191,7 @@ class _Hashes:
         return table
 
     def of_records(self, view: View) -> Array:
-        """A hash for each record."""
+        """Return a hash for each record."""
         fields = view.reader.fields.only(tuple(self.rules))
 
         def hashed(payloads: Payloads) -> Array:
@@ -201,7 +203,7 @@ class _Hashes:
 
 
 def _surplus(hashes: Array, others: Array) -> Array:
-    """The positions of the records that are left when each of `others` has cancelled an equal."""
+    """Return the positions of the hashes that have no match in `others`, counting repeats."""
     order = hashes.argsort(kind="stable")
     ordered, others = hashes[order], np.sort(others)
     copies_before = np.arange(len(ordered)) - ordered.searchsorted(ordered)
@@ -210,7 +212,7 @@ def _surplus(hashes: Array, others: Array) -> Array:
 
 
 def _records_at(view: View, positions: Array, hashes: _Hashes) -> dict[int, tuple[Record, Array]]:
-    """These records, if they exist, each with its features' hashes. It needs no index."""
+    """Read the records at these positions, with their features' hashes, without an index."""
     found: dict[int, tuple[Record, Array]] = {}
     fields, first = view.reader.fields, 0
     with contextlib.closing(view.stream()) as parts:

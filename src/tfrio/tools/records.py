@@ -14,10 +14,11 @@ from tfrio.formats.stored import Input, StoredFile
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.schema.merge import overlay
 from tfrio.tools.choosing.choice import Choice
-from tfrio.writing.destination import OutputPath, stored_schema
+from tfrio.writing.destination import OutputPath
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
-from tfrio.writing.sources.datasets import DatasetInput, options_for
+from tfrio.writing.sources.datasets import DatasetInput
+from tfrio.writing.sources.inheriting import inherit
 
 
 def files_of(dataset: Dataset) -> list[StoredFile]:
@@ -74,7 +75,7 @@ class RecordsInput(DatasetInput, Input):
         found = self._opened.infer_schema() if decodes or self._choice.where else schema
         DatasetInput.__init__(self, dataset := self._choice.apply(self._opened), found)
         self.copies, self.described = not decodes, self._given.closed
-        prepared = options_for([self], output, options, given, stored_schema(output, options))
+        prepared = inherit([self], output, options, given)
         if self._brings:
             schema = options.schema
         elif decodes:

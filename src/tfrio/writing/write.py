@@ -23,7 +23,7 @@ from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sinks.base import Bookmark, Rows
-from tfrio.writing.sources.datasets import prepare_datasets
+from tfrio.writing.sources.inheriting import prepare_datasets
 from tfrio.writing.sources.inputs import source_for, with_own_splits
 
 if TYPE_CHECKING:

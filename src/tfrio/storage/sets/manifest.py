@@ -50,11 +50,6 @@ class Manifest(NamedTuple):
         """Whether it has neither partitions nor appends, so its shards' names tell their order."""
         return not (self.partition_by or self.appends)
 
-    @property
-    def version(self) -> int:
-        """The lowest that can describe it."""
-        return 2 if self.partition_by or self.appends else 1
-
     def append_like(self, tag: str) -> Append | None:
         """The append that has this tag, or that of another attempt at the same."""
         start = tag[: naming.ID_DIGITS]

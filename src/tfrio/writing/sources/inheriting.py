@@ -1,0 +1,174 @@
+"""What a write inherits from the datasets in its input: provenance, sidecars and layout."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tfrio.columns.tables import is_loader
+from tfrio.errors import SchemaError, TfrioError
+from tfrio.schema import dtypes, merge
+from tfrio.schema.feature import Feature, Schema, covers
+from tfrio.schema.provenance import Provenance, merge_provenance
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.paths import is_open_file
+from tfrio.writing.destination import OutputPath, originals_of, schema_of, stored_manifests
+from tfrio.writing.options import Options
+from tfrio.writing.plan import Plan
+from tfrio.writing.sources.datasets import DatasetInput, is_dataset
+
+_DECLINE = "pass sidecar=[] to write the records without them"
+
+
+def prepare_datasets(
+    data: Any, path: OutputPath, options: Options, given: Mapping[str, object]
+) -> tuple[Any, Options]:
+    """Turn a dataset, or those in a list, into inputs, and add what they bring to the options.
+
+    Args:
+        given: The options as the user passed them.
+    """
+    if is_loader(data):
+        return data, _inherit_from_loader(getattr(data, "_origins", ()), path, options, given)
+    if is_dataset(data):
+        source = DatasetInput(data)
+        return source, inherit(source, path, options, given)
+    # Comparing types spares a call for each item of a long list of records.
+    if isinstance(data, list | tuple) and any(
+        hasattr(t, "_is_verbatim") for t in set(map(type, data))
+    ):
+        items = [DatasetInput(item) if is_dataset(item) else item for item in data]
+        return items, inherit(items, path, options, given)
+    return data, options
+
+
+def inherit(
+    data: DatasetInput | Sequence[object],
+    path: OutputPath,
+    options: Options,
+    given: Mapping[str, object],
+) -> Options:
+    """Check that an input's datasets agree, and return the options with what they bring."""
+    items = [data] if isinstance(data, DatasetInput) else data
+    inputs = [item for item in items if isinstance(item, DatasetInput)]
+    appended = stored_manifests(path, options)
+    _check_meanings(inputs, Plan.of(options), stored := schema_of(appended))
+    _widen_integers(inputs)
+    sets = [pair for each in inputs for pair in each.dataset._origin.sets]
+    options = _in_place(sets, path, options, given)
+    options = _with_provenance(options, lambda: [each.provenance() for each in inputs])
+    is_declined = given.get("sidecar") is not None and not options.sidecar
+    has_room = all(old.shards[0].sidecar for old in appended) and not is_open_file(path, "write")
+    if has_room and not is_declined and any(manifest.shards[0].sidecar for _, manifest in sets):
+        names = _read_sidecars(items)
+        own = tuple(name for name in options.sidecar if not any(covers(name, n) for n in names))
+        options = dataclasses.replace(options, sidecar=names + own, input_sidecar=names)
+    if isinstance(data, DatasetInput):
+        data.copy_if_possible(options, stored)
+    return options
+
+
+def _inherit_from_loader(
+    origins: Sequence[Any], path: OutputPath, options: Options, given: Mapping[str, object]
+) -> Options:
+    options = _in_place([pair for origin in origins for pair in origin.sets], path, options, given)
+    has_sidecars = any(old and old.shards[0].sidecar for old in options.originals)
+    if has_sidecars and given.get("sidecar") is None:
+        raise SchemaError(
+            "a loader cannot bring the set's sidecars, so this would delete them; write the "
+            f"dataset itself, with transform= and shuffle=, or {_DECLINE}"
+        )
+    found = [
+        each.provenance.with_gaps("reordered or thinned") if each.is_thinned else each.provenance
+        for each in origins
+    ]
+    return _with_provenance(options, lambda: found)
+
+
+def _in_place(
+    sets: Sequence[tuple[Location, Manifest]],
+    path: OutputPath,
+    options: Options,
+    given: Mapping[str, object],
+) -> Options:
+    """If the output replaces one of the input's sets, keep its compression and partitions."""
+    originals = originals_of(path, options, sets)
+    if not (old := next(filter(None, originals), None)):
+        return options
+    options = dataclasses.replace(options, originals=originals)
+    if options.compression == "infer" and old.compression:
+        options = dataclasses.replace(options, compression=old.compression)
+    if given.get("partition_by") is not None or not old.partition_by:
+        return options
+    if options.shards:
+        raise ValueError(
+            f"the set is partitioned by {list(old.partition_by)}, which does not go with shards=; "
+            "use max_shard_bytes, or drop the partitions with partition_by=[]"
+        )
+    keys = tuple(map(Plan.of(options).renamed, old.partition_by))
+    return dataclasses.replace(options, partition_by=keys)
+
+
+def _with_provenance(options: Options, sources: Callable[[], Sequence[Provenance]]) -> Options:
+    """Give the options the input's provenance. Raises if that rules out their split."""
+
+    def provenance() -> Provenance:
+        return merge_provenance(sources(), options.schema)
+
+    split, known = options.split, provenance()
+    if split is not None:
+        from tfrio.transforms.split import split_for
+
+        split = split_for(split, known)
+    return dataclasses.replace(options, split=split, provenance=provenance)
+
+
+def _check_meanings(inputs: Sequence[DatasetInput], plan: Plan, stored: Schema) -> None:
+    """Refuse ids whose meanings disagree before any work. The writer checks again as it goes."""
+    merged: dict[str, Feature] = {}
+    for each in () if callable(plan.transform) else inputs:
+        for column, feature in each.features.items():
+            name = plan.renamed(column)
+            if column in (plan.transform or ()) or name in plan.schema or not plan.keeps(name):
+                continue
+            if name in stored:
+                merge.merge_meanings(name, stored[name], feature, merge.APPENDING)
+            merged[name] = merge.merge_meanings(name, merged.get(name, feature), feature)
+
+
+def _widen_integers(inputs: Sequence[DatasetInput]) -> None:
+    """Write integers as floats where another input has floats, as they would be read together."""
+    floats = {
+        name
+        for each in inputs
+        for name, feature in each.features.items()
+        if feature.dtype in dtypes.FLOATS and not feature.encoding
+    }
+    for each in inputs:
+        widened = {
+            name: dataclasses.replace(feature, dtype="float32")
+            for name, feature in each.features.items()
+            if name in floats and feature.dtype in dtypes.INTEGERS and not feature.encoding
+        }
+        each.features = Schema({**each.features, **widened}) if widened else each.features
+
+
+def _read_sidecars(items: Sequence[object]) -> tuple[str, ...]:
+    """Give each input its sidecar rows, and return their column names."""
+    names: dict[frozenset[str], list[str]] = {}
+    for item in items:
+        if not isinstance(item, DatasetInput):
+            raise SchemaError(f"only some items of the input have sidecars; {_DECLINE}")
+        try:
+            table = item.dataset.sidecar()
+        except TfrioError as error:
+            raise SchemaError(
+                f"the input's sidecars cannot be copied: {error}; {_DECLINE}"
+            ) from None
+        order = names.setdefault(frozenset(table.column_names), table.column_names)
+        item.sidecar = table.select(order)
+    if len(names) > 1:
+        raise SchemaError(f"the inputs' sidecars differ: {list(names.values())}; {_DECLINE}")
+    return tuple(*names.values())
