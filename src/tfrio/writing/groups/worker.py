@@ -38,7 +38,7 @@ Record = dict[str, object]
 # A file's name, and its bytes or why it could not be read.
 _Fetched = tuple[str, bytes | Exception]
 
-FETCHES_AT_ONCE = 32
+FETCHES_AT_ONCE = 64  # for each worker
 EMPTY_GROUP = "none of the group's files exists"
 _PARSED_AT_ONCE = 1 << 20  # bytes
 
@@ -110,6 +110,7 @@ class GroupReader:
     skip_missing: bool
     csv: CsvOptions | None
     locate: Locator
+    fetchers: Threads  # shared by the tasks of one process, since threads are slow to start
 
     @contextlib.contextmanager
     def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Group], Record | None]]:
@@ -125,13 +126,11 @@ class GroupReader:
             sizes[0] = len(data)
             return str(location), data
 
-        with Threads(FETCHES_AT_ONCE) as threads:
-            # Local files are quicker to read than to hand from one thread to another.
-            executor = threads if any(place.store.is_remote for place in locations) else None
-            depth = 2 * FETCHES_AT_ONCE
-            files = ordered_map(fetch, locations, executor, depth, lambda _: sizes[0])
-            with contextlib.closing(files):
-                yield _RecordBuilder(self, task.hints, outcome, files).build
+        # Local files are quicker to read than to hand from one thread to another.
+        executor = self.fetchers if any(place.store.is_remote for place in locations) else None
+        files = ordered_map(fetch, locations, executor, FETCHES_AT_ONCE, lambda _: sizes[0])
+        with contextlib.closing(files):
+            yield _RecordBuilder(self, task.hints, outcome, files).build
 
 
 class _Rows(NamedTuple):

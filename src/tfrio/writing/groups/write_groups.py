@@ -25,6 +25,7 @@ from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import scan_csv
 from tfrio.formats.text.options import CsvOptions
+from tfrio.parallel import Threads
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
 from tfrio.schema.ragged import Array, check_pad_value
@@ -59,7 +60,7 @@ class _GroupSource(MapSource):
         super().__init__(reader, groups, executor, skip_errors=False)
         self._reader, self._groups = reader, groups
         files = sum(len(group.uris) for group in groups)
-        self.fewest_items = max(1, 2 * FETCHES_AT_ONCE * len(groups) // max(files, 1))
+        self.fewest_items = max(1, FETCHES_AT_ONCE * len(groups) // max(files, 1))
         self.hints = Hints(ColumnTypes(), frozenset())
         self._written = Notes()
 
@@ -340,8 +341,9 @@ def write_groups(
             schema.setdefault(name, Feature(column.dtype))  # NumPy's scalars have no zone
     checked = dataclasses.replace(checked, schema=Schema(schema))
     skip_missing = on_missing == "skip"
+    fetchers = Threads(min(checked.workers, 2) * FETCHES_AT_ONCE)
     reader = GroupReader(
-        names, stated, count, lengths, pad_value, prepare, skip_missing, csv, locate
+        names, stated, count, lengths, pad_value, prepare, skip_missing, csv, locate, fetchers
     )
-    with _hiding_credentials():
+    with _hiding_credentials(), fetchers:
         return Job(path, checked, _GroupSource(reader, groups, executor)).run()
