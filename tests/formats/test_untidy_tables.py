@@ -128,6 +128,7 @@ def test_a_total_that_is_data(rows):
         "t,B2\n,m\nx,5\ny,7\n",
         "t,B2\nname,(kg)\nx,5\ny,7\n",
         "B2\nkg\n5\n7\n",
+        "t,B2\n-,m\nx,5\ny,7\n",
         "t;B2\nTime;Mass\n[s];[kg]\n1;5\n2;7\n",
         "t,B2\n1,5\nt,B2\n2,7\n",
         "t,B2\r\n1,5\r\n\ufefft,B2\r\n2,7\r\n",
@@ -169,7 +170,20 @@ def test_nulls_that_programs_write_or_the_user_lists_pass_in_silence():
 
 
 @pytest.mark.parametrize(
-    "odd", ["$1.50", "12%", "\uff11\uff12", "5 €", "(5)", "<0.5", "5 kg", "1.2M", "USD 3", "\u0663"]
+    "odd",
+    [
+        "$1.50",
+        "12%",
+        "\uff11\uff12",
+        "5 €",
+        "(5)",
+        "<0.5",
+        "5 kg",
+        "1.2M",
+        "USD 3",
+        "about 3",
+        "\u0663",
+    ],
 )
 @pytest.mark.parametrize("table", [prices, json_prices])
 def test_a_decorated_number_among_plain_ones(table, odd):
@@ -196,6 +210,8 @@ def test_a_word_among_many_numbers(at):
 
 
 def test_other_strays_among_numbers():
+    refused("line 4, column 'price': 'ask'", converted, prices([1.5, 2.5, "ask"]))
+    refused("line 2 looks like units", converted, put("t,B2\n,-\n1,5\n"))
     refused("line 4, column 'price': '2,5' has another", converted, prices([1.5, 2.5, "2,5"]))
     refused("line 3, column 'price': '3'", converted, json_prices([1, 2, "3"]))
     refused("line 2, column 'price': '\\$4'", converted, json_prices([[1, 2], [3, "$4"]]))
@@ -278,3 +294,12 @@ def test_a_field_in_the_name_of_an_export():
     with pytest.raises(ValueError, match="{day}"):
         tfrio.convert("t.tfrecord", "log-{day}.csv")
     assert not list(Path().glob("log*"))
+
+
+@pytest.mark.parametrize("name", ["sales.csv", "sales.jsonl"])
+def test_looking_at_a_table_points_to_convert(name):
+    put("item,price\ntea,1.5\n" if "csv" in name else '{"item": "tea", "price": 1.5}\n', name)
+    for subcommand in ("head", "info", "count", "stats"):
+        result = command(subcommand, name)
+        assert result.exit_code == 1
+        assert "tfrio convert" in result.stderr and "repair" not in result.stderr

@@ -490,3 +490,8 @@ def test_doubles_that_float32_would_damage_are_refused(spark, out):
         writer(times).save(out)
     writer(times).option("schema", {"t": "raw"}).save(out)
     assert column(out, "t") == [1700000001.25, 1700000031.75]
+
+
+def test_write_takes_a_frame_with_zoned_timestamps(spark, path):
+    tfrio.write(spark.sql("select timestamp'2024-01-02 03:04:05Z' as at"), path)
+    assert tfrio.read(path)[0]["at"] == np.datetime64("2024-01-02T03:04:05")

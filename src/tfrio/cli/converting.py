@@ -57,6 +57,8 @@ from tfrio.cli import flags
 @flags.listed("--split-by", "Keep records together that are equal in these.")
 @flags.listed("--partition-by", "Write a folder such as date=2024-03-31/ for each value.")
 @flags.listed("--sidecar", "Put these columns in a Parquet file beside each shard.")
+@click.option("--no-sidecar", is_flag=True, help="Do not copy the sidecars of TFRecord input.")
+@click.option("--no-partitions", is_flag=True, help="Do not keep the partitions of a set.")
 @click.option("--sidecar-name", metavar="NAME", help="Such as 'ids_{shard}.parquet'.")
 @click.option("--tfds", metavar="NAME", help="Add the metadata of a TFDS dataset of this name.")
 @click.option("--append", is_flag=True, help="Add the records to OUTPUT, or create it.")
@@ -97,6 +99,9 @@ def convert(
 
     if split_by and not split:
         raise click.UsageError("--split-by needs --split")
+    for flag, name in (("no_sidecar", "sidecar"), ("no_partitions", "partition_by")):
+        if given.pop(flag):
+            given[name] = given[name] or []
     given["schema"] = flags.stated_schema(given)
     fields = [field.name for field in dataclasses.fields(tfrio.CsvOptions)]
     csv = tfrio.CsvOptions(**{name: given.pop(name) for name in fields})

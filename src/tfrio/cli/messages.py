@@ -29,6 +29,8 @@ _GLOSSARY = {
     **{name: flag for name, flag in _FLAGS.items() if "_" in name},
     **{f"mode='{mode}'": f"--{mode}" for mode in ("overwrite", "resume", "append")},
     **{f"{name}=True": f"--{name}" for name in ("exact", "strict", "shuffle")},
+    "sidecar=[]": "--no-sidecar",
+    "partition_by=[]": "--no-partitions",
     "manifest=False": "--ignore-manifest",
     "on_corrupt='skip'": "--skip-corrupt",
     "input_format='folder'": "--from folder",
@@ -65,7 +67,7 @@ def _flag_with_value(match: re.Match[str]) -> str:
         value = ast.literal_eval(match[2])
     except (ValueError, SyntaxError):
         return match[0]
-    if match[1] == "encoding":  # a feature's, and not a file's
+    if match[1] == "encoding" or value == []:  # which the glossary has
         return match[0]
     if isinstance(value, dict):
         texts = [f"{name}={each}" for name, each in value.items()]

@@ -20,7 +20,7 @@ NUMBER = r"^ *[-+]?[0-9.,]*[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)? *$"
 _FIGURE = r"\p{Nd}(?:[\p{Nd}., \x{ff0c}\x{ff0e}]*\p{Nd})?"
 _SIGNS = r"[\p{S}\p{P}\p{Z}]*"
 _DECORATED = (
-    rf"^(?:{_SIGNS}|[A-Z]{{3}} |[A-Z]{{1,2}}\$ ?){_FIGURE}{_SIGNS}$"
+    rf"^(?:{_SIGNS}|[A-Z]{{3}} |[a-z]+\.? |[A-Z]{{1,2}}\$ ?){_FIGURE}{_SIGNS}$"
     rf"|^{_SIGNS}{_FIGURE}(?:[ \x{{b0}}]+\pL{{1,3}}|[kmc]?[gm]|k|ms|[kKMG]B)$"
     rf"|^{_SIGNS}[0-9]+\.[0-9]+\pL{{1,3}}$"
 )
@@ -35,6 +35,7 @@ class _Tally:
 
     numbers: int = 0
     strays: int = 0
+    has_decimals: bool = False
     all_decorated: bool = True
     has_codes: bool = False
     describe_first: Callable[[], str] = str
@@ -65,9 +66,10 @@ class Audit:
         tally = self._tallies[path]
         return tally.strays > tally.numbers + _PLAINLY_TEXT
 
-    def add_numbers(self, path: KeyPath, count: int) -> None:
+    def add_numbers(self, path: KeyPath, count: int, has_decimals: bool) -> None:
         """Count a column's numbers."""
         self._tallies[path].numbers += count
+        self._tallies[path].has_decimals |= has_decimals
 
     def add_nulls(self, path: KeyPath, cells: pa.Array, quiet: tuple[str, ...] = ()) -> None:
         """Count the words for a missing value among some cells, except the `quiet` ones."""
@@ -102,7 +104,9 @@ class Audit:
                 )
         for path, tally in self._tallies.items():
             share = tally.numbers / max(tally.numbers + tally.strays, 1)
-            is_numeric = share >= (0.5 if tally.all_decorated else _MOSTLY) and not tally.has_codes
+            # Whole numbers mix with words as categories do, but measurements do not.
+            is_measured = tally.all_decorated or (tally.has_decimals and share > 0.5)
+            is_numeric = share >= (0.5 if is_measured else _MOSTLY) and not tally.has_codes
             if tally.strays and is_numeric and pa.types.is_string(types.formats[path].type):
                 name = label(path)
                 raise SchemaError(

@@ -33,7 +33,7 @@ NO_VALUE = ("", *_WORDS, *_PLACEHOLDERS)
 _TRUE = ("true", "t", "yes", "y", "1", "1.0")
 _FALSE = ("false", "f", "no", "n", "0", "0.0")
 # Text that belongs with numbers in a column of codes: 7B, V45.81, 12-3, X.
-CODE = r"[A-Za-z]|(?:[A-Za-z]+[-_. ]?\d|\d+[A-Za-z]|\d+[-/_:]\d|\d+\.\d+\.\d)[\w./:-]*"
+CODE = r"[A-Za-z]|(?:[A-Za-z]+[-_.]?\d|\d+[A-Za-z]|\d+[-/_:]\d|\d+\.\d+\.\d)[\w./:-]*"
 
 _NINES = bytes.maketrans(b"012345678", b"9" * 9)
 _TEXT_NINES = str.maketrans("12345678", "9" * 8)

@@ -23,6 +23,7 @@ from tfrio.formats.text.streams import Block, Opener, count_lines, is_ascii_text
 
 _DEFAULTS = CsvOptions()
 _WORDS = Kind.WORD | Kind.PLACEHOLDER
+_DECIMALS = Kind.FRACTION | Kind.ONE_POINT | Kind.ONE_COMMA
 _BOTH_MARKS = Kind.POINT | Kind.COMMA
 _NOTHING = ColumnTypes()
 _NO_CELLS = pa.nulls(0, pa.string())
@@ -159,14 +160,15 @@ def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kin
     if kinds == Kind.TEXT:
         if not audit.is_plainly_text(path):
             is_number = pc.match_substring_regex(text, NUMBER)
-            audit.add_numbers(path, is_number.true_count)
+            decimals = pc.match_substring_regex(text.filter(is_number), "[.,]")
+            audit.add_numbers(path, is_number.true_count, bool(decimals.true_count))
             audit.add_text(path, text.filter(pc.invert(is_number)), cells.describe_value)
         return
     if not cells.stated and _BOTH_MARKS in kinds and _BOTH_MARKS not in before:
         row = cells.first(lambda some: _BOTH_MARKS in before | kinds_of(some, cells.options, None))
         audit.add_mixed_marks(path, cells.describe(row))
     if Kind.NUMBER in kinds:
-        audit.add_numbers(path, len(text) - text.null_count)
+        audit.add_numbers(path, len(text) - text.null_count, bool(kinds & _DECIMALS))
     if cells.options.missing is None and (text.null_count or kinds & _WORDS):
         audit.add_nulls(
             path, written if kinds & _WORDS else written.filter(text.is_null()), _USUAL_NULLS

@@ -286,9 +286,12 @@ def _unit_rows(header: Row, body: list[Row]) -> list[Row]:
         return []
     counts = _values_under_names(rows[0], body[len(rows) :])
     words = [cell for cell, count in zip(rows[0].cells, counts) if count]
+    units = [cell for cell in rows[0].cells if cell not in ("", "-")]  # a dash means no unit
+    if not units:
+        return rows if any(rows[0].cells) and len(header.cells) > 1 and body[len(rows) :] else []
     if len(words) == 1 and sum(counts) > len(rows):
         # A lone 7B above 12 and 15 is a code, unless the rest of its row is empty.
-        is_sparse = _filled(rows[0]) == 1 < _filled(header)
+        is_sparse = len(units) == 1 < _filled(header)
         return rows if is_sparse or not re.fullmatch(CODE, words[0]) else []
     return rows if len(words) > 1 else []
 
