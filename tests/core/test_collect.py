@@ -20,6 +20,7 @@ def collector():
 
 def contents(bucket):
     dtype, inner, rows, lengths, data, _ = bucket
+    data = data.ravel()
     values = spans.to_objects(data, False) if data.dtype == spans.SPAN else data.tolist()
     return str(dtype), inner, rows.tolist(), lengths.tolist(), values
 

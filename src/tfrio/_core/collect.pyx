@@ -75,15 +75,16 @@ cdef class Bucket:
         return span.size + sizeof(Span)
 
     cdef tuple result(self):
-        stored = self.dtype if isinstance(self.dtype, cnp.dtype) else SPAN
-        return (
-            self.dtype,
-            self.inner,
-            to_array(&self.rows, INT64),
-            to_array(&self.lengths, INT64),
-            to_array(&self.data, stored),
-            self.objects,
-        )
+        cdef int64_t i, count = self.lengths.size // 8
+        cdef const int64_t* lengths = <int64_t*>self.lengths.data
+        cdef int64_t length = lengths[0] if count else 0
+        for i in range(count):
+            length = length if lengths[i] == length else 0
+        data = to_array(&self.data, self.dtype if isinstance(self.dtype, cnp.dtype) else SPAN)
+        if length:
+            data = cnp.PyArray_Reshape(data, (count, length, *self.inner))
+        rows = to_array(&self.rows, INT64)
+        return self.dtype, self.inner, rows, to_array(&self.lengths, INT64), data, self.objects
 
 
 @cython.final
@@ -318,8 +319,8 @@ cdef class Collector:
     def take(self):
         """Start afresh, and return for each key its buckets.
 
-        A bucket is its dtype, its inner shape, its rows, their lengths, the values end to end,
-        and the objects that they point into.
+        A bucket is its dtype, its inner shape, its rows, their lengths, the values, and the
+        objects that they point into. Lists of one length are rows of an array; others are flat.
         """
         slots, self.slots = self.slots, {}
         self.rows = self.nbytes = 0

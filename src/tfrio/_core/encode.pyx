@@ -20,6 +20,7 @@ from libc.math cimport INFINITY, fabs, isinf
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy, memset
 
+from .buffers cimport ITEMS, Buffers, Values, unpack
 from .framing cimport HEADER, OVERHEAD, seal
 from .memory cimport data_of, empty, output
 from .vectors cimport (
@@ -67,6 +68,9 @@ cdef enum:
     SLACK = 16
     SHORT_HEADERS = 10  # the bytes of an entry, besides key and values, if it is under 130 in all
 
+cdef enum:
+    SIZES, UNPACKED, STATES
+
 cdef double TWO_TO_24 = 16777216.0, TWO_TO_53 = 9007199254740992.0
 cdef double SMALLEST_FLOAT = 2.0 ** -149
 # The measure of a feature whose range is so wide that rounding cannot reach 1% of it.
@@ -102,6 +106,7 @@ cdef struct Field:
     int64_t template_size   # 0 if the key is too long for one
     uint8_t template[TEMPLATE]  # a uniform field's whole header; any other's, up to its key
     Rounding rounding
+    const Values* packed    # a column that has to be unpacked first, or NULL
 
 
 class RecordTooLarge(Exception):
@@ -362,7 +367,9 @@ cdef bint put_scalars(uint8_t** cursors, Field* shared, int64_t first, int64_t r
     """False if an integer has changed since it was measured."""
     cdef Field field = shared[0]
     cdef const uint8_t* values = field.values + first * field.stride
-    cdef const uint8_t* marks = <uint8_t*>field.sizes if field.kind == INT64_LIST else field.states
+    cdef const uint8_t* marks = field.states
+    if field.kind == INT64_LIST:
+        marks = <uint8_t*>field.sizes
     cdef uint8_t present[TILE_ROWS]
     cdef uint8_t* out
     cdef int64_t i, row, size, count = 0, changed = 0
@@ -503,14 +510,12 @@ cdef bint is_of_kind(cnp.ndarray values, int kind) noexcept:
     return kind == BYTES_LIST and itemsize == sizeof(Span)
 
 
-cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
-    kind, array, splits, states, steps, present, *sparse = wire
+cdef int describe(Field* field, tuple lists, int64_t rows) except -1:
+    """Point a field at the arrays that Python made for it, and check them."""
+    kind, array, splits, states, steps, present, *sparse = lists
     cdef cnp.ndarray values = <cnp.ndarray?>array
-    cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(values)
-    field.key = Span(<const uint8_t*>key, len(key))
     field.kind = kind
-    field.itemsize, field.is_signed = itemsize, cnp.PyArray_ISSIGNED(values)
-    field.rounding = Rounding(INFINITY, -INFINITY, 0, 0, False, -1)
+    field.itemsize, field.is_signed = cnp.PyArray_ITEMSIZE(values), cnp.PyArray_ISSIGNED(values)
     if values.ndim != 2 or not is_of_kind(values, kind):
         raise ValueError("values must be two-dimensional and of their kind's type")
     field.values = <uint8_t*>cnp.PyArray_DATA(values)
@@ -530,13 +535,52 @@ cdef int describe(Field* field, bytes key, object wire, int64_t rows) except -1:
         raise ValueError("a column differs in length from its batch")
     if present is not None:
         field.present = <uint8_t*>data_of(present, 1, rows)
-    single = splits is None and steps is None and not sparse
-    plain = single and states is None
-    field.uniform = plain and kind == FLOAT_LIST and len(key) <= 24 and field.width < 1 << 28
-    make_template(field)
-    if single and field.width == 1 and field.template_size:
-        field.scalar = not (field.states and memchr(field.states, NO_KIND, rows))
     return 0
+
+
+cdef void describe_buffer(Field* field, const Values* column, int64_t rows) noexcept:
+    field.kind, field.itemsize, field.is_signed = column.kind, column.itemsize, column.is_signed
+    field.values, field.stride, field.width = column.data, column.stride, column.width
+    field.cells = rows
+    if column.layout != ITEMS or column.bitmap:
+        field.packed = column
+
+
+cdef void choose_loops(Field* field) noexcept:
+    cdef bint is_single = not (field.splits or field.steps or field.rows)
+    cdef bint has_nulls = field.states or (field.packed and field.packed.bitmap)
+    field.uniform = is_single and not has_nulls and field.kind == FLOAT_LIST
+    field.uniform &= field.key.size <= 24 and field.width < 1 << 28
+    make_template(field)
+    if is_single and field.width == 1 and field.template_size:
+        field.scalar = not (field.states and memchr(field.states, NO_KIND, field.cells))
+
+
+cdef int64_t scratch_words(const Field* field, int part) noexcept nogil:
+    """Count the 8-byte words that a field needs for its SIZES, UNPACKED items or STATES."""
+    cdef int64_t size = 0
+    if part == SIZES and not field.uniform:
+        size = field.cells * (1 if field.scalar else 8)
+    elif part == STATES and field.packed and field.packed.bitmap:
+        size = field.cells
+    elif part == UNPACKED and field.packed and field.packed.layout != ITEMS:
+        size = field.cells * field.width * field.itemsize
+    return (size + 7) // 8
+
+
+cdef int64_t* take_scratch(Field* field, int64_t* scratch) noexcept nogil:
+    """Give a field its share, and unpack its column. Return the rest, or NULL for bad offsets."""
+    cdef int64_t* items = scratch + scratch_words(field, SIZES)
+    cdef int64_t* states = items + scratch_words(field, UNPACKED)
+    field.sizes = scratch
+    if field.packed:
+        if not unpack(field.packed, field.cells, <uint8_t*>items, <uint8_t*>states):
+            return NULL
+        if field.packed.layout != ITEMS:
+            field.values, field.stride = <uint8_t*>items, field.width * field.itemsize
+        if field.packed.bitmap:
+            field.states = <uint8_t*>states
+    return states + scratch_words(field, STATES)
 
 
 cdef dict measures(const Field* fields, list keys):
@@ -562,37 +606,57 @@ cdef dict measures(const Field* fields, list keys):
 
 
 def encode(
-    list keys not None, list wires not None, int64_t rows, bint sequence_examples, allocate=None
+    list keys not None,
+    list columns not None,
+    int64_t rows,
+    bint sequence_examples,
+    allocate=None,
+    Buffers buffers=None,
 ):
     """Encode columns, given in the order in which their keys are to be written.
 
-    Returns the framed bytes, the records' offsets, their checksums, and what `measures` gives.
-    `allocate(size)` may supply the memory for the bytes.
+    A column is a tuple of arrays, or the index of a column in `buffers`. `allocate(size)` may
+    supply the memory for the bytes. Returns the framed bytes, the records' offsets, their
+    checksums, and what `measures` gives.
     """
-    cdef int64_t i, row, size, cells = 0, count = len(keys), too_large = -1
+    cdef int64_t i, row, size, words = 2 * rows, count = len(keys), too_large = -1
+    cdef int part
+    cdef Field* field
     memory = empty(count * sizeof(Field), BYTE)
     cdef Field* fields = <Field*>data_of(memory, 1, count * sizeof(Field))
     memset(fields, 0, count * sizeof(Field))
-    if len(wires) != count:
+    if len(columns) != count:
         raise ValueError("keys and columns differ in number")
     for i in range(count):
-        describe(&fields[i], keys[i], wires[i], rows)
-        if fields[i].steps and not sequence_examples:
+        field = &fields[i]
+        field.key = Span(<const uint8_t*><bytes?>keys[i], len(keys[i]))
+        field.rounding = Rounding(INFINITY, -INFINITY, 0, 0, False, -1)
+        if isinstance(columns[i], tuple):
+            describe(field, columns[i], rows)
+        elif buffers is None or buffers.rows != rows:
+            raise ValueError("a column differs in length from its batch")
+        else:
+            describe_buffer(field, buffers.column(columns[i]), rows)
+        if field.steps and not sequence_examples:
             raise ValueError("an Example has no feature lists")
-        cells += fields[i].cells
+        choose_loops(field)
+        for part in (SIZES, UNPACKED, STATES):
+            words += scratch_words(field, part)
 
-    scratch = empty(2 * rows + cells, INT64)
-    cdef int64_t* contexts = <int64_t*>data_of(scratch, 8, 2 * rows + cells)
+    scratch = empty(words, INT64)
+    cdef int64_t* contexts = <int64_t*>data_of(scratch, 8, words)
     cdef int64_t* lists = contexts + rows
+    cdef int64_t* unused = lists + rows
     offsets, crcs = empty(rows + 1, INT64), empty(rows, UINT32)
     cdef int64_t* at = <int64_t*>data_of(offsets, 8, rows + 1)
     cdef uint32_t* sums = <uint32_t*>data_of(crcs, 4, rows)
     with nogil:
         memset(contexts, 0, 16 * rows)
-        cells = 2 * rows
         for i in range(count):
-            fields[i].sizes = contexts + cells
-            cells += fields[i].cells
+            unused = take_scratch(&fields[i], unused)
+            if unused == NULL:
+                with gil:
+                    raise ValueError("offsets point outside their buffer")
             measure(&fields[i], rows, lists if fields[i].steps else contexts)
         at[0] = 0
         for row in range(rows):

@@ -52,33 +52,32 @@ COLLECTION_ERRORS = (RowError, ValueError, TypeError, OverflowError, RecursionEr
 
 
 def take_parts(collector: collect.Collector) -> Parts:
-    """Empty the collector."""
+    """Empty the collector, and return each name's values."""
     count = collector.rows
-    return {
-        name: [part for bucket in buckets for part in _bucket_parts(count, *bucket)]
-        for name, buckets in collector.take().items()
-    }
+    return {name: _bucket_parts(buckets, count) for name, buckets in collector.take().items()}
 
 
-def _bucket_parts(
-    count: int, dtype: Any, inner: Any, rows: Array, lengths: Array, data: Array, objects: list[Any]
-) -> Iterable[Part]:
-    if isinstance(dtype, str) and dtype == "other":
-        groups: dict[Any, list[int]] = {}
-        for index, value in enumerate(objects):
-            groups.setdefault((value.column.dtype, value.column.shape), []).append(index)
-        for members in groups.values():
-            column = concat([objects[index].column for index in members])
-            yield Part(None if len(members) == count else rows[members], column)
-        return
-    name = dtype if dtype is None or isinstance(dtype, str) else dtypes.name_of(dtype)
-    if name is None and dtype is not None:
-        raise from_numpy.unsupported(f"values of dtype {dtype}", rows[0])
-    column = Column(name, data, owners=objects)
-    if inner is not None:
-        splits = splits_from(lengths)
-        column = column.replace(values=data.reshape(splits[-1], *inner), splits=(splits,))
-    yield Part(None if len(rows) == count else rows, column.tightened())
+def _bucket_parts(buckets: list[tuple[Any, ...]], count: int) -> list[Part]:
+    parts = []
+    for dtype, inner, rows, lengths, values, objects in buckets:
+        name = dtype if dtype is None or type(dtype) is str else dtypes.name_of(dtype)
+        if name == "other":
+            groups: dict[Any, list[int]] = {}
+            for index, value in enumerate(objects):
+                groups.setdefault((value.column.dtype, value.column.shape), []).append(index)
+            for members in groups.values():
+                column = concat([objects[index].column for index in members])
+                parts.append(Part(None if len(members) == count else rows[members], column))
+            continue
+        if name is None and dtype is not None:
+            raise from_numpy.unsupported(f"values of dtype {dtype}", rows[0])
+        splits: tuple[Array, ...] = ()
+        if inner is not None and values.ndim == 1:  # the lists differ in length, or are empty
+            splits = (splits_from(lengths),)
+            values = values.reshape(splits[0][-1], *inner)
+        column = Column(name, values, splits, None, objects)
+        parts.append(Part(None if len(rows) == count else rows, column))
+    return parts
 
 
 def values_parts(name: str, values: Iterable[Any]) -> Parts:
