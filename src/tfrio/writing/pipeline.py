@@ -13,7 +13,8 @@ from tfrio.errors import RowError, SchemaError
 from tfrio.progress import Progress
 from tfrio.storage.sets.staging import Receipt
 from tfrio.writing.inference.names import check_names
-from tfrio.writing.inference.types import Corrections, Inference, KnownTooLate
+from tfrio.writing.inference.recode import Correction
+from tfrio.writing.inference.types import Inference, KnownTooLate
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sinks.base import Bookmark, Rows, Sink
@@ -99,7 +100,7 @@ class Pipeline:
         self._chunks = 0 if segment is None and not start.row else 1  # that had rows, so far
         self._prefix: list[_Placed] = []
         self._prefix_kinds: Mapping[str, str] | None = None
-        self._prefix_corrections: list[list[Corrections]] = []
+        self._prefix_corrections: list[list[dict[str, Correction]]] = []
         self._skips_saved = [0] * len(sinks)
         self._look_ahead = _LOOK_AHEAD_BYTES if may_start_over else 0
 
@@ -158,7 +159,7 @@ class Pipeline:
             return error.at(f"row {row}")
         return error.at(f"row {row} ({describe(placed.boundary(row).item - placed.before.item)})")
 
-    def _corrections(self, placed: _Placed) -> list[Corrections]:
+    def _corrections(self, placed: _Placed) -> list[dict[str, Correction]]:
         firsts = np.cumsum([placed.row, *(piece.rows for piece in placed.outcome.pieces)])
         return [
             self.inference.corrections(p, int(f)) for p, f in zip(placed.outcome.pieces, firsts)

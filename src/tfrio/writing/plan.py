@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     @property
     def sequence_examples(self) -> bool:
         """Whether the records are SequenceExamples."""
-        return any(f.sequence and self.keeps(name) for name, f in self.schema.items())
+        return any(self.schema[name].sequence and self.keeps(name) for name in self.schema)
 
     @property
     def needs_values(self) -> bool:

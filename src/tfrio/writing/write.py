@@ -1,21 +1,26 @@
-"""`write` and `encode`."""
+"""Write data to files, or encode it in memory."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.schema.ragged import Array, splits_from
+from tfrio._core.buffers import Buffers
+from tfrio.codec.encode import Framed
+from tfrio.columns import from_python
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.encoding import contract
+from tfrio.writing.encoding.encode_plan import ColumnType, EncodePlan
 from tfrio.writing.inference.names import check_names
+from tfrio.writing.inference.rounding import RoundingCheck
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import Job, pull
 from tfrio.writing.options import RecordOptions, WriteOptions, parse_options
@@ -28,6 +33,8 @@ from tfrio.writing.sources.inputs import source_for, with_own_splits
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_FEW_ROWS = 256
 
 
 def is_dask(data: object) -> bool:
@@ -92,11 +99,13 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
 
 
 class _MemorySink:
+    """Keeps the records that a pipeline gives it."""
+
     def __init__(self) -> None:
-        self.payloads: list[tuple[Array, Array]] = []  # their bytes, and where each starts
+        self.pieces: list[Framed] = []
 
     def write(self, rows: Rows) -> None:
-        self.payloads.append(spans.join(rows.framed.payloads()))
+        self.pieces.append(rows.framed)
 
     def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
         """There are no shards."""
@@ -105,19 +114,79 @@ class _MemorySink:
         return []
 
     def rewind(self) -> None:
-        self.payloads.clear()
+        self.pieces.clear()
 
     abort = rewind
 
 
 def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArray:
-    """The records that `write` would write, as a `pyarrow.LargeBinaryArray`.
+    """Return the records that `write` would write, as a `pyarrow.LargeBinaryArray`.
 
     It takes the same data, and the options `transform`, `rename`, `columns`, `schema`, `strict`
     and `workers`.
     """
     import pyarrow as pa
 
+    try:
+        framed = _encode_few(data, options)
+    except (*from_python.COLLECTION_ERRORS, AttributeError):  # the full path says what is wrong
+        framed = None
+    pieces = [framed] if framed else _encode_all(data, options)  # which the spans point into
+    payloads = [piece.payloads() for piece in pieces] or [np.zeros(0, spans.SPAN)]
+    values, offsets = spans.join(payloads[0] if len(payloads) == 1 else np.concatenate(payloads))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers, 0)
+
+
+def _encode_few(data: object, options: RecordOptions) -> Framed | None:
+    """Encode a few rows whose columns are all direct, which need no pipeline. Else return None."""
+    if not options.keys() <= {"schema", "strict"}:
+        return None
+    if type(data) is list and 0 < (rows := len(data)) <= _FEW_ROWS:
+        collector = from_python.new_collector()
+        for record in data:
+            collector.add_record(record)
+        columns = from_python.take_parts(collector)
+    elif type(data) is dict and len(lengths := set(map(_length, data.values()))) == 1:
+        rows, columns = lengths.pop(), data.copy()
+        if not 0 < rows <= _FEW_ROWS:
+            return None
+        for name, column in data.items():
+            if type(column) is list:
+                columns[name] = from_python.values_parts(name, column).get(name)
+    else:
+        return None
+    buffers = Buffers(list(columns), rows, list(columns.values()))
+    schema = options.get("schema")
+    stated = None if schema is None else tuple(schema.items())
+    found = _cached_plan(tuple(columns), tuple(buffers.types), stated, options.get("strict"))
+    if found is None:
+        return None
+    framed, rounding = found.encoder.encode(buffers, {}, rows)
+    check = RoundingCheck(found.others_plan)
+    check.add(rounding)
+    check.check()
+    return framed
+
+
+def _length(column: object) -> int:
+    return len(column) if type(column) is np.ndarray or type(column) is list else 0
+
+
+@functools.lru_cache(64)
+def _cached_plan(
+    names: tuple[str, ...], types: tuple[ColumnType, ...], schema: Any, strict: object
+) -> EncodePlan | None:
+    """Compile a plan for `_encode_few`, or return None if inference has anything to check."""
+    plan = Plan.of(parse_options({"schema": dict(schema or ()), "strict": strict}))
+    if not all(isinstance(name, str) for name in names) or (plan.strict and not plan.schema):
+        return None
+    compiled = EncodePlan(plan, {}, list(names), list(types), [])
+    has_default = any(feature.default is not None for feature in plan.schema.values())
+    return None if compiled.others or compiled.others_plan.schema or has_default else compiled
+
+
+def _encode_all(data: object, options: RecordOptions) -> list[Framed]:
     if is_dask(data):
         raise TypeError("encode works in memory; call it on each partition, with map_partitions")
     checked = dataclasses.replace(parse_options(options, RecordOptions), manifest=False)
@@ -140,7 +209,4 @@ def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArra
     pipeline.flush()
     check_names(plan, pipeline.inference)
     pipeline.inference.schema()
-    values = np.concatenate([np.zeros(0, np.uint8), *(data for data, _ in sink.payloads)])
-    sizes = np.concatenate([np.zeros(0, np.int64), *(np.diff(ends) for _, ends in sink.payloads)])
-    buffers = [None, pa.py_buffer(splits_from(sizes)), pa.py_buffer(values)]
-    return pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)
+    return sink.pieces

@@ -13,6 +13,7 @@ from typing import NoReturn, TypeVar, Unpack
 from tfrio.columns.tables import Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
 from tfrio.formats.source import Block, Source
+from tfrio.system import after_fork
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.options import WriteOptions, parse_options
@@ -26,12 +27,21 @@ Argument = TypeVar("Argument")
 _ONE_WRITER = "a file has one writer. To make records in several processes, use tfrio.write_map"
 
 
+def _note_pid() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+_pid = os.getpid()  # asking for it would take a fifth of the time of `Writer.write`
+after_fork(_note_pid)
+
+
 class _Pushed(Source):
     fixed_columns = False
 
 
 def _abandon(job: Job, pid: int) -> None:
-    if os.getpid() == pid:
+    if _pid == pid:
         job.fail(None)
         warn("a tfrio.Writer was never closed, so nothing was written; use it in a `with` block")
 
@@ -62,7 +72,7 @@ class Writer:
         # A signal handler runs in the thread that it interrupts, which may hold the lock.
         self._lock = threading.RLock()
         self._in_call = False
-        self._pid = os.getpid()
+        self._pid = _pid
         self._gatherer = Gatherer(prompt=True)
         self._failure: BaseException | None = None
         self._closed = self._closing = False
@@ -109,7 +119,7 @@ class Writer:
 
     def _call(self, name: str, action: Callable[[Argument], None], argument: Argument) -> None:
         """Run one public call, alone. Any error in it ends the writer."""
-        if os.getpid() != self._pid:
+        if _pid != self._pid:
             raise self._forked()
         with self._lock:
             if self._in_call:
@@ -179,7 +189,7 @@ class Writer:
 
     def abort(self) -> None:
         """Stop, and publish nothing."""
-        if os.getpid() == self._pid:
+        if _pid == self._pid:
             with self._lock:
                 if not self._in_call:
                     self._abort(None)
@@ -188,7 +198,7 @@ class Writer:
                 self._closed = True  # an interrupted call cleans up when it ends
 
     def _abort(self, error: BaseException | None) -> None:
-        if os.getpid() == self._pid:
+        if _pid == self._pid:
             with self._lock:
                 if self._active or self._finalizer.alive:
                     self._stop(error)
@@ -205,7 +215,7 @@ class Writer:
     ) -> None:
         if kind is not None:
             self._abort(error)
-        elif os.getpid() == self._pid and not self._closed:
+        elif _pid == self._pid and not self._closed:
             try:
                 self.close()
             except BaseException as failure:

@@ -1,15 +1,16 @@
-"""`encode(plan, chunk)`: the step that runs in parallel, in any thread, process or machine."""
+"""Encode a chunk as a piece: the step that runs in parallel, in any thread, process or machine."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tfrio._core import framing
-from tfrio.codec.encode import Allocate, Framed, Rounding, Sighting, encode_wires, to_wire
+from tfrio._core.buffers import Buffers
+from tfrio.codec.conform import ValueType, conform
+from tfrio.codec.encode import Allocate, Framed, ListColumn, Rounding
 from tfrio.columns.cast import nan_as_null
 from tfrio.columns.chunks import Chunk, Serialized
 from tfrio.columns.column import Part, Parts, span_sizes
@@ -19,6 +20,7 @@ from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
 from tfrio.writing.encoding import appending, carried, contract
+from tfrio.writing.encoding.encode_plan import EncodePlan, FeatureTypes
 from tfrio.writing.encoding.selection import select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
 
@@ -36,33 +38,39 @@ class Known(NamedTuple):
 
     dtypes: Mapping[str, str]
     in_prefix: bool
+    compiled: list[EncodePlan]  # the latest that this process made for these dtypes, if any
 
-
-class Written(NamedTuple):
-    """How one feature stands in a piece."""
-
-    sightings: list[Sighting]
-    kind: int | None  # None if every row is null
-    typed: bool  # False if its empty lists were written with no kind
-    present: int
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Known, (self.dtypes, self.in_prefix, [])
 
 
 @dataclasses.dataclass
 class Piece:
-    """A chunk, encoded, with all that the ordered end of the writer has to know of it."""
+    """An encoded chunk, and what inference and the sinks need to know of it.
+
+    Attributes:
+        features: The types of each feature's values. None for records that came serialized.
+        nulls: The features that some row lacks, each with a row that no value comes before.
+        inputs: The names of the chunk's columns.
+        renamed: The names in `rename` that the chunk had.
+        brought: The features that a dataset or loader brought, as they were written.
+        labels: Each record's split, if a key decides that.
+        in_slot_at: Where the bytes are in shared memory, on their way from a worker process.
+        row_nbytes: The size of each of the first rows in the input, while the prefix is open.
+    """
 
     framed: Framed
-    features: dict[str, Written] | None = None  # None for records that came serialized
-    inputs: list[str] = dataclasses.field(default_factory=list)  # the chunk's columns
+    features: dict[str, FeatureTypes] | None = None
+    nulls: dict[str, int] = dataclasses.field(default_factory=dict)
     rounding: dict[str, Rounding] = dataclasses.field(default_factory=dict)
-    renamed: list[str] = dataclasses.field(default_factory=list)  # names in `rename` that it had
-    labels: Array | None = None  # each record's split, if a key decides that
+    inputs: Sequence[str] = ()
+    renamed: Sequence[str] = ()
+    brought: dict[str, Feature] = dataclasses.field(default_factory=dict)
+    labels: Array | None = None
     partitions: Keys | None = None
     sidecar: pa.Table | None = None
-    in_slot_at: int | None = None  # where its bytes are, on their way from a worker process
-    row_nbytes: Array | None = None  # of the first rows, in the input, while the prefix is open
-    # The features that a dataset or loader brought, as they were written.
-    brought: dict[str, Feature] = dataclasses.field(default_factory=dict)
+    in_slot_at: int | None = None
+    row_nbytes: Array | None = None
 
     @property
     def rows(self) -> int:
@@ -84,48 +92,107 @@ def encode(
     """
     if isinstance(chunk, Serialized):
         return _frame(plan, chunk, allocate)
-    selected = select(plan, chunk, place)
-    parts = selected.parts
-    brought = carried.input_features(plan, chunk.features or {}, selected.origins, parts)
-    plan = plan.with_features(brought)
-    _mark_pandas_gaps(plan, chunk, parts)
-    contract.apply(plan, parts, chunk.rows)
-    wires, features = {}, {}
-    for name, found in parts.items():
-        try:
-            stated = plan.schema.get(name, UNSTATED)
-            if (stored := plan.stored.get(name)) and not plan.user_schema.get(name, UNSTATED).dtype:
-                found = appending.as_stored(name, found, stored)
-            is_key = name in plan.partition_by
-            wire, sightings = to_wire(found, chunk.rows, stated, known.dtypes.get(name), is_key)
-        except RowError as error:
-            raise RowError(error.problem, error.row, name) from None
-        if name in brought:
-            sightings = _as_declared(stated, sightings)
-        features[name] = Written(sightings, None, True, 0)
-        if wire is not None:
-            wires[name] = wire
-            features[name] = Written(sightings, wire.kind, not wire.typed_from, wire.present())
-    framed, rounding = encode_wires(wires, chunk.rows, plan.sequence_examples, allocate)
-    piece = Piece(framed, features, chunk.names, rounding, selected.renamed, brought=brought)
-    if known.in_prefix:
-        piece.row_nbytes = _first_row_sizes(parts, chunk.rows)
+    buffers, piece = _buffers_of(chunk), None
+    key = chunk.names, buffers.types, list(chunk.features or ())
+    compiled = next((each for each in known.compiled if each.key == key), None)
+    if compiled is None:
+        compiled = EncodePlan(plan, known.dtypes, *key)
+        known.compiled[:] = [compiled]
+    if compiled.features and compiled.required.isdisjoint(buffers.nulls):
+        with contextlib.suppress(RowError):
+            piece = _encode(compiled, known, chunk, buffers, place, allocate)
+    if piece is None:  # with no direct columns, an error can name any feature
+        if compiled.features:
+            compiled = EncodePlan(plan, known.dtypes, chunk.names, [None] * len(chunk.names), [])
+        piece = _encode(compiled, known, chunk, buffers, place, allocate)
     if plan.split is not None and plan.split.by:
         from tfrio.transforms.split import labels_by_key
 
         piece.labels = labels_by_key(plan.split, chunk.rows, split_keys(plan.split.by, chunk))
-    if plan.partition_by:
-        from tfrio.writing.encoding.partition_keys import keys_of
-
-        seen = {name: written.sightings for name, written in features.items()}
-        piece.partitions = keys_of(plan, wires, seen, chunk.rows)
     piece.sidecar = _sidecar_rows(plan, chunk)
     return piece
 
 
+def _buffers_of(chunk: Chunk) -> Buffers:
+    arrays, start, batch = chunk.buffers()
+    if batch is not None:
+        try:
+            batch.validate()  # that the offsets of this slice end within their buffers
+        except (ValueError, IndexError):
+            batch = None
+    return Buffers(chunk.names, chunk.rows, arrays, start, batch)
+
+
+def _encode(
+    compiled: EncodePlan,
+    known: Known,
+    chunk: Chunk,
+    buffers: Buffers,
+    place: Sequence[int],
+    allocate: Allocate | None,
+) -> Piece:
+    """Prepare the columns that are not direct, and encode them all."""
+    plan, rows = compiled.others_plan, chunk.rows
+    parts: Parts = {}
+    brought: dict[str, Feature] = {}
+    renamed: list[str] = []
+    if compiled.others or plan.schema or plan.transform:
+        parts, origins, renamed = select(plan, chunk, place, compiled.others)
+        brought = carried.input_features(plan, chunk.features or {}, origins, parts)
+        plan = plan.with_features(brought)
+        _mark_pandas_gaps(plan, chunk, parts)
+        contract.apply(plan, parts, rows)
+
+    lists, features = {}, {}
+    nulls = {name: row for name, row in buffers.nulls.items() if name in compiled.features}
+    for name, found in parts.items():
+        try:
+            stored, features[name] = _conformed(plan, known, name, found, rows, name in brought)
+        except RowError as error:
+            raise RowError(error.problem, error.row, name) from None
+        if stored is not None:
+            lists[name] = stored
+        if stored is None or stored.has_nulls():
+            nulls[name] = 0
+    is_sequence = plan.sequence_examples
+    framed, rounding = compiled.encoder.encode(buffers, lists, rows, is_sequence, allocate)
+
+    features = compiled.with_others(features)
+    piece = Piece(framed, features, nulls, rounding, chunk.names, renamed, brought)
+    if known.in_prefix:
+        piece.row_nbytes = sizes = buffers.row_nbytes(compiled.indices, PREFIX_RECORDS)
+        for part in (part for found in parts.values() for part in found):
+            count = len(sizes) if part.rows is None else int(part.rows.searchsorted(len(sizes)))
+            where = slice(None) if part.rows is None else part.rows[:count]
+            sizes[where] += part.column.slice(0, count).row_nbytes()
+    if plan.partition_by:
+        from tfrio.writing.encoding.partition_keys import keys_of
+
+        piece.partitions = keys_of(plan, lists, features, rows)
+    return piece
+
+
+def _conformed(
+    plan: Plan, known: Known, name: str, parts: list[Part], rows: int, is_brought: bool
+) -> tuple[ListColumn | None, FeatureTypes]:
+    """Return one feature's stored lists, or None if every row is null, and its types."""
+    stated = plan.schema.get(name, UNSTATED)
+    if (old := plan.stored.get(name)) and not plan.user_schema.get(name, UNSTATED).dtype:
+        parts = appending.as_stored(name, parts, old)
+    stored, types = conform(parts, rows, stated, known.dtypes.get(name), name in plan.partition_by)
+    if is_brought and stated.dtype and not types:
+        types = [ValueType(0, stated.dtype, stated.shape, False)]
+    if is_brought and stated.shape is not None:  # the values alone may show a narrower shape
+        types = [found._replace(shape=stated.shape) for found in types]
+    if stored is None:
+        return None, FeatureTypes(types, None)
+    first_empty = next((found.row for found in types if found.present and not found.dtype), None)
+    return stored, FeatureTypes(types, stored.kind, not stored.typed_from, first_empty)
+
+
 def _sidecar_rows(plan: Plan, chunk: Chunk) -> pa.Table | None:
     """Join the sidecar rows that came with a dataset's records to the columns in `sidecar=`."""
-    table: pa.Table | None = getattr(chunk, "sidecar", None)
+    table: pa.Table | None = chunk.sidecar
     if not plan.sidecar or isinstance(chunk, Serialized):
         return table
     from tfrio.writing.encoding.sidecar_rows import sidecar_rows
@@ -134,15 +201,6 @@ def _sidecar_rows(plan: Plan, chunk: Chunk) -> pa.Table | None:
     if table is None:
         return own
     return own.from_arrays(table.columns + own.columns, table.column_names + own.column_names)
-
-
-def _as_declared(feature: Feature, sightings: list[Sighting]) -> list[Sighting]:
-    """Sightings with the feature's own shape, where its values alone would show a narrower one."""
-    if feature.dtype is not None and not sightings:
-        sightings = [Sighting(0, feature.dtype, feature.shape, False)]
-    if feature.shape is None:
-        return sightings
-    return [sighting._replace(shape=feature.shape) for sighting in sightings]
 
 
 def _mark_pandas_gaps(plan: Plan, chunk: Chunk, parts: Parts) -> None:
@@ -162,7 +220,7 @@ def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
             "the record is already serialized, so transform, rename, columns, strict, sidecar, "
             "partition_by and a split's by= cannot apply to it"
         )
-    if plan.appends and not getattr(chunk, "features", None):
+    if plan.appends and not chunk.features:
         appending.check_serialized(plan, chunk.payloads)
     sizes = span_sizes(chunk.payloads)
     if sizes.max(initial=0) > framing.MAX_RECORD_BYTES:
@@ -172,12 +230,3 @@ def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
     return Piece(
         framed, sidecar=_sidecar_rows(plan, chunk), row_nbytes=sizes[:PREFIX_RECORDS].copy()
     )
-
-
-def _first_row_sizes(parts: Parts, rows: int) -> Array:
-    sizes = np.zeros(min(rows, PREFIX_RECORDS), np.int64)
-    for part in (part for found in parts.values() for part in found):
-        count = len(sizes) if part.rows is None else int(np.searchsorted(part.rows, len(sizes)))
-        where = slice(None) if part.rows is None else part.rows[:count]
-        sizes[where] += part.column.slice(0, count).row_nbytes()
-    return sizes

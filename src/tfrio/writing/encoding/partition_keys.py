@@ -1,23 +1,21 @@
-"""Each record's values of the `partition_by` features."""
+"""Find each record's values of the `partition_by` features."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.schema.ragged import Array
-
-if TYPE_CHECKING:
-    pass
-from collections.abc import Mapping, Sequence
-
-from tfrio.codec.encode import Sighting, Wire
+from tfrio.codec.conform import ValueType
+from tfrio.codec.encode import ListColumn
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
+from tfrio.schema.ragged import Array
 from tfrio.storage.sets import hive
+from tfrio.writing.encoding.encode_plan import FeatureTypes
 from tfrio.writing.plan import UNSTATED, Plan
 
 # A record's values of the `partition_by` features, as they are stored.
@@ -32,14 +30,15 @@ class Keys(NamedTuple):
 
 
 def keys_of(
-    plan: Plan, wires: Mapping[str, Wire], seen: Mapping[str, Sequence[Sighting]], rows: int
+    plan: Plan, lists: Mapping[str, ListColumn], features: Mapping[str, FeatureTypes], rows: int
 ) -> Keys:
-    """Each record's values of the `partition_by` features. Raises RowError for one unfit for it."""
+    """Return the records' keys. Raises RowError for a value that cannot name a folder."""
     keys = Keys([()], np.zeros(rows, np.int64))
     for name in plan.partition_by:
         try:
             stated = plan.schema.get(name, UNSTATED)
-            values, codes = _distinct(name, wires.get(name), seen.get(name, ()), stated, rows)
+            types = features[name].types if name in features else []
+            values, codes = _distinct(name, lists.get(name), types, stated, rows)
         except RowError as error:
             raise RowError(error.problem, error.row, name) from None
         pairs, codes = np.unique(keys.codes * len(values) + codes, return_inverse=True)
@@ -49,24 +48,24 @@ def keys_of(
 
 
 def _distinct(
-    name: str, wire: Wire | None, sightings: Sequence[Sighting], stated: Feature, rows: int
+    name: str, stored: ListColumn | None, types: Sequence[ValueType], stated: Feature, rows: int
 ) -> tuple[list[int | bytes | None], Array]:
-    """One feature's distinct values, with None first, and for each row the index of its value."""
+    """Return one feature's distinct values, with None first, and each row's index among them."""
     found: list[int | bytes | None] = [None]
     codes = np.zeros(rows, np.int64)
-    if wire is not None:
-        present = [sighting for sighting in sightings if sighting.present]
-        for sighting in present:
-            if sighting.shape != () or stated.encoding or wire.sequence:
+    if stored is not None:
+        present = [value_type for value_type in types if value_type.present]
+        for value_type in present:
+            if value_type.shape != () or stated.encoding or stored.sequence:
                 problem = "partition_by needs one plain value in each record, and this is not one"
-                raise RowError(problem, sighting.row)
-        if wire.kind == dtypes.FLOAT_LIST:
+                raise RowError(problem, value_type.row)
+        if stored.kind == dtypes.FLOAT_LIST:
             problem = (
                 "partition_by cannot name a folder after a float; if the values are whole "
                 "numbers, state 'int64' in schema="
             )
             raise RowError(problem, present[0].row)
-        column = wire.column
+        column = stored.column
         valid = np.arange(rows) if column.valid is None else np.flatnonzero(column.valid)
         values = column.values.reshape(-1)[column.splits[0][valid] if column.splits else valid]
         if column.is_spans:
@@ -77,17 +76,13 @@ def _distinct(
             for text, number in numbers.items():
                 _check_length(name, text, codes, number)
         else:
-            unique, inverse = np.unique(_as_integers(values), return_inverse=True)
+            unique, inverse = np.unique(values.astype(np.int64), return_inverse=True)
             codes[valid] = inverse + 1
             found += unique.tolist()
     if stated.default is not None and not codes.all():
         problem = "it is null, and so would be read as its default but lie in the folder of nulls"
         raise RowError(f"{problem}; fill it in, since partition_by names it", int(codes.argmin()))
     return found, codes
-
-
-def _as_integers(values: Array) -> Array:
-    return values.view(np.int64) if values.dtype.kind in "mM" else values.astype(np.int64)
 
 
 def _check_length(name: str, text: bytes, codes: Array, code: int) -> None:

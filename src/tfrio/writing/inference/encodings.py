@@ -50,8 +50,8 @@ class Layouts:
         if piece.brought or self._adopted:
             features = {
                 name: piece.brought.get(name) or self.stated.schema.get(name, UNSTATED)
-                for name, written in (piece.features or {}).items()
-                if written.present or name in piece.brought
+                for name, found in (piece.features or {}).items()
+                if found.kind is not None or name in piece.brought
             }
             self.agree(features, was_written)
 

@@ -1,0 +1,294 @@
+"""Conform a feature's values to what the schema states, and flatten them into stored lists."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrio.codec import tensors
+from tfrio.codec.encode import ListColumn, as_kind
+from tfrio.columns.cast import cast, first_valid_row, is_all_null, refuse_where
+from tfrio.columns.column import Column, Part, concat, merge
+from tfrio.errors import RowError
+from tfrio.schema import dtypes
+from tfrio.schema.dtypes import ABSENT, BYTES_LIST, INT64_LIST
+from tfrio.schema.feature import Feature, Shape
+from tfrio.schema.ragged import Array, splits_from
+
+_SPARSE = 16  # a feature that under one row in so many has is not spread over all the rows
+NO_STEPS: Shape = (-1,)  # stands for the shape of a step where no sequence has one
+
+
+class ValueType(NamedTuple):
+    """A type that a feature's values have in a chunk, and the first row that has it."""
+
+    row: int
+    dtype: str | None  # as it will be read back; None for empty lists, which have none
+    shape: Shape | None  # None for lists with nothing in them, which fit any inner shape
+    present: bool  # False if all rows are null, so that the type was only declared
+
+
+def conform(
+    parts: Sequence[Part], rows: int, stated: Feature, known: str | None, dense: bool = False
+) -> tuple[ListColumn | None, list[ValueType]]:
+    """Return one feature's stored lists, or None if every row is null, and its values' types.
+
+    Args:
+        known: The dtype that the feature has had so far.
+        dense: Give every row a list, even if few rows have a value.
+    """
+    types: list[ValueType] = []
+    lowered = []
+    for part in parts:
+        try:
+            column, found = _lower(part.column, stated)
+        except RowError as error:
+            raise RowError(error.problem, part.row(error.row)) from None
+        if part.rows is not None:
+            found = [t._replace(row=part.row(t.row)) if t.present else t for t in found]
+        types += found
+        lowered.append(Part(part.rows, column))
+    types.sort(key=lambda value_type: value_type.row)
+    if not any(value_type.present for value_type in types):
+        return None, types
+
+    kind = BYTES_LIST if stated.encoding else _common_kind(types, stated.dtype or known)
+    typed_from = 0 if kind else rows
+    kind = kind or INT64_LIST
+    for index, part in enumerate(lowered):
+        try:
+            column = as_kind(part.column, kind)
+        except RowError as error:
+            raise RowError(error.problem, part.row(error.row)) from None
+        if len(lowered) > 1 or part.rows is not None:
+            column = _flattened(column, 1 + stated.sequence)
+        lowered[index] = Part(part.rows, column)
+    if not (dense or stated.sequence) and 0 < _SPARSE * sum(len(p.column) for p in lowered) < rows:
+        places = [np.asarray(part.rows) for part in lowered]
+        filled = np.sort(np.concatenate(places))
+        lowered = [Part(filled.searchsorted(at), part.column) for at, part in zip(places, lowered)]
+        return ListColumn(kind, merge(lowered, len(filled)), False, typed_from, filled), types
+    return ListColumn(kind, merge(lowered, rows), stated.sequence, typed_from), types
+
+
+def conflict(had: str, got: str | None, row: int) -> RowError:
+    """Make the error for values whose dtype cannot join that of the values before them."""
+    return RowError(
+        f"expected {had}, like the values before it, but got {got}; "
+        "state the type that all of them should have in schema=",
+        row,
+    )
+
+
+def _common_kind(types: Sequence[ValueType], dtype: str | None) -> int:
+    for row, found, _, present in types:
+        if found is None or not present:
+            continue
+        if dtype is None or (found in dtypes.FLOATS and dtype not in dtypes.TEXT):
+            dtype = found
+        elif (dtype in dtypes.TEXT) != (found in dtypes.TEXT):
+            raise conflict(dtype, found, row)
+    return ABSENT if dtype is None else dtypes.kind_of(dtype)
+
+
+def _flattened(column: Column, depth: int) -> Column:
+    """Give a column `depth` levels of splits over single values, so that any two can be joined."""
+    splits = column.splits
+    if len(splits) < depth:
+        splits += (np.arange(len(column.values) + 1),)
+    splits = (*splits[:-1], splits[-1] * column.width)
+    return column.replace(values=column.values.reshape(-1), splits=splits)
+
+
+def _lower(column: Column, stated: Feature) -> tuple[Column, list[ValueType]]:
+    """Convert one part to its stated dtype, shape and encoding, and list its types."""
+    present = not is_all_null(column)
+    first = first_valid_row(column)
+    column = _with_stated_dtype(column, stated)
+    dtype = column.dtype
+    if stated.encoding is None and present:
+        _check_storable(column)
+    if stated.encoding is None and dtype == "float64":
+        dtype = "float32"
+    if not stated.sequence:
+        lowered, shapes = _lower_cells(column, stated, present)
+        # The one shape of a whole column is first seen at its first value.
+        return lowered, [ValueType(max(row, first), dtype, shape, present) for row, shape in shapes]
+
+    if not column.shape:
+        if present:
+            raise RowError("a sequence must be a list of steps, not a single value", first)
+        return column, []
+    column = column.as_lists()
+    steps = column.splits[0]
+    cells = column.replace(splits=column.splits[1:], valid=None)
+    try:
+        lowered, shapes = _lower_cells(cells, stated, len(cells) > 0)
+    except RowError as error:
+        row = int(np.searchsorted(steps, error.row, "right")) - 1
+        raise RowError(error.problem, row) from None
+    seen = [shape for _, shape in shapes] if len(cells) else [NO_STEPS]
+    lowered = lowered.replace(splits=(steps, *lowered.splits), valid=column.valid)
+    return lowered, [ValueType(first, dtype, shape, present) for shape in seen]
+
+
+def _with_stated_dtype(column: Column, stated: Feature) -> Column:
+    dtype = stated.dtype
+    if stated.encoding == "raw" and column.dtype == "bytes" and dtype and not column.shape:
+        # Bytes from `array.tobytes()` are taken apart, so that they are checked like any array.
+        values, counts = tensors.from_raw(np.ascontiguousarray(column.values), dtype)
+        return Column(dtype, values, (splits_from(counts),), column.valid)
+    if dtype is None and column.dtype is None and stated.encoding == "tensor":
+        # A tensor holds its dtype. Null rows, and sequences with no steps, hold no tensor.
+        lengths = np.diff(column.splits[0]) if column.splits else None
+        if lengths is not None and (lengths.any() or not (stated.sequence or is_all_null(column))):
+            problem = "an empty list has no type; state the tensor's dtype in schema="
+            raise RowError(problem, int(lengths.argmax()) or first_valid_row(column))
+    if dtype == "float64" and stated.encoding is None and column.dtype in dtypes.INTEGERS:
+        dtype = "float32"  # as it is stored
+    if dtype == "float32" and stated.encoding is None and column.dtype == "float64":
+        return column  # the encoder rounds, with no copy
+    if dtype is not None:
+        return cast(column, dtype)
+    if column.dtype == dtypes.DECIMAL:
+        raise RowError(
+            "a decimal has no exact stored form; state 'string' or 'float32' in schema=",
+            first_valid_row(column),
+        )
+    if stated.encoding == "raw" and column.dtype in dtypes.TEXT and not is_all_null(column):
+        raise RowError(
+            f"encoding='raw' is for numbers, not {column.dtype}; leave it out, "
+            "or state the dtype that the bytes hold",
+            first_valid_row(column),
+        )
+    return column
+
+
+def _check_storable(column: Column) -> None:
+    if column.dtype in dtypes.COMPLEX:
+        problem = f"{column.dtype} values need the encoding 'raw' or 'tensor' in schema="
+        raise RowError(problem, first_valid_row(column))
+    if column.dtype == "uint64":
+        problem = "is too large for an Int64List; state the encoding 'tensor' in schema="
+        refuse_where(column, column.values >= 2**63, problem)
+
+
+def _lower_cells(
+    cells: Column, stated: Feature, any_present: bool
+) -> tuple[Column, list[tuple[int, Shape | None]]]:
+    """Turn each cell, which is a row or a step, into a flat list or one bytes value.
+
+    Also return the shapes that the cells had, each with the first cell that had it.
+    """
+    all_empty = bool(cells.splits) and not cells.splits[0][-1]
+    if all_empty:
+        cells = cells.replace(splits=cells.splits[:1])
+    elif len(cells.splits) > 1:
+        if stated.encoding != "tensor":
+            raise _irregular(cells)
+        pieces = list(_tensor_by_tensor(cells, stated))
+        joined = concat([tensors.to_tensors(piece) for piece in pieces])
+        valid = np.ones(len(cells), bool) if cells.valid is None else cells.valid
+        shapes: dict[Shape | None, Any] = dict(
+            zip([piece.shape for piece in pieces][::-1], np.flatnonzero(valid)[::-1])
+        )
+        return joined.spread(valid), [(int(row), shape) for shape, row in shapes.items()][::-1]
+    if stated.shape is not None and any_present:
+        cells = _reshaped(cells, stated.shape)
+    shape: Shape | None = cells.shape
+    if all_empty and shape == (None,) and stated.encoding != "tensor":
+        shape = None
+    if stated.encoding is not None:
+        cells = cells if cells.dtype and any_present else cast(cells, "int64")
+        cells = tensors.to_raw(cells) if stated.encoding == "raw" else tensors.to_tensors(cells)
+    return cells, [(0, shape)]
+
+
+def _irregular(cells: Column) -> RowError:
+    lengths = np.diff(cells.splits[-1])
+    inner = Column(None, lengths, cells.splits[:-1])
+    return RowError(
+        "only the first dimension may vary, but the inner lists differ in length; state "
+        "Feature(sequence=True) for a list of lists, or the encoding 'tensor', in schema=",
+        inner.row_of(int((lengths != lengths[0]).argmax())) if len(lengths) else 0,
+    )
+
+
+def _tensor_by_tensor(cells: Column, stated: Feature) -> Iterator[Column]:
+    for row in range(len(cells)) if cells.valid is None else np.flatnonzero(cells.valid).tolist():
+        cell = cells.slice(row, row + 1).replace(valid=None)
+        shape = [1]
+        for splits in cell.splits:
+            lengths = np.unique(np.diff(splits))
+            if len(lengths) > 1:
+                raise RowError("a tensor's inner lists must all have one length", row)
+            shape.append(int(lengths[0]) if len(lengths) else 0)
+        cell = cell.replace(values=cell.values.reshape(*shape, *cell.values.shape[1:]), splits=())
+        try:
+            yield cell if stated.shape is None else _reshaped(cell, stated.shape)
+        except RowError as error:
+            raise RowError(error.problem, row) from None
+
+
+def _reshaped(cells: Column, shape: Shape) -> Column:
+    """Give cells a stated shape. Flat values may be folded, but an array is never rearranged."""
+    given = cells.shape
+
+    def mismatch(row: int) -> RowError:
+        actual = given
+        if cells.splits:
+            actual = (int(cells.splits[0][row + 1] - cells.splits[0][row]), *given[1:])
+        return RowError(f"expected the shape {shape}, as stated in schema=, got {actual}", row)
+
+    def agree(one: Sequence[int | None], other: Sequence[int | None]) -> bool:
+        return len(one) == len(other) and all(None in (a, b) or a == b for a, b in zip(one, other))
+
+    if None in shape[1:]:
+        if not agree(given, shape) and cells.values.size:
+            raise mismatch(first_valid_row(cells))
+        if len(given) < len(shape):  # empty lists
+            return cells.replace(values=cells.values.reshape(0, *(d or 0 for d in shape[1:])))
+        if not cells.splits or shape[0] is None:
+            return cells
+        shape = (shape[0], *given[1:])
+    squeezed = ([d for d in given if d != 1], [d for d in shape if d != 1])
+    if not (agree(given, shape) or agree(*squeezed) or len(given) <= 1):
+        if len(shape) > 1:
+            raise mismatch(first_valid_row(cells))
+        if (matrices := _matrices(cells)).any():
+            raise mismatch(int(matrices.argmax()))
+
+    varies = shape[:1] == (None,)
+    inner: Any = shape[varies:]
+    size = math.prod(inner)
+    if cells.splits:
+        counts = np.diff(cells.splits[0]) * cells.width
+    else:
+        counts = np.full(len(cells), cells.width)
+    bad = (counts % size if size else counts) != 0 if varies else counts != size
+    if cells.valid is not None:
+        bad &= cells.valid
+    if bad.any():
+        raise mismatch(int(bad.argmax()))
+    if not varies and not cells.splits:
+        return cells.replace(values=cells.values.reshape(len(cells), *inner))
+    if not varies:
+        present = len(cells) if cells.valid is None else int(cells.valid.sum())
+        dense = cells.replace(values=cells.values.reshape(present, *inner), splits=(), valid=None)
+        return dense if cells.valid is None else dense.spread(cells.valid)
+    if given[1:] == inner and given:
+        return cells
+    lists = cells.as_lists()
+    splits = lists.splits[0] * lists.width // max(size, 1)
+    return lists.replace(values=lists.values.reshape(splits[-1], *inner), splits=(splits,))
+
+
+def _matrices(cells: Column) -> Array:
+    """Mark the cells with values along several axes, whose shape a flat list would lose."""
+    axes = sum(dim > 1 for dim in cells.values.shape[1:])
+    lengths = np.diff(cells.splits[0]) if cells.splits else np.ones(len(cells), np.int64)
+    found = (axes + (lengths > 1) > 1) & (lengths * cells.width > 0)
+    return np.asarray(found if cells.valid is None else found & cells.valid)
