@@ -13,7 +13,6 @@ import click
 from rich.cells import cell_len
 
 from tfrio.cli.messages import safe, say, short
-from tfrio.display import tables
 from tfrio.display import values as words
 from tfrio.display.values import counted as counted
 from tfrio.progress import readable_size
@@ -40,7 +39,7 @@ def print_json(content: object) -> None:
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), err: bool = False) -> None:
     """The first row is the heading."""
-    for number, text in enumerate(tables.aligned(rows, right)):
+    for number, text in enumerate(words.aligned(rows, right)):
         click.echo(text if number else click.style(text, bold=True), err=err)
 
 
@@ -141,7 +140,7 @@ def previewed(preview: words.Preview, as_json: bool) -> None:
         rows = [["#", *names]]
         for number, record in zip(preview.numbers, records):
             rows.append([str(number), *(words.abridged(v, width) for v in record.values())])
-        if tables.width(rows) <= room or not records:
+        if words.table_width(rows) <= room or not records:
             _table(rows, [True, *preview.numeric_columns()])
             return
     indent = min(max(map(cell_len, names), default=0), room // 2)

@@ -34,14 +34,14 @@ def _chosen(
 def _page_target(
     datasets: Sequence[tfrio.Dataset], path: str, overwrite: bool, given: dict[str, Any]
 ) -> Location | OpenFile:
-    from tfrio.tools.publishing import single_target
+    from tfrio.tools.export import single_target
 
     options = flags.destination(path), overwrite, given["storage_options"]
     return [single_target(dataset, *options) for dataset in datasets][0]  # noqa: RUF015
 
 
 def _write_page(target: Location | OpenFile, page: str, overwrite: bool) -> None:
-    from tfrio.tools.publishing import published
+    from tfrio.tools.export import published
 
     with published(target, overwrite, fsync=None) as sink:
         sink.write(page.encode())
@@ -89,7 +89,7 @@ def info(
         raise click.UsageError("--tensorflow goes with neither --json nor standard input")
     dataset = flags.read(paths, given)
     if save_schema is not None:
-        from tfrio.tools.publishing import single_target
+        from tfrio.tools.export import single_target
 
         single_target(dataset, save_schema, overwrite, given["storage_options"])
         schema = dataset.schema if sample else dataset.infer_schema()

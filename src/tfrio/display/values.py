@@ -1,4 +1,4 @@
-"""Records and features as short text that is safe to show."""
+"""Show records, features and figures as short text that is safe for a terminal."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import base64
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from rich.cells import cell_len
 
 from tfrio.errors import CorruptRecordError
 from tfrio.progress import readable_size
@@ -22,6 +23,13 @@ _IMAGES = re.compile(
     rb"|(?P<avif>\0.{3}ftypavif)",
     re.DOTALL,
 )
+
+_GAP = "  "
+_SECONDS = {"days": 86400, "h": 3600, "min": 60, "s": 1}
+_UNIT_SECONDS = {"D": 86400, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
+Number: TypeAlias = "int | float | np.datetime64 | np.timedelta64"
+Value: TypeAlias = "Number | str | bytes"
 
 
 class Preview(NamedTuple):
@@ -150,3 +158,64 @@ def as_json(value: Any) -> object:
     if math.isfinite(number):
         return number
     return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*rows)]
+
+
+def table_width(rows: Sequence[Sequence[str]]) -> int:
+    """The columns of a terminal that `aligned` would fill."""
+    return sum(_widths(rows)) + len(_GAP) * (len(rows[0]) - 1)
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> list[str]:
+    """A line for each row. `right` says which columns line up on the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths, lines = _widths(rows), []
+    for row in rows:
+        pads = [" " * (size - cell_len(cell)) for cell, size in zip(row, widths)]
+        sides = zip(row, pads, right or [False] * len(row))
+        lines.append(_GAP.join(p + c if flush else c + p for c, p, flush in sides).rstrip())
+    return lines
+
+
+def number(value: Number | None) -> str:
+    """A figure, with few enough digits to be read at a glance."""
+    if value is None:
+        return ""
+    if isinstance(value, np.datetime64):
+        return str(value)[:19].replace("T", " ").removesuffix(" 00:00:00")
+    if isinstance(value, np.timedelta64):
+        seconds = int(value.astype(np.int64)) * _UNIT_SECONDS[np.datetime_data(value.dtype)[0]]
+        unit = next((unit for unit, size in _SECONDS.items() if abs(seconds) >= 2 * size), "s")
+        return f"{number(seconds / _SECONDS[unit])} {unit}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value + 0:.4g}"
+
+
+def percent(part: int, whole: int) -> str:
+    """A share that reads 0% or 100% only if it is."""
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    share = 100 * part / whole
+    return "<0.1%" if share < 0.1 else ">99.9%" if share > 99.9 else f"{share:.1f}%"
+
+
+def label(value: Value, feature: Feature, width: int = 30, quote: bool = True) -> str:
+    """One of a feature's top values, with its class's name if it has one."""
+    names = feature.class_names or ()
+    if type(value) is int and 0 <= value < len(names):
+        return f"{value} ({abridged(names[value], width)})"
+    if isinstance(value, bytes) and (kind := image_format(value)):
+        return f"<{kind.upper()} image>"
+    if isinstance(value, bytes) and value.endswith(b"...") and as_text(value) is None:
+        return f"<{value[:4].hex(' ')} …>"  # cut short, so its size is not known
+    return abridged(value, width, quote)
+
+
+def full_type(feature: Feature) -> str:
+    """The dtype, with the encoding and the shape unless they are the usual ones."""
+    is_scalar = feature.shape == () and not feature.sequence
+    return type_text(feature) + ("" if is_scalar else f" [{shape_text(feature)}]")

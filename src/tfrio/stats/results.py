@@ -1,27 +1,95 @@
-"""`Stats`."""
+"""`Stats` and `Comparison`, and how they are shown: as a plain table, and as an HTML report."""
 
 from __future__ import annotations
 
-from tfrio.stats import report, text
-from tfrio.stats.comparison import Comparison
-from tfrio.stats.figures import Summary
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import overload
+
+import numpy as np
+
+from tfrio.display import html
+from tfrio.display import values as words
+from tfrio.display.html import escaped
+from tfrio.display.values import Number
+from tfrio.progress import readable_size
+from tfrio.schema import dtypes
+from tfrio.stats.figures import (
+    FORMAT,
+    VERSION,
+    Change,
+    Distribution,
+    FeatureStats,
+    are_comparable,
+    bin_edges,
+    changes_between,
+)
+
+_TILDE = "~"
+
+_BARS = 6
+_FEW_VALUES = 8  # integers with no more values than this are shown as categories
+_TAIL = 0.01
+_ESTIMATE = "≈"  # in a proportional font, a tilde looks like a minus
+
+_STYLE = """
+.tfrio .report td{vertical-align:top;padding:12px}
+.tfrio .report td.name{white-space:normal;overflow-wrap:anywhere;min-width:11em;max-width:17em}
+.tfrio .report td.name b{font-size:14px}
+.tfrio .report td.name .problem{margin-top:6px;font-size:12px}
+.tfrio .report th small{font-weight:400}
+.tfrio .report th{white-space:normal;overflow-wrap:anywhere;vertical-align:bottom}
+.tfrio .side{display:flex;gap:18px;align-items:flex-start}
+.tfrio dl{display:grid;grid-template-columns:4.2em auto;gap:0 8px;margin:0;font-size:12px;
+ font-variant-numeric:tabular-nums;width:17em;flex:none}
+.tfrio dt{opacity:.68;font-weight:400;float:none;width:auto;padding:0}
+.tfrio dd{margin:0;padding:0;float:none;width:auto;white-space:normal}
+.tfrio .before{--bar:#d98a2b}
+"""
 
 
-class Stats(Summary):
+class Stats(Mapping[str, FeatureStats]):
     """Maps each feature's name to its `FeatureStats`. Made by `Dataset.stats`.
 
-    It has `num_records` and `files`, prints as a table, and shows a report in a notebook.
+    It prints as a table, and shows a report in a notebook.
+
+    Attributes:
+        num_records: The records that were read.
+        files: The files that they came from.
+        is_view: Whether they are only some of those files' records.
     """
 
+    def __init__(
+        self, features: Mapping[str, FeatureStats], records: int, files: list[str], is_view: bool
+    ) -> None:
+        self._features, self.num_records, self.files = features, records, files
+        self.is_view = is_view
+
+    def __getitem__(self, name: str) -> FeatureStats:
+        return self._features[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def to_dict(self) -> dict[str, object]:
+        """Everything, as plain values that `json.dumps` takes."""
+        features = {name: feature.to_dict() for name, feature in self.items()}
+        document = {"format": FORMAT, "version": VERSION, "num_records": self.num_records}
+        return {**document, "features": features}
+
     def __repr__(self) -> str:
-        return text.table(self)
+        return _table(self)
 
     def _repr_html_(self) -> str:
-        return report.fragment(self)
+        return _fragment(self)
 
     def to_html(self) -> str:
         """A page with a chart for each feature. It has no script, and loads nothing."""
-        return report.page(self)
+        return _page(self)
 
     def compare(self, before: Stats, *, threshold: float = 0.1) -> Comparison:
         """What has changed since `before`, worst first.
@@ -35,3 +103,247 @@ class Stats(Summary):
         if not 0 <= threshold <= 1:
             raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
         return Comparison(self, before, threshold)
+
+
+class Comparison(Sequence[Change]):
+    """The changes, worst first. Made by `Stats.compare`, and empty if nothing has changed.
+
+    Attributes:
+        now: The statistics that were compared.
+        before: Those that they were compared with.
+    """
+
+    def __init__(self, now: Stats, before: Stats, threshold: float) -> None:
+        self.now, self.before = now, before
+        self._changes = changes_between(now, before, threshold)
+
+    @overload
+    def __getitem__(self, index: int) -> Change: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Change]: ...
+
+    def __getitem__(self, index: int | slice) -> Change | list[Change]:
+        return self._changes[index]
+
+    def __len__(self) -> int:
+        return len(self._changes)
+
+    def __repr__(self) -> str:
+        records = f"{words.counted(self.now.num_records, 'record')}, against "
+        heading = f"{records}{self.before.num_records:,} before: "
+        count = words.counted(len(self), "change") if self else "no changes"
+        return "\n".join([heading + count, *map(str, self)])
+
+    def _repr_html_(self) -> str:
+        return _fragment(self.now, self.before, self)
+
+    def to_dict(self) -> dict[str, object]:
+        """The changes and both statistics, as plain values that `json.dumps` takes."""
+        changes = list(map(dataclasses.asdict, self))
+        return {"changes": changes, "now": self.now.to_dict(), "before": self.before.to_dict()}
+
+    def to_html(self) -> str:
+        """A page with the two datasets side by side, and the changed features first."""
+        return _page(self.now, self.before, self)
+
+
+def _tilde(stats: FeatureStats, figure: str) -> str:
+    return _TILDE * (figure in stats.approximate)
+
+
+def _extent(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
+
+
+def _remarks(stats: FeatureStats) -> list[tuple[str, str]]:
+    """The figures that only some features have, and their names."""
+    found = []
+    if stats.nans:
+        is_time = dtypes.is_time(str(stats.feature.dtype))
+        found.append(("NaT" if is_time else "NaN", f"{stats.nans:,}"))
+    if stats.infinities:
+        found.append(("infinite", f"{stats.infinities:,}"))
+    shape = stats.feature.shape
+    if (lengths := stats.lengths) and (stats.feature.sequence or not shape or shape[0] is None):
+        mean = f" (mean {words.number(lengths.mean)})" * (lengths.min != lengths.max)
+        found.append(
+            ("length", _extent(words.number(lengths.min), words.number(lengths.max)) + mean)
+        )
+    if stats.sizes:
+        found.append(("size", _extent(*map(readable_size, stats.sizes[:2]))))
+    return found
+
+
+def _table_row(name: str, stats: FeatureStats) -> list[str]:
+    def brief(value: Number | None) -> str:
+        has_days = isinstance(value, np.datetime64) and stats.std >= np.timedelta64(1, "D")  # type: ignore[operator]
+        return words.number(value)[:10] if has_days else words.number(value)
+
+    notes, quantiles = list(map(" ".join, _remarks(stats))), stats.quantiles
+    if (stats.sizes or stats.feature.class_names) and (top := stats.top) and top[0][1] > 1:
+        share = _tilde(stats, "top") + words.percent(top[0][1], stats.num_values)
+        notes.append(f"top {words.label(top[0][0], stats.feature, 20)} {share}")
+    return [
+        words.abridged(name, 60),
+        words.full_type(stats.feature),
+        words.percent(stats.nulls, stats.count + stats.nulls),
+        *map(brief, (stats.mean, stats.std, stats.min)),
+        _tilde(stats, "quantiles") + brief(quantiles[0.5]) if quantiles else "",
+        brief(stats.max),
+        _tilde(stats, "distinct") + words.number(stats.distinct),
+        ", ".join(notes),
+    ]
+
+
+def _table(stats: Stats) -> str:
+    """A line for each feature."""
+    heads = ["feature", "type", "nulls", "mean", "std", "min", "median", "max", "distinct", ""]
+    rows = [_table_row(name, feature) for name, feature in stats.items()]
+    lines = [words.counted(stats.num_records, "record")]
+    if rows:
+        shown = [n for n, cells in enumerate(zip(*rows)) if any(cells)]
+        cells = [[row[n] for n in shown] for row in (heads, *rows)]
+        lines += ["", *words.aligned(cells, [2 <= n <= 8 for n in shown])]
+    if any(feature.approximate for feature in stats.values()):
+        lines += ["", f"{_TILDE} marks an estimate."]
+    return "\n".join(lines)
+
+
+def _marked(stats: FeatureStats, figure: str) -> str:
+    return _ESTIMATE * (figure in stats.approximate)
+
+
+def _figures(stats: FeatureStats) -> str:
+    rows, quantiles = stats.count + stats.nulls, stats.quantiles
+    facts = [
+        ("nulls", f"{stats.nulls:,} ({words.percent(stats.nulls, rows)})" if stats.nulls else "0")
+    ]
+    if quantiles:
+        median = _marked(stats, "quantiles") + words.number(quantiles[0.5])
+        facts += [
+            ("mean", f"{words.number(stats.mean)} ± {words.number(stats.std)}"),
+            ("median", median),
+            ("range", f"{words.number(stats.min)} to {words.number(stats.max)}"),
+        ]
+    if stats.zeros and stats.feature.dtype != "bool":
+        facts.append(("zeros", words.percent(stats.zeros, stats.num_values)))
+    if stats.distinct:
+        facts.append(("distinct", _marked(stats, "distinct") + words.number(stats.distinct)))
+    facts += _remarks(stats)
+    return f"<dl>{''.join(f'<dt>{a}</dt><dd>{escaped(b)}</dd>' for a, b in facts)}</dl>"
+
+
+def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
+    """Charts with the same bins and scale. Far outliers are gathered in the outermost bins."""
+    low, high = min(s.moments.low for s in sides), max(s.moments.high for s in sides)
+    start = min(s.points.quantile(_TAIL) for s in sides)
+    stop = max(s.points.quantile(1 - _TAIL) for s in sides)
+    body = stop / 2 - start / 2
+    cut_low, cut_high = 0 < body < start / 2 - low / 2, 0 < body < high / 2 - stop / 2
+    edges = bin_edges(start if cut_low else low, stop if cut_high else high)
+    labels = [words.number(sides[0].typed(edge)) for edge in edges]
+    ends = "≤ " * cut_low + labels[0], "≥ " * cut_high + labels[-1]
+    labels[0], labels[-1] = (words.number(sides[0].typed(edge)) for edge in (low, high))
+    counts = [side.counts_between(edges) for side in sides]
+    tallest = max(max(each) / side.moments.size for each, side in zip(counts, sides))
+    drawn = []
+    for each, side in zip(counts, sides):
+        mark, size = _ESTIMATE * (not side.points.is_exact), side.moments.size
+        bars = [
+            (count / size / tallest, f"{first} to {last}: {mark}{words.percent(count, size)}")
+            for count, first, last in zip(each, labels, labels[1:])
+        ]
+        drawn.append(
+            html.histogram(bars, ends, ", ".join(filter(None, [title, mark and "estimated"])))
+        )
+    return drawn
+
+
+def _top_values(sides: Sequence[FeatureStats]) -> list[str]:
+    """Charts of the same values, so that they can be read across."""
+    tables = [side.frequencies for side in sides if side.frequencies]
+    counts = [dict(zip(table.keys, table.counts)) for table in tables]
+    values = {key: value for table in tables for key, value in zip(table.keys, table.values)}
+    shares: dict[int, float] = {}
+    for each, side in zip(counts, sides):
+        for key, count in each.items():
+            shares[key] = max(shares.get(key, 0), count / side.num_values)
+    keys = sorted(shares, key=lambda key: (-shares[key], str(values[key])))
+    keys = keys[: _FEW_VALUES if len(keys) <= _FEW_VALUES else _BARS]
+    return [
+        html.bars(
+            (
+                words.label(values[key], side.feature, 60, quote=False),
+                each.get(key, 0) / side.num_values / shares[keys[0]],
+                _marked(side, "top") + words.percent(each.get(key, 0), side.num_values),
+            )
+            for key in keys
+        )
+        for each, side in zip(counts, sides)
+    ]
+
+
+def _is_categorical(stats: FeatureStats) -> bool:
+    is_few = stats.feature.class_names or (stats.distinct or 0) <= _FEW_VALUES
+    return bool(stats.frequencies and (stats.sizes or is_few))
+
+
+def _charts(sides: Sequence[FeatureStats]) -> list[str]:
+    numbers = [side.numbers for side in sides if side.numbers]
+    if all(map(_is_categorical, sides)) and len(numbers) in (0, len(sides)):
+        return _top_values(sides)
+    if len(numbers) == len(sides) and are_comparable(numbers[0], numbers[-1]):
+        return _histograms(numbers, "")
+    return [_charts([side])[0] for side in sides] if len(sides) > 1 else [""]
+
+
+def _row(name: str, datasets: Sequence[Stats], changes: Sequence[Change]) -> str:
+    sides = [stats[name] for stats in datasets if name in stats]
+    drawn = _charts(sides)
+    lengths = [side.lengths for side in sides if side.lengths]
+    if len(lengths) == len(sides) and any(each.min != each.max for each in lengths):
+        drawn = list(map(str.__add__, drawn, _histograms(lengths, "lengths")))
+    problems = "".join(f'<p class="problem">{escaped(each.message)}</p>' for each in changes)
+    kind = escaped(words.full_type(sides[-1].feature))
+    cells = [f'<td class="name"><b>{escaped(name)}</b><small>{kind}</small>{problems}</td>']
+    for stats, style in zip(datasets, ("side before", "side")[-len(datasets) :]):
+        if name in stats:
+            body = f"{_figures(stats[name])}<div>{drawn.pop(0)}</div>"
+            cells.append(f'<td><div class="{style}">{body}</div></td>')
+        else:
+            cells.append('<td class="faint">absent</td>')
+    return "".join(cells)
+
+
+def _title(stats: Stats) -> str:
+    return "A view of " * stats.is_view + words.files_text(stats.files)
+
+
+def _fragment(now: Stats, before: Stats | None = None, found: Sequence[Change] = ()) -> str:
+    """The report, for a notebook or inside a page."""
+    datasets = [now] if before is None else [before, now]
+    changes = collections.defaultdict(list)
+    for change in found:
+        changes[change.feature].append(change)
+    names = dict.fromkeys([*changes, *now])
+    facts = [words.counted(now.num_records, "record"), words.counted(len(now), "feature")]
+    heads = ["<th>Feature</th>", "<th>Values</th>"]
+    if before is not None:
+        facts.append(f"{len(changes):,} changed, worst first" if changes else "no changes")
+        heads[1:] = [
+            f"<th>{when}<small>{escaped(stats.files[0])}{' …' * (len(stats.files) > 1)}"
+            f"{', a view' * stats.is_view} · {words.counted(stats.num_records, 'record')}"
+            "</small></th>"
+            for when, stats in zip(("Before", "Now"), datasets)
+        ]
+    if any(feature.approximate for stats in datasets for feature in stats.values()):
+        facts.append(f"{_ESTIMATE} marks an estimate")
+    rows = [_row(name, datasets, changes.get(name, ())) for name in names]
+    body = f'<div class="report">{html.table(heads, rows)}</div>'
+    return html.section(_title(now), facts, [body], _STYLE + html.CHART_STYLE)
+
+
+def _page(now: Stats, before: Stats | None = None, found: Sequence[Change] = ()) -> str:
+    """A whole document."""
+    return html.document(_title(now), _fragment(now, before, found))
