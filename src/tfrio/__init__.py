@@ -18,10 +18,8 @@ if TYPE_CHECKING:
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
     from tfrio.spark.register import register_spark
-    from tfrio.stats.changes import Change
-    from tfrio.stats.comparison import Comparison
-    from tfrio.stats.figures import FeatureStats
-    from tfrio.stats.results import Stats
+    from tfrio.stats.figures import Change, FeatureStats
+    from tfrio.stats.results import Comparison, Stats
     from tfrio.tools.convert import convert
     from tfrio.tools.diff import Difference, DiffResult, diff
     from tfrio.tools.repair import RepairResult, repair
@@ -44,10 +42,8 @@ else:
         "training.loader": "Loader",
         "dataset.mixture": "Mixture mix",
         "dataset.read": "decode read",
-        "stats.changes": "Change",
-        "stats.comparison": "Comparison",
-        "stats.figures": "FeatureStats",
-        "stats.results": "Stats",
+        "stats.figures": "Change FeatureStats",
+        "stats.results": "Comparison Stats",
         "schema.feature": "Feature Schema",
         "schema.ragged": "Ragged",
         "columns.tables": "Batch",

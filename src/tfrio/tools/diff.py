@@ -28,7 +28,6 @@ from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, is_loose
 from tfrio.schema.merge import meaning_conflict
 from tfrio.schema.ragged import Array, Ragged, Record
-from tfrio.stats.text import full_type
 from tfrio.storage.documents import PathLike
 
 _NULL = -1  # no hash is negative
@@ -64,7 +63,7 @@ class Difference:
             shown = [words.abridged(value, 60, quote=True) for value in (a, b)]
             return f"record {self.record}, {self.feature!r}{where}: {shown[0]} != {shown[1]}"
         if isinstance(self.a, Feature) and isinstance(self.b, Feature):
-            types = f"{full_type(self.a)} != {full_type(self.b)}"
+            types = f"{words.full_type(self.a)} != {words.full_type(self.b)}"
             return f"feature {self.feature!r}: {meaning_conflict(self.a, self.b) or types}"
         return f"feature {self.feature!r} is only in the {side}"
 
