@@ -5,7 +5,6 @@ import importlib
 import multiprocessing
 import os
 import sys
-import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -27,8 +26,6 @@ ARRAY = np.ones(3, int)
 MIXED = {"lock": threading.Lock(), "key": 1}
 MISSING = object()
 LOG = logging.getLogger("job")
-PID = os.getpid()
-LABEL = f"worker {PID}"
 MODEL = None
 
 @dataclasses.dataclass
@@ -87,7 +84,7 @@ def query(item):
     global _ready, _connection
     if not _ready:
         _ready, _connection = True, threading.Lock()
-    return {"n": int(_connection.locked()), "own": int(LABEL == f"worker {os.getpid()}")}
+    return {"n": int(_connection.locked())}
 
 def prepare(frame):
     return frame * SCALE
@@ -145,21 +142,20 @@ def test_on_another_executor(job, path):
     set_everything(job, 10)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert {n for r in records(job.make, path, executor=pool) for n in r.values()} == {10}
-        job.ARRAY = np.arange(1 << 18)
-        with pytest.raises(tfrio.TfrioError, match=r"job_code\.ARRAY"):
-            records(job.make, path, executor=pool)
+        job.ARRAY = np.arange(7, 1 << 18)
+        assert {record["array"] for record in records(job.make, path, executor=pool)} == {7}
 
 
 def test_what_cannot_be_sent_is_an_error(job, path):
-    job.MODEL = threading.Lock()
+    job.MODEL = (number for number in range(3))
     with pytest.raises(tfrio.TfrioError, match=r"job_code\.MODEL .* executor='thread'"):
         records(job.predict, path, on_error="skip")
     assert not path.exists()
 
 
-def test_workers_keep_what_belongs_to_a_process_and_stay_warm(job, path):
+def test_workers_set_up_their_own_connections_and_stay_warm(job, path):
+    assert records(job.query, path) == [{"n": 0}] * 4
     job.query(0)
-    assert records(job.query, path) == [{"n": 0, "own": 1}] * 4
     pids = {child.pid for child in multiprocessing.active_children()}
     assert {r["pid"] for r in records(lambda i: job.query(i) | {"pid": os.getpid()}, path)} <= pids
 

@@ -244,6 +244,7 @@ def test_one_call_does_not_move_the_workers_of_the_next(tmp_path):
         os.chdir(tmp_path)
         os.environ["WANDERED"] = "yes"
         time.sleep(0.01)
+        return []
 
     tfrio.write_map(wander, range(20), tmp_path / "a", workers=2)
     look = lambda _: {"s": f"{os.getcwd()} {os.environ.get('WANDERED')}"}  # noqa: E731

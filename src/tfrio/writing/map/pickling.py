@@ -1,132 +1,98 @@
-"""What crosses into another process: the user's functions one way, their exceptions the other."""
+"""Sends the user's functions to other processes, and their exceptions back."""
 
 from __future__ import annotations
 
-import io
-import marshal
 import os
 import pickle
 import random
 import sys
 import traceback
-import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tfrio.errors import TfrioError
+from tfrio.storage.stores.secrets import sharing_secrets
 from tfrio.system import ProcessLock
-from tfrio.writing.map import module_state
 
-# The largest module-level value that is sent: once to local workers, with every task to others.
-LOCAL_VALUE_BYTES = 256 << 20
-REMOTE_VALUE_BYTES = 1 << 20
-
-_unpacked: dict[str, Any] = {}
+_MISSING = object()
 _unpacking = ProcessLock()
+# In a worker: the latest work and the watch on its state, by token, and the values it replaced.
+_unpacked: dict[str, tuple[Any, Any]] = {}
+_replaced: list[tuple[Any, str, Any]] = []
 
 
-class Parcel:
-    """A value that is pickled once, lambdas and all, and unpickled once in each worker.
+class SharedWork:
+    """A value that is pickled once, lambdas and all, and unpickled once in each worker process.
 
-    A worker that is a thread gets the value itself. A process also gets the module-level values
-    that its code names, and those that the methods of `arguments` name.
+    A worker that is a thread gets the value itself.
+
+    Args:
+        functions: The user's functions in the value, the main one first.
+        items: Some of its arguments, whose methods may name variables too.
     """
 
-    def __init__(self, value: Any, arguments: Sequence[object] = ()) -> None:
-        self._value, self._arguments, self._pid = value, arguments, os.getpid()
-        self._token = os.urandom(16).hex()
+    def __init__(self, value: Any, functions: Sequence[object], items: Sequence[object]) -> None:
+        self._given: Any = value, functions, items
+        self._token, self._pid = os.urandom(16).hex(), os.getpid()
         self._pickled: bytes | None = None
         self.path: str | None = None  # of a file that holds `pickled()`, for local workers
-        self.versions: dict[Hashable, object] = {}  # see `module_state.Snapshot`
 
-    def pickled(self, value_bytes: int = REMOTE_VALUE_BYTES) -> bytes:
-        """The bytes that workers need."""
+    def pickled(self) -> bytes:
+        """Return the bytes that workers need."""
         if self._pickled is None:
-            self._pickled, self.versions = _dumps(self._value, self._arguments, value_bytes)
+            from tfrio.writing.map import variables
+
+            value, functions, items = self._given
+            with sharing_secrets():
+                self._pickled = variables.dumps((value, functions), functions[0], items)
         return self._pickled
 
     def __getstate__(self) -> dict[str, Any]:
-        pickled = None if self.path else self.pickled()
-        return {**vars(self), "_value": None, "_arguments": (), "_pickled": pickled, "versions": {}}
+        return {**vars(self), "_given": None, "_pickled": None if self.path else self.pickled()}
 
-    def open(self) -> Any:
-        """The value."""
-        if self._value is not None:
-            return self._value
+    def open(self) -> tuple[Any, Any]:
+        """Return the value and, if that is a copy, a `Watch` on the state that it reaches."""
+        if self._given is not None:
+            return self._given[0], None
         with _unpacking:
-            return self._unpack()
+            if self._token not in _unpacked:
+                _unpacked.clear()
+                _unpacked[self._token] = self._unpack()
+            return _unpacked[self._token]
 
-    def _unpack(self) -> Any:
-        value = _unpacked.get(self._token)
-        if value is None:
-            if self.path:
-                with open(self.path, "rb") as file:
-                    self._pickled = file.read()
-                self.path = None
-            pickles = io.BytesIO(self.pickled())
-            value, generators = pickle.load(pickles)
-            if os.getpid() != self._pid:
-                module_state.restore(pickle.load(pickles))
-                _reseed(generators)
-            _unpacked.clear()
-            _unpacked[self._token] = value
-        return value
+    def _unpack(self) -> tuple[Any, Any]:
+        from tfrio.writing.map import changes, variables
 
-
-def _dumps(
-    value: Any, arguments: Sequence[object], value_bytes: int
-) -> tuple[bytes, dict[Hashable, object]]:
-    import cloudpickle
-
-    generators = []
-    code: dict[int, object] = {}
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, obj: Any) -> Any:
-            # All that may be pickled by name, and so be imported anew.
-            found = obj if callable(obj) or isinstance(obj, types.ModuleType) else type(obj)
-            code[id(found)] = found
-            if isinstance(obj, np.random.Generator | np.random.RandomState):
-                generators.append(obj)
-            if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
-                return marshal.loads, (marshal.dumps(obj),)
-            return super().reducer_override(obj)
-
-    class Found:
-        """Pickled after the value, by when the list is complete."""
-
-        def __reduce__(self) -> Any:
-            return list, (generators[:],)
-
-    file = io.BytesIO()
-    try:
-        Pickler(file, protocol=5).dump((value, Found()))
-    except Exception as error:
-        raise TypeError(
-            f"the function, or something that it uses, cannot be sent to other processes: {error}; "
-            "create that object inside the function, or pass executor='thread'"
-        ) from error
-    snapshot = module_state.take([*code.values(), *arguments], value_bytes)
-    pickle.dump(snapshot.values, file, protocol=5)
-    return file.getvalue(), snapshot.versions
+        while _replaced:  # or the caller could not undo an assignment
+            owner, name, old = _replaced.pop()
+            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+        if self.path:
+            with open(self.path, "rb") as file:
+                self._pickled = file.read()
+        (value, functions), found, caches = variables.loads(self.pickled())
+        if os.getpid() == self._pid:  # as on a cluster of threads
+            return value, changes.Watch(functions, ())
+        for _, owner, name, new in found:
+            is_slot = name in ("__defaults__", "__kwdefaults__", "cell_contents")
+            old = getattr(owner, name) if is_slot else vars(owner).get(name, _MISSING)
+            if old is not new:
+                _replaced.append((owner, name, old))
+                setattr(owner, name, new)
+        for cached in caches:  # whose results may rest on earlier values
+            cached.cache_clear()
+        _reseed()
+        return value, changes.Watch(functions, found)
 
 
-def _reseed(generators: list[Any]) -> None:
-    """Copies of one random state would make every worker draw the same numbers."""
-    # After unpickling, which may have imported a module that sets the seed.
+def _reseed() -> None:
+    """Seed the global generators afresh, since a module may seed them as it is imported."""
     random.seed()
     if "numpy.random" in sys.modules:
-        np.random.seed()
-    if len(generators) == 1:  # several are streams that the user has laid out on purpose
-        (generator,) = generators
-        if isinstance(generator, np.random.RandomState):
-            generator.set_state(
-                np.random.RandomState(type(generator._bit_generator)()).get_state(False)
-            )
-        else:
-            generator.bit_generator.state = type(generator.bit_generator)().state
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].seed()
+    if "tensorflow" in sys.modules:
+        sys.modules["tensorflow"].random.set_seed(random.getrandbits(31))
 
 
 class RemoteTraceback(Exception):
@@ -164,5 +130,5 @@ def _rebuild(pickled: bytes, summary: str, notes: list[str], trace: str) -> Rais
 
 
 def describe_error(error: BaseException) -> str:
-    """Its type and message."""
+    """Return the error's type and message."""
     return f"{type(error).__name__}: {error}"

@@ -9,18 +9,20 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+import types
+from collections.abc import Callable
 from typing import Any
 
 from tfrio import system
 from tfrio.parallel import Threads, Work
 from tfrio.writing.map import shared_memory
+from tfrio.writing.map.variables import is_users
 
 IDLE_SECONDS = 300
 
 
 def can_start_processes() -> bool:
-    """False in a daemonic process, such as a worker of `multiprocessing.Pool` or of Dask."""
+    """Return False in a daemonic process, such as a worker of `multiprocessing.Pool` or Dask."""
     import multiprocessing
 
     return not multiprocessing.current_process().daemon
@@ -64,7 +66,7 @@ class _Pool:
         import loky
 
         self.size = size
-        self.versions: dict[Hashable, object] = {}  # of the code and values that it has seen
+        self.modules: dict[str, object] = {}  # the caller's, when it last used the pool
         # loky starts clean interpreters that do not import the main script.
         self.executor = loky.ProcessPoolExecutor(
             size, timeout=IDLE_SECONDS, initializer=_start_worker, initargs=(os.getpid(),)
@@ -92,8 +94,14 @@ class _Pool:
         flags = self.executor._flags
         return all(p.is_alive() for p in self.workers()) and not flags.broken and not flags.shutdown
 
-    def is_current(self, versions: Mapping[Hashable, object]) -> bool:
-        return all(self.versions.get(key, version) == version for key, version in versions.items())
+    def is_current(self, modules: dict[str, object]) -> bool:
+        return all(self.modules.get(name, spec) is spec for name, spec in modules.items())
+
+
+def _users_modules() -> dict[str, object]:
+    """Return the spec of each of the user's modules. An import or a reload makes a new one."""
+    modules = {name: m for name, m in sys.modules.copy().items() if type(m) is types.ModuleType}
+    return {name: vars(m).get("__spec__") for name, m in modules.items() if is_users(name)}
 
 
 _pools: set[_Pool] = set()
@@ -114,15 +122,11 @@ class Processes:
     """Borrows the warm pool, or starts one. Workers that are still busy at the end are killed.
 
     A thread makes every call to loky: Ctrl-C inside one would lose a process, or leave a lock held.
-
-    Args:
-        size: The number of workers.
-        versions: Of the code and values that the work uses. Workers that have seen others may have
-            cached something from them, and are replaced.
+    Warm workers are replaced if one of the user's modules has been reloaded.
     """
 
-    def __init__(self, size: int, versions: Mapping[Hashable, object]) -> None:
-        self._size, self._versions, self._pid = size, versions, os.getpid()
+    def __init__(self, size: int) -> None:
+        self._size, self._modules, self._pid = size, _users_modules(), os.getpid()
         # What a new process would inherit, and a warm one has to be told. The random bytes make
         # it listen again, since the last call's function may have changed these.
         self._surroundings = pickle.dumps((os.urandom(8), os.getcwd(), sys.path, dict(os.environ)))
@@ -133,19 +137,19 @@ class Processes:
     def _borrow(self) -> _Pool:
         with contextlib.suppress(IndexError):
             pool = _idle.pop()
-            if pool.size == self._size and pool.is_usable() and pool.is_current(self._versions):
+            if pool.size == self._size and pool.is_usable() and pool.is_current(self._modules):
                 return pool
             pool.end()
         return _Pool(self._size)
 
     def submit(self, function: Callable[[Any], Any], task: Any) -> _Future:
-        """As `Executor.submit`."""
+        """Start a call, as `Executor.submit` does."""
         return _Future(self._thread.submit(self._submit, function, task).result())
 
     def _submit(self, function: Callable[[Any], Any], task: Any) -> Work[bytes]:
         if self._pool is None:
             self._pool = self._borrow()
-            self._pool.versions.update(self._versions)
+            self._pool.modules |= self._modules
         try:
             future = self._pool.executor.submit(_within, self._surroundings, function, task)
         except BaseException:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
+import itertools
 import reprlib
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from tfrio.columns.column import batch_bytes
 from tfrio.columns.tables import is_table
 from tfrio.errors import RowError, TfrioError
 from tfrio.formats.source import Block
 from tfrio.storage.stores.paths import redacted
+from tfrio.storage.stores.secrets import Shared
 from tfrio.storage.tfrecord.inflate import NOTHING
 from tfrio.writing.encoding.encode import Known
-from tfrio.writing.map.pickling import Parcel, Raised, describe_error
+from tfrio.writing.map.pickling import Raised, SharedWork, describe_error
 from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
@@ -47,32 +52,49 @@ _SHORT.maxstring = 2000
 
 
 def describe_item(item: object) -> str:
-    """An item for a message: short, and with no credentials."""
+    """Show an item in a message: briefly, and with no credentials."""
     text = redacted(_SHORT.repr(item))
     return text if len(text) <= 200 else f"{text[:100]}...{text[-100:]}"
 
 
-class Call(NamedTuple):
-    """The work of `write_map`."""
+class Call:
+    """The work of `write_map`. If the function takes `rng`, each item gets a generator."""
 
-    function: Callable[..., object]
+    def __init__(self, function: Callable[..., object], seed: int) -> None:
+        self.function, self._seed = function, seed
+        try:
+            rng = inspect.signature(function).parameters.get("rng")
+        except (TypeError, ValueError):  # some built-in functions have no signature
+            rng = None
+        self._takes_rng = rng is not None and (rng.default is None or rng.default is rng.empty)
 
     @contextlib.contextmanager
     def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[..., object]]:
-        """The function to call on each of the task's items, in order."""
-        yield self.function
+        """Give the function to call on each of the task's items, in order."""
+        positions = itertools.count(task.first)
+
+        def with_rng(item: object) -> object:
+            return self.function(item, rng=np.random.default_rng([self._seed, next(positions)]))
+
+        yield with_rng if self._takes_rng else self.function
 
 
 class Task:
     """Some consecutive items. A plain class, because Dask looks inside tuples and dataclasses."""
 
     def __init__(
-        self, parcel: Parcel, known: Known, hints: Any, items: list[Any], first: int
+        self, work: SharedWork, known: Known, hints: Any, items: list[Any], first: int
     ) -> None:
         self.first = first  # the number of the first item
-        self.parcel, self.known, self.hints, self.items = parcel, known, hints, items
+        self.work, self.known, self.hints, self.items = work, known, hints, items
         self.slot: SlotAddress | None = None
         self.expected_bytes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "items": Shared(self.items)}  # which keeps their stated secrets
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, items=state["items"].value)
 
 
 @dataclasses.dataclass
@@ -83,6 +105,7 @@ class Report:
     seconds: float = 0.0
     raised: Raised | None = None
     culprit: int = 0  # the item that was being worked on then
+    returned: bool = False  # whether any item gave something other than None
 
 
 class _Encoder:
@@ -129,8 +152,8 @@ def _guarded(results: Iterator[object]) -> Generator[object, None, None]:
 
 
 def run(task: Task) -> Report:
-    """Runs in a worker. It reports every failure, so that the items before it still count."""
-    plan, work, skip_errors = task.parcel.open()
+    """Do a task in a worker. A failure is reported, so that the items before it still count."""
+    (plan, work, skip_errors), watch = task.work.open()
     started = time.perf_counter()
     ends: list[int] = []
     report = Report(Outcome([], ends))
@@ -141,7 +164,7 @@ def run(task: Task) -> Report:
         with work.start(task, report.outcome) as function:
             for index, item in enumerate(task.items):
                 try:
-                    _call(function, item, encoder, skip_errors)
+                    report.returned |= _call(function, item, encoder, skip_errors)
                 except _UserError as wrapper:
                     error = wrapper.__cause__ or wrapper
                     if isinstance(error, SystemExit):
@@ -164,13 +187,16 @@ def run(task: Task) -> Report:
     except Exception as error:
         report.raised, report.culprit = Raised(error), min(len(ends), len(task.items) - 1)
         report.outcome.ends = [end for end in ends if end <= encoder.rows]
+    if watch is not None:
+        watch.check()
     report.seconds = time.perf_counter() - started
     return report
 
 
 def _call(
     function: Callable[..., object], item: object, encoder: _Encoder, skip_errors: bool
-) -> None:
+) -> bool:
+    """Encode what the function gives for one item. Return False if that is None."""
     try:
         returned = function(item)
     except (Exception, SystemExit) as error:
@@ -191,3 +217,4 @@ def _call(
             if apart:
                 encoder.drop(pieces)
             raise
+    return returned is not None

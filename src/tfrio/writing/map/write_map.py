@@ -16,8 +16,8 @@ from tfrio.parallel import MAX_BYTES_IN_FLIGHT, Threads, ordered_map
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.map import worker
-from tfrio.writing.map.pickling import LOCAL_VALUE_BYTES, Parcel
-from tfrio.writing.map.pool import Processes, can_start_processes
+from tfrio.writing.map.pickling import SharedWork
+from tfrio.writing.map.reuse import watched
 from tfrio.writing.map.shared_memory import SMALLEST_SHARED, Slot, Slots
 from tfrio.writing.map.worker import Report, Task, describe_item
 from tfrio.writing.options import WriteOptions, parse_options
@@ -25,7 +25,6 @@ from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.sources.base import ComputedSource, Outcome, Request, StartOver, cut
 from tfrio.writing.sources.checksums import item_checksums
 from tfrio.writing.sources.items import length_of
-from tfrio.writing.sources.reused_buffers import watched
 
 Item = TypeVar("Item")
 
@@ -36,7 +35,7 @@ THREAD_IDLE_SECONDS = 60  # long, since `fn` may keep something costly in a `thr
 
 
 def _capacity(executor: object) -> int | None:
-    """How many tasks someone else's executor runs at once, if it can be asked."""
+    """Return how many tasks someone else's executor runs at once, if it can be asked."""
     if nthreads := getattr(getattr(executor, "_client", None), "nthreads", None):
         return sum(nthreads().values()) or None
     return getattr(executor, "_max_workers", None)
@@ -62,13 +61,22 @@ class MapSource(ComputedSource):
         self.length = length_of(items)
         self._work, self._items, self._skip_errors = work, items, skip_errors
         self._executor = executor
+        self.is_fruitless = False  # whether there were items, and each failed or gave None
         self._earlier: dict[int, object] = {}  # the items that an interrupted write left out
 
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
         with contextlib.ExitStack() as stack:
-            parcel = Parcel((request.plan, self._work, self._skip_errors), self._sample())
-            run = _Run(self, request, watched(self._items), parcel, stack)
-            self._earlier = run.earlier
+            items = watched(self._items)
+            head = list(itertools.islice(items, 2))
+            listed = self._items[:1000] if isinstance(self._items, list | tuple) else head
+            functions = (
+                getattr(self._work, "prepare", None) or getattr(self._work, "function", None),
+                request.plan.transform,
+            )
+            sample = [*head, *{type(item): item for item in listed[2:]}.values()]
+            work = SharedWork((request.plan, self._work, self._skip_errors), functions, sample)
+            run = _Run(self, request, itertools.chain(head, items), work, stack)
+            self._earlier, self.is_fruitless = run.earlier, bool(head) and not request.start
             run.start(self._executor)
             try:
                 yield from run.outcomes(run.batches())
@@ -78,22 +86,25 @@ class MapSource(ComputedSource):
                     "after it. It may have crashed, or been killed for using too much memory"
                 ) from error
 
-    def _sample(self) -> list[object]:
-        """An item of each type, where looking does not consume any."""
-        first = self._items[:1000] if isinstance(self._items, list | tuple) else ()
-        return list({type(item): item for item in first}.values())
-
     def review(self, outcome: Outcome) -> None:
         """Look at an outcome's notes before it is written."""
 
     def describe(self, index: int, item: Any) -> str:
-        """Names an item in an error."""
+        """Name an item in an error."""
         return f"item {index}, {describe_item(item)}"
 
     def earlier_skips(self, saved: Sequence[tuple[int, str]]) -> list[Skip]:
         return [Skip(self._earlier.get(index), reason) for index, reason in saved]
 
     def finish(self, skipped: list[Skip]) -> None:
+        if self.is_fruitless:
+            first = (
+                f"The first failed: {skipped[0].reason}." if skipped else "Is fn's return missing?"
+            )
+            raise TfrioError(
+                f"none of the items gave a record, so nothing was written. {first} "
+                "Return [] from fn if no records are meant"
+            )
         if skipped:
             warn(
                 f"{len(skipped)} items were skipped, and are listed in result.skipped. "
@@ -120,11 +131,11 @@ class _Run:
         source: MapSource,
         request: Request,
         items: Iterator[object],
-        parcel: Parcel,
+        work: SharedWork,
         stack: contextlib.ExitStack,
     ) -> None:
         self._source, self._request, self._items = source, request, items
-        self._parcel, self._stack = parcel, stack
+        self._work, self._stack = work, stack
         self._executor: Any = None
         self._workers = request.workers
         self._size = source.fewest_items
@@ -141,15 +152,18 @@ class _Run:
             self._executor = Threads(workers, THREAD_IDLE_SECONDS)
             # After a failure, do not wait for calls that cannot be stopped.
             self._stack.push(lambda kind, *_: self._executor.close(wait=kind is None))
-        elif not can_start_processes():
-            self._workers = 1  # not threads, which `fn` may not be safe for
         elif workers > 1:
+            from tfrio.writing.map import pool
+
+            if not pool.can_start_processes():
+                self._workers = 1  # not threads, which `fn` may not be safe for
+                return
             self._slots = self._stack.enter_context(contextlib.closing(Slots()))
-            pickled = self._parcel.pickled(LOCAL_VALUE_BYTES)
+            pickled = self._work.pickled()
             slot = self._slots.take(len(pickled)) if len(pickled) > SMALLEST_SHARED else None
             if slot is not None and slot.put(pickled):
-                self._parcel.path = slot.address.path
-            self._executor = self._stack.enter_context(Processes(workers, self._parcel.versions))
+                self._work.path = slot.address.path
+            self._executor = self._stack.enter_context(pool.Processes(workers))
 
     def batches(self) -> Iterator[_Items]:
         """Yield the items of each task. Those that an earlier attempt wrote are only checked."""
@@ -205,7 +219,7 @@ class _Run:
 
         def make_tasks() -> Iterator[Task]:
             for first, items in lists:
-                task = Task(self._parcel, self._request.known(), self._source.hints, items, first)
+                task = Task(self._work, self._request.known(), self._source.hints, items, first)
                 expected = int(self._item_bytes * len(items))
                 slot = self._slots.take(expected) if self._slots else None
                 if slot is not None:
@@ -224,6 +238,7 @@ class _Run:
                 done = len(outcome.ends or ())
                 if checksums is not None:  # an item that failed may have given some rows
                     outcome.checksums = checksums[: done + (report.raised is not None)]
+                self._source.is_fruitless &= not report.returned
                 if done:
                     self._learn(report, done)
                 try:
@@ -246,7 +261,7 @@ class _Run:
                     yield from self.outcomes(self._rest(self.written, items[done:]))
 
     def _rest(self, first: int, items: list[object]) -> Iterator[_Items]:
-        """What a task left undone, because it was too slow or too large."""
+        """Yield what a task left undone, because it was too slow or too large."""
         start = 0
         while start < len(items):
             stop = start + min(self._size, (len(items) + 1) // 2)
@@ -290,6 +305,9 @@ def write_map(
     Args:
         fn: Returns a mapping (one record), bytes (one serialized record), a table or a `Batch`;
             a list or generator of those; or None for nothing. It may be a lambda or a closure.
+            If it has a parameter `rng`, it gets a NumPy generator that follows from `seed` and
+            the item's position. A worker process gets a copy of it and of every variable that it
+            reaches, and must not change those.
         items: Any iterable. It is read a little ahead of the work, so it must not change an item
             that it has given.
         path: As for `write`.
@@ -303,5 +321,5 @@ def write_map(
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
     one_of("on_error", on_error, "raise", "skip")
     checked = parse_options(options)
-    source = MapSource(worker.Call(fn), items, executor, on_error == "skip")
+    source = MapSource(worker.Call(fn, checked.seed), items, executor, on_error == "skip")
     return Job(path, checked, source).run()

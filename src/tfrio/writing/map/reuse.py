@@ -14,7 +14,7 @@ _SAMPLES = 256
 
 
 def _glance(value: Any, depth: int = 2) -> Any:
-    """A little of the value, which is likely to differ once it has been refilled."""
+    """Sample the value, in a way that is likely to differ once it has been refilled."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufcmMSU":
         return np.asarray(value).flat[:: value.size // _SAMPLES + 1].tobytes()
     if isinstance(value, bytearray):
@@ -42,7 +42,7 @@ def _first_items(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def watched(items: Iterable[Any]) -> Iterator[Any]:
-    """The items. Raises if making one of the first few changes the one before it."""
+    """Iterate over the items. Raise if making one of the first few changes the one before it."""
     iterator = iter(items)
     if isinstance(items, Sequence | np.ndarray):
         return iterator
