@@ -331,7 +331,6 @@ def declare(folder, **features):
         ({"id": tensor((), np.int64, "zlib")}, "expected bytes"),
         ({"id": np.int64, "other": np.int64}, "'other'.* the record lacks it"),
         ({"id": np.int64, "other": F.Sequence(F.Sequence(np.int64))}, "the record lacks it"),
-        ({}, "features.json does not list it"),
     ],
 )
 def test_features_that_disagree_with_the_records_are_an_error(folder, features, problem):
@@ -460,10 +459,10 @@ def test_the_wrong_folder_points_to_the_right_one(folder):
         tfrio.read(folder.parent, split="train")
 
 
-def test_without_split_the_types_are_as_stored_and_mixed_splits_warn(folder):
-    for source in (folder, folder / "*.tfrecord*"):
-        with pytest.warns(UserWarning, match="its splits 'train', 'test' are read together"):
-            assert len(tfrio.read(source)) == 60
+def test_several_splits_need_split_but_a_glob_reads_the_files_as_stored(folder):
+    with pytest.raises(ValueError, match="splits 'train', 'test'; choose with split="):
+        tfrio.read(folder)
+    assert len(tfrio.read(folder / "*.tfrecord*")) == 60
     assert tfrio.read(folder / "*train*").schema["label"].class_names is None
 
 

@@ -1,7 +1,6 @@
 import datetime
 import io
 import uuid
-import warnings
 from pathlib import Path
 
 import fsspec
@@ -48,8 +47,7 @@ def test_csv_as_a_spreadsheet_saves_it():
 def test_later_files_widen_and_add_columns():
     put("p2.csv", "a,b\n1,1\n")
     put("p10.csv", "b,a,c\nx,2.5,true\n")
-    with pytest.warns(UserWarning, match="p10.csv, line 2, column 'b': 'x' is not a number"):
-        assert converted("p*.csv") == {"a": [1, 2.5], "b": ["1", "x"], "c": [None, True]}
+    assert converted("p*.csv") == {"a": [1, 2.5], "b": ["1", "x"], "c": [None, True]}
 
 
 def test_an_ambiguous_date_stops_before_anything_is_written():
@@ -60,14 +58,6 @@ def test_an_ambiguous_date_stops_before_anything_is_written():
     assert converted("t.csv", columns="n") == {"n": [1]}
     day = converted("t.csv", csv=tfrio.CsvOptions(date_order="dmy"))["day"]
     assert day == [datetime.date(2024, 4, 3)]
-
-
-def test_a_layout_warning_is_given_once():
-    put("t.csv", "name,n\na,1\nb,2\nTotal,3\n")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        converted("t.csv")
-    assert ["totals" in str(warning.message) for warning in caught] == [True]
 
 
 def test_stated_types_reach_the_text_reader():
@@ -158,7 +148,7 @@ def test_slices_of_an_array(monkeypatch, order, name):
 def test_npy_files_are_features_and_numbered_ones_follow_each_other():
     for name, values in {"X-2": [[1, 2]], "X-10": [[3, 4]], "y-2": [5], "y-10": [6]}.items():
         np.save(name, values)
-    assert converted("*.npy") == {"X": [[1, 2], [3, 4]], "y": [5, 6]}
+    assert converted("*.npy", columns=["X", "y"]) == {"X": [[1, 2], [3, 4]], "y": [5, 6]}
     np.save("rows", np.array([(1, "é")], [("n", "i2"), ("s", "U2")]))
     assert converted("rows.npy") == {"n": [1], "s": ["é"]}
 
@@ -178,10 +168,9 @@ def test_bad_arrays_are_refused():
     assert converted("sets.npz", columns="test") == {"test": [3]}
 
 
-@pytest.mark.filterwarnings("ignore:.*_DSC.json")
 def test_class_folders():
     paths = [f"{name}/{n}.jpg" for name in ("cat", "dog") for n in range(12)]
-    paths.append("dog/old/_DSC.json")
+    paths.append("dog/old/_DSC.png")
     for path in [*paths, "cat/.DS_Store", "README"]:
         put(f"pets/{path}", b"\xff\0" + path.encode())
     Path("pets/cow").mkdir()
@@ -251,8 +240,7 @@ def test_merging_takes_any_payloads_and_mixed_kinds():
     assert list(tfrio.read("b.tfrecord").serialized()) == [b"not an Example", b""] * 2
     tfrio.write({"x": [1]}, "int.tfrecord")
     tfrio.write({"x": [0.5]}, "float.tfrecord")
-    with pytest.warns(UserWarning, match="encoded again"):
-        assert converted(["int.tfrecord", "float.tfrecord"]) == {"x": [1, 0.5]}
+    assert converted(["int.tfrecord", "float.tfrecord"]) == {"x": [1, 0.5]}
 
 
 def test_an_input_is_never_replaced():

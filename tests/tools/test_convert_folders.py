@@ -118,4 +118,4 @@ def test_odd_files_in_class_folders_are_named(usual, odd):
     assert len(converted("pets")["path"]) == len(usual)
     put(f"pets/dog/{odd}", "" if "empty" in odd else "x")
     found, message = with_warning(converted, "pets")
-    assert f": dog/{odd}. " in message and f"dog/{odd}" in found["path"]
+    assert message.endswith(f"left out: dog/{odd}") and len(found["path"]) == len(usual)

@@ -75,14 +75,16 @@ def test_what_tfds_reads_differently_warns_and_comes_back_to_us_unchanged(tmp_pa
         "nothing": [None, None],
     }
     schema = {"any": "tensor", "label": Feature(class_names=["two\nlines", " spaced"])}
-    schema["tags"] = Feature(shape=(None,))
+    defaults = {"age": -1, "flag": False, "score": 0.0, "name": "?", "nothing": 0}
+    schema |= {name: Feature(default=default) for name, default in defaults.items()}
+    schema["tags"] = Feature(shape=(None,), default=[9])
     with pytest.warns(UserWarning) as caught:
         result = tfrio.write(data, tmp_path / "train.tfrecord", tfds="mine", schema=schema)
     named = {name for name in data for w in caught if f"{name!r}" in str(w.message)}
-    assert named >= set(data) - {"when", "nothing"}
+    assert named == {"any", "label"}
     first, second = records(tmp_path, "train")
     assert (first["age"], first["flag"], first["name"], first["when"]) == (3, 1, b"a", 1)
-    assert (second["age"], second["name"], second["tags"]) == (-(2**63), b"", [])
+    assert (second["age"], second["name"], second["tags"]) == (-1, b"?", [9])
     assert tfrio.read(tmp_path, split="train").to_arrow() == tfrio.read(result.files).to_arrow()
 
 

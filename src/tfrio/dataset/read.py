@@ -22,7 +22,7 @@ from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.files import DataFile, open_cache
 from tfrio.reading.folders import hive
-from tfrio.reading.folders.tfds import TfdsSplit, discover_any_splits
+from tfrio.reading.folders.tfds import TfdsSplit, find_files
 from tfrio.reading.payloads import GivenPayloads, Payloads
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
@@ -56,8 +56,8 @@ def _fields(
     check_defaults(stated)
     names = None if columns is None else column_names("columns", columns)
     names = names and tuple(name for name in names if name != file_column)
-    if tfds is not None and (metadata := tfds.described(names)) is not None:
-        fields = Fields([metadata.schema], metadata.complete, stated, names)
+    if tfds is not None and (metadata := tfds.described(names, stated)) is not None:
+        fields = Fields([metadata.schema], metadata.complete, stated, metadata.columns)
         fields.follow_tfds(metadata.layouts)
     else:
         fields = _from_manifests(found, stated, names)
@@ -112,8 +112,8 @@ def read(
         paths: A file, the name that a sharded set was written under, `name@3`, a folder, a glob,
             an open binary file, or a list of those. Any path may be an fsspec URL. Hive folders
             below a folder, or matched by a wildcard, become features.
-        split: Read `paths` as a TFDS folder, with the types in its metadata. It names a split,
-            or a slice such as "train[:90%]", or several joined by "+", or is "all".
+        split: For a TFDS folder: a split, or a slice such as "train[:90%]", or several joined by
+            "+", or "all". It is needed if the folder has several splits.
         schema: Features, dtypes or encodings for some or all features; the rest are inferred.
         columns: The features to read. A struct's name stands for all its fields.
         manifest: False ignores manifests, and reads whatever files are there.
@@ -136,8 +136,7 @@ def read(
     count, skip = worker_count(workers), on_corrupt == "skip"
     storage_options = RetryingOptions(storage_options, retry_for)
     cache = open_cache(cache_dir, cache_limit)
-    tfds = None if split is None else TfdsSplit(paths, split, manifest, skip, storage_options)
-    found = tfds.found if tfds else discover_any_splits(paths, manifest, storage_options)
+    found, tfds = find_files(paths, split, manifest, skip, storage_options)
     found.warn()
     for missing in found.missing:
         if not skip or not found.files:

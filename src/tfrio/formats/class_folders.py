@@ -1,11 +1,13 @@
-"""Folders with a subfolder for each class: a record for each file, with its bytes untouched."""
+"""Read folders with a subfolder for each class: a record for each file, with its bytes as is."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import re
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from tfrio.columns.tables import CHUNK_BYTES, Table
 from tfrio.errors import SchemaError, warn
 from tfrio.formats.stored import Input, Passed, StoredFile
 from tfrio.parallel import thread_map
+from tfrio.storage.sets.find.classify import is_companion, split_words
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.paths import natural_key
@@ -56,20 +59,62 @@ def _walk(folder: Location, path: str, above: tuple[str, ...] = ()) -> Iterator[
             yield _Member(StoredFile(folder / name, stat), f"{path}/{name}")
 
 
-class FolderInput(Input):
-    """The features are `data`, `label`, `class_name` and `path`.
+def subfolders(folder: Location) -> list[str]:
+    """List the names of a folder's subfolders, in the order in which Keras numbers classes."""
+    return sorted(name for name, stat in _entries(folder) if stat.is_folder)
 
-    Labels number the subfolders in sorted order, as Keras and torchvision do, and an empty
-    subfolder keeps its number, so that training and test folders agree.
+
+def holds_splits(folder: Location) -> bool:
+    """Return whether the subfolders are splits, such as `train` and `test`, and not classes."""
+    names = subfolders(folder)
+    splits = [name for name in names if split_words(name)]
+    if (
+        len(splits) == 1 and len(names) <= 2
+    ):  # `train/` with pictures in it, beside `car/`, is a class
+        return bool(subfolders(folder / splits[0]))
+    return len(set(map(split_words, splits))) > 1
+
+
+def _with_siblings(folder: Location) -> list[Location]:
+    """Return a folder, and if it is a split such as `pets_test`, the other splits beside it."""
+
+    def without_split(name: str) -> str | None:
+        words = split_words(name)
+        return re.sub(words[0], "", name, flags=re.I) if words else None
+
+    if (rest := without_split(folder.name)) is not None:
+        with contextlib.suppress(PermissionError):
+            names = [name for name in subfolders(folder.parent) if without_split(name) == rest]
+            return [folder, *(folder.parent / name for name in names)]
+    return [folder]
+
+
+def class_names(folders: Sequence[Location], known: Sequence[str]) -> tuple[str, ...]:
+    """Number the classes: the `known` ones first, then those of training data, then any others.
+
+    Each group is sorted, as by Keras and torchvision. The splits beside a folder count too, so
+    that a class has one number in all of them, whichever is converted first.
     """
+    training: set[str] = set()
+    others: set[str] = set()
+    for folder in {sibling for each in folders for sibling in _with_siblings(each)}:
+        is_training = any(word.startswith("train") for word in split_words(folder.name))
+        (training if is_training else others).update(subfolders(folder))
+    return tuple(dict.fromkeys([*known, *sorted(training), *sorted(others)]))
 
-    def __init__(self, folders: Sequence[Location], seed: int | None, workers: int) -> None:
+
+class FolderInput(Input):
+    """A record for each file, with the features `data`, `label`, `class_name` and `path`."""
+
+    def __init__(
+        self, folders: Sequence[Location], classes: Sequence[str], seed: int | None, workers: int
+    ) -> None:
+        self._labels = {name: label for label, name in enumerate(classes)}
         members: list[_Member] = []
-        classes, left_out = set(), []
+        left_out = []
         for folder in folders:
             for name, stat in _entries(folder):
                 if stat.is_folder:
-                    classes.add(name)
                     members += _walk(folder / name, name)
                 else:
                     left_out.append((str(folder / name), "it is not in a class's subfolder"))
@@ -78,20 +123,22 @@ class FolderInput(Input):
                 f"{folders[0]} holds no data to convert: expected files of one table format, or a "
                 "subfolder of files for each class"
             )
+        if odd := _odd_files(members):
+            _warn_of(odd)
+            left_out += [(member.file.name, "it is empty or of another kind") for member in odd]
+            members = [member for member in members if member not in odd]
         for member in members:
-            _check(member)
-        _warn_of_odd_files(members)
+            _check(member, self._labels)
         if seed is not None:
             # By a hash, and not a generator, so that the order is the same in every release.
             members.sort(key=lambda m: hashlib.blake2b(f"{seed}/{m.path}".encode()).digest())
         super().__init__([member.file for member in members])
         self._members, self.left_out = members, left_out
-        self._labels = {name: label for label, name in enumerate(sorted(classes))}
         self._readers = REQUESTS_AT_ONCE if folders[0].store.is_remote else workers
-        self.length, self.settings = len(members), [seed, sorted(classes)]
+        self.length, self.settings = len(members), [seed, list(classes)]
 
     def parts(self, start: int) -> Generator[Any, None, None]:
-        """See `Input`."""
+        """Read the files from number `start` on, and yield them as tables."""
         if start:
             yield Passed(start)
         members = self._members[start:]
@@ -115,7 +162,12 @@ class FolderInput(Input):
         return Table({"data": contents, "label": labels, "class_name": names, "path": paths})
 
 
-def _check(member: _Member) -> None:
+def _check(member: _Member, classes: Collection[str]) -> None:
+    if member.class_name not in classes:
+        raise SchemaError(
+            f"{member.file.name} is of the class {member.class_name!r}, which the class_names in "
+            "schema= lack; add it at their end"
+        )
     if member.file.stat.size > MAX_RECORD_BYTES:
         raise SchemaError(f"{member.file.name} is larger than a record can be, which is 2 GiB")
     try:
@@ -125,30 +177,42 @@ def _check(member: _Member) -> None:
 
 
 def _kind(member: _Member) -> str:
-    """The medium that a file's extension stands for, or else the extension, if it has one."""
+    """Return the medium that a file's extension stands for, or else the extension itself."""
     suffix = os.path.splitext(member.path)[1].lower()
     return _KINDS.get(suffix, suffix if suffix[1:2].isalpha() else "")
 
 
-def _warn_of_odd_files(members: Sequence[_Member]) -> None:
-    """Point out files of another kind than most, and empty ones among images, audio or video."""
+def _odd_files(members: Sequence[_Member]) -> dict[_Member, None]:
+    """Find the files that are not examples: notes among images, say, and empty images."""
     kinds = list(map(_kind, members))
     counts = Counter(kinds)
-    # Images win a tie with their annotations.
-    usual = max(counts, key=lambda kind: (counts[kind], kind in _MEDIA))
-    odd = [
-        member.path
-        for member, kind in zip(members, kinds)
-        if kind != usual or (usual in _MEDIA and not member.file.stat.size)
-    ]
-    if odd:
-        more = f" and {len(odd) - _MOST_NAMES:,} more" if len(odd) > _MOST_NAMES else ""
-        most = f"are {usual} files" if usual else "have no extension"
-        warn(
-            f"most files in the class folders {most}, but these are of another kind or empty: "
-            f"{', '.join(odd[:_MOST_NAMES])}{more}. They are stored as examples too; if they are "
-            "not, move them out, or start their names with a dot"
-        )
+    classes: dict[str, set[str]] = {}  # for each kind, the classes that have it
+    for member, kind in zip(members, kinds):
+        classes.setdefault(kind, set()).add(member.class_name)
+    sizes = Counter(member.class_name for member in members)
+    # A medium that every class has wins over its annotations, however many those are.
+    usual = max(
+        counts,
+        key=lambda k: (k in _MEDIA and len(classes[k]) == len(sizes), counts[k], k in _MEDIA),
+    )
+
+    def is_odd(member: _Member, kind: str) -> bool:
+        if kind == usual:
+            return usual in _MEDIA and not member.file.stat.size
+        # An unknown extension may be one more format, and a class may have a format of its own.
+        is_known = kind in _MEDIA or is_companion(member.file.location.name)
+        return is_known and (member.class_name in classes[usual] or sizes[member.class_name] == 1)
+
+    return dict.fromkeys(member for member, kind in zip(members, kinds) if is_odd(member, kind))
+
+
+def _warn_of(odd: Collection[_Member]) -> None:
+    paths = [member.path for member in odd]
+    more = f" and {len(paths) - _MOST_NAMES:,} more" if len(paths) > _MOST_NAMES else ""
+    warn(
+        "these files in the class folders are empty or of another kind than the rest, and are "
+        f"left out: {', '.join(paths[:_MOST_NAMES])}{more}"
+    )
 
 
 def _read(member: _Member) -> bytes:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.formats.source import Source, digest
-from tfrio.storage.sets.find import classify, expand
+from tfrio.storage.sets.find import checks, classify, expand
 from tfrio.storage.sets.find.classify import format_by_content, format_by_name
 from tfrio.storage.sets.find.search import discover
 from tfrio.storage.sets.listings import stat_or_denial
@@ -194,6 +194,8 @@ def _formats_among(files: list[StoredFile], is_glob: bool) -> dict[str, str]:
     chosen = classify.choose_tables([file.location.name for file in files])
     tables = [file for file in files if file.location.name in chosen]
     samples = {classify.extension(file.name): file for file in tables[::-1] if file.stat.size}
+    if named and "txt" in samples:  # which may be notes, or one more table
+        return named | {"plain text": samples["txt"].name}
     if is_glob or any(format_by_name(file.name) for file in tables):
         return {_format_of(file): file.name for file in samples.values() or tables[:1]}
     # A folder of text with no extensions may hold anything, so only binary formats count.
@@ -214,4 +216,8 @@ def _formats_in(folder: Location) -> dict[str, str]:
             f"such as {str(folder / '*' / '*')!r}, or pass input_format='folder' to store each "
             "file's bytes"
         )
-    return {"folder": str(folder)} if inner or not formats else formats
+    # A table may lie beside class folders, but not beside one folder, or beside more tables.
+    has_tables = formats and checks.data_below(
+        inner, lambda file: format_by_name(file.name) in formats
+    )
+    return formats if formats and (len(inner) < 2 or has_tables) else {"folder": str(folder)}

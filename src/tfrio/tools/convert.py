@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.read import read
-from tfrio.errors import one_of, whole_number
+from tfrio.errors import SchemaError, TfrioError, one_of, whole_number
 from tfrio.formats import stored
 from tfrio.formats.stored import INPUT_FORMATS, OUTPUT_FORMATS, Input, StoredFile
 from tfrio.formats.text.options import CsvOptions
-from tfrio.schema.feature import column_names, lineage
+from tfrio.schema.feature import Feature, Schema, column_names, lineage
+from tfrio.schema.provenance import Provenance
 from tfrio.storage.sets.find.classify import extension, format_by_name
 from tfrio.storage.sets.find.search import as_list, discover
 from tfrio.storage.sets.hive import Partition
@@ -23,11 +25,12 @@ from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacte
 from tfrio.tools.choosing.choice import Choice, without
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
-from tfrio.writing.destination import OutputPath, stored_schema
+from tfrio.writing.destination import OutputPath, locate_sets, stored_schema
 from tfrio.writing.job import Job
 from tfrio.writing.options import Options, OutputOptions, parse_options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
+from tfrio.writing.sources.splits import SplitsSource, with_splits
 
 _NOT_WRITTEN = re.compile(r"\.(np[yz]|xlsx?|h5|hdf5|feather|arrow|avro|orc|pkl|psv)$", re.I)
 _NOT_FOR_EXPORT = (
@@ -71,13 +74,13 @@ def convert(
     Args:
         inputs: A file, folder, glob, URL or open binary file, or a list of them, of one format:
             CSV or TSV, JSON Lines, Parquet, `.npy` or `.npz`, a folder with a subfolder for each
-            class, or TFRecord. Folders such as `year=2024` that a wildcard matches become columns
-            of CSV, JSON Lines and Parquet files.
-        output: A path, URL or open binary file. Its extension chooses the format.
+            class, or TFRecord. Folders such as `year=2024` become columns.
+        output: A path, URL or open binary file. Its extension chooses the format. With `{split}`
+            in it, class folders such as `train/cat` and `test/cat` give a set for each split.
         input_format: "csv", "jsonl", "parquet", "numpy", "folder" or "tfrecord", where names and
             content would mislead.
         output_format: "tfrecord", "parquet", "jsonl", "csv" or "tsv".
-        input_split: Read `inputs` as a TFDS folder, and take this split of it, as `read` does.
+        input_split: The split to take of a TFDS folder, as for `read`.
         csv: What cannot be told from the content of CSV or JSON Lines input.
         slices: Cuts a 2-D array into features: `{"X": slice(0, 42), "y": 42}`.
         where: Keep the rows for which a condition holds, such as `"age >= 18 and city != 'Oslo'"`.
@@ -127,15 +130,20 @@ def convert(
             raise ValueError(f"{option} does not apply when converting {origin} to {target}")
 
     def read_input(**choices: Any) -> Dataset:
-        return read(
-            _paths(sources),
-            split=input_split,
-            manifest=input_manifest,
-            on_corrupt=on_corrupt,
-            workers=checked.workers,
-            storage_options=checked.storage_options,
-            **choices,
-        )
+        try:
+            return read(
+                _paths(sources),
+                split=input_split,
+                manifest=input_manifest,
+                on_corrupt=on_corrupt,
+                workers=checked.workers,
+                storage_options=checked.storage_options,
+                **choices,
+            )
+        except ValueError as error:
+            if "choose with split=" not in str(error):
+                raise
+            raise ValueError(str(error).replace("with split=", "with input_split=")) from None
 
     seed = whole_number("seed", seed, 0)
     if origin == "tfrecord" and dropped:
@@ -149,35 +157,120 @@ def convert(
     if origin == "tfrecord":
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)
-        records.survey()
-        return Job(output, dataclasses.replace(checked, schema=records.schema), records).run()
+        return Job(output, records.prepare(output, options), records).run()
+    if choice.fraction is not None:
+        checked = dataclasses.replace(checked, provenance=lambda: Provenance(gaps="sampled"))
+    if origin == "folder":
+        order = None if shuffle is False else seed
+        return _convert_folders(_folders(sources), output, checked, choice, dropped, order)
+    found = discover(_paths(sources), input_manifest, None, tables=True)
+    if found.missing:
+        raise found.missing[0]
+    files = [StoredFile(file.location, file.stat) for file in found.files]
+    check_output(files, output, checked)
     plan = Plan.of(checked)
     named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
     unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
     columns = choice.to_read(needed_columns(checked))
+    if columns is not None:  # so that a mistyped name in the schema is refused
+        required = (n for n, f in checked.schema.items() if f.default is None and not f.nullable)
+        columns = list(dict.fromkeys([*columns, *map(plan.before_rename, required)]))
     # As text, a dropped column cannot stop the conversion, whatever it holds.
     hints = dict.fromkeys(unused if origin == "csv" else (), "string")
     hints |= _stored_types(output, checked) if origin in ("csv", "jsonl") else {}
-    rows: Input
-    if origin == "folder":
-        from tfrio.formats.class_folders import FolderInput
+    rows = _open_tables(origin, files, found.partitions, checked, columns, hints, csv, slices)
+    return Job(output, _without(checked, dropped, rows), _chosen(rows, choice)).run()
 
-        rows = FolderInput(_folders(sources), None if shuffle is False else seed, checked.workers)
-        check_output(rows.files, output, checked)
-    else:
-        found = discover(_paths(sources), input_manifest, None, tables=True)
-        if found.missing:
-            raise found.missing[0]
-        files = [StoredFile(file.location, file.stat) for file in found.files]
-        check_output(files, output, checked)
-        rows = _open_tables(origin, files, found.partitions, checked, columns, hints, csv, slices)
-    if dropped or choice:
-        from tfrio.tools.choosing.rows import ChosenRows, names_of
 
-        if dropped:
-            checked = _after_drop(checked, dropped, names_of(rows, dropped))
-        rows = ChosenRows(rows, choice) if choice else rows
-    return Job(output, checked, rows).run()
+def _convert_folders(
+    folders: list[Location],
+    output: OutputPath,
+    options: Options,
+    choice: Choice,
+    dropped: Sequence[str],
+    seed: int | None,
+) -> WriteResult:
+    """Convert class folders. If the output has `{split}`, write a set for each split's folder."""
+    from tfrio.formats import class_folders
+
+    label = Plan.of(options).renamed("label")
+    stated = options.schema.get(label, Feature())
+    groups = {"": folders}
+    if (
+        options.split is None
+        and not is_open_file(output, "write")
+        and "{split}" in path_text(output)
+    ):
+        if len(folders) == 1:
+            folders = [
+                folders[0] / name for name in class_folders.subfolders(folders[0])
+            ] or folders
+        groups = {f.name: [each for each in folders if each.name == f.name] for f in folders}
+        options = with_splits(list(groups), output, options)
+    elif divided := not stated.class_names and next(
+        filter(class_folders.holds_splits, folders), None
+    ):
+        names = class_folders.subfolders(divided)
+        raise TfrioError(
+            f"the subfolders of {divided} ({', '.join(names[:5])}) are splits, not classes; put "
+            "{split} in the output's name, as in 'out/{split}.tfrecord', to get a set for each, "
+            f"or convert one of them, such as {str(divided / names[0])!r}"
+        )
+    transform = options.transform
+    is_kept = not (callable(transform) or "label" in (transform or ()) or "label" in dropped)
+    is_kept = is_kept and Plan.of(options).keeps(label) and "label" not in options.sidecar
+    classes = stated.class_names if is_kept else None
+    if not classes:
+        classes = class_folders.class_names(folders, _stored_classes(output, options, is_kept))
+    if is_kept:
+        schema = {**options.schema, label: dataclasses.replace(stated, class_names=classes)}
+        options = dataclasses.replace(options, schema=Schema(schema))
+    inputs = {
+        name: class_folders.FolderInput(group, classes, seed, options.workers)
+        for name, group in groups.items()
+    }
+    check_output([file for rows in inputs.values() for file in rows.files], output, options)
+    options = _without(options, dropped, next(iter(inputs.values())))
+    sources = {name: _chosen(rows, choice) for name, rows in inputs.items()}
+    return Job(output, options, sources.get("") or SplitsSource(sources, options.shards)).run()
+
+
+def _stored_classes(output: OutputPath, options: Options, is_kept: bool) -> Sequence[str]:
+    """Return the classes of the set that is appended to, in the order of their labels."""
+    plan, schema = Plan.of(options), stored_schema(output, options)
+    label, name = plan.renamed("label"), plan.renamed("class_name")
+    if not is_kept or label not in schema:
+        return ()
+    if schema[label].class_names:
+        return schema[label].class_names or ()
+    pairs = set()
+    if name in schema:  # a set from before labels had class names has them in its records
+        sets = read(locate_sets(output, options), columns=[label, name])
+        pairs = {pair for batch in sets.batches(4096) for pair in zip(batch[label], batch[name])}
+    labels, names = zip(*sorted(pairs)) if pairs else ((), ())
+    if name not in schema or list(labels) != list(range(len(set(names)))):
+        raise SchemaError(
+            f"the set does not record which class each {label!r} stands for, so new ones cannot "
+            f"be numbered alike; state them all, as in schema={{{label!r}: "
+            "tfrio.Feature(class_names=[...])}"
+        )
+    return names
+
+
+def _without(options: Options, dropped: Sequence[str], rows: Input) -> Options:
+    if not dropped:
+        return options
+    from tfrio.tools.choosing.rows import names_of
+
+    return _after_drop(options, dropped, names_of(rows, dropped))
+
+
+def _chosen(rows: Input, choice: Choice) -> Input:
+    if not choice:
+        return rows
+    from tfrio.tools.choosing.rows import ChosenRows
+
+    return ChosenRows(rows, choice)
 
 
 def _output_format(path: Any) -> str:
@@ -255,7 +348,16 @@ def _open_tables(
     if origin == "numpy":
         from tfrio.formats.npy import NumpyInput, check_slices
 
-        return NumpyInput(files, columns, None if slices is None else check_slices(slices))
+        arrays = NumpyInput(files, columns, None if slices is None else check_slices(slices))
+        values = Counter(name for name, _ in {pair for each in folders for pair in each.items()})
+        lost = [name for name in values if values[name] > 1 and name not in arrays.names]
+        if lost and columns is None:
+            raise SchemaError(
+                f"the files lie in folders with different values of {lost[0]!r}, which arrays "
+                "cannot take as a column; convert each folder by itself, or name the features to "
+                "keep in columns="
+            )
+        return arrays
     from tfrio.formats.partition_columns import PartitionColumns
     from tfrio.formats.small_files import text_types
 

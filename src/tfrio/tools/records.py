@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 from collections.abc import Callable, Mapping
 
 from tfrio.columns.tables import Table, is_in_memory
@@ -92,10 +91,6 @@ class RecordsInput(DatasetInput, Input):
         if self._choice:
             self.settings = [self.settings, repr(self._choice)]
         return dataclasses.replace(prepared, schema=schema)
-
-    def survey(self) -> None:
-        """Prepare for an output that takes nothing but the records."""
-        self.schema = self.prepare(io.BytesIO(), {}).schema
 
     def copied_schema(self) -> None:
         """Return None: the options state the schema, and records are not read to complete it."""

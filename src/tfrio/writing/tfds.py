@@ -1,4 +1,4 @@
-"""`tfds=`: the metadata that lets TensorFlow Datasets open what was written."""
+"""Write the metadata that lets TensorFlow Datasets open a folder, for `tfds=`."""
 
 from __future__ import annotations
 
@@ -11,16 +11,28 @@ from tfrio.formats.tfds import features, splits
 from tfrio.formats.tfds.documents import FEATURES, INFO, read_document, read_text, understood
 from tfrio.schema.feature import Schema, schema_from_json
 from tfrio.storage.documents import Document
+from tfrio.storage.sets import naming
+from tfrio.storage.sets.find.classify import split_words
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.stores.paths import path_text
 from tfrio.writing.destination import Destination, OutputPath
 from tfrio.writing.options import Options
 
-_USUAL_SPLITS = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_GENERIC_STEMS = ("", "data", "dataset", "examples", "records", "out", "output", "part", "shard")
+
+
+def _split_of(file_name: str, dataset: str) -> str:
+    """Name the split after the file: by a usual word in its name, or else by its whole stem."""
+    stem = naming.split_suffix(naming.PLACEHOLDER.sub("", file_name))[0]
+    stem = re.sub(r"(?i)[-_.]*(of[-_.]+)?$", "", stem) if "{" in file_name else stem
+    stem = re.sub(rf"(?i)^{dataset}([-_.]|$)", "", stem)
+    if words := split_words(stem):
+        return words[0]
+    return "train" if stem.lower() in _GENERIC_STEMS else stem
 
 
 class TfdsFolder:
-    """Making one checks the options. Call `prepare` before the commit, and `publish` after it.
+    """Checks the options when it is made. Call `prepare` before the commit, and `publish` after.
 
     Splits that the folder has already, and that are not being written, stay in its metadata.
     """
@@ -46,11 +58,13 @@ class TfdsFolder:
         if options.split:
             self._splits = list(options.split.fractions)
         else:
-            word = _USUAL_SPLITS.search(to.targets[0].name.removeprefix(f"{name}-"))
-            self._splits = [word[0] if word else "train"]
+            self._splits = [_split_of(to.targets[0].name, name)]
         for split in self._splits:
             if split == "all" or not re.fullmatch(r"[\w-]*[^\W_][\w-]*", split):
-                raise ValueError(f"TFDS does not allow a split to be named {split!r}")
+                raise ValueError(
+                    f"TFDS does not allow a split to be named {split!r}; name the file after "
+                    "its split, as in 'train.tfrecord'"
+                )
 
         # The dataset's folder is the deepest that does not depend on the split.
         depth = len(re.findall(r"[/\\]+", path_text(path).partition("{split}")[2]))
@@ -78,7 +92,7 @@ class TfdsFolder:
         return template
 
     def _earlier_info(self, refuses_same_split: bool = False) -> Document:
-        """The folder's present metadata, without the splits that are being written."""
+        """Read the folder's present metadata, without the splits that are being written."""
         place = self._folder / INFO
         info = read_document(place) or {}
         with understood(place):
@@ -100,6 +114,12 @@ class TfdsFolder:
         if not any(feature.dtype for feature in schema.values()):
             raise SchemaError("TFDS needs to know the records' features; state them in schema=")
         described = features.describe(schema)
+        if nulls := [name for name, feature in schema.items() if feature.nullable]:
+            raise SchemaError(
+                f"TFDS has no nulls, and would read those in {', '.join(map(repr, nulls))} as "
+                "empty values or as the lowest number of their type; fill them in, or state what "
+                f"to store for them, as in schema={{{nulls[0]!r}: tfrio.Feature(default=...)}}"
+            )
         if others := [entry["name"] for entry in self._earlier_info()["splits"]]:
             labels = {name: read_text(self._folder / name) for name in described.labels}
             if (read_document(self._folder / FEATURES), labels) != described[:2]:

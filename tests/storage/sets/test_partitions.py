@@ -13,8 +13,8 @@ from support import column, example, frame, ints, snapshot
 import tfrio
 from tfrio import SchemaError, TfrioError
 from tfrio.storage.sets import hive
-from tfrio.storage.sets.companions import find_sidecar
-from tfrio.storage.sets.discovery import discover
+from tfrio.storage.sets.find.catalog import find_sidecar
+from tfrio.storage.sets.find.search import discover
 from tfrio.writing.sinks import spill
 
 DATA = {"id": np.arange(8), "day": [10, 2] * 4, "land": ["FR", "FR", "DE", "DE"] * 2}
@@ -186,7 +186,7 @@ def test_folders_that_differ_in_case_on_a_disk_that_ignores_it(path):
 
 def test_the_folders_of_other_programs(tmp_path):
     names = ["y=2/part-r-00000", "y=2/part-r-00003", "y=10/m=a%20b/part-00001-x.c000.tfrecord"]
-    others = ["_temporary/y=3/part-r-00000", "misc/x.tfrecord", ".y=4/x.tfrecord"]
+    others = ["_temporary/y=3/part-r-00000", "_misc/x.tfrecord", ".y=4/x.tfrecord"]
     for number, name in enumerate(names + others):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(frame(example(id=ints(number))))
@@ -195,4 +195,5 @@ def test_the_folders_of_other_programs(tmp_path):
     assert column(tmp_path) == [0, 1, 2]
     assert partitions(tmp_path) == [{"y": "2"}, {"y": "2"}, {"y": "10", "m": "a b"}]
     (tmp_path / "own.tfrecord").write_bytes(frame(example(id=ints(9))))
-    assert column(tmp_path) == [9]
+    with pytest.raises(tfrio.TfrioError, match="own.tfrecord and in subfolders"):
+        tfrio.read(tmp_path)

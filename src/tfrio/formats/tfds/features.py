@@ -227,10 +227,6 @@ def _described(feature: Feature, place: _Place, found: Description) -> Document:
     if 0 in shape:
         raise SchemaError(f"TFDS cannot parse the shape {shape} of {name!r}; leave the feature out")
     optional = feature.nullable and None not in shape
-    if feature.nullable:
-        is_empty = not optional or dtype in dtypes.TEXT
-        filler = "empty values" if is_empty else "the lowest value of their type"
-        found.losses.append(f"TFDS gives the nulls in {name!r} as {filler}")
     item = None
     if len(shape) < 2 and not optional and dtype == "string":
         item = _node("Text", {})

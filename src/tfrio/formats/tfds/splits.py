@@ -127,9 +127,10 @@ def parse_slices(text: str, splits: Mapping[str, SplitInfo]) -> list[Slice]:
 
 
 def _position(bound: float, unit: str | None, lengths: Sequence[int]) -> int:
-    """The number of a record; a negative one counts from the end."""
+    """Return the number of the record at a bound. A negative one counts from the end."""
     if unit == "%":
-        return round(bound * sum(lengths) / 100.0)
+        number = round(bound * sum(lengths) / 100.0)
+        return sum(lengths) if bound < 0 and not number else number  # -0 would be the start
     return sum(lengths[: int(bound)]) if unit == "shard" else int(bound)
 
 

@@ -1,7 +1,8 @@
-"""Hive folders when reading: the features that they add, and the files that a filter can skip."""
+"""Add the features that Hive folders give, and skip the files that a filter rules out."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import re
@@ -10,77 +11,93 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from tfrio.codec.decode import with_default
+from tfrio.codec.decode import parse, with_default
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column
-from tfrio.errors import RowError, SchemaError
+from tfrio.errors import CorruptRecordError, RowError, SchemaError
 from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.decoding.folder_columns import FolderColumn, parsed
-from tfrio.reading.files import DataFile
+from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.filters import Filter
 from tfrio.schema.feature import Feature, Schema, schema_from_json
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.find.search import Found
 from tfrio.storage.sets.hive import Partition
+from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.stores.base import Location
 
 if TYPE_CHECKING:
     import pyarrow.compute as pc
 
+_PEEK_BYTES = 256 << 10
 
-def _not_in_manifests(found: Found) -> list[Partition]:
-    """For each file, the values of its folders that its manifest, if any, knows nothing of."""
+
+def _schemas(found: Found) -> list[Schema]:
+    """Return the schema in each partitioned file's manifest, and an empty one for other files."""
     pairs = zip(found.manifests, found.partitions)
     manifests = {id(manifest): manifest for manifest, values in pairs if manifest and values}
     schemas = {key: schema_from_json(manifest.schema) for key, manifest in manifests.items()}
-    return [
-        {name: text for name, text in values.items() if name not in schemas.get(id(manifest), ())}
-        for manifest, values in zip(found.manifests, found.partitions)
-    ]
+    empty = Schema()
+    return [schemas.get(id(manifest), empty) for manifest in found.manifests]
 
 
 def folder_columns(found: Found) -> list[FolderColumn]:
-    """The features that some files may have only in the names of their folders."""
+    """Return the features that some files may have only in the names of their folders."""
     texts: dict[str, dict[str, str | None]] = {}
-    for file, values in zip(found.files, _not_in_manifests(found)):
-        for name, text in values.items():
-            texts.setdefault(name, {})[file.name] = text
+    for file, values, schema in zip(found.files, found.partitions, _schemas(found)):
+        for name in (name for name in values if name not in schema):
+            texts.setdefault(name, {})[file.name] = values[name]
     count = len({file.name for file in found.files}) if texts else 0
     return [FolderColumn(name, own, len(own) == count) for name, own in texts.items()]
 
 
 def pruner_for(found: Found) -> Pruner | None:
-    """None if no file lies in a Hive folder."""
+    """Make a `Pruner`, or return None if no file lies in a Hive folder."""
     if not any(found.partitions):
         return None
+    files = list(zip(found.files, found.manifests, found.partitions, _schemas(found)))
+    dtypes: dict[str, set[str | None]] = {}
+    for _, _, values, schema in files:
+        for name in values.keys() & schema.keys():
+            dtypes.setdefault(name, set()).add(schema[name].dtype)
 
-    # A feature that merely shares a folder's name may differ from it, as a time does from its day.
-    def written_by(manifest: Manifest | None, values: Partition) -> Partition:
-        return {n: text for n, text in values.items() if manifest and n in manifest.partition_by}
+    def is_sure(name: str, manifest: Manifest | None, schema: Schema) -> bool:
+        if len(dtypes.get(name, ())) > 1:  # `wait=5` may count seconds here and minutes there
+            return False
+        # A feature that merely shares a folder's name may differ, as a time does from its day.
+        return name not in schema or bool(manifest and name in manifest.partition_by)
 
-    each = zip(found.files, found.manifests, found.partitions, _not_in_manifests(found))
-    return Pruner({f.name: {**added, **written_by(m, values)} for f, m, values, added in each})
+    known = {
+        file.name: {name: text for name, text in values.items() if is_sure(name, manifest, schema)}
+        for file, manifest, values, schema in files
+    }
+    return Pruner(known, {file.name for file, m, *_ in files if not (m and m.complete)})
 
 
 class _Dataset(Protocol):
-    """A `Reader`."""
+    """The part of `Reader` that is used here."""
 
     files: Sequence[DataFile]
     given: Fields
     resolved: Fields | None
+    workers: int
 
 
-class Verdict(NamedTuple):
-    """For each file, whether a filter may pass any record of it."""
+class KeptFiles(NamedTuple):
+    """For each file, whether a filter may pass any of its records."""
 
     kept: Array
     names: tuple[str, ...]  # the folders' columns that this rests on
 
     def holds_for(self, fields: Fields) -> bool:
-        """False if records turn out to have these features, which may differ from their folders."""
+        """Return False if records have these features too, which may differ from their folders."""
         return not any(
             name in fields.folders and fields.folders[name].is_held for name in self.names
         )
+
+
+Verdict = KeptFiles
 
 
 class _Table(NamedTuple):
@@ -93,23 +110,25 @@ class _Table(NamedTuple):
 
 
 class Pruner:
-    """Tests a filter on the values in the folders' names, without opening any file.
+    """Tests a filter on the values in the folders' names.
 
     Args:
         values: By the name of each file, the values that all its records are known to have.
+        undescribed: The files whose records may hold features that no manifest lists.
     """
 
-    def __init__(self, values: Mapping[str, Partition]) -> None:
-        self._values = values
+    def __init__(self, values: Mapping[str, Partition], undescribed: set[str]) -> None:
+        self._values, self._undescribed = values, undescribed
+        self._held: dict[str, set[str]] = {}  # by file, the folders' features that records have
         self._names = list(dict.fromkeys(name for each in values.values() for name in each))
 
     def knows(self, names: Iterable[str], reader: _Dataset) -> bool:
-        """Whether all these are features of the dataset, and have folders."""
+        """Return whether all these are features of the dataset, and have folders."""
         fields = reader.given
         return all(n in self._names and (n in fields.folders or n in fields.fields) for n in names)
 
     def _table(self, names: Iterable[str], reader: _Dataset) -> _Table:
-        """Columns whose folders cannot be read as their feature's type are left out."""
+        """Parse the folders' values. Leave out a column that does not fit its feature's type."""
         fields, names = reader.resolved or reader.given, list(names)
         rows: dict[tuple[tuple[str, str | None], ...], int] = {}
         values = (self._values[file.name] for file in reader.files)
@@ -127,8 +146,8 @@ class Pruner:
             features[name], known[name] = wanted, np.array([name in each for each in distinct])
         return _Table(columns, Schema(features), known, row_of_file)
 
-    def by_filter(self, test: Filter, reader: _Dataset) -> Verdict | None:
-        """None unless the folders give every feature that the test needs."""
+    def by_filter(self, test: Filter, reader: _Dataset) -> KeptFiles | None:
+        """Test each folder. Return None unless folders give every feature that the test needs."""
         if not test.names or not self.knows(test.names, reader):
             return None
         table = self._table(test.names, reader)
@@ -142,10 +161,10 @@ class Pruner:
                 kept[rows] = test.mask(columns, table.schema, len(rows))
             except Exception:  # if records have such values too, it is raised when they are read
                 return None
-        return Verdict(kept[table.row_of_file], test.names)
+        return self._confirmed(kept[table.row_of_file], test.names, reader)
 
-    def by_expression(self, expression: pc.Expression, reader: _Dataset) -> Verdict | None:
-        """Arrow simplifies the expression for each folder, so it may use other features too."""
+    def by_expression(self, expression: pc.Expression, reader: _Dataset) -> KeptFiles | None:
+        """Have Arrow simplify an expression for each folder. It may use other features too."""
         import pyarrow as pa
         import pyarrow.compute as pc
         import pyarrow.dataset as arrow_dataset
@@ -186,11 +205,46 @@ class Pruner:
             kept = [int(fragment.path) for fragment in stand_in.get_fragments(expression)]
         except pa.ArrowException:
             return None
-        return Verdict(np.isin(table.row_of_file, kept), tuple(table.columns))
+        return self._confirmed(np.isin(table.row_of_file, kept), tuple(table.columns), reader)
+
+    def _confirmed(self, kept: Array, names: tuple[str, ...], reader: _Dataset) -> KeptFiles | None:
+        """Return None if a file that would be skipped starts with records that have these features.
+
+        A record's own value comes before its folder's, so such a file has to be filtered.
+        """
+        files = [(f, k) for f, k in zip(reader.files, kept) if f.name in self._undescribed]
+        is_by_job = functools.cache(_has_success_marker)
+        doubtful = [file for file, is_kept in files if not (is_kept or is_by_job(_root(file)))]
+        doubtful += [file for file, is_kept in files if is_kept and not kept.all()][:1]
+        if new := [file for file in doubtful if file.name not in self._held]:
+            found = each_file(lambda file: _held(file, self._names), new, reader.workers)
+            self._held.update(zip((file.name for file in new), found))
+        is_held = any(self._held[file.name].intersection(names) for file in doubtful)
+        return None if is_held else KeptFiles(kept, names)
+
+
+def _root(file: DataFile) -> Folder | None:
+    """Return the folder above a file's Hive folders."""
+    place = file.file.location
+    return list(split(place)[0].roots())[-1][0] if isinstance(place, Location) else None
+
+
+def _has_success_marker(root: Folder | None) -> bool:
+    """Detect a lake that Spark or Hive partitioned, which takes the columns out of records."""
+    return root is not None and bool(root.look_up(["_SUCCESS"]))
+
+
+def _held(file: DataFile, names: Sequence[str]) -> set[str]:
+    """Return those of these features that a file's first records have."""
+    blocks = file.file.blocks(_PEEK_BYTES, read_ahead=False)
+    with contextlib.suppress(CorruptRecordError, RowError), contextlib.closing(blocks):
+        for block in blocks:
+            return parse(block.payloads()).keys() & names
+    return set()
 
 
 def _types(name: str, fields: Fields) -> tuple[Feature, Feature]:
-    """The type that a folder's name spells, and the one that its feature is read as."""
+    """Return the type that a folder's name spells, and the one that its feature is read as."""
     field = fields.fields.get(name)
     if name not in fields.folders:
         if field is None or field.wanted.dtype is None or field.wanted.shape != ():

@@ -1,10 +1,9 @@
-"""`read(folder, split=)`: the files, features and counts that a TFDS folder's metadata gives."""
+"""Read a TFDS folder: take the files, features and counts from its metadata."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +24,11 @@ from tfrio.reading.files import DataFile
 from tfrio.schema.feature import Feature, Schema, covers, schema_from_json
 from tfrio.schema.ragged import Array
 from tfrio.storage.documents import Document
-from tfrio.storage.sets import naming
+from tfrio.storage.sets.find.classify import is_named_like_records
 from tfrio.storage.sets.find.search import Found, as_list, discover
-from tfrio.storage.sets.listings import Folder
-from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.stores.base import Location
+from tfrio.storage.sets.listings import Folder, stat_or_denial
+from tfrio.storage.sets.manifest import MAX_DOCUMENT_BYTES, Manifest
+from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.paths import Locator, is_open_file, natural_key
 
 
@@ -40,11 +39,15 @@ class Ranges:
     ranges: tuple[range, ...]
 
     def positions(self, count_to: Callable[[float], int]) -> Array | range:
-        """See `Selector`."""
+        """Return the numbers of the records."""
         count_to(np.inf)
         if len(self.ranges) == 1:
             return self.ranges[0]
         return np.concatenate([np.arange(each.start, each.stop) for each in self.ranges])
+
+    def identity(self) -> object:
+        """Return JSON that a saved state must agree on."""
+        return [[each.start, each.stop] for each in self.ranges]
 
 
 class Described(NamedTuple):
@@ -53,6 +56,49 @@ class Described(NamedTuple):
     schema: Schema
     complete: bool  # False if some come as they are stored, and so have to be inferred
     layouts: dict[str, Layout]  # of those that are not stored as tfrio would store them
+    columns: tuple[str, ...] | None  # the features to read
+
+
+def find_files(
+    paths: object,
+    split: str | None,
+    use_manifests: bool,
+    skip_damage: bool,
+    storage_options: Mapping[str, object] | None,
+) -> tuple[Found, TfdsSplit | None]:
+    """Find the files of `read`: by a TFDS folder's metadata if the path is one."""
+    if not isinstance(split, str | None):
+        raise TypeError(
+            f"split must be text such as 'train', not {split!r}; to divide a dataset by "
+            "fractions, use its method split"
+        )
+    locate = Locator(storage_options)
+    places = [path if is_open_file(path, "read") else locate(path) for path in as_list(paths)]
+    folder = places[0] if len(places) == 1 and isinstance(places[0], Location) else None
+    if folder is not None and (split is not None or _is_tfds(folder)):
+        tfds = TfdsSplit(folder, split, use_manifests, skip_damage)
+        return tfds.found, tfds
+    if split is not None:
+        raise ValueError("with split=, give one TFDS folder")
+    found = discover(places, use_manifests, None)
+    bare = (file.location for file in found.files if file.expected is None and places[1:])
+    folders = {place.parent for place in bare if isinstance(place, Location)}
+    for place in places:
+        if isinstance(place, Location) and place in folders and _is_tfds(place):
+            raise ValueError(
+                f"{place} is a TFDS folder, whose metadata describes it alone; read each folder "
+                "by itself, and join the datasets with tfrio.mix or tfrio.write"
+            )
+    return found, None
+
+
+def _is_tfds(folder: Location) -> bool:
+    """Check for TFDS's own metadata. Hugging Face, for one, has a file of the same name."""
+    if is_named_like_records(folder.name) or "*" in folder.path or "?" in folder.path:
+        return False
+    stat = stat_or_denial(folder / INFO)
+    is_small = isinstance(stat, Stat) and not stat.is_folder and stat.size <= MAX_DOCUMENT_BYTES
+    return is_small and b'"shardLengths"' in (folder / INFO).read()
 
 
 class TfdsSplit:
@@ -64,27 +110,15 @@ class TfdsSplit:
     """
 
     def __init__(
-        self,
-        paths: object,
-        split: str,
-        use_manifests: bool,
-        skip_damage: bool,
-        storage_options: Mapping[str, object] | None,
+        self, folder: Location, split: str | None, use_manifests: bool, skip_damage: bool
     ) -> None:
-        if not isinstance(split, str):
-            raise TypeError(
-                f"split must be text such as 'train', not {split!r}; to divide a dataset by "
-                "fractions, use its method split"
-            )
-        path, *others = as_list(paths)
-        if others or is_open_file(path, "read"):
-            raise ValueError("with split=, give one TFDS folder")
-        self._folder = folder = Locator(storage_options)(path)
+        self._folder = folder
         info = read_document(folder / INFO)
         if info is None:
             raise FileNotFoundError(_no_metadata(folder))
         with understood(folder / INFO):
             self._splits = splits.parse_splits(info)
+        split = self._only_split() if split is None else split
         self._shards: list[tuple[str, int]] = []  # each file's split, and its number there
         self.selector = self._choose(splits.parse_slices(str(split), self._splits))
         if not self._shards:
@@ -95,9 +129,31 @@ class TfdsSplit:
                 "a slice that cuts a shard; read the whole split, or whole shards"
             )
         self._drop_missing(skip_damage)
-        self.found = discover(self._places(), use_manifests, storage_options)
+        self.found = discover([folder / file for file in self._files()], use_manifests, None)
         if not skip_damage:
             self._compare_with_manifests()
+
+    def _only_split(self) -> str:
+        """Return the one split that has files here, as people often copy just one."""
+        names = [name for name, split in self._splits.items() if split.files]
+        if len(names) > 1:
+            files = (file for name in names for file in self._splits[name].files)
+            present = self._present(files)
+            names = [
+                name for name in names if present.intersection(self._splits[name].files)
+            ] or names
+        if len(names) > 1:
+            raise ValueError(
+                f"{self._folder} is a TFDS dataset with the splits {', '.join(map(repr, names))}; "
+                f"choose with split=, which takes a name such as {names[0]!r}, or 'all'"
+            )
+        return names[0] if names else "all"
+
+    def _present(self, files: Iterable[str]) -> set[str]:
+        folder, names = Folder(self._folder), list(files)
+        if self._folder.store.is_remote and len(names) > 2 and (listing := folder.listing()):
+            return {*listing, *folder.look_up(name for name in names if "/" in name)}
+        return set(folder.look_up(names))
 
     def _choose(self, slices: Sequence[splits.Slice]) -> Ranges | None:
         ranges: list[range] = []
@@ -118,30 +174,29 @@ class TfdsSplit:
             return Ranges((range(0),))
         return None if ranges == [range(total)] else Ranges(tuple(ranges))
 
-    def _places(self) -> list[Location]:
-        return [self._folder / self._splits[name].files[number] for name, number in self._shards]
+    def _files(self) -> list[str]:
+        return [self._splits[name].files[number] for name, number in self._shards]
 
     def _drop_missing(self, skip_damage: bool) -> None:
-        places, wanted = self._places(), dict[Location, list[str]]()
-        for place in places:
-            wanted.setdefault(place.parent, []).append(place.name)
-        present = {folder: Folder(folder).look_up(names) for folder, names in wanted.items()}
-        kept = [place.name in present[place.parent] for place in places]
-        for place in (place for place, is_kept in zip(places, kept) if not is_kept):
+        files = self._files()
+        present = self._present(files).intersection(files)
+        for place in (self._folder / file for file in files if file not in present):
             message = f"{place} is missing, but {INFO} lists it"
-            if not (skip_damage and any(kept)):
+            if not (skip_damage and present):
                 raise CorruptRecordError(message, str(place), 0, 0)
             warn(message)
-        self._shards = [shard for shard, is_kept in zip(self._shards, kept) if is_kept]
+        self._shards = [shard for shard, file in zip(self._shards, files) if file in present]
 
     def _compare_with_manifests(self) -> None:
-        """Shards that tfrio wrote are known without reading them."""
+        """Check the counts of shards that tfrio wrote, which needs no reading."""
         for (name, number), file, manifest in zip(
             self._shards, self.found.files, self.found.manifests, strict=True
         ):
             lengths = self._splits[name].lengths
             if file.expected is not None and file.expected.records != lengths[number]:
-                raise _miscounted(file.name, lengths[number], file.expected.records)
+                count = file.expected.records
+                message = f"{file.name} has {count} records, but {INFO} says {lengths[number]}"
+                raise CorruptRecordError(message, file.name, count)
             if manifest is not None and len(manifest.shards) > len(lengths):
                 raise CorruptRecordError(
                     f"{file.name} is one of {len(manifest.shards)} shards, but {INFO} lists "
@@ -163,13 +218,13 @@ class TfdsSplit:
         for (name, number), file in zip(self._shards, files):
             file.expect(self._splits[name].lengths[number], INFO, trusted[name])
 
-    def described(self, columns: Sequence[str] | None) -> Described | None:
-        """None if tfrio wrote the metadata, since then its manifests say the same and more."""
+    def described(self, columns: tuple[str, ...] | None, stated: Iterable[str]) -> Described | None:
+        """Parse `features.json`. Return None if tfrio wrote it, as its manifests say more."""
         folder = self._folder
         document = read_document(folder / FEATURES)
         if document is None:
             warn(f"{folder} has no {FEATURES}, so the features come as they are stored")
-            return Described(_labels_alone(folder), False, {})
+            return Described(_labels_alone(folder), False, {}, columns)
         manifests = {id(manifest): manifest for manifest in self.found.manifests}.values()
         if all(manifest and self._follows(manifest, document) for manifest in manifests):
             return None
@@ -179,10 +234,13 @@ class TfdsSplit:
             if columns is None or any(covers(c, name) or covers(name, c) for c in columns):
                 warn(f"the feature {name!r} of {folder} comes as it is stored: {why}")
         schema = Schema({name: layout.feature for name, layout in layouts.items()})
-        return Described(schema, not unknown, {n: v for n, v in layouts.items() if not v.is_plain})
+        if columns is None and "" not in unknown:  # as in TFDS, keys that it lacks are not read
+            columns = tuple(dict.fromkeys([*layouts, *unknown, *stated]))
+        assembled = {name: layout for name, layout in layouts.items() if not layout.is_plain}
+        return Described(schema, not unknown, assembled, columns)
 
     def _follows(self, manifest: Manifest, document: Document) -> bool:
-        """Whether the metadata is just what tfrio would write for this manifest."""
+        """Return whether the metadata is just what tfrio would write for this manifest."""
         try:
             ours = features.describe(schema_from_json(manifest.schema))
         except SchemaError:
@@ -194,7 +252,7 @@ class TfdsSplit:
 
 
 def _adds_up(split: SplitInfo, sizes: Mapping[int, int]) -> bool:
-    """False if the files' sizes show that the counts may be wrong."""
+    """Return False if the files' sizes show that the counts may be wrong."""
     if any(size < splits.FRAMING_BYTES * split.lengths[n] for n, size in sizes.items()):
         return False
     if not split.num_bytes or len(sizes) < len(split.files):
@@ -202,12 +260,8 @@ def _adds_up(split: SplitInfo, sizes: Mapping[int, int]) -> bool:
     return sum(sizes.values()) - split.num_bytes in (0, splits.FRAMING_BYTES * sum(split.lengths))
 
 
-def _miscounted(file: str, listed: int, found: int) -> CorruptRecordError:
-    return CorruptRecordError(f"{file} has {found} records, but {INFO} says {listed}", file, found)
-
-
 def _labels_alone(folder: Location) -> Schema:
-    """The class names in a folder from before `features.json`, where a file's name is enough."""
+    """Read the class names in a folder from before `features.json`."""
     names = [name.removesuffix(LABELS) for name in _listing(folder) if name.endswith(LABELS)]
     texts = {name: read_text(folder / (name + LABELS)) for name in names if name.isidentifier()}
     return Schema({n: Feature(class_names=features.class_names(t)) for n, t in texts.items() if t})
@@ -232,37 +286,3 @@ def _has_info(folder: Location) -> bool:
         return (folder / INFO).stat() is not None
     except OSError:
         return False
-
-
-def discover_any_splits(
-    paths: object, use_manifests: bool, storage_options: Mapping[str, object] | None
-) -> Found:
-    """As `discover`, but with a warning if a folder or a glob mixes the splits of a TFDS folder."""
-    if not isinstance(paths, str | os.PathLike):
-        return discover(paths, use_manifests, storage_options)
-    try:
-        found = discover(paths, use_manifests, storage_options)
-    except TfrioError:  # the splits of a folder are different sets
-        if len(_listed_splits(Locator(storage_options)(paths))) < 2:
-            raise
-        found = TfdsSplit(paths, "all", use_manifests, False, storage_options).found
-    places = [file.location for file in found.files if isinstance(file.location, Location)]
-    names = {place.name for place in places}
-    if len({(naming.set_of(name) or (name,))[0] for name in names}) > 1:
-        folder = places[0].parent
-        mixed = [n for n, split in _listed_splits(folder).items() if names & set(split.files)]
-        if len(mixed) > 1:
-            warn(
-                f"{folder} is a TFDS dataset, and its splits {', '.join(map(repr, mixed))} are "
-                f"read together; pass split={mixed[0]!r} for one of them, or split='all'"
-            )
-    return found
-
-
-def _listed_splits(folder: Location) -> dict[str, SplitInfo]:
-    """Empty for bad metadata too, since it was not asked for."""
-    try:
-        with understood(folder):
-            return splits.parse_splits(read_document(folder / INFO) or {})
-    except (TfrioError, OSError):
-        return {}

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import hive, naming
-from tfrio.storage.sets.find import numbering
+from tfrio.storage.sets.find import classify, numbering
 from tfrio.storage.sets.find.catalog import Entry
 from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.paths import natural_key
+from tfrio.storage.tfrecord.scan import RecordFile
 
 _MOST_GAPS = 100  # that are reported for one set
+_MOST_FOLDERS, _MOST_NAMES = 32, 256  # that are looked at in subfolders, which may be vast
 
 
 def _series(folder: Location, names: Iterable[str]) -> list[numbering.Series]:
@@ -68,6 +73,71 @@ def check_sets(folder: Location, data: Mapping[str, Entry], may_merge: bool) -> 
             )
     if sharded and len(writes) > 1 and not may_merge:
         raise different_sets(folder, [*sorted(sharded), *sorted(writes.keys() - sharded)])
+
+
+def check_twins(folder: Location, names: Iterable[str]) -> None:
+    """Raise if a file lies beside a copy of itself, going by their names."""
+    groups: dict[str, list[tuple[bool, str]]] = {}
+    for name in names:
+        stem, is_copy = classify.original_of(name)
+        groups.setdefault(stem, []).append((is_copy, name))
+    for group in groups.values():
+        (is_copy, original), *others = sorted(group)
+        if others and not is_copy:  # `a (1)` and `a (2)` with no `a` are only numbered
+            raise TfrioError(
+                f"{folder} holds both {original} and {others[0][1]}, which are named like copies "
+                "of one file, so its records would come twice; remove one, or choose with a "
+                "narrower glob or a list"
+            )
+
+
+def check_splits(folder: Location, entries: Sequence[Entry]) -> None:
+    """Raise if a folder's files are from different splits, by their manifests or their names."""
+    names = [entry.file.location.name for entry in entries]
+    parts: dict[object, dict[object, str]] = {}  # for each split, a file of each of its parts
+    for entry, name in zip(entries, names):
+        for split in entry.manifest.provenance.splits if entry.manifest else ():
+            parts.setdefault(split.rule, {}).setdefault(split.parts, name)
+    words = {classify.split_words(name): name for name in reversed(names)}
+    others = {re.sub("[0-9]+", "", name) for name in names if not classify.split_words(name)}
+    if len(others) > 1:  # among many other names, "train" may be a class and "dev" a site
+        words.pop(())
+    for examples in (*parts.values(), words):
+        if len(examples) > 1:
+            found = sorted(examples.values())
+            raise TfrioError(
+                f"{folder} holds different sets ({', '.join(found[:5])}), which are the splits "
+                f"of a dataset; name the files of one split, as in {str(folder / found[0])!r}, "
+                "or merge them with a glob or a list"
+            )
+
+
+def data_below(
+    subfolders: Iterable[Location], is_data: Callable[[Location], bool]
+) -> Location | None:
+    """Look for a data file in some folders, and in a few of the folders below them."""
+    queue = sorted(subfolders, key=lambda folder: natural_key(folder.path))
+    local = sum(not folder.store.is_remote for folder in queue)
+    for folder in itertools.islice(queue, local + _MOST_FOLDERS):
+        with contextlib.suppress(PermissionError):
+            for name in sorted(folder.store.names(folder.path, _MOST_NAMES)):
+                if classify.is_visible(name) and is_data(folder / name):
+                    return folder / name
+                if not (classify.extension(name) or name.startswith((".", "_"))):
+                    queue.append(folder / name)  # it may be a folder
+    return None
+
+
+def stray_file(file: RecordFile, below: object) -> TfrioError:
+    """Make the error for a data file that lies beside folders with more."""
+    assert isinstance(file.location, Location)
+    folder, suffix = file.location.parent, classify.extension(file.location.name)
+    pattern = f"*.{suffix}*" if suffix else "*"
+    return TfrioError(
+        f"there is data both in {file.name} and in subfolders, such as {below}; choose with a "
+        f"glob, such as {str(folder / pattern)!r} or {str(folder / '**' / pattern)!r}, or move "
+        "the stray files away"
+    )
 
 
 def check_partitioned_sets(folder: Location, entries: Iterable[Entry]) -> None:

@@ -19,7 +19,8 @@ from tfrio.storage.tfrecord.scan import RecordFile
 
 _HEAD_BYTES = 1 << 12
 _MOST_REMOTE_HEADS = 16  # for the companions of one kind, since each is a request
-CODEC = re.compile(r"\.(gz|gzip|zz|zlib|z|deflate|snappy|sz|lz4|lzo|lzo_deflate|bz2|xz|zstd?)$")
+_CODECS = "gz|gzip|zz|zlib|z|deflate|snappy|sz|lz4|lzo|lzo_deflate|bz2|xz|zstd?"
+_CODEC = re.compile(rf"\.({_CODECS})$")
 _EXTENSION = re.compile(r"\.([a-z]\w*?)([-_.][0-9]+(-of-[0-9]+)?)?$")
 _FORMATS = {
     **dict.fromkeys(["tfrecord", "tfrecords", "tfrec", "tfr", "record", "records"], "tfrecord"),
@@ -43,12 +44,23 @@ _OTHERS = re.compile(
     "txt|log|xml|ini|cfg|conf|config|names|labels|lock|proto|pb|pkl|pickle|h5|xlsx?|docx?|spec"
     "|jpe?g|png|gif|bmp|webp|svg|tiff?|wav|mp3|mp4|zip|tar|tgz"
 )
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|training|test|testing|val|valid|validate|validation|dev|eval|evaluation"
+    r"|hold_?out|held_?out)(?:set|data)?(?![a-z])"
+)
+# What editors, browsers, file managers and people add to the name of a copy.
+_COPY = re.compile(
+    r"^copy (\([0-9]+\) )?of |[ _-]*\((copy|[0-9]+)\)|~$|\.(tmp|temp|part|partial|(cr)?download)$"
+    r"|[ _.-]+(copy|bak|backup|old|orig)[ _-]?[0-9]*(?=\.|$)",
+    re.I,
+)
+_STEM = re.compile(rf"(.+)\.(?:{'|'.join(_FORMATS)})([._].*|)", re.I | re.S)
 _EXAMPLE_TAGS = (b"\x0a", b"\x12")  # what an Example or a SequenceExample starts with
 
 
 def extension(name: str) -> str:
     """Return the extension in lower case, without the dot, a shard's number or a compression."""
-    match = _EXTENSION.search(CODEC.sub("", name.lower()))
+    match = _EXTENSION.search(_CODEC.sub("", name.lower()))
     return match[1] if match else ""
 
 
@@ -74,6 +86,18 @@ def is_named_like_records(name: str) -> bool:
     """Return whether the name alone makes a file TFRecord data."""
     is_shard = naming.set_of(name) is not None and not name.startswith("_")
     return format_by_name(name) == "tfrecord" or (is_shard and not is_companion(name))
+
+
+def split_words(name: str) -> tuple[str, ...]:
+    """Return the words in a name that usually name a split, such as "test" in `mnistTest_3`."""
+    return tuple(_SPLIT.findall(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def original_of(name: str) -> tuple[str, bool]:
+    """Return the stem that a file shares with its copies, and whether it is named as a copy."""
+    packed = re.sub(rf"(?i)\.({_CODECS}|zip)$", "", unmarked := _COPY.sub("", name))
+    match = _STEM.fullmatch(packed)
+    return match[1] if match else packed, unmarked != name or bool(match and match[2])
 
 
 def _head(file: RecordFile) -> bytes | None:

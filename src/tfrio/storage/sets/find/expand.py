@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import os
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tfrio.storage.sets import hive, listings, naming
-from tfrio.storage.sets.find import classify, numbering
+from tfrio.storage.sets.find import numbering
 from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.shard import META
@@ -67,9 +68,9 @@ def _is_ordinary(folder_name: str) -> bool:
 
 
 def glob(pattern: Location) -> Listing:
-    """List what a glob matches, hidden files too. With no data, list matching Hive folders."""
+    """List what a glob matches, hidden files too, and the Hive folders that it matches."""
     files: Files = {}
-    partitions = []
+    partitions, subfolders = [], []
     for path, stat in pattern.store.glob(pattern.path).items():
         place = Location(pattern.store, path)
         if not stat.is_folder and META not in hive.path_parts(path):
@@ -77,13 +78,18 @@ def glob(pattern: Location) -> Listing:
             files.setdefault(parent, {})[name] = stat
         elif stat.is_folder and hive.is_partition(place.name):
             partitions.append(place)
-    if partitions and all(classify.is_companion(n) for s in files.values() for n in s):
-        return Listing({f: s for each in partitions for f, s in folder(each).files.items()})
+        elif stat.is_folder and _is_ordinary(place.name):
+            subfolders.append(place)
+    if "**" in pattern.path and files:
+        partitions, subfolders = [], []  # the pattern has entered them itself
     for parent, stats in files.items() if not pattern.store.is_remote else ():
         # Here `*` passes over hidden files, which may deserve a warning.
         hidden = (parent.listing(".") or {}).items()
         stats.update((n, stat) for n, stat in hidden if fnmatch.fnmatchcase(n, pattern.name))
-    return Listing(files)
+    for below in map(folder, partitions):
+        files |= below.files
+        subfolders += below.subfolders
+    return Listing(files, subfolders)
 
 
 def would_match(pattern: str, path: str) -> bool:
@@ -107,6 +113,17 @@ def set_name(parent: Folder, name: str) -> Listing:
         return Listing({})
     own = {name, *numbering.shards_of(name, listing), *(spec.among(listing) if spec else ())}
     return Listing({parent: {n: s for n, s in listing.items() if n in own or naming.append_tag(n)}})
+
+
+def neighbours(parent: Folder, names: list[str], at_any_cost: bool) -> Iterable[str]:
+    """List the names beside some files. Skip a remote or crowded folder, unless `at_any_cost`."""
+    if at_any_cost:
+        stems = [naming.split_suffix(name)[0] for name in names]
+        return parent.listing(os.path.commonprefix(stems)) or ()  # noqa: RUF071
+    with contextlib.suppress(PermissionError):
+        if not parent.location.store.is_remote:
+            return listings.few_names(parent.location) or ()
+    return ()
 
 
 def paths(parent: Folder, names: list[str]) -> Listing:

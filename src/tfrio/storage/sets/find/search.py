@@ -6,6 +6,7 @@ and the two listings agree, no commit came between them, so the files are those 
 
 from __future__ import annotations
 
+import collections
 import fnmatch
 import functools
 import os
@@ -131,6 +132,7 @@ class _Search:
         self._use_manifests, self._tables, self._as_one = use_manifests, tables, as_one
         self._catalogs = Catalogs(use_manifests)
         self._named: dict[Folder, dict[str, Entry]] = {}  # the files that the paths name one by one
+        self._appended: dict[Folder, list[str]] = {}  # shards beside them that no manifest lists
 
     def manifests_changed(self) -> bool:
         """Return whether a commit ended while its manifest was being looked for."""
@@ -156,6 +158,18 @@ class _Search:
         at_once([f.location for f in named], lambda f: self._attach_named(f, named[f]), named)
         for step in steps:
             step()
+        if len(places) > 1:
+            self._add_differing_folders()
+
+    def _add_differing_folders(self) -> None:
+        """Make a column of each Hive folder that the paths spell out, if the files differ in it."""
+        spelled = [_partition_of(file, ()) for file in self.found.files]
+        pairs = {pair for values in spelled for pair in values.items()}
+        counts = collections.Counter(name for name, _ in pairs)
+        for number, (values, manifest) in enumerate(zip(spelled, self.found.manifests)):
+            known, own = self.found.partitions[number], manifest.partition_by if manifest else ()
+            kept = (n for n in values if n in known or (counts[n] > 1 and n not in own))
+            self.found.partitions[number] = {name: values[name] for name in kept}
 
     def _snapshot(self, take: Callable[..., Listing], *arguments: object) -> Snapshot:
         self.snapshots.append(Snapshot(functools.partial(take, *arguments)))
@@ -206,6 +220,7 @@ class _Search:
             return name not in seen and fnmatch.fnmatchcase(name, pattern or "*")
 
         if self._as_one:
+            checks.check_twins(folder.location, data)
             checks.check_sets(folder.location, data, may_merge=self._tables or pattern is not None)
         if self._use_manifests:
             for set_name, shard in checks.missing_shards(folder.location, data, is_wanted):
@@ -217,6 +232,15 @@ class _Search:
         self._named[folder] = data = self._attach(folder, stats)
         sets = [n for n, entry in data.items() if entry.manifest and entry.manifest.name == n]
         self._accept(folder, data, sets)
+        unlisted = [name for name, entry in data.items() if entry.manifest is None]
+        if unlisted and not (self._tables or any(map(naming.append_tag, data))):
+            names = expand.neighbours(folder, unlisted, at_any_cost=not self._use_manifests)
+            self._appended[folder] = sorted(filter(naming.append_tag, names), key=natural_key)
+
+    def _appended_to(self, folder: Folder, set_name: str, names: Iterable[str]) -> list[str]:
+        """Return those names that are appended shards of a set whose manifest is not used."""
+        own = filter(naming.ShardNames(set_name).has_appended, names)
+        return [name for name in own if self._is_committed(folder, name)]
 
     def _add_file(self, place: Location) -> None:
         """Add a file, and then the shards appended to it, unless the paths name one of those."""
@@ -229,6 +253,9 @@ class _Search:
             named = (e.file.expected for data in self._named.values() for e in data.values())
             if own_name == manifest.name and set(shards).isdisjoint(named):
                 self._add(self._listed_shards(home, manifest, shards))
+        elif manifest is None and self._appended.get(folder):
+            stats = folder.look_up(self._appended_to(folder, name, self._appended[folder]))
+            self._add(self._attach(folder, stats).values())
 
     def _listed_shards(
         self,
@@ -291,8 +318,11 @@ class _Search:
                 self._listed_shards(folder, manifest, manifest.shards, listed), folder.location.path
             )
             return True
-        shards = numbering.shards_of(name, listed.files.get(folder, {}))
-        return self._add_shards(folder, name, sorted(shards, key=natural_key), listed)
+        names = sorted(listed.files.get(folder, ()), key=natural_key)
+        shards = sorted(numbering.shards_of(name, names), key=natural_key)
+        return self._add_shards(
+            folder, name, shards + self._appended_to(folder, name, names), listed
+        )
 
     def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, listed: Snapshot) -> bool:
         if folder not in listed.files:  # it cannot be listed
@@ -320,25 +350,43 @@ class _Search:
             is_inside = not any(fnmatch.fnmatchcase(name, pattern.name) for name in data)
             self._check(folder, data, "*" if is_inside else pattern.name, listed.files[folder])
         entries = [entry for data in found.values() for entry in data.values()]
+        self._check_subfolders(entries, listed)
         is_wanted = functools.partial(expand.would_match, pattern.path)
         self._add(self._completed(entries, is_wanted), pattern.path)
         return bool(entries) or self._add_mistaken(listed, classify.is_visible)
 
     def _add_folder(self, place: Location, listed: Snapshot) -> None:
         found = self._choose(listed, None)
-        if Folder(place) in found:
-            found = {Folder(place): found[Folder(place)]}
         entries = [entry for data in found.values() for entry in data.values()]
         if not entries and not self._add_mistaken(listed, classify.format_by_name):
             inner = sorted((each.name for each in listed.subfolders), key=natural_key)
             hint = f"; name the files in its folders ({', '.join(inner[:5])}) with a glob"
             raise FileNotFoundError(f"{place} holds no data files{hint if inner else ''}")
-        if self._as_one:
-            checks.check_partitioned_sets(place, entries)
+        self._check_subfolders(entries, listed)
         for folder, data in found.items():
             self._check(folder, data, None, listed.files[folder])
+        if self._as_one:
+            if Folder(place) in found and len(found) > 1:
+                raise checks.stray_file(entries[0].file, entries[-1].file.name)
+            checks.check_partitioned_sets(place, entries)
+            checks.check_splits(place, entries)
         start = (place / "").path
         self._add(self._completed(entries, lambda path: path.startswith(start)), start)
+
+    def _check_subfolders(self, entries: list[Entry], listed: Snapshot) -> None:
+        """Raise if a subfolder that is not read holds more data like this."""
+        if not (entries and listed.subfolders):
+            return
+        extensions = {classify.extension(entry.file.location.name) for entry in entries} - {""}
+        read = {entry.file.location for entry in entries}
+
+        def is_data(file: Location) -> bool:
+            is_records = not self._tables and classify.is_named_like_records(file.name)
+            is_like = is_records or classify.extension(file.name) in extensions
+            return is_like and read.isdisjoint(link_targets(file))
+
+        if below := checks.data_below(listed.subfolders, is_data):
+            raise checks.stray_file(entries[0].file, below)
 
     def _choose(self, listed: Snapshot, pattern: str | None) -> dict[Folder, dict[str, Entry]]:
         """Return the data files of each folder that has any, in natural order."""
@@ -414,7 +462,9 @@ class _Search:
                     order[key, shard] = last, number
 
         def position(entry: Entry) -> Any:
-            appended = order.get((id(entry.manifest), entry.file.expected))
-            return appended or (natural_key(entry.file.name), 0)
+            name = entry.file.name
+            if entry.manifest is None and naming.append_tag(name):
+                return natural_key(naming.appended_to(name)), 1, name
+            return order.get((id(entry.manifest), entry.file.expected)) or (natural_key(name), 0)
 
         return sorted(entries, key=position)
