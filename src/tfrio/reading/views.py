@@ -31,7 +31,7 @@ from tfrio.reading.filters import (
     passing,
     split_identity,
 )
-from tfrio.reading.folders.hive import Verdict
+from tfrio.reading.folders.hive import KeptFiles
 from tfrio.reading.orders import interleave
 from tfrio.reading.orders.filtering import filtered, kept_runs
 from tfrio.reading.orders.items import Records, payloads_of
@@ -202,17 +202,17 @@ class View:
         view._selected = self._selected
         return view
 
-    def _pruned(self, verdict: Verdict | None) -> View:
+    def _pruned(self, files: KeptFiles | None) -> View:
         """This view without the files that a filter rules out by their folders."""
-        if verdict is None or verdict.kept.all():
+        if files is None or files.kept.all():
             return self
-        if self.selection is not None or not verdict.kept.any():
-            holds = verdict.holds_for(self.reader.fields)
-            names = frozenset(f.name for f in itertools.compress(self.reader.files, verdict.kept))
+        if self.selection is not None or not files.kept.any():
+            holds = files.holds_for(self.reader.fields)
+            names = frozenset(f.name for f in itertools.compress(self.reader.files, files.kept))
             selector = InFiles(View(self.reader, self.selection), names)
             return View(self.reader, (selector.view, selector), self.filters) if holds else self
-        reader = self.reader.of_files(list(itertools.compress(self.reader.files, verdict.kept)))
-        return View(reader, None, self.filters) if verdict.holds_for(reader.fields) else self
+        reader = self.reader.of_files(list(itertools.compress(self.reader.files, files.kept)))
+        return View(reader, None, self.filters) if files.holds_for(reader.fields) else self
 
     def select(self, selector: Selector) -> View:
         """The records at some positions of this view."""
