@@ -17,12 +17,14 @@ class Origin(NamedTuple):
     Attributes:
         stored: How the records in the files were chosen and ordered.
         sets: Each set's folder, and its manifest as it was when it was opened.
+        stated: The features in `read(schema=)`, on which the merge rule does not insist.
         splits: The splits that were made of the dataset since then.
         is_thinned: Whether records may be left out or reordered, other than by a split's key.
     """
 
     stored: Provenance
     sets: tuple[tuple[Location, Manifest], ...]
+    stated: frozenset[str] = frozenset()
     splits: tuple[SplitPart, ...] = ()
     is_thinned: bool = False
 
@@ -56,4 +58,4 @@ def origin_of(found: Found, stated: Collection[str], file_column: str | None) ->
     provenance = merge_provenance((manifest.provenance for manifest in filled), stated)
     if file_column is not None:
         provenance = provenance.with_file_column(file_column, [file.name for file in found.files])
-    return Origin(provenance, tuple(sets.values()))
+    return Origin(provenance, tuple(sets.values()), frozenset(stated))
