@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t, uint8_t
 
 
@@ -14,18 +15,22 @@ cdef struct Values:
     int itemsize            # once unpacked
     bint is_signed
     const uint8_t* text     # what the offsets point into
+    int64_t text_size
     const uint8_t* bitmap   # Arrow's validity; NULL if there is no null
     int64_t first_bit
 
 
+@cython.final
 cdef class Buffers:
     cdef readonly int64_t rows
     cdef readonly list types
     cdef readonly dict nulls
-    cdef list owners
+    cdef list names, owners
     cdef Values* columns
     cdef const Values* column(self, Py_ssize_t index) except NULL
-    cdef int add_batch(self, list names, object batch) except -1
+    cdef int allocate(self, list names, int64_t rows, owners) except -1
+    cdef int add_batch(self, batch) except -1
+    cdef int find_nulls(self) except -1
 
 
 cdef bint unpack(const Values* column, int64_t rows, uint8_t* items, uint8_t* valid) noexcept nogil

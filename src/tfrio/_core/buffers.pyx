@@ -4,6 +4,7 @@ It takes NumPy arrays of numbers, collected values of one type and shape, and Ar
 strings. Any other column gets no type, and is left to Python.
 """
 
+cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
@@ -75,7 +76,7 @@ cdef inline int64_t offset_at(const Values* column, int64_t row) noexcept nogil:
 cdef bint unpack(const Values* column, int64_t rows, uint8_t* items, uint8_t* valid) noexcept nogil:
     """Write the values as contiguous items, and a byte for each bit of the validity bitmap.
 
-    Either is skipped where there is no need. Return False if Arrow's offsets are out of order.
+    Either is skipped where there is no need. Return False if an Arrow offset is out of place.
     """
     cdef Values own = column[0]  # a copy cannot alias the output
     cdef int64_t i, row, start, stop
@@ -92,7 +93,7 @@ cdef bint unpack(const Values* column, int64_t rows, uint8_t* items, uint8_t* va
     elif own.layout != ITEMS:
         for row in range(rows):
             start, stop = offset_at(&own, row), offset_at(&own, row + 1)
-            is_ordered &= start <= stop
+            is_ordered &= (0 <= start) & (start <= stop) & (stop <= own.text_size)
             span = Span(<uint8_t*>(<size_t>own.text + start), <int64_t>(<uint64_t>stop - start))
             memcpy(items + sizeof(Span) * row, &span, sizeof(Span))
     return is_ordered
@@ -139,9 +140,9 @@ cdef object take_parts(Values* column, list parts, int64_t rows):
 
 
 cdef object take_arrow(Values* column, const ArrowSchema* schema, const ArrowArray* array):
-    """Return the type of an Arrow array that has at least one value."""
+    """Return the type of an Arrow array that is not empty."""
     cdef bytes code = schema.format
-    if schema.dictionary or not 0 <= array.null_count < array.length:
+    if schema.dictionary:
         return None
     if code in (b"u", b"z", b"U", b"Z"):
         name = "string" if code in (b"u", b"U") else "bytes"
@@ -156,9 +157,26 @@ cdef object take_arrow(Values* column, const ArrowSchema* schema, const ArrowArr
         return None
     column.data, column.width = array.buffers[1] + array.offset * column.stride, 1
     column.bitmap, column.first_bit = array.buffers[0] if array.null_count else NULL, array.offset
+    if column.kind == BYTES_LIST:
+        column.text_size = offset_at(column, array.length)
     return name, ()
 
 
+cdef int64_t first_bit_of(const Values* column, int64_t rows, bint value) noexcept:
+    """Return the first row whose validity bit has this value, or `rows`."""
+    cdef int64_t bit, row = 0
+    while row < rows:
+        bit = column.first_bit + row
+        if bit & 7 == 0 and column.bitmap[bit >> 3] == (0 if value else 255):
+            row += 8
+        elif bit_at(column.bitmap, bit) == value:
+            return row
+        else:
+            row += 1
+    return rows
+
+
+@cython.final
 cdef class Buffers:
     """The columns of `rows` rows, as far as the encoder can take them where they lie.
 
@@ -176,42 +194,74 @@ cdef class Buffers:
         cdef Py_ssize_t i, count = len(names)
         if len(arrays) != count or min(rows, start) < 0:
             raise ValueError("expected an array for each name, and a range of rows")
-        self.rows, self.types, self.nulls = rows, [None] * count, {}
-        self.owners = [empty(count * sizeof(Values), BYTE), arrays.copy()]
-        self.columns = <Values*>data_of(self.owners[0], 1, count * sizeof(Values))
+        names, arrays = names.copy(), arrays.copy()
+        self.allocate(names, rows, arrays)
+        self.types = [None] * count
         memset(self.columns, 0, count * sizeof(Values))
         for i in range(count if rows else 0):
-            array = self.owners[1][i]
+            array = arrays[i]
             if type(array) is NDARRAY or type(array) is MEMMAP:
                 self.types[i] = take_array(&self.columns[i], array, None, start, rows)
             elif type(array) is list and start == 0:
                 self.types[i] = take_parts(&self.columns[i], array, rows)
         if batch is not None and rows:
-            self.add_batch(names, batch)
+            self.add_batch(batch)
+            self.find_nulls()
 
-    cdef int add_batch(self, list names, object batch) except -1:
+    def slice(self, int64_t start, int64_t rows):
+        """Return some of the rows, at least one."""
+        cdef Buffers part = Buffers.__new__(Buffers)
+        cdef Py_ssize_t i
+        if start < 0 or not 0 < rows <= self.rows - start:
+            raise ValueError("the rows are out of range")
+        part.allocate(self.names, rows, self)
+        part.types = self.types
+        for i in range(len(self.types)):
+            part.columns[i] = self.columns[i]
+            if part.columns[i].kind != ABSENT:
+                part.columns[i].data += start * part.columns[i].stride
+                part.columns[i].first_bit += start
+        part.find_nulls()
+        return part
+
+    cdef int allocate(self, list names, int64_t rows, owners) except -1:
+        memory = empty(len(names) * sizeof(Values), BYTE)
+        self.columns = <Values*>data_of(memory, 1, len(names) * sizeof(Values))
+        self.names, self.rows, self.nulls, self.owners = names, rows, {}, [memory, owners]
+        return 0
+
+    cdef int find_nulls(self) except -1:
+        cdef Values* column
+        cdef Py_ssize_t i
+        cdef int64_t first
+        shared = self.types
+        for i in range(len(self.types)):
+            column = &self.columns[i]
+            if column.bitmap and first_bit_of(column, self.rows, False) == self.rows:
+                column.bitmap = NULL
+            elif column.bitmap and (first := first_bit_of(column, self.rows, True)) < self.rows:
+                self.nulls[self.names[i]] = first
+            elif column.bitmap:  # a column of nulls has no type to show
+                self.types = shared.copy() if self.types is shared else self.types
+                self.types[i], column.kind, column.bitmap = None, ABSENT, NULL
+        return 0
+
+    cdef int add_batch(self, batch) except -1:
         capsules = batch.__arrow_c_array__()
         self.owners.append(capsules)
         cdef ArrowSchema* schema = <ArrowSchema*>PyCapsule_GetPointer(capsules[0], "arrow_schema")
         cdef ArrowArray* array = <ArrowArray*>PyCapsule_GetPointer(capsules[1], "arrow_array")
-        cdef dict indices = dict(zip(names, range(len(names))))
-        cdef Values* column
-        cdef int64_t child, row
+        cdef dict indices = dict(zip(self.names, range(len(self.names))))
+        cdef Py_ssize_t i, child
         if array.offset or array.length != self.rows:
             raise ValueError("the batch differs in length from its chunk")
         for child in range(array.n_children):
             name = (<bytes>schema.children[child].name).decode()
-            if name not in indices or array.children[child].length != self.rows:
-                continue
-            column = &self.columns[<Py_ssize_t>indices[name]]
-            self.types[indices[name]] = take_arrow(
-                column, schema.children[child], array.children[child]
-            )
-            if column.bitmap:
-                row = 0
-                while row < self.rows - 1 and not bit_at(column.bitmap, column.first_bit + row):
-                    row += 1
-                self.nulls[name] = row
+            if name in indices and array.children[child].length == self.rows:
+                i = indices[name]
+                self.types[i] = take_arrow(
+                    &self.columns[i], schema.children[child], array.children[child]
+                )
         return 0
 
     cdef const Values* column(self, Py_ssize_t index) except NULL:

@@ -1,4 +1,4 @@
-"""Columns to framed records. Compiled because it visits every value of every record.
+"""Encode columns as framed records. Compiled because it visits every value of every record.
 
 One pass sizes everything and a second writes it, straight from the caller's buffers, a column
 at a time over as many rows as fit the first-level cache. Headers and varints are stored in whole
@@ -22,7 +22,7 @@ from libc.string cimport memchr, memcmp, memcpy, memset
 
 from .buffers cimport ITEMS, Buffers, Values, unpack
 from .framing cimport HEADER, OVERHEAD, seal
-from .memory cimport data_of, empty, output
+from .memory cimport data_of, empty, new_array, output
 from .vectors cimport (
     copy_floats,
     copy_floats_portable,
@@ -66,6 +66,8 @@ cdef enum:
     TILE_ROWS = 128
     SMALL_CELL = 64  # a cache line
     SLACK = 16
+    RUN = 16  # single floats that are written together
+    HUGE_OUTPUT = 16 << 20  # more than the allocator keeps for reuse
     SHORT_HEADERS = 10  # the bytes of an entry, besides key and values, if it is under 130 in all
 
 cdef enum:
@@ -102,6 +104,7 @@ cdef struct Field:
     int64_t cells
     int64_t* sizes          # per cell, the bytes of its values; for scalar integers, a uint8 each
     bint uniform            # every row has one item of floats, so all share one size
+    int64_t floats_ahead    # how many fields, from this one on, are uniform and of width 1
     bint scalar             # every row has one value or is absent, and there is a template
     int64_t template_size   # 0 if the key is too long for one
     uint8_t template[TEMPLATE]  # a uniform field's whole header; any other's, up to its key
@@ -173,7 +176,7 @@ cdef inline void measure_integers(
 
 
 cdef void measure_scalars(const Field* shared, int64_t rows, int64_t* totals) noexcept nogil:
-    """As `measure`, with no branch on whether a value is null, which is unpredictable."""
+    """Size single values, with no branch on whether one is null, which is unpredictable."""
     cdef Field field = shared[0]
     cdef int64_t row, size, header = field.key.size + SHORT_HEADERS
     if field.kind == INT64_LIST and field.itemsize == 8:
@@ -273,7 +276,7 @@ cdef inline void put_floats(
 
 
 cdef inline void put_short_string(uint8_t* out, const uint8_t* at, int64_t size) noexcept nogil:
-    """`memcpy` with no call: two words that may overlap cover most strings."""
+    """Copy a string without a call: two words that may overlap cover most strings."""
     if size > 16:
         memcpy(out, at, size)
     elif size >= 8:
@@ -340,7 +343,7 @@ cdef void make_template(Field* field) noexcept nogil:
 cdef inline uint8_t* put_short_headers(
     uint8_t* out, const Field* field, int64_t size
 ) noexcept nogil:
-    """All that comes before `size` bytes of values, if each of the four sizes takes one byte."""
+    """Write all that comes before `size` bytes of values, if each of the sizes takes one byte."""
     put_template(out, field)
     out[1] = <uint8_t>(field.key.size + 8 + size)
     out += field.template_size
@@ -363,8 +366,25 @@ cdef void put_uniform(uint8_t** cursors, Field* shared, int64_t first, int64_t r
         at += field.stride
 
 
+cdef void put_float_run(
+    uint8_t** cursors, Field* fields, int64_t first, int64_t rows
+) noexcept nogil:
+    """Write RUN uniform fields of one float each, by rows, so that stores fill whole lines."""
+    cdef int64_t i, row
+    cdef uint8_t* out
+    cdef Field* field
+    for row in range(first, first + rows):
+        out = cursors[row - first]
+        for i in range(RUN):
+            field = &fields[i]
+            out = put_template(out, field)
+            put_floats(out, field, field.values + row * field.stride, 1, row)
+            out += 4
+        cursors[row - first] = out
+
+
 cdef bint put_scalars(uint8_t** cursors, Field* shared, int64_t first, int64_t rows) noexcept nogil:
-    """False if an integer has changed since it was measured."""
+    """Write single values. Return False if an integer has changed since it was measured."""
     cdef Field field = shared[0]
     cdef const uint8_t* values = field.values + first * field.stride
     cdef const uint8_t* marks = field.states
@@ -447,11 +467,14 @@ cdef bint put_tile(
     uint8_t** cursors, Field* fields, int64_t count, int64_t first, int64_t rows, bint lists
 ) noexcept nogil:
     """Write some rows' context features, or their feature lists."""
-    cdef int64_t i, row
+    cdef int64_t i, row, done = 0
     for i in range(count):
-        if (fields[i].steps != NULL) != lists:
+        if i < done or (fields[i].steps != NULL) != lists:
             continue
-        if lists:
+        if fields[i].floats_ahead >= RUN:
+            put_float_run(cursors, &fields[i], first, rows)
+            done = i + RUN
+        elif lists:
             for row in range(rows):
                 cursors[row] = put_steps(cursors[row], &fields[i], first + row)
                 if cursors[row] == NULL:
@@ -620,6 +643,7 @@ def encode(
     checksums, and what `measures` gives.
     """
     cdef int64_t i, row, size, words = 2 * rows, count = len(keys), too_large = -1
+    cdef int64_t run = 0, scattered = 0
     cdef int part
     cdef Field* field
     memory = empty(count * sizeof(Field), BYTE)
@@ -642,6 +666,10 @@ def encode(
         choose_loops(field)
         for part in (SIZES, UNPACKED, STATES):
             words += scratch_words(field, part)
+    for i in reversed(range(count)):
+        run = run + 1 if fields[i].uniform and fields[i].width == 1 else 0
+        fields[i].floats_ahead = run
+        scattered += run == 0
 
     scratch = empty(words, INT64)
     cdef int64_t* contexts = <int64_t*>data_of(scratch, 8, words)
@@ -668,11 +696,15 @@ def encode(
     if too_large >= 0:
         raise RecordTooLarge(too_large, size)
 
-    data = output(at[rows] + SLACK, allocate)
+    if allocate is None and at[rows] > HUGE_OUTPUT:
+        data = new_array(at[rows] + SLACK, BYTE)  # NumPy asks for huge pages, which fault less
+    else:
+        data = output(at[rows] + SLACK, allocate)
     cdef uint8_t* start = <uint8_t*>data_of(data, 1, at[rows] + SLACK)
     cdef uint8_t* cursors[TILE_ROWS]
     cdef int64_t first = 0, tile = rows_in_tile(at[rows] // max(rows, 1), count)
     cdef bint intact = True, is_scattered = count > 4 and at[rows] < SMALL_CELL * count * rows
+    is_scattered &= count < RUN or 4 * scattered > count
     with nogil:
         while intact and first < rows:
             tile = min(tile, rows - first)

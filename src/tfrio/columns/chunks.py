@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tfrio._core.buffers import Buffers
 from tfrio.columns.column import Part, Parts, span_sizes
 from tfrio.columns.from_any import Collected
 from tfrio.schema.feature import Schema
@@ -49,13 +50,9 @@ class Chunk:
         """Return a column in a form that `to_parts` takes."""
         raise NotImplementedError
 
-    def buffers(self) -> tuple[list[Any], int, Any]:
-        """Return what the encoder can read in place, with no Python for each column.
-
-        That is an array (or anything else) for each name, the row of those arrays at which the
-        chunk starts, and the chunk's flat Arrow columns as a `RecordBatch`, if it has any.
-        """
-        return [None] * len(self.names), 0, None
+    def buffers(self) -> Buffers:
+        """Return what the encoder can read in place, with no Python for each column."""
+        return Buffers(self.names, self.rows, [None] * len(self.names))
 
     def native_column(self, name: str) -> Any:
         """Return a column for a user's function."""
@@ -90,8 +87,8 @@ class Records(Chunk):
     def column(self, name: str) -> Collected:
         return Collected(self._parts[name], self.rows)
 
-    def buffers(self) -> tuple[list[Any], int, Any]:
-        return list(self._parts.values()), 0, None
+    def buffers(self) -> Buffers:
+        return Buffers(self.names, self.rows, list(self._parts.values()))
 
 
 def _sliced(part: Part, start: int, stop: int) -> Part:

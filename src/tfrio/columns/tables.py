@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfrio._core.buffers import Buffers
 from tfrio.columns import from_any
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import batch_bytes
@@ -81,12 +82,8 @@ class TableChunk(Chunk):
     def column(self, name: str) -> Any:
         return self.table.columns[name][self.start : self.stop]
 
-    def buffers(self) -> tuple[list[Any], int, Any]:
-        arrays, arrow = self.table.buffers
-        if arrow is None:
-            return arrays, self.start, None
-        batches = arrow.slice(self.start, self.rows).combine_chunks().to_batches()
-        return arrays, self.start, batches[0] if len(batches) == 1 else None
+    def buffers(self) -> Buffers:
+        return self.table.buffers(self.start, self.rows)
 
     def native_column(self, name: str) -> Any:
         return slice_rows(self.table.original(name), self.start, self.stop)
@@ -180,10 +177,23 @@ class Table:
         return from_any.flat_arrow_arrays(columns)
 
     @functools.cached_property
-    def buffers(self) -> tuple[list[Any], Any]:
-        """The columns for `Chunk.buffers`: all of them as a list, and the flat ones as a table."""
+    def _memory(self) -> tuple[list[Any], Any, Buffers | None]:
+        """All the columns, the flat ones as an Arrow table, and their buffers if in one piece."""
         arrays = [None if name in self.optional else c for name, c in self.columns.items()]
-        return arrays, _arrow_table({n: c for n, c in self._flat.items() if n not in self.optional})
+        arrow = _arrow_table({n: c for n, c in self._flat.items() if n not in self.optional})
+        batches = [None] if arrow is None else arrow.to_batches()
+        if len(batches) != 1 or not self.length:
+            return arrays, arrow, None
+        return arrays, arrow, Buffers(self.names, self.length, arrays, 0, batches[0])
+
+    def buffers(self, start: int, rows: int) -> Buffers:
+        """Return what the encoder can read in place of these rows."""
+        arrays, arrow, whole = self._memory
+        if whole is not None and rows:
+            return whole.slice(start, rows)
+        batches = arrow.slice(start, rows).combine_chunks().to_batches() if rows else []
+        is_usable = len(batches) == 1 and _is_valid(batches[0])
+        return Buffers(self.names, rows, arrays, start, batches[0] if is_usable else None)
 
     @functools.cached_property
     def _sizes(self) -> tuple[int, list[Any], Any]:

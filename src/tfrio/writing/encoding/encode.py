@@ -92,7 +92,7 @@ def encode(
     """
     if isinstance(chunk, Serialized):
         return _frame(plan, chunk, allocate)
-    buffers, piece = _buffers_of(chunk), None
+    buffers, piece = chunk.buffers(), None
     key = chunk.names, buffers.types, list(chunk.features or ())
     compiled = next((each for each in known.compiled if each.key == key), None)
     if compiled is None:
@@ -111,16 +111,6 @@ def encode(
         piece.labels = labels_by_key(plan.split, chunk.rows, split_keys(plan.split.by, chunk))
     piece.sidecar = _sidecar_rows(plan, chunk)
     return piece
-
-
-def _buffers_of(chunk: Chunk) -> Buffers:
-    arrays, start, batch = chunk.buffers()
-    if batch is not None:
-        try:
-            batch.validate()  # that the offsets of this slice end within their buffers
-        except (ValueError, IndexError):
-            batch = None
-    return Buffers(chunk.names, chunk.rows, arrays, start, batch)
 
 
 def _encode(
