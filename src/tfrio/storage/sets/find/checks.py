@@ -132,6 +132,8 @@ def stray_file(file: RecordFile, below: object) -> TfrioError:
     """Make the error for a data file that lies beside folders with more."""
     assert isinstance(file.location, Location)
     folder, suffix = file.location.parent, classify.extension(file.location.name)
+    while not str(below).startswith(str(folder / "")) and folder.parent != folder:
+        folder = folder.parent
     pattern = f"*.{suffix}*" if suffix else "*"
     return TfrioError(
         f"there is data both in {file.name} and in subfolders, such as {below}; choose with a "
