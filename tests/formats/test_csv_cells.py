@@ -7,12 +7,12 @@ import pickle
 
 import pyarrow as pa
 import pytest
+from formats.text_reading import read_whole
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.csv import read_csv
 from tfrio.formats.text.options import CsvOptions
 
 APRIL_3, APRIL_13 = dt.date(2024, 4, 3), dt.date(2024, 4, 13)
@@ -24,7 +24,7 @@ def file(cells, delimiter=","):
 
 def column(cells, stated=None, delimiter=",", **options):
     stated = {"v": stated} if stated else {}
-    return read_csv(file(cells, delimiter), "a.csv", CsvOptions(**options), stated=stated)[0]["v"]
+    return read_whole(file(cells, delimiter), "a.csv", CsvOptions(**options), stated=stated)[0]["v"]
 
 
 @pytest.mark.parametrize(
@@ -128,9 +128,9 @@ def test_an_ambiguity_names_its_cure(cell, delimiter, flag, options, value):
 
 
 def test_other_columns_show_the_decimal_mark():
-    assert read_csv(b"a;b\n1,5;1.234\n", "a.csv")[0].to_pylist() == [{"a": 1.5, "b": 1234}]
+    assert read_whole(b"a;b\n1,5;1.234\n", "a.csv")[0].to_pylist() == [{"a": 1.5, "b": 1234}]
     with pytest.raises(SchemaError, match="line 2, column 'b'.*--decimal"):
-        read_csv(b"a\tb\n1,5\t1.234\n", "a.tsv")
+        read_whole(b"a\tb\n1,5\t1.234\n", "a.tsv")
 
 
 def test_options_for_cells():
@@ -196,17 +196,17 @@ def test_a_value_that_defies_its_stated_type(stated, good, bad):
     ],
 )
 def test_a_later_file_widens_or_settles(first, later, changed, again):
-    _, before = read_csv(file([first]), "a.csv", defer=True)
-    _, after = read_csv(file([later]), "b.csv", known=pickle.loads(pickle.dumps(before)))
+    _, before = read_whole(file([first]), "a.csv", defer=True)
+    _, after = read_whole(file([later]), "b.csv", known=pickle.loads(pickle.dumps(before)))
     assert before.changes(after) == (["v"] if changed else [])
-    table, final = read_csv(file([first]), "a.csv", known=after)
+    table, final = read_whole(file([first]), "a.csv", known=after)
     assert repr(table["v"].to_pylist()) == repr([again])
     assert final == after
 
 
 def test_what_no_file_settles_is_raised_at_the_end():
-    _, types = read_csv(file(["03/04/2024"]), "a.csv", defer=True)
-    _, types = read_csv(file(["05/04/2024"]), "b.csv", known=types, defer=True)
+    _, types = read_whole(file(["03/04/2024"]), "a.csv", defer=True)
+    _, types = read_whole(file(["05/04/2024"]), "b.csv", known=types, defer=True)
     with pytest.raises(SchemaError, match="a.csv, line 2.*--date-order"):
         pickle.loads(pickle.dumps(types)).check()
 
@@ -222,9 +222,11 @@ CELLS = st.sampled_from(
 
 @given(st.lists(CELLS | st.text("019.,-+e/: ", max_size=9), min_size=1, max_size=3))
 def test_evidence_does_not_depend_on_order_or_files(cells):
-    _, whole = read_csv(file(cells, ";"), "a.csv", CsvOptions(keep_extra_headers=True), defer=True)
+    _, whole = read_whole(
+        file(cells, ";"), "a.csv", CsvOptions(keep_extra_headers=True), defer=True
+    )
     for order in itertools.permutations(cells):
         merged = ColumnTypes()
         for cell in order:
-            merged = merged.merge(read_csv(file([cell], ";"), "a.csv", defer=True)[1])
+            merged = merged.merge(read_whole(file([cell], ";"), "a.csv", defer=True)[1])
         assert merged == whole

@@ -12,6 +12,7 @@ from unittest import mock
 
 import pyarrow as pa
 import pytest
+from formats.text_reading import read_whole, rows_of, scan
 from hypothesis import example, given
 from hypothesis import strategies as st
 from support import gzipped
@@ -21,8 +22,8 @@ from tfrio.formats.small_files import SmallFiles
 from tfrio.formats.text import rows as csv_rows
 from tfrio.formats.text import streams
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.csv import iter_csv, read_csv, scan_csv
-from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.csv import read_csv
+from tfrio.formats.text.options import CsvOptions, Settings
 
 TEXT = "id,item,price\n1,café,2.5\n2,tea,3\n"
 ROWS = [{"id": 1, "item": "café", "price": 2.5}, {"id": 2, "item": "tea", "price": 3.0}]
@@ -39,16 +40,15 @@ class OneWay(io.BytesIO):
 
 def streamed(data, options=None, block=16, **more):
     with mock.patch.object(streams, "BLOCK_BYTES", block):
-        types, count = scan_csv(lambda: OneWay(data), "a.csv", options, **more)
-        batches = list(iter_csv(lambda: OneWay(data), "a.csv", options, types, **more))
-    found = pa.Table.from_batches(batches, types.schema).to_pylist()
+        types, count = scan(read_csv, OneWay(data), "a.csv", options, **more)
+        found = rows_of(read_csv, OneWay(data), "a.csv", types, options, **more)
     assert len(found) == count
     return found
 
 
 def rows(data, **options):
     data = data.encode() if isinstance(data, str) else data
-    found = read_csv(data, "a.csv", CsvOptions(**options))[0].to_pylist()
+    found = read_whole(data, "a.csv", CsvOptions(**options))[0].to_pylist()
     assert streamed(data, CsvOptions(**options)) == found
     return found
 
@@ -87,7 +87,7 @@ def test_a_failing_store_is_not_taken_for_damage(kind):
             return super().read(20)
 
     with pytest.raises(ConnectionResetError):
-        scan_csv(lambda: Failing(COMPRESSED[kind]), "a.csv")
+        scan(read_csv, Failing(COMPRESSED[kind]), "a.csv")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -203,7 +203,7 @@ def test_empty_lines_in_one_column_are_empty_rows():
 )
 def test_errors(data, message):
     with pytest.raises(SchemaError, match=f"^a.csv.*{message}"):
-        read_csv(data, "a.csv")
+        read_whole(data, "a.csv")
     with pytest.raises(SchemaError, match=f"^a.csv.*{message}"):
         streamed(data)
 
@@ -213,18 +213,17 @@ def test_an_open_quote_does_not_gather_the_whole_file():
     with (
         mock.patch.object(streams, "BLOCK_BYTES", 1000),
         mock.patch.object(csv_rows, "LONGEST_ROW", 10_000),
-        mock.patch.object(file, "close"),
         pytest.raises(SchemaError, match="line 2: a quote is opened"),
     ):
-        scan_csv(lambda: file, "a.csv")
+        scan(read_csv, file, "a.csv")
     assert file.tell() < 20_000
 
 
 def test_columns():
-    assert read_csv(PLAIN, "a.csv", columns=["price", "id"])[0].column_names == ["price", "id"]
-    assert read_csv(b"", "a.csv", columns=["id"])[0].to_pydict() == {"id": []}
+    assert read_whole(PLAIN, "a.csv", columns=["price", "id"])[0].column_names == ["price", "id"]
+    assert read_whole(b"", "a.csv", columns=["id"])[0].to_pydict() == {"id": []}
     with pytest.raises(SchemaError, match="a.csv has no column 'ID'; .* 'id', 'item', 'price'"):
-        read_csv(PLAIN, "a.csv", columns=["ID"])
+        read_whole(PLAIN, "a.csv", columns=["ID"])
 
 
 def test_the_end_of_a_long_file_decides():
@@ -234,7 +233,7 @@ def test_the_end_of_a_long_file_decides():
     assert [str(value) for value in found[0].values()] == ["1.0", "1.50", "2024-04-03", "x"]
     assert found[-1]["d"] == "café"
     with pytest.raises(SchemaError, match="line 3002, column 'a': '0,5' cannot be read as an int"):
-        scan_csv(lambda: io.BytesIO(data), "a.csv", options, stated={"a": "int32"})
+        scan(read_csv, io.BytesIO(data), "a.csv", options, stated={"a": "int32"})
 
 
 @given(
@@ -295,7 +294,7 @@ def test_files_read_together_equal_files_read_alone(files, columns, stated, deli
     named = [(str(n), data.replace(b",", delimiter)) for n, data in enumerate(files * 2)]
 
     def outcome(read):
-        reader = SmallFiles(None, columns, stated, ColumnTypes())
+        reader = SmallFiles(Settings(CsvOptions(), columns, stated), ColumnTypes())
         try:
             read(reader)  # so that the second reading has the final types
             tables = [(table.schema, repr(table.to_pylist())) for table in read(reader)]
@@ -317,7 +316,7 @@ def test_files_read_together_equal_files_read_alone(files, columns, stated, deli
     ],
 )
 def test_like_files_are_read_together(data):
-    reader = SmallFiles(None, None, {"B2": "number"}, ColumnTypes())
+    reader = SmallFiles(Settings(CsvOptions(), None, {"B2": "number"}), ColumnTypes())
     first, second = reader.read_all([("a", data), ("b", data)])
     assert first.table is second.table and (second.start, second.length) == (2, 2)
     assert first.table["B2"].to_pylist() == [7, None] * 2
@@ -329,7 +328,7 @@ def test_like_files_are_read_together(data):
 )
 def test_one_odd_file_among_many_is_named(odd, kind):
     files = [(f"{n}.csv", b"a,b\n" + (odd if n == 13 else b"1,2\n")) for n in range(20)]
-    found = SmallFiles(None, None, {}, ColumnTypes()).read_all(files)
+    found = SmallFiles(Settings(CsvOptions(), None, {}), ColumnTypes()).read_all(files)
     assert [next(found).name for _ in range(13)] == [name for name, _ in files[:13]]
     with pytest.raises(SchemaError, match=f"^13.csv, line.*{kind}"):
         next(found)
@@ -338,7 +337,7 @@ def test_one_odd_file_among_many_is_named(odd, kind):
 def test_a_quote_is_not_closed_by_the_next_file():
     files = [("a", b'a,b\n1,"x\n'), ("b", b'a,b\n2,y"\n')]
     with pytest.raises(SchemaError, match="a, line 2: a quote is opened"):
-        list(SmallFiles(None, ["a"], {}, ColumnTypes()).read_all(files))
+        list(SmallFiles(Settings(CsvOptions(), ["a"], {}), ColumnTypes()).read_all(files))
 
 
 @pytest.mark.parametrize(
@@ -368,18 +367,16 @@ def test_imports_stay_light():
 import io, sys
 import tfrio.formats.text.options
 assert "pyarrow" not in sys.modules
-from tfrio.formats.text.audit import Audit
-from tfrio.formats.text.csv import read_csv, scan_csv
-from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
+tables = [
+    b"a,b\n1,2\n",
+    b'a;b;c;d;e\n1,5;13/4/2024;true;" x";12345678901234567\n;;;;\nNA;2024-01-01;;;\n',
+    b"a;b\n2024-01-01;1\n;\n;2\n",
+    b'{"a": [1]}',
+    b'{"a": [1, "x"], "b": {"c": 1.5}}',
+]
 options = tfrio.CsvOptions(keep_empty_rows=False)
-read_csv(b"a,b\n1,2\n", "a")
-data = b'a;b;c;d;e\n1,5;13/4/2024;true;" x";12345678901234567\n;;;;\nNA;2024-01-01;;;\n'
-scan_csv(lambda: io.BytesIO(data), "a", audit=Audit(None))
-read_csv(data, "a", options)
-read_csv(b"a;b\n2024-01-01;1\n;\n;2\n", "a", options)
-for data in b'{"a": [1]}', b'{"a": [1, "x"], "b": {"c": 1.5}}':
-    types, _ = scan_jsonl(lambda: io.BytesIO(data), "a")
-    list(iter_jsonl(lambda: io.BytesIO(data), "a", None, types))
+for data in tables:
+    tfrio.convert(io.BytesIO(data), io.BytesIO(), csv=options)
 assert "pandas" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

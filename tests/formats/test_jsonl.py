@@ -6,6 +6,7 @@ import json
 from unittest import mock
 
 import pytest
+from formats.text_reading import rows_of, scan
 from hypothesis import given
 from hypothesis import strategies as st
 from support import gzipped
@@ -13,21 +14,18 @@ from support import gzipped
 from tfrio.errors import SchemaError
 from tfrio.formats.text import jsonl, streams
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
+from tfrio.formats.text.jsonl import read_jsonl
 
 
 def read(*files, block=1 << 20, **more):
     files = [file.encode() if isinstance(file, str) else file for file in files]
-    openers = [lambda file=file: io.BytesIO(file) for file in files]
     types, total, rows = ColumnTypes(), 0, []
     with mock.patch.object(streams, "BLOCK_BYTES", block):
-        for opener in openers:
-            seen, count = scan_jsonl(opener, "a.jsonl", **more)
+        for file in files:
+            seen, count = scan(read_jsonl, io.BytesIO(file), "a.jsonl", **more)
             types, total = types.merge(seen), total + count
-        for opener in openers:
-            for batch in iter_jsonl(opener, "a.jsonl", None, types, **more):
-                batch.validate(full=True)
-                rows += batch.to_pylist()
+        for file in files:
+            rows += rows_of(read_jsonl, io.BytesIO(file), "a.jsonl", types, **more)
     assert len(rows) == total
     return rows
 
@@ -109,8 +107,6 @@ def test_columns():
         {"b": 2, "a": 1},
         {"b": None, "a": None},
     ]
-    with pytest.raises(SchemaError, match="no line has the key 'x'; the first has 'a', 'b'"):
-        read(TEXT, columns=["x"])
 
 
 def test_stated_types():
@@ -143,6 +139,6 @@ def test_arrow_reads_as_the_standard_library_does(rows, stated):
         except SchemaError as error:
             return str(error)
 
-    with mock.patch.object(jsonl._Block, "_by_arrow", return_value=None):
+    with mock.patch.object(jsonl.JsonBlock, "_by_arrow", return_value=None):
         plain = outcome()
     assert outcome() == plain

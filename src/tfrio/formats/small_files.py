@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
+import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from tfrio.errors import SchemaError
+from tfrio.formats.text.audit import Audit
+from tfrio.formats.text.cells import is_value
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.csv import read_concatenated, read_csv, split_header
-from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.csv import CsvBlock, read_csv, require_columns
+from tfrio.formats.text.header import header_layout
+from tfrio.formats.text.options import CsvOptions, Settings
+from tfrio.formats.text.rows import Layout, may_have_totals, split_rows
+from tfrio.formats.text.streams import count_lines, read_blocks
 from tfrio.schema.feature import Feature
 
 _MOST_FILES = 512
@@ -19,12 +27,7 @@ _MOST_FILES = 512
 
 def text_types(schema: Mapping[str, Feature]) -> dict[str, str]:
     """The dtypes that a schema states, as the readers of text take them."""
-    families = {"bfloat16": "float32"}
-    return {
-        name: families.get(feature.dtype, feature.dtype)
-        for name, feature in schema.items()
-        if feature.dtype is not None
-    }
+    return {name: feature.dtype for name, feature in schema.items() if feature.dtype is not None}
 
 
 class FileRows(NamedTuple):
@@ -36,6 +39,28 @@ class FileRows(NamedTuple):
     length: int
 
 
+def _split_header(data: bytes, options: CsvOptions) -> tuple[Layout, bytes] | None:
+    """Return a file's layout and the text of its rows, if it is a plain table of CSV."""
+    if data.startswith(b"PAR1"):
+        return None
+    if options.encoding or not data.isascii() or b"\0" in data:  # UTF-16 may be ASCII bytes
+        blocks = read_blocks(io.BytesIO(data), "", options.encoding)
+        try:
+            data = b"".join(block for _, block in itertools.islice(blocks, 2))
+            if next(blocks, None):
+                return None
+        except SchemaError:  # reading the file alone will report it
+            return None
+    end = data.find(b"\n") + 1
+    if not (layout := end and header_layout(data[:end], options)):
+        return None
+    if not (body := data[end:].rstrip(b"\r\n")):
+        return layout, b""
+    first = body.partition(b"\n")[0].decode().split(layout.dialect.delimiter)
+    may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
+    return None if may_have_units or may_have_totals(body) else (layout, body + b"\n")
+
+
 class SmallFiles:
     """Reads files, telling Parquet from CSV by content. CSV columns get types across files.
 
@@ -45,15 +70,8 @@ class SmallFiles:
         used: Each state of `types` that a table was read with.
     """
 
-    def __init__(
-        self,
-        csv: CsvOptions | None,
-        columns: Sequence[str] | None,
-        stated: Mapping[str, str],
-        types: ColumnTypes,
-    ) -> None:
-        self._csv, self._columns, self._stated = csv or CsvOptions(), columns, stated
-        self.types = types
+    def __init__(self, settings: Settings, types: ColumnTypes) -> None:
+        self._settings, self.types = settings, types
         self.used: set[ColumnTypes] = set()
         self._at_once = _MOST_FILES
 
@@ -63,10 +81,7 @@ class SmallFiles:
         CSV files with the same header are parsed together. If that fails, half as many are tried,
         until the file that needs to be read alone is found.
         """
-        splits = [
-            None if data.startswith(b"PAR1") else split_header(data, name, self._csv)
-            for name, data in files
-        ]
+        splits = [_split_header(data, self._settings.options) for _, data in files]
         layouts = [split and split[0] for split in splits]
         bodies = [split[1] if split else b"" for split in splits]
         done: dict[int, FileRows] = {}
@@ -75,16 +90,8 @@ class SmallFiles:
             while layout and index not in done:
                 alike = (i for i in range(index, len(files)) if layouts[i] == layout)
                 chosen = list(itertools.islice((i for i in alike if i not in done), self._at_once))
-                names, texts = [files[i][0] for i in chosen], [bodies[i] for i in chosen]
-                found = read_concatenated(
-                    names, texts, layout, self._csv, self._columns, self._stated, self.types
-                )
-                if found:
-                    table, self.types, counts = found
-                    starts = itertools.accumulate(counts, initial=0)
-                    for i, start, count in zip(chosen, starts, counts):
-                        done[i] = FileRows(files[i][0], table, start, count)
-                    self.used.add(self.types)
+                if found := self._read_joined([(files[i][0], bodies[i]) for i in chosen], layout):
+                    done.update(zip(chosen, found))
                     self._at_once = min(4 * self._at_once, _MOST_FILES)
                 elif len(chosen) == 1:
                     break
@@ -95,37 +102,53 @@ class SmallFiles:
                 done[index] = FileRows(name, table, 0, table.num_rows)
             yield done.pop(index)
 
-    def read(self, name: str, data: bytes) -> pa.Table:
-        """One file, alone."""
+    def _read_joined(self, files: list[tuple[str, bytes]], layout: Layout) -> list[FileRows] | None:
+        """Parse the rows of several files as one table, which is far cheaper.
+
+        Return None if a file must be read alone: it has an error, or a line that is not one row.
+        """
+        counts = [count_lines(body) for _, body in files]
+        starts = [0, *itertools.accumulate(counts)]
+        wanted = layout.names if self._settings.columns is None else self._settings.columns
+
+        def place(row: int) -> str:
+            index = bisect.bisect_right(starts, row) - 1
+            return f"{files[index][0]}, line {row - starts[index] + 2}"
+
+        with suppress(SchemaError):
+            require_columns("", wanted, layout.names)
+            found = list(split_rows([(2, b"".join(body for _, body in files))], layout, ""))
+            if len(found) != 1 or found[0].count != starts[-1]:
+                return None
+            block = CsvBlock(found[0], self._settings._replace(columns=wanted), place)
+            types = block.observe(self.types, None)
+            table = pa.Table.from_batches([block.batch(types)])
+            # If a column turns to text, a later error must name the file that caused it.
+            texts = [(field.name,) for field in table.schema if pa.types.is_string(field.type)]
+            if all(types.kinds(path) == self.types.kinds(path) for path in texts):
+                self.types = types
+                self.used.add(types)
+                return [FileRows(f[0], table, *span) for f, *span in zip(files, starts, counts)]
+        return None
+
+    def read(self, name: str, data: bytes, audit: Audit | None = None) -> pa.Table:
+        """Read one file alone."""
         if data.startswith(b"PAR1"):
             return self._read_parquet(name, data)
-        table, self.types = read_csv(
-            data,
-            name,
-            self._csv,
-            columns=self._columns,
-            stated=self._stated,
-            known=self.types,
-            defer=True,
-        )
+        blocks = list(read_csv(io.BytesIO(data), name, self._settings, audit))
+        for block in blocks:
+            self.types = block.observe(self.types, audit)
         self.used.add(self.types)
-        return table
+        empty, *batches = (block.batch(self.types) for block in blocks)
+        return pa.Table.from_batches(batches, empty.schema)
 
     def _read_parquet(self, name: str, data: bytes) -> pa.Table:
         import pyarrow.parquet as pq
 
+        columns = self._settings.columns
         try:
             file = pq.ParquetFile(pa.BufferReader(data))
-            require_columns(name, self._columns or (), file.schema_arrow.names)
-            return file.read(self._columns and list(self._columns), use_threads=False)
+            require_columns(name, columns or (), file.schema_arrow.names)
+            return file.read(columns and list(columns), use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise SchemaError(f"{name} is not a whole Parquet file: {error}") from None
-
-
-def require_columns(name: str, wanted: Sequence[str], present: Sequence[str]) -> None:
-    """Raise if a file lacks one of these columns."""
-    for column in wanted:
-        if column not in present:
-            raise SchemaError(
-                f"{name} has no column {column!r}; it has {', '.join(map(repr, present))}"
-            )

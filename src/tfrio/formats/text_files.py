@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -15,9 +15,9 @@ from tfrio.formats.partition_columns import PartitionColumns
 from tfrio.formats.stored import Input, Passed, StoredFile
 from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.csv import iter_csv, scan_csv
-from tfrio.formats.text.jsonl import iter_jsonl, scan_jsonl
-from tfrio.formats.text.options import CsvOptions, identity
+from tfrio.formats.text.csv import CsvBlock, read_csv
+from tfrio.formats.text.jsonl import JsonBlock, read_jsonl
+from tfrio.formats.text.options import CsvOptions, Settings, identity
 from tfrio.parallel import prefetched
 from tfrio.progress import Progress
 from tfrio.schema.feature import lineage, unknown_names
@@ -37,52 +37,56 @@ class TextInput(Input):
         partitions: PartitionColumns,
     ) -> None:
         super().__init__(files)
-        self._is_json, self._options, self._stated = is_json, options, stated
-        self._partitions = partitions
+        self._is_json, self._partitions = is_json, partitions
+        self._settings = Settings(options or CsvOptions(), None, stated)
         in_folders = [name for name in partitions.names if columns is None or name in columns]
         if columns is not None and in_folders:
             own = self._names_in(files[0])
             columns = [name for name in columns if name in own or name not in in_folders]
-        self._columns = columns
+        keys = columns
         if is_json and columns is not None:
-            self._columns = list(dict.fromkeys(p for name in columns for p in lineage(name)))
+            keys = list(dict.fromkeys(parent for name in columns for parent in lineage(name)))
+        self._settings = self._settings._replace(columns=keys)
         self._types = ColumnTypes()
         self._counts: list[int] = []
         self._scan(show_progress)
         names = self._types.schema.names
-        if is_json and columns is not None:
-            if absent := [name for name in columns if set(names).isdisjoint(lineage(name))]:
-                raise unknown_names("columns", absent, self._names_in(files[0]))
-            self._columns = names
+        if absent := [n for n in columns or () if is_json and set(names).isdisjoint(lineage(n))]:
+            raise unknown_names("columns", absent, self._names_in(files[0]))
         self.length = sum(self._counts)
         added = [(name, partitions.type_of(name)) for name in in_folders if name not in names]
         self._schema = pa.schema([*self._types.schema, *added])
         self.names = self._schema.names
         if not self.names:
             raise SchemaError(f"{files[0].name} is empty: it has no columns")
-        self.settings = [identity(options or CsvOptions()), str(self._schema)]
+        self.settings = [identity(self._settings.options), str(self._schema)]
+
+    def _blocks(
+        self, opened: IO[bytes], name: str, settings: Settings, audit: Audit
+    ) -> Iterator[CsvBlock | JsonBlock]:
+        return (read_jsonl if self._is_json else read_csv)(opened, name, settings, audit)
 
     def _names_in(self, file: StoredFile) -> list[str]:
-        scan = scan_jsonl if self._is_json else scan_csv
-        types, _ = scan(file.open, file.name, self._options)
+        types, options = ColumnTypes(), self._settings.options
+        with file.open() as opened:
+            for block in self._blocks(
+                opened, file.name, Settings(options), audit := Audit(options)
+            ):
+                types = block.observe(types, audit)
         return list(types.schema.names)
 
     def _scan(self, show_progress: bool | None) -> None:
-        scan = scan_jsonl if self._is_json else scan_csv
-        total, audit = sum(file.stat.size for file in self.files), Audit(self._options)
+        total, audit = sum(file.stat.size for file in self.files), Audit(self._settings.options)
         with contextlib.closing(Progress(show_progress, "Finding types", total)) as progress:
             for file in self.files:
-                self._types, count = scan(
-                    lambda file=file: _Watched(file.open(), progress),  # type: ignore[misc,arg-type]
-                    file.name,
-                    self._options,
-                    columns=self._columns,
-                    stated=self._stated,
-                    known=self._types,
-                    audit=audit,
-                )
+                count = position = 0
+                with file.open() as opened:
+                    for block in self._blocks(opened, file.name, self._settings, audit):
+                        self._types = block.observe(self._types, audit)
+                        nbytes = opened.tell() - position
+                        progress.advance(nbytes, block.count, nbytes)
+                        count, position = count + block.count, position + nbytes
                 self._counts.append(count)
-                progress.advance(0, count, 0)
         audit.finish(self._types)
 
     def parts(self, start: int) -> Generator[Any, None, None]:
@@ -96,14 +100,14 @@ class TextInput(Input):
             if 0 < count <= start:
                 yield Passed(count)
             elif count:
-                yield from self._tables_of(file)
+                with file.open() as opened:
+                    yield from self._tables_of(file, opened)
             start -= count
 
-    def _tables_of(self, file: StoredFile) -> Iterator[Table]:
-        read, fill = iter_jsonl if self._is_json else iter_csv, self._partitions.fill
-        own_names = functools.cache(lambda: self._names_in(file))
-        given = file.open, file.name, self._options, self._types
-        for batch in read(*given, columns=self._columns, stated=self._stated):
+    def _tables_of(self, file: StoredFile, opened: IO[bytes]) -> Iterator[Table]:
+        own_names, fill = functools.cache(lambda: self._names_in(file)), self._partitions.fill
+        blocks = self._blocks(opened, file.name, self._settings, Audit(self._settings.options))
+        for batch in (block.batch(self._types) for block in blocks if block.count):
             have = dict(zip(batch.schema.names, batch.columns))
             # JSON Lines gives nulls for a key that only other files have.
             for name in have.keys() & self._partitions.names if self._is_json else ():
@@ -114,24 +118,3 @@ class TextInput(Input):
                 for f in self._schema
             ]
             yield Table(pa.RecordBatch.from_arrays(arrays, self.names))
-
-
-class _Watched:
-    """A file that moves a progress bar as it is read."""
-
-    def __init__(self, file: Any, progress: Progress) -> None:
-        self._file, self._progress = file, progress
-
-    def read(self, size: int = -1) -> bytes:
-        data: bytes = self._file.read(size)
-        self._progress.advance(len(data), 0, len(data))
-        return data
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-    def __enter__(self) -> _Watched:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()

@@ -80,7 +80,7 @@ def test_keys_and_context(tmp_path, path):
 def test_the_listing_may_be_a_file_or_empty(tmp_path, path):
     pd.DataFrame(listing(tmp_path, ["v\n1\n", "v\n2\n"])).to_csv(tmp_path / "list.csv", index=False)
     assert [record["v"] for record in records(tmp_path / "list.csv", path)] == [[1], [2]]
-    assert records({"uri": [], "g": []}, path) == []
+    assert records({"uri": [], "g": []}, tmp_path / "empty") == []
 
 
 def test_missing_files(tmp_path, path):
@@ -212,6 +212,6 @@ def test_parsing_files_together_changes_nothing(tmp_path_factory, files):
 
     folder = tmp_path_factory.mktemp("files")
     table = listing(folder, files, g=[0] * len(files))
-    with mock.patch("tfrio.formats.small_files.split_header", return_value=None):
+    with mock.patch("tfrio.formats.small_files._split_header", return_value=None):
         alone = attempt(), attempt(prepare=lambda frame: frame[::-1])
     assert (attempt(), attempt(prepare=lambda frame: frame[::-1])) == alone

@@ -44,8 +44,8 @@ class _Tally:
 class Audit:
     """What the first pass finds beside the types. `finish` raises or warns, once for all files."""
 
-    def __init__(self, options: CsvOptions | None) -> None:
-        self._words = NO_VALUE if options is None or options.missing is None else ("",)
+    def __init__(self, options: CsvOptions) -> None:
+        self._words = NO_VALUE if options.missing is None else ("",)
         self._tallies = collections.defaultdict[KeyPath, _Tally](_Tally)
         self._nulls = collections.defaultdict[KeyPath, collections.Counter[str]](
             collections.Counter

@@ -216,6 +216,8 @@ class TextColumn:
             except ValueError:
                 return None
 
+        if self.path not in types.columns:
+            raise SchemaError(f"{self.place(0)}: the header has changed since it was first read")
         values = attempt(self.text)
         if values is None:
             raise self._misfit(self.first(lambda some: attempt(some) is None), None)

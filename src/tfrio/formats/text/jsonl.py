@@ -6,8 +6,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Container, Iterator, Sequence
+from typing import IO, TypeAlias
 
 import pyarrow as pa
 from pyarrow import json as arrow_json
@@ -18,8 +18,8 @@ from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import NO_VALUE, SPACES, is_among, without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, TextColumn, label
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
-from tfrio.formats.text.options import CsvOptions
-from tfrio.formats.text.streams import Opener, read_blocks
+from tfrio.formats.text.options import CsvOptions, Settings
+from tfrio.formats.text.streams import read_blocks
 
 # Numbers are `_Number`, a kind of str.
 _Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | bool | None"
@@ -31,47 +31,14 @@ _WORDS = (*NO_VALUE, "nan")
 _FLOAT = Kind.NUMBER | Kind.FRACTION
 
 
-def scan_jsonl(
-    open: Opener,
-    name: str,
-    options: CsvOptions | None = None,
-    *,
-    columns: Sequence[str] | None = None,
-    stated: Mapping[str, str] = {},
-    known: ColumnTypes | None = None,
-    audit: Audit | None = None,
-) -> tuple[ColumnTypes, int]:
-    """The first pass over a file: its evidence merged into `known`, and its number of rows.
-
-    `stated` names a nested value as `parent/child`, and applies to the items of a list. A column
-    that the file lacks is not an error, since another file may have it: see `iter_jsonl`.
-    """
-    types, count = known or ColumnTypes(), 0
-    for block in _blocks(open, name, options, columns, stated):
-        types = block.observe(types, audit or Audit(options))
-        count += block.count
-    return types, count
-
-
-def iter_jsonl(
-    open: Opener,
-    name: str,
-    options: CsvOptions | None,
-    types: ColumnTypes,
-    *,
-    columns: Sequence[str] | None = None,
-    stated: Mapping[str, str] = {},
-) -> Iterator[pa.RecordBatch]:
-    """The second pass: batches with the columns and types of all the files scanned."""
-    types.check()
-    names = types.schema.names if columns is None else list(dict.fromkeys(columns))
-    for block in _blocks(open, name, options, columns, stated):
-        if absent := [column for column in names if (column,) not in types.columns]:
-            raise SchemaError(
-                f"{name}: no line has the key {', '.join(map(repr, absent))}; the first has "
-                f"{', '.join(map(repr, block.parse()[0][0]))}"
-            )
-        yield block.batch(types, names)
+def read_jsonl(file: IO[bytes], name: str, settings: Settings, _: Audit) -> Iterator[JsonBlock]:
+    """Yield a file's blocks. A key that it lacks is no error, since another file may have it."""
+    given = settings.options
+    # JSON has one decimal mark, whatever the CSV files beside it use.
+    options = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
+    for line, data in read_blocks(file, name, given.encoding, [b'":']):
+        if not data.isspace() and data:
+            yield JsonBlock(data, line, name, settings._replace(options=options))
 
 
 class _Number(str):
@@ -141,25 +108,17 @@ def _descendants(path: KeyPath, array: pa.Array) -> Iterator[tuple[KeyPath, pa.A
         yield from _descendants((*path, None), array.flatten())
 
 
-class _Block:
+class JsonBlock:
     """Consecutive lines of a file."""
 
-    def __init__(
-        self,
-        data: bytes,
-        line: int,
-        name: str,
-        options: CsvOptions,
-        columns: Sequence[str] | None,
-        stated: Mapping[str, str],
-    ) -> None:
+    def __init__(self, data: bytes, line: int, name: str, settings: Settings) -> None:
         self.data, self.line, self.name = data, line, name
-        self.options, self.columns, self.stated = options, columns, stated
+        self.options, self.columns, self.stated = settings
         lines = [text for text in map(bytes.strip, data.splitlines()) if text]
         self.count = len(lines)
-        self.words = _WORDS if options.missing is None else ("",)
+        self.words = _WORDS if self.options.missing is None else ("",)
         # Arrow takes objects however they are laid out, and recurses without a limit.
-        self.plain = not options.missing and all(
+        self.plain = not self.options.missing and all(
             text[0] == 123 and text[-1] == 125 and text.count(b"[") + text.count(b"{") < 1000
             for text in lines
         )
@@ -190,18 +149,18 @@ class _Block:
             cells.values(types)
         return types
 
-    def batch(self, types: ColumnTypes, names: list[str]) -> pa.RecordBatch:
+    def batch(self, types: ColumnTypes) -> pa.RecordBatch:
         """The block's rows."""
-        struct = pa.struct([types.schema.field(name) for name in names])
         # Arrow guesses at dates, and some versions lose the nulls in a list of nothing else.
         if not any(
             column.kinds & Kind.DATE or (path[-1] is None and not column.kinds)
             for path, column in types.columns.items()
         ):
-            table = self._by_arrow(pa.schema(list(struct)))
+            table = self._by_arrow(types.schema)
             if table is not None:
                 return table.combine_chunks().to_batches()[0]
-        return pa.RecordBatch.from_struct_array(self._build((), struct, *self.parse(), types))
+        rows = self._build((), types.type_of(()), *self.parse(), types)
+        return pa.RecordBatch.from_struct_array(rows)
 
     def parse(self) -> tuple[list[dict[str, _Json]], list[int]]:
         """The objects and their line numbers."""
@@ -379,18 +338,3 @@ class _Block:
         else:
             return self._cells(path, values, lines, types.columns[path].stated).values(types)
         return pa.Array.from_buffers(type, len(values), buffers, children=children)
-
-
-def _blocks(
-    open: Opener,
-    name: str,
-    options: CsvOptions | None,
-    columns: Sequence[str] | None,
-    stated: Mapping[str, str],
-) -> Iterator[_Block]:
-    given = options or CsvOptions()
-    # JSON has one decimal mark, whatever the CSV files beside it use.
-    cells = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
-    for line, data in read_blocks(open, name, given.encoding, [b'":']):
-        if not data.isspace() and data:
-            yield _Block(data, line, name, cells, columns, stated)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 from tfrio.errors import one_of, whole_number
 
@@ -92,6 +93,20 @@ class CsvOptions:
                 object.__setattr__(self, field, tuple(map(str, words)))
         if self.names is not None and not 0 < len(set(self.names) - {""}) == len(self.names):
             raise ValueError(f"names must be distinct and not empty, not {list(self.names)}")
+
+
+class Settings(NamedTuple):
+    """How to read every file of one call.
+
+    Attributes:
+        columns: The columns to read, in this order. By default, all.
+        stated: A dtype name, or "number", for each column whose type is not to be inferred. A
+            nested value is named as `parent/child`, and a list's dtype is that of its items.
+    """
+
+    options: CsvOptions = CsvOptions()
+    columns: Sequence[str] | None = None
+    stated: Mapping[str, str] = {}
 
 
 def identity(options: CsvOptions) -> dict[str, object]:

@@ -7,8 +7,8 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING
 
 from tfrio.columns.column import batch_bytes
@@ -18,7 +18,6 @@ from tfrio.formats.text.options import option
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-Opener = Callable[[], IO[bytes]]
 # The number of a block's first line, and its text.
 Block = tuple[int, bytes]
 
@@ -42,24 +41,23 @@ def is_ascii_text(data: bytes) -> bool:
 
 
 def read_blocks(
-    open: Opener, name: str, encoding: str | None, separators: Sequence[bytes] = ()
-) -> Generator[Block, None, None]:
+    file: IO[bytes], name: str, encoding: str | None, separators: Sequence[bytes] = ()
+) -> Iterator[Block]:
     """A file as blocks of whole lines in UTF-8.
 
     Each column of a block has a fixed cost, so blocks are larger where a line holds thousands of
     the `separators` that go between columns.
     """
-    with closing(_decompressed(open, name)) as chunks:
-        line = 1
-        for block in _line_blocks(_decoded(chunks, name, encoding), separators):
-            if b"\0" in block:
-                place = line + count_lines(block[: block.index(b"\0")])
-                raise SchemaError(
-                    f"{name}, line {place}: found a NUL byte, so this is not a text file, or "
-                    f"its encoding must be given with {option('encoding')}"
-                )
-            yield line, block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
-            line += count_lines(block)
+    line = 1
+    for block in _line_blocks(_decoded(_decompressed(file, name), name, encoding), separators):
+        if b"\0" in block:
+            place = line + count_lines(block[: block.index(b"\0")])
+            raise SchemaError(
+                f"{name}, line {place}: found a NUL byte, so this is not a text file, or its "
+                f"encoding must be given with {option('encoding')}"
+            )
+        yield line, block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
+        line += count_lines(block)
 
 
 class _Storage(io.RawIOBase):
@@ -78,9 +76,8 @@ class _Storage(io.RawIOBase):
         return len(data)
 
 
-def _decompressed(open: Opener, name: str) -> Generator[bytes, None, None]:
+def _decompressed(file: IO[bytes], name: str) -> Iterator[bytes]:
     with ExitStack() as stack:
-        file = stack.enter_context(open())
         storage = _Storage(file)
         stream: IO[bytes]
         stream = buffered = io.BufferedReader(storage)

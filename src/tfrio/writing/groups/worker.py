@@ -18,9 +18,10 @@ from tfrio.columns.from_python import unified
 from tfrio.columns.tables import Table
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError, SchemaError
-from tfrio.formats.small_files import FileRows, SmallFiles, require_columns
+from tfrio.formats.small_files import FileRows, SmallFiles
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.csv import require_columns
+from tfrio.formats.text.options import CsvOptions, Settings
 from tfrio.parallel import Threads, ordered_map
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, splits_from
@@ -170,7 +171,7 @@ class _RecordBuilder:
         self._job, self._outcome, self._floats = job, outcome, set(hints.floats)
         columns = None if job.prepare else job.series
         stated = {name: job.stated.get(name, "number") for name in columns or ()}
-        self._reader = SmallFiles(job.csv, columns, stated, hints.cells)
+        self._reader = SmallFiles(Settings(job.csv or CsvOptions(), columns, stated), hints.cells)
         self._notes = outcome.notes = Notes(self._reader.used)
         self._files = self._parsed(files)
         self._index = -1

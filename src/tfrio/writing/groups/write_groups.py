@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import numbers
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -23,8 +22,7 @@ from tfrio.formats.small_files import SmallFiles, text_types
 from tfrio.formats.source import digest
 from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.csv import scan_csv
-from tfrio.formats.text.options import CsvOptions
+from tfrio.formats.text.options import CsvOptions, Settings
 from tfrio.parallel import Threads
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
@@ -146,12 +144,12 @@ def _hiding_credentials() -> Iterator[None]:
 
 
 def _read_listing(location: Location) -> object:
-    name, data, options = str(location), location.read(), CsvOptions(keep_empty_rows=False)
+    options = CsvOptions(keep_empty_rows=False)
+    reader, audit = SmallFiles(Settings(options), ColumnTypes()), Audit(options)
     try:
-        if not data.startswith(b"PAR1"):
-            audit = Audit(options)
-            audit.finish(scan_csv(lambda: io.BytesIO(data), name, options, audit=audit)[0])
-        return SmallFiles(options, None, {}, ColumnTypes()).read(name, data)
+        table = reader.read(str(location), location.read(), audit)
+        audit.finish(reader.types)
+        return table
     except SchemaError as error:
         raise SchemaError(
             f"{error}. A listing takes no options: load it, and pass the table"
