@@ -13,9 +13,16 @@ import pyarrow as pa
 from pyarrow import json as arrow_json
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.arrays import offsets, strings, validity
 from tfrio.formats.text.audit import Audit
-from tfrio.formats.text.cells import NO_VALUE, SPACES, is_among, without_missing
+from tfrio.formats.text.cells import (
+    NO_VALUE,
+    SPACES,
+    is_among,
+    offsets,
+    strings,
+    validity,
+    without_missing,
+)
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, TextColumn, label
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
 from tfrio.formats.text.options import CsvOptions, Settings

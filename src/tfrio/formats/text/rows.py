@@ -19,8 +19,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.arrays import strings
-from tfrio.formats.text.cells import SPACES, is_among, is_value
+from tfrio.formats.text.cells import SPACES, is_among, is_value, strings
 from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
 from tfrio.formats.text.streams import Block, count_lines
 
