@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tfrio.errors import SchemaError
 from tfrio.formats.stored import StoredFile
-from tfrio.formats.text.arrays import strings
+from tfrio.formats.text.cells import strings
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.kinds import Kind, family
 from tfrio.formats.text.options import CsvOptions

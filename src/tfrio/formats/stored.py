@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 import re
@@ -118,8 +117,8 @@ def _format_of(file: StoredFile) -> str:
     failure = None
     for encoding in (None, "latin-1"):  # the second takes any text, whatever it really is
         try:
-            with contextlib.closing(read_blocks(file.open, file.name, encoding)) as blocks:
-                start = next(blocks, (0, b""))[1]
+            with file.open() as opened:
+                start = next(read_blocks(opened, file.name, encoding), (0, b""))[1]
             return "jsonl" if re.match(rb'[\s\[]*\{\s*["}]', start) else "csv"
         except SchemaError as error:
             failure = error
