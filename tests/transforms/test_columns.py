@@ -11,7 +11,7 @@ import pytest
 
 from tfrio.errors import SchemaError
 from tfrio.schema.ragged import Ragged
-from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, threads
+from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization
 
 # No OOV slot, so that looking up whatever lies under a null would raise.
 WORDS = StringLookup(vocabulary=["a", "é", "a rather long token"], num_oov_indices=0)
@@ -294,7 +294,7 @@ def test_results_do_not_depend_on_threads(monkeypatch):
         ]
 
     expected = results()
-    monkeypatch.setattr(threads, "SHARE_BYTES", 16)
-    monkeypatch.setattr(threads, "worker_count", lambda _: 7)
+    monkeypatch.setattr("tfrio.transforms.values.SHARE_BYTES", 16)
+    monkeypatch.setattr("tfrio.transforms.values.worker_count", lambda _: 7)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(results, range(8))) == [expected] * 8

@@ -13,7 +13,6 @@ import tf_keras
 
 import tfrio
 from tfrio import Feature, Hashing, SchemaError, from_keras
-from tfrio.transforms import threads
 
 pytestmark = pytest.mark.framework
 
@@ -54,8 +53,8 @@ def test_shapes_and_nulls():
 
 def test_threads_change_nothing(monkeypatch):
     expected = [Hashing(99)(column).tolist() for column in (STRINGS, INTEGERS)]
-    monkeypatch.setattr(threads, "SHARE_BYTES", 16)
-    monkeypatch.setattr(threads, "worker_count", lambda _: 5)
+    monkeypatch.setattr("tfrio.transforms.values.SHARE_BYTES", 16)
+    monkeypatch.setattr("tfrio.transforms.values.worker_count", lambda _: 5)
     assert [Hashing(99)(column).tolist() for column in (STRINGS, INTEGERS)] == expected
 
 

@@ -138,18 +138,33 @@ def test_tables_are_built_once_and_few_are_kept(monkeypatch):
     sent = pickle.dumps(lookup)
     assert not built
     assert [pickle.loads(sent)(["a"])[0] for _ in range(3)] == [1, 1, 1]
-    assert lookup(["a"])[0] == 1
     assert len(built) == 1
+    assert lookup(["a"])[0] == 1
     assert pickle.dumps(lookup) == sent
 
     monkeypatch.setattr(tables, "CACHE_TABLES", 3)
     for word in "bcdef":
-        StringLookup(vocabulary=[word])([word])
+        pickle.loads(pickle.dumps(StringLookup(vocabulary=[word])))
     assert len(tables._cache) == 3
     monkeypatch.setattr(tables, "CACHE_BYTES", 1)
     lookup.set_vocabulary(["b", "a"])
-    assert lookup(["a"])[0] == 2
+    assert pickle.loads(pickle.dumps(lookup))(["a"])[0] == 2
     assert len(tables._cache) == 1
+
+
+class Tagged(StringLookup):
+    def __init__(self, tag):
+        super().__init__(mask_token=b"\xff")
+        self.tag = tag
+
+
+def test_a_pickle_names_no_private_module():
+    lookup = StringLookup(vocabulary=["a"])
+    assert b"tfrio." not in pickle.dumps(lookup).replace(b"tfrio.vocabulary", b"")
+    unadapted = pickle.loads(pickle.dumps(Tagged("mine")))
+    unadapted.adapt(["a"])
+    again = pickle.loads(pickle.dumps(unadapted))
+    assert (again.tag, again.get_vocabulary()) == ("mine", [b"\xff", "[UNK]", "a"])
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,14 @@ from tfrio.errors import RowError
 from tfrio.schema.ragged import Array
 from tfrio.storage.documents import Document
 from tfrio.transforms.protocol import row_error
-from tfrio.transforms.threads import in_ranges
-from tfrio.transforms.values import Packed, as_byte_strings, is_column, is_missing, token_column
+from tfrio.transforms.values import (
+    Packed,
+    as_byte_strings,
+    in_ranges,
+    is_column,
+    is_missing,
+    token_column,
+)
 
 if TYPE_CHECKING:
     import dask.array
@@ -37,7 +43,7 @@ def _counts(tokenizer: Tokenizer, strings: Array, weights: Array | None = None) 
 
 
 def merge(*parts: Counts) -> Counts:
-    """The sum of one or more counts."""
+    """Add up one or more counts."""
     if len(parts) == 1:
         return parts[0]
     tokens = concat([part.tokens.column() for part in parts])
@@ -112,7 +118,7 @@ class Counter:
 
 
 def _without_nulls(value: object, keep: bool = False) -> object:
-    """Nested Python lists with no nulls, except among the rows of the outermost if `keep`."""
+    """Convert to nested Python lists without nulls. With `keep`, null rows stay."""
     for method in ("to_pylist", "to_list", "tolist"):
         if hasattr(value, method):
             value = getattr(value, method)()

@@ -12,7 +12,6 @@ from tfrio.columns.column import Column
 from tfrio.schema.ragged import Array, Ragged
 from tfrio.transforms import values
 from tfrio.transforms.protocol import ColumnTransform
-from tfrio.transforms.threads import in_ranges
 from tfrio.transforms.vocabulary import refuse_unsupported
 
 
@@ -28,6 +27,7 @@ class Hashing(ColumnTransform):
         name: Has no effect.
     """
 
+    __module__ = "tfrio"
     _is_elementwise = True
 
     def __init__(
@@ -50,7 +50,7 @@ class Hashing(ColumnTransform):
             self._mask = values.within("mask_value, if not a string,", mask_value, values.INT64)
 
     def __call__(self, column: Iterable[object]) -> Array | Ragged:
-        """The id of each value in a column, whose rows may also be lists or arrays.
+        """Return the id of each value in a column, whose rows may also be lists or arrays.
 
         Returns:
             An int64 array of the column's shape, which is a masked array if any row is null;
@@ -63,7 +63,7 @@ class Hashing(ColumnTransform):
         return f"Hashing(num_bins={self._bins}, mask_value={mask}, salt={self._salt})"
 
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """The ids of a column in the internal layout."""
+        """Return the ids of a column in the internal layout."""
         integers = not column.is_spans if self._mask is None else isinstance(self._mask, int)
         column = values.as_tokens(column, integers)
         mask = str(self._mask).encode() if isinstance(self._mask, int) else self._mask
@@ -71,7 +71,7 @@ class Hashing(ColumnTransform):
         fill = hasher.integers if integers else hasher.strings
         tokens = values.flat_values(column)
         ids = np.empty(len(tokens), np.int64)
-        in_ranges(lambda at: fill(tokens[at], ids[at]), tokens)
+        values.in_ranges(lambda at: fill(tokens[at], ids[at]), tokens)
         return values.with_ids(column, ids)
 
     def _to_column(self, data: object) -> Column:

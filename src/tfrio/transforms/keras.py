@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tfrio.errors import warn
 from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path, read_json
-from tfrio.transforms import files
 from tfrio.transforms.hashing import Hashing
 from tfrio.transforms.lookup import IntegerLookup, StringLookup
 from tfrio.transforms.text import TextVectorization
 from tfrio.transforms.values import Token
-from tfrio.transforms.vocabulary import Words
+from tfrio.transforms.vocabulary import FORMAT, Words
 
 if TYPE_CHECKING:
     from keras.layers import Layer
@@ -50,7 +49,7 @@ def _is_from_keras(kind: type) -> bool:
 
 
 def is_keras_layer(value: object) -> bool:
-    """Whether this is a Keras 2 or Keras 3 layer of any kind."""
+    """Return whether this is a Keras 2 or Keras 3 layer of any kind."""
     return any(kind.__name__ == "Layer" and _is_from_keras(kind) for kind in type(value).__mro__)
 
 
@@ -60,7 +59,7 @@ def from_keras(
     vocabulary: Words | None = None,
     storage_options: StorageOptions = None,
 ) -> Converted:
-    """The transform that gives the same ids as a Keras layer.
+    """Make the transform that gives the same ids as a Keras layer.
 
     Args:
         source: A Keras 2 or 3 `TextVectorization`, `StringLookup`, `IntegerLookup` or `Hashing`;
@@ -116,9 +115,9 @@ def from_keras(
 
 
 def from_file(path: PathLike, storage_options: StorageOptions = None) -> Converted:
-    """The transform in a JSON file: one that `save` wrote, or a Keras config with its words."""
+    """Load a JSON file that `save` wrote, or a Keras config with its words."""
     document = read_json(path, storage_options)
-    if document.get("format") != files.FORMAT:
+    if document.get("format") != FORMAT:
         return from_keras(path, storage_options=storage_options)
     kinds = (TextVectorization, IntegerLookup)
     # `load` refuses a class that is not its own.
@@ -156,8 +155,8 @@ def _layer_words(layer: Layer) -> list[Token]:
 
 
 def _read_config(source: Document) -> tuple[type[Converted], Document]:
-    """The class that a config belongs to, and its options."""
-    if source.get("format") == files.FORMAT:
+    """Return the class that a config belongs to, and its options."""
+    if source.get("format") == FORMAT:
         raise ValueError(f"this was written by save(); use {source.get('class')}.load")
     # Keras leaves the class out, so people add it under a key of their own.
     labels = {

@@ -9,11 +9,11 @@ import numpy as np
 from tfrio._core.tokenize import Tokenizer
 from tfrio.columns.column import Column
 from tfrio.errors import RowError, one_of
-from tfrio.transforms.threads import in_ranges
 from tfrio.transforms.values import (
     INT64,
     as_tokens,
     flat_values,
+    in_ranges,
     parse_salt,
     readable,
     shown,
@@ -48,6 +48,7 @@ class StringLookup(VocabularyTransform):
         salt: One or two integers: hash with SipHash under this key, instead of FarmHash.
     """
 
+    __module__ = "tfrio"
     _is_elementwise = True
     _kind = "StringLookup"
 
@@ -88,7 +89,7 @@ class StringLookup(VocabularyTransform):
         super().__init__(options, vocabulary, mask, oov, buckets)
 
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """The ids of a column in the internal layout."""
+        """Return the ids of a column in the internal layout."""
         vocabulary = self._ready().native()
         column = as_tokens(column, integers=False)
         strings = flat_values(column)
@@ -120,6 +121,7 @@ class IntegerLookup(VocabularyTransform):
         name: Has no effect.
     """
 
+    __module__ = "tfrio"
     _is_elementwise = True
     _kind = "IntegerLookup"
     _integers = True
@@ -162,7 +164,7 @@ class IntegerLookup(VocabularyTransform):
         super().__init__(options, vocabulary, mask, oov, buckets)
 
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """The ids of a column in the internal layout."""
+        """Return the ids of a column in the internal layout."""
         vocabulary = self._ready().native()
         column = as_tokens(column, integers=True)
         numbers = flat_values(column)
@@ -173,7 +175,7 @@ class IntegerLookup(VocabularyTransform):
 
 
 def _checked(tokens: Column, ids: Column, oov_slots: int) -> Column:
-    """The ids, unless an unknown token had no slot to go to, which the lookup marks with -1."""
+    """Return the ids. Raises RowError for an unknown token with no OOV slot, marked by -1."""
     if not oov_slots and (unknown := ids.values < 0).any():
         position = int(unknown.argmax())
         raise RowError(

@@ -28,22 +28,22 @@ class ColumnTransform(abc.ABC):
 
     @abc.abstractmethod
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """One row of result for each row. A null stays null, and a bad value raises RowError."""
+        """Return one row for each row. A null stays null, and a bad value raises RowError."""
 
     @abc.abstractmethod
     def _digest(self) -> str:
-        """A hash of whatever decides the result, which is the same in every process."""
+        """Hash whatever decides the result, alike in every process."""
 
     def _id_digest(self) -> str | None:
         """Hash only what decides the meaning of an id. Return None if the result is not ids."""
         return None
 
     def _to_column(self, data: object) -> Column:
-        """A column in the user's own type, as `transform_column` takes it. Raises RowError."""
+        """Convert a user's column for `transform_column`. Raises RowError."""
         return from_any.to_column(data)
 
     def _call(self, data: object, rng: np.random.Generator | None = None) -> Array | Ragged:
-        """The transform as users call it: their column in, and an array or `Ragged` out."""
+        """Transform a user's column to an array or a `Ragged`."""
         try:
             result: Array | Ragged = to_numpy(self.transform_column(self._to_column(data), rng))
         except RowError as error:
@@ -62,7 +62,7 @@ class ColumnTransform(abc.ABC):
 
 
 def row_error(error: RowError, within: str = "") -> SchemaError:
-    """The error that the user sees, with `row` and `problem` as attributes."""
+    """Make the error that the user sees, with `row` and `problem` as attributes."""
     public = error.at(f"{within}row {error.row}")
     vars(public.stating(error.problem)).update(row=error.row)
     return public
@@ -79,7 +79,7 @@ def vocabulary_of(steps: Sequence[Step]) -> str | None:
 
 
 def takes_rng(step: Step) -> bool:
-    """Whether a step is random: a function is if it has a parameter named `rng`."""
+    """Return whether a step is random. A function is if it has a parameter named `rng`."""
     if isinstance(step, ColumnTransform):
         return step._is_random
     if inspect.isfunction(step) and not vars(step):  # asked for each batch, and `signature` is slow
@@ -112,7 +112,7 @@ def run_steps(steps: Sequence[Step], data: object, rng: np.random.Generator | No
 
 
 def apply_steps(steps: Sequence[Step], column: Column, rng: np.random.Generator | None) -> Column:
-    """As `run_steps`, but the result must be one column with as many rows as came in."""
+    """Run the steps, and check that they give one column with as many rows as came in."""
     result = from_any.to_column(run_steps(steps, column, rng))
     if len(result) != len(column):
         raise RowError(

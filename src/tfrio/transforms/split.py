@@ -108,7 +108,7 @@ def _below(column: Column, folders: Sequence[str]) -> Column:
 
 
 def mix(state: Array) -> Array:
-    """SplitMix64's output function."""
+    """Apply SplitMix64's output function."""
     state = state + np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
@@ -116,7 +116,7 @@ def mix(state: Array) -> Array:
 
 
 def _tagged(column: Column) -> tuple[np.uint64 | Array, Array]:
-    """Each value as a kind and 64 bits, equal for values that are equal in any type."""
+    """Reduce each value to a tag and 64 bits, so that equal values of any type hash alike."""
     values, dtype = column.values, str(column.dtype)
     if dtype == dtypes.DECIMAL:  # 1.50 and 1.5 are one key
         texts = spans.to_objects(np.ascontiguousarray(values), True)
@@ -149,7 +149,7 @@ def _labels(split: Split, rows: int, keys: Sequence[tuple[np.uint64 | Array, Arr
 
 
 def labels_by_key(split: Split, rows: int, keys: Mapping[str, Sequence[Part]]) -> Array:
-    """Each row's split, as an index into the fractions."""
+    """Return each row's split, as an index into the fractions."""
     hashed = []
     for name, parts in keys.items():
         tags, bits = np.zeros(rows, np.uint64), np.zeros(rows, np.uint64)
@@ -168,6 +168,6 @@ def labels_by_key(split: Split, rows: int, keys: Mapping[str, Sequence[Part]]) -
 
 
 def labels_by_position(split: Split, segment: int, first: int, rows: int) -> Array:
-    """The splits of some consecutive rows of one segment of the input."""
+    """Return the splits of some consecutive rows of one segment of the input."""
     positions = np.arange(first, first + rows, dtype=np.uint64)
     return _labels(split, rows, [(np.uint64(segment), positions)])

@@ -10,7 +10,7 @@ from tfrio.transforms.protocol import ColumnTransform, Step
 
 
 def steps_of(value: object, storage_options: StorageOptions = None) -> tuple[Step, ...]:
-    """The steps that one value of a `transform=` mapping stands for.
+    """Return the steps that one value of a `transform=` mapping stands for.
 
     It may be a transform, a Keras layer, a function, the path or URL of a saved vocabulary or
     Keras config, or a list of those.

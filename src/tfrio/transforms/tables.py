@@ -1,9 +1,10 @@
-"""A vocabulary's tokens, which are pickled, and its native hash table, which is rebuilt."""
+"""`Table`: a vocabulary's tokens and its native hash table, shared among unpickled copies."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from tfrio.transforms.values import Packed, unsigned_salt
 CACHE_TABLES = 128
 CACHE_BYTES = 256 << 20
 
-_cache: OrderedDict[str, Vocabulary] = OrderedDict()
+_BYTES_PER_TOKEN = 64  # in the offsets and the hash table
+
+_cache: OrderedDict[bytes, Table] = OrderedDict()
 _lock = ProcessLock()
 
 
@@ -33,27 +36,27 @@ class Table:
         self.digest = content.hexdigest()
         self._native: Vocabulary | None = None
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_native": None}
-
     @property
     def size(self) -> int:
         """The number of ids."""
         return len(self.tokens.offsets) - 1 + self.buckets
 
     def native(self) -> Vocabulary:
-        """The hash table, built on first use unless this process has an equal one."""
-        if self._native is None:
-            with _lock:
-                if self.digest not in _cache:
-                    column = self.tokens.column()
-                    _cache[self.digest] = Vocabulary(
-                        column.values, self.masked, self.buckets, unsigned_salt(self.salt)
-                    )
-                _cache.move_to_end(self.digest)
-                self._native = _cache[self.digest]
-                while len(_cache) > CACHE_TABLES or (
-                    len(_cache) > 1 and sum(table.nbytes for table in _cache.values()) > CACHE_BYTES
-                ):
-                    _cache.popitem(last=False)
-        return self._native
+        """Return the hash table, which is built on first use."""
+        with _lock:
+            if self._native is None:
+                column, salt = self.tokens.column(), unsigned_salt(self.salt)
+                self._native = Vocabulary(column.values, self.masked, self.buckets, salt)
+            return self._native
+
+
+def shared_table(document: str, build: Callable[[], Table]) -> Table:
+    """Return the table that this process has for a saved document, or build and keep one."""
+    key = hashlib.sha256(document.encode()).digest()
+    with _lock:
+        _cache[key] = table = _cache.pop(key, None) or build()
+        sizes = [t.tokens.data.nbytes + _BYTES_PER_TOKEN * t.size for t in _cache.values()]
+        while len(sizes) > CACHE_TABLES or (len(sizes) > 1 and sum(sizes) > CACHE_BYTES):
+            _cache.popitem(last=False)
+            del sizes[0]
+    return table

@@ -11,8 +11,7 @@ from tfrio.columns.column import Column
 from tfrio.errors import RowError, one_of, whole_number
 from tfrio.schema.ragged import Array, Ragged, splits_from
 from tfrio.storage.documents import Document
-from tfrio.transforms.threads import in_ranges
-from tfrio.transforms.values import as_tokens, flat_values
+from tfrio.transforms.values import as_tokens, flat_values, in_ranges
 from tfrio.transforms.vocabulary import VocabularyTransform, Words, refuse_unsupported
 
 
@@ -39,6 +38,7 @@ class TextVectorization(VocabularyTransform):
         name: Has no effect.
     """
 
+    __module__ = "tfrio"
     _kind = "TextVectorization"
 
     def __init__(
@@ -60,10 +60,10 @@ class TextVectorization(VocabularyTransform):
         refuse_unsupported(
             output_mode=output_mode, idf_weights=idf_weights, sparse=sparse, encoding=encoding
         )
-        _step(
+        _check_choice(
             "standardize", standardize, "lower_and_strip_punctuation", "lower", "strip_punctuation"
         )
-        _step("split", split, "whitespace", "character")
+        _check_choice("split", split, "whitespace", "character")
         if isinstance(ngrams, Sequence):
             ngrams = [whole_number("each of ngrams", width) for width in ngrams]
             if not ngrams:
@@ -83,7 +83,7 @@ class TextVectorization(VocabularyTransform):
         super().__init__(options, vocabulary, mask="", oov="[UNK]", buckets=1)
 
     def __call__(self, column: Iterable[object]) -> Array | Ragged:
-        """The ids of each text in a column.
+        """Return the ids of each text in a column.
 
         Returns:
             With `output_sequence_length`, an int64 array of that width, which is a masked array
@@ -92,7 +92,7 @@ class TextVectorization(VocabularyTransform):
         return self._call(column)
 
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """The ids of a column in the internal layout."""
+        """Return the ids of a column in the internal layout."""
         vocabulary = self._ready().native()
         tokenizer = Tokenizer(**self._tokenizer_options())
         column = _one_text_each(as_tokens(column, integers=False))
@@ -119,7 +119,7 @@ class TextVectorization(VocabularyTransform):
         }
 
 
-def _step(name: str, value: object, *choices: str) -> None:
+def _check_choice(name: str, value: object, *choices: str) -> None:
     # A saved Keras config holds a function as a dict.
     if callable(value) or isinstance(value, dict):
         raise ValueError(
@@ -131,7 +131,7 @@ def _step(name: str, value: object, *choices: str) -> None:
 
 
 def _one_text_each(column: Column) -> Column:
-    """A column with one string in each row. Like Keras, this also takes the shape (n, 1)."""
+    """Return a column with one string in each row. Like Keras, this also takes the shape (n, 1)."""
     if not column.shape:
         return column
     valid = np.ones(len(column), bool) if column.valid is None else column.valid

@@ -2,64 +2,83 @@
 
 from __future__ import annotations
 
+import itertools
 import reprlib
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tfrio._core import spans
 from tfrio.columns import from_any, from_python
 from tfrio.columns.cast import cast, first_valid_position
-from tfrio.columns.column import Column, Part
+from tfrio.columns.column import Column, Part, span_sizes
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError, whole_number
+from tfrio.parallel import thread_map
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, Ragged
+from tfrio.system import worker_count
 
 INT64 = range(-(2**63), 2**63)
 Token: TypeAlias = bytes | int
+T = TypeVar("T")
+
+# Less than this is done in the calling thread: starting another would cost more than it saves,
+# and a writer that calls with small chunks has threads of its own.
+SHARE_BYTES = 2 << 20
 
 _abridger = reprlib.Repr()
 _abridger.maxstring = _abridger.maxother = 80
 
 
 class Packed(NamedTuple):
-    """Tokens in a form that can be pickled: token `i` is `data[offsets[i]:offsets[i + 1]]`.
+    """Tokens in one buffer: token `i` is `data[offsets[i]:offsets[i + 1]]`.
 
     An integer is the 8 bytes of an int64.
     """
 
     data: Array
     offsets: Array
-    nulls: None = None  # never set, but saved pickles have three fields
+    nulls: None = None  # never set, but released pickles have three fields
 
     @classmethod
     def of(cls, column: Column) -> Packed:
-        """A copy of the values of a column of strings or int64."""
+        """Copy the values of a column of strings or int64."""
         return cls(*spans.join(as_byte_strings(column).values))
 
     def column(self) -> Column:
-        """The tokens as byte strings."""
+        """Return the tokens as a column of byte strings."""
         offsets = np.require(self.offsets, None, "A")  # an unpickled array may not be aligned
         strings = spans.spans_in(self.data, offsets[:-1], offsets[1:])
         return Column("bytes", strings, owners=self.data)
 
     def unpack(self, integers: bool) -> list[Token]:
-        """The tokens as Python objects."""
+        """Return the tokens as Python objects."""
         values = self.data.view(np.int64) if integers else plain_values(self.column())
         tokens: list[Token] = values.tolist()
         return tokens
 
 
 def flat_values(column: Column) -> Array:
-    """The values in one dimension, laid out as native code needs them."""
+    """Return the values as a flat, contiguous and aligned array."""
     values, flags = column.values, column.values.flags
     return (values if flags.c_contiguous and flags.aligned else values.copy()).reshape(-1)
 
 
+def in_ranges(work: Callable[[slice], T], values: Array) -> list[T]:
+    """Call `work` on slices that cover a flat array of spans or integers; results are in order."""
+    sizes = span_sizes(values) if values.dtype.kind == "V" else None
+    shares = min((values.nbytes if sizes is None else int(sizes.sum())) // SHARE_BYTES, len(values))
+    if shares < 2 or (shares := min(shares, worker_count(None))) < 2:
+        return [work(slice(None))]
+    ends = np.arange(len(values)) if sizes is None else sizes.cumsum()
+    edges = [0, *ends.searchsorted(np.arange(1, shares) * ends[-1] // shares), len(values)]
+    return list(thread_map(work, itertools.starmap(slice, itertools.pairwise(edges)), shares))
+
+
 def as_byte_strings(column: Column) -> Column:
-    """A row for each value of a column of strings or int64. An integer is its 8 bytes."""
+    """Flatten a column of strings or int64 to one value a row. An integer is its 8 bytes."""
     values = flat_values(column)
     if column.is_spans:
         return Column("bytes", values, owners=column.owners)
@@ -67,7 +86,7 @@ def as_byte_strings(column: Column) -> Column:
 
 
 def with_ids(tokens: Column, ids: Array) -> Column:
-    """A column of the same shape, with an id for each token, and 0 under null rows."""
+    """Return a column of the same shape, with an id for each token, and 0 under null rows."""
     ids = ids.reshape(tokens.values.shape)
     if tokens.valid is not None and not tokens.splits:
         ids[~tokens.valid] = 0
@@ -75,7 +94,7 @@ def with_ids(tokens: Column, ids: Array) -> Column:
 
 
 def is_column(data: object) -> bool:
-    """Whether this is one column in memory, rather than a table, a value or a stream."""
+    """Return whether this is one column in memory, rather than a table, a value or a stream."""
     if isinstance(data, list | tuple | range | Ragged):
         return True
     if isinstance(data, np.ndarray | np.generic):
@@ -104,12 +123,12 @@ def require_column(data: object) -> None:
 
 
 def is_missing(value: object) -> bool:
-    """Whether this is a null, or the NaN with which pandas marks missing text."""
+    """Return whether this is a null, or the NaN with which pandas marks missing text."""
     return from_python.is_null(value) or (isinstance(value, float) and value != value)
 
 
 def token_column(data: object, integers: bool | None) -> Column:
-    """A user's column as strings or int64; with `integers=None`, as whichever comes first.
+    """Convert a user's column to strings or int64; with `integers=None`, to whichever comes first.
 
     Rows that are lists stay lists, even if they happen to have one length.
     """
@@ -143,7 +162,7 @@ def token_column(data: object, integers: bool | None) -> Column:
 
 
 def as_tokens(column: Column, integers: bool) -> Column:
-    """The column as int64 or as strings. Raises RowError for a value that is not one."""
+    """Convert a column to int64 or to strings. Raises RowError for a value that is not one."""
     if column.dtype == "int64" if integers else column.dtype in dtypes.TEXT:
         return column
     if not integers and _is_all_nan(column):
@@ -171,7 +190,7 @@ def _is_all_nan(column: Column) -> bool:
 
 
 def _exact_integers(column: Column) -> Column:
-    """A float passes only if it is whole, and too small to have been rounded."""
+    """Convert to int64. A float must be whole, and too small to have been rounded."""
     numbers = column.values
     if column.valid is not None and not column.splits:
         numbers = numbers.copy()
@@ -199,7 +218,7 @@ def _why_inexact(value: int | float) -> str:
 
 
 def value_at(column: Column, position: int) -> object:
-    """The value at a position of the flattened values, for an error message."""
+    """Return the value at a position of the flattened values, for an error message."""
     one = column.values.flat[position : position + 1]
     if column.is_spans:
         return readable(spans.to_objects(one, False)[0])
@@ -207,17 +226,17 @@ def value_at(column: Column, position: int) -> object:
 
 
 def shown(value: object) -> str:
-    """A value as an error message gives it."""
+    """Format a value for an error message."""
     return _abridger.repr(value)
 
 
 def shown_token(token: Token | None) -> str:
-    """A token as an error message gives it."""
+    """Format a token for an error message."""
     return shown(readable(token) if isinstance(token, bytes) else token)
 
 
 def readable(token: bytes) -> str | bytes:
-    """A token as a str, unless it is not UTF-8."""
+    """Decode a token, unless it is not UTF-8."""
     try:
         return token.decode()
     except UnicodeDecodeError:
@@ -233,7 +252,7 @@ def within(name: str, value: object, allowed: range) -> int:
 
 
 def parse_salt(salt: object) -> list[int] | None:
-    """The two halves of a SipHash key. As in Keras, one integer serves as both."""
+    """Return the two halves of a SipHash key. As in Keras, one integer serves as both."""
     if salt is None:
         return None
     halves = salt if isinstance(salt, Sequence) else [salt, salt]
@@ -243,5 +262,5 @@ def parse_salt(salt: object) -> list[int] | None:
 
 
 def unsigned_salt(salt: list[int] | None) -> list[int] | None:
-    """The key as native code takes it."""
+    """Return the key as the unsigned integers that native code takes."""
     return salt and [half % 2**64 for half in salt]

@@ -14,11 +14,11 @@ import numpy as np
 from tfrio.columns.column import Column
 from tfrio.errors import RowError, warn, whole_number
 from tfrio.schema.ragged import Array, Ragged
+from tfrio.storage import documents
 from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path
-from tfrio.transforms import files
 from tfrio.transforms.counting import Counter
 from tfrio.transforms.protocol import ColumnTransform, row_error
-from tfrio.transforms.tables import Table
+from tfrio.transforms.tables import Table, shared_table
 from tfrio.transforms.values import (
     Packed,
     Token,
@@ -30,6 +30,8 @@ from tfrio.transforms.values import (
 )
 
 Words: TypeAlias = "Iterable[str | bytes | int] | PathLike"
+
+FORMAT, VERSION = "tfrio.vocabulary", 1
 
 
 def refuse_unsupported(**options: object) -> None:
@@ -53,10 +55,11 @@ def refuse_unsupported(**options: object) -> None:
 
 
 class VocabularyTransform(ColumnTransform):
-    """A vocabulary and the options that say how it is used. Its attributes are pickled."""
+    """A vocabulary and the options that say how it is used. It pickles as what `save` writes."""
 
     _kind: ClassVar[str]
     _integers: ClassVar[bool] = False
+    _pickled: Document | None = None  # kept, since Dask and Spark may pickle it for every task
 
     def __init__(
         self,
@@ -77,7 +80,7 @@ class VocabularyTransform(ColumnTransform):
             self.set_vocabulary(vocabulary)
 
     def __call__(self, column: Iterable[object]) -> Array | Ragged:
-        """The id of each value in a column, whose rows may also be lists or arrays.
+        """Return the id of each value in a column, whose rows may also be lists or arrays.
 
         Returns:
             An int64 array of the column's shape, which is a masked array if any row is null;
@@ -132,7 +135,7 @@ class VocabularyTransform(ColumnTransform):
         self._set_words(words)
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
-        """The tokens in order of id, ready to be a Keras layer's `vocabulary`.
+        """Return the tokens in order of id, ready to be a Keras layer's `vocabulary`.
 
         A token that is not valid UTF-8 is given as bytes.
 
@@ -146,24 +149,64 @@ class VocabularyTransform(ColumnTransform):
         return [readable(token) if isinstance(token, bytes) else token for token in tokens]
 
     def vocabulary_size(self) -> int:
-        """The number of ids, including the mask and OOV slots."""
+        """Return the number of ids, including the mask and OOV slots."""
         return len(self._specials()) if self._table is None else self._table.size
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write the options and vocabulary as JSON, replacing any file at this path or URL."""
         self._ready()
-        files.save(path, self._kind, self._options, self.get_vocabulary(False), storage_options)
+        documents.write_json(path, self._document(), storage_options)
 
     @classmethod
     def load(cls, path: PathLike, *, storage_options: StorageOptions = None) -> Self:
         """Read what `save` wrote, from a path or URL."""
-        options, words = files.load(path, cls._kind, storage_options)
+        document, name = documents.read_json(path, storage_options), display_path(path)
+        if document.get("format") != FORMAT:
+            raise ValueError(f"{name} was not written by save(); for a Keras config use from_keras")
+        documents.check_version(path, document, VERSION)
+        if (found := document.get("class", cls._kind)) != cls._kind:
+            raise ValueError(f"{name} holds a {found}, not a {cls._kind}; use {found}.load")
         try:
-            transform = cls(**options)
-            transform._set_words(transform._tokens(words))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{display_path(path)} is damaged: {error}") from None
+            transform = cls(**_options_in(document))
+            transform._load_words(document["vocabulary"])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{name} is damaged: {error!r}") from None
         return transform
+
+    def _document(self) -> Document:
+        """Return the options and words as JSON. The words leave out the mask and OOV tokens."""
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "class": self._kind,
+            "options": {name: _to_json(value) for name, value in self._options.items()},
+            "vocabulary": [_to_json(word) for word in self.get_vocabulary(False)],
+        }
+
+    def _load_words(self, words: object) -> Table:
+        if not isinstance(words, list):
+            raise ValueError("the vocabulary is not a list")
+        self._set_words(self._tokens([_from_json(word) for word in words]))
+        return self._ready()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._pickled is None:
+            document = self._document()
+            # As text, the words need not be parsed by a process that already has their table.
+            words = None if self._table is None else json.dumps(document["vocabulary"])
+            self._pickled = document | {"vocabulary": words}
+        own = ("_options", "_mask", "_oov", "_buckets", "_table")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Releases up to 0.2.0 pickled the attributes themselves.
+        if document := state.get("_pickled"):
+            base: Any = next(kind for kind in type(self).__mro__ if "_kind" in vars(kind))
+            base.__init__(self, **_options_in(document))
+            if words := document["vocabulary"]:
+                key = f"{self._kind}{self._options}{words}"
+                self._table = shared_table(key, lambda: self._load_words(json.loads(words)))
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         options = "".join(f"{k}={v!r}, " for k, v in self._options.items() if v is not None)
@@ -171,9 +214,9 @@ class VocabularyTransform(ColumnTransform):
         return f"{type(self).__name__}({options}vocabulary=<{size}>)"
 
     def _digest(self) -> str:
-        """A hash of the options and vocabulary that is the same in every process."""
+        """Hash the options and the vocabulary, alike in every process."""
         content = [self._kind, self._options, self._ready().digest]
-        text = json.dumps(content, default=files.to_json, sort_keys=True)
+        text = json.dumps(content, default=_to_json, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _id_digest(self) -> str:
@@ -185,7 +228,7 @@ class VocabularyTransform(ColumnTransform):
         return token_column(data, self._integers)
 
     def _tokenizer_options(self) -> Document:
-        """The arguments of the native tokenizer."""
+        """Return the arguments of the native tokenizer."""
         return {}
 
     def _ready(self) -> Table:
@@ -199,7 +242,7 @@ class VocabularyTransform(ColumnTransform):
         return [self._mask] * (self._mask is not None) + [self._oov] * self._buckets
 
     def _tokens(self, vocabulary: object) -> list[Token | None]:
-        """The tokens in a sequence or column, with None for nulls."""
+        """List the tokens in a sequence or column, with None for nulls."""
         # A set has no order to give ids by.
         unordered = isinstance(vocabulary, Set) and not isinstance(vocabulary, KeysView)
         if not is_column(vocabulary):
@@ -224,11 +267,11 @@ class VocabularyTransform(ColumnTransform):
     def _words_of(
         self, vocabulary: Words, storage_options: StorageOptions = None
     ) -> list[Token | None]:
-        """The words in a `vocabulary` argument, by Keras's rules."""
+        """List the words in a `vocabulary` argument, by Keras's rules."""
         words: list[Token | None]
         specials = self._specials()
         if isinstance(vocabulary, str | os.PathLike):
-            lines = files.read_lines(vocabulary, storage_options)
+            lines = _read_lines(vocabulary, storage_options)
             words = list(lines)
             if self._integers:
                 try:
@@ -266,3 +309,29 @@ class VocabularyTransform(ColumnTransform):
         masked = self._mask is not None
         tokens = Packed.of(self._to_column([self._mask, *words][not masked :]))
         self._table = Table(tokens, masked, self._buckets, self._options.get("salt"))
+        self._pickled = None
+
+
+def _read_lines(path: PathLike, storage_options: StorageOptions) -> list[bytes]:
+    """Read the tokens of a text file, cut as TensorFlow cuts them."""
+    lines = documents.read_bytes(path, storage_options).removesuffix(b"\n").split(b"\n")
+    lines = [line.removesuffix(b"\r") for line in lines]
+    if b"" in lines:
+        raise ValueError(
+            f"line {lines.index(b'') + 1} of {display_path(path)} is blank; "
+            "a vocabulary file has one word a line, without the mask and OOV tokens"
+        )
+    return lines
+
+
+def _to_json(value: object) -> object:
+    """Convert a token or option for JSON, which has no form of its own for bytes."""
+    return {"hex": value.hex()} if isinstance(value, bytes) else value
+
+
+def _from_json(value: object) -> object:
+    return bytes.fromhex(value["hex"]) if isinstance(value, dict) else value
+
+
+def _options_in(document: Document) -> Document:
+    return {name: _from_json(value) for name, value in document["options"].items()}
