@@ -27,7 +27,7 @@ _ALIASES = {"str": "string", "int": "int64", "float": "float32", "date": "dateti
 
 
 def parse(dtype: Any) -> str:
-    """The name of a dtype that a user gave as a name, a NumPy dtype or a Python type."""
+    """Return our name for a dtype given as a name, a NumPy dtype or a Python type."""
     if isinstance(dtype, type) and dtype in (str, bytes, int, float):
         dtype = dtype.__name__
     if isinstance(dtype, str):
@@ -55,7 +55,7 @@ def parse(dtype: Any) -> str:
 
 @functools.lru_cache(256)
 def name_of(dtype: np.dtype[Any]) -> str | None:
-    """Our name for a NumPy dtype, or None if it has none."""
+    """Return our name for a NumPy dtype, or None if it has none."""
     if dtype.kind in "UT":
         return "string"
     if dtype.kind == "S":
@@ -71,25 +71,25 @@ def name_of(dtype: np.dtype[Any]) -> str | None:
 
 
 def is_time(name: str) -> bool:
-    """Whether this is a date, a timestamp, a time of day or a duration."""
+    """Return whether this is a date, a timestamp, a time of day or a duration."""
     return name[-1:] == "]" and _TIME.fullmatch(name) is not None
 
 
 def time_parts(name: str) -> tuple[str, str, str | None]:
-    """A time dtype's family, unit and zone."""
+    """Split a time dtype into its family, unit and zone."""
     match = _TIME.fullmatch(name)
     assert match is not None
     return match[1], match[2], match[3]
 
 
 def time_name(family: str, unit: str, zone: str | None = None) -> str:
-    """The inverse of `time_parts`."""
+    """Join a family, a unit and a zone into a time dtype."""
     return f"{family}[{unit}]" if zone is None else f"{family}[{unit}, {zone}]"
 
 
 @functools.lru_cache(256)
 def storage(name: str) -> np.dtype[Any]:
-    """The NumPy dtype that holds a column's values."""
+    """Return the NumPy dtype that holds a column's values."""
     if name in (*TEXT, DECIMAL):
         return SPAN
     if name == "bfloat16":
@@ -108,12 +108,12 @@ def storage(name: str) -> np.dtype[Any]:
 
 
 def kind_of(name: str) -> int:
-    """The list in which values of this dtype are stored by default."""
+    """Return the kind of list that stores values of this dtype by default."""
     return BYTES_LIST if name in TEXT else FLOAT_LIST if name in FLOATS else INT64_LIST
 
 
 def promote(first: str, second: str) -> str | None:
-    """The dtype of a feature that has had values of both, or None if they cannot share one."""
+    """Return the dtype that one Example feature has for values of both, or None."""
     both = {first, second}
     if first == second:
         return first
@@ -128,7 +128,7 @@ def promote(first: str, second: str) -> str | None:
 
 
 def widen(first: str, second: str) -> str | None:
-    """A dtype to which values of both can be converted without loss, where `promote` has none."""
+    """Return a dtype in which values of both can be compared or held in memory, or None."""
     if is_time(first) and is_time(second):
         (family, unit, zone), (other_family, other_unit, other_zone) = map(
             time_parts, (first, second)

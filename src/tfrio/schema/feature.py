@@ -145,7 +145,7 @@ def _parse_class_names(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _frozen(value: Any) -> Any:
-    """A default as plain, hashable Python values."""
+    """Convert a default to plain, hashable Python values."""
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
         value = value.astimezone(datetime.UTC).replace(tzinfo=None)
     if isinstance(value, datetime.date | np.datetime64):
@@ -207,7 +207,7 @@ class Schema(Mapping[str, Feature]):
         return self._features[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        """As `Mapping.get`, without the cost of an exception for each feature that is absent."""
+        """Look up a feature, without the exception that `Mapping.get` costs if it is absent."""
         return self._features.get(name, default)
 
     def __iter__(self) -> Iterator[str]:
@@ -248,7 +248,7 @@ class Schema(Mapping[str, Feature]):
         sequence_features: Mapping[str, Spec] | None = None,
         overrides: SchemaLike | None = None,
     ) -> Schema:
-        """The schema of the records that a TensorFlow parser accepts.
+        """Make the schema of the records that a TensorFlow parser accepts.
 
         Every record of a write with this schema and `strict=True` parses with the spec.
 
@@ -267,19 +267,19 @@ class Schema(Mapping[str, Feature]):
         return cls(features_of(spec, sequence_features, Schema(overrides)))
 
     def tf_features(self) -> dict[str, Any]:
-        """The spec for `tf.io.parse_example`, or the context's for a SequenceExample."""
+        """Return the spec for `tf.io.parse_example`, or the context's for a SequenceExample."""
         from tfrio.frameworks.tensorflow_parser import specs
 
         return specs(self, sequence=False)
 
     def tf_sequence_features(self) -> dict[str, Any]:
-        """The spec of the feature lists, for `tf.io.parse_sequence_example`."""
+        """Return the spec of the feature lists, for `tf.io.parse_sequence_example`."""
         from tfrio.frameworks.tensorflow_parser import specs
 
         return specs(self, sequence=True)
 
     def tf_parser(self) -> Callable[[Any], dict[str, Any]]:
-        """A function, made of TensorFlow ops alone, that parses one record or a batch of them.
+        """Make a function, of TensorFlow ops alone, that parses one record or a batch of them.
 
         It restores dtypes, shapes, and raw and tensor encodings. Lengths that vary within a batch
         give a `RaggedTensor`. Times stay integers, in their unit.
@@ -367,7 +367,7 @@ def column_names(option: str, names: Any, *, allow_empty: bool = False) -> tuple
 
 
 def unknown_names(option: str, names: Any, known: Any) -> SchemaError:
-    """The error for an option that names columns which do not exist."""
+    """Make the error for an option that names columns which do not exist."""
     known = list(known)
     shown = ", ".join(map(repr, known[:30])) + (", ..." if len(known) > 30 else "")
     return SchemaError(
@@ -377,7 +377,7 @@ def unknown_names(option: str, names: Any, known: Any) -> SchemaError:
 
 
 def is_empty_list(default: Any) -> bool:
-    """Whether a feature's default is `[]`, which only a length that varies can take."""
+    """Return whether a default is `[]`, which only a length that varies can take."""
     return isinstance(default, tuple) and not default
 
 
@@ -411,7 +411,7 @@ def with_open_length(feature: Feature) -> Feature:
 
 
 def null_in_tensor(name: str) -> SchemaError:
-    """The error for a null on its way into a framework, which would drop the mask."""
+    """Make the error for a null on its way into a framework, which would drop the mask."""
     return SchemaError(
         f"feature {name!r} has nulls, which a tensor cannot hold; give it a default, as in "
         f"schema={{{name!r}: tfrio.Feature(default=...)}}, or leave it out with columns="
@@ -419,19 +419,22 @@ def null_in_tensor(name: str) -> SchemaError:
 
 
 def covers(name: str, leaf: str) -> bool:
-    """Whether `leaf` is the column `name`, or a field of the struct of that name."""
+    """Return whether `leaf` is the column `name`, or a field of the struct of that name."""
     return leaf == name or leaf.startswith(name + "/")
 
 
 def lineage(name: str) -> list[str]:
-    """The names that cover this one: "a/b/c" gives "a", "a/b" and "a/b/c"."""
+    """List a name and its parents: "a/b/c" gives "a", "a/b" and "a/b/c"."""
     if "/" not in name:
         return [name]
     return [name[:end] for end, character in enumerate(name + "/") if character == "/"]
 
 
 def merge_shapes(first: Shape | None, second: Shape | None, *, freely: bool) -> Shape | None:
-    """The shape of a feature that has had both. None if there is none, or for any rank."""
+    """Return the shape that fits both. None means that none does or, if `freely`, any rank.
+
+    Only the first dimension may vary, unless `freely` is set, as it is for tensors.
+    """
     if first is None or second is None or first == second:
         return first if first == second else None
     if not freely:

@@ -7,7 +7,7 @@ mixing, appending, copying and repairing all use it.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -151,14 +151,20 @@ def merge_decoded(name: str, first: Feature, second: Feature) -> Feature:
     )
 
 
-def merge_stored(name: str, old: Feature, new: Feature, wording: str = APPENDING) -> Feature:
+def merge_stored(name: str, old: Feature, new: Feature) -> Feature:
     """Merge features whose records will share one manifest, which must read both unchanged."""
-    merged = merge_features(name, old, new, wording)
+    if (
+        old == new
+        and old.nullable == new.nullable
+        and not (has_meaning(new) or new._unset_is_empty)
+    ):
+        return old  # as for most features of most appends
+    merged = merge_features(name, old, new, APPENDING)
     if old.dtype and new.dtype and dtypes.kind_of(old.dtype) != dtypes.kind_of(new.dtype):
-        raise _refusal(wording, name, old, new)
+        raise _refusal(APPENDING, name, old, new)
     is_settled = old.default is not None or old.nullable
     if is_settled and new.default is not None and not _same_default(old.default, new.default):
-        raise _refusal(wording, name, old, new, "a new default would change how old nulls read")
+        raise _refusal(APPENDING, name, old, new, "a new default would change how old nulls read")
     # Nulls keep the value that they had under the narrower shape.
     holder = old if old.default is not None and (old.nullable or new.default is None) else new
     default = holder.default if merged.shape == holder.shape else with_full_default(holder).default
@@ -173,20 +179,21 @@ def _same_default(first: object, second: object) -> bool:
     return bool(a.size and b.size) and len({repr(value) for value in (*a.flat, *b.flat)}) == 1
 
 
-def merge_stored_schemas(schemas: Iterable[Schema], wording: str = APPENDING) -> Schema:
-    """Merge the schemas of records that will share one manifest. What one lacks is nullable."""
-    listed = list(schemas)
+def merge_stored_schemas(schemas: Iterable[Schema], empty: Container[int] = ()) -> Schema:
+    """Merge the schemas of records that will share one manifest. What one lacks is nullable.
+
+    Args:
+        empty: The positions of the schemas that have no records, and so make nothing null.
+    """
     features: dict[str, Feature] = {}
-    for schema in listed:
+    filled = []
+    for position, schema in enumerate(schemas):
+        filled += [] if position in empty else [schema]
         for name, new in schema.items():
-            old = features.get(name)
-            features[name] = new if old is None else merge_stored(name, old, new, wording)
-    return Schema(
-        {
-            name: f if all(name in s for s in listed) else dataclasses.replace(f, nullable=True)
-            for name, f in features.items()
-        }
-    )
+            features[name] = merge_stored(name, features[name], new) if name in features else new
+    for name in {name for schema in filled for name in features.keys() - schema.keys()}:
+        features[name] = dataclasses.replace(features[name], nullable=True)
+    return Schema(features)
 
 
 def _refusal(

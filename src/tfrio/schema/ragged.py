@@ -14,14 +14,14 @@ Record: TypeAlias = dict[str, Any]
 
 
 def splits_from(lengths: Any) -> Array:
-    """Row splits for rows of these lengths."""
+    """Return the row splits for rows of these lengths."""
     splits = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=splits[1:])
     return splits
 
 
 def take_rows(splits: Array, rows: Array) -> tuple[Array, Array]:
-    """The splits of the chosen rows, and the positions of their values."""
+    """Return the splits of the chosen rows, and the positions of their values."""
     starts = splits[:-1][rows]
     lengths = splits[1:][rows] - starts
     taken = splits_from(lengths)
@@ -79,7 +79,7 @@ class Ragged:
         return len(self.row_splits) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        """One row (None if it is null), or a `Ragged` for a slice, indices or a mask."""
+        """Return one row (None if it is null), or a `Ragged` for a slice, indices or a mask."""
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
@@ -106,7 +106,7 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     def to_list(self) -> list[Any]:
-        """Nested Python lists, with None for null rows."""
+        """Convert to nested Python lists, with None for null rows."""
         items = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
         splits = self.row_splits.tolist()
         nulls = [False] * len(self) if self.mask is None else self.mask.tolist()
@@ -115,7 +115,7 @@ class Ragged:
     def to_padded(
         self, length: int | None = None, *, pad_value: Any = None, truncate: bool = False
     ) -> Array:
-        """A dense array, padded on the right; a masked array if there is a `mask`.
+        """Pad the rows on the right, to a dense array, or a masked one if there is a `mask`.
 
         Args:
             length: The width; by default that of the longest row.
@@ -145,13 +145,13 @@ class Ragged:
         return padded if self.mask is None else masked_rows(padded, self.mask)
 
     def to(self, *args: object, **options: object) -> Ragged:
-        """The rows as PyTorch tensors, moved as by `torch.Tensor.to`: `rows.to("cuda")`."""
+        """Convert to PyTorch tensors, moved as by `torch.Tensor.to`: `rows.to("cuda")`."""
         from tfrio.frameworks.torch_ragged import moved
 
         return moved(self, lambda tensor: tensor.to(*args, **options))
 
     def pin_memory(self) -> Ragged:
-        """The rows as tensors in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
+        """Convert to tensors in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
         from tfrio.frameworks.torch_ragged import moved
 
         return moved(self, lambda tensor: tensor.pin_memory())
@@ -177,7 +177,7 @@ def _abridged(row: Any) -> str:
 
 
 def masked_rows(values: Array, nulls: Array) -> Array:
-    """A masked array in which every entry of each null row is masked."""
+    """Mask every entry of each null row."""
     mask = np.empty(values.shape, bool)
     mask[...] = nulls.reshape(nulls.shape + (1,) * (values.ndim - nulls.ndim))
     return np.ma.MaskedArray(values, mask)

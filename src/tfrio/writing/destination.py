@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -10,8 +9,8 @@ from typing import IO, TypeAlias, cast
 
 from tfrio.errors import TfrioError, warn
 from tfrio.schema.feature import Schema, schema_from_json
+from tfrio.schema.merge import merge_stored_schemas
 from tfrio.storage.sets import hive, naming
-from tfrio.storage.sets.commit.merging import merged_schema
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
@@ -273,8 +272,7 @@ def locate_sets(path: object, options: Options) -> list[Location]:
 
 def schema_of(manifests: Iterable[Manifest | None]) -> Schema:
     """The features that the sets of all splits have between them."""
-    schemas = [schema_from_json(manifest.schema) for manifest in manifests if manifest]
-    return functools.reduce(merged_schema, schemas) if schemas else Schema()
+    return merge_stored_schemas(schema_from_json(each.schema) for each in manifests if each)
 
 
 def stored_manifests(path: OutputPath, options: Options) -> list[Manifest]:

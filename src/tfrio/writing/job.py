@@ -12,7 +12,7 @@ from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
 from tfrio.storage.sets.commit.append import AppendTransaction
-from tfrio.storage.sets.commit.merging import check_layout, merged_schema
+from tfrio.storage.sets.commit.merging import check_layout, check_unchanged
 from tfrio.storage.sets.commit.overwrite import OverwriteTransaction
 from tfrio.storage.sets.commit.transaction import Transaction, resume_refused
 from tfrio.storage.sets.manifest import Manifest
@@ -294,7 +294,7 @@ class Job:
             sets.append((added._replace(provenance=provenances[index]), staged))
         manifests = [added for added, _ in sets]
         if tags and self.plan.strict and self.plan.stored:
-            merged_schema(self.plan.stored, schema, strict=True)
+            check_unchanged(self.plan.stored, schema)
         if tags and any(shard.records for added in manifests for shard in added.shards):
             self._destination.warn_of_glob()
         if self._tfds:

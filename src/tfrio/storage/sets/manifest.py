@@ -18,7 +18,7 @@ from tfrio.storage.tfrecord.shard import Shard
 VERSION = 2
 MAX_DOCUMENT_BYTES = 64 << 20
 MANIFEST, INTENT = ".json", ".intent"
-# The first release refuses a "sidecar" that has not the usual name, but ignores unknown keys.
+# A shard's entry has one of these keys in place of "sidecar", if that has not the usual name.
 _RENAMED_SIDECAR = "renamed_sidecar"  # to avoid another set's
 _NAMED_SIDECAR = "named_sidecar"  # by the user
 
@@ -51,24 +51,24 @@ class Manifest(NamedTuple):
         return not (self.partition_by or self.appends)
 
     def append_like(self, tag: str) -> Append | None:
-        """The append that has this tag, or that of another attempt at the same."""
+        """Find the append with this tag, or another attempt with the same `append_id`."""
         start = tag[: naming.ID_DIGITS]
         return next((append for append in self.appends if append.tag.startswith(start)), None)
 
     def part_of(self, tag: str) -> Manifest:
-        """The set with only the shards of the append that is like this tag."""
+        """Return the manifest with only the shards of the append that `append_like` finds."""
         start = f"a{tag[: naming.ID_DIGITS]}"
         return self._replace(shards=[shard for shard in self.shards if start in shard.name])
 
     def to_json(self) -> dict[str, Any]:
-        """The document."""
+        """Return the manifest as JSON values."""
         content = {**self._asdict(), "shards": list(map(_shard_to_json, self.shards))}
         content["appends"] = [append._asdict() for append in self.appends]
         content["provenance"] = self.provenance.to_json()
         return document("manifest", VERSION, **content)
 
     def dumps(self) -> bytes:
-        """The bytes of the document. Raises if there are more than a reader would take."""
+        """Serialize the manifest. Raises if it is larger than a reader would accept."""
         data = dumps(self.to_json())
         if len(data) > MAX_DOCUMENT_BYTES:
             raise TfrioError(
@@ -93,15 +93,13 @@ def _shard_to_json(shard: Shard) -> dict[str, object]:
 
 
 def document(kind: str, version: int = 1, **content: Any) -> dict[str, Any]:
-    """The content, under a format name and version."""
+    """Add a format name and a version to some content."""
     return {"format": f"tfrio-{kind}", "version": version, **content}
 
 
 def dumps(content: Any) -> bytes:
-    """The bytes of a document."""
-    # Indenting is several times slower, and each append writes the whole manifest.
-    indent = 1 if content["version"] == 1 else None
-    return json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n"
+    """Serialize a document."""
+    return json.dumps(content, allow_nan=False).encode() + b"\n"
 
 
 def load(location: Location, stat: Stat, kind: str) -> dict[str, Any]:
@@ -120,7 +118,7 @@ def load(location: Location, stat: Stat, kind: str) -> dict[str, Any]:
 
 
 def is_set_file(name: object) -> bool:
-    """Whether a name from a document is that of a shard or a sidecar, inside the set's folder."""
+    """Return whether a stored name can be a shard's or a sidecar's inside the set's folder."""
     return _is_shard_path(name) or naming.is_parquet_path(name)
 
 
@@ -132,7 +130,7 @@ def _is_shard_path(path: object) -> bool:
 
 
 def parse_shard(entry: Any) -> Shard:
-    """A shard from JSON that cannot be trusted."""
+    """Parse and check a shard's entry."""
     shard = Shard(**{name: entry[name] for name in Shard._fields if name in entry})
     if _NAMED_SIDECAR in entry or _RENAMED_SIDECAR in entry:
         shard = shard._replace(sidecar=entry.get(_NAMED_SIDECAR, entry.get(_RENAMED_SIDECAR)))
@@ -146,7 +144,7 @@ def parse_shard(entry: Any) -> Shard:
 
 
 def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
-    """A manifest from JSON that cannot be trusted. That of an append alone may have no shards."""
+    """Parse and check a manifest. One that describes only an append may have no shards."""
     shards = [parse_shard(entry) for entry in content["shards"]]
     partition_by = tuple(map(str, content.get("partition_by", ())))
     appends = tuple(
@@ -188,7 +186,7 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
 
 
 def read_manifest(location: Location, stat: Stat) -> Manifest:
-    """The manifest at this place."""
+    """Read a manifest. Raises TfrioError if it cannot be used."""
     try:
         return parse_manifest(load(location, stat, "manifest"))
     except (KeyError, TypeError, ValueError) as error:
@@ -196,7 +194,7 @@ def read_manifest(location: Location, stat: Stat) -> Manifest:
 
 
 def unreadable(location: object, error: Exception) -> TfrioError:
-    """The error for a manifest that cannot be used."""
+    """Make the error for a manifest that cannot be used."""
     why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
     problem = f"cannot use the manifest {location}: {why}"
     return TfrioError(f"{problem}; pass manifest=False to read without it").stating(problem)

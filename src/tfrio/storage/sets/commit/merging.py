@@ -7,12 +7,12 @@ import dataclasses
 from tfrio.codec.decode import check_defaults
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.schema.feature import Feature, Schema, schema_from_json, schema_to_json, with_open_length
-from tfrio.schema.merge import merge_stored
+from tfrio.schema.merge import merge_stored_schemas
 from tfrio.storage.sets.manifest import Manifest
 
 
-def merged_manifest(old: Manifest | None, added: Manifest, strict: bool = False) -> Manifest:
-    """The set with the shards of `added` at its end. Raises if the two cannot be one set."""
+def merged_manifest(old: Manifest | None, added: Manifest) -> Manifest:
+    """Add the shards of `added` to the end of a set. Raises if the two cannot be one set."""
     if old is None:
         if not added.shards:
             raise TfrioError(f"the set {added.name!r} was removed during the append")
@@ -21,7 +21,15 @@ def merged_manifest(old: Manifest | None, added: Manifest, strict: bool = False)
     check_layout(old, added.compression, added.partition_by, has_sidecars)
     filled = any(s.records for s in old.shards), any(s.records for s in added.shards)
     before = schema_from_json(old.schema)
-    schema = merged_schema(before, schema_from_json(added.schema), filled, strict)
+    empty = [position for position, has_records in enumerate(filled) if not has_records]
+    schema = merge_stored_schemas([before, schema_from_json(added.schema)], empty)
+    for name, feature in before.items():
+        if feature.shape != schema[name].shape:
+            try:
+                check_defaults({name: schema[name]})
+            except SchemaError:
+                subject = "its default would not fit the wider shape; the set has"
+                raise _clash(name, feature, schema[name], subject) from None
     if (filled[1] and not added.complete) or not old.complete:
         # Records that came serialized may lack any feature, or hold it in any length.
         known = before if added.complete else {}
@@ -53,34 +61,13 @@ def check_layout(
     raise SchemaError(f"the set {old.name!r} was written with {wanted}, so an append must be too")
 
 
-def merged_schema(
-    old: Schema, new: Schema, has_records: tuple[bool, bool] = (True, True), strict: bool = False
-) -> Schema:
-    """Return the schema of a set after an append.
-
-    Args:
-        has_records: Whether there are any records of the old schema, and any of the new.
-        strict: Refuse a new feature, or a wider type or shape.
-    """
-    features = {}
-    for name in {**old, **new}:
-        if name not in new or name not in old:
-            if strict and name not in old:
-                raise SchemaError(f"strict=True, and the set has no feature {name!r}")
-            only = old.get(name) or new[name]
-            is_absent = has_records[name in old]
-            features[name] = dataclasses.replace(only, nullable=only.nullable or is_absent)
-            continue
-        both = features[name] = merge_stored(name, old[name], new[name])
-        if strict and (both.dtype, both.shape) != (old[name].dtype, old[name].shape):
+def check_unchanged(old: Schema, new: Schema) -> None:
+    """Raise if an append adds or widens a feature, which `strict=True` forbids."""
+    for name, both in merge_stored_schemas([old, new]).items():
+        if name not in old:
+            raise SchemaError(f"strict=True, and the set has no feature {name!r}")
+        if (both.dtype, both.shape) != (old[name].dtype, old[name].shape):
             raise _clash(name, old[name], new[name], "strict=True, but the set has")
-        if both.default is not None and both.shape != old[name].shape:
-            try:
-                check_defaults({name: both})
-            except SchemaError:
-                subject = "its default would not fit the wider shape, as the set has"
-                raise _clash(name, old[name], new[name], subject) from None
-    return Schema(features)
 
 
 def _opened(feature: Feature) -> Feature:
