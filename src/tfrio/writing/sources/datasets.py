@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import numpy as np
 
+from tfrio._core.buffers import Buffers
 from tfrio.columns.chunks import Chunk, Serialized
 from tfrio.columns.column import Column, Part, span_sizes
 from tfrio.columns.from_any import Collected
@@ -207,9 +208,11 @@ class _Decoded(Chunk):
             return Collected(values_parts(name, to_rows(column))[name], self.rows)
         return Collected([Part(None, column)], self.rows)
 
-    def buffers(self) -> tuple[list[Any], int, Any]:
-        columns = self._columns.values()
-        return [None if c.values.dtype == object else [Part(None, c)] for c in columns], 0, None
+    def buffers(self) -> Buffers:
+        parts = [
+            None if c.values.dtype == object else [Part(None, c)] for c in self._columns.values()
+        ]
+        return Buffers(self.names, self.rows, parts)
 
     def native_column(self, name: str) -> Any:
         if not self._source.as_arrow:

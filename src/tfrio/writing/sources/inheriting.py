@@ -127,8 +127,10 @@ def _with_provenance(options: Options, sources: Callable[[], Sequence[Provenance
 
 def _check_meanings(inputs: Sequence[DatasetInput], plan: Plan, stored: Schema) -> None:
     """Refuse ids whose meanings disagree before any work. The writer checks again as it goes."""
+    if callable(plan.transform):
+        return
     merged: dict[str, Feature] = {}
-    for each in () if callable(plan.transform) else inputs:
+    for each in inputs:
         for column, feature in each.features.items():
             name = plan.renamed(column)
             if column in (plan.transform or ()) or name in plan.schema or not plan.keeps(name):
