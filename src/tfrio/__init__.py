@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from tfrio.columns.tables import Batch
     from tfrio.dataset.dataset import Dataset
     from tfrio.dataset.mixture import Mixture, mix
-    from tfrio.dataset.read import decode, read
+    from tfrio.dataset.read import read
     from tfrio.errors import CorruptRecordError, SchemaError, TfrioError
     from tfrio.formats.text.options import CsvOptions
+    from tfrio.reading.decoding.in_memory import decode
     from tfrio.schema.feature import Feature, Schema
     from tfrio.schema.ragged import Ragged
     from tfrio.spark.register import register_spark
@@ -41,7 +42,8 @@ else:
         "dataset.dataset": "Dataset",
         "training.loader": "Loader",
         "dataset.mixture": "Mixture mix",
-        "dataset.read": "decode read",
+        "dataset.read": "read",
+        "reading.decoding.in_memory": "decode",
         "stats.figures": "Change FeatureStats",
         "stats.results": "Comparison Stats",
         "schema.feature": "Feature Schema",

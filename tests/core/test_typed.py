@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from core import native, plain
 from core.plain import BYTES, FLOATS, INTS, NO_KIND, delimited, entry
-from core.typed import agrees, spec
+from core.typed import agrees, decoded, spec
 
 from tfrio._core import spans
-from tfrio._core.typed import TypedDecoder
 
 DTYPES = ["bool", "int8", "uint16", "int32", "int64", "uint64", "float32", "string", "bytes", "raw"]
 SHAPES = [(), (), (), (1,), (3,), (2, 2), (40,), (None,), (None, 2)]
@@ -22,7 +21,7 @@ def random_feature(rng, number):
 
 
 def random_cell(rng, feature):
-    _, kind, dtype, shape, is_text, _ = feature
+    _, kind, dtype, shape, is_text, *_ = feature
     count = int(np.prod([rng.choice([0, 1, 2, 50]) if dim is None else dim for dim in shape]))
     if kind == FLOATS:
         return kind, [rng.getrandbits(30) for _ in range(count)]
@@ -137,7 +136,7 @@ def test_thousands_of_features():
 def test_short_strings_come_end_to_end():
     strings = [b"ab", None, b"", b"cde"]
     held = native.Strings([b"" if text is None else one((BYTES, [text])) for text in strings])
-    (column,) = TypedDecoder([spec("a", "bytes")], False).columns(held.spans)
+    (column,) = decoded(held, [spec("a", "bytes")])
     values, _, _, copies, offsets = column
     assert (copies.tobytes(), offsets.tolist()) == (b"abcde", [0, 2, 2, 2, 5])
     assert spans.offsets_within(values, copies).tolist() == [0, 2, 2, 2, 5]

@@ -4,10 +4,11 @@ import itertools
 import math
 
 import numpy as np
+import pyarrow as pa
 from core import native
 from core.plain import BYTES, FLOATS, INTS, NO_KIND
 
-from tfrio._core import spans
+from tfrio._core import results, spans
 from tfrio._core.typed import TypedDecoder
 
 NULL, UNFIT = None, "unfit"
@@ -15,9 +16,9 @@ NULL, UNFIT = None, "unfit"
 
 def spec(name, dtype, shape=(), *, raw=False, unset_is_empty=False):
     if dtype in ("string", "bytes"):
-        return name, BYTES, spans.SPAN, shape, dtype == "string", unset_is_empty
+        return name, BYTES, spans.SPAN, shape, dtype == "string", unset_is_empty, False
     kind = BYTES if raw else FLOATS if dtype == "float32" else INTS
-    return name, kind, np.dtype(dtype), shape, False, unset_is_empty
+    return name, kind, np.dtype(dtype), shape, False, unset_is_empty, False
 
 
 def _flat(values):
@@ -29,7 +30,7 @@ def _flat(values):
 
 def _expected(cell, feature):
     """What a cell of the general decoder means for this feature."""
-    _, kind, dtype, shape, is_text, unset_is_empty = feature
+    _, kind, dtype, shape, is_text, unset_is_empty, _ = feature
     if cell is None or (cell[0] == NO_KIND and not unset_is_empty):
         return NULL
     values = cell[1]
@@ -75,10 +76,49 @@ def _plain_value(value):
     return [item.encode() if isinstance(item, str) else item for item in array.flat]
 
 
+def decoded(held, features, skip_unknown=False):
+    """Each feature's values, splits and validity, and for strings their copies and offsets."""
+    batch = TypedDecoder(features, skip_unknown).start()
+    batch.decode(held.spans)
+    columns = results.columns(
+        batch,
+        [""] * len(features),
+        lambda _, values, splits, valid, text: (values, splits, valid, *(text or (None, None))),
+        lambda copies, _owners, _values=None, offsets=None: (copies, offsets),
+        None,
+    )
+    return columns and list(columns.values())
+
+
+def _arrow_rows(held, features, skip_unknown):
+    """The rows of each column that Arrow imports, after it has checked all the buffers."""
+    fields = []
+    for name, _, dtype, shape, is_text, *_ in features:
+        is_spans = dtype == spans.SPAN
+        kind = (pa.string() if is_text else pa.binary()) if is_spans else pa.from_numpy_dtype(dtype)
+        for dim in reversed(shape):
+            kind = pa.list_(kind, dim or -1)
+        fields.append((name, kind))
+    batch = TypedDecoder(features, skip_unknown).start(joins_strings=True)
+    assert batch.decode(held.spans)
+    found = results.arrow(batch, lambda at: pa.RecordBatch._import_from_c(at, pa.schema(fields)))
+    found.validate(full=True)
+    for column, feature in zip(found.columns, features):
+        rows = []
+        for row in range(len(column)):
+            values = column.slice(row, 1)
+            for _ in feature[3]:
+                values = values.flatten()
+            is_null = not column[row].is_valid
+            rows.append(NULL if is_null else _plain_value(values.to_numpy(zero_copy_only=False)))
+        yield rows
+
+
 def agrees(payloads, features, skip_unknown=False):
     """Whether the typed decoder takes these payloads. If so, its values must be the right ones."""
-    held, decoder = native.Strings(payloads), TypedDecoder(features, skip_unknown)
-    columns, records = decoder.columns(held.spans), decoder.records(held.spans)
+    held, batch = native.Strings(payloads), TypedDecoder(features, skip_unknown).start()
+    batch.decode(held.spans)
+    columns, records = decoded(held, features, skip_unknown), results.records(batch)
     assert (columns is None) == (records is None)
     if columns is None:
         return False
@@ -86,8 +126,9 @@ def agrees(payloads, features, skip_unknown=False):
     general = native.decoded(payloads, keys if skip_unknown else None)
     assert isinstance(general, list), "the general decoder refuses them"
     assert all(set(context) <= set(keys) and not lists for context, lists in general)
-    for key, feature, column in zip(keys, features, columns, strict=True):
+    in_arrow = _arrow_rows(held, features, skip_unknown)
+    for key, feature, column, rows in zip(keys, features, columns, in_arrow, strict=True):
         expected = [_expected(context.get(key), feature) for context, _ in general]
-        assert _rows(column, len(payloads)) == expected
+        assert _rows(column, len(payloads)) == rows == expected
         assert [_plain_value(record[feature[0]]) for record in records] == expected
     return True

@@ -8,7 +8,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF, Py_XINCREF, PyObject
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_DecodeUTF8, PyUnicode_New
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .memory cimport data_of, empty, new_array
@@ -22,12 +22,14 @@ vectors_prepare()
 
 SPAN = np.dtype("V16")
 cdef object BYTE = np.dtype(np.uint8)
+cdef object UINT16 = np.dtype(np.uint16)
 cdef object INT32 = np.dtype(np.int32)
 cdef object INT64 = np.dtype(np.int64)
 cdef object OBJECT = np.dtype(object)
 
 cdef enum:
-    RECENT_BITS = 10
+    RECENT_BITS = 13
+    WINDOW = 1 << 16  # strings among which repeats are looked for
 
 
 def spans_in(
@@ -48,6 +50,13 @@ def spans_in(
         if not 0 <= start <= end <= data.shape[0] or end - start < head + tail:
             raise ValueError("offsets point outside their buffer")
         spans[i] = Span(&data[start + head], end - start - head - tail)
+    return result
+
+
+def span_of(bytes data not None):
+    """Make an array of one span."""
+    result = empty(1, SPAN)
+    (<Span*>cnp.PyArray_DATA(result))[0] = Span(<const uint8_t*>data, len(data))
     return result
 
 
@@ -166,58 +175,69 @@ def to_objects(source, bint text):
     return [to_object(spans[i], text) for i in range(count)]
 
 
-cdef struct Recent:
+cdef struct ShortKey:
     uint64_t head, tail
-    int64_t size
-    PyObject* value
 
 
-def to_object_array(source, bint text, dict ready=None):
-    """A flat array of str or of bytes. Short strings that repeat share one object.
-
-    `ready` maps the addresses of large values to bytes objects that stand in for them.
-    """
-    cdef int64_t i, hits = 0, count = source.size
-    cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
-    cdef Span span
-    cdef Recent recent[1 << RECENT_BITS]
-    cdef Recent key
-    cdef uint64_t mixed
-    cdef Recent* slot = NULL
-    cdef bint remembers = count >= 64
-    result = new_array(count, OBJECT)  # of null pointers
-    cdef PyObject** out = <PyObject**>cnp.PyArray_DATA(result)
-    if remembers:
-        memset(recent, 0, sizeof(recent))
-    for i in range(count):
-        span, slot = spans[i], NULL
-        if remembers and 0 < span.size <= 16:
-            key = short_key(span)
-            mixed = (key.head * 0x9e3779b97f4a7c15ULL + key.tail) * 0xff51afd7ed558ccdULL
-            slot = &recent[mixed >> (64 - RECENT_BITS)]
-            if slot.head == key.head and slot.tail == key.tail and slot.size == key.size:
-                Py_XINCREF(slot.value)
-                out[i], hits = slot.value, hits + 1
-                continue
-        value = ready.get(<size_t>span.start) if ready and span.size else None
-        if value is None:
-            value = to_object(span, text)
-        Py_INCREF(value)
-        out[i] = key.value = <PyObject*>value
-        if slot != NULL:
-            slot[0] = key
-            remembers = i < 512 or 4 * hits > i
-    return result
-
-
-cdef inline Recent short_key(Span span) noexcept nogil:
-    """All the bytes of a string of 1 to 16."""
+cdef inline ShortKey short_key(Span span) noexcept nogil:
+    """Load all the bytes of a string of up to 16."""
     cdef const uint8_t* at = span.start
     if span.size >= 8:
-        return Recent(load64(at), load64(at + span.size - 8), span.size, NULL)
+        return ShortKey(load64(at), load64(at + span.size - 8))
     if span.size >= 4:
-        return Recent(load32(at), load32(at + span.size - 4), span.size, NULL)
-    return Recent(at[0] | at[span.size >> 1] << 8, at[span.size - 1], span.size, NULL)
+        return ShortKey(load32(at), load32(at + span.size - 4))
+    if span.size:
+        return ShortKey(at[0] | at[span.size >> 1] << 8, at[span.size - 1])
+    return ShortKey(0, 0)
+
+
+cdef void find_repeats(const Span* spans, int64_t count, uint16_t* firsts) noexcept nogil:
+    """Note for each short string the place of an earlier equal one, if any is remembered."""
+    cdef uint16_t recent[1 << RECENT_BITS]
+    cdef int64_t i, earlier, hits = 0
+    cdef uint64_t slot
+    cdef ShortKey key, other
+    cdef bint is_same
+    memset(recent, 0, sizeof(recent))
+    for i in range(count):
+        firsts[i] = <uint16_t>i
+        if spans[i].size > 16 or (i > 1024 and 16 * hits < i):
+            continue
+        key = short_key(spans[i])
+        slot = (key.head * 0x9e3779b97f4a7c15ULL + key.tail) * 0xff51afd7ed558ccdULL
+        slot >>= 64 - RECENT_BITS
+        earlier = recent[slot]
+        other = short_key(spans[earlier])
+        is_same = not (
+            key.head ^ other.head | key.tail ^ other.tail | spans[i].size ^ spans[earlier].size
+        )
+        firsts[i] = recent[slot] = <uint16_t>(earlier if is_same else i)
+        hits += is_same
+
+
+def to_object_array(source, bint text):
+    """Make a flat array of str or of bytes. Short strings that repeat share one object."""
+    cdef int64_t i, size, start, count = source.size
+    cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
+    result, places = new_array(count, OBJECT), empty(min(count, WINDOW), UINT16)
+    cdef PyObject** out = <PyObject**>cnp.PyArray_DATA(result)  # null pointers
+    cdef uint16_t* firsts = <uint16_t*>cnp.PyArray_DATA(places)
+    for start in range(0, count, WINDOW):
+        size = min(count - start, WINDOW)
+        if size >= 2048:
+            with nogil:
+                find_repeats(spans + start, size, firsts)
+        elif size >= 64:
+            find_repeats(spans + start, size, firsts)
+        for i in range(size):
+            if size >= 64 and firsts[i] != i:
+                out[start + i] = out[start + firsts[i]]
+                Py_XINCREF(out[start + i])
+            else:
+                value = to_object(spans[start + i], text)
+                Py_INCREF(value)
+                out[start + i] = <PyObject*>value
+    return result
 
 
 def first_invalid_utf8(source):

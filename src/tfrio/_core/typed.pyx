@@ -1,33 +1,45 @@
-"""Examples of a known schema, decoded straight into their final arrays.
+"""Decode Examples of a known schema straight into their final buffers.
 
 Compiled because it visits every value. This is the fast path of `decode.pyx`: it takes records as
 every writer lays them out, with their keys in any order and any of them missing. For anything
-else (a repeated key, an unknown field, a value that does not fit) it gives None, and the general
+else (a repeated key, an unknown field, a value that does not fit) it gives up, and the general
 decoder then finds the result or the error. `encode.pyx` draws the layout.
 
 It works on a tile of a few dozen records at a time, and on one feature after another. First it
 finds each feature's entries, by expecting the keys in the order that earlier records had; those
-that come in another order are looked up by hash. Then it copies their values. Neither loop branches
-on whether a value is missing, since the processor cannot predict that.
+that come in another order are looked up by hash. Then `values.pxd` copies their values, and
+`results.pyx` hands the buffers to Python.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING
-from cpython.dict cimport PyDict_SetItem
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memchr, memcmp, memcpy, memset
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 
-from .memory cimport Growable, append, data_of, empty, new_array, release, reserve, to_array
-from .spans cimport to_object
-from .vectors cimport VECTOR_SLACK, decode_varints, is_utf8_text, vectors_prepare
+from tfrio._core.values cimport (
+    COPIED,
+    INTEGERS,
+    NAMED_BYTES,
+    SHORT_BYTES,
+    STRINGS,
+    VARYING,
+    Field,
+    Key,
+    Tile,
+    finish,
+    only_field,
+    put_tile,
+)
+
+from .memory cimport append, data_of, release, reserve
+from .vectors cimport VECTOR_SLACK, vectors_prepare
 from .wire cimport (
     BYTES_LIST,
     INT64_LIST,
     MAX_RECORD,
     Cursor,
     Span,
-    load32,
     load64,
     prefetch,
     put_varint,
@@ -36,67 +48,23 @@ from .wire cimport (
     varint_size,
 )
 
+import math
 import os
 
 import numpy as np
 
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_Scalar(void* data, cnp.dtype descr, void* base)
-
 cnp.import_array()
 vectors_prepare()
 
-cdef object BOOL = np.dtype(bool)
-cdef object BYTE = np.dtype(np.uint8)
-cdef object INT32 = np.dtype(np.int32)
-cdef object INT64 = np.dtype(np.int64)
-cdef object OBJECT = np.dtype(object)
 # A file cannot be made to collide in a table whose hash it does not know.
 cdef uint64_t HEAD_SEED = int.from_bytes(os.urandom(8), "little") | 1
 cdef uint64_t TAIL_SEED = int.from_bytes(os.urandom(8), "little") << 1 & (2**64 - 1)
 
 cdef enum:
-    HEADER_BYTES = 16
-    SHORT_BYTES = 64  # longer values stay where they are, unless they are text
     FREE_BYTES = 1 << 25  # that nulls may take in one call, beyond the size of the records
     TILE_ROWS = 32
     FEW_FIELDS = 8
-    NAMED_BYTES = 64  # longer keys are always looked up
     MOST_REORDERED = 512
-    VARYING = -1
-
-cdef enum Form:
-    INTEGERS
-    COPIED  # floats, and the "raw" encoding
-    STRINGS
-
-cdef struct Key:
-    uint64_t head  # the first eight bytes
-    uint64_t tail  # the last eight; of a shorter key, `head` again
-    Span span
-
-cdef struct Field:
-    Key key
-    uint64_t pattern   # the tags of a short entry, from its value on
-    uint8_t form, width, is_text, unset_is_empty
-    int64_t count      # of values in a row, or VARYING
-    int64_t low, high  # of integers
-    uint8_t* present   # for each row
-    Growable values
-    Growable copies    # the strings that were copied, end to end
-    Growable offsets   # int32, of each string in `copies`, if all are there
-    Growable splits    # int64; until `finish`, each row's count
-    int64_t multiple   # of a count that varies
-    uint8_t named[NAMED_BYTES + 8]  # how the key is stored: 0a size key
-    uint8_t zero[16]   # the end of an entry that holds one zero, or one empty string
-    Cursor blank       # that entry, which stands in for a missing one
-    int64_t header_size
-    uint8_t header[HEADER_BYTES]  # from the key to the values, if that is the same in every entry
-
-# One feature in some consecutive records.
-cdef struct Tile:
-    int64_t first, rows
-    const Cursor* entries  # for each record, from the end of the key; or else the field's `blank`
 
 
 cdef inline Key key_at(const uint8_t* at, int64_t size, const uint8_t* limit) noexcept nogil:
@@ -125,268 +93,8 @@ cdef inline uint64_t hash_of(Key key) noexcept nogil:
     return state
 
 
-cdef inline bint note_count(Field* field, int64_t row, int64_t count) noexcept nogil:
-    if field.count != VARYING:
-        return count == field.count
-    (<int64_t*>field.splits.data)[row + 1] = count
-    field.values.size += count * field.width
-    return field.multiple == 1 or count % field.multiple == 0
-
-
-cdef inline uint8_t* room_for(Field* field, int64_t row, int64_t count) noexcept nogil:
-    """Where the row's values go, or NULL."""
-    if field.count != VARYING:
-        return field.values.data + row * field.count * field.width
-    if not reserve(&field.values, count * field.width + VECTOR_SLACK):
-        return NULL
-    return field.values.data + field.values.size
-
-
-cdef inline bint put_numbers(Field* field, int64_t row, Cursor packed) noexcept nogil:
-    cdef int64_t count, size = packed.end - packed.at
-    cdef uint8_t* out
-    if field.form == COPIED:
-        count = size // field.width
-        if count * field.width != size or (field.count != VARYING and count != field.count):
-            return False
-        out = room_for(field, row, count)
-        if out == NULL:
-            return False
-        memcpy(out, packed.at, size)
-        return note_count(field, row, count)
-    if field.count != VARYING and size > 10 * field.count:
-        return False
-    out = room_for(field, row, size)
-    if out == NULL:
-        return False
-    count = decode_varints(packed.at, packed.end, out, field.width, field.low, field.high)
-    return count >= 0 and note_count(field, row, count)
-
-
-cdef inline bint put_string(Field* field, Span* out, Span value) noexcept nogil:
-    """Short strings are copied now, while they are in the cache. `finish` points to the copies."""
-    out[0] = value
-    if value.size > SHORT_BYTES and not field.is_text:
-        return True
-    return append(&field.copies, value.start, value.size)
-
-
-cdef bint put_strings(Field* field, int64_t row, Cursor items) noexcept nogil:
-    cdef int64_t count = 0
-    cdef uint64_t tag
-    cdef Cursor body
-    cdef Span span
-    while items.at != items.end:
-        if not read_field(&items, &tag, &body) or tag != 0x0a or count == field.count:
-            return False
-        if not put_string(field, &span, Span(body.at, body.end - body.at)):
-            return False
-        if field.count != VARYING:
-            (<Span*>field.values.data)[row * field.count + count] = span
-        elif not append(&field.values, &span, sizeof(Span)):
-            return False
-        count += 1
-    if field.count == VARYING:
-        field.values.size -= count * sizeof(Span)  # which `note_count` adds
-    return note_count(field, row, count)
-
-
-cdef inline bint only_field(Cursor message, uint64_t wanted, Cursor* body) noexcept nogil:
-    cdef uint64_t tag
-    return read_field(&message, &tag, body) and tag == wanted and message.at == message.end
-
-
-cdef bint put_feature(Field* field, int64_t row, Cursor feature) noexcept nogil:
-    cdef Cursor items, packed
-    cdef uint64_t kind = field.pattern >> 16 & 255
-    if feature.at == feature.end:  # no kind: a null
-        field.present[row] = field.unset_is_empty
-        return not field.unset_is_empty or field.count == VARYING
-    field.present[row] = True
-    if not only_field(feature, kind, &items):
-        return False
-    if field.form == STRINGS:
-        return put_strings(field, row, items)
-    if items.at == items.end:
-        return kind != 0x0a and note_count(field, row, 0)  # a raw value is one string
-    return only_field(items, 0x0a, &packed) and put_numbers(field, row, packed)
-
-
-cdef bint put_entry(Field* field, int64_t row, Cursor entry) noexcept nogil:
-    """Any entry, from the end of its key on."""
-    cdef Cursor feature
-    if entry.at == field.blank.at:
-        return True
-    return only_field(entry, 0x12, &feature) and put_feature(field, row, feature)
-
-
-cdef inline bint is_single(Cursor entry, uint64_t pattern, uint64_t longest) noexcept nogil:
-    """Whether the entry ends in one string, or packed values, of at most `longest` bytes."""
-    cdef uint64_t size = entry.end - entry.at - 6
-    return size <= longest and load64(entry.at - 2) >> 16 == pattern + size * 0x010001000100ULL
-
-
-cdef bint put_integers(Field* field, Tile tile) noexcept nogil:
-    """One integer in each row. Varints of up to eight bytes take no branch on their length."""
-    cdef uint8_t* values = field.values.data + tile.first * field.width
-    cdef uint8_t* present = field.present + tile.first
-    cdef const uint8_t* blank = field.blank.at
-    cdef uint64_t word, used, bad = 0, pattern = field.pattern, high = field.high
-    cdef int64_t i, spare, width = field.width
-    cdef Cursor entry
-    for i in range(tile.rows):
-        entry = tile.entries[i]
-        if not is_single(entry, pattern, 8) or entry.end - entry.at == 6:
-            if not put_entry(field, tile.first + i, entry):
-                return False
-            continue
-        spare = 8 * (14 - (entry.end - entry.at))
-        word, used = load64(entry.end - 8) >> spare, ~<uint64_t>0 >> spare
-        bad |= (word ^ used >> 8) & 0x8080808080808080ULL
-        word = word & 0x007f007f007f007fULL | (word & 0x7f007f007f007f00ULL) >> 1
-        word = word & 0x00003fff00003fffULL | (word & 0x3fff00003fff0000ULL) >> 2
-        word = word & 0x0fffffff | word >> 32 << 28
-        bad |= word > high
-        store64(values + i * width, word)
-        present[i] = entry.at != blank
-    return not bad
-
-
-cdef bint put_single_strings(Field* field, Tile tile) noexcept nogil:
-    """One string in each row. Short ones are copied as whole words, from their ends."""
-    cdef Span* spans = <Span*>field.values.data + tile.first
-    cdef uint8_t* present = field.present + tile.first
-    cdef const uint8_t* blank = field.blank.at
-    cdef uint64_t pattern = field.pattern
-    cdef int64_t at, size, i = 0
-    cdef uint8_t* out
-    cdef Cursor entry
-    while i < tile.rows:
-        if not reserve(&field.copies, tile.rows * SHORT_BYTES + 8):
-            return False
-        out = field.copies.data + field.copies.size
-        while i < tile.rows and is_single(tile.entries[i], pattern, SHORT_BYTES):
-            entry = tile.entries[i]
-            size = entry.end - entry.at - 6
-            if size > 8:
-                for at in range(0, size - 8, 8):
-                    store64(out + at, load64(entry.at + 6 + at))
-                store64(out + size - 8, load64(entry.end - 8))
-            else:
-                store64(out, load64(entry.end - 8) >> (-8 * size & 63))
-            out += size
-            spans[i].size, present[i] = size, entry.at != blank
-            i += 1
-        field.copies.size = out - field.copies.data
-        if i < tile.rows and not put_entry(field, tile.first + i, tile.entries[i]):
-            return False
-        i += 1
-    return True
-
-
-cdef bint put_copies(Field* field, Tile tile) noexcept nogil:
-    """The same number of floats, or of raw bytes, in each row."""
-    cdef int64_t i, size = field.count * field.width, skip = field.header_size
-    cdef uint8_t* values = field.values.data + tile.first * size
-    cdef uint8_t* present = field.present + tile.first
-    # The header has 6 to 12 bytes, which three words cover.
-    cdef uint32_t head = load32(field.header), tail = load32(field.header + skip - 4)
-    cdef uint32_t middle = load32(field.header + skip // 2 - 2)
-    cdef Cursor entry
-    for i in range(tile.rows):
-        entry = tile.entries[i]
-        if entry.end - entry.at != skip + size or (
-            load32(entry.at) ^ head
-            | load32(entry.at + skip // 2 - 2) ^ middle
-            | load32(entry.at + skip - 4) ^ tail
-        ):
-            if not put_entry(field, tile.first + i, entry):
-                return False
-            continue
-        if size == 4:
-            memcpy(values + 4 * i, entry.at + skip, 4)
-        else:
-            memcpy(values + size * i, entry.at + skip, size)
-        present[i] = entry.at != field.blank.at
-    return True
-
-
-cdef bint put_tile(Field* field, Tile tile) noexcept nogil:
-    cdef int64_t i
-    if field.header_size:
-        return put_copies(field, tile)
-    if field.count == 1 and field.form == INTEGERS:
-        return put_integers(field, tile)
-    if field.count == 1 and field.form == STRINGS:
-        return put_single_strings(field, tile)
-    for i in range(tile.rows):
-        if not put_entry(field, tile.first + i, tile.entries[i]):
-            return False
-    return True
-
-
-cdef void clear_nulls(Field* field, int64_t rows) noexcept nogil:
-    cdef int64_t row, size = field.count * field.width
-    cdef const uint8_t* present = field.present
-    cdef uint64_t* wide = <uint64_t*>field.values.data
-    cdef uint32_t* narrow = <uint32_t*>field.values.data
-    if size == 4:
-        for row in range(rows):
-            narrow[row] &= 0 - <uint32_t>present[row]
-    elif size == 8:
-        for row in range(rows):
-            wide[row] &= 0 - <uint64_t>present[row]
-    elif size == sizeof(Span):
-        for row in range(rows):
-            wide[2 * row] &= 0 - <uint64_t>present[row]
-            wide[2 * row + 1] &= 0 - <uint64_t>present[row]
-    else:
-        for row in range(rows):
-            if not present[row]:
-                memset(field.values.data + row * size, 0, size)
-
-
-cdef bint finish(Field* field, int64_t rows) noexcept nogil:
-    """Make splits of counts, clear the nulls, and point to the copies. False for bad text."""
-    cdef int64_t i, total = 0, count = field.values.size // sizeof(Span)
-    cdef int64_t* splits = <int64_t*>field.splits.data
-    cdef Span* spans = <Span*>field.values.data
-    cdef const uint8_t* at
-    cdef int64_t longest = MAX_RECORD if field.is_text else SHORT_BYTES
-    cdef int is_ascii = True
-    if memchr(field.present, 0, rows) == NULL:
-        field.present = NULL
-    if field.count == VARYING:
-        for i in range(1, rows + 1):
-            total += splits[i]
-            splits[i] = total if field.multiple == 1 else total // field.multiple
-    elif field.present:
-        clear_nulls(field, rows)
-    if field.form != STRINGS:
-        return True
-    if not (reserve(&field.offsets, 4 * count + 4) and reserve(&field.copies, 1)):
-        return False
-    at = field.copies.data  # which is now not NULL, even if every string is empty
-    cdef int32_t* offsets = <int32_t*>field.offsets.data
-    offsets[0] = total = 0
-    for i in range(count):
-        total += spans[i].size
-        offsets[i + 1] = <int32_t>total
-        if spans[i].size <= longest:
-            spans[i].start = at
-            at += spans[i].size
-    if total == field.copies.size and total <= MAX_RECORD:
-        field.offsets.size = 4 * count + 4
-    if field.is_text and not is_utf8_text(field.copies.data, field.copies.size, &is_ascii):
-        return False
-    for i in range(0 if is_ascii else count):  # no character may lie across two strings
-        if spans[i].size and spans[i].start[0] >> 6 == 2:
-            return False
-    return True
-
-
 cdef void prepare_header(Field* field) noexcept nogil:
-    """All entries of so many floats have the same bytes between their key and their values."""
+    """Note the bytes between the key and the values, which all entries of so many floats share."""
     cdef int64_t i
     cdef int64_t sizes[3]  # of the values, the list and the Feature
     cdef uint8_t* out = field.header
@@ -441,17 +149,8 @@ cdef inline void prefetch_record(Span record) noexcept nogil:
 
 
 @cython.final
-cdef class Batch:
+cdef class Batch(Consumer):
     """One call's copy of the fields, with their buffers."""
-
-    cdef Growable memory, entries  # the fields; and for each, a Cursor for each row of a tile
-    cdef Field* fields
-    cdef const int32_t* table
-    cdef int32_t* order  # in which the keys are expected
-    cdef int32_t count, shift
-    cdef int64_t rows, stride, tile_rows, setbacks
-    cdef bint skip_unknown
-    cdef object present
 
     def __dealloc__(self):
         cdef int i
@@ -462,6 +161,7 @@ cdef class Batch:
             release(&self.fields[i].splits)
         release(&self.memory)
         release(&self.entries)
+        release(&self.present)
 
     cdef inline Cursor* entries_of(self, int64_t number) noexcept nogil:
         return <Cursor*>self.entries.data + number * self.tile_rows
@@ -498,7 +198,7 @@ cdef class Batch:
         return True
 
     cdef bint comes_before(self, int32_t one, int32_t other, int64_t rows) noexcept nogil:
-        """Whether it does in the tile's first record that has both."""
+        """Compare two fields' places in the tile's first record that has both."""
         cdef const Cursor* ones = self.entries_of(one)
         cdef const Cursor* others = self.entries_of(other)
         cdef int64_t i
@@ -517,14 +217,15 @@ cdef class Batch:
                 self.order[at], self.order[at - 1] = self.order[at - 1], self.order[at]
                 at -= 1
 
-    cdef bint read_tile(self, const Span* spans, int64_t first) noexcept nogil:
-        cdef int64_t i, row, strays = 0, rows = min(self.tile_rows, self.rows - first)
+    cdef bint read_tile(self, const Span* spans, int64_t rows, int64_t coming) noexcept nogil:
+        """Decode the next `rows` records, and prefetch the `coming` ones after them."""
+        cdef int64_t i, row, strays = 0, fetched = 0
         cdef Cursor records[TILE_ROWS]
         cdef Cursor* found
         cdef Field* field
         cdef Span span
         for row in range(rows):
-            span = spans[first + row]
+            span = spans[row]
             records[row] = Cursor(span.start, span.start + span.size)
             if span.size and not (
                 span.size <= MAX_RECORD and only_field(records[row], 0x0a, &records[row])
@@ -544,24 +245,38 @@ cdef class Batch:
                     return False
         # Two tiles in a row whose order was mostly wrong end the guessing.
         self.setbacks = self.setbacks + 1 if 2 * strays > rows else 0
-        if self.setbacks == 1 and self.count <= MOST_REORDERED and first + rows < self.rows:
+        if self.setbacks == 1 and self.count <= MOST_REORDERED and self.done + rows < self.rows:
             self.learn_order(rows)
-        cdef int64_t fetched = 0, coming = min(rows, self.rows - first - rows)
         for i in range(self.count):
             # The next tile's records, a few at a time: the processor drops a burst of prefetches.
             while fetched * self.count < (i + 1) * coming:
-                prefetch_record(spans[first + rows + fetched])
+                prefetch_record(spans[rows + fetched])
                 fetched += 1
-            if not put_tile(&self.fields[i], Tile(first, rows, self.entries_of(i))):
+            if not put_tile(&self.fields[i], Tile(self.done, rows, self.entries_of(i))):
                 return False
+        self.done += rows
         return True
 
-    cdef bint make_room(self, int64_t total, int64_t longest) noexcept nogil:
-        """For records of `total` bytes. False if it would take far more memory than they do."""
-        cdef int64_t i, size, slack, spare = FREE_BYTES + 16 * total
+    cdef bint expect(self, int64_t count, int64_t nbytes) noexcept nogil:
+        """Allocate for so many records, unless that would take far more memory than they do."""
+        cdef int64_t i, size, slack, spare = FREE_BYTES + 16 * nbytes
         cdef Field* field
+        if self.rows or not 0 < count <= (FREE_BYTES << 3) // self.count:
+            return False
+        self.rows, self.nbytes = count, nbytes
+        # With few fields, a smaller tile spreads its prefetches more evenly.
+        self.tile_rows = min(count, TILE_ROWS if self.count > FEW_FIELDS else TILE_ROWS // 2)
+        # Not a power of two apart, or all fields would share one set of the cache.
+        self.stride = count if count < 64 else (count + 63) // 64 * 64 | 64
+        if not reserve(&self.entries, self.count * self.tile_rows * sizeof(Cursor)):
+            return False
+        if not reserve(&self.present, self.count * self.stride):
+            return False
+        self.present.size = self.count * self.stride
+        memset(self.present.data, 0, self.present.size)
         for i in range(self.count):
             field = &self.fields[i]
+            field.present = self.present.data + i * self.stride
             size = 8 if field.count == VARYING else field.count * field.width
             if size > spare // self.rows:
                 return False
@@ -573,15 +288,18 @@ cdef class Batch:
                 memset(field.splits.data, 0, field.splits.size)
                 continue
             # A row that is too long is only noticed once it has been decoded.
-            slack = min(10 * field.count, longest) * field.width if field.form == INTEGERS else 0
+            slack = min(10 * field.count, nbytes) * field.width if field.form == INTEGERS else 0
             if not reserve(&field.values, size * self.rows + slack + VECTOR_SLACK):
                 return False
             field.values.size = size * self.rows
         return True
 
-    cdef void expect_more(self, double times) noexcept nogil:
+    cdef void expect_more(self, const Span* spans) noexcept nogil:
         """Size the growing buffers from the first records. Failing only means growing later."""
-        cdef int64_t i, size
+        cdef int64_t i, size = 1
+        for i in range(self.done):
+            size += spans[i].size
+        cdef double times = min(1.1 * self.nbytes / size, 2.0 * self.rows / self.done) - 1
         cdef Field* field
         for i in range(self.count):
             field = &self.fields[i]
@@ -591,71 +309,73 @@ cdef class Batch:
                 size = <int64_t>(field.copies.size * times)
                 reserve(&field.copies, size + TILE_ROWS * SHORT_BYTES)
 
-    cdef bint read(self, const Span* spans) noexcept nogil:
-        cdef int64_t i, row, total = 0, longest = 0, sampled = 0, rows = self.rows
-        # With few fields, a smaller tile spreads its prefetches more evenly.
-        cdef int64_t tile = TILE_ROWS if self.count > FEW_FIELDS else TILE_ROWS // 2
-        self.tile_rows = min(rows, tile)
-        for row in range(rows):
-            total += spans[row].size
-            longest = max(longest, spans[row].size)
-            if row < tile:
-                sampled = total
-        if not self.make_room(total, longest):
+    cdef bint take(self, const Span* records, int64_t count) noexcept nogil:
+        cdef int64_t i, rows, at = 0
+        if count > self.rows - self.done:
             return False
-        if not reserve(&self.entries, self.count * self.tile_rows * sizeof(Cursor)):
-            return False
-        for i in range((rows + tile - 1) // tile):
-            if not self.read_tile(spans, i * tile):
+        while at < count:
+            rows = min(self.tile_rows, count - at)
+            if not self.read_tile(records + at, rows, min(rows, count - at - rows)):
                 return False
-            if i == 0 and rows > tile:
-                self.expect_more(1.1 * total / (sampled + 1) - 1)
-        for i in range(self.count):
-            if not finish(&self.fields[i], rows):
+            if self.done == rows < self.rows:
+                self.expect_more(records)
+            at += rows
+        for i in range(self.count if self.done == self.rows else 0):
+            if not finish(&self.fields[i], self.rows):
                 return False
+        self.is_complete = self.done == self.rows
         return True
+
+    def decode(self, payloads):
+        """Take all the records at once, from an array of spans. Return whether they all fit."""
+        cdef int64_t i, nbytes = 0, rows = payloads.size
+        cdef const Span* spans = <Span*>data_of(payloads, sizeof(Span), rows)
+        if rows == 1 and spans[0].size < 1 << 16:  # getting the GIL back could take far longer
+            return self.expect(1, spans[0].size) and self.take(spans, 1)
+        with nogil:
+            for i in range(rows):
+                nbytes += spans[i].size
+            if self.expect(rows, nbytes):
+                self.take(spans, rows)
+        return self.is_complete
 
 
 @cython.final
 cdef class TypedDecoder:
     """Decodes these features. Any number of threads may use it at once."""
 
-    cdef list specs
-    cdef object memory, table, order
-    cdef Field* fields
-    cdef int32_t count, shift
-    cdef bint skip_unknown
-
     def __init__(self, list specs not None, bint skip_unknown):
         cdef int32_t i
         cdef uint64_t slot
         if not specs:
             raise ValueError("there must be a feature to decode")
-        self.specs = [(name, name.encode(), *rest) for name, *rest in specs]
+        self.specs, self.keys = specs[:], [spec[0].encode() for spec in specs]
+        dims = [dim for spec in specs for dim in spec[3] if dim is not None]
+        self.dims = np.array(dims, np.int64)
+        cdef const int64_t* next_dims = <int64_t*>data_of(self.dims, 8, len(dims))
         self.count, self.skip_unknown = len(specs), skip_unknown
-        self.memory = np.zeros(len(specs) * sizeof(Field), BYTE)
+        self.memory = np.zeros(len(specs) * sizeof(Field), np.uint8)
         self.fields = <Field*>data_of(self.memory, 1, len(specs) * sizeof(Field))
         # Nearly empty while it fits the cache: each collision is a branch that is hard to predict.
         bits = max(len(specs).bit_length() + 2, min(len(specs).bit_length() + 6, 12))
         self.table, self.shift = np.full(1 << bits, -1, np.int32), 64 - bits
         cdef int32_t* table = <int32_t*>data_of(self.table, 4, 1 << bits)
         for i in range(self.count):
-            describe(&self.fields[i], self.specs[i])
+            describe(&self.fields[i], self.keys[i], self.specs[i])
+            self.fields[i].dims = next_dims
+            next_dims += self.fields[i].rank
             slot = hash_of(self.fields[i].key) >> self.shift
             while table[slot] >= 0:
-                slot = (slot + 1) % len(self.table)
+                slot = (slot + 1) & (~<uint64_t>0 >> self.shift)
             table[slot] = i
         # As tfrio and TensorFlow's deterministic serializer write them.
-        order = sorted(range(self.count), key=lambda number: self.specs[number][1] + b"\xff")
+        order = sorted(range(self.count), key=[key + b"\xff" for key in self.keys].__getitem__)
         self.order = np.array(order, np.int32)
 
-    cdef Batch decoded(self, object payloads):
-        cdef int64_t i, rows = payloads.size
-        cdef const Span* spans = <Span*>data_of(payloads, sizeof(Span), rows)
-        cdef bint good
+    def start(self, bint joins_strings=False):
+        """Make an empty batch. If it `joins_strings`, even long ones are copied end to end."""
+        cdef int64_t i
         cdef Batch batch = Batch.__new__(Batch)
-        if rows == 0 or rows > (FREE_BYTES << 3) // self.count:
-            return None
         if not (
             reserve(&batch.memory, self.count * (sizeof(Field) + 4))
             and append(&batch.memory, self.fields, self.count * sizeof(Field))
@@ -665,111 +385,35 @@ cdef class TypedDecoder:
         batch.fields, batch.count = <Field*>batch.memory.data, self.count
         batch.order = <int32_t*>(batch.fields + self.count)
         batch.table = <int32_t*>cnp.PyArray_DATA(self.table)
-        batch.shift, batch.skip_unknown = self.shift, self.skip_unknown
-        # Not a power of two apart, or all fields would share one set of the cache.
-        batch.rows, batch.stride = rows, rows if rows < 64 else (rows + 63) // 64 * 64 | 64
-        batch.present = empty(self.count * batch.stride, BOOL)
-        cdef uint8_t* present = <uint8_t*>cnp.PyArray_DATA(batch.present)
-        memset(present, 0, self.count * batch.stride)
+        batch.decoder, batch.shift, batch.skip_unknown = self, self.shift, self.skip_unknown
         for i in range(self.count):
-            batch.fields[i].present = present + i * batch.stride
-        if rows == 1 and spans[0].size < 1 << 16:  # getting the GIL back could take far longer
-            good = batch.read(spans)
-        else:
-            with nogil:
-                good = batch.read(spans)
-        return batch if good else None
-
-    def columns(self, payloads):
-        """For each feature, the arrays that typed.pyi lists."""
-        cdef Batch batch = self.decoded(payloads)
-        cdef int64_t i
-        cdef Field* field
-        if batch is None:
-            return None
-        columns = []
-        for i in range(self.count):
-            field, (_, _, _, dtype, shape, _, _) = &batch.fields[i], self.specs[i]
-            values = to_array(&field.values, dtype)
-            if field.count == VARYING:
-                values = values.reshape(-1, *shape[1:]) if len(shape) > 1 else values
-            elif shape:
-                values = values.reshape(batch.rows, *shape)
-            columns.append(
-                (
-                    values,
-                    (to_array(&field.splits, INT64),) if field.count == VARYING else (),
-                    batch.present[i * batch.stride :][: batch.rows] if field.present else None,
-                    to_array(&field.copies, BYTE) if field.form == STRINGS else None,
-                    to_array(&field.offsets, INT32) if field.offsets.size else None,
-                )
-            )
-        return columns
-
-    def records(self, payloads):
-        """Each record as a dict of NumPy scalars, arrays, str, bytes and None."""
-        cdef Batch batch = self.decoded(payloads)
-        cdef int64_t i, row
-        cdef Field* field
-        cdef tuple spec
-        if batch is None:
-            return None
-        cdef list records = [{} for _ in range(batch.rows)]
-        for i in range(self.count):
-            field, spec = &batch.fields[i], self.specs[i]
-            for row in range(batch.rows):
-                if field.present and not field.present[row]:
-                    value = None
-                else:
-                    value = value_in(field, row, <cnp.dtype>spec[3], <tuple>spec[4])
-                PyDict_SetItem(records[row], spec[0], value)
-        return records
+            if joins_strings or batch.fields[i].is_text:
+                batch.fields[i].longest_copied = MAX_RECORD
+            elif batch.fields[i].form == STRINGS:
+                batch.keeps_records = True
+        return batch
 
 
-cdef object value_in(const Field* field, int64_t row, cnp.dtype dtype, tuple shape):
-    cdef int64_t i, first = row * field.count, count = field.count
-    cdef const int64_t* splits = <int64_t*>field.splits.data
-    if field.count == VARYING:
-        first = splits[row] * field.multiple
-        count = splits[row + 1] * field.multiple - first
-    cdef const uint8_t* at = field.values.data + first * field.width if count else NULL
-    if field.form == STRINGS:
-        if not shape:
-            return to_object((<Span*>at)[0], field.is_text)
-        array = np.empty(count, OBJECT)
-        for i in range(count):
-            array[i] = to_object((<Span*>at)[i], field.is_text)
-    elif not shape:
-        return PyArray_Scalar(<void*>at, dtype, NULL)
-    else:
-        array = new_array(count, dtype)
-        if count:
-            memcpy(cnp.PyArray_DATA(array), at, count * field.width)
-    if len(shape) > 1:
-        rows = count // field.multiple if field.count == VARYING else shape[0]
-        return array.reshape(rows, *shape[1:])
-    return array
-
-
-cdef int describe(Field* field, tuple spec) except -1:
-    _, key, kind, dtype, shape, is_text, unset_is_empty = spec
+cdef int describe(Field* field, bytes key, tuple spec) except -1:
+    _, kind, dtype, shape, is_text, unset_is_empty, zeros_are_default = spec
     cdef const uint8_t* start = <uint8_t*>PyBytes_AS_STRING(key)
     cdef uint64_t tag = kind << 3 | 2
     varies = shape[:1] == (None,)
-    size = int(np.prod(shape[varies:], dtype=object))
+    size = math.prod(shape[varies:])
     if not 0 < size <= MAX_RECORD or dtype.itemsize > 16 or dtype.hasobject:
         raise ValueError(f"cannot decode {dtype} values of the shape {shape}")
     field.key = key_at(start, len(key), start + len(key))
     field.pattern = 0x000a02000412ULL | tag << 16
     field.width, field.is_text, field.unset_is_empty = dtype.itemsize, is_text, unset_is_empty
+    field.is_bool, field.zeros_are_default = dtype.kind == "b", zeros_are_default
+    field.rank, field.longest_copied = len(shape) - varies, SHORT_BYTES
     field.count, field.multiple = VARYING if varies else size, size
     field.form = STRINGS if dtype.kind == "V" else INTEGERS if kind == INT64_LIST else COPIED
     if field.form == INTEGERS:
         if dtype.kind not in "biumM":
             raise ValueError(f"integers cannot be decoded as {dtype}")
-        limits = np.iinfo(np.int64 if dtype.kind in "bmM" else dtype)
-        field.low = 0 if dtype.kind == "b" else limits.min
-        field.high = 1 if dtype.kind == "b" else min(limits.max, 2**63 - 1)
+        bits = 1 if field.is_bool else min(8 * dtype.itemsize - (dtype.kind != "u"), 63)
+        field.low, field.high = 0 if dtype.kind in "bu" else -(2**bits), 2**bits - 1
     elif field.form == STRINGS and (kind != BYTES_LIST or dtype.itemsize != sizeof(Span)):
         raise ValueError("strings are decoded as spans")
     prepare_header(field)

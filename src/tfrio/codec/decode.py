@@ -18,6 +18,7 @@ from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.dtypes import ABSENT, BYTES_LIST, NO_KIND, WIRE_DTYPES
 from tfrio.schema.feature import Feature, Shape
+from tfrio.schema.feature import is_loose as is_loose
 from tfrio.schema.ragged import Array, splits_from
 
 NOT_EXAMPLES = (
@@ -144,6 +145,14 @@ def count_features(payloads: Array) -> int:
     return len(native.decode(payloads[:1].copy())[3])
 
 
+def layout_of(payloads: Array) -> tuple[tuple[bytes, int, int | None], ...] | None:
+    """List each key with its `Track.seen` and `Track.uniform`. None unless all are Examples."""
+    status, _, unknown_fields, found = native.decode(payloads)
+    layout = [(key, seen, count) for key, seen, _, _, _, count, steps in found if steps is None]
+    is_plain = status == native.Status.OK and not unknown_fields and len(layout) == len(found)
+    return tuple(layout) if is_plain else None
+
+
 def absent(rows: int, sequence: bool) -> Track:
     """The track of a key that no record has."""
     cells = 0 if sequence else rows
@@ -229,11 +238,6 @@ def as_times(cells: Cells, dtype: str) -> Cells:
     if cells.flat.dtype != "int64":
         return cells
     return cells._replace(flat=cast(cells.flat, dtype))
-
-
-def is_loose(feature: Feature) -> bool:
-    """Whether more than a value's first dimension varies, so that each is an array of its own."""
-    return feature.shape is None or None in feature.shape[1:]
 
 
 def to_column(cells: Cells, feature: Feature) -> Column:

@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from tfrio._core.typed import TypedDecoder
-from tfrio.codec.decode import default_column, is_filler, is_loose, with_default
+from tfrio._core import results
+from tfrio._core.typed import Batch, TypedDecoder
+from tfrio.codec.decode import default_column, is_filler, with_default
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, JoinedText
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature
-from tfrio.schema.ragged import Array
+from tfrio.schema.feature import Feature, is_loose
+from tfrio.schema.ragged import Record
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tfrio._core.typed import Spec
 
 
-def _first_dtype(stored: Feature, wanted: Feature) -> str | None:
-    """The dtype that the native loop decodes a feature to, or None if it cannot."""
+class Records(Protocol):
+    """Serialized records, in memory or still in their files."""
+
+    def feed(self, batch: Batch) -> object | None:
+        """Decode them into the batch. Return what holds their bytes, or None if they do not fit."""
+
+
+def _native_dtype(stored: Feature, wanted: Feature) -> str | None:
+    """Choose the dtype that the native loop decodes a feature to. None if it cannot."""
     have, want = str(stored.dtype), str(wanted.dtype)
     if wanted.sequence or is_loose(wanted) or 0 in (wanted.shape or ()):
         return None
     if stored.encoding is not None:
         return have if stored.encoding == "raw" and have not in ("bool", "bfloat16") else None
+    return _listed_dtype(have, want)
+
+
+@functools.lru_cache(256)
+def _listed_dtype(have: str, want: str) -> str:
     kind = dtypes.kind_of(have)
     if dtypes.is_time(have) and dtypes.is_time(want):
         return have
@@ -33,65 +49,76 @@ def _first_dtype(stored: Feature, wanted: Feature) -> str | None:
     return dtypes.WIRE_DTYPES[kind]
 
 
-class KnownFeatures:
-    """Decodes records straight into their final arrays.
+def _has_zero_default(feature: Feature) -> bool:
+    try:
+        return feature.default is not None and is_filler(default_column(feature))
+    except RowError:  # which is raised if a null needs the default
+        return False
 
-    Each method gives None if any record is unusual or does not fit. The general decoder then finds
-    the result or the error, so this class has no errors of its own.
+
+class KnownFeatures:
+    """Decodes records straight into their final arrays, in one native call.
+
+    Each method returns None if any record is unusual or does not fit. The general decoder then
+    finds the result or the error, so this class has no errors of its own.
 
     Args:
         features: For each name, the feature as it is stored and as it is wanted.
         skip_unknown: Pass over other features.
+
+    Raises:
+        ValueError: Some feature needs the general decoder.
     """
 
     def __init__(self, features: Mapping[str, tuple[Feature, Feature]], skip_unknown: bool) -> None:
-        self._steps: list[tuple[str, str, Feature]] = []
         specs: list[Spec] = []
+        self._dtypes: list[str] = []
+        self._unfinished: dict[str, Feature] = {}  # those that still need a cast or a default
         for name, (stored, wanted) in features.items():
-            if (dtype := _first_dtype(stored, wanted)) is None:
-                break
+            if (dtype := _native_dtype(stored, wanted)) is None:
+                raise ValueError(f"{name!r} is not of a common type")
             kind = dtypes.BYTES_LIST if stored.encoding else dtypes.kind_of(dtype)
-            storage, shape = dtypes.storage(dtype), wanted.shape or ()
-            specs.append((name, kind, storage, shape, dtype == "string", stored._unset_is_empty))
-            self._steps.append((name, dtype, wanted))
-        try:
-            usable = len(specs) == len(features)
-            self._decoder = TypedDecoder(specs, skip_unknown) if usable else None
-        except ValueError:  # no features, or a name that is not Unicode
-            self._decoder = None
-        self._is_final = all(f.dtype == dtype and f.default is None for _, dtype, f in self._steps)
-        self._fills: dict[str, bool] = {}
+            fills = dtype == wanted.dtype and _has_zero_default(wanted)
+            flags = dtype == "string", stored._unset_is_empty, fills
+            specs.append((name, kind, dtypes.storage(dtype), wanted.shape or (), *flags))
+            self._dtypes.append(dtype)
+            if dtype != wanted.dtype or (wanted.default is not None and not fills):
+                self._unfinished[name] = wanted
+        self._decoder = TypedDecoder(specs, skip_unknown)
 
-    def _is_filled(self, name: str, dtype: str, wanted: Feature) -> bool:
-        """Whether the feature's nulls come out of the decoder as its default."""
-        if name not in self._fills:
-            has_default = wanted.default is not None and wanted.dtype == dtype
-            self._fills[name] = has_default and is_filler(default_column(wanted))
-        return self._fills[name]
-
-    def columns(self, payloads: Array, owners: object) -> dict[str, Column] | None:
-        """The columns. Long bytes values still point into the payloads, which `owners` holds."""
-        decoded = self._decoder and self._decoder.columns(payloads)
-        if not decoded:
+    def columns(self, records: Records) -> dict[str, Column] | None:
+        """Decode to columns. Long bytes values still point into the records."""
+        batch = self._decoder.start()
+        owners = records.feed(batch)
+        if owners is None:
             return None
-        columns = {}
-        for (name, dtype, wanted), found in zip(self._steps, decoded):
-            values, splits, valid, copies, offsets = found
-            column = Column(dtype, values, splits, valid)
-            if copies is not None and offsets is not None:
-                column.owners = JoinedText(copies, None, values, offsets)
-            elif copies is not None:
-                column.owners = JoinedText(copies, owners)
-            if valid is not None and self._is_filled(name, dtype, wanted):
-                column.valid = None
-            elif not self._is_final and (valid is not None or dtype != wanted.dtype):
-                try:
-                    column = with_default(cast(column, str(wanted.dtype)), wanted)
-                except RowError:
-                    return None
-            columns[name] = column
+        columns = results.columns(batch, self._dtypes, Column, JoinedText, owners)
+        assert columns is not None
+        try:
+            for name, wanted in self._unfinished.items():
+                columns[name] = with_default(cast(columns[name], str(wanted.dtype)), wanted)
+        except RowError:
+            return None
         return columns
 
-    def records(self, payloads: Array) -> list[dict[str, object]] | None:
-        """Each record as a dict."""
-        return self._decoder.records(payloads) if self._decoder and self._is_final else None
+    @functools.cached_property
+    def _is_as_in_arrow(self) -> bool:
+        from tfrio.columns.to_arrow import has_arrow_layout
+
+        return not self._unfinished and all(map(has_arrow_layout, set(self._dtypes)))
+
+    def arrow(self, records: Records, schema: pa.Schema) -> pa.RecordBatch | None:
+        """Decode to a record batch, which must have this schema."""
+        import pyarrow as pa
+
+        if not self._is_as_in_arrow or records.feed(batch := self._decoder.start(True)) is None:
+            return None
+        return results.arrow(batch, lambda address: pa.RecordBatch._import_from_c(address, schema))
+
+    def records(self, records: Records) -> list[Record] | None:
+        """Decode each record to a dict."""
+        if self._unfinished:
+            return None
+        batch = self._decoder.start()
+        owners = records.feed(batch)
+        return None if owners is None else results.records(batch)

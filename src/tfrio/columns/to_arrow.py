@@ -1,8 +1,9 @@
-"""Columns as Arrow arrays. They are built from buffers, since `pa.array` would import pandas."""
+"""Convert columns to Arrow arrays: from buffers, since `pa.array` would import pandas."""
 
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,7 +13,8 @@ from tfrio._core import spans
 from tfrio.columns.column import Column, joined_text, text_column
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.feature import ARROW_KEY, Feature, Schema, feature_to_json
+from tfrio.schema.merge import has_meaning
 from tfrio.schema.ragged import Array, splits_from
 
 
@@ -31,8 +33,15 @@ def _leaf_type(dtype: str) -> pa.DataType:
     return pa.type_for_alias(names.get(dtype, dtype))
 
 
+def has_arrow_layout(dtype: str) -> bool:
+    """Tell whether Arrow takes values of this dtype as the native decoder leaves them."""
+    if dtypes.is_time(dtype):
+        return bool(_leaf_type(dtype).bit_width == 64)
+    return dtype not in (*dtypes.COMPLEX, "bfloat16")
+
+
 def arrow_type(feature: Feature) -> pa.DataType:
-    """The type of the arrays that `to_arrow` gives for this feature."""
+    """Return the type of the arrays that `to_arrow` gives for this feature."""
     assert feature.dtype is not None
     result = _leaf_type(feature.dtype)
     if feature.shape is None:
@@ -106,7 +115,7 @@ def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | N
 
 
 def to_arrow(column: Column, feature: Feature | None = None) -> pa.Array:
-    """The column as one array. `feature` gives the rank of tensors whose shapes vary freely."""
+    """Convert a column to one array. `feature` gives the rank of tensors of varying shape."""
     if column.dtype is None:
         array = pa.nulls(len(column.values))
     elif column.values.dtype == object:
@@ -131,14 +140,29 @@ def to_arrow(column: Column, feature: Feature | None = None) -> pa.Array:
     return array
 
 
+def _field(name: str, kind: pa.DataType, feature: Feature) -> pa.Field:
+    hint = export_hint(feature)
+    return pa.field(name, kind, metadata=hint and {ARROW_KEY: hint})
+
+
+def export_hint(feature: Feature, with_shape: bool = False) -> str | None:
+    """Return the feature as JSON if its type in a table does not say enough to write it again."""
+    is_plain = not (feature.encoding or feature.sequence or has_meaning(feature) or with_shape)
+    if is_plain and feature.default is None:
+        return None
+    entry = feature_to_json(feature)
+    return json.dumps({k: v for k, v in entry.items() if k not in ("nullable", "unset_is_empty")})
+
+
 def arrow_schema(schema: Schema) -> pa.Schema:
-    """The schema of the record batches."""
-    return pa.schema([(name, arrow_type(feature)) for name, feature in schema.items()])
+    """Return the schema of the record batches."""
+    return pa.schema([_field(name, arrow_type(each), each) for name, each in schema.items()])
 
 
 def record_batch(columns: Mapping[str, Column], schema: Schema, rows: int) -> pa.RecordBatch:
-    """Some rows."""
+    """Convert columns, of which there may be none, to a record batch."""
     if not columns:
         return pa.RecordBatch.from_arrays([pa.nulls(rows)], ["rows"]).select([])
     arrays = [to_arrow(column, schema[name]) for name, column in columns.items()]
-    return pa.RecordBatch.from_arrays(arrays, list(columns))
+    fields = [_field(name, array.type, schema[name]) for name, array in zip(columns, arrays)]
+    return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))

@@ -14,29 +14,31 @@ from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, Ragged, Record, masked_rows
 
+_HAS_NAN = (*dtypes.FLOATS, *dtypes.COMPLEX)
+
 
 def object_array(items: list[Any]) -> Array:
-    """A one-dimensional array of these objects, even if they are arrays themselves."""
+    """Make a one-dimensional array of these objects, even if they are arrays themselves."""
     return np.fromiter(items, object, len(items))
 
 
-def plain_values(column: Column, ready: dict[int, bytes] | None = None) -> Array:
-    """The values, with str or bytes objects in place of spans, or those that are `ready`."""
+def plain_values(column: Column) -> Array:
+    """Return the values, with str or bytes objects in place of spans."""
     if not column.is_spans:
         return column.values
     values, is_text = np.ascontiguousarray(column.values), column.dtype != "bytes"
-    return spans.to_object_array(values, is_text, ready).reshape(values.shape)
+    return spans.to_object_array(values, is_text).reshape(values.shape)
 
 
-def detached(column: Column, ready: dict[int, bytes] | None = None) -> Column:
-    """The column with no spans, so that it no longer holds on to the records it came from."""
+def detached(column: Column) -> Column:
+    """Replace a column's spans by objects, so that it no longer keeps its records in memory."""
     if not column.is_spans:
         return column
-    return Column(column.dtype, plain_values(column, ready), column.splits, column.valid)
+    return Column(column.dtype, plain_values(column), column.splits, column.valid)
 
 
 def attached(column: Column) -> Column:
-    """The inverse of `detached`."""
+    """Replace a column's str or bytes objects by spans."""
     values = column.values
     if values.dtype != object or column.dtype not in dtypes.TEXT:
         return column
@@ -46,11 +48,17 @@ def attached(column: Column) -> Column:
 
 
 def to_numpy(column: Column, nullable: bool = False) -> Any:
-    """An array or a `Ragged`; with a mask if there are nulls, or `nullable` says there may be."""
+    """Convert to an array or a `Ragged`, with a mask if there are nulls or it is `nullable`.
+
+    Null floats are NaN under their mask, since PyTorch and `np.asarray` drop the mask.
+    """
     values: Any = plain_values(column)
     nulls = None
     if column.valid is not None and not column.valid.all():
         nulls = ~column.valid
+        if column.dtype in _HAS_NAN and not column.splits and values.dtype != object:
+            values = values.copy()
+            values[nulls] = np.nan
     elif nullable:
         nulls = np.zeros(len(column), bool)
     if not column.splits:
@@ -61,7 +69,7 @@ def to_numpy(column: Column, nullable: bool = False) -> Any:
 
 
 def to_rows(column: Column) -> list[Any]:
-    """Each row by itself, in memory of its own: a scalar, an array, a `Ragged`, or None."""
+    """Copy each row by itself: a scalar, an array, a `Ragged`, or None."""
     values = plain_values(column)
     if len(column.splits) > 1:
         rows = list(to_numpy(column.replace(values=values, valid=None)))
@@ -77,10 +85,10 @@ def to_rows(column: Column) -> list[Any]:
 
 
 def may_be_null(feature: Feature) -> bool:
-    """Whether the feature's arrays are masked, in every batch alike."""
+    """Tell whether the feature's arrays are masked, in every batch alike."""
     return feature.nullable and feature.default is None
 
 
 def to_arrays(columns: Mapping[str, Column], schema: Schema) -> Record:
-    """Some rows as a batch."""
+    """Convert columns to a batch."""
     return {name: to_numpy(column, may_be_null(schema[name])) for name, column in columns.items()}

@@ -223,11 +223,9 @@ class Dataset:
 
     def to_arrow(self) -> pa.Table:
         """Everything, as a `pyarrow.Table`."""
-        import pyarrow as pa
+        from tfrio.reading.exports.dataframes import arrow_table
 
-        from tfrio.columns.to_arrow import record_batch
-
-        return pa.Table.from_batches(self._view.read_all(record_batch))
+        return arrow_table(self._view)
 
     def to_pandas(self) -> pd.DataFrame:
         """Everything, as a pandas DataFrame. Features with nulls get nullable dtypes."""

@@ -1,93 +1,25 @@
-"""`read` and `decode`."""
+"""`read`: find files, and open them as a `Dataset`."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-import numpy as np
-
-from tfrio._core import spans
-from tfrio.codec.decode import check_defaults, count_features
-from tfrio.codec.typed import KnownFeatures
-from tfrio.columns.column import merge
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.origin import origin_of
-from tfrio.errors import RowError, SchemaError, one_of, warn
-from tfrio.parallel import Workers
-from tfrio.reading.decoding import surveys
-from tfrio.reading.decoding.fields import Fields
+from tfrio.errors import one_of, warn
+from tfrio.reading.decoding.resolver import Resolver, parse_options
 from tfrio.reading.files import DataFile, open_cache
 from tfrio.reading.folders import hive
-from tfrio.reading.folders.tfds import TfdsSplit, find_files
-from tfrio.reading.payloads import GivenPayloads, Payloads
+from tfrio.reading.folders.tfds import find_files
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
 from tfrio.schema.feature import (
-    Feature,
-    Schema,
     SchemaLike,
-    column_names,
-    schema_from_json,
-    with_open_length,
 )
-from tfrio.storage.sets.find.search import Found
-from tfrio.storage.sets.manifest import unreadable
 from tfrio.storage.stores.paths import Locator, RetryingOptions
 from tfrio.system import worker_count
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from tfrio.columns.chunks import Chunk
-
-
-def _fields(
-    found: Found | None,
-    schema: SchemaLike | None,
-    columns: str | Sequence[str] | None,
-    file_column: str | None = None,
-    tfds: TfdsSplit | None = None,
-) -> Fields:
-    stated = Schema(schema)
-    check_defaults(stated)
-    names = None if columns is None else column_names("columns", columns)
-    names = names and tuple(name for name in names if name != file_column)
-    if tfds is not None and (metadata := tfds.described(names, stated)) is not None:
-        fields = Fields([metadata.schema], metadata.complete, stated, metadata.columns)
-        fields.follow_tfds(metadata.layouts)
-    else:
-        fields = _from_manifests(found, stated, names)
-    fields.file_column = file_column
-    return fields
-
-
-def _from_manifests(found: Found | None, stated: Schema, names: tuple[str, ...] | None) -> Fields:
-    described: list[Schema] = []
-    seen: list[object] = []
-    set_of: dict[int, int | None] = {id(None): None}  # each manifest's place in `described`
-    manifests = {id(m): m for m in found.manifests if m is not None}.values() if found else ()
-    # An empty set says nothing about the others, unless they are all empty.
-    filled = [m for m in manifests if any(shard.records for shard in m.shards)]
-    for manifest in filled or manifests:
-        if manifest.schema not in seen[-8:]:
-            seen.append(manifest.schema)
-            try:
-                described.append(schema_from_json(manifest.schema))
-            except SchemaError as error:
-                raise unreadable(f"of {manifest.name!r}", error) from None
-        set_of[id(manifest)] = seen.index(manifest.schema, max(len(seen) - 8, 0))
-    complete = found is not None and all(m is not None and m.complete for m in found.manifests)
-    pairs = zip(found.files, found.manifests, strict=True) if found else ()
-    sets = {file.name: set_of[id(m)] for file, m in pairs if id(m) in set_of}
-    if found is not None and None in found.manifests:  # other files may hold other lengths
-        described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
-    fields = Fields(described, complete, stated, names, hive.folder_columns(found) if found else ())
-    fields.tell_sets_apart(sets)
-    return fields
 
 
 def read(
@@ -149,86 +81,15 @@ def read(
             file.file.check()
     if tfds and not skip:
         tfds.state_counts(files)
-    fields = _fields(found, schema, columns, file_column, tfds)
-    view = View(Reader(files, fields, count, Locator(storage_options), hive.pruner_for(found)))
-    origin = origin_of(found, Schema(schema), file_column)._replace(is_thinned=skip)
+    stated, names = parse_options(schema, columns, file_column)
+    if tfds is not None and (metadata := tfds.described(names, stated)) is not None:
+        described, complete, layouts = [metadata.schema], metadata.complete, metadata.layouts
+        given = Resolver(
+            described, complete, stated, metadata.columns, (), file_column, layouts=layouts
+        )
+    else:
+        given = Resolver.of_sets(found, stated, names, hive.folder_columns(found), file_column)
+    view = View(Reader(files, given, count, Locator(storage_options), hive.pruner_for(found)))
+    origin = origin_of(found, stated, file_column)._replace(is_thinned=skip)
     dataset = Dataset(view, origin)
     return dataset._chosen(view.select(tfds.selector)) if tfds and tfds.selector else dataset
-
-
-def _payloads(records: Any) -> Iterator[Payloads]:
-    from tfrio.columns.tables import Table
-
-    if isinstance(records, bytes | bytearray | memoryview):
-        records = [records]
-    if type(records) is list and len(records) == 1 and type(records[0]) is bytes:  # as in serving
-        edges = np.array([0, len(records[0])])
-        yield GivenPayloads(spans.spans_in(records[0], edges[:1], edges[1:]), records[0], 0)
-        return
-    if hasattr(records, "numpy"):  # a TensorFlow tensor
-        records = records.numpy()
-    if not (hasattr(records, "__getitem__") and hasattr(records, "__len__")):
-        records = list(records)
-    table = Table({"": records})
-    if table.length:
-        first = _chunk_payloads(next(table.chunks(0, 1)))
-        yield from map(_chunk_payloads, table.chunks(0, table.length, count_features(first.spans)))
-
-
-def _chunk_payloads(chunk: Chunk) -> Payloads:
-    from tfrio.columns.from_any import to_parts
-
-    try:
-        parts = to_parts("", chunk.column("")).get("", [])
-    except RowError:
-        parts = []
-    columns = [part.column for part in parts]
-    if sum(map(len, columns)) != chunk.rows or any(
-        c.dtype != "bytes" or c.shape or (c.valid is not None and not c.valid.all())
-        for c in columns
-    ):
-        raise TypeError("decode takes serialized records: bytes, with no nulls among them")
-    column = merge(parts, chunk.rows)
-    return GivenPayloads(np.ascontiguousarray(column.values), column.owners, chunk.start)
-
-
-@functools.lru_cache(16)
-def _complete(features: tuple[tuple[str, Feature], ...]) -> KnownFeatures | None:
-    """The decoder for a schema that leaves nothing to infer. A server calls it for each record."""
-    for _, feature in features:
-        is_open = feature.dtype is None or feature.shape is None
-        if is_open or feature.default is not None or feature._unset_is_empty:
-            return None
-    return KnownFeatures({name: (feature, feature) for name, feature in features}, False)
-
-
-def decode(
-    records: Any,
-    *,
-    schema: SchemaLike | None = None,
-    columns: str | Sequence[str] | None = None,
-    workers: int | None = None,
-) -> pa.Table:
-    """Serialized Examples or SequenceExamples as a `pyarrow.Table`.
-
-    Args:
-        records: An Arrow binary array, or any iterable of bytes.
-        schema: As for `read`. Whatever it leaves out is inferred from all the records.
-        columns: The features to decode.
-        workers: Threads that decode.
-    """
-    import pyarrow as pa
-
-    from tfrio.columns.to_arrow import record_batch
-
-    source = _payloads(records)
-    first = list(itertools.islice(source, 2))
-    if len(first) == 1 and columns is None and isinstance(schema, Schema):
-        known = _complete(tuple(schema.items()))
-        if known is not None and (found := known.columns(first[0].spans, first[0])) is not None:
-            return pa.Table.from_batches([record_batch(found, schema, len(first[0]))])
-    fields = _fields(None, schema, columns)
-    count = worker_count(workers) if len(first) > 1 else 1
-    with Workers(count) as threads:
-        _, batches = surveys.read_all(fields, itertools.chain(first, source), threads, record_batch)
-    return pa.Table.from_batches(batches)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tfrio._core import framing
 from tfrio._core.files import read_records
+from tfrio._core.typed import Batch
 from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
 from tfrio.reading.payloads import Buffer, Owner, Payloads
@@ -601,3 +602,9 @@ class Unread(Payloads):
             self._loaded = self._read(None)
         assert self._loaded is not None
         return self._loaded
+
+    def feed(self, batch: Batch) -> object | None:
+        """Read, check and decode in one native call, while the records are in the cache."""
+        if self._loaded is None and all(extent.file.native for extent in self._extents):
+            return self._read(batch)
+        return super().feed(batch)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tfrio._core import spans
+from tfrio._core.typed import Batch
 from tfrio.schema.ragged import Array
 from tfrio.storage.tfrecord.scan import Block, record_name
 
@@ -104,6 +105,10 @@ class Payloads:
         """Read the records now, if they have not been read yet."""
         return self
 
+    def feed(self, batch: Batch) -> object | None:
+        """Decode the records into a batch. Return what holds them, or None if they do not fit."""
+        return self if batch.decode(self.spans) else None
+
     def __len__(self) -> int:
         return len(self.spans)
 
@@ -123,13 +128,6 @@ class Payloads:
     def place(self, row: int) -> str:
         """Names one of the records, for an error."""
         return self.take(np.array([row])).origins().place(0)
-
-    def large_values(self) -> dict[int, bytes]:
-        """The values that were read into objects of their own, by the address of their hole."""
-        found: dict[int, bytes] = {}
-        for owner in self.owners:
-            found.update(getattr(owner, "large", None) or ())
-        return found
 
     def origins(self) -> Origins:
         """Where each record is stored."""
@@ -160,15 +158,3 @@ class Payloads:
         extents = np.stack([files, numbers], axis=1)
         places = np.stack([np.arange(len(files)), offsets - edges[:-1]], axis=1)
         return Payloads(copies, (Buffer(data, copies, names, extents, places),))
-
-
-class GivenPayloads(Payloads):
-    """Records that came from the caller, and from no file."""
-
-    def __init__(self, spans: Array, memory: object, first: int) -> None:
-        super().__init__(spans, ())
-        self._memory, self._first = memory, first
-
-    def place(self, row: int) -> str:
-        """See `Payloads`."""
-        return f"record {self._first + row}"

@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from tfrio.reading.decoding import surveys
-from tfrio.reading.decoding.fields import Fields
-from tfrio.reading.decoding.inference import Survey
+from tfrio.reading.decoding.plan import DecodePlan
+from tfrio.reading.decoding.resolver import Resolver
 from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.folders.hive import Pruner
 from tfrio.reading.random_access import Numbering
@@ -25,7 +25,7 @@ class Reader:
 
     Attributes:
         given: What the manifests and the user say of the features, before anything is inferred.
-        resolved: The features as they are read, once that is known.
+        resolved: The plan for decoding the records, once it is known.
         workers: The most threads to use.
         locate: Resolves a path with the dataset's `storage_options`.
         pruner: What the files' Hive folders say of their records, if they lie in any.
@@ -34,32 +34,39 @@ class Reader:
     def __init__(
         self,
         files: Sequence[DataFile],
-        given: Fields,
+        given: Resolver,
         workers: int,
         locate: Locator,
         pruner: Pruner | None = None,
     ) -> None:
         self.files, self.given, self.workers, self.locate = files, given, workers, locate
         self.pruner = pruner
-        self.resolved: Fields | None = None
+        self.resolved: DecodePlan | None = None
         self.numbering = Numbering(files)
         self._lock = ProcessLock()
 
     @property
-    def fields(self) -> Fields:
-        """The features: from the manifests, or else from the first records of a few files."""
+    def fields(self) -> DecodePlan:
+        """The plan: from the manifests, or else from the first records of a few files."""
         if self.resolved is None:
             with self._lock:
                 if self.resolved is None and self.given.needs_records:
                     self.resolved = surveys.sampled(self.given, self.files)
                 elif self.resolved is None:
-                    self.resolved = self.given.inferred(Survey(is_whole=False))
+                    self.resolved = self.given.resolve()
         return self.resolved
 
     def of_files(self, files: Sequence[DataFile]) -> Reader:
-        """A reader of some of the files. If the schema is not known yet, they alone decide it."""
+        """Return a reader of some of the files. They alone decide a schema that is still open."""
         reader = Reader(files, self.given, self.workers, self.locate, self.pruner)
         reader.resolved = self.resolved
+        return reader
+
+    def only(self, names: tuple[str, ...]) -> Reader:
+        """Return a reader of the same records, with only these features."""
+        plan = self.fields.only(names)
+        reader = Reader(self.files, self.given.settled_as(plan), self.workers, self.locate)
+        reader.resolved = plan
         return reader
 
     def each_file(self, function: Callable[[DataFile], Result]) -> list[Result]:
@@ -72,7 +79,7 @@ class Reader:
         return all(file.listed_count is not None for file in self.files)
 
     def count(self, indexes: bool = False) -> int:
-        """The number of records. Files that have to be read for it are indexed too, if asked."""
+        """Count the records. Files that have to be read for it are indexed too, if asked."""
         if not self.is_counted:
             self.each_file(lambda f: f.index() if indexes and f.listed_count is None else f.count())
         return self.numbering.count_to(np.inf)

@@ -14,14 +14,13 @@ from tfrio.schema import dtypes, merge
 from tfrio.schema.feature import Feature, is_loose
 
 
-@dataclasses.dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     """How to read one feature. In either of the two, None is what is still to be inferred."""
 
-    stored: Feature = dataclasses.field(default_factory=Feature)
-    wanted: Feature = dataclasses.field(default_factory=Feature)
+    stored: Feature = Feature()
+    wanted: Feature = Feature()
     converts: bool = False  # the dtype was stated, so lists of any kind are converted to it
-    guessed: bool = False
+    guessed: bool = False  # from a sample of the records
 
     @property
     def is_open(self) -> bool:
@@ -34,6 +33,14 @@ class SetField(NamedTuple):
 
     stored: Feature | None  # None if its manifest does not say
     default: object
+
+    def stored_for(self, field: Field) -> Feature:
+        """Return how this set stores the feature that `field` reads from all sets."""
+        if self.stored is not None:
+            return self.stored
+        if holds_times(field.stored) and holds_times(field.wanted):  # a count in the stated unit
+            return dataclasses.replace(field.stored, dtype=field.wanted.dtype)
+        return field.stored
 
 
 def holds_times(feature: Feature) -> bool:
@@ -78,7 +85,7 @@ def merge_described(name: str, features: Sequence[Feature], stated: Feature | No
             if stated is None:
                 raise
             merged = _merge_as_stated(name, field.wanted, feature, stated.dtype)
-        field = dataclasses.replace(merged, converts=merged.converts or field.converts)
+        field = merged._replace(converts=merged.converts or field.converts)
     return field
 
 

@@ -1,4 +1,4 @@
-"""Columns as Arrow, pandas and Dask tables."""
+"""Export a view as an Arrow, polars, pandas or Dask table."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from tfrio.columns.column import Column, concat
-from tfrio.columns.to_arrow import record_batch, to_arrow
+from tfrio.columns.to_arrow import export_hint, record_batch, to_arrow
 from tfrio.columns.to_numpy import may_be_null, object_array, to_rows
 from tfrio.reading.exports.parts import Part, split
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.feature import PANDAS_KEY, Feature, Schema
 from tfrio.schema.ragged import Array
 from tfrio.system import require
 
@@ -31,14 +31,23 @@ PARTITION_BYTES = 64 << 20
 def record_batches(
     view: View, names: tuple[str, ...] | None = None
 ) -> Generator[pa.RecordBatch, None, None]:
-    """All the records, or some features of them, a few megabytes at a time."""
-    fields = view.reader.fields.only(names)
-    schema = fields.schema
-    return view.map(lambda payloads: record_batch(fields.decode(payloads), schema, len(payloads)))
+    """Yield all the records, or some features of them, a few megabytes at a time."""
+    if view.is_stored:
+        return view.map(view.reader.fields.only(names).arrow)
+    decoder = view.decoder.only(names)
+    return view.map(lambda some: record_batch(decoder.decode(some), decoder.schema, len(some)))
+
+
+def arrow_table(view: View) -> pa.Table:
+    """Read all the records. What no manifest says is inferred from all of them."""
+    if view.is_whole and view.reader.given.needs_records:
+        return pa.Table.from_batches(view.read_all(record_batch))
+    batches = list(record_batches(view))
+    return pa.Table.from_batches(batches or [record_batch(view.decoder.no_rows(), view.schema, 0)])
 
 
 def _polars_type(kind: pa.DataType) -> pa.DataType:
-    """An Arrow type with UTC for each fixed offset that polars has no name for."""
+    """Put UTC in place of each fixed offset that polars has no name for."""
     if pa.types.is_timestamp(kind):
         return pa.timestamp(kind.unit, "UTC") if _is_odd_offset(kind.tz or "") else kind
     if pa.types.is_struct(kind):
@@ -49,13 +58,13 @@ def _polars_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _is_odd_offset(zone: str) -> bool:
-    """Whether this is an offset other than the whole hours from -12 to +14, which have names."""
+    """Tell whether this is an offset other than the whole hours from -12 to +14."""
     match = re.fullmatch(r"([+-]\d\d):?(\d\d)?", zone)
     return match is not None and (match[2] != "00" or not -12 <= int(match[1]) <= 14)
 
 
 def polars_frame(table: pa.Table) -> pl.DataFrame:
-    """An Arrow table as a polars DataFrame, with the same instants."""
+    """Convert an Arrow table to a polars DataFrame, with the same instants."""
     schema = pa.schema([field.with_type(_polars_type(field.type)) for field in table.schema])
     return require("polars", "polars").from_arrow(
         table if schema == table.schema else table.cast(schema)
@@ -76,9 +85,12 @@ class _PolarsFilter:
         passed = frame.select(self._predicate).to_series().fill_null(False)
         return np.broadcast_to(passed.to_numpy(), rows)  # a constant is one value
 
+    def identity(self) -> object:
+        return str(self._predicate.meta.serialize(format="json"))
+
 
 def _conditions(predicate: pl.Expr) -> list[pl.Expr]:
-    """The parts of `a & b & c`, so that each can rule out folders and records by itself."""
+    """Split `a & b & c`, so that each part can rule out folders and records by itself."""
     found, waiting = [], [predicate]
     while waiting:
         whole = waiting.pop()
@@ -91,10 +103,10 @@ def _conditions(predicate: pl.Expr) -> list[pl.Expr]:
 
 
 def polars_scan(view: View) -> pl.LazyFrame:
-    """A frame that reads the view each time that it is collected, and only what the query needs."""
+    """Make a frame that reads what its query needs, each time that it is collected."""
     plugins = require("polars.io.plugins", "polars")
-    fields = view.reader.fields
-    empty = polars_frame(pa.Table.from_batches([record_batch(fields.no_rows(), fields.schema, 0)]))
+    no_rows = record_batch(view.decoder.no_rows(), view.schema, 0)
+    empty = polars_frame(pa.Table.from_batches([no_rows]))
     view = view.as_it_is()
 
     def scan(
@@ -104,7 +116,9 @@ def polars_scan(view: View) -> pl.LazyFrame:
         late = None if limit is None else predicate  # polars counts the limit before the predicate
         for condition in _conditions(predicate) if predicate is not None and late is None else ():
             chosen = chosen.where(_PolarsFilter(condition))
-        needed = None if late is not None else names or tuple(empty.columns[:1])
+        # A query for every column must not pass over a feature that the schema has missed.
+        wants_all = late is not None or set(names) == set(empty.columns)
+        needed = None if wants_all else names or tuple(empty.columns[:1])
         left, frame = limit, None
         with contextlib.closing(record_batches(chosen, needed)) as batches:
             while left != 0 and (batch := next(batches, None)) is not None:
@@ -142,10 +156,14 @@ def _series(columns: Sequence[Column], feature: Feature) -> object:
 
 
 def data_frame(parts: Sequence[tuple[Mapping[str, Column], int]], schema: Schema) -> pd.DataFrame:
-    """Columns and their numbers of rows, as one pandas DataFrame."""
+    """Join parts, each with its number of rows, into one pandas DataFrame."""
     pd = require("pandas", "pandas")
     series = {name: _series([part[name] for part, _ in parts], f) for name, f in schema.items()}
-    return pd.DataFrame(series, pd.RangeIndex(sum(rows for _, rows in parts)), copy=False)
+    frame = pd.DataFrame(series, pd.RangeIndex(sum(rows for _, rows in parts)), copy=False)
+    hints = {name: export_hint(f, len(f.shape or ()) > 1) for name, f in schema.items()}
+    if any(hints.values()):
+        frame.attrs[PANDAS_KEY] = {name: hint for name, hint in hints.items() if hint}
+    return frame
 
 
 def _read_partition(part: Part, columns: str | Sequence[str] | None = None) -> pd.DataFrame:
@@ -157,8 +175,8 @@ def _read_partition(part: Part, columns: str | Sequence[str] | None = None) -> p
 
 
 def dask_frame(view: View) -> dd.DataFrame:
-    """A partition for each file, or for each range of a large plain one."""
-    dd, fields = require("dask.dataframe", "dask"), view.reader.fields
+    """Make a partition for each file, or for each range of a large plain one."""
+    dd, fields = require("dask.dataframe", "dask"), view.decoder
     meta = data_frame([(fields.no_rows(), 0)], fields.schema)
     # Or Dask would turn the arrays and bytes in object columns into text.
     with require("dask", "dask").config.set({"dataframe.convert-string": False}):

@@ -10,7 +10,7 @@ from tfrio.display.values import Preview
 from tfrio.errors import CorruptRecordError, SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading.decoding import surveys
-from tfrio.reading.decoding.fields import to_records
+from tfrio.reading.decoding.plan import to_records
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import numbers_for
 from tfrio.reading.views import View

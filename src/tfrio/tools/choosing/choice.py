@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.errors import SchemaError, whole_number
 from tfrio.reading.filters import known_names
-from tfrio.reading.reader import Reader
 from tfrio.reading.views import Indices, View
 from tfrio.schema.feature import Feature, covers, unknown_names
 from tfrio.tools.choosing.parser import Condition, names_in, parse
@@ -99,10 +98,7 @@ def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaEr
 def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
     """The same records, with only these features."""
     view = view_of(dataset)
-    old = view.reader
-    reader = Reader(old.files, old.fields.only(tuple(names)), old.workers, old.locate)
-    reader.resolved = reader.given
-    whole = View(reader)
+    whole = View(view.reader.only(tuple(names)))
     return Dataset(
         whole if view.is_whole else whole.select(Indices(view.numbers())), dataset._origin
     )

@@ -1,0 +1,137 @@
+"""`decode`: serialized records that are already in memory, as an Arrow table."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio.codec.decode import count_features, layout_of
+from tfrio.columns.column import merge
+from tfrio.errors import RowError
+from tfrio.parallel import Workers
+from tfrio.reading.decoding import surveys
+from tfrio.reading.decoding.plan import DecodePlan
+from tfrio.reading.decoding.resolver import Resolver, parse_options
+from tfrio.reading.payloads import Payloads
+from tfrio.schema.dtypes import WIRE_DTYPES
+from tfrio.schema.feature import Feature, Schema, SchemaLike, column_names
+from tfrio.schema.ragged import Array
+from tfrio.system import worker_count
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tfrio.columns.chunks import Chunk
+
+_UNSTATED = Feature()
+_ONE_KIND = {1 << kind for kind in WIRE_DTYPES}
+_MOST_PLANS = 1024
+_MOST_CACHED_ROWS = 1024
+_MOST_CACHED_FEATURES = 1 << 16
+# A server decodes one small request after another, and making a plan costs more than that.
+_PLANS: dict[Hashable, DecodePlan] = {}
+
+
+class _GivenPayloads(Payloads):
+    """Records that came from the caller, and from no file."""
+
+    def __init__(self, spans: Array, memory: object, first: int) -> None:
+        self.spans, self.owners, self._memory, self._first = spans, (), memory, first
+
+    def place(self, row: int) -> str:
+        return f"record {self._first + row}"
+
+
+def _payloads(records: Any) -> Iterator[Payloads]:
+    from tfrio.columns.tables import Table
+
+    if hasattr(records, "numpy"):  # a TensorFlow tensor
+        records = records.numpy()
+    if not (hasattr(records, "__getitem__") and hasattr(records, "__len__")):
+        records = list(records)
+    table = Table({"": records})
+    if table.length:
+        first = _chunk_payloads(next(table.chunks(0, 1)))
+        yield from map(_chunk_payloads, table.chunks(0, table.length, count_features(first.spans)))
+
+
+def _chunk_payloads(chunk: Chunk) -> Payloads:
+    from tfrio.columns.from_any import to_parts
+
+    try:
+        parts = to_parts("", chunk.column("")).get("", [])
+    except RowError:
+        parts = []
+    columns = [part.column for part in parts]
+    if sum(map(len, columns)) != chunk.rows or any(
+        c.dtype != "bytes" or c.shape or (c.valid is not None and not c.valid.all())
+        for c in columns
+    ):
+        raise TypeError("decode takes serialized records: bytes, with no nulls among them")
+    column = merge(parts, chunk.rows)
+    return _GivenPayloads(np.ascontiguousarray(column.values), column.owners, chunk.start)
+
+
+def _plan_key(
+    schema: SchemaLike | None, columns: tuple[str, ...] | None, payloads: Payloads
+) -> Hashable:
+    """Identify all that decides the plan for these records. None if only inference can tell."""
+    layout = layout_of(payloads.spans) if len(payloads) <= _MOST_CACHED_ROWS else None
+    stated = {} if schema is None else schema if isinstance(schema, Schema) else Schema(schema)
+    for key, seen, _ in layout or ():
+        feature = stated.get(key.decode(errors="replace"), _UNSTATED)
+        # The counts of values give the shape only if there are no nulls, and no encoding.
+        is_told = seen in _ONE_KIND and not feature.encoding
+        if not is_told and (feature.dtype is None or feature.shape is None):
+            return None
+    # By every attribute, since `==` ignores some, and takes 0 for False.
+    features = tuple([(name, *vars(f).values(), repr(f.default)) for name, f in stated.items()])
+    return layout and (features, columns, layout)
+
+
+def decode(
+    records: Any,
+    *,
+    schema: SchemaLike | None = None,
+    columns: str | Sequence[str] | None = None,
+    workers: int | None = None,
+) -> pa.Table:
+    """Serialized Examples or SequenceExamples as a `pyarrow.Table`.
+
+    Args:
+        records: An Arrow binary array, or any iterable of bytes.
+        schema: As for `read`. Whatever it leaves out is inferred from all the records.
+        columns: The features to decode.
+        workers: Threads that decode.
+    """
+    import pyarrow as pa
+
+    if isinstance(records, bytes | bytearray | memoryview):
+        records = [records]
+    source: Iterator[Payloads] = iter(())
+    if type(records) is list and len(records) == 1 and type(records[0]) is bytes:
+        first: list[Payloads] = [_GivenPayloads(spans.span_of(records[0]), records[0], 0)]
+    else:
+        source = _payloads(records)
+        first = list(itertools.islice(source, 2))
+    names = None if columns is None else column_names("columns", columns)
+    key = _plan_key(schema, names, first[0]) if len(first) == 1 else None
+    if (plan := _PLANS.get(key)) is not None:
+        return pa.Table.from_batches([plan.arrow(first[0])])
+
+    from tfrio.columns.to_arrow import record_batch
+
+    resolver = Resolver((), False, *parse_options(schema, names))
+    with Workers(worker_count(workers) if len(first) > 1 else 1) as threads:
+        plan, batches = surveys.read_all(
+            resolver, itertools.chain(first, source), threads, record_batch
+        )
+    if key:
+        if len(_PLANS) >= min(_MOST_PLANS, _MOST_CACHED_FEATURES // (len(plan.fields) + 1)):
+            _PLANS.clear()
+        _PLANS[key] = plan
+    return pa.Table.from_batches(batches)
