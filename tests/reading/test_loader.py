@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import frame, plain, run_python, shrink
 
 import tfrio
-from tfrio.reading.decoding.fields import Fields
+from tfrio.reading.decoding.plan import DecodePlan
 
 
 def ids(loader, steps=None):
@@ -269,8 +269,10 @@ def test_a_shuffle_notices_damage_anywhere(tmp_path, monkeypatch):
 
 def test_windows_decode_each_record_once(layouts, monkeypatch):
     shrink(monkeypatch)
-    decoded, decode = [], Fields.decode
-    monkeypatch.setattr(Fields, "decode", lambda f, p: decoded.append(len(p.spans)) or decode(f, p))
+    decoded, decode = [], DecodePlan.decode
+    monkeypatch.setattr(
+        DecodePlan, "decode", lambda f, p: decoded.append(len(p.spans)) or decode(f, p)
+    )
     assert len(flat(tfrio.read(layouts["one"]).windows(5, batch_size=8))) == 99
     assert (sum(decoded), len(decoded) > 5) == (103, True)
 

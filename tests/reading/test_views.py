@@ -9,7 +9,7 @@ import pytest
 from support import plain, shrink
 
 import tfrio
-from tfrio.reading.decoding.fields import Fields
+from tfrio.reading.decoding.plan import DecodePlan
 
 ROWS = 200
 TABLE = pa.table(
@@ -90,9 +90,9 @@ def test_a_split_is_that_of_writing(ds, tmp_path, by):
 
 def test_a_filter_decodes_the_rest_only_for_what_passes_and_counts_once(path, monkeypatch):
     tfrio.write(TABLE, path)
-    seen, decode = [], Fields.decode
+    seen, decode = [], DecodePlan.decode
     monkeypatch.setattr(
-        Fields, "decode", lambda f, p: seen.append((list(f.fields), len(p))) or decode(f, p)
+        DecodePlan, "decode", lambda f, p: seen.append((list(f.fields), len(p))) or decode(f, p)
     )
     view = tfrio.read(path).filter(pc.field("id").isin([3, 4]) & (pc.field("user") != "ids"))
     assert seen == []
