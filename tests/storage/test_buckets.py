@@ -129,3 +129,84 @@ def test_an_azure_url_keeps_its_account(place):
     expected = [f"{folder}/a-0000{number}-of-00002.tfrecord" for number in range(2)]
     assert list(result.files) == list(tfrio.read(folder, **options).files) == expected
     assert column(result.files, **options) == [1, 2]
+
+
+@only_s3
+def test_a_directory_bucket_is_listed_by_whole_folders(place):
+    bucket = f"{uuid.uuid4().hex}--use1-az4--x-s3"
+    store = Locator(place.options | {"skip_instance_cache": True})(place.url).store
+    asked = []
+
+    async def listed(folder, refresh, prefix):
+        asked.append(prefix)
+        return [{"name": f"{folder}/{name}", "size": 1} for name in ("data-0", "other")]
+
+    store.fs._lsdir = listed  # no local server has such buckets
+    assert list(store.list(f"{bucket}/a", "data")) == list(store.list("b/a", "data")) == ["data-0"]
+    assert asked == ["", "data"]
+
+
+@only_s3
+def test_a_requester_pays_for_every_request(place, monkeypatch):
+    url, options = f"{place.url}/a.tfrecord", place.options | {"requester_pays": True}
+    # Before 2026.9, s3fs left this out of direct calls.
+    monkeypatch.setattr(Locator(options)(url).store.fs, "req_kw", {})
+    tfrio.write({"id": [1, 2]}, url, shards=2, storage_options=options)
+    assert column(url, storage_options=options) == [1, 2]
+    objects = [headers for _, path, headers in place.proxy.requests if "?" not in path]
+    assert {headers["x-amz-request-payer"] for headers in objects} == {"requester"}
+
+
+@only_s3
+@pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
+def test_a_server_that_refuses_a_condition_takes_no_append(place, header):
+    def fault(method, path):
+        sent = (headers for *request, headers in place.proxy.requests[::-1] if request[1] == path)
+        return 501 if method == "PUT" and next(sent)[header] else None
+
+    url, options = f"{place.url}/a.tfrecord", {"shards": 1, "storage_options": place.options}
+    place.proxy.fault = fault
+    tfrio.write({"id": [1]}, url, **options)
+    before = place.files()
+    with pytest.raises(tfrio.TfrioError, match="no conditional writes"):
+        tfrio.write({"id": [2]}, url, mode="append", **options)
+    assert place.files() == before
+
+
+@only_gcs
+def test_an_append_states_the_generation_itself(place, monkeypatch):
+    """The proxy enforces the conditions that the emulator ignores."""
+    import gcsfs
+
+    def fault(method, path):
+        query = parse_qs(urlsplit(path).query)
+        if method == "POST" and "ifGenerationMatch" in query:
+            place.fs.invalidate_cache()
+            found = place.fs.find(place.url, detail=True)
+            wanted = query["ifGenerationMatch"][0]
+            if wanted == "0":  # whose name is in the body
+                return 412 if any(name.endswith("/probe") for name in found) else None
+            return None if found[f"bucket/{query['name'][0]}"]["generation"] == wanted else 412
+        return None
+
+    def older_pipe_file(self, path, data, mode="overwrite"):
+        return gcsfs.core.asyn.sync(self.loop, self._pipe_file, path, data, mode=mode)
+
+    url, options = f"{place.url}/a.tfrecord", {"shards": 1, "storage_options": place.options}
+    tfrio.write({"id": [1]}, url, **options)
+    client = Locator(place.options)(url).store.fs
+    monkeypatch.setattr(client, "pipe_file", older_pipe_file.__get__(client))
+    place.proxy.fault = fault
+    tfrio.write({"id": [2]}, url, mode="append", **options)
+    assert column(url, storage_options=place.options) == [1, 2]
+
+
+@only_s3
+def test_an_upload_outlasts_an_outage(place):
+    outage = iter([503])
+    place.proxy.fault = lambda method, path: next(outage, None) if ".part" in path else None
+    config = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    url, options = f"{place.url}/a.tfrecord", {"storage_options": place.options | config}
+    with pytest.warns(UserWarning, match="retrying for up to 50 seconds"):
+        tfrio.write({"id": [1]}, url, shards=1, retry_for=50, **options)
+    assert column(url, **options) == [1]

@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import traceback
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -110,7 +111,7 @@ def test_loaders_and_random_access(place, tmp_path, name):
     data = {key: values[:6000] for key, values in LARGE.items()}
     write(place, data, name, shards=2)
     tfrio.write(data, tmp_path / name, shards=2)
-    ds = pickle.loads(pickle.dumps(read(place, name)))
+    ds = pickle.loads(ForkingPickler.dumps(read(place, name)))
     shuffled = [
         [batch["id"].tolist() for batch in each.batches(500, shuffle=True, rank=1, world_size=2)]
         for each in (ds, tfrio.read(tmp_path / name))

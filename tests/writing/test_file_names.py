@@ -6,8 +6,8 @@ import pytest
 from support import column, snapshot
 
 import tfrio
-from tfrio.storage.sets.companions import find_sidecar
-from tfrio.storage.sets.discovery import discover
+from tfrio.storage.sets.find.catalog import find_sidecar
+from tfrio.storage.sets.find.search import discover
 
 DATA = {"id": np.arange(12), "key": np.arange(12) * 10}
 

@@ -272,6 +272,7 @@ class Job:
         self.source.finish(skipped)
         has_rows = any(receipt.shard.records for staged in receipts for receipt in staged)
         if not (has_rows or inference.inputs or inference.seen or self.source.copied_schema()):
+            self.resumable = False  # there is nothing to keep
             self._destination.refuse_erasing()
         schema = carried.with_meanings(self.plan, inference.schema())
         appending.check_unlisted(self.plan, schema)

@@ -80,11 +80,12 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
             default it is `sidecar/<the shard's stem>.parquet`.
         tfds: A dataset's name. It adds the metadata that `tfds.builder_from_directory` needs.
         mode: If the output exists: "error" (the default), "overwrite", "resume" or "append".
-        append_id: Names an append. If the set has had it already, the call does nothing.
+        append_id: Names an append. A repeat adds nothing, and must have the same records.
         workers: By default, the cores that this process may use.
-        fsync: Make the output survive a power cut. Off by default.
+        fsync: Make the output survive a power cut. By default, only if it replaces or adds to data.
         manifest: Keep the schema and counts in `_tfrio/`. On by default.
         storage_options: For fsspec.
+        retry_for: The seconds for which a request that fails with a temporary error is repeated.
         progress: By default, a bar is shown at a terminal and in a notebook.
     """
     checked = with_own_splits(data, path, parse_options(options))

@@ -68,7 +68,7 @@ def test_one_file_becomes_a_set(path):
     for spelling in path, link, path.parent, path.parent / "data*":
         assert column(spelling) == list(range(6))
     assert sorted(column(sorted(path.parent.glob("*.tfrecord")))) == list(range(6))
-    assert column(path, manifest=False) == [0, 1]
+    assert sorted(column(path, manifest=False)) == list(range(6))
 
 
 @pytest.mark.parametrize(

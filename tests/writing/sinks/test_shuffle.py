@@ -1,10 +1,14 @@
 """`write(shuffle=True)`."""
 
 import collections
+import contextlib
 import io
+import os
+import sys
 import tempfile
 import tracemalloc
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -90,8 +94,17 @@ def test_memory_is_bounded(path, monkeypatch):
         tracemalloc.stop()
 
 
+def open_descriptors(folder):
+    """Those of removed files too. Other tests' files, which may close meanwhile, do not count."""
+    targets = []
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            targets.append(os.readlink(link))
+    return [target for target in targets if target.startswith(f"{folder}/")]
+
+
 def test_a_failure_leaves_no_temporary_file(path, little_memory, monkeypatch):
-    made, open_then, make = [], [], tempfile.TemporaryFile
+    made, open_then, locks, make = [], [], [], tempfile.TemporaryFile
     monkeypatch.setattr(
         tempfile, "TemporaryFile", lambda **options: made.append(make(**options)) or made[-1]
     )
@@ -99,12 +112,15 @@ def test_a_failure_leaves_no_temporary_file(path, little_memory, monkeypatch):
     def records():
         yield tfrio.Batch(DATA)
         open_then.extend(not file.closed for file in made)
+        locks.extend(name for name in open_descriptors(path.parent) if name.endswith(".lock"))
         raise OSError("the source went away")
 
     with pytest.raises(OSError, match="went away") as caught:
         tfrio.write(records(), path, shuffle=True, shards=2)
     assert open_then == [True]
+    assert locks or sys.platform != "linux"
     assert made[0].closed
+    assert not open_descriptors(path.parent)  # the lock's among them
     assert list(path.parent.iterdir()) == []
     assert not hasattr(caught.value, "__notes__")
 

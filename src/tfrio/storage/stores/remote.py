@@ -128,9 +128,9 @@ class RemoteStore(Store):
         try:
             with _ONE_AT_A_TIME if self._has_one_connection else contextlib.nullcontext():
                 yield
-        except (ImportError, MemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, ImportError | MemoryError) or hasattr(error, "is_temporary"):
+                raise
             text = redacted(str(error))
             for secret in secret_texts(self._options):
                 text = text.replace(secret, "***")

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from tfrio.errors import TfrioError
+from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets import intent as intents
-from tfrio.storage.sets import naming
 from tfrio.storage.sets.commit import attempts
 from tfrio.storage.sets.commit.attempts import Attempt
 from tfrio.storage.sets.commit.merging import merged_manifest
@@ -59,6 +59,9 @@ class AppendTransaction(Transaction):
     def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]]) -> None:
         try:
             self._check_writable()
+            for output in self.outputs:  # a target that exists gets its error from `_lacking`
+                if hive.is_partition(output.folder.name) and output.target.stat() is None:
+                    output.refuse_inside_partitions()
             with self._taking_turns(BEGIN_SECONDS):
                 for output in self.outputs:
                     attempts.sweep(output, len(self.outputs))
@@ -78,7 +81,6 @@ class AppendTransaction(Transaction):
             raise
 
     def _start(self, attempt: Attempt) -> None:
-        attempt.output.refuse_inside_partitions()
         if attempt.output.manifest is None and not self._is_remote:
             attempt.output.manifest_file.remove()  # of deleted files, whose names may recur
         self._lock_attempt(attempt)

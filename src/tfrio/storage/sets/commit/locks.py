@@ -72,7 +72,7 @@ class WriterLock:
         deadline = time.monotonic() + patience
         if self._system is not None and not self._system.acquire(patience):
             return False
-        self._token, first = os.urandom(8).hex(), None
+        self._token, first, pause = os.urandom(8).hex(), None, 0.005
         _HELD.add(self._token)
         while (owner := self._take(self._file, may_expire)) is not None:
             first = first or owner
@@ -80,7 +80,7 @@ class WriterLock:
             if time.monotonic() >= deadline and not is_silent:
                 self.release()
                 return False
-            time.sleep(0.1 if self._store.is_remote else 0.01)
+            time.sleep(pause := min(2 * pause, 0.5 if self._store.is_remote else 0.02))
         self.is_held = True
         if self._store.is_remote:  # where a commit copies its files, which can take minutes
             self._stop.clear()
