@@ -13,6 +13,7 @@ from tfrio._core.buffers import Buffers
 from tfrio.columns import from_any
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import batch_bytes
+from tfrio.columns.exported import exported_features
 from tfrio.errors import SchemaError
 from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
@@ -140,7 +141,7 @@ class Table:
         is_sound = is_instance(data, "pyarrow", "Table", "RecordBatch") and _is_valid(data)
         self.columns = dict(pairs) if is_sound else {n: from_any.positional(c) for n, c in pairs}
         self.length = self._common_length() if self.frame is None else len(self.frame)
-        self.features = features
+        self.features = exported_features(data, self.columns) if features is None else features
 
     def _common_length(self) -> int:
         lengths = {name: _column_length(name, column) for name, column in self.columns.items()}

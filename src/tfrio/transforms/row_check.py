@@ -6,6 +6,7 @@ depend on where the chunks end. It is found out by calling it on a few slices of
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from tfrio.columns.from_python import unified
 from tfrio.columns.tables import Table, is_in_memory, slice_rows
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import SchemaError
+from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 
 # A random function that passes for a steady one so many times running is rarer than 1 in 10^7.
@@ -55,6 +57,8 @@ class RowCheck:
         # The slices come first, since the function may change its input in place.
         tried = {span: _try(trial, data, span) for span in self._spans(data, rows)}
         result = function(data)
+        for row in _peaks(result, rows):  # for codes, and for functions that clip
+            tried.setdefault((row, row + 1), _try(trial, data, (row, row + 1)))
         for span, alone in tried.items():
             if alone is not None and (name := _culprit(trial, data, rows, result, span, alone)):
                 feature = "" if name == "value" else f" of {name!r}"
@@ -98,6 +102,23 @@ def _null_rows(data: Any) -> Iterator[int]:
         yield from (len(nulls) - 1 - nulls[::-1, nulls.any(axis=0)].argmax(axis=0)).tolist()
 
 
+def _peaks(result: Any, rows: int) -> list[int]:
+    """List the rows at which a result's numbers are largest, for a few of its columns."""
+    found = set()
+    with contextlib.suppress(Exception):  # the caller will say what is wrong with the result
+        for column in _table(result).columns.values():
+            is_flat = from_any.is_arrow_array(column) and not column.type.num_fields
+            is_flat = is_flat and from_any.arrow_width(column) is not None
+            values = np.asarray(column) if is_flat else column
+            if getattr(values, "shape", None) == (rows,) and values.dtype.kind in "biuf":
+                found.add(int(np.nanargmax(values)))
+    return sorted(found)[:4]
+
+
+def _table(result: Any) -> Table:
+    return Table(result if is_in_memory(result) else {"value": result}, Schema())
+
+
 def _copied(data: Any, start: int, stop: int) -> Any:
     if isinstance(data, Mapping):
         return {name: _copied(column, start, stop) for name, column in data.items()}
@@ -118,7 +139,7 @@ def _try(function: _Function, data: Any, span: tuple[int, int]) -> _Values | Non
 def _values(result: Any, rows: int, span: tuple[int, int]) -> _Values | None:
     """Copy some rows of a result. Return None if it is malformed, which the caller will report."""
     try:
-        table = Table(result if is_in_memory(result) else {"value": result})
+        table = _table(result)
     except SchemaError:
         return None
     if table.length != rows:

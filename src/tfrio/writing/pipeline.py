@@ -120,6 +120,8 @@ class Pipeline:
         self._chunks += sum(piece.rows > 0 for piece in outcome.pieces)
         self._not_rowwise = self._not_rowwise or outcome.not_rowwise
         if self._not_rowwise and self._chunks > 1:
+            for sink in self._sinks:  # so that a resume, with a mended function, keeps none
+                sink.rewind()
             raise self._not_rowwise
         for piece in outcome.pieces:
             try:

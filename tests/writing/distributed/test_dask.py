@@ -194,12 +194,6 @@ def test_a_partition_of_another_type_is_named(path, partitions):
     assert list(path.parent.glob("*.tfrecord*")) == []
 
 
-def test_lists_that_dask_has_printed(path):
-    table = pd.DataFrame({"ids": [[1, 2], np.arange(3)], "title": ["[draft] one", "[1]"]})
-    with pytest.warns(UserWarning, match=r"columns \['ids'\].*convert-string"):
-        tfrio.write(dd.from_pandas(table, 1), path)
-
-
 def test_a_task_that_runs_twice_doubles_nothing_and_resume_skips_it(tmp_path, monkeypatch):
     def load(partition):
         loaded.append(partition)

@@ -1,17 +1,20 @@
-"""Dask as an engine for the three steps: a task for each partition, and only receipts come back."""
+"""Runs the three steps on Dask: a task for each partition, and only receipts come back."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import dask
 import numpy as np
+from dask.base import tokenize
 
 from tfrio.columns.tables import Table
-from tfrio.errors import SchemaError, warn
+from tfrio.errors import SchemaError
 from tfrio.formats.source import digest
 from tfrio.schema import dtypes
 from tfrio.writing.destination import OutputPath
@@ -19,7 +22,7 @@ from tfrio.writing.distributed import steps
 from tfrio.writing.distributed.steps import Argument, Result, Setup, Staged
 from tfrio.writing.encoding.encode import PREFIX_RECORDS
 from tfrio.writing.options import Options
-from tfrio.writing.plan import Plan
+from tfrio.writing.plan import UNSTATED, Plan
 from tfrio.writing.result import WriteResult
 
 if TYPE_CHECKING:
@@ -28,90 +31,134 @@ if TYPE_CHECKING:
     import pandas as pd
     from dask.delayed import Delayed
 
+_TEXT = ("string", "empty")
+# How Python and NumPy print a list, an array, a tuple of numbers or a dict.
+_PRINTED = re.compile(
+    r"(?s)(\[\s*([-\d'\[({.]|nan|None|True|False|array\(|np\.|b').*\]|\[\]|\([-\d].*,.*\)|\{'.*\})$"
+)
+
 
 def write_dask(
     data: dd.DataFrame | Mapping[str, da.Array], path: OutputPath, options: Options
 ) -> WriteResult:
-    """`write`, for a Dask DataFrame or a mapping of Dask arrays."""
+    """Write a Dask DataFrame or a mapping of Dask arrays."""
     names, meta = None, None
     if isinstance(data, Mapping):
         names, blocks = list(data), _array_blocks(data)
         typed = {name: column for name, column in data.items() if hasattr(column, "dtype")}
         types = [[name, str(column.dtype), str(column.shape)] for name, column in typed.items()]
+        token = tokenize(data)
     else:
         meta = Table(data._meta)
         blocks, types = [(partition,) for partition in data.to_delayed()], meta.types()
+        token = _data_token(data)
+        _refuse_converted_objects(data, Plan.of(options))
 
     def find_seeds(setup: Setup) -> dict[str, str]:
         (seeds,) = _run(_look, setup, [(names, *blocks[0])])
         floats = _declared_floats(meta, setup.plan) if meta else []
         return seeds | {n: "float32" for n in floats if seeds.get(n, "int64") in dtypes.INTEGERS}
 
+    def recompute(setup: Setup, indices: Iterable[int]) -> list[object]:
+        return _run(_checksum, setup, [(i, names, *blocks[i]) for i in indices])
+
     identity = {"the schema of the input": digest(types)}
-    with steps.Coordinator(path, options, len(blocks), identity) as coordinator:
-        setup = coordinator.prepare(find_seeds)
+    with steps.Coordinator(path, options, len(blocks), identity, token=token) as coordinator:
+        setup = coordinator.prepare(find_seeds, recompute)
         if coordinator.result is not None:
             return coordinator.result
         todo = [(i, names, *each) for i, each in enumerate(blocks) if i not in coordinator.staged]
-        done = _run(_write_partition, setup, todo, lambda d: coordinator.add(d.number, d.staged))
-        _warn_of_printed_lists(name for one in done for name in one.printed)
+        _run(_write_partition, setup, todo, lambda done: coordinator.add(*done))
         return coordinator.commit(setup, _run_each)
 
 
-class _Done(NamedTuple):
-    number: int
-    staged: Staged
-    printed: list[str]  # columns that look like lists turned into text
+def _data_token(frame: dd.DataFrame) -> str:
+    """Hash the frame's graph without the user's functions, which may be mended before a resume."""
+    nodes = []
+    for node in frame.expr.walk():
+        inputs = [each for each in node.operands if not hasattr(each, "operands")]
+        kept = [each for each in inputs if not inspect.isroutine(each)]
+        nodes.append(node._name if len(kept) == len(node.operands) else [type(node).__name__, kept])
+    return str(tokenize(nodes))
+
+
+def _table(names: list[str] | None, blocks: Sequence[object]) -> object:
+    return blocks[0] if names is None else dict(zip(names, blocks))
 
 
 def _look(setup: Setup, names: list[str] | None, *blocks: pd.DataFrame) -> dict[str, str]:
-    """The dtypes in the first rows of the first partition."""
+    """Find the dtypes in the first rows of the first partition."""
     head = [getattr(block, "iloc", block)[:PREFIX_RECORDS] for block in blocks]
-    return steps.dtypes_in(setup, head[0] if names is None else dict(zip(names, head)))
+    return steps.dtypes_in(setup, _table(names, head))
 
 
 def _write_partition(
     setup: Setup, index: int, names: list[str] | None, *blocks: pd.DataFrame
-) -> _Done:
-    if names is not None:
-        return _Done(index, steps.write_partition(setup, index, dict(zip(names, blocks))), [])
-    staged = steps.write_partition(setup, index, blocks[0])
-    return _Done(index, staged, _printed_lists(setup.plan, blocks[0]))
+) -> tuple[int, Staged]:
+    if names is None and hasattr(blocks[0], "iloc"):
+        _refuse_printed_lists(blocks[0], setup.plan)
+    return index, steps.write_partition(setup, index, _table(names, blocks))
+
+
+def _checksum(setup: Setup, index: int, names: list[str] | None, *blocks: pd.DataFrame) -> object:
+    return steps.checksum_of(setup, index, _table(names, blocks))
 
 
 def _declared_floats(meta: Table, plan: Plan) -> list[str]:
-    """A column that `meta` calls float is one, even if the first partition holds integers."""
+    """List the columns that `meta` calls float, even if the first partition holds integers."""
     if callable(plan.transform):
         return []
     return [
         plan.renamed(name)
-        for name, column in meta.originals.items()
-        if column.dtype.kind == "f" and column.dtype.itemsize > 2
+        for name, column in meta.columns.items()
+        if getattr(getattr(column, "dtype", None), "kind", "") == "f" and column.dtype.itemsize > 2
         if name not in (plan.transform or ()) and plan.renamed(name) not in plan.schema
         if name in plan.rename or name not in plan.rename.values()
     ]
 
 
-def _printed_lists(plan: Plan, frame: pd.DataFrame) -> list[str]:
+def _unstated_text(frame: pd.DataFrame, plan: Plan) -> list[str]:
+    """List the columns that will be written as text, though the user has not said so."""
+    if callable(plan.transform):
+        return []
+    return [
+        name
+        for name, dtype in frame.dtypes.items()
+        if str(dtype) in ("string", "str") and name not in (plan.transform or ())
+        if plan.keeps(new := plan.renamed(str(name)))
+        if plan.user_schema.get(new, UNSTATED).dtype not in ("string", "bytes")
+    ]
+
+
+def _refuse_converted_objects(frame: dd.DataFrame, plan: Plan) -> None:
     """Dask's `convert-string` casts every object column to text, whatever it holds."""
-    found = []
-    for name, column in Table(frame.iloc[:100]).originals.items() if hasattr(frame, "iloc") else ():
-        if str(column.dtype) in ("string", "str") and plan.keeps(plan.renamed(name)):
-            texts = column.dropna()
-            pattern = r"(?s)(\[\s*([-\d'\[{.]|nan|True|False|array\(|np\.).*\]|\[\]|\{'.*\})$"
-            if len(texts) and texts.str.match(pattern).all():
-                found.append(name)
-    return found
+    from pandas.api.types import infer_dtype
+
+    texts = _unstated_text(frame._meta, plan)
+    for node in frame.expr.walk():
+        if type(node).__name__ == "FromPandas" and node.operand("pyarrow_strings_enabled"):
+            given = node.operand("frame")
+            for name in (name for name in texts if name in getattr(given, "columns", ())):
+                column = given.loc[:, name]
+                if column.dtype == object and infer_dtype(column) not in _TEXT:
+                    raise _turned_into_text(name)
 
 
-def _warn_of_printed_lists(names: Iterable[str]) -> None:
-    printed = list(dict.fromkeys(names))
-    if printed and dask.config.get("dataframe.convert-string", None) is not False:
-        warn(
-            f"the columns {printed} hold text that looks like printed lists. Dask turns "
-            "object columns into text; to keep the lists, make the frame under "
-            "dask.config.set({'dataframe.convert-string': False}), or give them an Arrow dtype"
-        )
+def _refuse_printed_lists(partition: pd.DataFrame, plan: Plan) -> None:
+    """Where the objects are out of reach, the text is all that shows what they were."""
+    for name in _unstated_text(partition, plan):
+        texts = partition[name].iloc[:1000].dropna()
+        if len(texts) and _PRINTED.match(texts.iloc[0]) and all(map(_PRINTED.match, texts)):
+            raise _turned_into_text(name)
+
+
+def _turned_into_text(name: str) -> SchemaError:
+    return SchemaError(
+        f"the column {name!r} holds lists or other objects as text, as Dask makes of every object "
+        "column. To keep them, make the frame under "
+        "dask.config.set({'dataframe.convert-string': False}), or give them an Arrow dtype. "
+        f"If text is meant, pass schema={{{name!r}: 'string'}}"
+    )
 
 
 def _array_blocks(columns: Mapping[str, object]) -> list[tuple[Delayed, ...]]:

@@ -1,4 +1,4 @@
-"""Staged shards, cut again into ranges of equal length."""
+"""Cuts staged shards again into ranges of equal length."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Slice(NamedTuple):
 
 
 def even_ranges(receipts: Sequence[Receipt], count: int) -> list[list[Slice]]:
-    """The slices that make up each of `count` shards."""
+    """List the slices that make up each of `count` shards."""
     firsts = splits_from([receipt.shard.records for receipt in receipts]).tolist()
     ranges = []
     for number in range(count):

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import NamedTuple, Protocol, TypeVar
 
 from tfrio.errors import RowError, SchemaError
-from tfrio.formats.source import Source
+from tfrio.formats.source import Source, digest
 from tfrio.parallel import Threads
 from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.writing.destination import OutputPath
@@ -24,9 +24,11 @@ from tfrio.writing.job import Job, pull
 from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.result import WriteResult
+from tfrio.writing.resume import recorded_end
 from tfrio.writing.sinks.base import Sink, no_bookmark
 from tfrio.writing.sinks.chain import reordering_sink
 from tfrio.writing.sinks.shards import ShardSink
+from tfrio.writing.sources.checksums import InputChanged, InputChecksum
 from tfrio.writing.sources.inputs import source_for
 
 Argument = TypeVar("Argument")
@@ -45,6 +47,7 @@ class Setup:
         self.seeds: dict[str, str] = {}  # the dtypes that features are known to have
         self.run = os.urandom(8).hex()  # tells this job's receipts from those of a stray task
         self.tags = job.transaction.tags  # of an append
+        self.is_whole = job.source.length == 1  # so a transform may see all the rows at once
         self.ticket = ""  # lets another process commit
 
 
@@ -53,6 +56,7 @@ class Staged(NamedTuple):
 
     receipts: list[list[Receipt]]  # for each split
     inference: State
+    checksum: object = None  # of its records, to tell them from others on a resume
 
 
 class Runner(Protocol):
@@ -69,7 +73,7 @@ class Runner(Protocol):
 def run_here(
     function: Callable[[Setup, Argument], Result], setup: Setup, arguments: Sequence[Argument]
 ) -> Iterable[Result]:
-    """A `Runner` for an engine that cannot start tasks while it commits."""
+    """Make the calls in this process, for an engine that cannot start tasks while it commits."""
     return [function(setup, argument) for argument in arguments]
 
 
@@ -89,6 +93,7 @@ class Coordinator:
         identity: JSON about the input that must be unchanged for the write to be resumed.
         resumable: False if the engine never resumes, so that a failure is to leave nothing.
         empty_shards: False if a partition with no records is to have no shard.
+        token: Changes whenever the input may have. A resume then checks the partitions' records.
 
     Attributes:
         result: Set by `prepare` if there turns out to be nothing to do.
@@ -104,6 +109,7 @@ class Coordinator:
         *,
         resumable: bool = True,
         empty_shards: bool = True,
+        token: str | None = None,
     ) -> None:
         if options.shuffle:
             raise ValueError(
@@ -112,7 +118,7 @@ class Coordinator:
             )
         self._job = Job(path, options, _Partitions(partitions, identity), in_parts=True)
         self._job.resumable &= resumable
-        self._empty_shards = empty_shards
+        self._empty_shards, self._token, self._count = empty_shards, token, partitions or 0
         self.result: WriteResult | None = None
         self.staged: dict[int, Staged] = {}
 
@@ -128,22 +134,46 @@ class Coordinator:
         if self.result is None:
             self._job.fail(error)
 
-    def prepare(self, find_seeds: Callable[[Setup], dict[str, str]]) -> Setup:
-        """Take the outputs. `find_seeds` gives the dtypes that every partition is to start from."""
-        transaction = self._job.transaction
-        self.result = self._job.begin()
-        setup = Setup(self._job)
-        if self.result is None and transaction.state is not None:
-            setup.run, setup.seeds = transaction.state["run"], transaction.state["seeds"]
+    def prepare(
+        self,
+        find_seeds: Callable[[Setup], dict[str, str]],
+        recompute: Callable[[Setup, Iterable[int]], list[object]] | None = None,
+    ) -> Setup:
+        """Take the outputs.
+
+        Args:
+            find_seeds: Gives the dtypes that every partition is to start from.
+            recompute: Gives the `checksum_of` some partitions. It goes with `token`.
+        """
+        job, transaction = self._job, self._job.transaction
+        self.result = job.begin()
+        setup = Setup(job)
+        if self.result is not None:
+            return setup
+        if transaction.finished:
+            token, expected = recorded_end(transaction.outputs[0])
+            if recompute and token != self._token:
+                setup.seeds = find_seeds(setup)
+                self._require_same(digest(recompute(setup, range(self._count))), expected)
+            self.result = job.already_done()
+        elif (state := transaction.state) is not None:
+            setup.run, setup.seeds = state["run"], state["seeds"]
             finished = _finished([output.kept for output in transaction.outputs], setup.run)
+            known = {index: each.checksum for index, each in finished.items() if each.checksum}
+            if recompute and state.get("token") != self._token:
+                self._require_same(recompute(setup, known), list(known.values()))
             transaction.keep(_by_output(finished.values(), setup))
             for index, staged in finished.items():
                 self.add(index, staged)
-        elif self.result is None:
+        else:
             setup.seeds = find_seeds(setup)
-            if setup.resumable:
-                transaction.save_state({"run": setup.run, "seeds": setup.seeds})
+        if setup.resumable and self.result is None:
+            transaction.save_state({"run": setup.run, "seeds": setup.seeds, "token": self._token})
         return setup
+
+    def _require_same(self, found: object, expected: object) -> None:
+        if found != expected:
+            raise self._job.refusal(InputChanged(InputChanged.OTHER))
 
     def detach(self, setup: Setup) -> None:
         """After `prepare`, let go of the outputs, for another process to `attach` to."""
@@ -180,15 +210,21 @@ class Coordinator:
             ]
             merged = list(run(_merge, setup, ranges))
             receipts = [merged[start : start + count] for start in range(0, len(merged), count)]
-        self.result = self._job.commit(inference, receipts, [])
+        checksums = [staged.checksum for staged in partitions.values()]
+        is_known = self._token and all(checksums)  # not of partitions that an old release kept
+        checksum = [self._token, digest(checksums)] if is_known else None
+        self.result = self._job.commit(inference, receipts, [], checksum)
         return self.result
 
 
 def _through(setup: Setup, index: int, data: object, sinks: Sequence[Sink]) -> Pipeline:
     source = source_for(data, Options())
     inference = Inference(setup.plan, setup.seeds)
-    fixed = source.fixed_columns
-    pipeline = Pipeline(setup.plan, inference, sinks, segment=index, fixed_columns=fixed)
+    fixed, checksum = source.fixed_columns, InputChecksum(of_items=False, of_values=False)
+    segment = None if setup.is_whole else index
+    pipeline = Pipeline(
+        setup.plan, inference, sinks, segment=segment, fixed_columns=fixed, checksum=checksum
+    )
     try:
         pull(source, lambda _: pipeline, workers=1)
         pipeline.flush(more_elsewhere=True)
@@ -198,8 +234,17 @@ def _through(setup: Setup, index: int, data: object, sinks: Sequence[Sink]) -> P
 
 
 def dtypes_in(setup: Setup, sample: object) -> dict[str, str]:
-    """The dtypes of the features that some rows give, for `find_seeds`. It writes nothing."""
+    """Return the dtypes of the features that some rows give, for `find_seeds`."""
     return dict(_through(setup, 0, sample, []).inference.known.dtypes)
+
+
+def _checksum(pipeline: Pipeline) -> object:
+    return pipeline.checksum and pipeline.checksum.end(*pipeline.position)
+
+
+def checksum_of(setup: Setup, index: int, data: object) -> object:
+    """Return the checksum that `write_partition` would give, and write nothing."""
+    return _checksum(_through(setup, index, data, []))
 
 
 def write_partition(setup: Setup, index: int, data: object) -> Staged:
@@ -219,18 +264,19 @@ def write_partition(setup: Setup, index: int, data: object) -> Staged:
         for sink in sinks:
             sink.rewind()
         raise
-    staged = Staged(receipts, pipeline.inference.state())
+    staged = Staged(receipts, pipeline.inference.state(), _checksum(pipeline))
     # Two attempts at one partition may overlap, so each receipt says which attempt it is from.
     progress = {"run": setup.run, "attempt": os.urandom(8).hex(), "of": list(map(len, receipts))}
+    first = {"inference": staged.inference, "checksum": staged.checksum}
     for output, staging in enumerate(setup.stagings if setup.resumable else ()):
         for receipt in receipts[output]:
-            extra = {"inference": staged.inference} if output == receipt.number == 0 else {}
+            extra = first if output == receipt.number == 0 else {}
             staging.leave(receipt._replace(progress=progress | extra))
     return staged
 
 
 def _finished(kept: Sequence[Sequence[Receipt]], run: str) -> dict[int, Staged]:
-    """The partitions for which one attempt has left all of its shards."""
+    """Find the partitions for which one attempt has left all of its shards."""
     attempts: dict[tuple[int, str], list[list[Receipt]]] = {}
     for output, found in enumerate(kept):
         for receipt in found:
@@ -238,9 +284,9 @@ def _finished(kept: Sequence[Sequence[Receipt]], run: str) -> dict[int, Staged]:
                 key = (receipt.segment, receipt.progress["attempt"])
                 attempts.setdefault(key, [[] for _ in kept])[output].append(receipt)
     return {
-        segment: Staged(receipts, receipts[0][0].progress["inference"])
+        segment: Staged(receipts, first["inference"], first.get("checksum"))
         for (segment, _), receipts in attempts.items()
-        if receipts[0] and receipts[0][0].progress["of"] == list(map(len, receipts))
+        if receipts[0] and (first := receipts[0][0].progress)["of"] == list(map(len, receipts))
     }
 
 

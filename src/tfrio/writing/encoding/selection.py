@@ -14,7 +14,7 @@ from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import Column, Parts
 from tfrio.columns.tables import Table, is_in_memory
 from tfrio.errors import RowError, SchemaError
-from tfrio.schema.feature import covers, lineage
+from tfrio.schema.feature import Schema, covers, lineage
 from tfrio.writing.plan import Plan
 
 if TYPE_CHECKING:
@@ -170,7 +170,7 @@ def _checked(result: object, chunk: Chunk, what: str) -> dict[str, object]:
     if not is_in_memory(result):
         raise SchemaError(f"{what} must return columns or a table, not {type(result).__name__}")
     try:
-        table = Table(result)
+        table = Table(result, Schema())
     except SchemaError as error:
         raise SchemaError(f"{what} must return a value for each row: {error}") from None
     _check_rows(table.length, chunk, what)

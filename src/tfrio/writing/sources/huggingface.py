@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.tables import CHUNK_BYTES, Table, stream_tables
-from tfrio.errors import RowError, warn
+from tfrio.errors import RowError
 from tfrio.formats.source import Block, Source
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
@@ -65,17 +65,6 @@ def _labels(features: Mapping[str, FeatureType]) -> Schema:
     )
 
 
-def _warn_of_conversions(features: Mapping[str, FeatureType]) -> None:
-    for name, feature in features.items():
-        for leaf, inner in values.leaves(name, feature):
-            options = ("mode", "sampling_rate", "num_channels") if values.is_file(inner) else ()
-            if asked := [f"{o}={getattr(inner, o)!r}" for o in options if getattr(inner, o, None)]:
-                warn(
-                    f"the files of {leaf!r} are written as they are stored, and not converted to "
-                    f"{' and '.join(asked)}; if some differ from that, convert them when loading"
-                )
-
-
 class _Rows:
     """A block of rows, which are not fetched unless they are to be written."""
 
@@ -118,7 +107,6 @@ def _table_source(
         return _TableSource(dataset, names, _TypedRows, description)
     if form["output_all_columns"]:
         names += [name for name in dataset.column_names if name not in names]
-    _warn_of_conversions({name: description.types[name] for name in names})
     return _TableSource(dataset, names, _Rows, description)
 
 
@@ -159,7 +147,7 @@ class _TableSource(Source):
 
 
 def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Table:
-    """Some rows, in the given order. `Table.take` would first copy the whole table into memory."""
+    """Take rows in the given order. `Table.take` would first copy the whole table to memory."""
     if len(batches) == 1:
         return pa.Table.from_batches([batches[0].take(rows)])
     order = np.argsort(rows, kind="stable")
@@ -178,7 +166,6 @@ def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Tab
 def _stream_source(dataset: datasets.IterableDataset, description: Description) -> Source:
     if dataset._formatting and dataset._formatting.format_type:
         return ItemSource(dataset, None, description.labels)
-    _warn_of_conversions(description.types)
     # Only if every step is Arrow already: to convert Python's values would change their types.
     if dataset._ex_iterable.iter_arrow and not dataset._starting_state_dict:
         return _StreamSource(dataset, description)
@@ -191,7 +178,7 @@ def _stream_source(dataset: datasets.IterableDataset, description: Description) 
 def _at_same_place(
     derived: datasets.IterableDataset, original: datasets.IterableDataset
 ) -> datasets.IterableDataset:
-    """A dataset that is made from another forgets its epoch, and any state that it has loaded."""
+    """Give a derived dataset the epoch and the loaded state of its original, which it forgets."""
     derived.set_epoch(original.epoch)
     if original._starting_state_dict:
         derived.load_state_dict(original._starting_state_dict)

@@ -1,4 +1,4 @@
-"""A Hugging Face dataset's Arrow columns, with the types that its rows have in Python.
+"""Converts a Hugging Face dataset's Arrow columns to the types that its rows have in Python.
 
 The records must be those that iterating the dataset gives: every integer is an int64, every float
 a float64, lists of one length have a fixed shape, and a null or an empty list has no type. The
@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.utils.file_utils import is_local_path, xopen
+from datasets.utils.file_utils import is_local_path
 from pyarrow import types
 
 from tfrio.columns import from_python
@@ -29,7 +29,7 @@ from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
-from tfrio.system import is_instance
+from tfrio.writing.sources.huggingface_files import conversions, file_value
 
 # One of the library's feature types, a dict of them for a struct, or None if it is not known.
 FeatureType: TypeAlias = object
@@ -49,7 +49,7 @@ def _is_json(feature: FeatureType) -> bool:
 
 
 def leaves(name: str, feature: FeatureType) -> Iterator[tuple[str, FeatureType]]:
-    """The features inside structs and lists, each under the name that it is stored with."""
+    """Yield the features inside structs and lists, each under the name that it is stored with."""
     if isinstance(feature, Mapping):
         for field, inner in feature.items():
             yield from leaves(f"{name}/{field}", inner)
@@ -68,22 +68,8 @@ def _needs_decoding(feature: FeatureType) -> bool:
     return any(is_file(leaf) or _is_json(leaf) for _, leaf in leaves("", feature))
 
 
-def _file_bytes(feature: datasets.Image, value: object) -> object:
-    if isinstance(value, bytes) or is_instance(value, "PIL.Image", "Image"):
-        return value
-    stored = value if isinstance(value, dict) else feature.encode_example(value)
-    if stored["bytes"] is not None or stored["path"] is None:
-        return stored["bytes"]
-    try:
-        with xopen(stored["path"], "rb") as file:
-            return file.read()
-    except OSError as error:
-        problem = f"only the path of this file is in the dataset, and it cannot be read: {error}"
-        raise RowError(problem) from None
-
-
 def plain_value(feature: FeatureType, value: object, parse_json: bool = True) -> object:
-    """A stored value as it is to be written: files as their bytes, and JSON parsed."""
+    """Prepare a stored value for writing: read its files, and parse its JSON."""
     if value is None:
         return None
     if isinstance(feature, Mapping) and isinstance(value, Mapping):
@@ -91,7 +77,7 @@ def plain_value(feature: FeatureType, value: object, parse_json: bool = True) ->
     if isinstance(feature, datasets.List | datasets.LargeList) and isinstance(value, list):
         return [plain_value(feature.feature, item, parse_json) for item in value]
     if is_file(feature):
-        return _file_bytes(feature, value)
+        return file_value(feature, value)
     if parse_json and _is_json(feature):
         return datasets.Json().decode_example(value)
     return value
@@ -124,7 +110,7 @@ def _is_common(kind: pa.DataType) -> bool:
 
 
 def _python_dtype(column: Column, array: pa.ChunkedArray) -> str | None:
-    """The dtype of these values in Python, or None if it takes Python to tell."""
+    """Return the dtype of these values in Python, or None if it takes Python to tell."""
     dtype = str(column.dtype)
     if dtype != "bool" and dtype in dtypes.INTEGERS:
         return "int64"
@@ -156,7 +142,7 @@ def _as_in_python(part: Part, array: pa.ChunkedArray) -> Part | None:
 
 
 def _widened(part: Part) -> Part:
-    """Numbers in 64 bits, as in Python. The usual lists come out the same without that copy."""
+    """Widen numbers to 64 bits, as in Python. Plain writes give the same without this copy."""
     column = part.column
     if column.dtype != "int64" and column.dtype not in dtypes.FLOATS:
         return part
@@ -167,7 +153,7 @@ def _widened(part: Part) -> Part:
 
 
 def _by_columns(name: str, array: pa.ChunkedArray) -> Parts | None:
-    """The parts of a column of a common type, or None if its values need Python after all."""
+    """Convert a column of a common type. Return None if its values need Python after all."""
     with contextlib.suppress(RowError):
         found = arrow_parts(name, array)
         parts = {leaf: [_as_in_python(p, array) for p in each] for leaf, each in found.items()}
@@ -177,12 +163,12 @@ def _by_columns(name: str, array: pa.ChunkedArray) -> Parts | None:
 
 
 def column_parts(name: str, array: pa.ChunkedArray, feature: FeatureType) -> Parts:
-    """One feature, or the fields of a struct."""
+    """Convert a column into one feature, or into the fields of a struct."""
     if array.null_count == len(array):
         return {name: []}
     if is_file(feature):
         content = array.flatten()[array.type.get_field_index("bytes")]
-        if content.null_count == array.null_count:
+        if content.null_count == array.null_count and not conversions(feature):
             return column_parts(name, content, None)
     elif types.is_struct(array.type) and array.type.num_fields:
         parts: Parts = {name: []} if array.null_count else {}
@@ -219,7 +205,7 @@ def _names_in(name: str, value: object) -> Iterator[str]:
 
 
 def _first_rows(name: str, array: pa.ChunkedArray, parts: Parts) -> dict[str, int]:
-    """The row in which each field of a struct first appears, even if as a null."""
+    """Find the row in which each field of a struct first appears, even if as a null."""
     rows: dict[str, int] = {}
     for row, scalar in enumerate(array):
         rows = dict.fromkeys(_names_in(name, scalar.as_py()), row) | rows
@@ -231,7 +217,7 @@ def _first_rows(name: str, array: pa.ChunkedArray, parts: Parts) -> dict[str, in
 
 
 def _files_in(array: pa.ChunkedArray, feature: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
-    """Each array of files inside a column, with the row that each file is in."""
+    """Yield each array of files inside a column, with the row that each file is in."""
 
     def walk(rows: Array, values: pa.Array, inner: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
         if is_file(inner):
@@ -250,7 +236,7 @@ def _files_in(array: pa.ChunkedArray, feature: FeatureType) -> Iterator[tuple[Ar
 
 
 def bytes_behind_paths(table: pa.Table, features: Mapping[str, FeatureType]) -> Array:
-    """For each row, about how much has to be read from files of which only the path is kept."""
+    """Estimate, for each row, the size of the files of which only the path is kept."""
     sizes = np.zeros(len(table), np.int64)
     for name in (name for name in table.column_names if holds_files(features.get(name))):
         for rows, files in _files_in(table[name], features[name]):
