@@ -151,6 +151,17 @@ def test_types_that_show_late_do_not_pass_for_other_values(path):
     assert tfrio.write(records(None), path, **options).already_done
 
 
+def test_what_items_share_is_hashed_once(path):
+    class Table:
+        def __reduce__(self):
+            pickled.append(1)
+            return dict, ()
+
+    shared, pickled = Table(), []
+    tfrio.write_map(lambda item: {"id": item[1]}, [(shared, n) for n in range(50)], path, workers=1)
+    assert len(pickled) == 1
+
+
 def test_items_are_known_again_in_another_run(tmp_path):
     code = """
         import os, threading, numpy, tfrio

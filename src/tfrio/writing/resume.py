@@ -75,8 +75,10 @@ def new_checksum(options: Options, source: Source) -> InputChecksum | None:
     """Start the checksum of a write's input, unless no resume could need it."""
     if source.identified or options.mode == "append":
         return None
-    # A sidecar holds values that the records lack.
-    of_values = options.transform is not None or bool(options.sidecar)
+    transform = options.transform or {}
+    steps = [transform] if callable(transform) else [s for each in transform.values() for s in each]
+    # Vocabularies and hashes always give the same, and a sidecar has values that the records lack.
+    of_values = any(getattr(step, "_is_random", True) for step in steps) or bool(options.sidecar)
     return InputChecksum(isinstance(source, ComputedSource), of_values)
 
 

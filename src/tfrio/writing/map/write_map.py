@@ -23,7 +23,7 @@ from tfrio.writing.map.worker import Report, Task, describe_item
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.sources.base import ComputedSource, Outcome, Request, StartOver, cut
-from tfrio.writing.sources.checksums import item_checksums
+from tfrio.writing.sources.checksums import ItemHasher
 from tfrio.writing.sources.items import length_of
 
 Item = TypeVar("Item")
@@ -140,6 +140,7 @@ class _Run:
         self._workers = request.workers
         self._size = source.fewest_items
         self._item_bytes = 0.0
+        self._hasher = ItemHasher()
         self._slots: Slots | None = None
         self.written = request.start
         self.earlier: dict[int, object] = {}
@@ -176,7 +177,7 @@ class _Run:
                 continue
             self.earlier |= {n: item for n, item in enumerate(items, first) if n in request.skipped}
             if request.checksum:
-                request.checksum.skip(item_checksums(items))
+                request.checksum.skip(self._hasher.checksums(items))
 
     def _blocks(self) -> Iterator[_Items]:
         """Yield lists of items, each as long as seems right when it is asked for."""
@@ -225,7 +226,7 @@ class _Run:
                 if slot is not None:
                     task.slot, task.expected_bytes = slot.address, self._weigh(task)
                 # Now, since a function in this process may change its item.
-                checksums = item_checksums(items) if self._request.checksum else None
+                checksums = self._hasher.checksums(items) if self._request.checksum else None
                 sent.append((first, items, slot, checksums))
                 yield task
 

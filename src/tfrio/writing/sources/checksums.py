@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,12 @@ from tfrio.columns.column import Column
 from tfrio.errors import RowError
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.paths import redacted
+from tfrio.system import is_instance
+from tfrio.writing.plan import Plan
 
-_LARGE_BYTES = 1 << 16
+_PLAIN = (str, bytes, int, float, os.PathLike, np.number)
+_SMALL = (str, bytes, int, float, bool, type(None), tuple, list, dict)
+_MEMBERS = 64  # a container with more is large
 
 
 class InputChanged(Exception):
@@ -82,16 +86,19 @@ class InputChecksum:
         return framing.crc32c(np.ascontiguousarray(taken).view(np.uint8), self._crc)
 
 
-def row_checksums(chunk: Chunk) -> Array:
+def row_checksums(chunk: Chunk, plan: Plan) -> Array:
     """Return a checksum of each row's values, whichever chunk the row is in."""
     total = np.zeros(chunk.rows, np.uint32)
+    named = {name for names in plan.named_inputs().values() for name in names}
     for name in chunk.names if chunk.rows else ():
+        if not (callable(plan.transform) or name in named or plan.keeps(plan.renamed(name))):
+            continue
         column = chunk.column(name)
         try:
             parts = from_any.to_parts(name, column)
         except RowError:  # objects that only a transform can store
             with contextlib.suppress(TypeError):
-                total += item_checksums(column)
+                total += ItemHasher().checksums(column)
             continue
         for leaf, found in parts.items():
             factor = np.uint32(framing.crc32c(leaf.encode(errors="replace")) | 1)
@@ -118,12 +125,6 @@ def _hash_spans(strings: Array) -> Array:
     return hashes
 
 
-def item_checksums(items: Iterable[object]) -> Array:
-    """Return a checksum of each Python value, which is the same in every run of a program."""
-    hasher = _Hasher({})
-    return np.array([hasher.checksum(item) for item in items], np.uint32)
-
-
 class _Crc:
     value = 0
 
@@ -134,42 +135,64 @@ class _Crc:
 class _Hasher(pickle.Pickler):
     """Hashes a pickle, without what varies between runs: addresses, sets' order, signatures."""
 
-    def __init__(self, large: dict[int, tuple[object, int]], root: object = None) -> None:
-        self._file, self._large, self._root = _Crc(), large, root
+    def __init__(self) -> None:
+        self._file = _Crc()
         super().__init__(self._file, protocol=5)
         self.fast = True  # no memo, so that it does not matter which equal objects are shared
 
     def checksum(self, value: object) -> int:
-        if type(value) is int:
-            return (value ^ value >> 32) & 0xFFFFFFFF
-        if type(value) is str:
-            return framing.crc32c(redacted(value).encode(errors="surrogatepass"))
-        self._file.value, self._root = 0, value
+        self._file.value = 0
         try:
             self.dump(value)
         except Exception:  # a cycle, or an object that cannot be pickled
-            return self._checksum_of_members(value)
+            members: Any = getattr(value, "__dict__", value)
+            members = list(members.values()) if isinstance(members, Mapping) else members
+            members = members if isinstance(members, list | tuple) else ()
+            return _Hasher().checksum([m for m in members if isinstance(m, _PLAIN)])
         return self._file.value
-
-    def _checksum_of_members(self, value: object) -> int:
-        members: Any = getattr(value, "__dict__", value)
-        members = list(members.values()) if isinstance(members, Mapping) else members
-        plain = (str, bytes, int, float, os.PathLike, np.ndarray, np.generic)
-        kept = [m for m in members if isinstance(m, plain)] if isinstance(members, Sequence) else []
-        return _Hasher(self._large).checksum(
-            [m for m in kept if str(getattr(m, "dtype", "")) != "object"]
-        )
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is str:
             return (redacted(value).encode(errors="surrogatepass"),) if "://" in value else None
+        if kind in _SMALL:
+            return None
         if kind in (set, frozenset):
-            return sorted(map(_Hasher(self._large).checksum, value))
+            return sorted(map(_Hasher().checksum, value))
         if callable(value) and hasattr(value, "__qualname__"):
             return str(value.__qualname__)
-        if kind is np.ndarray and value.nbytes > _LARGE_BYTES and value is not self._root:
-            if id(value) not in self._large:  # many items may share one table
-                self._large[id(value)] = value, _Hasher(self._large).checksum(value)
-            return self._large[id(value)][1]
+        if is_instance(value, "torch", "Tensor"):
+            return (value.numpy(force=True),)
+        if is_instance(value, "PIL.Image", "Image"):  # which pickling would decode
+            return (getattr(value, "filename", None) or value.tobytes(),)
         return None
+
+
+class ItemHasher(_Hasher):
+    """Gives each Python value a checksum that is the same in every run of a program."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._inner = _Hasher()
+        # The large parts of this item and the last, by `id`: many items may share one table.
+        self._parts: dict[int, tuple[object, int]] = {}
+        self._earlier = self._parts
+
+    def checksums(self, items: Iterable[object]) -> Array:
+        """Return the checksum of each item."""
+        found = []
+        for item in items:
+            if type(item) is int:
+                found.append((item ^ item >> 32) & 0xFFFFFFFF)
+            else:
+                self._earlier, self._parts = self._parts, {}
+                found.append(self.checksum(item))
+        return np.array(found, np.uint32)
+
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if kind in _SMALL and (kind not in (tuple, list, dict) or len(value) <= _MEMBERS):
+            return super().persistent_id(value) if kind is str else None
+        key = id(value)
+        self._parts[key] = self._earlier.get(key) or (value, self._inner.checksum(value))
+        return self._parts[key][1]

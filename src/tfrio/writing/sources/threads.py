@@ -66,7 +66,7 @@ def _tasks(ranges: Iterable[tuple[int, Block, int, int]], request: Request) -> I
                 yield from _tasks_of(block, start, stop)
             elif request.checksum:
                 for chunk in block.chunks(start, stop):
-                    request.checksum.skip(row_checksums(chunk))
+                    request.checksum.skip(row_checksums(chunk, request.plan))
     except RowError as error:
         yield _Task(None, Outcome([], failure=error))
 
@@ -96,7 +96,7 @@ def _encoded(
             return outcome
         try:
             if request.checksum:  # first, since a transform may change its input in place
-                outcome.checksums = row_checksums(chunk)
+                outcome.checksums = row_checksums(chunk, request.plan)
             place = request.segment or 0, request.start, number
             is_alone = chunk.rows == whole
             piece = add_piece(outcome, request.plan, request.known(), chunk, place, None, is_alone)
