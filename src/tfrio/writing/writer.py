@@ -1,4 +1,4 @@
-"""`Writer`: the one writer, for records that are pushed into it."""
+"""Write records as a caller pushes them, one at a time or in batches."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import NoReturn, TypeVar, Unpack
 
+from tfrio.columns import from_python
 from tfrio.columns.tables import Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
 from tfrio.formats.source import Block, Source
@@ -19,7 +20,7 @@ from tfrio.writing.job import Job
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import WriteResult
 from tfrio.writing.sources.checksums import InputChanged
-from tfrio.writing.sources.items import Gatherer
+from tfrio.writing.sources.items import GATHER_BYTES, Gatherer
 from tfrio.writing.sources.threads import pushed
 
 Argument = TypeVar("Argument")
@@ -102,7 +103,27 @@ class Writer:
 
         Arrays are copied, so the caller may reuse them.
         """
-        self._call("write", self._write, record)
+        if _pid != self._pid:
+            raise self._forked()
+        with self._lock:
+            is_usual = type(record) is dict and not self._gatherer.serialized
+            if not (is_usual and self._active) or self._in_call:
+                return self._call("write", self._write, record)
+            # This is `_call` and `_write` in line, as their frames would double a record's cost.
+            try:
+                self._in_call, collector = True, self._gatherer.collector
+                try:
+                    is_due = collector.add_record(record) >= GATHER_BYTES or collector.surprised
+                except from_python.COLLECTION_ERRORS as error:
+                    raise from_python.failure(collector, error) from None
+                if is_due and (blocks := self._gatherer.due(record)):
+                    self._push(blocks)
+            except BaseException as error:
+                self._fail(error)
+            finally:
+                self._in_call = False
+                if self._closed and self._active:
+                    self._abort(None)
 
     def _write(self, record: Mapping[str, object] | bytes) -> None:
         if type(record) is not dict and is_table(record):
