@@ -218,7 +218,7 @@ cdef class Buffers:
         part.types = self.types
         for i in range(len(self.types)):
             part.columns[i] = self.columns[i]
-            if part.columns[i].kind != ABSENT:
+            if part.columns[i].data:
                 part.columns[i].data += start * part.columns[i].stride
                 part.columns[i].first_bit += start
         part.find_nulls()
@@ -268,6 +268,18 @@ cdef class Buffers:
         if not 0 <= index < len(self.types) or self.columns[index].kind == ABSENT:
             raise ValueError("the encoder cannot take this column as it is")
         return &self.columns[index]
+
+    def strings_nbytes(self):
+        """Return the size of the Arrow strings and of their offsets."""
+        cdef const Values* column
+        cdef uint64_t total = 0
+        cdef Py_ssize_t i
+        for i in range(len(self.types)):
+            column = &self.columns[i]
+            if column.layout == OFFSETS32 or column.layout == OFFSETS64:
+                total += <uint64_t>offset_at(column, self.rows) - offset_at(column, 0)
+                total += column.stride * self.rows
+        return max(<int64_t>total, 0)
 
     def row_nbytes(self, list indices not None, int64_t count):
         """Sum `Column.row_nbytes` over these columns, for the first `count` rows."""

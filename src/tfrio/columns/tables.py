@@ -220,6 +220,8 @@ class Table:
         target = max(chunk_bytes(max(count, features)), self._stored_chunk_rows * fixed)
         # Each column of a chunk has a fixed cost, which more rows share.
         target = max(target, CHUNK_BYTES * min(count, 48) // 12)
+        # So has each chunk, with the GIL held. A large table still keeps many threads busy.
+        target = max(target, min(self.length * fixed // 16, 3 * CHUNK_BYTES))
         step = max(1, target // fixed)
         if start == stop:
             yield TableChunk(self, start, stop, 0)
@@ -227,7 +229,10 @@ class Table:
             end = min(start + step, stop)
             nbytes = fixed * (end - start)
             nbytes += sum(from_any.slice_nbytes(column, start, end) for column in varying)
-            nbytes += 0 if strings is None else strings.slice(start, end - start).nbytes
+            if strings is not None and (whole := self._memory[2]) is not None:
+                nbytes += whole.slice(start, end - start).strings_nbytes()
+            elif strings is not None:
+                nbytes += strings.slice(start, end - start).nbytes
             step = max(1, min((end - start) * target // nbytes, 4 * step))
             if nbytes <= 2 * target or end - start == 1:
                 yield TableChunk(self, start, end, nbytes)

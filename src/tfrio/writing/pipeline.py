@@ -1,9 +1,10 @@
-"""The ordered end of the writer: takes encoded units as they come, and feeds the sinks."""
+"""Pass encoded pieces, in order, through inference and the split, and into the sinks."""
 
 from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class _Placed(NamedTuple):
     shards: Sequence[int] = ()  # those that end with it
 
     def boundary(self, row: int) -> Position:
-        """The last boundary at or before this row."""
+        """Return the last boundary at or before this row."""
         ends = self.outcome.ends
         if ends is None:
             return Position(self.before.item + row - self.row, row)
@@ -105,7 +106,7 @@ class Pipeline:
         self._look_ahead = _LOOK_AHEAD_BYTES if may_start_over else 0
 
     def request(self, workers: int) -> Request:
-        """What a source is to give next."""
+        """Describe what a source is to give next."""
         stops, inference = self._stops[self._done :], self.inference
         start, skipped, segment = self.position.item, self._skipped, self._segment
         checksum = self.checksum if self.checksum and self.checksum.of_values else None
@@ -114,7 +115,7 @@ class Pipeline:
         )
 
     def push(self, outcome: Outcome) -> None:
-        """Take the next unit."""
+        """Take the next outcome."""
         placed = _Placed(outcome, self.row, self.position)
         was_in_prefix = self.inference.in_prefix
         self._chunks += sum(piece.rows > 0 for piece in outcome.pieces)
@@ -162,10 +163,9 @@ class Pipeline:
         return error.at(f"row {row} ({describe(placed.boundary(row).item - placed.before.item)})")
 
     def _corrections(self, placed: _Placed) -> list[dict[str, Correction]]:
-        firsts = np.cumsum([placed.row, *(piece.rows for piece in placed.outcome.pieces)])
-        return [
-            self.inference.corrections(p, int(f)) for p, f in zip(placed.outcome.pieces, firsts)
-        ]
+        pieces = placed.outcome.pieces
+        firsts = itertools.accumulate((piece.rows for piece in pieces), initial=placed.row)
+        return list(map(self.inference.corrections, pieces, firsts))
 
     def _write_prefix(self) -> None:
         """Write the first records, and start again if a later one has changed their kinds."""
@@ -183,7 +183,7 @@ class Pipeline:
                 self._skips_saved = [0] * len(self._sinks)
                 written.clear()
         for placed in self._prefix[len(written) :]:
-            written.append(self._corrections(placed))
+            written.append(self._corrections(placed) if self.inference.in_prefix else [])
             self._write(placed)
         if not self.inference.in_prefix:
             self._prefix, self._prefix_corrections = [], []
@@ -219,7 +219,7 @@ class Pipeline:
         return self._bookmark(output, placed.boundary(row), row)
 
     def _bookmark(self, output: int, position: Position, row: int) -> Bookmark:
-        """What a receipt says of the input, for a shard that ends before `row`."""
+        """Describe the input's position for the receipt of a shard that ends before `row`."""
         self._checkpoint()
         first = self._skips_saved[output]
         last = bisect.bisect_left(self.skips, position.item, key=lambda pair: pair[0])
@@ -232,7 +232,7 @@ class Pipeline:
         return bookmark
 
     def flush(self, more_elsewhere: bool = False) -> None:
-        """The input is over: write what was held back."""
+        """End the input, and write what was held back. `more_elsewhere` is for a partition."""
         if self._done < len(self._stops):  # empty shards, of an input that gave nothing
             self.push(Outcome([], ()))
         if self.inference.in_prefix:
