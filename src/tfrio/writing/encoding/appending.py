@@ -62,7 +62,7 @@ def plan_for(plan: Plan, sets: Sequence[tuple[Location, Manifest]]) -> Plan:
 
 
 def _unlisted(folder: Location, manifest: Manifest, listed: Schema) -> dict[str, Feature]:
-    """Sample the features that only serialized records hold, from the first and last shards."""
+    """Sample the features whose kind only serialized records show, from two shards."""
     found: dict[str, Feature] = {}
     shards = [] if manifest.complete else [shard for shard in manifest.shards if shard.records]
     for shard in {*shards[:1], *shards[-1:]}:
@@ -76,7 +76,7 @@ def _unlisted(folder: Location, manifest: Manifest, listed: Schema) -> dict[str,
         ):
             block = next(blocks)
             for name, track in decode.parse(block.payloads()).items():
-                if name not in listed and len(track.values) == 1:
+                if not listed.get(name, UNSTATED).dtype and len(track.values) == 1:
                     dtype = dtypes.WIRE_DTYPES[next(iter(track.values))]
                     found[name] = Feature(dtype, sequence=track.steps is not None)
     return found
@@ -92,7 +92,7 @@ def check_unlisted(plan: Plan, added: Schema) -> None:
 
 def check_serialized(plan: Plan, payloads: Array) -> None:
     """Raise RowError for a serialized record that the set's manifest could not read."""
-    known = {**plan.unlisted, **plan.stored}
+    known = {**plan.stored, **plan.unlisted}
     for name, track in decode.parse(payloads, list(known)).items() if known else ():
         feature = with_open_length(known[name])
         if feature.dtype is None:
@@ -162,14 +162,14 @@ def _misfit(name: str, column: Column, stored: Feature) -> str:
         f"the set stores it as {target}, which an append cannot change, and this {source} value "
         "does not fit that"
     )
+    rewrite = "tfrio.write(tfrio.read(path), path, schema={}, mode='overwrite')".format
     if source not in dtypes.FLOATS or target not in (*dtypes.INTEGERS, *dtypes.FLOATS):
         cure = "convert the values with transform=, or store them under another name with rename="
+        if (stored.shape or ())[:1] == (None,):
+            cure += f". If the set's lists are all empty, first call {rewrite({name: source})}"
         return f"{problem}; {cure}"
     if target in dtypes.INTEGERS and np.isnan(column.values).any():
         return f"{problem}; NaN is no null, so in pandas use a nullable dtype such as 'Int64'"
     wider = {name: "float64" if stored.encoding else "float32"}
     accept = f", or accept the rounding with schema={ {name: target} }" if stored.encoding else ""
-    return (
-        f"{problem}; first widen the set, with tfrio.write(tfrio.read(path), path, "
-        f"schema={wider}, mode='overwrite'){accept}"
-    )
+    return f"{problem}; first widen the set, with {rewrite(wider)}{accept}"

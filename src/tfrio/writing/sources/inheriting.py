@@ -102,12 +102,14 @@ def _in_place(
         options = dataclasses.replace(options, compression=old.compression)
     if given.get("partition_by") is not None or not old.partition_by:
         return options
-    if options.shards:
+    plan = Plan.of(options)
+    keys = tuple(map(plan.renamed, old.partition_by))
+    if options.shards or (options.columns and not all(map(plan.keeps, keys))):
+        cure = "use max_shard_bytes, not shards=" if options.shards else "keep that in columns="
         raise ValueError(
-            f"the set is partitioned by {list(old.partition_by)}, which does not go with shards=; "
-            "use max_shard_bytes, or drop the partitions with partition_by=[]"
+            f"the set is partitioned by {list(old.partition_by)}; {cure}, or drop the partitions "
+            "with partition_by=[]"
         )
-    keys = tuple(map(Plan.of(options).renamed, old.partition_by))
     return dataclasses.replace(options, partition_by=keys)
 
 
