@@ -112,6 +112,8 @@ def test_a_finished_stream_must_have_the_same_length(path, write):
         {"partition_by": "day"},
         {"split": {"a": 0.5, "b": 0.5}, "compression": "gzip"},
         {"sidecar": "id"},
+        {"manifest": False},
+        {"manifest": False, "shuffle": True, "shards": 2, "split": {"a": 0.5, "b": 0.5}},
     ],
 )
 def test_a_finished_set_with_any_layout(tmp_path, options):

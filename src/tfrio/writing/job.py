@@ -145,7 +145,8 @@ class Job:
             return self._appended([])
         if self.transaction.finished:
             # If the set can tell whether this is its input, a pass with no sinks finds that out.
-            return None if resume.recorded_end(outputs[0]) else self.already_done()
+            can_tell = outputs[0].manifest is None or resume.recorded_end(outputs[0])
+            return None if can_tell else self.already_done()
         if self.transaction.tags:
             self._conform()
         else:
@@ -181,14 +182,16 @@ class Job:
         if self._sinks:
             self._start_over()
         inference, outputs = Inference(self.plan, seeds), self.transaction.outputs
-        checksum = resume.new_checksum(self.options, self.source) if outputs else None
+        checksum = (
+            resume.new_checksum(self.options, self.source, self.transaction) if outputs else None
+        )
         start, self._saved_skips = resume.take_over(
             self.transaction, inference, self.source, checksum, self._is_pushed
         )
         if not self.transaction.finished:
             self._open_sinks()
         self.progress.advance(start.item, start.row, 0)
-        count = 0 if self.options.shuffle or self.transaction.finished else self.options.shards or 0
+        count = 0 if self.options.shuffle else self.options.shards or 0
         return Pipeline(
             self.plan,
             inference,

@@ -6,6 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfrio.formats.source import Source, digest
 from tfrio.schema.feature import schema_to_json
 from tfrio.storage.sets.commit.output import Output
@@ -71,8 +73,16 @@ class Resumption(NamedTuple):
     skips: Sequence[tuple[int, str]] = ()
 
 
-def new_checksum(options: Options, source: Source) -> InputChecksum | None:
+def new_checksum(
+    options: Options, source: Source, transaction: Transaction
+) -> InputChecksum | None:
     """Start the checksum of a write's input, unless no resume could need it."""
+    if transaction.finished and transaction.outputs[0].manifest is None:
+        # The records are all that there is to compare with, and may have been split or shuffled.
+        checksum = InputChecksum(of_items=False, of_values=False)
+        files = [_summed(output, name) for output in transaction.outputs for name in output.old]
+        checksum.unordered = sum(count for count, _ in files), sum(total for _, total in files)
+        return checksum
     if source.identified or options.mode == "append":
         return None
     transform = options.transform or {}
@@ -97,7 +107,7 @@ def take_over(
     """Keep what can be used of an earlier attempt, and tell `checksum` what input that had."""
     # Where records are summed, they are made again, and the sinks drop those that are kept.
     starts_again = is_pushed or (checksum is not None and not checksum.of_values)
-    if transaction.finished and checksum is not None:
+    if transaction.finished and checksum is not None and not checksum.unordered:
         items, rows, crc = recorded_end(transaction.outputs[0])
         checksum.limit = items if checksum.of_items else rows
         checksum.expected = {checksum.limit: crc}
@@ -144,6 +154,17 @@ def _saved_skips(receipts: list[Receipt]) -> list[tuple[int, str]]:
     return saved
 
 
+def _summed(output: Output, name: str) -> tuple[int, int]:
+    """Count the records in one of a set's files, and add up their CRCs."""
+    stat = (output.folder / name).stat()
+    assert stat is not None
+    count = total = 0
+    for block in RecordFile(output.folder / name, stat).blocks():
+        crcs = block.data[block.ends[:, None] - np.arange(4, 0, -1)].view(np.uint32)
+        count, total = count + len(crcs), total + int(crcs.sum(dtype=np.uint64))
+    return count, total
+
+
 def finished_set(output: Output) -> Manifest:
     """Return the manifest of a finished set, or as much as its files can tell."""
     if output.manifest is not None:
@@ -152,6 +173,5 @@ def finished_set(output: Output) -> Manifest:
     for name in sorted(output.old, key=natural_key):
         stat = (output.folder / name).stat()
         assert stat is not None
-        count = sum(len(block.starts) for block in RecordFile(output.folder / name, stat).blocks())
-        shards.append(Shard(name, stat.size, count, "", ""))
+        shards.append(Shard(name, stat.size, _summed(output, name)[0], "", ""))
     return Manifest(output.target.name, shards, None, [], False, None)

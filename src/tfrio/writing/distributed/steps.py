@@ -151,7 +151,10 @@ class Coordinator:
         if self.result is not None:
             return setup
         if transaction.finished:
-            token, expected = recorded_end(transaction.outputs[0])
+            if not (recorded := recorded_end(transaction.outputs[0])):
+                reason = "it has no manifest, which would tell whether its input was the same"
+                raise job.refusal(InputChanged(reason))
+            token, expected = recorded
             if recompute and token != self._token:
                 setup.seeds = find_seeds(setup)
                 self._require_same(digest(recompute(setup, range(self._count))), expected)

@@ -74,7 +74,8 @@ class Call:
         positions = itertools.count(task.first)
 
         def with_rng(item: object) -> object:
-            return self.function(item, rng=np.random.default_rng([self._seed, next(positions)]))
+            seed = np.random.SeedSequence(self._seed, spawn_key=[next(positions)])
+            return self.function(item, rng=np.random.default_rng(seed))
 
         yield with_rng if self._takes_rng else self.function
 

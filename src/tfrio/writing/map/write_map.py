@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor
 from typing import Any, Literal, NamedTuple, TypeVar, Unpack
 
+import numpy as np
+
 from tfrio.columns.from_any import value_nbytes
 from tfrio.columns.tables import chunk_bytes
 from tfrio.errors import TfrioError, one_of, warn
@@ -17,7 +19,6 @@ from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.map import worker
 from tfrio.writing.map.pickling import SharedWork
-from tfrio.writing.map.reuse import watched
 from tfrio.writing.map.shared_memory import SMALLEST_SHARED, Slot, Slots
 from tfrio.writing.map.worker import Report, Task, describe_item
 from tfrio.writing.options import WriteOptions, parse_options
@@ -32,6 +33,45 @@ TASK_SECONDS = 0.1
 FEATURE_SECONDS = 0.0003
 TASK_BYTES = 10 << 20
 THREAD_IDLE_SECONDS = 60  # long, since `fn` may keep something costly in a `threading.local`
+# Copying items would be safe, but they may share a large table, so the first are only sampled.
+_WATCHED_ITEMS = 64
+_SAMPLES = 256
+
+
+def _glance(value: Any, depth: int = 2) -> Any:
+    """Sample the value, in a way that is likely to differ once it has been refilled."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufcmMSU":
+        return np.asarray(value).flat[:: value.size // _SAMPLES + 1].tobytes()
+    if isinstance(value, bytearray):
+        return value[:: len(value) // _SAMPLES + 1]
+    if depth and isinstance(value, dict | list | tuple):
+        parts = dict.values(value) if isinstance(value, dict) else value
+        return [_glance(part, depth - 1) for part in list(itertools.islice(parts, _SAMPLES))]
+    return id(value)
+
+
+def _first_items(items: Iterator[Any]) -> Iterator[Any]:
+    item = None
+    for index in range(_WATCHED_ITEMS):
+        earlier, before = item, _glance(item)
+        try:
+            item = next(items)
+        except StopIteration:
+            return
+        if _glance(earlier) != before:
+            raise ValueError(
+                f"item {index - 1} changed while item {index} was made. Items wait their turn, "
+                "so each must be an object of its own: yield a copy"
+            )
+        yield item
+
+
+def _watched(items: Iterable[Any]) -> Iterator[Any]:
+    """Iterate over the items. Raise if the first few refill one buffer, since items wait."""
+    iterator = iter(items)
+    if isinstance(items, Sequence | np.ndarray):
+        return iterator
+    return itertools.chain(_first_items(iterator), iterator)
 
 
 def _capacity(executor: object) -> int | None:
@@ -66,7 +106,7 @@ class MapSource(ComputedSource):
 
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
         with contextlib.ExitStack() as stack:
-            items = watched(self._items)
+            items = _watched(self._items)
             head = list(itertools.islice(items, 2))
             listed = self._items[:1000] if isinstance(self._items, list | tuple) else head
             functions = (

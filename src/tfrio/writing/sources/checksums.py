@@ -46,13 +46,15 @@ class InputChecksum:
         of_values: Whether the source gives checksums of its values. If not, records are summed.
         expected: The CRCs that an earlier attempt had, by count.
         limit: The count at which a finished write ended.
+        unordered: The count and sum of a finished set's records' CRCs, if it has no manifest.
     """
 
     def __init__(self, of_items: bool, of_values: bool) -> None:
         self.of_items, self.of_values = of_items, of_values or of_items
         self.expected: Mapping[int, int] = {}
         self.limit: int | None = None
-        self.count = self._crc = 0
+        self.unordered: tuple[int, int] | None = None
+        self.count = self._crc = self._sum = 0
         self._start = (0, 0)
         self._latest: Array = np.zeros(0, np.uint32)  # its CRC is not yet in `_crc`
 
@@ -60,6 +62,7 @@ class InputChecksum:
         """Take the next checksums. Raise InputChanged if an earlier attempt had others."""
         before, self._crc = self.count, self.at(self.count)
         self._latest, self.count = checksums, before + len(checksums)
+        self._sum += int(checksums.sum(dtype=np.uint64)) if self.unordered else 0
         if self.limit is not None and self.count > self.limit:
             raise InputChanged(InputChanged.LONGER)
         if any(before < n <= self.count and self.at(n) != crc for n, crc in self.expected.items()):
@@ -72,12 +75,14 @@ class InputChecksum:
 
     def rewind(self) -> None:
         """Go back to where this pass started."""
-        (self.count, self._crc), self._latest = self._start, self._latest[:0]
+        (self.count, self._crc), self._latest, self._sum = self._start, self._latest[:0], 0
 
     def end(self, items: int, rows: int) -> list[int]:
         """Check that the input has not ended too soon, and return what a manifest keeps of it."""
         if self.count < max(self.expected, default=0):
             raise InputChanged(InputChanged.SHORTER)
+        if self.unordered not in (None, (self.count, self._sum)):
+            raise InputChanged(InputChanged.OTHER)
         return [items, rows, self.at(self.count)]
 
     def at(self, count: int) -> int:
