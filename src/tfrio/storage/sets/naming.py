@@ -8,8 +8,8 @@ import re
 import zlib
 from collections.abc import Iterable
 
-from tfrio.storage.stores.path_objects import Url
-from tfrio.storage.stores.redaction import redacted
+from tfrio.storage.stores.base import redacted
+from tfrio.storage.stores.paths import Url
 from tfrio.storage.tfrecord.deflate import compression_suffix
 from tfrio.storage.tfrecord.shard import META
 
@@ -103,11 +103,6 @@ def append_tag(name: str) -> str | None:
 def appended_to(shard_name: str) -> str:
     """The name of an appended shard's set, unless that is a template."""
     return _APPENDED.sub("", shard_name)
-
-
-def fields_in(path: str) -> list[str]:
-    """Whatever in a path looks like a field for `str.format`, with its braces."""
-    return _FIELD.findall(path)
 
 
 def fill_path(path: str, split: str = "", fields: bool = True) -> str:

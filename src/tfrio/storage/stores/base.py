@@ -5,8 +5,8 @@ from __future__ import annotations
 import abc
 import io
 import re
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from tfrio.errors import CorruptRecordError, whole_number
 from tfrio.schema.ragged import Array
@@ -15,6 +15,15 @@ if TYPE_CHECKING:
     from tfrio.storage.stores.cache import Cache, Entry
 
 _SIZE = re.compile(r"\s*([0-9]*\.?[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SECRETS = re.compile(
+    r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s?]*=\S*"
+    # A user alone may be a token on the web. On Azure it is the container.
+    r"|(?:(?<=http://)|(?<=https://))[^/@\s?]+@",
+    re.IGNORECASE,
+)
+
+# Takes a start and an end, and returns exactly those bytes of one version of one file.
+Fetch: TypeAlias = Callable[[int, int], bytes | memoryview]
 
 
 class Stat(NamedTuple):
@@ -254,6 +263,11 @@ class Location(NamedTuple):
     def remove(self) -> None:
         """Remove the file, if it is there."""
         self.store.remove(self.path)
+
+
+def redacted(text: str) -> str:
+    """Text without the passwords and query strings of any URLs in it."""
+    return _SECRETS.sub("", text) if "://" in text else text
 
 
 def exists(location: Location) -> FileExistsError:

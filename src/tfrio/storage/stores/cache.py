@@ -36,7 +36,7 @@ from tfrio._core.memory import allocate
 from tfrio.errors import warn
 from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.ranged import Fetch
+from tfrio.storage.stores.base import Fetch
 
 VERSION = 1
 PAGE_BYTES = 16 << 10

@@ -1,4 +1,4 @@
-"""From what users call a path to a location in a store."""
+"""Turn a path, a URL, a `UPath` or a cloudpathlib path into a location in a store."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfrio.storage.stores.base import Location
+from tfrio.storage.stores.base import redacted as redacted
 from tfrio.storage.stores.local import LOCAL
-from tfrio.storage.stores.path_objects import Url, remote_text
-from tfrio.storage.stores.redaction import redacted as redacted
 from tfrio.storage.stores.retries import checked_seconds
+from tfrio.system import is_instance
 
 if TYPE_CHECKING:
     from tfrio.storage.stores.remote import RemoteStore
@@ -22,14 +22,22 @@ _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
 _FLATTENED_URL = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+._-]+):[/\\](?![/\\])")
 
 
+class Url(str):
+    """A URL that keeps the fsspec options of the object that it came from."""
+
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, text: str, options: Mapping[str, Any]) -> Url:
+        """The URL, with those options."""
+        url = cls(text)
+        url.options = options
+        return url
+
+
 def is_open_file(value: object, method: str) -> bool:
     """Whether this is a file object with that method, and not a path."""
     return hasattr(value, method) and not isinstance(value, str | os.PathLike | Location)
-
-
-def is_path(value: object) -> bool:
-    """Whether this is text or a path object, local or remote."""
-    return isinstance(value, str | os.PathLike) or remote_text(value) is not None
 
 
 def path_text(path: object) -> str:
@@ -73,9 +81,9 @@ def _checked(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
-    from tfrio.storage.stores import buckets, hub, remote, web
+    from tfrio.storage.stores import buckets, remote, web
 
-    kinds: dict[str, type[RemoteStore]] = {**buckets.BY_SCHEME, "hf": hub.HubStore}
+    kinds: dict[str, type[RemoteStore]] = {**buckets.BY_SCHEME, "hf": web.HubStore}
     kinds["http"] = kinds["https"] = web.WebStore
     scheme = re.split("://|::", url)[0].lower()
     return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
@@ -140,3 +148,66 @@ def natural_key(name: str) -> tuple[list[Any], str]:
 def has_pattern(path: str) -> bool:
     """Whether a path could be a glob."""
     return any(character in path for character in "*?[")
+
+
+def remote_text(path: Any) -> str | None:
+    """Where a path object for remote files points. None for any other value."""
+    # Never through `os.fspath`, which for cloudpathlib is a copy in a local cache.
+    if is_instance(path, "cloudpathlib.local", "LocalPath"):  # its stand-in for tests
+        return str(path.client._cloud_path_to_local(path))
+    if is_instance(path, "cloudpathlib", "CloudPath"):
+        settings = _SETTINGS.get(path.cloud_prefix)
+        options = settings(path.client) if settings else {}
+        return Url.of(str(path), {name: value for name, value in options.items() if value})
+    if hasattr(path, "protocol") and "://" in str(path):
+        return Url.of(str(path), dict(getattr(path, "storage_options", {})))
+    return None
+
+
+def _s3(client: Any) -> dict[str, Any]:
+    from botocore import UNSIGNED
+
+    meta, session = client.client.meta, client.sess
+    options = {
+        "endpoint_url": client._endpoint_url,
+        "client_kwargs": {"region_name": session.region_name} if session.region_name else None,
+        "config_kwargs": {"s3": meta.config.s3} if meta.config.s3 else None,
+        "s3_additional_kwargs": client.boto3_ul_extra_args,
+        "requester_pays": "RequestPayer" in client.boto3_dl_extra_args,
+    }
+    credentials = None if meta.config.signature_version is UNSIGNED else session.get_credentials()
+    if credentials is None:
+        return {**options, "anon": True}
+    if hasattr(credentials, "refresh_needed"):  # a copy would expire, so s3fs must find its own
+        return {**options, "profile": session.profile_name != "default" and session.profile_name}
+    keys = credentials.get_frozen_credentials()
+    return {**options, "key": keys.access_key, "secret": keys.secret_key, "token": keys.token}
+
+
+def _gcs(client: Any) -> dict[str, Any]:
+    storage = client.client
+    credentials, endpoint = storage._credentials, storage.api_endpoint
+    anonymous = is_instance(credentials, "google.auth.credentials", "AnonymousCredentials")
+    return {
+        "token": "anon" if anonymous else credentials,
+        "project": storage.project,
+        "endpoint_url": endpoint != "https://storage.googleapis.com" and endpoint,
+    }
+
+
+def _azure(client: Any) -> dict[str, Any]:
+    service = client.service_client
+    endpoint, _, signature = service.url.partition("?")
+    start = f"BlobEndpoint={endpoint};AccountName={service.account_name}"
+    if key := getattr(service.credential, "account_key", None):
+        return {"connection_string": f"{start};AccountKey={key}"}
+    if signature:
+        return {"connection_string": f"{start};SharedAccessSignature={signature}"}
+    return {
+        "account_name": service.account_name,
+        "account_host": service.primary_hostname,
+        "credential": service.credential,
+    }
+
+
+_SETTINGS = {"s3://": _s3, "gs://": _gcs, "az://": _azure}

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, TypeVar
 
-from tfrio.storage.stores.redaction import redacted
+from tfrio.storage.stores.base import redacted
 
 Value = TypeVar("Value")
 

@@ -1,11 +1,12 @@
-"""Files on a web server, which can be read but neither listed nor written.
+"""Web servers, which can be read but neither listed nor written, and the Hugging Face Hub.
 
-They are read as they are stored: one that is served with `Content-Encoding: gzip` is a gzip file.
+Files are read as they are stored: one that is served with `Content-Encoding: gzip` is a gzip file.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import shutil
@@ -17,9 +18,8 @@ from typing import Any, NamedTuple
 from fsspec.asyn import sync
 
 from tfrio.storage.stores import retries
-from tfrio.storage.stores.base import Stat
-from tfrio.storage.stores.redaction import redacted
-from tfrio.storage.stores.remote import RemoteStore, Reply
+from tfrio.storage.stores.base import Stat, redacted
+from tfrio.storage.stores.remote import RemoteStore, Reply, stat_of
 from tfrio.storage.stores.secrets import Private
 from tfrio.system import ProcessLock
 
@@ -193,3 +193,33 @@ class WebStore(RemoteStore):
                 os.unlink(copy)
                 raise
             return _Copied(copy, version)
+
+
+class HubStore(RemoteStore):
+    """Reads ranges from a commit, which cannot change, to save calls to the Hub's limited API."""
+
+    extra = "huggingface"
+
+    def __init__(
+        self, url: str, options: Mapping[str, Any], retry_for: float | None = None
+    ) -> None:
+        super().__init__(url, options, retry_for)
+        self._commits: dict[tuple[str, ...], str] = {}  # of each branch
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        fs = self.fs
+        file = fs.resolve_path(path)
+        if not hasattr(file, "repo_id"):  # one of the Hub's buckets, which has no commits
+            return super()._request_range(path, stat, start, end)
+        branch = (file.repo_type, file.repo_id, file.revision)
+        if branch not in self._commits:
+            found = fs._api.repo_info(
+                file.repo_id, repo_type=file.repo_type, revision=file.revision
+            )
+            self._commits.setdefault(branch, found.sha)
+        commit = self._commits[branch]
+        pinned = dataclasses.replace(file, revision=commit, _raw_revision=commit).unresolve()
+        with contextlib.suppress(FileNotFoundError):
+            if stat_of(fs.info(pinned)) == stat:  # the client remembers the commit's listing
+                return Reply(super()._request_range(pinned, stat, start, end).data, stat.version)
+        return super()._request_range(path, stat, start, end)
