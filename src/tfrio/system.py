@@ -32,7 +32,7 @@ def require(module: str, extra: str) -> Any:
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """`isinstance` that imports nothing: a value cannot come from a module that is not loaded."""
+    """Do `isinstance` without an import: no value can come from a module that is not loaded."""
     loaded = sys.modules.get(module)
     if loaded is None:
         return False
@@ -42,7 +42,7 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
 
 
 def _cgroup_folders(root: str) -> Iterator[str]:
-    """This process's control groups, and all their ancestors. A container sees only the top."""
+    """Yield this process's control groups and their ancestors. A container sees only the top."""
     lines = ["0::/", "1:cpu:/"]
     with contextlib.suppress(OSError), open(f"{root}/proc/self/cgroup") as file:
         lines += file.read().splitlines()
@@ -55,7 +55,7 @@ def _cgroup_folders(root: str) -> Iterator[str]:
 
 @functools.cache
 def _cpu_quota(root: str = "") -> float:
-    """The cores that a container or a service is allowed, which affinity does not show."""
+    """Read the smallest CPU quota of those groups. Affinity shows none, and loky only the top's."""
     quota = math.inf
     for folder in set(_cgroup_folders(root)):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -70,7 +70,7 @@ def _cpu_quota(root: str = "") -> float:
 
 
 def worker_count(workers: object) -> int:
-    """The `workers` option, which by default is the cores that this process may use."""
+    """Check the `workers` option, which by default is the cores that this process may use."""
     if workers is not None:
         return whole_number("workers", workers)
     affinity = getattr(os, "sched_getaffinity", None)
@@ -78,7 +78,7 @@ def worker_count(workers: object) -> int:
 
 
 def cache_folder() -> str:
-    """This user's folder for files that can be made again."""
+    """Return this user's folder for files that can be made again."""
     import platformdirs
 
     # tfrio heeds XDG_CACHE_HOME on Windows too, where platformdirs does not.
@@ -152,7 +152,7 @@ def after_fork(function: Any) -> None:
 
 
 def shared_memory_file() -> tuple[int, str] | None:
-    """A nameless file in memory, and a path by which this user's other processes can open it."""
+    """Make a file in memory. Return its descriptor, and a path for the user's other processes."""
     if sys.platform != "linux":
         return None
     try:
@@ -163,7 +163,7 @@ def shared_memory_file() -> tuple[int, str] | None:
 
 
 def descriptor_limit() -> int:
-    """How many files this process may have open."""
+    """Return how many files this process may have open."""
     if sys.platform == "win32":
         return 8192
     import resource
@@ -173,14 +173,14 @@ def descriptor_limit() -> int:
 
 
 def map_for_writing(descriptor: int) -> mmap.mmap:
-    """A whole file. Where it can be, it is mapped at once, which beats a fault for each page."""
+    """Map a whole file. Linux maps it at once, which beats a fault for each page."""
     if sys.platform == "linux":
         return mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     return mmap.mmap(descriptor, 0)
 
 
 def map_for_reading(descriptor: int, size: int) -> memoryview:
-    """The start of a file, mapped for as long as the view lives. The file must not shrink."""
+    """Map the start of a file, for as long as the view lives. The file must not shrink."""
     if sys.platform == "win32":
         return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ))
     import ctypes
@@ -199,7 +199,7 @@ def map_for_reading(descriptor: int, size: int) -> memoryview:
 
 
 def parent_has_died(parent: int) -> bool:
-    """Whether the process that started this one is gone."""
+    """Return whether the process that started this one is gone."""
     if sys.platform != "win32":
         return os.getppid() != parent
     import _winapi
@@ -398,5 +398,5 @@ def _unpickled(data: bytes) -> Portable[object]:
 
 
 def function_name(function: object) -> str:
-    """A name that is the same in every process, as a repr with an address is not."""
+    """Name a function the same in every process, which a repr with an address does not."""
     return str(getattr(function, "__name__", type(function).__name__))

@@ -15,17 +15,17 @@ Document: TypeAlias = dict[str, Any]  # a JSON object, whose reader checks what 
 
 
 def display_path(path: PathLike) -> str:
-    """A path or URL for a message, without credentials."""
+    """Format a path or URL for a message, without credentials."""
     return redacted(path_text(path))
 
 
 def read_bytes(path: PathLike, storage_options: StorageOptions) -> bytes:
-    """The whole of a file."""
+    """Read a whole file."""
     return Locator(storage_options)(path).read()
 
 
 def read_json(path: PathLike, storage_options: StorageOptions) -> Document:
-    """A file that holds one JSON object."""
+    """Read a file that holds one JSON object."""
     content = read_bytes(path, storage_options)
     try:
         document = json.loads(content)

@@ -128,7 +128,7 @@ class Destination:
         return names.appended(tag, count, counted=bool(place and place[2]))
 
     def certain_names(self, output: int) -> list[str]:
-        """The names that shards will have, as far as that is certain before any is written."""
+        """List the shards' names, as far as they are certain before any is written."""
         if self._options.partition_by:
             return []
         if self._options.shards or not self.sharded:
@@ -158,7 +158,7 @@ class Destination:
                 )
 
     def refuse_erasing(self) -> None:
-        """For an input with neither rows nor columns: raise if it would replace records."""
+        """Raise if an input with neither rows nor columns would replace records."""
         for output in self.outputs if self._options.mode != "append" else ():
             output.survey()
             if output.old and _holds_records(output):
@@ -171,7 +171,7 @@ class Destination:
     def named(
         self, output: int, staged: Sequence[Receipt], schema: Schema, tag: str | None
     ) -> tuple[list[Shard], list[Receipt]]:
-        """One split's staged shards under their final names, and their receipts in that order.
+        """Name one split's staged shards. Return them, and their receipts in the same order.
 
         Args:
             tag: That of the append, if this is one.
@@ -188,7 +188,7 @@ class Destination:
         return shards, receipts
 
     def _by_folder(self, staged: Sequence[Receipt], schema: Schema) -> dict[str, list[Receipt]]:
-        """The shards of each Hive folder. A set with no records lies in the folder of nulls."""
+        """Group shards by Hive folder. A set with no records lies in the folder of nulls."""
         columns = [
             (n, schema[n].dtype if n in schema else None) for n in self._options.partition_by
         ]
@@ -271,7 +271,7 @@ def locate_sets(path: object, options: Options) -> list[Location]:
 
 
 def schema_of(manifests: Iterable[Manifest | None]) -> Schema:
-    """The features that the sets of all splits have between them."""
+    """Merge the schemas of all the splits' sets."""
     return merge_stored_schemas(schema_from_json(each.schema) for each in manifests if each)
 
 

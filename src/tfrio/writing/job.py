@@ -57,7 +57,7 @@ def pull(source: Source, new_pass: Callable[[dict[str, str]], Pipeline], workers
 
 
 class Job:
-    """`run` does it all. Otherwise call `begin`, then `finish` or `commit`, or on any error `fail`.
+    """One write. Call `run`; or `begin`, then `finish` or `commit`, and on any error `fail`.
 
     Args:
         in_parts: Parts of the input are written elsewhere, each into shards of its own.
@@ -136,7 +136,7 @@ class Job:
         return resume_refused(self.transaction.outputs[0].target, which, str(change))
 
     def begin(self) -> WriteResult | None:
-        """Take the outputs. Returns the result at once if the job is already finished."""
+        """Begin the transaction. Return the result at once if the job is already finished."""
         outputs = self.transaction.outputs
         if outputs:
             names = [self._destination.certain_names(index) for index in range(len(outputs))]
@@ -164,7 +164,7 @@ class Job:
         return self._result(manifests, schema_from_json(manifests[0].schema), [])
 
     def _conform(self) -> None:
-        """For an append, take on the features and compression of the sets that are there."""
+        """Make an append take the features and compression of the sets that are there."""
         outputs, sidecar = self.transaction.outputs, bool(self.options.sidecar)
         sets = [(output.folder, output.manifest) for output in outputs if output.manifest]
         if sets and self.options.compression == "infer":
@@ -178,7 +178,7 @@ class Job:
             contract.check_plan(self.plan)
 
     def new_pass(self, seeds: Mapping[str, str] | None = None) -> Pipeline:
-        """A pipeline that starts after any kept shards. A second call drops the first's work."""
+        """Make a pipeline that starts after any kept shards, and drop any earlier pass's work."""
         if self._sinks:
             self._start_over()
         inference, outputs = Inference(self.plan, seeds), self.transaction.outputs
@@ -311,7 +311,7 @@ class Job:
         return self._appended(skipped) if tags else self._result(manifests, schema, skipped)
 
     def _appended(self, skipped: list[Skip]) -> WriteResult:
-        """The result of this append, or of the earlier one with its id."""
+        """Return the result of this append, or of the earlier one with its id."""
         wholes = [output.manifest for output in self.transaction.outputs if output.manifest]
         parts = [whole.part_of(tag) for whole, tag in zip(wholes, self.transaction.tags)]
         return self._result(parts, schema_of(wholes), skipped)

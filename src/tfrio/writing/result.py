@@ -1,4 +1,4 @@
-"""What a writing call returns."""
+"""The result of a writing call."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Skip(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WriteResult:
-    """What was written. After an append, that is the new shards, with the whole set's schema.
+    """The files that were written. After an append: the new shards, and the whole set's schema.
 
     Attributes:
         files: The data files, in order.

@@ -41,11 +41,11 @@ class Intent(NamedTuple):
     is_append: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        """The document's content."""
+        """Return the document's content."""
         return {**self._asdict(), "manifest": self.manifest.to_json()}
 
     def dumps(self) -> bytes:
-        """The bytes of the document."""
+        """Serialize the document."""
         return manifest.dumps(manifest.document("intent", manifest.VERSION, **self.to_json()))
 
     @property
@@ -55,12 +55,12 @@ class Intent(NamedTuple):
 
 
 def read_intent(location: Location, stat: Stat) -> Intent:
-    """Raises ValueError if it cannot be used."""
+    """Read an intent. Raise ValueError if it cannot be used."""
     return parse_intent(manifest.load(location, stat, "intent"))
 
 
 def parse_intent(content: dict[str, Any]) -> Intent:
-    """An intent from JSON that cannot be trusted. Raises ValueError if it cannot be used."""
+    """Parse an intent from untrusted JSON. Raise ValueError if it cannot be used."""
     try:
         intent = Intent(
             str(content["commit"]),
@@ -83,7 +83,7 @@ def parse_intent(content: dict[str, Any]) -> Intent:
 
 
 def is_published(intent: Intent, folder: Location) -> bool:
-    """Whether the file that was to be published by completing its upload is there."""
+    """Return whether the file of a direct upload has appeared, whole."""
     shard = intent.manifest.shards[0]
     stat = (folder / shard.name).stat()
     if stat is None or stat.size != shard.size:
@@ -92,7 +92,7 @@ def is_published(intent: Intent, folder: Location) -> bool:
 
 
 def check_ready(intent: Intent, target: Location, staging: Staging, started: bool) -> list[Move]:
-    """The moves that are left to do. Raises if a file is neither staged nor in place."""
+    """Return the moves that are left to do. Raise if a file is neither staged nor in place."""
     staged, left = staging.folder.list(), []
     for move in intent.moves:
         if move.staged is None:
@@ -110,7 +110,7 @@ def check_ready(intent: Intent, target: Location, staging: Staging, started: boo
 
 
 def _folders_of(names: Iterable[str]) -> list[str]:
-    """The folders that hold these files, and those between them and the set's. Deepest first."""
+    """List the folders between these files and the set's own, deepest first."""
     found = set()
     for name in names:
         while name := name.rpartition("/")[0]:
@@ -167,7 +167,7 @@ def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging)
 
 
 def _with_block_tables(intent: Intent) -> set[str]:
-    """The new shards that have a table: those in gzip, and the larger plain ones."""
+    """Return the new shards that have a table: those in gzip, and the larger plain ones."""
     compression, shards = intent.manifest.compression, intent.manifest.shards
     if not intent.keep_manifest or compression == "zlib":
         return set()

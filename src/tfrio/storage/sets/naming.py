@@ -27,7 +27,7 @@ _COUNTED = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.S)
 
 
 def split_suffix(name: str) -> tuple[str, str]:
-    """A name before and from its extension: ("train.v2", ".tfrecord.gz")."""
+    """Split a name at its extension: ("train.v2", ".tfrecord.gz")."""
     cut = name.lower().rfind(".tfrecord")
     if cut < 0:
         plain = name[: len(name) - len(compression_suffix(name))]
@@ -36,20 +36,20 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 
 def split_partition(shard_name: str) -> tuple[str, str]:
-    """A shard's Hive folders, if it has any, and its own name: ("y=1/m=2/", "data.tfrecord")."""
+    """Split a shard's path into its Hive folders and its name: ("y=1/m=2/", "data.tfrecord")."""
     cut = shard_name.rfind("/") + 1
     return shard_name[:cut], shard_name[cut:]
 
 
 def companion_name(shard_name: str, extension: str) -> str:
-    """A shard's name with another extension, which globs for data do not match."""
+    """Give a shard's name another extension, which globs for data do not match."""
     stem, suffix = split_suffix(shard_name)
     numbers = "".join(re.findall(r"-[0-9]+(?:-of-[0-9]+)?", suffix))  # data.tfrecord-00001
     return stem + numbers + extension
 
 
 def companion_names(shard_name: str, extension: str) -> tuple[str, str, str]:
-    """`companion_name`, and the names to fall back on where another shard has taken that."""
+    """Return `companion_name`, and two fallbacks for where another shard has taken it."""
     whole = re.sub(r"(?i)\.(?=tfrecord)", "_", shard_name)
     checksum = zlib.crc32(shard_name.encode(errors="surrogatepass"))
     usual = companion_name(shard_name, extension)
@@ -57,19 +57,19 @@ def companion_names(shard_name: str, extension: str) -> tuple[str, str, str]:
 
 
 def sidecar_name(shard_name: str) -> str:
-    """The usual path of a shard's sidecar, from the set's folder."""
+    """Return the usual path of a shard's sidecar, from the set's folder."""
     partition, name = split_partition(shard_name)
     return f"{partition}{SIDECARS}/{companion_name(name, '.parquet')}"
 
 
 def sidecar_names(shard_name: str) -> list[str]:
-    """Every path that a sidecar may have unless the user names it, the usual one first."""
+    """List the paths that a sidecar may have unless the user names it, the usual one first."""
     partition, name = split_partition(shard_name)
     return [f"{partition}{SIDECARS}/{each}" for each in companion_names(name, ".parquet")]
 
 
 def is_parquet_path(path: object) -> bool:
-    """Whether a user or a manifest may call a sidecar this: Parquet, inside the set's folder."""
+    """Return whether a path can be a sidecar's: Parquet, and inside the set's folder."""
     return (
         isinstance(path, str)
         and _PARQUET.search(path) is not None
@@ -78,7 +78,7 @@ def is_parquet_path(path: object) -> bool:
 
 
 def new_tag(set_name: str, append_id: str | None, needs_attempt: bool) -> str:
-    """The `<id>` in the names of an append's shards, `<stem>-a<id>-00000<suffix>`.
+    """Make the `<id>` in the names of an append's shards, `<stem>-a<id>-00000<suffix>`.
 
     Args:
         needs_attempt: No lock keeps two attempts at this append apart, so their names must differ.
@@ -90,18 +90,18 @@ def new_tag(set_name: str, append_id: str | None, needs_attempt: bool) -> str:
 
 
 def is_append_tag(text: object) -> bool:
-    """Whether `new_tag` could have given this."""
+    """Return whether text has the form of an append's tag."""
     return isinstance(text, str) and re.fullmatch(_TAG, text) is not None
 
 
 def append_tag(name: str) -> str | None:
-    """The tag in the name of an appended shard or sidecar; None for any other name."""
+    """Return the tag in the name of an appended shard or sidecar, or None for any other name."""
     tags = _APPENDED.findall(name)
     return tags[-1] if tags else None
 
 
 def appended_to(shard_name: str) -> str:
-    """The name of an appended shard's set, unless that is a template."""
+    """Return the name of an appended shard's set, without any template's field."""
     return _APPENDED.sub("", shard_name)
 
 
@@ -137,7 +137,7 @@ def fill_path(path: str, split: str = "", fields: bool = True) -> str:
 
 
 def is_plain_name(name: object) -> bool:
-    """Whether a name from a file that cannot be trusted stays inside its folder."""
+    """Return whether an untrusted name stays inside its folder."""
     return (
         isinstance(name, str)
         and name not in ("", ".", "..")
@@ -146,7 +146,7 @@ def is_plain_name(name: object) -> bool:
 
 
 def set_of(shard_name: str) -> tuple[str, int, int | None] | None:
-    """The set that a file's name puts it in, its number, and the count, if the name has one."""
+    """Parse a shard's name into its set's name, its number, and the count if it has one."""
     match = _COUNTED.fullmatch(shard_name) or _NUMBERED.fullmatch(shard_name)
     if match is None:
         return None
@@ -165,7 +165,7 @@ class ShardNames:
         return split_suffix(name)
 
     def names(self, count: int, *, sharded: bool, counted: bool) -> list[str]:
-        """The names of `count` shards; `counted` says whether the count was known in advance."""
+        """Name `count` shards. `counted` says whether the count was known in advance."""
         if self.is_template:
             return [self._filled(index, count) for index in range(count)]
         if not sharded:
@@ -195,7 +195,7 @@ class ShardNames:
         return tag is not None and appended_to(own) == appended_to(self.appended(tag, 1)[0])
 
     def glob(self) -> str:
-        """A pattern that matches all the set's shards, appended or not."""
+        """Return a pattern that matches all the set's shards, appended or not."""
         stem, suffix = self._split(PLACEHOLDER.sub("*", self.name))
         return stem.partition("*")[0] + "*" + re.sub(r"[-_.]*\*.*", "*", suffix)
 
@@ -204,7 +204,7 @@ class ShardNames:
         return PLACEHOLDER.sub(lambda match: format(numbers[match[1]], match[2] or ""), self.name)
 
     def recognise(self, names: Iterable[str]) -> list[str]:
-        """Those names that, with no manifest to ask, must be this set's shards."""
+        """Pick this set's shards by their names alone, for where there is no manifest."""
         numbered: dict[str, tuple[int, int | None]] = {}
         if self.is_template:
             parts = PLACEHOLDER.split(self.name)

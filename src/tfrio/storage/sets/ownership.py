@@ -1,4 +1,4 @@
-"""Which set a file in a folder belongs to, so that no write touches another set's."""
+"""Find which set a file in a folder belongs to, so that no write touches another set's."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Manifests:
         return found
 
     def listing_of(self, path: str) -> tuple[str, Shard] | None:
-        """The set whose manifest lists this file, and what it says of it."""
+        """Return the set whose manifest lists this file, and the file's entry."""
         name = naming.split_partition(path)[1]
         slug = slug_of(name)
         self._load([set_key(name) + MANIFEST])
@@ -46,7 +46,7 @@ class _Manifests:
         return self._listed.get(path)
 
     def sidecars(self) -> set[str | None]:
-        """Every sidecar that is listed. It reads all the manifests."""
+        """Read all the manifests, and return every sidecar that they list."""
         while self._by_slug:
             self._load(self._by_slug.popitem()[1])
         return {shard.sidecar for _, shard in self._listed.values()}
@@ -77,7 +77,7 @@ class Neighbours:
         self._manifests = {self._folder: _Manifests(self._folder, self._key)}
 
     def _listing_of(self, path: str) -> tuple[str, Shard] | None:
-        """The other set that lists this file: one in its folder, or a partitioned one above."""
+        """Find the other set that lists this file: in its folder, or a partitioned one above."""
         folders, name = naming.split_partition(path)
         for root, below in hive.roots(listings.inside(self._folder, folders)):
             manifests = self._manifests.setdefault(root, _Manifests(root, None))
@@ -89,7 +89,7 @@ class Neighbours:
         return None
 
     def owner(self, name: str, stat: Stat) -> str | None:
-        """The other set that this file is a shard of."""
+        """Return the name of the other set that this file is a shard of, if there is one."""
         file = RecordFile(self._folder / name, stat, self._own.get(name))
         # Remotely, a request for each shard would cost more than reading the other manifests.
         if (not file.is_remote or len(self._own) == 1) and _is_as_listed(file):
@@ -98,7 +98,7 @@ class Neighbours:
         return None if listed is None or _is_as_listed(file) else listed[0]
 
     def being_committed(self, names: Sequence[str]) -> dict[str, str]:
-        """The files that other sets' unfinished commits will write or remove, with each set.
+        """Map each file that another set's unfinished commit will write or remove to that set.
 
         In a crowded folder, only the sets that are likely to want these names are asked about.
         """
@@ -118,14 +118,14 @@ class Neighbours:
         return found
 
     def sidecars_by_name(self, shard_names: Iterable[str]) -> list[str]:
-        """The sidecars of shards that have no manifest to say."""
+        """Find the sidecars of shards that have no manifest, by their names."""
         choices = [naming.sidecar_names(name)[::-1] for name in shard_names]
         present = listings.look_up(self._folder, itertools.chain(*choices))
         found = (next(filter(present.__contains__, choice), None) for choice in choices)
         return list(filter(None, found))
 
     def their_sidecars(self, wanted: Collection[str], ours: Collection[str]) -> set[str]:
-        """Those of the `wanted` sidecars that belong to some data file that is not among `ours`."""
+        """Return those `wanted` sidecars that belong to a data file that is not among `ours`."""
         present, ours = set(listings.look_up(self._folder, wanted)), set(ours)
         unlisted = present - {shard.sidecar for shard in self._own.values()}
         # Only the first release could give two sets one sidecar, which is not worth a long listing.
@@ -178,12 +178,12 @@ def _holds_records(location: Location) -> bool:
 
 
 def sidecar_choices(shard_names: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """Each way to name the sidecars of these shards, the usual one first."""
+    """Yield each way to name the sidecars of these shards, the usual one first."""
     return zip(*map(naming.sidecar_names, shard_names))
 
 
 def index_place(data: object, place: Location, content: bytes) -> Location:
-    """Where the index of `data` goes: `place`, unless that holds the index of a namesake."""
+    """Choose the path of the index of `data`: `place`, unless another file's index is there."""
     if not isinstance(data, Location) or place.name != naming.companion_name(data.name, ".tfindex"):
         return place
     own = place.parent / naming.companion_names(data.name, ".tfindex")[1]
@@ -216,7 +216,7 @@ def _records_end(location: Location) -> int:
 
 
 def not_ours(file: Location, owner: str) -> FileExistsError:
-    """The error for an output that would take a file from another set."""
+    """Make the error for an output that would take a file from another set."""
     return FileExistsError(
         f"{file} already exists as part of the set {owner!r}, and no write replaces another set's "
         f"files; choose another name, or write to {owner!r} with mode='overwrite'"

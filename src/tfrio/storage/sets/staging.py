@@ -1,4 +1,4 @@
-"""Shards on their way: each is written under a name unique to its attempt, and leaves a receipt."""
+"""Stage shards: each is written under a name unique to its attempt, and leaves a receipt."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def order_free_checksum(crcs: Array) -> int:
 
 
 class ShardFile:
-    """Takes framed records, compresses them, and keeps what the manifest will say of the file."""
+    """Compresses and writes framed records, and works out the file's entry in the manifest."""
 
     def __init__(
         self, upload: Upload, compression: str | None, level: int, threads: Threads
@@ -111,7 +111,7 @@ class ShardFile:
         return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
 
     def block_table(self, shard: Shard) -> bytes | None:
-        """Of the shard that `finish` returned: a block table if gzip, a cell table if plain."""
+        """Build the finished shard's table: of blocks if it is gzip, of cells if it is plain."""
         if self._cells is not None:
             return self._cells.dumps(shard)
         if not (self._deflater and self._is_gzip):
@@ -173,11 +173,11 @@ class Staging(NamedTuple):
             (self.folder / name).remove()
 
     def has_receipts(self) -> bool:
-        """Whether any shard is finished."""
+        """Return whether any shard is finished."""
         return any(name.endswith(_RECEIPT) for name in self.folder.list())
 
     def receipts(self) -> list[Receipt]:
-        """The receipts of the shards that are still what they were, in order."""
+        """Return the receipts of the shards that are still intact, in order."""
         listing = self.folder.list()
 
         def checked(name: str) -> Receipt | None:
@@ -217,12 +217,12 @@ def _shared_staging(folder: Any, fsync: bool) -> Staging:
 
 
 def staged_table(staged_name: str | None) -> str:
-    """The staged name of a shard's block table. A shard that is uploaded directly has no name."""
+    """Name a shard's staged block table. A shard that is uploaded directly has no staged name."""
     return (staged_name or "direct") + block_table.SUFFIX
 
 
 def is_intact(file: RecordFile) -> bool:
-    """Whether every record is good, and they are the ones expected."""
+    """Read a file, and return whether it has exactly the expected records, undamaged."""
     try:
         for _ in file.blocks():
             pass

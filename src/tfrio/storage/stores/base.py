@@ -1,12 +1,12 @@
-"""What every place that holds files can do, and the name of a file in one."""
+"""`Store`, the interface of a file system, and `Location`, a path in one."""
 
 from __future__ import annotations
 
 import abc
 import io
 import re
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tfrio.errors import CorruptRecordError, whole_number
 from tfrio.schema.ragged import Array
@@ -22,9 +22,6 @@ _SECRETS = re.compile(
     re.IGNORECASE,
 )
 
-# Takes a start and an end, and returns exactly those bytes of one version of one file.
-Fetch: TypeAlias = Callable[[int, int], bytes | memoryview]
-
 
 class Stat(NamedTuple):
     """A file or folder as it was at one moment."""
@@ -35,7 +32,7 @@ class Stat(NamedTuple):
     identity: str = ""  # changes even if the time is forged, but may differ between machines
 
 
-class Source(Protocol):
+class ByteReader(Protocol):
     """A file open for reading. Raises if the file is no longer what its `Stat` said."""
 
     def read_into(self, buffer: Array, offset: int) -> None:
@@ -69,7 +66,7 @@ class UploadFile(io.RawIOBase):
         self._size = 0
 
     def writable(self) -> bool:
-        """Always."""
+        """Return True."""
         return True
 
     def write(self, data: Any) -> int:
@@ -81,7 +78,7 @@ class UploadFile(io.RawIOBase):
         return len(content)
 
     def tell(self) -> int:
-        """The bytes written."""
+        """Return the number of bytes written."""
         return self._size
 
     def abandon(self) -> None:
@@ -98,10 +95,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def url(self, path: str) -> str:
-        """The path as other programs would take it."""
+        """Spell a path as other programs would take it."""
 
     def display(self, path: str) -> str:
-        """The path for a message, with no credentials."""
+        """Format a path for a message, without credentials."""
         return self.url(path)
 
     def path_to_pickle(self, path: str) -> object:
@@ -110,22 +107,22 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def split(self, path: str) -> tuple[str, str]:
-        """The folder and the name."""
+        """Split a path into its folder and its name."""
 
     @abc.abstractmethod
     def join(self, folder: str, name: str) -> str:
-        """The inverse of `split`."""
+        """Join a folder and a name."""
 
     @abc.abstractmethod
     def stat(self, path: str) -> Stat | None:
-        """None if there is no such file or folder."""
+        """Look up a file or folder. Return None if there is none."""
 
     @abc.abstractmethod
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
-        """What is in a folder right now, under names that start with `prefix`."""
+        """List the entries of a folder whose names start with `prefix`. It is never cached."""
 
     def names(self, folder: str, most: int | None = None) -> Collection[str]:
-        """The names in a folder, which can cost much less than `list`.
+        """List only the names in a folder, which can cost much less than `list`.
 
         Args:
             most: The store may stop once it has this many, in any order.
@@ -134,14 +131,14 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def glob(self, pattern: str) -> dict[str, Stat]:
-        """The paths that match."""
+        """Find the paths that match a pattern."""
 
     @abc.abstractmethod
     def read(self, path: str) -> bytes:
-        """A whole file."""
+        """Read a whole file."""
 
     @abc.abstractmethod
-    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
+    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> ByteReader:
         """Open a file; `read_ahead` says that it will be read from start to end."""
 
     @abc.abstractmethod
@@ -149,7 +146,7 @@ class Store(abc.ABC):
         """Make or replace a small file, all at once. `fsync=None` syncs only a replacement."""
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
-        """`write`, if the file is still as `expected` (None: absent). Returns whether it was.
+        """Write a file if it is still as `expected` (None: absent). Return whether it was.
 
         Here the comparison and the write are two steps, so writers need a lock of their own.
         """
@@ -163,7 +160,7 @@ class Store(abc.ABC):
         return self.write_if(path, data, None)
 
     def has_atomic_write_if(self, scratch: str) -> bool:
-        """Whether `write_if` is safe with no lock. Finding out may make a file at `scratch`."""
+        """Return whether `write_if` is safe with no lock. The test may make a file at `scratch`."""
         return False
 
     @abc.abstractmethod
@@ -245,15 +242,15 @@ class Location(NamedTuple):
         return self.store.split(self.path)[1]
 
     def stat(self) -> Stat | None:
-        """None if nothing is here."""
+        """Look up the file or folder. Return None if there is none."""
         return self.store.stat(self.path)
 
     def list(self, prefix: str = "") -> dict[str, Stat]:
-        """What is in this folder."""
+        """List the folder."""
         return self.store.list(self.path, prefix)
 
     def read(self) -> bytes:
-        """The whole file."""
+        """Read the whole file."""
         return self.store.read(self.path)
 
     def write(self, data: bytes, fsync: bool | None = False) -> None:
@@ -266,17 +263,17 @@ class Location(NamedTuple):
 
 
 def redacted(text: str) -> str:
-    """Text without the passwords and query strings of any URLs in it."""
+    """Cut the passwords and query strings from any URLs in some text."""
     return _SECRETS.sub("", text) if "://" in text else text
 
 
 def exists(location: Location) -> FileExistsError:
-    """The error for an output that is already there."""
+    """Make the error for an output that is already there."""
     return FileExistsError(f"{location} already exists; to replace it, pass mode='overwrite'")
 
 
 def changed(name: str, offset: int) -> CorruptRecordError:
-    """The error for a file that is no longer the one that was opened."""
+    """Make the error for a file that is no longer the one that was opened."""
     return CorruptRecordError(
         f"{name} was changed or replaced after it was opened; call tfrio.read again",
         name,
@@ -286,7 +283,7 @@ def changed(name: str, offset: int) -> CorruptRecordError:
 
 
 def parse_size(name: str, size: object) -> int:
-    """A number of bytes, given as a number or as text: "256MB" is decimal, "256MiB" binary."""
+    """Parse a number of bytes, or text for one: "256MB" is decimal, and "256MiB" binary."""
     if isinstance(size, str):
         match = _SIZE.fullmatch(size)
         if match is None:

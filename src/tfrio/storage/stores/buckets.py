@@ -24,7 +24,7 @@ _CONDITION_REFUSED = (400, 501)
 
 
 class BucketStore(RemoteStore):
-    """It has no folders and cannot rename, but it can write on a condition."""
+    """An object store, which has no folders and cannot rename, but can write on a condition."""
 
     def _client_options(self) -> dict[str, Any]:
         return {**self._options, "use_listings_cache": False}  # they would never expire
@@ -80,10 +80,10 @@ class BucketStore(RemoteStore):
         self._sent(target, lambda: self.fs.cp_file(source, target))
 
     def make_folder(self, path: str) -> None:
-        """Nothing: the client would make the bucket."""
+        """Do nothing: the client would make the bucket."""
 
     def prune(self, folder: str) -> None:
-        """Nothing: a folder ends with its last object."""
+        """Do nothing: a folder ends with its last object."""
 
 
 class S3Store(BucketStore):
@@ -189,7 +189,7 @@ class GcsStore(BucketStore):
         return list(self.fs.ls(folder, detail=True, prefix=prefix))
 
     def _is_zonal(self, path: str, *tests: str) -> bool:
-        """Only the client that can use zonal buckets has one of these tests."""
+        """Ask the client whether a bucket is zonal. Only one that can use them has these tests."""
         test = next((getattr(self.fs, name) for name in tests if hasattr(self.fs, name)), None)
         return bool(test and sync(self.fs.loop, test, path.split("/")[0]))
 
@@ -281,7 +281,7 @@ class AzureStore(BucketStore):
             self._wait_for_copy(self._blob(target))
 
     def _wait_for_copy(self, blob: Any) -> None:
-        """adlfs only starts a copy. While it is pending, or if it fails, the target is empty."""
+        """Wait for the copy that adlfs has started. Until it succeeds, the target is empty."""
         loop, pause, progress, advanced = self.fs.loop, 0.05, None, time.monotonic()
         while (copy := sync(loop, blob.get_blob_properties).copy).status == "pending":
             if copy.progress != progress:

@@ -26,7 +26,8 @@ import re
 import shutil
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -36,7 +37,9 @@ from tfrio._core.memory import allocate
 from tfrio.errors import warn
 from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Fetch
+
+# Takes a start and an end, and returns exactly those bytes of one version of one file.
+Fetch: TypeAlias = Callable[[int, int], bytes | memoryview]
 
 VERSION = 1
 PAGE_BYTES = 16 << 10
@@ -54,7 +57,7 @@ def _on_disk(found: os.stat_result) -> int:
 
 
 def _opened(path: str) -> io.FileIO:
-    """For writing at any offset, without losing what is there."""
+    """Open a file for writing at any offset, without losing what is there."""
     return io.FileIO(path, "r+", opener=lambda p, flags: os.open(p, flags | os.O_CREAT, 0o600))
 
 
@@ -66,7 +69,7 @@ def _write_at(file: io.FileIO, offset: int, data: bytes | memoryview) -> None:
 
 
 def _read_at(path: str, offset: int, buffer: Array) -> None:
-    """What is missing or unreadable is left as zeros, for the checksums to reject."""
+    """Fill a buffer from a file. Unreadable bytes become zeros, which the checksums reject."""
     filled = 0
     with contextlib.suppress(OSError), io.FileIO(path) as file:
         file.seek(offset)
@@ -99,7 +102,7 @@ class Cache:
         os.makedirs(self.folder, 0o700, exist_ok=True)
 
     def entry(self, identity: str, size: int, fetch: Fetch) -> Entry:
-        """The place of a file. `identity` must change whenever its content does."""
+        """Return a file's entry. `identity` must change whenever its content does."""
         key = hashlib.sha256(f"{identity}\0{size}".encode(errors="surrogatepass")).hexdigest()[:40]
         self._own.add(key)
         return Entry(self, key, size, fetch)
@@ -115,7 +118,7 @@ class Cache:
 
     @contextlib.contextmanager
     def room_for(self, nbytes: int) -> Iterator[bool]:
-        """Whether so many bytes may be written in the block. A failure there is only a warning."""
+        """Reserve room, and yield whether there is any. A failure in the block only warns."""
         lock, granted = system.FileLock(os.path.join(self.folder, "lock")), False
         with self._lock:
             try:
@@ -141,7 +144,7 @@ class Cache:
                 warn(f"cannot add to the cache, so more will be downloaded again: {error}{full}")
 
     def _reserve(self, nbytes: int) -> bool:
-        """The count is raised before writing, so a crash leaves it too high, and never too low."""
+        """Count bytes before they are written, so that a crash never leaves the count too low."""
         with _opened(os.path.join(self.folder, "usage")) as file:
             used, inverted = _USAGE.unpack(file.read(_USAGE.size).ljust(_USAGE.size, b"\0"))
             if used != ~inverted or not 0 <= used <= self.limit - nbytes:
@@ -206,7 +209,7 @@ class Entry:
         return np.array(crcs, "<u4")
 
     def read(self, start: int, end: int) -> memoryview:
-        """A range of the file. The pages that are missing or damaged are fetched, and stored."""
+        """Read a range of the file. Pages that are missing or damaged are fetched, and stored."""
         return self._read(self._fetch, start, end)
 
     def _read(self, fetch: Fetch, start: int, end: int) -> memoryview:
@@ -255,7 +258,7 @@ class Entry:
         return None
 
     def download(self) -> int | None:
-        """Complete the copy. Returns its time of modification, or None if it cannot be whole."""
+        """Complete the copy. Return its time of modification, or None if it cannot be whole."""
         if (modified := self._sealed_time()) is not None:
             return modified
         lock = system.FileLock(self._stem + ".lock")  # only so that one process does the work

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from tfrio import system
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Source, Stat, Store, Upload, changed
+from tfrio.storage.stores.base import ByteReader, Stat, Store, Upload, changed
 
 MOUNTS = "/proc/self/mounts"
 
@@ -24,7 +24,7 @@ def _stat(found: os.stat_result) -> Stat:
 
 
 def _is_on_mountpoint(path: str) -> bool:
-    """Whether the path is in a bucket that Mountpoint for S3 has mounted. It runs only on Linux."""
+    """Return whether the path is in a bucket that Mountpoint for S3 has mounted."""
     try:
         with open(MOUNTS, "rb") as file:
             mounts = [line.split()[1] for line in file if line.startswith(b"mountpoint-s3 ")]
@@ -58,7 +58,7 @@ def _write_all(file: Any, data: Any) -> None:
         view = view[count:]
 
 
-class _LocalSource:
+class _LocalReader:
     # Not a memory map: a file that shrinks must give an error, not a signal. And opened for each
     # read, so that a shuffle over thousands of files holds no descriptors.
     def __init__(self, path: str, stat: Stat) -> None:
@@ -71,7 +71,7 @@ class _LocalSource:
                 raise changed(self._path, offset)
 
     def close(self) -> None:
-        """Nothing is open."""
+        """Do nothing: no file stays open."""
 
 
 class _LocalUpload:
@@ -94,7 +94,7 @@ class _LocalUpload:
                 system.sync_file(file.fileno())
 
     def publish(self) -> None:
-        """It has been visible all along, under its staged name."""
+        """Do nothing: the file has been visible all along, under its staged name."""
 
     def discard(self) -> None:
         if self._file is None:
@@ -166,8 +166,8 @@ class LocalStore(Store):
         with io.FileIO(path) as file:
             return file.readall()
 
-    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
-        return _LocalSource(path, stat)
+    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> ByteReader:
+        return _LocalReader(path, stat)
 
     def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
         fsync = os.path.exists(path) if fsync is None else fsync
@@ -276,21 +276,21 @@ class OpenFile:
         return Stat(self._file.tell() - self._start, "")
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """As `Source.read_into`."""
+        """Fill the buffer with the bytes from `offset` on."""
         with self._lock:
             self._file.seek(self._start + offset)
             if not _fill(self._file, buffer):
                 raise changed(self.name, offset)
 
     def write(self, data: Any) -> None:
-        """As `Upload.write`."""
+        """Append bytes."""
         if isinstance(self._file, io.RawIOBase):
             _write_all(self._file, data)
         else:
             self._file.write(bytes(data))  # many file-like objects take nothing else
 
     def close(self) -> None:
-        """The file stays open for its owner."""
+        """Leave the file open for its owner."""
 
     def publish(self) -> None:
         """Flush what was written."""
@@ -298,4 +298,4 @@ class OpenFile:
             self._file.flush()
 
     def discard(self) -> None:
-        """What was written cannot be taken back."""
+        """Do nothing: what was written cannot be taken back."""

@@ -29,19 +29,19 @@ class Url(str):
 
     @classmethod
     def of(cls, text: str, options: Mapping[str, Any]) -> Url:
-        """The URL, with those options."""
+        """Attach options to a URL."""
         url = cls(text)
         url.options = options
         return url
 
 
 def is_open_file(value: object, method: str) -> bool:
-    """Whether this is a file object with that method, and not a path."""
+    """Return whether this is a file object with that method, and not a path."""
     return hasattr(value, method) and not isinstance(value, str | os.PathLike | Location)
 
 
 def path_text(path: object) -> str:
-    """A path or URL as a string. That of a remote path object keeps its options, for `Locator`."""
+    """Turn a path or URL into a string. A remote path object gives a `Url`, with its options."""
     if not isinstance(path, str) and (url := remote_text(path)):
         return url
     if not isinstance(path, str | bytes | os.PathLike):
@@ -67,7 +67,7 @@ def path_text(path: object) -> str:
 
 
 class RetryingOptions(dict[str, Any]):
-    """`storage_options` that carry `retry_for` to every store that is opened with them."""
+    """Holds `storage_options`, and carries `retry_for` to every store that is opened with them."""
 
     def __init__(self, options: Mapping[str, Any] | None, retry_for: object) -> None:
         super().__init__(_checked(options))
@@ -139,19 +139,19 @@ def _absolute(path: str) -> str:
 
 
 def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts 2 before 10."""
+    """Make a key that sorts 2 before 10."""
     parts: list[Any] = re.split(r"([0-9]+)", name)
     parts[1::2] = map(int, parts[1::2])
     return parts, name
 
 
 def has_pattern(path: str) -> bool:
-    """Whether a path could be a glob."""
+    """Return whether a path could be a glob."""
     return any(character in path for character in "*?[")
 
 
 def remote_text(path: Any) -> str | None:
-    """Where a path object for remote files points. None for any other value."""
+    """Return the URL of a path object for remote files, or None for any other value."""
     # Never through `os.fspath`, which for cloudpathlib is a copy in a local cache.
     if is_instance(path, "cloudpathlib.local", "LocalPath"):  # its stand-in for tests
         return str(path.client._cloud_path_to_local(path))

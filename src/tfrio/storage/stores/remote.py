@@ -19,17 +19,8 @@ from tfrio.errors import warn
 from tfrio.parallel import Threads, Work
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores import retries, uploads
-from tfrio.storage.stores.base import (
-    Fetch,
-    Location,
-    Source,
-    Stat,
-    Store,
-    Upload,
-    changed,
-    redacted,
-)
-from tfrio.storage.stores.cache import Cache, Entry
+from tfrio.storage.stores.base import ByteReader, Location, Stat, Store, Upload, changed, redacted
+from tfrio.storage.stores.cache import Cache, Entry, Fetch
 from tfrio.storage.stores.secrets import Private, secret_texts, without_secrets
 from tfrio.system import ProcessLock
 
@@ -55,7 +46,7 @@ _LOST = (
 
 
 def stat_of(info: Info) -> Stat:
-    """From fsspec's description, in which each client has its own name for the version."""
+    """Convert fsspec's description of a file. Each client has its own name for the version."""
     version = next((info[key] for key in _VERSIONS if info.get(key)), "")
     # A listing and a single look-up may give one time as a number and as a datetime.
     if isinstance(version, float):
@@ -73,7 +64,7 @@ class Reply(NamedTuple):
 
 
 class RemoteStore(Store):
-    """It keeps the URL and the options, and connects late: clients do not survive a fork."""
+    """A store behind fsspec. Each process makes its own client, since none survives a fork."""
 
     is_remote = True
     extra: str | None = None  # that installs the client
@@ -134,7 +125,7 @@ class RemoteStore(Store):
 
     @contextlib.contextmanager
     def errors(self, path: str | None = None) -> Iterator[None]:
-        """Wraps every use of the client, and waits for its turn where threads cannot share it.
+        """Wrap a use of the client, and wait for its turn where threads cannot share it.
 
         Errors become built-in OSErrors that name the file and hold no credentials. Each has a
         `status`, which is that of the HTTP reply or None, and says whether it `is_temporary`.
@@ -191,7 +182,7 @@ class RemoteStore(Store):
         return self._retried(path, request, retries.DATA_SECONDS)
 
     def path_of(self, url: str) -> str:
-        """The path of a URL in this store."""
+        """Return the path of a URL in this store."""
         return self._chained_path or str(self.fs._strip_protocol(url))
 
     def url(self, path: str) -> str:
@@ -218,7 +209,7 @@ class RemoteStore(Store):
             return None
 
     def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
-        """At least the entries whose names start with `prefix`."""
+        """List at least the entries whose names start with `prefix`."""
         self.fs.invalidate_cache()
         return list(self.fs.ls(folder, detail=True))
 
@@ -273,7 +264,7 @@ class RemoteStore(Store):
             return False
 
     def _checked_range(self, path: str, stat: Stat, start: int, end: int) -> bytes | None:
-        """None if the file is no longer the one in `stat`."""
+        """Download a range. Return None if the file is no longer the one in `stat`."""
         try:
             data, version = self._request_range(path, stat, start, end)
         except Exception as error:
@@ -299,14 +290,14 @@ class RemoteStore(Store):
             raise changed(self.display(path), start)
         return data
 
-    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> Source:
+    def open(self, path: str, stat: Stat, read_ahead: bool = False) -> ByteReader:
         file = Location(self, path)
         entry = self._cached.get((file, stat))
         fetch = functools.partial(self._fetch, file, stat) if entry is None else entry.read
-        return RangedSource(fetch, stat.size, read_ahead)
+        return _RangedReader(fetch, stat.size, read_ahead)
 
     def _server(self) -> str:
-        """Whatever tells this server from another that has the same paths and versions."""
+        """Identify this server, since another may have the same paths and versions."""
         options = {k: v for k, v in self._options.items() if k != "skip_instance_cache"}
         return json.dumps([self._around, options], default=repr, skipkeys=True)
 
@@ -364,8 +355,8 @@ def _is_builtin_os_error(kind: type) -> bool:
     return kind.__module__ == "builtins" and issubclass(kind, OSError)
 
 
-class RangedSource:
-    """It keeps its last reply; and when reading from start to end, several requests in flight."""
+class _RangedReader:
+    """Reads a file by ranged requests. When reading it in order, it keeps several in flight."""
 
     def __init__(self, fetch: Fetch, size: int, read_ahead: bool) -> None:
         self._fetch, self._size, self._read_ahead = fetch, size, read_ahead
@@ -394,7 +385,7 @@ class RangedSource:
         self._ahead.popleft()
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """See `Source`."""
+        """Fill the buffer with the bytes from `offset` on."""
         if offset + len(buffer) > self._size:
             raise ValueError(f"bytes up to {offset + len(buffer)} of {self._size} were asked for")
         while len(buffer):
@@ -405,5 +396,5 @@ class RangedSource:
             buffer, offset = buffer[len(part) :], offset + len(part)
 
     def close(self) -> None:
-        """See `Source`."""
+        """Stop the requests in flight."""
         self._threads.close()

@@ -1,4 +1,4 @@
-"""Which failures of a store are temporary, and trying again until they are over."""
+"""Tell a store's temporary failures from lasting ones, and retry them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def http_status(error: BaseException) -> int | None:
-    """The status of the reply that caused an error, wherever its client keeps that."""
+    """Find the status of the reply that caused an error, wherever its client keeps that."""
     for cause in _causes(error):
         reply = getattr(cause, "response", None)
         found = [getattr(cause, name, None) for name in ("status", "status_code")]
@@ -60,7 +60,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def is_temporary(error: BaseException) -> bool:
-    """Whether the same request may succeed later."""
+    """Return whether the same request may succeed later."""
     names = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     status = http_status(error)
     if status is not None and not (status == 400 and "ClientPayloadError" in names):
@@ -71,7 +71,7 @@ def is_temporary(error: BaseException) -> bool:
 
 
 def checked_seconds(retry_for: object) -> float | None:
-    """The `retry_for` option."""
+    """Check the `retry_for` option."""
     if retry_for is None:
         return None
     if isinstance(retry_for, bool) or not isinstance(retry_for, numbers.Real):

@@ -18,12 +18,12 @@ _BLOCK_BYTES = 32 << 20
 
 
 def part_size(number: int) -> int:
-    """The size of part `number`, from 1. It doubles, so that 10,000 parts hold over 5 TiB."""
+    """Return the size of part `number`, from 1. It grows, so that 10,000 parts hold over 5 TiB."""
     return PART_BYTES << (number - 1) // 1000
 
 
 def finished_part(number: int, reply: Mapping[str, object]) -> dict[str, object]:
-    """What S3 wants to hear of a part at the end: its ETag, and any checksum that was asked for."""
+    """Describe a part for the request that completes an upload: its ETag, and any checksum."""
     wanted = (name for name in reply if name == "ETag" or name.startswith("Checksum"))
     return {"PartNumber": number} | {name: reply[name] for name in wanted}
 
@@ -43,7 +43,7 @@ class _Parts:
         return PART_BYTES
 
     def _send(self, number: int, data: bytes) -> Any:
-        """Runs in another thread."""
+        """Send one part. It runs in another thread."""
 
     def _take(self) -> bytes:
         data, self._pieces, self._gathered = b"".join(self._pieces), [], 0
@@ -70,7 +70,7 @@ class _Parts:
 
 
 class MultipartUpload(_Parts):
-    """S3's own calls, because s3fs's file sends one part at a time and ignores their limit."""
+    """Uploads by S3's own calls, since s3fs sends one part at a time and ignores their limit."""
 
     def __init__(
         self, fs: Any, path: str, retried: Callable[..., Any], errors: Callable[[str], Any]
@@ -143,7 +143,7 @@ class MultipartUpload(_Parts):
 
 
 class FileUpload(_Parts):
-    """Through fsspec's file object, which publishes whatever it holds if it is merely dropped."""
+    """Uploads through fsspec's file object, which would publish a part if it were just dropped."""
 
     def __init__(self, fs: Any, path: str, errors: Callable[[str], Any], hidden: bool) -> None:
         super().__init__(1, 2)
@@ -183,7 +183,7 @@ class FileUpload(_Parts):
                 self._file.commit()
 
     def discard(self) -> None:
-        """A hidden upload is cancelled. Any other is under a staged name, and is removed."""
+        """Cancel a hidden upload. Remove any other, which is under a staged name."""
         self._threads.close()
         if self._file is None:
             return

@@ -27,7 +27,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 
 def stall_timeout() -> object:
-    """For aiohttp: a request may take any time, but may not fall silent."""
+    """Make aiohttp's timeout: a request may take any time, but may not fall silent."""
     import aiohttp
 
     seconds = retries.STALL_SECONDS
@@ -39,7 +39,7 @@ def _tag(headers: Mapping[str, str]) -> str:
 
 
 def _version_of_reply(headers: Mapping[str, str], stat: Stat) -> str | None:
-    """In the terms of `stat`. None if the reply does not settle whether it is that version."""
+    """Return a reply's version, spelled as in `stat`, or None if the reply does not show it."""
     if not stat.version or headers.get("Last-Modified") == stat.version:
         return stat.version
     return _tag(headers) or None
@@ -70,7 +70,7 @@ class _Copies:
         return _Copies, ()
 
     def create(self) -> tuple[int, str]:
-        """A new file's descriptor and path."""
+        """Make a file, and return its descriptor and path."""
         if (pid := os.getpid()) not in self._folders:
             self._folders[pid] = folder = tempfile.mkdtemp(prefix="tfrio-")
             weakref.finalize(self, _remove_folder, folder, pid)
@@ -78,7 +78,7 @@ class _Copies:
 
 
 class WebStore(RemoteStore):
-    """A path is a whole URL, with its password and query."""
+    """A web server. Its paths are whole URLs, with their password and query."""
 
     extra = "http"
 

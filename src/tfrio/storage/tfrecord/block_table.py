@@ -23,7 +23,7 @@ import numpy as np
 from tfrio._core import framing
 from tfrio._core.memory import allocate
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Location, Source
+from tfrio.storage.stores.base import ByteReader, Location
 from tfrio.storage.tfrecord.deflate import BLOCK_BYTES, GZIP_HEADER, StoredBlock
 from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, read_at
 from tfrio.storage.tfrecord.scan import RecordFile
@@ -91,7 +91,7 @@ class BlockTable:
             filled += len(piece)
         return data
 
-    def stream_at(self, source: Source, number: int) -> InflatingStream:
+    def stream_at(self, source: ByteReader, number: int) -> InflatingStream:
         """Inflate from the start of a block on. Only the records' own checksums vouch for this."""
         stream = InflatingStream(source, self._file.stat.size, "deflate")
         stream.position = int(self._offsets[number]) or len(GZIP_HEADER)

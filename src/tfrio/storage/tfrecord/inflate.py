@@ -13,7 +13,7 @@ import numpy as np
 from tfrio._core import framing
 from tfrio._core.memory import allocate
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Source
+from tfrio.storage.stores.base import ByteReader
 
 NOTHING: Array = np.zeros(0, np.uint8)
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
@@ -26,7 +26,7 @@ _LONGEST_RESTART = 9
 _LOOK_BACK_BYTES = 1 << 17
 
 
-def read_at(source: Source, offset: int, size: int) -> Array:
+def read_at(source: ByteReader, offset: int, size: int) -> Array:
     """Bytes of the file as it is stored."""
     buffer = allocate(size)
     if size:
@@ -35,13 +35,13 @@ def read_at(source: Source, offset: int, size: int) -> Array:
 
 
 class InMemory:
-    """A `Source` for bytes that have already been read."""
+    """A `ByteReader` for bytes that have already been read."""
 
     def __init__(self, data: Array) -> None:
         self._data = data
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """See `Source`."""
+        """See `ByteReader`."""
         buffer[:] = self._data[offset : offset + len(buffer)]
 
     def close(self) -> None:
@@ -69,7 +69,7 @@ class PlainStream:
 
     problem: str | None = None
 
-    def __init__(self, source: Source, size: int, position: int = 0) -> None:
+    def __init__(self, source: ByteReader, size: int, position: int = 0) -> None:
         self.source, self.size, self.position = source, size, position
 
     @property
@@ -97,7 +97,7 @@ class InflatingStream:
         members: Where each member ended in the file, and whether it was empty.
     """
 
-    def __init__(self, source: Source, size: int, compression: str, engine: Any = None) -> None:
+    def __init__(self, source: ByteReader, size: int, compression: str, engine: Any = None) -> None:
         if engine is None:
             from isal import isal_zlib as engine
         self.source, self.size, self.position = source, size, 0
@@ -171,7 +171,7 @@ class InflatingStream:
 class SalvagingStream(InflatingStream):
     """Gives all that can be inflated, before damage and after it. Checksums judge the result."""
 
-    def __init__(self, source: Source, size: int, compression: str) -> None:
+    def __init__(self, source: ByteReader, size: int, compression: str) -> None:
         super().__init__(source, size, compression, zlib)
         self._input_bytes = _CAREFUL_INPUT_BYTES
         self._before: Any = None

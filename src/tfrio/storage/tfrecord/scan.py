@@ -13,7 +13,7 @@ from tfrio._core import framing, spans
 from tfrio._core.framing import Stop
 from tfrio.errors import CorruptRecordError, NotRecordsError
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Location, Source, Stat
+from tfrio.storage.stores.base import ByteReader, Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.tfrecord import impostors, inflate
 from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, PlainStream, SalvagingStream
@@ -106,14 +106,14 @@ class RecordFile:
         """False only if a manifest gives another size."""
         return self.expected is None or self.expected.size == self.stat.size
 
-    def open(self, read_ahead: bool = False) -> contextlib.closing[Source]:
+    def open(self, read_ahead: bool = False) -> contextlib.closing[ByteReader]:
         """The stored bytes."""
         if isinstance(self.location, OpenFile):
             return contextlib.closing(self.location)
         store, path = self.location
         return contextlib.closing(store.open(path, self.stat, read_ahead))
 
-    def compression(self, source: Source | None = None) -> str | None:
+    def compression(self, source: ByteReader | None = None) -> str | None:
         """Judged by the content alone."""
         if source is None:
             with self.open() as opened:
@@ -129,7 +129,7 @@ class RecordFile:
                 raise self.impostor(head, codec)
         return compression
 
-    def stream(self, source: Source, salvaging: bool = False) -> PlainStream | InflatingStream:
+    def stream(self, source: ByteReader, salvaging: bool = False) -> PlainStream | InflatingStream:
         """The uncompressed bytes."""
         size = self.stat.size
         head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
@@ -140,7 +140,7 @@ class RecordFile:
             return PlainStream(source, size)
         return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
 
-    def looks_as_expected(self, source: Source | None = None) -> bool:
+    def looks_as_expected(self, source: ByteReader | None = None) -> bool:
         """The quick part of the comparison with the manifest: the size and the last bytes."""
         if self.expected is None or self.expected.size != self.stat.size:
             return self.expected is None
@@ -151,7 +151,7 @@ class RecordFile:
         tail = inflate.read_at(source, self.stat.size - count, count)
         return tail.tobytes().hex() == self.expected.tail
 
-    def check(self, source: Source | None = None) -> None:
+    def check(self, source: ByteReader | None = None) -> None:
         """Raise if the file is plainly not the manifest's, saying where it goes wrong."""
         if not self.looks_as_expected(source):
             for _ in self._blocks(BLOCK_BYTES, True, check_first=False):

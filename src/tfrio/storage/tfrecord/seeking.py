@@ -9,7 +9,7 @@ from typing import Generic, TypeAlias, TypeVar
 import numpy as np
 
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Source
+from tfrio.storage.stores.base import ByteReader
 from tfrio.storage.tfrecord import block_table
 from tfrio.storage.tfrecord.deflate import BLOCK_BYTES
 from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, SalvagingStream
@@ -93,7 +93,7 @@ class Seeker:
         return np.concatenate(pieces)
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """Fill a buffer with uncompressed bytes, as a `Source` does."""
+        """Fill a buffer with uncompressed bytes, as a `ByteReader` does."""
         data = self.read(offset, len(buffer))
         if len(data) < len(buffer):
             raise self._file.corrupt("the file ends inside a record", None, offset)
@@ -127,7 +127,7 @@ class Seeker:
                 self._checkpoints.append((stream.fork(), ahead))
         return data
 
-    def _stream_at(self, source: Source, number: int) -> _Paused:
+    def _stream_at(self, source: ByteReader, number: int) -> _Paused:
         """Make a new stream that starts at a page."""
         if (table := self._table) is not None:
             return table.stream_at(source, number), NOTHING
@@ -147,7 +147,7 @@ class Seeker:
             return stream.fork(), ahead
 
 
-def _advance(paused: _Paused, source: Source, size: int) -> tuple[Array, _Paused]:
+def _advance(paused: _Paused, source: ByteReader, size: int) -> tuple[Array, _Paused]:
     """Read the next bytes of a paused stream, and pause it after them."""
     stream, ahead = paused
     stream.source = source

@@ -1,1 +1,1 @@
-"""Where encoded records go: into shards, if need be through a shuffle or into partitions."""
+"""Write encoded records into shards, if need be through a shuffle or into partitions."""

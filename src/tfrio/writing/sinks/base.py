@@ -1,4 +1,4 @@
-"""`Sink`, and the records that it takes."""
+"""The `Sink` protocol, and the records that a sink takes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Bookmark(TypedDict):
 
 
 def no_bookmark(*_: int) -> None:
-    """For shards that cannot be resumed from."""
+    """Return None, as the bookmark of a shard that cannot be resumed from."""
 
 
 class Rows(NamedTuple):
@@ -46,17 +46,17 @@ class Rows(NamedTuple):
     bookmark_at: Callable[[int], Bookmark | None] = no_bookmark
 
     def number_array(self) -> Array:
-        """`numbers`, as an array."""
+        """Return `numbers` as an array."""
         numbers = self.numbers
         return np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
 
     def records(self) -> Array:
-        """A span for each record, with its framing."""
+        """Return a span for each record, with its framing."""
         data, offsets, _ = self.framed
         return spans.spans_in(data, offsets[:-1], offsets[1:])
 
     def take(self, rows: Array) -> Rows:
-        """A copy of some of the records."""
+        """Copy some of the records."""
         framed = Framed(*spans.join(self.records().take(rows)), self.framed.crcs[rows])
         sidecar = self.sidecar
         if sidecar is not None:
@@ -67,7 +67,7 @@ class Rows(NamedTuple):
         return Rows(framed, self.number_array()[rows], sidecar, keys, self.bookmark_at)
 
     def slice(self, start: int, stop: int) -> Rows:
-        """A view of consecutive records, without their keys."""
+        """Return a view of consecutive records, without their keys."""
         data, offsets, crcs = self.framed
         framed = Framed(data, offsets[start : stop + 1], crcs[start:stop])
         sidecar = None if self.sidecar is None else self.sidecar.slice(start, stop - start)
@@ -81,10 +81,10 @@ class Sink(Protocol):
         """Add records."""
 
     def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
-        """The input's range for this shard is over."""
+        """End the shard with this number."""
 
     def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
-        """The input is over. Returns the staged shards, in order."""
+        """End the last shard, and return the staged shards in order."""
 
     def abort(self) -> None:
         """Let go of every file and thread. Finished shards stay."""
@@ -94,6 +94,6 @@ class Sink(Protocol):
 
 
 def range_end(number: int, count: int, length: int) -> int:
-    """Where range `number` of `count` ends. The first ranges take the remainder."""
+    """Return the end of range `number` of `count`. The first ranges take the remainder."""
     size, longer = divmod(length, count)
     return (number + 1) * size + min(number + 1, longer)

@@ -36,7 +36,7 @@ class Reordering(NamedTuple):
 def reordering_sink(
     order: Reordering, rules: ShardRules, staging: Staging | None, threads: Threads, last: Sink
 ) -> Sink:
-    """Partitions, then a shuffle, then shards. With no partitions, those go to `last`."""
+    """Chain partitions, then a shuffle, then shards. With no partitions, end in `last`."""
     if not order.partitioned and order.seed is None:
         return last
     from tfrio.writing.sinks.shuffle import ShuffleSink

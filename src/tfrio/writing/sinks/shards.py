@@ -86,7 +86,7 @@ class ShardSink:
         return self._staging.create()
 
     def expect_sidecar(self, schema: pa.Schema) -> None:
-        """The types for a sidecar that may get no rows to show them."""
+        """Set the types for a sidecar that may get no rows to show them."""
         self._empty_schema = schema
 
     def write(self, rows: Rows) -> None:

@@ -1,4 +1,4 @@
-"""`write(shuffle=True)`: a uniform shuffle of any number of records.
+"""Shuffle any number of records uniformly, for `write(shuffle=True)`.
 
 Each record's key is a hash of the seed and its row number, and records are written in the order of
 their keys. So the order depends on nothing else: not on workers, chunks or the memory that is used.
@@ -40,7 +40,7 @@ class ShuffleSink:
         self._spill = Spill(workspace)
 
     def _keys(self, rows: Rows) -> Array:
-        """Each step can be undone, so no two rows have one key."""
+        """Hash each row's number. The hash is reversible, so no two rows have one key."""
         return mix(mix(rows.number_array().view(np.uint64)) ^ self._salt)
 
     def _byte(self, rows: Rows, depth: int) -> Array:
@@ -74,7 +74,7 @@ class ShuffleSink:
         return self._inner.finish(no_bookmark)
 
     def _sorted(self, spill: Spill, depth: int) -> Generator[Rows, None, None]:
-        """The records of a spill whose labels are byte number `depth` of their keys, in order."""
+        """Yield a spill's records sorted by key. Its labels are byte `depth` of the keys."""
 
         def weigh(labels: range) -> int:
             return int(spill.sizes[labels.start : labels.stop].sum())
@@ -107,7 +107,7 @@ class ShuffleSink:
 
 
 def _ranges(sizes: Array) -> list[range]:
-    """Consecutive labels that together make a batch. A large one stands alone."""
+    """Group consecutive labels into batches. A large one stands alone."""
     ranges, start = [], 0
     ends, limit = splits_from(sizes), min(_BATCH_BYTES, SORT_BYTES)
     while start < len(sizes):

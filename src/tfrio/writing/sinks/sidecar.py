@@ -16,7 +16,7 @@ _GROUP_BYTES = 32 << 20
 
 
 def joined(tables: Sequence[pa.Table], fixed: pa.Schema | None = None) -> pa.Table:
-    """Sidecar rows end to end, in types that hold them all, or in the `fixed` ones."""
+    """Concatenate sidecar rows, in types that hold them all, or in the `fixed` ones."""
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
         return table if fixed is None else table.cast(fixed)
@@ -27,7 +27,7 @@ def joined(tables: Sequence[pa.Table], fixed: pa.Schema | None = None) -> pa.Tab
 
 
 def dumps(table: pa.Table) -> pa.Buffer:
-    """Sidecar rows as bytes, for a temporary file."""
+    """Serialize sidecar rows, for a temporary file."""
     stream = pa.BufferOutputStream()
     with pa.ipc.new_stream(stream, table.schema) as writer:
         writer.write_table(table)
@@ -35,7 +35,7 @@ def dumps(table: pa.Table) -> pa.Buffer:
 
 
 def loads(data: Array) -> pa.Table:
-    """The inverse of `dumps`."""
+    """Parse the rows that `dumps` serialized."""
     return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
 
 
@@ -90,5 +90,5 @@ class SidecarFile:
 
 
 def read_sidecar(data: bytes) -> pa.Table:
-    """A staged sidecar."""
+    """Parse a staged sidecar."""
     return pq.ParquetFile(pa.BufferReader(data)).read()

@@ -35,7 +35,7 @@ _ENTRY = np.dtype([("number", np.int64), ("size", np.uint32), ("crc", np.uint32)
 
 
 class Workspace(NamedTuple):
-    """What a spill may use.
+    """The resources that a spill may use.
 
     Attributes:
         folder: For the temporary file, or None for the system's.
@@ -48,7 +48,7 @@ class Workspace(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """In the file, a run is its records, an `_ENTRY` for each, and each label's sidecar rows."""
+    """A sorted run: its records, an `_ENTRY` for each, and each label's sidecar rows."""
 
     labels: Array  # those that it has, in order
     starts: Array  # for each label and the end: where it starts in those three sections
@@ -56,7 +56,7 @@ class _Run(NamedTuple):
 
 
 class Spill:
-    """Call `add`, then `seal`, then `read` from any thread, and always `close`.
+    """An external sort. Call `add`, `seal`, then `read` from any thread, and always `close`.
 
     Attributes:
         counts: Once sealed, the number of records with each label.
@@ -83,7 +83,7 @@ class Spill:
             self._write_run(self._file)
 
     def seal(self) -> None:
-        """There are no more records. If they never filled a run, they stay in memory."""
+        """End the input. Records that never filled a run stay in memory."""
         self._file = self._file or io.BytesIO()
         if self._held:
             self._write_run(self._file)
@@ -133,7 +133,7 @@ class Spill:
         self._runs.append(_Run(present.astype(labels.dtype), starts, offset))
 
     def read(self, low: int, high: int, limit: float = math.inf) -> Iterator[Rows]:
-        """The records whose label is in a range, run by run, in batches of about `limit` bytes."""
+        """Yield the records whose label is in a range, in batches of about `limit` bytes."""
         found: list[Array] = []
         nbytes = 0
         for run in self._runs:
@@ -165,7 +165,7 @@ class Spill:
         return sidecar.joined([sidecar.loads(self._bytes([pair])) for pair in ranges])
 
     def _bytes(self, ranges: Sequence[tuple[int, int]]) -> Array:
-        """These ranges of the file, end to end."""
+        """Read these ranges of the file into one array."""
         assert self._file is not None
         places = splits_from([stop - start for start, stop in ranges]).tolist()
         data = memory.allocate(places[-1])

@@ -1,1 +1,1 @@
-"""Publishing staged shards: as a new set, or appended to one."""
+"""Publish staged shards: as a whole set, or appended to one."""

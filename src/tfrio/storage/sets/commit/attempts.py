@@ -1,4 +1,4 @@
-"""One try at one append: its own staging, its landing in the manifest, and its removal.
+"""Stage, commit and clean up one attempt at one append.
 
 An attempt saves its plan, moves its files to their final names, and then adds them to the manifest.
 Until that last step readers pass over the files, and the plan tells others what to remove.
@@ -97,7 +97,7 @@ def sweep(output: Output, outputs: int) -> None:
         listed = output.live_manifest()
         is_done = listed is not None and listed.append_like(attempt.tag) is not None
         try:
-            if (is_done or not output.target.store.is_remote) and attempt.lock(is_done):
+            if (is_done or not output.target.store.is_remote) and attempt.lock(may_expire=False):
                 # The intent of an append to more outputs may lie with one that was not looked at.
                 plan, parts = attempt.plan()
                 is_waiting = plan is None and (attempt.staging.folder / TICKET).stat()

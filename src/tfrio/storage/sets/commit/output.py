@@ -114,7 +114,7 @@ class Output:
             self.meta.store.sync(self.meta.path)
 
     def load_manifest(self) -> Manifest | None:
-        """The manifest as it is now, which is parsed again only if it has changed."""
+        """Return the current manifest, which is parsed again only if it has changed."""
         stat = self.manifest_stat = self.manifest_file.stat()
         if stat is None:
             return None
@@ -123,7 +123,7 @@ class Output:
         return self._parsed[1]
 
     def live_manifest(self) -> Manifest | None:
-        """For an append: the manifest, unless all its files have been removed. Sets `manifest`."""
+        """Set and return `manifest` for an append: None if all its files have been removed."""
         listed = self.manifest = self.load_manifest()
         for shard in {listed.shards[0], listed.shards[-1]} if listed else ():
             stat = (self.folder / shard.name).stat()
@@ -137,7 +137,7 @@ class Output:
         return self.manifest
 
     def survey(self, wanted: Collection[str] = ()) -> dict[str, Stat]:
-        """Find the old set. Returns the files that could be its shards, or have a `wanted` name."""
+        """Find the old set. Return the files that could be its shards, or have a `wanted` name."""
         stat = self.target.stat()
         if stat is not None and stat.is_folder and not self.target.store.is_remote:
             raise IsADirectoryError(f"{self.target} is a folder; name a file in it")
@@ -160,7 +160,7 @@ class Output:
         return listing
 
     def _listing(self, names: set[str]) -> dict[str, Stat]:
-        """The files that start like the set's shards, and those with these names."""
+        """List the files whose names start like the set's shards, and those with these names."""
         is_one_file = len(names) == 1 and not self.names.is_template
         if is_one_file and not self.target.store.is_remote and not self._may_have_shards():
             return listings.look_up(self.folder, names)
@@ -170,7 +170,7 @@ class Output:
         return listing | listings.look_up(self.folder, elsewhere)
 
     def _may_have_shards(self) -> bool:
-        """False if the folder is too crowded to list, and has no first shard of a usual count."""
+        """Return False for a folder too large to list that has no first shard of a usual count."""
         if listings.few_names(self.folder) is not None:
             return True
         stem, suffix = naming.split_suffix(self.target.name)
@@ -193,13 +193,13 @@ class Output:
         return FileExistsError(f"{exists(self.target)}, which deletes its {size}.{append}")
 
     def refuse_if_changed(self) -> None:
-        """For a rewrite in place, raise unless `survey` has found the set that the input opened."""
+        """Raise if a rewrite in place has surveyed another set than the one its input opened."""
         old, now = self.original, self.manifest
         if old and not (now and (now.shards, now.appends) == (old.shards, old.appends)):
             raise self._changed()
 
     def shut_out_appends(self, intent: Intent) -> None:
-        """For a rewrite in a bucket, make any append that is about to land read the set again.
+        """Keep an append from landing unseen while a set in a bucket is rewritten in place.
 
         Such an append takes no lock. Changing the manifest's version fails its conditional write,
         and it then finds the intent. If it has landed already, it is this write that fails.
@@ -251,7 +251,7 @@ class Output:
                 )
 
     def old_sidecars(self) -> list[str]:
-        """The sidecars that would be left beside records that are no longer theirs."""
+        """List the old set's sidecars, which must not stay beside the new records."""
         if self.manifest is not None:
             found = [shard.sidecar for shard in self.manifest.shards]
         else:
@@ -260,7 +260,7 @@ class Output:
         return sorted(names - self.neighbours.their_sidecars(names, self.old)) if names else []
 
     def _named_like_old_sidecars(self) -> Iterable[str]:
-        """With no manifest, the files that `sidecar_name` would have given the old shards."""
+        """Find the files that `sidecar_name` would have given old shards that have no manifest."""
         if self.sidecar_names is None:
             return ()
         counts = collections.Counter(naming.split_partition(name)[0] for name in self.old)
@@ -282,7 +282,7 @@ class Output:
             )
 
     def name_sidecars(self, shards: list[Shard], busy: Collection[str]) -> list[Shard]:
-        """The shards, with sidecar names that are neither another set's nor `busy`."""
+        """Give the shards sidecar names that are neither another set's nor `busy`."""
         names, old = [shard.name for shard in shards], set(self.old_sidecars())
         choices = list(sidecar_choices(names))
         wanted = {name for choice in choices for name in choice}
@@ -328,7 +328,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def moves_of(described: Manifest, receipts: Sequence[Receipt], staged: bool) -> list[Move]:
-    """The moves that give staged shards and sidecars the names in a manifest."""
+    """List the moves that give staged shards and sidecars the names in a manifest."""
     moves = []
     for shard, receipt in zip(described.shards, receipts, strict=True):
         moves.append(Move(receipt.shard.name if staged else None, shard.name, shard.size))
@@ -344,7 +344,7 @@ def plan_commit(
     keep_manifest: bool,
     staged: bool,
 ) -> dict[Output, Intent]:
-    """Each output's intent. Raises if a file is in the way.
+    """Make each output's intent. Raise if a file is in the way.
 
     Args:
         listings: Each output, with what its `survey` has just returned.

@@ -1,4 +1,4 @@
-"""What every kind of commit shares: its locks, and finishing a commit that was interrupted."""
+"""The base of every kind of commit: locking, and finishing a commit that was interrupted."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Transaction(abc.ABC):
 
     @abc.abstractmethod
     def attach(self, ticket: str, tags: Sequence[str]) -> None:
-        """In place of `begin`: take over from a process that has detached."""
+        """Take over from a process that has detached. Call it in place of `begin`."""
 
     @abc.abstractmethod
     def detach(self) -> str:
