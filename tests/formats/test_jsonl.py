@@ -22,8 +22,8 @@ def read(*files, block=1 << 20, **more):
     types, total, rows = ColumnTypes(), 0, []
     with mock.patch.object(streams, "BLOCK_BYTES", block):
         for file in files:
-            seen, count = scan(read_jsonl, io.BytesIO(file), "a.jsonl", **more)
-            types, total = types.merge(seen), total + count
+            types, count = scan(read_jsonl, io.BytesIO(file), "a.jsonl", known=types, **more)
+            total += count
         for file in files:
             rows += rows_of(read_jsonl, io.BytesIO(file), "a.jsonl", types, **more)
     assert len(rows) == total

@@ -17,10 +17,10 @@ def read_whole(data, name, options=None, columns=None, stated=None, known=None, 
     return table, reader.types
 
 
-def scan(read, file, name, options=None, columns=None, stated=None):
+def scan(read, file, name, options=None, columns=None, stated=None, known=None):
     """The types and the number of rows."""
     settings = Settings(options or CsvOptions(), columns, stated or {})
-    types, count, audit = ColumnTypes(), 0, Audit(settings.options)
+    types, count, audit = known or ColumnTypes(), 0, Audit(settings.options)
     for block in read(file, name, settings, audit):
         types, count = block.observe(types, audit), count + block.count
     return types, count

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.cells import cell_len
 
-from tfrio.cli.messages import safe, say, short
+from tfrio.cli.messages import say, short
+from tfrio.dataset.dataset import view_of
 from tfrio.display import values as words
-from tfrio.display.values import counted as counted
+from tfrio.display.values import counted
+from tfrio.errors import SchemaError
 from tfrio.progress import readable_size
 from tfrio.schema.feature import Feature, Schema
 
 if TYPE_CHECKING:
     from tfrio import Dataset, DiffResult, Problem, RepairResult, VerifyReport, WriteResult
-    from tfrio.tools.describe import Description
     from tfrio.tools.extract import Extracted
 
 _MOST_FEATURES = 12  # in the summary of a conversion
@@ -29,7 +30,7 @@ _MOST_FILES = 8
 
 def line(text: str, to_stderr: bool = False) -> None:
     """One line, made safe."""
-    click.echo(safe(short(text)), err=to_stderr)
+    click.echo(words.printable(short(text)), err=to_stderr)
 
 
 def print_json(content: object) -> None:
@@ -44,10 +45,7 @@ def _table(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), err: bool 
 
 
 def _features(schema: Schema, most: int | None = None, err: bool = False) -> None:
-    rows = [
-        [name, words.type_text(feature), words.shape_text(feature), words.nulls_text(feature)]
-        for name, feature in list(schema.items())[:most]
-    ]
+    rows = words.schema_rows(schema)[:most]
     if rows:
         click.echo(err=err)
         _table([["feature", "type", "shape", "nulls"], *rows], err=err)
@@ -93,41 +91,55 @@ def _schema_json(schema: Schema) -> list[dict[str, Any]]:
     ]
 
 
-def described(found: Description, as_json: bool) -> None:
-    """The result of `info`."""
-    files, size = found.files, sum(file.size for file in found.files)
-    kinds = sorted({file.compression or "none" for file in files if file.size}) or ["none"]
-    if found.failure:
-        say("warning", f"the records are not Examples of one schema: {found.failure}")
+def described(dataset: Dataset, sample: bool, as_json: bool) -> None:
+    """Print `info`. What no manifest tells comes from every record, or with `sample` the first."""
+    view, schema = view_of(dataset), None
+    origin = "first records" if sample else "all records"
+    origin = origin if view.reader.given.needs_records else view.reader.given.described_by
+    try:
+        schema = dataset.schema if sample else dataset.infer_schema()
+    except SchemaError as error:
+        say("warning", f"the records are not Examples of one schema: {error}")
+    files: list[dict[str, Any]] = view.reader.each_file(
+        lambda file: {
+            "path": file.file.name,
+            "size": file.size,
+            "records": file.listed_count if sample else file.count(),
+            "compression": file.file.compression(),
+        }
+    )
+    counts = [file["records"] for file in files] if view.is_whole else [view.count()]
+    records, size = None if None in counts else sum(counts), sum(file["size"] for file in files)
+    kinds = sorted({file["compression"] or "none" for file in files if file["size"]}) or ["none"]
     if as_json:
         print_json(
             {
-                "files": [file._asdict() for file in files],
-                "num_records": found.records,
+                "files": files,
+                "num_records": records,
                 "num_bytes": size,
                 "compression": kinds[0] if len(kinds) == 1 else "mixed",
-                "schema_from": found.schema_from,
-                "features": None if found.failure else _schema_json(found.schema),
+                "schema_from": origin,
+                "features": None if schema is None else _schema_json(schema),
             }
         )
         return
     facts = {
-        "files": _where([file.path for file in files]),
-        "records": "not counted" if found.records is None else f"{found.records:,}",
+        "files": _where([file["path"] for file in files]),
+        "records": "not counted" if records is None else f"{records:,}",
         "size": readable_size(size),
         "compression": " and ".join(kinds),
-        "schema": "unknown" if found.failure else f"from {found.schema_from}",
+        "schema": "unknown" if schema is None else f"from {origin}",
     }
     for name, fact in facts.items():
-        click.echo(click.style(f"{name:13}", bold=True) + safe(short(fact)))
-    _features(found.schema)
+        click.echo(click.style(f"{name:13}", bold=True) + words.printable(short(fact)))
+    _features(schema or Schema())
 
 
 def previewed(preview: words.Preview, as_json: bool) -> None:
     """The result of `head`: a table if one fits, and otherwise a record after another."""
     if preview.undecoded:
         say("warning", f"the records are shown as bytes: {preview.undecoded}")
-    records, names = preview.records, [safe(name) for name in preview.schema]
+    records, names = preview.records, [words.printable(name) for name in preview.schema]
     if as_json:
         objects = [json.dumps({n: words.as_json(v) for n, v in r.items()}) for r in records]
         click.echo("[\n  " + ",\n  ".join(objects) + "\n]" if objects else "[]")
@@ -217,8 +229,6 @@ def compared(result: DiffResult, as_json: bool) -> None:
 
 def explain_stored_types(result: DiffResult, datasets: Sequence[Dataset]) -> None:
     """Say why types differ, if it may be because only one side has a manifest."""
-    from tfrio.dataset.dataset import view_of
-
     described = {view_of(each).reader.files[0].file.expected is None for each in datasets}
     if len(described) > 1 and any(each.kind == "feature" for each in result.differences):
         say("note", "only one side has a manifest; --ignore-manifest compares both as stored")

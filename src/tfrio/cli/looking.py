@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 import tfrio
 from tfrio.cli import flags
-
-if TYPE_CHECKING:
-    from tfrio.storage.stores.base import Location
-    from tfrio.storage.stores.local import OpenFile
+from tfrio.cli.messages import fail
 
 
 def _chosen(
@@ -31,25 +27,22 @@ def _chosen(
     return choice.apply(dataset, given["columns"])
 
 
-def _page_target(
+def _file_writer(
     datasets: Sequence[tfrio.Dataset], path: str, overwrite: bool, given: dict[str, Any]
-) -> Location | OpenFile:
-    from tfrio.tools.export import single_target
+) -> Callable[[str], None]:
+    """Check now that a file may be written, and return the function that writes its text."""
+    from tfrio.tools.export import published, single_target
 
-    options = flags.destination(path), overwrite, given["storage_options"]
-    return [single_target(dataset, *options) for dataset in datasets][0]  # noqa: RUF015
+    for dataset in datasets:
+        target = single_target(
+            dataset, flags.destination(path), overwrite, given["storage_options"]
+        )
 
+    def write(text: str) -> None:
+        with published(target, overwrite, fsync=None) as sink:
+            sink.write(text.encode())
 
-def _write_page(target: Location | OpenFile, page: str, overwrite: bool) -> None:
-    from tfrio.tools.export import published
-
-    with published(target, overwrite, fsync=None) as sink:
-        sink.write(page.encode())
-
-
-def _exit_with_failure() -> None:
-    sys.stdout.flush()
-    raise SystemExit(1)
+    return write
 
 
 @click.command(short_help="Show the files, the number of records and the features.")
@@ -83,7 +76,6 @@ def info(
     from tfrio.dataset.dataset import view_of
     from tfrio.formats.tfds.layouts import AssembledSchema
     from tfrio.frameworks.tensorflow_code import tensorflow_code
-    from tfrio.tools.describe import describe
 
     if tensorflow and (as_json or "-" in paths):
         raise click.UsageError("--tensorflow goes with neither --json nor standard input")
@@ -102,7 +94,7 @@ def info(
             raise click.UsageError("--tensorflow reads whole files, so it cannot take a slice")
         click.echo(tensorflow_code(dataset.files, dataset.compression, schema).encode(), nl=False)
     else:
-        display.described(describe(dataset, sample), as_json)
+        display.described(dataset, sample, as_json)
 
 
 @click.command(short_help="Show the first records, or those at some positions.")
@@ -141,6 +133,7 @@ def head(
     from tfrio.cli import display
     from tfrio.dataset.dataset import view_of
     from tfrio.display.html import page
+    from tfrio.display.values import counted
     from tfrio.reading.exports.preview import preview
 
     if html is not None and as_json:
@@ -152,17 +145,17 @@ def head(
     if not at and limit is not None:  # which needs no index this way
         count, given["limit"] = min(count, limit) if has_count else limit, None
     dataset = _chosen(paths, given, whole_schema=False)
-    target = None if html is None else _page_target([dataset], html, overwrite, given)
+    write_page = None if html is None else _file_writer([dataset], html, overwrite, given)
     try:
         shown = preview(view_of(dataset), count, at)
     except IndexError as error:
         raise click.BadParameter(str(error), param_hint="--at") from None
-    if target is None:
+    if write_page is None:
         display.previewed(shown, as_json)
     else:
-        _write_page(target, page(shown), overwrite)
+        write_page(page(shown))
         if html != "-":
-            display.line(f"Wrote {display.counted(len(shown.records), 'record')} to {html}")
+            display.line(f"Wrote {counted(len(shown.records), 'record')} to {html}")
     if shown.damage is not None:
         raise shown.damage
 
@@ -218,12 +211,12 @@ def stats(
     if html == "-" and as_json:
         raise click.UsageError("only one of --html and --json can go to standard output")
     datasets = [_chosen(side, given) for side in (paths, against) if side]
-    target = None if html is None else _page_target(datasets, html, overwrite, given)
+    write_page = None if html is None else _file_writer(datasets, html, overwrite, given)
     now, *before = (dataset.stats() for dataset in datasets)
     least = {} if threshold is None else {"threshold": threshold}
     result = now.compare(before[0], **least) if before else now
-    if target is not None:
-        _write_page(target, result.to_html(), overwrite)
+    if write_page is not None:
+        write_page(result.to_html())
     if as_json:
         display.print_json(result.to_dict())
     elif html is None or (before and html != "-"):
@@ -231,7 +224,7 @@ def stats(
     if html not in (None, "-"):
         display.line(f"Wrote the report to {html}", to_stderr=as_json)
     if check and result:
-        _exit_with_failure()
+        fail()
 
 
 @click.command(short_help="Compare the records of two datasets.")
@@ -258,7 +251,7 @@ def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **g
     display.compared(result, as_json)
     if not result.equal:
         display.explain_stored_types(result, datasets)
-        _exit_with_failure()
+        fail()
 
 
 @click.command(short_help="Write the values of a bytes feature as files.")

@@ -14,7 +14,7 @@ import click
 
 import tfrio
 from tfrio.cli import flags, looking
-from tfrio.cli.messages import reported
+from tfrio.cli.messages import fail, reported
 
 
 class _Commands(click.Group):
@@ -178,8 +178,7 @@ def verify(paths: tuple[str, ...], as_json: bool, ignore_manifest: bool, **given
     report = tfrio.verify(flags.sources(paths), manifest=not ignore_manifest, **given)
     display.verified(report, as_json)
     if not report.ok:
-        sys.stdout.flush()
-        raise SystemExit(1)
+        fail()
 
 
 @click.command(short_help="Copy every intact record of damaged files.")

@@ -10,6 +10,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import NoReturn
 
 import click
 
@@ -76,11 +77,6 @@ def _flag_with_value(match: re.Match[str]) -> str:
     return " ".join(f"{_FLAGS[match[1]]} {shlex.quote(text)}" for text in texts)
 
 
-def safe(text: str) -> str:
-    """Text that cannot move the cursor, change colours or reorder what follows it."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def short(text: str) -> str:
     """Text with the paths in it taken from the current folder, where they lie under it."""
     with contextlib.suppress(OSError):
@@ -104,9 +100,17 @@ def with_flags(message: str) -> str:
 
 def say(label: str, message: str) -> None:
     """A line on standard error."""
+    from tfrio.display.values import printable
+
     colour = {"error": "red", "warning": "yellow"}.get(label)
     styled = label if os.environ.get("NO_COLOR") else click.style(label, fg=colour, bold=True)
-    click.echo(f"{styled}: {safe(short(with_flags(message)))}", err=True)
+    click.echo(f"{styled}: {printable(short(with_flags(message)))}", err=True)
+
+
+def fail() -> NoReturn:
+    """Exit with 1, once a check has printed what it found."""
+    sys.stdout.flush()
+    raise SystemExit(1)
 
 
 def _text_of(error: BaseException) -> str:

@@ -196,11 +196,8 @@ def fragment(preview: Preview) -> str:
     facts += [words.counted(files, "file"), readable_size(preview.size)]
     problems = [str(problem) for problem in (preview.undecoded, preview.damage) if problem]
     features = [
-        "".join(
-            f"<td>{escaped(text)}</td>"
-            for text in (name, words.type_text(f), words.shape_text(f), words.nulls_text(f))
-        )
-        for name, f in preview.schema.items()
+        "".join(f"<td>{escaped(text)}</td>" for text in row)
+        for row in words.schema_rows(preview.schema)
     ]
     heads = ['<th class="number faint">#</th>']
     numbers = preview.numeric_columns()

@@ -95,11 +95,15 @@ def type_text(feature: Feature) -> str:
     return printable(str(feature.dtype)) + (f" ({feature.encoding})" if feature.encoding else "")
 
 
-def nulls_text(feature: Feature) -> str:
-    """Whether there are nulls, and what they are read as."""
-    if feature.nullable and feature.default is not None:
-        return f"read as {abridged(feature.default, 30, quote=True)}"
-    return "yes" if feature.nullable else "no"
+def schema_rows(schema: Schema) -> list[list[str]]:
+    """Return each feature's name, type and shape, and whether it has nulls."""
+    rows = []
+    for name, feature in schema.items():
+        nulls = "yes" if feature.nullable else "no"
+        if feature.nullable and feature.default is not None:
+            nulls = f"read as {abridged(feature.default, 30, quote=True)}"
+        rows.append([name, type_text(feature), shape_text(feature), nulls])
+    return rows
 
 
 def is_list(value: object) -> bool:

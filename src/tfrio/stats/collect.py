@@ -253,12 +253,11 @@ def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
 
 
 def _one_pass(view: View) -> Stats:
-    fields = view.reader.fields
-    schema, rows = fields.schema, 0
+    decoder, schema, rows = view.decoder, view.schema, 0
     totals = {name: _Totals(feature) for name, feature in schema.items()}
 
     def reduce(payloads: Payloads) -> tuple[int, dict[str, _Batch]]:
-        columns = fields.decode(payloads)
+        columns = decoder.decode(payloads)
         return len(payloads), {name: _reduce(columns.pop(name), f) for name, f in schema.items()}
 
     with (

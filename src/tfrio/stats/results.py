@@ -26,11 +26,10 @@ from tfrio.stats.figures import (
     changes_between,
 )
 
-_TILDE = "~"
-
 _BARS = 6
 _FEW_VALUES = 8  # integers with no more values than this are shown as categories
 _TAIL = 0.01
+_TILDE = "~"
 _ESTIMATE = "≈"  # in a proportional font, a tilde looks like a minus
 
 _STYLE = """
@@ -148,10 +147,6 @@ class Comparison(Sequence[Change]):
         return _page(self.now, self.before, self)
 
 
-def _tilde(stats: FeatureStats, figure: str) -> str:
-    return _TILDE * (figure in stats.approximate)
-
-
 def _extent(low: str, high: str) -> str:
     return low if low == high else f"{low} to {high}"
 
@@ -182,16 +177,16 @@ def _table_row(name: str, stats: FeatureStats) -> list[str]:
 
     notes, quantiles = list(map(" ".join, _remarks(stats))), stats.quantiles
     if (stats.sizes or stats.feature.class_names) and (top := stats.top) and top[0][1] > 1:
-        share = _tilde(stats, "top") + words.percent(top[0][1], stats.num_values)
+        share = _marked(stats, _TILDE, "top") + words.percent(top[0][1], stats.num_values)
         notes.append(f"top {words.label(top[0][0], stats.feature, 20)} {share}")
     return [
         words.abridged(name, 60),
         words.full_type(stats.feature),
         words.percent(stats.nulls, stats.count + stats.nulls),
         *map(brief, (stats.mean, stats.std, stats.min)),
-        _tilde(stats, "quantiles") + brief(quantiles[0.5]) if quantiles else "",
+        _marked(stats, _TILDE, "quantiles") + brief(quantiles[0.5]) if quantiles else "",
         brief(stats.max),
-        _tilde(stats, "distinct") + words.number(stats.distinct),
+        _marked(stats, _TILDE, "distinct") + words.number(stats.distinct),
         ", ".join(notes),
     ]
 
@@ -210,8 +205,8 @@ def _table(stats: Stats) -> str:
     return "\n".join(lines)
 
 
-def _marked(stats: FeatureStats, figure: str) -> str:
-    return _ESTIMATE * (figure in stats.approximate)
+def _marked(stats: FeatureStats, mark: str, figure: str) -> str:
+    return mark * (figure in stats.approximate)
 
 
 def _figures(stats: FeatureStats) -> str:
@@ -220,7 +215,7 @@ def _figures(stats: FeatureStats) -> str:
         ("nulls", f"{stats.nulls:,} ({words.percent(stats.nulls, rows)})" if stats.nulls else "0")
     ]
     if quantiles:
-        median = _marked(stats, "quantiles") + words.number(quantiles[0.5])
+        median = _marked(stats, _ESTIMATE, "quantiles") + words.number(quantiles[0.5])
         facts += [
             ("mean", f"{words.number(stats.mean)} ± {words.number(stats.std)}"),
             ("median", median),
@@ -229,7 +224,9 @@ def _figures(stats: FeatureStats) -> str:
     if stats.zeros and stats.feature.dtype != "bool":
         facts.append(("zeros", words.percent(stats.zeros, stats.num_values)))
     if stats.distinct:
-        facts.append(("distinct", _marked(stats, "distinct") + words.number(stats.distinct)))
+        facts.append(
+            ("distinct", _marked(stats, _ESTIMATE, "distinct") + words.number(stats.distinct))
+        )
     facts += _remarks(stats)
     return f"<dl>{''.join(f'<dt>{a}</dt><dd>{escaped(b)}</dd>' for a, b in facts)}</dl>"
 
@@ -276,7 +273,7 @@ def _top_values(sides: Sequence[FeatureStats]) -> list[str]:
             (
                 words.label(values[key], side.feature, 60, quote=False),
                 each.get(key, 0) / side.num_values / shares[keys[0]],
-                _marked(side, "top") + words.percent(each.get(key, 0), side.num_values),
+                _marked(side, _ESTIMATE, "top") + words.percent(each.get(key, 0), side.num_values),
             )
             for key in keys
         )

@@ -69,9 +69,6 @@ class ColumnTypes:
     def __reduce__(self) -> tuple[object, ...]:
         return ColumnTypes, (self.columns, self._examples)
 
-    def __repr__(self) -> str:
-        return f"ColumnTypes({', '.join(f'{f.name}: {f.type}' for f in self.schema)})"
-
     def to_json(self) -> list[SavedColumn]:
         """The form in which a resumable write saves this."""
         return [

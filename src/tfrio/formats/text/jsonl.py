@@ -331,8 +331,6 @@ class JsonBlock:
         types: ColumnTypes,
     ) -> pa.Array:
         values = self._without_missing(values)
-        if _is_mixed(types.kinds(path)):  # files that were scanned apart disagree
-            self._joined_kinds(path, values, lines, types.kinds(path))
         buffers = [validity(values)]
         if pa.types.is_struct(type):
             children = []
