@@ -1,1 +1,1 @@
-"""The tfrio command: argument parsing and display only."""
+"""Parse the command's arguments and print its results."""

@@ -1,4 +1,4 @@
-"""Results on the terminal. Values are only ever plain text here, never markup."""
+"""Print results on the terminal, with values as plain text and never as markup."""
 
 from __future__ import annotations
 
@@ -29,17 +29,17 @@ _MOST_FILES = 8
 
 
 def line(text: str, to_stderr: bool = False) -> None:
-    """One line, made safe."""
+    """Print one line, with control characters spelled out."""
     click.echo(words.printable(short(text)), err=to_stderr)
 
 
 def print_json(content: object) -> None:
-    """Strict JSON."""
+    """Print strict JSON."""
     click.echo(json.dumps(content, indent=2, allow_nan=False))
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), err: bool = False) -> None:
-    """The first row is the heading."""
+    """Print aligned rows, with the first in bold."""
     for number, text in enumerate(words.aligned(rows, right)):
         click.echo(text if number else click.style(text, bold=True), err=err)
 
@@ -64,8 +64,8 @@ def _written(result: WriteResult | RepairResult) -> str:
     return f"{counted(result.num_records, 'record')} ({size}) in {_where(result.files)}"
 
 
-def converted(result: WriteResult, to_stderr: bool) -> None:
-    """The summary of a conversion."""
+def print_conversion(result: WriteResult, to_stderr: bool) -> None:
+    """Print the summary of a conversion."""
     for item, reason in result.skipped[:_MOST_FILES]:
         say("warning", f"left out {item}: {reason}")
     if len(result.skipped) > _MOST_FILES:
@@ -91,7 +91,7 @@ def _schema_json(schema: Schema) -> list[dict[str, Any]]:
     ]
 
 
-def described(dataset: Dataset, sample: bool, as_json: bool) -> None:
+def print_info(dataset: Dataset, sample: bool, as_json: bool) -> None:
     """Print `info`. What no manifest tells comes from every record, or with `sample` the first."""
     view, schema = view_of(dataset), None
     origin = "first records" if sample else "all records"
@@ -135,8 +135,8 @@ def described(dataset: Dataset, sample: bool, as_json: bool) -> None:
     _features(schema or Schema())
 
 
-def previewed(preview: words.Preview, as_json: bool) -> None:
-    """The result of `head`: a table if one fits, and otherwise a record after another."""
+def print_head(preview: words.Preview, as_json: bool) -> None:
+    """Print `head` as a table if one fits, and otherwise one record after another."""
     if preview.undecoded:
         say("warning", f"the records are shown as bytes: {preview.undecoded}")
     records, names = preview.records, [words.printable(name) for name in preview.schema]
@@ -168,8 +168,8 @@ def _problems(problems: Sequence[Problem], to_stderr: bool = False) -> None:
         line(str(problem), to_stderr)
 
 
-def verified(report: VerifyReport, as_json: bool) -> None:
-    """The result of `verify`."""
+def print_verification(report: VerifyReport, as_json: bool) -> None:
+    """Print the result of `verify`."""
     if as_json:
         print_json({"ok": report.ok, **dataclasses.asdict(report)})
         return
@@ -185,8 +185,8 @@ def verified(report: VerifyReport, as_json: bool) -> None:
     line(f"FAILED: {counted(len(report.problems), 'problem')}, and {intact} {where}{cure}")
 
 
-def repaired(result: RepairResult, to_stderr: bool) -> None:
-    """The result of `repair`."""
+def print_repair(result: RepairResult, to_stderr: bool) -> None:
+    """Print the result of `repair`."""
     _problems(result.problems, to_stderr)
     line(f"Kept {_written(result)}", to_stderr)
     if not result.problems:
@@ -199,8 +199,8 @@ def repaired(result: RepairResult, to_stderr: bool) -> None:
         line(f"{lost}; {counted(result.lost_records, 'record')} lost", to_stderr)
 
 
-def already_done(result: WriteResult | RepairResult) -> None:
-    """In place of the summary, when a resumed write found nothing left to do."""
+def print_already_done(result: WriteResult | RepairResult) -> None:
+    """Say that a resumed write found nothing left to do."""
     line(
         f"Already done: an earlier run wrote {counted(result.num_records, 'record')}, so nothing "
         "was written. To write the output again, pass --overwrite"
@@ -215,8 +215,8 @@ def _side_json(side: object) -> object:
     return words.as_json(side)
 
 
-def compared(result: DiffResult, as_json: bool) -> None:
-    """The result of `diff`."""
+def print_diff(result: DiffResult, as_json: bool) -> None:
+    """Print the result of `diff`."""
     if not as_json:
         click.echo(repr(result))
         return
@@ -234,8 +234,8 @@ def explain_stored_types(result: DiffResult, datasets: Sequence[Dataset]) -> Non
         say("note", "only one side has a manifest; --ignore-manifest compares both as stored")
 
 
-def extracted(result: Extracted, folder: str) -> None:
-    """The result of `extract`."""
+def print_extraction(result: Extracted, folder: str) -> None:
+    """Print the result of `extract`."""
     line(f"Wrote {counted(result.files, 'file')} ({readable_size(result.nbytes)}) in {folder}")
     if result.nulls:
         say("warning", f"passed over {counted(result.nulls, 'record')} with no value")

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and how their values are parsed."""
+"""Define the flags that several subcommands share, and parse their values."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SHAPE = re.compile(r"([0-9]+|N)(x([0-9]+|N))*")
 
 
 def together(*decorators: Any) -> Callable[[Command], Command]:
-    """Several decorators as one."""
+    """Combine several decorators into one."""
 
     def apply(command: Command) -> Command:
         for decorator in reversed(decorators):
@@ -34,7 +34,7 @@ def together(*decorators: Any) -> Callable[[Command], Command]:
 
 
 def parsed_by(parse: Callable[[Any], Any]) -> Callable[[Any, Any, Any], Any]:
-    """A callback that gives None for a flag that is absent, and a usage error for a bad value."""
+    """Make a callback that returns None for an absent flag, and a usage error for a bad one."""
 
     def callback(_: click.Context, __: click.Parameter, value: Any) -> Any:
         try:
@@ -65,7 +65,7 @@ def _json_or_text(text: str) -> object:
 
 
 def names(texts: Iterable[str]) -> list[str]:
-    """Names between commas. One that holds a comma is quoted, as in CSV."""
+    """Split names at commas. One that holds a comma is quoted, as in CSV."""
     import csv
 
     rows = csv.reader([text.replace("\n", " ") for text in texts], skipinitialspace=True)
@@ -97,7 +97,7 @@ def _feature(text: str) -> Feature:
 
 
 def features(texts: Iterable[str]) -> dict[str, Feature]:
-    """NAME=float64:raw:3x4, with the parts in any order."""
+    """Parse NAME=float64:raw:3x4, with the parts in any order."""
     return {name: _feature(text) for name, text in _pairs(texts, "price=float64:raw").items()}
 
 
@@ -110,13 +110,13 @@ def _index(text: str, expected: str) -> int | slice:
 
 
 def slices(texts: Iterable[str]) -> dict[str, int | slice]:
-    """NAME=START:STOP, or NAME=COLUMN for a scalar."""
+    """Parse NAME=START:STOP, or NAME=COLUMN for a scalar."""
     pairs = _pairs(texts, "X=0:42").items()
     return {name: _index(text, "a column or a range, as in X=0:42") for name, text in pairs}
 
 
 def renames(texts: Iterable[str]) -> dict[str, str]:
-    """OLD=NEW, with commas between several."""
+    """Parse OLD=NEW, with commas between several."""
     pairs = _pairs(names(texts), "label_col=label")
     if "" in pairs.values():
         raise ValueError("a new name cannot be empty")
@@ -124,12 +124,12 @@ def renames(texts: Iterable[str]) -> dict[str, str]:
 
 
 def positions(texts: Iterable[str]) -> list[int | slice]:
-    """Positions and ranges of them: 5,-1,100:110."""
+    """Parse positions and ranges, such as 5,-1,100:110."""
     return [_index(text, "a position or a range, as in 5,100:110") for text in names(texts)]
 
 
 def fractions(text: str) -> dict[str, float]:
-    """train=0.8,test=0.2"""
+    """Parse train=0.8,test=0.2."""
     return {name: float(share) for name, share in _pairs(names([text]), "a=0.8,b=0.2").items()}
 
 
@@ -141,17 +141,17 @@ def _storage_options(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def sources(paths: Iterable[str]) -> list[Any]:
-    """The paths, with standard input for `-`."""
+    """Return the paths, with standard input for `-`."""
     return [sys.stdin.buffer if path == "-" else path for path in paths]
 
 
 def destination(path: str) -> Any:
-    """The path, or standard output for `-`."""
+    """Return the path, or standard output for `-`."""
     return sys.stdout.buffer if path == "-" else path
 
 
 def stated_schema(given: dict[str, Any]) -> dict[str, Feature] | None:
-    """Take out what `stating` has parsed. A --feature replaces the file's feature of that name."""
+    """Take the schema out of the flags. A --feature replaces the file's feature of that name."""
     path, features = given.pop("schema_file", None), given.pop("schema", None)
     if path is None:
         return features  # type: ignore[no-any-return]
@@ -159,7 +159,7 @@ def stated_schema(given: dict[str, Any]) -> dict[str, Feature] | None:
 
 
 def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
-    """The dataset, as `choosing`, `skip_corrupt` and `finding` say to read it."""
+    """Open a dataset as the parsed flags say."""
     given = dict(given)
     schema, manifest = stated_schema(given), not given.pop("ignore_manifest")
     given["on_corrupt"] = "skip" if given.pop("skip_corrupt", False) else "raise"
@@ -168,7 +168,7 @@ def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
 
 
 def output_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments for what `writing` and `finding` have parsed."""
+    """Turn the flags for output and input into keyword arguments."""
     modes = [mode for mode in ("overwrite", "resume", "append") if given.pop(mode, False)]
     if len(modes) > 1:
         raise click.UsageError(f"give either --{modes[0]} or --{modes[1]}, not both")
@@ -181,7 +181,7 @@ def output_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def listed(flag: str, help: str) -> Callable[[Command], Command]:
-    """A flag that takes names."""
+    """Define a flag that takes names."""
     return click.option(flag, metavar="A,B", multiple=True, callback=parsed_by(names), help=help)
 
 
@@ -194,7 +194,7 @@ skip_corrupt = click.option(
     "--skip-corrupt", is_flag=True, help="Pass over damaged records, with a warning."
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
-picking = together(
+record_options = together(
     click.option(
         "--where", metavar="CONDITION", help="Keep records such as \"age > 17 and city == 'Oslo'\"."
     ),
@@ -204,7 +204,7 @@ picking = together(
         "--seed", type=click.IntRange(0), default=0, metavar="N", help="Fixes what is random."
     ),
 )
-stating = together(
+schema_options = together(
     click.option("--schema", "schema_file", metavar="FILE", help="The features of a saved schema."),
     click.option(
         "--feature",
@@ -216,8 +216,8 @@ stating = together(
         "default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
     ),
 )
-choosing = together(listed("--columns", "Keep only these features."), stating)
-finding = together(
+feature_options = together(listed("--columns", "Keep only these features."), schema_options)
+input_options = together(
     click.option("--ignore-manifest", is_flag=True, help="Read TFRecord files as they are."),
     click.option("--workers", type=_COUNT, metavar="N", help="Threads. By default, all cores."),
     click.option(
@@ -232,14 +232,14 @@ finding = together(
 tfds_split = click.option(
     "--tfds-split", metavar="NAME", help="Read this split of a TFDS folder, such as train[:10%]."
 )
-fetching = together(
+source_options = together(
     tfds_split,
     click.option("--cache-dir", metavar="FOLDER", help="Keep remote files here, for the next run."),
     skip_corrupt,
-    finding,
+    input_options,
 )
-reading = together(choosing, picking, fetching)
-writing = together(
+dataset_options = together(feature_options, record_options, source_options)
+write_options = together(
     click.option("--shards", type=_COUNT, metavar="N", help="Write this many files."),
     click.option("--max-shard-bytes", metavar="SIZE", help="Or files of up to, say, 256MB."),
     click.option("--max-shard-records", type=_COUNT, metavar="N", help="Or of up to N records."),

@@ -1,4 +1,4 @@
-"""The commands that show what is in a dataset."""
+"""Define the subcommands that show what is in a dataset."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tfrio.cli.messages import fail
 def _chosen(
     paths: Sequence[str], given: dict[str, Any], whole_schema: bool = True
 ) -> tfrio.Dataset:
-    """The records and features that the flags of `choosing` and `picking` leave."""
+    """Open a dataset, and keep the records and features that the flags choose."""
     from tfrio.tools.choosing.choice import Choice
 
     given = dict(given)
@@ -52,8 +52,8 @@ def _file_writer(
 @click.option("--save-schema", metavar="FILE", help="Write the schema, for --schema.")
 @flags.overwrite
 @flags.as_json
-@flags.choosing
-@flags.fetching
+@flags.feature_options
+@flags.source_options
 def info(
     paths: tuple[str, ...],
     tensorflow: bool,
@@ -94,7 +94,7 @@ def info(
             raise click.UsageError("--tensorflow reads whole files, so it cannot take a slice")
         click.echo(tensorflow_code(dataset.files, dataset.compression, schema).encode(), nl=False)
     else:
-        display.described(dataset, sample, as_json)
+        display.print_info(dataset, sample, as_json)
 
 
 @click.command(short_help="Show the first records, or those at some positions.")
@@ -112,7 +112,7 @@ def info(
 @click.option("--html", metavar="FILE", help="Write a page with thumbnails and sparklines.")
 @flags.overwrite
 @flags.as_json
-@flags.reading
+@flags.dataset_options
 def head(
     paths: tuple[str, ...],
     count: int,
@@ -151,7 +151,7 @@ def head(
     except IndexError as error:
         raise click.BadParameter(str(error), param_hint="--at") from None
     if write_page is None:
-        display.previewed(shown, as_json)
+        display.print_head(shown, as_json)
     else:
         write_page(page(shown))
         if html != "-":
@@ -162,7 +162,7 @@ def head(
 
 @click.command(short_help="Print the number of records.")
 @flags.paths
-@flags.reading
+@flags.dataset_options
 def count(paths: tuple[str, ...], **given: Any) -> None:
     """Print the number of records. Where a manifest gives it, no record is read.
 
@@ -186,7 +186,7 @@ def count(paths: tuple[str, ...], **given: Any) -> None:
 @click.option("--html", metavar="FILE", help="Write a report with charts.")
 @flags.overwrite
 @flags.as_json
-@flags.reading
+@flags.dataset_options
 def stats(
     paths: tuple[str, ...],
     against: tuple[str, ...],
@@ -235,7 +235,7 @@ def stats(
     "-n", "most", type=click.IntRange(0), default=10, metavar="N", help="Records to describe; 10."
 )
 @flags.as_json
-@flags.reading
+@flags.dataset_options
 def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **given: Any) -> None:
     """Compare values, however they are sharded or compressed. Exit with 1 if they differ.
 
@@ -248,7 +248,7 @@ def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **g
 
     datasets = _chosen([first], given), _chosen([second], given)
     result = tfrio.diff(*datasets, ordered=not unordered, max_records=most)
-    display.compared(result, as_json)
+    display.print_diff(result, as_json)
     if not result.equal:
         display.explain_stored_types(result, datasets)
         fail()
@@ -261,9 +261,9 @@ def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **g
 @click.option("--name", metavar="FEATURE", help="Their names. By default, they are numbered.")
 @click.option("--by", metavar="FEATURE", help="Make a subfolder for each value of this.")
 @flags.progress
-@flags.stating
-@flags.picking
-@flags.fetching
+@flags.schema_options
+@flags.record_options
+@flags.source_options
 def extract(
     paths: tuple[str, ...],
     folder: str,
@@ -284,4 +284,4 @@ def extract(
     from tfrio.tools.extract import extract
 
     dataset = _chosen(paths, given | {"columns": None})
-    display.extracted(extract(dataset, folder, data, name, by, progress), folder)
+    display.print_extraction(extract(dataset, folder, data, name, by, progress), folder)

@@ -1,4 +1,4 @@
-"""The `tfrio` command, and its subcommands that convert, verify, repair and index.
+"""Define the `tfrio` command, and its subcommands that convert, verify, repair and index.
 
 The library is imported inside each subcommand, so that help is instant.
 """
@@ -66,7 +66,7 @@ def main() -> None:
     help="tfrecord, parquet, jsonl, csv or tsv, if the name does not say.",
 )
 @flags.tfds_split
-@flags.choosing
+@flags.feature_options
 @flags.listed("--drop", "Leave these columns out.")
 @click.option(
     "--rename",
@@ -76,7 +76,7 @@ def main() -> None:
     help="Give a column another name. Repeatable.",
 )
 @click.option("--strict", is_flag=True, help="Fail unless the records have exactly the schema.")
-@flags.picking
+@flags.record_options
 @click.option(
     "--slice",
     "slices",
@@ -107,8 +107,8 @@ def main() -> None:
 )
 @click.option("--exact", is_flag=True, help="Do not guard CSV output against formulas.")
 @flags.skip_corrupt
-@flags.writing
-@flags.finding
+@flags.write_options
+@flags.input_options
 @flags.csv
 def convert(
     inputs: tuple[str, ...],
@@ -154,16 +154,16 @@ def convert(
     if result.already_done and given["append_id"]:
         display.line(f"Already done: the set has the append {given['append_id']!r}")
     elif result.already_done:
-        display.already_done(result)
+        display.print_already_done(result)
     else:
-        display.converted(result, to_stderr=output == "-")
+        display.print_conversion(result, to_stderr=output == "-")
 
 
 @click.command(short_help="Check every checksum and the manifest.")
 @flags.paths
 @flags.as_json
 @flags.progress
-@flags.finding
+@flags.input_options
 def verify(paths: tuple[str, ...], as_json: bool, ignore_manifest: bool, **given: Any) -> None:
     """Check every checksum, the end of each compressed stream, and the manifest. Report each
     damaged range, and warn of files that TensorFlow would silently cut short.
@@ -176,7 +176,7 @@ def verify(paths: tuple[str, ...], as_json: bool, ignore_manifest: bool, **given
     from tfrio.cli import display
 
     report = tfrio.verify(flags.sources(paths), manifest=not ignore_manifest, **given)
-    display.verified(report, as_json)
+    display.print_verification(report, as_json)
     if not report.ok:
         fail()
 
@@ -184,8 +184,8 @@ def verify(paths: tuple[str, ...], as_json: bool, ignore_manifest: bool, **given
 @click.command(short_help="Copy every intact record of damaged files.")
 @flags.paths
 @click.argument("output")
-@flags.writing
-@flags.finding
+@flags.write_options
+@flags.input_options
 def repair(paths: tuple[str, ...], output: str, **given: Any) -> None:
     """Copy every intact record to OUTPUT, and say what was lost. The input is never changed.
 
@@ -199,14 +199,14 @@ def repair(paths: tuple[str, ...], output: str, **given: Any) -> None:
     options = flags.output_options(given)
     result = tfrio.repair(flags.sources(paths), flags.destination(output), **options)
     if result.already_done:
-        display.already_done(result)
-    display.repaired(result, to_stderr=output == "-")
+        display.print_already_done(result)
+    display.print_repair(result, to_stderr=output == "-")
 
 
 @click.command(short_help="Write the index that DALI reads.")
 @flags.paths
 @click.option("-o", "--output", metavar="PATH", help="A folder, or the name of the one index.")
-@flags.finding
+@flags.input_options
 def index(paths: tuple[str, ...], output: str | None, **given: Any) -> None:
     """Write the text index that DALI and the tfrecord package read, one for each file.
 

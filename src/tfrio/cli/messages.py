@@ -1,4 +1,4 @@
-"""Errors and warnings as a user of the command should see them: with flags, and no traceback."""
+"""Show errors and warnings with the command's flags, and with no traceback."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _flag_with_value(match: re.Match[str]) -> str:
 
 
 def short(text: str) -> str:
-    """Text with the paths in it taken from the current folder, where they lie under it."""
+    """Make the paths in a text relative, if they lie under the current folder."""
     with contextlib.suppress(OSError):
         if (here := os.getcwd()) != os.path.dirname(here):
             return re.sub(rf"""(?<![^\s'"(]){re.escape(here + os.sep)}""", "", text)
@@ -86,7 +86,7 @@ def short(text: str) -> str:
 
 
 def with_flags(message: str) -> str:
-    """A message with flags in place of Python's options. What it quotes stays as it is."""
+    """Replace Python's options in a message by flags, but leave what it quotes as it is."""
     subject, _, rest = message.partition(" ")
     if subject in _FLAGS and rest.startswith(("must ", "names ")):
         message = f"{'--split-by' if subject == 'split' else _FLAGS[subject]} {rest}"
@@ -99,7 +99,7 @@ def with_flags(message: str) -> str:
 
 
 def say(label: str, message: str) -> None:
-    """A line on standard error."""
+    """Print a labelled line on standard error."""
     from tfrio.display.values import printable
 
     colour = {"error": "red", "warning": "yellow"}.get(label)
@@ -127,7 +127,7 @@ def _show_warning(message: object, *_: object, **__: object) -> None:
 
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
-    """Turns what the library raises into a message and an exit code."""
+    """Turn what the library raises into a message and an exit code."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)

@@ -1,1 +1,1 @@
-"""Records and statistics, shown as text or HTML."""
+"""Show records and statistics as text or HTML."""

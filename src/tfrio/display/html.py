@@ -64,7 +64,7 @@ CHART_STYLE = """
 
 
 def escaped(text: str) -> str:
-    """Any text as the content of an element."""
+    """Escape any text for use as the content of an element."""
     # A dollar in an element of its own does not start a formula in a notebook.
     return html.escape(words.printable(text)).replace("$", "<span>$</span>")
 
@@ -157,14 +157,14 @@ class _Cells:
 
 
 def table(heads: list[str], rows: list[str]) -> str:
-    """From `th` elements, and for each row its `td` elements."""
+    """Build a table from `th` elements, and each row's `td` elements."""
     body = "".join(f"<tr>{row}</tr>\n" for row in rows)
     head = f"<thead><tr>{''.join(heads)}</tr></thead>"
     return f'<div class="scroll"><table>{head}<tbody>\n{body}</tbody></table></div>'
 
 
 def section(title: str, facts: list[str], parts: list[str], style: str = "") -> str:
-    """Some HTML under a heading and a line of facts, with the style that it needs."""
+    """Put some HTML under a heading and a line of facts, with the style that it needs."""
     return "\n".join(
         [
             f'<div class="tfrio tex2jax_ignore mathjax_ignore"><style>{_STYLE}{style}</style>',
@@ -177,7 +177,7 @@ def section(title: str, facts: list[str], parts: list[str], style: str = "") -> 
 
 
 def document(title: str, body: str) -> str:
-    """A whole page, whose policy forbids scripts and requests."""
+    """Build a whole page, whose policy forbids scripts and requests."""
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
@@ -190,7 +190,7 @@ def document(title: str, body: str) -> str:
 
 
 def fragment(preview: Preview) -> str:
-    """The records and the schema, for a notebook or inside a page."""
+    """Render the records and the schema, for a notebook or inside a page."""
     files, total = len(preview.files), preview.total
     facts = [] if total is None else [words.counted(total, "record")]
     facts += [words.counted(files, "file"), readable_size(preview.size)]
@@ -221,24 +221,24 @@ def fragment(preview: Preview) -> str:
 
 
 def page(preview: Preview) -> str:
-    """A preview as a whole document."""
+    """Render a preview as a whole document."""
     return document(words.files_text(preview.files), fragment(preview))
 
 
 def _bar_size(fraction: float) -> str:
-    """What is there at all is drawn large enough to be seen."""
+    """Return a bar's style. One that is not empty is large enough to be seen."""
     return f'style="--size:{max(100 * fraction, 2) if fraction else 0:.3g}%"'
 
 
 def histogram(bins: Iterable[tuple[float, str]], ends: tuple[str, str], title: str) -> str:
-    """Upright bars, each given by its height from 0 to 1 and its tooltip."""
+    """Draw upright bars, each given by its height from 0 to 1 and its tooltip."""
     drawn = "".join(f'<i {_bar_size(size)} title="{html.escape(tip)}"></i>' for size, tip in bins)
     axis = "".join(f"<span>{escaped(text)}</span>" for text in (ends[0], title, ends[1]))
     return f'<div class="chart"><div class="bins">{drawn}</div><div class="axis">{axis}</div></div>'
 
 
 def bars(rows: Iterable[tuple[str, float, str]]) -> str:
-    """Level bars, each given by its label, its length from 0 to 1 and its figure."""
+    """Draw horizontal bars, each given by its label, its length from 0 to 1 and its figure."""
     drawn = "".join(
         f'<div class="bar" {_bar_size(size)} title="{html.escape(words.printable(label))}">'
         f"<bdi>{escaped(label)}</bdi><span>{escaped(figure)}</span></div>"

@@ -33,7 +33,7 @@ Value: TypeAlias = "Number | str | bytes"
 
 
 class Preview(NamedTuple):
-    """Some records, and what is known of the rest without reading it."""
+    """Hold some records, and what is known of the rest without reading them."""
 
     files: list[str]
     size: int
@@ -46,36 +46,36 @@ class Preview(NamedTuple):
     damage: CorruptRecordError | None  # what ended them early
 
     def numeric_columns(self) -> list[bool]:
-        """For each feature, whether it holds single numbers, which line up on the right."""
+        """Say for each feature whether it holds single numbers, which line up on the right."""
         return [any(isinstance(r[name], np.number) for r in self.records) for name in self.schema]
 
 
 def printable(text: str) -> str:
-    """Text with control, direction and other invisible characters spelled out."""
+    """Spell out control, direction and other invisible characters."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1,200 records"."""
+    """Format a count, as in "1,200 records"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def files_text(files: Sequence[str]) -> str:
-    """Such as "data-00000.tfrecord and 3 more"."""
+    """Name some files, as in "data-00000.tfrecord and 3 more"."""
     more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
     return re.split(r"[/\\]", files[0])[-1] + more
 
 
 def image_format(value: object) -> str | None:
-    """Such as "png", if these bytes start as an image does."""
+    """Name the format, such as "png", if these bytes start as an image does."""
     match = _IMAGES.match(value) if isinstance(value, bytes) else None
     return match.lastgroup if match else None
 
 
 def as_text(value: bytes) -> str | None:
-    """Bytes as text, if that is what they seem to be."""
+    """Decode bytes, if they seem to be text."""
     try:
         text = value.decode()
     except UnicodeDecodeError:
@@ -84,14 +84,14 @@ def as_text(value: bytes) -> str | None:
 
 
 def shape_text(feature: Feature) -> str:
-    """Such as "scalar", "N x 4" or "steps of 3"."""
+    """Format a shape, as in "scalar", "N x 4" or "steps of 3"."""
     dims = ["N" if dim is None else str(dim) for dim in feature.shape or ()]
     text = "any" if feature.shape is None else " x ".join(dims) or "scalar"
     return f"steps of {text}" if feature.sequence else text
 
 
 def type_text(feature: Feature) -> str:
-    """The dtype, with the encoding if there is one."""
+    """Format the dtype, with the encoding if there is one."""
     return printable(str(feature.dtype)) + (f" ({feature.encoding})" if feature.encoding else "")
 
 
@@ -107,12 +107,12 @@ def schema_rows(schema: Schema) -> list[list[str]]:
 
 
 def is_list(value: object) -> bool:
-    """Whether a record's value has items."""
+    """Return whether a record's value has items."""
     return isinstance(value, Ragged | tuple | list) or bool(getattr(value, "ndim", 0))
 
 
 def abridged(value: Any, width: int, quote: bool = False) -> str:
-    """A value on one line of about `width` characters at most, safe for a terminal."""
+    """Format a value on one line of at most about `width` characters, safe for a terminal."""
     if value is None:
         return "null"
     if isinstance(value, bytes):
@@ -142,7 +142,7 @@ def abridged(value: Any, width: int, quote: bool = False) -> str:
 
 
 def as_json(value: Any) -> object:
-    """A value in full, as strict JSON can hold it."""
+    """Convert a whole value to what strict JSON can hold."""
     if is_list(value):
         return [as_json(value[index]) for index in range(len(value))]
     if isinstance(value, np.ndarray):
@@ -169,12 +169,12 @@ def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
 
 
 def table_width(rows: Sequence[Sequence[str]]) -> int:
-    """The columns of a terminal that `aligned` would fill."""
+    """Count the terminal columns that `aligned` would fill."""
     return sum(_widths(rows)) + len(_GAP) * (len(rows[0]) - 1)
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> list[str]:
-    """A line for each row. `right` says which columns line up on the right."""
+    """Format a line for each row. `right` says which columns line up on the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths, lines = _widths(rows), []
     for row in rows:
@@ -185,7 +185,7 @@ def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> list[s
 
 
 def number(value: Number | None) -> str:
-    """A figure, with few enough digits to be read at a glance."""
+    """Format a figure with few enough digits to be read at a glance."""
     if value is None:
         return ""
     if isinstance(value, np.datetime64):
@@ -200,7 +200,7 @@ def number(value: Number | None) -> str:
 
 
 def percent(part: int, whole: int) -> str:
-    """A share that reads 0% or 100% only if it is."""
+    """Format a share, which reads 0% or 100% only if it is exactly that."""
     if part in (0, whole):
         return "100%" if part else "0%"
     share = 100 * part / whole
@@ -208,7 +208,7 @@ def percent(part: int, whole: int) -> str:
 
 
 def label(value: Value, feature: Feature, width: int = 30, quote: bool = True) -> str:
-    """One of a feature's top values, with its class's name if it has one."""
+    """Format one of a feature's top values, with its class name if it has one."""
     names = feature.class_names or ()
     if type(value) is int and 0 <= value < len(names):
         return f"{value} ({abridged(names[value], width)})"
@@ -220,6 +220,6 @@ def label(value: Value, feature: Feature, width: int = 30, quote: bool = True) -
 
 
 def full_type(feature: Feature) -> str:
-    """The dtype, with the encoding and the shape unless they are the usual ones."""
+    """Format the dtype, with the encoding and the shape unless they are the usual ones."""
     is_scalar = feature.shape == () and not feature.sequence
     return type_text(feature) + ("" if is_scalar else f" [{shape_text(feature)}]")

@@ -1,4 +1,4 @@
-"""`.npy` and `.npz` files, read a few megabytes at a time and never unpickled."""
+"""Read `.npy` and `.npz` files a few megabytes at a time, and never unpickle them."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class _StoredArray:
         return np.frombuffer(self._file.read(shape[0] * self.row_bytes), self.dtype).reshape(shape)
 
     def _map(self) -> Array:
-        """In column order a row is spread over the whole file, which a stream cannot serve."""
+        """Map the file, since in column order each row is spread over all of it."""
         if self._mapped is None and self._path is not None:
             self._mapped = np.memmap(self._path, self.dtype, "r", self._offset, self.shape, "F")
         elif self._mapped is None:
@@ -171,7 +171,7 @@ def _cut(columns: dict[str, Array], slices: Mapping[str, slice | int]) -> dict[s
 
 
 class NumpyInput(Input):
-    """Each array is a feature, and its first axis the record. A structured array is a table."""
+    """Read each array as a feature, a record to a row. A structured array is a table."""
 
     def __init__(
         self,
@@ -235,7 +235,7 @@ class NumpyInput(Input):
         return Table(_cut(columns, self._slices) if self._slices else columns)
 
     def parts(self, start: int) -> Generator[Any, None, None]:
-        """See `Input`."""
+        """Yield tables of a few megabytes, without reading the rows before `start`."""
         for group, count in zip(self._groups, self._counts):
             done = min(max(start, 0), count)
             start -= count

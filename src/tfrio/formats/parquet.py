@@ -1,4 +1,4 @@
-"""Parquet files, decoded ahead of the encoder, under one schema that fits them all."""
+"""Read Parquet files ahead of the encoder, under one schema that fits them all."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _is_text(kind: Any) -> bool:
 
 
 def _widened(first: Any, second: Any) -> Any:
-    """A type for the values of both, or None."""
+    """Return a type that holds the values of both, or None."""
     if first == second:
         return first
     pair = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
@@ -74,7 +74,7 @@ def _widened(first: Any, second: Any) -> Any:
 
 
 class ParquetInput(Input):
-    """A column that some files lack is null there, and types that differ are widened."""
+    """Read Parquet files. A column that some lack is null there, and types are widened."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class ParquetInput(Input):
             )
 
     def parts(self, start: int) -> Generator[Any, None, None]:
-        """See `Input`."""
+        """Yield the rows as tables, without reading the row groups before `start`."""
         tables = self._tables(start)
         return prefetched(tables, 4) if self._workers > 1 else tables
 

@@ -1,4 +1,4 @@
-"""Small CSV and Parquet files, already fetched, as Arrow tables."""
+"""Parse small CSV and Parquet files, already fetched, into Arrow tables."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _MOST_FILES = 512
 
 
 def text_types(schema: Mapping[str, Feature]) -> dict[str, str]:
-    """The dtypes that a schema states, as the readers of text take them."""
+    """Return the dtypes that a schema states, by feature."""
     return {name: feature.dtype for name, feature in schema.items() if feature.dtype is not None}
 
 
 class FileRows(NamedTuple):
-    """One file's rows, within a table that other files may share."""
+    """Locate one file's rows in a table that other files may share."""
 
     name: str
     table: pa.Table
@@ -62,7 +62,7 @@ def _split_header(data: bytes, options: CsvOptions) -> tuple[Layout, bytes] | No
 
 
 class SmallFiles:
-    """Reads files, telling Parquet from CSV by content. CSV columns get types across files.
+    """Parse files, telling Parquet from CSV by content. CSV columns get one type in all files.
 
     Attributes:
         types: The evidence of the CSV files so far. A column that it leaves ambiguous is read as
@@ -76,7 +76,7 @@ class SmallFiles:
         self._at_once = _MOST_FILES
 
     def read_all(self, files: Sequence[tuple[str, bytes]]) -> Iterator[FileRows]:
-        """The rows of each named file, in order. A bad file raises when its turn comes.
+        """Yield the rows of each named file, in order. A bad file raises when its turn comes.
 
         CSV files with the same header are parsed together. If that fails, half as many are tried,
         until the file that needs to be read alone is found.

@@ -1,4 +1,4 @@
-"""CSV and JSON Lines files of any size: one pass for the types, and one for the rows."""
+"""Convert CSV and JSON Lines files of any size: one pass for the types, and one for the rows."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tfrio.schema.feature import lineage, unknown_names
 
 
 class TextInput(Input):
-    """Files of one of the two formats. A column that some of them lack is null there."""
+    """Read files of one text format. A column that some of them lack is null there."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class TextInput(Input):
         audit.finish(self._types)
 
     def parts(self, start: int) -> Generator[Any, None, None]:
-        """See `Input`."""
+        """Yield the rows as tables, parsed ahead of the encoder."""
         return prefetched(self._tables(start), 2)
 
     def _tables(self, start: int) -> Generator[Any, None, None]:

@@ -1,3 +1,3 @@
-"""The Spark data source. It both writes and reads, so it stands above those two layers."""
+"""Provide the Spark data source. It both writes and reads, so it stands above those layers."""
 
 FORMAT = "tfrio"

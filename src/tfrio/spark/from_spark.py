@@ -1,4 +1,4 @@
-"""The Arrow batches of a Spark task as tables to write, with ML vectors as lists."""
+"""Turn the Arrow batches of a Spark task into tables to write, with ML vectors as lists."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ VECTOR_VALUES = 1 << 21
 
 
 def is_vector(kind: DataType) -> bool:
-    """Whether this is the vector of `pyspark.ml` or `pyspark.mllib`."""
+    """Return whether this is the vector type of `pyspark.ml` or `pyspark.mllib`."""
     return type(kind).__name__ == "VectorUDT"
 
 
 def holds_vectors(kind: DataType) -> bool:
-    """Whether this is a vector, or structs and lists with one inside."""
+    """Return whether this is a vector, or structs and lists with one inside."""
     if isinstance(kind, StructType):
         return any(holds_vectors(field.dataType) for field in kind)
     return holds_vectors(kind.elementType) if isinstance(kind, ArrayType) else is_vector(kind)
@@ -32,7 +32,7 @@ def holds_vectors(kind: DataType) -> bool:
 def tables(
     batches: Iterator[pa.RecordBatch], schema: StructType, dense: bool
 ) -> Iterator[pa.Table]:
-    """At least one table, so that a partition with no rows shows its types too."""
+    """Yield at least one table, so that a partition with no rows shows its types too."""
     declared = to_arrow_schema(schema, timezone="UTC")
     first = next(batches, None)
     stream = pa.RecordBatchReader.from_batches(
@@ -52,7 +52,7 @@ def tables(
 
 
 def _in_utc(table: pa.Table, declared: pa.Schema) -> pa.Table:
-    """Spark's timestamps are instants. The session's zone is only how it shows them."""
+    """Cast timestamps to UTC. They are instants: the session's zone only shows them."""
     for index, field in enumerate(declared):
         if "tz=UTC" in str(field.type) and table.schema[index].type != field.type:
             table = table.set_column(index, field, table[index].cast(field.type))
@@ -76,7 +76,7 @@ def _small_slices(table: pa.Table, vectors: dict[int, DataType]) -> Iterator[pa.
 def _map_vectors(
     array: pa.Array, kind: DataType, function: Callable[[pa.Array], pa.Array]
 ) -> pa.Array:
-    """The same structs and lists, with each array of vectors inside them replaced."""
+    """Apply a function to each array of vectors inside these structs and lists."""
     if is_vector(kind):
         return function(array)
     if not holds_vectors(kind):
@@ -102,7 +102,7 @@ def _lists(lengths: Array, items: Array | pa.Array, nulls_of: pa.Array) -> pa.Ar
 
 
 class _Vectors:
-    """Spark's layout: a sparse vector has type 0, a size and indices; a dense one only values."""
+    """Unpack vectors: a sparse one has type 0, a size and indices; a dense one only values."""
 
     def __init__(self, array: pa.Array) -> None:
         kinds, sizes, self._indices, values = array.flatten()
@@ -111,7 +111,7 @@ class _Vectors:
         self.sizes = np.where(self.is_sparse, _numbers(sizes), self.counts)
 
     def positions(self) -> Array:
-        """The place of each value in its vector."""
+        """Return the index of each value in its vector."""
         places = np.arange(len(self.values)) - splits_from(self.counts)[:-1].repeat(self.counts)
         places[self.is_sparse.repeat(self.counts)] = _numbers(
             self._indices.filter(self.is_sparse).flatten()
@@ -120,7 +120,7 @@ class _Vectors:
 
 
 def _dense(array: pa.Array) -> pa.Array:
-    """Lists of floats, which have a fixed length if the vectors have one size."""
+    """Convert vectors to lists of floats, of a fixed length if they have one size."""
     vectors = _Vectors(array)
     values, starts = vectors.values, splits_from(vectors.sizes)
     if vectors.is_sparse.any():

@@ -1,4 +1,4 @@
-"""Spark's options, which are all text, as the arguments of `write` and `read`."""
+"""Parse Spark's options, which are all text, into the arguments of `write` and `read`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Parser: TypeAlias = Callable[[str], object]
 
 
 def _literal(text: str) -> object:
-    """JSON, or what pyspark makes of a Python list or dict, which is its `repr`."""
+    """Parse JSON, or the `repr` that pyspark makes of a Python list or dict."""
     with contextlib.suppress(ValueError):
         return json.loads(text)
     try:
@@ -35,7 +35,7 @@ def _names(text: str) -> object:
 
 
 def _path(text: str) -> str:
-    """Hadoop writes a local path as "file:/data", with one slash."""
+    """Strip the scheme from "file:/data", which is how Hadoop writes a local path."""
     return re.sub("^file:(?=/[^/])", "", text)
 
 
@@ -104,7 +104,7 @@ _SPARK_NAMES = {"maxrecordsperfile": "max_shard_records", "inferschema": "infer_
 
 
 def parse(given: Mapping[str, str], parsers: Mapping[str, Parser]) -> dict[str, Any]:
-    """The options' values. An unknown name is an error, though Spark's own formats ignore one."""
+    """Parse the options. An unknown name is an error, though Spark's own formats ignore one."""
     parsed: dict[str, Any] = {}
     for key, text in given.items():
         name = _SPARK_NAMES.get(key.lower(), key.lower())

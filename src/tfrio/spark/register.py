@@ -1,4 +1,4 @@
-"""`register_spark`, and what it adds to Spark's `DataFrameWriter`.
+"""Register the format with Spark, and extend its `DataFrameWriter`.
 
 Spark gives a Python data source only the save modes "append" and "overwrite", and refuses
 `partitionBy` for it. So for this format alone, `save` passes the mode and the partition columns as
@@ -44,7 +44,7 @@ def register_spark(spark: SparkSession) -> None:
 
 
 def _noting(name: str, method: Callable[..., DataFrameWriter]) -> Callable[..., DataFrameWriter]:
-    """The same method, which also notes its arguments: a writer does not tell what it was told."""
+    """Wrap a method to record its arguments, since a writer has no way to ask for them."""
 
     @functools.wraps(method)
     def noting(writer: DataFrameWriter, *values: object, **named: object) -> DataFrameWriter:

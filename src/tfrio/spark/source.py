@@ -1,4 +1,4 @@
-"""The data source that Spark is given, and its reader: a task for each file or large range."""
+"""Define Spark's data source and its reader, with a task for each file or large range."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ PARTITION_BYTES = "128MiB"  # as for Spark's own formats
 
 
 class TfrioDataSource(DataSource):  # type: ignore[misc]
-    """Spark calls each method in a process of its own choosing, and pickles the object between."""
+    """Serve Spark, which calls each method in any process and pickles the object in between."""
 
     _dataset: Shared[Dataset] | None = None  # so that the schema and the records match
 
@@ -44,7 +44,7 @@ class TfrioDataSource(DataSource):  # type: ignore[misc]
 
 
 def _open_dataset(given: Mapping[str, str], wanted: StructType | None) -> Dataset:
-    """The dataset that the options name. With a schema from the user, only its columns."""
+    """Open the dataset that the options name, with only the columns of `wanted`, if given."""
     parsed = options.parse(given, options.READING)
     paths = [*filter(None, [parsed.pop("path", None)]), *parsed.pop("paths", ())]
     source = paths[0] if len(paths) == 1 else paths
@@ -60,7 +60,7 @@ def _open_dataset(given: Mapping[str, str], wanted: StructType | None) -> Datase
 
 
 def _stated_by(wanted: StructType, dataset: Dataset) -> dict[str, Feature]:
-    """Spark's types for the features that no manifest describes, in place of a guess."""
+    """Take Spark's types for the features that no manifest describes, in place of a guess."""
     given = dataset._reader.given
     names = [] if given.closed else wanted.names
     known = {*given.fields, given.file_column}
@@ -69,7 +69,7 @@ def _stated_by(wanted: StructType, dataset: Dataset) -> dict[str, Feature]:
 
 
 class Reader(DataSourceReader):  # type: ignore[misc]
-    """Spark tells a Python data source nothing of the columns that a query uses.
+    """Read the parts of a dataset. Spark does not say which columns a query uses.
 
     So only those are pruned that the user leaves out of `.schema()` or the option `columns`.
     """

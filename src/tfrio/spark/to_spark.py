@@ -1,4 +1,4 @@
-"""Features as Spark's types, and decoded columns as arrays of the types that Spark asks for."""
+"""Convert features to Spark's types, and decoded columns to the arrays that Spark asks for."""
 
 from __future__ import annotations
 
@@ -43,20 +43,20 @@ def _spark_type(kind: pa.DataType) -> types.DataType:
 
 
 def spark_schema(schema: Schema) -> types.StructType:
-    """A column for each feature, of the narrowest type that holds its values."""
+    """Give each feature a column of the narrowest type that holds its values."""
     fields = [types.StructField(name, _spark_type(arrow_type(f))) for name, f in schema.items()]
     return types.StructType(fields)
 
 
 def plain_feature(kind: types.DataType) -> Feature | None:
-    """The feature that a number, a text or a list of those is stored as by any writer."""
+    """Return the feature that any writer uses for a number, a string or a list of those."""
     is_list = isinstance(kind, types.ArrayType)
     dtype = _DTYPES.get((kind.elementType if is_list else kind).typeName())
     return Feature(dtype, (None,) if is_list else ()) if dtype else None
 
 
 def arrow_arrays(columns: Mapping[str, Column], schema: Schema) -> dict[str, pa.Array]:
-    """Decoded columns, with a time of day as the time since midnight."""
+    """Convert decoded columns to Arrow, with a time of day as the time since midnight."""
     arrays = {}
     for name, column in columns.items():
         if str(column.dtype).startswith("time["):
@@ -68,7 +68,7 @@ def arrow_arrays(columns: Mapping[str, Column], schema: Schema) -> dict[str, pa.
 def as_field(
     arrays: Mapping[str, pa.Array], field: types.StructField, layout: pa.DataType
 ) -> pa.Array:
-    """The column that Spark asks for, from a feature or from the fields of a struct."""
+    """Build the column that Spark asks for, from a feature or from the fields of a struct."""
     try:
         column = _assembled(arrays, field.name, field.dataType, layout)
         _check_nulls(field, column.null_count)
@@ -88,7 +88,7 @@ def _check_nulls(field: types.StructField, nulls: int) -> None:
 def _assembled(
     arrays: Mapping[str, pa.Array], name: str, kind: types.DataType, layout: pa.DataType
 ) -> pa.Array:
-    """The inverse of writing, which stores a struct as a feature for each field."""
+    """Rebuild a column. Writing stores a struct as a feature for each of its fields."""
     if name in arrays and not holds_vectors(kind):
         return arrays[name].cast(layout)
     inside = {leaf: array for leaf, array in arrays.items() if covers(name, leaf)}
@@ -104,7 +104,7 @@ def _assembled(
 def _structs(
     arrays: Mapping[str, pa.Array], name: str, kind: types.StructType, layout: pa.DataType
 ) -> pa.Array:
-    """A struct is null where all its fields are: records cannot tell the two apart."""
+    """Rebuild structs. One is null if all its fields are: records cannot tell the two apart."""
     fields = [
         _assembled(arrays, f"{name}/{field.name}", field.dataType, inner.type)
         for field, inner in zip(kind, layout)
@@ -133,7 +133,7 @@ def _lists(
 
 
 def _vectors(arrays: Mapping[str, pa.Array], name: str, layout: pa.DataType) -> pa.Array:
-    """ML vectors: dense ones from a list, or sparse ones from the three features of `vectors`."""
+    """Rebuild ML vectors: dense ones from a list, or sparse ones from three features."""
     is_dense, rows = name in arrays, len(next(iter(arrays.values())))
     if is_dense:
         nothing = {f"{name}/{field}": pa.nulls(rows) for field in ("size", "indices")}

@@ -1,4 +1,4 @@
-"""Spark as an engine for the three steps of `writing.distributed.steps`.
+"""Run the three steps of `writing.distributed.steps` on Spark.
 
 Spark prepares in one process on the driver, and commits in another. Only this object's pickle
 passes between them, so the coordinator lets go of the output and then takes it again.
@@ -36,7 +36,7 @@ class _Written(WriterCommitMessage):  # type: ignore[misc]
 
 
 class Writer(DataSourceArrowWriter):  # type: ignore[misc]
-    """One write. Making it takes the output; `write` runs on executors, the rest on the driver."""
+    """Run one write. `__init__` takes the output, and only `write` runs on executors."""
 
     def __init__(self, schema: StructType, given: Mapping[str, str], overwrite: bool) -> None:
         parsed = options.parse(given, options.WRITING)
@@ -115,7 +115,7 @@ def _refuse_dynamic_overwrite(path: str, checked: Options) -> None:
 
 
 def _set_name(path: str, checked: Options) -> str:
-    """Spark's users name a folder, but the name of a set is taken as `write` takes it."""
+    """Return the set's name. Spark's users name a folder, but a set's own name works too."""
     last = path.replace("\\", "/").rpartition("/")[2]
     looks_like_set = ".tfrec" in last.lower() or naming.PLACEHOLDER.search(last)
     if last and not _is_folder(path, checked) and (looks_like_set or _files(path, checked)):
@@ -142,7 +142,7 @@ def _is_folder(path: str, checked: Options) -> bool:
 
 
 def _files(path: str, checked: Options) -> set[str]:
-    """The files that `read` would find. What it cannot read, the write itself has to judge."""
+    """List the files that `read` would find. The write itself judges any that it cannot read."""
     names: set[str] = set()
     for each in _each_split(path, checked):
         with contextlib.suppress(FileNotFoundError, TfrioError):

@@ -1,1 +1,1 @@
-"""What a dataset holds: one pass, its result, and the comparison of two results."""
+"""Compute a dataset's statistics in one pass, show them, and compare them."""

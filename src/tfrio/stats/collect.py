@@ -1,4 +1,4 @@
-"""The pass: threads reduce each batch to distinct values and counts, which the caller adds up."""
+"""Compute statistics: threads reduce each batch to values and counts, which the caller adds."""
 
 from __future__ import annotations
 
@@ -59,13 +59,13 @@ class _Batch(NamedTuple):
 
 
 def _is_varied(ordered: Array) -> bool:
-    """Whether a glance shows more distinct values than can be kept."""
+    """Return whether a sample already has more distinct values than can be kept."""
     glance = ordered[:: len(ordered) // (2 * sketches.CAPACITY)]
     return len(run_edges(glance)) - 1 > sketches.CAPACITY
 
 
 def _reduce_varied(ordered: Array) -> _NumberBatch:
-    """For large tensors, where finding the distinct values would only copy them all."""
+    """Reduce a large tensor without finding its distinct values, which would copy it all."""
     wide, ones = _WIDE[ordered.dtype.kind], np.ones(_SLICE)
     slices = (ordered[low : low + _SLICE].astype(wide) for low in range(0, len(ordered), _SLICE))
     moments = functools.reduce(Moments.merged, (Moments.of(s, ones[: len(s)]) for s in slices))
@@ -107,7 +107,7 @@ def _reduce_numbers(values: Array, hashed: bool = False) -> _NumberBatch:
 
 
 def _hash_order(hashes: Array) -> tuple[Array, Array]:
-    """An argsort, and the hashes in that order. Sorting positions in the low bits is faster."""
+    """Return an argsort and the sorted hashes. Sorting positions in the low bits is faster."""
     mask = (1 << len(hashes).bit_length()) - 1
     order = hashes & ~mask
     order |= np.arange(len(hashes))
@@ -165,7 +165,7 @@ def _has_distinct(feature: Feature) -> bool:
 
 
 class _Numbers:
-    """The sum of some `_NumberBatch`es."""
+    """Add up the batches of one set of numbers."""
 
     def __init__(self) -> None:
         self.nans = self.infinities = self.zeros = 0
@@ -185,7 +185,7 @@ class _Numbers:
 
 
 class _Totals:
-    """The sum of one feature's `_Batch`es."""
+    """Add up the batches of one feature."""
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
@@ -238,7 +238,7 @@ class _Totals:
 
 
 def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
-    """The same records in larger parts. A feature takes some memory in every row, null or not."""
+    """Join records into larger parts. A feature takes some memory in every row, null or not."""
     goal = min(features * _FEATURE_BYTES, _BATCH_BYTES)
     held: list[Payloads] = []
     nbytes = 0
@@ -278,7 +278,7 @@ def _one_pass(view: View) -> Stats:
 
 
 def collect(view: View) -> Stats:
-    """The statistics of every record."""
+    """Compute the statistics of every record."""
     try:
         return _one_pass(view)
     except SchemaError:

@@ -36,14 +36,14 @@ _LEAST_RATE_CHANGE = 0.01
 
 
 class Histogram(NamedTuple):
-    """`counts[i]` values lie from `edges[i]` up to `edges[i + 1]`, which the last bin includes."""
+    """Count the values from `edges[i]` up to `edges[i + 1]`, which only the last bin includes."""
 
     edges: list[Number]
     counts: list[int]
 
 
 class Sizes(NamedTuple):
-    """The sizes of text values, in bytes."""
+    """Summarize the sizes of text values, in bytes."""
 
     min: int
     max: int
@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
 
 
 def bin_edges(low: float, high: float) -> list[int] | list[float]:
-    """The edges of up to `BINS` equal bins. Bins of integers each hold equally many integers."""
+    """Return the edges of up to `BINS` equal bins. Bins of integers hold equally many each."""
     if isinstance(low, int) and isinstance(high, int):
         step = (high - low) // BINS + 1
         return [*range(low, high + 1, step), high]
@@ -65,7 +65,7 @@ def _time(ticks: float, dtype: np.dtype[np.generic]) -> Number:
 
 
 class Distribution:
-    """Finite numbers or times: their range, mean, deviation, quantiles and histogram."""
+    """Summarize finite numbers or times: range, mean, deviation, quantiles and histogram."""
 
     def __init__(self, dtype: str, moments: Moments, points: Points) -> None:
         self.dtype, self.moments, self.points = dtype, moments, points
@@ -81,7 +81,7 @@ class Distribution:
         return f"<from {self.min} to {self.max}, mean {self.mean}, std {self.std}>"
 
     def typed(self, number: float) -> Number:
-        """A point's value as users know it."""
+        """Convert a stored number to the feature's type, if that is a time."""
         return _time(number, dtypes.storage(self.dtype)) if dtypes.is_time(self.dtype) else number
 
     @property
@@ -90,7 +90,7 @@ class Distribution:
         return {share: self.typed(self.points.quantile(share)) for share in QUANTILES}
 
     def counts_between(self, edges: list[int] | list[float]) -> list[int]:
-        """The values in each bin. Those beyond the edges count in the first and the last."""
+        """Count the values in each bin. Those beyond the edges go in the first and last."""
         points = self.points
         limits: Array = np.array(edges[1:-1], object if isinstance(edges[0], int) else np.float64)
         counts: list[int] = np.diff([0, *points.count_below(limits), self.moments.size]).tolist()
@@ -103,7 +103,7 @@ class Distribution:
         return Histogram(list(map(self.typed, edges)), self.counts_between(edges))
 
     def to_dict(self) -> dict[str, object]:
-        """As JSON can hold it."""
+        """Return the figures as plain values for JSON."""
         edges, counts = self.histogram
         return {
             **{name: words.as_json(getattr(self, name)) for name in ("min", "max", "mean", "std")},
@@ -114,7 +114,7 @@ class Distribution:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FeatureStats:
-    """One feature. The items of lists and tensors are pooled. What does not apply is None.
+    """Summarize one feature. Items of lists and tensors are pooled; what does not apply is None.
 
     The range, mean, deviation, quantiles and histogram are those of the finite values.
 
@@ -214,7 +214,7 @@ class FeatureStats:
         return tuple(names)
 
     def to_dict(self) -> dict[str, object]:
-        """As JSON can hold it, without what does not apply."""
+        """Return the figures that apply, as plain values for JSON."""
         feature, top = self.feature, self.top
         counts = ("count", "nulls", "num_values", "nans", "infinities", "zeros", "distinct")
         optional = {
@@ -234,7 +234,7 @@ class FeatureStats:
 
 
 class Frequencies(NamedTuple):
-    """Values and their counts, which are too low by at most `error`. Keys identify the values."""
+    """Hold values, their keys, and their counts, which are too low by at most `error`."""
 
     keys: list[int]
     values: Sequence[Value]
@@ -251,7 +251,7 @@ def _label(data: bytes, is_text: bool) -> str | bytes:
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """One way in which a feature has changed.
+    """Describe one way in which a feature has changed.
 
     Attributes:
         feature: Its name.
@@ -271,7 +271,7 @@ class Change:
 
 
 def _is_beyond_chance(first: int, of_first: int, second: int, of_second: int) -> bool:
-    """Whether two counts, each out of a total, show different rates."""
+    """Return whether two counts, each out of a total, show different rates."""
     pooled = (first + second) / (of_first + of_second)
     error = math.sqrt(pooled * (1 - pooled) * (1 / of_first + 1 / of_second))
     return abs(first / of_first - second / of_second) > _DEVIATIONS * error
@@ -288,13 +288,13 @@ def _rate_change(now: int, of_now: int, then: int, of_then: int) -> tuple[float,
 
 
 def are_comparable(now: Distribution, then: Distribution) -> bool:
-    """Whether both are numbers, or times in one unit."""
+    """Return whether both are numbers, or both are times in one unit."""
     kinds = {dtypes.storage(d.dtype) if dtypes.is_time(d.dtype) else "" for d in (now, then)}
     return len({str(kind) for kind in kinds}) == 1
 
 
 def _shift(now: Distribution, then: Distribution, rows: tuple[int, int]) -> tuple[float, str]:
-    """The Kolmogorov-Smirnov distance, or 0 if chance explains it."""
+    """Return the Kolmogorov-Smirnov distance, or 0 if chance explains it."""
     points = [now.points, then.points]
     if now.dtype != then.dtype and {now.dtype, then.dtype} & {*dtypes.FLOATS}:
         # Or 0.1 would differ from 0.1 in another precision.
@@ -313,7 +313,7 @@ def _shift(now: Distribution, then: Distribution, rows: tuple[int, int]) -> tupl
 
 
 def _turnover(now: FeatureStats, then: FeatureStats) -> tuple[float, str]:
-    """The total variation distance, over the values whose share has changed beyond chance."""
+    """Return the total variation distance, over the shares that changed beyond chance."""
     first, second = now.frequencies, then.frequencies
     assert first is not None and second is not None
     new, old = dict(zip(first.keys, first.counts)), dict(zip(second.keys, second.counts))
@@ -377,7 +377,7 @@ def _rank(change: Change) -> tuple[int, float]:
 def changes_between(
     now: Mapping[str, FeatureStats], before: Mapping[str, FeatureStats], threshold: float
 ) -> list[Change]:
-    """Worst first."""
+    """List the changes, worst first."""
     changes = [Change(n, "lost", 1.0, "the feature is gone") for n in before if n not in now]
     for name, feature in now.items():
         if name in before:

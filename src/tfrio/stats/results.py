@@ -1,4 +1,4 @@
-"""`Stats` and `Comparison`, and how they are shown: as a plain table, and as an HTML report."""
+"""Define `Stats` and `Comparison`, and show them as a plain table or an HTML report."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _STYLE = """
 
 
 class Stats(Mapping[str, FeatureStats]):
-    """Maps each feature's name to its `FeatureStats`. Made by `Dataset.stats`.
+    """Map each feature's name to its `FeatureStats`. Made by `Dataset.stats`.
 
     It prints as a table, and shows a report in a notebook.
 
@@ -75,7 +75,7 @@ class Stats(Mapping[str, FeatureStats]):
         return len(self._features)
 
     def to_dict(self) -> dict[str, object]:
-        """Everything, as plain values that `json.dumps` takes."""
+        """Return everything as plain values that `json.dumps` takes."""
         features = {name: feature.to_dict() for name, feature in self.items()}
         document = {"format": FORMAT, "version": VERSION, "num_records": self.num_records}
         return {**document, "features": features}
@@ -87,11 +87,11 @@ class Stats(Mapping[str, FeatureStats]):
         return _fragment(self)
 
     def to_html(self) -> str:
-        """A page with a chart for each feature. It has no script, and loads nothing."""
+        """Render a page with a chart for each feature. It has no script, and loads nothing."""
         return _page(self)
 
     def compare(self, before: Stats, *, threshold: float = 0.1) -> Comparison:
-        """What has changed since `before`, worst first.
+        """List what has changed since `before`, worst first.
 
         Args:
             before: The statistics of the earlier dataset.
@@ -105,7 +105,7 @@ class Stats(Mapping[str, FeatureStats]):
 
 
 class Comparison(Sequence[Change]):
-    """The changes, worst first. Made by `Stats.compare`, and empty if nothing has changed.
+    """List the changes, worst first. Made by `Stats.compare`, and empty if there are none.
 
     Attributes:
         now: The statistics that were compared.
@@ -138,12 +138,12 @@ class Comparison(Sequence[Change]):
         return _fragment(self.now, self.before, self)
 
     def to_dict(self) -> dict[str, object]:
-        """The changes and both statistics, as plain values that `json.dumps` takes."""
+        """Return the changes and both statistics, as plain values that `json.dumps` takes."""
         changes = list(map(dataclasses.asdict, self))
         return {"changes": changes, "now": self.now.to_dict(), "before": self.before.to_dict()}
 
     def to_html(self) -> str:
-        """A page with the two datasets side by side, and the changed features first."""
+        """Render a page with the two datasets side by side, and the changed features first."""
         return _page(self.now, self.before, self)
 
 
@@ -152,7 +152,7 @@ def _extent(low: str, high: str) -> str:
 
 
 def _remarks(stats: FeatureStats) -> list[tuple[str, str]]:
-    """The figures that only some features have, and their names."""
+    """Return the names and values of the figures that only some features have."""
     found = []
     if stats.nans:
         is_time = dtypes.is_time(str(stats.feature.dtype))
@@ -192,7 +192,7 @@ def _table_row(name: str, stats: FeatureStats) -> list[str]:
 
 
 def _table(stats: Stats) -> str:
-    """A line for each feature."""
+    """Format a table with a line for each feature."""
     heads = ["feature", "type", "nulls", "mean", "std", "min", "median", "max", "distinct", ""]
     rows = [_table_row(name, feature) for name, feature in stats.items()]
     lines = [words.counted(stats.num_records, "record")]
@@ -232,7 +232,7 @@ def _figures(stats: FeatureStats) -> str:
 
 
 def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
-    """Charts with the same bins and scale. Far outliers are gathered in the outermost bins."""
+    """Draw charts with the same bins and scale. Far outliers go in the outermost bins."""
     low, high = min(s.moments.low for s in sides), max(s.moments.high for s in sides)
     start = min(s.points.quantile(_TAIL) for s in sides)
     stop = max(s.points.quantile(1 - _TAIL) for s in sides)
@@ -258,7 +258,7 @@ def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
 
 
 def _top_values(sides: Sequence[FeatureStats]) -> list[str]:
-    """Charts of the same values, so that they can be read across."""
+    """Draw charts of the same values, so that they can be read across."""
     tables = [side.frequencies for side in sides if side.frequencies]
     counts = [dict(zip(table.keys, table.counts)) for table in tables]
     values = {key: value for table in tables for key, value in zip(table.keys, table.values)}
@@ -318,7 +318,7 @@ def _title(stats: Stats) -> str:
 
 
 def _fragment(now: Stats, before: Stats | None = None, found: Sequence[Change] = ()) -> str:
-    """The report, for a notebook or inside a page."""
+    """Render the report, for a notebook or inside a page."""
     datasets = [now] if before is None else [before, now]
     changes = collections.defaultdict(list)
     for change in found:
@@ -342,5 +342,5 @@ def _fragment(now: Stats, before: Stats | None = None, found: Sequence[Change] =
 
 
 def _page(now: Stats, before: Stats | None = None, found: Sequence[Change] = ()) -> str:
-    """A whole document."""
+    """Render the report as a whole document."""
     return html.document(_title(now), _fragment(now, before, found))

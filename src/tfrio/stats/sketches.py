@@ -1,4 +1,4 @@
-"""Summaries of any number of values in bounded memory.
+"""Summarize any number of values in bounded memory.
 
 Each is fed one batch at a time, as distinct values and their counts. Each is exact until it has
 seen more distinct values than it can keep, and knows when that has happened.
@@ -25,40 +25,40 @@ _FAN_IN = 4
 
 
 def run_edges(ordered: Array) -> Array:
-    """Where each run of equal values starts, and the end: [5, 5, 7] gives [0, 2, 3]."""
+    """Find where each run of equal values starts, and the end: [5, 5, 7] gives [0, 2, 3]."""
     changes = np.ones(len(ordered) + 1, bool)
     np.not_equal(ordered[1:], ordered[:-1], out=changes[1:-1])
     return changes.nonzero()[0]
 
 
 class Points(NamedTuple):
-    """A distribution: ascending values, and how many of the original values each stands for."""
+    """Approximate a distribution by ascending values, each with the count that it stands for."""
 
     values: Array
     counts: Array
     is_exact: bool = True
 
     def thinned(self) -> Points:
-        """At most `CAPACITY` points. Each group of neighbours is replaced by its median."""
+        """Reduce to `CAPACITY` points, by replacing each group of neighbours by its median."""
         if len(self.values) <= CAPACITY:
             return self
         ranks = self.counts.cumsum()
         return thin(int(ranks[-1]), lambda at: self.values[ranks.searchsorted(at, "right")])
 
     def quantile(self, share: float) -> int | float:
-        """The smallest value that at least this share of the values do not exceed."""
+        """Return the smallest value that at least this share of the values do not exceed."""
         ranks = self.counts.cumsum()
         value: int | float = self.values[ranks.searchsorted(share * int(ranks[-1]))].item()
         return value
 
     def count_below(self, limits: Array, inclusive: bool = False) -> Array:
-        """How many values are less than each limit."""
+        """Count the values that are less than each limit."""
         ranks = np.concatenate([[0], self.counts.cumsum()])
         return np.asarray(ranks[self.values.searchsorted(limits, "right" if inclusive else "left")])
 
 
 def thin(size: int, values_at: Callable[[Array], Array]) -> Points:
-    """Points for so many ascending values, of which the function gives those at some ranks."""
+    """Pick points for `size` ascending values. `values_at` returns those at some ranks."""
     cuts = (_CUTS * size).round().astype(np.int64)
     cuts = cuts[run_edges(cuts)[:-1]]
     medians = values_at((cuts[:-1] + cuts[1:]) // 2)
@@ -76,7 +76,7 @@ def _merged(parts: Sequence[Points]) -> Points:
 
 
 class Quantiles:
-    """Merges batches as a tree, so that the error grows with the logarithm of their number."""
+    """Merge batches as a tree, so that the error grows with the logarithm of their number."""
 
     def __init__(self) -> None:
         self._levels: list[list[Points]] = []
@@ -91,12 +91,12 @@ class Quantiles:
             self.add(_merged(full).thinned(), level + 1)
 
     def points(self) -> Points:
-        """The distribution of everything, which must not be nothing."""
+        """Return the distribution of all the batches. There must be at least one."""
         return _merged([points for level in self._levels for points in level])
 
 
 class Moments(NamedTuple):
-    """Sums as fractions, which neither overflow nor cancel when they are merged."""
+    """Hold sums as fractions, which neither overflow nor cancel when they are merged."""
 
     size: int
     low: int | float
@@ -106,7 +106,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, counts: Array) -> Moments:
-        """Of ascending finite values: int64, uint64 or float64."""
+        """Compute the moments of ascending finite int64, uint64 or float64 values."""
         low, high, size = values[0].item(), values[-1].item(), int(counts.sum())
         origin, scale = 0, 1.0
         if values.dtype.kind == "f":
@@ -124,7 +124,7 @@ class Moments(NamedTuple):
         return cls(size, low, high, mean * size, spread * unit**2 + mean**2 * size)
 
     def merged(self, other: Moments) -> Moments:
-        """Of the values of both."""
+        """Return the moments of the values of both."""
         return Moments(
             self.size + other.size,
             min(self.low, other.low),
@@ -149,7 +149,7 @@ class Moments(NamedTuple):
 
 
 class Distinct:
-    """Counts distinct values from the smallest of their hashes (k minimum values)."""
+    """Count distinct values from the smallest of their hashes (k minimum values)."""
 
     def __init__(self) -> None:
         self._smallest = np.zeros(0, np.int64)
@@ -172,7 +172,7 @@ class Distinct:
             self._limit = int(self._smallest[-1])
 
     def count(self) -> tuple[int, bool]:
-        """The number, and whether it is exact."""
+        """Return the number of distinct values, and whether it is exact."""
         self._merge()
         if len(self._smallest) <= DISTINCT_CAPACITY:
             return len(self._smallest), True
@@ -180,7 +180,7 @@ class Distinct:
 
 
 class Frequent:
-    """The most frequent values (Space-Saving), known by their hashes.
+    """Track the most frequent values by their hashes (Space-Saving).
 
     Attributes:
         hashes: Ascending.

@@ -41,7 +41,7 @@ _ROW_GROUP_BYTES = 32 << 20
 def single_target(
     dataset: Dataset, path: Any, replace: bool, storage_options: Mapping[str, object] | None
 ) -> Location | OpenFile:
-    """Where one file made from a dataset goes. Raises if something is in the way."""
+    """Locate a file that is made from a dataset, and raise if something is in the way."""
     if is_open_file(path, "write"):
         return OpenFile(path)
     target = Locator(storage_options)(naming.fill_path(path_text(path), fields=False))
@@ -62,7 +62,7 @@ def single_target(
 def published(
     target: Location | OpenFile, replace: bool, fsync: bool | None
 ) -> Iterator[UploadFile]:
-    """A file that takes the target's name only if the block ends without an error."""
+    """Yield a file that takes the target's name only if the block ends without an error."""
     if isinstance(target, OpenFile):
         yield UploadFile(target)
         target.publish()
@@ -135,7 +135,7 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
 
 @contextlib.contextmanager
 def _shuffled(dataset: Dataset, options: Options) -> Iterator[Dataset]:
-    """A temporary copy in a random order. Seeking for each record would be slow in most files."""
+    """Yield a shuffled temporary copy. Seeking for each record would be slow in most files."""
     with tempfile.TemporaryDirectory(prefix="tfrio-") as folder:
         path, workers = os.path.join(folder, "shuffled.tfrecord"), options.workers
         write(
@@ -202,7 +202,7 @@ def _leaves(array: pa.Array) -> pa.Array:
 
 
 def _not_text(dataset: Dataset) -> list[str]:
-    """The bytes features that are not UTF-8 throughout. A column must be written in one way."""
+    """List the bytes features that are not all UTF-8, since a column is written in one way."""
     open_names = [name for name, feature in dataset.schema.items() if feature.dtype == "bytes"]
     binary = []
     with contextlib.closing(record_batches(view_of(dataset))) as batches:

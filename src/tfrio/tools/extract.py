@@ -1,4 +1,4 @@
-"""`tfrio extract`: the values of a bytes feature, each as a file."""
+"""Write each value of a bytes feature as a file, for `tfrio extract`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _OTHER_FORMATS = re.compile(
 
 
 class Extracted(NamedTuple):
-    """How many files were written, their size, and the records that had no value."""
+    """Count the files that were written, their bytes, and the records that had no value."""
 
     files: int
     nbytes: int
@@ -44,7 +44,7 @@ def _percent(text: str) -> str:
 
 
 def _safe_name(name: str) -> str:
-    """One name that is neither hidden, nor an option, nor special on any system."""
+    """Make a name that is neither hidden, nor an option, nor special on any system."""
     name = "".join(c if c.isprintable() else _percent(c) for c in name)
     if len(name.encode()) > _LONGEST_NAME:
         suffix = os.path.splitext(name)[1][:12]
@@ -55,7 +55,7 @@ def _safe_name(name: str) -> str:
 
 
 def safe_parts(path: str) -> list[str]:
-    """The folders and name of a path, such that it stays under the folder that it is joined to."""
+    """Split a path into safe names, which stay under any folder that they are joined to."""
     parts = [_safe_name(part) for part in re.split(r"[/\\]", path) if part not in ("", ".", "..")]
     while len("/".join(parts).encode()) > _LONGEST_PATH:
         del parts[0]

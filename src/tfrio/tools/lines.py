@@ -1,4 +1,4 @@
-"""Arrow batches as lines of JSON or CSV, a column at a time."""
+"""Format Arrow batches as lines of JSON or CSV, a column at a time."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def _text(value: str) -> pa.Scalar:
 
 
 def _joined(*pieces: pa.Array | str) -> pa.Array:
-    """Row by row; null where any piece is."""
+    """Concatenate text row by row. The result is null where any piece is."""
     arguments = [_text(piece) if isinstance(piece, str) else piece for piece in pieces]
     return pc.binary_join_element_wise(*arguments, _text(""))
 
 
 def _plain(array: pa.Array, as_base64: bool) -> pa.Array:
-    """Single values as text, with no quotes."""
+    """Format single values as text, with no quotes."""
     kind = array.type
     if types.is_binary(kind) and as_base64:
         values = array.to_pylist()
@@ -55,7 +55,7 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _json(array: pa.Array, as_base64: bool) -> pa.Array:
-    """Each value as JSON. Nulls stay nulls."""
+    """Format each value as JSON. Nulls stay nulls."""
     kind = array.type
     if types.is_struct(kind):
         members = [_json(member, as_base64) for member in array.flatten()]
@@ -91,14 +91,14 @@ def _as_bytes(lines: pa.Array) -> memoryview:
 
 
 def json_lines(batch: pa.RecordBatch, binary: Container[str]) -> memoryview:
-    """An object for each row. The columns in `binary` are written in base64."""
+    """Format an object for each row. The columns in `binary` are written in base64."""
     names = batch.schema.names
     members = [_json(column, name in binary) for name, column in zip(names, batch.columns)]
     return _as_bytes(_joined(_objects(names, members), "\n"))
 
 
 def csv_header(names: Sequence[str], delimiter: str, exact: bool) -> tuple[bytes, int]:
-    """The first line, and how many names were guarded."""
+    """Return the first line, and how many names were guarded against formulas."""
     guarded = [name if exact or not re.match(_FORMULA, name) else "'" + name for name in names]
     cells = [n if re.fullmatch(r"[\w/]+", n) else '"' + n.replace('"', '""') + '"' for n in guarded]
     return f"{delimiter.join(cells)}\n".encode(), sum(a != b for a, b in zip(names, guarded))
@@ -107,7 +107,7 @@ def csv_header(names: Sequence[str], delimiter: str, exact: bool) -> tuple[bytes
 def csv_lines(
     batch: pa.RecordBatch, binary: Container[str], delimiter: str, exact: bool
 ) -> tuple[memoryview, int]:
-    """A line for each row, and how many cells were guarded.
+    """Return a line for each row, and how many cells were guarded against formulas.
 
     Text is always quoted, which tells an empty string from a null. Lists are JSON.
     """

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""Check every checksum of a dataset, and report its damage."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Advance = Callable[[int, int], None]  # by records and stored bytes
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Something wrong with a file.
+    """Describe something wrong with a file.
 
     Attributes:
         path: The file.
@@ -54,7 +54,7 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class VerifyReport:
-    """What `verify` found. It is true if it is `ok`.
+    """Report what `verify` found. It is true if it is `ok`.
 
     Attributes:
         files: The files that were read.
@@ -83,7 +83,7 @@ class VerifyReport:
 def find(
     paths: Any, manifest: bool, storage_options: Mapping[str, object] | None, as_one: bool = True
 ) -> tuple[Found, list[Problem]]:
-    """The files, and what is wrong with the set as a whole."""
+    """Find the files, and what is wrong with the set as a whole."""
     paths, problems = as_list(paths), []
     try:
         found = discover(paths, manifest, storage_options, as_one=as_one)
@@ -99,7 +99,7 @@ def find(
 
 
 def intact_blocks(file: RecordFile, problems: list[Problem]) -> Iterator[Block]:
-    """Every record that can be rescued. What cannot is added to `problems`."""
+    """Yield every record that can be rescued, and add the damage to `problems`."""
 
     def report(damage: Damage) -> None:
         where = damage.offset, damage.size, damage.record
@@ -110,7 +110,7 @@ def intact_blocks(file: RecordFile, problems: list[Problem]) -> Iterator[Block]:
 
 
 def problem_of(file: RecordFile, error: OSError) -> Problem:
-    """An error that ended the reading of a file."""
+    """Describe an error that ended the reading of a file."""
     if isinstance(error, NotRecordsError):
         return Problem(file.name, f"Not a TFRecord file: {error.problem}")
     return Problem(file.name, error.problem if isinstance(error, TfrioError) else str(error))
@@ -136,7 +136,7 @@ class _Checked(NamedTuple):
 
 
 def _count_in_ranges(file: RecordFile, threads: int, advance: _Advance) -> int | None:
-    """The records of a large, plain, local file, read on several threads; None for other files."""
+    """Count a large, plain, local file's records on several threads; None for other files."""
     source = ranges.native_source(file)
     if threads < 2 or source is None or file.stat.size <= ranges.RANGE_BYTES or file.compression():
         return None

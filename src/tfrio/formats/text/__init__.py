@@ -1,1 +1,1 @@
-"""CSV, TSV and JSON Lines files as Arrow record batches."""
+"""Read CSV, TSV and JSON Lines files as Arrow record batches."""

@@ -31,7 +31,7 @@ _MOST_SHOWN = 5
 
 @dataclasses.dataclass
 class _Tally:
-    """The counts of one column. A stray is a cell that is neither a number nor missing."""
+    """Count one column's cells. A stray is a cell that is neither a number nor missing."""
 
     numbers: int = 0
     strays: int = 0
@@ -42,7 +42,7 @@ class _Tally:
 
 
 class Audit:
-    """What the first pass finds beside the types. `finish` raises or warns, once for all files."""
+    """Collect counts over all the files of a call, so that `finish` raises or warns only once."""
 
     def __init__(self, options: CsvOptions) -> None:
         self._words = NO_VALUE if options.missing is None else ("",)

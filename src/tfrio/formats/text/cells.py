@@ -73,7 +73,7 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d
 
 
 def without_missing(cells: pa.Array, options: CsvOptions, stated: str | None) -> pa.Array:
-    """The cells, with nulls for those that are missing whatever the column's type."""
+    """Replace by null the cells that are missing whatever the column's type."""
     usual = () if stated == "string" else MARKERS
     if stated in ("int64", "uint64", "float64"):
         cells = _plain_numbers(cells, options)
@@ -82,7 +82,7 @@ def without_missing(cells: pa.Array, options: CsvOptions, stated: str | None) ->
 
 @lru_cache(maxsize=8192)
 def shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
-    """The kinds of every cell of a shape (see `_shapes`). `dated` rules out numbers."""
+    """Classify every cell of one shape, such as `99.9`. `dated` rules out numbers."""
     lower = shape.lower()
     if not shape or (lower in _WORDS and options.missing is None):
         return Kind.WORD
@@ -114,7 +114,7 @@ def is_value(cell: str) -> bool:
 
 
 def kinds_of(cells: pa.Array, options: CsvOptions, stated: str | None) -> Kind:
-    """The kinds of these cells."""
+    """Return the union of these cells' kinds."""
     if stated == "string":
         return Kind.TEXT
     if cells.null_count == len(cells):
@@ -190,7 +190,7 @@ def _tidy(cells: pa.Array) -> pa.Array:
 
 
 def _values(cells: pa.Array, kinds: Kind, keep_nan: bool) -> pa.Array:
-    """The cells of a column that is not text, with nulls for words such as NA."""
+    """Replace words such as NA by null, in a column that is not text."""
     words: tuple[str, ...] = NO_VALUE if kinds & (Kind.WORD | Kind.PLACEHOLDER) else ()
     words += _NANS if kinds & (Kind.NAN | Kind.PLACEHOLDER) and not keep_nan else ()
     return _without(cells, pc.ascii_lower(cells), words) if words else cells
@@ -207,7 +207,7 @@ def _value_set(words: tuple[str, ...]) -> pa.Array:
 
 
 def _shapes(cells: pa.Array) -> pa.Array:
-    """The distinct cells with every digit but a leading zero replaced by 9.
+    """Return the distinct cells, with every digit but a leading zero replaced by 9.
 
     `12.5`, `73.1` and `007` have the shapes `99.9` and `099`. A column has few, so Python can
     classify them one by one.
@@ -242,7 +242,7 @@ def _pattern(decimal: str, thousands: str | None) -> re.Pattern[str]:
 
 
 def number_kinds(shape: str, options: CsvOptions) -> Kind:
-    """The kinds of a cell of this shape if it is a number, and otherwise none."""
+    """Classify a shape as a number, or return `NONE` if it is not one."""
     if re.fullmatch(r"[+-]?inf(inity)?", shape, re.IGNORECASE | re.ASCII):
         return Kind.NUMBER | Kind.FRACTION
     given = options.decimal or {",": ".", ".": ","}.get(options.thousands or "")
@@ -274,7 +274,7 @@ def number_kinds(shape: str, options: CsvOptions) -> Kind:
 
 
 def size_kinds(cells: pa.Array) -> Kind:
-    """The kinds that depend on the digits: too large for int64 or float64."""
+    """Flag the numbers that are too large for int64 or float64."""
     kinds = Kind.NONE
     large = cells.filter(pc.match_substring_regex(cells, r"^[+-]?\d{16,}$"))
     if len(large):
@@ -330,7 +330,7 @@ def _date_parts(cell: str) -> dict[str, str] | None:
 
 
 def date_kinds(shape: str, options: CsvOptions) -> Kind:
-    """The kinds of a cell of this shape if it is a date, and otherwise none."""
+    """Classify a shape as a date, or return `NONE` if it is not one."""
     parts = _date_parts(shape)
     # 01/02/03 has three readings and no century, and 1.2.10 may be a version.
     if parts is None or (len(parts["year"]) == 2 and options.date_order is None):
@@ -344,7 +344,7 @@ def date_kinds(shape: str, options: CsvOptions) -> Kind:
 
 
 def calendar_kinds(cells: pa.Array, shapes: list[str], seen: Kind) -> Kind:
-    """The kinds that depend on the digits: whether the dates exist, and if the day is first."""
+    """Check from the digits whether the dates exist, and whether the day comes first."""
     if all(map(_ISO.fullmatch, shapes)):
         try:
             cells.cast(pa.timestamp("us", "UTC" if Kind.ZONED in seen else None))
@@ -418,18 +418,18 @@ def to_dates(cells: pa.Array, format: CellFormat) -> pa.Array:
 
 
 def validity(values: Sequence[object]) -> pa.Buffer:
-    """The bitmap of the values that are not None."""
+    """Build Arrow's bitmap of the values that are not None."""
     present = np.array([value is not None for value in values], bool)
     return pa.py_buffer(np.packbits(present, bitorder="little"))
 
 
 def offsets(lengths: Sequence[int]) -> pa.Buffer:
-    """The offsets of strings or lists of these lengths."""
+    """Build Arrow's offsets for strings or lists of these lengths."""
     return pa.py_buffer(np.array([0, *accumulate(lengths)], np.int32))
 
 
 def strings(values: Sequence[str | None]) -> pa.Array:
-    """A string array, with a null for each None."""
+    """Build a string array from buffers, since `pa.array` would import pandas."""
     parts = [value.encode() if value else b"" for value in values]
     buffers = [validity(values), offsets(list(map(len, parts))), pa.py_buffer(b"".join(parts))]
     return pa.Array.from_buffers(pa.string(), len(values), buffers)

@@ -1,4 +1,4 @@
-"""Type inference for CSV and JSON Lines: one type for each column, over any number of files.
+"""Infer one type for each column of CSV or JSON Lines, over any number of files.
 
 Each block of cells adds flags (`Kind`) to its column's evidence, and the type follows from the
 union. `1,234` alone is ambiguous; once any file shows `2,5` in that column, it is 1.234.
@@ -39,19 +39,19 @@ _SHORT.maxstring = 80
 
 
 def label(path: KeyPath) -> str:
-    """A path as features are named: `parent/child`."""
+    """Spell a path as a feature's name: `parent/child`."""
     return "/".join(key for key in path if key is not None)
 
 
 class Evidence(NamedTuple):
-    """The kinds of a column's cells, and the family that the user stated for it."""
+    """Hold the kinds of a column's cells, and the type family that the user stated for it."""
 
     kinds: Kind = Kind.NONE
     stated: str | None = None
 
 
 class ColumnTypes:
-    """The evidence for every column so far, and the types it gives. Immutable and picklable."""
+    """Hold the evidence for every column so far, and derive its type. Immutable and picklable."""
 
     def __init__(
         self, columns: Mapping[KeyPath, Evidence] = {}, examples: Mapping[KeyPath, str] = {}
@@ -70,7 +70,7 @@ class ColumnTypes:
         return ColumnTypes, (self.columns, self._examples)
 
     def to_json(self) -> list[SavedColumn]:
-        """The form in which a resumable write saves this."""
+        """Return the form that a resumable write saves."""
         return [
             (list(path), [str(kind.name) for kind in kinds], stated, self._examples.get(path))
             for path, (kinds, stated) in self.columns.items()
@@ -78,7 +78,7 @@ class ColumnTypes:
 
     @classmethod
     def from_json(cls, entries: list[SavedColumn]) -> ColumnTypes:
-        """The inverse of `to_json`."""
+        """Load what `to_json` returned."""
         columns = {
             tuple(path): Evidence(reduce(or_, (Kind[name] for name in kinds), Kind.NONE), stated)
             for path, kinds, stated, _ in entries
@@ -86,7 +86,7 @@ class ColumnTypes:
         return cls(columns, {tuple(entry[0]): entry[3] for entry in entries if entry[3]})
 
     def merge(self, other: ColumnTypes) -> ColumnTypes:
-        """The evidence of both. Only the order of the columns depends on which is first."""
+        """Combine the evidence of both. Only the order of the columns depends on which is first."""
         if self is other or (other._key <= self._key and not other._examples):
             return self
         columns = dict(self.columns)
@@ -100,7 +100,7 @@ class ColumnTypes:
         return ColumnTypes(columns, examples)
 
     def changes(self, other: ColumnTypes) -> list[str]:
-        """The columns that would be read differently if `other` were known too.
+        """List the columns that would be read differently if `other` were known too.
 
         A column that held only nulls and now has a type is not among them.
         """
@@ -128,7 +128,7 @@ class ColumnTypes:
                 raise SchemaError(f"{self._examples.get(path, subject)} {doubt}")
 
     def kinds(self, path: KeyPath) -> Kind:
-        """The kinds seen in a column, if any."""
+        """Return the kinds seen in a column, if any."""
         return self.columns.get(path, Evidence()).kinds
 
     @cached_property
@@ -146,7 +146,7 @@ class ColumnTypes:
         return pa.schema(list(self.type_of(())))
 
     def type_of(self, path: KeyPath) -> pa.DataType:
-        """The Arrow type of a column, or of a part of one."""
+        """Return the Arrow type of a column, or of a value nested in one."""
         if not path or Kind.OBJECT in self.kinds(path):
             return pa.struct([(key, self.type_of((*path, key))) for key in self._keys[path]])
         if Kind.LIST in self.kinds(path):
@@ -179,7 +179,7 @@ class ColumnTypes:
 
 @dataclass
 class TextColumn:
-    """Some cells of one column, unparsed. `place` gives a row's file and line."""
+    """Hold some unparsed cells of one column. `place` returns a row's file and line."""
 
     text: pa.Array
     path: KeyPath
@@ -205,7 +205,7 @@ class TextColumn:
         return found
 
     def values(self, types: ColumnTypes) -> pa.Array:
-        """The cells as the type that the evidence gives them."""
+        """Parse the cells as the type that the evidence gives them."""
 
         def attempt(cells: pa.Array) -> pa.Array | None:
             try:
@@ -221,11 +221,11 @@ class TextColumn:
         return values
 
     def first(self, test: Callable[[pa.Array], bool]) -> int:
-        """By bisection, the first row such that the cells up to it pass the test."""
+        """Find by bisection the first row such that the cells up to it pass the test."""
         return bisect_left(range(len(self.text)), True, key=lambda n: test(self.text[: n + 1]))
 
     def describe(self, row: int) -> str:
-        """A cell and its place."""
+        """Quote a cell with its file, line and column."""
         value = _SHORT.repr(self.text[row].as_py())
         return f"{self.place(row)}, column {label(self.path)!r}: {value}"
 

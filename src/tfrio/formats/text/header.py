@@ -1,4 +1,4 @@
-"""Finding the delimiter and the header of a CSV file from its first hundred rows.
+"""Find the delimiter and the header of a CSV file from its first hundred rows.
 
     1  Sales report, spring
     2
@@ -40,7 +40,7 @@ from tfrio.formats.text.rows import (
     Layout,
     Row,
     parse_rows,
-    unclosed,
+    unclosed_quote,
 )
 from tfrio.formats.text.streams import Block, count_lines
 
@@ -53,7 +53,7 @@ _LINE_END = re.compile(rb"\r\n?|\n")
 
 
 class _Guess(NamedTuple):
-    """The sample as one delimiter splits it, and the index of the header among those rows."""
+    """Hold the sample as one delimiter splits it, and the index of the header among its rows."""
 
     dialect: Dialect
     rows: list[Row]
@@ -99,7 +99,7 @@ def find_layout(
     if not guess.rows:
         end = max((row.end for row in parse_rows(data, line, guess.dialect, name)), default=0)
         if end < len(data):
-            raise unclosed(name, line + count_lines(data[:end]))
+            raise unclosed_quote(name, line + count_lines(data[:end]))
         return None
 
     header, *body = guess.rows[guess.header :]
@@ -125,7 +125,7 @@ def find_layout(
 
 @lru_cache(maxsize=128)
 def header_layout(line: bytes, options: CsvOptions) -> Layout | None:
-    """The layout of any file that starts with this line and has only rows of the same width.
+    """Return the layout of any file that starts with this line and has rows of the same width.
 
     Gives None unless the line is a header beyond doubt: several cells, all of them names.
     """
@@ -141,7 +141,7 @@ def header_layout(line: bytes, options: CsvOptions) -> Layout | None:
 
 
 def _used(row: Row) -> int:
-    """The number of cells up to the last that is not empty."""
+    """Count the cells up to the last that is not empty."""
     used = len(row.cells)
     while used and not row.cells[used - 1]:
         used -= 1
@@ -153,7 +153,7 @@ def _filled(row: Row) -> int:
 
 
 def _after_gap(guess: _Guess, index: int) -> bool:
-    """Whether a blank or empty row lies right above this one."""
+    """Return whether a blank or empty row lies right above this one."""
     return guess.rows[index].start > guess.rows[index - 1].end
 
 
@@ -170,7 +170,7 @@ def _guess(data: bytes, line: int, dialect: Dialect, given: bool) -> _Guess:
 
 
 def _header_index(guess: _Guess) -> int:
-    """The first row that names every column, or 0 if the rows above it could be data."""
+    """Find the first row that names every column, or 0 if the rows above it could be data."""
     rows = guess.rows
     widths = Counter(len(row.cells) for row in reversed(rows[len(rows) // 2 :]))
     width = next((width for width, _ in widths.most_common() if width > 1), None)
@@ -206,7 +206,7 @@ def _header_index(guess: _Guess) -> int:
 
 
 def _lone_column_header(guess: _Guess) -> int:
-    """For one column: the name above the first value, if a gap or # sets off earlier rows."""
+    """Find a lone column's header: the name above its first value, after a gap or comments."""
     rows = guess.rows
     index = next((i for i, row in enumerate(rows) if is_value(row.cells[0])), 0) - 1
     while index > 0 and not is_name(rows[index].cells[0]):
@@ -220,7 +220,7 @@ def _lone_column_header(guess: _Guess) -> int:
 
 
 def _are_labels(row: Row, below: list[Row]) -> bool:
-    """Whether any values in a row are column labels: years, dates, or pandas' 0, 1, 2."""
+    """Return whether a row's values, if any, are column labels: years, dates, or 0, 1, 2."""
     first, *rest = row.cells
     if not first and rest == list(map(str, range(len(rest)))):
         return True
@@ -238,7 +238,7 @@ def _are_labels(row: Row, below: list[Row]) -> bool:
 
 
 def _one_column(guesses: list[_Guess], quote: str) -> Dialect:
-    """The dialect for a header of one cell, chosen so that a row of several is an error."""
+    """Choose a dialect for a header of one cell, such that a row of several cells is an error."""
     delimiter = ","
     for guess in guesses:
         mark = guess.dialect.delimiter
@@ -297,7 +297,7 @@ def _unit_rows(header: Row, body: list[Row]) -> list[Row]:
 
 
 def _values_under_names(header: Row, body: list[Row]) -> list[int]:
-    """For each column, the number of values under its name; 0 if there is text too."""
+    """Count the values under each name, or 0 for a column that has text too."""
     counts = []
     for index, cell in enumerate(header.cells):
         under = [row.cells[index] for row in body if index < len(row.cells)]
@@ -311,7 +311,7 @@ def _is_comment(row: Row) -> bool:
 
 
 def _could_be_header(row: Row, header: Row, is_adjacent: bool, is_typed: bool) -> bool:
-    """Whether a row above `header` has the form of a header for the same columns."""
+    """Return whether a row above `header` has the form of a header for the same columns."""
     width = len(header.cells)
     if width == 1 and _is_comment(row):
         return len(row.cells) == 1 and len(_words(row.cells[0])) == 1
@@ -336,7 +336,7 @@ def _is_title(row: Row, header: Row, text: bytes, values: Sequence[int]) -> bool
 
 
 def _is_prose(row: Row, other: Row, text: bytes) -> bool:
-    """Whether a row is worded as a title or remark, and not as `other` is."""
+    """Return whether a row is worded as a title or a remark, unlike `other`."""
     words = _words(row.cells[0])
     if len(words) > 2 or ":" in row.cells[0]:
         return True
@@ -356,7 +356,7 @@ def _is_plain_name(row: Row) -> bool:
 
 
 def _names(header: Row, body: list[Row], name: str) -> list[str]:
-    """The header's names. Unnamed columns at the end count only if `body` has values there."""
+    """Return the columns' names. Unnamed ones at the end count only if `body` fills them."""
     count = max(_used(row) for row in [header, *body] if len(row.cells) == len(header.cells))
     names = [cell.strip() or f"column_{i}" for i, cell in enumerate(header.cells[: count or 1], 1)]
     for repeated, times in Counter(names).items():

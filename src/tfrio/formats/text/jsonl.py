@@ -1,4 +1,4 @@
-"""Reading JSON Lines in two passes: by Arrow where it is exact, else by the standard library."""
+"""Read JSON Lines with Arrow where that is exact, and otherwise with the standard library."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def read_jsonl(file: IO[bytes], name: str, settings: Settings, _: Audit) -> Iter
 
 
 class _Number(str):
-    """A number as it was written, in case its column turns out to be text."""
+    """Keep a number as it was written, in case its column turns out to be text."""
 
     __slots__ = ()
 
@@ -95,7 +95,7 @@ def _is_mixed(kinds: Kind) -> bool:
 
 
 def _items(values: Sequence[_Json], lines: list[int]) -> tuple[list[_Json], list[int]]:
-    """The items of lists, each with its line."""
+    """Flatten lists, and return their items with the line of each."""
     lists = [value if isinstance(value, list) else [] for value in values]
     items = [item for value in lists for item in value]
     return items, [line for value, line in zip(lists, lines) for _ in value]
@@ -116,7 +116,7 @@ def _descendants(path: KeyPath, array: pa.Array) -> Iterator[tuple[KeyPath, pa.A
 
 
 class JsonBlock:
-    """Consecutive lines of a file."""
+    """Hold consecutive lines of a file, unparsed."""
 
     def __init__(self, data: bytes, line: int, name: str, settings: Settings) -> None:
         self.data, self.line, self.name = data, line, name
@@ -131,7 +131,7 @@ class JsonBlock:
         )
 
     def observe(self, known: ColumnTypes, audit: Audit) -> ColumnTypes:
-        """The evidence with this block's added."""
+        """Return the evidence with these lines' added."""
         table = None if _LONG_INTEGER.search(self.data.translate(_NINES)) else self._by_arrow(None)
         if table is not None:
             arrays: dict[KeyPath, pa.Array] = {}
@@ -157,7 +157,7 @@ class JsonBlock:
         return types
 
     def batch(self, types: ColumnTypes) -> pa.RecordBatch:
-        """The block's rows."""
+        """Parse the lines as the types that the evidence gives them."""
         # Arrow guesses at dates, and some versions lose the nulls in a list of nothing else.
         if not any(
             column.kinds & Kind.DATE or (path[-1] is None and not column.kinds)
@@ -170,7 +170,7 @@ class JsonBlock:
         return pa.RecordBatch.from_struct_array(rows)
 
     def parse(self) -> tuple[list[dict[str, _Json]], list[int]]:
-        """The objects and their line numbers."""
+        """Return the objects and their line numbers, as the standard library parses them."""
         rows, lines = [], []
         for line, text in enumerate(self.data.splitlines(), self.line):
             if not text.strip():
@@ -246,7 +246,7 @@ class JsonBlock:
 
     @staticmethod
     def _is_simple(path: KeyPath, column: Evidence) -> bool:
-        """Whether Arrow's inferred type is enough, with no value to check or to report."""
+        """Return whether Arrow's inferred type is enough, with no value to check or report."""
         kinds, stated = column
         if _is_mixed(kinds) or len(path) > _DEEPEST:
             return False

@@ -1,4 +1,4 @@
-"""The flags that describe a column's cells, and the type and format that follow from them."""
+"""Describe a column's cells by flags, and derive its type and format from those."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tfrio.formats.text.options import option
 
 
 class Kind(enum.IntFlag):
-    """Facts about cells. A column has the union of its cells' flags, so order cannot matter.
+    """Flag facts about cells. A column has the union of its cells' flags, in any order.
 
     Resumable writes store the names.
     """
@@ -74,7 +74,7 @@ _CONFLICTS = {
 
 
 class CellFormat(NamedTuple):
-    """How to parse a column. `doubt` is set while it is ambiguous, and says why."""
+    """Say how to parse a column. `doubt` gives the reason, while the column is ambiguous."""
 
     type: pa.DataType
     comma: bool = False
@@ -84,7 +84,7 @@ class CellFormat(NamedTuple):
 
 @lru_cache(maxsize=256)
 def family(stated: str | None) -> str | None:
-    """What a stated dtype is parsed as: int8 as int64, for instance."""
+    """Return the type that a stated dtype is parsed as, such as int64 for int8."""
     if stated is None:
         return None
     for pattern, found in _FAMILIES.items():
@@ -94,7 +94,7 @@ def family(stated: str | None) -> str | None:
 
 
 def joined(one: Kind, other: Kind) -> Kind:
-    """The union of two sets of kinds. A mixture of scalars is text, which needs no details."""
+    """Unite two sets of kinds. A mixture of scalars is text, which needs no other flags."""
     kinds = one | other
     if Kind.TEXT in kinds or (kinds & SCALARS).bit_count() > 1:
         return Kind.TEXT | kinds & NESTED
@@ -103,7 +103,7 @@ def joined(one: Kind, other: Kind) -> Kind:
 
 @lru_cache(maxsize=4096)
 def conflict(kinds: Kind, stated: str | None) -> str | None:
-    """None if the cells fit the stated family or, without one, a type other than text.
+    """Return None if the cells fit the stated family or, without one, any type but text.
 
     Otherwise the reason, which is empty if a cell is plainly of another type.
     """
@@ -125,7 +125,7 @@ def conflict(kinds: Kind, stated: str | None) -> str | None:
 
 @lru_cache(maxsize=4096)
 def cell_format(kinds: Kind, stated: str | None, marks: Kind = Kind.NONE) -> CellFormat:
-    """How to parse a column; `marks` are the decimal marks that other columns have shown."""
+    """Choose how to parse a column. `marks` are the decimal marks seen in other columns."""
     if stated == "string" or (stated is None and _is_text(kinds)):
         return CellFormat(pa.string())
     if stated == "bool" or Kind.BOOL in kinds:

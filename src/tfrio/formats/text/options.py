@@ -1,4 +1,4 @@
-"""What a user can say about a CSV file. Importing this module loads no other library."""
+"""Define the options for text files. Importing this module loads no other library."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SWITCHES = ("keep_empty_rows", "keep_totals", "keep_extra_headers")
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CsvOptions:
-    """How to read CSV files, for what cannot be told from their content.
+    """State what cannot be told from the content of CSV files.
 
     Attributes:
         delimiter: The character between cells. Comma, semicolon, tab and `|` are detected.
@@ -96,7 +96,7 @@ class CsvOptions:
 
 
 class Settings(NamedTuple):
-    """How to read every file of one call.
+    """Say how to read every file of one call.
 
     Attributes:
         columns: The columns to read, in this order. By default, all.

@@ -1,4 +1,4 @@
-"""Splitting CSV text into rows and cells.
+"""Split CSV text into rows and cells.
 
 Arrow does the work wherever a regular expression shows the quoting to be well formed. The rest is
 split here, row by row, since Arrow folds the lines after an unclosed quote into one cell, reads
@@ -40,7 +40,7 @@ _WIDE_SPACES = rb"\xc2\xa0|\xe3\x80\x80"
 
 
 class Row(NamedTuple):
-    """One row: its first line, its cells, and where it starts and ends in the text."""
+    """Hold a row's first line number, its cells, and its start and end in the text."""
 
     line: int
     cells: list[str]
@@ -49,14 +49,14 @@ class Row(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """The characters that give CSV text its structure."""
+    """Hold the characters that give CSV text its structure."""
 
     delimiter: str
     quote: str
 
 
 class Layout(NamedTuple):
-    """The form of a file's rows.
+    """Describe a file's rows.
 
     Attributes:
         width: The number of cells in a row, including unnamed ones at the end.
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
 
 @cache
 def _patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """A pattern for one cell, and a pattern for a run of rows that Arrow can be trusted with."""
+    """Compile a pattern for one cell, and one for rows that Arrow splits correctly."""
     d, q = (re.escape(character).encode() for character in dialect)
     pad = b"[%s]*+" % b" \t".replace(dialect.delimiter.encode(), b"")
     inside = b"[^%s]*+(?:%s%s[^%s]*+)*+" % (q, q, q, q)
@@ -117,8 +117,8 @@ def parse_rows(data: bytes, line: int, dialect: Dialect, name: str) -> Iterator[
         line += count_lines(data[start:position])
 
 
-def unclosed(name: str, line: int) -> SchemaError:
-    """The error for a row whose quote is never closed."""
+def unclosed_quote(name: str, line: int) -> SchemaError:
+    """Make the error for a row whose quote is never closed."""
     return SchemaError(
         f"{name}, line {line}: a quote is opened and never closed. Close it, or give an empty "
         f"{option('quote')} if quotes are ordinary text"
@@ -126,7 +126,7 @@ def unclosed(name: str, line: int) -> SchemaError:
 
 
 class RowBlock:
-    """Consecutive rows, as a string array for each named column. Empty rows are left out.
+    """Hold consecutive rows as a string array for each named column.
 
     Attributes:
         size: How many bytes of `data` the rows take. The rest has a quote that is still open.
@@ -155,12 +155,12 @@ class RowBlock:
         self.count = len(columns[0])
 
     def place(self, index: int) -> str:
-        """The file and line of a row, for a message."""
+        """Name the file and line of a row, for a message."""
         kept = filter(self._is_kept, self._parsed())
         return f"{self._name}, line {next(itertools.islice(kept, index, None)).line}"
 
     def first_left_out(self) -> tuple[int, bool] | None:
-        """The line of the first row of empty cells that is left out, and whether data follows."""
+        """Return the line of the first empty row that is left out, and whether data follows."""
         if not self._may_have_empty:
             return None
         found = self._parsed()
@@ -194,7 +194,7 @@ class RowBlock:
         return parse_rows(self._data, self._line, self.layout.dialect, self._name)
 
     def _is_row(self, row: Row) -> bool:
-        """False for a blank line, unless the file has one column, where it is an empty cell."""
+        """Return False for a repeated header, and for a blank line among several columns."""
         return (self.layout.width == 1 or row.cells != [""]) and not self._is_repeat(row)
 
     def _is_repeat(self, row: Row) -> bool:
@@ -234,7 +234,7 @@ class RowBlock:
         return row.cells
 
     def _split_by_arrow(self) -> list[pa.Array] | None:
-        """The columns, or None if the rows must be split one by one, as to report an error."""
+        """Split with Arrow, or return None if the slow path is needed, as to report an error."""
         (delimiter, quote), names, width, options, _ = self.layout
         keep_empty_rows = options.keep_empty_rows
         # Arrow passes over empty lines.
@@ -313,7 +313,7 @@ def split_rows(
 
 
 def _split(blocks: Iterable[Block], layout: Layout, name: str) -> Iterator[RowBlock]:
-    """Each block's whole rows. A quoted cell may go on in the next block."""
+    """Yield each block's whole rows. A quoted cell may continue in the next block."""
     quote = layout.dialect.quote.encode()
     data, line = b"", 0
     for first, block in blocks:
@@ -330,4 +330,4 @@ def _split(blocks: Iterable[Block], layout: Layout, name: str) -> Iterator[RowBl
         if len(data) > LONGEST_ROW:
             break
     if data:
-        raise unclosed(name, line)
+        raise unclosed_quote(name, line)

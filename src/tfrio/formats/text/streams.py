@@ -30,20 +30,15 @@ _MAGIC = re.compile(
 
 
 def count_lines(data: bytes) -> int:
-    """The number of line ends, whether LF, CRLF or CR."""
+    """Count the line ends, whether LF, CRLF or CR."""
     count = data.count(b"\n")
     return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
-
-
-def is_ascii_text(data: bytes) -> bool:
-    """Whether the bytes need no decoding. UTF-16 can be all ASCII bytes, but has NULs."""
-    return data.isascii() and b"\0" not in data
 
 
 def read_blocks(
     file: IO[bytes], name: str, encoding: str | None, separators: Sequence[bytes] = ()
 ) -> Iterator[Block]:
-    """A file as blocks of whole lines in UTF-8.
+    """Yield a file as blocks of whole lines in UTF-8.
 
     Each column of a block has a fixed cost, so blocks are larger where a line holds thousands of
     the `separators` that go between columns.
@@ -61,7 +56,7 @@ def read_blocks(
 
 
 class _Storage(io.RawIOBase):
-    """A file that remembers a failed read, since bz2 and gzip raise OSError for damage too."""
+    """Remember whether a read failed, since bz2 and gzip raise OSError for damage too."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.failed = file, False

@@ -1,1 +1,1 @@
-"""The options that choose among the records of a tool's input."""
+"""Choose among the records of a tool's input."""

@@ -1,4 +1,4 @@
-"""A parsed condition as a pyarrow expression, with each value in the type of its feature."""
+"""Compile a parsed condition to a pyarrow expression, with values in their feature's type."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _family(kind: pa.DataType) -> str:
-    """Features of one family can be compared with each other."""
+    """Name a type's family. Features of one family can be compared with each other."""
     if _is_text(kind) or _is_bytes(kind):
         return "text"
     if types.is_integer(kind) or types.is_floating(kind):
@@ -59,7 +59,7 @@ def _family(kind: pa.DataType) -> str:
 def _compare_integers(
     values: pc.Expression, kind: pa.DataType, sign: str, number: Fraction
 ) -> pc.Expression:
-    """Exact for any number: `x < 2.5` is `x < 3`, and no uint8 equals 300."""
+    """Compare integers exactly with any number: `x < 2.5` is `x < 3`; no uint8 equals 300."""
     limits = np.iinfo(str(kind))
     whole = math.ceil(number) if sign in ("<", ">=") else math.floor(number)
     if limits.min <= whole <= limits.max and (whole == number or sign not in ("==", "!=")):
@@ -92,7 +92,7 @@ def _compare_features(
 
 
 def _ticks(text: str, kind: pa.DataType) -> Fraction:
-    """A date or time in ISO 8601, as a count of the type's unit. With no offset, it is in UTC."""
+    """Parse an ISO 8601 date or time as a count of the type's unit, in UTC by default."""
     digits = _FRACTION.search(text)  # apart, since Python keeps only microseconds
     whole = _FRACTION.sub("", text, count=1)
     moment = datetime.datetime.fromisoformat("1970-01-01T" * types.is_time(kind) + whole)
@@ -107,13 +107,13 @@ def _ticks(text: str, kind: pa.DataType) -> Fraction:
 
 
 class Compiler:
-    """Raises SchemaError for a condition that does not fit these types."""
+    """Compile conditions, and raise SchemaError for one that does not fit these types."""
 
     def __init__(self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]) -> None:
         self._kinds, self._features = kinds, features
 
     def expression(self, condition: Condition) -> pc.Expression:
-        """True, false or null for each row."""
+        """Return an expression that is true, false or null for each row."""
         if isinstance(condition, Test):
             return self._test(condition)
         terms = list(map(self.expression, condition.terms))

@@ -1,4 +1,4 @@
-"""The syntax of `where`. Its text is only ever parsed into the tree below, and never run.
+"""Parse the text of `where` into a tree. It is never run as code.
 
 condition := term (("and" | "or") term)*         "and" binds more tightly
 term      := "not" term | "(" condition ")" | test
@@ -37,7 +37,7 @@ _MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 @dataclasses.dataclass(frozen=True)
 class Name:
-    """A feature, or its length."""
+    """Refer to a feature, or to its length."""
 
     name: str
     is_length: bool = False
@@ -48,7 +48,7 @@ Literal: TypeAlias = Fraction | str | bool
 
 @dataclasses.dataclass(frozen=True)
 class Test:
-    """A comparison; or, with nothing on the right, the operator "null", "nan" or "true"."""
+    """Compare two sides or, with nothing on the right, test for "null", "nan" or "true"."""
 
     left: Name
     operator: str
@@ -57,7 +57,7 @@ class Test:
 
 @dataclasses.dataclass(frozen=True)
 class Logic:
-    """The operator "and" or "or" on several terms, or "not" on one."""
+    """Apply "and" or "or" to several terms, or "not" to one."""
 
     operator: str
     terms: tuple[Condition, ...]
@@ -165,7 +165,7 @@ class _Parser:
         return Logic("not", (test,)) if is_negated else test
 
     def _comparisons(self, left: Name | Literal) -> Condition:
-        """`0 < x <= 5` means `0 < x and x <= 5`."""
+        """Parse a chain: `0 < x <= 5` means `0 < x and x <= 5`."""
         tests: list[Condition] = []
         while (operator := self._next.kind) in _MIRRORED:
             self._place += 1
@@ -204,14 +204,14 @@ class _Parser:
 
 
 def parse(text: str) -> Condition:
-    """The tree of a condition. Raises ValueError, saying where, if the text is not one."""
+    """Parse a condition, or raise a ValueError that says where the text goes wrong."""
     if len(text) > LONGEST:
         raise ValueError(f"the condition is longer than {LONGEST:,} characters")
     return _Parser(text).whole()
 
 
 def names_in(condition: Condition) -> list[str]:
-    """The features that a condition needs, each once."""
+    """List the features that a condition needs, each once."""
     if isinstance(condition, Logic):
         return list(dict.fromkeys(name for term in condition.terms for name in names_in(term)))
     sides = (side for side in (condition.left, condition.right) if isinstance(side, Name))

@@ -1,4 +1,4 @@
-"""A choice among the rows of CSV, JSON Lines, Parquet or NumPy files, or of class folders."""
+"""Choose among the rows of CSV, JSON Lines, Parquet or NumPy files, or of class folders."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tfrio.tools.choosing.choice import Choice, unknown_in_condition
 
 
 def _leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """A column under its name, or a struct's fields as parent/child."""
+    """Yield a column under its name, or a struct's fields as parent/child."""
     if not pa.types.is_struct(array.type):
         yield name, array
         return
@@ -32,7 +32,7 @@ def _leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
 
 
 def names_of(rows: Input, drop: Sequence[str]) -> list[str]:
-    """The input's columns. A struct of which a field is to be dropped comes as its fields."""
+    """List the input's columns. A struct that loses a field to `drop` comes as its fields."""
     with contextlib.closing(rows.parts(0)) as tables:
         table = next(tables)
     assert isinstance(table, Table)
@@ -69,7 +69,7 @@ def _taken(column: pa.Array | Array | list[object], rows: Array) -> object:
 
 
 class ChosenRows(Input):
-    """A condition costs a pass of its own, so that shards and samples know the number of rows."""
+    """Keep the chosen rows. A condition takes its own pass, so that their number is known."""
 
     def __init__(self, rows: Input, choice: Choice) -> None:
         super().__init__(rows.files)
@@ -101,7 +101,7 @@ class ChosenRows(Input):
         return np.concatenate(found)
 
     def parts(self, start: int) -> Generator[Block, None, None]:
-        """See `Input`."""
+        """Yield the chosen rows of each of the input's blocks."""
         chosen, first, done = self._chosen, 0, 0
         with contextlib.closing(self._rows.parts(int(chosen[start - 1]) if start else 0)) as blocks:
             for block in blocks:

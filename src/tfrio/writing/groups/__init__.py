@@ -1,1 +1,1 @@
-"""`write_groups`: one record for each group of files."""
+"""Write one record for each group of files."""

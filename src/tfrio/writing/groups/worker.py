@@ -1,4 +1,4 @@
-"""The worker's side of `write_groups`: fetch a group's files, and pad their columns."""
+"""Fetch a group's files and pad their columns, in a worker of `write_groups`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _PARSED_AT_ONCE = 1 << 20  # bytes
 
 
 class Group(NamedTuple):
-    """The files of one record, and the features that come from the listing."""
+    """List the files of one record, and the features that come from the listing."""
 
     key: Hashable
     features: Record
@@ -53,14 +53,14 @@ class Group(NamedTuple):
 
 
 def shown_key(key: object) -> object:
-    """A group's key, which may be a signed URL, without credentials."""
+    """Remove credentials from a group's key, which may be a signed URL."""
     if isinstance(key, tuple):
         return tuple(map(shown_key, key))
     return redacted(key) if isinstance(key, str) else key
 
 
 def missing_file(uri: str) -> Skip:
-    """What the result lists for a file that does not exist."""
+    """Make the entry of `result.skipped` for a file that does not exist."""
     return Skip(redacted(uri), f"no such file: {redacted(uri)}")
 
 
@@ -72,16 +72,16 @@ def gap_error(series: str, place: str) -> SchemaError:
     )
 
 
-class Hints(NamedTuple):
-    """The types that earlier tasks found, which a new task starts from."""
+class KnownTypes(NamedTuple):
+    """Carry the types that earlier tasks found to a new task."""
 
     cells: ColumnTypes  # of the CSV columns
     floats: frozenset[str]  # the series that are stored as floats
 
 
 @dataclasses.dataclass
-class Notes:
-    """What a task reports beside its records.
+class TaskReport:
+    """Report what a task found, beside its records.
 
     Attributes:
         cells: Each set of CSV column types that it read files with.
@@ -100,7 +100,7 @@ class Notes:
 
 @dataclasses.dataclass
 class GroupReader:
-    """The options of `write_groups` that workers need. It is pickled for processes."""
+    """Hold the options of `write_groups` that workers need. It is pickled for processes."""
 
     series: tuple[str, ...]
     stated: Mapping[str, str]
@@ -115,7 +115,7 @@ class GroupReader:
 
     @contextlib.contextmanager
     def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Group], Record | None]]:
-        """The function to call on each of the task's groups, in order."""
+        """Start fetching, and yield the function to call on each of the task's groups."""
         locations = [self.locate(uri) for group in task.items for uri in group.uris]
         sizes = [0]
 
@@ -134,8 +134,8 @@ class GroupReader:
             yield _RecordBuilder(self, task.hints, outcome, files).build
 
 
-class _Rows(NamedTuple):
-    """The rows of one file, or of several end to end."""
+class _JoinedFiles(NamedTuple):
+    """Hold the rows of one file, or of several end to end."""
 
     names: Sequence[str]
     lengths: Sequence[int]
@@ -163,16 +163,16 @@ class _Rows(NamedTuple):
 
 
 class _RecordBuilder:
-    """Turns a task's groups into records. `files` has the files of all of them, in order."""
+    """Turn a task's groups into records. `files` yields the files of all of them, in order."""
 
     def __init__(
-        self, job: GroupReader, hints: Hints, outcome: Outcome, files: Iterator[_Fetched]
+        self, job: GroupReader, hints: KnownTypes, outcome: Outcome, files: Iterator[_Fetched]
     ) -> None:
         self._job, self._outcome, self._floats = job, outcome, set(hints.floats)
         columns = None if job.prepare else job.series
         stated = {name: job.stated.get(name, "number") for name in columns or ()}
         self._reader = SmallFiles(Settings(job.csv or CsvOptions(), columns, stated), hints.cells)
-        self._notes = outcome.notes = Notes(self._reader.used)
+        self._notes = outcome.notes = TaskReport(self._reader.used)
         self._files = self._parsed(files)
         self._index = -1
         self._converted: tuple[pa.Table, pd.DataFrame] | None = None
@@ -195,7 +195,7 @@ class _RecordBuilder:
         return record
 
     def _parsed(self, files: Iterator[_Fetched]) -> Iterator[FileRows | Exception]:
-        """Parses many files at a time, across groups, since each call has a high fixed cost."""
+        """Parse many files at a time, across groups, since each call has a high fixed cost."""
         while True:
             batch, nbytes = [], 0
             for name, data in files:
@@ -222,21 +222,23 @@ class _RecordBuilder:
                 cure = "pass on_missing='skip' to leave out such files"
                 raise FileNotFoundError(f"{self._job.locate(uri)} does not exist; {cure}")
 
-    def _joined(self, files: list[FileRows]) -> list[_Rows]:
-        """Neighbouring files that share a table, as one slice of it."""
+    def _joined(self, files: list[FileRows]) -> list[_JoinedFiles]:
+        """Join neighbouring files that share a table into one slice of it."""
         joined = []
         for _, run in itertools.groupby(files, lambda file: id(file.table)):
             names, tables, starts, lengths = zip(*run)
-            joined.append(_Rows(names, lengths, Table(tables[0].slice(starts[0], sum(lengths)))))
+            joined.append(
+                _JoinedFiles(names, lengths, Table(tables[0].slice(starts[0], sum(lengths))))
+            )
         return joined
 
-    def _prepared(self, files: list[FileRows], prepare: Prepare) -> list[_Rows]:
+    def _prepared(self, files: list[FileRows], prepare: Prepare) -> list[_JoinedFiles]:
         frames = [self._prepare(file, prepare) for file in files]
         names, whole = [file.name for file in files], _concatenated(frames)
         if whole is None:
-            tables = [_Rows([n], [t.length], t) for n, t in zip(names, map(Table, frames))]
+            tables = [_JoinedFiles([n], [t.length], t) for n, t in zip(names, map(Table, frames))]
         else:
-            tables = [_Rows(names, list(map(len, frames)), Table(whole))]
+            tables = [_JoinedFiles(names, list(map(len, frames)), Table(whole))]
         for rows in tables:
             if name := next(itertools.compress(rows.names, rows.lengths), None):
                 present = list(rows.table.columns)
@@ -267,8 +269,8 @@ class _RecordBuilder:
             )
         return frame
 
-    def _padded(self, series: str, tables: list[_Rows], filled: Array) -> Array:
-        """A series as (files x longest file), flattened. `filled` is False for the padding."""
+    def _padded(self, series: str, tables: list[_JoinedFiles], filled: Array) -> Array:
+        """Pad a series to (files x longest file), flattened. `filled` is False for padding."""
         job, stated = self._job, self._job.stated.get(series)
         pieces = [(rows, rows.column(series)) for rows in tables]
         dtype = stated
@@ -296,9 +298,9 @@ class _RecordBuilder:
         return padded
 
     def _filled(
-        self, series: str, rows: _Rows, column: Column, dtype: str, pad: float | str | bytes
+        self, series: str, rows: _JoinedFiles, column: Column, dtype: str, pad: float | str | bytes
     ) -> Array:
-        """The values as `dtype`, with NaN or `pad` for empty cells."""
+        """Cast the values to `dtype`, with NaN or `pad` for empty cells."""
         if (
             series not in self._job.stated
             and column.dtype not in (None, *_NUMBERS)
@@ -336,7 +338,7 @@ class _RecordBuilder:
 
 
 def _concatenated(frames: list[pd.DataFrame]) -> pd.DataFrame | None:
-    """The frames as one, if that changes no type. Converting each by itself costs far more."""
+    """Join the frames, unless that changes a type. Converting each alone costs far more."""
     import pandas as pd
 
     def form(frame: pd.DataFrame) -> tuple[list[object], list[object]]:

@@ -1,4 +1,4 @@
-"""`write_groups`: one record for each group of files in a listing."""
+"""Group the files of a listing, and write one record for each group."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ from tfrio.writing.groups.worker import (
     FETCHES_AT_ONCE,
     Group,
     GroupReader,
-    Hints,
-    Notes,
+    KnownTypes,
     Prepare,
+    TaskReport,
     gap_error,
     missing_file,
     shown_key,
@@ -52,15 +52,15 @@ from tfrio.writing.sources.base import Outcome, StartOver
 
 
 class _GroupSource(MapSource):
-    """The groups as items to map. Starts over when a later file widens a column's type."""
+    """Map over the groups, and start over when a later file widens a column's type."""
 
     def __init__(self, reader: GroupReader, groups: list[Group], executor: str | Executor) -> None:
         super().__init__(reader, groups, executor, skip_errors=False)
         self._reader, self._groups = reader, groups
         files = sum(len(group.uris) for group in groups)
         self.fewest_items = max(1, FETCHES_AT_ONCE * len(groups) // max(files, 1))
-        self.hints = Hints(ColumnTypes(), frozenset())
-        self._written = Notes()
+        self.hints = KnownTypes(ColumnTypes(), frozenset())
+        self._written = TaskReport()
 
     def identity(self) -> dict[str, object]:
         reader = self._reader
@@ -85,21 +85,21 @@ class _GroupSource(MapSource):
         }
 
     def restore(self, state: Any) -> None:
-        self.hints = Hints(ColumnTypes.from_json(state["cells"]), frozenset(state["floats"]))
-        self._written = Notes({self.hints.cells}, set(), set(state["integers"]))
+        self.hints = KnownTypes(ColumnTypes.from_json(state["cells"]), frozenset(state["floats"]))
+        self._written = TaskReport({self.hints.cells}, set(), set(state["integers"]))
         if self._reader.pad_value is None:
             self._written.gaps = dict(state.get("gaps", {}))
 
     def review(self, outcome: Outcome) -> None:
-        notes, written = outcome.notes or Notes(), self._written
+        notes, written = outcome.notes or TaskReport(), self._written
         cells = self.hints.cells
         for seen in notes.cells:
             cells = cells.merge(seen)
-        self.hints = Hints(cells, self.hints.floats | notes.floats)
+        self.hints = KnownTypes(cells, self.hints.floats | notes.floats)
         written.cells |= notes.cells
         written.integers |= notes.integers
         if self.hints.floats & written.integers or any(c.changes(cells) for c in written.cells):
-            self._written = Notes()
+            self._written = TaskReport()
             raise StartOver
         written.gaps = notes.gaps | written.gaps
         for series, count in notes.blanks.items():
@@ -171,7 +171,7 @@ def _listing_table(listing: Any, locate: Locator) -> Table:
 
 
 def _listed(table: Table, option: str, name: str) -> Column:
-    """The column of the listing that an option names."""
+    """Return the column of the listing that an option names."""
     if name not in table.columns:
         raise unknown_names(option, [name], table.columns)
     try:
@@ -192,7 +192,7 @@ def _same(first: object, second: object) -> bool:
 
 
 def _plain(value: Hashable) -> Hashable:
-    """A NumPy scalar as a Python one, unless that would lose a time's unit."""
+    """Convert a NumPy scalar to a Python one, unless that would lose a time's unit."""
     return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
 
 
