@@ -80,8 +80,8 @@ def _feature(text: str) -> Feature:
     for word in re.split(r":(?![^\[]*\])", text)[1:]:  # a time zone may hold a colon
         if word in ENCODINGS:
             part: tuple[str, Any] = "encoding", word
-        elif word == "sequence":
-            part = "sequence", True
+        elif word in ("sequence", "nullable"):
+            part = word, True
         elif word == "scalar" or _SHAPE.fullmatch(word):
             dims = [] if word == "scalar" else word.split("x")
             part = "shape", [None if dim == "N" else int(dim) for dim in dims]
@@ -212,8 +212,8 @@ schema_options = together(
         metavar="NAME=SPEC",
         multiple=True,
         callback=parsed_by(features),
-        help="A feature's dtype, encoding (raw, tensor), shape (28x28, Nx4), 'sequence' or "
-        "default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
+        help="A feature's dtype, encoding (raw, tensor), shape (28x28, Nx4), 'sequence', "
+        "'nullable' or default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
     ),
 )
 feature_options = together(listed("--columns", "Keep only these features."), schema_options)

@@ -57,9 +57,30 @@ _GLOSSARY = {
     "call tfrio.read again": "run the command again",
     "open it, and pass the open file instead": "give - to use standard input or output",
 }
+# Advice that holds names or values, as patterns and their replacements.
+_PATTERNS = {
+    r" \((?:csv=)?CsvOptions[.(][^ ]*\)| \(keep_\w+=True\)": "",
+    r"tfrio\.write\(tfrio\.read\(path\), path, (schema=\{.*?\}), mode='overwrite'\)": (
+        r"`tfrio convert SET NEW \1`, and append to NEW"
+    ),
+    r"schema=\{'(.*?)': tfrio\.Feature\(default=\.\.\.\)\}": r"--feature \1=default=VALUE",
+    r"schema=\{'.*?': tfrio\.Feature\(class_names=\[\.\.\.\]\)\}": "a file for --schema",
+    r"(?:Feature\(nullable=True\)|nullable=True) or a default(?: in schema=)?"
+    r"|a default or nullable=True": "--feature NAME=nullable or NAME=default=VALUE",
+    r"the values with transform=, or": "the values first, or",
+    r"with tfrio\.convert\b": "with `tfrio convert`",
+}
+_SPLIT = re.compile(r"split=tfrio\.Split\((\{.*?\})(?:, by=(.+?))?, seed=(\d+)\)")
 _WITH_VALUE = re.compile(
     rf"(?<![^\s(])({'|'.join(_FLAGS)})=(\{{[^{{}}]*\}}|\[[^\[\]]*\]|\d+\b|'[^']*')"
 )
+
+
+def _split_flags(match: re.Match[str]) -> str:
+    shares, by = ast.literal_eval(match[1]), ast.literal_eval(match[2] or "[]")
+    fractions = ",".join(f"{name}={share}" for name, share in shares.items())
+    key = f" --split-by {shlex.quote(by if isinstance(by, str) else ','.join(by))}" if by else ""
+    return f"--split {shlex.quote(fractions)}{key} --seed {match[3]}"
 
 
 def _flag_with_value(match: re.Match[str]) -> str:
@@ -90,8 +111,9 @@ def with_flags(message: str) -> str:
     subject, _, rest = message.partition(" ")
     if subject in _FLAGS and rest.startswith(("must ", "names ")):
         message = f"{'--split-by' if subject == 'split' else _FLAGS[subject]} {rest}"
-    message = re.sub(r" \((?:csv=)?CsvOptions[.(][^ ]*\)| \(keep_\w+=True\)", "", message)
-    message = _WITH_VALUE.sub(_flag_with_value, message)
+    for pattern, replacement in _PATTERNS.items():
+        message = re.sub(pattern, replacement, message)
+    message = _WITH_VALUE.sub(_flag_with_value, _SPLIT.sub(_split_flags, message))
     phrases = "|".join(map(re.escape, sorted(_GLOSSARY, key=len, reverse=True)))
     quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
     pattern = rf"(?<![^\s(])(?:(?:{phrases})(?=[\s,;:)]|\.?$|\. )|{quoted})"

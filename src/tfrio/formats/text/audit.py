@@ -15,7 +15,7 @@ from tfrio.formats.text.column_types import ColumnTypes, KeyPath, label
 from tfrio.formats.text.kinds import Kind
 from tfrio.formats.text.options import CsvOptions, option
 
-NUMBER = r"^ *[-+]?[0-9.,]*[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)? *$"
+NUMBER = r"^ *[-+]?(?:0|0?[.,][0-9]+|[1-9][0-9.,]*)(?:[eE][-+]?[0-9]+)? *$"
 # A number with a currency, a unit or some other sign, in other digits, or in JSON's quotes.
 _FIGURE = r"\p{Nd}(?:[\p{Nd}., \x{ff0c}\x{ff0e}]*\p{Nd})?"
 _SIGNS = r"[\p{S}\p{P}\p{Z}]*"
@@ -90,8 +90,9 @@ class Audit:
         if not self.is_plainly_text(path):
             decorated = pc.match_substring_regex(strays, _DECORATED)
             tally.all_decorated &= not decorated.false_count
-            codes = pc.match_substring_regex(strays, f"^(?:{CODE})$")
-            tally.has_codes |= bool(pc.and_not(codes, decorated).true_count)
+            codes = pc.and_not(pc.match_substring_regex(strays, f"^(?:{CODE})$"), decorated)
+            padded = pc.match_substring_regex(strays, r"^ *0[0-9]")
+            tally.has_codes |= bool(codes.true_count or padded.true_count)
 
     def finish(self, types: ColumnTypes) -> None:
         """Raise if a column of numbers is text because of a few cells. Then give the warnings."""

@@ -109,7 +109,7 @@ def _refuse_empty_row(place: str) -> None:
 def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kinds: Kind) -> None:
     """Count a block's cells, given the column's kinds before and after that block."""
     path, text = cells.path, cells.text
-    if kinds == Kind.TEXT:
+    if Kind.TEXT in kinds:
         if not audit.is_plainly_text(path):
             is_number = pc.match_substring_regex(text, NUMBER)
             decimals = pc.match_substring_regex(text.filter(is_number), "[.,]")
@@ -119,7 +119,7 @@ def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kin
     if not cells.stated and _BOTH_MARKS in kinds and _BOTH_MARKS not in before:
         row = cells.first(lambda some: _BOTH_MARKS in before | kinds_of(some, cells.options, None))
         audit.add_mixed_marks(path, cells.describe(row))
-    if Kind.NUMBER in kinds:
+    if Kind.NUMBER in kinds and Kind.CODE not in kinds:
         audit.add_numbers(path, len(text) - text.null_count, bool(kinds & _DECIMALS))
     if cells.options.missing is None and (text.null_count or kinds & _WORDS):
         audit.add_nulls(
