@@ -7,11 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tfrio.codec.decode import is_loose
 from tfrio.columns.to_numpy import may_be_null
 from tfrio.errors import SchemaError
 from tfrio.frameworks.outputs import Output
-from tfrio.schema.feature import column_names, null_in_tensor, unknown_names
+from tfrio.schema.feature import column_names, is_loose, null_in_tensor, unknown_names
 from tfrio.schema.ragged import Ragged
 
 Label: TypeAlias = str | tuple[str, ...] | None

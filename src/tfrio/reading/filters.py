@@ -13,7 +13,7 @@ from tfrio.columns.column import Column, Part
 from tfrio.columns.to_numpy import to_arrays
 from tfrio.errors import RowError, SchemaError
 from tfrio.reading.decoder import Decoder
-from tfrio.reading.decoding.fields import located
+from tfrio.reading.decoding.plan import located
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.feature import Schema, covers, unknown_names
 from tfrio.schema.ragged import Array, Record

@@ -22,7 +22,7 @@ from tfrio.parallel import Workers
 from tfrio.reading import in_order, random_access
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding import surveys
-from tfrio.reading.decoding.fields import Fields
+from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.filters import (
     ExpressionFilter,
     Filter,
@@ -378,7 +378,7 @@ class View:
         """Some features of all the records, in order."""
         return self.map(self.decoder.only(names).decode)
 
-    def infer_schema(self) -> Fields:
+    def infer_schema(self) -> DecodePlan:
         """Infer what no manifest tells from every record of the files, and use that from now on."""
         reader = self.reader
         if reader.given.needs_records:
@@ -414,7 +414,7 @@ def read_segments(
     source: Segments,
     segments: Sequence[Segment],
     filters: Sequence[Filter],
-    fields: Fields | None,
+    fields: DecodePlan | None,
     workers: Workers,
 ) -> Generator[Payloads, None, None]:
     """The records of some segments that pass the filters, in order, in parts of a good size."""
