@@ -125,6 +125,16 @@ def test_an_append_id_covers_all_splits_and_partitions():
         tfrio.write(DAYS | {"id": -DAYS["id"]}, "{split}/d.tfrecord.gz", **options)
 
 
+@pytest.mark.parametrize("keys", [[7, None], ["", "b"], [b"\xff", b""], [[1], [2, 3]]])
+def test_an_append_id_covers_the_sidecar(keys):
+    options = {"mode": "append", "append_id": "x", "sidecar": "key"}
+    tfrio.write({"id": [0, 1], "key": keys}, "d.tfrecord", **options)
+    again = tfrio.write({"id": [1, 0], "key": keys[::-1]}, "d.tfrecord", shards=2, **options)
+    assert again.already_done
+    with pytest.raises(tfrio.TfrioError, match="with other values"):
+        tfrio.write({"id": [0, 1], "key": keys[::-1]}, "d.tfrecord", **options)
+
+
 def test_an_older_append_has_no_checksum_to_compare():
     def forget(manifest):
         manifest["appends"] = [{"tag": a["tag"], "id": a["id"]} for a in manifest["appends"]]

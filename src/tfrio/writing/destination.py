@@ -215,11 +215,15 @@ class Destination:
                 )
                 return
 
-    def warn_of_glob(self) -> None:
+    def warn_of_glob(self, tags: Sequence[str]) -> None:
         """Warn at the first append to a set whose new shards other programs would not find."""
-        for output in self.outputs:
+        for output, tag in zip(self.outputs, tags):
             old = output.manifest
-            if old is None or any(naming.append_tag(shard.name) for shard in old.shards):
+            if (
+                not old
+                or old.append_like(tag)
+                or any(naming.append_tag(s.name) for s in old.shards)
+            ):
                 continue
             first = naming.split_partition(old.shards[0].name)[1]
             if output.names.is_template or first == old.name:

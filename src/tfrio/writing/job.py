@@ -300,7 +300,7 @@ class Job:
         if tags and self.plan.strict and self.plan.stored:
             check_unchanged(self.plan.stored, schema)
         if tags and any(shard.records for added in manifests for shard in added.shards):
-            self._destination.warn_of_glob()
+            self._destination.warn_of_glob(tags)
         if self._tfds:
             self._tfds.prepare(manifests)
         self.transaction.commit(sets, self.options.manifest, self._upload)

@@ -7,8 +7,6 @@ import json
 import os
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.parallel import Threads, thread_map
@@ -39,7 +37,7 @@ class Receipt(NamedTuple):
     shard: Shard
     sidecar_size: int
     progress: Any  # JSON for the writer: how far the input had come
-    checksum: int = 0  # of an append with an id: the sum of `order_free_checksum` over the shard
+    checksum: int = 0  # of an append with an id: the sum of a hash of each record
 
 
 def _crc(document: Any) -> int:
@@ -49,13 +47,6 @@ def _crc(document: Any) -> int:
 def for_each(folder: Location, function: Any, items: Any) -> list[Any]:
     """Apply a function that makes requests: many at once if the folder is remote."""
     return list(thread_map(function, items, REQUESTS_AT_ONCE if folder.store.is_remote else 1))
-
-
-def order_free_checksum(crcs: Array) -> int:
-    """Sum a hash of each record's checksum. Sums for any parts add up to that of the whole."""
-    mixed = crcs.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed ^= mixed >> np.uint64(32)
-    return int(mixed.sum())
 
 
 class ShardFile:

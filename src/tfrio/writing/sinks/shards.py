@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tfrio.parallel import Backlog, Threads
-from tfrio.storage.sets.staging import Receipt, ShardFile, Staging, order_free_checksum
+from tfrio.storage.sets.staging import Receipt, ShardFile, Staging
 from tfrio.storage.stores.base import Upload
 from tfrio.writing.sinks.base import Bookmark, Rows
 
@@ -30,6 +30,17 @@ class ShardRules(NamedTuple):
     max_records: int | None
     sidecar: tuple[str, ...]
     has_checksum: bool = False  # whether receipts get one, to compare a repeated append by
+
+
+def _checksum(rows: Rows) -> int:
+    """Sum a hash of each record and its sidecar row, so that their order does not matter."""
+    hashes = rows.framed.crcs
+    if rows.sidecar is not None and len(hashes):
+        from tfrio.writing.sinks.sidecar import hash_rows
+
+        hashes = hash_rows(rows.sidecar, hashes)
+    mixed = hashes.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return int((mixed ^ mixed >> np.uint64(32)).sum())
 
 
 class ShardSink:
@@ -109,7 +120,7 @@ class ShardSink:
                 stop = min(stop, max(fitting, start + (not file.records)))
             file.write(data, offsets[start : stop + 1], crcs[start:stop])
             if self._rules.has_checksum:
-                self._checksum += order_free_checksum(crcs[start:stop])
+                self._checksum += _checksum(rows.slice(start, stop))
             if self._sidecar is not None and rows.sidecar is not None:
                 self._sidecar.write(rows.sidecar.slice(start, stop - start))
             if file.records == max_records:

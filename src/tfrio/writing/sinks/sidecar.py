@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tfrio._core import spans
 from tfrio.errors import SchemaError
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Upload, UploadFile
@@ -37,6 +39,22 @@ def dumps(table: pa.Table) -> pa.Buffer:
 def loads(data: Array) -> pa.Table:
     """Parse the rows that `dumps` serialized."""
     return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+
+
+def hash_rows(table: pa.Table, crcs: Array) -> Array:
+    """Hash each record's checksum together with its sidecar row, whose values count as text."""
+    hashes = crcs.astype(np.uint64)
+    for name in sorted(table.column_names):
+        try:
+            text = table[name].cast(pa.large_string())
+        except pa.ArrowException:  # lists, structs and binary values
+            text = pa.chunked_array([list(map(repr, table[name].to_pylist()))], pa.large_string())
+        text = text.fill_null("\0").combine_chunks()
+        _, offsets, data = text.buffers()
+        ends = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
+        values = spans.spans_in(np.frombuffer(data, np.uint8), ends[:-1], ends[1:])
+        hashes = hashes * np.uint64(0x100000001B3) ^ spans.fnv1a(values)
+    return hashes
 
 
 class SidecarFile:
