@@ -21,7 +21,7 @@ from tfrio.writing.sources.inheriting import inherit
 
 
 def files_of(dataset: Dataset) -> list[StoredFile]:
-    """The files that a dataset reads."""
+    """List the files that a dataset reads."""
     return [
         StoredFile(file.file.location, file.file.stat) for file in view_of(dataset).reader.files
     ]
@@ -35,7 +35,7 @@ class RecordsInput(DatasetInput, Input):
     def __init__(self, read: Callable[..., Dataset], options: Options, choice: Choice) -> None:
         self._options, self._choice = options, choice
         # With these the user's schema must reach the writer as it is, so chunks bring their own.
-        self._brings = bool(options.rename or options.strict or options.mode == "append")
+        self._keeps_user_schema = bool(options.rename or options.strict or options.mode == "append")
         columns = choice.to_read(needed_columns(options))
         try:
             self._opened = read(columns=columns)
@@ -45,13 +45,13 @@ class RecordsInput(DatasetInput, Input):
             # The sets disagree, and what is stated may settle that.
             self._opened = read(columns=columns, schema=options.schema)
         self.files, self._given = files_of(self._opened), view_of(self._opened).reader.given
-        if options.schema and not self._brings:
+        if options.schema and not self._keeps_user_schema:
             stated = {n: f for n, f in options.schema.items() if self._is_for_reading(n, f)}
             if stated:
                 self._opened = read(columns=columns, schema=stated)
 
     def _is_for_reading(self, name: str, stated: Feature) -> bool:
-        """Whether a stated feature says what the input holds, and not only what to make of it."""
+        """Return whether a stated feature describes the input, and not only the output."""
         if self._is_transformed(name):
             return False
         known = self._given.schema.get(name)
@@ -69,13 +69,18 @@ class RecordsInput(DatasetInput, Input):
         """
         options, schema = self._options, self._given.schema
         needs_defaults = options.tfds and any(f.default is not None for f in schema.values())
-        decodes = Plan.of(options).needs_values or options.schema or self._brings or needs_defaults
+        decodes = (
+            Plan.of(options).needs_values
+            or options.schema
+            or self._keeps_user_schema
+            or needs_defaults
+        )
         decodes = decodes or not self._given.is_as_stored
         found = self._opened.infer_schema() if decodes or self._choice.where else schema
         DatasetInput.__init__(self, dataset := self._choice.apply(self._opened), found)
         self.copies, self.described = not decodes, self._given.closed
         prepared = inherit([self], output, options, given)
-        if self._brings:
+        if self._keeps_user_schema:
             schema = options.schema
         elif decodes:
             schema = self._written(found)
@@ -96,6 +101,7 @@ class RecordsInput(DatasetInput, Input):
         """Return None: the options state the schema, and records are not read to complete it."""
 
     def _written(self, found: Schema) -> Schema:
+        """Return the schema to write with, so that the input's types and encodings carry over."""
         options, plan = self._options, Plan.of(self._options)
         features = {n: f for n, f in found.items() if not self._is_transformed(n)}
         if callable(options.transform):
@@ -121,7 +127,7 @@ class RecordsInput(DatasetInput, Input):
 
 
 def needed_columns(options: Options) -> list[str] | None:
-    """The only columns that need be read, so that the others cannot get in the way."""
+    """List the only columns that need to be read, so that the others cannot get in the way."""
     if options.columns is None or options.transform is not None:
         return None
     plan = Plan.of(options)

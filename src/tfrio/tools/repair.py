@@ -9,14 +9,14 @@ from typing import Any, Unpack
 
 from tfrio.columns.chunks import Serialized
 from tfrio.dataset.dataset import Dataset, view_of
+from tfrio.dataset.origin import Origin, origin_of
 from tfrio.dataset.read import read
 from tfrio.errors import NotRecordsError, SchemaError
 from tfrio.formats.source import Block
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
-from tfrio.schema.provenance import merge_provenance
+from tfrio.schema.provenance import Provenance
 from tfrio.storage.sets.find.search import Found, as_list
-from tfrio.storage.stores.base import Location
 from tfrio.tools.choosing.choice import Choice
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput
@@ -100,22 +100,21 @@ def _copied_schema(found: Found, read_intact: Callable[..., Dataset]) -> Schema 
     return given.schema if given.is_as_stored else None
 
 
-def _listed_records(found: Found) -> int:
+def _listed_records(found: Found, origin: Origin) -> int:
     """Count the records that the manifests list for these files and for missing shards."""
     total = sum(file.expected.records for file in found.files if file.expected)
     gone = {error.path for error in found.missing}
-    sets = {id(manifest): (file, manifest) for file, manifest in zip(found.files, found.manifests)}
-    for file, manifest in sets.values():
-        if manifest is not None and isinstance(file.location, Location):
-            folder = file.location.parent
-            for _ in manifest.partition_by:
-                folder = folder.parent
-            total += sum(s.records for s in manifest.shards if str(folder / s.name) in gone)
+    for folder, manifest in origin.sets:
+        total += sum(s.records for s in manifest.shards if str(folder / s.name) in gone)
     return total
 
 
 def _write(
-    salvage: _Salvage, read_intact: Callable[..., Dataset], output: OutputPath, options: Options
+    salvage: _Salvage,
+    stored: Provenance,
+    read_intact: Callable[..., Dataset],
+    output: OutputPath,
+    options: Options,
 ) -> WriteResult:
     found = salvage.found
     try:
@@ -131,7 +130,6 @@ def _write(
     salvage.described = not options.schema and all(
         m and m.complete and m.schema == schema_to_json(carried) for m in found.manifests
     )
-    stored = merge_provenance((m.provenance for m in found.manifests if m), options.schema)
     options = dataclasses.replace(
         options,
         schema=Schema({**carried, **options.schema}),
@@ -165,7 +163,7 @@ def repair(
     found.warn()
     if not found.files:
         raise found.missing[0]
-    salvage = _Salvage(found)
+    salvage, origin = _Salvage(found), origin_of(found, checked.schema, None)
     check_output(salvage.files, output, checked)
 
     def read_intact(**choices: Any) -> Dataset:
@@ -180,10 +178,11 @@ def repair(
 
     with warnings.catch_warnings():  # the result lists the damage
         warnings.filterwarnings("ignore", r".*(skipped bytes|is missing)")
-        result = _write(salvage, read_intact, output, checked)
+        result = _write(salvage, origin.stored, read_intact, output, checked)
     if salvage.problems is None:  # the records came another way, or a resume had nothing to do
         salvage.count()
-    lost = None if None in found.manifests else max(0, _listed_records(found) - result.num_records)
+    missing = max(0, _listed_records(found, origin) - result.num_records)
+    lost = None if None in found.manifests else missing
     problems += salvage.problems or []
     sizes = result.num_records, result.num_bytes
     return RepairResult(result.files, *sizes, problems, lost, result.already_done)

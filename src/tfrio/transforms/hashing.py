@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tfrio._core.hashing import Hasher
 from tfrio.columns.column import Column
-from tfrio.schema.ragged import Array, Ragged
 from tfrio.transforms import values
 from tfrio.transforms.protocol import ColumnTransform
 from tfrio.transforms.vocabulary import refuse_unsupported
@@ -49,15 +48,6 @@ class Hashing(ColumnTransform):
         elif mask_value is not None:
             self._mask = values.within("mask_value, if not a string,", mask_value, values.INT64)
 
-    def __call__(self, column: Iterable[object]) -> Array | Ragged:
-        """Return the id of each value in a column, whose rows may also be lists or arrays.
-
-        Returns:
-            An int64 array of the column's shape, which is a masked array if any row is null;
-            a `Ragged` if the rows are lists.
-        """
-        return self._call(column)
-
     def __repr__(self) -> str:
         mask = values.shown_token(self._mask)
         return f"Hashing(num_bins={self._bins}, mask_value={mask}, salt={self._salt})"
@@ -83,5 +73,4 @@ class Hashing(ColumnTransform):
         options = ("Hashing", self._bins, self._mask, self._salt)
         return hashlib.sha256(repr(options).encode()).hexdigest()
 
-    def _id_digest(self) -> str:
-        return self._digest()
+    _id_digest = _digest

@@ -30,18 +30,9 @@ _CLASSES: dict[str, type[Converted]] = {
 _NAMES = "TextVectorization, StringLookup, IntegerLookup or Hashing"
 
 # Config entries that have no bearing on ids.
-_IGNORED = frozenset(
-    {
-        "autocast",
-        "batch_input_shape",
-        "dtype",
-        "dynamic",
-        "has_input_vocabulary",
-        "trainable",
-        "vocabulary",
-        "vocabulary_size",
-    }
-)
+_IGNORED = {"autocast", "batch_input_shape", "dtype", "dynamic", "trainable"}
+# Those that describe the vocabulary, which is set apart from the options.
+_IGNORED |= {"has_input_vocabulary", "vocabulary", "vocabulary_size"}
 
 
 def _is_from_keras(kind: type) -> bool:
@@ -92,7 +83,12 @@ def from_keras(
             "from_keras takes a Keras layer, its config, or the path of a JSON file, "
             f"not {type(source).__name__}"
         )
-    transform = _build(kind, config)
+    if unknown := _unknown_keys(kind, config):
+        raise ValueError(
+            f"{kind.__name__} has no option {', '.join(map(repr, unknown))}; "
+            "remove from the config whatever has no effect on ids"
+        )
+    transform = kind(**_options(kind, config))
     if isinstance(transform, Hashing):
         if vocabulary is not None:
             raise ValueError("a Hashing layer takes no vocabulary")
@@ -205,15 +201,6 @@ def _options(kind: type[Converted], config: Document) -> Document:
 
 def _unknown_keys(kind: type[Converted], config: Document) -> list[str]:
     return sorted(_options(kind, config).keys() - inspect.signature(kind).parameters.keys())
-
-
-def _build(kind: type[Converted], config: Document) -> Converted:
-    if unknown := _unknown_keys(kind, config):
-        raise ValueError(
-            f"{kind.__name__} has no option {', '.join(map(repr, unknown))}; "
-            "remove from the config whatever has no effect on ids"
-        )
-    return kind(**_options(kind, config))
 
 
 def _config_vocabulary(config: Document) -> Words:

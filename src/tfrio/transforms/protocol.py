@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import hashlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -25,6 +25,15 @@ class ColumnTransform(abc.ABC):
     """One of tfrio's own transforms. Several threads may use it at once."""
 
     _is_elementwise = False  # each value becomes one id, whatever the others are
+
+    def __call__(self, column: Iterable[object]) -> Array | Ragged:
+        """Return the id of each value in a column, whose rows may also be lists or arrays.
+
+        Returns:
+            An int64 array of the column's shape, which is a masked array if any row is null;
+            a `Ragged` if the rows are lists.
+        """
+        return self._call(column)
 
     @abc.abstractmethod
     def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:

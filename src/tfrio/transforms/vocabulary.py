@@ -13,7 +13,6 @@ import numpy as np
 
 from tfrio.columns.column import Column
 from tfrio.errors import RowError, warn, whole_number
-from tfrio.schema.ragged import Array, Ragged
 from tfrio.storage import documents
 from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path
 from tfrio.transforms.counting import Counter
@@ -78,15 +77,6 @@ class VocabularyTransform(ColumnTransform):
         self._table: Table | None = None
         if vocabulary is not None:
             self.set_vocabulary(vocabulary)
-
-    def __call__(self, column: Iterable[object]) -> Array | Ragged:
-        """Return the id of each value in a column, whose rows may also be lists or arrays.
-
-        Returns:
-            An int64 array of the column's shape, which is a masked array if any row is null;
-            a `Ragged` if the rows are lists.
-        """
-        return self._call(column)
 
     def adapt(self, data: Iterable[object]) -> None:
         """Learn the vocabulary from data, replacing any earlier one.

@@ -1,7 +1,4 @@
-"""Datasets and loaders as the input of a write, with all that they know of their records.
-
-`Readable` and `Batched` are the parts of `Dataset` and `Loader` that writing uses.
-"""
+"""Datasets and loaders as the input of a write, with all that they know of their records."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Generator, Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -35,48 +32,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _FRAMING_BYTES = 16
+# `Dataset` and `Loader`, which writing cannot import.
+Readable: TypeAlias = Any
+Batched: TypeAlias = Any
 
 
-class Readable(Protocol):
-    """A `Dataset`. Its records come as `Payloads`."""
-
-    @property
-    def schema(self) -> Schema: ...
-
-    @property
-    def _is_verbatim(self) -> bool: ...
-
-    @property
-    def _origin(self) -> Any: ...
-
-    def __len__(self) -> int: ...
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
-
-    def infer_schema(self) -> Schema: ...
-
-    def sidecar(self) -> pa.Table: ...
-
-    def _payloads(self) -> Iterator[Any]: ...
-
-    def _decoded(self) -> Generator[tuple[dict[str, Column], Any], None, None]: ...
-
-
-class Batched(Protocol):
-    """A `Loader`."""
-
-    _plan: Any
-
-    def __iter__(self) -> Iterator[dict[str, Any]]: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
-
-    def _outputs(self) -> Mapping[str, Output]: ...
-
-
-def is_dataset(data: object) -> TypeGuard[Readable]:
+def is_dataset(data: object) -> bool:
     """Return whether this is a `Dataset`."""
     return hasattr(type(data), "_is_verbatim")
 
@@ -93,7 +54,7 @@ class DatasetInput(Source):
 
     def __init__(self, dataset: Readable, features: Schema | None = None) -> None:
         self.dataset = dataset
-        self.features = dataset.schema if features is None else features
+        self.features: Schema = dataset.schema if features is None else features
         self.sidecar: pa.Table | None = None
         self.copies = self._has_gap = False
         self._stated = Schema()
@@ -281,14 +242,13 @@ def loader_tables(loader: Batched) -> Iterator[Table]:
 
 
 def _stored(output: Output) -> Feature:
-    feature = _padded(output.feature, output.width) if output.is_padded else output.feature
+    """Describe one key of a loader's batches as it is written."""
+    feature = output.feature
+    if output.is_padded:
+        # A sequence's steps are padded too, so they may come in any length.
+        shape = feature.shape if feature.sequence else (output.width, *(feature.shape or ())[1:])
+        feature = dataclasses.replace(feature, shape=shape, default=None)
     return feature if output.length is None else _windowed(feature, output.length)
-
-
-def _padded(feature: Feature, width: int | None) -> Feature:
-    if feature.sequence:  # its steps are padded too, so they may come in any length
-        return dataclasses.replace(feature, default=None)
-    return dataclasses.replace(feature, shape=(width, *(feature.shape or ())[1:]), default=None)
 
 
 def _windowed(feature: Feature, length: int) -> Feature:

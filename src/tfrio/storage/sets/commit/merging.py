@@ -33,7 +33,9 @@ def merged_manifest(old: Manifest | None, added: Manifest) -> Manifest:
     if (filled[1] and not added.complete) or not old.complete:
         # Records that came serialized may lack any feature, or hold it in any length.
         known = before if added.complete else {}
-        schema = Schema({n: f if n in known else _opened(f) for n, f in schema.items()})
+        opened = {n: with_open_length(f) for n, f in schema.items() if n not in known}
+        opened = {n: dataclasses.replace(f, nullable=True) for n, f in opened.items()}
+        schema = Schema({**schema, **opened})
     for name in old.partition_by:
         if name in before and (before[name].dtype == "bool") != (schema[name].dtype == "bool"):
             raise _clash(name, before[name], schema[name], "the set names its folders after")
@@ -68,10 +70,6 @@ def check_unchanged(old: Schema, new: Schema) -> None:
             raise SchemaError(f"strict=True, and the set has no feature {name!r}")
         if (both.dtype, both.shape) != (old[name].dtype, old[name].shape):
             raise _clash(name, old[name], new[name], "strict=True, but the set has")
-
-
-def _opened(feature: Feature) -> Feature:
-    return dataclasses.replace(with_open_length(feature), nullable=True)
 
 
 def _clash(name: str, old: Feature, new: Feature, subject: str) -> SchemaError:
