@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 
 from tfrio.errors import SchemaError, warn
-from tfrio.formats.tfds import features, splits
-from tfrio.formats.tfds.documents import FEATURES, INFO, read_document, read_text, understood
+from tfrio.formats.tfds import features, metadata
+from tfrio.formats.tfds.metadata import FEATURES, INFO, read_document, read_text, understood
 from tfrio.schema.feature import Schema, schema_from_json
 from tfrio.storage.documents import Document
 from tfrio.storage.sets import naming
@@ -83,7 +83,7 @@ class TfdsFolder:
 
     @staticmethod
     def _template(prefix: str, names: Sequence[str]) -> str:
-        template = splits.template_of([prefix + name for name in names])
+        template = metadata.template_of([prefix + name for name in names])
         if template is None:
             raise ValueError(
                 f"TFDS cannot find shards with names like {names[-1]!r}: it numbers them from "
@@ -96,7 +96,7 @@ class TfdsFolder:
         place = self._folder / INFO
         info = read_document(place) or {}
         with understood(place):
-            known = splits.parse_splits(info)
+            known = metadata.parse_splits(info)
         replaced = [name for name in known if name in self._splits]
         if replaced and refuses_same_split:
             raise FileExistsError(
@@ -134,7 +134,7 @@ class TfdsFolder:
         self._entries = []
         for split, prefix, manifest in zip(self._splits, self._prefixes, manifests):
             shards = manifest.shards
-            size = sum(shard.size - splits.FRAMING_BYTES * shard.records for shard in shards)
+            size = sum(shard.size - metadata.FRAMING_BYTES * shard.records for shard in shards)
             self._entries.append(
                 {
                     "filepathTemplate": self._template(prefix, [shard.name for shard in shards]),

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tfrio.errors import SchemaError
-from tfrio.formats.tfds.documents import LABELS, integer, is_file_name
 from tfrio.formats.tfds.layouts import Layout
+from tfrio.formats.tfds.metadata import LABELS, integer, is_file_name
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, Shape, lineage
 from tfrio.storage.documents import Document
@@ -54,7 +54,7 @@ class _Place(NamedTuple):
 
 
 def parse_features(document: Document, read_file: Callable[[str], str | None]) -> Features:
-    """Raises as `documents.understood` expects. `read_file` gives a file beside the document."""
+    """Raises as `metadata.understood` expects. `read_file` gives a file beside the document."""
     parser = _Parser(read_file)
     parser.add(document, _Place())
     keys = [key for layout in parser.found.layouts.values() for key in {layout.name, *layout.keys}]

@@ -9,17 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrio.errors import CorruptRecordError, SchemaError, TfrioError, warn
-from tfrio.formats.tfds import features, splits
-from tfrio.formats.tfds.documents import (
-    FEATURES,
-    INFO,
-    LABELS,
-    read_document,
-    read_text,
-    understood,
-)
+from tfrio.formats.tfds import features, metadata
 from tfrio.formats.tfds.layouts import Layout
-from tfrio.formats.tfds.splits import SplitInfo
+from tfrio.formats.tfds.metadata import FEATURES, INFO, LABELS, read_document, read_text, understood
 from tfrio.reading.files import DataFile
 from tfrio.schema.feature import Feature, Schema, covers, schema_from_json
 from tfrio.schema.ragged import Array
@@ -117,10 +109,10 @@ class TfdsSplit:
         if info is None:
             raise FileNotFoundError(_no_metadata(folder))
         with understood(folder / INFO):
-            self._splits = splits.parse_splits(info)
+            self._splits = metadata.parse_splits(info)
         split = self._only_split() if split is None else split
         self._shards: list[tuple[str, int]] = []  # each file's split, and its number there
-        self.selector = self._choose(splits.parse_slices(str(split), self._splits))
+        self.selector = self._choose(metadata.parse_slices(str(split), self._splits))
         if not self._shards:
             raise TfrioError(f"{folder / INFO} lists no files for {split!r}")
         if skip_damage and self.selector is not None:
@@ -155,7 +147,7 @@ class TfdsSplit:
             return {*listing, *folder.look_up(name for name in names if "/" in name)}
         return set(folder.look_up(names))
 
-    def _choose(self, slices: Sequence[splits.Slice]) -> Ranges | None:
+    def _choose(self, slices: Sequence[metadata.Slice]) -> Ranges | None:
         ranges: list[range] = []
         total = 0
         for name, start, stop in slices:
@@ -251,13 +243,13 @@ class TfdsSplit:
         )
 
 
-def _adds_up(split: SplitInfo, sizes: Mapping[int, int]) -> bool:
+def _adds_up(split: metadata.SplitInfo, sizes: Mapping[int, int]) -> bool:
     """Return False if the files' sizes show that the counts may be wrong."""
-    if any(size < splits.FRAMING_BYTES * split.lengths[n] for n, size in sizes.items()):
+    if any(size < metadata.FRAMING_BYTES * split.lengths[n] for n, size in sizes.items()):
         return False
     if not split.num_bytes or len(sizes) < len(split.files):
         return True
-    return sum(sizes.values()) - split.num_bytes in (0, splits.FRAMING_BYTES * sum(split.lengths))
+    return sum(sizes.values()) - split.num_bytes in (0, metadata.FRAMING_BYTES * sum(split.lengths))
 
 
 def _labels_alone(folder: Location) -> Schema:
