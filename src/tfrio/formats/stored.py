@@ -60,7 +60,7 @@ class StoredFile(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The path without credentials, for messages."""
         return self.location.name if isinstance(self.location, OpenFile) else str(self.location)
 
     @property
@@ -79,7 +79,7 @@ class StoredFile(NamedTuple):
 
 
 class Passed(NamedTuple):
-    """Stands for rows that a resumed write has no need to read."""
+    """A placeholder for rows that a resumed write does not read."""
 
     length: int
 

@@ -1,4 +1,4 @@
-"""`features.json`, a tree of TFDS's feature types: to layouts, and from a schema."""
+"""Parse `features.json`, a tree of TFDS's feature types, and build it from a schema."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _WRITTEN = {
 
 
 class Features(NamedTuple):
-    """What `features.json` says."""
+    """The parsed `features.json`."""
 
     layouts: dict[str, Layout]
     unknown: dict[str, str]  # the features that come as they are stored, and why
 
 
 class _Place(NamedTuple):
-    """Where a node is in the tree."""
+    """A node's path in the tree, and the lengths of the sequences around it."""
 
     keys: tuple[str, ...] = ()
     outer: Shape = ()
@@ -54,7 +54,7 @@ class _Place(NamedTuple):
 
 
 def parse_features(document: Document, read_file: Callable[[str], str | None]) -> Features:
-    """Raises as `metadata.understood` expects. `read_file` gives a file beside the document."""
+    """Parse the tree, inside `understood`. `read_file` reads a file beside the document."""
     parser = _Parser(read_file)
     parser.add(document, _Place())
     keys = [key for layout in parser.found.layouts.values() for key in {layout.name, *layout.keys}]
@@ -64,7 +64,7 @@ def parse_features(document: Document, read_file: Callable[[str], str | None]) -
 
 
 def class_names(text: str) -> tuple[str, ...]:
-    """The names in a `.labels.txt` file."""
+    """Parse the names in a `.labels.txt` file."""
     return tuple(name for line in text.split("\n") if (name := line.strip()))
 
 
@@ -82,7 +82,7 @@ def _shape(content: Document) -> Shape:
 
 
 def _type_and_content(node: Document) -> tuple[str, Document, bool]:
-    """A node's class and settings, and whether those are in the form of early TFDS 4."""
+    """Return a node's class and settings, and whether those are in the form of early TFDS 4."""
     if "type" in node:
         content = node["content"]
         content = json.loads(content) if isinstance(content, str) else content
@@ -181,7 +181,7 @@ class Description(NamedTuple):
 
 
 def describe(schema: Schema) -> Description:
-    """Raises SchemaError for a feature that TFDS could not parse."""
+    """Translate a schema for TFDS. Raise SchemaError for a feature that it could not parse."""
     root = _node("FeaturesDict", {"features": {}})
     found = Description(root, {}, [])
     for name, feature in schema.items():

@@ -1,4 +1,4 @@
-"""How TFDS lays one feature out in an Example, and how its values are put together again.
+"""Reassemble the features that TFDS stores under several keys, or as encoded tensors.
 
 A `Sequence(Sequence(int64))` named `x` that holds [[1, 2], [3]] is stored under two keys:
 `x/ragged_flat_values` has [1, 2, 3], and `x/ragged_row_lengths_0` has [2, 1]. An encoded tensor is
@@ -29,7 +29,7 @@ _MOST_BYTES = 2**31  # of one tensor
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A feature with no others inside it.
+    """How TFDS stores one leaf of its feature tree.
 
     Attributes:
         outer: The length of each `Sequence` around it, outermost first.
@@ -71,7 +71,7 @@ class Layout:
 
     @property
     def feature(self) -> Feature:
-        """What it is read as. The encoding is the one that tfrio would need to store it exactly."""
+        """The feature as it is read, with the encoding that tfrio needs to store it exactly."""
         is_raw = self._is_encoded or self.dtype == "uint64"
         encoding = "tensor" if None in self._shape[1:] else "raw" if is_raw else None
         return Feature(
@@ -100,7 +100,7 @@ class Layout:
         return (f"{self.name}/value", f"{self.name}/shape") if self._has_shape_key else (self.name,)
 
     def cells(self, tracks: Mapping[str, Track], rows: int, owners: object) -> Cells:
-        """The values in these records, ready for `decode.to_column`. Raises RowError."""
+        """Assemble these records' values for `decode.to_column`. Raises RowError."""
         stored = "bytes" if self._is_encoded else dtypes.WIRE_DTYPES[dtypes.kind_of(self.dtype)]
         values, *others = (
             _listed(tracks.get(key), "int64" if number else stored, rows, owners)
@@ -141,7 +141,7 @@ class Layout:
         return Cells(track, flat, counts, None, valid, self._shapes(track, counts, valid, stated))
 
     def _items(self, values: Cells) -> tuple[Column, Array | None]:
-        """All the values, and how many of them each encoded tensor had."""
+        """Decode all the values, and count those of each encoded tensor."""
         flat = values.flat
         if not self._is_encoded:
             if self.dtype == "uint64":  # stored as the int64 with the same bits
@@ -163,7 +163,7 @@ class Layout:
     def _shapes(
         self, track: Track, counts: Array, valid: Array | None, stated: Array | None
     ) -> tuple[Array, Array]:
-        """The rank and dimensions of each cell that is not null."""
+        """Work out the rank and dimensions of each tensor that is not null."""
         shape = self._shape
         cells = np.arange(len(counts)) if valid is None else np.flatnonzero(valid)
         if stated is None:  # one dimension varies, so it follows from the count
@@ -190,7 +190,7 @@ class AssembledSchema(Schema):
         self._assembled = assembled
 
     def tf_parser(self) -> NoReturn:
-        """Raises SchemaError."""
+        """Raise SchemaError, since no parser from this schema would be right."""
         raise SchemaError(
             f"TFDS stores {self._assembled!r} in a way that this parser would not undo; use "
             "batches(...).to_tensorflow(), or leave the feature out with columns="
@@ -200,7 +200,7 @@ class AssembledSchema(Schema):
 
 
 def _listed(track: Track | None, dtype: str, rows: int, owners: object) -> Cells:
-    """What some records hold under one key."""
+    """Unpack the lists that some records hold under one key."""
     track = track or decode.absent(rows, sequence=False)
     if track.steps is not None:
         raise RowError("expected a context feature, got a feature list", track.first_row())
@@ -211,7 +211,7 @@ def _listed(track: Track | None, dtype: str, rows: int, owners: object) -> Cells
 
 
 def _sums(values: Array, counts: Array) -> Array:
-    """The sums of consecutive runs of these lengths."""
+    """Sum consecutive runs of values, which have these lengths."""
     return np.diff(splits_from(values)[splits_from(counts)])
 
 

@@ -23,7 +23,7 @@ _SLICE = re.compile(rf"([\w-]+)(?:\[{_BOUND}(?:(:){_BOUND})?\])?")
 
 
 class SplitInfo(NamedTuple):
-    """One split."""
+    """The files and record counts of one split."""
 
     files: list[str]  # from the dataset's folder
     lengths: list[int]  # the records in each file
@@ -40,7 +40,7 @@ class Slice(NamedTuple):
 
 @contextlib.contextmanager
 def understood(source: object) -> Iterator[None]:
-    """Turns whatever goes wrong with malformed metadata into one error that names its file."""
+    """Turn any failure to parse metadata into one error that names its file."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
@@ -49,7 +49,7 @@ def understood(source: object) -> Iterator[None]:
 
 
 def read_text(location: Location) -> str | None:
-    """A metadata file, or None if there is none."""
+    """Read a metadata file. Return None if there is none."""
     stat = location.stat()
     if stat is None or stat.is_folder:
         return None
@@ -60,7 +60,7 @@ def read_text(location: Location) -> str | None:
 
 
 def read_document(location: Location) -> Document | None:
-    """A JSON object, or None if there is no such file."""
+    """Read a JSON object. Return None if there is no such file."""
     if (text := read_text(location)) is None:
         return None
     with understood(location):
@@ -72,12 +72,12 @@ def read_document(location: Location) -> Document | None:
 
 
 def is_file_name(name: str) -> bool:
-    """Whether a file in the dataset's folder could have this name."""
+    """Return whether a file in the dataset's folder could have this name."""
     return is_plain_name(name) and len(name.encode()) < 256
 
 
 def integer(value: object, least: int = 0) -> int:
-    """A whole number, which protobuf's JSON gives as text if it has 64 bits."""
+    """Parse a whole number, which protobuf's JSON gives as text if it has 64 bits."""
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise ValueError(f"{value!r} is not a whole number")
     if not least <= int(value) < 2**62:
@@ -86,7 +86,7 @@ def integer(value: object, least: int = 0) -> int:
 
 
 def file_names(template: str, count: int, dataset: str = "", split: str = "") -> list[str]:
-    """The paths that a `filepathTemplate` gives to so many shards."""
+    """Expand a `filepathTemplate` into the paths of `count` shards."""
     width = max(len(str(count)), 5)
     fields = {"DATASET": dataset, "SPLIT": split, "FILEFORMAT": "tfrecord"}
     fields["NUM_SHARDS"] = f"{count:0{width}}"
@@ -105,7 +105,7 @@ def file_names(template: str, count: int, dataset: str = "", split: str = "") ->
 
 
 def template_of(names: Sequence[str]) -> str | None:
-    """The `filepathTemplate` for these paths, or None if TFDS cannot spell them."""
+    """Find the `filepathTemplate` for these paths. Return None if TFDS cannot spell them."""
     literal = names[-1].replace("{", "{{").replace("}", "}}")
     index, count = file_names("{SHARD_INDEX} {NUM_SHARDS}", len(names))[-1].split()
     guesses = [literal.replace(f"{index}-of-{count}", "{SHARD_X_OF_Y}")]
@@ -117,7 +117,7 @@ def template_of(names: Sequence[str]) -> str | None:
 
 
 def parse_splits(info: Document) -> dict[str, SplitInfo]:
-    """The splits by name. Raises as `understood` expects."""
+    """Parse the splits of `dataset_info.json`. Call it inside `understood`."""
     formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
     if "tfrecord" not in formats:
         raise ValueError(f"the files are in the format {formats[0]!r}, not TFRecord")
@@ -142,7 +142,7 @@ def parse_splits(info: Document) -> dict[str, SplitInfo]:
 
 
 def parse_slices(text: str, splits: Mapping[str, SplitInfo]) -> list[Slice]:
-    """The records that TFDS chooses for a text such as `train[:10%]+test`."""
+    """Parse a text such as `train[:10%]+test` into ranges of records, by TFDS's rules."""
     slices = []
     for part in map(str.strip, text.split("+")):
         if part == "all":

@@ -1,4 +1,4 @@
-"""A feature whose value is in the name of a Hive folder, as `country` is in `country=FR/`."""
+"""Decode a feature from the names of Hive folders, such as `country` from `country=FR/`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def parsed(name: str, texts: Sequence[str | None], dtype: str | None) -> Column:
-    """Folders' values in this dtype, or in one that suits them all. Raises SchemaError."""
+    """Parse folders' values as this dtype, or as one that suits them all. Raises SchemaError."""
     valid = np.array([text is not None for text in texts], bool)
     encoded = [(text or "").encode(errors="surrogateescape") for text in texts]
     as_bytes = text_column("bytes", encoded).replace(valid=None if valid.all() else valid)
@@ -79,9 +79,9 @@ class FolderColumn:
         return {key: value for key, value in vars(self).items() if key != "_values"}
 
     def typed(self, known: Feature, is_held: bool) -> FolderColumn | None:
-        """A copy with its type: `known`, completed from the folders' names.
+        """Return a copy whose type is `known`, completed from the folders' names.
 
-        None if the records hold something under this name that no folder could stand for.
+        Return None if the records hold something under this name that no folder could stand for.
         """
         if known.shape or known.sequence or known.encoding:
             if is_held:
@@ -103,7 +103,7 @@ class FolderColumn:
         return parsed(self.name, self._texts, self.feature.dtype)
 
     def filled(self, own: Column, origins: Origins) -> Column:
-        """The column of some records, given what they hold themselves."""
+        """Fill the nulls in the records' own column with their folders' values."""
         if own.valid is None or own.valid.all():
             return own
         numbers = np.array([self._numbers.get(file, 0) for file in origins.names])[origins.files]

@@ -97,9 +97,6 @@ class KeptFiles(NamedTuple):
         )
 
 
-Verdict = KeptFiles
-
-
 class _Table(NamedTuple):
     """A row for each distinct combination of the folders' values."""
 

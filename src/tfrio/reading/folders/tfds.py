@@ -23,10 +23,12 @@ from tfrio.storage.sets.manifest import MAX_DOCUMENT_BYTES, Manifest
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.paths import Locator, is_open_file, natural_key
 
+_STALE = "write the split again with tfds=, or read the set by its name"
+
 
 @dataclasses.dataclass(frozen=True)
 class Ranges:
-    """A `Selector` of some runs of records, one after another."""
+    """Selects ranges of records, one after another. Saved states hold its repr."""
 
     ranges: tuple[range, ...]
 
@@ -42,7 +44,7 @@ class Ranges:
         return [[each.start, each.stop] for each in self.ranges]
 
 
-class Described(NamedTuple):
+class DeclaredFeatures(NamedTuple):
     """The features in `features.json`."""
 
     schema: Schema
@@ -107,7 +109,7 @@ class TfdsSplit:
         self._folder = folder
         info = read_document(folder / INFO)
         if info is None:
-            raise FileNotFoundError(_no_metadata(folder))
+            raise _no_metadata(folder)
         with understood(folder / INFO):
             self._splits = metadata.parse_splits(info)
         split = self._only_split() if split is None else split
@@ -120,20 +122,17 @@ class TfdsSplit:
                 "on_corrupt='skip' moves the records after any damage, so it cannot be used with "
                 "a slice that cuts a shard; read the whole split, or whole shards"
             )
-        self._drop_missing(skip_damage)
+        missing = self._drop_missing()
         self.found = discover([folder / file for file in self._files()], use_manifests, None)
+        self.found.missing.extend(missing)
         if not skip_damage:
             self._compare_with_manifests()
 
     def _only_split(self) -> str:
         """Return the one split that has files here, as people often copy just one."""
         names = [name for name, split in self._splits.items() if split.files]
-        if len(names) > 1:
-            files = (file for name in names for file in self._splits[name].files)
-            present = self._present(files)
-            names = [
-                name for name in names if present.intersection(self._splits[name].files)
-            ] or names
+        present = self._present(file for name in names for file in self._splits[name].files)
+        names = [name for name in names if present & set(self._splits[name].files)] or names
         if len(names) > 1:
             raise ValueError(
                 f"{self._folder} is a TFDS dataset with the splits {', '.join(map(repr, names))}; "
@@ -169,15 +168,15 @@ class TfdsSplit:
     def _files(self) -> list[str]:
         return [self._splits[name].files[number] for name, number in self._shards]
 
-    def _drop_missing(self, skip_damage: bool) -> None:
+    def _drop_missing(self) -> list[CorruptRecordError]:
         files = self._files()
-        present = self._present(files).intersection(files)
-        for place in (self._folder / file for file in files if file not in present):
-            message = f"{place} is missing, but {INFO} lists it"
-            if not (skip_damage and present):
-                raise CorruptRecordError(message, str(place), 0, 0)
-            warn(message)
+        present = self._present(files)
         self._shards = [shard for shard, file in zip(self._shards, files) if file in present]
+        gone = (str(self._folder / file) for file in files if file not in present)
+        errors = [CorruptRecordError(f"{p} is missing, but {INFO} lists it", p, 0, 0) for p in gone]
+        if not self._shards:
+            raise errors[0]
+        return errors
 
     def _compare_with_manifests(self) -> None:
         """Check the counts of shards that tfrio wrote, which needs no reading."""
@@ -187,14 +186,13 @@ class TfdsSplit:
             lengths = self._splits[name].lengths
             if file.expected is not None and file.expected.records != lengths[number]:
                 count = file.expected.records
-                message = f"{file.name} has {count} records, but {INFO} says {lengths[number]}"
-                raise CorruptRecordError(message, file.name, count)
+                problem = f"has {count} records, but {INFO} says {lengths[number]}"
+                raise CorruptRecordError(f"{file.name} {problem}; {_STALE}", file.name, count)
             if manifest is not None and len(manifest.shards) > len(lengths):
-                raise CorruptRecordError(
-                    f"{file.name} is one of {len(manifest.shards)} shards, but {INFO} lists "
-                    f"{len(lengths)}; write the split again with tfds=",
-                    file.name,
+                problem = (
+                    f"is one of {len(manifest.shards)} shards, but {INFO} lists {len(lengths)}"
                 )
+                raise CorruptRecordError(f"{file.name} {problem}; {_STALE}", file.name)
 
     def state_counts(self, files: Sequence[DataFile]) -> None:
         """Tell each file how many records it must have."""
@@ -210,13 +208,15 @@ class TfdsSplit:
         for (name, number), file in zip(self._shards, files):
             file.expect(self._splits[name].lengths[number], INFO, trusted[name])
 
-    def described(self, columns: tuple[str, ...] | None, stated: Iterable[str]) -> Described | None:
+    def described(
+        self, columns: tuple[str, ...] | None, stated: Iterable[str]
+    ) -> DeclaredFeatures | None:
         """Parse `features.json`. Return None if tfrio wrote it, as its manifests say more."""
         folder = self._folder
         document = read_document(folder / FEATURES)
         if document is None:
             warn(f"{folder} has no {FEATURES}, so the features come as they are stored")
-            return Described(_labels_alone(folder), False, {}, columns)
+            return DeclaredFeatures(_labels_alone(folder), False, {}, columns)
         manifests = {id(manifest): manifest for manifest in self.found.manifests}.values()
         if all(manifest and self._follows(manifest, document) for manifest in manifests):
             return None
@@ -229,7 +229,7 @@ class TfdsSplit:
         if columns is None and "" not in unknown:  # as in TFDS, keys that it lacks are not read
             columns = tuple(dict.fromkeys([*layouts, *unknown, *stated]))
         assembled = {name: layout for name, layout in layouts.items() if not layout.is_plain}
-        return Described(schema, not unknown, assembled, columns)
+        return DeclaredFeatures(schema, not unknown, assembled, columns)
 
     def _follows(self, manifest: Manifest, document: Document) -> bool:
         """Return whether the metadata is just what tfrio would write for this manifest."""
@@ -266,15 +266,11 @@ def _listing(folder: Location) -> list[str]:
         return []
 
 
-def _no_metadata(folder: Location) -> str:
+def _no_metadata(folder: Location) -> FileNotFoundError:
+    """Make the error for a wrong folder, which names the right one if that is next to it."""
     inner = [folder / name for name in _listing(folder)[-20:]]
-    near = next((place for place in [*inner[::-1], folder.parent] if _has_info(place)), None)
+    near = next(filter(_is_tfds, [*inner[::-1], folder.parent]), None)
     hint = "" if near is None else f"; {near} has one"
-    return f"split= needs a TFDS folder, but there is no {INFO} in {folder}{hint}"
-
-
-def _has_info(folder: Location) -> bool:
-    try:
-        return (folder / INFO).stat() is not None
-    except OSError:
-        return False
+    return FileNotFoundError(
+        f"split= needs a TFDS folder, but there is no {INFO} in {folder}{hint}"
+    )

@@ -205,16 +205,16 @@ class Catalogs(dict[Folder, Catalog]):
 
     def attach(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, Entry]:
         """Pair each file with its manifest: here, above Hive folders, or where the file links."""
-        entries = {name: Entry(RecordFile(folder / name, stat)) for name, stat in stats.items()}
-        listed = self._listed(folder, stats)
-        for name in stats.keys() - listed.keys():
-            for other, target in map(split, link_targets(folder / name)):
+        entries = self._listed(folder, stats)
+        for name in stats.keys() - entries.keys():
+            entries[name] = Entry(RecordFile(place := folder / name, stats[name]))
+            for other, target in map(split, link_targets(place)):
                 self.refuse_during_commit(other, (), [target])
                 if entry := self._listed(other, {target: stats[name]}).get(target):
-                    file = RecordFile(folder / name, stats[name], entry.file.expected)
-                    listed[name] = entry._replace(file=file, is_link=True)
+                    file = RecordFile(place, stats[name], entry.file.expected)
+                    entries[name] = entry._replace(file=file, is_link=True)
                     break
-        return entries | listed
+        return {name: entries[name] for name in stats}
 
     def _listed(self, folder: Folder, stats: Mapping[str, Stat]) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}

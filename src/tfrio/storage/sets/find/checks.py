@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import hive, naming
-from tfrio.storage.sets.find import classify, numbering
+from tfrio.storage.sets.find import classify
 from tfrio.storage.sets.find.catalog import Entry
+from tfrio.storage.sets.find.numbering import Series, series_in
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
@@ -19,35 +19,37 @@ _MOST_GAPS = 100  # that are reported for one set
 _MOST_FOLDERS, _MOST_NAMES = 32, 256  # that are looked at in subfolders, which may be vast
 
 
-def _series(folder: Location, names: Iterable[str]) -> list[numbering.Series]:
+def shard_series(folder: Location, names: Iterable[str]) -> list[Series]:
     """Group names into series, except where Spark or Arrow numbers files by the task."""
-    found = numbering.series_in(list(names))
+    found = series_in(list(names))
     if not hive.is_partition(folder.name):
         return found
     return [s for s in found if s.total or (s.set_name and not s.start.startswith("part"))]
 
 
 def missing_shards(
-    folder: Location, data: Mapping[str, Entry], is_wanted: Callable[[str], bool]
+    data: Mapping[str, Entry], numbered: list[Series], is_wanted: Callable[[str], bool]
 ) -> Iterator[tuple[str, str]]:
     """Yield the set and the name of each wanted shard whose number is missing, with no manifest."""
-    for series in _series(folder, data):
+    for series in numbered:
         if all(data[name].manifest is None or data[name].is_link for name in series.numbers):
             name = series.set_name or f"{series.start}*{series.end}"
             for gap in itertools.islice(filter(is_wanted, series.gaps()), _MOST_GAPS):
                 yield name, gap
 
 
-def check_sets(folder: Location, data: Mapping[str, Entry], may_merge: bool) -> None:
+def check_sets(
+    folder: Location, data: Mapping[str, Entry], numbered: list[Series], may_merge: bool
+) -> None:
     """Raise if one set has files from different writes, or a sharded set lies beside other files.
 
     Args:
         may_merge: The user has asked for different sets together, as a glob does.
     """
-    numbered: dict[str, tuple[str, int | None]] = {}
-    for series in _series(folder, data):
-        if series.set_name:
-            numbered |= dict.fromkeys(series.numbers, (series.set_name, series.total))
+    unlisted: dict[str, tuple[str, int | None]] = {}
+    for series in numbered:
+        if set_name := series.set_name:
+            unlisted |= dict.fromkeys(series.numbers, (set_name, series.total))
     writes: dict[str, dict[object, str]] = {}  # for each set, a file of each write
     sharded = set()
     for name, entry in data.items():
@@ -55,8 +57,8 @@ def check_sets(folder: Location, data: Mapping[str, Entry], may_merge: bool) -> 
         write: object
         if manifest is not None:
             owner, write = manifest.name, "manifest"
-        elif name in numbered:
-            owner, write = numbered[name]
+        elif name in unlisted:
+            owner, write = unlisted[name]
         elif naming.append_tag(name):
             continue
         else:
@@ -75,8 +77,10 @@ def check_sets(folder: Location, data: Mapping[str, Entry], may_merge: bool) -> 
         raise different_sets(folder, [*sorted(sharded), *sorted(writes.keys() - sharded)])
 
 
-def check_twins(folder: Location, names: Iterable[str]) -> None:
+def check_twins(folder: Location, names: Collection[str]) -> None:
     """Raise if a file lies beside a copy of itself, going by their names."""
+    if len(set(map(classify.masked, names))) < 2:
+        return
     groups: dict[str, list[tuple[bool, str]]] = {}
     for name in names:
         stem, is_copy = classify.original_of(name)
@@ -91,15 +95,16 @@ def check_twins(folder: Location, names: Iterable[str]) -> None:
             )
 
 
-def check_splits(folder: Location, entries: Sequence[Entry]) -> None:
+def check_splits(folder: Location, files: Iterable[tuple[str, Entry]]) -> None:
     """Raise if a folder's files are from different splits, by their manifests or their names."""
-    names = [entry.file.location.name for entry in entries]
     parts: dict[object, dict[object, str]] = {}  # for each split, a file of each of its parts
-    for entry, name in zip(entries, names):
+    forms: dict[str, str] = {}
+    for name, entry in files:
+        forms.setdefault(classify.masked(name), name)
         for split in entry.manifest.provenance.splits if entry.manifest else ():
             parts.setdefault(split.rule, {}).setdefault(split.parts, name)
-    words = {classify.split_words(name): name for name in reversed(names)}
-    others = {re.sub("[0-9]+", "", name) for name in names if not classify.split_words(name)}
+    words = {classify.split_words(name): name for name in reversed(forms.values())}
+    others = [name for name in forms if not classify.split_words(name)]
     if len(others) > 1:  # among many other names, "train" may be a class and "dev" a site
         words.pop(())
     for examples in (*parts.values(), words):

@@ -55,6 +55,7 @@ _COPY = re.compile(
     re.I,
 )
 _STEM = re.compile(rf"(.+)\.(?:{'|'.join(_FORMATS)})([._].*|)", re.I | re.S)
+_DIGITS = re.compile("[0-9]+")
 _EXAMPLE_TAGS = (b"\x0a", b"\x12")  # what an Example or a SequenceExample starts with
 
 
@@ -86,6 +87,11 @@ def is_named_like_records(name: str) -> bool:
     """Return whether the name alone makes a file TFRecord data."""
     is_shard = naming.set_of(name) is not None and not name.startswith("_")
     return format_by_name(name) == "tfrecord" or (is_shard and not is_companion(name))
+
+
+def masked(name: str) -> str:
+    """Put 0 in place of each number, so that the shards of one set all have the same name."""
+    return _DIGITS.sub("0", name)
 
 
 def split_words(name: str) -> tuple[str, ...]:
@@ -138,7 +144,7 @@ def _kind(name: str) -> str:
         return name
     if extension(name):
         return "." + extension(name)
-    return re.sub("[0-9]+", "0", name) if re.search("^_|[0-9]", name) else ""
+    return masked(name) if re.search("^_|[0-9]", name) else ""
 
 
 def _heads(names: list[str], files: Mapping[str, RecordFile]) -> dict[str, bytes | None]:
@@ -159,8 +165,9 @@ def choose_records(
     hidden = [name for name in files if name.startswith(".") and not hidden_too]
     visible = sorted(files.keys() - hidden)
     data = {name for name in visible if files[name].expected or is_named_like_records(name)}
-    data_kinds = {_kind(name) for name in data if not is_companion(name)}
-    stems = data | {naming.companion_name(name, "") for name in data}
+    samples = {masked(name): name for name in data}.values()
+    data_kinds = {_kind(name) for name in samples if not is_companion(name)}
+    stems = data | {naming.companion_name(name, "") for name in data if len(data) < len(visible)}
     kinds: dict[str, list[str]] = {}
     for name in visible:
         if name not in data and not _describes_another(name, stems, files[name]):

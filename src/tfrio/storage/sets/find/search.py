@@ -219,11 +219,12 @@ class _Search:
         def is_wanted(name: str) -> bool:
             return name not in seen and fnmatch.fnmatchcase(name, pattern or "*")
 
+        numbered = checks.shard_series(folder.location, data)
         if self._as_one:
             checks.check_twins(folder.location, data)
-            checks.check_sets(folder.location, data, may_merge=self._tables or pattern is not None)
+            checks.check_sets(folder.location, data, numbered, self._tables or bool(pattern))
         if self._use_manifests:
-            for set_name, shard in checks.missing_shards(folder.location, data, is_wanted):
+            for set_name, shard in checks.missing_shards(data, numbered, is_wanted):
                 self._report_missing(folder, set_name, shard)
 
     # Files and the names of sets
@@ -300,6 +301,8 @@ class _Search:
                 return
             if denial is not None:
                 raise denial
+            if "{{" in name:
+                raise FileNotFoundError(f"no such file: {place}; only writing doubles a brace")
             if spec and spec.total:
                 first = spec.spellings()[0][0]
                 raise FileNotFoundError(f"no such sharded set: {place} would start with {first}")
@@ -314,15 +317,13 @@ class _Search:
         if self._tables:
             return False
         if manifest := self._catalogs[folder].manifest_of_set(name):
-            self._add(
-                self._listed_shards(folder, manifest, manifest.shards, listed), folder.location.path
-            )
+            entries = self._listed_shards(folder, manifest, manifest.shards, listed)
+            self._add(entries, folder.location.path)
             return True
         names = sorted(listed.files.get(folder, ()), key=natural_key)
         shards = sorted(numbering.shards_of(name, names), key=natural_key)
-        return self._add_shards(
-            folder, name, shards + self._appended_to(folder, name, names), listed
-        )
+        shards += self._appended_to(folder, name, names)
+        return self._add_shards(folder, name, shards, listed)
 
     def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, listed: Snapshot) -> bool:
         if folder not in listed.files:  # it cannot be listed
@@ -369,7 +370,7 @@ class _Search:
             if Folder(place) in found and len(found) > 1:
                 raise checks.stray_file(entries[0].file, entries[-1].file.name)
             checks.check_partitioned_sets(place, entries)
-            checks.check_splits(place, entries)
+            checks.check_splits(place, (pair for data in found.values() for pair in data.items()))
         start = (place / "").path
         self._add(self._completed(entries, lambda path: path.startswith(start)), start)
 
