@@ -85,8 +85,9 @@ def test_a_folder_of_splits_gives_a_set_for_each(options):
 )
 def test_splits_are_not_taken_for_classes(paths):
     put(*(f"d/{path}" for path in paths.split()))
-    with pytest.raises(TfrioError, match=r"splits, not classes.*\{split\}"):
+    with pytest.raises(TfrioError, match="splits, not classes") as caught:
         tfrio.convert("d", "out/d.tfrecord")
+    assert ("{split}" in str(caught.value)) == ("/" in paths)
     assert not Path("out").exists()
 
 

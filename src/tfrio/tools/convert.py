@@ -211,10 +211,11 @@ def _convert_folders(
         filter(class_folders.holds_splits, folders), None
     ):
         names = class_folders.subfolders(divided)
+        has_classes = any(class_folders.subfolders(divided / name) for name in names)
+        each = ", or put {split} in the output's name, as in 'out/{split}.tfrecord', to convert all"
         raise TfrioError(
-            f"the subfolders of {divided} ({', '.join(names[:5])}) are splits, not classes; put "
-            "{split} in the output's name, as in 'out/{split}.tfrecord', to get a set for each, "
-            f"or convert one of them, such as {str(divided / names[0])!r}"
+            f"the subfolders of {divided} ({', '.join(names[:5])}) are splits, not classes; "
+            f"convert one of them, such as {str(divided / names[0])!r}{each * has_classes}"
         )
     transform = options.transform
     is_kept = not (callable(transform) or "label" in (transform or ()) or "label" in dropped)

@@ -210,3 +210,9 @@ def test_a_filter_finds_records_that_differ_from_their_folder(data, stated):
     for test in (pc.field("k") == 1, lambda batch: batch["k"] == 1):
         view = tfrio.read(data, **stated).filter(test, columns="k")
         assert view.to_arrow()["id"].to_pylist() == [0, 7]
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_path_with_doubled_braces_reads_what_it_wrote(data, shards):
+    tfrio.write({"id": [0, 1]}, data / "log-{{day}}.tfrecord", shards=shards)
+    assert column(data / "log-{{day}}.tfrecord") == column(data / "log-{day}.tfrecord") == [0, 1]

@@ -80,7 +80,10 @@ def discover(
         as_one: Raise unless the files are one dataset. False suits a caller that takes each alone.
     """
     locate = Locator(storage_options)
-    places = [OpenFile(p) if is_open_file(p, "read") else locate(p) for p in as_list(paths)]
+    places = [
+        OpenFile(path) if is_open_file(path, "read") else _unescaped(locate(path))
+        for path in as_list(paths)
+    ]
     opened = {place: place.measure() for place in places if isinstance(place, OpenFile)}
 
     def stat(place: Location | OpenFile) -> Stat | OSError | None:
@@ -106,6 +109,13 @@ def discover(
         f"the files in {next(iter(stale.used)).location} keep changing, so they may be part old "
         "and part new; wait until the write that is being committed has ended"
     )
+
+
+def _unescaped(place: Location) -> Location:
+    """Take `{{` for one brace, as `write` does, unless files have the name as it is given."""
+    if "{{" not in place.path or place.stat() or any(expand.set_name(*split(place)).files.values()):
+        return place
+    return place._replace(path=place.path.replace("{{", "{").replace("}}", "}"))
 
 
 def at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
@@ -301,8 +311,6 @@ class _Search:
                 return
             if denial is not None:
                 raise denial
-            if "{{" in name:
-                raise FileNotFoundError(f"no such file: {place}; only writing doubles a brace")
             if spec and spec.total:
                 first = spec.spellings()[0][0]
                 raise FileNotFoundError(f"no such sharded set: {place} would start with {first}")
@@ -361,7 +369,7 @@ class _Search:
         entries = [entry for data in found.values() for entry in data.values()]
         if not entries and not self._add_mistaken(listed, classify.format_by_name):
             inner = sorted((each.name for each in listed.subfolders), key=natural_key)
-            hint = f"; name the files in its folders ({', '.join(inner[:5])}) with a glob"
+            hint = f"; read one of its folders ({', '.join(inner[:5])}), or several with a glob"
             raise FileNotFoundError(f"{place} holds no data files{hint if inner else ''}")
         self._check_subfolders(entries, listed)
         for folder, data in found.items():
