@@ -15,8 +15,9 @@ from tfrio.codec.decode import parse, with_default
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column
 from tfrio.errors import CorruptRecordError, RowError, SchemaError
-from tfrio.reading.decoding.fields import Fields
 from tfrio.reading.decoding.folder_columns import FolderColumn, parsed
+from tfrio.reading.decoding.plan import DecodePlan
+from tfrio.reading.decoding.resolver import Resolver
 from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.filters import Filter
 from tfrio.schema.feature import Feature, Schema, schema_from_json
@@ -79,8 +80,8 @@ class _Dataset(Protocol):
     """The part of `Reader` that is used here."""
 
     files: Sequence[DataFile]
-    given: Fields
-    resolved: Fields | None
+    given: Resolver
+    resolved: DecodePlan | None
     workers: int
 
 
@@ -90,7 +91,7 @@ class KeptFiles(NamedTuple):
     kept: Array
     names: tuple[str, ...]  # the folders' columns that this rests on
 
-    def holds_for(self, fields: Fields) -> bool:
+    def holds_for(self, fields: DecodePlan) -> bool:
         """Return False if records have these features too, which may differ from their folders."""
         return not any(
             name in fields.folders and fields.folders[name].is_held for name in self.names
@@ -212,7 +213,8 @@ class Pruner:
         files = [(f, k) for f, k in zip(reader.files, kept) if f.name in self._undescribed]
         is_by_job = functools.cache(_has_success_marker)
         doubtful = [file for file, is_kept in files if not (is_kept or is_by_job(_root(file)))]
-        doubtful += [file for file, is_kept in files if is_kept and not kept.all()][:1]
+        if not (reader.given.needs_records or kept.all()):  # no sample will show it to `holds_for`
+            doubtful += [file for file, is_kept in files if is_kept][:1]
         if new := [file for file in doubtful if file.name not in self._held]:
             found = each_file(lambda file: _held(file, self._names), new, reader.workers)
             self._held.update(zip((file.name for file in new), found))
@@ -240,7 +242,7 @@ def _held(file: DataFile, names: Sequence[str]) -> set[str]:
     return set()
 
 
-def _types(name: str, fields: Fields) -> tuple[Feature, Feature]:
+def _types(name: str, fields: Resolver | DecodePlan) -> tuple[Feature, Feature]:
     """Return the type that a folder's name spells, and the one that its feature is read as."""
     field = fields.fields.get(name)
     if name not in fields.folders:

@@ -103,7 +103,9 @@ def check_splits(folder: Location, files: Iterable[tuple[str, Entry]]) -> None:
         forms.setdefault(classify.masked(name), name)
         for split in entry.manifest.provenance.splits if entry.manifest else ():
             parts.setdefault(split.rule, {}).setdefault(split.parts, name)
-    words = {classify.split_words(name): name for name in reversed(forms.values())}
+    words: dict[object, str] = {
+        classify.split_words(name): name for name in reversed(forms.values())
+    }
     others = [name for name in forms if not classify.split_words(name)]
     if len(others) > 1:  # among many other names, "train" may be a class and "dev" a site
         words.pop(())
