@@ -134,15 +134,12 @@ def input_format(inputs: Sequence[Location | StoredFile]) -> str:
         for found, name in _formats_at(place, is_alone=len(inputs) == 1):
             examples.setdefault(found, name)
     if len(examples) > 1:
-        raise _mixed(examples)
+        listed = " and ".join(f"{name} is {found}" for found, name in examples.items())
+        raise TfrioError(
+            f"the inputs must have one format, but {listed}; choose with a glob, or convert "
+            "them apart"
+        )
     return next(iter(examples), "csv")
-
-
-def _mixed(examples: dict[str, str]) -> TfrioError:
-    listed = " and ".join(f"{name} is {found}" for found, name in examples.items())
-    return TfrioError(
-        f"the inputs must have one format, but {listed}; choose with a glob, or convert them apart"
-    )
 
 
 def _formats_at(place: Location | StoredFile, is_alone: bool) -> Iterator[tuple[str, str]]:

@@ -131,20 +131,14 @@ class TfdsSplit:
     def _only_split(self) -> str:
         """Return the one split that has files here, as people often copy just one."""
         names = [name for name, split in self._splits.items() if split.files]
-        present = self._present(file for name in names for file in self._splits[name].files)
-        names = [name for name in names if present & set(self._splits[name].files)] or names
+        present = Folder(self._folder).find([f for name in names for f in self._splits[name].files])
+        names = [name for name in names if present.keys() & set(self._splits[name].files)] or names
         if len(names) > 1:
             raise ValueError(
                 f"{self._folder} is a TFDS dataset with the splits {', '.join(map(repr, names))}; "
                 f"choose with split=, which takes a name such as {names[0]!r}, or 'all'"
             )
         return names[0] if names else "all"
-
-    def _present(self, files: Iterable[str]) -> set[str]:
-        folder, names = Folder(self._folder), list(files)
-        if self._folder.store.is_remote and len(names) > 2 and (listing := folder.listing()):
-            return {*listing, *folder.look_up(name for name in names if "/" in name)}
-        return set(folder.look_up(names))
 
     def _choose(self, slices: Sequence[metadata.Slice]) -> Ranges | None:
         ranges: list[range] = []
@@ -170,7 +164,7 @@ class TfdsSplit:
 
     def _drop_missing(self) -> list[CorruptRecordError]:
         files = self._files()
-        present = self._present(files)
+        present = Folder(self._folder).find(files)
         self._shards = [shard for shard, file in zip(self._shards, files) if file in present]
         gone = (str(self._folder / file) for file in files if file not in present)
         errors = [CorruptRecordError(f"{p} is missing, but {INFO} lists it", p, 0, 0) for p in gone]
@@ -218,7 +212,7 @@ class TfdsSplit:
             warn(f"{folder} has no {FEATURES}, so the features come as they are stored")
             return DeclaredFeatures(_labels_alone(folder), False, {}, columns)
         manifests = {id(manifest): manifest for manifest in self.found.manifests}.values()
-        if all(manifest and self._follows(manifest, document) for manifest in manifests):
+        if all(manifest and self._is_ours(manifest, document) for manifest in manifests):
             return None
         with understood(folder / FEATURES):
             layouts, unknown = features.parse_features(document, lambda n: read_text(folder / n))
@@ -231,16 +225,14 @@ class TfdsSplit:
         assembled = {name: layout for name, layout in layouts.items() if not layout.is_plain}
         return DeclaredFeatures(schema, not unknown, assembled, columns)
 
-    def _follows(self, manifest: Manifest, document: Document) -> bool:
+    def _is_ours(self, manifest: Manifest, document: Document) -> bool:
         """Return whether the metadata is just what tfrio would write for this manifest."""
         try:
             ours = features.describe(schema_from_json(manifest.schema))
         except SchemaError:
             return False
-        labels = ours.labels.items()
-        return ours.document == document and all(
-            read_text(self._folder / n) == t for n, t in labels
-        )
+        labels = {name: read_text(self._folder / name) for name in ours.labels}
+        return (document, labels) == ours[:2]
 
 
 def _adds_up(split: metadata.SplitInfo, sizes: Mapping[int, int]) -> bool:

@@ -54,8 +54,8 @@ class Folder(NamedTuple):
         return {path: stat for path, stat in zip(paths, stats) if isinstance(stat, Stat)}
 
     def find(self, paths: list[str]) -> dict[str, Stat]:
-        """Return those of these relative paths that exist. Hive folders are listed if allowed."""
-        if self.query is None and any("/" in path for path in paths):
+        """Return those of these relative paths that exist, by listing if that is allowed."""
+        if self.query is None:
             with contextlib.suppress(PermissionError):
                 return look_up(self.location, paths)
         return self.look_up(paths)

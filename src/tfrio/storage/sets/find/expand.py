@@ -124,8 +124,3 @@ def neighbours(parent: Folder, names: list[str], at_any_cost: bool) -> Iterable[
         if not parent.location.store.is_remote:
             return listings.few_names(parent.location) or ()
     return ()
-
-
-def paths(parent: Folder, names: list[str]) -> Listing:
-    """List those of these relative paths that exist."""
-    return Listing({parent: parent.find(names)})

@@ -225,9 +225,11 @@ class _Search:
         self, folder: Folder, data: Mapping[str, Entry], pattern: str | None, seen: Collection[str]
     ) -> None:
         """Check one folder's data, and report missing shards that the pattern would match."""
+        # In a Hive folder that the pattern matched, every file is wanted whatever its name.
+        names = pattern if pattern and fnmatch.filter(data, pattern) else "*"
 
         def is_wanted(name: str) -> bool:
-            return name not in seen and fnmatch.fnmatchcase(name, pattern or "*")
+            return name not in seen and fnmatch.fnmatchcase(name, names)
 
         numbered = checks.shard_series(folder.location, data)
         if self._as_one:
@@ -280,7 +282,7 @@ class _Search:
         if not names:
             return []
         if seen is None or not seen.files.get(home, {}).keys() >= set(names):
-            seen = self._snapshot(expand.paths, home, names)
+            seen = self._snapshot(lambda: Listing({home: home.find(names)}))
         stats, data = seen.files[home], {}
         for shard in shards:
             if shard.name in stats:
@@ -338,7 +340,8 @@ class _Search:
             manifest = self._catalogs[folder].manifest_of_set(spec.set_name)
             known = spec.among(shard.name for shard in manifest.shards) if manifest else []
             spelled = (names for names in spec.spellings() if folder.look_up(names[:2]))
-            listed = self._snapshot(expand.paths, folder, known or next(spelled, []))
+            wanted = known or next(spelled, [])
+            listed = self._snapshot(lambda: Listing({folder: folder.look_up(wanted)}))
         shards = sorted(spec.among(listed.files[folder]), key=natural_key)
         return self._add_shards(folder, spec.set_name, shards, listed)
 
@@ -353,32 +356,24 @@ class _Search:
     # Folders and globs
 
     def _add_glob(self, pattern: Location, listed: Snapshot) -> bool:
-        found = self._choose(listed, pattern.name)
-        for folder, data in found.items():
-            # The files of a Hive folder that the pattern matched are wanted whatever their names.
-            is_inside = not any(fnmatch.fnmatchcase(name, pattern.name) for name in data)
-            self._check(folder, data, "*" if is_inside else pattern.name, listed.files[folder])
-        entries = [entry for data in found.values() for entry in data.values()]
-        self._check_subfolders(entries, listed)
+        entries = [entry for _, entry in self._data_in(listed, pattern.name)]
         is_wanted = functools.partial(expand.would_match, pattern.path)
         self._add(self._completed(entries, is_wanted), pattern.path)
         return bool(entries) or self._add_mistaken(listed, classify.is_visible)
 
     def _add_folder(self, place: Location, listed: Snapshot) -> None:
-        found = self._choose(listed, None)
-        entries = [entry for data in found.values() for entry in data.values()]
+        data = self._data_in(listed, None)
+        entries = [entry for _, entry in data]
         if not entries and not self._add_mistaken(listed, classify.format_by_name):
             inner = sorted((each.name for each in listed.subfolders), key=natural_key)
             hint = f"; read one of its folders ({', '.join(inner[:5])}), or several with a glob"
             raise FileNotFoundError(f"{place} holds no data files{hint if inner else ''}")
-        self._check_subfolders(entries, listed)
-        for folder, data in found.items():
-            self._check(folder, data, None, listed.files[folder])
-        if self._as_one:
-            if Folder(place) in found and len(found) > 1:
-                raise checks.stray_file(entries[0].file, entries[-1].file.name)
+        if self._as_one and entries:
+            first, last = entries[0].file, entries[-1].file  # the folder's own files come first
+            if first.location == place / data[0][0] and last.location != place / data[-1][0]:
+                raise checks.stray_file(first, last.name)
             checks.check_partitioned_sets(place, entries)
-            checks.check_splits(place, (pair for data in found.values() for pair in data.items()))
+            checks.check_splits(place, data)
         start = (place / "").path
         self._add(self._completed(entries, lambda path: path.startswith(start)), start)
 
@@ -397,9 +392,9 @@ class _Search:
         if below := checks.data_below(listed.subfolders, is_data):
             raise checks.stray_file(entries[0].file, below)
 
-    def _choose(self, listed: Snapshot, pattern: str | None) -> dict[Folder, dict[str, Entry]]:
-        """Return the data files of each folder that has any, in natural order."""
-        found, folders = {}, sorted(listed.files, key=lambda f: natural_key(f.location.path))
+    def _data_in(self, listed: Snapshot, pattern: str | None) -> list[tuple[str, Entry]]:
+        """Choose and check the data files of each folder. Return them by name, in natural order."""
+        found, folders = [], sorted(listed.files, key=lambda f: natural_key(f.location.path))
         if self._tables:
             tables = classify.choose_tables({n for stats in listed.files.values() for n in stats})
         else:
@@ -410,9 +405,11 @@ class _Search:
                 data = self._attach(folder, {n: stat for n, stat in stats.items() if n in tables})
             else:
                 data = self._records_in(folder, stats, (pattern or "").startswith("."))
+            data = {name: data[name] for name in sorted(data, key=natural_key)}
             self._accept(folder, data, None if pattern is None else [pattern], listed)
-            if data:
-                found[folder] = {name: data[name] for name in sorted(data, key=natural_key)}
+            self._check(folder, data, pattern, stats)
+            found += data.items()
+        self._check_subfolders([entry for _, entry in found], listed)
         return found
 
     def _records_in(
