@@ -133,6 +133,22 @@ def test_thousands_of_features():
     assert agrees([plain.example(cells), plain.example(dict(reversed(cells.items())))], features)
 
 
+@pytest.mark.parametrize("seed", [0, 2])
+def test_wide_records_with_nulls_and_keys_out_of_order(seed):
+    rng = random.Random(seed)
+    kinds = [("int8", ()), ("float32", ()), ("float32", (2,)), ("int64", (2,)), ("bytes", ())]
+    features = [spec(f"f{number:03}", *rng.choice(kinds)) for number in range(520)]
+    payloads = []
+    for row in range(37 if seed else 80):
+        order = [f for f in features if rng.random() < 0.1]
+        if row % (seed + 1) == 0:
+            order.append(order.pop(rng.randrange(len(order))))
+        payloads.append(plain.example({f[0].encode(): random_cell(rng, f) for f in order}))
+    assert agrees(payloads, features)
+    twice = entry(b"f000", plain.feature(random_cell(rng, features[0]))) * 2
+    assert not agrees([delimited(1, twice)], features)
+
+
 def test_short_strings_come_end_to_end():
     strings = [b"ab", None, b"", b"cde"]
     held = native.Strings([b"" if text is None else one((BYTES, [text])) for text in strings])

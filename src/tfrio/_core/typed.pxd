@@ -20,6 +20,7 @@ cdef class Batch(Consumer):
     cdef bint skip_unknown, is_complete
 
     cdef inline Cursor* entries_of(self, int64_t number) noexcept nogil
+    cdef inline bint is_eager(self, const Field* field) noexcept nogil
     cdef bint look_up_rest(self, Cursor entries, int64_t row) noexcept nogil
     cdef bint comes_before(self, int32_t one, int32_t other, int64_t rows) noexcept nogil
     cdef void learn_order(self, int64_t rows) noexcept nogil

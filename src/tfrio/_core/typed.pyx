@@ -29,6 +29,7 @@ from tfrio._core.values cimport (
     Tile,
     finish,
     only_field,
+    put_late,
     put_tile,
 )
 
@@ -63,8 +64,9 @@ cdef uint64_t TAIL_SEED = int.from_bytes(os.urandom(8), "little") << 1 & (2**64 
 cdef enum:
     FREE_BYTES = 1 << 25  # that nulls may take in one call, beyond the size of the records
     TILE_ROWS = 32
+    SPARE_ROWS = 8  # that a tile takes on, to leave no tiny one after it
     FEW_FIELDS = 8
-    MOST_REORDERED = 512
+    WIDE = 512  # with more fields, the entries of a tile do not stay in the cache
 
 
 cdef inline Key key_at(const uint8_t* at, int64_t size, const uint8_t* limit) noexcept nogil:
@@ -148,6 +150,19 @@ cdef inline void prefetch_record(Span record) noexcept nogil:
         prefetch(record.start + i)
 
 
+cdef inline void prefetch_field(const Field* field) noexcept nogil:
+    cdef size_t at
+    for at in range(0, sizeof(Field), 64):
+        prefetch(<uint8_t*>field + at)
+
+
+cdef inline void prefetch_output(const Field* field, int64_t row) noexcept nogil:
+    cdef size_t at, start = <size_t>field.values.data + row * field.count * field.width
+    for at in range(0, 192, 64):
+        prefetch(<void*>(start + at))
+    prefetch(field.present + row)
+
+
 @cython.final
 cdef class Batch(Consumer):
     """One call's copy of the fields, with their buffers."""
@@ -164,7 +179,13 @@ cdef class Batch(Consumer):
         release(&self.present)
 
     cdef inline Cursor* entries_of(self, int64_t number) noexcept nogil:
-        return <Cursor*>self.entries.data + number * self.tile_rows
+        return <Cursor*>self.entries.data + number * (self.tile_rows + SPARE_ROWS)
+
+    cdef inline bint is_eager(self, const Field* field) noexcept nogil:
+        """Tell whether a field's values are copied as soon as its expected entries are found."""
+        if self.count <= WIDE or self.setbacks >= 2 or field.form == STRINGS:
+            return False
+        return field.count == 1 or (field.form == COPIED and field.count != VARYING)
 
     cdef bint look_up_rest(self, Cursor entries, int64_t row) noexcept nogil:
         """Find the fields of a record's remaining entries by their keys."""
@@ -189,6 +210,10 @@ cdef class Batch(Consumer):
                 number = table[slot]
             if number < 0:
                 if not (self.skip_unknown and only_field(entry, 0x12, &body)):
+                    return False
+                continue
+            if self.is_eager(&fields[number]):
+                if not put_late(&self.fields[number], self.done + row, entry):
                     return False
                 continue
             found = self.entries_of(number) + row
@@ -220,7 +245,8 @@ cdef class Batch(Consumer):
     cdef bint read_tile(self, const Span* spans, int64_t rows, int64_t coming) noexcept nogil:
         """Decode the next `rows` records, and prefetch the `coming` ones after them."""
         cdef int64_t i, row, strays = 0, fetched = 0
-        cdef Cursor records[TILE_ROWS]
+        cdef Cursor records[TILE_ROWS + SPARE_ROWS]
+        cdef Cursor at_once[TILE_ROWS + SPARE_ROWS]
         cdef Cursor* found
         cdef Field* field
         cdef Span span
@@ -233,7 +259,16 @@ cdef class Batch(Consumer):
                 return False
         for i in range(self.count):
             field, found = &self.fields[self.order[i]], self.entries_of(self.order[i])
-            if self.setbacks < 2:
+            if self.is_eager(field):
+                if i + 8 < self.count:
+                    prefetch_field(&self.fields[self.order[i + 8]])
+                    prefetch_output(&self.fields[self.order[i + 4]], self.done)
+                for row in range(i & 1, rows, 2):  # more streams than the processor follows
+                    prefetch(<void*>(<size_t>records[row].at + 256))
+                take_expected(field, records, at_once, rows)
+                if not put_tile(field, Tile(self.done, rows, &at_once[0])):
+                    return False
+            elif self.setbacks < 2:
                 take_expected(field, records, found, rows)
             else:
                 for row in range(rows):
@@ -243,17 +278,19 @@ cdef class Batch(Consumer):
                 strays += 1
                 if not self.look_up_rest(records[row], row):
                     return False
-        # Two tiles in a row whose order was mostly wrong end the guessing.
-        self.setbacks = self.setbacks + 1 if 2 * strays > rows else 0
-        if self.setbacks == 1 and self.count <= MOST_REORDERED and self.done + rows < self.rows:
-            self.learn_order(rows)
         for i in range(self.count):
             # The next tile's records, a few at a time: the processor drops a burst of prefetches.
             while fetched * self.count < (i + 1) * coming:
                 prefetch_record(spans[rows + fetched])
                 fetched += 1
+            if self.is_eager(&self.fields[i]):
+                continue
             if not put_tile(&self.fields[i], Tile(self.done, rows, self.entries_of(i))):
                 return False
+        # Two tiles in a row whose order was mostly wrong end the guessing.
+        self.setbacks = self.setbacks + 1 if 2 * strays > rows else 0
+        if self.setbacks == 1 and self.count <= WIDE and self.done + rows < self.rows:
+            self.learn_order(rows)
         self.done += rows
         return True
 
@@ -268,7 +305,7 @@ cdef class Batch(Consumer):
         self.tile_rows = min(count, TILE_ROWS if self.count > FEW_FIELDS else TILE_ROWS // 2)
         # Not a power of two apart, or all fields would share one set of the cache.
         self.stride = count if count < 64 else (count + 63) // 64 * 64 | 64
-        if not reserve(&self.entries, self.count * self.tile_rows * sizeof(Cursor)):
+        if not reserve(&self.entries, self.count * (self.tile_rows + SPARE_ROWS) * sizeof(Cursor)):
             return False
         if not reserve(&self.present, self.count * self.stride):
             return False
@@ -314,7 +351,7 @@ cdef class Batch(Consumer):
         if count > self.rows - self.done:
             return False
         while at < count:
-            rows = min(self.tile_rows, count - at)
+            rows = count - at if count - at <= self.tile_rows + SPARE_ROWS else self.tile_rows
             if not self.read_tile(records + at, rows, min(rows, count - at - rows)):
                 return False
             if self.done == rows < self.rows:

@@ -254,6 +254,23 @@ cdef inline bint put_tile(Field* field, Tile tile) noexcept nogil:
     return True
 
 
+cdef inline bint put_late(Field* field, int64_t row, Cursor entry) noexcept nogil:
+    """Fill in a row of numbers that was taken for null, without touching the rows after it."""
+    cdef uint8_t scratch[80 + VECTOR_SLACK]  # varints are stored a vector at a time
+    cdef Field single
+    if field.present[row]:  # a repeated key
+        return False
+    if field.form == COPIED:
+        return put_entry(field, row, entry)
+    single = field[0]
+    single.values.data, single.present = scratch, field.present + row
+    store64(scratch, 0)
+    if not put_entry(&single, 0, entry):
+        return False
+    memcpy(field.values.data + row * field.width, scratch, field.width)
+    return True
+
+
 cdef inline void clear_nulls(Field* field, int64_t rows) noexcept nogil:
     cdef int64_t row, size = field.count * field.width
     cdef const uint8_t* present = field.present
