@@ -8,7 +8,7 @@ wins, and unknown fields are skipped. `encode.pyx` draws the layout.
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memset
 
 from .memory cimport Growable, append, data_of, release, reserve, to_array
 from .vectors cimport VECTOR_SLACK, decode_varints, vectors_prepare
@@ -22,11 +22,8 @@ from .wire cimport (
     Cursor,
     Span,
     is_utf8,
-    load32,
-    load64,
     prefetch,
     read_field,
-    store32,
 )
 
 import os
@@ -62,8 +59,6 @@ cdef struct Track:
     bint is_list
     bint wanted
     int32_t successor   # the track that came next last time
-    Span header         # of its last entry of floats, up to the values
-    int64_t floats      # the bytes of values in that entry
     Growable kinds      # uint8 per cell
     Growable counts     # int32 per cell
     Growable steps      # int32 per row for a feature list, -1 where it is absent
@@ -202,15 +197,6 @@ cdef void forget_steps(Track* track, int64_t row) noexcept nogil:
     steps[0] = 0
 
 
-cdef inline const uint8_t* after_length(const uint8_t* at, const uint8_t* end) noexcept nogil:
-    """The body of the field at `at`, if it is not empty and runs exactly to `end`; or NULL."""
-    cdef int64_t size = end - at - 2
-    if size < 128:
-        return at + 2 if size > 0 and at[1] == size else NULL
-    size -= 1
-    return at + 3 if at[1] == (size | 128) & 255 and at[2] == size >> 7 and at[2] < 128 else NULL
-
-
 @cython.final
 cdef class Decoder:
     cdef Growable memory  # of Track
@@ -347,6 +333,7 @@ cdef class Decoder:
         if is_list:
             forget_steps(track, row)
         else:
+            self.look_ahead(track.kinds.data[row - (row > 0)] & 3, row)
             set_kind(track, row, NO_KIND)
             if values == 1:
                 return read_feature(value, track, row)
@@ -356,104 +343,9 @@ cdef class Decoder:
                 status = read_steps(body, track, row) if is_list else read_feature(body, track, row)
         return status
 
-    cdef inline const uint8_t* read_repeats(
-        self, const uint8_t* at, const uint8_t* end, int64_t row
-    ) noexcept nogil:
-        """The fastest path: entries of floats that start exactly as they did in the last record.
-
-        Returns where they end.
-        """
-        cdef int32_t number = (
-            self.first if self.previous < 0 else self.track(self.previous).successor
-        )
-        cdef int64_t i, size, floats
-        cdef uint64_t differences
-        cdef uint8_t* out
-        cdef Track* track
-        while number < self.count:
-            track = self.track(number)
-            size, floats = track.header.size, track.floats
-            if size == 0 or size + floats > end - at:
-                break
-            differences = load64(at + size - 8) ^ load64(track.header.start + size - 8)
-            for i in range(0, size - 8, 8):  # a header has at least ten bytes
-                differences |= load64(at + i) ^ load64(track.header.start + i)
-            if differences or track.kinds.data[row] != ABSENT:
-                break
-            if not reserve(&track.values[FLOAT_LIST], floats):
-                break
-            out = track.values[FLOAT_LIST].data + track.values[FLOAT_LIST].size
-            track.values[FLOAT_LIST].size += floats
-            if floats == 4:
-                store32(out, load32(at + size))
-            else:
-                memcpy(out, at + size, floats)
-            track.kinds.data[row] = FLOAT_LIST
-            (<int32_t*>track.counts.data)[row] = floats >> 2
-            at += size + floats
-            self.previous, number = number, track.successor
-            self.look_ahead(FLOAT_LIST, row)
-        return at
-
-    cdef inline const uint8_t* read_usual(
-        self, const uint8_t* at, const uint8_t* end, int64_t row
-    ) noexcept nogil:
-        """The fast path: an entry of packed numbers, laid out as every writer does it.
-
-        Returns where it ends, or else NULL, with no value read.
-        """
-        cdef int64_t size, before
-        cdef int kind
-        cdef Span key
-        cdef Track* track
-        cdef Growable* values
-        cdef const uint8_t* start = at
-        if end - at < 12 or at[0] != 0x0a:
-            return NULL
-        size = at[1] if at[1] < 128 else at[1] + (<int64_t>at[2] - 1) * 128
-        at += 2 + (at[1] > 127)
-        if (at - 1)[0] > 127 or size > end - at:
-            return NULL
-        if at[0] != 0x0a or at[1] > 127 or at[1] + 9 > size:
-            return NULL
-        end, key = at + size, Span(at + 2, at[1])
-        at += 2 + key.size
-        if at[0] != 0x12:
-            return NULL
-        at = after_length(at, end)
-        if at == NULL or (at[0] != 0x12 and at[0] != 0x1a):
-            return NULL
-        kind = at[0] >> 3
-        at = after_length(at, end)
-        if at == NULL or at[0] != 0x0a:
-            return NULL
-        at = after_length(at, end)
-        if at == NULL or self.find(key, False, &track) != OK:
-            return NULL
-        if track == NULL or not track.wanted:
-            return end
-        if track.kinds.data == NULL or track.kinds.data[row] != ABSENT:
-            return NULL
-        self.look_ahead(kind, row)
-        values = &track.values[kind]
-        before = values.size
-        if kind == FLOAT_LIST:
-            if (end - at) & 3 or not reserve(values, end - at):
-                return NULL
-            memcpy(values.data + before, at, end - at)
-            values.size += end - at
-            track.header, track.floats = Span(start, at - start), end - at
-        elif read_varints(at, end, values) != OK:
-            values.size = before
-            return NULL
-        track.kinds.data[row] = kind
-        (<int32_t*>track.counts.data)[row] = (values.size - before) >> kind
-        return end
-
     cdef Status read_record(self, Span span, int64_t row, bint has_lists) noexcept nogil:
         cdef Cursor entries, entry, record = Cursor(span.start, span.start + span.size)
         cdef uint64_t part, tag
-        cdef const uint8_t* after
         cdef Status status
         self.previous = -1
         if span.size > MAX_RECORD:
@@ -467,13 +359,6 @@ cdef class Decoder:
                 self.strangers += 1
                 continue
             while entries.at != entries.end:
-                if part == 0x0a:
-                    after = self.read_repeats(entries.at, entries.end, row)
-                    if after == entries.at:
-                        after = self.read_usual(entries.at, entries.end, row)
-                    if after != NULL:
-                        entries.at = after
-                        continue
                 if not read_field(&entries, &tag, &entry):
                     return MALFORMED
                 if tag != 0x0a:

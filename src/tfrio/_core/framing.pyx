@@ -136,6 +136,25 @@ def frame(payloads, allocate=None):
     return data, offsets, crcs
 
 
+def cell_rows(const int64_t[:] offsets, int64_t records, int64_t shift, int64_t low, int64_t step):
+    """Pack the (number, offset) of the first record at or after `low`, `low + step` and so on.
+
+    `offsets` are consecutive records' starts and then their end. With `shift` added, they are
+    offsets in a file, which has so many `records` before them.
+    """
+    cdef int64_t i = 0, last = offsets.shape[0] - 1
+    cdef uint8_t row[16]
+    cdef bytearray rows = bytearray()
+    while last >= 0 and step > 0 and low < offsets[last] + shift:
+        while offsets[i] + shift < low:
+            i += 1
+        store64(row, records + i)
+        store64(row + 8, offsets[i] + shift)
+        rows += row[:16]
+        low += step
+    return rows
+
+
 def scan(const uint8_t[::1] data, uint32_t digest):
     """Check records from the start of `data` for as long as they are whole and good.
 

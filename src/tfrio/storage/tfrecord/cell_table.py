@@ -40,12 +40,10 @@ class CellTableBuilder:
 
     def add(self, offsets: Array) -> None:
         """More records: where each starts in some buffer, and then where the last one ends."""
-        shift = self._size - int(offsets[0])
-        self._size = int(offsets[-1]) + shift
-        if (low := len(self._rows) // 16 * CELL_BYTES) < self._size:
-            firsts = offsets.searchsorted(np.arange(low, self._size, CELL_BYTES) - shift)
-            rows = np.stack([firsts + self._records, offsets[firsts] + shift], axis=1)
-            self._rows += rows.astype("<i8").tobytes()
+        shift, low = self._size - offsets.item(0), len(self._rows) // 16 * CELL_BYTES
+        self._size = offsets.item(-1) + shift
+        if low < self._size:
+            self._rows += framing.cell_rows(offsets, self._records, shift, low, CELL_BYTES)
         self._records += len(offsets) - 1
 
     def dumps(self, shard: Shard) -> bytes | None:
