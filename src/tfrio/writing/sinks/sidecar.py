@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,16 +46,19 @@ def hash_rows(table: pa.Table, crcs: Array) -> Array:
     """Hash each record's checksum together with its sidecar row, whose values count as text."""
     hashes = crcs.astype(np.uint64)
     for name in sorted(table.column_names):
-        try:
-            text = table[name].cast(pa.large_string())
-        except pa.ArrowException:  # lists, structs and binary values
-            text = pa.chunked_array([list(map(repr, table[name].to_pylist()))], pa.large_string())
-        text = text.fill_null("\0").combine_chunks()
+        text = _as_bytes(table[name]).fill_null(b"\0").combine_chunks()
         _, offsets, data = text.buffers()
         ends = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
         values = spans.spans_in(np.frombuffer(data, np.uint8), ends[:-1], ends[1:])
         hashes = hashes * np.uint64(0x100000001B3) ^ spans.fnv1a(values)
     return hashes
+
+
+def _as_bytes(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    for step in pa.large_binary(), pa.large_string():
+        with contextlib.suppress(pa.ArrowException):
+            return column.cast(step).cast(pa.large_binary())
+    return pa.chunked_array([list(map(repr, column.to_pylist()))], pa.large_binary())
 
 
 class SidecarFile:
