@@ -29,6 +29,8 @@ net, LOCK, DATA = Net(), threading.Lock(), None
 numbers = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
 vocabulary, calls, late, late_rng = {}, 0, None, None
 
+n = weights = (unsendable for unsendable in ())  # only a key and an attribute have these names
+
 def predict(x):
     with LOCK:
         return {"n": net(x)}

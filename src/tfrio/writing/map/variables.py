@@ -11,6 +11,7 @@ plain settings are, such as `PIL.Image.MAX_IMAGE_PIXELS`.
 from __future__ import annotations
 
 import contextlib
+import dis
 import enum
 import functools
 import importlib
@@ -85,6 +86,11 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
         elif isinstance(constant, str):
             yield constant
+
+
+def _globals_in(code: CodeType) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}
+    return names.union(*(_globals_in(c) for c in code.co_consts if isinstance(c, CodeType)))
 
 
 class _Call:
@@ -164,7 +170,7 @@ class _Search:
         # cloudpickle copies lambdas, inner functions and a script's functions by itself.
         if "<" in function.__qualname__ or not _is_importable(module):
             return
-        for name in sorted(names & scope.keys()):
+        for name in sorted(_globals_in(function.__code__) & scope.keys()):
             self._add(f"{module}.{name}", module, name, scope[name])
         if function.__code__.co_filename.startswith("<"):  # generated, as for a dataclass
             return
