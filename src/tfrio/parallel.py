@@ -1,4 +1,4 @@
-"""The ordered map: work on any executor, results in order, and a bound on what is in flight.
+"""Run work on threads, with results in order and a bound on what is in flight.
 
 Ctrl-C can raise between any two steps of the main thread, cleanup included, and a fork copies
 objects without their threads. So the pool here shares no lock with its caller, as those of
@@ -39,7 +39,7 @@ _END: Any = object()
 
 
 def forked(owner: int) -> TfrioError:
-    """The error for an iterator that is used in a child of the process that started it."""
+    """Make the error for an iterator that is used in a child of the process that started it."""
     return TfrioError(
         f"this iterator was started in process {owner}, and its threads did not survive the "
         "fork; start a new iterator in this process"
@@ -83,7 +83,7 @@ class Work(Generic[Result]):
         return True
 
     def done(self) -> bool:
-        """Whether the call has ended, or was cancelled."""
+        """Tell whether the call has ended, or was cancelled."""
         return self._done
 
     def wait(self, seconds: float) -> None:
@@ -176,7 +176,7 @@ def _current_pool() -> _Pool | None:
 
 
 def is_abandoned() -> bool:
-    """Whether this is a pool's thread, and nobody wants the result of its work any more."""
+    """Tell whether this is a pool's thread whose result nobody wants any more."""
     pool = _current_pool()
     while pool is not None and not (pool.closed or pool.is_exiting):
         pool = pool.parent
@@ -185,7 +185,7 @@ def is_abandoned() -> bool:
 
 @atexit.register
 def _finish_work() -> None:
-    """A daemon thread that the interpreter stops in native code can abort the process."""
+    """Wait for running work: stopping a daemon thread in native code can abort the process."""
     for worker in threading.enumerate():
         if isinstance(worker, _Worker):
             worker.pool.is_exiting = True
@@ -217,7 +217,7 @@ class Threads:
         self._pool: _Pool | None = None
 
     def submit(self, function: Callable[..., Result], /, *args: Any) -> Work[Result]:
-        """As `Executor.submit`. If no thread can be started, the call is made in this one."""
+        """Start a call. If no thread can be started, make it in this one."""
         pool = self._pool
         if pool is None or pool.closed or pool.pid != os.getpid():
             pool = self._pool = _Pool(self)
@@ -295,7 +295,7 @@ class _Pending:
         self.weight += weight
 
     def wait(self) -> None:
-        """For the first, doing meanwhile tasks that no thread has started."""
+        """Wait for the first task, and meanwhile do those that no thread has started."""
         if self._pid != os.getpid():
             self._take_over()
         for work, *_ in self.entries if self._helps else ():
@@ -305,7 +305,7 @@ class _Pending:
         self.entries[0][0].exception()
 
     def _take_over(self) -> None:
-        """In a forked child, the tasks that the parent's threads had are done again."""
+        """Redo, in a forked child, the tasks that the parent's threads had."""
         if not self._helps:
             raise forked(self._pid)
         for entry in self.entries:
@@ -335,7 +335,7 @@ def ordered_map(
     is_light: Callable[[Task], bool] | None = None,
     enough: float = math.inf,
 ) -> Generator[Result, None, None]:
-    """`map`, with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
+    """Map with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
 
     More than `enough` are started only while they weigh little.
 
@@ -396,7 +396,7 @@ class Workers(Threads):
         weigh: Callable[[Task], int] | None = None,
         depth: int | None = None,
     ) -> Generator[Result, None, None]:
-        """The ordered map. One map may draw its tasks from another."""
+        """Map in order on these threads. One map may draw its tasks from another."""
         executor, depth = self if self.count else None, depth or 2 * self.count + 4
         try:
             yield from ordered_map(
@@ -420,7 +420,7 @@ def thread_map(
     weigh: Callable[[Task], int] | None = None,
     is_light: Callable[[Task], bool] | None = None,
 ) -> Generator[Result, None, None]:
-    """The ordered map on threads that end with it.
+    """Map in order, on threads that end with the map.
 
     The consumer is one of the workers: with more threads than cores, they wait on each other.
     """
@@ -433,7 +433,7 @@ def thread_map(
 
 
 def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, None]:
-    """The same items, made ahead of time by a thread that stops when this generator is closed."""
+    """Make the items ahead of time, in a thread that stops when this generator is closed."""
     threads, owner = Threads(1, patience=5), os.getpid()
     ahead: collections.deque[Work[Result]] = collections.deque()
     ended = False

@@ -1,4 +1,4 @@
-"""Records to columns. Compiled because it visits every value of every record.
+"""Decode any records to flat values by key. Compiled because it visits every value.
 
 It needs no schema: it reports what each record holds under each key, and Python decides what that
 means. It follows the protobuf runtime: repeated messages merge, the last of a repeated key or kind
@@ -99,7 +99,7 @@ cdef inline bint filled(Growable* buffer, int64_t size, int byte) noexcept nogil
 
 
 cdef inline bint all_equal(const uint8_t* items, int64_t count, int width) noexcept nogil:
-    """Whether there are items, and each is like the next."""
+    """Tell whether there are items, and each is like the next."""
     return count > 0 and memcmp(items, items + width, (count - 1) * width) == 0
 
 
@@ -260,7 +260,7 @@ cdef class Decoder:
         return OK
 
     cdef inline void look_ahead(self, int kind, int64_t row) noexcept nogil:
-        """Thousands of tracks do not fit the cache, so fetch one that is about to be needed."""
+        """Prefetch a track that is about to be needed, since thousands do not fit the cache."""
         cdef const Track* track
         if self.count > CACHED_TRACKS and self.previous + TRACKS_AHEAD < self.count:
             track = self.track(self.previous + TRACKS_AHEAD)

@@ -1,4 +1,4 @@
-"""Record framing and its checksums. Compiled because it touches every byte of every file.
+"""Frame records and check their checksums. Compiled because it touches every byte.
 
     | length: u64 | masked CRC32C of the length: u32 | payload | masked CRC32C of the payload: u32 |
 """
@@ -65,12 +65,12 @@ cdef uint32_t extend_crc(uint32_t crc, const uint8_t* data, int64_t size) noexce
 
 
 def joined_crc(uint32_t first, uint32_t second, uint64_t second_size):
-    """The checksum of two strings end to end, from the checksum of each."""
+    """Compute the checksum of two strings end to end, from the checksum of each."""
     return crc_skip(first, second_size) ^ second
 
 
 def crc32c(const uint8_t[::1] data, uint32_t start=0, *, bint portable=False):
-    """The checksum of `data`, continuing from `start`."""
+    """Compute the checksum of `data`, continuing from `start`."""
     cdef uint32_t crc = ~start
     with nogil:
         if portable:
@@ -83,7 +83,7 @@ def crc32c(const uint8_t[::1] data, uint32_t start=0, *, bint portable=False):
 cdef void payload_crcs(
     const uint8_t* data, const int64_t* offsets, int64_t count, uint32_t* crcs
 ) noexcept nogil:
-    """The masked checksums of consecutive records' payloads."""
+    """Compute the masked checksums of consecutive records' payloads."""
     cdef const uint8_t* starts[3]
     cdef size_t sizes[3]
     cdef int64_t i, j, in_threes = count - count % 3
@@ -207,7 +207,7 @@ def scan(const uint8_t[::1] data, uint32_t digest):
 
 
 def first_damaged(const uint8_t[::1] data, const int64_t[:] starts, const int64_t[:] ends):
-    """The first index at which `data[starts[i]:ends[i]]` is not exactly one good record, or -1."""
+    """Find the first `data[starts[i]:ends[i]]` that is not exactly one good record, or -1."""
     cdef int64_t i, size
     cdef const uint8_t* record
     for i in range(min(starts.shape[0], ends.shape[0])):
@@ -236,7 +236,7 @@ cdef int64_t first_header(const uint8_t* data, int64_t size) noexcept nogil:
 
 
 def find_header(const uint8_t[::1] data):
-    """The first offset that holds a length and its right checksum, or -1."""
+    """Find the first offset that holds a length and its right checksum, or -1."""
     cdef int64_t found
     with nogil:
         found = first_header(&data[0], data.shape[0])
@@ -259,7 +259,7 @@ cdef inline uint32_t register_at(
 cdef uint32_t mismatch(
     const uint8_t* data, const uint32_t* marks, int64_t record, int64_t size
 ) noexcept nogil:
-    """The payload's checksum xor the stored one: zero for a good record."""
+    """Return the payload's checksum xor the stored one, which is zero for a good record."""
     cdef int64_t start = record + HEADER
     cdef uint32_t crc
     if size < 8 * MARK:
@@ -271,7 +271,7 @@ cdef uint32_t mismatch(
 
 
 cdef bint one_byte_explains(uint32_t difference, int64_t size) noexcept nogil:
-    """Whether one changed payload byte gives this mismatch: run the register backwards."""
+    """Tell whether one changed byte gives this mismatch, by running the register backwards."""
     cdef int64_t bit
     for bit in range(1, 8 * size + 1):
         difference = (difference ^ CRC_POLYNOMIAL) << 1 | 1 if difference >> 31 else difference << 1
@@ -283,7 +283,7 @@ cdef bint one_byte_explains(uint32_t difference, int64_t size) noexcept nogil:
 cdef int64_t size_despite_header(
     const uint8_t* data, const uint32_t* marks, int64_t record, int64_t total
 ) noexcept nogil:
-    """The size of a record whose payload is good and whose length is at most a bit off, or -1."""
+    """Find the size of a record with a good payload and a length at most a bit off, or -1."""
     cdef int bit
     cdef int64_t size
     for bit in range(33):

@@ -1,4 +1,4 @@
-"""Strings and integers to bins, as Keras's Hashing layer does it.
+"""Hash strings and integers to bins, as Keras's Hashing layer does.
 
 Compiled because it reads every byte. Strings are spans, so they are hashed where they lie in the
 records, and the GIL is free meanwhile.

@@ -144,14 +144,14 @@ cdef object empty(int64_t count, object dtype):
 
 
 cdef object new_array(int64_t count, object dtype):
-    """An uninitialised array that owns its memory, as one that users keep should."""
+    """Allocate an array that owns its memory, as one that users keep should."""
     cdef cnp.npy_intp length = count
     Py_INCREF(dtype)
     return PyArray_NewFromDescr(cnp.ndarray, dtype, 1, &length, NULL, NULL, 0, NULL)
 
 
 cdef object output(int64_t size, object allocate):
-    """Bytes to be filled: from `allocate(size)`, or from here if that is None."""
+    """Allocate bytes by `allocate(size)`, or from here if that is None."""
     if allocate is None:
         return empty(size, BYTE)
     array = allocate(size)
@@ -161,7 +161,7 @@ cdef object output(int64_t size, object allocate):
 
 
 cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL:
-    """The memory of a contiguous array, checked to hold `count` items of this size."""
+    """Return the memory of a contiguous array, checked to hold `count` items of this size."""
     cdef cnp.ndarray checked = <cnp.ndarray?>array
     if (
         array is None
@@ -174,5 +174,5 @@ cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL:
 
 
 def allocate(int64_t size):
-    """An uninitialised uint8 array."""
+    """Allocate an uninitialised uint8 array."""
     return empty(size, BYTE)

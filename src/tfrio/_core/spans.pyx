@@ -39,7 +39,7 @@ def spans_in(
     uint8_t head=0,
     uint8_t tail=0,
 ):
-    """The spans `data[starts[i] + head : ends[i] - tail]`."""
+    """Make the spans `data[starts[i] + head : ends[i] - tail]`."""
     cdef int64_t i, start, end, count = starts.shape[0]
     if ends.shape[0] != count:
         raise ValueError("starts and ends differ in length")
@@ -66,7 +66,7 @@ ctypedef fused Offset:
 
 
 def spans_between(const uint8_t[::1] data, const Offset[::1] offsets, valid):
-    """The spans `data[offsets[i] : offsets[i + 1]]`, but empty wherever `valid` is False."""
+    """Make the spans `data[offsets[i] : offsets[i + 1]]`, but empty where `valid` is False."""
     cdef int64_t i, start, size, count = offsets.shape[0] - 1
     cdef uint64_t limit = data.shape[0]
     cdef bint outside = False
@@ -84,7 +84,7 @@ def spans_between(const uint8_t[::1] data, const Offset[::1] offsets, valid):
 
 
 def spans_of_rows(cnp.ndarray rows not None):
-    """A span for each row of an array whose rows are contiguous, however far apart they are."""
+    """Make a span for each row of an array whose rows are contiguous, however far apart."""
     cdef int64_t i, count = len(rows)
     result = empty(count, SPAN)
     if count == 0:
@@ -116,7 +116,7 @@ def join(source):
 
 
 cdef void copy_strings(const Span* spans, int64_t count, uint8_t* out) noexcept nogil:
-    """Strings that already lie end to end are copied together."""
+    """Copy strings, in one call for those that already lie end to end."""
     cdef int64_t i
     cdef Span run = Span(NULL, 0)
     for i in range(count + 1):
@@ -131,7 +131,7 @@ cdef void copy_strings(const Span* spans, int64_t count, uint8_t* out) noexcept 
 
 
 def offsets_within(source, const uint8_t[::1] data):
-    """If the strings are `data`, end to end, their int32 offsets in it. Otherwise None."""
+    """Return the strings' int32 offsets if they are `data`, end to end. Otherwise None."""
     cdef int64_t i, count = source.size, total = 0
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
     cdef size_t strays = 0, start = <size_t>&data[0]
@@ -169,7 +169,7 @@ cdef object to_object(Span span, bint text):
 
 
 def to_objects(source, bint text):
-    """A list of str or of bytes."""
+    """Make a list of str or of bytes."""
     cdef int64_t i, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
     return [to_object(spans[i], text) for i in range(count)]
@@ -241,7 +241,7 @@ def to_object_array(source, bint text):
 
 
 def first_invalid_utf8(source):
-    """The index of the first string that is not UTF-8, or -1."""
+    """Find the first string that is not UTF-8, or -1."""
     cdef int64_t i = 0, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
     cdef int ascii_only
@@ -254,7 +254,7 @@ def first_invalid_utf8(source):
 
 
 def fnv1a(source):
-    """The 64-bit FNV-1a hash of each string."""
+    """Compute the 64-bit FNV-1a hash of each string."""
     cdef int64_t i, j, count = source.size
     cdef uint64_t state
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)

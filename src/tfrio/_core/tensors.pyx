@@ -1,4 +1,4 @@
-"""TensorProtos to arrays, as `tf.io.parse_tensor` reads them. Compiled as it runs per record.
+"""Parse TensorProtos as `tf.io.parse_tensor` does. Compiled because it runs for each record.
 
     08 dtype  12 size { 12 size { 08 length } ... }  22 size little-endian values
 
@@ -101,7 +101,7 @@ cdef Problem read_typed(Cursor message, Layout layout, Growable* values) noexcep
 
 
 cdef Problem read_packed_strings(Cursor content, int64_t count, Growable* values) noexcept nogil:
-    """All the lengths, then all the bytes."""
+    """Read all the lengths, and then all the bytes."""
     cdef Cursor body, lengths = content
     cdef uint64_t length
     cdef Span span

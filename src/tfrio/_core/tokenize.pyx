@@ -181,7 +181,7 @@ cdef class Table:
         return 0
 
     cdef inline Slot* probe(self, Slot key, const uint8_t* token, size_t size) noexcept nogil:
-        """The token's slot, or the free one where it belongs."""
+        """Find the token's slot, or the free one where it belongs."""
         cdef size_t at = self.home(key)
         cdef const int64_t* span
         cdef Slot* slot
@@ -199,7 +199,7 @@ cdef class Table:
             at = (at + 1) & ((<size_t>1 << self.bits) - 1)
 
     cdef inline int64_t add(self, const uint8_t* token, size_t size) except -1 nogil:
-        """The position of a token, which is appended if it is new."""
+        """Return the position of a token, and append it if it is new."""
         cdef Slot key = _key(token, size)
         cdef Slot* slot = self.probe(key, token, size)
         cdef int64_t end
@@ -254,7 +254,7 @@ cdef class Vocabulary:
         self.nbytes += self.table.text.memory.size + self.table.offsets.memory.size
 
     cdef inline int64_t known(self, Slot key, const uint8_t* token, size_t size) noexcept nogil:
-        """The id of a token, or -1."""
+        """Return the id of a token, or -1."""
         cdef int64_t entry = self.table.probe(key, token, size).entry
         return entry - 1 + (self.buckets if entry > self.masked else 0)
 
@@ -315,7 +315,7 @@ cdef class Tokens:
 
 
 cdef inline size_t _character(const uint8_t* s, size_t size, bint* valid) noexcept nogil:
-    """The length of the UTF-8 character at `s`, or of the longest start of one that is there."""
+    """Measure the UTF-8 character at `s`, or the longest start of one that is there."""
     cdef uint8_t lead = s[0], low = 0x80, high = 0xbf
     cdef size_t at = 1, length = 2 if lead < 0xe0 else 3 if lead < 0xf0 else 4
     if not 0xc2 <= lead <= 0xf4:
@@ -506,7 +506,7 @@ cdef class Tokenizer:
                     memset(&out[row, done], 0, 8 * (length - done))
 
     def ragged(self, Vocabulary vocabulary not None, spans, nulls, limit=None):
-        """All rows' ids end to end, at most `limit` of each, and each row's number of them."""
+        """Return all rows' ids end to end, at most `limit` of each, and each row's count."""
         cdef Rows rows = Rows(spans, nulls)
         cdef Tokens tokens = Tokens()
         cdef Buffer ids = Buffer()
@@ -527,7 +527,7 @@ cdef class Tokenizer:
         return ids.take(np.int64), result
 
     def count(self, spans, nulls, const int64_t[::1] weights=None):
-        """The distinct n-grams, as data and offsets, and how often each occurs.
+        """Return the distinct n-grams, as data and offsets, and how often each occurs.
 
         A row counts `weights[row]` times, which is how earlier counts are merged.
         """

@@ -1,4 +1,4 @@
-"""Serialized records to columns: first to flat cells, then into the shapes that features have."""
+"""Decode any records to columns: first to flat values by key, then into the features' shapes."""
 
 from __future__ import annotations
 
@@ -49,11 +49,11 @@ class Track(NamedTuple):
     steps: Array | None  # for each row, or -1, if this is a feature list
 
     def first_row(self) -> int:
-        """The first row that has the key."""
+        """Find the first row that has the key."""
         return int((self.kinds != ABSENT if self.steps is None else self.steps >= 0).argmax())
 
     def row_of(self, cell: int) -> int:
-        """The row that a cell belongs to."""
+        """Find the row that a cell belongs to."""
         if self.steps is None:
             return cell
         return int(np.searchsorted(splits_from(self.steps.clip(0)), cell, "right")) - 1
@@ -92,7 +92,7 @@ def parse(payloads: Array, wanted: Sequence[str] | None = None) -> dict[str, Tra
 
 
 def _rows_without_lists(tracks: Iterable[Track], rows: int) -> Array:
-    """The numbers of the rows that hold no list of values, not even an empty one."""
+    """Find the rows that hold no list of values, not even an empty one."""
     bare = np.ones(rows, bool)
     for track in tracks:
         listed = (track.kinds != ABSENT) & (track.kinds != NO_KIND)
@@ -127,7 +127,7 @@ def _refuse_other_messages(payloads: Array, rows: Array) -> None:
 
 
 def _is_empty_example(record: Array) -> bool:
-    """Whether a record with no values is an Example, up to any unknown fields at its end."""
+    """Tell whether a record with no values is an Example, ignoring unknown fields at its end."""
     if not native.decode(record)[2]:
         return True
     (data,) = spans.to_objects(record, False)
@@ -141,7 +141,7 @@ def _is_empty_example(record: Array) -> bool:
 
 
 def count_features(payloads: Array) -> int:
-    """How many the first record has. What is wrong with it is left for decoding to report."""
+    """Count the first record's features. If it is malformed, decoding reports that later."""
     return len(native.decode(payloads[:1].copy())[3])
 
 
@@ -154,7 +154,7 @@ def layout_of(payloads: Array) -> tuple[tuple[bytes, int, int | None], ...] | No
 
 
 def absent(rows: int, sequence: bool) -> Track:
-    """The track of a key that no record has."""
+    """Make the track of a key that no record has."""
     cells = 0 if sequence else rows
     steps = np.full(rows, -1, np.int32) if sequence else None
     kinds, counts = np.zeros(cells, np.uint8), np.zeros(cells, np.int32)
@@ -162,7 +162,7 @@ def absent(rows: int, sequence: bool) -> Track:
 
 
 def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None = None) -> Cells:
-    """The cells of a track. Lists of any kind are converted if `convert_to` is given."""
+    """Undo a track's encoding. Lists of any kind are converted if `convert_to` is given."""
     valid = None
     if track.steps is None and track.seen & (1 << ABSENT | (not stored._unset_is_empty) << NO_KIND):
         valid = track.kinds != ABSENT
@@ -204,7 +204,7 @@ def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None
 def _listed_values(
     track: Track, dtype: str | None, owners: object, convert_to: str | None
 ) -> Column:
-    """The values of all cells. Empty lists may be of any kind."""
+    """Join the values of all cells. Empty lists may be of any kind."""
     if not track.values:
         return Column(None, np.zeros(0, np.int64))
     columns = {
@@ -234,14 +234,14 @@ def _listed_values(
 
 
 def as_times(cells: Cells, dtype: str) -> Cells:
-    """Integers as the times that they count, so that a cast to another unit converts them."""
+    """Read integers as the times that they count, so that a cast converts their unit."""
     if cells.flat.dtype != "int64":
         return cells
     return cells._replace(flat=cast(cells.flat, dtype))
 
 
 def to_column(cells: Cells, feature: Feature) -> Column:
-    """The cells in the feature's dtype and shape, with its default for nulls."""
+    """Give the cells the feature's dtype and shape, and its default for nulls."""
     assert feature.dtype is not None
     track, steps = cells.track, cells.track.steps
     if feature.sequence != (steps is not None):
@@ -262,7 +262,7 @@ def to_column(cells: Cells, feature: Feature) -> Column:
 
 
 def is_filler(default: Column) -> bool:
-    """Whether a default is the zeros, or the empty strings, that a null row already holds."""
+    """Tell whether a default is the zeros, or the empty strings, that a null already holds."""
     # A default is often one value broadcast over a shape.
     values = default.values[tuple(slice(None if step else 1) for step in default.values.strides)]
     values = span_sizes(values) if default.is_spans else values
@@ -270,7 +270,7 @@ def is_filler(default: Column) -> bool:
 
 
 def with_default(column: Column, feature: Feature) -> Column:
-    """The column with the feature's default in place of each null."""
+    """Put the feature's default in place of each null."""
     if feature.default is None or column.valid is None:
         return column
     default = default_column(feature)
@@ -358,7 +358,7 @@ def _array_by_array(cells: Cells, flat: Column) -> Column:
 
 
 def default_column(feature: Feature) -> Column:
-    """One row that holds the feature's default."""
+    """Make a column of one row, which holds the feature's default."""
     assert feature.dtype is not None
     try:
         given = np.array(feature.default, object if feature.dtype in dtypes.TEXT else None)
@@ -394,7 +394,7 @@ def default_column(feature: Feature) -> Column:
 
 
 def named(name: str, error: RowError) -> RowError:
-    """The same error, about this feature."""
+    """Add the feature's name to an error."""
     return RowError(error.problem, error.row, error.feature or name)
 
 

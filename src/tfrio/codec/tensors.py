@@ -1,4 +1,4 @@
-"""The "raw" and "tensor" encodings: arrays inside bytes values."""
+"""Encode and decode "raw" and "tensor" features, which are arrays inside bytes values."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _PROBLEMS = {
 
 
 def tensor_dtype(dtype: str) -> str:
-    """The dtype that TensorFlow knows these values by."""
+    """Return the dtype that TensorFlow knows these values by."""
     return "bytes" if dtype == "string" else "int64" if dtypes.is_time(dtype) else dtype
 
 
@@ -62,7 +62,7 @@ def _header(dtype: str, shape: tuple[int, ...], nbytes: int) -> bytes:
 
 
 def to_raw(column: Column) -> Column:
-    """Each row's bytes, in place if the row is contiguous."""
+    """Turn each row into its bytes, without a copy if the row is contiguous."""
     values = column.values
     if not (values if column.splits else values[:1]).flags.c_contiguous:
         values = np.ascontiguousarray(values)
@@ -75,7 +75,7 @@ def to_raw(column: Column) -> Column:
 
 
 def to_tensors(column: Column) -> Column:
-    """Each row as `tf.io.serialize_tensor` gives it."""
+    """Serialize each row as `tf.io.serialize_tensor` does."""
     assert column.dtype is not None
     inner = column.values.shape[1:]
     if column.splits:
@@ -102,7 +102,7 @@ def to_tensors(column: Column) -> Column:
 
 
 def from_raw(strings: Array, dtype: str) -> tuple[Array, Array]:
-    """The values in these byte strings, end to end, and how many each held."""
+    """Return the values in these byte strings, end to end, and how many each held."""
     target = dtypes.storage(dtype)
     counts, spare = np.divmod(span_sizes(strings), target.itemsize)
     if spare.any():
@@ -114,7 +114,7 @@ def from_raw(strings: Array, dtype: str) -> tuple[Array, Array]:
 
 
 def from_tensors(protos: Array, dtype: str | None) -> tuple[str, Array, Array, Array, Array]:
-    """The dtype, the values end to end, and each tensor's size, rank and dimensions."""
+    """Parse tensors into a dtype, their values, and each one's size, rank and dimensions."""
     name = tensor_dtype(dtype or "float32")
     number, field, fixed = _PROTO[name]
     itemsize = 2 if name == "bfloat16" else dtypes.storage(name).itemsize

@@ -1,4 +1,4 @@
-"""Columns as users see them in NumPy: arrays, masked arrays, `Ragged`, and single rows."""
+"""Convert columns to what users get: arrays, masked arrays, `Ragged`, and single rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One file of a dataset: its records in order, or by number."""
+"""`DataFile`: one file of a dataset, its count, and where its records start."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def open_cache(cache_dir: object, cache_limit: object) -> Cache | None:
 
 
 def fit_in_cache(files: Sequence[DataFile]) -> bool:
-    """Whether a cache can hold all of these files that are remote."""
+    """Tell whether a cache can hold all of these files that are remote."""
     entries = [file.cached for file in files if file.size and file.file.is_remote]
     cached = {entry.data_path: entry for entry in entries if entry is not None}.values()
     total = sum(entry.whole_bytes for entry in cached)
@@ -166,13 +166,13 @@ class DataFile:
         self.known_count = count
 
     def first_record_bytes(self) -> float:
-        """The average size of the first few records."""
+        """Measure the average size of the first few records."""
         with contextlib.closing(self.blocks(_SAMPLE_BYTES, read_ahead=False)) as blocks:
             block = next(blocks, None)
         return 0.0 if block is None else float((block.ends - block.starts).mean())
 
     def count(self) -> int:
-        """The number of records, by reading them if need be."""
+        """Count the records, by reading them if need be."""
         if self.listed_count is None and self.saved_index() is None:
             for _ in self.blocks():
                 pass
@@ -242,7 +242,7 @@ class DataFile:
     def parallel_blocks(
         self, workers: Workers, large_keys: tuple[bytes, ...] = ()
     ) -> Generator[Block, None, None] | None:
-        """All the records, read by every worker; None if the file must be read from its start."""
+        """Read all the records on every worker. None if the file must be read from its start."""
         origin = (self.native or block_table.load(self.file)) if self.may_be_parallel else None
         if origin is None:
             return None
@@ -397,7 +397,7 @@ class DataFile:
             yield from salvaged_blocks(self.file, stream, report, block_bytes)
 
     def saved_index(self) -> Array | None:
-        """The index, if it has already been built."""
+        """Return the index, if it has already been built."""
         with self.lock:
             if self._bounds is None and not self._looked:
                 self._keep_index(index.load(self.file, self._index_dir, self.skip_damage))
@@ -405,7 +405,7 @@ class DataFile:
             return self._bounds
 
     def index(self, blocks: Iterable[Block] | None = None) -> Array:
-        """Where each record starts and ends. It is built, from `blocks` if given, if need be."""
+        """Return where each record starts and ends, and build that index if need be."""
         if self._bounds is None:
             with self.lock:
                 if self._bounds is None:
@@ -425,7 +425,7 @@ class DataFile:
             self._bounds = bounds
 
     def fetch(self, rows: Array) -> Iterator[Block]:
-        """The records with these numbers, which must be sorted and distinct."""
+        """Read the records with these numbers, which must be sorted and distinct."""
         bounds = self.index()
         starts, ends = bounds[rows, 0], bounds[rows, 1]
         breaks = np.flatnonzero(starts[1:] - ends[:-1] > _NEARBY_BYTES) + 1

@@ -25,7 +25,7 @@ class Origins(NamedTuple):
     numbers: Array  # within the file, or UNKNOWN
 
     def place(self, row: int) -> str:
-        """Names one of the records, for an error."""
+        """Name one of the records, for an error."""
         number = None if self.numbers[row] == UNKNOWN else int(self.numbers[row])
         return record_name(self.names[self.files[row]], number, int(self.offsets[row]))
 
@@ -84,7 +84,7 @@ class Payloads:
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> Payloads:
-        """All the records of these blocks."""
+        """Take all the records of these blocks."""
         parts = [block.payloads() for block in blocks] or [np.zeros(0, spans.SPAN)]
         return cls(parts[0] if len(parts) == 1 else np.concatenate(parts), blocks)
 
@@ -118,19 +118,19 @@ class Payloads:
         return int(self.spans.view(np.int64)[1::2].sum())
 
     def take(self, rows: Array) -> Payloads:
-        """Some of the records."""
+        """Choose some of the records, in any order."""
         return Payloads(self.spans.take(rows), self.owners)
 
     def slice(self, start: int, stop: int) -> Payloads:
-        """Some of the records."""
+        """Choose some consecutive records."""
         return Payloads(self.spans[start:stop], self.owners)
 
     def place(self, row: int) -> str:
-        """Names one of the records, for an error."""
+        """Name one of the records, for an error."""
         return self.take(np.array([row])).origins().place(0)
 
     def origins(self) -> Origins:
-        """Where each record is stored."""
+        """Find where each record is stored."""
         addresses = _addresses(self.spans)
         owners = [o for o in self.owners if len(o.spans if isinstance(o, Buffer) else o.starts)]
         owners.sort(key=_first_address)
@@ -149,7 +149,7 @@ class Payloads:
         return Origins(names, files, offsets, numbers)
 
     def copied(self) -> Payloads:
-        """The records in a buffer of their own, so that a few do not keep many others in memory."""
+        """Copy the records, so that a few do not keep many others in memory."""
         # With their headers, so that even empty records have distinct addresses.
         headed = self.spans.view(np.int64).reshape(-1, 2) + np.array([-HEADER_BYTES, HEADER_BYTES])
         data, edges = spans.join(headed.reshape(-1).view(spans.SPAN))

@@ -1,4 +1,4 @@
-"""Random access: from numbers in a dataset to records in its files."""
+"""Map numbers in a dataset to records in its files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Index: TypeAlias = slice | range | ArrayLike
 
 
 def numbers_for(index: Index, count_to: Callable[[float], int]) -> Array | range:
-    """A slice, a mask or a list of indices as record numbers that exist.
+    """Turn a slice, a mask or a list of indices into record numbers that exist.
 
     Args:
         count_to: Gives the number of records, or any lower count that is beyond its argument.
@@ -51,14 +51,14 @@ def numbers_for(index: Index, count_to: Callable[[float], int]) -> Array | range
 
 
 def as_array(numbers: Array | range) -> Array:
-    """Record numbers as an array."""
+    """Turn a range of record numbers into an array."""
     if isinstance(numbers, range):
         return np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64)
     return numbers
 
 
 def take(numbers: Array | range, positions: Array) -> Array:
-    """`numbers[positions]`."""
+    """Index an array or a range by an array."""
     if isinstance(numbers, range):
         return np.asarray(positions * numbers.step + numbers.start)
     return numbers.take(positions)

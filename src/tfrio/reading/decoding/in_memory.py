@@ -1,4 +1,4 @@
-"""`decode`: serialized records that are already in memory, as an Arrow table."""
+"""Decode serialized records that are already in memory."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def decode(
     columns: str | Sequence[str] | None = None,
     workers: int | None = None,
 ) -> pa.Table:
-    """Serialized Examples or SequenceExamples as a `pyarrow.Table`.
+    """Decode serialized Examples or SequenceExamples to a `pyarrow.Table`.
 
     Args:
         records: An Arrow binary array, or any iterable of bytes.

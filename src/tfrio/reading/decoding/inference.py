@@ -1,4 +1,4 @@
-"""Inference when reading: what records with no manifest turn out to hold."""
+"""Note what the records hold, for features that no manifest describes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Observed:
     shapes: list[Shape | None] = dataclasses.field(default_factory=list)  # none, or the widest
 
     def add(self, cells: Cells) -> None:
-        """Raises RowError for values that cannot join the earlier ones."""
+        """Note more values. Raises RowError if they cannot join the earlier ones."""
         track, flat, counts = cells.track, cells.flat, cells.counts
         if self.present and self.sequence != (track.steps is not None):
             raise RowError("it is a context feature in some records and a feature list in others")
@@ -67,7 +67,7 @@ class Survey:
     def add(
         self, unpacked: Mapping[str, Cells | None], rows: int, converted: Container[str]
     ) -> None:
-        """None stands for a feature that was not chosen. Raises RowError if a kind changes."""
+        """Note more records, with None for a feature that was not chosen. Raises RowError."""
         self.rows += rows
         for name, cells in unpacked.items():
             self.names.add(name)

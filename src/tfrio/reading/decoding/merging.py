@@ -1,4 +1,4 @@
-"""How to read one feature, when several manifests and the user each describe it."""
+"""Settle how to read one feature, when several manifests and the user each describe it."""
 
 from __future__ import annotations
 
@@ -44,17 +44,17 @@ class SetField(NamedTuple):
 
 
 def holds_times(feature: Feature) -> bool:
-    """Whether the feature is known to be a date, a time or a duration."""
+    """Tell whether the feature is known to be a date, a time or a duration."""
     return feature.dtype is not None and dtypes.is_time(feature.dtype)
 
 
 def meaning(stored: Feature) -> tuple[str | None, str | None]:
-    """What decides the values that the stored bytes stand for."""
+    """Return what decides the values that the stored bytes stand for."""
     return stored.encoding, stored.dtype if stored.encoding or holds_times(stored) else None
 
 
 def _default_in(feature: Feature, dtype: str | None) -> object:
-    """A feature's default, for reading as `dtype`. A time that is a bare count gets its unit."""
+    """Convert a default for reading as `dtype`: a time that is a bare count gets its unit."""
     default = feature.default
     if default is None or dtype in (None, feature.dtype) or not holds_times(feature):
         return default

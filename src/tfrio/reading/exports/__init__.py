@@ -1,1 +1,1 @@
-"""A view in the forms that other libraries and tools take."""
+"""Export a view in the forms that other libraries and tools take."""

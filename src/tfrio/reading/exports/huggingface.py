@@ -1,4 +1,4 @@
-"""Records as a Hugging Face dataset."""
+"""Export records as a Hugging Face dataset."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def huggingface_dataset(table: pa.Table, schema: Schema) -> datasets.Dataset:
-    """The table, with a `ClassLabel` for each feature that has class names."""
+    """Wrap the table, with a `ClassLabel` for each feature that has class names."""
     library = require("datasets", "huggingface")
     features = library.Features.from_arrow_schema(table.schema)
     for name, feature in schema.items():
@@ -43,7 +43,7 @@ def _is_label(name: str, feature: Feature) -> bool:
 
 
 def _as_label(kind: object, label: datasets.ClassLabel) -> object:
-    """The same lists, if there are any, of labels."""
+    """Put the label in place of the integers, inside any lists."""
     import datasets
 
     if isinstance(kind, datasets.List):

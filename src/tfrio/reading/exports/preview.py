@@ -1,4 +1,4 @@
-"""A dataset's first records, for `tfrio head` and for notebooks."""
+"""Read a dataset's first records, for `tfrio head` and for notebooks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _small_reads(view: View) -> Generator[Payloads, None, None]:
 
 
 def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError | None]:
-    """The first records, and the damage that ended them early."""
+    """Return the first records, and any damage that ended them early."""
     found: list[Payloads] = []
     try:
         with contextlib.closing(_small_reads(view) if view.is_whole else view.stream()) as parts:
@@ -42,7 +42,7 @@ def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError |
 
 
 def preview(view: View, count: int, at: Sequence[int | slice] | None = None) -> Preview:
-    """Reads little further than the first `count` records, or just those `at` some positions."""
+    """Read little further than the first `count` records, or just those `at` some positions."""
     given, files, undecoded = view.reader.given, view.reader.files, None
     numbers: Sequence[int] = range(count)
     if at is not None:

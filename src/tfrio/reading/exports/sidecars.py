@@ -1,4 +1,4 @@
-"""`Dataset.sidecar`: the rows of the Parquet files that lie beside a view's shards."""
+"""Read the rows of the Parquet files that lie beside a view's shards."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tfrio.storage.stores.base import Location, changed
 
 
 def read_sidecars(view: View, columns: Sequence[str] | None) -> pa.Table:
-    """A row for each record. Only the sidecars of files that hold any of them are read."""
+    """Read a row for each record, from the sidecars of just the files that hold any."""
     reader = view.reader
     rows: dict[DataFile, Array | None] = dict.fromkeys(reader.files)
     order = None
@@ -58,7 +58,7 @@ def _take(table: pa.Table, rows: Array) -> pa.Table:
 
 
 def _sidecar_of(file: DataFile, columns: Sequence[str] | None, seen: set[str]) -> pa.Table:
-    """Adds the names of all its columns to `seen`."""
+    """Read one file's sidecar, and add the names of all its columns to `seen`."""
     place = find_sidecar(file.file)
     if place is None:
         raise TfrioError(f"{file.name} has no sidecar; write(sidecar=[...]) makes one")

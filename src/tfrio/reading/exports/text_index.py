@@ -1,4 +1,4 @@
-"""The text index that DALI and the `tfrecord` package read."""
+"""Write the text index that DALI and the `tfrecord` package read."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _index_places(files: Sequence[DataFile], where: Location | None) -> list[Loc
 
 
 def export_indexes(files: Sequence[DataFile], where: Location | None) -> list[str]:
-    """A line for each record: its offset and its size, framing included."""
+    """Write a line for each record: its offset and its size, framing included."""
     places = _index_places(files, where)
     names = [str(place) for place in places]
     if len(set(names)) < len({file.file.name for file in files}):

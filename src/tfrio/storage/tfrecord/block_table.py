@@ -61,7 +61,7 @@ class BlockTable:
         self._crcs = entries[:, 1]
 
     def read(self, offset: int, size: int) -> Array:
-        """Inflated bytes, which may be read-only; fewer than `size` if the stream ends first.
+        """Inflate a range, into an array that may be read-only. It is short if the stream ends.
 
         Each block is inflated from its start, and only as far as is needed. Nothing is cached.
 
@@ -98,7 +98,7 @@ class BlockTable:
         return stream
 
     def _inflate(self, number: int, stored: Array, end: int) -> Array:
-        """The part of a block that lies before offset `end` of the inflated stream."""
+        """Inflate the part of a block that lies before offset `end` of the inflated stream."""
         from isal import igzip_lib
 
         whole = min(BLOCK_BYTES, self.size - number * BLOCK_BYTES)
@@ -119,24 +119,24 @@ class BlockTable:
 
 
 def name_for(shard_name: str) -> str:
-    """The name of a shard's table in `_tfrio/`."""
+    """Return the name of a shard's table in `_tfrio/`."""
     return set_key(shard_name) + SUFFIX
 
 
 def identity(shard: Shard) -> bytes:
-    """Leaves out the name, which a shard gets only when it is committed."""
+    """Hash a shard's entry without its name, which it gets only when it is committed."""
     entry = f"{shard.size} {shard.records} {shard.fingerprint} {shard.tail}"
     return hashlib.sha256(entry.encode(errors="replace")).digest()
 
 
 def dumps(shard: Shard, size: int, blocks: Sequence[StoredBlock]) -> bytes:
-    """The table of a shard that inflates to `size` bytes."""
+    """Serialize the table of a shard that inflates to `size` bytes."""
     body = _HEADER.pack(identity(shard), size, BLOCK_BYTES) + np.array(blocks, "<u4").tobytes()
     return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
 
 
 def loads(file: RecordFile, content: bytes) -> BlockTable | None:
-    """The table that these bytes hold, or None if they are damaged or another file's."""
+    """Parse a table. Return None if it is damaged or another file's."""
     count, extra = divmod(len(content) - _SEAL.size - _HEADER.size, _ENTRY_BYTES)
     if file.expected is None or count < 1 or extra:
         return None
@@ -156,7 +156,7 @@ def loads(file: RecordFile, content: bytes) -> BlockTable | None:
 
 
 def load(file: RecordFile) -> BlockTable | None:
-    """The table of a gzip shard that has a manifest, or None if there is none that can be used."""
+    """Load the table of a gzip shard that has a manifest. Return None if none can be used."""
     location = file.location
     if file.expected is None or not isinstance(location, Location):
         return None

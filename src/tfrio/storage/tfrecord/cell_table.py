@@ -47,7 +47,7 @@ class CellTableBuilder:
         self._records += len(offsets) - 1
 
     def dumps(self, shard: Shard) -> bytes | None:
-        """The table of the finished shard, if that is large enough to need one."""
+        """Serialize the table of the finished shard, if that is large enough to need one."""
         if shard.size < SMALLEST_SHARD:
             return None
         body = block_table.identity(shard) + self._rows
@@ -76,7 +76,7 @@ def _stored_bytes(shard: Shard) -> int:
 
 
 def load(shard: Shard, saved: Location, cache: Cache | None) -> Array | None:
-    """A row of (number, offset) for each cell, and one for the end. None if there is no table."""
+    """Load a row of (number, offset) for each cell, and one for the end. None with no table."""
     size = _stored_bytes(shard)
 
     def download(start: int, end: int) -> bytes:

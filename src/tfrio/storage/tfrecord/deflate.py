@@ -1,4 +1,4 @@
-"""Compression in parallel, into one gzip member or zlib stream.
+"""Compress in parallel, into one gzip member or zlib stream.
 
 Blocks are cut at fixed offsets and deflated independently, so the bytes do not depend on the
 number of threads, and damage to one block leaves the others readable.
@@ -32,13 +32,13 @@ class StoredBlock(NamedTuple):
 
 
 def compression_suffix(name: str) -> str:
-    """The end of a name that says how it is compressed, or ""."""
+    """Return the end of a name that says how it is compressed, or ""."""
     suffix = name[name.rfind(".") :]
     return suffix if suffix.lower() in _SUFFIXES else ""
 
 
 def choose_compression(compression: object, name: str) -> str | None:
-    """The `compression` option as "gzip", "zlib" or None."""
+    """Resolve the `compression` option to "gzip", "zlib" or None."""
     word = compression.lower() if isinstance(compression, str) else compression
     if word == "infer":
         if name.lower().endswith(_UNSUPPORTED):

@@ -1,4 +1,4 @@
-"""What a file is, if it does not start with a record, and what to do about it."""
+"""Recognize files that are not TFRecord files, and say what to do with each."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LARGEST_BLOCK = 1 << 26
 
 
 def known_format(head: bytes) -> str | None:
-    """What a file that starts with these bytes is, if it is a common mistake."""
+    """Describe a file that starts with these bytes, if it is a common mistake."""
     return next((what for magic, what in _FORMATS.items() if head.startswith(magic)), None)
 
 
@@ -42,7 +42,7 @@ def text_format(name: str, head: bytes) -> str | None:
 
 
 def foreign_codec(name: str, head: bytes, size: int) -> str | None:
-    """How a file that starts with no record is compressed, if in a way that is not read."""
+    """Describe a file that is compressed in a way that cannot be read."""
     found = next((found for magic, found in _CODECS.items() if re.match(magic, head)), None)
     if found is None and (codec := _hadoop_codec(name, head, size)):
         found = f"Hadoop's {codec}", "hadoop fs -text"

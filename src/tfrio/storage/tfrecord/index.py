@@ -150,7 +150,7 @@ def _file_name(text: str) -> str:
 
 @contextlib.contextmanager
 def _one_at_a_time(place: _Place | None) -> Iterator[None]:
-    """The lock only avoids repeated work, so whoever cannot get it goes on without it."""
+    """Take the lock if possible. It only avoids repeated work, so go on without it otherwise."""
     if place is None:
         yield
         return
@@ -199,7 +199,7 @@ def _open_or_download(place: _Place) -> Array | None:
 
 
 def _largest_size(file: RecordFile) -> int:
-    """Of the uncompressed stream, and so of the entries: no record is shorter than its entry."""
+    """Bound the uncompressed size, and so the index's: no record is shorter than its entry."""
     return file.stat.size * (1 if file.compression() is None else 1032)
 
 
@@ -250,7 +250,7 @@ def _mapped(opened: IO[bytes]) -> Array:
 
 
 def _scratch_file(place: _Place | None) -> IO[bytes]:
-    """A nameless file, so that a build that is killed leaves nothing behind."""
+    """Open a nameless file, so that a build that is killed leaves nothing behind."""
     import tempfile
 
     if place is not None:

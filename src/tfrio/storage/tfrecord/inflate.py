@@ -1,4 +1,4 @@
-"""A file's uncompressed bytes, in order, however it is stored."""
+"""Read a file's uncompressed bytes in order, however it is stored."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _LOOK_BACK_BYTES = 1 << 17
 
 
 def read_at(source: ByteReader, offset: int, size: int) -> Array:
-    """Bytes of the file as it is stored."""
+    """Read a range of bytes into a new array."""
     buffer = allocate(size)
     if size:
         source.read_into(buffer, offset)
@@ -41,15 +41,15 @@ class InMemory:
         self._data = data
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """See `ByteReader`."""
+        """Copy bytes from the array."""
         buffer[:] = self._data[offset : offset + len(buffer)]
 
     def close(self) -> None:
-        """Nothing is open."""
+        """Do nothing, since no file is open."""
 
 
 def sniff(head: bytes) -> str | None:
-    """The compression of a file that starts with these bytes."""
+    """Detect the compression of a file that starts with these bytes."""
     # The checksum comes first, since a record's length can look like either magic number.
     if framing.find_header(head[:12]) == 0:
         return None
@@ -78,7 +78,7 @@ class PlainStream:
         return self.size - self.position
 
     def read(self, prefix: Array, size: int) -> Array:
-        """`prefix`, and then `size` more bytes, or fewer at the end."""
+        """Return `prefix` and then `size` more bytes, or fewer at the end."""
         size = min(size, self.remaining)
         if not size:
             return prefix
@@ -116,7 +116,7 @@ class InflatingStream:
         return 0 if self._ended else (self.size - self.position + len(self._input) + 1024) * 1032
 
     def read(self, prefix: Array, size: int) -> Array:
-        """`prefix`, and then `size` more bytes, or fewer at the end."""
+        """Return `prefix` and then `size` more bytes, or fewer at the end."""
         pieces: list[Any] = [prefix] if len(prefix) else []
         while size > 0 and not self._ended:
             if not len(self._input) and self.position < self.size:
@@ -161,7 +161,7 @@ class InflatingStream:
         return b""
 
     def fork(self) -> InflatingStream:
-        """A stream that goes on from here by itself. Only zlib's inflater can be copied."""
+        """Copy the stream at its position. Only zlib's inflater can be copied."""
         twin = copy.copy(self)
         twin._inflater, twin.members = self._inflater.copy(), []
         twin.position, twin._input = self.position - len(self._input), b""
@@ -222,7 +222,7 @@ class SalvagingStream(InflatingStream):
         self._input, self._ended = b"", False
 
     def _find(self, pattern: re.Pattern[bytes], start: int, stop: int) -> tuple[int, bool] | None:
-        """The first match that starts in this range, and whether it is a member."""
+        """Find the first match that starts in this range, and say whether it is a member."""
         for offset in range(start, stop, _CAREFUL_INPUT_BYTES):
             count = min(_CAREFUL_INPUT_BYTES + _LONGEST_RESTART, self.size - offset)
             match = pattern.search(read_at(self.source, offset, count).tobytes())

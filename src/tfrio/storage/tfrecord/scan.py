@@ -1,4 +1,4 @@
-"""A file as blocks of whole records, with both checksums of each record checked."""
+"""Read a file as blocks of whole records, and check both checksums of each record."""
 
 from __future__ import annotations
 
@@ -45,26 +45,26 @@ class Block(NamedTuple):
     known_payloads: Array | None = None  # if the thread that read the block made them too
 
     def slice(self, start: int, stop: int | None = None) -> Block:
-        """Some of the records."""
+        """Take some of the records."""
         first = None if self.first is None else self.first + start
         starts, ends = self.starts[start:stop], self.ends[start:stop]
         known = None if self.known_payloads is None else self.known_payloads[start:stop]
         return Block(self.data, starts, ends, self.file, self.offset, first, self.large, known)
 
     def payloads(self) -> Array:
-        """A span for each record."""
+        """Return a span for each record."""
         if self.known_payloads is not None:
             return self.known_payloads
         return spans.spans_in(self.data, self.starts, self.ends, 12, 4)
 
     def place(self, index: int) -> str:
-        """Names one of the records."""
+        """Name one of the records, for an error."""
         number = None if self.first is None else self.first + index
         return record_name(self.file, number, self.offset + int(self.starts[index]))
 
 
 def record_name(file: str, number: int | None, offset: int) -> str:
-    """How errors name a record."""
+    """Name a record, for an error."""
     return f"{'the record' if number is None else f'record {number}'} of {file} (at byte {offset})"
 
 
@@ -107,14 +107,14 @@ class RecordFile:
         return self.expected is None or self.expected.size == self.stat.size
 
     def open(self, read_ahead: bool = False) -> contextlib.closing[ByteReader]:
-        """The stored bytes."""
+        """Open the stored bytes."""
         if isinstance(self.location, OpenFile):
             return contextlib.closing(self.location)
         store, path = self.location
         return contextlib.closing(store.open(path, self.stat, read_ahead))
 
     def compression(self, source: ByteReader | None = None) -> str | None:
-        """Judged by the content alone."""
+        """Detect the compression, by the content alone."""
         if source is None:
             with self.open() as opened:
                 return self.compression(opened)
@@ -130,7 +130,7 @@ class RecordFile:
         return compression
 
     def stream(self, source: ByteReader, salvaging: bool = False) -> PlainStream | InflatingStream:
-        """The uncompressed bytes."""
+        """Open the uncompressed bytes."""
         size = self.stat.size
         head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
         if len(head) == size:
@@ -141,7 +141,7 @@ class RecordFile:
         return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
 
     def looks_as_expected(self, source: ByteReader | None = None) -> bool:
-        """The quick part of the comparison with the manifest: the size and the last bytes."""
+        """Compare the size and the last bytes with the manifest."""
         if self.expected is None or self.expected.size != self.stat.size:
             return self.expected is None
         if source is None:
@@ -160,7 +160,7 @@ class RecordFile:
     def blocks(
         self, block_bytes: int = BLOCK_BYTES, read_ahead: bool = True
     ) -> Generator[Block, None, None]:
-        """All the records. Raises at any damage, after the records before it."""
+        """Yield all the records. Raise at any damage, after the records before it."""
         return self._blocks(block_bytes, read_ahead, check_first=True)
 
     def _blocks(
@@ -177,13 +177,13 @@ class RecordFile:
             raise self.mismatch(scanner.count, scanner.offset)
 
     def matches(self, count: int, digest: int) -> bool:
-        """Whether records of this count and digest are the ones in the manifest."""
+        """Tell whether records of this count and digest are the ones in the manifest."""
         expected = self.expected
         found = (self.stat.size, count, fingerprint_text(digest))
         return expected is None or (expected.size, expected.records, expected.fingerprint) == found
 
     def mismatch(self, count: int, offset: int) -> CorruptRecordError:
-        """The error for good records that are not the ones in the manifest."""
+        """Make the error for good records that are not the ones in the manifest."""
         assert self.expected is not None
         wanted = f"{self.expected.records} records in {self.expected.size} bytes"
         same = (count, self.stat.size) == (self.expected.records, self.expected.size)
@@ -195,7 +195,7 @@ class RecordFile:
         return error.stating(f"the file {problem}")
 
     def corrupt(self, problem: str, record: int | None, offset: int) -> CorruptRecordError:
-        """The error for damage."""
+        """Make the error for damage."""
         after = "" if record is None else f", after {record} good records"
         cure = _CURE
         if not self.has_expected_size:
@@ -205,7 +205,7 @@ class RecordFile:
         return error.stating(problem)
 
     def impostor(self, head: bytes, known: str | None = None) -> CorruptRecordError:
-        """The error for a file that does not start with a record."""
+        """Make the error for a file that does not start with a record."""
         known = known or impostors.known_format(head) or impostors.text_format(self.name, head)
         why = f"it does not start with a record, but with {head[:16]!r}"
         why, cure = (
@@ -283,7 +283,7 @@ def salvaged_blocks(
     report: Callable[[Damage], None],
     block_bytes: int = BLOCK_BYTES,
 ) -> Iterator[Block]:
-    """Every intact record. Each gap between them is reported before the records that follow it."""
+    """Yield every intact record, and report each gap before the records that follow it."""
     rest, head, needed = NOTHING, b"", 0
     offset = good_until = count = digest = 0
     damaged = False

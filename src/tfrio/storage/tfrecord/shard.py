@@ -21,7 +21,7 @@ class Shard(NamedTuple):
 
 
 def fingerprint_text(digest: int) -> str:
-    """A digest as the manifest spells it."""
+    """Format a digest as the manifest does."""
     return f"crc32c:{digest:08x}"
 
 
@@ -29,11 +29,11 @@ META = "_tfrio"
 
 
 def slug_of(name: str) -> str:
-    """A start that a set's name shares with those of its shards, and that no data glob matches."""
+    """Return a prefix that a set's name shares with its shards', and that no data glob matches."""
     return re.split(r"[^A-Za-z0-9_]|(?i:tfrecord)", name)[0][:40]
 
 
 def set_key(name: str) -> str:
-    """What the entries of the set of this name start with, in `_tfrio/`."""
+    """Return the prefix of this set's entries in `_tfrio/`."""
     data = name.encode(errors="surrogatepass")
     return f"{slug_of(name)}-{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
