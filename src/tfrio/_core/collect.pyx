@@ -1,4 +1,4 @@
-"""Python values to typed buffers. Compiled because it runs once for each value of each record.
+"""Collect Python values in typed buffers. Compiled because it visits each value of each record.
 
 It needs the GIL, as it reads Python objects. Values are sorted into buckets by their own type
 and shape, so that none is ever converted to suit its neighbours. Arrays are copied at once,
@@ -97,7 +97,7 @@ cdef class Slot:
 
 
 cpdef int64_t values_nbytes(object values, object measure, int depth=0) except -1:
-    """Roughly what these values take once collected. `measure` is asked about unusual ones."""
+    """Estimate the size of these values once collected. `measure` sizes the unusual ones."""
     cdef int64_t total = 0
     for value in values:
         kind = type(value)
@@ -118,7 +118,7 @@ cpdef int64_t values_nbytes(object values, object measure, int depth=0) except -
 
 
 cdef object dtype_of_items(object items):
-    """The dtype of a flat list of plain values of one kind, or OTHER."""
+    """Return the dtype of a flat list of plain values of one kind, or OTHER."""
     cdef int overflow
     cdef int seen = 0
     for item in items:
@@ -167,7 +167,7 @@ cdef class Collector:
         return <Slot>slot
 
     cdef Bucket open(self, Slot slot, object dtype, object inner, int64_t length):
-        """The bucket for this row's value, with the row noted in it."""
+        """Find the bucket for this row's value, and note the row in it."""
         cdef Bucket bucket = slot.latest
         if slot.latest_row == self.rows:
             raise ValueError("the name is used twice: a struct's fields are named parent/child")
@@ -234,7 +234,7 @@ cdef class Collector:
         return True
 
     cdef bint put_plain(self, Slot slot, object value) except -1:
-        """False if the value has to be simplified first."""
+        """Store a value, or return False if it has to be simplified first."""
         cdef int64_t integer
         cdef int64_t scalar[8]
         cdef double real
@@ -305,7 +305,7 @@ cdef class Collector:
         return self.nbytes
 
     cdef void make_room(self, int64_t rows) noexcept:
-        """For more rows like the first. Growing step by step would copy them all once more."""
+        """Reserve room for more rows like the first. Growing would copy them all once more."""
         for slot in self.slots.values():
             if (<Slot>slot).latest is not None:
                 reserve(&(<Slot>slot).latest.data, rows * (<Slot>slot).latest.data.size)

@@ -1,8 +1,7 @@
-"""Conversion between dtypes that never changes an integer or a time unnoticed."""
+"""Convert columns between dtypes, and refuse to change an integer or a time."""
 
 from __future__ import annotations
 
-import decimal
 from typing import Any
 
 import numpy as np
@@ -53,12 +52,12 @@ def nan_as_null(column: Column) -> Column:
 
 
 def first_valid_row(column: Column) -> int:
-    """The first row that is not null, or 0."""
+    """Return the first row that is not null, or 0."""
     return 0 if column.valid is None or not len(column) else int(column.valid.argmax())
 
 
 def first_valid_position(column: Column) -> int | None:
-    """Where the first value that is not filler lies among the flattened values, if anywhere."""
+    """Return the flat position of the first value that is not a null row's filler, or None."""
     if column.dtype is None or not column.values.size or is_all_null(column):
         return None
     return 0 if column.splits else first_valid_row(column) * column.width
@@ -74,7 +73,7 @@ def refuse_where(column: Column, bad: Array, problem: str) -> None:
 
 
 def is_all_null(column: Column) -> bool:
-    """Whether no row has a value, as is so if there are none."""
+    """Whether no row has a value. That includes a column with no rows."""
     return not (len(column) if column.valid is None else column.valid.any())
 
 
@@ -84,6 +83,8 @@ def _refusal(column: Column, dtype: str) -> RowError:
 
 
 def _parse_decimals(column: Column, dtype: str) -> Column:
+    import decimal
+
     texts = spans.to_objects(np.ascontiguousarray(column.values), True)
     numbers = [decimal.Decimal(text or 0) for text in texts]
     if dtype in dtypes.FLOATS:

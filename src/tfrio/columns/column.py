@@ -74,21 +74,21 @@ class Column:
         return self.values.dtype == spans.SPAN
 
     def replace(self, **changes: object) -> Column:
-        """A copy with other attributes."""
+        """Return a shallow copy with some attributes changed."""
         column = Column(self.dtype, self.values, self.splits, self.valid, self.owners)
         for name, value in changes.items():
             setattr(column, name, value)
         return column
 
     def row_of(self, position: int) -> int:
-        """The row that holds the value at this position of the flattened values."""
+        """Return the row that holds the value at this position of the flattened values."""
         index = position // max(self.width, 1)
         for splits in reversed(self.splits):
             index = int(np.searchsorted(splits, index, "right")) - 1
         return index
 
     def row_nbytes(self) -> Array:
-        """The size in memory of each row's values."""
+        """Return the size in memory of each row's values."""
         if self.is_spans:
             sizes = (span_sizes(self.values) + 16).reshape(len(self.values), self.width).sum(1)
             if not self.splits:
@@ -103,7 +103,7 @@ class Column:
         return np.diff(ends)
 
     def slice(self, start: int, stop: int) -> Column:
-        """A view of some rows."""
+        """Return a view of some rows."""
         valid = None if self.valid is None else self.valid[start:stop]
         levels = []
         for splits in self.splits:
@@ -113,7 +113,7 @@ class Column:
         return Column(self.dtype, self.values[start:stop], tuple(levels), valid, self.owners)
 
     def take(self, rows: Array) -> Column:
-        """A copy of some rows."""
+        """Return a copy of some rows."""
         valid = None if self.valid is None else self.valid[rows]
         levels = []
         for splits in self.splits:
@@ -122,7 +122,7 @@ class Column:
         return Column(self.dtype, self.values.take(rows, 0), tuple(levels), valid, self.owners)
 
     def as_lists(self) -> Column:
-        """The same rows with a first dimension that may vary. A scalar becomes a list of one."""
+        """Make the first dimension one that may vary. A scalar becomes a list of one."""
         if self.splits:
             return self
         column = self if self.valid is None else self.take(np.flatnonzero(self.valid))
@@ -132,7 +132,7 @@ class Column:
         return self.replace(values=items, splits=(splits_from(present) * values.shape[1],))
 
     def tightened(self, keep: int = 0) -> Column:
-        """The same rows, with inner levels whose lists all have one length made dimensions."""
+        """Turn inner levels whose lists all have one length into fixed dimensions."""
         values, levels = self.values, list(self.splits)
         while len(levels) > keep:
             lengths = np.diff(levels[-1])
@@ -143,7 +143,7 @@ class Column:
         return self.replace(values=values, splits=tuple(levels))
 
     def loosened(self, levels: int) -> Column:
-        """The inverse of `tightened`: the same rows, with the first dimensions made varying."""
+        """Turn the first `levels` dimensions into ones that may vary. This undoes `tightened`."""
         column = self if self.splits or not levels else self.as_lists()
         while len(column.splits) < levels:
             items = column.replace(splits=(), valid=None).as_lists()
@@ -151,7 +151,7 @@ class Column:
         return column
 
     def spread(self, valid: Array) -> Column:
-        """These rows at the True places of `valid`, and nulls at the others."""
+        """Put these rows at the True places of `valid`, and nulls at the others."""
         if self.splits:
             splits = self.splits[0][splits_from(valid)]
             return self.replace(splits=(splits, *self.splits[1:]), valid=valid)
@@ -161,13 +161,13 @@ class Column:
 
 
 class Part(NamedTuple):
-    """The rows of a batch whose values, under one name, have one type. None is all rows."""
+    """The rows of a chunk in which a feature has one type. `rows` is None for all of them."""
 
     rows: Array | None
     column: Column
 
     def row(self, index: int) -> int:
-        """The place in the batch of one of the column's rows."""
+        """Return the chunk's row for one of the column's rows."""
         return index if self.rows is None else int(self.rows[index])
 
 
@@ -176,7 +176,7 @@ Parts: TypeAlias = dict[str, list[Part]]
 
 
 def concat(columns: Sequence[Column]) -> Column:
-    """Columns of one dtype and shape, end to end."""
+    """Join columns of one dtype and shape end to end."""
     first = columns[0]
     if len(columns) == 1:
         return first
@@ -195,7 +195,7 @@ def concat(columns: Sequence[Column]) -> Column:
 
 
 def merge(parts: Sequence[Part], count: int) -> Column:
-    """Parts of one dtype and shape as one column, in the order of the rows."""
+    """Join parts of one dtype and shape into a column of `count` rows, in row order."""
     if parts[0].rows is None:
         return parts[0].column
     rows = np.concatenate([part.rows for part in parts])
@@ -210,21 +210,21 @@ def merge(parts: Sequence[Part], count: int) -> Column:
 
 
 def batch_bytes(columns: int, usual: int, narrow: int) -> int:
-    """How large a batch should be: `usual` up to `narrow` columns, and then in proportion.
+    """Return a batch's size: `usual` up to `narrow` columns, and then in proportion.
 
-    Each column of each batch costs some Python, so with batches of one size the time would grow
+    Each column of each batch has a fixed cost, so with batches of one size the time would grow
     with the square of the width. Past `WIDEST` it does, since memory has to stay bounded.
     """
     return usual * min(max(columns, narrow), WIDEST) // narrow
 
 
 def span_sizes(values: Array) -> Array:
-    """The length of each span, flattened."""
+    """Return the length of each span, flattened."""
     return np.ascontiguousarray(values).reshape(-1).view(np.int64)[1::2]
 
 
 def joined_text(column: Column) -> tuple[Array, Array]:
-    """A text column's bytes end to end, and the offset of each string. Copies only if it must."""
+    """Return a text column's bytes end to end, and their offsets. Copy only if they lie apart."""
     owners = column.owners
     if isinstance(owners, JoinedText) and owners.spans is column.values:
         assert owners.offsets is not None
@@ -238,7 +238,7 @@ def joined_text(column: Column) -> tuple[Array, Array]:
 
 
 def text_column(dtype: str, strings: Sequence[bytes]) -> Column:
-    """A column with a row for each string."""
+    """Make a column with a row for each string."""
     data = b"".join(strings)
     offsets = splits_from([len(string) for string in strings])
     return Column(dtype, spans.spans_in(data, offsets[:-1], offsets[1:]), owners=data)

@@ -1,4 +1,4 @@
-"""Arrow arrays as columns, over their own buffers."""
+"""Convert Arrow arrays to columns that share their buffers."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LISTS = (
 
 
 def arrow_parts(name: str, array: Any) -> Parts:
-    """An array or chunked array: one feature, or a struct's leaves."""
+    """Convert an array or a chunked array to one feature, or to a feature for each struct leaf."""
     chunks = [array]
     if isinstance(array, pa.ChunkedArray):
         chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0, array.type)]
@@ -62,7 +62,7 @@ def _is_list(kind: Any) -> bool:
 
 
 def list_depth(kind: Any) -> int:
-    """How many levels of lists a type has, down to the last whose length may vary."""
+    """Count a type's levels of lists, down to the last whose length may vary."""
     if not _is_list(kind):
         return 0
     inner = list_depth(kind.field(0).type)
@@ -70,7 +70,7 @@ def list_depth(kind: Any) -> int:
 
 
 def _leaves(name: str, kind: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Each leaf's name, and which field to follow at each struct on the way to it."""
+    """Yield each leaf's name, and which field to follow at each struct on the way to it."""
     if isinstance(kind, pa.BaseExtensionType):
         yield from _leaves(name, kind.storage_type)
     elif types.is_struct(kind):
@@ -148,7 +148,7 @@ def _has_no_bitmap(kind: Any) -> bool:
 
 
 def _field(array: Any, path: tuple[int, ...]) -> Column:
-    """One field of a struct, null wherever the struct is."""
+    """Convert one field of a struct, null wherever the struct is."""
     if not array.null_count:
         return _column(array.field(path[0]), path[1:])
     valid = _bits(array.buffers()[0], array.offset, len(array))
@@ -162,7 +162,7 @@ def _field(array: Any, path: tuple[int, ...]) -> Column:
 
 
 def _runs(array: Any) -> tuple[Any, Array]:
-    """The value and the length of each run in a slice of a run-end encoded array."""
+    """Return the value and the length of each run in a slice of a run-end encoded array."""
     first = array.find_physical_offset()
     count = array.find_physical_length()
     ends = _view(array.run_ends, 1, str(array.type.run_end_type))[first : first + count]
@@ -232,7 +232,7 @@ def _flat(array: Any, valid: Array | None) -> Column:
 
 
 def arrow_nbytes(array: Any) -> int:
-    """About how much a slice holds. `nbytes` would count all of a shared buffer for some types."""
+    """Estimate a slice's size. For some types, `nbytes` would count all of a shared buffer."""
     if isinstance(array, pa.ChunkedArray):
         return sum(map(arrow_nbytes, array.chunks))
     kind = array.type

@@ -1,4 +1,4 @@
-"""NumPy arrays and `Ragged` as columns, with no copy wherever the encoder can use the buffer."""
+"""Convert NumPy arrays and `Ragged` to columns, with no copy where the encoder needs none."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NULL_IN_LIST = "a list holds a null; only a whole value can be null, so fill it 
 
 
 def unsupported(what: object, row: int = 0) -> RowError:
-    """The error for a type that has no stored form."""
+    """Make the error for a type that has no stored form."""
     return RowError(
         f"cannot store {what}; use numbers, text, bytes, times, or arrays, lists or dicts of them, "
         "or leave the feature out with columns=",
@@ -27,7 +27,7 @@ def unsupported(what: object, row: int = 0) -> RowError:
 
 
 def is_masked(array: object) -> bool:
-    """Whether this is a masked array. `np.ma` is slow to import, so it is not asked."""
+    """Whether this is a masked array, without importing `np.ma`, which is slow."""
     return is_instance(array, "numpy.ma", "MaskedArray")
 
 
@@ -37,7 +37,7 @@ def holds_objects(array: Array) -> bool:
 
 
 def array_column(array: Array) -> Column:
-    """An array of numbers, times or fixed-width bytes, perhaps masked, with a row per record."""
+    """Convert an array of numbers, times or fixed-width bytes. Masked rows and NaT are null."""
     nulls = np.ma.getmaskarray(array) if is_masked(array) else None
     array = np.asarray(array)
     name = dtypes.name_of(array.dtype.newbyteorder("="))
@@ -65,7 +65,7 @@ def array_column(array: Array) -> Column:
 
 
 def as_lists(items: Callable[[], Column], splits: Array, valid: Array | None) -> Column:
-    """Rows that are lists of a column's rows. An error about an item names the row it is in."""
+    """Group a column's rows into lists. An error about an item names the list that holds it."""
     try:
         column = items()
         if column.valid is not None and not column.valid.all():
@@ -78,7 +78,7 @@ def as_lists(items: Callable[[], Column], splits: Array, valid: Array | None) ->
 
 
 def ragged_column(ragged: Ragged, convert: Callable[[Any], Column]) -> Column:
-    """`convert` makes a column of the values."""
+    """Convert a `Ragged`, whose flat values `convert` turns into a column."""
     valid = None if ragged.mask is None or not ragged.mask.any() else ~ragged.mask
     if valid is not None and ragged.lengths[~valid].any():
         kept = ragged[valid]

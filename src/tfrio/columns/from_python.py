@@ -1,8 +1,9 @@
-"""Python values as columns. The common types are collected natively; the rest come here."""
+"""Convert Python values to columns. The native collector takes common types, and this the rest."""
 
 from __future__ import annotations
 
 import datetime
+import io
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,20 +11,23 @@ from typing import Any
 import numpy as np
 
 from tfrio._core import collect
-from tfrio.columns import from_numpy, from_pil
+from tfrio.columns import from_numpy
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, Part, Parts, concat, merge, text_column
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, Ragged, splits_from
-from tfrio.system import is_instance
+from tfrio.system import ProcessLock, is_instance
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MICROSECOND = datetime.timedelta(microseconds=1)
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+# One image may stand in many rows, and threads must not move its file's position at once.
+_image_lock = ProcessLock()
 
 
 class _Deferred:
-    """One value, already a column of one row."""
+    """A value that the collector cannot copy, held as a column of one row."""
 
     __slots__ = ("column", "nbytes")
 
@@ -34,12 +38,12 @@ class _Deferred:
 
 
 def new_collector() -> collect.Collector:
-    """Something to add records or values to, and then give to `take_parts`."""
+    """Make a collector of records or values, for `take_parts` to empty."""
     return collect.Collector(_simplify, _Deferred)
 
 
 def failure(collector: collect.Collector, error: Exception) -> RowError:
-    """What the collector raised, as an error about the row and the name it had reached."""
+    """Turn what the collector raised into an error about the row and the name it had reached."""
     problem = error.problem if isinstance(error, RowError) else str(error)
     if isinstance(error, UnicodeEncodeError):
         problem = f"{reprlib.repr(error.object)} has no UTF-8 form, since it has lone surrogates"
@@ -81,7 +85,7 @@ def _bucket_parts(buckets: list[tuple[Any, ...]], count: int) -> list[Part]:
 
 
 def values_parts(name: str, values: Iterable[Any]) -> Parts:
-    """A column of Python values: one feature, or a struct's leaves."""
+    """Convert Python values to one feature, or to a feature for each struct leaf."""
     collector = new_collector()
     try:
         collector.add_values(name, values)
@@ -97,7 +101,7 @@ def without_struct_names(parts: Parts) -> Parts:
 
 
 def unified(parts: Sequence[Part], count: int) -> Column:
-    """Parts as one column, in a dtype and shape that holds them all. Raises if there is none."""
+    """Join parts in a dtype and shape that hold them all. Raises RowError if none does."""
     if not parts:
         return Column(None, np.zeros(count, np.int64), (), np.zeros(count, bool))
     if len(parts) == 1:
@@ -118,7 +122,7 @@ def unified(parts: Sequence[Part], count: int) -> Column:
 
 
 def _depth(column: Column) -> int:
-    """The rank of a row; for a column with no values, as far as its empty lists show it."""
+    """Return a row's rank, or with no values, the depth of the empty lists."""
     if column.values.size:
         return len(column.shape)
     return len(column.splits) + int(column.values.shape.index(0))
@@ -148,7 +152,7 @@ def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column
 
 
 def objects_column(values: Any) -> Column:
-    """An array, a `Ragged` or a list of plain values as one column."""
+    """Convert an array, a `Ragged` or a list of plain values to one column."""
     if isinstance(values, Ragged):
         return from_numpy.ragged_column(values, objects_column)
     if isinstance(values, np.ndarray) and not from_numpy.holds_objects(values):
@@ -169,7 +173,7 @@ def is_null(value: object) -> bool:
 
 
 def _simplify(value: Any) -> Any:
-    """A value as a type that the collector knows."""
+    """Convert a value to a type that the collector knows."""
     if is_null(value):
         return None
     if isinstance(value, list | tuple):
@@ -195,7 +199,7 @@ def _simplify(value: Any) -> Any:
     if is_instance(value, "pyarrow", "Scalar"):
         return _simplify_plain(value.as_py())
     if is_instance(value, "PIL.Image", "Image"):
-        return from_pil.image_bytes(value)
+        return image_bytes(value)
     if hasattr(value, "__array__"):
         return _simplify_array(np.asarray(value))
     raise from_numpy.unsupported(f"a value of type {type(value).__name__}")
@@ -265,3 +269,30 @@ def _time_column(value: Any) -> Column:
         seconds = (value.hour * 60 + value.minute) * 60 + value.second
         dtype, count = "time[us]", seconds * 10**6 + value.microsecond
     return Column(dtype, np.array([count], np.int64).view(dtypes.storage(dtype)))
+
+
+def image_bytes(image: Any) -> bytes:
+    """Return a PIL image's own file, if it has not been loaded and so cannot have been changed.
+
+    Otherwise encode it without loss: as PNG, or as TIFF for a mode such as CMYK or float.
+    """
+    try:
+        with _image_lock:
+            file = getattr(image, "fp", None)
+            if file is not None and _is_untouched(image):
+                file.seek(0)
+                return bytes(file.read())
+            copy = image.copy()
+        encoded = io.BytesIO()
+        copy.save(encoded, "PNG" if copy.mode in _PNG_MODES else "TIFF")
+    # Pillow finds that a lazily opened file has been closed by an assertion.
+    except (OSError, ValueError, SyntaxError, AssertionError, AttributeError) as error:
+        raise RowError(f"cannot read the PIL image; is it damaged or closed? {error}") from None
+    return encoded.getvalue()
+
+
+def _is_untouched(image: Any) -> bool:
+    # Loading empties `tile`, and `draft` sets `decoderconfig`.
+    is_lazy = getattr(image, "tile", None) and not getattr(image, "decoderconfig", None)
+    is_still = not getattr(image, "is_animated", False)
+    return bool(is_lazy) and is_still and image.format in ("JPEG", "PNG")

@@ -221,7 +221,7 @@ class Table:
         # Each column of a chunk has a fixed cost, which more rows share.
         target = max(target, CHUNK_BYTES * min(count, 48) // 12)
         # So has each chunk, with the GIL held. A large table still keeps many threads busy.
-        target = max(target, min(self.length * fixed // 16, 3 * CHUNK_BYTES))
+        target = max(target, min(self.length * fixed // 12, 15 * CHUNK_BYTES // 4))
         step = max(1, target // fixed)
         if start == stop:
             yield TableChunk(self, start, stop, 0)

@@ -13,8 +13,8 @@ import numpy as np
 from tfrio.errors import RowError, SchemaError
 from tfrio.progress import Progress
 from tfrio.storage.sets.staging import Receipt
+from tfrio.writing.inference.history import Correction
 from tfrio.writing.inference.names import check_names
-from tfrio.writing.inference.recode import Correction
 from tfrio.writing.inference.types import Inference, KnownTooLate
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip

@@ -1,4 +1,4 @@
-"""`Plan`: the options that decide what is in each record. It is all that a worker needs."""
+"""The options that decide what is in each record, which are all that a worker needs."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, options: Options) -> Plan:
-        """The plan of a write that is no append."""
+        """Make the plan of a write. An append then adds what its set decides."""
         shared = {
             name: getattr(options, name) for name in cls._fields[: cls._fields.index("user_schema")]
         }
@@ -63,18 +63,18 @@ class Plan(NamedTuple):
         return bool(chooses or self.strict or any(self.named_inputs().values()))
 
     def with_features(self, features: Mapping[str, Feature]) -> Plan:
-        """The plan, as if these features had been stated."""
+        """Return the plan as if these features had been stated."""
         return self._replace(schema=Schema({**self.schema, **features})) if features else self
 
     def renamed(self, name: str) -> str:
-        """A column's name after `rename`. The fields of a struct follow it."""
+        """Return a column's name after `rename`. The fields of a struct follow it."""
         for old in reversed(lineage(name)) if self.rename else ():
             if old in self.rename:
                 return self.rename[old] + name[len(old) :]
         return name
 
     def before_rename(self, name: str) -> str:
-        """The inverse of `renamed`."""
+        """Return the name of the column that `rename` gives this name."""
         return self._replace(rename={new: old for old, new in self.rename.items()}).renamed(name)
 
     def keeps(self, name: str) -> bool:
@@ -91,7 +91,7 @@ class Plan(NamedTuple):
         return not is_needed and any(covers(side, name) for side in self.sidecar)
 
     def named_inputs(self) -> dict[str, tuple[str, ...]]:
-        """The options that name columns of the input, and those names."""
+        """Map each option that names columns of the input to those names."""
         return {
             "transform": tuple(self.transform) if isinstance(self.transform, Mapping) else (),
             "sidecar": self.sidecar,

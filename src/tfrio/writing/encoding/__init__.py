@@ -1,1 +1,1 @@
-"""From a chunk of input to a piece of records: the part of a write that runs in parallel."""
+"""Turn a chunk of input into a piece of records: the part of a write that runs in parallel."""

@@ -1,1 +1,1 @@
-"""The schema of a write, found from its chunks in order."""
+"""Infer a write's schema from its pieces, in order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfrio.codec.conform import NO_STEPS, conflict
 from tfrio.errors import RowError
@@ -13,6 +13,14 @@ from tfrio.schema.feature import Feature, Shape, merge_shapes
 from tfrio.writing.plan import UNSTATED
 
 NEVER = 2**62
+
+
+class Correction(NamedTuple):
+    """How one feature of a piece has to be stored, to agree with its history."""
+
+    kind: int  # ABSENT if it is to be left out
+    typed_from: int  # the first row whose empty list has that kind
+    parents: list[str]  # the structs whose empty lists it takes over
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""Catches misspelt names in the options, which would otherwise do nothing, silently."""
+"""Refuse misspelt names in the options, which would otherwise do nothing in silence."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ The piece's own records are decoded for this, since its input may be in another 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,7 @@ from tfrio.codec.encode import Framed, ListColumn, as_kind
 from tfrio.columns.column import Column
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import splits_from
-
-
-class Correction(NamedTuple):
-    """How one feature of a piece has to be stored."""
-
-    kind: int  # ABSENT if it is to be left out
-    typed_from: int  # the first row whose empty list has that kind
-    parents: list[str]  # the structs whose empty lists it takes over
+from tfrio.writing.inference.history import Correction
 
 
 def corrected_lists(

@@ -30,8 +30,7 @@ from tfrio.writing.encoding.contract import takes_empty_lists_early
 from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece
 from tfrio.writing.encoding.encode_plan import FeatureTypes
 from tfrio.writing.inference.encodings import Layouts
-from tfrio.writing.inference.history import NEVER, FeatureHistory
-from tfrio.writing.inference.recode import Correction, corrected_lists
+from tfrio.writing.inference.history import NEVER, Correction, FeatureHistory
 from tfrio.writing.inference.rounding import RoundingCheck
 from tfrio.writing.plan import UNSTATED, Plan
 
@@ -304,6 +303,8 @@ class Inference:
         self, piece: Piece, wrong: Mapping[str, Correction]
     ) -> tuple[Piece, list[str], set[str]]:
         """Return the corrected piece, the features that it has, and those that every row has."""
+        from tfrio.writing.inference.recode import corrected_lists
+
         lists, given_empty_lists = corrected_lists(piece.framed, wrong)
         for name in given_empty_lists:
             self.seen[name].empty = True
