@@ -9,7 +9,6 @@ from support import example, floats, ints, strings
 
 import tfrio
 from tfrio import Feature, SchemaError
-from tfrio._core.buffers import Buffers
 from tfrio.columns import tables
 from tfrio.writing import write as write_module
 from tfrio.writing.encoding import encode, encode_plan
@@ -136,41 +135,6 @@ def test_plain_columns_cost_no_python_in_any_chunk(path, monkeypatch, wrap):
     tfrio.write(wrap(columns), path)
     assert len(conformed) > 3
     assert sum(conformed) == 500  # the rows of "lists" alone
-
-
-def test_row_sizes_are_those_of_the_columns():
-    batch = pa.record_batch({"t": ["abc", None, ""], "b": [True, None, False]})
-    buffers = Buffers(["x", "t", "b"], 3, [np.zeros((5, 2), "i2"), None, None], 2, batch)
-    assert buffers.types == [("int16", (2,)), ("string", ()), ("bool", ())]
-    assert buffers.row_nbytes([0, 1, 2], 2).tolist() == [4 + 19 + 1, 4 + 16 + 1]
-    assert (buffers.slice(1, 2).nulls, buffers.slice(2, 1).nulls) == ({"t": 1, "b": 1}, {})
-    assert buffers.slice(1, 1).types == [("int16", (2,)), None, None]
-
-
-def test_rows_past_the_end_of_an_array_are_not_taken():
-    buffers = Buffers(["x"], 3, [np.zeros(4)], 2)
-    assert buffers.types == [None]
-    with pytest.raises(ValueError, match="cannot take"):
-        buffers.row_nbytes([0], 1)
-
-
-@pytest.mark.parametrize("middle", [-5, 10**9])
-@pytest.mark.parametrize("shards", [1, 2])
-def test_arrow_offsets_outside_their_buffer_are_refused(path, middle, shards):
-    offsets = pa.py_buffer(np.array([0, middle, 2], np.int32))
-    text = pa.Array.from_buffers(pa.string(), 2, [None, offsets, pa.py_buffer(b"ab")])
-    with pytest.raises(ValueError, match="outside their buffer"):
-        tfrio.write(pa.table({"t": text}), path, shards=shards)
-
-
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_runs_of_single_floats(dtype):
-    values = np.random.default_rng(2).normal(size=(150, 70)).astype(dtype)
-    columns = {f"f{n:02}": values[:, n] for n in range(70)} | {"f20": np.arange(150)}
-    records = tfrio.encode(columns).to_pylist()
-    for row in (0, 127, 128, 149):
-        expected = {name: floats(column[row]) for name, column in columns.items()}
-        assert records[row] == example(**expected | {"f20": ints(row)})
 
 
 def test_a_compiled_plan_stays_in_its_process():

@@ -34,6 +34,22 @@ def test_a_nullable_feature_or_one_with_a_default_may_be_absent(path, form, stat
     assert tfrio.read(path)[0] == {"label": 1, "extra": value}
 
 
+@pytest.mark.parametrize("form", INPUTS)
+def test_columns_may_leave_out_a_stated_feature_but_hide_no_mistake(form):
+    data = {"columns": {"a": [1], "b": [2]}, "records": [{"a": 1, "b": 2}]}[form]
+    assert len(tfrio.encode(data, columns=["a"], schema={"b": "raw"})) == 1
+    with pytest.raises(SchemaError, match="'aa'"):
+        tfrio.encode(data, columns=["a"], schema={"aa": "raw"})
+
+
+def test_a_dataset_may_be_cut_down_under_its_own_schema(path):
+    schema = tfrio.write({"a": [1], "b": [2]}, path).schema
+    result = tfrio.write(tfrio.read(path), path.with_name("a.tfrecord"), columns="a", schema=schema)
+    assert list(result.schema) == ["a"]
+    result = tfrio.convert(path, path.with_name("b.tfrecord"), columns="b", schema=schema)
+    assert list(result.schema) == ["b"]
+
+
 def test_a_default_of_another_kind_is_refused_at_the_first_value(path):
     with pytest.raises(SchemaError, match="'a'.*default 'none' does not fit"):
         tfrio.Writer(path, schema={"a": Feature(default="none")}).write_batch({"a": [1]})

@@ -130,10 +130,10 @@ cdef object take_array(Values* column, cnp.ndarray array, text, int64_t start, i
 
 cdef object take_parts(Values* column, list parts, int64_t rows):
     """Return the type of a list of `Part`, if it is one column with no null and one shape."""
-    if len(parts) != 1 or type(parts[0]).__module__ != "tfrio.columns.column" or parts[0].rows is not None:
-        return None
-    source = parts[0].column
-    if source.splits or source.valid is not None or source.dtype is None:
+    if len(parts) != 1 or type(parts[0]).__module__ != "tfrio.columns.column":
+        return None  # a user's list of values is a list too
+    some_rows, source = parts[0]
+    if some_rows is not None or source.splits or source.valid is not None:
         return None
     text = source.dtype if source.dtype in ("string", "bytes") else None
     return take_array(column, source.values, text, 0, rows)

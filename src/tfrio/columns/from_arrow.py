@@ -57,13 +57,9 @@ def arrow_parts(name: str, array: Any) -> Parts:
     return parts
 
 
-def _is_list(kind: Any) -> bool:
-    return isinstance(kind, _LISTS)
-
-
 def list_depth(kind: Any) -> int:
     """Count a type's levels of lists, down to the last whose length may vary."""
-    if not _is_list(kind):
+    if not isinstance(kind, _LISTS):
         return 0
     inner = list_depth(kind.field(0).type)
     return inner + 1 if inner or not types.is_fixed_size_list(kind) else 0
@@ -79,7 +75,7 @@ def _leaves(name: str, kind: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
                 yield leaf, (index, *path)
     elif types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         yield from _leaves(name, kind.value_type)
-    elif _is_list(kind):
+    elif isinstance(kind, _LISTS):
         yield from _leaves(name, kind.field(0).type)
     else:
         yield name, ()
@@ -137,7 +133,7 @@ def _column(array: Any, path: tuple[int, ...]) -> Column:
             valid[valid] = taken.valid
             taken = taken.take(np.flatnonzero(taken.valid))
         return taken.spread(valid)
-    if _is_list(kind):
+    if isinstance(kind, _LISTS):
         return _lists(array, path, valid)
     return _flat(array, valid)
 
@@ -236,9 +232,6 @@ def arrow_nbytes(array: Any) -> int:
     if isinstance(array, pa.ChunkedArray):
         return sum(map(arrow_nbytes, array.chunks))
     kind = array.type
-    if isinstance(array, pa.StringArray | pa.BinaryArray) and len(array):  # `nbytes` is slow
-        offsets = _view(array, 1, np.int32, 1)
-        return int(offsets[-1]) - int(offsets[0]) + 4 * len(array)
     if _is_view(kind):
         return int(_view(array, 1, "V16").view(np.uint32)[::4].sum()) + 4 * len(array)
     if types.is_dictionary(kind):
@@ -253,6 +246,6 @@ def arrow_nbytes(array: Any) -> int:
         return arrow_nbytes(array.storage)
     if types.is_union(kind):
         return 8 * len(array)
-    if _is_list(kind) and not types.is_map(kind):
+    if isinstance(kind, _LISTS) and not types.is_map(kind):
         return arrow_nbytes(array.flatten()) + 4 * len(array)
     return max(int(array.nbytes), 4 * len(array))

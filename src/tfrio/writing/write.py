@@ -147,7 +147,7 @@ def _encode_few(data: object, options: RecordOptions) -> Framed | None:
         collector = from_python.new_collector()
         for record in data:
             collector.add_record(record)
-        columns = from_python.take_parts(collector)
+        columns: dict[str, Any] = from_python.take_parts(collector)
     elif type(data) is dict and len(lengths := set(map(_length, data.values()))) == 1:
         rows, columns = lengths.pop(), data.copy()
         if not 0 < rows <= _FEW_ROWS:
@@ -180,8 +180,6 @@ def _cached_plan(
 ) -> EncodePlan | None:
     """Compile a plan for `_encode_few`, or return None if inference has anything to check."""
     plan = Plan.of(parse_options({"schema": dict(schema or ()), "strict": strict}))
-    if not all(isinstance(name, str) for name in names) or (plan.strict and not plan.schema):
-        return None
     compiled = EncodePlan(plan, {}, list(names), list(types), [])
     has_default = any(feature.default is not None for feature in plan.schema.values())
     return None if compiled.others or compiled.others_plan.schema or has_default else compiled

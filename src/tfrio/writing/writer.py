@@ -106,8 +106,8 @@ class Writer:
         if _pid != self._pid:
             raise self._forked()
         with self._lock:
-            is_usual = type(record) is dict and not self._gatherer.serialized
-            if not (is_usual and self._active) or self._in_call:
+            is_ready = self._active and not (self._in_call or self._gatherer.serialized)
+            if type(record) is not dict or not is_ready:
                 return self._call("write", self._write, record)
             # This is `_call` and `_write` in line, as their frames would double a record's cost.
             try:
@@ -126,7 +126,7 @@ class Writer:
                     self._abort(None)
 
     def _write(self, record: Mapping[str, object] | bytes) -> None:
-        if type(record) is not dict and is_table(record):
+        if is_table(record):
             raise TypeError("write takes one record; use write_batch for a table")
         if blocks := self._gatherer.add(record):
             self._push(blocks)

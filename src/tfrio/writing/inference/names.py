@@ -32,8 +32,12 @@ def check_names(plan: Plan, inference: Inference) -> None:
     for name, stated in plan.schema.items():
         if name in plan.stored or (plan.strict and name not in written):
             continue  # it may be missing, or else that was an error with its row
-        if name in inference.seen or not plan.keeps(name):
+        if name in inference.seen:
             continue
+        if not plan.keeps(name):  # then it should be a column, or the field of one
+            origins = lineage(plan.before_rename(name))
+            if callable(plan.transform) or not inputs.isdisjoint(origins):
+                continue
         if name in written:
             raise SchemaError(f"schema names the struct {name!r}; name its fields, as parent/child")
         if not stated.nullable and stated.default is None:

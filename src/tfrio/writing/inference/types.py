@@ -311,7 +311,7 @@ class Inference:
         is_sequence = self._layouts.stated.with_features(piece.brought).sequence_examples
         framed, rounding = RecordEncoder({}).encode(None, lists, piece.rows, is_sequence)
         self.rounding.add(rounding)
-        counts = {name: np.count_nonzero(stored.column.valid) for name, stored in lists.items()}
+        counts = {name: np.asarray(stored.column.valid).sum() for name, stored in lists.items()}
         written = [name for name, count in counts.items() if count]
         full = {name for name in written if counts[name] == piece.rows}
         return dataclasses.replace(piece, framed=framed), written, full
