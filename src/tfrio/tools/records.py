@@ -132,4 +132,7 @@ def needed_columns(options: Options) -> list[str] | None:
         return None
     plan = Plan.of(options)
     named = (name for names in plan.named_inputs().values() for name in names)
-    return list(dict.fromkeys([*map(plan.before_rename, options.columns), *plan.rename, *named]))
+    # Stated features are read even if they are left out, so that a mistyped name shows.
+    stated = (n for n, f in options.schema.items() if f.default is None and not f.nullable)
+    chosen = map(plan.before_rename, [*options.columns, *stated])
+    return list(dict.fromkeys([*chosen, *plan.rename, *named]))
