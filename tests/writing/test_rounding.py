@@ -92,6 +92,9 @@ def test_every_path_refuses_until_float32_is_stated(path, way, name):
         PATHS[way](DAMAGED[name], path)
     assert len(tfrio.read(path)) == 0 if way == "append" else not list(path.parent.glob("data*"))
     PATHS[way](DAMAGED[name], path.with_name("stated.tfrecord"), schema={"t": "float32"})
+    if way not in ("append", "encode"):
+        PATHS[way](DAMAGED[name], path.with_name("raw.tfrecord"), schema={"t": "raw"})
+        assert repr(DAMAGED[name][1]) in repr(column(path.with_name("raw.tfrecord"), "t"))
     PATHS[way](ORDINARY["normal"], path.with_name("ordinary.tfrecord"))
 
 
@@ -139,6 +142,8 @@ def test_integers_among_floats_are_not_changed(path, large, order):
         with_writer([large, 0.5][::order], path)
     with pytest.raises(SchemaError, match=str(large)):
         tfrio.encode({"t": [large, 0.5][::order]})
+    with pytest.raises(SchemaError, match=str(large)):
+        tfrio.encode([{"t": [large, 0.5][::order]}])
 
 
 def test_the_verdict_is_the_rules_however_the_input_is_cut():

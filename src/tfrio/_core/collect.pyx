@@ -33,6 +33,7 @@ cdef enum:
     LARGE_ROW = 1 << 14
     USUAL_BYTES = 4 << 20  # what is gathered of large rows before they are taken
 
+cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
 cdef object FLOAT64 = np.dtype(np.float64)
@@ -121,16 +122,21 @@ cdef object dtype_of_items(object items):
     """Return the dtype of a flat list of plain values of one kind, or OTHER."""
     cdef int overflow
     cdef int seen = 0
+    cdef int64_t integer
+    cdef bint has_huge = False
     for item in items:
         kind = type(item)
         if kind is int:
-            PyLong_AsLongLongAndOverflow(item, &overflow)
+            integer = PyLong_AsLongLongAndOverflow(item, &overflow)
             seen |= 32 if overflow else 1
+            has_huge |= not -EXACT_IN_DOUBLE <= integer <= EXACT_IN_DOUBLE
         else:
             seen |= (
                 2 if kind is float else 4 if kind is str else 8 if kind is bytes
                 else 16 if kind is bool else 32
             )
+    if has_huge and seen == 3:
+        return OTHER
     return (
         None if seen == 0 else INT64 if seen == 1 else FLOAT64 if seen == 2 or seen == 3
         else TEXT if seen == 4 else BYTES if seen == 8 else BOOL if seen == 16 else OTHER
