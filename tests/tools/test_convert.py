@@ -335,3 +335,10 @@ def test_refusals(inputs, output, options, error, message):
     with pytest.raises(error, match=message):
         tfrio.convert(inputs, output, **options)
     assert not list(Path().glob("u*"))
+
+
+def test_a_mistyped_name_in_the_schema_is_refused_beside_columns():
+    put("t.csv", "a,b\n1,2\n")
+    with pytest.raises(SchemaError, match="'aa'"):
+        converted("t.csv", columns=["a"], schema={"aa": "raw"})
+    assert converted("t.csv", columns=["a"], schema={"b": "int8"}) == {"a": [1]}

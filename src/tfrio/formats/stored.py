@@ -16,8 +16,7 @@ from tfrio.storage.sets.find import checks, classify, expand
 from tfrio.storage.sets.find.classify import format_by_content, format_by_name
 from tfrio.storage.sets.find.search import discover
 from tfrio.storage.sets.listings import stat_or_denial
-from tfrio.storage.stores import base
-from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.stores.base import ByteReader, Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import has_pattern, natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
@@ -27,7 +26,7 @@ OUTPUT_FORMATS = ("tfrecord", "parquet", "jsonl", "csv", "tsv")
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, source: base.Source, size: int, name: str) -> None:
+    def __init__(self, source: ByteReader, size: int, name: str) -> None:
         self._source, self._size, self._position, self.name = source, size, 0, name
 
     def readable(self) -> bool:

@@ -394,7 +394,8 @@ class _Search:
 
     def _data_in(self, listed: Snapshot, pattern: str | None) -> list[tuple[str, Entry]]:
         """Choose and check the data files of each folder. Return them by name, in natural order."""
-        found, folders = [], sorted(listed.files, key=lambda f: natural_key(f.location.path))
+        found: list[tuple[str, Entry]] = []
+        folders = sorted(listed.files, key=lambda f: natural_key(f.location.path))
         if self._tables:
             tables = classify.choose_tables({n for stats in listed.files.values() for n in stats})
         else:
