@@ -11,7 +11,7 @@ from support import frame, gzipped
 import tfrio
 from tfrio._core import spans
 from tfrio.parallel import Workers
-from tfrio.reading.files import read_extents
+from tfrio.reading.extents import file_parts, loaded, read_extents, records_of
 from tfrio.reading.payloads import Payloads
 
 KINDS = ["ours", "ours.gz", "foreign", "foreign.gz", "foreign.zz", "damaged", "remote"]
@@ -53,30 +53,32 @@ def test_parts_of_a_file(opened):
     open_file, records = opened
     file = open_file()
     for first, stop in [(0, 1), (3, 699), (699, 702), (1400, len(records)), (5, 5)]:
-        part = file.records(first, stop)
+        part = records_of(file, first, stop)
         assert contents(part) == records[first:stop]
         assert first == stop or f"record {stop - 1} of" in part.copied().place(len(part) - 1)
-    joined = Payloads.join([file.records(9, 20), file.records(20, 30), file.records(0, 4)])
+    joined = Payloads.join(
+        [records_of(file, 9, 20), records_of(file, 20, 30), records_of(file, 0, 4)]
+    )
     assert contents(joined.slice(15, 23)) == records[24:30] + records[:2]
     extents = np.array([[1, 800, 803], [1, 2, 2], [1, 0, 2]])
     assert contents(read_extents([None, file], extents)) == records[800:803] + records[:2]
 
     cells = file.cell_starts().tolist()
     for (number, start), (last, stop) in itertools.pairwise(cells):
-        assert contents(file.records(number, last)) == records[number:last]
+        assert contents(records_of(file, number, last)) == records[number:last]
         blocks = list(file.blocks_from(number, start, stop, 100_000))
         assert contents(Payloads.of(blocks)) == records[number:last]
         assert file.record_at(start) == number
     with Workers(2) as workers:
         for first in (0, 900):
-            parts = open_file().in_order(workers, first)
+            parts = file_parts(open_file(), workers, first)
             assert [record for part in parts for record in contents(part)] == records[first:]
 
 
 def test_a_local_shard_is_entered_by_its_table_without_an_index(records, path, tmp_path):
     tfrio.write(records, path)
     file = tfrio.read(path, index_dir=tmp_path / "indexes")._reader.files[0]
-    assert contents(file.records(701, 705)) == records[701:705]
+    assert contents(records_of(file, 701, 705)) == records[701:705]
     assert not (tmp_path / "indexes").exists()
 
 
@@ -84,7 +86,7 @@ def test_parts_that_are_read_in_any_order_still_check_the_fingerprint(path):
     tfrio.write({"id": np.arange(200, 200_200) % 10_000 + 200}, path)
     content = path.read_bytes()
     path.write_bytes(content[32:64] + content[:32] + content[64:])
-    first, *others = tfrio.read(path)._reader.files[0].in_order()
+    first, *others = file_parts(tfrio.read(path)._reader.files[0])
     for part in others:
         part.load()
     with pytest.raises(tfrio.CorruptRecordError, match="does not match its manifest"):
@@ -103,3 +105,15 @@ def test_a_derived_array_is_built_once_for_each_label(path, tmp_path):
     ]
     tfrio.write({"id": range(11)}, path, mode="overwrite")
     assert derived("a", [7]) == [7]
+
+
+@pytest.mark.parametrize("byte", [0, 20])  # in the header, and in the payload
+def test_a_stream_gives_every_record_before_damage(path, byte):
+    tfrio.write({"id": np.arange(200_000) % 10_000 + 200}, path)
+    content = bytearray(path.read_bytes())
+    content[32 * 150_001 + byte] ^= 1
+    path.write_bytes(content)
+    counts = []
+    with Workers(2) as workers, pytest.raises(tfrio.CorruptRecordError) as caught:
+        counts.extend(map(len, loaded(file_parts(tfrio.read(path)._reader.files[0]), workers)))
+    assert sum(counts) == caught.value.record == 150_001

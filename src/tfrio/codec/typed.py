@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 from tfrio._core import results
 from tfrio._core.typed import Batch, TypedDecoder
@@ -22,11 +22,8 @@ if TYPE_CHECKING:
     from tfrio._core.typed import Spec
 
 
-class Records(Protocol):
-    """Serialized records, in memory or still in their files."""
-
-    def feed(self, batch: Batch) -> object | None:
-        """Decode them into the batch. Return what holds their bytes, or None if they do not fit."""
+# Decodes some records into a batch. Returns what holds their bytes, or None if they do not fit.
+Feed: TypeAlias = Callable[[Batch], object | None]
 
 
 def _native_dtype(stored: Feature, wanted: Feature) -> str | None:
@@ -86,10 +83,10 @@ class KnownFeatures:
                 self._unfinished[name] = wanted
         self._decoder = TypedDecoder(specs, skip_unknown)
 
-    def columns(self, records: Records) -> dict[str, Column] | None:
+    def columns(self, feed: Feed) -> dict[str, Column] | None:
         """Decode to columns. Long bytes values still point into the records."""
         batch = self._decoder.start()
-        owners = records.feed(batch)
+        owners = feed(batch)
         if owners is None:
             return None
         columns = results.columns(batch, self._dtypes, Column, JoinedText, owners)
@@ -107,18 +104,18 @@ class KnownFeatures:
 
         return not self._unfinished and all(map(has_arrow_layout, set(self._dtypes)))
 
-    def arrow(self, records: Records, schema: pa.Schema) -> pa.RecordBatch | None:
+    def arrow(self, feed: Feed, schema: pa.Schema) -> pa.RecordBatch | None:
         """Decode to a record batch, which must have this schema."""
         import pyarrow as pa
 
-        if not self._is_as_in_arrow or records.feed(batch := self._decoder.start(True)) is None:
+        if not self._is_as_in_arrow or feed(batch := self._decoder.start(True)) is None:
             return None
         return results.arrow(batch, lambda address: pa.RecordBatch._import_from_c(address, schema))
 
-    def records(self, records: Records) -> list[Record] | None:
+    def records(self, feed: Feed) -> list[Record] | None:
         """Decode each record to a dict."""
         if self._unfinished:
             return None
         batch = self._decoder.start()
-        owners = records.feed(batch)
+        owners = feed(batch)
         return None if owners is None else results.records(batch)

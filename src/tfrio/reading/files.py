@@ -7,16 +7,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from tfrio._core import framing
-from tfrio._core.files import read_records
-from tfrio._core.typed import Batch
 from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
-from tfrio.reading.payloads import Buffer, Owner, Payloads
+from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
@@ -40,7 +38,7 @@ from tfrio.storage.tfrecord.shard import META
 from tfrio.system import ProcessLock
 
 if TYPE_CHECKING:
-    from tfrio._core.files import Consumer, Source
+    from tfrio._core.files import Source
 
 Result = TypeVar("Result")
 
@@ -117,8 +115,7 @@ class DataFile:
     def __getstate__(self) -> dict[str, object]:
         searches = dataclasses.replace(self.searches, found=set())
         fresh = {"_bounds": None, "_looked": False, "_seeker": None, "searches": searches}
-        tables = ("_cell_table", "_cell_numbers")
-        return {key: value for key, value in vars(self).items() if key not in tables} | fresh
+        return {key: value for key, value in vars(self).items() if key != "saved_cells"} | fresh
 
     @functools.cached_property
     def native(self) -> Source | None:
@@ -158,7 +155,8 @@ class DataFile:
         if is_trusted and self.file.expected is None:
             self.known_count = count
 
-    def _keep_count(self, count: int) -> None:
+    def keep_count(self, count: int) -> None:
+        """Note the number of records. Raise if another program's metadata gives another."""
         if self._stated_count is not None and self._stated_count[0] != count:
             stated, source = self._stated_count
             message = f"{self.name} has {count} records, but {source} says {stated}"
@@ -251,50 +249,24 @@ class DataFile:
     def in_order(
         self, workers: Workers | None = None, first: int = 0
     ) -> Generator[Payloads, None, None]:
-        """Yield the records from number `first` on, a few megabytes at a time, with no index.
+        """Forward to `extents.file_parts`."""
+        from tfrio.reading.extents import file_parts
 
-        Those of a local file with a cell table are left for whoever decodes them to read.
-        """
-        if not self.file.is_remote and self._cell_table is not None and self.native is not None:
-            yield from self._unread_parts(first)
-            return
-        parallel = None if workers is None else self.parallel_blocks(workers)
-        with contextlib.closing(parallel or self.blocks()) as blocks:
-            for block in ranges.after(first, blocks):
-                yield Payloads.of([block])
-
-    def _unread_parts(self, first: int) -> Iterator[Payloads]:
-        cells, check = self.cell_starts(), None if first else _FingerprintCheck(self.file)
-        step = max(ranges.RANGE_BYTES // cell_table.CELL_BYTES, 1)
-        edges = [*cells[:-1:step].tolist(), cells[-1].tolist()]
-        self._keep_count(edges[-1][0])
-        for (low, start), (high, end) in itertools.pairwise(edges):
-            if high > max(low, first):
-                part = Unread([_Extent(self, low, high, check)], high - low, end - start)
-                yield part if low >= first else part.slice(first - low, high - low)
+        return file_parts(self, workers, first)
 
     def records(self, first: int, stop: int) -> Payloads:
-        """Return the records numbered from `first` to `stop`. They are read on first use."""
-        if first >= stop:
-            return Payloads.of(())
-        if (table := self._cell_table) is None:
-            nbytes = self.index()[stop - 1, 1] - self.index()[first, 0]
-        else:
-            low, high = self._cell_numbers.searchsorted([first + 1, stop])
-            count, size = table[high] - table[low - 1]
-            nbytes = size / count * (stop - first)
-        return Unread([_Extent(self, first, stop, None)], stop - first, int(nbytes))
+        """Forward to `extents.records_of`."""
+        from tfrio.reading.extents import records_of
+
+        return records_of(self, first, stop)
 
     @functools.cached_property
-    def _cell_table(self) -> Array | None:
-        table = None if self.skip_damage else self._saved_cells()
+    def saved_cells(self) -> Array | None:
+        """The rows of `cell_starts`, if they were saved with the file."""
+        table = None if self.skip_damage else self._load_cells()
         if table is not None and not self.file.is_remote:
             self.file.check()
         return table
-
-    @functools.cached_property
-    def _cell_numbers(self) -> Array:
-        return np.ascontiguousarray(self.cell_starts()[:, 0])
 
     @property
     def has_cell_table(self) -> bool:
@@ -306,7 +278,7 @@ class DataFile:
     @property
     def has_cells(self) -> bool:
         """Whether `cell_starts` needs no pass over the file."""
-        return self._cell_table is not None or self.saved_index() is not None
+        return self.saved_cells is not None or self.saved_index() is not None
 
     def cell_starts(self) -> Array:
         """Find the first record from each 256 KiB of the uncompressed file on.
@@ -315,8 +287,8 @@ class DataFile:
             Rows of (number, offset), and a last one of (count, size). They come from the cell
             table, or else from the index, and never from a search.
         """
-        if self._cell_table is not None:
-            return self._cell_table
+        if self.saved_cells is not None:
+            return self.saved_cells
         edges = self.index().reshape(-1)
         if not len(edges):
             return np.zeros((1, 2), np.int64)
@@ -326,7 +298,7 @@ class DataFile:
 
     def record_at(self, offset: int) -> int:
         """Find the number of the first record that starts at this byte or later."""
-        if (table := self._cell_table) is not None:
+        if (table := self.saved_cells) is not None:
             cell = min(-(-offset // cell_table.CELL_BYTES), len(table) - 1)
             if not offset % cell_table.CELL_BYTES or offset >= self.size:
                 return int(table[cell, 0])
@@ -335,24 +307,11 @@ class DataFile:
         # Starts and ends alternate and never fall. Searching one column alone would copy it.
         return int(self.index().reshape(-1).searchsorted(offset) + 1) // 2
 
-    def _locator(self) -> tuple[Array, bool]:
+    def locator(self) -> tuple[Array, bool]:
         """Choose the table that finds records by number, and say whether it is the index."""
-        if self._bounds is None and self._cell_table is not None:
-            return self._cell_table, False
+        if self._bounds is None and self.saved_cells is not None:
+            return self.saved_cells, False
         return self.index(), True
-
-    def _read_slowly(self, first: int, stop: int) -> Payloads:
-        """Read consecutive records from any store, and name any damage."""
-        table, is_index = self._locator()
-        if not is_index:
-            if not first:
-                self.file.check()
-            source = (lambda offset, size: [self._read(offset, size)]), self.size, 0
-            extent = np.array([[0, first, stop]])
-            if found := read_records([(source, table, False)], extent):
-                return _as_payloads([self], extent, found)
-            self.index()  # which reads the file from its start, and compares it with the manifest
-        return Payloads.of(list(self.fetch(np.arange(first, stop))))
 
     @property
     def cells(self) -> Array | None:
@@ -360,12 +319,12 @@ class DataFile:
         if self._cells is None and self.file.is_remote:
             with self.lock:
                 if self._cells is None:
-                    self._cells = self._saved_cells()
+                    self._cells = self._load_cells()
                 if self._cells is None:
                     self._cells = np.full((-(-self.size // cell_table.CELL_BYTES) + 1, 2), -1)
         return self._cells
 
-    def _saved_cells(self) -> Array | None:
+    def _load_cells(self) -> Array | None:
         shard, place = self.file.expected, self.file.location
         if shard is None or shard.size != self.size or not isinstance(place, Location):
             return None
@@ -379,7 +338,7 @@ class DataFile:
         for block in blocks:
             count += len(block.starts)
             yield block
-        self._keep_count(count)
+        self.keep_count(count)
 
     def _salvaged(self, block_bytes: int) -> Iterator[Block]:
         def report(damage: Damage) -> None:
@@ -421,7 +380,7 @@ class DataFile:
 
     def _keep_index(self, bounds: Array | None) -> None:
         if bounds is not None:
-            self._keep_count(len(bounds))
+            self.keep_count(len(bounds))
             self._bounds = bounds
 
     def fetch(self, rows: Array) -> Iterator[Block]:
@@ -434,7 +393,7 @@ class DataFile:
         def read(run: tuple[int, int]) -> Block:
             first, last = run
             offset = int(starts[first])
-            data = self._read(offset, int(ends[last - 1]) - offset)
+            data = self.read(offset, int(ends[last - 1]) - offset)
             within = (starts[first:last] - offset, ends[first:last] - offset)
             consecutive = rows[last - 1] - rows[first] == last - 1 - first
             block = Block(
@@ -451,7 +410,8 @@ class DataFile:
         at_once = self.file.is_remote and len(runs) > 1 and not self.is_compressed
         return thread_map(read, runs, REQUESTS_AT_ONCE if at_once else 1)
 
-    def _read(self, offset: int, size: int) -> Array:
+    def read(self, offset: int, size: int) -> Array:
+        """Read bytes of the uncompressed file."""
         with self._open_uncompressed() as source:
             return inflate.read_at(source, offset, size)
 
@@ -465,146 +425,7 @@ class DataFile:
 
 
 def read_extents(files: Sequence[DataFile], extents: Array) -> Payloads:
-    """Read runs of consecutive records: rows of (place in `files`, first, stop)."""
-    extents = np.ascontiguousarray(extents[extents[:, 1] < extents[:, 2]], np.int64)
-    if len(files) > 1:  # files that have none of the records are not opened
-        used, extents[:, 0] = np.unique(extents[:, 0], return_inverse=True)
-        files = [files[number] for number in used.tolist()]
-    if found := read_natively(files, extents):
-        return found
-    threads = REQUESTS_AT_ONCE if any(file.file.is_remote for file in files) else 1
-    parts = thread_map(
-        lambda row: files[row[0]]._read_slowly(*row[1:]),
-        extents.tolist(),
-        min(threads, len(extents)),
-    )
-    return Payloads.join(list(parts))
+    """Forward to `extents.read_extents`."""
+    from tfrio.reading.extents import read_extents
 
-
-def read_natively(
-    files: Sequence[DataFile], extents: Array, consumer: Consumer | None = None
-) -> Payloads | None:
-    """Read in one call without the GIL. None if a file is not plain and local, or is damaged."""
-    sources = [(file.native, *file._locator()) for file in files if file.native is not None]
-    found = read_records(sources, extents, consumer) if len(sources) == len(files) > 0 else None
-    return None if found is None else _as_payloads(files, extents, found)
-
-
-def _as_payloads(
-    files: Sequence[DataFile], extents: Array, found: tuple[Array, Array, Array]
-) -> Payloads:
-    data, payloads, places = found
-    names = [file.name for file in files]
-    return Payloads(payloads, (Buffer(data, payloads, names, extents, places),))
-
-
-class _FingerprintCheck:
-    """Compares a file with its manifest, once threads have read all of it, in any order."""
-
-    def __init__(self, file: RecordFile) -> None:
-        self._file, self._count, self._digest = file, 0, 0
-        self._ahead: dict[int, tuple[int, int]] = {}  # by first record: the stop and the digest
-        self._lock = ProcessLock()
-
-    def add(self, first: int, stop: int, digest: int) -> None:
-        assert self._file.expected is not None
-        with self._lock:
-            self._ahead[first] = stop, digest
-            while self._count in self._ahead:
-                stop, digest = self._ahead.pop(self._count)
-                self._digest = framing.joined_crc(self._digest, digest, 4 * (stop - self._count))
-                self._count = stop
-            is_whole = self._count == self._file.expected.records
-        if is_whole and not self._file.matches(self._count, self._digest):
-            raise self._file.mismatch(self._count, self._file.stat.size)
-
-
-class _Extent(NamedTuple):
-    file: DataFile
-    first: int
-    stop: int
-    check: _FingerprintCheck | None
-
-
-class Unread(Payloads):
-    """Records that are known only by number, until their bytes are first needed.
-
-    So one thread can cut them into tasks, and each task then reads and decodes its own.
-    """
-
-    def __init__(self, extents: list[_Extent], count: int, nbytes: int) -> None:
-        self._extents, self._count, self._nbytes = extents, count, nbytes
-        self._loaded: Payloads | None = None
-
-    @classmethod
-    def concat(cls, parts: Sequence[Payloads]) -> Payloads:
-        """Join the extents, if none has been read. Neighbours become one."""
-        extents: list[_Extent] = []
-        count = nbytes = 0
-        for part in parts:
-            if not isinstance(part, Unread) or part._loaded is not None:
-                return Payloads.concat(parts)
-            count, nbytes = count + part._count, nbytes + part._nbytes
-            for file, first, stop, check in part._extents:
-                last = extents[-1] if extents else None
-                if last and (last.file, last.stop, last.check) == (file, first, check):
-                    first = extents.pop().first
-                extents.append(_Extent(file, first, stop, check))
-        return Unread(extents, count, nbytes)
-
-    def __len__(self) -> int:
-        return self._count
-
-    @property
-    def nbytes(self) -> int:
-        """An estimate of the records' size."""
-        return self._nbytes
-
-    @property
-    def spans(self) -> Array:  # type: ignore[override]
-        """The address and size of each record."""
-        return self.load().spans
-
-    @property
-    def owners(self) -> Sequence[Owner]:  # type: ignore[override]
-        """The buffers that the spans point into."""
-        return self.load().owners
-
-    def slice(self, start: int, stop: int) -> Payloads:
-        """Choose some of the records, without reading them."""
-        if self._loaded is not None:
-            return self._loaded.slice(start, stop)
-        stop = min(stop, self._count)
-        count, extents = max(stop - start, 0), []
-        for file, first, last, check in self._extents:
-            low, high = first + max(start, 0), min(first + stop, last)
-            if low < high:
-                extents.append(_Extent(file, low, high, check))
-            start, stop = start - (last - first), stop - (last - first)
-        return Unread(extents, count, self._nbytes * count // max(self._count, 1))
-
-    def _read(self, consumer: Consumer | None) -> Payloads | None:
-        files = [extent.file for extent in self._extents]
-        rows = [(n, extent.first, extent.stop) for n, extent in enumerate(self._extents)]
-        extents = np.array(rows, np.int64).reshape(-1, 3)
-        if (found := read_natively(files, extents, consumer)) is None:
-            return None if consumer is not None else read_extents(files, extents)
-        (buffer,) = found.owners
-        assert isinstance(buffer, Buffer)
-        for (_, first, stop, check), (_, _, digest) in zip(self._extents, buffer.places.tolist()):
-            if check is not None:
-                check.add(first, stop, digest)
-        return found
-
-    def load(self) -> Payloads:
-        """Read the records, once."""
-        if self._loaded is None:
-            self._loaded = self._read(None)
-        assert self._loaded is not None
-        return self._loaded
-
-    def feed(self, batch: Batch) -> object | None:
-        """Read, check and decode in one native call, while the records are in the cache."""
-        if self._loaded is None and all(extent.file.native for extent in self._extents):
-            return self._read(batch)
-        return super().feed(batch)
+    return read_extents(files, extents)

@@ -9,7 +9,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfrio.reading.files import DataFile, read_natively
+from tfrio.reading.extents import read_natively
+from tfrio.reading.files import DataFile
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
 from tfrio.system import ProcessLock

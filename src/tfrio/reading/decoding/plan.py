@@ -14,7 +14,7 @@ from tfrio.codec import decode as general
 from tfrio.codec.decode import Cells, Track
 from tfrio.codec.typed import KnownFeatures
 from tfrio.columns.column import Column, Part, merge, text_column
-from tfrio.columns.to_numpy import to_arrays, to_rows
+from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError
 from tfrio.formats.tfds.layouts import AssembledSchema, Layout
 from tfrio.reading.decoding.folder_columns import FolderColumn
@@ -143,7 +143,7 @@ class DecodePlan:
         """Decode these records to columns. An error names the file and the record."""
         if self._uses_files:
             payloads = payloads.load()
-        columns = self._native.columns(payloads) if self._native else None
+        columns = self._native.columns(payloads.feed) if self._native else None
         if columns is not None and not (self.required or self._uses_files):
             return columns
         with located(payloads):
@@ -151,14 +151,10 @@ class DecodePlan:
                 return self.shaped(self.unpack(payloads), payloads)
             return self._finished(columns, payloads)
 
-    def arrays(self, payloads: Payloads) -> Record:
-        """Decode these records to a batch of arrays, masked arrays and `Ragged`."""
-        return to_arrays(self.decode(payloads), self.schema)
-
     def arrow(self, payloads: Payloads) -> pa.RecordBatch:
         """Decode these records to an Arrow batch."""
         if self._native and not self._uses_files:
-            batch = self._native.arrow(payloads, self.arrow_schema)
+            batch = self._native.arrow(payloads.feed, self.arrow_schema)
             if batch is not None and not any(batch[name].null_count for name in self.required):
                 return batch
         from tfrio.columns.to_arrow import record_batch
@@ -167,7 +163,8 @@ class DecodePlan:
 
     def records(self, payloads: Payloads) -> list[Record]:
         """Decode each of these records to a dict."""
-        found = self._native.records(payloads) if self._native and not self._uses_files else None
+        native = None if self._uses_files else self._native
+        found = native.records(payloads.feed) if native else None
         if (
             found
             and self.required

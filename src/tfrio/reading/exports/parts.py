@@ -12,6 +12,7 @@ import numpy as np
 from tfrio.parallel import Workers
 from tfrio.reading import in_order
 from tfrio.reading.decoder import Decoder
+from tfrio.reading.extents import file_parts
 from tfrio.reading.files import DataFile
 from tfrio.reading.filters import Filter, passing
 from tfrio.reading.payloads import Payloads
@@ -51,7 +52,7 @@ def _read_file(
 ) -> Iterator[Payloads]:
     def parts() -> Generator[Payloads, None, None]:
         if bounds is None:
-            yield from file.in_order()
+            yield from file_parts(file)
         else:
             first, offset, last, stop = bounds
             for block in file.blocks_from(first, offset, stop, _READ_BYTES, last):
