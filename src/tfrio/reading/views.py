@@ -19,7 +19,7 @@ import numpy as np
 from tfrio.columns.column import Column
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
-from tfrio.reading import in_order, random_access
+from tfrio.reading import extents, in_order, random_access
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.plan import DecodePlan
@@ -370,9 +370,9 @@ class View:
             yield from workers.map(function, self.payloads(workers), lambda some: some.nbytes)
 
     def stream(self) -> Generator[Payloads, None, None]:
-        """As `payloads`, on threads of its own."""
+        """Yield all the records in order, read into memory by threads of its own."""
         with Workers(self.reader.workers) as workers:
-            yield from self.payloads(workers)
+            yield from extents.loaded(self.payloads(workers), workers)
 
     def decoded(self, names: tuple[str, ...]) -> Iterator[dict[str, Column]]:
         """Some features of all the records, in order."""
