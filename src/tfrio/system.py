@@ -388,13 +388,13 @@ class Portable(Generic[Value]):
     def __reduce__(self) -> tuple[object, ...]:
         import cloudpickle
 
-        return _unpickled, (cloudpickle.dumps(self.value),)
+        return _unpickled, (type(self), cloudpickle.dumps(self.value))
 
 
-def _unpickled(data: bytes) -> Portable[object]:
+def _unpickled(kind: type[Portable[object]], data: bytes) -> Portable[object]:
     import pickle
 
-    return Portable(pickle.loads(data))
+    return kind(pickle.loads(data))
 
 
 def function_name(function: object) -> str:

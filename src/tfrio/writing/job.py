@@ -33,7 +33,6 @@ from tfrio.writing.sinks.shards import ShardRules, ShardSink
 from tfrio.writing.sources.base import StartOver
 from tfrio.writing.sources.checksums import InputChanged
 from tfrio.writing.sources.threads import outcomes
-from tfrio.writing.tfds import TfdsFolder
 
 
 def pull(source: Source, new_pass: Callable[[dict[str, str]], Pipeline], workers: int) -> Pipeline:
@@ -85,7 +84,11 @@ class Job:
             contract.check_plan(self.plan)
         self._destination = destination = Destination(path, options, in_parts)
         self._file = destination.file
-        self._tfds = None if options.tfds is None else TfdsFolder(path, options, destination)
+        self._tfds = None
+        if options.tfds is not None:
+            from tfrio.writing.tfds import TfdsFolder
+
+            self._tfds = TfdsFolder(path, options, destination)
         self.rules = ShardRules(
             destination.compression,
             options.compression_level,

@@ -156,13 +156,12 @@ def set_of(shard_name: str) -> tuple[str, int, int | None] | None:
 class ShardNames:
     """How the set written under `name` names its shards."""
 
+    _split = staticmethod(split_suffix)
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_template = PLACEHOLDER.search(name) is not None
         self.prefix = PLACEHOLDER.split(name)[0] if self.is_template else self._split(name)[0]
-
-    def _split(self, name: str) -> tuple[str, str]:
-        return split_suffix(name)
 
     def names(self, count: int, *, sharded: bool, counted: bool) -> list[str]:
         """Name `count` shards. `counted` says whether the count was known in advance."""
@@ -227,7 +226,8 @@ class ShardNames:
 class SidecarNames(ShardNames):
     """How `sidecar_name` names a set's sidecars. They are numbered as its shards are."""
 
-    def _split(self, name: str) -> tuple[str, str]:
+    @staticmethod
+    def _split(name: str) -> tuple[str, str]:
         match = _PARQUET.search(name)
         assert match is not None
         return name[: match.start()], match[0]

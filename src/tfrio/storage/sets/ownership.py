@@ -177,11 +177,6 @@ def _holds_records(location: Location) -> bool:
     return True
 
 
-def sidecar_choices(shard_names: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """Yield each way to name the sidecars of these shards, the usual one first."""
-    return zip(*map(naming.sidecar_names, shard_names))
-
-
 def index_place(data: object, place: Location, content: bytes) -> Location:
     """Choose the path of the index of `data`: `place`, unless another file's index is there."""
     if not isinstance(data, Location) or place.name != naming.companion_name(data.name, ".tfindex"):

@@ -151,11 +151,6 @@ class Staging(NamedTuple):
         content = {**receipt._asdict(), "shard": receipt.shard._asdict()}
         self.save(receipt.shard.name + _RECEIPT, "receipt", **content)
 
-    def leave_block_table(self, shard: Shard, table: bytes | None) -> None:
-        """Stage a shard's block table, if it has one, for the commit to move."""
-        if table is not None:
-            (self.folder / staged_table(shard.name)).write(table)
-
     def withdraw(self, receipt: Receipt) -> None:
         """Remove a finished shard, its receipt first."""
         shard = receipt.shard

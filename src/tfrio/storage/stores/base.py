@@ -93,13 +93,13 @@ class Store(abc.ABC):
     # Whether an upload stays invisible until it is published, so that it needs no staging.
     hides_uploads = False
 
-    @abc.abstractmethod
     def url(self, path: str) -> str:
         """Spell a path as other programs would take it."""
+        return path
 
     def display(self, path: str) -> str:
         """Format a path for a message, without credentials."""
-        return self.url(path)
+        return redacted(self.url(path))
 
     def path_to_pickle(self, path: str) -> object:
         """Return the path in a form that pickles without its credentials."""
@@ -155,9 +155,9 @@ class Store(abc.ABC):
         self.write(path, data, fsync)
         return True
 
+    @abc.abstractmethod
     def write_new(self, path: str, data: bytes) -> bool:
         """Make a small file, exclusively if the store can. Return False if it exists."""
-        return self.write_if(path, data, None)
 
     def has_atomic_write_if(self, scratch: str) -> bool:
         """Return whether `write_if` is safe with no lock. The test may make a file at `scratch`."""

@@ -247,12 +247,12 @@ class AzureStore(BucketStore):
 
     extra = "azure"
 
-    def display(self, path: str) -> str:
+    def url(self, path: str) -> str:
         # adlfs's paths leave out the account of `abfs://container@account.dfs.core.windows.net`.
         container, _, name = path.partition("/")
         if url := re.match(rf"\w+://{re.escape(container)}@[^/]+", self._url):
             return f"{url[0]}/{name}"
-        return super().display(path)
+        return super().url(path)
 
     def _blob(self, path: str) -> Any:
         return self.fs.service_client.get_blob_client(*self.fs.split_path(path)[:2])

@@ -111,9 +111,6 @@ class LocalStore(Store):
     def __reduce__(self) -> str:
         return "LOCAL"
 
-    def url(self, path: str) -> str:
-        return path
-
     def split(self, path: str) -> tuple[str, str]:
         return os.path.split(path)
 

@@ -70,14 +70,10 @@ class RetryingOptions(dict[str, Any]):
     """Holds `storage_options`, and carries `retry_for` to every store that is opened with them."""
 
     def __init__(self, options: Mapping[str, Any] | None, retry_for: object) -> None:
-        super().__init__(_checked(options))
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
+        super().__init__(options or {})
         self.retry_for = checked_seconds(retry_for)
-
-
-def _checked(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if options is not None and not isinstance(options, Mapping):
-        raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
-    return options or {}
 
 
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
@@ -94,9 +90,7 @@ class Locator:
 
     def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
         self._retry_for = getattr(storage_options, "retry_for", None)
-        self.storage_options: dict[str, Any] = dict(_checked(storage_options))
-        if self._retry_for is not None:
-            self.storage_options = RetryingOptions(storage_options, self._retry_for)
+        self.storage_options = RetryingOptions(storage_options, self._retry_for)
         if storage_options:  # now, as multiprocessing must know of it before it starts to pickle
             import tfrio.storage.stores.secrets  # noqa: F401
         self._stores: dict[str, list[tuple[dict[str, Any], Any]]] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import datetime
+import fnmatch
 import functools
 import json
 import os
@@ -186,9 +187,6 @@ class RemoteStore(Store):
         return self._chained_path or str(self.fs._strip_protocol(url))
 
     def url(self, path: str) -> str:
-        return self.display(path)
-
-    def display(self, path: str) -> str:
         return redacted(self._around[0] + path + self._around[1])
 
     def split(self, path: str) -> tuple[str, str]:
@@ -226,8 +224,6 @@ class RemoteStore(Store):
         }
 
     def glob(self, pattern: str) -> dict[str, Stat]:
-        import fnmatch
-
         def search() -> dict[str, Stat]:
             self.fs.invalidate_cache()
             return {
@@ -322,7 +318,7 @@ class RemoteStore(Store):
 
     def write_new(self, path: str, data: bytes) -> bool:
         self.make_folder(self.split(path)[0])
-        return super().write_new(path, data)
+        return self.write_if(path, data, None)
 
     def has_atomic_write_if(self, scratch: str) -> bool:
         return self._scheme == "memory"

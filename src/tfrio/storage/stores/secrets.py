@@ -9,13 +9,13 @@ import contextlib
 import contextvars
 import copy
 import os
-import pickle
 import re
 from collections.abc import Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from tfrio.storage.stores.base import redacted
+from tfrio.system import Portable
 
 Value = TypeVar("Value")
 
@@ -80,18 +80,9 @@ def sharing_secrets() -> Iterator[None]:
         _IS_SHARING.reset(token)
 
 
-class Shared(Generic[Value]):
+class Shared(Portable[Value]):
     """Holds a value that keeps its secrets when another library pickles it for one of our jobs."""
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
     def __reduce__(self) -> tuple[object, ...]:
-        import cloudpickle
-
         with sharing_secrets():
-            return _load_shared, (cloudpickle.dumps(self.value),)
-
-
-def _load_shared(data: bytes) -> Shared[object]:
-    return Shared(pickle.loads(data))
+            return super().__reduce__()

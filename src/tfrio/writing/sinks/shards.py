@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tfrio.parallel import Backlog, Threads
-from tfrio.storage.sets.staging import Receipt, ShardFile, Staging
+from tfrio.storage.sets.staging import Receipt, ShardFile, Staging, staged_table
 from tfrio.storage.stores.base import Upload
 from tfrio.writing.sinks.base import Bookmark, Rows
 
@@ -167,8 +167,8 @@ class ShardSink:
                 upload.close()
                 if upload is not self._upload:
                     upload.publish()
-            if self._staging is not None:
-                self._staging.leave_block_table(receipt.shard, table)
+            if self._staging is not None and table is not None:
+                (self._staging.folder / staged_table(receipt.shard.name)).write(table)
         except BaseException:
             for upload in uploads:
                 upload.discard()

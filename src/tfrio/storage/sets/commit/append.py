@@ -225,7 +225,7 @@ class AppendTransaction(Transaction):
             return
         first, intent = next(iter(parts.items()))
         for tries in range(attempts.TRIES):
-            if attempts.put_intent(first, intent):
+            if first.put_intent(intent):
                 attempts.land_together(parts)
                 return
             attempts.pause(tries)

@@ -136,13 +136,6 @@ def too_busy(output: Output) -> TfrioError:
     return TfrioError(f"cannot append to {output.target}: other writers keep changing it")
 
 
-def put_intent(output: Output, intent: Intent) -> bool:
-    """Write an output's intent, unless it has one. Return whether it has this one."""
-    place = output.intent_file
-    is_written = place.store.write_if(place.path, intent.dumps(), None, output.fsync)
-    return is_written or output.has_intent(intent)
-
-
 def land_together(parts: Mapping[Output, Intent]) -> None:
     """Finish an append to several outputs, once one has its intent. Many may at once."""
 
@@ -152,7 +145,7 @@ def land_together(parts: Mapping[Output, Intent]) -> None:
                 output.remove_intent()
 
     for output, intent in parts.items():
-        put_intent(output, intent)
+        output.put_intent(intent)
     olds = [(output.live_manifest(), intent.manifest) for output, intent in parts.items()]
     try:
         if not any(old and old.append_like(added.appends[0].tag) for old, added in olds):

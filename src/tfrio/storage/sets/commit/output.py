@@ -13,7 +13,7 @@ from tfrio.storage.sets import hive, listings, manifest, naming
 from tfrio.storage.sets.commit.locks import WriterLock
 from tfrio.storage.sets.intent import Intent, Move, read_intent
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest
-from tfrio.storage.sets.ownership import Neighbours, manifests_in, not_ours, sidecar_choices
+from tfrio.storage.sets.ownership import Neighbours, manifests_in, not_ours
 from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.tfrecord.shard import META, Shard, set_key
@@ -106,6 +106,13 @@ class Output:
             if stat := self.intent_file.stat():
                 return read_intent(self.intent_file, stat).commit == intent.commit
         return False
+
+    def put_intent(self, intent: Intent) -> bool:
+        """Write the intent, unless there is one. Return whether the set now has this one."""
+        store, path, data = self.meta.store, self.intent_file.path, intent.dumps()
+        if store.is_remote:  # where an append takes no lock
+            return store.write_new(path, data) or self.has_intent(intent)
+        return store.write_if(path, data, None, self.fsync) or self.has_intent(intent)
 
     def remove_intent(self) -> None:
         """Remove the intent, which ends the commit."""
@@ -284,7 +291,7 @@ class Output:
     def name_sidecars(self, shards: list[Shard], busy: Collection[str]) -> list[Shard]:
         """Give the shards sidecar names that are neither another set's nor `busy`."""
         names, old = [shard.name for shard in shards], set(self.old_sidecars())
-        choices = list(sidecar_choices(names))
+        choices = list(zip(*map(naming.sidecar_names, names)))  # the usual names first
         wanted = {name for choice in choices for name in choice}
         taken = self.neighbours.their_sidecars(wanted, [*self.old, *names]).union(busy)
         free = [choice for choice in choices if taken.isdisjoint(choice)]

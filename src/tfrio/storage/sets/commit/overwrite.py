@@ -198,12 +198,9 @@ class OverwriteTransaction(Transaction):
                 sync_upwards(output.staging.folder)
         self._committing = True
         for output, intent in planned.items():
-            if output.unfinished is not None or not self._is_remote:
+            if output.unfinished is not None:
                 output.intent_file.write(intent.dumps(), output.fsync)
-            elif not (  # an append in a bucket takes no lock, and may have written one
-                output.meta.store.write_new(output.intent_file.path, intent.dumps())
-                or output.has_intent(intent)
-            ):
+            elif not output.put_intent(intent):
                 raise TfrioError(f"another write of {output.target} is being committed; try again")
         for output, intent in planned.items():
             output.shut_out_appends(intent)
