@@ -13,6 +13,8 @@ import pytest
 import servers
 
 import tfrio
+from tfrio.storage.sets.staging import Staging
+from tfrio.storage.stores.paths import Locator
 
 TOKEN = "hunter22"
 
@@ -77,3 +79,9 @@ def test_the_cache_is_private_to_its_owner(tmp_path, is_older):
     assert ids(tfrio.read(url, cache_dir=tmp_path)) == [1, 2]
     assert list(folder.glob("*.data"))
     assert not any(stat.S_IMODE(p.stat().st_mode) & 0o077 for p in [folder, *folder.iterdir()])
+
+
+def test_the_staging_that_a_cluster_is_sent_keeps_them():
+    folder = Locator({"token": TOKEN})("memory://bucket/folder")
+    assert TOKEN.encode() not in pickle.dumps(folder)
+    assert TOKEN.encode() in pickle.dumps(pickle.loads(pickle.dumps(Staging(folder, False))))
