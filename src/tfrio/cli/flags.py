@@ -180,9 +180,11 @@ def output_options(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def listed(flag: str, help: str) -> Callable[[Command], Command]:
-    """Define a flag that takes names."""
-    return click.option(flag, metavar="A,B", multiple=True, callback=parsed_by(names), help=help)
+def repeatable(
+    *flag: str, help: str, metavar: str = "A,B", parse: Callable[[Any], Any] = names
+) -> Callable[[Command], Command]:
+    """Define a flag that may be given several times. By default it takes names."""
+    return click.option(*flag, metavar=metavar, multiple=True, callback=parsed_by(parse), help=help)
 
 
 paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True)
@@ -206,26 +208,26 @@ record_options = together(
 )
 schema_options = together(
     click.option("--schema", "schema_file", metavar="FILE", help="The features of a saved schema."),
-    click.option(
+    repeatable(
         "--feature",
         "schema",
         metavar="NAME=SPEC",
-        multiple=True,
-        callback=parsed_by(features),
+        parse=features,
         help="A feature's dtype, encoding (raw, tensor), shape (28x28, Nx4), 'sequence', "
         "'nullable' or default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
     ),
 )
-feature_options = together(listed("--columns", "Keep only these features."), schema_options)
+feature_options = together(
+    repeatable("--columns", help="Keep only these features."), schema_options
+)
 input_options = together(
     click.option("--ignore-manifest", is_flag=True, help="Read TFRecord files as they are."),
     click.option("--workers", type=_COUNT, metavar="N", help="Threads. By default, all cores."),
-    click.option(
+    repeatable(
         "--storage-option",
         "storage_options",
         metavar="KEY=VALUE",
-        multiple=True,
-        callback=parsed_by(_storage_options),
+        parse=_storage_options,
         help="For URLs, such as anon=true. Repeatable.",
     ),
 )
@@ -272,8 +274,8 @@ csv = together(
     click.option(
         "--skip-rows", type=click.IntRange(0), metavar="N", help="CSV: lines above the header."
     ),
-    listed("--names", "CSV: the columns of a file with no header."),
-    listed("--missing", "CSV: the cells that mean no value."),
+    repeatable("--names", help="CSV: the columns of a file with no header."),
+    repeatable("--missing", help="CSV: the cells that mean no value."),
     *(
         click.option(f"--keep-{rows}/--drop-{rows}", default=None, help=f"CSV: {what}")
         for rows, what in {

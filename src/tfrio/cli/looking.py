@@ -102,11 +102,10 @@ def info(
 @click.option(
     "-n", "count", type=click.IntRange(0), default=10, metavar="N", help="How many; 10 by default."
 )
-@click.option(
+@flags.repeatable(
     "--at",
     metavar="I,A:B",
-    multiple=True,
-    callback=flags.parsed_by(flags.positions),
+    parse=flags.positions,
     help="The records at these positions instead, from 0. -1 is the last.",
 )
 @click.option("--html", metavar="FILE", help="Write a page with thumbnails and sparklines.")

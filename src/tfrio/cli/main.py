@@ -67,22 +67,20 @@ def main() -> None:
 )
 @flags.tfds_split
 @flags.feature_options
-@flags.listed("--drop", "Leave these columns out.")
-@click.option(
+@flags.repeatable("--drop", help="Leave these columns out.")
+@flags.repeatable(
     "--rename",
     metavar="OLD=NEW",
-    multiple=True,
-    callback=flags.parsed_by(flags.renames),
+    parse=flags.renames,
     help="Give a column another name. Repeatable.",
 )
 @click.option("--strict", is_flag=True, help="Fail unless the records have exactly the schema.")
 @flags.record_options
-@click.option(
+@flags.repeatable(
     "--slice",
     "slices",
     metavar="NAME=A:B",
-    multiple=True,
-    callback=flags.parsed_by(flags.slices),
+    parse=flags.slices,
     help="Make a feature of some columns of a 2-D array. Repeatable.",
 )
 @click.option(
@@ -91,9 +89,9 @@ def main() -> None:
     callback=flags.parsed_by(flags.fractions),
     help="Share the records among outputs, named by {split} in OUTPUT.",
 )
-@flags.listed("--split-by", "Keep records together that are equal in these.")
-@flags.listed("--partition-by", "Write a folder such as date=2024-03-31/ for each value.")
-@flags.listed("--sidecar", "Put these columns in a Parquet file beside each shard.")
+@flags.repeatable("--split-by", help="Keep records together that are equal in these.")
+@flags.repeatable("--partition-by", help="Write a folder such as date=2024-03-31/ for each value.")
+@flags.repeatable("--sidecar", help="Put these columns in a Parquet file beside each shard.")
 @click.option("--no-sidecar", is_flag=True, help="Do not copy the sidecars of TFRecord input.")
 @click.option("--no-partitions", is_flag=True, help="Do not keep the partitions of a set.")
 @click.option("--sidecar-name", metavar="NAME", help="Such as 'ids_{shard}.parquet'.")

@@ -22,8 +22,6 @@ from tfrio.formats.text.rows import Layout, may_have_totals, split_rows
 from tfrio.formats.text.streams import count_lines, read_blocks
 from tfrio.schema.feature import Feature
 
-_MOST_FILES = 512
-
 
 def text_types(schema: Mapping[str, Feature]) -> dict[str, str]:
     """Return the dtypes that a schema states, by feature."""
@@ -39,26 +37,27 @@ class FileRows(NamedTuple):
     length: int
 
 
-def _split_header(data: bytes, options: CsvOptions) -> tuple[Layout, bytes] | None:
-    """Return a file's layout and the text of its rows, if it is a plain table of CSV."""
-    if data.startswith(b"PAR1"):
-        return None
+class _File(NamedTuple):
+    name: str
+    data: bytes
+    layout: Layout | None = None  # known only for a plain table of CSV
+    body: bytes = b""  # the lines below its header, in UTF-8
+
+
+def _split_header(name: str, data: bytes, options: CsvOptions) -> _File:
+    text = data
     if options.encoding or not data.isascii() or b"\0" in data:  # UTF-16 may be ASCII bytes
-        blocks = read_blocks(io.BytesIO(data), "", options.encoding)
-        try:
-            data = b"".join(block for _, block in itertools.islice(blocks, 2))
-            if next(blocks, None):
-                return None
-        except SchemaError:  # reading the file alone will report it
-            return None
-    end = data.find(b"\n") + 1
-    if not (layout := end and header_layout(data[:end], options)):
-        return None
-    if not (body := data[end:].rstrip(b"\r\n")):
-        return layout, b""
-    first = body.partition(b"\n")[0].decode().split(layout.dialect.delimiter)
-    may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
-    return None if may_have_units or may_have_totals(body) else (layout, body + b"\n")
+        text = b""
+        with suppress(SchemaError):  # which reading it alone will report, unless it is Parquet
+            blocks = list(itertools.islice(read_blocks(io.BytesIO(data), "", options.encoding), 3))
+            text = b"".join(block for _, block in blocks) if len(blocks) < 3 else b""
+    header, newline, body = text.partition(b"\n")
+    layout = header_layout(header + newline, options) if newline else None
+    if layout and (body := body.rstrip(b"\r\n")):
+        first = body.partition(b"\n")[0].decode().split(layout.dialect.delimiter)
+        may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
+        layout = None if may_have_units or may_have_totals(body) else layout
+    return _File(name, data, layout, body and body + b"\n")
 
 
 class SmallFiles:
@@ -73,51 +72,40 @@ class SmallFiles:
     def __init__(self, settings: Settings, types: ColumnTypes) -> None:
         self._settings, self.types = settings, types
         self.used: set[ColumnTypes] = set()
-        self._at_once = _MOST_FILES
 
     def read_all(self, files: Sequence[tuple[str, bytes]]) -> Iterator[FileRows]:
-        """Yield the rows of each named file, in order. A bad file raises when its turn comes.
+        """Yield the rows of each named file, in order. A bad file raises when its turn comes."""
+        split = (_split_header(*file, self._settings.options) for file in files)
+        for _, alike in itertools.groupby(split, lambda file: file.layout):
+            yield from self._read_alike(list(alike))
 
-        CSV files with the same header are parsed together. If that fails, half as many are tried,
-        until the file that needs to be read alone is found.
-        """
-        splits = [_split_header(data, self._settings.options) for _, data in files]
-        layouts = [split and split[0] for split in splits]
-        bodies = [split[1] if split else b"" for split in splits]
-        done: dict[int, FileRows] = {}
-        for index, (name, data) in enumerate(files):
-            layout = layouts[index]
-            while layout and index not in done:
-                alike = (i for i in range(index, len(files)) if layouts[i] == layout)
-                chosen = list(itertools.islice((i for i in alike if i not in done), self._at_once))
-                if found := self._read_joined([(files[i][0], bodies[i]) for i in chosen], layout):
-                    done.update(zip(chosen, found))
-                    self._at_once = min(4 * self._at_once, _MOST_FILES)
-                elif len(chosen) == 1:
-                    break
-                else:
-                    self._at_once = len(chosen) // 2
-            if index not in done:
-                table = self.read(name, data)
-                done[index] = FileRows(name, table, 0, table.num_rows)
-            yield done.pop(index)
+    def _read_alike(self, files: list[_File]) -> Iterator[FileRows]:
+        """Parse files with one header together, and bisect to find any that must be read alone."""
+        if found := files[0].layout and self._read_joined(files, files[0].layout):
+            yield from found
+        elif len(files) > 1:
+            yield from self._read_alike(files[: len(files) // 2])
+            yield from self._read_alike(files[len(files) // 2 :])
+        else:
+            table = self.read(files[0].name, files[0].data)
+            yield FileRows(files[0].name, table, 0, table.num_rows)
 
-    def _read_joined(self, files: list[tuple[str, bytes]], layout: Layout) -> list[FileRows] | None:
+    def _read_joined(self, files: list[_File], layout: Layout) -> list[FileRows] | None:
         """Parse the rows of several files as one table, which is far cheaper.
 
         Return None if a file must be read alone: it has an error, or a line that is not one row.
         """
-        counts = [count_lines(body) for _, body in files]
+        counts = [count_lines(file.body) for file in files]
         starts = [0, *itertools.accumulate(counts)]
         wanted = layout.names if self._settings.columns is None else self._settings.columns
 
         def place(row: int) -> str:
             index = bisect.bisect_right(starts, row) - 1
-            return f"{files[index][0]}, line {row - starts[index] + 2}"
+            return f"{files[index].name}, line {row - starts[index] + 2}"
 
         with suppress(SchemaError):
             require_columns("", wanted, layout.names)
-            found = list(split_rows([(2, b"".join(body for _, body in files))], layout, ""))
+            found = list(split_rows([(2, b"".join(file.body for file in files))], layout, ""))
             if len(found) != 1 or found[0].count != starts[-1]:
                 return None
             block = CsvBlock(found[0], self._settings._replace(columns=wanted), place)
@@ -128,7 +116,7 @@ class SmallFiles:
             if all(types.kinds(path) == self.types.kinds(path) for path in texts):
                 self.types = types
                 self.used.add(types)
-                return [FileRows(f[0], table, *span) for f, *span in zip(files, starts, counts)]
+                return [FileRows(f.name, table, *span) for f, *span in zip(files, starts, counts)]
         return None
 
     def read(self, name: str, data: bytes, audit: Audit | None = None) -> pa.Table:

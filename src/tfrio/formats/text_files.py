@@ -15,8 +15,8 @@ from tfrio.formats.partition_columns import PartitionColumns
 from tfrio.formats.stored import Input, Passed, StoredFile
 from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes
-from tfrio.formats.text.csv import CsvBlock, read_csv
-from tfrio.formats.text.jsonl import JsonBlock, read_jsonl
+from tfrio.formats.text.csv import read_csv
+from tfrio.formats.text.jsonl import read_jsonl
 from tfrio.formats.text.options import CsvOptions, Settings, identity
 from tfrio.parallel import prefetched
 from tfrio.progress import Progress
@@ -38,6 +38,7 @@ class TextInput(Input):
     ) -> None:
         super().__init__(files)
         self._is_json, self._partitions = is_json, partitions
+        self._read = read_jsonl if is_json else read_csv
         self._settings = Settings(options or CsvOptions(), None, stated)
         in_folders = [name for name in partitions.names if columns is None or name in columns]
         if columns is not None and in_folders:
@@ -61,17 +62,10 @@ class TextInput(Input):
             raise SchemaError(f"{files[0].name} is empty: it has no columns")
         self.settings = [identity(self._settings.options), str(self._schema)]
 
-    def _blocks(
-        self, opened: IO[bytes], name: str, settings: Settings, audit: Audit
-    ) -> Iterator[CsvBlock | JsonBlock]:
-        return (read_jsonl if self._is_json else read_csv)(opened, name, settings, audit)
-
     def _names_in(self, file: StoredFile) -> list[str]:
-        types, options = ColumnTypes(), self._settings.options
+        types, audit = ColumnTypes(), Audit(options := self._settings.options)
         with file.open() as opened:
-            for block in self._blocks(
-                opened, file.name, Settings(options), audit := Audit(options)
-            ):
+            for block in self._read(opened, file.name, Settings(options), audit):
                 types = block.observe(types, audit)
         return list(types.schema.names)
 
@@ -81,7 +75,7 @@ class TextInput(Input):
             for file in self.files:
                 count = position = 0
                 with file.open() as opened:
-                    for block in self._blocks(opened, file.name, self._settings, audit):
+                    for block in self._read(opened, file.name, self._settings, audit):
                         self._types = block.observe(self._types, audit)
                         nbytes = opened.tell() - position
                         progress.advance(nbytes, block.count, nbytes)
@@ -106,7 +100,7 @@ class TextInput(Input):
 
     def _tables_of(self, file: StoredFile, opened: IO[bytes]) -> Iterator[Table]:
         own_names, fill = functools.cache(lambda: self._names_in(file)), self._partitions.fill
-        blocks = self._blocks(opened, file.name, self._settings, Audit(self._settings.options))
+        blocks = self._read(opened, file.name, self._settings, Audit(self._settings.options))
         for batch in (block.batch(self._types) for block in blocks if block.count):
             have = dict(zip(batch.schema.names, batch.columns))
             # JSON Lines gives nulls for a key that only other files have.

@@ -212,6 +212,6 @@ def test_parsing_files_together_changes_nothing(tmp_path_factory, files):
 
     folder = tmp_path_factory.mktemp("files")
     table = listing(folder, files, g=[0] * len(files))
-    with mock.patch("tfrio.formats.small_files._split_header", return_value=None):
+    with mock.patch("tfrio.formats.small_files.header_layout", return_value=None):
         alone = attempt(), attempt(prepare=lambda frame: frame[::-1])
     assert (attempt(), attempt(prepare=lambda frame: frame[::-1])) == alone

@@ -50,16 +50,8 @@ class Audit:
         self._nulls = collections.defaultdict[KeyPath, collections.Counter[str]](
             collections.Counter
         )
-        self._mixed_marks: dict[KeyPath, str] = {}
-        self._empty_rows: list[str] = []
-
-    def add_empty_row(self, place: str) -> None:
-        """Note a file's first empty row that is left out above data."""
-        self._empty_rows.append(place)
-
-    def add_mixed_marks(self, path: KeyPath, cell: str) -> None:
-        """Note the cell with which a column of numbers has both decimal marks."""
-        self._mixed_marks[path] = cell
+        self.mixed_marks: dict[KeyPath, str] = {}  # the cell that brings a second decimal mark
+        self.empty_rows: list[str] = []  # each file's first that is left out above data
 
     def is_plainly_text(self, path: KeyPath) -> bool:
         """Return whether a column has so much text that it needs no more counting."""
@@ -97,7 +89,7 @@ class Audit:
     def finish(self, types: ColumnTypes) -> None:
         """Raise if a column of numbers is text because of a few cells. Then give the warnings."""
         types.check()
-        for path, cell in self._mixed_marks.items():
+        for path, cell in self.mixed_marks.items():
             if Kind.NUMBER in types.kinds(path):
                 raise SchemaError(
                     f"{cell} has another decimal mark than the numbers above it. Mend the cells, "
@@ -126,10 +118,10 @@ class Audit:
             total, shown = sum(c for c, _ in counts), [text for _, text in counts[:_MOST_SHOWN]]
             more = ", and others" * (len(counts) > _MOST_SHOWN)
             warn(f"cells that are read as null, {total:,} in all: {', '.join(shown)}{more}")
-        if self._empty_rows:
-            others = len(self._empty_rows) - 1
+        if self.empty_rows:
+            others = len(self.empty_rows) - 1
             warn(
-                f"{self._empty_rows[0]}: rows of empty cells are left out"
+                f"{self.empty_rows[0]}: rows of empty cells are left out"
                 + f", as in {others:,} more of the files" * bool(others)
                 + f"; {option('keep_empty_rows')} reads them as missing values"
             )

@@ -85,7 +85,7 @@ def read_csv(
         settings = settings._replace(columns=layout.names)
     require_columns(name, settings.columns or (), layout.names)
     yield CsvBlock(None, settings)
-    on_empty_row = audit.add_empty_row if audit else _refuse_empty_row
+    on_empty_row = audit.empty_rows.append if audit else _refuse_empty_row
     for rows in split_rows(itertools.chain([(line, data)], blocks), layout, name, on_empty_row):
         yield CsvBlock(rows, settings, rows.place)
 
@@ -118,10 +118,13 @@ def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kin
         return
     if not cells.stated and _BOTH_MARKS in kinds and _BOTH_MARKS not in before:
         row = cells.first(lambda some: _BOTH_MARKS in before | kinds_of(some, cells.options, None))
-        audit.add_mixed_marks(path, cells.describe(row))
+        audit.mixed_marks[path] = cells.describe(row)
     if Kind.NUMBER in kinds and Kind.CODE not in kinds:
         audit.add_numbers(path, len(text) - text.null_count, bool(kinds & _DECIMALS))
-    if cells.options.missing is None and (text.null_count or kinds & _WORDS):
-        audit.add_nulls(
-            path, written if kinds & _WORDS else written.filter(text.is_null()), _USUAL_NULLS
-        )
+    has_markers = text.null_count and _size(text) < _size(written)
+    if cells.options.missing is None and (has_markers or kinds & _WORDS):
+        audit.add_nulls(path, written, _USUAL_NULLS)
+
+
+def _size(cells: pa.Array) -> int:
+    return int(pc.sum(pc.binary_length(cells), min_count=0).as_py())

@@ -126,7 +126,9 @@ class JsonBlock:
         self.words = _WORDS if self.options.missing is None else ("",)
         # Arrow takes objects however they are laid out, and recurses without a limit.
         self.plain = not self.options.missing and all(
-            text[0] == 123 and text[-1] == 125 and text.count(b"[") + text.count(b"{") < 1000
+            text[0] == 123
+            and text[-1] == 125
+            and (len(text) < 1000 or text.count(b"[") + text.count(b"{") < 1000)
             for text in lines
         )
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING
 
+import numpy as np
+
 from tfrio.columns.column import batch_bytes
 from tfrio.errors import SchemaError
 from tfrio.formats.text.options import option
@@ -31,7 +33,10 @@ _MAGIC = re.compile(
 
 def count_lines(data: bytes) -> int:
     """Count the line ends, whether LF, CRLF or CR."""
-    count = data.count(b"\n")
+    is_large = len(data) > 1 << 14  # where NumPy is several times faster
+    count = (
+        int(np.count_nonzero(np.frombuffer(data, "u1") == 10)) if is_large else data.count(b"\n")
+    )
     return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
 
 

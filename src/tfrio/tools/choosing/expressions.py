@@ -36,20 +36,9 @@ def _is_text(kind: pa.DataType) -> bool:
     return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
-def _is_bytes(kind: pa.DataType) -> bool:
-    tests = (types.is_binary, types.is_large_binary, types.is_fixed_size_binary)
-    return any(test(kind) for test in tests)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return any(
-        test(kind) for test in (types.is_list, types.is_large_list, types.is_fixed_size_list)
-    )
-
-
 def _family(kind: pa.DataType) -> str:
     """Name a type's family. Features of one family can be compared with each other."""
-    if _is_text(kind) or _is_bytes(kind):
+    if re.match("(large_|fixed_size_)?(string|binary)(\\[|$)", str(kind)):
         return "text"
     if types.is_integer(kind) or types.is_floating(kind):
         return "number"
@@ -129,7 +118,7 @@ class Compiler:
         if types.is_dictionary(kind):
             values, kind = values.cast(kind.value_type), kind.value_type
         if side.is_length and not types.is_null(kind):
-            if _is_list(kind):
+            if re.match("(large_|fixed_size_)?list<", str(kind)):
                 values = pc.list_value_length(values)
             elif _family(kind) == "text":
                 values = pc.utf8_length(values) if _is_text(kind) else pc.binary_length(values)

@@ -242,11 +242,8 @@ def _choices(
     context: str | Sequence[str] | Mapping[str, str | None] | None,
 ) -> dict[str, str | None]:
     if not isinstance(context, Mapping):
-        return (
-            {}
-            if context is None
-            else dict.fromkeys(column_names("context", context, allow_empty=True))
-        )
+        context = () if context is None else context
+        return dict.fromkeys(column_names("context", context, allow_empty=True))
     for name, choice in context.items():
         if choice is not None:
             one_of(f"context[{name!r}]", choice, "first", "last")
@@ -305,11 +302,8 @@ def write_groups(
     checked = parse_options(options)
     locate = Locator(checked.storage_options)
     with _hiding_credentials():
-        table, choices, names = (
-            _listing_table(listing, locate),
-            _choices(context),
-            column_names("series", series),
-        )
+        table, choices = _listing_table(listing, locate), _choices(context)
+        names = column_names("series", series)
         keys = {name: _listed(table, "by", name) for name in column_names("by", by)}
         kept = {
             n: (_listed(table, "context", n), choice)
