@@ -75,9 +75,12 @@ class SmallFiles:
 
     def read_all(self, files: Sequence[tuple[str, bytes]]) -> Iterator[FileRows]:
         """Yield the rows of each named file, in order. A bad file raises when its turn comes."""
-        split = (_split_header(*file, self._settings.options) for file in files)
-        for _, alike in itertools.groupby(split, lambda file: file.layout):
-            yield from self._read_alike(list(alike))
+        split = [_split_header(*file, self._settings.options) for file in files]
+        alike: dict[int, list[_File]] = {}
+        for file in split:  # files with one header share one cached layout
+            alike.setdefault(id(file.layout), []).append(file)
+        readers = {key: self._read_alike(some) for key, some in alike.items()}
+        return (next(readers[id(file.layout)]) for file in split)
 
     def _read_alike(self, files: list[_File]) -> Iterator[FileRows]:
         """Parse files with one header together, and bisect to find any that must be read alone."""

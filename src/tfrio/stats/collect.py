@@ -12,7 +12,6 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio._core.hashing import Hasher
-from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import SchemaError
@@ -20,7 +19,7 @@ from tfrio.parallel import Workers
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature
+from tfrio.schema.feature import Feature, is_loose
 from tfrio.schema.ragged import Array
 from tfrio.stats import figures, sketches
 from tfrio.stats.figures import Distribution, FeatureStats, Sizes

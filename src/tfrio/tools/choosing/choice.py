@@ -1,4 +1,4 @@
-"""`where`, `sample_fraction` and `limit`, which apply in that order, and `drop`."""
+"""Apply `where`, `sample_fraction` and `limit`, in that order, and `drop`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """Which of an input's records to use. It is false if that is all of them."""
+    """Say which of an input's records to use. It is false if that is all of them."""
 
     where: Condition | None = None
     fraction: float | None = None
@@ -57,7 +57,7 @@ class Choice:
         return [] if self.where is None else names_in(self.where)
 
     def to_read(self, columns: Sequence[str] | None) -> list[str] | None:
-        """The columns to read, if these are wanted in the end."""
+        """Add the columns that the condition needs to those that are wanted."""
         if columns is None:
             return None
         return [*columns, *(n for n in self.names if not any(covers(c, n) for c in columns))]
@@ -65,7 +65,7 @@ class Choice:
     def expression(
         self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]
     ) -> pc.Expression:
-        """The condition, for columns of these types, and their features if they have any."""
+        """Compile the condition for columns of these types, and their features if any."""
         from tfrio.tools.choosing.expressions import Compiler
 
         assert self.where is not None
@@ -74,7 +74,7 @@ class Choice:
         return Compiler(kinds, features).expression(self.where)
 
     def apply(self, dataset: Dataset, columns: Sequence[str] | None = None) -> Dataset:
-        """A view of the chosen records, with only these columns, if it was read with more."""
+        """Return a view of the chosen records, with only these columns."""
         if self.where is not None:
             from tfrio.columns.to_arrow import arrow_type
 
@@ -91,12 +91,12 @@ class Choice:
 
 
 def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaError:
-    """The error for a name in a condition, which is often text that has lost its quotes."""
+    """Make the error for an unknown name, which is often text that has lost its quotes."""
     return SchemaError(f"{unknown_names('the condition', names, known)}. Put text in quotes")
 
 
 def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """The same records, with only these features."""
+    """Return the same records, with only these features."""
     view = view_of(dataset)
     whole = View(view.reader.only(tuple(names)))
     return Dataset(
@@ -105,7 +105,7 @@ def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
 
 
 def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:
-    """The names that are left. A struct's name stands for all its fields."""
+    """Return the names that are not dropped. A struct's name stands for all its fields."""
     names = list(names)
     if missing := [each for each in drop if not any(covers(each, name) for name in names)]:
         raise unknown_names("drop", missing, names)
