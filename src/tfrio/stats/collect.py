@@ -246,8 +246,7 @@ def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
             held.append(part)
             nbytes += part.nbytes + len(part) * features
         if held and (part is None or nbytes >= goal):
-            owners = {id(owner): owner for some in held for owner in some.owners}
-            yield Payloads(np.concatenate([some.spans for some in held]), list(owners.values()))
+            yield Payloads.join(held)
             held, nbytes = [], 0
 
 
