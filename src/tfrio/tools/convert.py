@@ -172,9 +172,6 @@ def convert(
     named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
     unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
     columns = choice.to_read(needed_columns(checked))
-    if columns is not None:  # so that a mistyped name in the schema is refused
-        required = (n for n, f in checked.schema.items() if f.default is None and not f.nullable)
-        columns = list(dict.fromkeys([*columns, *map(plan.before_rename, required)]))
     # As text, a dropped column cannot stop the conversion, whatever it holds.
     hints = dict.fromkeys(unused if origin == "csv" else (), "string")
     hints |= _stored_types(output, checked) if origin in ("csv", "jsonl") else {}
