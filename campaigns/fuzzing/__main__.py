@@ -9,7 +9,11 @@ import atheris
 name, corpus = sys.argv[1], Path(sys.argv[2])
 # Where the code under test is Python, the fuzzer follows Python's branches too.
 FOLLOWED = {
-    "columns": ["tfrio.codec.decode", "tfrio.dataset.read", "tfrio.reading.exports.dataframes"],
+    "columns": [
+        "tfrio.codec.decode",
+        "tfrio.reading.decoding.in_memory",
+        "tfrio.reading.exports.dataframes",
+    ],
     "blocks": ["tfrio.storage.tfrecord.block_table"],
     "tfds": ["tfrio.dataset.read"],
     "where": ["tfrio.tools.choosing.expressions", "tfrio.tools.choosing.choice"],

@@ -18,8 +18,7 @@ from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
-from tfrio.storage.stores import base
-from tfrio.storage.stores.base import Location, Stat, parse_size
+from tfrio.storage.stores.base import ByteReader, Location, Stat, parse_size
 from tfrio.storage.stores.cache import Cache, Entry
 from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.stores.paths import Locator, path_text, redacted
@@ -43,6 +42,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _NEARBY_BYTES = 1 << 14  # records closer than this are fetched in one read
+_TINY_BYTES = 64 << 10
 _SAMPLE_BYTES = 256 << 10
 
 
@@ -189,10 +189,14 @@ class DataFile:
         # Many files are open at once when blocks are small, so none may fetch far ahead.
         return self._counted(self._scanned(block_bytes, read_ahead and block_bytes >= BLOCK_BYTES))
 
-    def _scanned(self, block_bytes: int, read_ahead: bool) -> Iterator[Block]:
-        is_small = self.size <= block_bytes and not self._is_compressed
-        if is_small and (block := ranges.whole_file(self.file)) is not None:
+    def _whole_block(self) -> Block | None:
+        block = None if self._is_compressed else ranges.whole_file(self.file)
+        if block is not None:
             self._is_compressed = False
+        return block
+
+    def _scanned(self, block_bytes: int, read_ahead: bool) -> Iterator[Block]:
+        if self.size <= block_bytes and (block := self._whole_block()) is not None:
             yield block
         else:
             yield from self.file.blocks(block_bytes, read_ahead)
@@ -367,7 +371,11 @@ class DataFile:
         """Return where each record starts and ends, and build that index if need be."""
         if self._bounds is None:
             with self.lock:
-                if self._bounds is None:
+                # Reading a tiny file costs less than looking for its index.
+                is_tiny = self._bounds is None and self.size <= _TINY_BYTES and not self._index_dir
+                if is_tiny and (block := self._whole_block()) is not None:
+                    self._keep_index(next(index.build([block])))
+                elif self._bounds is None:
                     source = self.blocks if blocks is None else lambda: blocks
                     found = index.obtain(self.file, self._index_dir, self.skip_damage, source)
                     self._keep_index(found)
@@ -415,7 +423,7 @@ class DataFile:
         with self._open_uncompressed() as source:
             return inflate.read_at(source, offset, size)
 
-    def _open_uncompressed(self) -> contextlib.closing[base.Source]:
+    def _open_uncompressed(self) -> contextlib.closing[ByteReader]:
         if not self.is_compressed:
             return self.file.open()
         with self.lock:

@@ -25,7 +25,7 @@ from tfrio.system import worker_count
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tfrio.columns.chunks import Chunk
+    from tfrio.columns.tables import TableChunk
 
 _UNSTATED = Feature()
 _ONE_KIND = {1 << kind for kind in WIRE_DTYPES}
@@ -59,7 +59,7 @@ def _payloads(records: Any) -> Iterator[Payloads]:
         yield from map(_chunk_payloads, table.chunks(0, table.length, count_features(first.spans)))
 
 
-def _chunk_payloads(chunk: Chunk) -> Payloads:
+def _chunk_payloads(chunk: TableChunk) -> Payloads:
     from tfrio.columns.from_any import to_parts
 
     try:
