@@ -28,8 +28,10 @@ def take_rows(splits: Array, rows: Array) -> tuple[Array, Array]:
     return taken, np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
 
 
-class Ragged:
+class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
     """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
+
+    Arithmetic and NumPy's ufuncs apply to each value, with a number or an equally split `Ragged`.
 
     Attributes:
         values: All rows end to end. Itself a `Ragged` when the items vary in length too.
@@ -39,6 +41,7 @@ class Ragged:
 
     __module__ = "tfrio"
     __slots__ = ("mask", "row_splits", "values")
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     def __init__(self, values: Any, row_splits: Any, mask: Any = None) -> None:
         self.values: Any = values if isinstance(values, Ragged) else np.asanyarray(values)
@@ -104,6 +107,25 @@ class Ragged:
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        # `rows += 1` makes new values, as a batch's may be read-only.
+        is_ours = options.pop("out", (self,))[0] is self
+        if method != "__call__" or ufunc.nout != 1 or ufunc.signature or not is_ours:
+            return NotImplemented
+        masks, operands = [], []
+        for operand in inputs:
+            if isinstance(operand, Ragged):
+                if not np.array_equal(operand.row_splits, self.row_splits):
+                    raise ValueError("the rows of the two Ragged values differ in length")
+                masks += [] if operand.mask is None else [operand.mask]
+            elif np.ndim(operand) > self.shape[::-1].index(
+                None
+            ):  # an entry for each row, or each value?
+                return NotImplemented
+            operands.append(operand.values if isinstance(operand, Ragged) else operand)
+        mask = np.logical_or.reduce(masks) if masks else None
+        return Ragged(ufunc(*operands, **options), self.row_splits, mask)
 
     def to_list(self) -> list[Any]:
         """Convert to nested Python lists, with None for null rows."""
