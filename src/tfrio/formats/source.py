@@ -6,9 +6,10 @@ An input is counted in *items*: the rows of a table, the elements of a stream, o
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import zlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from tfrio.schema.feature import Schema
@@ -73,6 +74,23 @@ class Source:
 
     def put_back(self) -> None:
         """After a failed write, undo whatever reading has changed in the user's object."""
+
+
+@dataclasses.dataclass
+class BlockSource(Source):
+    """A source that has nothing to do but give the blocks that a function makes."""
+
+    blocks: Callable[[], Iterable[Block]]
+    length: int | None = None
+    replayable: bool = False
+    fixed_columns: bool = True
+    describe: Callable[[], Mapping[str, object]] = dict
+
+    def parts(self, start: int) -> Generator[Block, None, None]:
+        yield from self.blocks()
+
+    def identity(self) -> Mapping[str, object]:
+        return self.describe()
 
 
 def digest(content: object) -> str:

@@ -5,9 +5,11 @@ import functools
 import importlib
 import itertools
 import multiprocessing
+import pickle
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -63,7 +65,6 @@ def count(_):
 def number_late(word):
     global late
     late = {} if late is None else late
-    time.sleep(0.06)
     return {"n": late.setdefault(word, len(late))}
 
 def draw_late(_):
@@ -249,3 +250,16 @@ def test_a_function_that_never_gives_a_record_is_refused(path, workers):
     assert snapshot(path.parent) == before
     assert tfrio.write_map(lambda _: [], range(5), path, mode="append", workers=1).num_records == 0
     assert run(lambda n: {"n": n} if n == 3 else None, range(5), path, workers=workers) == [3]
+
+
+def test_stated_secrets_reach_the_workers(path):
+    with tfrio.Writer("memory://secrets/a") as writer:
+        writer.write({"n": 1})
+    dataset = tfrio.read("memory://secrets/a", storage_options={"secret": "open sesame"})
+
+    def holds_secret(value):
+        return b"open sesame" in bytes(ForkingPickler.dumps(value))
+
+    assert b"open sesame" not in pickle.dumps(dataset)
+    both = lambda item: {"n": [holds_secret(item), holds_secret(dataset)]}  # noqa: E731
+    assert run(both, [dataset] * 2, path) == [[True, True]] * 2

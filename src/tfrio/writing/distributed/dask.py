@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import dask
 import numpy as np
@@ -19,7 +19,7 @@ from tfrio.formats.source import digest
 from tfrio.schema import dtypes
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.distributed import steps
-from tfrio.writing.distributed.steps import Argument, Result, Setup, Staged
+from tfrio.writing.distributed.steps import Setup, Staged
 from tfrio.writing.encoding.encode import PREFIX_RECORDS
 from tfrio.writing.options import Options
 from tfrio.writing.plan import UNSTATED, Plan
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     import dask.dataframe as dd
     import pandas as pd
     from dask.delayed import Delayed
+
+Result = TypeVar("Result")
 
 _TEXT = ("string", "empty")
 # How Python and NumPy print a list, an array, a tuple of numbers or a dict.
@@ -69,7 +71,7 @@ def write_dask(
             return coordinator.result
         todo = [(i, names, *each) for i, each in enumerate(blocks) if i not in coordinator.staged]
         _run(_write_partition, setup, todo, lambda done: coordinator.add(*done))
-        return coordinator.commit(setup, _run_each)
+        return coordinator.commit(setup, _run)
 
 
 def _data_token(frame: dd.DataFrame) -> str:
@@ -183,12 +185,6 @@ def _array_blocks(columns: Mapping[str, object]) -> list[tuple[Delayed, ...]]:
         # Optimizing each array alone would repeat the work that they share.
         blocks.append(array.to_delayed(optimize_graph=False).ravel())
     return list(zip(*blocks))
-
-
-def _run_each(
-    function: Callable[[Setup, Argument], Result], setup: Setup, arguments: Sequence[Argument]
-) -> list[Result]:
-    return _run(function, setup, [(argument,) for argument in arguments])
 
 
 def _run(

@@ -10,11 +10,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from types import TracebackType
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from tfrio.errors import RowError, SchemaError
-from tfrio.formats.source import Source, digest
+from tfrio.formats.source import BlockSource, digest
 from tfrio.parallel import Threads
 from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.writing.destination import OutputPath
@@ -30,9 +29,6 @@ from tfrio.writing.sinks.chain import reordering_sink
 from tfrio.writing.sinks.shards import ShardSink
 from tfrio.writing.sources.checksums import InputChanged, InputChecksum
 from tfrio.writing.sources.inputs import source_for
-
-Argument = TypeVar("Argument")
-Result = TypeVar("Result")
 
 
 class Setup:
@@ -59,30 +55,8 @@ class Staged(NamedTuple):
     checksum: object = None  # of its records, to tell them from others on a resume
 
 
-class Runner(Protocol):
-    """Calls a function with the setup and each argument, anywhere. Results come in order."""
-
-    def __call__(
-        self,
-        function: Callable[[Setup, Argument], Result],
-        setup: Setup,
-        arguments: Sequence[Argument],
-    ) -> Iterable[Result]: ...
-
-
-def run_here(
-    function: Callable[[Setup, Argument], Result], setup: Setup, arguments: Sequence[Argument]
-) -> Iterable[Result]:
-    """Make the calls in this process, for an engine that cannot start tasks while it commits."""
-    return [function(setup, argument) for argument in arguments]
-
-
-class _Partitions(Source):
-    def __init__(self, count: int | None, identity: Mapping[str, object]) -> None:
-        self.length, self._identity = count, identity
-
-    def identity(self) -> Mapping[str, object]:
-        return {**self._identity, "partitioned": True}
+# Calls a function with the setup and each tuple of arguments, anywhere. Results come in order.
+Runner: TypeAlias = Callable[[Callable[..., Any], Setup, Sequence[tuple[Any, ...]]], list[Any]]
 
 
 class Coordinator:
@@ -116,7 +90,8 @@ class Coordinator:
                 "shuffle=True needs all the records in one place, and a cluster's partitions are "
                 "written apart; shuffle the frame first, or write it and then shuffle that dataset"
             )
-        self._job = Job(path, options, _Partitions(partitions, identity), in_parts=True)
+        source = BlockSource(tuple, partitions, describe=lambda: {**identity, "partitioned": True})
+        self._job = Job(path, options, source, in_parts=True)
         self._job.resumable &= resumable
         self._empty_shards, self._token, self._count = empty_shards, token, partitions or 0
         self.result: WriteResult | None = None
@@ -125,12 +100,7 @@ class Coordinator:
     def __enter__(self) -> Coordinator:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.result is None:
             self._job.fail(error)
 
@@ -193,7 +163,7 @@ class Coordinator:
         shards = [receipt.shard for receipts in staged.receipts for receipt in receipts]
         self._job.progress.advance(1, sum(s.records for s in shards), sum(s.size for s in shards))
 
-    def commit(self, setup: Setup, run: Runner = run_here) -> WriteResult:
+    def commit(self, setup: Setup, run: Runner | None = None) -> WriteResult:
         """Publish every partition that was added. With `shards=`, `run` does the cutting."""
         inference = Inference(setup.plan)
         partitions = dict(sorted(self.staged.items()))
@@ -207,11 +177,11 @@ class Coordinator:
             receipts = [[r for r in some if r.shard.records] or some[:1] for some in receipts]
         if count := self._job.options.shards:
             ranges = [
-                _Range(output, slices)
+                (_Range(output, slices),)
                 for output, shards in enumerate(receipts)
                 for slices in resharding.even_ranges(shards, count)
             ]
-            merged = list(run(_merge, setup, ranges))
+            merged = run(_merge, setup, ranges) if run else [_merge(setup, *r) for r in ranges]
             receipts = [merged[start : start + count] for start in range(0, len(merged), count)]
         checksums = [staged.checksum for staged in partitions.values()]
         is_known = self._token and all(checksums)  # not of partitions that an old release kept

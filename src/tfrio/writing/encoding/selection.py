@@ -86,11 +86,8 @@ def select(
         selected.parts[new] = parts
         if chunk.features:
             source = columns.get(leaf)
-            is_same = isinstance(source, _Untouched)
-            selected.origins[new] = (
-                source.name if isinstance(source, _Untouched) else leaf,
-                is_same,
-            )
+            origin = (source.name, True) if isinstance(source, _Untouched) else (leaf, False)
+            selected.origins[new] = origin
     if plan.rename:
         present = {parent for name in (*columns, *leaves) for parent in lineage(name)}
         selected.renamed.extend(present.intersection(plan.rename))
@@ -148,16 +145,21 @@ def _transformed_column(
     return {name: data}
 
 
+def needs_rng(function: Callable[..., object]) -> bool:
+    """Return whether a function has a parameter `rng` with no default."""
+    try:
+        rng = inspect.signature(function).parameters.get("rng")
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    return rng is not None and rng.default is rng.empty
+
+
 def _call(
     function: Callable[..., object], data: object, rng: np.random.Generator, chunk: Chunk, what: str
 ) -> object:
-    """Call a user's function, with the generator if it needs one. A default of its own stays."""
-    try:
-        parameter = inspect.signature(function).parameters.get("rng")
-    except (TypeError, ValueError):  # some built-in functions have no signature
-        parameter = None
+    """Call a user's function, with the generator if it needs one."""
     trial = function
-    if parameter is not None and parameter.default is parameter.empty:
+    if needs_rng(function):
         # Trials have a generator of their own, so that they leave the records as they are.
         trial = functools.partial(function, rng=np.random.default_rng(0))
         function = functools.partial(function, rng=rng)

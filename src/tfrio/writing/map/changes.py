@@ -45,6 +45,7 @@ class Watch:
         """Raise if anything has changed. Large state is checked less often, to bound the cost."""
         if (started := time.perf_counter()) < self._due:
             return
+        count = len(self._tests)
         for label, test in self._tests:
             with contextlib.suppress(Exception):
                 if test():
@@ -54,7 +55,8 @@ class Watch:
                 "records would depend on which worker made them. Pass workers=1. For a cache, use "
                 "functools.cache; for random numbers, give the function a parameter named rng"
             )
-        self._due = started + 20 * (time.perf_counter() - started)
+        if len(self._tests) == count:  # or something new has been set up, and is checked next time
+            self._due = started + 20 * (time.perf_counter() - started)
 
     def _add_variable(self, label: str, get: Callable[[], object]) -> None:
         old = get()

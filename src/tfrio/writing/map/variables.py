@@ -84,7 +84,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
-        elif isinstance(constant, str):
+        elif isinstance(constant, str) and "getattr" in code.co_names:
             yield constant
 
 

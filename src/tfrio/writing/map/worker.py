@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
 import reprlib
 import time
@@ -21,6 +20,7 @@ from tfrio.storage.stores.paths import redacted
 from tfrio.storage.stores.secrets import Shared
 from tfrio.storage.tfrecord.inflate import NOTHING
 from tfrio.writing.encoding.encode import Known
+from tfrio.writing.encoding.selection import needs_rng
 from tfrio.writing.map.pickling import Raised, SharedWork, describe_error
 from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
 from tfrio.writing.plan import Plan
@@ -62,11 +62,6 @@ class Call:
 
     def __init__(self, function: Callable[..., object], seed: int) -> None:
         self.function, self._seed = function, seed
-        try:
-            rng = inspect.signature(function).parameters.get("rng")
-        except (TypeError, ValueError):  # some built-in functions have no signature
-            rng = None
-        self._takes_rng = rng is not None and (rng.default is None or rng.default is rng.empty)
 
     @contextlib.contextmanager
     def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[..., object]]:
@@ -77,7 +72,7 @@ class Call:
             seed = np.random.SeedSequence(self._seed, spawn_key=[next(positions)])
             return self.function(item, rng=np.random.default_rng(seed))
 
-        yield with_rng if self._takes_rng else self.function
+        yield with_rng if needs_rng(self.function) else self.function
 
 
 class Task:

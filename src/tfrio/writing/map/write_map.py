@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor
-from typing import Any, Literal, NamedTuple, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
 import numpy as np
 
@@ -152,15 +152,14 @@ class MapSource(ComputedSource):
             )
 
 
-class _Items(NamedTuple):
-    """The items of one task."""
+class _Items:
+    """A block of items that are not yet records."""
 
-    first: int
-    items: list[object]
+    def __init__(self, items: list[object]) -> None:
+        self.items, self.length = items, len(items)
 
-    @property
-    def length(self) -> int:
-        return len(self.items)
+    def chunks(self, start: int, stop: int) -> Iterator[list[object]]:
+        yield self.items[start:stop]
 
 
 class _Run:
@@ -206,14 +205,14 @@ class _Run:
                 self._work.path = slot.address.path
             self._executor = self._stack.enter_context(pool.Processes(workers))
 
-    def batches(self) -> Iterator[_Items]:
-        """Yield the items of each task. Those that an earlier attempt wrote are only checked."""
+    def batches(self) -> Iterator[tuple[int, list[object]]]:
+        """Yield each task's first number and items. Those that are already written are hashed."""
         request = self._request
         length = self._source.length if request.stops else None
         for first, block, start, stop in cut(self._blocks(), request, length):
-            items = block.items[start:stop]
+            (items,) = block.chunks(start, stop)
             if first >= request.start:
-                yield _Items(first, items)
+                yield first, items
                 continue
             self.earlier |= {n: item for n, item in enumerate(items, first) if n in request.skipped}
             if request.checksum:
@@ -224,20 +223,19 @@ class _Run:
         length, taken = self._source.length, 0
         for first in self._items:
             size = TASK_BYTES // (value_nbytes(first) + 64) + 1
-            size = min(
-                size, self._request.start - taken if taken < self._request.start else self._size
-            )
+            to_skip = self._request.start - taken
+            size = min(size, to_skip if to_skip > 0 else self._size)
             if length is not None:  # smaller towards the end, so that the workers end together
                 share = (length - taken) // (2 * self._workers)
                 size = min(size, max(share, size // 8, 1))
-            some = _Items(taken, [first])
+            some = [first]
             try:
-                some.items.extend(itertools.islice(self._items, size - 1))
+                some.extend(itertools.islice(self._items, size - 1))
             except Exception:
-                yield some  # they may finish a shard that a resume can keep
+                yield _Items(some)  # they may finish a shard that a resume can keep
                 raise
-            taken += some.length
-            yield some
+            taken += len(some)
+            yield _Items(some)
 
     def _learn(self, report: Report, done: int) -> None:
         nbytes = sum(int(piece.framed.offsets[-1]) for piece in report.outcome.pieces)
@@ -255,7 +253,7 @@ class _Run:
         share = MAX_BYTES_IN_FLIGHT // self._workers + 1
         return min(int(self._item_bytes * len(task.items)), share)
 
-    def outcomes(self, lists: Iterator[_Items]) -> Generator[Outcome, None, None]:
+    def outcomes(self, lists: Iterator[tuple[int, list[object]]]) -> Generator[Outcome, None, None]:
         sent: collections.deque[tuple[int, list[object], Slot | None, Any]] = collections.deque()
 
         def make_tasks() -> Iterator[Task]:
@@ -301,12 +299,12 @@ class _Run:
                 if done < len(items):
                     yield from self.outcomes(self._rest(self.written, items[done:]))
 
-    def _rest(self, first: int, items: list[object]) -> Iterator[_Items]:
+    def _rest(self, first: int, items: list[object]) -> Iterator[tuple[int, list[object]]]:
         """Yield what a task left undone, because it was too slow or too large."""
         start = 0
         while start < len(items):
             stop = start + min(self._size, (len(items) + 1) // 2)
-            yield _Items(first + start, items[start:stop])
+            yield first + start, items[start:stop]
             start = stop
 
     def _received(

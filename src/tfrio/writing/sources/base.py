@@ -6,23 +6,17 @@ import bisect
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tfrio.errors import RowError, SchemaError
-from tfrio.formats.source import Source
+from tfrio.formats.source import Block, Source
 from tfrio.schema.ragged import Array
 from tfrio.writing.encoding.encode import Known, Piece
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.checksums import InputChanged, InputChecksum
 
-
-class _Counted(Protocol):
-    @property
-    def length(self) -> int: ...
-
-
-AnyBlock = TypeVar("AnyBlock", bound=_Counted)
+AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 
 class Request(NamedTuple):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
+import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import datasets
@@ -15,7 +15,7 @@ import pyarrow as pa
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.tables import CHUNK_BYTES, Table, stream_tables
 from tfrio.errors import RowError
-from tfrio.formats.source import Block, Source
+from tfrio.formats.source import BlockSource, Source
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.options import Options
@@ -30,9 +30,8 @@ GATHER_BYTES = 32 << 20
 COMBINE_BYTES = 256 << 20
 _STREAM_ROWS = 1000
 _IS_KNOWN_VERSION = hasattr(datasets, "List")  # 4.0 and later
-# Private attributes that reading as Arrow relies on. Without them, the rows are iterated.
-_TABLE_NEEDS = ("_indices",)
-_STREAM_NEEDS = ("_formatting", "_ex_iterable", "_starting_state_dict")
+# What reading a stream as Arrow relies on. If any of it is gone, the rows are iterated.
+_PRIVATE = ("_formatting", "_ex_iterable", "_starting_state_dict")
 
 
 def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source:
@@ -44,14 +43,9 @@ def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source
     types = getattr(dataset, "features", None) or {}
     widen = options.transform or options.schema or options.sidecar or options.mode == "append"
     description = Description(types, _labels(types), bool(widen))
-    is_table = isinstance(dataset, datasets.Dataset)
-    if not all(hasattr(dataset, name) for name in (_TABLE_NEEDS if is_table else _STREAM_NEEDS)):
-        return ItemSource(dataset, shards, description.labels)
-    return (
-        _table_source(dataset, description, shards)
-        if is_table
-        else _stream_source(dataset, description)
-    )
+    if isinstance(dataset, datasets.Dataset):
+        return _table_source(dataset, description, shards)
+    return _stream_source(dataset, description)
 
 
 def _labels(features: Mapping[str, FeatureType]) -> Schema:
@@ -65,85 +59,63 @@ def _labels(features: Mapping[str, FeatureType]) -> Schema:
     )
 
 
+@dataclasses.dataclass
 class _Rows:
-    """A block of rows, which are not fetched unless they are to be written."""
+    """A block of rows. They keep their Arrow types if the dataset has the format "arrow"."""
 
-    def __init__(
-        self, length: int, fetch: Callable[[], pa.Table], description: Description
-    ) -> None:
-        self.length, self._fetch, self._description = length, functools.cache(fetch), description
+    table: pa.Table
+    description: Description
+    is_typed: bool = False
 
-    def chunks(self, start: int, stop: int) -> Iterator[ArrowRecords]:
-        table = self._fetch()
-        for chunk in Table(table).chunks(start, stop) if start < stop else ():
+    @property
+    def length(self) -> int:
+        return len(self.table)
+
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
+        table, (types, labels, _) = self.table, self.description
+        if self.is_typed:
+            yield from Table(table, labels).chunks(start, stop)
+            return
+        for chunk in Table(table, labels).chunks(start, stop) if start < stop else ():
             rows = table.slice(chunk.start, chunk.rows)
-            ends = splits_from(values.bytes_behind_paths(rows, self._description.types))
+            ends = splits_from(values.bytes_behind_paths(rows, types))
             cuts = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES)) + 1 if ends[-1] else ()
             for low, high in itertools.pairwise([0, *cuts, chunk.rows]):
                 nbytes = chunk.nbytes * (high - low) // chunk.rows + ends[high] - ends[low]
-                some = rows.slice(low, high - low)
-                yield ArrowRecords(some, self._description, int(nbytes))
+                yield ArrowRecords(rows.slice(low, high - low), self.description, int(nbytes))
 
 
-class _TypedRows(_Rows):
-    """Rows of a dataset in the format "arrow", which keep their Arrow types."""
-
-    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:  # type: ignore[override]
-        return Table(self._fetch(), self._description.labels).chunks(start, stop)
-
-
-# Datasets in memory or on disk
-
-
-def _table_source(
-    dataset: datasets.Dataset, description: Description, shards: int | None
-) -> Source:
+def _table_source(dataset: Any, description: Description, shards: int | None) -> Source:
     form = dataset.format
-    if form["type"] not in (None, "arrow") or form["format_kwargs"]:
+    is_typed = form["type"] == "arrow"
+    if (form["type"] and not is_typed) or form["format_kwargs"] or not hasattr(dataset, "_indices"):
         is_transformed = form["type"] == "custom"  # so a label may no longer be one
         return ItemSource(dataset, shards, None if is_transformed else description.labels)
     names = [name for name in dataset.column_names if name in form["columns"]]
-    if form["type"] == "arrow":
-        return _TableSource(dataset, names, _TypedRows, description)
-    if form["output_all_columns"]:
+    if form["output_all_columns"] and not is_typed:
         names += [name for name in dataset.column_names if name not in names]
-    return _TableSource(dataset, names, _Rows, description)
+
+    def blocks() -> Iterator[_Rows]:
+        return (_Rows(table, description, is_typed) for table in _in_order(dataset, names))
+
+    # A struct that is null so far has not shown its fields.
+    return BlockSource(blocks, len(dataset), replayable=True, fixed_columns=False)
 
 
-class _TableSource(Source):
-    replayable = True
-    fixed_columns = False  # a struct that is null so far has not shown its fields
-
-    def __init__(
-        self,
-        dataset: datasets.Dataset,
-        names: list[str],
-        block: type[_Rows],
-        description: Description,
-    ) -> None:
-        self._table, self._block = dataset.data.table.select(names), block
-        self._description, self.length = description, len(dataset)
-        # What `select`, `shuffle` and `filter` chose. The public way to follow it goes row by row.
-        self._indices = dataset._indices
-
-    def parts(self, start: int) -> Generator[Block, None, None]:
-        table = self._table
-        if self._indices is None or not self.length:
-            yield self._block(self.length or 0, lambda: table, self._description)
-            return
-        indices = self._indices.column(0).to_numpy().astype(np.int64)
-        nbytes = table.nbytes
-        if nbytes <= COMBINE_BYTES and 8 * len(indices) > len(table):
-            table = table.combine_chunks()
-        batches = table.to_batches()
-        firsts = splits_from([len(batch) for batch in batches])
-        step = max(
-            1, (GATHER_BYTES if len(batches) > 1 else CHUNK_BYTES) * len(table) // (nbytes + 1)
-        )
-        for low in range(0, len(indices), step):
-            rows = indices[low : low + step]
-            fetch = functools.partial(_gather, batches, firsts, rows)
-            yield self._block(len(rows), fetch, self._description)
+def _in_order(dataset: Any, names: list[str]) -> Iterator[pa.Table]:
+    """Yield what `select`, `shuffle` and `filter` chose. The public way goes row by row."""
+    table = dataset.data.table.select(names)
+    if dataset._indices is None or not len(dataset):
+        yield table.slice(0, len(dataset))
+        return
+    indices, nbytes = dataset._indices.column(0).to_numpy().astype(np.int64), table.nbytes
+    if nbytes <= COMBINE_BYTES and 8 * len(indices) > len(table):
+        table = table.combine_chunks()
+    batches = table.to_batches()
+    firsts = splits_from([len(batch) for batch in batches])
+    step = max(1, (GATHER_BYTES if len(batches) > 1 else CHUNK_BYTES) * len(table) // (nbytes + 1))
+    for low in range(0, len(indices), step):
+        yield _gather(batches, firsts, indices[low : low + step])
 
 
 def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Table:
@@ -160,24 +132,18 @@ def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Tab
     return taken if (ascending == rows).all() else taken.take(np.argsort(order))
 
 
-# Streams
-
-
-def _stream_source(dataset: datasets.IterableDataset, description: Description) -> Source:
-    if dataset._formatting and dataset._formatting.format_type:
+def _stream_source(dataset: Any, description: Description) -> Source:
+    is_known = all(hasattr(dataset, name) for name in _PRIVATE)
+    if not is_known or (dataset._formatting and dataset._formatting.format_type):
         return ItemSource(dataset, None, description.labels)
     # Only if every step is Arrow already: to convert Python's values would change their types.
     if dataset._ex_iterable.iter_arrow and not dataset._starting_state_dict:
-        return _StreamSource(dataset, description)
-    has_files = values.holds_files(description.types)
-    return ItemSource(
-        _with_files_as_bytes(dataset) if has_files else dataset, None, description.labels
-    )
+        return BlockSource(lambda: _streamed(dataset, description), fixed_columns=False)
+    rows = _with_files_as_bytes(dataset) if values.holds_files(description.types) else dataset
+    return ItemSource(rows, None, description.labels)
 
 
-def _at_same_place(
-    derived: datasets.IterableDataset, original: datasets.IterableDataset
-) -> datasets.IterableDataset:
+def _at_same_place(derived: Any, original: Any) -> Any:
     """Give a derived dataset the epoch and the loaded state of its original, which it forgets."""
     derived.set_epoch(original.epoch)
     if original._starting_state_dict:
@@ -185,20 +151,12 @@ def _at_same_place(
     return derived
 
 
-class _StreamSource(Source):
-    fixed_columns = False
-
-    def __init__(self, dataset: datasets.IterableDataset, description: Description) -> None:
-        self._description = description
-        self._dataset = _at_same_place(dataset.with_format("arrow"), dataset)
-
-    def parts(self, start: int) -> Generator[Block, None, None]:
-        tables = self._dataset.iter(_STREAM_ROWS)
-        for schema, alike in itertools.groupby(tables, lambda table: table.schema):
-            batches = (batch for table in alike for batch in table.to_batches())
-            for joined in stream_tables(pa.RecordBatchReader.from_batches(schema, batches)):
-                fetch = functools.partial(getattr, joined, "frame")
-                yield _Rows(joined.length, fetch, self._description)
+def _streamed(dataset: Any, description: Description) -> Iterator[_Rows]:
+    tables = _at_same_place(dataset.with_format("arrow"), dataset).iter(_STREAM_ROWS)
+    for schema, alike in itertools.groupby(tables, lambda table: table.schema):
+        batches = (batch for table in alike for batch in table.to_batches())
+        for joined in stream_tables(pa.RecordBatchReader.from_batches(schema, batches)):
+            yield _Rows(joined.frame, description)
 
 
 def _with_files_as_bytes(dataset: datasets.IterableDataset) -> Iterator[object]:

@@ -28,7 +28,7 @@ from tfrio.columns.from_arrow import arrow_parts
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema
-from tfrio.schema.ragged import Array
+from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.sources.huggingface_files import conversions, file_value
 
 # One of the library's feature types, a dict of them for a struct, or None if it is not known.
@@ -216,35 +216,25 @@ def _first_rows(name: str, array: pa.ChunkedArray, parts: Parts) -> dict[str, in
     return {leaf: rows.get(leaf, row) for leaf, row in held.items()}
 
 
-def _files_in(array: pa.ChunkedArray, feature: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
-    """Yield each array of files inside a column, with the row that each file is in."""
-
-    def walk(rows: Array, values: pa.Array, inner: FeatureType) -> Iterator[tuple[Array, pa.Array]]:
-        if is_file(inner):
-            yield rows, values
-        elif isinstance(inner, Mapping):
-            for field, child in zip(values.type, values.flatten()):
-                yield from walk(rows, child, inner[field.name])
-        elif holds_files(inner):
-            lengths = values.value_lengths().fill_null(0).to_numpy()
-            yield from walk(rows.repeat(lengths), values.flatten(), getattr(inner, "feature", None))
-
-    start = 0
-    for chunk in array.chunks:
-        yield from walk(np.arange(start, start + len(chunk)), chunk, feature)
-        start += len(chunk)
-
-
-def bytes_behind_paths(table: pa.Table, features: Mapping[str, FeatureType]) -> Array:
+def bytes_behind_paths(values: pa.Table | pa.Array, feature: FeatureType) -> Array:
     """Estimate, for each row, the size of the files of which only the path is kept."""
-    sizes = np.zeros(len(table), np.int64)
-    for name in (name for name in table.column_names if holds_files(features.get(name))):
-        for rows, files in _files_in(table[name], features[name]):
-            content, paths = (files.flatten()[files.type.get_field_index(f.name)] for f in _FILE)
-            if content.null_count > files.null_count:
-                absent = content.is_null()
-                found = [_file_size(path) for path in paths.filter(absent).to_pylist()]
-                np.add.at(sizes, rows[absent.to_numpy(zero_copy_only=False)], found)
+    sizes = np.zeros(len(values), np.int64)
+    if not holds_files(feature) or not len(values):
+        return sizes
+    if isinstance(values, pa.ChunkedArray):
+        return np.concatenate([bytes_behind_paths(chunk, feature) for chunk in values.chunks])
+    if is_file(feature):
+        absent = values.field("bytes").is_null()
+        paths = values.field("path").filter(absent).to_pylist()
+        sizes[absent.to_numpy(zero_copy_only=False)] = list(map(_file_size, paths))
+    elif isinstance(feature, Mapping):
+        is_table = isinstance(values, pa.Table)
+        for field in values.schema if is_table else values.type:
+            child = values[field.name] if is_table else values.field(field.name)
+            sizes += bytes_behind_paths(child, feature.get(field.name))
+    else:
+        ends = splits_from(bytes_behind_paths(values.flatten(), getattr(feature, "feature", None)))
+        sizes = np.diff(ends[splits_from(values.value_lengths().fill_null(0).to_numpy())])
     return sizes
 
 

@@ -2,44 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping, Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
 from tfrio.columns.tables import Batch, Table, is_in_memory, is_loader, is_table
-from tfrio.formats.source import Block, Source, digest
+from tfrio.formats.source import BlockSource, Source, digest
 from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 from tfrio.writing.options import Options
 from tfrio.writing.sources.datasets import DatasetInput, LoaderInput, is_dataset
 from tfrio.writing.sources.items import ItemSource, tables_of
 from tfrio.writing.sources.splits import SplitsSource, with_splits
-
-
-class _TableSource(Source):
-    """Columns or a table in memory."""
-
-    replayable = True
-
-    def __init__(self, table: Table) -> None:
-        self._table, self.length = table, table.length
-
-    def identity(self) -> Mapping[str, object]:
-        return {"the schema of the input": digest(self._table.types())}
-
-    def parts(self, start: int) -> Generator[Block, None, None]:
-        yield self._table
-
-
-class _StreamSource(Source):
-    """Anything with `__arrow_c_stream__`."""
-
-    def __init__(self, data: object, needs_length: bool) -> None:
-        self._data = data
-        # Counting may mean reading it all.
-        self.length = len(data) if needs_length and isinstance(data, Sized) else None
-
-    def parts(self, start: int) -> Generator[Block, None, None]:
-        yield from tables_of(self._data)
 
 
 def _has_own_splits(data: object) -> bool:
@@ -51,24 +24,19 @@ def with_own_splits(data: Any, path: object, options: Options) -> Options:
     return with_splits(list(map(str, data)), path, options) if _has_own_splits(data) else options
 
 
-def _huggingface_source(data: Any, options: Options, shards: int | None) -> Source:
-    from tfrio.writing.sources.huggingface import dataset_source
-
-    if not _has_own_splits(data):
-        return dataset_source(data, options, shards)
-    if options.split is None:
-        raise TypeError(f"expected one dataset, but got the splits {list(data)}; choose one")
-    sources = {str(name): dataset_source(split, options, None) for name, split in data.items()}
-    return SplitsSource(sources, shards)
-
-
 def source_for(data: Any, options: Options) -> Source:
     """Return the source that reads `data`."""
     shards = None if options.shuffle else options.shards
-    needs_length = bool(shards)
     data = data.data if isinstance(data, Batch) else data
+    if _has_own_splits(data) and options.split is None:
+        raise TypeError(f"expected one dataset, but got the splits {list(data)}; choose one")
     if _has_own_splits(data) or is_instance(data, "datasets", "Dataset", "IterableDataset"):
-        return _huggingface_source(data, options, shards)
+        from tfrio.writing.sources.huggingface import dataset_source
+
+        if not _has_own_splits(data):
+            return dataset_source(data, options, shards)
+        splits = {str(name): dataset_source(each, options, None) for name, each in data.items()}
+        return SplitsSource(splits, shards)
     if is_instance(data, "polars", "LazyFrame"):
         # Arrow has no such integers, so the frames have to come one by one.
         is_wide = "Int128" in str(data.collect_schema())
@@ -77,14 +45,22 @@ def source_for(data: Any, options: Options) -> Source:
         data = DatasetInput(data)
         data.copy_if_possible(options, Schema())
     if isinstance(data, DatasetInput):
-        data.length = len(data.dataset) if needs_length else None
+        data.length = len(data.dataset) if shards else None
         return data
     if is_loader(data):
-        return LoaderInput(data, needs_length)
+        return LoaderInput(data, bool(shards))
     if is_in_memory(data):
-        return _TableSource(Table(data))
+        table, key = Table(data), "the schema of the input"
+        return BlockSource(
+            lambda: [table],
+            table.length,
+            replayable=True,
+            describe=lambda: {key: digest(table.types())},
+        )
     if is_table(data):
-        return _StreamSource(data, needs_length)
+        # Counting may mean reading it all.
+        length = len(data) if shards and isinstance(data, Sized) else None
+        return BlockSource(lambda: tables_of(data), length)
     if isinstance(data, str | bytes | bytearray) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
