@@ -125,6 +125,26 @@ def test_a_finished_set_with_any_layout(tmp_path, options):
         tfrio.write(frame.assign(id=OTHER["one value"]), target, mode="resume", **options)
 
 
+def test_a_functions_input_is_compared_whatever_it_holds(path):
+    def write(**changes):
+        data = {"lists": [[1], [], None], "words": [["a"], ["b", ""], []], "grid": grid[:, ::2]}
+        data |= {"rows": grid[:, 1:3], "when": np.arange(3).astype("M8[s]")} | changes
+        return tfrio.write(data, path, transform={"grid": abs}, mode="resume", shards=2)
+
+    grid = np.arange(12).reshape(3, 4)
+    write()
+    assert write(grid=grid[:, ::2].copy(), rows=grid[:, 1:3].copy()).already_done
+    for change in [
+        {"lists": [[], [1], None]},
+        {"lists": [[1], None, None]},
+        {"words": [["a"], ["", "b"], []]},
+        {"grid": grid[:, 1::2]},
+        {"rows": grid[:, 2:]},
+    ]:
+        with pytest.raises(SchemaError, match="other values"):
+            write(**change)
+
+
 def test_other_input_adds_no_shard_to_a_split_that_is_behind(tmp_path):
     def write(ids, stop):
         options = {"split": {"a": 0.9, "b": 0.1}, "max_shard_records": 8, "mode": "resume"}

@@ -54,7 +54,7 @@ def test_the_same_bytes_on_any_executor(tmp_path, options):
 def test_bytes_an_empty_input_and_a_late_key(path):
     tfrio.write_map(lambda i: example(id=ints(i)), iter(range(50)), path, workers=2)
     assert column(path) == list(range(50))
-    assert contents(tfrio.write_map(abs, [], path, mode="overwrite", shards=2)) == [b"", b""]
+    assert contents(tfrio.write_map(abs, [], path.parent / "none", shards=2)) == [b"", b""]
 
     def late(i):
         return {"id": i} if i < 3000 else {"id": i, "v": 0.5 if i == 3000 else 1}

@@ -8,6 +8,7 @@ random, and may have been mended since.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 from collections.abc import Iterable, Mapping
@@ -113,14 +114,18 @@ def row_checksums(chunk: Chunk, plan: Plan) -> Array:
 
 
 def _hash_rows(column: Column) -> Array:
-    values = np.ascontiguousarray(column.values)
+    values = column.values
     if column.is_spans:
-        values = _hash_spans(values.reshape(-1))
-    edges = np.arange(len(column) + 1)
-    for splits in column.splits:
-        edges = splits[edges]
-    edges = edges * (column.width * values.itemsize)
-    hashes = _hash_spans(spans.spans_in(values.reshape(-1).view(np.uint8), edges[:-1], edges[1:]))
+        values = _hash_spans(np.ascontiguousarray(values).reshape(-1)).reshape(values.shape)
+    if column.splits or not values[:1].flags.c_contiguous:
+        values = np.ascontiguousarray(values)
+    if column.splits:
+        edges = functools.reduce(lambda outer, inner: inner[outer], column.splits)
+        edges = edges * (column.width * values.itemsize)
+        rows = spans.spans_in(values.reshape(-1).view(np.uint8), edges[:-1], edges[1:])
+    else:
+        rows = spans.spans_of_rows(values)
+    hashes = _hash_spans(rows)
     return (hashes if column.valid is None else hashes * column.valid).astype(np.uint32)
 
 
