@@ -126,7 +126,7 @@ def test_strict_allows_the_nulls_that_the_schema_does(path):
     table = pd.DataFrame([GOOD | {"extra": 1}])
     assert "extra" not in written(table, path, columns=list(CONTRACT), **options)
     assert set(written(table, path, sidecar=["extra", "id"], **options)) == set(CONTRACT)
-    assert tfrio.write([], path, mode="overwrite", **options).schema == CONTRACT
+    assert tfrio.write([], path.parent / "none", **options).schema == CONTRACT
 
 
 def test_strict_gives_a_struct_s_empty_lists_to_its_fields(path):
