@@ -97,8 +97,9 @@ class RecordsInput(DatasetInput, Input):
             self.settings = [self.settings, repr(self._choice)]
         return dataclasses.replace(prepared, schema=schema)
 
-    def copied_schema(self) -> None:
-        """Return None: the options state the schema, and records are not read to complete it."""
+    def copied_schema(self) -> Schema | None:
+        """Return what the manifests say. Records are not read to complete it."""
+        return self._given.schema if self.copies else None
 
     def _written(self, found: Schema) -> Schema:
         """Return the schema to write with, so that the input's types and encodings carry over."""
