@@ -313,9 +313,14 @@ def stream_tables(data: Any) -> Iterator[Table]:
         from pyspark.sql.pandas.types import to_arrow_schema
 
         zoned = to_arrow_schema(data.schema, timezone="UTC")
-        data = pa.RecordBatchReader.from_batches(
-            zoned, (b.cast(zoned) for b in spark_batches(data))
-        )
+
+        def in_utc(batch: pa.RecordBatch) -> pa.RecordBatch:
+            pairs = zip(batch.columns, zoned.types)
+            return pa.record_batch(
+                [c if c.type == t else c.cast(t) for c, t in pairs], schema=zoned
+            )
+
+        data = pa.RecordBatchReader.from_batches(zoned, map(in_utc, spark_batches(data)))
     try:
         is_reader = isinstance(data, pa.RecordBatchReader)
         batches = data if is_reader else pa.RecordBatchReader.from_stream(data)
