@@ -305,3 +305,10 @@ def test_looking_at_a_table_points_to_convert(name):
         result = command(subcommand, name)
         assert result.exit_code == 1
         assert "tfrio convert" in result.stderr and "repair" not in result.stderr
+
+
+def test_an_average_under_dates_is_a_summary_but_under_names_is_data():
+    text = "day,B2\n2024-04-13,1\n2024-04-14,3\nAverage,2\n"
+    refused("line 4 .*--drop-totals", converted, put(text))
+    refused("line 4 .*--drop-totals", series, text)
+    assert converted(put("rating,n\nGood,1\nBad,3\nAverage,2\n"))["n"] == [1, 3, 2]

@@ -33,7 +33,9 @@ _TOTAL = re.compile(
     r"|\u5408[\u8ba1\u8a08])(?: ?\(.*\))? ?:?",
     re.IGNORECASE,
 )
-_OTHER_SUMMARY = re.compile(r"(?:average|avg|mean|median|count|min|max):?", re.IGNORECASE)
+_OTHER_SUMMARY = re.compile(
+    r"\b(?:average|avg|mean|median|count|min|max|all|overall)\b:?", re.IGNORECASE
+)
 _FOOTER_ROWS = 4
 _FIGURES = b'0123456789.,;:|+-"\t\r\n '
 _WIDE_SPACES = rb"\xc2\xa0|\xe3\x80\x80"
@@ -176,7 +178,9 @@ class RowBlock:
         start = None
         for index, row in zip(range(self.count - 1, -1, -1), reversed(last)):
             label, *figures = [cell for cell in row if cell] or [""]
-            if _TOTAL.fullmatch(label) and any(map(is_value, figures)):
+            # Under names, "Average" may be one more. Under dates or numbers it cannot be.
+            is_summary = _OTHER_SUMMARY.fullmatch(label) and is_value(last[0][row.index(label)])
+            if (is_summary or _TOTAL.fullmatch(label)) and any(map(is_value, figures)):
                 # A label that comes again and again, as in men, women and total, is a category.
                 if is_among(columns[row.index(label)], (label.lower(),)).true_count < 2:
                     start = index
@@ -277,7 +281,8 @@ def _filled(cells: pa.Array) -> pa.Array:
 def may_have_totals(text: bytes) -> bool:
     """Cheaply test whether the last lines could hold a row of totals."""
     footer = b"\n".join(text.rsplit(b"\n", _FOOTER_ROWS + 1)[-_FOOTER_ROWS - 1 :])
-    return bool(footer.translate(None, _FIGURES) and _TOTAL.search(footer.decode()))
+    words = footer.decode() if footer.translate(None, _FIGURES) else ""
+    return bool(words and (_TOTAL.search(words) or _OTHER_SUMMARY.search(words)))
 
 
 def split_rows(
