@@ -48,7 +48,7 @@ class TensorRagged(Ragged):
     def __init__(self, values: object, row_splits: torch.Tensor, mask: torch.Tensor) -> None:
         self.values, self.row_splits, self.mask = values, row_splits, mask
 
-    def __getitem__(self, index: Any) -> Any:
+    def _pick(self, index: Any) -> Any:
         """As for a `Ragged`, by picking the values on their device."""
         positions = self._positions()[index.cpu().numpy() if torch.is_tensor(index) else index]
         if not isinstance(positions, Ragged):

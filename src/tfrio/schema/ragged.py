@@ -82,7 +82,30 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
         return len(self.row_splits) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        """Return one row (None if it is null), or a `Ragged` for a slice, indices or a mask."""
+        """Return one row (None if it is null), or a `Ragged` for a slice, indices or a mask.
+
+        Further indices apply inside each row: `rows[:, -5:]` keeps the last five values of each.
+        """
+        if not isinstance(index, tuple):
+            return self._pick(index)
+        if (dots := next((n for n, part in enumerate(index) if part is ...), None)) is not None:
+            whole = (slice(None),) * (len(self.shape) - len(index) + 1)
+            index = (*index[:dots], *whole, *index[dots + 1 :])
+        if len(index) < 2:
+            return self._pick(index[0] if index else slice(None))
+        if not isinstance(index[0], slice) and not np.ndim(index[0]):
+            row = self._pick(index[0])
+            return None if row is None else row[index[1:]]
+        picked, inner = self._pick(index[:2]), (slice(None), *index[2:])
+        if not isinstance(index[1], slice):
+            return picked[inner]
+        picked.values = picked.values[inner]
+        return picked
+
+    def _pick(self, index: Any) -> Any:
+        """Index the rows or, for a pair, the rows and the values in each."""
+        if isinstance(index, tuple):
+            return self._pick(index[0])._pick_in_rows(index[1])
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
@@ -104,6 +127,24 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
         return Ragged(
             self.values[positions], splits, None if self.mask is None else self.mask[rows]
         )
+
+    def _pick_in_rows(self, index: Any) -> Any:
+        starts, lengths = self.row_splits[:-1], self.lengths
+        if not isinstance(index, slice):
+            item = operator.index(index)
+            if (short := (item >= lengths) | (item < -lengths)).any():
+                raise IndexError(
+                    f"row {int(short.argmax())} has no value at {item}; a slice takes what there is"
+                )
+            return self.values[starts + (item if item >= 0 else lengths + item)]
+        distinct, which = np.unique(lengths, return_inverse=True)
+        ranges = [range(length)[index] for length in distinct.tolist()]
+        firsts = np.array([each.start for each in ranges], np.int64)[which]
+        counts = np.array([len(each) for each in ranges], np.int64)[which]
+        splits = splits_from(counts)
+        steps = np.arange(splits[-1]) - splits[:-1].repeat(counts)
+        positions = (starts + firsts).repeat(counts) + steps * (index.step or 1)
+        return Ragged(self.values[positions], splits, self.mask)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
