@@ -205,3 +205,43 @@ def test_dask_partitions_are_judged_together(path):
     with pytest.raises(SchemaError, match="would damage 't'"):
         tfrio.write(frame(2460310.51, 2460310.51, 2460310.55, 2460310.55), path)
     tfrio.write(frame(2460310.51, 2460310.55, 2460675.51, 2460675.55), path)
+
+
+IDS = [1234567890123456789, 8765432109876543210, 5550001112223334445]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda frame: frame,
+        lambda frame: frame.dropna(),
+        lambda frame: {"id": frame["id"].to_numpy()},
+        lambda frame: frame.to_dict("records"),
+        lambda frame: [tfrio.Batch({"id": np.array([value])}) for value in frame["id"]],
+    ],
+)
+def test_64_bit_ids_with_a_gap_are_refused(path, given):
+    frame = pd.DataFrame({"id": [*IDS, None]})
+    with pytest.raises(SchemaError, match="would damage 'id'"):
+        tfrio.write(given(frame), path)
+    tfrio.write(given(frame), path, schema={"id": "float32"})
+
+
+@pytest.mark.parametrize("values", [[1e17, 3e18], [1.234567891234e17, 6.02214076e23], [0.5, 1e30]])
+def test_huge_floats_with_a_gap_are_no_ids(path, values):
+    tfrio.write(pd.DataFrame({"x": [*values, None]}), path)
+    assert column(path, "x")[:2] == np.float32(values).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("pieces", [1, 2, 4])
+def test_an_append_to_raw_floats_is_judged_as_a_whole(path, dtype, pieces):
+    def append(values):
+        batches = [tfrio.Batch({"x": part}) for part in np.split(np.array(values), pieces)]
+        tfrio.write(batches, path, mode="append")
+
+    tfrio.write({"x": np.ones(1, dtype)}, path, schema={"x": "raw"}, mode="append")
+    append([1.00000001, 1.00000002, 5.0, 9.0])
+    with pytest.raises(SchemaError, match=f"stored as {dtype}.*widen the set"):
+        append([1.00000001, 1.00000001, 1.00000002, 1.00000002])
+    assert column(path, "x") == [1, 1, 1, 5, 9]

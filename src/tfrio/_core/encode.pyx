@@ -76,7 +76,7 @@ cdef enum:
 cdef double TWO_TO_24 = 16777216.0, TWO_TO_53 = 9007199254740992.0
 cdef double SMALLEST_FLOAT = 2.0 ** -149
 # The measure of a feature whose range is so wide that rounding cannot reach 1% of it.
-cdef tuple WIDE = (-DBL_MAX, DBL_MAX, 0.0, 0.0)
+cdef tuple WIDE = (-DBL_MAX, DBL_MAX, 0.0, 0.0, 0.0, False)
 
 # What storing a feature's finite values as float32 does to them.
 cdef struct Rounding:
@@ -84,6 +84,8 @@ cdef struct Rounding:
     double high
     double error            # the largest
     double changed          # the first value from 2^24 to 2^53 that changed, or 0
+    double largest          # the largest magnitude from 2^24 up that changed, or 0
+    bint has_nan            # among doubles
     bint is_wide            # more values cannot undo this, so the first three are no longer kept
     int64_t overflow_row    # the first in which a value became infinite, or -1
 
@@ -242,12 +244,14 @@ cdef void measure_rounding(
             memcpy(&narrow, at + 4 * i, 4)
             value = narrow
         if not fabs(value) <= DBL_MAX:
+            found.has_nan |= itemsize == 8 and value != value
             continue
         narrow = <float>value
         error = fabs(narrow - value)
         found.low, found.high = min(found.low, value), max(found.high, value)
         found.error = max(found.error, error)
         if fabs(value) >= TWO_TO_24 and error != 0:
+            found.largest = max(found.largest, fabs(value))
             if isinf(narrow) and found.overflow_row < 0:
                 found.overflow_row = row
             if fabs(value) <= TWO_TO_53 and found.changed == 0:
@@ -607,7 +611,7 @@ cdef int64_t* take_scratch(Field* field, int64_t* scratch) noexcept nogil:
 
 
 cdef dict measures(const Field* fields, list keys):
-    """Map each feature with a finite float to the first four members of its `Rounding`."""
+    """Map each feature with a finite float or a NaN to the first six members of its `Rounding`."""
     cdef dict found = {}
     cdef list overflows = []
     cdef Rounding rounding
@@ -616,13 +620,16 @@ cdef dict measures(const Field* fields, list keys):
         rounding = fields[i].rounding
         if rounding.overflow_row >= 0:
             overflows.append((rounding.overflow_row, i))
-        if rounding.low > rounding.high:
+        if rounding.low > rounding.high and not rounding.has_nan:
             continue
         name = (<bytes>keys[i]).decode("utf8", "replace")
-        if not rounding.is_wide:
-            found[name] = rounding.low, rounding.high, rounding.error, rounding.changed
+        if rounding.is_wide and not (rounding.largest or rounding.has_nan):
+            found[name] = WIDE
+        elif rounding.is_wide:
+            found[name] = WIDE[:3] + (rounding.changed, rounding.largest, rounding.has_nan)
         else:
-            found[name] = (-DBL_MAX, DBL_MAX, 0.0, rounding.changed) if rounding.changed else WIDE
+            spread = min(rounding.low, DBL_MAX), max(rounding.high, -DBL_MAX), rounding.error
+            found[name] = spread + (rounding.changed, rounding.largest, rounding.has_nan)
     if overflows:
         raise FloatOverflow(*min(overflows))
     return found
@@ -654,7 +661,7 @@ def encode(
     for i in range(count):
         field = &fields[i]
         field.key = Span(<const uint8_t*><bytes?>keys[i], len(keys[i]))
-        field.rounding = Rounding(INFINITY, -INFINITY, 0, 0, False, -1)
+        field.rounding = Rounding(INFINITY, -INFINITY, 0, 0, 0, False, False, -1)
         if isinstance(columns[i], tuple):
             describe(field, columns[i], rows)
         elif buffers is None or buffers.rows != rows:

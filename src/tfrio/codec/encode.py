@@ -20,8 +20,15 @@ from tfrio.schema.ragged import Array
 
 Allocate: TypeAlias = Callable[[int], Array]  # returns so many bytes to encode records into
 # Of a feature's finite floats: the lowest, the highest, the largest error of rounding to float32,
-# and a value from 2^24 to 2^53 that rounding changed, or 0.
-Rounding: TypeAlias = tuple[float, float, float, float]
+# a value from 2^24 to 2^53 that rounding changed, and the largest from 2^24 up that it changed
+# (or 0 for each). Last, whether the feature may have had a gap: it has a NaN, or is from pandas.
+Rounding: TypeAlias = tuple[float, float, float, float, float, bool]
+
+
+def merge_measures(a: Rounding, b: Rounding) -> Rounding:
+    """Combine the measures of two runs of one feature's values."""
+    low, high, error = min(a[0], b[0]), max(a[1], b[1]), max(a[2], b[2])
+    return low, high, error, a[3] or b[3], max(a[4], b[4]), a[5] or b[5]
 
 
 class Framed(NamedTuple):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from tfrio.codec import decode
-from tfrio.columns.cast import cast, first_valid_row, is_all_null, refuse_where
+from tfrio.codec.encode import Rounding
+from tfrio.columns.cast import cast, first_valid_row, is_all_null
 from tfrio.columns.column import Column, Part
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
@@ -129,11 +131,7 @@ def as_stored(name: str, parts: list[Part], stored: Feature) -> list[Part]:
 
 def _converted(column: Column, stored: Feature) -> Column:
     source, target = column.dtype, stored.dtype
-    if source is None or target is None or source == target:
-        return column
-    if stored.encoding:
-        if source in dtypes.FLOATS and target in _EXACT_UP_TO:
-            _check_rounding(column, target)
+    if source is None or target is None or source == target or stored.encoding:
         return column
     if common_dtype(target, source) and (target in dtypes.FLOATS or source not in dtypes.FLOATS):
         return column  # the feature widens, or the encoder makes floats of them
@@ -143,16 +141,26 @@ def _converted(column: Column, stored: Feature) -> Column:
     return cast(column, target)
 
 
-def _check_rounding(column: Column, dtype: str) -> None:
-    """Raise RowError if rounding would damage the values, as it is judged for a FloatList."""
-    given = column.values.astype(np.float64)
-    with np.errstate(all="ignore"):
-        error = np.abs(given.astype(dtypes.storage(dtype)).astype(np.float64) - given)
-    finite = given[np.isfinite(given)]
-    spread = float(np.ptp(finite)) if finite.size else 0.0
-    is_varied = spread > 2.0**-38 * float(np.abs(finite).max(initial=0))
-    is_large = (np.abs(given) >= _EXACT_UP_TO[dtype]) & (np.abs(given) <= 2**53)
-    refuse_where(column, (error > 0) & (is_large | (is_varied & (error > spread / 100))), "")
+def measure_rounding(parts: Sequence[Part], stored: Feature) -> Rounding | None:
+    """Measure what an encoded feature's dtype does to floats, as the encoder does for float32."""
+    dtype = str(stored.dtype)
+    columns = [part.column for part in parts if part.column.dtype in dtypes.FLOATS]
+    if not (columns and stored.encoding and dtype in _EXACT_UP_TO):
+        return None
+    values = [c.values if c.valid is None or c.splits else c.values[c.valid] for c in columns]
+    given = np.concatenate([each.astype(np.float64).ravel() for each in values])
+    finite, most = given[np.isfinite(given)], sys.float_info.max
+    with np.errstate(all="ignore"):  # a value that becomes infinite is refused when it is cast
+        errors = abs(finite.astype(dtypes.storage(dtype)).astype(np.float64) - finite)
+    large = finite[(errors > 0) & (abs(finite) >= _EXACT_UP_TO[dtype])]
+    return (
+        float(finite.min(initial=most)),
+        float(finite.max(initial=-most)),
+        float(errors.max(initial=0)),
+        float(next(iter(large[abs(large) <= 2**53]), 0)),
+        float(abs(large).max(initial=0)),
+        bool(np.isnan(given).any()),
+    )
 
 
 def _misfit(name: str, column: Column, stored: Feature) -> str:
@@ -170,6 +178,4 @@ def _misfit(name: str, column: Column, stored: Feature) -> str:
         return f"{problem}; {cure}"
     if target in dtypes.INTEGERS and np.isnan(column.values).any():
         return f"{problem}; NaN is no null, so in pandas use a nullable dtype such as 'Int64'"
-    wider = {name: "float64" if stored.encoding else "float32"}
-    accept = f", or accept the rounding with schema={ {name: target} }" if stored.encoding else ""
-    return f"{problem}; first widen the set, with {rewrite(wider)}{accept}"
+    return f"{problem}; first widen the set, with {rewrite({name: 'float32'})}"

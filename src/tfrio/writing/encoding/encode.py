@@ -14,6 +14,7 @@ from tfrio.codec.encode import Allocate, Framed, ListColumn, Rounding
 from tfrio.columns.cast import nan_as_null
 from tfrio.columns.chunks import Chunk, Serialized
 from tfrio.columns.column import Part, Parts, span_sizes
+from tfrio.columns.tables import TableChunk
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
@@ -146,6 +147,12 @@ def _encode(
             nulls[name] = 0
     is_sequence = plan.sequence_examples
     framed, rounding = compiled.encoder.encode(buffers, lists, rows, is_sequence, allocate)
+    for name in parts.keys() & plan.stored.keys() if plan.stored else ():
+        if measure := appending.measure_rounding(parts[name], plan.stored[name]):
+            rounding[name] = measure
+    for name, measure in rounding.items():
+        if measure[4] and _is_from_pandas(plan, chunk, name):  # whose gaps may have been dropped
+            rounding[name] = (*measure[:5], True)
 
     features = compiled.with_others(features)
     piece = Piece(framed, features, nulls, rounding, chunk.names, renamed, brought)
@@ -197,11 +204,16 @@ def _mark_pandas_gaps(plan: Plan, chunk: Chunk, parts: Parts) -> None:
     """Take NaN as null in a pandas column that is stated to hold integers, as pandas means it."""
     for name in parts.keys() & plan.user_schema.keys():
         has_floats = any(part.column.dtype in dtypes.FLOATS for part in parts[name])
-        if has_floats and plan.user_schema[name].dtype in dtypes.INTEGERS:
-            origin = plan.before_rename(name)
-            column = chunk.native_column(origin) if origin in chunk.names else None
-            if is_instance(column, "pandas", "Series"):
-                parts[name] = [Part(part.rows, nan_as_null(part.column)) for part in parts[name]]
+        is_whole = plan.user_schema[name].dtype in dtypes.INTEGERS
+        if has_floats and is_whole and _is_from_pandas(plan, chunk, name):
+            parts[name] = [Part(part.rows, nan_as_null(part.column)) for part in parts[name]]
+
+
+def _is_from_pandas(plan: Plan, chunk: Chunk, name: str) -> bool:
+    origin = plan.before_rename(name)
+    if not (isinstance(chunk, TableChunk) and origin in chunk.table.columns):
+        return False
+    return is_instance(chunk.table.original(origin), "pandas", "Series")
 
 
 def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
