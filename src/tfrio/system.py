@@ -13,6 +13,7 @@ import stat
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -215,7 +216,7 @@ def parent_has_died(parent: int) -> bool:
 
 
 class Process(NamedTuple):
-    """Names a process, so that another can find out whether it has ended."""
+    """Names a process, so that another can find out whether it has ended. Texts are hashed."""
 
     host: str
     boot: str  # differs between machines and between their starts, but not between containers
@@ -237,6 +238,9 @@ def _process(pid: int) -> Process:
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         boot, namespace = file.read().strip(), os.readlink("/proc/self/ns/pid")
     host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")
+    host, boot, namespace = (
+        text and f"{zlib.crc32(os.fsencode(text)):08x}" for text in (host, boot, namespace)
+    )
     return Process(host, boot, namespace, pid, _start_time(pid) or "")
 
 
@@ -255,7 +259,7 @@ def is_running(process: Process, has_its_lock: bool) -> bool | None:
     if ours.namespace and process[1:3] == ours[1:3]:
         try:
             os.kill(process.pid, 0)
-        except (ProcessLookupError, OverflowError, TypeError):
+        except (ProcessLookupError, OverflowError):
             return False if process.host == ours.host else None  # a cloned machine has our `boot`
         except PermissionError:
             pass

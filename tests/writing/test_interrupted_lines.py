@@ -86,7 +86,7 @@ def test_a_local_write(path, options, watched):
     while (error := tracer.interrupts(lambda: write(path, 2, **options))) or tracer.place:
         assert not open_files(path.parent), tracer.place
         assert not list(path.parent.rglob("*.lock")), tracer.place
-        assert not list(path.parent.rglob("*.owner")), tracer.place
+        assert not list(path.parent.rglob("*.owners")), tracer.place
         try:
             assert column(path) in ([1, 1], [2, 2]), tracer.place
         except tfrio.TfrioError as refusal:

@@ -36,3 +36,13 @@ def test_the_old_set_is_still_found(crowded, old, manifest):
         tfrio.write({"id": [4]}, path)
     tfrio.write({"id": [4]}, path, mode="overwrite")
     assert column(crowded / "g*") == [4]
+
+
+def test_old_shards_that_crowd_their_own_folder_are_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(listings, "CROWDED", 8)
+    for old in {"shards": 19}, {"max_shard_records": 1}:
+        tfrio.write(
+            {"id": range(19)}, tmp_path / "g.tfrecord", manifest=False, mode="overwrite", **old
+        )
+        tfrio.write({"id": [4]}, tmp_path / "g.tfrecord", mode="overwrite")
+        assert [file.name for file in tmp_path.glob("*.tfrecord")] == ["g.tfrecord"]

@@ -1,7 +1,6 @@
 """Writers that meet where locks are missing or do not work. Each lands whole, or fails."""
 
 import contextlib
-import json
 import subprocess
 import sys
 import threading
@@ -127,6 +126,48 @@ def test_an_append_that_lands_just_before_a_rewrite_is_kept(place):
     assert_holds(place, range(6), 3)
 
 
+@on_s3
+def test_a_writer_that_starts_just_as_another_takes_the_lock_is_seen(place):
+    """The first has found no owner, and its own file is still on its way."""
+    stopped, go_on, second = threading.Event(), threading.Event(), []
+
+    def fault(method, path):
+        if method == "PUT" and ".owners/" in path and not second:
+            second.append(pool.submit(write, place, ids(10, 14), shards=2))
+            stopped.wait(60)
+        elif method == "PUT" and path.endswith(".intent") and not stopped.is_set():
+            stopped.set()
+            go_on.wait(60)
+
+    with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transaction, "BEGIN_SECONDS", 0)
+        place.proxy.fault = fault
+        try:
+            with pytest.raises(tfrio.TfrioError, match="already being written"):
+                write(place, ids(0, 3), shards=3)
+        finally:
+            go_on.set()
+        second[0].result()
+    assert_holds(place, range(10, 14), 2)
+    locking = [headers for _, path, headers in place.proxy.requests if ".owners/" in path]
+    assert not any(headers["If-None-Match"] for headers in locking)
+
+
+@on_s3
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_append_that_lands_just_before_an_overwrite_leaves_no_shard(place, is_first):
+    if not is_first:
+        write(place, ids(0, 4), shards=2)
+    outcomes = at_first(
+        place,
+        lambda method, path: method == "PUT" and path.endswith(".intent"),
+        lambda: write(place, ids(4, 6), "append"),
+    )
+    write(place, ids(10, 14), shards=2)
+    assert outcomes[0].num_records == 2
+    assert_holds(place, range(10, 14), 2)
+
+
 def script(locks, body):
     return f"import errno, fcntl, sys, tfrio\n{BROKEN_LOCKS[locks]}\nfcntl.lockf = lockf\n{body}"
 
@@ -164,8 +205,7 @@ for day in range(12):
 
 
 def owner_on_another_machine(age):
-    process = {"host": "other", "boot": "other", "namespace": "pid:[1]", "pid": 1, "started": "1"}
-    return json.dumps({"token": "theirs", "process": process, "time": time.time() - age})
+    return f"v1_theirs_{int(1000 * (time.time() - age))}_host_boot_namespace_1_1"
 
 
 def test_an_append_from_another_machine_is_never_swept(path):
@@ -174,7 +214,8 @@ def test_an_append_from_another_machine_is_never_swept(path):
     staged = manifest.with_suffix(".appends") / ("0" * 16) / "shard.part"
     staged.parent.mkdir(parents=True)
     staged.touch()
-    staged.parent.with_suffix(".owner").write_text(owner_on_another_machine(age=86_400))
+    staged.parent.with_suffix(".owners").mkdir()
+    (staged.parent.with_suffix(".owners") / owner_on_another_machine(age=86_400)).touch()
     tfrio.write(ids(2, 4), path, mode="append")
     tfrio.write(ids(0, 1), path, mode="overwrite")
     assert staged.exists()
@@ -185,8 +226,8 @@ def test_an_append_from_another_machine_is_never_swept(path):
 def test_the_lock_of_another_machine_is_taken_once_it_has_expired(place, age):
     write(place, ids(0, 2))
     (manifest,) = (name for name in place.files() if name.endswith(".json"))
-    expiry = time.time() - age + 60
-    place.put(manifest.replace(".json", ".owner"), owner_on_another_machine(age).encode())
+    expiry = time.time() - age + 59.999
+    place.put(manifest.replace(".json", ".owners/") + owner_on_another_machine(age), b"")
     write(place, ids(2, 4))
     assert time.time() >= expiry
     assert_holds(place, [2, 3], 1)
@@ -196,22 +237,27 @@ def test_a_writer_whose_lock_was_taken_does_not_commit(path):
     tfrio.write(ids(0, 2), path)
     writer = tfrio.Writer(path, mode="overwrite")
     writer.write_batch(ids(2, 4))
-    (owner,) = path.parent.glob("_tfrio/*.owner")
-    owner.write_text(owner_on_another_machine(age=0))
+    (owner,) = path.parent.glob("_tfrio/*.owners/*")
+    owner = owner.rename(owner.with_name(owner_on_another_machine(age=0)))
     with pytest.raises(tfrio.TfrioError, match="already being written"):
         writer.close()
     assert (column(path), owner.exists()) == ([0, 1], True)
 
 
+class Plain(MemoryFileSystem):
+    """A store with no conditional writes."""
+
+    protocol = "plain"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("plain://"))
+
+
+fsspec.register_implementation("plain", Plain, clobber=True)
+
+
 def test_a_store_with_no_conditional_writes_takes_no_append():
-    class Plain(MemoryFileSystem):
-        protocol = "plain"
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("plain://"))
-
-    fsspec.register_implementation("plain", Plain, clobber=True)
     url = f"plain://{uuid.uuid4().hex}/d.tfrecord"
     for mode in "error", "overwrite":
         tfrio.write(ids(0, 2), url, shards=2, mode=mode)

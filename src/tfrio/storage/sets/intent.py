@@ -93,10 +93,10 @@ def is_published(intent: Intent, folder: Location) -> bool:
 
 def check_ready(intent: Intent, target: Location, staging: Staging, started: bool) -> list[Move]:
     """Return the moves that are left to do. Raise if a file is neither staged nor in place."""
+    if intent.moves and intent.moves[0].staged is None:  # a direct upload
+        return []
     staged, left = staging.folder.list(), []
     for move in intent.moves:
-        if move.staged is None:
-            continue
         if move.staged in staged and staged[move.staged].size == move.size:
             left.append(move)
         elif not (started and (stat := (target.parent / move.final).stat())) or (

@@ -148,16 +148,16 @@ class Store(abc.ABC):
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
         """Write a file if it is still as `expected` (None: absent). Return whether it was.
 
-        Here the comparison and the write are two steps, so writers need a lock of their own.
+        Unless `has_atomic_write_if`, these are two steps, so writers need a lock of their own.
         """
         if self.stat(path) != expected:
             return False
         self.write(path, data, fsync)
         return True
 
-    @abc.abstractmethod
-    def write_new(self, path: str, data: bytes) -> bool:
-        """Make a small file, exclusively if the store can. Return False if it exists."""
+    def touch(self, path: str) -> None:
+        """Make a file whose name is all that matters."""
+        self.write(path, b"\n")
 
     def has_atomic_write_if(self, scratch: str) -> bool:
         """Return whether `write_if` is safe with no lock. The test may make a file at `scratch`."""

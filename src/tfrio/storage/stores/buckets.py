@@ -16,7 +16,7 @@ from fsspec.asyn import sync
 
 from tfrio.storage.stores import retries, uploads, web
 from tfrio.storage.stores.base import Stat, Upload
-from tfrio.storage.stores.remote import Info, RemoteStore, Reply
+from tfrio.storage.stores.remote import Info, RemoteStore, Reply, stat_of
 
 LARGEST_SINGLE_COPY = 150 << 20  # on S3
 _COPY_STALL_SECONDS = 600  # on Azure
@@ -38,6 +38,12 @@ class BucketStore(RemoteStore):
         """Write an object, on condition that it has this version."""
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
+        written = self._write_on_condition(path, data, expected)
+        return super().write_if(path, data, expected) if written is None else written
+
+    def _write_on_condition(self, path: str, data: bytes, expected: Stat | None) -> bool | None:
+        """Return whether the object was written, or None if the server refuses conditions."""
+
         def request() -> object:
             if expected is None:
                 return self.fs.pipe_file(path, data, mode="create")
@@ -50,31 +56,20 @@ class BucketStore(RemoteStore):
             if not (isinstance(error, FileExistsError) or retries.http_status(error) in (409, 412)):
                 now = self.stat(path)
                 if (now and now.version) == (expected and expected.version):
+                    if retries.http_status(error) in _CONDITION_REFUSED:
+                        return None
                     raise
             return False
         return True
 
-    def write_new(self, path: str, data: bytes) -> bool:
-        try:
-            return self.write_if(path, data, None)
-        except OSError as error:
-            if retries.http_status(error) not in _CONDITION_REFUSED:
-                raise
-        return super().write_if(path, data, None)
-
     def has_atomic_write_if(self, scratch: str) -> bool:
         # Some servers that speak these protocols refuse conditions, and others ignore them.
-        try:
-            self.write_if(scratch, b"1", None)
-            first = self.stat(scratch)
-            self.write_if(scratch, b"22", first)  # says False if only its reply was lost
-            if (second := self.stat(scratch)) is None or second.size != 2:
-                return False
-            return not any(self.write_if(scratch, b"333", stale) for stale in (None, first))
-        except OSError as error:
-            if retries.http_status(error) not in _CONDITION_REFUSED:
-                raise
+        self._write_on_condition(scratch, b"1", None)
+        first = self.stat(scratch)
+        self._write_on_condition(scratch, b"22", first)  # says False if only its reply was lost
+        if (second := self.stat(scratch)) is None or second.size != 2:
             return False
+        return not any(self._write_on_condition(scratch, b"333", old) for old in (None, first))
 
     def move(self, source: str, target: str) -> None:
         self._sent(target, lambda: self.fs.cp_file(source, target))
@@ -99,10 +94,17 @@ class S3Store(BucketStore):
             options["s3_additional_kwargs"] = {"RequestPayer": "requester", **added}
         return options
 
+    def _look_up(self, path: str) -> Stat:
+        if "/_tfrio/" not in path:
+            return super()._look_up(path)
+        # These are files. For one that is missing, s3fs would also ask whether it is a folder.
+        bucket, key, _ = self.fs.split_path(path)
+        reply = self.fs.call_s3("head_object", Bucket=bucket, Key=key)
+        return stat_of({**reply, "size": reply["ContentLength"]})
+
     def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
-        if folder.partition("/")[0].endswith(
-            "--x-s3"
-        ):  # a directory bucket lists whole folders only
+        # A directory bucket lists whole folders only.
+        if folder.partition("/")[0].endswith("--x-s3"):
             prefix = ""
         # `ls` takes no prefix, and lists the parent of a folder that is missing.
         return list(sync(self.fs.loop, self.fs._lsdir, folder, refresh=True, prefix=prefix))

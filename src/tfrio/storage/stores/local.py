@@ -182,18 +182,8 @@ class LocalStore(Store):
         if fsync:
             self.sync(os.path.dirname(path))
 
-    def write_new(self, path: str, data: bytes) -> bool:
-        try:
-            file = open(path, "xb")  # noqa: SIM115
-        except FileExistsError:
-            return False
-        try:
-            with file:
-                file.write(data)
-        except BaseException:
-            self.remove(path)
-            raise
-        return True
+    def touch(self, path: str) -> None:
+        io.FileIO(path, "w").close()
 
     def create(self, path: str, fsync: bool = False) -> Upload:
         return _LocalUpload(path, fsync)

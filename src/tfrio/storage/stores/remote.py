@@ -316,10 +316,6 @@ class RemoteStore(Store):
         with _ONE_AT_A_TIME:  # which is enough for a store in this process's memory
             return super().write_if(path, data, expected)
 
-    def write_new(self, path: str, data: bytes) -> bool:
-        self.make_folder(self.split(path)[0])
-        return self.write_if(path, data, None)
-
     def has_atomic_write_if(self, scratch: str) -> bool:
         return self._scheme == "memory"
 

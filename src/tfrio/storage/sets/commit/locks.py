@@ -1,63 +1,64 @@
 """The lock that keeps writers apart, in any store.
 
 A system lock alone is not enough: buckets have none, and on Lustre or on NFS with `nolock` it may
-fail, or hold only on one machine. So the holder also creates an *owner file*, exclusively, which
-names its process. Another writer takes that file over only if the process is known to have ended,
-or if nothing can be known of it and it has not renewed the file for `EXPIRY_SECONDS`.
+fail, or hold only on one machine. So a writer also makes an *owner file*, under a name that no
+other uses, and then lists the folder. It has the lock if no other file is there. Of two writers at
+once, at least one sees the other, so this needs no conditional write.
+
+A file is removed by others only if its process is known to have ended, or if nothing can be known
+of that and the file is `EXPIRY_SECONDS` old. Its name says everything:
+
+    <name>.owners/v1_<token>_<milliseconds since 1970>_<host>_<boot>_<namespace>_<pid>_<started>
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import re
 import threading
 import time
 from typing import NamedTuple
 
 from tfrio import system
-from tfrio.storage.sets import manifest
 from tfrio.storage.stores.base import Location
 
 EXPIRY_SECONDS, RENEWAL_SECONDS = 60.0, 10.0
 _HELD: set[str] = set()  # the tokens of this process's locks
+_NAME = "v1_([^_]+)_([0-9]+)_([^_]*)_([^_]*)_([^_]*)_([0-9]+)_([0-9]*)"
 
 
 class _Owner(NamedTuple):
+    name: str
     token: str
-    process: system.Process
     time: float
+    process: system.Process
 
 
-# The content of a file that is half written, or was left so.
-_NOBODY = _Owner("", system.Process("", "", "", 0, ""), 0)
-
-
-def _read_owner(place: Location) -> _Owner | None:
-    try:
-        content = json.loads(place.read())
-        process = system.Process(**content["process"])
-        return _Owner(str(content["token"]), process, float(content["time"]))
-    except FileNotFoundError:
+def _parse_owner(name: str) -> _Owner | None:
+    if not (match := re.fullmatch(_NAME, name)):
         return None
-    except (KeyError, TypeError, ValueError, RecursionError):
-        return _NOBODY
+    token, milliseconds, host, boot, namespace, pid, started = match.groups()
+    process = system.Process(host, boot, namespace, int(pid), started)
+    return _Owner(name, token, int(milliseconds) / 1000, process)
 
 
 class WriterLock:
-    """An exclusive lock, in the files `<name>.lock` and `<name>.owner` of a folder.
+    """An exclusive lock, in the file `<name>.lock` and the folder `<name>.owners`.
 
     Wherever `acquire` or `release` is interrupted, another `release` frees all that is held.
     """
 
     def __init__(self, folder: Location, name: str) -> None:
-        self._store, self._file = folder.store, folder / f"{name}.owner"
+        self._store, self._folder = folder.store, folder / f"{name}.owners"
         self._system = (
             None if folder.store.is_remote else system.FileLock((folder / f"{name}.lock").path)
         )
         self._token = ""
+        self._files: list[Location] = []  # two while it is being renewed
+        self._made_at = 0.0
         self._renewer: threading.Thread | None = None
-        self._stop = threading.Event()
+        self._renewing, self._stop = threading.RLock(), threading.Event()
         self.is_held = False
 
     def acquire(self, patience: float = 0, may_expire: bool = True) -> bool:
@@ -72,15 +73,21 @@ class WriterLock:
         deadline = time.monotonic() + patience
         if self._system is not None and not self._system.acquire(patience):
             return False
-        self._token, first, pause = os.urandom(8).hex(), None, 0.005
+        self._token, pause = os.urandom(8).hex(), 0.005
         _HELD.add(self._token)
-        while (owner := self._take(self._file, may_expire)) is not None:
-            first = first or owner
-            is_silent = may_expire and owner == first and self._is_alive(owner) is None
-            if time.monotonic() >= deadline and not is_silent:
+        self._add_file()
+        first = rivals = self._rivals(may_expire)
+        while rivals:
+            self._remove_files()
+            is_silent = rivals <= first and all(self._is_alive(each) is None for each in rivals)
+            if time.monotonic() >= deadline and not (may_expire and is_silent):
                 self.release()
                 return False
-            time.sleep(pause := min(2 * pause, 0.5 if self._store.is_remote else 0.02))
+            pause = min(2 * pause, 0.5 if self._store.is_remote else 0.02)
+            time.sleep(pause * os.urandom(1)[0] / 128)  # writers that collided fall out of step
+            if not (rivals := self._rivals(may_expire)):
+                self._add_file()
+                rivals = self._rivals(may_expire)
         self.is_held = True
         if self._store.is_remote:  # where a commit copies its files, which can take minutes
             self._stop.clear()
@@ -88,50 +95,38 @@ class WriterLock:
             self._renewer.start()
         return True
 
-    def _take(self, file: Location, may_expire: bool) -> _Owner | None:
-        """Try once to own a file. Return whoever is in the way, or None on success."""
-        # Of several writers that want to take a file over, only the owner of `successor` may.
-        successor = file._replace(path=file.path + "~")
-        owner = _read_owner(file) if self._store.is_remote else None
-        if owner is None:
-            # A local file is empty at first, so another writer may have begun to take it over.
-            if self._create(file) and (
-                self._store.is_remote or (not successor.stat() and self._owns(file))
-            ):
-                return None
-            if (owner := _read_owner(file)) is None:
-                return _NOBODY
-        if owner.token != self._token and not self._is_abandoned(owner, may_expire):
-            return owner
-        try:
-            if other := self._take(successor, may_expire):
-                return other
-            if _read_owner(file) != owner:
-                return _NOBODY
-            self._store.move(successor.path, file.path)
-            return None
-        finally:
-            if self._owns(successor):
-                successor.remove()
+    def _add_file(self) -> None:
+        self._made_at = time.time()
+        parts = "v1", self._token, int(1000 * self._made_at), *system.this_process()
+        self._files.append(file := self._folder / "_".join(map(str, parts)))
+        for attempts_left in reversed(range(100)):
+            try:
+                self._store.make_folder(self._folder.path)
+                self._store.touch(file.path)
+                return
+            except FileNotFoundError:  # another writer has just pruned the folder
+                if not attempts_left:
+                    raise
 
-    def _create(self, file: Location) -> bool:
-        try:
-            return self._store.write_new(file.path, self._document())
-        except FileNotFoundError:  # its folder is new, or another writer has just pruned it
-            self._store.make_folder(file.parent.path)
-            return self._store.write_new(file.path, self._document())
+    def _remove_files(self, keep: int = 0) -> None:
+        while len(self._files) > keep:
+            self._files[0].remove()
+            del self._files[0]
 
-    def _document(self) -> bytes:
-        process = system.this_process()._asdict()
-        content = manifest.document("owner", token=self._token, process=process, time=time.time())
-        return json.dumps(content).encode()
-
-    def _owns(self, file: Location) -> bool:
-        return (_read_owner(file) or _NOBODY).token == self._token
+    def _rivals(self, may_expire: bool) -> set[_Owner]:
+        """Remove the files that are abandoned, and return the owners of the others."""
+        while True:
+            owners = map(_parse_owner, self._store.names(self._folder.path))
+            rivals = {owner for owner in owners if owner and owner.token != self._token}
+            abandoned = [owner for owner in rivals if self._is_abandoned(owner, may_expire)]
+            if not abandoned:
+                return rivals
+            for owner in abandoned:  # then list again, since one may have been renewed just now
+                (self._folder / owner.name).remove()
 
     def _is_alive(self, owner: _Owner) -> bool | None:
         """Return None if there is no way to tell."""
-        if owner == _NOBODY or owner.process == system.this_process():
+        if owner.process == system.this_process():
             return owner.token in _HELD
         has_system_lock = self._system is not None and self._system.is_enforced
         return system.is_running(owner.process, has_system_lock)
@@ -143,10 +138,13 @@ class WriterLock:
         return not is_alive
 
     def _renew(self) -> bool:
-        owner = _read_owner(self._file) or _NOBODY
-        if owner.token == self._token and time.time() - owner.time > RENEWAL_SECONDS / 2:
-            self._file.write(self._document())
-        return owner.token == self._token
+        """Replace the file if it is getting old. Return False if another writer has removed it."""
+        with self._renewing:
+            if self._files and time.time() - self._made_at > RENEWAL_SECONDS / 2:
+                self._add_file()  # first, so that a writer who removes the old one sees this one
+            is_held = bool(self._files) and self._files[0].stat() is not None
+            self._remove_files(keep=is_held)
+            return is_held
 
     def _keep_renewing(self) -> None:
         while not self._stop.wait(RENEWAL_SECONDS):
@@ -163,9 +161,9 @@ class WriterLock:
             self._renewer = None
         if self._token:
             with contextlib.suppress(OSError):
-                if self._owns(self._file):
-                    self._file.remove()
+                self._remove_files()
+                self._store.prune(self._folder.path)
             _HELD.discard(self._token)
-            self._token = ""
+            self._token, self._files = "", []
         if self._system is not None:
             self._system.release()

@@ -109,10 +109,10 @@ class Output:
 
     def put_intent(self, intent: Intent) -> bool:
         """Write the intent, unless there is one. Return whether the set now has this one."""
-        store, path, data = self.meta.store, self.intent_file.path, intent.dumps()
-        if store.is_remote:  # where an append takes no lock
-            return store.write_new(path, data) or self.has_intent(intent)
-        return store.write_if(path, data, None, self.fsync) or self.has_intent(intent)
+        is_written = self.meta.store.write_if(
+            self.intent_file.path, intent.dumps(), None, self.fsync
+        )
+        return is_written or self.has_intent(intent)
 
     def remove_intent(self) -> None:
         """Remove the intent, which ends the commit."""
@@ -145,8 +145,7 @@ class Output:
 
     def survey(self, wanted: Collection[str] = ()) -> dict[str, Stat]:
         """Find the old set. Return the files that could be its shards, or have a `wanted` name."""
-        stat = self.target.stat()
-        if stat is not None and stat.is_folder and not self.target.store.is_remote:
+        if not self.target.store.is_remote and (stat := self.target.stat()) and stat.is_folder:
             raise IsADirectoryError(f"{self.target} is a folder; name a file in it")
         self.manifest = None
         with contextlib.suppress(TfrioError):  # overwriting cures that
@@ -177,10 +176,13 @@ class Output:
         return listing | listings.look_up(self.folder, elsewhere)
 
     def _may_have_shards(self) -> bool:
-        """Return False for a folder too large to list that has no first shard of a usual count."""
-        if listings.few_names(self.folder) is not None:
-            return True
+        """Return False for a folder too large to list, if a sample and some guesses find none."""
         stem, suffix = naming.split_suffix(self.target.name)
+        sample = self.folder.store.names(self.folder.path, listings.CROWDED)
+        if len(sample) < listings.CROWDED or self.names.recognise(
+            name for name in sample if name.startswith(stem + "-")
+        ):
+            return True
         totals = ["", *(f"-of-{count:05}" for count in _USUAL_COUNTS)]
         start = (self.folder / f"{stem}-00000").path
         return any(os.path.lexists(start + total + suffix) for total in totals)
@@ -203,26 +205,24 @@ class Output:
         """Raise if a rewrite in place has surveyed another set than the one its input opened."""
         old, now = self.original, self.manifest
         if old and not (now and (now.shards, now.appends) == (old.shards, old.appends)):
-            raise self._changed()
+            raise TfrioError(
+                f"{self.target} has changed since the input was opened, so rewriting it would "
+                "erase that change; call tfrio.read again"
+            )
 
-    def shut_out_appends(self, intent: Intent) -> None:
-        """Keep an append from landing unseen while a set in a bucket is rewritten in place.
+    def shut_out_appends(self, intent: Intent) -> bool:
+        """Keep an append from landing unseen in a bucket. Return False if one has since `survey`.
 
         Such an append takes no lock. Changing the manifest's version fails its conditional write,
-        and it then finds the intent. If it has landed already, it is this write that fails.
+        and it then finds the intent.
         """
         place = self.manifest_file
-        if self.original and place.store.is_remote:
-            data = manifest.dumps({**self.original.to_json(), "replaced_by": intent.commit})
-            has_conditions = place.store.has_atomic_write_if((self.staging.folder / "probe").path)
-            if has_conditions and not place.store.write_if(place.path, data, self.manifest_stat):
-                raise self._changed()
-
-    def _changed(self) -> TfrioError:
-        return TfrioError(
-            f"{self.target} has changed since the input was opened, so rewriting it would erase "
-            "that change; call tfrio.read again"
-        )
+        if not place.store.is_remote:
+            return True
+        if self.manifest is None:
+            return place.stat() == self.manifest_stat
+        data = manifest.dumps({**self.manifest.to_json(), "replaced_by": intent.commit})
+        return place.store.write_if(place.path, data, self.manifest_stat)
 
     def refuse_inside_partitions(self) -> None:
         """Raise if the target's folder is one of the partitions of a set further up."""
