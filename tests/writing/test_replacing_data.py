@@ -216,3 +216,17 @@ def test_doubled_braces_are_real():
 def test_a_databricks_path_names_its_local_form(path, advice):
     with pytest.raises(ValueError, match=advice):
         tfrio.write(ids(0, 1), path)
+
+
+@pytest.mark.parametrize("name", ["{split}/d.tfrecord", "{split}.tfrecord.gz"])
+def test_an_old_split_with_no_manifest_is_told_by_its_records(tmp_path, name):
+    def write(start, **split):
+        data = {"id": range(start, start + 200)}
+        tfrio.write(data, tmp_path / name, split=split, manifest=False, mode="overwrite")
+
+    write(0, train=0.6, val=0.2, test=0.2)
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError, match="is the 'val' split"):
+        write(0, train=0.8, test=0.2)
+    assert snapshot(tmp_path) == before
+    write(1000, train=0.8, test=0.2)  # which shares nothing with `val`

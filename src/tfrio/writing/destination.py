@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TypeAlias, cast
+
+import numpy as np
 
 from tfrio.errors import TfrioError, warn
 from tfrio.schema.feature import Schema, schema_from_json
@@ -13,7 +16,7 @@ from tfrio.schema.merge import merge_stored_schemas
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.sets.staging import Receipt, record_crcs
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file, natural_key, path_text, redacted
@@ -22,6 +25,8 @@ from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.options import Options
 
 OutputPath: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+_USUAL_SPLITS = ("train", "val", "valid", "validation", "dev", "eval", "test", "holdout")
 
 
 class Destination:
@@ -144,18 +149,41 @@ class Destination:
 
     def refuse_stale_splits(self) -> None:
         """Raise if an overwrite would leave one split of the old data beside the new splits."""
-        new = _splits(self._options)
         old = {name for output in self.outputs for name in _split_names(output.manifest)}
-        locate = Locator(self._options.storage_options)
-        for name in sorted(old.difference(new)) if self._options.split else ():
+        for name, sibling in self._other_splits(old):
+            raise self._stale_split(name, sibling)
+
+    def refuse_shared_records(self, receipts: Sequence[Sequence[Receipt]]) -> None:
+        """Do the same where no manifest names the old splits, by comparing the records."""
+        if not any(output.old and output.manifest is None for output in self.outputs):
+            return
+        for name, sibling in self._other_splits(_USUAL_SPLITS):
+            with contextlib.closing(record_crcs(sibling.folder / sibling.old[0])) as blocks:
+                sample = next(blocks, np.zeros(0))
+            is_shared = np.zeros(len(sample), bool)
+            for output, staged in zip(self.outputs, receipts):
+                for receipt in staged:
+                    for crcs in record_crcs(output.staging.folder / receipt.shard.name):
+                        is_shared |= np.isin(sample, crcs)
+            if 2 * is_shared.sum() > len(sample):
+                raise self._stale_split(name, sibling)
+
+    def _other_splits(self, names: Iterable[str]) -> Iterator[tuple[str, Output]]:
+        """Yield the sets with records that have these names as `{split}`, and are not written."""
+        split, locate = self._options.split, Locator(self._options.storage_options)
+        for name in sorted(set(names).difference(split.fractions)) if split else ():
             sibling = Output(locate(naming.fill_path(path_text(self._path), name)), False)
-            sibling.survey()
+            with contextlib.suppress(IsADirectoryError):
+                sibling.survey()
             if sibling.old and _holds_records(sibling):
-                raise FileExistsError(
-                    f"{sibling.target} is the {name!r} split of the data that this call replaces. "
-                    f"It would stay, and share records with the new {' and '.join(new)}; delete "
-                    f"it, include {name!r} in split=, or write to another folder"
-                )
+                yield name, sibling
+
+    def _stale_split(self, name: str, sibling: Output) -> FileExistsError:
+        return FileExistsError(
+            f"{sibling.target} is the {name!r} split of the data that this call replaces. It would "
+            f"stay, and share records with the new {' and '.join(_splits(self._options))}; delete "
+            f"it, include {name!r} in split=, or write to another folder"
+        )
 
     def refuse_erasing(self) -> None:
         """Raise if an input with neither rows nor columns would replace records."""

@@ -286,6 +286,8 @@ class Job:
             self._file.publish()
             shard = receipts[0][0].shard
             return WriteResult([], shard.records, shard.size, schema, skipped)
+        if not self.transaction.tags:
+            self._destination.refuse_shared_records(receipts)
         if not self.options.shards:
             self._destination.warn_of_order(max(map(len, receipts)))
         complete = self.source.described or not inference.serialized

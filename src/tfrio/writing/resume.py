@@ -13,9 +13,8 @@ from tfrio.schema.feature import schema_to_json
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.commit.transaction import Transaction
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.sets.staging import Receipt, record_crcs
 from tfrio.storage.stores.paths import natural_key
-from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options
@@ -156,11 +155,8 @@ def _saved_skips(receipts: list[Receipt]) -> list[tuple[int, str]]:
 
 def _summed(output: Output, name: str) -> tuple[int, int]:
     """Count the records in one of a set's files, and add up their CRCs."""
-    stat = (output.folder / name).stat()
-    assert stat is not None
     count = total = 0
-    for block in RecordFile(output.folder / name, stat).blocks():
-        crcs = block.data[block.ends[:, None] - np.arange(4, 0, -1)].view(np.uint32)
+    for crcs in record_crcs(output.folder / name):
         count, total = count + len(crcs), total + int(crcs.sum(dtype=np.uint64))
     return count, total
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Generator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, TfrioError
@@ -215,3 +218,10 @@ def is_intact(file: RecordFile) -> bool:
     except CorruptRecordError:
         return False
     return True
+
+
+def record_crcs(location: Location) -> Generator[Array, None, None]:
+    """Yield the checksums that a file stores for its records, a block at a time."""
+    stat = location.stat()
+    for block in RecordFile(location, stat).blocks() if stat else ():
+        yield block.data[block.ends[:, None] - np.arange(4, 0, -1)].view(np.uint32).ravel()
