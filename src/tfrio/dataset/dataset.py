@@ -16,6 +16,7 @@ from tfrio.columns.to_numpy import detached, to_arrays
 from tfrio.dataset.origin import Origin
 from tfrio.errors import TfrioError, whole_number
 from tfrio.reading import filters, views
+from tfrio.reading.decoding.plan import to_records
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import Index
 from tfrio.reading.views import View
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     import pyarrow.compute as pc
 
     from tfrio.stats.results import Stats
+    from tfrio.transforms.stages import Transform
 
 
 def view_of(dataset: Dataset) -> View:
@@ -72,9 +74,8 @@ class Dataset:
     def __repr__(self) -> str:
         files = self._reader.files
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
-        return (
-            f"<tfrio.Dataset: {'' if self._view.is_whole else 'a view of '}{files[0].name}{more}>"
-        )
+        is_plain = self._view.is_whole and self._view.is_stored
+        return f"<tfrio.Dataset: {'' if is_plain else 'a view of '}{files[0].name}{more}>"
 
     def _repr_html_(self) -> str:
         from tfrio.display.html import fragment
@@ -85,7 +86,7 @@ class Dataset:
     @property
     def schema(self) -> Schema:
         """The features: from the manifest, or else from the first records of a few files."""
-        return self._reader.fields.schema
+        return self._view.schema
 
     def infer_schema(self) -> Schema:
         """Infer what no manifest tells from every record, and use that schema from now on."""
@@ -165,29 +166,53 @@ class Dataset:
             for label, name in enumerate(split.fractions)
         }
 
+    def map(self, transform: Transform, *, columns: str | Sequence[str] | None = None) -> Dataset:
+        """A view of the same records, with the features that a transform makes of theirs.
+
+        Its schema comes from the first records. A function runs in several threads, and must
+        treat each row by itself.
+
+        Args:
+            transform: A mapping from features to transforms or functions of their arrays, which
+                passes the other features on; a function of a batch, which returns the new
+                features with as many rows; or a list of those. Nothing may take `rng`.
+            columns: The features to decode for the transform; by default all.
+        """
+        from tfrio.reading.mapping import mapped
+
+        names = None if columns is None else column_names("columns", columns)
+        return Dataset(mapped(self._view, transform, names), self._origin)
+
     # Records
 
     def serialized(self) -> Iterator[bytes]:
         """Each record's bytes, whatever message they hold."""
+        if not self._view.is_stored:
+            raise ValueError(
+                "the records of this view are not stored anywhere; tfrio.encode(view) makes them"
+            )
         for payloads in self._view.stream():
             yield from spans.to_objects(payloads.spans, False)
 
     def __iter__(self) -> Iterator[Record]:
-        fields = self._reader.fields
         for payloads in self._view.stream():
             for start in range(0, len(payloads), 1024):
-                yield from fields.records(payloads.slice(start, start + 1024))
+                yield from self._records(payloads.slice(start, start + 1024))
+
+    def _records(self, payloads: Payloads) -> list[Record]:
+        if self._view.content is None:
+            return self._reader.fields.records(payloads)
+        return to_records(self._view.decoder.decode(payloads), len(payloads))
 
     def __getitem__(self, index: Any) -> Record:
         """One record; or, for a slice or a list of indices, a batch."""
-        fields = self._reader.fields
         if type(index) is int or (hasattr(index, "__index__") and not np.ndim(index)):
-            return fields.records(self._view.fetch_one(operator.index(index)))[0]
-        return to_arrays(fields.decode(self._view.fetch(index)), self.schema)
+            return self._records(self._view.fetch_one(operator.index(index)))[0]
+        return to_arrays(self._view.decoder.decode(self._view.fetch(index)), self.schema)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Record]:
         """Several records at once, which PyTorch's DataLoader asks for."""
-        return self._reader.fields.records(self._view.fetch(indices))
+        return self._records(self._view.fetch(indices))
 
     # For writing, which cannot import this module: see `writing.sources.datasets`
 
@@ -205,7 +230,7 @@ class Dataset:
     @property
     def _is_verbatim(self) -> bool:
         """Whether the records' bytes, under `schema`, read as this dataset does."""
-        return self._reader.given.is_as_stored
+        return self._view.is_stored and self._reader.given.is_as_stored
 
     # Everything at once
 
@@ -363,7 +388,7 @@ class Dataset:
         """
         from tfrio.reading.exports.text_index import export_indexes
 
-        if not self._view.is_whole:
+        if not (self._view.is_whole and self._view.is_stored):
             raise ValueError("an index lists every record of a file, so a view cannot have one")
         reader = self._reader
         return export_indexes(reader.files, None if path is None else reader.locate(path))

@@ -24,3 +24,11 @@ class Decoder(Protocol):
 
     def no_rows(self) -> dict[str, Column]:
         """Return empty columns of the right types."""
+
+
+class Content(Protocol):
+    """What a view's records hold, where that is not what the files store."""
+
+    @property
+    def decoder(self) -> Decoder:
+        """The decoder, which may have to be found by reading some records."""

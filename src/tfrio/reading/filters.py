@@ -5,14 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from tfrio.columns.column import Column, Part
 from tfrio.columns.to_numpy import to_arrays
 from tfrio.errors import RowError, SchemaError
-from tfrio.reading.decoder import Decoder
+from tfrio.reading.decoder import Content, Decoder
 from tfrio.reading.decoding.plan import located
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.feature import Schema, covers, unknown_names
@@ -43,12 +43,19 @@ class Filter(Protocol):
         """Return JSON that differs between tests, and is the same in every process."""
 
 
-def passing(filters: Sequence[Filter], decoder: Decoder, payloads: Payloads) -> Array:
+class BoundFilter(NamedTuple):
+    """A filter, and what the records held where it was applied: None if they were as stored."""
+
+    test: Filter
+    content: Content | None
+
+
+def passing(filters: Sequence[BoundFilter], stored: Decoder, payloads: Payloads) -> Array:
     """Return the rows that pass every filter. Each sees only those that passed the ones before."""
     rows = np.arange(len(payloads))
-    for each in filters:
+    for each, content in filters:
         if len(rows):
-            needed = decoder.only(each.names)
+            needed = (stored if content is None else content.decoder).only(each.names)
             with located(payloads):
                 passed = each.mask(needed.decode(payloads), needed.schema, len(rows)).nonzero()[0]
             rows, payloads = rows[passed], payloads.take(passed)

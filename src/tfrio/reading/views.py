@@ -20,10 +20,11 @@ from tfrio.columns.column import Column
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading import extents, in_order, random_access
-from tfrio.reading.decoder import Decoder
+from tfrio.reading.decoder import Content, Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.filters import (
+    BoundFilter,
     ExpressionFilter,
     Filter,
     FunctionFilter,
@@ -31,7 +32,7 @@ from tfrio.reading.filters import (
     passing,
     split_identity,
 )
-from tfrio.reading.folders.hive import KeptFiles
+from tfrio.reading.folders.hive import KeptFiles, Pruner
 from tfrio.reading.orders import interleave
 from tfrio.reading.orders.filtering import filtered, kept_runs
 from tfrio.reading.orders.items import Records, payloads_of
@@ -152,22 +153,27 @@ class InFiles:
 
 
 class View:
-    """Lazy: nothing is read until records or their count are needed, and counts are remembered."""
+    """Says which records of a reader there are, and what they hold.
+
+    Nothing is read until records or their count are needed, and counts are remembered.
+    """
 
     def __init__(
         self,
         reader: Reader,
         selection: tuple[View, Selector] | None = None,
-        filters: tuple[Filter, ...] = (),
+        filters: tuple[BoundFilter, ...] = (),
+        content: Content | None = None,
     ) -> None:
         self.reader, self.selection, self.filters = reader, selection, filters
+        self.content = content
         self._selected: Array | range | None = None  # before the filters
         self._numbers: Array | range | None = None
         self._lock = ProcessLock()
 
     def filter(self, predicate: object, columns: tuple[str, ...] | None) -> View:
-        """The records for which a pyarrow expression, or a function of these features, is true."""
-        pruner = self.reader.pruner
+        """Keep the records for which an expression, or a function of these features, is true."""
+        pruner = self._pruner
         if is_instance(predicate, "pyarrow._compute", "Expression"):
             if pruner and self.reader.resolved is None:
                 # Folders are ruled out first, so that their files are not opened for the schema.
@@ -184,26 +190,31 @@ class View:
                 f"{type(predicate).__name__}; for a mask or indices, use select"
             )
         if columns is not None and not (pruner and pruner.knows(columns, self.reader)):
-            columns = known_names("columns", columns, self.reader.fields.schema)
+            columns = known_names("columns", columns, self.schema)
         return self.where(FunctionFilter(predicate, columns))
 
+    @property
+    def _pruner(self) -> Pruner | None:
+        """Folders tell nothing of features that a map may have changed."""
+        return self.reader.pruner if self.is_stored else None
+
     def where(self, test: Filter) -> View:
-        """The records that also pass this test."""
-        pruner = self.reader.pruner
+        """Keep the records that also pass this test."""
+        pruner = self._pruner
         return self._pruned(pruner.by_filter(test, self.reader) if pruner else None)._with(test)
 
     def _matching(self, expression: pc.Expression, columns: tuple[str, ...] | None) -> View:
-        fields = self.reader.fields
-        known_names("columns", columns or (), fields.schema)
-        return self._with(ExpressionFilter(expression, fields))
+        known_names("columns", columns or (), self.schema)
+        return self._with(ExpressionFilter(expression, self.decoder))
 
     def _with(self, test: Filter) -> View:
-        view = View(self.reader, self.selection, (*self.filters, test))
+        filters = (*self.filters, BoundFilter(test, self.content))
+        view = View(self.reader, self.selection, filters, self.content)
         view._selected = self._selected
         return view
 
     def _pruned(self, files: KeptFiles | None) -> View:
-        """This view without the files that a filter rules out by their folders."""
+        """Leave out the files that a filter rules out by their folders."""
         if files is None or files.kept.all():
             return self
         if self.selection is not None or not files.kept.any():
@@ -215,22 +226,32 @@ class View:
         return View(reader, None, self.filters) if files.holds_for(reader.fields) else self
 
     def select(self, selector: Selector) -> View:
-        """The records at some positions of this view."""
-        return View(self.reader, (self, selector))
+        """Keep the records at some positions of this view."""
+        return View(self.reader, (self, selector), (), self.content)
+
+    def holding(self, content: Content) -> View:
+        """Keep the same records, with other features."""
+        view = copy.copy(self)
+        view.content, view._lock = content, ProcessLock()
+        return view
+
+    def unselected(self) -> View:
+        """Return every record of the files, with this view's features."""
+        return View(self.reader, None, (), self.content)
 
     def over(self, reader: Reader) -> View:
         """Make the same choices again among fewer files, as they were before an append."""
         if self.selection is None:
-            return View(reader, None, self.filters)
+            return View(reader, None, self.filters, self.content)
         parent, selector = self.selection[0].over(reader), self.selection[1]
         if isinstance(selector, InFiles):
             selector = InFiles(parent, selector.names)
             if selector.kept.all():
-                return View(reader, parent.selection, self.filters)
-        return View(reader, (parent, selector), self.filters)
+                return View(reader, parent.selection, self.filters, self.content)
+        return View(reader, (parent, selector), self.filters, self.content)
 
     def as_it_is(self) -> View:
-        """A copy whose schema stays the same if this one's is inferred again, and the reverse."""
+        """Copy the view, so that inferring the schema of one leaves the other's alone."""
         view = copy.copy(self)
         view.reader = copy.copy(self.reader)
         return view
@@ -243,12 +264,12 @@ class View:
     @property
     def is_stored(self) -> bool:
         """Whether its records hold just what the reader's plan decodes from the files."""
-        return True
+        return self.content is None
 
     @property
     def decoder(self) -> Decoder:
         """What turns its records into columns."""
-        return self.reader.fields
+        return self.reader.fields if self.content is None else self.content.decoder
 
     @property
     def schema(self) -> Schema:
@@ -257,7 +278,7 @@ class View:
 
     def passing(self, payloads: Payloads) -> Array:
         """Return the rows of these records that pass the filters."""
-        return passing(self.filters, self.decoder, payloads)
+        return passing(self.filters, self.reader.fields, payloads)
 
     def identity(self) -> list[object]:
         """Return JSON that identifies the choice of records, for a saved state."""
@@ -265,12 +286,12 @@ class View:
         if self.selection is not None:
             parent, selector = self.selection
             steps = [*parent.identity(), selector.identity()]
-        return [step for step in steps if step] + [each.identity() for each in self.filters]
+        return [step for step in steps if step] + [test.identity() for test, _ in self.filters]
 
     def describe(self) -> list[str]:
         """List the calls that made it, in the words that the states of 0.2.0 hold."""
         before = self.selection and [*self.selection[0].describe(), repr(self.selection[1])]
-        return [*(before or ()), *(each.description for each in self.filters)]
+        return [*(before or ()), *(test.description for test, _ in self.filters)]
 
     # Counting
 
@@ -282,15 +303,15 @@ class View:
         return self.reader.is_counted if self.selection is None else self.selection[0].is_counted
 
     def count(self) -> int:
-        """The number of records."""
+        """Count the records."""
         return self.reader.count() if self.is_whole else len(self.numbers())
 
     def count_to(self, position: float) -> int:
-        """As `count`, but it may stop counting beyond this position."""
+        """Count the records, but perhaps no further than this position."""
         return self.reader.numbering.count_to(position) if self.is_whole else self.count()
 
     def numbers_at(self, positions: Array | range) -> Array | range:
-        """The reader's numbers for the records at these positions, which exist."""
+        """Return the reader's numbers for the records at these positions, which exist."""
         if self.is_whole:
             return positions
         numbers = self.numbers()
@@ -310,7 +331,7 @@ class View:
             return self._selected
 
     def numbers(self) -> Array | range:
-        """The reader's number for each record. With filters, this costs one pass."""
+        """Return the reader's number for each record. With filters, this costs one pass."""
         with self._lock:
             if self._numbers is None and self.filters:
                 positions = self._passing_positions()
@@ -331,13 +352,13 @@ class View:
         return np.concatenate(parts)
 
     def resolved(self, start: int, stop: int) -> View:
-        """Some of the records, as a view that needs nothing of the steps that chose them."""
+        """Take a range of the records by number, so that no filter has to run again."""
         numbers = self.numbers()[start:stop]
-        return View(self.reader).select(Indices(numbers))
+        return self.unselected().select(Indices(numbers))
 
     def unfiltered(self) -> View:
-        """The records that the filters are applied to."""
-        view = View(self.reader, self.selection)
+        """Return the records that the filters are applied to."""
+        view = View(self.reader, self.selection, (), self.content)
         if self.selection is not None:
             view._selected = self._selected_numbers()
         return view
@@ -365,7 +386,7 @@ class View:
         return in_order.regrouped(parts, self.passing if self.filters else None, features, workers)
 
     def map(self, function: Callable[[Payloads], Result]) -> Generator[Result, None, None]:
-        """A function's results for all the records, a few megabytes at a time, made in parallel."""
+        """Call a function on all the records, a few megabytes at a time, in parallel."""
         with Workers(self.reader.workers) as workers:
             yield from workers.map(function, self.payloads(workers), lambda some: some.nbytes)
 
@@ -375,35 +396,35 @@ class View:
             yield from extents.loaded(self.payloads(workers), workers)
 
     def decoded(self, names: tuple[str, ...]) -> Iterator[dict[str, Column]]:
-        """Some features of all the records, in order."""
+        """Yield some features of all the records, in order."""
         return self.map(self.decoder.only(names).decode)
 
-    def infer_schema(self) -> DecodePlan:
+    def infer_schema(self) -> Decoder:
         """Infer what no manifest tells from every record of the files, and use that from now on."""
         reader = self.reader
         if reader.given.needs_records:
             with Workers(reader.workers) as workers:
                 records = View(reader).payloads(workers)
                 reader.resolved = surveys.surveyed(reader.given, records, workers)
-        return reader.fields
+        return self.decoder
 
     def read_all(self, convert: surveys.Convert[Result]) -> list[Result]:
-        """Every record, decoded and converted, in at least one part."""
+        """Decode and convert every record, in at least one part."""
         reader = self.reader
         with Workers(reader.workers) as workers:
-            if not self.is_whole:  # a view has its dataset's schema, whichever records it holds
-                return surveys.convert_all(reader.fields, self.payloads(workers), workers, convert)
+            if not (self.is_whole and self.is_stored):  # it has its dataset's schema
+                return surveys.convert_all(self.decoder, self.payloads(workers), workers, convert)
             records = self.payloads(workers)
             reader.resolved, parts = surveys.read_all(reader.given, records, workers, convert)
             return parts
 
     def fetch(self, index: random_access.Index) -> Payloads:
-        """The records at a slice, a mask or a list of positions."""
+        """Read the records at a slice, a mask or a list of positions."""
         numbers = self.numbers_at(random_access.numbers_for(index, self.count_to))
         return self.reader.numbering.fetch(random_access.as_array(numbers))
 
     def fetch_one(self, position: int) -> Payloads:
-        """The record at one position."""
+        """Read the record at one position."""
         if not 0 <= position < self.count_to(position):
             return self.fetch([position])
         number = position if self.is_whole else int(self.numbers()[position])
@@ -413,7 +434,7 @@ class View:
 def read_segments(
     source: Segments,
     segments: Sequence[Segment],
-    filters: Sequence[Filter],
+    filters: Sequence[BoundFilter],
     fields: DecodePlan | None,
     workers: Workers,
 ) -> Generator[Payloads, None, None]:

@@ -1,0 +1,279 @@
+"""`Dataset.map`: decoders that pass another decoder's columns through the user's transform."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfrio.codec import decode as general
+from tfrio.columns.cast import cast, is_all_null
+from tfrio.columns.column import Column
+from tfrio.columns.tables import Table, is_in_memory
+from tfrio.columns.to_numpy import may_be_null, plain_values, to_arrays, to_numpy
+from tfrio.errors import RowError
+from tfrio.parallel import Workers
+from tfrio.reading.decoder import Decoder
+from tfrio.reading.decoding.plan import located
+from tfrio.reading.filters import known_names
+from tfrio.reading.payloads import Payloads
+from tfrio.reading.views import View
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature, Schema, is_loose, unknown_names
+from tfrio.schema.ragged import Ragged
+from tfrio.system import Portable, ProcessLock
+from tfrio.transforms.protocol import ColumnTransform, Step, run_steps, takes_rng, vocabulary_of
+from tfrio.transforms.row_check import RowCheck
+from tfrio.transforms.stages import Keyed, Transform, as_column, check_rows, stages_of
+
+# A transform's result for one feature, and the input feature that it returned as it came, if any.
+_Result = tuple[object, str | None]
+# The schema comes from the first records: at least, and at most, so many.
+_FEWEST_SAMPLED, _MOST_SAMPLED = 8, 1024
+
+
+def mapped(view: View, transform: Transform, names: tuple[str, ...] | None) -> View:
+    """Pass a view through each stage of a transform. The first gets only these features."""
+    for stage in stages_of(transform, view.reader.locate.storage_options) or [{}]:
+        steps = itertools.chain(*stage.values()) if isinstance(stage, dict) else [stage]
+        if any(map(takes_rng, steps)):
+            raise ValueError(
+                "a view's records are always the same, so map takes no random transform; pass it "
+                "to the loader, as in batches(32, transform=...)"
+            )
+        view, names = view.holding(MappedContent(view, stage, names)), None
+    return view
+
+
+class MappedContent:
+    """The features of a view after one stage of a transform, found when they are first needed.
+
+    Args:
+        names: The features that a function gets, or None for all.
+    """
+
+    def __init__(self, view: View, stage: Keyed | Step, names: tuple[str, ...] | None) -> None:
+        self._view, self._stage, self._names = view, Portable(stage), names
+        self._found: tuple[Decoder, Mapped] | None = None
+        self._lock = ProcessLock()
+
+    @property
+    def decoder(self) -> Mapped:
+        """The decoder. It is made again if the view's own schema has been inferred again."""
+        with self._lock:
+            source = self._view.decoder
+            if self._found is None or self._found[0] is not source:
+                mapped = Mapped.of(source, self._stage.value, self._names, self._sample())
+                self._found = source, mapped
+            return self._found[1]
+
+    def _sample(self) -> Payloads:
+        parts: list[Payloads] = []
+        with contextlib.closing(self._view.payloads(Workers(1))) as stream:
+            for part in stream:
+                parts.append(part.slice(0, min(len(part), _MOST_SAMPLED)))
+                if sum(map(len, parts)) >= _FEWEST_SAMPLED:
+                    break
+        return Payloads.join(parts) if parts else Payloads.of(())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mapped:
+    """Decodes with `source`, and then applies one stage of a transform.
+
+    Attributes:
+        stage: The steps of some features, or a function of a batch.
+        made: The features that the stage returns, of which `schema` may have only some.
+    """
+
+    source: Decoder
+    stage: Portable[Keyed | Step]
+    schema: Schema
+    made: frozenset[str]
+
+    @classmethod
+    def of(
+        cls, source: Decoder, stage: Keyed | Step, names: tuple[str, ...] | None, sample: Payloads
+    ) -> Mapped:
+        """Find the schema by trying the stage on some records. It gets only these features."""
+        if isinstance(stage, dict) and (missing := stage.keys() - source.schema.keys()):
+            raise unknown_names("map", sorted(missing), source.schema)
+        source = source.only(names and known_names("columns", names, source.schema))
+        untyped, features = cls(source, Portable(stage), Schema(), frozenset()), {}
+        with located(sample):
+            for name, (value, origin) in untyped._results(sample, thorough=True).items():
+                steps = stage.get(name, ()) if isinstance(stage, dict) else None
+                if origin and (steps == () or _is_unchanged(value, origin, source, sample)):
+                    features[name] = source.schema[origin]
+                    continue
+                with _naming(name):
+                    column = value if isinstance(value, Column) else as_column(value)
+                features[name] = _feature_of(value, column, source.schema.get(name), steps or ())
+        return dataclasses.replace(untyped, schema=Schema(features), made=frozenset(features))
+
+    def only(self, names: tuple[str, ...] | None) -> Mapped:
+        """Keep some features. A function of a batch still gets all of its own."""
+        if names is None:
+            return self
+        schema = Schema({name: self.schema[name] for name in names})
+        if isinstance(self.stage.value, dict):
+            return Mapped(self.source.only(names), self.stage, schema, frozenset(names))
+        return dataclasses.replace(self, schema=schema)
+
+    def decode(self, payloads: Payloads) -> dict[str, Column]:
+        """Decode and transform these records. Raises unless the result fits the schema."""
+        if not len(payloads):
+            return self.no_rows()
+        columns = {}
+        with located(payloads):
+            results = self._results(payloads, thorough=False)
+            for name in sorted(results.keys() ^ self.made):
+                raise RowError("the map gives it for some records, but not all", 0, name)
+            for name, feature in self.schema.items():
+                with _naming(name):
+                    columns[name] = _conformed(results[name][0], feature)
+                    check_rows(len(columns[name]), len(payloads))
+        return columns
+
+    def no_rows(self) -> dict[str, Column]:
+        """Return empty columns of the right types, without calling the user's code."""
+        return {name: _nulls(feature, 0) for name, feature in self.schema.items()}
+
+    def _results(self, payloads: Payloads, thorough: bool) -> dict[str, _Result]:
+        stage, schema, check = self.stage.value, self.source.schema, RowCheck(thorough)
+        columns = self.source.decode(payloads) if len(payloads) else self.source.no_rows()
+        results: dict[str, _Result] = {}
+
+        def call(function: Callable[[Any], Any], data: object) -> Any:
+            result = check.call(function, data, len(payloads), "the map", function)
+            if check.error:
+                raise check.error
+            return result
+
+        if not isinstance(stage, dict):
+            assert not isinstance(stage, ColumnTransform)
+            batch = to_arrays(columns, schema)
+            given = {id(array): (name, array) for name, array in batch.items()}
+            for name, value in _leaves(call(stage, batch)):
+                origin = given[id(value)][0] if id(value) in given else None
+                # The column shares the array's memory, and keeps what NumPy has no type for.
+                is_kept = origin is not None and not _round_trips(schema[origin])
+                results[name] = columns[str(origin)] if is_kept else value, origin
+            return results
+        for name, column in columns.items():
+            steps = stage.get(name, ())
+            with _naming(name):
+                if all(isinstance(step, ColumnTransform) for step in steps):
+                    results[name] = run_steps(steps, column, None), None if steps else name
+                else:
+                    function = functools.partial(_run_on_array, steps)
+                    array = to_numpy(column, may_be_null(schema[name]))
+                    results[name] = call(function, array), None
+        return results
+
+
+def _run_on_array(steps: tuple[Step, ...], array: object) -> object:
+    result = run_steps(steps, array, None)
+    return to_numpy(result) if isinstance(result, Column) else result
+
+
+@contextlib.contextmanager
+def _naming(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise RowError(error.problem, error.row, feature) from None
+
+
+def _leaves(result: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the features of a function's result. A nested dict is a group."""
+    if not isinstance(result, Mapping):
+        if not is_in_memory(result):
+            raise TypeError(
+                f"a map must return a dict of features, not a {type(result).__name__}; to change "
+                "one feature, pass a mapping such as {'x': function}"
+            )
+        result = Table(result, Schema()).columns
+    for name, value in result.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _round_trips(feature: Feature) -> bool:
+    """Tell whether a feature's arrays, converted back, give columns of its type and layout."""
+    dtype = str(feature.dtype)
+    return not (is_loose(feature) or dtypes.is_time(dtype) or dtype == dtypes.DECIMAL)
+
+
+def _is_unchanged(value: object, name: str, source: Decoder, sample: Payloads) -> bool:
+    """Tell whether a function left an input's values alone, as it may work in place."""
+    if isinstance(value, Column) or not len(sample):
+        return True
+    stored = source.only((name,)).decode(sample)[name]
+    found, expected = (
+        plain_values(column if column.valid is None else column.take(column.valid.nonzero()[0]))
+        for column in (as_column(value), stored)
+    )
+    return np.array_equal(found.ravel(), expected.ravel(), equal_nan=found.dtype.kind == "f")
+
+
+def _feature_of(
+    value: object, column: Column, before: Feature | None, steps: tuple[Step, ...]
+) -> Feature:
+    """Describe a transform's result and its column. `before` is the input of the same name."""
+    keeps_nulls = isinstance(value, Column) and before is not None and may_be_null(before)
+    dtype = column.dtype or (before and before.dtype) or "float32"
+    is_sequence = len(column.splits) > 1
+    return Feature(
+        dtype,
+        column.shape[is_sequence:],
+        encoding="tensor" if dtype in dtypes.COMPLEX or len(column.splits) > 2 else None,
+        sequence=is_sequence,
+        nullable=column.valid is not None or keeps_nulls or np.ma.isMaskedArray(value),
+        vocabulary=vocabulary_of(steps),
+    )
+
+
+def _conformed(value: object, feature: Feature) -> Column:
+    """Convert a result to a column of the feature's dtype and layout. Raises RowError."""
+    if is_loose(feature) and isinstance(value, Column):
+        return value
+    column = value if isinstance(value, Column) else as_column(value)
+    if column.dtype is None and is_all_null(column) and not column.shape:
+        return _nulls(feature, len(column))
+    # A list's dtype depends on the values that it happens to hold, and an array's does not.
+    is_typed = isinstance(value, np.ndarray | Ragged) and value.dtype != object
+    if column.dtype != feature.dtype:
+        problem = f"the map gave {feature.dtype} for the first records, and {column.dtype} here"
+        try:
+            if is_typed and column.values.size:
+                raise RowError("")
+            column = cast(column, str(feature.dtype), exact=True)
+        except RowError as error:
+            raise RowError(f"{problem}; make it return one dtype", error.row) from None
+    wanted = (*[None] * feature.sequence, *(feature.shape or ()))
+    if column.shape != wanted and len(column.shape) == len(wanted):
+        column = column.tightened(keep=wanted.count(None)).loosened(wanted.count(None))
+    if column.shape != wanted:
+        if not column.values.size and wanted[:1] == (None,):  # empty lists show no inner shape
+            return _nulls(feature, len(column)).replace(valid=column.valid)
+        raise RowError(
+            f"the map gave the shape {wanted} for the first records, and {column.shape} here; "
+            "return lists or a tfrio.Ragged for rows whose length varies"
+        )
+    return column
+
+
+def _nulls(feature: Feature, rows: int) -> Column:
+    """Make a column of this feature in which every row is null."""
+    return general.to_column(
+        general.unpack(general.absent(rows, feature.sequence), feature, None, None),
+        dataclasses.replace(feature, default=None),
+    )
