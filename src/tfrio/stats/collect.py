@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,11 @@ from tfrio.columns.column import Column, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
+from tfrio.reading.filters import known_names
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, is_loose
+from tfrio.schema.feature import Feature, column_names, is_loose
 from tfrio.schema.ragged import Array
 from tfrio.stats import figures, sketches
 from tfrio.stats.figures import Distribution, FeatureStats, Sizes
@@ -55,6 +57,7 @@ class _Batch(NamedTuple):
     size: int
     lengths: _NumberBatch | None
     content: _NumberBatch | _TextBatch | None
+    dimensions: list[_Batch]
 
 
 def _is_varied(ordered: Array) -> bool:
@@ -131,7 +134,31 @@ def _reduce_text(column: Column) -> _TextBatch:
     return _TextBatch(hashes[edges[:-1]], counts, distinct, extent)
 
 
-def _reduce(column: Column, feature: Feature) -> _Batch:
+def _dimensions(name: str, feature: Feature) -> list[Feature]:
+    """Return the feature without its last axis, once for each position on that axis."""
+    if feature.shape == ():
+        raise ValueError(f"by_dimension names {name!r}, which is a scalar and has no dimensions")
+    if feature.shape is None or (width := feature.shape[-1]) is None:
+        raise SchemaError(
+            f"by_dimension names {name!r}, whose last axis has no fixed length; if it is the same "
+            "in every record, state its shape in schema="
+        )
+    return [dataclasses.replace(feature, shape=feature.shape[:-1], default=None)] * width
+
+
+def _at_position(column: Column, feature: Feature, position: int) -> Column:
+    """Take one position of the last axis."""
+    if not is_loose(feature):
+        return column.replace(values=column.values[..., position])
+    values = np.empty(len(column.values), object)
+    for index, tensor in enumerate(column.values):
+        values[index] = tensor[..., position] if np.ndim(tensor) else tensor  # or a null's filler
+    return column.replace(values=values)
+
+
+def _reduce(column: Column, feature: Feature, width: int = 0) -> _Batch:
+    """Reduce a batch of one feature, and each of `width` positions of its last axis."""
+    dimensions = [_reduce(_at_position(column, feature, n), feature) for n in range(width)]
     valid, values, lengths = column.valid, column.values, None
     nulls = 0 if valid is None else len(valid) - int(np.count_nonzero(valid))
     if column.splits:
@@ -154,9 +181,8 @@ def _reduce(column: Column, feature: Feature) -> _Batch:
         content = _reduce_text(attached(Column(feature.dtype, values, owners=column.owners)))
     elif len(values):
         content = _reduce_numbers(values, hashed=_has_distinct(feature))
-    return _Batch(
-        nulls, len(values), None if lengths is None else _reduce_numbers(lengths), content
-    )
+    reduced_lengths = None if lengths is None else _reduce_numbers(lengths)
+    return _Batch(nulls, len(values), reduced_lengths, content, dimensions)
 
 
 def _has_distinct(feature: Feature) -> bool:
@@ -186,14 +212,20 @@ class _Numbers:
 class _Totals:
     """Add up the batches of one feature."""
 
-    def __init__(self, feature: Feature) -> None:
-        self._feature = feature
+    def __init__(self, feature: Feature, dimensions: Sequence[Feature] = ()) -> None:
+        self._feature, self._dimensions = feature, list(map(_Totals, dimensions))
         self._nulls = self._size = 0
         self._numbers, self._lengths = _Numbers(), _Numbers()
         self._distinct, self._frequent = sketches.Distinct(), sketches.Frequent()
         self._sizes: tuple[int, int, int] | None = None
 
+    def reduce(self, column: Column) -> _Batch:
+        """Prepare a batch for `add`. Any thread may call this."""
+        return _reduce(column, self._feature, len(self._dimensions))
+
     def add(self, batch: _Batch) -> None:
+        for totals, part in zip(self._dimensions, batch.dimensions):
+            totals.add(part)
         self._nulls += batch.nulls
         self._size += batch.size
         if batch.lengths is not None:
@@ -231,6 +263,7 @@ class _Totals:
             lengths=self._lengths.result("int64"),
             sizes=sizes and Sizes(sizes[0], sizes[1], sizes[2] / self._size),
             numbers=numbers.result(str(feature.dtype)),
+            dimensions=[totals.result(rows) for totals in self._dimensions] or None,
             _frequent=self._frequent if sizes else None,
             _distinct_is_exact=is_exact,
         )
@@ -250,13 +283,16 @@ def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
             held, nbytes = [], 0
 
 
-def _one_pass(view: View) -> Stats:
+def _one_pass(view: View, by_dimension: Sequence[str]) -> Stats:
     decoder, schema, rows = view.decoder, view.schema, 0
-    totals = {name: _Totals(feature) for name, feature in schema.items()}
+    covered = known_names("by_dimension", by_dimension, schema)
+    # A group stands for those of its features that have a last axis of fixed length.
+    named = [n for n in covered if n in by_dimension or (schema[n].shape or [None])[-1] is not None]
+    totals = {n: _Totals(f, _dimensions(n, f) if n in named else ()) for n, f in schema.items()}
 
     def reduce(payloads: Payloads) -> tuple[int, dict[str, _Batch]]:
         columns = decoder.decode(payloads)
-        return len(payloads), {name: _reduce(columns.pop(name), f) for name, f in schema.items()}
+        return len(payloads), {name: totals[name].reduce(columns.pop(name)) for name in schema}
 
     with (
         Workers(view.reader.workers) as workers,
@@ -275,13 +311,15 @@ def _one_pass(view: View) -> Stats:
     return Stats(features, rows, [file.name for file in view.reader.files], not view.is_whole)
 
 
-def collect(view: View) -> Stats:
+def collect(view: View, by_dimension: str | Sequence[str] | None = None) -> Stats:
     """Compute the statistics of every record."""
+    given = () if by_dimension is None else by_dimension
+    names = column_names("by_dimension", given, allow_empty=True)
     try:
-        return _one_pass(view)
+        return _one_pass(view, names)
     except SchemaError:
         # With no manifest the schema is a guess from the first records, which may have been wrong.
         guess = view.reader.resolved
         if guess is None or view.infer_schema().schema == guess.schema:
             raise
-    return _one_pass(view)
+    return _one_pass(view, names)

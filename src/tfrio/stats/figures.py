@@ -130,6 +130,7 @@ class FeatureStats:
         lengths: The lengths of lists, with `min`, `max`, `mean`, `std`, `quantiles`, `histogram`.
         sizes: The sizes of text values in bytes, with `min`, `max` and `mean`.
         numbers: The distribution from which `min` to `histogram` are taken.
+        dimensions: With `by_dimension`, the same for each position of the last axis.
     """
 
     feature: Feature
@@ -143,6 +144,7 @@ class FeatureStats:
     lengths: Distribution | None
     sizes: Sizes | None
     numbers: Distribution | None
+    dimensions: list[FeatureStats] | None
     _frequent: Frequent | None
     _distinct_is_exact: bool
 
@@ -223,6 +225,7 @@ class FeatureStats:
             "top": [{"value": words.as_json(v), "count": n} for v, n in top] if top else None,
             "lengths": self.lengths and self.lengths.to_dict(),
             "sizes": self.sizes and self.sizes._asdict(),
+            "dimensions": self.dimensions and [each.to_dict() for each in self.dimensions],
         }
         return {
             "dtype": feature.dtype,
@@ -382,6 +385,10 @@ def changes_between(
     for name, feature in now.items():
         if name in before:
             changes += _changes(name, feature, before[name], threshold)
+            pairs = zip(feature.dimensions or (), before[name].dimensions or ())
+            for position, pair in enumerate(pairs):
+                found = _changes(f"{name}[{position}]", *pair, threshold)
+                changes += (change for change in found if change.kind in ("nans", "drift"))
         else:
             changes.append(Change(name, "gained", 1.0, "the feature is new"))
     return sorted(changes, key=_rank)

@@ -147,6 +147,15 @@ class Comparison(Sequence[Change]):
         return _page(self.now, self.before, self)
 
 
+def _with_dimensions(stats: Stats) -> dict[str, FeatureStats]:
+    """List each feature, and below it its dimensions as `name[0]`, `name[1]` and so on."""
+    rows = {}
+    for name, feature in stats.items():
+        rows[name] = feature
+        rows |= {f"{name}[{n}]": each for n, each in enumerate(feature.dimensions or ())}
+    return rows
+
+
 def _extent(low: str, high: str) -> str:
     return low if low == high else f"{low} to {high}"
 
@@ -194,7 +203,7 @@ def _table_row(name: str, stats: FeatureStats) -> list[str]:
 def _table(stats: Stats) -> str:
     """Format a table with a line for each feature."""
     heads = ["feature", "type", "nulls", "mean", "std", "min", "median", "max", "distinct", ""]
-    rows = [_table_row(name, feature) for name, feature in stats.items()]
+    rows = [_table_row(name, feature) for name, feature in _with_dimensions(stats).items()]
     lines = [words.counted(stats.num_records, "record")]
     if rows:
         shown = [n for n, cells in enumerate(zip(*rows)) if any(cells)]
@@ -295,7 +304,9 @@ def _charts(sides: Sequence[FeatureStats]) -> list[str]:
     return [_charts([side])[0] for side in sides] if len(sides) > 1 else [""]
 
 
-def _row(name: str, datasets: Sequence[Stats], changes: Sequence[Change]) -> str:
+def _row(
+    name: str, datasets: Sequence[Mapping[str, FeatureStats]], changes: Sequence[Change]
+) -> str:
     sides = [stats[name] for stats in datasets if name in stats]
     drawn = _charts(sides)
     lengths = [side.lengths for side in sides if side.lengths]
@@ -323,7 +334,8 @@ def _fragment(now: Stats, before: Stats | None = None, found: Sequence[Change] =
     changes = collections.defaultdict(list)
     for change in found:
         changes[change.feature].append(change)
-    names = dict.fromkeys([*changes, *now])
+    sides = list(map(_with_dimensions, datasets))
+    names = dict.fromkeys([*changes, *sides[-1]])
     facts = [words.counted(now.num_records, "record"), words.counted(len(now), "feature")]
     heads = ["<th>Feature</th>", "<th>Values</th>"]
     if before is not None:
@@ -336,7 +348,7 @@ def _fragment(now: Stats, before: Stats | None = None, found: Sequence[Change] =
         ]
     if any(feature.approximate for stats in datasets for feature in stats.values()):
         facts.append(f"{_ESTIMATE} marks an estimate")
-    rows = [_row(name, datasets, changes.get(name, ())) for name in names]
+    rows = [_row(name, sides, changes.get(name, ())) for name in names]
     body = f'<div class="report">{html.table(heads, rows)}</div>'
     return html.section(_title(now), facts, [body], _STYLE + html.CHART_STYLE)
 
