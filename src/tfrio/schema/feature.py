@@ -13,6 +13,7 @@ import numpy as np
 
 from tfrio.errors import SchemaError, whole_number
 from tfrio.schema import dtypes
+from tfrio.schema.images import FORMATS, ImageType
 
 if TYPE_CHECKING:
     from tfrio.frameworks.tensorflow_spec import Spec
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Shape: TypeAlias = tuple[int | None, ...]
 SchemaLike: TypeAlias = "Mapping[str, Any]"
 
-ENCODINGS = ("raw", "tensor")
+ENCODINGS = ("raw", "tensor", *FORMATS)
 FILE_FORMAT, FILE_VERSION = "tfrio.schema", 1
 # Where exports keep their features: in an Arrow field's metadata, and in a DataFrame's attrs.
 ARROW_KEY, PANDAS_KEY = b"tfrio.feature", "tfrio.features"
@@ -43,13 +44,16 @@ class Feature:
             `(None,)` for a list of any length. Only the first dimension may be None, unless the
             encoding is "tensor".
         encoding: None for the usual lists, "raw" for `tf.io.decode_raw`, or "tensor" for
-            `tf.io.parse_tensor`.
+            `tf.io.parse_tensor`. "jpeg" and "png" compress pixels, which `dtype` and `shape` may
+            then describe. Those two make a feature of bytes, and are reported in `image`.
         sequence: Store a feature list, with a step for each item, in a SequenceExample.
         default: What a null is read back as.
         nullable: Whether nulls were seen. It is reported, not enforced, and `==` ignores it.
         class_names: For an integer label, the name of each class in order of id. `==` ignores it.
         vocabulary: For ids that `transform=` made, a digest of the vocabulary or hash. Ids with
             different digests are not combined. `==` ignores it.
+        image: For bytes that are image files, their `format`, and the `dtype` and `shape` of their
+            pixels. `==` ignores it.
     """
 
     __module__ = "tfrio"
@@ -63,6 +67,9 @@ class Feature:
     # The defaults on the class serve pickles from before these fields existed.
     class_names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
     vocabulary: str | None = dataclasses.field(default=None, compare=False)
+    image: ImageType | None = dataclasses.field(default=None, compare=False)
+    # How the TFDS folder that it was read from declared it, as JSON.
+    _tfds: str | None = dataclasses.field(default=None, compare=False)
     # Empty lists that were written before the feature had a type have no kind on disk.
     _unset_is_empty: bool = dataclasses.field(default=False, compare=False)
 
@@ -77,6 +84,8 @@ class Feature:
         nullable: bool = False,
         class_names: Iterable[str] | None = None,
         vocabulary: str | None = None,
+        image: ImageType | None = None,
+        _tfds: str | None = None,
         _unset_is_empty: bool = False,
     ) -> None:
         if not isinstance(vocabulary, str | None):
@@ -85,10 +94,17 @@ class Feature:
                 "vocabulary in transform="
             )
         if encoding is not None and encoding not in ENCODINGS:
-            raise SchemaError(f"encoding must be None, 'raw' or 'tensor', not {encoding!r}")
+            raise SchemaError(
+                f"encoding must be None, 'raw', 'tensor', 'jpeg' or 'png', not {encoding!r}"
+            )
         try:
             name = None if dtype is None else dtypes.parse(dtype)
             dims = None if shape is None else _parse_shape(shape)
+            if encoding in FORMATS:
+                image, dims = _stated_image(encoding, name, dims)
+                name, encoding = "bytes", None
+            holds_files = name in (None, "bytes") and encoding is None
+            image = ImageType.checked(*image) if image is not None and holds_files else None
         except (TypeError, ValueError) as error:
             raise SchemaError(str(error)) from None
         if encoding != "tensor" and dims and None in dims[1:]:
@@ -109,6 +125,8 @@ class Feature:
             nullable=bool(nullable),
             class_names=None if class_names is None else _parse_class_names(class_names),
             vocabulary=vocabulary,
+            image=image,
+            _tfds=_tfds and str(_tfds),
             _unset_is_empty=bool(_unset_is_empty),
         )
 
@@ -123,7 +141,20 @@ class Feature:
             options += f", class_names={reprlib.repr(self.class_names)}"
         if self.vocabulary is not None:
             options += f", vocabulary={self.vocabulary!r}"
+        if self.image is not None:
+            options += f", image={tuple(self.image)}"
         return f"Feature({self.dtype!r}, {self.shape!r}{options})"
+
+
+def _stated_image(
+    kind: str, dtype: str | None, dims: Shape | None
+) -> tuple[ImageType, Shape | None]:
+    """Divide a stated shape into that of one image, and that of a record's list of them."""
+    if dtype == "bytes" or dims is None or len(dims) < 2:
+        return ImageType(kind, None if dtype == "bytes" else dtype), dims
+    if dims[-1] not in (1, 2, 3, 4) or len(dims) == 2:
+        dims = (*dims, 1)  # grey
+    return ImageType(kind, dtype, dims[-3:]), dims[:-3] or None
 
 
 def _parse_shape(shape: Any) -> Shape:
@@ -310,13 +341,15 @@ def feature_to_json(feature: Feature) -> dict[str, Any]:
     """Return a feature as plain JSON values. Options at their default are left out."""
     shape = None if feature.shape is None else list(feature.shape)
     entry: dict[str, Any] = {"dtype": feature.dtype, "shape": shape}
-    for option in ("encoding", "sequence", "nullable", "_unset_is_empty", "vocabulary"):
+    for option in ("encoding", "sequence", "nullable", "_unset_is_empty", "vocabulary", "_tfds"):
         if getattr(feature, option):
             entry[option.lstrip("_")] = getattr(feature, option)
     if feature.default is not None:
         entry["default"] = _default_to_json(feature.default)
     if feature.class_names is not None:
         entry["class_names"] = list(feature.class_names)
+    if (image := feature.image) is not None:
+        entry["image"] = image._asdict() | {"shape": image.shape and list(image.shape)}
     return entry
 
 
@@ -332,6 +365,8 @@ def feature_from_json(entry: Any) -> Feature:
             nullable=entry.get("nullable", False),
             class_names=entry.get("class_names"),
             vocabulary=entry.get("vocabulary"),
+            image=ImageType(**entry["image"]) if "image" in entry else None,
+            _tfds=entry.get("tfds"),
             _unset_is_empty=entry.get("unset_is_empty", False),
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as e:

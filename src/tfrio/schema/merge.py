@@ -14,7 +14,9 @@ import numpy as np
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, Shape, is_loose, merge_shapes, with_full_default
+from tfrio.schema.images import ANY_IMAGE
 
+_MEANINGS = ("class_names", "vocabulary", "image", "_tfds")
 # How each caller words a refusal. `why` explains a difference that the two reprs may not show.
 READING = (
     "feature {name!r} is {first!r} in one set and {second!r} in another{why}; read them apart, "
@@ -37,7 +39,7 @@ APPENDING = (
 
 def overlay(stated: Feature, known: Feature) -> Feature:
     """Return `stated`, with whatever it leaves out taken from `known`."""
-    meaning = stated if has_meaning(stated) else known
+    ids = stated if stated.class_names or stated.vocabulary else known
     return Feature(
         stated.dtype or known.dtype,
         known.shape if stated.shape is None else stated.shape,
@@ -45,42 +47,54 @@ def overlay(stated: Feature, known: Feature) -> Feature:
         sequence=stated.sequence or known.sequence,
         default=known.default if stated.default is None else stated.default,
         nullable=stated.nullable or known.nullable,
-        class_names=meaning.class_names,
-        vocabulary=meaning.vocabulary,
+        class_names=ids.class_names,
+        vocabulary=ids.vocabulary,
+        image=stated.image.over(known.image) if stated.image else known.image,
+        _tfds=stated._tfds or known._tfds,
         _unset_is_empty=stated._unset_is_empty or known._unset_is_empty,
     )
 
 
 def has_meaning(feature: Feature) -> bool:
-    """Return whether the feature says what its integers stand for."""
-    return bool(feature.class_names or feature.vocabulary)
+    """Return whether the feature says what its integers or bytes stand for."""
+    return bool(feature.class_names or feature.vocabulary or feature.image or feature._tfds)
 
 
 def with_meaning(feature: Feature, source: Feature | None) -> Feature:
-    """Return `feature` with the class names and vocabulary of `source`, or with none."""
-    names, vocabulary = (source.class_names, source.vocabulary) if source else (None, None)
-    if (names, vocabulary) == (feature.class_names, feature.vocabulary):
+    """Return `feature` with the class names and other meanings of `source`, or with none."""
+    meanings = {name: getattr(source, name, None) for name in _MEANINGS}
+    if all(getattr(feature, name) == value for name, value in meanings.items()):
         return feature
-    return dataclasses.replace(feature, class_names=names, vocabulary=vocabulary)
+    return dataclasses.replace(feature, **meanings)
 
 
 def meaning_conflict(first: Feature, second: Feature) -> str | None:
-    """Describe how one id would mean two things, or return None. An unknown meaning fits any."""
+    """Describe how one value would mean two things, or return None. An unknown meaning fits any."""
     for label, (a, b) in enumerate(zip(first.class_names or (), second.class_names or ())):
         if a != b:
             return f"the class names disagree: {label} is both {a!r} and {b!r}"
     if first.vocabulary and second.vocabulary and first.vocabulary != second.vocabulary:
         return "its ids come from two different vocabularies or hashes"
+    if first.image and second.image and first.image.conflicts_with(second.image):
+        return "only one holds images of float32, which their files do not show"
     return None
 
 
 def merge_meanings(name: str, first: Feature, second: Feature, wording: str = COPYING) -> Feature:
-    """Return `first` with the class names and vocabulary that hold for both. Raises SchemaError."""
+    """Return `first` with the meanings that hold for both. Raises SchemaError."""
     if why := meaning_conflict(first, second):
         raise _refusal(wording, name, first, second, why)
     names = max(first.class_names or (), second.class_names or (), key=len) or None
     vocabulary = first.vocabulary or second.vocabulary
-    return with_meaning(first, Feature(class_names=names, vocabulary=vocabulary))
+    if (image := first.image or second.image) is not None:
+        # Bytes that are not known to be images may be any, though floats stay floats.
+        unknown = ANY_IMAGE._replace(dtype="float32" if image.dtype == "float32" else None)
+        for each in first, second:
+            image = image.merged(each.image or (unknown if each.dtype else image))
+    tfds = first._tfds or second._tfds
+    return with_meaning(
+        first, Feature(class_names=names, vocabulary=vocabulary, image=image, _tfds=tfds)
+    )
 
 
 def common_dtype(first: str, second: str) -> str | None:

@@ -31,19 +31,23 @@ def input_features(
     for name, (origin, is_same) in origins.items():
         if (known := read_as.get(origin)) is None:
             continue
+        if known.image and any(part.column.dtype not in (None, "bytes") for part in parts[name]):
+            known = with_meaning(known, None)  # the input has decoded them
         stated = plan.schema.get(name, UNSTATED)
         is_settled = name in plan.stored or (plan.strict and (stated.dtype or stated is UNSTATED))
         if not is_settled:
             kept = known if is_same else _after_transform(known, parts[name])
             features[name] = _completed(stated, kept)
-        elif is_same and has_meaning(known) and not has_meaning(stated):
+        elif is_same and has_meaning(known):
             # A contract or a set decides the storage, but has to be told what these ids mean.
-            features[name] = with_meaning(stated, known)
+            features[name] = with_meaning(stated, overlay(stated, known))
     return features
 
 
 def _completed(stated: Feature, known: Feature) -> Feature:
     """Overlay a stated feature on the input's, unless it changes what a value's shape describes."""
+    if stated.image and not stated.encoding and known.dtype != "bytes":  # pixels, to be compressed
+        known = Feature(sequence=known.sequence)
     takes_apart = stated.encoding == "raw" and known.dtype in dtypes.TEXT
     reshaped = takes_apart or (stated.sequence and not known.sequence)
     if reshaped or (is_loose(known) and stated.encoding not in (None, known.encoding)):

@@ -17,6 +17,7 @@ from tfrio.columns.tables import CHUNK_BYTES, Table, stream_tables
 from tfrio.errors import RowError
 from tfrio.formats.source import BlockSource, Source
 from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.images import ANY_IMAGE
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.options import Options
 from tfrio.writing.sources import huggingface_values as values
@@ -49,14 +50,15 @@ def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source
 
 
 def _labels(features: Mapping[str, FeatureType]) -> Schema:
-    return Schema(
-        {
-            leaf: Feature(class_names=list(map(str, inner.names)))
-            for name, feature in features.items()
-            for leaf, inner in values.leaves(name, feature)
-            if isinstance(inner, datasets.ClassLabel)
-        }
-    )
+    """Return what the values cannot show: class names, and which bytes are images."""
+    found = {}
+    for name, feature in features.items():
+        for leaf, inner in values.leaves(name, feature):
+            if isinstance(inner, datasets.ClassLabel):
+                found[leaf] = Feature(class_names=list(map(str, inner.names)))
+            elif isinstance(inner, datasets.Image) and inner.decode:
+                found[leaf] = Feature(image=ANY_IMAGE)
+    return Schema(found)
 
 
 @dataclasses.dataclass
