@@ -43,6 +43,9 @@ FILES = {
     "progressive JPEG": encoded(SMOOTH, "JPEG", progressive=True),
     "transparent PNG": PNG,
     "transparent palette": encoded(PALETTE, transparency=bytes(range(200))),
+    "BMP": encoded(SMOOTH, "BMP"),
+    "GIF": encoded(SMOOTH, "GIF"),
+    "animated GIF": encoded(SMOOTH, "GIF", save_all=True, append_images=[SMOOTH.rotate(9)]),
     "lossy WebP": encoded(SMOOTH, "WEBP"),
     "lossless WebP": encoded(NOISE, "WEBP", lossless=True),
     "animated WebP": encoded(SMOOTH, "WEBP", save_all=True, append_images=[SMOOTH.rotate(9)]),
@@ -60,9 +63,9 @@ def test_every_kind_of_file(name, channels, mode):
     assert Image((3, 4), channels=channels)([FILES[name]]).shape == (1, 3, 4, channels)
 
 
-def test_sixteen_bits_are_scaled():
+def test_sixteen_bits_are_scaled_on_request():
     data = encoded(np.array([[0, 256, 65535]], np.uint16))
-    assert Image(channels=1)([data]).ravel().tolist() == [0, 1, 255]
+    assert Image(channels=1, dtype="uint8")([data]).ravel().tolist() == [0, 1, 255]
 
 
 @pytest.mark.parametrize("size", [(30, 50), (22, 22), (64, 37), (16, 200)])
@@ -165,7 +168,7 @@ def test_damaged_files_decode_or_raise_our_error():
         (lambda: Image(channels=2), "1, 3 or 4"),
         (lambda: Image()(PNG), "put a single value in a list"),
         (lambda: Image()([1]), "row 0: expected a string"),
-        (lambda: Image()([encoded(SMOOTH, "GIF")]), "not JPEG, PNG or WebP.*GIF8"),
+        (lambda: Image()([encoded(SMOOTH, "TIFF")]), "not JPEG, PNG, WebP, GIF or BMP.*II"),
         (lambda: Image()([PNG, encoded(NOISE[1:])]), r"row 1: .*\(29, 50, 3\).*give Image a size"),
     ],
 )

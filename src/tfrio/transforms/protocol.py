@@ -10,7 +10,7 @@ import abc
 import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,16 @@ from tfrio.columns import from_any
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import RowError, SchemaError
+from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array, Ragged
+
+
+class BatchRng(np.random.Generator):
+    """The generator of one batch. `shared` holds the draws that its features have in common."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__(rng.bit_generator)
+        self.shared: dict[object, Any] = {}
 
 
 class ColumnTransform(abc.ABC):
@@ -46,6 +55,10 @@ class ColumnTransform(abc.ABC):
     def _id_digest(self) -> str | None:
         """Hash only what decides the meaning of an id. Return None if the result is not ids."""
         return None
+
+    def _for_feature(self, feature: Feature) -> ColumnTransform:
+        """Return the transform for a column of which this much is known."""
+        return self
 
     def _to_column(self, data: object) -> Column:
         """Convert a user's column for `transform_column`. Raises RowError."""
@@ -78,6 +91,14 @@ def row_error(error: RowError, within: str = "") -> SchemaError:
 
 
 Step: TypeAlias = ColumnTransform | Callable[..., object]
+
+
+def for_feature(steps: Sequence[Step], feature: Feature | None) -> tuple[Step, ...]:
+    """Tell the steps what is known of their column, such as the dtype of its images."""
+    return tuple(
+        step._for_feature(feature) if feature and isinstance(step, ColumnTransform) else step
+        for step in steps
+    )
 
 
 def vocabulary_of(steps: Sequence[Step]) -> str | None:
