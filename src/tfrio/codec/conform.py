@@ -32,19 +32,25 @@ class ValueType(NamedTuple):
 
 
 def conform(
-    parts: Sequence[Part], rows: int, stated: Feature, known: str | None, dense: bool = False
+    parts: Sequence[Part],
+    rows: int,
+    stated: Feature,
+    known: str | None,
+    dense: bool = False,
+    by_step: bool = False,
 ) -> tuple[ListColumn | None, list[ValueType]]:
     """Return one feature's stored lists, or None if every row is null, and its values' types.
 
     Args:
         known: The dtype that the feature has had so far.
         dense: Give every row a list, even if few rows have a value.
+        by_step: Store a raw value as a string for each item of its first axis, as TFDS does.
     """
     types: list[ValueType] = []
     lowered = []
     for part in parts:
         try:
-            column, found = _lower(part.column, stated)
+            column, found = _lower(part.column, stated, by_step)
         except RowError as error:
             raise RowError(error.problem, part.row(error.row)) from None
         if part.rows is not None:
@@ -103,7 +109,7 @@ def _flattened(column: Column, depth: int) -> Column:
     return column.replace(values=column.values.reshape(-1), splits=splits)
 
 
-def _lower(column: Column, stated: Feature) -> tuple[Column, list[ValueType]]:
+def _lower(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list[ValueType]]:
     """Convert one part to its stated dtype, shape and encoding, and list its types."""
     present = not is_all_null(column)
     first = first_valid_row(column)
@@ -114,7 +120,7 @@ def _lower(column: Column, stated: Feature) -> tuple[Column, list[ValueType]]:
     if stated.encoding is None and dtype == "float64":
         dtype = "float32"
     if not stated.sequence:
-        lowered, shapes = _lower_cells(column, stated, present)
+        lowered, shapes = _lower_cells(column, stated, present, by_step)
         # The one shape of a whole column is first seen at its first value.
         return lowered, [ValueType(max(row, first), dtype, shape, present) for row, shape in shapes]
 
@@ -177,7 +183,7 @@ def _check_storable(column: Column) -> None:
 
 
 def _lower_cells(
-    cells: Column, stated: Feature, any_present: bool
+    cells: Column, stated: Feature, any_present: bool, by_step: bool = False
 ) -> tuple[Column, list[tuple[int, Shape | None]]]:
     """Turn each cell, which is a row or a step, into a flat list or one bytes value.
 
@@ -203,6 +209,10 @@ def _lower_cells(
         shape = None
     if stated.encoding is not None:
         cells = cells if cells.dtype and any_present else cast(cells, "int64")
+        if by_step and stated.encoding == "raw" and cells.shape:
+            lists = cells.as_lists()
+            steps = tensors.to_raw(lists.replace(splits=(), valid=None))
+            return steps.replace(splits=lists.splits, valid=lists.valid), [(0, shape)]
         cells = tensors.to_raw(cells) if stated.encoding == "raw" else tensors.to_tensors(cells)
     return cells, [(0, shape)]
 

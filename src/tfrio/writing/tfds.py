@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 
 from tfrio.errors import SchemaError, warn
-from tfrio.formats.tfds import features, metadata
+from tfrio.formats.tfds import metadata
+from tfrio.formats.tfds.describe import describe
 from tfrio.formats.tfds.metadata import FEATURES, INFO, read_document, read_text, understood
 from tfrio.schema.feature import Schema, schema_from_json
 from tfrio.storage.documents import Document
@@ -76,7 +77,7 @@ class TfdsFolder:
             self._prefixes.append(prefix)
         count = options.shards or (2 if to.sharded else 1)
         self._template("", to.shard_names(0, count))
-        features.describe(Schema({n: f for n, f in options.schema.items() if f.sequence}))
+        describe(Schema({n: f for n, f in options.schema.items() if f.sequence}))
         self._earlier_info(refuses_same_split=options.mode == "error")
         self._entries: list[Document] = []
         self._files: dict[str, str] = {}
@@ -113,7 +114,7 @@ class TfdsFolder:
         schema = schema_from_json(manifests[0].schema)
         if not any(feature.dtype for feature in schema.values()):
             raise SchemaError("TFDS needs to know the records' features; state them in schema=")
-        described = features.describe(schema)
+        described = describe(schema)
         if nulls := [name for name, feature in schema.items() if feature.nullable]:
             raise SchemaError(
                 f"TFDS has no nulls, and would read those in {', '.join(map(repr, nulls))} as "

@@ -1,4 +1,4 @@
-"""Parse `features.json`, a tree of TFDS's feature types, and build it from a schema."""
+"""Parse `features.json`, a tree of TFDS's feature types."""
 
 from __future__ import annotations
 
@@ -6,23 +6,15 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tfrio.errors import SchemaError
 from tfrio.formats.tfds.layouts import Layout
 from tfrio.formats.tfds.metadata import LABELS, integer, is_file_name
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema, Shape, lineage
+from tfrio.schema.feature import Shape
+from tfrio.schema.images import ANY_IMAGE, ImageType
 from tfrio.storage.documents import Document
 
-_PACKAGE = "tensorflow_datasets.core.features"
+PACKAGE = "tensorflow_datasets.core.features"
 _NOT_CONTENT = ("pythonClassName", "description", "valueRange")
-# For the types that are written: the module of each, and the key of its content.
-_WRITTEN = {
-    "FeaturesDict": ("features_dict", "featuresDict"),
-    "Sequence": ("sequence_feature", "sequence"),
-    "Tensor": ("tensor_feature", "tensor"),
-    "Text": ("text_feature", "text"),
-    "ClassLabel": ("class_label_feature", "classLabel"),
-}
 
 
 class Features(NamedTuple):
@@ -32,31 +24,42 @@ class Features(NamedTuple):
     unknown: dict[str, str]  # the features that come as they are stored, and why
 
 
-class _Place(NamedTuple):
-    """A node's path in the tree, and the lengths of the sequences around it."""
+class Place(NamedTuple):
+    """A node's path in the tree, and the lengths of the sequences around it.
+
+    Attributes:
+        sequence: The name and the class of the outermost of those.
+    """
 
     keys: tuple[str, ...] = ()
     outer: Shape = ()
+    sequence: tuple[str, str] | None = None
 
     @property
     def name(self) -> str:
+        """The feature's name in a record."""
         return "/".join(self.keys)
 
-    def inside(self, length: int | None) -> _Place:
-        return self._replace(outer=(*self.outer, length))
+    def inside(self, length: int | None, kind: str = "") -> Place:
+        """Return the place of the items of a sequence here."""
+        return Place(self.keys, (*self.outer, length), self.sequence or (self.name, kind))
 
-    def under(self, key: str) -> _Place:
+    def under(self, key: str) -> Place:
+        """Return the place of a field of a dict here."""
         return self._replace(keys=(*self.keys, key))
 
     @property
     def labels_file(self) -> str:
+        """The file that has its class names."""
         return "-".join(key.replace("/", ".") for key in self.keys) + LABELS
 
 
-def parse_features(document: Document, read_file: Callable[[str], str | None]) -> Features:
+def parse_features(
+    document: Document, read_file: Callable[[str], str | None], place: Place | None = None
+) -> Features:
     """Parse the tree, inside `understood`. `read_file` reads a file beside the document."""
     parser = _Parser(read_file)
-    parser.add(document, _Place())
+    parser.add(document, place or Place())
     keys = [key for layout in parser.found.layouts.values() for key in {layout.name, *layout.keys}]
     if len(set(keys)) < len(keys):
         raise ValueError("two features are stored under one name")
@@ -81,6 +84,16 @@ def _shape(content: Document) -> Shape:
     return tuple(map(_length, dims))
 
 
+def _image(content: Document, shape: Shape) -> ImageType:
+    """Describe the files of an `Image` or a `Video`. Odd settings leave them just images."""
+    kind = content.get("encodingFormat") or content.get("encoding_format") or ""
+    sides = tuple(side or None for side in shape[-3:]) if len(shape) > 2 else (None, None, None)
+    try:
+        return ImageType.checked(kind.lower() or None, content.get("dtype") or "uint8", sides)
+    except ValueError:
+        return ANY_IMAGE
+
+
 def _type_and_content(node: Document) -> tuple[str, Document, bool]:
     """Return a node's class and settings, and whether those are in the form of early TFDS 4."""
     if "type" in node:
@@ -96,17 +109,20 @@ def _type_and_content(node: Document) -> tuple[str, Document, bool]:
 class _Parser:
     def __init__(self, read_file: Callable[[str], str | None]) -> None:
         self.found, self._read_file = Features({}, {}), read_file
+        self._origin: str | None = None  # of the leaves that are being added
 
-    def add(self, node: Document, place: _Place) -> None:
+    def add(self, node: Document, place: Place) -> None:
         full_name, content, is_early = _type_and_content(node)
-        kind = full_name.rpartition(".")[2] if full_name.startswith(_PACKAGE) else None
+        kind = full_name.rpartition(".")[2] if full_name.startswith(PACKAGE) else None
+        if kind not in ("FeaturesDict", "Sequence", "Dataset"):
+            self._origin = json.dumps({"node": node, "sequence": place.sequence}, sort_keys=True)
         if kind == "FeaturesDict":
             for key, child in sorted(
                 (content if is_early else content.get("features", {})).items()
             ):
                 self.add(child, place.under(key))
         elif kind in ("Sequence", "Dataset"):
-            self.add(content["feature"], place.inside(_length(content.get("length", 0))))
+            self.add(content["feature"], place.inside(_length(content.get("length", 0)), kind))
         elif kind == "Translation" and not content.get("use_encoder"):
             for language in sorted(content.get("languages", ())):
                 self._leaf(place.under(language), "string")
@@ -117,12 +133,15 @@ class _Parser:
             self._leaf(place, "int64", (None,))
         elif kind == "Text":
             self._leaf(place, "string")
-        elif kind in ("Image", "LabeledImage", "OpticalFlow") or (
+        elif kind in ("Image", "LabeledImage"):
+            self._leaf(place, "bytes", image=_image(content, _shape(content)))
+        elif kind == "OpticalFlow" or (
             kind == "Audio" and (content.get("lazyDecode") or content.get("lazy_decode"))
         ):
             self._leaf(place, "bytes")
         elif kind == "Video":
-            self._leaf(place.inside((_shape(content) or (None,))[0]), "bytes")
+            frames, *shape = _shape(content) or (None,)
+            self._leaf(place.inside(frames), "bytes", image=_image(content, tuple(shape)))
         elif kind == "BBoxFeature":
             self._leaf(place, "float32", (4,))
         elif kind == "ClassLabel":
@@ -132,7 +151,7 @@ class _Parser:
         else:
             self.found.unknown[place.name] = f"its type, {full_name}, is unknown"
 
-    def _tensor(self, content: Document, place: _Place) -> None:
+    def _tensor(self, content: Document, place: Place) -> None:
         # TensorFlow's strings may hold any bytes. Only a Text is sure to be text.
         dtype = "bytes" if content["dtype"] in ("string", "object", "str") else content["dtype"]
         encoding = (content.get("encoding") or "none").lower()
@@ -144,7 +163,7 @@ class _Parser:
         else:
             self._leaf(place, dtype, _shape(content), encoding, bool(content.get("optional")))
 
-    def _class_names(self, content: Document, place: _Place) -> tuple[str, ...] | None:
+    def _class_names(self, content: Document, place: Place) -> tuple[str, ...] | None:
         file = place.labels_file
         text = self._read_file(file) if is_file_name(file) else None
         names = class_names(text or "")
@@ -155,14 +174,17 @@ class _Parser:
 
     def _leaf(
         self,
-        place: _Place,
+        place: Place,
         dtype: str,
         inner: Shape = (),
         encoding: str = "none",
         optional: bool = False,
         names: tuple[str, ...] | None = None,
+        image: ImageType | None = None,
     ) -> None:
-        layout = Layout(place.name, dtype, place.outer, inner, encoding, optional, names)
+        layout = Layout(
+            place.name, dtype, place.outer, inner, encoding, optional, names, image, self._origin
+        )
         if not place.keys or place.name in self.found.layouts:
             raise ValueError(f"each feature needs a name of its own, not {place.name!r}")
         if layout.fits_a_feature:
@@ -170,80 +192,3 @@ class _Parser:
             self.found.layouts[place.name] = layout
         else:
             self.found.unknown[place.name] = "its lists are nested more than two deep"
-
-
-class Description(NamedTuple):
-    """A schema in TFDS's terms."""
-
-    document: Document  # for features.json
-    labels: dict[str, str]  # the text of each file of class names
-    losses: list[str]  # what TFDS will read differently
-
-
-def describe(schema: Schema) -> Description:
-    """Translate a schema for TFDS. Raise SchemaError for a feature that it could not parse."""
-    root = _node("FeaturesDict", {"features": {}})
-    found = Description(root, {}, [])
-    for name, feature in schema.items():
-        if feature.dtype is None:
-            found.losses.append(f"{name!r} has no values and so no type, and TFDS will not see it")
-            continue
-        # A struct's fields are nested, unless the struct's name is a feature too.
-        is_flat = any(parent in schema for parent in lineage(name)[:-1]) or "" in name.split("/")
-        place, node = _Place((name,) if is_flat else tuple(name.split("/"))), root
-        for key in place.keys[:-1]:
-            empty = _node("FeaturesDict", {"features": {}})
-            node = node["featuresDict"]["features"].setdefault(key, empty)
-        node["featuresDict"]["features"][place.keys[-1]] = _described(feature, place, found)
-    return found
-
-
-def _node(kind: str, content: Document) -> Document:
-    module, key = _WRITTEN[kind]
-    return {"pythonClassName": f"{_PACKAGE}.{module}.{kind}", key: content}
-
-
-def _tensor(dtype: str, shape: Shape, encoding: str = "none", optional: bool = False) -> Document:
-    name = "string" if dtype in dtypes.TEXT else "int64" if dtypes.is_time(dtype) else dtype
-    dims = {"dimensions": [str(-1 if dim is None else dim) for dim in shape]} if shape else {}
-    content = {"dtype": name, "encoding": encoding, "shape": dims}
-    return _node("Tensor", content | ({"optional": True} if optional else {}))
-
-
-def _described(feature: Feature, place: _Place, found: Description) -> Document:
-    name, dtype, shape = place.name, str(feature.dtype), feature.shape or ()
-    if feature.sequence:
-        raise SchemaError(
-            f"TFDS cannot read {name!r}, which is a feature list of a SequenceExample; flatten "
-            "it, or leave it out with columns="
-        )
-    if feature.nullable and feature.encoding == "raw":
-        raise SchemaError(f"TFDS cannot read nulls in {name!r}, which is raw; fill them in")
-    if feature.encoding == "raw":
-        return _tensor(dtype, shape, "bytes")
-    if feature.encoding == "tensor":
-        found.losses.append(f"TFDS gives {name!r} as bytes, for tf.io.parse_tensor")
-        return _tensor("bytes", (), optional=feature.nullable)
-    if 0 in shape:
-        raise SchemaError(f"TFDS cannot parse the shape {shape} of {name!r}; leave the feature out")
-    optional = feature.nullable and None not in shape
-    item = None
-    if len(shape) < 2 and not optional and dtype == "string":
-        item = _node("Text", {})
-    elif names := feature.class_names:
-        text, file = "".join(f"{each}\n" for each in names), place.labels_file
-        fits = class_names(text) == names and len(set(names)) == len(names) and "\r" not in text
-        is_free = is_file_name(file) and file not in found.labels
-        if fits and is_free and len(shape) < 2 and not optional and dtype in dtypes.INTEGERS:
-            found.labels[file] = text
-            item = _node("ClassLabel", {"numClasses": str(len(names))})
-        else:
-            found.losses.append(f"TFDS cannot hold the class names of {name!r}")
-    if item is None:
-        # TFDS has no bfloat16 lists, and its stand-in for a null bool does not parse.
-        is_wide = dtype == "bool" and optional
-        dtype = "float32" if dtype == "bfloat16" else "uint8" if is_wide else dtype
-        return _tensor(dtype, shape, optional=optional)
-    if not shape:
-        return item
-    return _node("Sequence", {"feature": item, "length": str(-1 if shape[0] is None else shape[0])})

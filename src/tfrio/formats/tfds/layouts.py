@@ -22,6 +22,7 @@ from tfrio.columns.column import Column, text_column
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, Shape
+from tfrio.schema.images import ImageType
 from tfrio.schema.ragged import Array, splits_from
 
 _MOST_BYTES = 2**31  # of one tensor
@@ -35,6 +36,7 @@ class Layout:
         outer: The length of each `Sequence` around it, outermost first.
         inner: The shape of one item of those.
         encoding: "none", "bytes" or "zlib".
+        origin: Its node in the tree and the sequence around that, as JSON, for writing it again.
     """
 
     name: str
@@ -44,6 +46,8 @@ class Layout:
     encoding: str = "none"
     optional: bool = False
     class_names: tuple[str, ...] | None = None
+    image: ImageType | None = None
+    origin: str | None = None
 
     @property
     def _is_encoded(self) -> bool:
@@ -81,6 +85,8 @@ class Layout:
             sequence=self._is_sequence,
             nullable=self.optional,
             class_names=self.class_names,
+            image=self.image,
+            _tfds=self.origin,
         )
 
     @property

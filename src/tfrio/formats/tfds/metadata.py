@@ -15,6 +15,7 @@ from tfrio.storage.sets.naming import is_plain_name
 from tfrio.storage.stores.base import Location
 
 INFO, FEATURES, LABELS = "dataset_info.json", "features.json", ".labels.txt"
+STEPS = "steps"  # the group that RLDS, the format of episodes, declares as a Dataset
 FRAMING_BYTES = 16  # for each record. TFDS mostly leaves them out of a split's size.
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{(\w*)\}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from tfrio.errors import CorruptRecordError, SchemaError, TfrioError, warn
 from tfrio.formats.tfds import features, metadata
+from tfrio.formats.tfds.describe import describe
 from tfrio.formats.tfds.layouts import Layout
 from tfrio.formats.tfds.metadata import FEATURES, INFO, LABELS, read_document, read_text, understood
 from tfrio.reading.files import DataFile
@@ -227,12 +229,12 @@ class TfdsSplit:
 
     def _is_ours(self, manifest: Manifest, document: Document) -> bool:
         """Return whether the metadata is just what tfrio would write for this manifest."""
-        try:
-            ours = features.describe(schema_from_json(manifest.schema))
-        except SchemaError:
-            return False
-        labels = {name: read_text(self._folder / name) for name in ours.labels}
-        return (document, labels) == ours[:2]
+        for episodes in True, False:  # 0.2.0 declared steps like any other group
+            with contextlib.suppress(SchemaError):
+                ours = describe(schema_from_json(manifest.schema), episodes)
+                if document == ours.document:
+                    return all(read_text(self._folder / n) == t for n, t in ours.labels.items())
+        return False
 
 
 def _adds_up(split: metadata.SplitInfo, sizes: Mapping[int, int]) -> bool:
