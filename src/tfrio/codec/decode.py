@@ -23,7 +23,7 @@ from tfrio.schema.ragged import Array, splits_from
 
 NOT_EXAMPLES = (
     "this is not a tf.train.Example or SequenceExample; "
-    "serialized() gives the records' bytes, whatever they hold"
+    "read(..., serialized='proto') gives the records' bytes, whatever they hold"
 )
 _FAILURES = {
     native.Status.MALFORMED: NOT_EXAMPLES,
@@ -161,6 +161,12 @@ def absent(rows: int, sequence: bool) -> Track:
     return Track(1 << ABSENT, {}, kinds, counts, None, steps)
 
 
+def whole_records(payloads: Array) -> Track:
+    """Make a track that holds each record's own bytes as its one value."""
+    kinds, counts = np.full(len(payloads), BYTES_LIST, np.uint8), np.ones(len(payloads), np.int32)
+    return Track(1 << BYTES_LIST, {BYTES_LIST: payloads}, kinds, counts, 1, None)
+
+
 def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None = None) -> Cells:
     """Undo a track's encoding. Lists of any kind are converted if `convert_to` is given."""
     valid = None
@@ -295,7 +301,9 @@ def _shaped(cells: Cells, feature: Feature) -> Column:
     if cells.shapes is not None and shape is not None:
         _check_tensor_shapes(cells, shape)
     if shape is None or is_loose(feature):
-        return _array_by_array(cells, flat)
+        return _array_by_array(
+            cells, flat, cells.shapes or _shapes_by_count(cells, shape or (None,))
+        )
 
     varies = shape[:1] == (None,)
     inner: Any = shape[varies:]
@@ -345,9 +353,22 @@ def _check_tensor_shapes(cells: Cells, shape: Shape) -> None:
         )
 
 
-def _array_by_array(cells: Cells, flat: Column) -> Column:
-    assert cells.shapes is not None
-    ranks, dims = cells.shapes
+def _shapes_by_count(cells: Cells, shape: Shape) -> tuple[Array, Array]:
+    """Work out each cell's rank and dimensions, where its count decides one axis."""
+    lengths, spare = np.divmod(
+        cells.counts, math.prod(dim for dim in shape if dim is not None) or 1
+    )
+    if spare.any():
+        cell = int((spare != 0).argmax())
+        raise RowError(f"{cells.counts[cell]} values do not make the shape {shape}", cell)
+    lengths = lengths if cells.valid is None else lengths[cells.valid]
+    dims = np.tile(np.array([dim or 0 for dim in shape], np.int64), (len(lengths), 1))
+    dims[:, shape.index(None)] = lengths
+    return np.full(len(lengths), len(shape)), dims.reshape(-1)
+
+
+def _array_by_array(cells: Cells, flat: Column, tensor_shapes: tuple[Array, Array]) -> Column:
+    ranks, dims = tensor_shapes
     values, shapes = plain_values(flat), np.split(dims, np.cumsum(ranks)[:-1])
     places = np.arange(len(cells.counts)) if cells.valid is None else np.flatnonzero(cells.valid)
     splits = splits_from(cells.counts)

@@ -18,7 +18,7 @@ from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.decoding.resolver import Resolver, parse_options
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.dtypes import WIRE_DTYPES
-from tfrio.schema.feature import Feature, Schema, SchemaLike, column_names
+from tfrio.schema.feature import Feature, Schema, SchemaLike, column_names, is_loose
 from tfrio.schema.ragged import Array
 from tfrio.system import worker_count
 
@@ -76,17 +76,21 @@ def _chunk_payloads(chunk: TableChunk) -> Payloads:
     return _GivenPayloads(np.ascontiguousarray(column.values), column.owners, chunk.start)
 
 
+def _is_open(feature: Feature) -> bool:
+    return feature.dtype is None or is_loose(feature)
+
+
 def _plan_key(
     schema: SchemaLike | None, columns: tuple[str, ...] | None, payloads: Payloads
 ) -> Hashable:
     """Identify all that decides the plan for these records. None if only inference can tell."""
     layout = layout_of(payloads.spans) if len(payloads) <= _MOST_CACHED_ROWS else None
     stated = {} if schema is None else schema if isinstance(schema, Schema) else Schema(schema)
+    # The counts of values give a shape only if there is no encoding, and there are no nulls.
+    if any(feature.encoding and _is_open(feature) for feature in stated.values()):
+        return None
     for key, seen, _ in layout or ():
-        feature = stated.get(key.decode(errors="replace"), _UNSTATED)
-        # The counts of values give the shape only if there are no nulls, and no encoding.
-        is_told = seen in _ONE_KIND and not feature.encoding
-        if not is_told and (feature.dtype is None or feature.shape is None):
+        if seen not in _ONE_KIND and _is_open(stated.get(key.decode(errors="replace"), _UNSTATED)):
             return None
     # By every attribute, since `==` ignores some, and takes 0 for False.
     features = tuple([(name, *vars(f).values(), repr(f.default)) for name, f in stated.items()])

@@ -57,6 +57,7 @@ class DecodePlan:
         required: The features that every record must have.
         folders: The features that Hive folders give to records that lack them.
         file_column: The name of an extra feature, which holds each record's file.
+        serialized: The name of the one feature, if that is each record's bytes.
     """
 
     fields: Mapping[str, Field]
@@ -69,6 +70,7 @@ class DecodePlan:
     required: tuple[str, ...] = ()
     folders: Mapping[str, FolderColumn] = dataclasses.field(default_factory=dict)
     file_column: str | None = None
+    serialized: str | None = None
 
     plain_bytes = ()
 
@@ -126,7 +128,7 @@ class DecodePlan:
 
     @functools.cached_property
     def _native(self) -> KnownFeatures | None:
-        if self.by_set or self.layouts:
+        if self.by_set or self.layouts or self.serialized:
             return None
         pairs = {name: (field.stored, field.wanted) for name, field in self.fields.items()}
         try:
@@ -183,7 +185,10 @@ class DecodePlan:
         """Undo each feature's encoding. This needs no shapes, so inference uses it too."""
         parts = [key for layout in self.layouts.values() for key in layout.keys]
         keys = list(dict.fromkeys([*self.fields, *parts])) if self.skips_others else None
-        tracks = general.parse(payloads.spans, keys)
+        if self.serialized is None:
+            tracks = general.parse(payloads.spans, keys)
+        else:
+            tracks = {self.serialized: general.whole_records(payloads.spans)}
         assembled: Unpacked = {}
         for name, layout in self.layouts.items():
             own = {key: tracks.pop(key) for key in layout.keys if key in tracks}

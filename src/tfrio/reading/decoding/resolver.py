@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tfrio.codec.decode import check_defaults
 from tfrio.errors import SchemaError
 from tfrio.formats.tfds.layouts import Layout
+from tfrio.reading.decoding import patterns
 from tfrio.reading.decoding.folder_columns import FolderColumn
 from tfrio.reading.decoding.inference import Observed, Survey
 from tfrio.reading.decoding.merging import Field, SetField, meaning, merge_described, stated_over
@@ -37,7 +40,7 @@ def parse_options(
 ) -> tuple[Schema, tuple[str, ...] | None]:
     """Check `schema=` and `columns=`. The file's column is left out, since no record holds it."""
     stated = Schema(schema)
-    check_defaults(stated)
+    check_defaults({name: f for name, f in stated.items() if not patterns.has_open_axis(f)})
     names = None if columns is None else column_names("columns", columns)
     return stated, names and tuple(name for name in names if name != file_column)
 
@@ -50,12 +53,18 @@ class Resolver:
         complete: Whether those schemas describe every record.
         set_of_file: For each file's name, its place in `described`, or None with no manifest.
         layouts: For a TFDS folder, the features that are put together from other keys.
+        serialized: The name of the one feature, if that is each record's bytes.
+        names: Other features that the records are known to have, for patterns to match.
 
     Attributes:
         draft: The plan so far, in which any dtype or shape may still be None.
         needs_records: Whether anything is left that only the records can tell.
         described_by: What describes the features, for messages.
+        may_match_more: Whether a pattern or a group in `schema=` may stand for unseen features.
+        messages: With `serialized`, the schema of what the records hold, as far as it is known.
     """
+
+    messages: Schema | None = None
 
     def __init__(
         self,
@@ -67,9 +76,31 @@ class Resolver:
         file_column: str | None = None,
         set_of_file: Mapping[str, int | None] | None = None,
         layouts: Mapping[str, Layout] | None = None,
+        serialized: str | None = None,
+        names: Collection[str] = (),
     ) -> None:
-        self._stated, self.columns, self.closed = stated, columns, complete
+        folders, self.columns, self.closed = list(folders), columns, complete
         self._described_names = {name for schema in described for name in schema}
+        known = {*self._described_names, *names, *(each.name for each in folders)}
+        self.may_match_more = not complete and any(
+            key not in known and patterns.may_name_others(key, f) for key, f in stated.items()
+        )
+        self._with_names = functools.partial(
+            Resolver,
+            described,
+            complete,
+            stated,
+            columns,
+            folders,
+            file_column,
+            set_of_file,
+            layouts,
+            None,
+        )
+        stated, self._unmatched = patterns.expand(stated, known)
+        self._open_axes = {n: f.shape or () for n, f in stated.items() if patterns.has_open_axis(f)}
+        inferred = {name: dataclasses.replace(stated[name], shape=None) for name in self._open_axes}
+        self._stated = stated = Schema({**stated, **inferred}) if inferred else stated
         self.folders = {each.name: each for each in folders if is_chosen(each.name, columns)}
         self.file_column = file_column
         self.described_by = "manifest" if layouts is None else "features.json"
@@ -79,7 +110,10 @@ class Resolver:
         is_reinterpreted = self._apply_stated(described)
         sets: list[Schema | None] = [*described, *[None] * (None in (set_of_file or {}).values())]
         by_set = self._tell_sets_apart(sets) if set_of_file and len(sets) > 1 else {}
-        is_exact = columns is not None and (complete or all(name in fields for name in columns))
+        # Only the records can tell whether a name with a shape is a feature or a group.
+        is_unsure = self._unmatched or any(f.shape and n not in known for n, f in stated.items())
+        has_all = complete or (not is_unsure and all(name in fields for name in columns or ()))
+        is_exact = columns is not None and has_all
         is_open = not is_exact or any(field.is_open for field in fields.values())
         self.needs_records = is_reinterpreted if complete else is_open
         files = set_of_file.items() if set_of_file and by_set else ()
@@ -94,7 +128,12 @@ class Resolver:
             required=() if layouts is None else _required(fields, described[0]),
             folders=self.folders,
             file_column=file_column,
+            serialized=serialized,
         )
+
+    def knowing(self, names: Collection[str]) -> Resolver:
+        """Return a resolver whose patterns and groups also match these features."""
+        return self._with_names(names) if self.may_match_more else self
 
     @classmethod
     def of_sets(
@@ -126,6 +165,29 @@ class Resolver:
         if None in found.manifests:  # other files may hold other lengths
             described = [Schema({n: with_open_length(f) for n, f in s.items()}) for s in described]
         return cls(described, complete, stated, columns, folders, file_column, sets)
+
+    @classmethod
+    def of_messages(
+        cls,
+        name: str,
+        found: Found,
+        stated: Schema,
+        columns: tuple[str, ...] | None,
+        folders: Iterable[FolderColumn],
+        file_column: str | None,
+    ) -> Resolver:
+        """Describe each record as one bytes feature, whatever message it holds."""
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"serialized must name a feature, as 'proto' does, not be {name!r}")
+        schema = Schema({name: Feature("bytes", ())})
+        resolver = cls([schema], True, stated, columns, folders, file_column, serialized=name)
+        if name in resolver.fields and not (stated or resolver.folders or file_column):
+            resolver.messages = Schema()
+            with contextlib.suppress(SchemaError):  # the bytes of any sets go together
+                stored = cls.of_sets(found, Schema(), None, (), None)
+                if stored.closed and stored.is_as_stored:
+                    resolver.messages = stored.schema
+        return resolver
 
     def _apply_stated(self, described: Sequence[Schema]) -> bool:
         """Lay `schema=` over the fields. Return whether that left any of them to be inferred."""
@@ -184,6 +246,8 @@ class Resolver:
         return SetField(own.stored if feature.dtype else None, default)
 
     def _check_names(self, present: Iterable[str], cure: str = "") -> None:
+        if self._unmatched:
+            raise SchemaError(f"{unknown_names('schema', self._unmatched, sorted(present))}{cure}")
         if self.columns is None and not self._stated:
             return
         present = list({*present, *self.folders})
@@ -208,26 +272,41 @@ class Resolver:
     def is_as_stored(self) -> bool:
         """Whether the schema describes all of every record, just as it is stored."""
         draft = self.draft
-        changes = self._stated or self.converted or draft.by_set or draft.file_column
-        return self.columns is None and not (changes or draft.layouts or draft.folders)
+        changes = (
+            self._stated or self._unmatched or self.converted or draft.by_set or draft.file_column
+        )
+        return self.columns is None and not (
+            changes or draft.layouts or draft.folders or draft.serialized
+        )
 
     def settled_as(self, plan: DecodePlan) -> Resolver:
         """Return a resolver that has nothing left to infer, and reads this plan's features."""
         result = copy.copy(self)
         result.draft, result.fields, result.folders = plan, dict(plan.fields), dict(plan.folders)
         result.columns, result.file_column = plan.columns, plan.file_column
-        result.needs_records = False
+        result.needs_records, result._open_axes = False, {}
         return result
 
     def resolve(self, survey: Survey | None = None) -> DecodePlan:
         """Make the plan, taking whatever is open from the records that were surveyed."""
         survey = survey or Survey(is_whole=False)
+        return (self.knowing(survey.names) if survey.names else self)._resolve(survey)
+
+    def _resolve(self, survey: Survey) -> DecodePlan:
         if survey.rows and not self.closed:
             self._check_names(survey.names, "" if survey.is_whole else f". {GUESSED}")
         fields = {
             name: self._inferred(name, survey)
             for name in [*self.fields, *sorted(survey.features.keys() - self.fields.keys())]
         }
+        for name in self._open_axes.keys() & fields.keys():
+            is_known = name in self._described_names or bool(
+                survey.features.get(name, Observed()).shapes
+            )
+            wanted = patterns.with_axis_filled(
+                name, fields[name].wanted, self._open_axes[name], is_known
+            )
+            fields[name] = fields[name]._replace(wanted=wanted)
         folders = {}
         for name, folder in self.folders.items():
             is_held = name in survey.features or name in self._described_names

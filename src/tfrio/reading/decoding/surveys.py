@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
+from tfrio.codec.decode import parse
 from tfrio.columns.column import Column
 from tfrio.errors import CorruptRecordError
 from tfrio.parallel import Workers
@@ -21,7 +22,7 @@ from tfrio.schema.feature import Schema
 
 Part = TypeVar("Part")
 Convert: TypeAlias = Callable[[Mapping[str, Column], Schema, int], Part]
-_Unpacked: TypeAlias = tuple[Payloads, Unpacked]
+_Unpacked: TypeAlias = tuple[Payloads, Unpacked, set[str]]  # and the features that are converted
 
 SAMPLE_FILES = 8
 SAMPLE_BLOCKS = 8
@@ -29,13 +30,15 @@ SAMPLE_BLOCKS = 8
 
 def _unpack(resolver: Resolver, payloads: Payloads) -> _Unpacked:
     with located(payloads):
-        return payloads, resolver.draft.unpack(payloads)
+        if resolver.may_match_more and not resolver.draft.skips_others:
+            resolver = resolver.knowing(parse(payloads.spans))
+        return payloads, resolver.draft.unpack(payloads), resolver.converted
 
 
-def _count(survey: Survey, resolver: Resolver, unpacked: _Unpacked) -> None:
-    payloads, cells = unpacked
+def _count(survey: Survey, unpacked: _Unpacked) -> None:
+    payloads, cells, converted = unpacked
     with located(payloads):
-        survey.add(cells, len(payloads), resolver.converted)
+        survey.add(cells, len(payloads), converted)
 
 
 def sampled(resolver: Resolver, files: Sequence[DataFile]) -> DecodePlan:
@@ -49,7 +52,7 @@ def sampled(resolver: Resolver, files: Sequence[DataFile]) -> DecodePlan:
         try:
             with contextlib.closing(file.blocks(read_ahead=False)) as blocks:
                 for block in itertools.islice(blocks, SAMPLE_BLOCKS // len(chosen)):
-                    _count(survey, resolver, _unpack(resolver, Payloads.of([block])))
+                    _count(survey, _unpack(resolver, Payloads.of([block])))
                 is_small = file.size < 1 << 18 and step == 1
                 survey.is_whole &= is_small and next(blocks, None) is None
         except CorruptRecordError:
@@ -73,7 +76,7 @@ def surveyed(
     survey = Survey(is_whole=True)
     with contextlib.closing(workers.map(lambda some: _unpack(resolver, some), source)) as results:
         for unpacked in results:
-            _count(survey, resolver, unpacked)
+            _count(survey, unpacked)
             if keep is not None:
                 keep.append(unpacked)
     return resolver.resolve(survey)
@@ -90,7 +93,7 @@ def read_all(
     plan = surveyed(resolver, source, workers, kept)
 
     def finish(unpacked: _Unpacked) -> Part:
-        payloads, cells = unpacked
+        payloads, cells, _ = unpacked
         with located(payloads):
             columns = plan.shaped(cells, payloads)
         return convert(columns, plan.schema, len(payloads))
