@@ -228,6 +228,11 @@ class Dataset:
             yield from batches
 
     @property
+    def _messages(self) -> Schema | None:
+        """For unchanged records that are read as `serialized`, what manifests say they hold."""
+        return self._reader.given.messages if self._view.is_stored else None
+
+    @property
     def _is_verbatim(self) -> bool:
         """Whether the records' bytes, under `schema`, read as this dataset does."""
         return self._view.is_stored and self._reader.given.is_as_stored

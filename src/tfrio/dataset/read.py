@@ -28,6 +28,7 @@ def read(
     split: str | None = None,
     schema: SchemaLike | None = None,
     columns: str | Sequence[str] | None = None,
+    serialized: str | None = None,
     manifest: bool = True,
     on_corrupt: Literal["raise", "skip"] = "raise",
     workers: int | None = None,
@@ -47,7 +48,9 @@ def read(
         split: For a TFDS folder: a split, or a slice such as "train[:90%]", or several joined by
             "+", or "all". It is needed if the folder has several splits.
         schema: Features, dtypes or encodings for some or all features; the rest are inferred.
+            A tuple is a shape. A key may be a pattern such as "B*", or, for a shape, a group.
         columns: The features to read. A struct's name stands for all its fields.
+        serialized: Read each record as one bytes feature of this name, whatever message it holds.
         manifest: False ignores manifests, and reads whatever files are there.
         on_corrupt: With "skip", damaged ranges are passed over with a warning.
         workers: Threads that decode. By default, the cores that this process may use.
@@ -82,7 +85,10 @@ def read(
     if tfds and not skip:
         tfds.state_counts(files)
     stated, names = parse_options(schema, columns, file_column)
-    if tfds is not None and (metadata := tfds.described(names, stated)) is not None:
+    if serialized is not None:
+        folders = hive.folder_columns(found)
+        given = Resolver.of_messages(serialized, found, stated, names, folders, file_column)
+    elif tfds is not None and (metadata := tfds.described(names, stated)) is not None:
         described, complete, layouts = [metadata.schema], metadata.complete, metadata.layouts
         given = Resolver(
             described, complete, stated, metadata.columns, (), file_column, layouts=layouts
