@@ -90,10 +90,14 @@ def test_a_split_is_that_of_writing(ds, tmp_path, by):
 
 def test_a_filter_decodes_the_rest_only_for_what_passes_and_counts_once(path, monkeypatch):
     tfrio.write(TABLE, path)
-    seen, decode = [], DecodePlan.decode
-    monkeypatch.setattr(
-        DecodePlan, "decode", lambda f, p: seen.append((list(f.fields), len(p))) or decode(f, p)
-    )
+    seen = []
+    for name in ("decode", "arrow"):
+
+        def spy(plan, payloads, method=getattr(DecodePlan, name)):  # noqa: B008
+            seen.append((list(plan.fields), len(payloads)))
+            return method(plan, payloads)
+
+        monkeypatch.setattr(DecodePlan, name, spy)
     view = tfrio.read(path).filter(pc.field("id").isin([3, 4]) & (pc.field("user") != "ids"))
     assert seen == []
     assert view.to_arrow().to_pylist() == TABLE.slice(3, 2).to_pylist()

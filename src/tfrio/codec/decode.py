@@ -22,8 +22,8 @@ from tfrio.schema.feature import is_loose as is_loose
 from tfrio.schema.ragged import Array, splits_from
 
 NOT_EXAMPLES = (
-    "this is not a tf.train.Example or SequenceExample; "
-    "read(..., serialized='proto') gives the records' bytes, whatever they hold"
+    "this is not a tf.train.Example or SequenceExample; read(..., serialized='proto') makes any "
+    "message one bytes feature, and serialized() gives the records' bytes"
 )
 _FAILURES = {
     native.Status.MALFORMED: NOT_EXAMPLES,

@@ -40,7 +40,7 @@ def record_batches(
 
 def arrow_table(view: View) -> pa.Table:
     """Read all the records. What no manifest says is inferred from all of them."""
-    if view.is_whole and view.reader.given.needs_records:
+    if view.is_whole and view.is_stored and view.reader.given.needs_records:
         return pa.Table.from_batches(view.read_all(record_batch))
     batches = list(record_batches(view))
     return pa.Table.from_batches(batches or [record_batch(view.decoder.no_rows(), view.schema, 0)])

@@ -14,7 +14,7 @@ from tfrio.reading import in_order
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.extents import file_parts
 from tfrio.reading.files import DataFile
-from tfrio.reading.filters import Filter, passing
+from tfrio.reading.filters import BoundFilter, passing
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
 from tfrio.storage.stores.secrets import Shared
@@ -46,7 +46,7 @@ class Part:
 def _read_file(
     file: DataFile,
     bounds: Sequence[int] | None,
-    filters: Sequence[Filter],
+    filters: Sequence[BoundFilter],
     decoder: Decoder,
     workers: Workers,
 ) -> Iterator[Payloads]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 from tfrio._core import spans
+from tfrio.columns.column import Column
 from tfrio.display.values import Preview
 from tfrio.errors import CorruptRecordError, SchemaError
 from tfrio.parallel import Workers
@@ -15,6 +16,7 @@ from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import numbers_for
 from tfrio.reading.views import View
 from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.ragged import Record
 
 _BLOCK_BYTES = 1 << 16
 
@@ -29,7 +31,8 @@ def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError |
     """Return the first records, and any damage that ended them early."""
     found: list[Payloads] = []
     try:
-        with contextlib.closing(_small_reads(view) if view.is_whole else view.stream()) as parts:
+        is_plain = view.is_whole and view.is_stored
+        with contextlib.closing(_small_reads(view) if is_plain else view.stream()) as parts:
             for part in parts:
                 found.append(part.slice(0, count))
                 if (count := count - len(part)) <= 0:
@@ -41,6 +44,10 @@ def _first(view: View, count: int) -> tuple[list[Payloads], CorruptRecordError |
     return found, None
 
 
+def _as_records(columns: Mapping[str, Column], _: Schema, rows: int) -> list[Record]:
+    return to_records(columns, rows)
+
+
 def preview(view: View, count: int, at: Sequence[int | slice] | None = None) -> Preview:
     """Read little further than the first `count` records, or just those `at` some positions."""
     given, files, undecoded = view.reader.given, view.reader.files, None
@@ -50,12 +57,17 @@ def preview(view: View, count: int, at: Sequence[int | slice] | None = None) -> 
         numbers = [int(n) for index in indices for n in numbers_for(index, view.count_to)]
     found, damage = ([view.fetch(numbers)], None) if at else _first(view, max(count, 1))
     try:
-        fields, parts = surveys.read_all(
-            given, found, Workers(1), lambda columns, _, rows: to_records(columns, rows)
-        )
-        schema, records = fields.schema, [record for part in parts for record in part]
+        if view.is_stored:
+            plan, parts = surveys.read_all(given, found, Workers(1), _as_records)
+            schema = plan.schema
+        else:
+            schema, parts = (
+                view.schema,
+                surveys.convert_all(view.decoder, found, Workers(1), _as_records),
+            )
+        records = [record for part in parts for record in part]
     except SchemaError as error:
-        if given.columns is not None or given.fields:
+        if given.columns is not None or given.fields or not view.is_stored:
             raise
         undecoded, schema = str(error), Schema({"record": Feature("bytes", ())})
         records = [
@@ -63,7 +75,7 @@ def preview(view: View, count: int, at: Sequence[int | slice] | None = None) -> 
         ]
     counts = [f.file.expected.records if f.file.expected else f.known_count for f in files]
     total = None if None in counts else sum(filter(None, counts))
-    if not view.is_whole:
+    if not (view.is_whole and view.is_stored):
         total = view.count() if view.is_counted else None
     names, size = [file.name for file in files], sum(file.size for file in files)
     is_guess = given.needs_records and total != len(records)
