@@ -182,6 +182,13 @@ def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None
     strings = _listed_values(track, "bytes", owners, None)
     cells = np.arange(len(track.counts)) if valid is None else np.flatnonzero(valid)
     bad = track.counts[cells] != 1
+    if bad.any() and stored.encoding == "raw" and stored.dtype and stored.shape:
+        # For TFDS, the steps of an episode are a string each.
+        size = math.prod(d or 0 for d in stored.shape[1:])
+        is_even = span_sizes(strings.values) == size * dtypes.storage(stored.dtype).itemsize
+        if is_even.all():
+            values, _ = tensors.from_raw(cast(strings, "bytes").values, stored.dtype)
+            return Cells(track, Column(stored.dtype, values), track.counts * size, None, valid)
     if bad.any():
         cell = cells[bad.argmax()]
         problem = f"a {stored.encoding} value is one byte string, not {track.counts[cell]}"

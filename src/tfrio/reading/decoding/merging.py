@@ -90,7 +90,7 @@ def merge_described(name: str, features: Sequence[Feature], stated: Feature | No
 
 
 def _meanings(features: Sequence[Feature]) -> Iterable[Feature]:
-    return {(f.class_names, f.vocabulary): f for f in features}.values()
+    return {(f.class_names, f.vocabulary, f.image): f for f in features}.values()
 
 
 def _merge_as_stated(name: str, first: Feature, second: Feature, dtype: str | None) -> Field:

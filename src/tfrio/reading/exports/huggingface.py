@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 
 
 def huggingface_dataset(table: pa.Table, schema: Schema) -> datasets.Dataset:
-    """Wrap the table, with a `ClassLabel` for each feature that has class names."""
+    """Wrap the table, with a `ClassLabel` or an `Image` for each feature that is one."""
     library = require("datasets", "huggingface")
     features = library.Features.from_arrow_schema(table.schema)
     for name, feature in schema.items():
         if _is_label(name, feature):
-            features[name] = _as_label(
-                features[name], library.ClassLabel(names=list(feature.class_names or ()))
-            )
+            label = library.ClassLabel(names=list(feature.class_names or ()))
+            features[name] = _with_leaf(features[name], label)
+        elif feature.image and feature.image.dtype != "float32":  # it would show floats as colours
+            features[name] = _with_leaf(features[name], library.Image())
     # With no fingerprint, the library would make one by hashing all the data.
     return library.Dataset(
-        table.cast(features.arrow_schema),
+        library.table.table_cast(table, features.arrow_schema),
         library.DatasetInfo(features=features),
         fingerprint=os.urandom(8).hex(),
     )
@@ -42,10 +43,10 @@ def _is_label(name: str, feature: Feature) -> bool:
     return True
 
 
-def _as_label(kind: object, label: datasets.ClassLabel) -> object:
-    """Put the label in place of the integers, inside any lists."""
+def _with_leaf(kind: object, leaf: object) -> object:
+    """Put `leaf` in place of the plain values, inside any lists."""
     import datasets
 
     if isinstance(kind, datasets.List):
-        return datasets.List(_as_label(kind.feature, label), length=kind.length)
-    return label
+        return datasets.List(_with_leaf(kind.feature, leaf), length=kind.length)
+    return leaf
