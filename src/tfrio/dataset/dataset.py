@@ -239,11 +239,16 @@ class Dataset:
 
     # Everything at once
 
-    def stats(self) -> Stats:
-        """Counts, ranges, quantiles and top values of every feature, from one parallel pass."""
+    def stats(self, *, by_dimension: str | Sequence[str] | None = None) -> Stats:
+        """Compute counts, ranges, quantiles and top values of every feature, in one parallel pass.
+
+        Args:
+            by_dimension: Features or groups that also get `dimensions`: the same figures for each
+                position of the last axis, such as each joint of an action.
+        """
         from tfrio.stats.collect import collect
 
-        return collect(self._view)
+        return collect(self._view, by_dimension)
 
     def to_numpy(self) -> Record:
         """Every feature as an array, a masked array or a `Ragged`."""
