@@ -33,8 +33,8 @@ def test_names_members_and_base_classes(name, then):
         assert not inspect.isfunction(getattr(found, member, None))
 
 
-# These defaults became None, so that stating the old value can settle a refusal.
-NOW_NONE = {("write_groups", "pad_value"), ("CsvOptions", "keep_empty_rows")}
+# These defaults became None, so that a stated value can be told from none.
+NOW_NONE = {("write_groups", "pad_value"), ("CsvOptions", "keep_empty_rows"), ("Image", "channels")}
 
 
 @each_release("signatures")
