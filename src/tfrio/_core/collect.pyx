@@ -24,6 +24,8 @@ cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object text)
     void* PyUnicode_DATA(object text)
     Py_ssize_t PyUnicode_GET_LENGTH(object text)
+    bint PyGC_Disable()
+    void PyGC_Enable()
 
 cdef extern from "numpy/arrayobject.h":
     cnp.dtype PyArray_DescrFromScalar(object scalar)
@@ -31,6 +33,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     LARGE_ROW = 1 << 14
+    GATHERED_BYTES = 1 << 20
     USUAL_BYTES = 4 << 20  # what is gathered of large rows before they are taken
 
 cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
@@ -39,7 +42,7 @@ cdef object INT64 = np.dtype(np.int64)
 cdef object FLOAT64 = np.dtype(np.float64)
 cdef object SPAN = np.dtype("V16")
 cdef object TEXT = "string", BYTES = "bytes", OTHER = "other"
-cdef object NDARRAY = np.ndarray, GENERIC = np.generic
+cdef object NDARRAY = np.ndarray, GENERIC = np.generic, DOUBLE = np.float64
 
 
 @cython.final
@@ -143,6 +146,27 @@ cdef object dtype_of_items(object items):
     )
 
 
+cdef object plain_dtype(object value):
+    """Return the dtype of a value that is stored with no Python code and no error, or OTHER."""
+    cdef int overflow
+    kind = type(value)
+    if kind is NDARRAY:
+        return (<cnp.ndarray>value).descr if cnp.PyArray_SIZE(value) else OTHER
+    if kind is float or kind is DOUBLE:
+        return FLOAT64
+    if kind is int:
+        PyLong_AsLongLongAndOverflow(value, &overflow)
+        return OTHER if overflow else INT64
+    if kind is str:
+        return TEXT if PyUnicode_IS_COMPACT_ASCII(value) else OTHER
+    if kind is list:
+        dtype = dtype_of_items(value)
+        return OTHER if dtype is TEXT else dtype
+    if kind is bytes or kind is bool:
+        return BYTES if kind is bytes else BOOL
+    return PyArray_DescrFromScalar(value) if isinstance(value, GENERIC) else OTHER
+
+
 @cython.final
 cdef class Collector:
     """Gathers records, or the values of columns, until `take` is called.
@@ -154,6 +178,7 @@ cdef class Collector:
     cdef readonly int64_t rows, nbytes
     cdef readonly bint surprised  # a key has had a dtype that it never had before
     cdef readonly object key      # the one being collected, for error messages
+    cdef public int64_t room      # `offer` takes records while `nbytes` is under this
     cdef dict slots, dtypes_seen
     cdef object simplify, deferred
 
@@ -178,7 +203,9 @@ cdef class Collector:
         if slot.latest_row == self.rows:
             raise ValueError("the name is used twice: a struct's fields are named parent/child")
         slot.latest_row = self.rows
-        if bucket is None or bucket.dtype is not dtype or bucket.inner != inner:
+        if bucket is None or bucket.dtype is not dtype or (
+            bucket.inner is not inner and bucket.inner != inner
+        ):
             # None must not meet a dtype in a comparison: NumPy takes it for float64.
             signature = (dtype is None, type(dtype), dtype)
             bucket = slot.buckets.get((signature, inner))
@@ -300,7 +327,7 @@ cdef class Collector:
             self.put(f"{key}/{name}", child, depth + 1)
         return 0
 
-    def add_record(self, dict record not None):
+    cpdef int64_t add_record(self, dict record) except -1:
         """Add a row. Returns the bytes collected so far."""
         for key, value in record.items():
             self.put(key, value, 0)
@@ -308,10 +335,35 @@ cdef class Collector:
         self.nbytes += 16
         if self.rows == 1 and self.nbytes >= LARGE_ROW:
             self.make_room(USUAL_BYTES // self.nbytes)
+        elif self.rows == 64 and self.nbytes >= LARGE_ROW:
+            self.make_room(GATHERED_BYTES // self.nbytes)
         return self.nbytes
 
+    def offer(self, record):
+        """Add a row whose values have the types of those before them, or else return False.
+
+        No Python code runs meanwhile, so neither a thread nor a signal handler can come between.
+        """
+        if self.nbytes >= self.room or type(record) is not dict:
+            return False
+        cdef bint was_collecting = PyGC_Disable()  # which could run a finalizer
+        try:
+            for key, value in (<dict>record).items():
+                slot = self.slots.get(key) if type(key) is str else None
+                if slot is None or (<Slot>slot).latest is None:
+                    return False
+                if value is not None and (
+                    (dtype := plain_dtype(value)) is OTHER or dtype is not (<Slot>slot).latest.dtype
+                ):
+                    return False
+            self.add_record(record)
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+        return True
+
     cdef void make_room(self, int64_t rows) noexcept:
-        """Reserve room for more rows like the first. Growing would copy them all once more."""
+        """Reserve room for so many times what is there. Growing would copy them all once more."""
         for slot in self.slots.values():
             if (<Slot>slot).latest is not None:
                 reserve(&(<Slot>slot).latest.data, rows * (<Slot>slot).latest.data.size)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import NoReturn, TypeVar, Unpack
 
-from tfrio.columns import from_python
 from tfrio.columns.tables import Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
-from tfrio.formats.source import Block, Source
+from tfrio.formats.source import Block, BlockSource
 from tfrio.system import after_fork
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
@@ -35,10 +34,6 @@ def _note_pid() -> None:
 
 _pid = os.getpid()  # asking for it would take a fifth of the time of `Writer.write`
 after_fork(_note_pid)
-
-
-class _Pushed(Source):
-    fixed_columns = False
 
 
 def _abandon(job: Job, pid: int) -> None:
@@ -69,12 +64,14 @@ class Writer:
     """
 
     def __init__(self, path: OutputPath, **options: Unpack[WriteOptions]) -> None:
-        self._job = Job(path, parse_options(options), _Pushed(), is_pushed=True)
+        source = BlockSource(tuple, fixed_columns=False)
+        self._job = Job(path, parse_options(options), source, is_pushed=True)
         # A signal handler runs in the thread that it interrupts, which may hold the lock.
         self._lock = threading.RLock()
         self._in_call = False
         self._pid = _pid
         self._gatherer = Gatherer(prompt=True)
+        self._collector = self._gatherer.collector  # has room only between calls, while active
         self._failure: BaseException | None = None
         self._closed = self._closing = False
         # Alive for as long as the job may hold something, such as its lock.
@@ -103,27 +100,8 @@ class Writer:
 
         Arrays are copied, so the caller may reuse them.
         """
-        if _pid != self._pid:
-            raise self._forked()
-        with self._lock:
-            is_ready = self._active and not (self._in_call or self._gatherer.serialized)
-            if type(record) is not dict or not is_ready:
-                return self._call("write", self._write, record)
-            # This is `_call` and `_write` in line, as their frames would double a record's cost.
-            try:
-                self._in_call, collector = True, self._gatherer.collector
-                try:
-                    is_due = collector.add_record(record) >= GATHER_BYTES or collector.surprised
-                except from_python.COLLECTION_ERRORS as error:
-                    raise from_python.failure(collector, error) from None
-                if is_due and (blocks := self._gatherer.due(record)):
-                    self._push(blocks)
-            except BaseException as error:
-                self._fail(error)
-            finally:
-                self._in_call = False
-                if self._closed and self._active:
-                    self._abort(None)
+        if _pid != self._pid or not self._collector.offer(record):
+            self._call("write", self._write, record)
 
     def _write(self, record: Mapping[str, object] | bytes) -> None:
         if is_table(record):
@@ -133,20 +111,17 @@ class Writer:
 
     def write_batch(self, data: object) -> None:
         """Write many records: a mapping of columns, a table or a `Batch`. They stay together."""
-        self._call("write_batch", self._write_batch, data)
-
-    def _write_batch(self, data: object) -> None:
-        self._push(self._gatherer.add(Batch(data)) or ())
+        self._call("write_batch", lambda d: self._push(self._gatherer.add(Batch(d)) or ()), data)
 
     def _call(self, name: str, action: Callable[[Argument], None], argument: Argument) -> None:
         """Run one public call, alone. Any error in it ends the writer."""
         if _pid != self._pid:
-            raise self._forked()
+            raise TfrioError(f"this Writer belongs to process {self._pid}: {_ONE_WRITER}")
         with self._lock:
             if self._in_call:
                 raise _interrupting(name)
             try:
-                self._in_call = True
+                self._collector.room, self._in_call = 0, True
                 if self._active:
                     action(argument)
                 elif name != "close" or self._result is None:
@@ -159,15 +134,14 @@ class Writer:
                 self._in_call = False
                 if self._closed and self._active:  # `abort` was called meanwhile
                     self._abort(None)
+                elif self._active and not self._gatherer.serialized:
+                    self._collector.room = GATHER_BYTES
 
     def _push(self, blocks: Iterable[Block]) -> None:
         request = self._pipeline.request(self._job.options.workers)
         with contextlib.closing(pushed(blocks, request)) as outcomes:
             for outcome in outcomes:
                 self._pipeline.push(outcome)
-
-    def _forked(self) -> TfrioError:
-        return TfrioError(f"this Writer belongs to process {self._pid}: {_ONE_WRITER}")
 
     def _check_open(self) -> None:
         if self._failure is not None:
@@ -178,7 +152,7 @@ class Writer:
             raise ValueError("the Writer is closed")
 
     def _stop(self, error: BaseException | None) -> None:
-        self._active = False
+        self._collector.room, self._active = 0, False
         self._job.fail(error)
         self._finalizer.detach()
 
