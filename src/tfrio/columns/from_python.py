@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import io
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,19 +10,16 @@ from typing import Any
 import numpy as np
 
 from tfrio._core import collect
-from tfrio.columns import from_numpy
+from tfrio.columns import from_numpy, from_pil
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, Part, Parts, concat, merge, text_column
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, Ragged, splits_from
-from tfrio.system import ProcessLock, is_instance
+from tfrio.system import is_instance
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MICROSECOND = datetime.timedelta(microseconds=1)
-_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
-# One image may stand in many rows, and threads must not move its file's position at once.
-_image_lock = ProcessLock()
 
 
 class _Deferred:
@@ -199,7 +195,7 @@ def _simplify(value: Any) -> Any:
     if is_instance(value, "pyarrow", "Scalar"):
         return _simplify_plain(value.as_py())
     if is_instance(value, "PIL.Image", "Image"):
-        return image_bytes(value)
+        return _Deferred(from_pil.image_column(value))
     if hasattr(value, "__array__"):
         return _simplify_array(np.asarray(value))
     raise from_numpy.unsupported(f"a value of type {type(value).__name__}")
@@ -269,30 +265,3 @@ def _time_column(value: Any) -> Column:
         seconds = (value.hour * 60 + value.minute) * 60 + value.second
         dtype, count = "time[us]", seconds * 10**6 + value.microsecond
     return Column(dtype, np.array([count], np.int64).view(dtypes.storage(dtype)))
-
-
-def image_bytes(image: Any) -> bytes:
-    """Return a PIL image's own file, if it has not been loaded and so cannot have been changed.
-
-    Otherwise encode it without loss: as PNG, or as TIFF for a mode such as CMYK or float.
-    """
-    try:
-        with _image_lock:
-            file = getattr(image, "fp", None)
-            if file is not None and _is_untouched(image):
-                file.seek(0)
-                return bytes(file.read())
-            copy = image.copy()
-        encoded = io.BytesIO()
-        copy.save(encoded, "PNG" if copy.mode in _PNG_MODES else "TIFF")
-    # Pillow finds that a lazily opened file has been closed by an assertion.
-    except (OSError, ValueError, SyntaxError, AssertionError, AttributeError) as error:
-        raise RowError(f"cannot read the PIL image; is it damaged or closed? {error}") from None
-    return encoded.getvalue()
-
-
-def _is_untouched(image: Any) -> bool:
-    # Loading empties `tile`, and `draft` sets `decoderconfig`.
-    is_lazy = getattr(image, "tile", None) and not getattr(image, "decoderconfig", None)
-    is_still = not getattr(image, "is_animated", False)
-    return bool(is_lazy) and is_still and image.format in ("JPEG", "PNG")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from tfrio.formats.tfds.metadata import STEPS
 from tfrio.schema.feature import Feature, Schema, covers, lineage
 from tfrio.writing.options import Options, Transform
 
@@ -84,6 +85,10 @@ class Plan(NamedTuple):
         if not self.sidecar or not self.is_for_sidecar(name):
             return True
         return any(covers(new, name) for new in self.rename.values())
+
+    def is_step(self, name: str) -> bool:
+        """Whether TFDS is to read a feature as a field of an episode's steps."""
+        return bool(self.tfds) and STEPS in name.split("/")[:-1]
 
     def is_for_sidecar(self, name: str) -> bool:
         """Whether a column goes only to the sidecar, unless `columns` or `rename` names it."""

@@ -44,6 +44,7 @@ def plan_for(plan: Plan, sets: Sequence[tuple[Location, Manifest]]) -> Plan:
             old.shape if plan.strict else None,
             encoding=old.encoding,
             sequence=old.sequence,
+            image=old.image and old.image._replace(shape=None),
             default=old.default,
             nullable=old.nullable and name not in plan.schema,
         )

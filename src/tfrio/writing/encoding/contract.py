@@ -8,6 +8,7 @@ from tfrio.columns.cast import first_valid_row, is_all_null
 from tfrio.columns.column import Part, Parts
 from tfrio.columns.from_python import values_parts
 from tfrio.errors import RowError, SchemaError
+from tfrio.formats.tfds.metadata import STEPS
 from tfrio.schema.feature import Feature, lineage
 from tfrio.schema.ragged import Array
 from tfrio.writing.plan import UNSTATED, Plan
@@ -32,6 +33,28 @@ def apply(plan: Plan, parts: Parts, rows: int) -> None:
             stated, found = plan.schema.get(name, UNSTATED), parts.get(name, [])
             if stated.default is not None and len(nulls := _null_rows(found, rows)):
                 parts[name] = _with_default(name, found, nulls, stated)
+
+
+def check_steps(plan: Plan, parts: Parts, rows: int) -> None:
+    """Raise RowError if the fields of an episode's steps differ in length, as TFDS would later."""
+    first: dict[str, tuple[str, Array]] = {}
+    for name in filter(plan.is_step, parts) if plan.tfds else ():
+        lengths = np.full(rows, -1)  # for nulls and single values, which are refused elsewhere
+        stated = plan.schema.get(name, UNSTATED).shape or ()
+        for at, column in parts[name]:
+            if column.shape and len(column.shape) >= len(
+                stated
+            ):  # flat values are yet to be folded
+                own = np.diff(column.as_lists().splits[0])
+                own = own if column.valid is None else np.where(column.valid, own, -1)
+                lengths[slice(None) if at is None else at] = own
+        other, wanted = first.setdefault(name.partition(f"{STEPS}/")[0], (name, lengths))
+        for row in np.flatnonzero((lengths != wanted) & (lengths >= 0) & (wanted >= 0))[:1]:
+            problem = (
+                f"it has {lengths[row]} steps, but {other!r} has {wanted[row]}; TFDS needs a value "
+                "for each step, so pad the shorter one"
+            )
+            raise RowError(problem, row, name)
 
 
 def takes_empty_lists_early(stated: Feature) -> bool:

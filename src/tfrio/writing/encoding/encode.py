@@ -18,9 +18,10 @@ from tfrio.columns.tables import TableChunk
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
+from tfrio.schema.images import ImageType
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
-from tfrio.writing.encoding import appending, carried, contract
+from tfrio.writing.encoding import appending, carried, contract, images
 from tfrio.writing.encoding.encode_plan import EncodePlan, FeatureTypes
 from tfrio.writing.encoding.selection import select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
@@ -127,12 +128,16 @@ def _encode(
     parts: Parts = {}
     brought: dict[str, Feature] = {}
     renamed: list[str] = []
+    compressed: dict[str, ImageType] = {}
     if compiled.others or plan.schema or plan.transform:
         parts, origins, renamed = select(plan, chunk, place, compiled.others)
         brought = carried.input_features(plan, chunk.features or {}, origins, parts)
         plan = plan.with_features(brought)
         _mark_pandas_gaps(plan, chunk, parts)
         contract.apply(plan, parts, rows)
+        unchanged = {n: (chunk.features or {}).get(o) for n, (o, same) in origins.items() if same}
+        compressed = images.apply(compiled.others_plan, parts, unchanged)
+        contract.check_steps(plan, parts, rows)
 
     lists, features = {}, {}
     nulls = {name: row for name, row in buffers.nulls.items() if name in compiled.features}
@@ -155,6 +160,8 @@ def _encode(
             rounding[name] = (*measure[:5], True)
 
     features = compiled.with_others(features)
+    for name, seen in compressed.items():
+        brought[name] = dataclasses.replace(plan.schema[name], image=seen)
     piece = Piece(framed, features, nulls, rounding, chunk.names, renamed, brought)
     if known.in_prefix:
         piece.row_nbytes = sizes = buffers.row_nbytes(compiled.indices, PREFIX_RECORDS)
@@ -176,7 +183,8 @@ def _conformed(
     stated = plan.schema.get(name, UNSTATED)
     if (old := plan.stored.get(name)) and not plan.user_schema.get(name, UNSTATED).dtype:
         parts = appending.as_stored(name, parts, old)
-    stored, types = conform(parts, rows, stated, known.dtypes.get(name), name in plan.partition_by)
+    is_dense, is_step = name in plan.partition_by, plan.is_step(name)
+    stored, types = conform(parts, rows, stated, known.dtypes.get(name), is_dense, is_step)
     if is_brought and stated.dtype and not types:
         types = [ValueType(0, stated.dtype, stated.shape, False)]
     if is_brought and stated.shape is not None:  # the values alone may show a narrower shape

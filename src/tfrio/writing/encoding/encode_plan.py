@@ -62,7 +62,8 @@ class EncodePlan:
         for index, (name, column) in enumerate(zip(names, types)):
             stated = plan.schema.get(name, UNSTATED)
             found = None
-            if column and name in candidates and not (stated.encoding or stated.sequence):
+            is_special = stated.encoding or stated.sequence or stated.image or plan.is_step(name)
+            if column and name in candidates and not is_special:
                 dtype = stated.dtype or plan.stored.get(name, UNSTATED).dtype
                 found = _direct_types(*column, dtype, stated.shape, known.get(name))
             if found is None or (plan.tfds and stated.default is not None):

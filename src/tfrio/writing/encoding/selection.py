@@ -101,7 +101,9 @@ def _transformed(
     columns: dict[str, object] = {name: _Untouched(name) for name in names}
     if transform is None:
         return columns
-    rng = np.random.default_rng([plan.seed, *place])
+    from tfrio.transforms.protocol import BatchRng, for_feature
+
+    rng = BatchRng(np.random.default_rng([plan.seed, *place]))
     if not isinstance(transform, Mapping):
         if not chunk.rows:
             return {}
@@ -110,7 +112,8 @@ def _transformed(
     for name, steps in transform.items():
         if name in columns and steps:
             del columns[name]
-            columns |= _transformed_column(name, steps, chunk, rng)
+            known = (chunk.features or {}).get(name)
+            columns |= _transformed_column(name, for_feature(steps, known), chunk, rng)
     order = {name: index for index, name in enumerate(names)}
     return dict(sorted(columns.items(), key=lambda pair: order.get(pair[0], len(order))))
 

@@ -24,7 +24,7 @@ class Layouts:
         stated: The user's plan.
         plan: That, with the input's encodings and sequences.
         defaults: Those that every piece has alike, so that they fill no other records' nulls.
-        meanings: The class names or vocabulary of each feature of ids. None where two pieces
+        meanings: Each feature's class names, vocabulary or type of image. None where two pieces
             disagree, and the user has accepted that by stating the feature.
     """
 
@@ -59,17 +59,17 @@ class Layouts:
         old = self.meanings.setdefault(name, new)
         if old is None or old is new:
             return
-        is_accepted = name in self.stated.user_schema and meaning_conflict(old, new)
+        is_accepted = (
+            name in self.stated.user_schema and not new.image and meaning_conflict(old, new)
+        )
         self.meanings[name] = None if is_accepted else merge_meanings(name, old, new)
 
     def absorb(self, state: Mapping[str, Any]) -> None:
         """Take in the meanings in the state of records that were written elsewhere."""
-        vocabularies = state.get("vocabularies", {})
+        whole = schema_from_json(state.get("meanings", []))
         for name, names in state.get("class_names", {}).items():
-            if names or vocabularies.get(name):
-                self._add_meaning(
-                    name, Feature(class_names=names, vocabulary=vocabularies.get(name))
-                )
+            if names or name in whole:
+                self._add_meaning(name, whole.get(name) or Feature(class_names=names))
             else:
                 self.meanings[name] = None
 
@@ -100,7 +100,7 @@ class Layouts:
             "layouts": layouts,
             "defaults": defaults,
             "class_names": {name: f and f.class_names for name, f in self.meanings.items()},
-            "vocabularies": {name: f and f.vocabulary for name, f in self.meanings.items()},
+            "meanings": schema_to_json(Schema({n: f for n, f in self.meanings.items() if f})),
         }
 
     def resume(self, state: Mapping[str, Any]) -> None:

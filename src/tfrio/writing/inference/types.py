@@ -24,7 +24,7 @@ from tfrio.columns.from_python import values_parts
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, covers, lineage, with_open_length
-from tfrio.schema.merge import has_meaning, with_meaning
+from tfrio.schema.merge import with_meaning
 from tfrio.writing.encoding.appending import seeds_of
 from tfrio.writing.encoding.contract import takes_empty_lists_early
 from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece
@@ -395,7 +395,7 @@ class Inference:
     def _final(self, name: str, stated: Feature, seen: FeatureHistory) -> Feature:
         nullable = self._always is not None and name not in self._always
         feature = seen.complete(stated, self._plan.stored.get(name), nullable)
-        if (meaning := self._layouts.meanings.get(name)) and not has_meaning(stated):
+        if meaning := self._layouts.meanings.get(name):
             feature = with_meaning(feature, meaning)
         if (brought := (self._layouts.defaults or {}).get(name)) and stated.default is None:
             feature = dataclasses.replace(feature, default=brought.default)

@@ -119,6 +119,12 @@ def _can_copy(dataset: Readable, options: Options, stored: Schema) -> bool:
         feature.default is not None or feature._unset_is_empty for feature in schema.values()
     ):
         return False
+    if any(map(Plan.of(options).is_step, schema)):  # their lengths have to be checked
+        return False
+    # Only the files' headers can tell whether they are the images that the output is to hold.
+    wanted = {name: f.image for each in (stored, options.schema) for name, f in each.items()}
+    if any(i and name in schema and i != schema[name].image for name, i in wanted.items()):
+        return False
     try:
         merge.merge_stored_schemas([stored, schema])
     except SchemaError:
