@@ -89,6 +89,21 @@ class Provenance(NamedTuple):
                 f"that were not consecutive; {cure}"
             )
 
+    def check_append(self, added: Provenance, stated: Collection[str]) -> None:
+        """Raise unless an append is split as the set is, and holds only the set's own keys.
+
+        Stating the key in `schema=` vouches for records that did not go through the split.
+        """
+        self.after_append(added)
+        if not self.splits or set((old := self.splits[-1]).by) <= set(stated):
+            return
+        if not any(new.rule == old.rule and new.parts <= old.parts for new in added.splits):
+            raise SchemaError(
+                f"the set is the {' and '.join(sorted(old.parts))} part of {old}, and the append "
+                f"may have keys of the other parts; pass split=tfrio.{old}, with '{{split}}' in "
+                "the path, or state the key's type in schema= to accept that"
+            )
+
     def after_append(self, added: Provenance) -> Provenance:
         """Return what a set remembers after an append. Raises if that is split another way."""
         if self.splits and added.splits:
