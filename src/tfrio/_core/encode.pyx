@@ -64,6 +64,7 @@ cdef enum:
     TEMPLATE = 64
     TILE_BYTES = 12 << 10
     TILE_ROWS = 128
+    WIDE_TILE_BYTES = 1 << 20  # so that a tile is still in a cache when it is checksummed
     SMALL_CELL = 64  # a cache line
     SLACK = 16
     RUN = 16  # single floats that are written together
@@ -377,6 +378,9 @@ cdef void put_float_run(
     cdef int64_t i, row
     cdef uint8_t* out
     cdef Field* field
+    for i in range(RUN, min(fields.floats_ahead, 2 * RUN)):  # the next run's, each in another page
+        for row in range(0, rows * fields[i].itemsize + 63, 64):
+            prefetch(<void*>(<size_t>fields[i].values + first * fields[i].stride + row))
     for row in range(first, first + rows):
         out = cursors[row - first]
         for i in range(RUN):
@@ -512,6 +516,7 @@ cdef int64_t rows_in_tile(int64_t row_bytes, int64_t fields) noexcept nogil:
         return 1
     # Each field of each tile costs a call and a cache miss, which more rows then share.
     cdef int64_t least = 2 * fields if row_bytes < SMALL_CELL * fields else fields // 16
+    least = min(least, max(WIDE_TILE_BYTES // (row_bytes + 1), 32))
     return min(max(TILE_BYTES // (row_bytes + 1), least, 8), TILE_ROWS)
 
 
