@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from tfrio.codec.decode import check_defaults
-from tfrio.errors import one_of, whole_number
+from tfrio.errors import SchemaError, one_of, whole_number
 from tfrio.schema.feature import Schema, SchemaLike, column_names
 from tfrio.schema.provenance import Provenance
 from tfrio.storage.stores.base import parse_size
@@ -200,6 +200,12 @@ def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> 
     options = Options(**parsed)
     one_of("mode", options.mode, "error", "overwrite", "resume", "append")
     check_together(options)
+    for name, feature in options.schema.items():
+        if None in (feature.shape or ())[1:] and feature.encoding != "tensor":
+            raise SchemaError(
+                f"feature {name!r}: only the first dimension may vary, not those of "
+                f"{feature.shape}; use encoding='tensor', or sequence=True for lists of lists"
+            )
     check_defaults(options.schema)
     return options
 
