@@ -117,3 +117,16 @@ def test_dask_partitions_never_start_inside_a_record(path, tmp_path, manifest):
     parts = tfrio.read(path, columns="id", index_dir=tmp_path / "indexes").to_dask()
     assert parts.npartitions == 2
     assert parts.compute(scheduler="sync")["id"].tolist() == list(range(65))
+
+
+@pytest.mark.parametrize("manifest", [True, False])
+def test_a_mistyped_name_is_refused_unless_the_feature_may_be_absent(path, manifest):
+    tfrio.write({"v": [1]}, path, manifest=manifest)
+    with pytest.raises(tfrio.SchemaError, match=r"'w'.*'v'.*nullable=True"):
+        tfrio.read(path, schema={"w": "int64"}).to_arrow()
+    for schema, value in [
+        ({"w": tfrio.Feature("int64", nullable=True)}, None),
+        ({"w": tfrio.Feature("int64", default=7)}, 7),
+        ({"v": "int64", "w": "int64"}, None),
+    ]:
+        assert tfrio.read(path, schema=schema).to_arrow().to_pylist() == [{"v": 1, "w": value}]

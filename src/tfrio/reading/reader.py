@@ -25,6 +25,7 @@ class Reader:
 
     Attributes:
         given: What the manifests and the user say of the features, before anything is inferred.
+        all_files: The files before any folder was pruned.
         resolved: The plan for decoding the records, once it is known.
         workers: The most threads to use.
         locate: Resolves a path with the dataset's `storage_options`.
@@ -40,7 +41,7 @@ class Reader:
         pruner: Pruner | None = None,
     ) -> None:
         self.files, self.given, self.workers, self.locate = files, given, workers, locate
-        self.pruner = pruner
+        self.pruner, self.all_files = pruner, files
         self.resolved: DecodePlan | None = None
         self.numbering = Numbering(files)
         self._lock = ProcessLock()
@@ -59,14 +60,14 @@ class Reader:
     def of_files(self, files: Sequence[DataFile]) -> Reader:
         """Return a reader of some of the files. They alone decide a schema that is still open."""
         reader = Reader(files, self.given, self.workers, self.locate, self.pruner)
-        reader.resolved = self.resolved
+        reader.resolved, reader.all_files = self.resolved, self.all_files
         return reader
 
     def only(self, names: tuple[str, ...]) -> Reader:
         """Return a reader of the same records, with only these features."""
         plan = self.fields.only(names)
         reader = Reader(self.files, self.given.settled_as(plan), self.workers, self.locate)
-        reader.resolved = plan
+        reader.resolved, reader.all_files = plan, self.all_files
         return reader
 
     def each_file(self, function: Callable[[DataFile], Result]) -> list[Result]:

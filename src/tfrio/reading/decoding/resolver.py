@@ -106,7 +106,7 @@ class Resolver:
         self.described_by = "manifest" if layouts is None else "features.json"
         self.fields = fields = _merge_sets(described, stated, columns)
         if complete:
-            self._check_names(self._described_names)
+            self._check_names(self._described_names, True)
         is_reinterpreted = self._apply_stated(described)
         sets: list[Schema | None] = [*described, *[None] * (None in (set_of_file or {}).values())]
         by_set = self._tell_sets_apart(sets) if set_of_file and len(sets) > 1 else {}
@@ -245,17 +245,28 @@ class Resolver:
             default = np.broadcast_to(np.array(default, object), [d or 0 for d in shape]).tolist()
         return SetField(own.stored if feature.dtype else None, default)
 
-    def _check_names(self, present: Iterable[str], cure: str = "") -> None:
+    def _check_names(self, present: Collection[str], is_all: bool) -> None:
+        """Refuse names that the records lack. `is_all` is False if only a sample was seen."""
+        cure = "" if is_all else f". {GUESSED}"
         if self._unmatched:
             raise SchemaError(f"{unknown_names('schema', self._unmatched, sorted(present))}{cure}")
         if self.columns is None and not self._stated:
             return
         present = list({*present, *self.folders})
         covered = {parent for name in present for parent in lineage(name)}
-        # A feature with a stated dtype may be absent: it is null, or its default.
-        covered |= {name for name, feature in self._stated.items() if feature.dtype}
+        # A typed feature that is absent is null, unless it may be a slip for one that is unstated.
+        may_be_slip = is_all and any(name not in self._stated for name in present)
+        chosen = set(self.columns or ())
+        covered |= {
+            name
+            for name, f in self._stated.items()
+            if f.dtype
+            and (f.nullable or f.default is not None or name in chosen or not may_be_slip)
+        }
         for option, names in (("columns", self.columns or ()), ("schema", self._stated)):
             if missing := [n for n in names if n not in covered and is_chosen(n, self.columns)]:
+                if option == "schema" and is_all:
+                    cure = ". For a feature that may be absent, state a dtype and nullable=True"
                 raise SchemaError(f"{unknown_names(option, missing, sorted(present))}{cure}")
 
     @property
@@ -294,7 +305,7 @@ class Resolver:
 
     def _resolve(self, survey: Survey) -> DecodePlan:
         if survey.rows and not self.closed:
-            self._check_names(survey.names, "" if survey.is_whole else f". {GUESSED}")
+            self._check_names(survey.names, survey.is_whole)
         fields = {
             name: self._inferred(name, survey)
             for name in [*self.fields, *sorted(survey.features.keys() - self.fields.keys())]
