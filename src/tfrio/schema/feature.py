@@ -42,7 +42,7 @@ class Feature:
             NumPy dtypes and Python types are accepted too.
         shape: The shape of one record's value, or of one step of a sequence: `()` for a scalar,
             `(None,)` for a list of any length. Only the first dimension may be None, unless the
-            encoding is "tensor".
+            encoding is "tensor". In `read`, any one may be, and the count of values decides it.
         encoding: None for the usual lists, "raw" for `tf.io.decode_raw`, or "tensor" for
             `tf.io.parse_tensor`. "jpeg" and "png" compress pixels, which `dtype` and `shape` may
             then describe. Those two make a feature of bytes, and are reported in `image`.
@@ -107,9 +107,9 @@ class Feature:
             image = ImageType.checked(*image) if image is not None and holds_files else None
         except (TypeError, ValueError) as error:
             raise SchemaError(str(error)) from None
-        if encoding != "tensor" and dims and None in dims[1:]:
+        if encoding != "tensor" and dims and dims.count(None) > 1:
             raise SchemaError(
-                f"only the first dimension may vary, not those of {dims}; "
+                f"only one dimension may vary, not those of {dims}; "
                 "use encoding='tensor', or sequence=True for lists of lists"
             )
         if encoding == "raw" and name in dtypes.TEXT:
@@ -333,7 +333,7 @@ def _parse_feature(spec: Any) -> Feature:
             "in schema=tfrio.Schema.from_tf(spec)"
         )
     if isinstance(spec, tuple | list) and all(d is None or isinstance(d, int) for d in spec):
-        raise SchemaError(f"{spec!r} is not a dtype; use tfrio.Feature(shape={tuple(spec)})")
+        return Feature(shape=spec)
     return Feature(spec)
 
 

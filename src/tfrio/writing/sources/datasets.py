@@ -61,8 +61,17 @@ class DatasetInput(Source):
 
     def copy_if_possible(self, options: Options, stored: Schema) -> None:
         """Skip decoding, unless the options or the set that is appended to need the values."""
-        self.copies = self.described = _can_copy(self.dataset, options, stored)
-        self._stated = options.schema
+        if not self.copy_messages(options):
+            self.copies = self.described = _can_copy(self.dataset, options, stored)
+            self._stated = options.schema
+
+    def copy_messages(self, options: Options) -> bool:
+        """Copy records that were read as `serialized`, unless the options change that feature."""
+        messages = self.dataset._messages
+        if messages is None or options.transform or options.rename or options.schema:
+            return False
+        self.copies, self.described, self.features = True, bool(messages), messages
+        return True
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Stream the dataset. Having this method makes it a table among a list's items."""
@@ -76,6 +85,8 @@ class DatasetInput(Source):
     def copied_schema(self) -> Schema | None:
         if not self.copies:
             return None
+        if self.dataset._messages is not None:
+            return self.features
         # The manifest vouches for every record, so a sample will not do.
         schema = copy.copy(self.dataset).infer_schema()
         stated = {n: merge.overlay(f, schema[n]) for n, f in self._stated.items()}
