@@ -66,6 +66,14 @@ def by_area(
 
 def resample(pixels: Array, out: Array, window: Window, flip: bool, nearest: bool) -> None:
     """Fill `out` from a window, with the sampling positions of `tf.image.resize`."""
+    if (
+        not flip
+        and window == (0, 0, *out.shape[:2])
+        and pixels.shape == out.shape
+        and pixels.dtype == out.dtype
+    ):
+        out[...] = pixels
+        return
     if pixels.dtype == out.dtype == np.uint8 and not nearest:
         resize(pixels, out, *window, flip)
         return
