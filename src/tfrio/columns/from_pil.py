@@ -6,9 +6,11 @@ import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfrio.columns.column import Column, text_column
 from tfrio.errors import RowError
-from tfrio.system import ProcessLock
+from tfrio.system import ProcessLock, is_instance
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 # One image may stand in many rows, and threads must not move its file's position at once.
@@ -25,6 +27,21 @@ def image_column(image: Any) -> Column:
     """Make a column of one row from a PIL image."""
     column = text_column("bytes", [_file_of(image)])
     return column.replace(owners=_MadeFile(column.owners))  # type: ignore[arg-type]
+
+
+def as_pixels(value: Any) -> Any:
+    """Replace a PIL image, or a list of them, by arrays, if those say all that it does."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(is_instance(each, "PIL.Image", "Image") for each in items):
+        return value
+    # An image that still has tiles to load may be written as its own file.
+    are_plain = not any(
+        getattr(each, "tile", None) or "transparency" in each.info for each in items
+    )
+    if not are_plain or {each.mode for each in items} not in ({"L"}, {"RGB"}, {"RGBA"}):
+        return value
+    arrays = [np.atleast_3d(each) for each in items]
+    return arrays if items is value else arrays[0]
 
 
 def made_files(owners: object) -> Iterator[bytes]:
