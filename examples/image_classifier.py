@@ -1,7 +1,5 @@
 """An image classifier in PyTorch, on JPEGs of many sizes that are stored in order of class."""
 
-import io
-
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -18,13 +16,12 @@ def picture(shape):
     image = Image.new("RGB", tuple(size), tuple(rng.integers(0, 80, 3)))
     box = [*size * rng.uniform(0.15, 0.3, 2), *size * rng.uniform(0.7, 0.85, 2)]
     getattr(ImageDraw.Draw(image), shape)(box, fill=tuple(rng.integers(150, 256, 3)), width=4)
-    image.save(file := io.BytesIO(), "JPEG")
-    return file.getvalue()
+    return image
 
 
 labels = np.arange(len(SHAPES)).repeat(300)
 pictures = {"image": [picture(SHAPES[label]) for label in labels], "label": labels}
-tfrio.write(pictures, "shapes.tfrecord", mode="overwrite")
+tfrio.write(pictures, "shapes.tfrecord", schema={"image": "jpeg"}, mode="overwrite")
 
 parts = tfrio.read("shapes.tfrecord").split(tfrio.Split({"train": 0.8, "test": 0.2}))
 augmented = {"image": tfrio.Image(size=24, crop="random", flip=True)}
