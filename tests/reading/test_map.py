@@ -156,3 +156,12 @@ def test_bad_transforms(ds):
         ds.map({"idd": np.negative})[0]
     with pytest.raises(TypeError, match="dict of features"):
         ds.map(lambda batch: batch["id"])[0]
+
+
+def test_images_that_a_function_chooses_among_keep_their_depth(path):
+    frames = np.arange(4 * 2 * 3 * 3, dtype="uint16").reshape(4, 2, 3, 3, 1) * 500
+    tfrio.write({"depth": frames}, path, schema={"depth": "png"})
+    view = tfrio.read(path).map(lambda batch: {"last": batch["depth"][:, -1]})
+    assert view.schema["last"].image.dtype == "uint16"
+    pixels = view.map({"last": tfrio.Image(dtype="uint16")})[:]["last"]
+    assert pixels.tolist() == frames[:, -1].tolist()

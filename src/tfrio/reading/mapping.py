@@ -25,9 +25,17 @@ from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, is_loose, unknown_names
+from tfrio.schema.images import ImageType
 from tfrio.schema.ragged import Ragged
 from tfrio.system import Portable, ProcessLock
-from tfrio.transforms.protocol import ColumnTransform, Step, run_steps, takes_rng, vocabulary_of
+from tfrio.transforms.protocol import (
+    ColumnTransform,
+    Step,
+    for_feature,
+    run_steps,
+    takes_rng,
+    vocabulary_of,
+)
 from tfrio.transforms.row_check import RowCheck
 from tfrio.transforms.stages import Keyed, Transform, as_column, check_rows, stages_of
 
@@ -104,6 +112,8 @@ class Mapped:
         if isinstance(stage, dict) and (missing := stage.keys() - source.schema.keys()):
             raise unknown_names("map", sorted(missing), source.schema)
         source = source.only(names and known_names("columns", names, source.schema))
+        if isinstance(stage, dict):
+            stage = {name: for_feature(own, source.schema.get(name)) for name, own in stage.items()}
         untyped, features = cls(source, Portable(stage), Schema(), frozenset()), {}
         with located(sample):
             for name, (value, origin) in untyped._results(sample, thorough=True).items():
@@ -114,6 +124,8 @@ class Mapped:
                 with _naming(name):
                     column = value if isinstance(value, Column) else as_column(value)
                 features[name] = _feature_of(value, column, source.schema.get(name), steps or ())
+                if column.dtype == "bytes" and (image := _image_in(column, source, sample)):
+                    features[name] = dataclasses.replace(features[name], image=image)
         return dataclasses.replace(untyped, schema=Schema(features), made=frozenset(features))
 
     def only(self, names: tuple[str, ...] | None) -> Mapped:
@@ -222,6 +234,16 @@ def _is_unchanged(value: object, name: str, source: Decoder, sample: Payloads) -
         for column in (as_column(value), stored)
     )
     return np.array_equal(found.ravel(), expected.ravel(), equal_nan=found.dtype.kind == "f")
+
+
+def _image_in(column: Column, source: Decoder, sample: Payloads) -> ImageType | None:
+    """Find the kind of the input images that a function chose among, as by `frames[:, 0]`."""
+    names = tuple(name for name, feature in source.schema.items() if feature.image)
+    made = set(plain_values(column).flat) if names else set()
+    for name, files in source.only(names).decode(sample).items() if made else ():
+        if not made.isdisjoint(plain_values(files).flat):
+            return source.schema[name].image
+    return None
 
 
 def _feature_of(
