@@ -110,16 +110,20 @@ def run_python(folder, code, check=True):
 
 def shrink(patch):
     """Make a loader treat a few kilobytes as it does gigabytes."""
-    from tfrio.reading.orders import order_v1, tasks
-    from tfrio.storage.tfrecord import ranges
-    from tfrio.training.orders import global_order
-    from tfrio.training.stages import bucketing, packing
+    from tfrio.reading import in_order
+    from tfrio.storage.tfrecord import cell_table, ranges
+    from tfrio.training import documents
+    from tfrio.training.orders import lanes, packed, streaming
+    from tfrio.training.stages import bucketing
 
-    sizes = {"CELL_BYTES": 300, "STEP_BYTES": 700, "OVERHANG_BYTES": 20, "GROUP_BYTES": 4000}
-    for name, size in (sizes | {"SMALLEST_CUT": 1000, "MOST_SEGMENTS": 10, "WIDTH": 3}).items():
-        patch.setattr(order_v1, name, size)
+    patch.setattr(cell_table, "CELL_BYTES", 300)
+    patch.setattr(cell_table, "SMALLEST_SHARD", 1000)
     patch.setattr(ranges, "RANGE_BYTES", 500)
-    patch.setattr(tasks, "TASK_BYTES", 600)
-    patch.setattr(global_order, "TASK_BYTES", 1200)
+    patch.setattr(in_order, "TASK_BYTES", 600)
+    patch.setattr(lanes, "GROUP_BYTES", 1500)
+    patch.setattr(lanes, "FEWEST_LANES", 3)
+    patch.setattr(lanes, "SMALLEST_COMPRESSED_CUT", 200)
+    patch.setattr(streaming, "BUNDLE_LANES", 2)
+    patch.setattr(packed, "CHUNK_DOCUMENTS", 16)
     patch.setattr(bucketing, "POOL_BATCHES", 3)
-    patch.setattr(packing, "POOL_ROWS", 4)
+    patch.setattr(documents, "POOL_ROWS", 4)

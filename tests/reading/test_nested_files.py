@@ -18,7 +18,14 @@ def write(path, files):
     tfrio.write({"id": range(len(files)), "file": files}, path)
 
 
-@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "even": True}])
+@pytest.fixture(scope="module")
+def far_inside(tmp_path_factory):
+    path = tmp_path_factory.mktemp("nested") / "data.tfrecord"
+    write(path, [b"x" * (1 << 20)] * 40 + [INNER * 8, b"", INNER * 2])
+    return path
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "even": False}])
 @pytest.mark.parametrize("files", [[INNER] * 4, [b"x" * 9000] * 99 + [INNER]], ids=["all", "last"])
 def test_each_rank_gets_only_outer_records(path, tmp_path, files, options):
     write(path, files)
@@ -33,15 +40,15 @@ def test_each_rank_gets_only_outer_records(path, tmp_path, files, options):
         assert sorted(found) == list(range(len(files)))
 
 
-def test_one_far_into_a_file_is_an_error_and_then_right(path, tmp_path):
-    write(path, [b"x" * (1 << 20)] * 36 + [INNER * 2, b"", INNER * 2])
-    for seed in range(3):
-        loader = tfrio.read(path, index_dir=tmp_path / f"{seed}").batches(
-            4, shuffle=True, seed=seed
-        )
-        with pytest.raises(tfrio.TfrioError, match="record 36 of .* TFRecord data of its own"):
-            ids(loader)
-        assert sorted(ids(loader)) == list(range(39))
+@pytest.mark.parametrize("manifest", [True, False])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "even": False}])
+def test_one_far_into_a_file_never_gives_its_inner_records(far_inside, tmp_path, manifest, options):
+    found = []
+    for rank in range(4):
+        ds = tfrio.read(far_inside, manifest=manifest, index_dir=tmp_path / f"{rank}")
+        found += ids(ds.batches(4, rank=rank, world_size=4, **options))
+    assert sorted(found) == list(range(43))
+    assert not (manifest and any(tmp_path.iterdir()))  # the cell table serves instead of an index
 
 
 @pytest.mark.framework

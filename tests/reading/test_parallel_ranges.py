@@ -1,44 +1,13 @@
-"""Reading a file on many threads gives the records, steps and errors of reading it on one."""
+"""Reading a file on many threads gives the records and errors of reading it on one."""
 
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import example, frame, shrink, strings
+from support import example, shrink, strings
 
 import tfrio
 from tfrio._core.ranges import LARGE_VALUE_BYTES
 from tfrio.parallel import Workers
-from tfrio.reading.orders import cells, order_v1
-
-sizes = st.lists(st.sampled_from([0, 1, 7, 8, 30, 200, 900]), min_size=5, max_size=40)
-
-
-def data_file(folder, payloads):
-    (folder / "data.tfrecord").write_bytes(frame(*payloads))
-    return tfrio.read(folder / "data.tfrecord")._reader.files[0]
-
-
-def offsets(blocks):
-    return [(block.starts + block.offset).tolist() for block in blocks]
-
-
-@settings(max_examples=150)
-@given(sizes, st.integers(16, 400))
-def test_steps_and_cells_are_those_of_the_scanner(tmp_path_factory, lengths, step):
-    inner = frame(b"a", b"bc") * 30  # so that a search may find a header inside a payload
-    file = data_file(tmp_path_factory.mktemp("steps"), [inner[:n] for n in [900, *lengths]])
-    with pytest.MonkeyPatch.context() as patch, Workers(3) as workers:
-        shrink(patch)
-        steps = order_v1.in_steps(file.parallel_blocks(workers), step)
-        assert [sum(offsets(blocks), []) for blocks in steps] == offsets(file.blocks(step))  # noqa: RUF017
-        file = data_file(tmp_path_factory.mktemp("cells"), [b"\1" * n for n in lengths])
-        for low in range(step, file.size, step):
-            high = min(low + step, file.size)
-            assert offsets(cells.read(file, low, high, 0)) == offsets(
-                cells._scan(file, low, high, 0, search=True)
-            )
 
 
 def test_damage_anywhere_names_its_record_after_the_good_ones(tmp_path, monkeypatch):

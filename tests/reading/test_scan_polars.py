@@ -11,7 +11,7 @@ import pytest
 from support import example, frame, ints, shrink, strings
 
 import tfrio
-from tfrio.reading.orders import tasks
+from tfrio.reading import in_order
 
 pytestmark = pytest.mark.framework
 
@@ -43,7 +43,7 @@ QUERIES = {
 
 @pytest.fixture
 def ds(path, monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 8000)  # several batches
+    monkeypatch.setattr(in_order, "TASK_BYTES", 8000)  # several batches
     n = np.arange(300)
     data = {
         "id": n,

@@ -49,9 +49,9 @@ def test_few_values_give_exact_figures_over_many_batches(stats_of, monkeypatch, 
 
 @pytest.mark.parametrize("order", [np.array, np.sort])
 def test_many_values_give_close_estimates_that_say_so(stats_of, monkeypatch, order):
-    monkeypatch.setattr("tfrio.reading.orders.tasks.TASK_BYTES", 1 << 16)
+    monkeypatch.setattr("tfrio.reading.in_order.TASK_BYTES", 1 << 16)
     monkeypatch.setattr(collect, "_BATCH_BYTES", 0)
-    monkeypatch.setattr("tfrio.reading.orders.tasks.batch_bytes", lambda *_, **__: 0)
+    monkeypatch.setattr("tfrio.reading.in_order.batch_bytes", lambda *_, **__: 0)
     rng = np.random.default_rng(1)
     x, ids = order(rng.lognormal(size=80_000).astype("f4")), order(rng.zipf(1.15, 80_000))
     stats = stats_of({"x": x, "id": ids, "word": ids.astype(str)})

@@ -102,7 +102,7 @@ def test_a_damaged_entry_is_downloaded_again(site, shuffle, suffix, harm):
 
 
 def test_a_copy_that_is_evicted_in_the_middle_of_a_global_shuffle(site, monkeypatch):
-    monkeypatch.setattr("tfrio.training.orders.global_order.TASK_BYTES", 100_000)
+    monkeypatch.setattr("tfrio.reading.in_order.TASK_BYTES", 100_000)
     batches = iter(site.read(workers=1).batches(100, shuffle="global"))
     found = next(batches)["id"].tolist()
     for file in list(site.cache.glob("*/*")):

@@ -87,16 +87,41 @@ def test_records_of_any_size_come_as_they_do_locally(place, size, manifest):
 
 @pytest.mark.parametrize("place", ["s3", "web"], indirect=True)
 @pytest.mark.parametrize(("shards", "shuffle"), [(1, False), (3, True)])
-def test_even_ranks_download_only_their_share(place, tmp_path, shards, shuffle):
-    data = rows(12_001, 1000)
-    write(place, data, shards=shards)
-    tfrio.write(data, tmp_path / "local/a.tfrecord", shards=shards)
+def test_even_ranks_download_only_their_share(place, shards, shuffle):
+    write(place, rows(12_001, 1000), shards=shards)
+    found = []
     for rank in range(4):
-        options = {"shuffle": shuffle, "rank": rank, "world_size": 4, "even": True}
         dataset = read(place)
-        expected = ids(tfrio.read(tmp_path / "local").batches(100, **options))
-        assert ids(dataset.batches(100, **options)) == expected
+        found.append(ids(dataset.batches(100, shuffle=shuffle, rank=rank, world_size=4)))
         assert sum(place.proxy.downloads) < 0.35 * size_of(dataset)
+    assert list(map(len, found)) == [3001, 3000, 3000, 3000]
+    assert sorted(itertools.chain(*found)) == list(range(12_001))
+
+
+@pytest.mark.parametrize("place", ["web"], indirect=True)
+def test_a_cached_rank_keeps_its_share(place, tmp_path):
+    write(place, rows(8000, 1000))
+    loader = read(place, cache_dir=tmp_path).batches(100, shuffle=True, rank=0, world_size=2)
+    first = ids(loader)
+    place.proxy.reset()
+    second = ids(loader)
+    assert first != second and sorted(first) == sorted(second)
+    assert {number // 1000 for number in first} == set(range(8))
+    assert place.proxy.requests == []
+
+
+@pytest.mark.parametrize("place", ["web"], indirect=True)
+def test_a_count_that_would_download_too_much_is_refused(place, monkeypatch):
+    monkeypatch.setattr("tfrio.training.orders.lanes.LARGEST_DOWNLOAD", 500)
+    write(place, rows(5000, 1000))
+    listed, unlisted = read(place), read(place, manifest=False)
+    for dataset in unlisted, listed.filter(lambda batch: batch["id"] > 0):
+        with pytest.raises(ValueError, match="would download .* epochs=None .* even=False"):
+            dataset.batches(4, rank=0, world_size=2)
+    assert next(iter(unlisted.batches(4, rank=0, world_size=2, epochs=None)))
+    for dataset, options in (unlisted, {"even": False}), (listed, {}):
+        found = [ids(dataset.batches(4, rank=rank, world_size=2, **options)) for rank in (0, 1)]
+        assert sorted(found[0] + found[1]) == list(range(5000))
 
 
 @pytest.mark.parametrize("place", ["web"], indirect=True)
@@ -136,12 +161,9 @@ def test_a_file_that_its_cell_table_does_not_describe(place, web, tmp_path):
 @pytest.mark.parametrize("place", ["web"], indirect=True)
 def test_windows_across_cells(place):
     write(place, {"id": np.arange(150_000)})
-    remote, local = (
-        [batch["id"].tolist() for batch in each.windows(5, batch_size=9999, **options)]
-        for options in [{"shuffle": True, "rank": 1, "world_size": 3, "even": True}]
-        for each in (read(place), tfrio.read(place.upload_to))
-    )
-    assert remote == local
+    options = {"batch_size": 9999, "shuffle": True, "world_size": 3}
+    ranks = [ids(read(place).windows(5, rank=rank, **options)) for rank in range(3)]
+    assert sorted(itertools.chain(*ranks)) == [list(range(n, n + 5)) for n in range(149_996)]
 
 
 @servers_only

@@ -1,10 +1,10 @@
-"""Packs documents into rows of one length. Compiled because it visits every document and token.
+"""Packs documents into rows of one length, and shuffles. Compiled because it visits every item.
 
 A piece is four int64 values: a document, the first of its tokens to take, their number, and the
 row that they go to. Pieces are sorted by row, and fill each row from the left.
 """
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .memory cimport data_of, empty
@@ -20,24 +20,24 @@ cdef struct Piece:
     int64_t document, start, length, row
 
 
-cdef const Piece* checked(object pieces, int64_t first, int64_t rows, int64_t width) except? NULL:
-    cdef int64_t i, row = first, used = 0, count = len(pieces)
+cdef const Piece* checked(object pieces, int64_t rows, int64_t width) except? NULL:
+    cdef int64_t i, row = 0, used = 0, count = len(pieces)
     cdef const Piece* listed = <Piece*>data_of(pieces, 8, 4 * count)
-    if not (0 <= rows < 1 << 31 and 0 < width < 1 << 31 and 0 <= first < 1 << 56):
+    if not (0 <= rows < 1 << 31 and 0 < width < 1 << 31):
         raise ValueError("the rows have no such shape")
     for i in range(count):
         if listed[i].row > row:
             row, used = listed[i].row, 0
-        if listed[i].row != row or row >= first + rows or not 0 <= listed[i].length <= width - used:
+        if listed[i].row != row or row >= rows or not 0 <= listed[i].length <= width - used:
             raise ValueError("a piece lies outside the rows")
         used += listed[i].length
     return listed
 
 
-def fill_rows(documents, pieces, int64_t first, int64_t rows, int64_t width, bytes padding):
-    """The bytes of rows `first` to `first + rows`. `padding` is one token, and gives their size."""
+def fill_rows(documents, pieces, int64_t rows, int64_t width, bytes padding):
+    """Return the bytes of the rows. `padding` is one token, and gives the size of each."""
     cdef int64_t i, row, size = len(padding), count = len(pieces), total = documents.size
-    cdef const Piece* piece = checked(pieces, first, rows, width)
+    cdef const Piece* piece = checked(pieces, rows, width)
     cdef const Piece* last = piece + count
     cdef const Span* spans = <Span*>data_of(documents, sizeof(Span), total)
     cdef const uint8_t* pad = padding
@@ -52,7 +52,7 @@ def fill_rows(documents, pieces, int64_t first, int64_t rows, int64_t width, byt
     result = empty(rows * width * size, BYTE)
     cdef uint8_t* out = <uint8_t*>data_of(result, 1, rows * width * size)
     with nogil:
-        for row in range(first, first + rows):
+        for row in range(rows):
             end = out + width * size
             while piece != last and piece.row == row:
                 memcpy(out, spans[piece.document].start + piece.start * size, piece.length * size)
@@ -68,9 +68,9 @@ def fill_rows(documents, pieces, int64_t first, int64_t rows, int64_t width, byt
     return result
 
 
-def label_rows(pieces, int64_t first, int64_t rows, int64_t width):
-    """Each token's segment, from 1 in each row, and its position in that. Both are 0 in padding."""
-    cdef const Piece* piece = checked(pieces, first, rows, width)
+def label_rows(pieces, int64_t rows, int64_t width):
+    """Number each token's segment from 1, and its position in that. Both are 0 in padding."""
+    cdef const Piece* piece = checked(pieces, rows, width)
     cdef const Piece* last = piece + <int64_t>len(pieces)
     cdef int64_t row, at, end
     cdef int32_t i, length, segment
@@ -80,7 +80,7 @@ def label_rows(pieces, int64_t first, int64_t rows, int64_t width):
     with nogil:
         for row in range(rows):
             at, end, segment = row * width, (row + 1) * width, 0
-            while piece != last and piece.row == first + row:
+            while piece != last and piece.row == row:
                 segment, length = segment + 1, <int32_t>piece.length
                 for i in range(length):
                     segments[at + i] = segment
@@ -94,7 +94,7 @@ def label_rows(pieces, int64_t first, int64_t rows, int64_t width):
 
 
 def best_fit(const int64_t[::1] lengths, int64_t width):
-    """The row of each document, when each in turn goes to the fullest row that has room for it."""
+    """Put each document in turn in the fullest row that has room for it, and return the rows."""
     cdef int64_t i, room, row, rows = 0, count = lengths.shape[0]
     for i in range(count):
         if not 0 < lengths[i] <= width:
@@ -117,4 +117,21 @@ def best_fit(const int64_t[::1] lengths, int64_t width):
             room -= lengths[i]
             chosen[i], following[row] = row, first[room]
             first[room] = row
+    return result
+
+
+def shuffled_range(int64_t count, uint64_t state):
+    """Permute the numbers below `count`, by Fisher-Yates on SplitMix64. Saved states rely on it."""
+    cdef int64_t i, other
+    cdef uint64_t bits
+    result = empty(count, INT64)
+    cdef int64_t* order = <int64_t*>data_of(result, 8, count)
+    with nogil:
+        for i in range(count):
+            state += 0x9E3779B97F4A7C15ULL
+            bits = (state ^ state >> 30) * 0xBF58476D1CE4E5B9ULL
+            bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL
+            other = (bits ^ bits >> 31) % <uint64_t>(i + 1)
+            order[i] = i
+            order[i], order[other] = order[other], i
     return result

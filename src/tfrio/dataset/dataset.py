@@ -347,7 +347,7 @@ class Dataset:
                 records whole, and pads.
             prefetch: Parts of a few megabytes that a background thread keeps ready; 0 for none.
         """
-        return Loader(ViewSource(self._view), batch_size, **options)
+        return Loader(ViewSource(self._view, None, self._origin), batch_size, **options)
 
     def windows(
         self,
@@ -361,6 +361,7 @@ class Dataset:
         targets: str | Sequence[str] | None = None,
         constants: str | Sequence[str] | None = None,
         along: str | Sequence[str] | None = None,
+        across_files: bool = False,
         **options: Unpack[LoaderOptions],
     ) -> Loader:
         """Batches of sliding windows, as (batch, length, ...) arrays.
@@ -381,10 +382,10 @@ class Dataset:
             **options: Those of `batches`.
         """
         sizes, names = (length, shift, stride, horizon), (by, targets, constants, along)
-        shape = parse_shape(self.schema, *sizes, *names)
+        shape = parse_shape(self.schema, *sizes, *names, across_files)
         if along is None:  # a view's own gaps end windows, but the files' cannot be seen
             self._origin.stored.check_consecutive(() if by is None else column_names("by", by))
-        return Loader(ViewSource(self._view, shape), batch_size, **options)
+        return Loader(ViewSource(self._view, shape, self._origin), batch_size, **options)
 
     def write_index(self, path: PathLike | None = None) -> list[str]:
         """Write the text index that DALI and the `tfrecord` package read, one for each file.

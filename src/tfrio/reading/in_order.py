@@ -11,6 +11,7 @@ import numpy as np
 from tfrio.codec.decode import count_features
 from tfrio.columns.column import batch_bytes
 from tfrio.parallel import Workers
+from tfrio.reading.extents import file_parts
 from tfrio.reading.files import DataFile
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
@@ -69,6 +70,7 @@ def tasks(
     """Regroup parts into tasks. `features` may be a function that counts them in the first part."""
     held: list[Part] = []
     length = nbytes = 0
+    errors = Exception  # built-in names are gone if this is closed as the program ends
     try:
         with contextlib.closing(parts):
             for part in filter(len, parts):
@@ -90,7 +92,7 @@ def tasks(
                         yield Task(held, length, nbytes)
                         held, length, nbytes = [], 0, 0
                 del part
-    except Exception:
+    except errors:
         if whole := length - length % batch_size:  # the records before damage are good
             yield Task(divided(held, whole)[0], whole, nbytes)
         raise
@@ -142,7 +144,7 @@ def chained(
 
 def of_files(files: Sequence[DataFile], workers: Workers) -> Generator[Payloads, None, None]:
     """Yield all the records of these files."""
-    sources = ((f.in_order(workers), 0 if f.may_be_parallel else f.size) for f in files)
+    sources = ((file_parts(f, workers), 0 if f.may_be_parallel else f.size) for f in files)
     with readers(files, workers) as threads:
         yield from chained(sources, threads)
 

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
@@ -22,7 +22,6 @@ from tfrio.parallel import Workers
 from tfrio.reading import extents, in_order, random_access
 from tfrio.reading.decoder import Content, Decoder
 from tfrio.reading.decoding import surveys
-from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.filters import (
     BoundFilter,
     ExpressionFilter,
@@ -33,15 +32,8 @@ from tfrio.reading.filters import (
     split_identity,
 )
 from tfrio.reading.folders.hive import KeptFiles, Pruner
-from tfrio.reading.orders import interleave
-from tfrio.reading.orders.filtering import filtered, kept_runs
-from tfrio.reading.orders.items import Records, payloads_of
-from tfrio.reading.orders.order_v1 import Segment
-from tfrio.reading.orders.permutation import Permutation
-from tfrio.reading.orders.runs import Run
-from tfrio.reading.orders.segments import FileSegments, NumberedSegments, Segments
-from tfrio.reading.orders.tasks import tasks
 from tfrio.reading.payloads import Payloads
+from tfrio.reading.permutation import Permutation
 from tfrio.reading.reader import Reader
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
@@ -365,12 +357,6 @@ class View:
 
     # Reading
 
-    def segments(self, kind: Records) -> Segments:
-        """The items of the records before the filters."""
-        if self.selection is None:
-            return FileSegments(self.reader.files, kind)
-        return NumberedSegments(self.reader, kind, kind.numbered(self.unfiltered()))
-
     def payloads(self, workers: Workers) -> Generator[Payloads, None, None]:
         """Yield all the records in order, a task's worth at a time."""
         reader = self.reader
@@ -429,20 +415,3 @@ class View:
             return self.fetch([position])
         number = position if self.is_whole else int(self.numbers()[position])
         return self.reader.numbering.fetch_one(number)
-
-
-def read_segments(
-    source: Segments,
-    segments: Sequence[Segment],
-    filters: Sequence[BoundFilter],
-    fields: DecodePlan | None,
-    workers: Workers,
-) -> Generator[Payloads, None, None]:
-    """The records of some segments that pass the filters, in order, in parts of a good size."""
-    runs: Generator[Run, None, None] = interleave.in_order(source, segments, workers)
-    if filters and fields is not None:
-        known = fields
-        runs = kept_runs(runs, lambda some: filtered(some, filters, known), workers)
-    with contextlib.closing(tasks(runs, None if fields is None else len(fields.fields))) as parts:
-        for task in parts:
-            yield payloads_of(task.runs)

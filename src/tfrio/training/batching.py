@@ -9,16 +9,18 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tfrio.columns import from_any
 from tfrio.columns.column import Column, joined_text
 from tfrio.columns.to_numpy import attached, detached, may_be_null, to_numpy
 from tfrio.errors import RowError
-from tfrio.frameworks.outputs import Output, TextBuffer, as_rows, length_name, observed
-from tfrio.reading.orders.runs import Columns
-from tfrio.schema.feature import Feature, Schema
+from tfrio.frameworks.outputs import Output, TextBuffer, length_name, observed
+from tfrio.reading.decoding.plan import DecodePlan
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature, Schema, unknown_names
 from tfrio.schema.ragged import Ragged
+from tfrio.system import is_instance
+from tfrio.training.items import Items, Records
 from tfrio.training.padding import Padding
-from tfrio.training.transforming import Transforms
+from tfrio.training.transforming import Keyed, Transforms, as_column, check_rows
 from tfrio.transforms.protocol import ColumnTransform, run_steps
 
 # "buffers" is for TensorFlow: as "numpy", but single strings come as a `TextBuffer`.
@@ -41,12 +43,11 @@ class Batcher:
     def __init__(
         self,
         columns: Mapping[str, Output],
-        batch_size: int,
         padding: Padding,
         transforms: Transforms,
         is_packed: bool,
     ) -> None:
-        self._size, self._padding, self.transforms = batch_size, padding, transforms
+        self._padding, self.transforms = padding, transforms
         self.early = set() if is_packed else set(transforms.early)
         self.outputs: dict[str, Output] = {}  # before any transform that has yet to run
         for name, output in columns.items():
@@ -64,29 +65,29 @@ class Batcher:
 
     def batches(
         self,
-        columns: Columns,
-        count: int,
+        items: Items,
+        edges: Sequence[int],
         form: Format,
         rng_for: Callable[[int], np.random.Generator],
-        place: Callable[[str, int], str],
     ) -> list[Batch]:
-        """The batches of `count` items. No two of them share a value.
+        """Decode items, and cut them into batches at `edges`. No two batches share a value.
 
         Args:
             rng_for: Gives the generator of a batch, by its number among these.
-            place: Names the record in a row of a column.
         """
-        edges = [*range(0, count, self._size), count]
-        bounds = list(itertools.pairwise(edges))
+        place, bounds = items.place, list(itertools.pairwise(edges))
         if form == "arrow" and self._is_plain:
             from tfrio.columns.to_arrow import record_batch
 
-            whole = record_batch(columns, self._schema, count)
+            if isinstance(items, Records) and isinstance(items.decoder, DecodePlan):
+                whole = items.decoder.arrow(items.payloads)
+            else:
+                whole = record_batch(items.decode(), self._schema, edges[-1])
             return [whole.slice(start, stop - start) for start, stop in bounds]
         is_random = self.transforms.is_random
         rngs = [rng_for(number) if is_random else None for number in range(len(bounds))]
         batches: list[dict[str, Batch]] = [{} for _ in bounds]
-        for name, column in columns.items():
+        for name, column in items.decode().items():
             rows = self.outputs[name].length or 1
             is_early = name in self.early
             if is_early and name in self.transforms.elementwise:
@@ -110,10 +111,10 @@ class Batcher:
         if self.transforms.is_empty and form != "arrow":
             return batches
         sizes = [stop - start for start, stop in bounds]
-        return [self._finished(*each, form) for each in zip(batches, sizes, rngs)]
+        return [self.finished(*each, form) for each in zip(batches, sizes, rngs)]
 
     def early_output(self, name: str, value: Batch, rows: int) -> Output:
-        """What a feature holds after its early steps, judged by one batch."""
+        """Describe a feature after its early steps, judged by one batch."""
         before = self.outputs[name]
         if before.is_padded:  # the recipe had to find it out already
             return before
@@ -133,7 +134,7 @@ class Batcher:
         bounds: Sequence[tuple[int, int]],
         batches: Sequence[dict[str, Batch]],
     ) -> bool:
-        """The common case, with little Python for each batch. False if it does not apply."""
+        """Cut a dense column, with little Python for each batch. Returns False for any other."""
         output = self.outputs[name]
         if column.splits or column.valid is not None or output.is_padded:
             return False
@@ -160,42 +161,69 @@ class Batcher:
             return TextBuffer(data.tobytes(), offsets.astype(np.int64))
         return _windowed(to_numpy(column, may_be_null(feature)), length)
 
-    def _finished(
+    def finished(
         self, batch: dict[str, Batch], rows: int, rng: np.random.Generator | None, form: Format
     ) -> Batch:
-        """The batch after the late transforms."""
-        for name, steps in self.transforms.late.items():
-            try:
-                batch[name] = _checked(run_steps(steps, batch[name], rng), rows, form)
-            except RowError as error:
-                raise RowError(error.problem, 0, name).at(f"row {error.row} of a batch") from None
-        result: Batch = batch
+        """Run the late steps, and then the functions of the whole batch."""
+        result: Batch = self._keyed(batch, self.transforms.late, rows, rng, form, -1)
         if form == "arrow":
             import pyarrow as pa
 
-            result = pa.RecordBatch.from_pydict(batch)
-        if self.transforms.function is None:
-            return result
-        result = run_steps([self.transforms.function], result, rng)
-        if result is None:
-            raise TypeError("the transform returned None; it must return the batch")
+            result = pa.RecordBatch.from_pydict(result)
+        for number, stage in enumerate(self.transforms.function):
+            if not isinstance(stage, dict):
+                if (result := run_steps([stage], result, rng)) is None:
+                    raise TypeError("the transform returned None; it must return the batch")
+                continue
+            is_arrow = is_instance(result, "pyarrow", "RecordBatch")
+            values = dict(zip(result.schema.names, result.columns)) if is_arrow else result
+            if not isinstance(values, Mapping):
+                raise TypeError(
+                    f"a mapping of transforms needs a dict, not a {type(values).__name__}"
+                )
+            if missing := [name for name in stage if name not in values]:
+                raise unknown_names("transform", missing, values)
+            made = self._keyed(
+                dict(values), stage, None, rng, "arrow" if is_arrow else "numpy", number
+            )
+            result = type(result).from_pydict(made) if is_arrow else made
         return result
 
+    def _keyed(
+        self,
+        batch: dict[str, Batch],
+        keyed: Keyed,
+        rows: int | None,
+        rng: np.random.Generator | None,
+        form: Format,
+        stage: int,
+    ) -> dict[str, Batch]:
+        """Replace some values of a batch by what their steps make of them."""
+        for name, steps in keyed.items():
+            value = batch[name]
+            try:
+                result = run_steps(steps, value, rng)
+                batch[name] = self._typed((stage, name), result, np.ma.isMA(value), form)
+                check_rows(len(batch[name]), len(value) if rows is None else rows)
+            except RowError as error:
+                raise RowError(error.problem, 0, name).at(f"row {error.row} of a batch") from None
+        return batch
 
-def _checked(result: Batch, rows: int, form: Format) -> Batch:
-    """What a feature's steps returned, in the batch's format."""
-    if form == "arrow":
+    def _typed(self, key: object, result: Batch, nullable: bool, form: Format) -> Batch:
+        """Bring what a feature's steps returned to the batch's format, and to one type."""
+        if form != "arrow" and isinstance(result, np.ndarray | Ragged) and result.shape:
+            kind = result.dtype.kind
+            if kind == "O" or (
+                kind not in "US" and self.transforms.has_dtype(key, dtypes.name_of(result.dtype))
+            ):
+                return result
+            nullable = np.ma.isMA(result)
+        column = self.transforms.typed(key, as_column(result))
+        if form != "arrow":
+            return to_numpy(column, nullable)
         from tfrio.columns.to_arrow import to_arrow
 
-        result = to_arrow(from_any.to_column(result))
-    elif not isinstance(result, np.ndarray | Ragged) or not result.shape:
-        is_list = isinstance(result, list) and result
-        result = as_rows(result) if is_list else to_numpy(from_any.to_column(result))
-    if len(result) != rows:
-        raise RowError(
-            f"the transform must keep the number of rows, but made {len(result)} of {rows}"
-        )
-    return result
+        return to_arrow(column)
 
 
 def _windowed(rows: Batch, length: int | None) -> Batch:

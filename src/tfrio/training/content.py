@@ -1,25 +1,72 @@
 """Digests that tell a loader's files from others of the same sizes, wherever they are kept.
 
 Saved loader states hold these, so the bytes that go into each must never change.
+
+A set's shards are in the order of their commits, so a state need only name each set's last appended
+shard to leave out the later ones. It does so by a *mark*, which is the same in a copy of the files.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import json
+import posixpath
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from tfrio.parallel import thread_map
 from tfrio.reading.files import DataFile
+from tfrio.storage.sets import naming
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.tfrecord import inflate
 from tfrio.storage.tfrecord.shard import TAIL_BYTES
-from tfrio.training import appends
 
 _FILES_FOR_ENDS = 256
 _FILES_FOR_SAMPLES = 16
 _SAMPLE_BYTES = 1 << 16
 _GZIP_HEADER = 10  # holds the time of writing, which says nothing of the records
+
+
+def checksum(content: object) -> str:
+    """Make a short stand-in for JSON that two loaders must agree on."""
+    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
+
+
+def _appended_set(file: DataFile) -> tuple[str, str] | None:
+    """Return the folder and the name of an appended shard's set."""
+    shard = file.file.expected
+    if shard is None or naming.append_tag(shard.name) is None:
+        return None
+    return file.name[: -len(shard.name)], naming.appended_to(posixpath.basename(shard.name))
+
+
+def _mark(file: DataFile) -> str:
+    """Hash a shard. Its tag is not enough: one `append_id` gives sets of one name the same tag."""
+    shard = file.file.expected
+    assert shard is not None
+    return f"{zlib.crc32(f'{shard.name} {shard.fingerprint}'.encode(errors='replace')):08x}"
+
+
+def _by_set(files: Sequence[DataFile]) -> Iterator[list[tuple[DataFile, str | None]]]:
+    """Group consecutive files that were appended to one set, or not appended, with their marks."""
+    for key, group in itertools.groupby(files, _appended_set):
+        yield [(file, key and _mark(file)) for file in group]
+
+
+def latest_marks(files: Sequence[DataFile]) -> list[str]:
+    """Mark the last shard that was appended to each set."""
+    return sorted({mark for group in _by_set(files) if (mark := group[-1][1])})
+
+
+def files_up_to(files: Sequence[DataFile], marks: Container[object]) -> list[DataFile]:
+    """Return the files as they were when these were the latest marks."""
+    kept = []
+    for group in _by_set(files):
+        while group and group[-1][1] is not None and group[-1][1] not in marks:
+            group.pop()
+        kept += [file for file, _ in group]
+    return kept
 
 
 def _fingerprint(file: DataFile) -> bytes:
@@ -28,7 +75,7 @@ def _fingerprint(file: DataFile) -> bytes:
 
 
 def _end(file: DataFile) -> bytes:
-    """The last bytes, which are a checksum: of the last record, or of all if it is compressed."""
+    """Read the last bytes: the checksum of the last record, or of all if they are compressed."""
     if file.file.expected is not None:
         return bytes.fromhex(file.file.expected.tail)
     count = min(TAIL_BYTES, file.size)
@@ -37,7 +84,7 @@ def _end(file: DataFile) -> bytes:
 
 
 def _samples(file: DataFile) -> bytes:
-    """Bytes from the start, the middle and the end."""
+    """Read bytes from the start, the middle and the end."""
     starts = (0, (file.size - _SAMPLE_BYTES) // 2, file.size - _SAMPLE_BYTES)
     starts_inside = sorted({min(max(start, _GZIP_HEADER), file.size) for start in starts})
     with file.file.open() as source:
@@ -63,7 +110,7 @@ class Content:
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
-        """By name. "ends" is always there, so a state fits with or without the manifests."""
+        """The digests by name. "ends" is always there, so a state fits without the manifests."""
         ends = self._digest(_end, _FILES_FOR_ENDS)
         if all(file.file.expected is not None for file in self._files):
             return {"ends": ends, "records": self._digest(_fingerprint, len(self._files))}
@@ -71,9 +118,9 @@ class Content:
 
     @functools.cached_property
     def latest_appends(self) -> list[str]:
-        """Marks the last shard that was appended to each set."""
-        return sorted(appends.latest(self._files))
+        """The mark of the last shard that was appended to each set."""
+        return latest_marks(self._files)
 
     def differs(self, saved: Mapping[str, str]) -> bool:
-        """Whether a digest that both sides have shows these to be other files."""
+        """Tell whether a digest that both sides have shows these to be other files."""
         return any(self.digests.get(name, digest) != digest for name, digest in saved.items())

@@ -6,33 +6,41 @@ import copy
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from tfrio.errors import whole_number
 from tfrio.frameworks.labels import check_label, check_outputs, parse_label
 from tfrio.frameworks.outputs import Output
-from tfrio.reading.orders.runs import Plan
-from tfrio.schema.feature import Schema, schema_to_json
+from tfrio.reading.files import DataFile
+from tfrio.schema.feature import Schema
+from tfrio.storage.stores.base import parse_size
 from tfrio.system import require
 from tfrio.training import state
 from tfrio.training.batching import Batch, Format
-from tfrio.training.passes import Pass
+from tfrio.training.passes import Cursor, Pass, plan_at
 from tfrio.training.recipe import BatchOptions, Recipe
 from tfrio.training.signature import Signature, first_batches, signature_of
 from tfrio.training.sources import Source
-from tfrio.training.state import Cursor, State
+from tfrio.training.state import State
+from tfrio.training.streams import Plan
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
     from tfrio.frameworks.torch_dataset import TorchBatches
 
+_UNSTATED: Any = object()
+# For each dataset, by its first file: where the last finished pass with each set of options ended.
+_NEXT_EPOCHS: weakref.WeakKeyDictionary[DataFile, dict[str, int]] = weakref.WeakKeyDictionary()
+
 
 class LoaderOptions(BatchOptions, total=False):
     """The options of `Dataset.batches`, `Dataset.windows` and `Mixture.batches`."""
 
     shuffle: bool | Literal["global"]
+    shuffle_buffer: int | str | None
     seed: int | None
     epochs: int | None
     drop_remainder: bool
@@ -56,12 +64,13 @@ class Loader:
         batch_size: int,
         *,
         shuffle: bool | Literal["global"] = False,
-        seed: int | None = 0,
+        shuffle_buffer: int | str | None = None,
+        seed: int | None = _UNSTATED,
         epochs: int | None = 1,
         drop_remainder: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
-        even: bool = False,
+        even: bool = _UNSTATED,
         prefetch: int = 2,
         **options: Unpack[BatchOptions],
     ) -> None:
@@ -70,13 +79,21 @@ class Loader:
             raise TypeError(f"a loader has no option {unknown[0]!r}; it has {known}")
         if shuffle not in (True, False, "global"):
             raise TypeError(
-                f"shuffle must be True, False or 'global', not {shuffle!r}; it needs no size"
+                f"shuffle must be True, False or 'global', not {shuffle!r}; it needs no size, but "
+                "shuffle_buffer= sets its memory"
             )
+        if shuffle_buffer is not None:
+            if shuffle in (False, "global"):
+                raise ValueError(f"shuffle_buffer is for shuffle=True, not shuffle={shuffle!r}")
+            shuffle_buffer = parse_size("shuffle_buffer", shuffle_buffer)
         self._has_ranks, self._seed_is_ours = world_size is not None, seed is None
+        self._states_even, self._goes_on = even is not _UNSTATED and bool(even), seed is _UNSTATED
+        seed = 0 if self._goes_on else int.from_bytes(os.urandom(6)) if seed is None else seed
         self._plan = plan = Plan(
             batch_size=whole_number("batch_size", batch_size),
             shuffle="global" if shuffle == "global" else bool(shuffle),
-            seed=int.from_bytes(os.urandom(6)) if seed is None else whole_number("seed", seed, 0),
+            shuffle_buffer=shuffle_buffer,
+            seed=whole_number("seed", seed, 0),
             epochs=None if epochs is None else whole_number("epochs", epochs),
             drop_remainder=bool(drop_remainder),
             even=bool(even),
@@ -87,12 +104,28 @@ class Loader:
             raise ValueError(
                 f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}"
             )
+        if self._seed_is_ours and plan.shuffle == "global" and plan.world_size > 1:
+            raise ValueError(
+                "with seed=None each rank would draw a global order of its own, so records would "
+                "be repeated and missed; pass the same seed on every rank"
+            )
         self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
-        self._recipe = Recipe(source, plan, **options)
-        self._next = Cursor(0)  # where the next pass starts
-        self._next_recipe = self._recipe  # over fewer files, if a loaded state predates an append
+        self._recipe = Recipe(source, **options)
+        self._recipe.check(plan)
+        self._options = self._describe_options()
+        finished = _NEXT_EPOCHS.get(source.files[0], {}) if self._goes_on else {}
+        self._next = Cursor(finished.get(self._options, 0))  # where the next pass starts
         self._latest: Pass | None = None
         self._adapter: TorchBatches | None = None  # which holds the position, once there is one
+
+    def _describe_options(self) -> str:
+        """Word all that decides the order, so that a later loader can find this one's last pass."""
+        source = self._recipe.source
+        views = [
+            (id(each.files[0]), len(each.files), each.view.describe()) for each in source.views
+        ]
+        weights = getattr(source, "weights", None)
+        return repr([self._plan, source.window, views, weights, self._recipe.stages()])
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None, "_adapter": None}
@@ -110,7 +143,7 @@ class Loader:
         return Schema({name: output.feature for name, output in self._outputs().items()})
 
     def _outputs(self) -> dict[str, Output]:
-        """What each key of a batch holds."""
+        """Describe each key of a batch."""
         if not self._signature.is_flat:
             raise TypeError("the transform must return one dict of arrays here")
         return self._signature.outputs
@@ -119,72 +152,80 @@ class Loader:
     def _signature(self) -> Signature:
         return signature_of(self._recipe, self._plan.batch_size)
 
+    @property
+    def _origins(self) -> tuple[Any, ...]:
+        """Where the records come from, for a write of the batches."""
+        is_thinned = self._plan.shuffle or self._plan.parts > 1 or self._recipe.reorders
+        origins = (view.origin for view in self._recipe.source.views)
+        return tuple(origin.thinned() if is_thinned else origin for origin in origins)
+
     def __len__(self) -> int:
-        """The batches in a whole pass. Records are counted, once, if no manifest has done so."""
+        """Count the batches in a whole pass. Records are counted, once, if no manifest has them."""
         if self._plan.epochs is None:
             raise TypeError("a loader with epochs=None has no length")
-        steps = self._recipe.step_count(self._plan, may_read=True)
-        if steps is None:
-            raise TypeError("a loader that packs or mixes has no length")
+        if (steps := self._length(may_read=True)) is None:
+            raise TypeError("a loader that packs has no length, except under shuffle='global'")
         return steps
 
     def _known_length(self) -> int | None:
-        """The length, if nothing has to be read for it."""
-        return self._recipe.step_count(self._plan, may_read=False)
+        """Return the length, if nothing has to be read for it."""
+        return self._length(may_read=False)
+
+    def _length(self, may_read: bool) -> int | None:
+        # A pass that is under way has already moved `_next` on.
+        latest = self._latest
+        cursor = self._next if latest is None or latest.has_ended else latest.cursor
+        return self._recipe.step_count(plan_at(self._plan, Cursor(cursor.first_epoch)), may_read)
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._recipe.format)
 
     def _iterate(self, form: Format) -> Generator[Batch, None, None]:
-        current = Pass(self._next_recipe, self._plan, self._next)
-        self._next = Cursor(self._next.first_epoch + (self._plan.epochs or 1))
-        self._next_recipe, self._latest, self._adapter = self._recipe, current, None
-        return current.batches(form, self._threads, self._prefetch)
+        # Code that takes one batch from each new iterator must not get the same one for ever.
+        latest = self._latest
+        looks_again = latest is not None and latest.taken == 1 and self._plan.parts == 1
+        current = self._latest = Pass(self._recipe, self._plan, self._next)
+        self._adapter = None
+
+        def move_on(_: Pass) -> None:
+            """Count the pass, unless it is only a look at one batch, which ranks may not share."""
+            following = current.cursor.first_epoch + (self._plan.epochs or 1)
+            is_counted = current.has_ended or current.taken > 1 or looks_again
+            if is_counted and self._next is current.cursor:
+                self._next = Cursor(following)
+            if current.has_ended:
+                self._note_finished(following)
+
+        return current.batches(form, self._threads, self._prefetch, move_on)
+
+    def _note_finished(self, next_epoch: int) -> None:
+        """Make the dataset's next loader with these options start at this epoch."""
+        if self._goes_on:
+            _NEXT_EPOCHS.setdefault(self._recipe.source.files[0], {})[self._options] = next_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of this epoch."""
         self._next, self._latest = Cursor(whole_number("epoch", epoch, 0)), None
-        self._next_recipe = self._recipe
         if self._adapter is not None:
             self._adapter.set_epoch(epoch)
 
     @property
-    def _is_arithmetic(self) -> bool:
-        """Whether the position after any number of steps follows without reading."""
-        return self._recipe.is_arithmetic(self._plan)
+    def _is_job_wide(self) -> bool:
+        """Whether a state fits any rank, world size, batch size and number of workers."""
+        return self._recipe.is_job_wide(plan_at(self._plan, self._next))
+
+    @property
+    def _has_uneven_passes(self) -> bool:
+        """Whether the number of batches may differ from one pass to the next."""
+        return self._recipe.has_uneven_passes(self._plan)
 
     @property
     def _uses_own_seed(self) -> bool:
         """Whether the same options would give other batches in another process."""
         return self._seed_is_ours and self._recipe.uses_seed(self._plan)
 
-    def _identity(self, recipe: Recipe, for_worker: bool) -> dict[str, object]:
-        plan, source = self._plan, recipe.source
-        features = sorted(schema_to_json(source.schema), key=lambda entry: entry["name"])
-        found = {
-            "files": state.checksum([file.size for file in source.files]),
-            "batch_size": plan.batch_size,
-            **recipe.identity(),
-            # Windows are grouped by their decoded size.
-            "columns or types": source.window and state.checksum(features),
-            # Salvage reads whole files, in blocks of its own.
-            "on_corrupt": "skip" if any(file.skip_damage for file in source.files) else "raise",
-            "shuffle": plan.shuffle,
-            "rank": [plan.part, plan.parts],
-            "even": plan.evens and [plan.epochs, plan.drop_remainder],
-        }
-        if "view" in found:
-            # Two filter functions may look alike, and a global order is of one number of items.
-            count = self._is_arithmetic and recipe.step_count(Plan(shuffle="global"), may_read=True)
-            found["view"] = state.checksum([found["view"], count] if count else found["view"])
-        if plan.shuffle == "global" and (for_worker or not self._is_arithmetic):
-            found["workers"] = [plan.worker, plan.worker_count]
-        elif plan.shuffle == "global":
-            return {k: v for k, v in found.items() if k not in ("batch_size", "rank", "even")}
-        return found
-
     def state_dict(self, steps: int | None = None) -> State:
-        """The position after the last batch that was taken, as small JSON.
+        """Return the position after the last batch that was taken, as small JSON.
 
         Once a pass has run to its end, that is the start of the next one.
 
@@ -194,47 +235,37 @@ class Loader:
         """
         if self._adapter is not None and self._adapter._has_started:
             return self._adapter.state_dict(steps)
-        current = self._latest or Pass(self._next_recipe, self._plan, self._next)
-        if steps is None and current.has_ended:
-            current = Pass(self._next_recipe, self._plan, self._next)
-        taken = current.taken if steps is None else whole_number("steps", steps, 0)
-        recipe, cursor = current.recipe, current.cursor_after(taken)
-        position = cursor.position or recipe.stream(self._plan).start(cursor.first_epoch)
-        identity = self._identity(recipe, for_worker=self._plan.worker_count > 1)
-        return state.dump(cursor, position, self._plan.seed, identity, recipe.content)
+        current = self._latest
+        if current is None or (steps is None and current.has_ended):
+            current = Pass(self._recipe, self._plan, self._next)
+        return state.dump(
+            current, current.taken if steps is None else whole_number("steps", steps, 0)
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with the batches that would have come.
 
-        Shards that have been appended since the state was saved join the pass after that one.
+        The state may be that of any rank. Shards that have been appended since it was saved join
+        the next pass, or the next epoch of an endless one.
         """
-        plan, for_worker = self._plan, "workers" in state.saved_options(state_dict)
-        recipe = self._recipe.before_appends(state_dict.get("appends", ()))
-        identity, check = self._identity(recipe, for_worker), recipe.stream(plan).check
-        cursor, seed = state.load(state_dict, identity, recipe.content, check)
-        if self._recipe.uses_seed(plan) and not self._seed_is_ours and seed != plan.seed:
-            raise ValueError(f"the state is from a loader with the seed {seed}, not {plan.seed}")
-        done = (cursor.position or {}).get("epoch", 0) - cursor.first_epoch
-        if plan.epochs is not None and done >= plan.epochs:
-            raise ValueError(
-                f"the state is from a loader with other epochs: it is in epoch {done + 1} of its "
-                f"pass, and a pass of this loader has only epochs={plan.epochs}"
-            )
+        flags = self._states_even, self._seed_is_ours
+        cursor, seed = state.load(state_dict, self._recipe, self._plan, *flags)
         if self._adapter is not None:
             self._adapter.load_state_dict(dict(state_dict))
         self._next, self._latest = cursor, None
-        self._next_recipe = recipe if cursor.steps else self._recipe
         self._reseed(seed)
 
     def _reseed(self, seed: int) -> None:
         self._plan = dataclasses.replace(self._plan, seed=seed)
 
     def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Loader:
-        """A loader for one worker of this loader's rank, or else of the given one."""
+        """Make a loader for one worker of this loader's rank, or else of the given one."""
         divided, plan = copy.copy(self), self._plan
         if rank is not None and not self._has_ranks:
             plan = dataclasses.replace(plan, rank=rank[0], world_size=rank[1])
         divided._plan = dataclasses.replace(plan, worker=worker, worker_count=workers)
+        if divided._plan.world_size != self._plan.world_size:
+            self._recipe.check(divided._plan)
         divided._threads = max(1, self._threads // workers)
         return divided
 
@@ -259,7 +290,7 @@ class Loader:
         def batches() -> Iterator[Batch]:
             if self._next.steps and not is_endless:
                 check_resumed_pass(has_cardinality=known is not None)
-            if self._recipe.has_uneven_passes and not is_endless:
+            if self._has_uneven_passes and not is_endless:
                 check_uneven_passes()
             return self._iterate("buffers" if nesting is None else "numpy")
 
@@ -284,12 +315,12 @@ class Loader:
 
         self._refuse_arrow()
         names = parse_label(label)
-        if self._recipe.batcher.transforms.function is None:
+        if not self._recipe.batcher.transforms.function:
             check_outputs(self._signature.outputs, names)
         elif names is not None:  # otherwise the function may return whatever it likes
             for batch in first_batches(self._recipe, self._plan.batch_size, 1):
                 check_label(batch, names)
         # Whatever has to be counted is counted now, and not by every worker in every pass.
-        self._recipe.stream(self._for_worker(None, 0, 2)._plan)
+        self._recipe.stream(self._plan)
         self._adapter = TorchBatches(self, names)
         return self._adapter

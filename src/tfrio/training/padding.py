@@ -8,32 +8,31 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tfrio._core import packing, spans
-from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import SchemaError, whole_number
 from tfrio.frameworks.outputs import length_name
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema, unknown_names
+from tfrio.schema.feature import Feature, Schema, is_loose, unknown_names
 from tfrio.schema.ragged import Array, check_pad_value
 
 Pad: TypeAlias = Mapping[str, int | Literal["longest"]] | Literal["longest"] | None
 
 
 def varies(feature: Feature) -> bool:
-    """Whether a batch of the feature is a `Ragged`."""
+    """Tell whether a batch of the feature is a `Ragged`."""
     return not is_loose(feature) and (feature.sequence or None in (feature.shape or ()))
 
 
 def padded_names(pad: Pad) -> list[str]:
-    """The features that the option names."""
+    """List the features that the option names."""
     if not (isinstance(pad, Mapping | None) or (isinstance(pad, str) and pad == "longest")):
         raise TypeError(f"pad must be 'longest', or map features to lengths, not {pad!r}")
     return list(pad) if isinstance(pad, Mapping) else []
 
 
 def filler(given: object, name: str, feature: Feature) -> Column:
-    """One item of a feature's padding, from the `pad_value` option."""
+    """Make one item of a feature's padding, from the `pad_value` option."""
     value, dtype = given.get(name) if isinstance(given, Mapping) else given, str(feature.dtype)
     shape = feature.shape or ()
     inner = [size or 1 for size in (shape if feature.sequence else shape[1:])]
@@ -68,7 +67,7 @@ class Padding:
             self._values[name] = filler(value, name, schema[name]).values.flat[0]
 
     def padded(self, name: str, column: Column) -> tuple[Column, Column]:
-        """A batch's rows made dense, and their lengths."""
+        """Make a batch's rows dense. Also returns their lengths."""
         lists = column.as_lists().replace(valid=None)
         lengths: Array = np.diff(lists.splits[0])
         width, longest = self.widths[name], int(lengths.max(initial=0))
@@ -92,12 +91,12 @@ class Padding:
 
 
 def _filled(lists: Column, lengths: Array, width: int, value: object) -> Array:
-    """Lists of numbers as dense rows: they are packed, with a row for each."""
+    """Make lists of numbers dense, by packing each into a row of its own."""
     values, rows = np.ascontiguousarray(lists.values), np.arange(len(lists))
     padding = np.full(values.shape[1:], value, values.dtype).tobytes()
     whole = spans.spans_of_rows(values.reshape(1, -1))
     pieces = np.stack([np.zeros_like(rows), lists.splits[0][:-1], lengths, rows], axis=1)
-    data: Array = packing.fill_rows(whole, pieces, 0, len(rows), width, padding)
+    data: Array = packing.fill_rows(whole, pieces, len(rows), width, padding)
     return data.view(values.dtype).reshape(len(rows), width, *values.shape[1:])
 
 

@@ -1,20 +1,24 @@
-"""One pass over a loader: order, then decode, then stages, then batch, on a pool of threads."""
+"""One pass over a loader: order, then stages, then decode and batch, on a pool of threads."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Generator, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfrio.parallel import Workers, prefetched
-from tfrio.reading.orders.runs import Plan, Positions, Run, divided
-from tfrio.reading.orders.tasks import Task, tasks
+from tfrio.reading.in_order import Task, divided, tasks
 from tfrio.training.batching import Batch, Format
+from tfrio.training.items import join
+from tfrio.training.orders.global_order import GlobalOrder
 from tfrio.training.recipe import Recipe
-from tfrio.training.state import Cursor
+from tfrio.training.streams import Length, Plan, Position, Positions, Run, Stream
 
 _REMEMBERED_TASKS = 64
 # A task is limited in batches too, since each value in a batch is a Python object, and a transform
@@ -23,115 +27,175 @@ _MOST_VALUES = 8192
 _MOST_TRANSFORMED_ITEMS = 32
 
 
+class Cursor(NamedTuple):
+    """Where a pass over the loader has got to.
+
+    Attributes:
+        position: None at the start of the pass.
+        skip: Of the `steps` taken, those that come after `position`.
+        recipe: That of a resumed pass, which goes on with the files and layout that it had.
+        frozen_even: For a pass that 0.1 or 0.2 began, its `even`. Otherwise None.
+    """
+
+    first_epoch: int
+    position: Position | None = None
+    steps: int = 0
+    skip: int = 0
+    recipe: Recipe | None = None
+    frozen_even: bool | None = None
+
+
+def plan_at(plan: Plan, cursor: Cursor) -> Plan:
+    """Adapt a loader's plan to one pass."""
+    plan = dataclasses.replace(plan, first_epoch=cursor.first_epoch)
+    if cursor.frozen_even is None:
+        return plan
+    return dataclasses.replace(plan, even=cursor.frozen_even, is_frozen=True)
+
+
+class _Made(NamedTuple):
+    """A task's batches, where each starts among its items, and the position after any item."""
+
+    batches: list[Batch]
+    edges: Sequence[int]
+    positions: Positions
+
+
 class Pass:
-    """Yields the batches after `cursor`, and can tell the position after any of them.
+    """Yields the batches after `cursor`, and can tell the position after any number of them.
 
     Attributes:
         taken: The batches that the consumer has been given.
     """
 
     def __init__(self, recipe: Recipe, plan: Plan, cursor: Cursor) -> None:
-        self.recipe, self._plan, self.cursor = recipe, plan, cursor
+        self.recipe, self.plan, self.cursor = cursor.recipe or recipe, plan_at(plan, cursor), cursor
         self.taken, self.has_ended = 0, False
+        self._is_job_wide = self.recipe.is_job_wide(self.plan)
+        # A job-wide position counts the steps of the rank, of which a worker takes every nth.
+        self._stride = plan.worker_count if self._is_job_wide else 1
         # For the latest tasks: the batches before each, and the positions within it.
-        self._recent: collections.deque[tuple[int, Positions]]
+        self._recent: collections.deque[tuple[int, Sequence[int], Positions]]
         self._recent = collections.deque(maxlen=_REMEMBERED_TASKS)
 
-    @property
-    def _stride(self) -> int:
-        """A global order counts the steps of the rank, of which a worker takes every nth."""
-        return self._plan.worker_count if self.recipe.is_arithmetic(self._plan) else 1
+    @functools.cached_property
+    def stream(self) -> Stream:
+        """The items of the pass."""
+        return self.recipe.stream(self.plan)
 
     def cursor_after(self, steps: int) -> Cursor:
-        """Where the pass is after so many of its batches."""
-        first_epoch, position, before, skip = self.cursor
+        """Find where the pass is after so many of its batches, without reading any."""
+        cursor = self.cursor._replace(steps=self.cursor.steps + steps * self._stride)
         if not steps:
-            return self.cursor
-        total = before + steps * self._stride
-        if self.recipe.is_arithmetic(self._plan):
-            order = self.recipe.global_order(self._plan)
-            start = position or order.start(first_epoch)
-            return Cursor(first_epoch, order.after_steps(first_epoch, start, steps), total)
-        if steps > self.taken:
-            raise ValueError(f"steps={steps}, but this pass has given only {self.taken} batches")
-        for first, positions in reversed(self._recent.copy()):
+            return cursor
+        if self._is_job_wide and isinstance(order := self.stream, GlobalOrder):
+            return cursor._replace(
+                position=order.after_steps(cursor.position or order.start(), steps)
+            )
+        for first, edges, positions in reversed(self._recent.copy()):
             if first < steps:
-                return Cursor(
-                    first_epoch, positions((steps - first) * self._plan.batch_size), total
-                )
-        return Cursor(first_epoch, position, total, skip + steps)
+                done = min(steps - first, len(edges) - 1)
+                skip = steps - first - done
+                return cursor._replace(position=positions(edges[done]), skip=skip)
+        return cursor._replace(skip=cursor.skip + steps)
 
-    def batches(self, form: Format, threads: int, prefetch: int) -> Generator[Batch, None, None]:
-        """The batches. With `prefetch`, a thread keeps so many tasks' worth ready."""
+    def settled_position(self) -> Position:
+        """Find the position of the cursor's last step, by reading up to it if need be."""
+        position = self.cursor.position or self.stream.start()
+        if not self.cursor.skip:
+            return position
+        with Workers(1) as workers, contextlib.closing(self._runs(None, workers)) as runs:
+            return next((run.position(run.skipped) for run in runs), position)
+
+    def batches(
+        self, form: Format, threads: int, prefetch: int, told: Callable[[Pass], None] | None = None
+    ) -> Generator[Batch, None, None]:
+        """Yield the batches. With `prefetch`, a thread keeps so many tasks' worth ready.
+
+        Args:
+            told: Called before each of the first two batches is given, and at the end.
+        """
         made = self._made(form, threads)
         with contextlib.closing(prefetched(made, prefetch) if prefetch else made) as ready:
-            for positions, batches in ready:
-                self._recent.append((self.taken, positions))
+            for batches, edges, positions in ready:
+                self._recent.append((self.taken, edges, positions))
                 batches.reverse()
                 while batches:
                     self.taken += 1
+                    if self.taken <= 2 and told:
+                        told(self)
                     yield batches.pop()
         self.has_ended = True
+        if told:
+            told(self)
 
-    def _made(
-        self, form: Format, threads: int
-    ) -> Generator[tuple[Positions, list[Batch]], None, None]:
-        recipe, plan, cursor, size = self.recipe, self._plan, self.cursor, self._plan.batch_size
-        stream, batcher = recipe.stream(plan), recipe.batcher
+    def _steps_left(self) -> Length | None:
+        """Count the batches that are still to come, if ranks have to agree on that."""
+        if not self.plan.evens:
+            return None
+        if self._is_job_wide and isinstance(order := self.stream, GlobalOrder):
+            return order.length(position=self.cursor.position)
+        length = self.stream.length(may_read=True)
+        return length and length._replace(steps=length.steps - self.cursor.steps)
+
+    def _runs(self, left: Length | None, workers: Workers) -> Generator[Run, None, None]:
+        """Yield the items after the cursor."""
+        stream, position = self.stream, self.cursor.position
+        count = self.cursor.skip * self.plan.batch_size
+        if count and left == Length(1, splits_last=True):
+            count -= 1
+        if count and position in (None, stream.start()):
+            position, count = stream.seek(count)
+        runs = stream.runs(position or stream.start(), workers)
+        return _after(count, runs) if count else runs
+
+    def _made(self, form: Format, threads: int) -> Generator[_Made, None, None]:
+        plan, batcher, size = self.plan, self.recipe.batcher, self.plan.batch_size
         most = _MOST_VALUES // max(len(batcher.outputs), 1)
         if not batcher.transforms.is_light:
             most = min(most, _MOST_TRANSFORMED_ITEMS // size)
-        limit = None
-        if plan.evens and plan.shuffle != "global":  # where a longer share may have to stop short
-            limit = (recipe.step_count(plan, may_read=True) or 0) - cursor.steps
+        left = self._steps_left()
 
-        def numbered(source: Iterator[Task]) -> Iterator[tuple[int, Task]]:
+        def numbered(source: Iterator[Task[Run]]) -> Iterator[tuple[int, Task[Run]]]:
             first = 0
             for task in source:
                 yield first, task
                 first += task.length // size
 
-        def finish(each: tuple[int, Task]) -> tuple[Positions, list[Batch]]:
+        def finish(each: tuple[int, Task[Run]]) -> _Made:
             first, (runs, length, _) = each
-            if plan.drop_remainder and length % size:
-                length -= length % size
-                runs = divided(runs, length)[0]
-            if not length:
-                return Positions(runs), []
-            columns, place = (
-                stream.decoder.decode(runs),
-                functools.partial(stream.decoder.place, runs),
-            )
+            wanted = length - length % size if plan.drop_remainder else length
+            if left is not None:
+                wanted = min(wanted, max(left.steps - first, 0) * size)
+            edges = [*range(0, wanted, size), wanted]
+            if not wanted:
+                return _Made([], edges, Positions(runs))
+            if left and left.splits_last and wanted == (left.steps - 1 - first) * size:
+                edges.insert(-1, wanted - 1)
+            runs = runs if wanted == length else divided(runs, wanted)[0]
             rng_for = functools.partial(self._generator, first)
-            return Positions(runs), batcher.batches(columns, length, form, rng_for, place)
+            batches = batcher.batches(join([run.items for run in runs]), edges, form, rng_for)
+            return _Made(batches, edges, Positions(runs))
 
         with Workers(threads) as workers:
-            start = cursor.position or stream.start(cursor.first_epoch)
-            runs = stream.runs(cursor.first_epoch, start, workers)
-            if cursor.skip:
-                runs = _after(cursor.skip * size, runs)
-            source = tasks(runs, len(batcher.outputs), size, most)
-            finished = workers.map(finish, numbered(source), lambda each: each[1].nbytes)
-            with contextlib.closing(source), contextlib.closing(finished):
-                for positions, batches in finished:
-                    count = len(batches)
-                    yield positions, batches[:limit]
-                    if limit is not None and (limit := limit - count) <= 0:
-                        return
+            source = tasks(self._runs(left, workers), len(batcher.outputs), size, most)
+            work = numbered(source)
+            with contextlib.closing(source):
+                # The first batch decides the dtype of each function's results, so it is made alone.
+                if not batcher.transforms.is_light and batcher.transforms.has_functions:
+                    yield from map(finish, itertools.islice(work, 1))
+                yield from workers.map(finish, work, lambda each: each[1].nbytes)
 
     def _generator(self, first: int, number: int) -> np.random.Generator:
-        """For a batch's transforms. A resumed pass gives each batch the same one."""
-        plan, step = self._plan, self.cursor.steps + (first + number) * self._stride
-        if self.recipe.is_arithmetic(plan):
-            return np.random.default_rng(
-                [plan.seed, self.cursor.first_epoch, plan.rank, step + plan.worker]
-            )
-        return np.random.default_rng([plan.seed, self.cursor.first_epoch, plan.part, step])
+        """Make the generator for a batch's transforms. A resumed pass gives it the same one."""
+        plan, step = self.plan, self.cursor.steps + (first + number) * self._stride
+        where = (plan.rank, step + plan.worker) if self._is_job_wide else (plan.part, step)
+        return np.random.default_rng([plan.seed, plan.first_epoch, *where])
 
 
 def _after(count: int, runs: Generator[Run, None, None]) -> Generator[Run, None, None]:
     with contextlib.closing(runs):
         for run in runs:
-            if count < len(run.items):
-                yield run.slice(count)
-            count = max(count - len(run.items), 0)
+            if count < len(run):
+                yield run.after(count)
+            count = max(count - len(run), 0)

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-from collections.abc import Container, Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
 
 import numpy as np
 
-from tfrio.codec.decode import is_loose
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import may_be_null
-from tfrio.errors import SchemaError, one_of, warn, whole_number
+from tfrio.errors import SchemaError, one_of, whole_number
 from tfrio.frameworks.outputs import Output
 from tfrio.parallel import Workers
-from tfrio.reading.orders.runs import Plan, Stream
-from tfrio.schema.feature import Feature, Schema, unknown_names
+from tfrio.schema.feature import Feature, Schema, is_loose, unknown_names
 from tfrio.training.batching import Batcher
 from tfrio.training.content import Content
-from tfrio.training.orders.global_order import GlobalOrder
-from tfrio.training.padding import Pad, Padding, filler, padded_names
-from tfrio.training.sources import MixedSource, Needs, Source, ViewSource
+from tfrio.training.documents import Packer, label_names
+from tfrio.training.mixtures import MixedSource
+from tfrio.training.orders import lanes
+from tfrio.training.orders.global_order import check_seeks
+from tfrio.training.padding import Pad, Padding, filler, padded_names, varies
+from tfrio.training.sources import Needs, Source, ViewSource
 from tfrio.training.stages.bucketing import Bucketing
-from tfrio.training.stages.packing import BestFit, Concatenating, Documents, Packer, label_names
+from tfrio.training.stages.packing import BestFit, Concatenating
+from tfrio.training.streams import Plan, Stream
 from tfrio.training.transforming import Transform, Transforms
 
 _SAMPLE_ITEMS = 8
@@ -50,7 +52,6 @@ class Recipe:
     def __init__(
         self,
         source: Source,
-        plan: Plan,
         *,
         format: Literal["numpy", "arrow"] = "numpy",
         transform: Transform = None,
@@ -64,132 +65,211 @@ class Recipe:
     ) -> None:
         one_of("format", format, "numpy", "arrow")
         one_of("packing", packing, "concatenate", "best_fit")
-        _refuse_clashes(source, plan, pad, bucket_by, pack, packing)
-        source.check(plan)
+        _refuse_clashes(source, pad, bucket_by, pack, packing, truncate)
         self.format, self._bucket_by, self._packing = format, bucket_by, packing
+        self.keeps_whole = packing == "best_fit"
         staged = list(pack or filter(None, [bucket_by]))
         as_lists = [*padded_names(pad), *staged]
         known = Schema({name: output.feature for name, output in source.columns().items()})
         option = "pack" if pack else "bucket_by"
-        if missing := [name for name in staged if name not in known]:
-            raise unknown_names(option, missing, known)
-        for name in pad_value if isinstance(pad_value, Mapping) else ():
-            if name not in known:  # a warning, since earlier versions let it pass
-                warn(str(unknown_names("pad_value", [name], known)))
-        transforms = Transforms(transform, known, as_lists, source.reader.locate.storage_options)
+        valued = list(pad_value) if isinstance(pad_value, Mapping) else []
+        for own_option, names in (option, staged), ("pad_value", valued):
+            if missing := [name for name in names if name not in known]:
+                raise unknown_names(own_option, missing, known)
+        reshaped = as_lists
+        if isinstance(pad, str):  # a function may make lists of anything, but a window has a shape
+            reshaped = as_lists + [n for n in known if source.window is None or varies(known[n])]
+        targets = source.window.targets if source.window else ()
+        options = source.reader.locate.storage_options
+        transforms = Transforms(transform, known, reshaped, targets, options)
         transforms.refuse_random(option, staged)
         # A transform may need the single value that it is given to stay one.
-        lists = [n for n in as_lists if n in source.schema and n not in transforms.early]
-        takes_objects = format == "numpy" and not (transforms.early or staged)
+        singles = [n for n in transforms.early if not (known[n].shape or known[n].sequence)]
+        lists = [n for n in as_lists if n in source.schema and n not in singles]
         as_bytes = list(known if format == "arrow" else transforms.early)
-        self.source = source.given(Needs(lists, takes_objects, bool(transforms.early), as_bytes))
+        needs = Needs(lists, bool(transforms.early), as_bytes)
+        self.source = source.with_views([view.given(needs) for view in source.views])
         self.content = Content(self.source.files)
 
         columns = self.source.columns()
-        changed = [n for n in transforms.early if n in as_lists or isinstance(pad, str)]
-        columns |= self._transformed(columns, changed, transforms)
+        columns |= self._transformed(
+            columns, [n for n in transforms.early if n in reshaped], transforms
+        )
         for name in staged:
             _check_is_list(option, name, columns[name].feature)
         self._packer = None
         if pack:
-            longest = _pack_width(pack) if packing == "best_fit" else None
             fillers = {name: filler(pad_value, name, columns[name].feature) for name in pack}
-            self._packer = Packer(fillers, _pack_width(pack), longest, truncate)
-            columns = _packed_columns(fillers, self._packer.width)
+            width = _pack_width(pack)
+            self._packer = Packer(fillers, width, self.keeps_whole, truncate, transforms)
+            columns = _packed_columns(fillers, columns, width)
             if missing := [n for n in (*transforms.early, *transforms.late) if n not in columns]:
                 raise SchemaError(f"transform names {missing[0]!r}, which pack leaves out")
         self.schema = Schema({name: output.feature for name, output in columns.items()})
         padding = Padding(self.schema, pad, pad_value, pad_multiple, truncate)
-        self.batcher = Batcher(columns, plan.batch_size, padding, transforms, bool(pack))
+        self.batcher = Batcher(columns, padding, transforms, bool(pack))
+        self._latest: tuple[Plan, Stream] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_latest": None}
 
     def _transformed(
         self, columns: Mapping[str, Output], names: Sequence[str], transforms: Transforms
     ) -> dict[str, Output]:
-        """What these features are after their early steps, judged by the first few items."""
+        """Describe these features after their early steps, judged by the first few items."""
         if not names:
             return {}
-        stream = self.source.stream(Plan(), None)
-        with contextlib.closing(stream.runs(0, stream.start(0), Workers(1))) as runs:
+        stream = self.sample_source.stream(Plan())
+        with contextlib.closing(stream.runs(stream.start(), Workers(1))) as runs:
             first = next(runs, None)
         if first is None:
             raise ValueError("there are no records to transform")
-        sample = [first.slice(0, _SAMPLE_ITEMS)]
-        place, found = functools.partial(stream.decoder.place, sample), {}
-        for name, column in stream.decoder.decode(sample).items():
+        sample, found = first.items.slice(0, _SAMPLE_ITEMS), {}
+        for name, column in sample.decode().items():
             if name in names:
-                result = transforms.apply_early(name, column, np.random.default_rng(0), place)
-                found[name] = columns[name]._replace(
-                    feature=_feature(result, columns[name].feature)
+                result = transforms.apply_early(
+                    name, column, np.random.default_rng(0), sample.place
                 )
+                feature = _feature(result, columns[name].feature)
+                found[name] = columns[name]._replace(feature=feature)
         return found
 
-    def without_functions(self) -> Recipe:
-        """The recipe for NumPy batches as the late transforms get them."""
+    @property
+    def sample_source(self) -> Source:
+        """A source with the same types, whose first items can be had without counting any."""
+        return self.source.for_sample() if isinstance(self.source, MixedSource) else self.source
+
+    def for_sample(self, runs_functions: bool) -> Recipe:
+        """Make a recipe for a look at the first batches: whole, or as the late steps get them."""
         plain = copy.copy(self)
-        plain.format, plain.batcher = "numpy", copy.copy(self.batcher)
-        plain.batcher.transforms = self.batcher.transforms.early_only()
+        plain.source = self.sample_source
+        if not runs_functions:
+            plain.format, plain.batcher = "numpy", copy.copy(self.batcher)
+            plain.batcher.transforms = self.batcher.transforms.early_only()
         return plain
 
-    def before_appends(self, marks: Container[object]) -> Recipe:
-        """The recipe without the files that were appended after these marks."""
-        source = self.source.before_appends(marks)
-        if len(source.files) == len(self.source.files):
-            return self
-        earlier = copy.copy(self)
-        earlier.source, earlier.content = source, Content(source.files)
-        return earlier
+    def with_views(self, views: Sequence[ViewSource]) -> Recipe:
+        """Make the same recipe for changed views."""
+        changed = copy.copy(self)
+        changed.source = self.source.with_views(views)
+        if len(changed.source.files) != len(self.source.files):
+            changed.content = Content(changed.source.files)
+        return changed
 
     @property
-    def has_uneven_passes(self) -> bool:
-        """Whether the number of batches in a pass may depend on its epoch."""
-        return self._packing == "best_fit" or isinstance(self.source, MixedSource)
+    def mixes(self) -> bool:
+        """Whether the source is a mixture."""
+        return isinstance(self.source, MixedSource)
 
-    def is_arithmetic(self, plan: Plan) -> bool:
-        """Whether the position after any number of steps follows without reading."""
-        has_stages = self._packer or self._bucket_by or isinstance(self.source, MixedSource)
-        return plan.shuffle == "global" and not has_stages
+    @property
+    def reorders(self) -> bool:
+        """Whether records that were neighbours come apart, even without a shuffle."""
+        return self.mixes or self.keeps_whole or self._bucket_by is not None
 
-    def global_order(self, plan: Plan) -> GlobalOrder:
-        """The order of a plan that `is_arithmetic`."""
-        assert isinstance(self.source, ViewSource)
-        order = self.source.order(plan)
-        assert isinstance(order, GlobalOrder)
-        return order
+    def stages(self) -> dict[str, object]:
+        """Describe the stages, for a saved state."""
+        if self._packer is not None:
+            return {"pack": [list(self._packer.names), self._packer.width, self._packing]}
+        return {} if self._bucket_by is None else {"bucket_by": self._bucket_by}
+
+    def is_numbered(self, plan: Plan) -> bool:
+        """Tell whether the whole job's items form one sequence, which is dealt out in rounds."""
+        has_stages = self.mixes or self._packer is not None
+        if plan.is_frozen:
+            return plan.shuffle == "global" and not has_stages
+        return plan.shuffle == "global" or (has_stages and plan.evens and not plan.shuffle)
+
+    def is_job_wide(self, plan: Plan) -> bool:
+        """Tell whether a position is an offset that fits any rank, world size and batch size."""
+        return plan.shuffle == "global" and self.is_numbered(plan) and self._bucket_by is None
+
+    def has_uneven_passes(self, plan: Plan) -> bool:
+        """Tell whether the number of batches in a pass may depend on its epoch."""
+        is_weighted = isinstance(self.source, MixedSource) and bool(self.source.weights)
+        streams_tokens = self._packer is not None and not self.is_numbered(plan)
+        has_own_share = plan.world_size > 1 and not plan.even and plan.shuffle != "global"
+        has_own_share &= plan.shuffle is True or is_weighted
+        return self.keeps_whole or (is_weighted and streams_tokens) or has_own_share
+
+    def order_uses_seed(self, plan: Plan) -> bool:
+        """Tell whether another seed would give other items, or the same in another order."""
+        return bool(plan.shuffle) or self.mixes
 
     def uses_seed(self, plan: Plan) -> bool:
-        """Whether another seed would give other batches."""
-        is_random = self.batcher.transforms.is_random or isinstance(self.source, MixedSource)
-        return bool(plan.shuffle) or is_random
+        """Tell whether another seed would give other batches."""
+        return self.order_uses_seed(plan) or self.batcher.transforms.is_random
 
-    def identity(self) -> dict[str, object]:
-        """What a saved state must agree on."""
-        found = self.source.identity()
-        if self._packer is not None:
-            found["pack"] = [list(self._packer.names), self._packer.width, self._packing]
-        return found if self._bucket_by is None else found | {"bucket_by": self._bucket_by}
+    def check(self, plan: Plan) -> None:
+        """Raise if some item would not come exactly once, or would come too slowly."""
+        source, has_stages = self.source, self.mixes or self._packer is not None
+        ways_out = (
+            "pass epochs=None and stop after a set number of steps, or even=False if the ranks "
+            "need not take equal steps"
+        )
+        if plan.evens and has_stages and plan.shuffle is True:
+            raise ValueError(
+                "under shuffle=True, the steps of a loader that packs or mixes cannot be counted, "
+                f"so the ranks might wait for each other for ever; {ways_out}. "
+                "shuffle='global' can count them"
+            )
+        is_weighted = isinstance(source, MixedSource) and bool(source.weights)
+        if plan.shuffle == "global":
+            for view in source.views:
+                check_seeks(view.reader)
+        elif plan.evens or (self.mixes and not (is_weighted and plan.epochs is None)):
+            packs = self._packer is not None and (plan.evens or is_weighted)
+            nbytes = sum(view.bytes_to_count(packs) for view in source.views)
+            if nbytes > lanes.LARGEST_DOWNLOAD:
+                cure = "pass weights= to mix, and epochs=None" if self.mixes else ways_out
+                raise ValueError(
+                    f"counting the loader's steps would download {nbytes / 2**30:,.1f} GiB; {cure}"
+                )
+        if plan.shuffle_buffer is not None:
+            largest = max(source.files, key=lambda file: file.size)
+            nbytes = int(plan.batch_size * largest.first_record_bytes()) if largest.size else 0
+            if plan.shuffle_buffer < nbytes:
+                raise ValueError(
+                    f"shuffle_buffer is {plan.shuffle_buffer:,} bytes, but one batch takes about "
+                    f"{nbytes:,}; give it room for many batches, as in shuffle_buffer='1GB'"
+                )
 
     def stream(self, plan: Plan) -> Stream:
-        """One consumer's order, with the stages after it."""
-        packer, transforms = self._packer, self.batcher.transforms
-        if packer is not None:
-            decode = functools.partial(transforms.decode, packer.names)
-            documents = self.source.stream(plan, lambda own: Documents(own, packer, decode, plan))
-            return (BestFit if self._packing == "best_fit" else Concatenating)(documents, packer)
-        stream = self.source.stream(plan, None)
+        """Put one consumer's order and stages together."""
+        latest, packer = self._latest, self._packer
+        if latest is not None and latest[0] == plan:  # it may have worked out where its rows lie
+            return latest[1]
+        stream: Stream
+        if self.is_numbered(plan):
+            stream = self.source.global_order(plan, packer)
+        else:
+            stream = self.source.stream(plan, packer)
+            if packer is not None:
+                stream = (BestFit if self.keeps_whole else Concatenating)(stream, packer)
         if self._bucket_by is not None:
-            return Bucketing(stream, functools.partial(transforms.decode, (self._bucket_by,)), plan)
+            stream = Bucketing(stream, self._bucket_by, self.batcher.transforms, plan)
+        self._latest = plan, stream
         return stream
 
     def step_count(self, plan: Plan, may_read: bool) -> int | None:
-        """One consumer's batches in a pass. None if that is unknown until the pass is made."""
-        if plan.epochs is None or self._packer is not None:
+        """Count one consumer's batches in a pass. None if that is not known until it is made."""
+        is_numbered, packer = self.is_numbered(plan), self._packer
+        if plan.epochs is None or (packer is not None and not is_numbered):
             return None
-        return self.source.step_count(plan, may_read)
+        for view in () if may_read else self.source.views:
+            if not view.is_counted(packer):
+                return None
+        length = self.stream(plan).length(may_read)
+        return length and length.steps
 
 
 def _refuse_clashes(
-    source: Source, plan: Plan, pad: Pad, bucket_by: object, pack: object, packing: str
+    source: Source, pad: Pad, bucket_by: object, pack: object, packing: str, truncate: object
 ) -> None:
+    if not isinstance(truncate, bool | np.bool_):
+        raise TypeError(
+            f"truncate must be True or False, not {truncate!r}. It keeps a row's first values; "
+            "to keep the last three, transform the feature by lambda rows: [r[-3:] for r in rows]"
+        )
     if not isinstance(bucket_by, str | None):
         raise TypeError(f"bucket_by must be one feature's name, not {bucket_by!r}")
     if pack is not None and not (isinstance(pack, Mapping) and pack):
@@ -200,11 +280,6 @@ def _refuse_clashes(
         raise ValueError(f"packing={packing!r} needs pack=, which says what to pack")
     if pack and (pad or bucket_by is not None):
         raise ValueError("pack makes rows of one length, so pad and bucket_by do not go with it")
-    if pack and plan.even and plan.epochs is not None:
-        raise ValueError(
-            "the number of packed rows is not known beforehand, so even=True cannot give the ranks "
-            "equal steps; pass epochs=None, and stop after a set number"
-        )
 
 
 def _check_is_list(option: str, name: str, feature: Feature) -> None:
@@ -225,11 +300,15 @@ def _pack_width(pack: Mapping[str, int]) -> int:
     return widths.pop()
 
 
-def _packed_columns(fillers: Mapping[str, Column], width: int) -> dict[str, Output]:
+def _packed_columns(
+    fillers: Mapping[str, Column], before: Mapping[str, Output], width: int
+) -> dict[str, Output]:
     columns = {}
     for name, item in fillers.items():
         encoding = "raw" if item.values.dtype.kind == "c" else None
-        columns[name] = Output(Feature(item.dtype, (width, *item.shape), encoding=encoding))
+        feature = Feature(item.dtype, (width, *item.shape), encoding=encoding)
+        vocabulary = before[name].feature.vocabulary
+        columns[name] = Output(dataclasses.replace(feature, vocabulary=vocabulary))
         for key in label_names(name):
             if key in fillers:
                 raise SchemaError(f"packing {name!r} gives {key!r}, which is packed too")

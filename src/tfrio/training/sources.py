@@ -1,108 +1,170 @@
-"""What a loader reads: the records or windows of a view, or a mixture of views."""
+"""What a loader reads: the records or windows of a view. `mixtures.py` has several views."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
+import abc
+import copy
 import functools
-from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+from tfrio.errors import whole_number
 from tfrio.frameworks.outputs import Output
-from tfrio.parallel import Workers
+from tfrio.reading.decoder import Decoder
 from tfrio.reading.files import DataFile
-from tfrio.reading.orders.filtering import Filtering
-from tfrio.reading.orders.items import Numbered, Records
-from tfrio.reading.orders.runs import Plan, Stream
-from tfrio.reading.orders.segments import NumberedSegments, Segments
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
 from tfrio.schema.feature import Feature, Schema
-from tfrio.training import appends
-from tfrio.training.orders.global_order import GlobalOrder, check_seeks
-from tfrio.training.orders.streaming import StreamingOrder
+from tfrio.schema.ragged import Array
+from tfrio.training import content
+from tfrio.training.documents import Packer
+from tfrio.training.frozen import FrozenOrder
+from tfrio.training.items import ItemKind, Numbered
+from tfrio.training.orders import lanes, packed
+from tfrio.training.orders.global_order import SMALLEST_SLOW_RECORD, GlobalOrder
+from tfrio.training.orders.lanes import FileLanes, Lanes, Layout, NumberedLanes
+from tfrio.training.orders.sequences import ENDLESS, Epochs, ItemSequence
+from tfrio.training.orders.streaming import InOrder, Shuffled
 from tfrio.training.orders.window_shapes import WindowShape
-from tfrio.training.orders.windows import Compacting, Windows, WindowsAlong, scattered
-from tfrio.training.stages.mixing import MixedDecoder, Mixing
-from tfrio.training.stages.packing import Documents
+from tfrio.training.orders.windows import Windows, WindowsAlong, scattered
+from tfrio.training.stages.filtering import Filtering
+from tfrio.training.stages.packing import Decoding
+from tfrio.training.streams import Plan, Stream
 
 
 class Needs(NamedTuple):
     """What a loader's other options ask of its source."""
 
     any_length: Sequence[str] = ()  # features whose length must not be guessed from a sample
-    takes_objects: bool = False  # nothing looks at the bytes of a value before the user does
     names_records: bool = False  # an error after decoding may have to name its record
     as_bytes: Sequence[str] = ()  # features whose strings the user never gets as objects
 
 
-class Source(Protocol):
-    """It remembers what it has counted."""
+class Source(abc.ABC):
+    """One view, or a mixture of several. It remembers what it has counted.
+
+    Attributes:
+        reader: The first view's, which gives the number of threads and the storage options.
+    """
 
     schema: Schema
-    reader: Reader  # the first, which gives the number of threads and the storage options
+    reader: Reader
     files: Sequence[DataFile]
-    window: WindowShape | None
+    window: WindowShape | None = None
 
-    def given(self, needs: Needs) -> Source:
-        """This source, set up for a loader."""
+    @property
+    @abc.abstractmethod
+    def views(self) -> Sequence[ViewSource]:
+        """The sources that are single views."""
 
-    def before_appends(self, marks: Container[object]) -> Source:
-        """This source without the files that were appended after these marks."""
+    @abc.abstractmethod
+    def with_views(self, views: Sequence[ViewSource]) -> Self:
+        """Make the same source out of changed views."""
 
+    @abc.abstractmethod
     def columns(self) -> dict[str, Output]:
-        """What each decoded column holds."""
+        """Describe each decoded column."""
 
-    def identity(self) -> dict[str, object]:
-        """What a saved state must agree on, beyond the files. "windows" is always there."""
+    @abc.abstractmethod
+    def stream(self, plan: Plan, packer: Packer | None = None) -> Stream:
+        """Stream one consumer's items, or their documents if there is a `packer`."""
 
-    def check(self, plan: Plan) -> None:
-        """Raise if some item would not come exactly once, or would come too slowly."""
+    @abc.abstractmethod
+    def sequence(self, plan: Plan, packer: Packer | None = None) -> ItemSequence:
+        """Number the whole job's items, or its packed rows if there is a `packer`."""
 
-    def stream(self, plan: Plan, documents: Callable[[Stream], Documents] | None) -> Stream:
-        """One consumer's items; or, given that stage, its documents."""
+    def global_order(self, plan: Plan, packer: Packer | None = None) -> GlobalOrder:
+        """Deal out the whole job's sequence."""
 
-    def step_count(self, plan: Plan, may_read: bool) -> int | None:
-        """The batches in a pass, if that is known or `may_read` allows finding it out."""
+        def prepare(count: int) -> None:
+            problem = self.views[0].kind.explain_nothing()
+            if not count and (problem or plan.epochs is None):
+                what = "tokens" if packer else "records"
+                raise ValueError(problem or f"there are no {what} to repeat for ever")
+            for reader in (view.reader for view in self.views if plan.shuffle == "global"):
+                is_cached = any(file.cached for file in reader.files)
+                if is_cached and reader.record_bytes < SMALLEST_SLOW_RECORD:
+                    reader.each_file(DataFile.download)
+
+        return GlobalOrder(self.sequence(plan, packer), plan, prepare)
 
 
-class ViewSource:
-    """The records of a view, or windows over them."""
+def sequence_of(
+    eras: Sequence[tuple[int, Numbered, Array | None]],
+    plan: Plan,
+    packer: Packer | None,
+    record_bytes: float,
+    quota: int | None = None,
+) -> ItemSequence:
+    """Lay numbered records end to end for a pass, and pack them if asked.
+
+    Args:
+        eras: Each set of records with its last epoch, and with their lengths if they are packed.
+        quota: What a mixture takes of them in each of its own epochs, if not just all: tokens if
+            they are concatenated, and otherwise records.
+    """
+    (_, first, lengths), epoch, start = eras[0], plan.first_epoch, 0
+    by_tokens = packer is not None and lengths is not None and not packer.keeps_whole
+    total = int(lengths.sum(dtype="i8")) if by_tokens and lengths is not None else first.count
+    if quota is not None:
+        epoch, start = divmod(plan.first_epoch * quota, total)
+    count = ENDLESS if plan.epochs is None else plan.epochs * (quota or total)
+    seed = plan.seed if plan.shuffle else None
+    if packer is None:
+        return Epochs([era[:2] for era in eras], seed, epoch, start, count, record_bytes)
+    documents = [(last, packed.NumberedDocuments(items, packer)) for last, items, _ in eras]
+    endless = Epochs(documents, seed, epoch, 0, ENDLESS, record_bytes)
+    kind = packed.Concatenated if by_tokens else packed.BestFitted
+    tables = [table for last, _, table in eras if last >= epoch and table is not None]
+    return kind(endless, tables, packer, start, count)
+
+
+class ViewSource(Source):
+    """The records of a view, or windows over them.
+
+    Args:
+        origin: The dataset's, which is passed on for a write of the loader's batches.
+    """
 
     def __init__(
-        self, view: View, window: WindowShape | None = None, needs: Needs | None = None
+        self,
+        view: View,
+        window: WindowShape | None,
+        origin: Any,
+        needs: Needs | None = None,
     ) -> None:
-        self._view, self.window, self.reader, self.files = (
-            view,
-            window,
-            view.reader,
-            view.reader.files,
-        )
+        self.view, self.window, self.origin = view, window, origin
+        self.reader, self.files = view.reader, view.reader.files
         self._needs = needs = needs or Needs()
         along = window.along if window else ()
-        self._fields = fields = self.reader.fields.with_any_length([*needs.any_length, *along])
-        self.schema = fields.schema
+        decoder: Decoder = view.decoder
+        if view.is_stored:
+            decoder = self.reader.fields.with_any_length([*needs.any_length, *along])
+        self.schema, self.kind = decoder.schema, ItemKind(decoder)
         if window is not None:
             kind = WindowsAlong if along else Windows
-            self._kind: Records = kind(fields, window, needs.names_records, needs.as_bytes)
-        else:
-            large = fields.plain_bytes if needs.takes_objects and not view.filters else ()
-            self._kind = Records(fields, tuple(name.encode(errors="replace") for name in large))
-        self._counted_steps: dict[Plan, int] = {}
+            self.kind = kind(decoder, window, needs.names_records, needs.as_bytes)
+        self._layout: Layout | None = None
+        self._lanes: dict[object, Lanes] = {}
+        self._lengths: Array | None = None
+        # For an endless pass: the view before each append, and the last epoch that reads it so.
+        self.earlier: list[tuple[int, ViewSource]] = []
+
+    @property
+    def views(self) -> Sequence[ViewSource]:
+        """Just this one."""
+        return [self]
+
+    def with_views(self, views: Sequence[ViewSource]) -> ViewSource:
+        """Return the one view."""
+        return views[0]
 
     def given(self, needs: Needs) -> ViewSource:
-        """See `Source`."""
-        return ViewSource(self._view, self.window, needs)
-
-    def before_appends(self, marks: Container[object]) -> ViewSource:
-        """See `Source`."""
-        files = appends.up_to(self.files, marks)
-        if len(files) in (0, len(self.files)):
-            return self
-        return ViewSource(_over(self._view, self.reader.of_files(files)), self.window, self._needs)
+        """Set the view up for a loader."""
+        return ViewSource(self.view, self.window, self.origin, needs)
 
     def columns(self) -> dict[str, Output]:
-        """See `Source`."""
+        """Describe the features, or the members and targets of windows."""
         if self.window is None:
             return {name: Output(feature) for name, feature in self.schema.items()}
         found = {}
@@ -114,137 +176,132 @@ class ViewSource:
             found[key] = Output(feature, None if steps is None else len(steps))
         return found
 
-    def identity(self) -> dict[str, object]:
-        """See `Source`."""
-        found: dict[str, object] = {"windows": self._kind.identity()}
-        if self.window is not None and not self.window.is_released:
-            found["constants"] = list(self.window.constants)
-        return found if self._view.is_whole else found | {"view": self._view.describe()}
+    # Saved states
 
-    def check(self, plan: Plan) -> None:
-        """See `Source`."""
-        if plan.shuffle == "global":
-            check_seeks(self.reader)
+    def before_appends(self, marks: Container[object]) -> ViewSource:
+        """Leave out the files that were appended after these marks."""
+        files = content.files_up_to(self.files, marks)
+        if len(files) in (0, len(self.files)):
+            return self
+        view = self.view.over(self.reader.of_files(files))
+        return ViewSource(view, self.window, self.origin, self._needs)
+
+    def at(self, epoch: int) -> ViewSource:
+        """Return the view as an epoch of the pass reads it."""
+        return next((view for last, view in self.earlier if epoch <= last), self)
+
+    def saved(self) -> dict[str, object]:
+        """Describe what a state must keep for its pass to go on as it began."""
+        earlier = [[last, content.latest_marks(view.files)] for last, view in self.earlier]
+        return {"layout": self._layout and list(map(int, self._layout)), "earlier": earlier}
+
+    def restored(self, saved: Mapping[str, Any]) -> ViewSource:
+        """Invert `saved`. Raises KeyError, TypeError or ValueError if it is malformed."""
+        restored = copy.copy(self)
+        restored.earlier = [
+            (whole_number("an epoch", last, 0), self.before_appends(list(marks)))
+            for last, marks in saved["earlier"]
+        ]
+        if saved["layout"] is not None:
+            *flags, expansion = saved["layout"]
+            restored._layout = Layout(*map(bool, flags))._replace(
+                expansion=whole_number("expansion", expansion)
+            )
+        return restored
+
+    # Counting
 
     @functools.cached_property
-    def _numbered(self) -> Numbered:
-        return self._kind.numbered(self._view)
+    def numbered(self) -> Numbered:
+        """The view's items, counted."""
+        return self.kind.numbered(self.view)
 
-    @functools.cached_property
-    def _unfiltered(self) -> Segments:
-        return self._view.segments(self._kind)
+    def is_counted(self, packer: Packer | None) -> bool:
+        """Tell whether the items can be counted without reading any records."""
+        if packer is not None:
+            return self._lengths is not None
+        if "numbered" in vars(self) or (self.view.is_counted and self.kind.counts_by_records):
+            return True
+        return self.view.is_whole and any(each.is_counted for each in self._lanes.values())
+
+    def lengths(self, packer: Packer | None) -> Array | None:
+        """Count the tokens in each record, once, if they are packed."""
+        if self._lengths is None and packer is not None:
+            self._lengths = packed.document_lengths(self.view, self.kind, packer)
+        return self._lengths
+
+    def bytes_to_count(self, reads_values: bool) -> int:
+        """Add up what would have to be downloaded to count the items."""
+        remote = [file for file in self.files if file.file.is_remote]
+        if reads_values or self.view.filters or not self.kind.counts_by_records:
+            return sum(file.size for file in remote)
+        unknown = [file for file in remote if file.listed_count is None]
+        if (total := sum(file.size for file in unknown)) <= lanes.LARGEST_DOWNLOAD:
+            return total
+        return sum(file.size for file in unknown if file.saved_index() is None)
+
+    # Orders
 
     def _filters_late(self, plan: Plan) -> bool:
-        """Whether the filters run as a stage. Otherwise they cost a pass beforehand."""
-        needs_numbers = self.window is not None or plan.evens or plan.shuffle == "global"
-        return bool(self._view.filters) and not needs_numbers
+        """Tell whether the filters can run as a stage. Otherwise they cost a pass beforehand."""
+        return bool(self.view.filters) and self.window is None and not plan.evens
 
-    def order(self, plan: Plan) -> GlobalOrder | StreamingOrder:
-        """One consumer's items, before any stage."""
-        if plan.shuffle == "global":
-            return GlobalOrder(self.reader, self._kind, scattered(self._numbered), plan)
-        if self._view.is_whole or self._filters_late(plan):
-            return StreamingOrder(self._unfiltered, plan)
-        return StreamingOrder(NumberedSegments(self.reader, self._kind, self._numbered), plan)
-
-    def stream(self, plan: Plan, documents: Callable[[Stream], Documents] | None = None) -> Stream:
-        """See `Source`."""
-        stream: Stream = self.order(plan)
-        if self._filters_late(plan):
-            stream = Filtering(stream, self._view.filters, self._fields, plan)
-        if self.window is not None:
-            stream = Compacting(stream)
-        return stream if documents is None else documents(stream)
-
-    def step_count(self, plan: Plan, may_read: bool) -> int | None:
-        """See `Source`."""
-        is_numbered = "_numbered" in vars(self) or self._kind.counts_by_records
-        streams_files = self._view.is_whole and plan.shuffle != "global"
-        if not (may_read or streams_files or (self._view.is_counted and is_numbered)):
-            return None
-        if not self._filters_late(plan):
-            return self.order(plan).step_count(may_read)
-        if plan.parts == 1:
-            return plan.steps_for(self._view.count())
-        if may_read and plan not in self._counted_steps:
-            stream = self.stream(dataclasses.replace(plan, epochs=1))
-            with Workers(self.reader.workers) as workers:
-                runs = stream.runs(0, stream.start(0), workers)
-                with contextlib.closing(runs):
-                    self._counted_steps[plan] = plan.steps_for(sum(len(r.items) for r in runs))
-        return self._counted_steps.get(plan)
-
-
-def _over(view: View, reader: Reader) -> View:
-    """The same choice of records, made from another reader's."""
-    selection = view.selection and (_over(view.selection[0], reader), view.selection[1])
-    return View(reader, selection, view.filters)
-
-
-class MixedSource:
-    """Several views, whose features have been found to agree.
-
-    Args:
-        labels: Each one's number among the datasets that the user gave.
-        merge: Gives the schema of sources' records together.
-    """
-
-    window: WindowShape | None = None
-
-    def __init__(
-        self,
-        sources: Sequence[ViewSource],
-        weights: Sequence[float],
-        labels: Sequence[int],
-        source_column: str | None,
-        merge: Callable[[Sequence[Schema]], Schema],
-    ) -> None:
-        self._sources, self._weights, self._labels = sources, weights, labels
-        self._source_column, self._merge = source_column, merge
-        self.reader = sources[0].reader
-        self.files: Sequence[DataFile] = [file for source in sources for file in source.files]
-        extra = {} if source_column is None else {source_column: Feature("int64", ())}
-        self.schema = Schema({**merge([source.schema for source in sources]), **extra})
-
-    def given(self, needs: Needs) -> MixedSource:
-        """See `Source`."""
-        sources = [source.given(needs._replace(takes_objects=False)) for source in self._sources]
-        return MixedSource(sources, self._weights, self._labels, self._source_column, self._merge)
-
-    def before_appends(self, marks: Container[object]) -> MixedSource:
-        """See `Source`."""
-        sources = [source.before_appends(marks) for source in self._sources]
-        return MixedSource(sources, self._weights, self._labels, self._source_column, self._merge)
-
-    def columns(self) -> dict[str, Output]:
-        """See `Source`."""
-        return {name: Output(feature) for name, feature in self.schema.items()}
-
-    def identity(self) -> dict[str, object]:
-        """See `Source`."""
-        views = [[len(each.files), each.identity().get("view")] for each in self._sources]
-        return {"windows": [], "mixture": views, "weights": list(self._weights)}
-
-    def check(self, plan: Plan) -> None:
-        """See `Source`."""
-        if plan.even and plan.epochs is not None:
-            raise ValueError(
-                "a mixture ends on each rank when its first dataset runs out there, so even=True "
-                "cannot give the ranks equal steps; pass epochs=None, and stop after a set number"
+    def _lanes_for(self, plan: Plan, layout: Layout, filters_late: bool) -> Lanes:
+        parts = plan.parts if plan.shuffle else None
+        if (key := (parts, layout, filters_late)) not in self._lanes:
+            numbered = self._numbered_for(filters_late)
+            is_stuck = parts and layout.may_index and not self.kind.can_cut
+            if numbered is None and is_stuck and lanes.is_oversized(self.files, parts or 1).any():
+                numbered = self.numbered
+            self._lanes[key] = (
+                FileLanes(self.reader, self.kind, layout, parts)
+                if numbered is None
+                else NumberedLanes(self.reader, self.kind, numbered, parts)
             )
-        for source in self._sources:
-            source.check(plan)
+        return self._lanes[key]
 
-    def stream(self, plan: Plan, documents: Callable[[Stream], Documents] | None) -> Stream:
-        """See `Source`."""
-        # Datasets of equal size would otherwise be shuffled alike.
-        plans = [dataclasses.replace(plan, seed=plan.seed + (n << 32)) for n in self._labels]
-        streams = [source.stream(own, documents) for source, own in zip(self._sources, plans)]
-        decoders = [stream.decoder for stream in streams]
-        decoder = MixedDecoder(decoders, self._labels, self._source_column, self.schema)
-        sizes = streams[0].decoder.lengths if isinstance(streams[0], Documents) else None
-        return Mixing(streams, self._weights, decoder, plan, sizes)
+    def _numbered_for(self, filters_late: bool) -> Numbered | None:
+        """Number the items, unless they are just those of each file in turn."""
+        view = self.view.unfiltered() if filters_late else self.view
+        if view.is_whole and not (self.window and self.window.across_files):
+            return None
+        return self.kind.numbered(view) if filters_late else self.numbered
 
-    def step_count(self, plan: Plan, may_read: bool) -> int | None:
-        """See `Source`."""
-        return None
+    def order(self, plan: Plan, is_exact: bool = False) -> Stream:
+        """Stream one consumer's items. If `is_exact`, they are counted and dealt by counts."""
+        late = self._filters_late(plan) and not is_exact
+        stream: Stream
+        if plan.shuffle == "global":
+            return self.global_order(plan)
+        if plan.is_frozen:
+            stream = FrozenOrder(self.reader, self.kind, self._numbered_for(late), plan)
+        else:
+            layout = self.layout(plan)
+            kind = Shuffled if plan.shuffle else InOrder
+            stream = kind(self._lanes_for(plan, layout, late), layout, plan, is_exact)
+            stream.earlier = [(n, view._lanes_for(plan, layout, late)) for n, view in self.earlier]
+        return Filtering(stream, self.view, plan) if late else stream
+
+    def layout(self, plan: Plan) -> Layout:
+        """Choose the layout, once, if the plan's order depends on one."""
+        if self._layout is None and (plan.shuffle is True or plan.parts > 1):
+            self._layout = lanes.layout_of(self.files, self.kind)
+        return self._layout or Layout()
+
+    def stream(self, plan: Plan, packer: Packer | None = None) -> Stream:
+        """Stream one consumer's items, or their documents."""
+        return self.order(plan) if packer is None else Decoding(self.order(plan), packer, plan)
+
+    def sequence(
+        self, plan: Plan, packer: Packer | None = None, quota: int | None = None
+    ) -> ItemSequence:
+        """Number the items or packed rows of each epoch, or a mixture's quota of them."""
+        eras = [
+            (
+                last,
+                scattered(view.numbered) if plan.shuffle else view.numbered,
+                view.lengths(packer),
+            )
+            for last, view in [*self.earlier, (ENDLESS, self)]
+        ]
+        return sequence_of(eras, plan, packer, self.reader.record_bytes, quota)

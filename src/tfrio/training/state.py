@@ -1,67 +1,91 @@
 """A loader's position, as small JSON.
 
-Version 1 describes the streaming order with no stage, and has that order's position among its own
-keys. Version 2 has any stream's position under "position". A loader writes the lowest version that
-can describe it, so that older releases can still load the state.
+This is version 3. Versions 1 and 2 are those of 0.1 and 0.2, whose passes `frozen.py` finishes. A
+state that is saved during such a pass is of version 2 again.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import json
-import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from tfrio.reading.orders.runs import Position, number_in
-from tfrio.training.content import Content
+from tfrio.training import frozen
+from tfrio.training.content import checksum, latest_marks
+from tfrio.training.mixtures import MixedSource
+from tfrio.training.passes import Cursor, Pass, plan_at
+from tfrio.training.recipe import Recipe
+from tfrio.training.streams import Plan, Position, number_in, reached_epochs
 
-VERSION = 2
+VERSION = 3
 _FORMAT = "tfrio-loader"
-_VERSION_1_OPTIONS = {
-    *("files", "batch_size", "windows", "columns or types", "on_corrupt", "shuffle", "rank", "even")
-}
-_VERSION_1_POSITION = ("epoch", "position", "open")
 
 State = dict[str, Any]
 
 
-class Cursor(NamedTuple):
-    """Where a pass over the loader has got to."""
+def _identity(recipe: Recipe, plan: Plan, for_worker: bool) -> dict[str, object]:
+    """Describe all that a state and the loader that takes it must agree on."""
+    source, is_job_wide = recipe.source, recipe.is_job_wide(plan)
+    found: dict[str, object] = {
+        "files": checksum([file.size for file in source.files]),
+        "on_corrupt": "skip" if any(file.skip_damage for file in source.files) else "raise",
+        "shuffle": plan.shuffle,
+        **recipe.stages(),
+    }
+    choices: list[object] = []
+    for each in source.views:
+        choice = each.view.describe() if plan.is_frozen else each.view.identity()
+        # Two filter functions may look alike, and a global order is of one number of items.
+        count = each.numbered.count if choice and is_job_wide else 0
+        choices.append([choice, count] if count else choice or None)
+    if isinstance(source, MixedSource):
+        views = [[len(each.files), choice] for each, choice in zip(source.views, choices)]
+        found["mixture"] = views if plan.is_frozen else checksum(views)
+        found["weights"] = list(source.weights or [1.0] * len(views) * plan.is_frozen)
+    elif choices[0]:
+        found["view"] = checksum(choices[0])
+    if plan.is_frozen:
+        found |= frozen.window_identity(source.window, source.schema)
+        return found | frozen.consumer_identity(plan, is_job_wide, for_worker)
+    if shape := source.window:
+        found["windows"] = checksum(
+            dataclasses.astuple(dataclasses.replace(shape, targets=(), constants=()))
+        )
+    if plan.shuffle_buffer is not None:
+        found["shuffle_buffer"] = plan.shuffle_buffer
+    if found.get("weights") or (recipe.keeps_whole and recipe.is_numbered(plan)):
+        found["epochs"] = plan.epochs  # on which the order within the first of them depends
+    if for_worker or not is_job_wide:
+        found |= {"batch_size": plan.batch_size, "world_size": plan.world_size}
+        found |= {"workers": [plan.worker, plan.worker_count], "even": plan.evens}
+    return found
 
-    first_epoch: int
-    position: Position | None = None  # None at the start of the pass
-    steps: int = 0
-    skip: int = 0  # of those steps, the ones that come after `position`
 
-
-def checksum(content: object) -> str:
-    """A short stand-in for JSON that two loaders must agree on."""
-    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
-
-
-def dump(
-    cursor: Cursor, position: Position, seed: int, identity: Mapping[str, object], content: Content
-) -> State:
-    """The state. Its "content" and "appends" are optional."""
+def dump(current: Pass, steps: int) -> State:
+    """Describe the position after so many batches of a pass."""
+    recipe, plan, cursor = current.recipe, current.plan, current.cursor_after(steps)
+    position = cursor.position or current.stream.start()
     state = {
         "format": _FORMAT,
-        "version": VERSION,
-        "loader": dict(identity),
-        "content": dict(content.digests),
-        "seed": seed,
+        "version": 2 if plan.is_frozen else VERSION,
+        "loader": _identity(recipe, plan, for_worker=plan.worker_count > 1),
+        "content": dict(recipe.content.digests),
+        "seed": plan.seed,
+        "rank": plan.rank,
         "first_epoch": cursor.first_epoch,
         "epoch": position["epoch"],
         "steps": cursor.steps,
+        "position": position,
+        "skip": cursor.skip,
+        "sources": [view.saved() for view in recipe.source.views],
     }
-    if content.latest_appends:
-        state["appends"] = list(content.latest_appends)
-    if set(identity) == _VERSION_1_OPTIONS and identity["shuffle"] != "global" and not cursor.skip:
-        return state | {"version": 1} | position
-    return state | {"position": position, "skip": cursor.skip}
+    marks = recipe.content.latest_appends
+    return state | {"appends": list(marks)} if marks else state
 
 
-def saved_options(state: object) -> Mapping[str, object]:
-    """The identity in a state. Raises for anything that is no state, or is too new."""
+def _saved_options(state: object) -> Mapping[str, object]:
+    """Return the identity in a state. Raises for anything that is no state, or is too new."""
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise ValueError("this is not the state_dict() of a tfrio loader")
     if state.get("version") not in range(1, VERSION + 1):
@@ -75,37 +99,94 @@ def saved_options(state: object) -> Mapping[str, object]:
     return options
 
 
-def load(
-    state: Mapping[str, Any],
-    identity: Mapping[str, object],
-    content: Content,
-    check: Callable[[Position], None],
-) -> tuple[Cursor, int]:
-    """The cursor and the seed in a state, which must be that of a loader like this one."""
-    options = saved_options(state)
+def _check_identity(state: Mapping[str, Any], recipe: Recipe, plan: Plan) -> None:
+    options = state["loader"]
+    identity = _identity(recipe, plan, for_worker="workers" in options)
     changed = [name for name in {**identity, **options} if options.get(name) != identity.get(name)]
-    if "files" not in changed and content.differs(state.get("content", {})):
+    if "files" not in changed and recipe.content.differs(state.get("content", {})):
         changed.insert(0, "files")
     if changed:
         hint = ""
-        if {"rank", "batch_size", "workers"}.issuperset(changed):
+        if {"rank", "world_size", "batch_size", "workers", "even"}.issuperset(changed):
             hint = (
-                "; only a rank's own state of shuffle='global', with no pack, bucket_by or mix, "
-                "loads into another world size, batch size or number of workers"
+                "; only a rank's state of shuffle='global', with no bucket_by, loads into another "
+                "world size, batch size or number of workers"
             )
         raise ValueError(f"the state is from a loader with other {', '.join(changed)}{hint}")
+
+
+def load(
+    state: Mapping[str, Any], recipe: Recipe, plan: Plan, states_even: bool, draws_seed: bool
+) -> tuple[Cursor, int]:
+    """Return the cursor and the seed for going on from a state of a loader like this one.
+
+    Args:
+        states_even: Whether the user passed `even=True`, which 0.1 and 0.2 did not assume.
+        draws_seed: Whether the user passed `seed=None`.
+    """
+    options, cursor = _saved_options(state), Cursor(0)
+    if state["version"] < VERSION:
+        cursor = Cursor(0, frozen_even=bool(options.get("even", states_even)))
+    marks = state.get("appends", ())
+    before = recipe.with_views([view.before_appends(marks) for view in recipe.source.views])
+    _check_identity(state, before, plan_at(plan, cursor))
     try:
-        saved: State = {"skip": 0, **state}
-        is_flat = saved["version"] == 1
-        position = (
-            {key: saved[key] for key in _VERSION_1_POSITION} if is_flat else saved["position"]
-        )
-        first_epoch, steps, skip, seed = (
-            number_in(saved, key) for key in ("first_epoch", "steps", "skip", "seed")
-        )
-        if number_in(position, "epoch") < first_epoch:
-            raise ValueError("it is before the start of its pass")
-        check(position)
+        cursor, seed, rank = _parse(state, cursor, before, plan)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the loader's state is damaged: {error!r}") from None
-    return Cursor(first_epoch, json.loads(json.dumps(position)), steps, skip), seed
+    assert cursor.position is not None
+    done = cursor.position["epoch"] - cursor.first_epoch
+    if plan.epochs is not None and done >= plan.epochs:
+        raise ValueError(
+            f"the state is from a loader with other epochs: it is in epoch {done + 1} of its "
+            f"pass, and a pass of this loader has only epochs={plan.epochs}"
+        )
+    is_foreign = rank != plan.rank and not recipe.is_job_wide(plan)
+    if is_foreign and plan.shuffle != "global":  # where ranks may each have a seed of their own
+        if draws_seed and cursor.steps and recipe.order_uses_seed(plan):
+            raise ValueError(
+                f"the state is rank {rank}'s, and with seed=None it does not tell this rank's "
+                "order; pass a seed, or have each rank load its own state"
+            )
+        seed = plan.seed
+    elif recipe.uses_seed(plan) and not draws_seed and seed != plan.seed:
+        raise ValueError(f"the state is from a loader with the seed {seed}, not {plan.seed}")
+    if not cursor.steps and cursor.frozen_even is None:
+        return Cursor(cursor.first_epoch), seed
+    plan = dataclasses.replace(plan, seed=seed)
+    is_appended = len(before.source.files) < len(recipe.source.files)
+    if is_appended and plan.epochs is None and cursor.frozen_even is None:
+        position = Pass(recipe, dataclasses.replace(plan, rank=rank), cursor).settled_position()
+        cursor = cursor._replace(recipe=_with_appends(state, recipe, before, position))
+    # Another rank has taken as many steps, so this one finds its place from the start of the pass.
+    return cursor._replace(position=None, skip=cursor.steps) if is_foreign else cursor, seed
+
+
+def _parse(
+    state: Mapping[str, Any], cursor: Cursor, recipe: Recipe, plan: Plan
+) -> tuple[Cursor, int, int]:
+    """Read the cursor, the seed and the rank, and check them."""
+    saved: State = {"skip": 0, "rank": plan.rank, **state}
+    keys = "first_epoch", "steps", "skip", "seed", "rank"
+    first_epoch, steps, skip, seed, rank = (number_in(saved, key) for key in keys)
+    position = json.loads(json.dumps(frozen.position_in(saved)))
+    if number_in(position, "epoch") < first_epoch:
+        raise ValueError("it is before the start of its pass")
+    if cursor.frozen_even is None:
+        pairs = zip(recipe.source.views, saved["sources"], strict=True)
+        recipe = recipe.with_views([view.restored(own) for view, own in pairs])
+    cursor = Cursor(first_epoch, position, steps, skip, recipe, cursor.frozen_even)
+    recipe.stream(plan_at(plan, cursor)).check(position)
+    return cursor, seed, rank
+
+
+def _with_appends(
+    state: Mapping[str, Any], recipe: Recipe, before: Recipe, position: Position
+) -> Recipe:
+    """Let an endless pass take in the appended files, from the first epoch it has not begun."""
+    views, epochs, restored = recipe.source.views, reached_epochs(position), []
+    epochs *= len(views) // len(epochs)
+    for view, old, saved, epoch in zip(views, before.source.views, state["sources"], epochs):
+        added = [[epoch, latest_marks(old.files)]] * (len(old.files) < len(view.files))
+        restored.append(view.restored({**saved, "earlier": [*saved["earlier"], *added]}))
+    return recipe.with_views(restored)

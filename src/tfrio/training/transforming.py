@@ -1,8 +1,8 @@
 """The `transform` option of a loader.
 
-A feature's steps are *early* if they run on its decoded column, before it is padded, packed or
-bucketed: tfrio's own transforms, and any that has to turn a single value into a list first. The
-others are *late*, and get the feature as the batch holds it.
+A feature's steps always get its own values. They are *early* if they run on its decoded column, as
+tfrio's own transforms do, and all steps of a feature that is then padded, packed or bucketed. The
+others are *late*: they get the same values as the batch holds them, and what they return is kept.
 """
 
 from __future__ import annotations
@@ -14,79 +14,130 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfrio.columns import from_any
+from tfrio.columns.cast import cast
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError
-from tfrio.reading.orders.runs import Columns, Decoder, Run
 from tfrio.schema.feature import Schema, unknown_names
+from tfrio.schema.ragged import Ragged
 from tfrio.storage.documents import StorageOptions
 from tfrio.system import Portable
-from tfrio.transforms.protocol import ColumnTransform, Step, apply_steps, takes_rng
+from tfrio.training.items import Columns, Items
+from tfrio.transforms.protocol import ColumnTransform, Step, run_steps, takes_rng
 from tfrio.transforms.steps import steps_of
 
-Transform: TypeAlias = Callable[..., Any] | Mapping[str, object] | None
+_Stage: TypeAlias = Callable[..., Any] | Mapping[str, object]
+Transform: TypeAlias = _Stage | Sequence[_Stage] | None
+Keyed: TypeAlias = dict[str, tuple[Step, ...]]
 
 
 def _is_elementwise(step: Step) -> bool:
     return isinstance(step, ColumnTransform) and step._is_elementwise
 
 
+def _stages(given: Transform, options: StorageOptions) -> list[Keyed | Step]:
+    """Check the option, and list its mappings and its functions of a batch."""
+    stages: list[Keyed | Step] = []
+    for stage in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        if isinstance(stage, Mapping):
+            stages.append({name: steps_of(value, options) for name, value in stage.items()})
+        elif callable(stage) and not isinstance(stage, ColumnTransform):
+            stages.append(stage)
+        else:
+            raise TypeError(
+                "transform must be a function of a batch, or map features to transforms, as in "
+                f"transform={{'image': tfrio.Image()}}, or be a list of those, not {stage!r}"
+            )
+    return stages
+
+
+def check_rows(made: int, rows: int) -> None:
+    """Raise RowError if a feature's steps changed the number of rows."""
+    if made != rows:
+        raise RowError(f"the transform must keep the number of rows, but made {made} of {rows}")
+
+
 class Transforms:
-    """The steps, sorted into early and late.
+    """The steps, sorted by when they run.
 
     Args:
-        as_lists: The features that another option needs to be lists.
+        as_lists: The features that another option changes, and needs to be lists.
+        targets: The features of windows that also come as `<name>_target`.
     """
 
     def __init__(
-        self, given: Transform, schema: Schema, as_lists: Container[str], options: StorageOptions
+        self,
+        given: Transform,
+        schema: Schema,
+        as_lists: Container[str],
+        targets: Sequence[str],
+        options: StorageOptions,
     ) -> None:
-        early: dict[str, Sequence[Step]] = {}
-        late: dict[str, Sequence[Step]] = {}
-        if isinstance(given, ColumnTransform) or not (
-            isinstance(given, Mapping | None) or callable(given)
-        ):
-            raise TypeError(
-                "transform must be a function of a batch, or map features to transforms, as in "
-                f"transform={{'image': tfrio.Image()}}, not {given!r}"
-            )
-        for name, value in given.items() if isinstance(given, Mapping) else ():
-            if name not in schema:
-                raise unknown_names("transform", [name], schema)
-            steps = steps_of(value, options)
+        stages, keyed = _stages(given, options), Keyed()
+        while stages and isinstance(mapping := stages[0], dict):
+            if missing := [name for name in mapping if name not in schema]:
+                raise unknown_names("transform", missing, schema)
+            shared = {f"{name}_target": mapping[name] for name in targets if name in mapping}
+            keyed |= {name: keyed.get(name, ()) + own for name, own in (shared | mapping).items()}
+            del stages[0]
+        early, late = Keyed(), Keyed()
+        for name, steps in keyed.items():
             count = len(list(itertools.takewhile(lambda s: isinstance(s, ColumnTransform), steps)))
-            if name in as_lists and schema[name].shape == () and not schema[name].sequence:
-                count = len(steps)
+            count = len(steps) if name in as_lists else count
             early |= {name: steps[:count]} if count else {}
             late |= {name: steps[count:]} if steps[count:] else {}
-        function: Step | None = given if callable(given) else None
-        self._parts = Portable((early, late, function))
-        every = [*itertools.chain(*early.values(), *late.values()), *filter(None, [function])]
+        self._parts = Portable((early, late, stages))
+        every: list[Step] = [*itertools.chain(*keyed.values())]
+        for stage in stages:
+            every += itertools.chain(*stage.values()) if isinstance(stage, dict) else [stage]
         self.is_random, self.is_empty = any(map(takes_rng, every)), not every
         # These give the same result for many batches at once, and it takes little memory.
         self.elementwise = {name for name, own in early.items() if all(map(_is_elementwise, own))}
         self.is_light = all(map(_is_elementwise, every))
+        self.has_functions = any(
+            not isinstance(own[-1], ColumnTransform) for own in keyed.values() if own
+        )
+        self._dtypes: dict[object, str] = {}  # of the first result that each function gave
 
     @property
-    def early(self) -> dict[str, Sequence[Step]]:
-        """By feature."""
+    def early(self) -> Keyed:
+        """The early steps, by feature."""
         return self._parts.value[0]
 
     @property
-    def late(self) -> dict[str, Sequence[Step]]:
-        """By feature."""
+    def late(self) -> Keyed:
+        """The late steps, by feature."""
         return self._parts.value[1]
 
     @property
-    def function(self) -> Step | None:
-        """Of the whole batch. It runs last."""
+    def function(self) -> list[Keyed | Step]:
+        """What gets the finished batch: the first function of a batch, and all that follows it."""
         return self._parts.value[2]
 
     def early_only(self) -> Transforms:
-        """These transforms without the late ones."""
+        """Leave out all but the early steps."""
         early = copy.copy(self)
-        early._parts = Portable((self.early, {}, None))
+        early._parts = Portable((self.early, {}, []))
         return early
+
+    def typed(self, key: object, column: Column) -> Column:
+        """Give a function's result the dtype that its first one had. Raises RowError."""
+        if column.dtype is None or not column.values.size:
+            return cast(column, self._dtypes[key]) if key in self._dtypes else column
+        dtype = self._dtypes.setdefault(key, column.dtype)
+        try:
+            return column if dtype == column.dtype else cast(attached(column), dtype)
+        except RowError as error:
+            raise RowError(
+                f"the transform gave {dtype} at first and {column.dtype} here; make it return one "
+                "dtype, as with np.asarray(values, dtype)",
+                error.row,
+            ) from None
+
+    def has_dtype(self, key: object, dtype: str | None) -> bool:
+        """Tell whether a result of this dtype needs no conversion. The first one never does."""
+        return dtype is None or self._dtypes.setdefault(key, dtype) == dtype
 
     def apply_early(
         self,
@@ -96,19 +147,22 @@ class Transforms:
         place: Callable[[str, int], str],
         first_row: int = 0,
     ) -> Column:
-        """One column through its early steps. `place` names the record in a row."""
+        """Pass one column through its early steps. `place` names the record in a row."""
         if name not in self.early:
             return column
         try:
-            return apply_steps(self.early[name], attached(column), rng)
+            result = run_steps(self.early[name], attached(column), rng)
+            made = result if isinstance(result, Column) else self.typed(name, as_column(result))
+            check_rows(len(made), len(column))
         except RowError as error:
             raise RowError(error.problem, 0, name).at(place(name, first_row + error.row)) from None
+        return made
 
-    def decode(self, names: tuple[str, ...], decoder: Decoder, runs: Sequence[Run]) -> Columns:
-        """Some features of these records after their early steps, for a stage to work on."""
+    def decode(self, records: Items, names: tuple[str, ...]) -> Columns:
+        """Decode some features and run their early steps, for a stage to work on."""
         return {
-            name: self.apply_early(name, column, None, lambda n, row: decoder.place(runs, n, row))
-            for name, column in decoder.decode(runs, names).items()
+            name: self.apply_early(name, column, None, records.place)
+            for name, column in records.decode(names).items()
         }
 
     def refuse_random(self, option: str, names: Sequence[str]) -> None:
@@ -120,3 +174,16 @@ class Transforms:
                     "random transform, so a state could not resume exactly; give a function of the "
                     "whole batch as transform= instead"
                 )
+
+
+def as_column(result: object) -> Column:
+    """Convert a function's result. Rows that come one by one stay lists, even if equally long."""
+    column = from_any.to_column(result)
+    if isinstance(result, list):
+        first = next((row for row in result if row is not None), None)
+        varies = isinstance(first, list | tuple) or (
+            isinstance(first, np.ndarray) and first.ndim == 1
+        )
+    else:
+        varies = isinstance(result, Ragged)
+    return column.as_lists() if varies else column

@@ -148,7 +148,7 @@ RANK = {"rank": 1, "world_size": 2}
 ORDERS = {
     "in order": {},
     "shuffled": {"shuffle": True, "seed": 7, "epochs": 2},
-    "shuffled rank": {"shuffle": True, **RANK},
+    "shuffled rank": {"shuffle": True, "even": False, **RANK},
     "global": {"shuffle": "global", "seed": 7, "epochs": 2},
     "global rank": {"shuffle": "global", **RANK},
     "endless": {"shuffle": True, "epochs": None},

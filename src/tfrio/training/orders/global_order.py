@@ -1,30 +1,27 @@
-"""The global order: one permutation of all the items in each epoch, whoever reads them.
+"""The global order: one sequence of items for the whole job, whoever reads them.
 
-The epochs of a pass are laid end to end, and cut into rounds of one batch for each rank. With a
-batch size of 2 and three ranks, rank 1 takes offsets 2 and 3, then 8 and 9, and so on. A rank's
-workers take its rounds in turn. A position is the offset at which a round starts, so it means the
-same to any rank, at any world size and batch size.
+The sequence is cut into rounds of one batch for each rank. With a batch size of 2 and three ranks,
+rank 1 takes offsets 2 and 3, then 8 and 9, and so on. A rank's workers take its rounds in turn. A
+position is the offset at which a round starts, so it means the same to any rank, at any world size
+and batch size.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 
 from tfrio.parallel import Workers
-from tfrio.reading.files import DataFile, fit_in_cache
-from tfrio.reading.orders.items import Numbered, Records
-from tfrio.reading.orders.permutation import Permutation
-from tfrio.reading.orders.runs import Plan, Position, Run, number_in
-from tfrio.reading.orders.tasks import TASK_BYTES
+from tfrio.reading import in_order
+from tfrio.reading.files import fit_in_cache
 from tfrio.reading.reader import Reader
 from tfrio.schema.ragged import Array
+from tfrio.training.orders.sequences import ItemSequence, Selection
+from tfrio.training.streams import Length, Plan, Position, Run, Stream, number_in
 
 SMALLEST_SLOW_RECORD = 64 << 10  # below this, a costly seek for each record is refused
-_PERMUTED_AT_ONCE = 8192  # since NumPy has a cost for each call
+_SELECTED_AT_ONCE = 8192  # since NumPy has a cost for each call
 
 
 def check_seeks(reader: Reader) -> None:
@@ -41,118 +38,139 @@ def check_seeks(reader: Reader) -> None:
         )
 
 
-def _position(first_epoch: int, count: int, offset: int, used: int = 0) -> Position:
-    # An epoch's end is not written as the next one's start, which a pass may not have.
-    epochs = max(offset - 1, 0) // max(count, 1)
-    position = {"epoch": first_epoch + epochs, "offset": offset - epochs * count}
-    return position | {"used": used} if used else position
+class _Rounds:
+    """The rounds from an offset to the end of a sequence."""
 
+    def __init__(self, start: int, end: int, plan: Plan) -> None:
+        self._start, self._end, self._plan = min(start, end), end, plan
+        self._size, world = plan.batch_size * plan.world_size, plan.world_size
+        self.whole, left = divmod(end - self._start, self._size)
+        self.count = self.whole + (left > 0)
+        # With fewer items left than ranks, the round before gives up some of its own.
+        self._borrows = plan.even and 0 < left < world and self.whole > 0 and plan.batch_size > 1
+        self._borrows &= not plan.drop_remainder
+        self.whole -= self._borrows
 
-class GlobalOrder:
-    """A `Stream`: see the module."""
+    def offset(self, number: int) -> int:
+        """Return the offset at which a round starts."""
+        if self._borrows and number == self.count - 1:
+            return self._end - self._plan.world_size
+        return min(self._start + number * self._size, self._end)
 
-    def __init__(self, reader: Reader, kind: Records, items: Numbered, plan: Plan) -> None:
-        self._reader, self._items, self._plan = reader, items, plan
-        self.decoder = kind
-        self._round = plan.batch_size * plan.world_size
-
-    def start(self, epoch: int) -> Position:
-        """See `Stream`."""
-        return {"epoch": epoch, "offset": 0}
-
-    def check(self, position: Position) -> None:
-        """See `Stream`."""
-        number_in({"used": 0} | position, "used")
-        if number_in(position, "offset") > self._items.count:
-            raise ValueError("it is past the end of the data")
-
-    def _extent(self, first_epoch: int, position: Position) -> tuple[int, int]:
-        """The offsets in the pass at which it goes on, and ends."""
-        count, epochs = self._items.count, self._plan.epochs
-        start = (position["epoch"] - first_epoch) * count + position["offset"]
-        return start, 2**62 if epochs is None else count * epochs
-
-    def _last_batch(self, start: int, end: int) -> range:
-        """This rank's offsets in the last round, which is short or empty."""
-        plan, left = self._plan, (end - start) % self._round
-        low = end - left
-        if not plan.even or not left or plan.world_size == 1:
-            first = low + plan.rank * plan.batch_size
-            return range(min(first, end), min(first + plan.batch_size, end))
+    def short_batch(self, number: int) -> range:
+        """Return this rank's offsets in a round that is not whole."""
+        plan, low, high = self._plan, self.offset(number), self.offset(number + 1)
+        rank, world, left = plan.rank, plan.world_size, high - low
+        if not plan.even or world == 1:
+            first = low + rank * plan.batch_size
+            return range(min(first, high), min(first + plan.batch_size, high))
         if plan.drop_remainder:
             return range(0)
-        if left < plan.world_size:  # some ranks repeat an item, so that all have a step
-            return range(low + plan.rank % left, low + plan.rank % left + 1)
-        first, stop = (low + left * rank // plan.world_size for rank in (plan.rank, plan.rank + 1))
-        return range(first, stop)
+        if left < world:  # only a repeated item can give every rank this step
+            return range(low + rank % left, low + rank % left + 1)
+        return range(low + left * rank // world, low + left * (rank + 1) // world)
 
-    def step_count(self, may_read: bool = True) -> int:
-        """This consumer's batches in a whole pass."""
-        plan = self._plan
-        start, end = self._extent(0, self.start(0))
-        last = len(self._last_batch(start, end))
-        has_last = last == plan.batch_size if plan.drop_remainder else last > 0
-        return len(range(plan.worker, (end - start) // self._round + has_last, plan.worker_count))
+    def short_batches(self) -> list[range]:
+        """List this consumer's last batches, which come from rounds that are not whole."""
+        plan, numbers = self._plan, range(self.whole, self.count)
+        return [self.short_batch(n) for n in numbers if n % plan.worker_count == plan.worker]
 
-    def after_steps(self, first_epoch: int, position: Position, steps: int) -> Position:
-        """The position after so many more of this consumer's batches. It reads nothing."""
-        start, end = self._extent(first_epoch, position)
-        offset = start + steps * self._plan.worker_count * self._round
-        if self._plan.worker_count == 1 and steps > -(-(end - start) // self._round):
+
+class GlobalOrder(Stream):
+    """One consumer's batches of a sequence.
+
+    Args:
+        prepare: Called before any item is read. It raises if having none is an error.
+    """
+
+    def __init__(self, sequence: ItemSequence, plan: Plan, prepare: Callable[[int], None]) -> None:
+        self._sequence, self._plan, self._prepare = sequence, plan, prepare
+
+    def start(self) -> Position:
+        """Return the start of the sequence."""
+        return {"epoch": self._plan.first_epoch, "offset": 0}
+
+    def check(self, position: Position) -> None:
+        """Check that the offset lies within an epoch."""
+        number_in({"used": 0} | position, "used")
+        if number_in(position, "offset") > self._sequence.per_epoch:
+            raise ValueError("it is past the end of the data")
+        for mark in position.get("sources", ()):
+            for key in {"epoch", *mark}:
+                number_in(mark, key)
+
+    def _rounds(self, position: Position) -> _Rounds:
+        sequence, done = self._sequence, position["epoch"] - self._plan.first_epoch
+        sequence.restore(position.get("sources", ()))
+        return _Rounds(done * sequence.per_epoch + position["offset"], sequence.count, self._plan)
+
+    def _position(self, offset: int, used: int = 0) -> Position:
+        # An epoch's end is not written as the next one's start, which a pass may not have.
+        per_epoch = self._sequence.per_epoch
+        done = max(offset - 1, 0) // max(per_epoch, 1)
+        position = {
+            "epoch": self._plan.first_epoch + done,
+            "offset": offset - done * per_epoch,
+            "sources": self._sequence.marks(offset + used),
+        }
+        return position | {"used": used} if used else position
+
+    def length(self, may_read: bool = True, position: Position | None = None) -> Length:
+        """Count this consumer's batches, from the start or from a position."""
+        plan, rounds = self._plan, self._rounds(position or self.start())
+        sizes = [len(batch) for batch in rounds.short_batches()]
+        sizes = [n for n in sizes if n >= (plan.batch_size if plan.drop_remainder else 1)]
+        whole = len(range(plan.worker, rounds.whole, plan.worker_count))
+        return Length(whole + len(sizes), sizes == [plan.batch_size - 1, 1])
+
+    def after_steps(self, position: Position, steps: int) -> Position:
+        """Return the position after so many more of this consumer's batches. It reads nothing."""
+        rounds, workers = self._rounds(position), self._plan.worker_count
+        if workers == 1 and steps > rounds.count:
             raise ValueError(f"steps={steps} is more than the pass has")
-        return _position(first_epoch, self._items.count, min(offset, end))
+        return self._position(rounds.offset(steps * workers))
 
-    def _offsets(self, start: int, end: int, at_once: int) -> Iterator[tuple[int, Array]]:
-        """This consumer's offsets, `at_once` batches at a time, with the first one's step."""
-        plan = self._plan
-        whole = (end - start) // self._round
-        rounds = range(plan.worker, whole, plan.worker_count)
-        within = start + plan.rank * plan.batch_size + np.arange(plan.batch_size * (whole > 0))
-        for step in range(0, len(rounds), at_once):
-            firsts = np.array(rounds[step : step + at_once]) * self._round
-            yield step, (firsts[:, None] + within).reshape(-1)
-        if whole % plan.worker_count == plan.worker and (last := self._last_batch(start, end)):
-            yield len(rounds), np.array(last)
+    def seek(self, count: int) -> tuple[Position, int]:
+        """Pass over whole batches by arithmetic."""
+        steps, used = divmod(count, self._plan.batch_size)
+        offset = self._rounds(self.start()).offset(steps * self._plan.worker_count)
+        return self._position(offset, used), 0
 
-    def runs(
-        self, first_epoch: int, position: Position, workers: Workers
-    ) -> Generator[Run, None, None]:
-        """See `Stream`."""
-        plan, items = self._plan, self._items
-        count, size = items.count, plan.batch_size
-        if not count:
-            problem = self.decoder.explain_nothing()
-            if problem or plan.epochs is None:
-                raise ValueError(problem or "there are no records to repeat for ever")
-            return
-        start, end = self._extent(first_epoch, position)
-        if self._reader.record_bytes < SMALLEST_SLOW_RECORD and any(
-            file.cached for file in self._reader.files
-        ):
-            self._reader.each_file(DataFile.download)
-        item_bytes = items.records_per_item * self._reader.record_bytes + 128
-        per_run = max(int(TASK_BYTES / item_bytes), 1)
+    def _offsets(self, rounds: _Rounds) -> Iterator[Array]:
+        """Yield this consumer's offsets, a good number of batches at a time."""
+        plan, size = self._plan, self._plan.batch_size
+        stride = size * plan.parts
+        at_once = max(min(_SELECTED_AT_ONCE // size, self._sequence.span // stride), 1)
+        numbers = range(plan.worker, rounds.whole, plan.worker_count)
+        for step in range(0, len(numbers), at_once):
+            first = rounds.offset(numbers[step]) + plan.rank * size
+            firsts = first + stride * np.arange(len(numbers[step : step + at_once]))
+            yield (firsts[:, None] + np.arange(size)).reshape(-1)
+        yield from (np.array(batch) for batch in rounds.short_batches() if batch)
+
+    def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
+        """Look the items up in this thread, and read them on the workers."""
+        plan, sequence, size = self._plan, self._sequence, self._plan.batch_size
+        self._prepare(sequence.count)
+        rounds, used = self._rounds(position), position.get("used", 0)
+        per_run = max(int(in_order.TASK_BYTES / sequence.item_bytes), 1)
         per_run -= per_run % size if per_run > size else 0
-        stride, used = plan.worker_count * self._round, position.get("used", 0)
-
-        @functools.lru_cache(2)
-        def permutation(epoch: int) -> Permutation:
-            return Permutation(count, plan.seed, first_epoch + epoch)
 
         def after(taken: int) -> Position:
             steps, rest = divmod(taken, size)
-            return _position(first_epoch, count, min(start + steps * stride, end), rest)
+            return self._position(rounds.offset(steps * plan.worker_count), rest)
 
-        def pieces() -> Iterator[tuple[int, Array]]:
-            for step, offsets in self._offsets(start, end, -(-_PERMUTED_AT_ONCE // size)):
-                epochs, numbers = np.divmod(offsets, count)
-                edges = [0, *(np.diff(epochs).nonzero()[0] + 1).tolist(), len(offsets)]
-                for low, high in itertools.pairwise(edges):
-                    numbers[low:high] = permutation(int(epochs[low]))(numbers[low:high])
-                for low in range(0 if step else used, len(numbers), per_run):
-                    yield step * size + low, numbers[low : low + per_run]
+        def parts() -> Iterator[tuple[Selection, int, slice]]:
+            before = 0
+            for offsets in self._offsets(rounds):
+                selection, count = sequence.select(offsets), len(offsets)
+                for low in range(max(used - before, 0), count, per_run):
+                    yield selection, before + low, slice(low, min(low + per_run, count))
+                before += count
 
-        def read(piece: tuple[int, Array]) -> Run:
-            return items.run(piece[1])._replace(position=after, skipped=piece[0])
+        def read(part: tuple[Selection, int, slice]) -> Run:
+            selection, before, rows = part
+            return Run(selection(rows).compacted(), after, before)
 
-        yield from workers.map(read, pieces(), lambda piece: int(len(piece[1]) * item_bytes))
+        nbytes = int(per_run * sequence.item_bytes)
+        yield from workers.map(read, parts(), lambda _: nbytes)

@@ -1,153 +1,205 @@
-"""The streaming order: in sequence, or shuffled in bounded memory. See `order_v1` for its rules."""
+"""The two streaming orders, which read long stretches and need no index of most files.
+
+`InOrder` reads its lanes one after another. `Shuffled` divides them into waves of about 128, from
+all over its share. It takes a piece from each lane of a wave in turn, and permutes a group of
+pieces at a time. Saved states rely on these rules.
+"""
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import functools
 import itertools
-import json
-import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator
 
-from tfrio.errors import whole_number
+import numpy as np
+
+from tfrio._core.packing import shuffled_range
 from tfrio.parallel import Workers
-from tfrio.reading.orders import order_v1
-from tfrio.reading.orders.interleave import Interleaver, Progress
-from tfrio.reading.orders.order_v1 import Segment
-from tfrio.reading.orders.runs import Plan, Position, Run, number_in
-from tfrio.reading.orders.segments import Segments
+from tfrio.reading import in_order
+from tfrio.reading.permutation import hashes
+from tfrio.schema.ragged import Array, splits_from
+from tfrio.training.items import Items, join
+from tfrio.training.orders import lanes as lane_rules
+from tfrio.training.orders.shares import END, Shares, Slot, hands
+from tfrio.training.streams import Position, Run, number_in
+
+_MOST_OPEN = 256  # lanes that are followed through several turns, each with its own buffers
+_MOST_TINY = 512  # lanes in a wave of small files, so that the first batch comes soon
+BUNDLE_LANES, _BUNDLE_BYTES = 16, 4 << 20  # that one thread reads in one go
 
 
-def _position(epoch: int, group: int, progress: Progress, used: int) -> Position:
-    """The start of a group, and how many of its items have been used."""
-    numbers = [number for number, _ in progress.active]
-    gaps = [b - a for a, b in itertools.pairwise([0, *numbers])]
-    packed = zlib.compress(json.dumps([gaps, [taken for _, taken in progress.active]]).encode())
-    return {
-        "epoch": epoch,
-        "position": [group, progress.admitted, used],
-        "open": base64.b64encode(packed).decode(),
-    }
+def _lane_position(epoch: int, lane: int, used: int) -> Position:
+    return {"epoch": epoch, "lane": lane, "used": used}
 
 
-def _parse(position: Position) -> tuple[int, int, Progress, int]:
-    """The inverse of `_position`."""
-    group, admitted, used = position["position"]
-    try:
-        text = zlib.decompressobj().decompress(base64.b64decode(position["open"]), 1 << 16)
-    except zlib.error as error:
-        raise ValueError(error) from None
-    gaps, taken = json.loads(text)
-    active = tuple(zip(itertools.accumulate(gaps), taken, strict=True))
-    for number in (group, admitted, used, *taken):
-        whole_number("each number", number, 0)
-    if len(active) > order_v1.WIDTH or not all(0 <= number < admitted for number, _ in active):
-        raise ValueError("it names segments that were never started")
-    return number_in(position, "epoch"), group, Progress(admitted, active), used
+class InOrder(Shares):
+    """Items in their stored order. A position is a lane of the share, and a count of its items."""
 
-
-class StreamingOrder:
-    """A consumer's share of the segments, which is the same in every epoch."""
-
-    def __init__(self, source: Segments, plan: Plan) -> None:
-        self._source, self._plan = source, plan
-        self.decoder = source.kind
-
-    def start(self, epoch: int) -> Position:
-        """See `Stream`."""
-        return _position(epoch, 0, Progress(), 0)
+    def _at(self, epoch: int, share: Array | None = None, count: int = 0) -> Position:
+        if share is None or not len(share):
+            return _lane_position(epoch, 0, 0)
+        edges = splits_from(self.slot_counts(share, epoch))
+        lane = min(int(edges.searchsorted(count, "right")), len(share)) - 1
+        return _lane_position(epoch, lane, min(count, int(edges[-1])) - int(edges[lane]))
 
     def check(self, position: Position) -> None:
-        """See `Stream`."""
-        _parse(position)
+        """Check that the lane and the count are whole numbers."""
+        number_in(position, "lane"), number_in(position, "used")
 
-    def _whole(self) -> list[Segment]:
-        """Segments that cover everything, and are the cheapest to count."""
-        return self._source.lay_out(Plan())
-
-    def _share(self) -> list[Segment]:
-        source, plan = self._source, self._plan
-        laid_out = source.lay_out(plan)
-        if not plan.evens:
-            return order_v1.deal(laid_out, source.size, plan.part, plan.parts)
-        total = sum(map(source.count, laid_out))
-        fewest, longer = divmod(total, plan.parts)
-        start = plan.part * fewest + min(plan.part, longer)
-        length, most = fewest + (plan.part < longer), fewest + (longer > 0)
-        if not plan.drop_remainder and plan.steps_for(fewest) != plan.steps_for(most):
-            start, length = start % total, most  # one item is repeated
-        return order_v1.deal_exactly(laid_out, source.count, start, length)
-
-    def step_count(self, may_read: bool = True) -> int | None:
-        """The batches in a whole pass. None if that is not known, and may not be found out."""
-        source, plan = self._source, self._plan
-        share = self._whole() if plan.parts == 1 or plan.evens else self._share()
-        if not (may_read or all(map(source.is_counted, share))):
-            return None
-        items = sum(segment.our_count(source.count(segment)) for segment in share)
-        if plan.evens:
-            items = items // plan.parts if plan.drop_remainder else -(-items // plan.parts)
-        return plan.steps_for(items)
-
-    def runs(
-        self, first_epoch: int, position: Position, workers: Workers
-    ) -> Generator[Run, None, None]:
-        """See `Stream`."""
-        epoch, group, progress, used = _parse(position)
-        share = self._share()
-        if progress.admitted > len(share):
+    def _epoch_runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
+        epoch, first = position["epoch"], position["lane"]
+        lanes, share = self.lanes(epoch), self.share(epoch)
+        if first > len(share):
             raise ValueError("the loader's state is past the end of its data")
-        self._source.prepare(share, workers)
-        while self._plan.epochs is None or epoch < first_epoch + self._plan.epochs:
-            is_empty = (group, progress) == (0, Progress())
-            with contextlib.closing(self._groups(share, epoch, group, progress, workers)) as groups:
-                for run in groups:
-                    if used < len(run.items):
-                        yield run.slice(used)
-                    is_empty, used = False, 0
-                    del run
-            if is_empty:
-                self._explain_nothing()
-                return
-            epoch, group, progress = epoch + 1, 0, Progress()
+
+        def source(number: int) -> tuple[Generator[Run, None, None], int]:
+            slot, used = Slot(*share[number].tolist()), position["used"] * (number == first)
+            slot = slot._replace(start=slot.start + used)
+            is_shared = slot.high - slot.low < self._plan.parts
+            start, stop = (0, END) if is_shared else (slot.start, slot.stop)
+            start, pieces, size = lanes.between(
+                slot.lane, start, None if stop == END else stop, workers
+            )
+            after = functools.partial(_lane_position, epoch, number)
+
+            def runs(used: int) -> Generator[Run, None, None]:
+                with contextlib.closing(pieces):
+                    for items, _ in self.ours(slot, epoch, pieces, start):
+                        if count := len(items):
+                            yield Run(items.compacted(), after, used)
+                            used += count
+
+            return runs(used), size
+
+        with in_order.readers(lanes.files, workers) as threads:
+            yield from in_order.chained(map(source, range(first, len(share))), threads)
+
+
+def _group_position(epoch: int, wave: int, bundle: int, used: int) -> Position:
+    return {"epoch": epoch, "wave": wave, "bundle": bundle, "used": used}
+
+
+class Shuffled(Shares):
+    """Items mixed in bounded memory. A position is a group's start, and a count of items."""
+
+    @property
+    def _group_bytes(self) -> int:
+        plan = self._plan
+        if plan.shuffle_buffer is None:
+            return lane_rules.GROUP_BYTES
+        # One group is filled while the last batches of the one before are decoded.
+        return plan.shuffle_buffer // (2 * plan.worker_count)
+
+    def _at(self, epoch: int, share: Array | None = None, count: int = 0) -> Position:
+        wave = 0
+        for slots in [] if share is None else self._waves(share, epoch)[:-1]:
+            if count < (items := int(self.slot_counts(slots, epoch).sum())):
+                break
+            wave, count = wave + 1, count - items
+        return _group_position(epoch, wave, 0, count)
+
+    def check(self, position: Position) -> None:
+        """Check that the wave, the bundle and the count are whole numbers."""
+        number_in(position, "wave"), number_in(position, "bundle"), number_in(position, "used")
+
+    def _budget(self, epoch: int) -> tuple[int, int]:
+        """Return the stored bytes in a group, and the number of pieces that make it up."""
+        piece_bytes = self.lanes(epoch).piece_bytes
+        places = max(self._group_bytes // self._layout.expansion // piece_bytes, 1)
+        return places * piece_bytes, places
+
+    def _waves(self, share: Array, epoch: int) -> list[Array]:
+        """Divide a share into waves, each with slots from all over it, in a random order."""
+        count, (budget, places), seed = len(share), self._budget(epoch), self._plan.seed
+        if not count:
+            return []
+        total = int(self.lanes(epoch).sizes[share[:, 0]].sum())
+        number = min(-(-total // budget), -(-count // min(places, _MOST_OPEN)))
+        number = max(number, -(-count // max(_MOST_TINY, 4 * places)))
+        dealt = hands(count, number, seed, epoch, 1)
+        keys = hashes(dealt, seed, epoch, 2)
+        dealt = np.take_along_axis(dealt, np.argsort(keys, axis=1, kind="stable"), axis=1)
+        return [share[row[row < count]] for row in dealt]
+
+    def _epoch_runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
+        epoch, bundle, used = position["epoch"], position["bundle"], position["used"]
+        waves = self._waves(self.share(epoch), epoch)
+        if position["wave"] > len(waves):
+            raise ValueError("the loader's state is past the end of its data")
+        with in_order.readers(self.lanes(epoch).files, workers) as threads:
+            for wave in range(position["wave"], len(waves)):
+                groups = self._groups(waves[wave], epoch, bundle, threads)
+                with contextlib.closing(groups):
+                    for bundle, pieces in groups:
+                        count = sum(map(len, pieces))
+                        if used < count:
+                            key = hashes(np.array([bundle]), self._plan.seed, epoch, wave)
+                            pieces[:] = [join(pieces).take(shuffled_range(count, key.item()))]
+                            after = functools.partial(_group_position, epoch, wave, bundle)
+                            yield Run(pieces.pop().compacted(), after).after(used)
+                        used = max(used - count, 0)
+                        pieces.clear()
+                bundle = 0
 
     def _groups(
-        self, share: Sequence[Segment], epoch: int, first: int, start: Progress, workers: Workers
-    ) -> Generator[Run, None, None]:
-        """The rest of an epoch, with a run for each group."""
-        source, shuffled, seed = self._source, bool(self._plan.shuffle), self._plan.seed
-        width = 1
-        if shuffled:
-            share = [share[i] for i in order_v1.permutation(len(share), seed, epoch).tolist()]
-            # Each open segment holds a step, so larger steps mean fewer segments.
-            width = max(order_v1.WIDTH * order_v1.CELL_BYTES // source.step_bytes(True), 1)
-        interleaver = Interleaver(source, share, width, shuffled, workers, start)
-        with contextlib.closing(interleaver):
-            for group in itertools.count(first):
-                position = functools.partial(_position, epoch, group, interleaver.progress())
-                runs, held = [], 0
-                for run in iter(interleaver.take, None):
-                    runs.append(run)
-                    held += run.held_bytes + order_v1.RUN_BYTES
-                    del run
-                    if not shuffled or held >= order_v1.GROUP_BYTES:
-                        break
-                if not runs:
-                    return
-                if shuffled:
-                    count = sum(len(run.items) for run in runs)
-                    order = order_v1.permutation(count, seed, epoch, group)
-                    runs = [source.kind.shuffled(runs, order)]
-                yield runs.pop()._replace(position=position)
+        self, slots: Array, epoch: int, first: int, threads: Workers
+    ) -> Generator[tuple[int, list[Items]], None, None]:
+        """Yield a wave's groups from bundle number `first` on, each with its first bundle."""
+        lanes, (budget, _) = self.lanes(epoch), self._budget(epoch)
+        sizes = lanes.sizes[slots[:, 0]]
+        total = int(sizes.sum())
+        turns = max(-(-total // budget), 1)
+        is_whole = (slots[:, 1:] == (0, self._plan.parts, 0, END)).all(axis=1)
+        is_direct = lanes.is_direct[slots[:, 0]] & is_whole
+        weights = np.where(is_direct, sizes // turns, sizes)
+        bundles = list(_bundles(weights.tolist()))
+        # A compressed file's true size is not known, so it may fill its part of a whole group.
+        fraction = turns if turns > 1 else total / budget
+        followed: dict[int, Iterator[tuple[Items, int]]] = {}
+        for number, (low, high) in enumerate(bundles if not is_direct.all() else ()):
+            taken = first // len(bundles) + (number < first % len(bundles))
+            for row in np.flatnonzero(~is_direct[low:high]).tolist():
+                slot = Slot(*slots[low + row].tolist())
+                ours = self.ours(slot, epoch, lanes.pieces(slot.lane, fraction))
+                followed[low + row] = itertools.islice(ours, taken, None)
 
-    def _explain_nothing(self) -> None:
-        plan, source = self._plan, self._source
-        others_have = plan.parts > 1 and any(
-            len(run.items) for segment in self._whole() for run in source.runs(segment, False)
-        )
-        if not others_have and (problem := source.kind.explain_nothing()):
-            raise ValueError(problem)
-        if plan.epochs is None and not (others_have and plan.worker_count > 1):
-            whose = f"rank {plan.part} of {plan.parts} gets" if others_have else "there are"
-            raise ValueError(f"{whose} no records to repeat for ever")
+        def read(number: int) -> tuple[list[Items], int]:
+            turn, (low, high) = number // len(bundles), bundles[number % len(bundles)]
+            found, direct = [], slots[low:high, 0][is_direct[low:high]]
+            if len(direct) and turn < turns:
+                items = lanes.read(direct, turn, turns)
+                found.append((items, items.held_bytes))
+            for row in range(low, high) if len(direct) < high - low else ():
+                if row in followed and (piece := next(followed[row], None)):
+                    found.append(piece)
+                else:
+                    followed.pop(row, None)
+            return [items for items, _ in found if len(items)], sum(held for _, held in found)
+
+        # A direct read of remote files makes many requests by itself.
+        depth = 2 if lanes.files[0].file.is_remote and is_direct.any() else None
+        group: list[Items] = []
+        number, held, full = first, 0, self._group_bytes
+        while number < turns * len(bundles) or followed:
+            stop = (number // len(bundles) + 1) * len(bundles)
+            with contextlib.closing(threads.map(read, range(number, stop), depth=depth)) as results:
+                for pieces, nbytes in results:
+                    group += pieces
+                    del pieces
+                    number, held = number + 1, held + nbytes
+                    # A group ends with a turn, unless large records have overfilled it.
+                    if held >= (full // 2 if number == stop else full + full // 2):
+                        yield first, group
+                        first, group, held = number, [], 0
+        yield first, group
+
+
+def _bundles(weights: list[int]) -> Iterator[tuple[int, int]]:
+    """Cut a wave's slots into ranges that are worth a thread's while."""
+    low = total = 0
+    for high, weight in enumerate(weights, 1):
+        total += weight
+        if high - low == BUNDLE_LANES or total >= _BUNDLE_BYTES or high == len(weights):
+            yield low, high
+            low, total = high, 0

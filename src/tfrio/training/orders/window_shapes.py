@@ -12,9 +12,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tfrio.codec.decode import is_loose
 from tfrio.errors import SchemaError, whole_number
-from tfrio.schema.feature import Schema, column_names, covers, unknown_names
+from tfrio.schema.feature import Schema, column_names, covers, is_loose, unknown_names
 from tfrio.schema.ragged import Array
 
 _Names: TypeAlias = str | Sequence[str] | None
@@ -32,23 +31,19 @@ class WindowShape:
     targets: tuple[str, ...] = ()
     constants: tuple[str, ...] = ()
     along: tuple[str, ...] = ()
+    across_files: bool = False
 
     @property
     def span(self) -> int:
         """The rows from a window's first to its last target, inclusive."""
         return (self.length + self.horizon - 1) * self.stride + 1
 
-    @property
-    def is_released(self) -> bool:
-        """Whether version 1 of the loader's state can describe it."""
-        return not (self.horizon or self.constants or self.along)
-
     def counts(self, rows: Array) -> Array:
-        """The number of windows in series of these lengths."""
+        """Count the windows in series of these lengths."""
         return np.asarray((rows - self.span) // self.shift + 1).clip(0)
 
     def outputs(self, names: Iterable[str]) -> dict[str, tuple[str, Array | None]]:
-        """For each key of a batch: its feature, and its rows in a window, or None for just one."""
+        """Map each key of a batch to its feature, and its rows in a window (None for just one)."""
         rows = np.arange(self.length + self.horizon) * self.stride
         found: dict[str, tuple[str, Array | None]] = {}
         for name in names:
@@ -76,8 +71,9 @@ def parse_shape(
     targets: _Names,
     constants: _Names,
     along: _Names,
+    across_files: bool = False,
 ) -> WindowShape:
-    """Raises for a size or a feature that makes no sense."""
+    """Check the arguments. Raises for a size or a feature that makes no sense."""
     shape = WindowShape(
         length=whole_number("length", length),
         shift=whole_number("shift", shift),
@@ -87,9 +83,13 @@ def parse_shape(
         targets=_features("targets", targets, schema),
         constants=_features("constants", constants, schema),
         along=_features("along", along, schema),
+        across_files=bool(across_files),
     )
-    if shape.along and shape.by:
-        raise ValueError("with along, each record is a series of its own, so by does not apply")
+    if shape.along and (shape.by or across_files):
+        other = "by" if shape.by else "across_files"
+        raise ValueError(
+            f"with along, each record is a series of its own, so {other} does not apply"
+        )
     if shape.targets and not shape.horizon:
         raise ValueError("targets needs a horizon, which says how far they reach")
     for name in shape.along:

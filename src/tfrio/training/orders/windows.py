@@ -6,26 +6,26 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
-from collections.abc import Container, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfrio._core import spans
 from tfrio.columns.column import Column, concat
-from tfrio.columns.to_numpy import attached, detached, plain_values
+from tfrio.columns.to_numpy import attached, detached
 from tfrio.errors import RowError, SchemaError
-from tfrio.parallel import Workers
 from tfrio.reading import random_access
-from tfrio.reading.decoding.fields import Fields, located
-from tfrio.reading.orders import order_v1
-from tfrio.reading.orders.items import Chosen, Numbered, Records
-from tfrio.reading.orders.runs import Columns, Names, Position, Run, Stream, mean_bytes
+from tfrio.reading.decoder import Decoder
 from tfrio.reading.payloads import UNKNOWN, Payloads
 from tfrio.reading.reader import Reader
+from tfrio.reading.views import View
 from tfrio.schema.ragged import Array, splits_from
-from tfrio.storage.tfrecord.scan import Block, record_name
+from tfrio.storage.tfrecord.scan import record_name
+from tfrio.training.documents import equal_lengths
+from tfrio.training.items import Columns, ItemKind, Items, Names, Numbered
+from tfrio.training.orders.series import changes, series_of
 from tfrio.training.orders.window_shapes import WindowShape
 
 _SPARSE_STRIDE = 8  # from here on, a read for each member costs less than decoding them all
@@ -34,13 +34,13 @@ _ORIGIN_DTYPE = np.dtype([("file", object), ("number", np.int64), ("offset", np.
 
 
 def _nbytes(columns: Columns) -> int:
-    """Saved states rely on this. A string counts for 8 bytes, as an object or as a span."""
+    """Add up the columns, with 8 bytes for each string. Saved states rely on this."""
     counted = (column for name, column in columns.items() if name != _ORIGIN)
     return sum(8 * c.values.size if c.is_spans else c.values.nbytes for c in counted)
 
 
 def _own_copy(column: Column) -> Column:
-    """The column with its text in memory of its own, so that it keeps no other rows alive."""
+    """Copy a column's text, so that it keeps no other rows alive."""
     if not column.is_spans:
         return column
     data, offsets = spans.join(np.ascontiguousarray(column.values).reshape(-1))
@@ -52,50 +52,108 @@ def _row_count(columns: Columns) -> int:
     return len(next(iter(columns.values()), ()))
 
 
-def changes(column: Column) -> Array:
-    """For each row after the first, whether it differs from the one before. NaN equals NaN."""
-    values = plain_values(column).reshape(len(column), column.width)
-    before, after = values[:-1], values[1:]
-    changed = ((before != after) & ((before == before) | (after == after))).any(axis=1)
-    valid = column.valid
-    return np.asarray(changed if valid is None else changed | (valid[:-1] != valid[1:]))
+class _Part(NamedTuple):
+    """Some windows, and the decoded rows that they lie in.
+
+    Attributes:
+        starts: Each window's first row; or, along lists, its row and its position in the lists.
+        is_compact: Whether the rows are just each window's members, and so have no stride.
+    """
+
+    starts: Array
+    rows: Columns
+    item_bytes: float
+    is_compact: bool = False
 
 
-class _Members(dict[str, Column]):
-    """A store with each window's members alone, one after another, and so with no stride."""
+class WindowItems(Items):
+    """Windows that have yet to be gathered from their rows."""
+
+    def __init__(self, kind: _AnyWindows, parts: Sequence[_Part], held_bytes: int = 0) -> None:
+        self._kind, self._parts, self._held_bytes = kind, parts, held_bytes
+
+    def __len__(self) -> int:
+        return sum(len(part.starts) for part in self._parts)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the windows once they are gathered."""
+        return int(sum(len(part.starts) * part.item_bytes for part in self._parts))
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the rows that were decoded for them."""
+        return self._held_bytes
+
+    def slice(self, start: int, stop: int) -> WindowItems:
+        """Return consecutive windows."""
+        parts = []
+        for part in self._parts:
+            parts.append(part._replace(starts=part.starts[max(start, 0) : max(stop, 0)]))
+            start, stop = start - len(part.starts), stop - len(part.starts)
+        return WindowItems(self._kind, [p for p in parts if len(p.starts)] or parts[:1])
+
+    def take(self, rows: Array) -> WindowItems:
+        """Return these windows, with all the rows in one set of columns."""
+        parts, first = self._parts, self._parts[0]
+        columns = {name: concat([part.rows[name] for part in parts]) for name in first.rows}
+        before = splits_from([_row_count(part.rows) for part in parts])
+        starts = np.concatenate([self._kind.moved(p.starts, n) for p, n in zip(parts, before)])
+        item_bytes = self.nbytes / max(len(starts), 1)
+        return WindowItems(self._kind, [_Part(starts[rows], columns, item_bytes, first.is_compact)])
+
+    @classmethod
+    def concat(cls, parts: Sequence[WindowItems]) -> WindowItems:
+        """Put windows end to end, each still with its own rows."""
+        return WindowItems(parts[0]._kind, [part for each in parts for part in each._parts])
+
+    def compacted(self) -> WindowItems:
+        """Copy out the members, if a long shift or stride leaves most of the rows unused."""
+        return WindowItems(self._kind, [self._kind.compacted(part) for part in self._parts])
+
+    def decode(self, names: Names = None) -> Columns:
+        """Gather the rows of each window, one window after another."""
+        parts = [self._kind.gathered(part) for part in self._parts]
+        return {key: concat([part[key] for part in parts]) for key in parts[0]}
+
+    def place(self, name: str, row: int) -> str:
+        """Name the record behind one member of one window."""
+        steps = self._kind.outputs(False)[name][1]
+        window, step = divmod(row, 1 if steps is None else len(steps))
+        (part,) = self.slice(window, window + 1)._parts
+        steps = self._kind.outputs(part.is_compact)[name][1]
+        stored = self._kind.record_row(part.starts[0], 0 if steps is None else int(steps[step]))
+        file, number, offset = part.rows[_ORIGIN].values[stored].tolist()
+        return record_name(file, None if number == UNKNOWN else number, offset)
 
 
-class _AnyWindows(Records, abc.ABC):
-    """A run's store is one dict of columns, which may be a `_Members`.
+class _AnyWindows(ItemKind, abc.ABC):
+    """What both kinds of window share.
 
     Args:
         tracks_origins: Keep each row's place in its file, for errors that come after decoding.
         as_bytes: Text features that stay spans. The others become objects, which windows share.
     """
 
+    is_decoded = True
+
     def __init__(
-        self, fields: Fields, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
+        self, decoder: Decoder, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
     ) -> None:
-        super().__init__(fields)
-        self._as_bytes = as_bytes
-        self.shape, self._tracks_origins = shape, tracks_origins
-        self._outputs = shape.outputs(fields.schema)
-        self._adjacent_outputs = dataclasses.replace(shape, stride=1).outputs(fields.schema)
+        super().__init__(decoder)
+        self.shape, self._tracks_origins, self._as_bytes = shape, tracks_origins, as_bytes
+        names = decoder.schema
+        self._outputs = shape.outputs(names), dataclasses.replace(shape, stride=1).outputs(names)
 
-    def identity(self) -> list[object]:
-        shape = self.shape
-        known: list[object] = [shape.length, shape.shift, shape.span - 1, list(shape.by)]
-        return known if shape.is_released else [*known, shape.horizon, list(shape.along)]
-
-    def step_bytes(self, usual: int, features: int | None = None) -> int:
-        count = len(self.fields.fields) if features is None else features
-        return order_v1.window_step_bytes(count, usual)
+    def outputs(self, is_compact: bool) -> dict[str, tuple[str, Array | None]]:
+        """Map each key of a batch to its feature, and to its rows from a window's start."""
+        return self._outputs[is_compact]
 
     def rows(self, payloads: Payloads) -> Columns:
-        """The records, decoded so that the columns do not hold on to them."""
+        """Decode records, into columns that do not hold on to them."""
         columns = {
             name: _own_copy(attached(column)) if name in self._as_bytes else detached(column)
-            for name, column in self.fields.decode(payloads).items()
+            for name, column in self.decoder.decode(payloads).items()
         }
         if self._tracks_origins:
             found, origins = payloads.origins(), np.empty(len(payloads), _ORIGIN_DTYPE)
@@ -104,107 +162,63 @@ class _AnyWindows(Records, abc.ABC):
             columns[_ORIGIN] = Column(None, origins)
         return columns
 
-    def shuffled(self, runs: Sequence[Run], order: Array) -> Run:
-        stores = [run.store[0] for run in runs]
-        columns = {name: concat([store[name] for store in stores]) for name in stores[0]}
-        firsts = splits_from([_row_count(store) for store in stores])
-        items = np.concatenate([self._moved(run.items, first) for run, first in zip(runs, firsts)])
-        return Run(items[order], (columns,), mean_bytes(runs))
-
-    def compacted(self, run: Run) -> Run:
-        """The same windows, in a store of their own if they use little of this one.
-
-        With a long shift or stride, a batch would otherwise keep all the rows between them alive.
-        """
-        used, (store,) = len(run.items) * run.item_bytes, run.store
-        if isinstance(store, _Members) or 4 * used > _nbytes(store):
-            return run
+    def compacted(self, part: _Part) -> _Part:
+        """Give windows rows of their own, if they use little of those that they lie in."""
+        if part.is_compact or 4 * len(part.starts) * part.item_bytes > _nbytes(part.rows):
+            return part
         steps = np.arange(self.shape.length + self.shape.horizon) * self.shape.stride
-        items, store = self._members(run.items, store, steps)
-        store.update({name: _own_copy(column) for name, column in store.items()})
-        return run._replace(items=items, store=(store,), held_bytes=_nbytes(store))
-
-    def _outputs_in(self, run: Run) -> dict[str, tuple[str, Array | None]]:
-        return self._adjacent_outputs if isinstance(run.store[0], _Members) else self._outputs
-
-    def decode(self, runs: Sequence[Run], names: Names = None) -> Columns:
-        """The rows of these windows, one window after another."""
-        parts = [self._gathered(run) for run in runs]
-        return {key: concat([part[key] for part in parts]) for key in self._outputs}
-
-    def place(self, runs: Sequence[Run], name: str, row: int) -> str:
-        steps = self._outputs[name][1]
-        window, step = divmod(row, 1 if steps is None else len(steps))
-        for run in runs:
-            if window < len(run.items):
-                break
-            window -= len(run.items)
-        steps = self._outputs_in(run)[name][1]
-        stored = self._record_row(run.items[window], 0 if steps is None else int(steps[step]))
-        file, number, offset = run.store[0][_ORIGIN].values[stored].tolist()
-        return record_name(file, None if number == UNKNOWN else number, offset)
+        starts, rows = self._members(part.starts, part.rows, steps)
+        return _Part(starts, {n: _own_copy(c) for n, c in rows.items()}, part.item_bytes, True)
 
     @abc.abstractmethod
-    def _moved(self, items: Array, rows: int) -> Array:
-        """The items, for a store with so many more rows at its start."""
+    def moved(self, starts: Array, rows: int) -> Array:
+        """Adjust starts for columns that have so many more rows in front."""
 
     @abc.abstractmethod
-    def _members(self, items: Array, store: Columns, steps: Array) -> tuple[Array, _Members]:
-        """The items, and a store of just these steps of each."""
+    def _members(self, starts: Array, rows: Columns, steps: Array) -> tuple[Array, Columns]:
+        """Take just these steps of each window. Returns the new starts and rows."""
 
     @abc.abstractmethod
-    def _gathered(self, run: Run) -> Columns: ...
+    def gathered(self, part: _Part) -> Columns:
+        """Gather a column for each key of a batch."""
 
     @abc.abstractmethod
-    def _record_row(self, item: Array, step: int) -> int: ...
-
-
-class Compacting:
-    """A `Stream` of another's windows, which does not hold on to the rows between them."""
-
-    def __init__(self, source: Stream) -> None:
-        assert isinstance(source.decoder, _AnyWindows)
-        self._source, self.decoder = source, source.decoder
-        self.start, self.check = source.start, source.check
-
-    def runs(
-        self, first_epoch: int, position: Position, workers: Workers
-    ) -> Generator[Run, None, None]:
-        """See `Stream`."""
-        with contextlib.closing(self._source.runs(first_epoch, position, workers)) as runs:
-            yield from map(self.decoder.compacted, runs)
+    def record_row(self, start: Array, step: int) -> int:
+        """Find the row of the record that holds one step of a window."""
 
 
 class Windows(_AnyWindows):
-    """Windows over consecutive records. An item is a window's first row."""
+    """Windows over consecutive records."""
 
     def __init__(
-        self, fields: Fields, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
+        self, decoder: Decoder, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
     ) -> None:
-        super().__init__(fields, shape, tracks_origins, as_bytes)
-        self.overlap = shape.span - 1
-        self.can_cut = shape.shift == 1  # otherwise, where windows start depends on all before
+        super().__init__(decoder, shape, tracks_origins, as_bytes)
+        self.overlap, self.shift = shape.span - 1, shape.shift
+        # Windows are counted from the last change of key, which may lie anywhere before.
+        self.can_cut = shape.shift == 1 or not shape.by
         self.counts_by_records = not shape.by
 
-    def items_in(self, records: int) -> int:
-        """See `Records`."""
-        return len(range(0, records - self.overlap, self.shape.shift))
-
     def explain_nothing(self) -> str:
-        """See `Records`."""
-        within = f"one value of {', '.join(self.shape.by)}" if self.shape.by else "one file"
+        """Say how many consecutive records a window takes."""
+        shape = self.shape
+        limits = [f"one value of {', '.join(shape.by)}"] * bool(shape.by)
+        limits += ["one file"] * (not shape.across_files)
+        within = f" within {' and '.join(limits)}" * bool(limits)
+        cure = "; pass across_files=True if the files go on from one another"
         return (
-            f"there is no window at all: each takes {self.shape.span} consecutive records "
-            f"within {within}, and there are never that many"
+            f"there is no window at all: each takes {shape.span} consecutive records{within}, and "
+            f"there are never that many{cure * (not shape.across_files)}"
         )
 
-    def runs(self, steps: Iterable[list[Block]], is_cell: bool) -> Iterator[Run]:
-        """See `Records`."""
-        series = _Series(self, carries=not is_cell)
-        return map(series.advance, steps)
+    def series(self, first: int = 0) -> Callable[[Payloads], Items]:
+        """Return a function that finds windows, and carries the last rows on to its next call."""
+        return _Series(self, first).advance
 
-    def run(self, starts: Array, columns: Columns, stored_bytes: int = 0) -> Run:
-        """The windows that start at these rows."""
+    def items(
+        self, starts: Array, columns: Columns, stored_bytes: int = 0, is_compact: bool = False
+    ) -> WindowItems:
+        """Make the windows that start at these rows."""
         nbytes, rows = _nbytes(columns), _row_count(columns)
         for name in self.shape.constants:
             seen = splits_from(changes(columns[name]))
@@ -214,62 +228,48 @@ class Windows(_AnyWindows):
                     f"by={name!r} to end windows where it changes"
                 )
         item_bytes = (self.shape.length + self.shape.horizon) * nbytes / max(rows, 1) + 8
-        return Run(starts, (columns,), item_bytes, max(nbytes, stored_bytes) + 8 * len(starts))
+        held_bytes = max(nbytes, stored_bytes) + 8 * len(starts)
+        return WindowItems(self, [_Part(starts, columns, item_bytes, is_compact)], held_bytes)
 
-    def numbered(self, view: Chosen) -> Numbered:
-        """See `Records`. A series ends at a gap in the view, a new file, or a change of key."""
-        numbers, file_starts = view.numbers(), view.reader.numbering.firsts
-        if isinstance(numbers, range) and numbers.step == 1:
-            breaks = [file_starts - numbers.start]
-        else:
-            listed = random_access.as_array(numbers)
-            breaks = [np.flatnonzero((np.diff(listed) != 1) | np.isin(listed[1:], file_starts)) + 1]
-        last: Columns = {}
-        first = 0  # the position of the first row in `keys`
-        for columns in view.decoded(self.shape.by) if self.shape.by else ():
-            keys = {name: detached(column) for name, column in columns.items()}
-            keys = {name: concat([last[name], c]) if last else c for name, c in keys.items()}
-            breaks += [first + 1 + np.flatnonzero(changes(column)) for column in keys.values()]
-            rows = _row_count(keys)
-            last, first = {n: c.slice(rows - 1, rows) for n, c in keys.items()}, first + rows - 1
-        edges = np.unique(np.concatenate([[0, len(numbers)], *breaks]).clip(0, len(numbers)))
-        firsts = random_access.take(numbers, edges[:-1])
-        return _NumberedWindows(self, view.reader, firsts, np.diff(edges))
+    def numbered(self, view: View) -> Numbered:
+        """Count the windows in each series of a view."""
+        return _NumberedWindows(self, view.reader, *series_of(view, self.shape))
 
-    def _moved(self, items: Array, rows: int) -> Array:
-        return items + rows
+    def moved(self, starts: Array, rows: int) -> Array:
+        """Add to each window's first row."""
+        return starts + rows
 
-    def _members(self, items: Array, store: Columns, steps: Array) -> tuple[Array, _Members]:
-        rows = (items[:, None] + steps).reshape(-1)
-        members = _Members({name: column.take(rows) for name, column in store.items()})
-        return np.arange(len(items)) * len(steps), members
+    def _members(self, starts: Array, rows: Columns, steps: Array) -> tuple[Array, Columns]:
+        members = (starts[:, None] + steps).reshape(-1)
+        return np.arange(len(starts)) * len(steps), {n: c.take(members) for n, c in rows.items()}
 
-    def _record_row(self, item: Array, step: int) -> int:
-        return int(item) + step
+    def record_row(self, start: Array, step: int) -> int:
+        """Count on from the window's first row."""
+        return int(start) + step
 
-    def _gathered(self, run: Run) -> Columns:
-        (store,) = run.store
+    def gathered(self, part: _Part) -> Columns:
+        """Take each window's rows."""
         rows: dict[int, Array] = {}  # by the first step, since many features share the same rows
         columns = {}
-        for key, (name, steps) in self._outputs_in(run).items():
+        for key, (name, steps) in self.outputs(part.is_compact).items():
             if steps is not None and steps[0] not in rows:
-                rows[steps[0]] = (run.items[:, None] + steps).reshape(-1)
-            columns[key] = store[name].take(run.items if steps is None else rows[steps[0]])
+                rows[steps[0]] = (part.starts[:, None] + steps).reshape(-1)
+            columns[key] = part.rows[name].take(part.starts if steps is None else rows[steps[0]])
         return columns
 
 
 class _Series:
-    """Finds the windows in consecutive records, which arrive a step at a time."""
+    """Finds the windows in consecutive records, which arrive a few at a time."""
 
-    def __init__(self, kind: Windows, carries: bool) -> None:
-        self._kind, self._carries = kind, carries
-        self._carried: Columns = {}  # rows that windows of the next step may start in
+    def __init__(self, kind: Windows, first: int) -> None:
+        self._kind = kind
+        self._carried: Columns = {}  # rows that windows of the next call may start in
         self._rows = 0
-        self._age = 0  # how far into its series the first carried row is
+        self._age = first  # how far into its series the first carried row is
         self._behind = 0  # carried rows that are only there to compare the next key with
 
-    def advance(self, blocks: list[Block]) -> Run:
-        kind, shape, payloads = self._kind, self._kind.shape, Payloads.of(blocks)
+    def advance(self, payloads: Payloads) -> WindowItems:
+        kind, shape = self._kind, self._kind.shape
         columns, rows = kind.rows(payloads), self._rows + len(payloads)
         if self._rows:
             columns = {name: concat([self._carried[name], c]) for name, c in columns.items()}
@@ -282,10 +282,10 @@ class _Series:
         else:
             starts = np.arange(-self._age % shape.shift, done, shape.shift)
             self._age += done
-        if self._carries:
-            self._carried = {name: _own_copy(c.slice(done, rows)) for name, c in columns.items()}
-            self._rows = rows - done
-        return kind.run(starts, columns, order_v1.stored_bytes(blocks, rows))
+        carried = np.arange(done, rows)
+        self._carried = {name: _own_copy(c.take(carried)) for name, c in columns.items()}
+        self._rows, framed = rows - done, payloads.nbytes + 16 * len(payloads)
+        return kind.items(starts, columns, int(framed / max(len(payloads), 1) * rows))
 
     def _starts_by_key(self, columns: Columns, rows: int, done: int) -> tuple[Array, Array]:
         shape, changed = self._kind.shape, np.zeros(rows, bool)
@@ -299,132 +299,141 @@ class _Series:
 
 
 class _SeriesTable:
-    """Numbers the windows of some series, given each one's first record and length."""
+    """Numbers the windows of some series, given each one's first place in `records` and length."""
 
-    def __init__(self, shape: WindowShape, reader: Reader, firsts: Array, lengths: Array) -> None:
+    def __init__(
+        self,
+        shape: WindowShape,
+        reader: Reader,
+        records: Array | range,
+        firsts: Array,
+        lengths: Array,
+    ) -> None:
         counts = shape.counts(lengths)
-        self._shape, self._reader = shape, reader
+        self.shape, self._reader, self._records = shape, reader, records
         self._firsts, self._before = firsts[counts > 0], splits_from(counts[counts > 0])
         self.count = int(self._before[-1])
 
-    def _find(self, numbers: Array) -> tuple[Array, Array]:
-        """For each window, the first record of its series, and how far into that it starts."""
+    def find(self, numbers: Array) -> tuple[Array, Array]:
+        """Find the first place of each window's series, and how far into that it starts."""
         series = np.searchsorted(self._before, numbers, "right") - 1
-        return self._firsts[series], (numbers - self._before[series]) * self._shape.shift
+        return self._firsts[series], (numbers - self._before[series]) * self.shape.shift
+
+    def fetch(self, places: Array) -> Payloads:
+        """Read the records at these places."""
+        return self._reader.numbering.fetch(random_access.take(self._records, places))
 
 
 class _NumberedWindows(_SeriesTable):
-    def __init__(self, kind: Windows, reader: Reader, firsts: Array, lengths: Array) -> None:
-        super().__init__(kind.shape, reader, firsts, lengths)
-        self._kind, self.records_per_item = kind, float(kind.shape.span)
+    def __init__(self, kind: Windows, reader: Reader, records: Array | range, edges: Array) -> None:
+        super().__init__(kind.shape, reader, records, edges[:-1], np.diff(edges))
+        self.kind, self.records_per_item = kind, float(kind.shape.span)
 
-    def run(self, numbers: Array) -> Run:
-        starts, which = np.unique(np.add(*self._find(numbers)), return_inverse=True)
+    def read(self, numbers: Array) -> WindowItems:
+        starts, which = np.unique(np.add(*self.find(numbers)), return_inverse=True)
         # Windows that overlap share their records.
-        lengths = np.minimum(np.diff(starts, append=2**62), self._shape.span)
+        lengths = np.minimum(np.diff(starts, append=2**62), self.shape.span)
         rows = splits_from(lengths)
-        records = np.repeat(starts - rows[:-1], lengths) + np.arange(rows[-1])
-        columns = self._kind.rows(self._reader.numbering.fetch(records))
-        return self._kind.run(rows[which], columns)
+        places = np.repeat(starts - rows[:-1], lengths) + np.arange(rows[-1])
+        return self.kind.items(rows[which], self.kind.rows(self.fetch(places)))
 
 
 class _NumberedMembers:
     """Reads only the members of windows, and not the records that their stride passes over."""
 
     def __init__(self, windows: _NumberedWindows) -> None:
-        shape = windows._shape
+        shape = windows.shape
         self._windows, self.count = windows, windows.count
         self._steps = np.arange(shape.length + shape.horizon) * shape.stride
         self.records_per_item = float(len(self._steps))
 
-    def run(self, numbers: Array) -> Run:
-        windows, kind = self._windows, self._windows._kind
-        records = (np.add(*windows._find(numbers))[:, None] + self._steps).reshape(-1)
-        members = _Members(kind.rows(windows._reader.numbering.fetch(records)))
-        return kind.run(np.arange(len(numbers)) * len(self._steps), members)
+    def read(self, numbers: Array) -> WindowItems:
+        windows, kind = self._windows, self._windows.kind
+        places = (np.add(*windows.find(numbers))[:, None] + self._steps).reshape(-1)
+        starts = np.arange(len(numbers)) * len(self._steps)
+        return kind.items(starts, kind.rows(windows.fetch(places)), is_compact=True)
 
 
 def scattered(items: Numbered) -> Numbered:
-    """The same items, for an order in which neighbours seldom come together."""
+    """Adapt numbered items to an order in which neighbours seldom come together."""
     if not isinstance(items, _NumberedWindows):
         return items
     # A constant is checked in every record of a window's span.
-    is_sparse = items._shape.stride >= _SPARSE_STRIDE and not items._shape.constants
+    is_sparse = items.shape.stride >= _SPARSE_STRIDE and not items.shape.constants
     return _NumberedMembers(items) if is_sparse else items
 
 
 class WindowsAlong(_AnyWindows):
-    """Windows over the lists in each record. An item is a row, and a position in its lists."""
+    """Windows over the lists in each record."""
 
     counts_by_records = False
 
     def explain_nothing(self) -> str:
-        """See `Records`."""
+        """Say how many values a window takes."""
         return (
             f"there is no window at all: each takes {self.shape.span} values of "
             f"{self.shape.along[0]!r}, and no record has that many"
         )
 
-    def _lengths(self, columns: Columns) -> Array:
-        """Makes lists of the features that slide. Raises RowError if they differ in length."""
-        first, *others = self.shape.along
-        columns.update({name: columns[name].as_lists() for name in self.shape.along})
-        return equal_lengths(columns, first, others, "slide together")
+    def series(self, first: int = 0) -> Callable[[Payloads], Items]:
+        """Return `items`, since nothing is carried from one record to the next."""
+        return self.items
 
-    def runs(self, steps: Iterable[list[Block]], is_cell: bool) -> Iterator[Run]:
-        """See `Records`."""
-        return (self.run(Payloads.of(blocks), None) for blocks in steps)
-
-    def run(self, payloads: Payloads, items: Array | None) -> Run:
-        """These windows of the records, or else all that they have."""
-        columns = self.rows(payloads)
-        with located(payloads):
-            lengths = self._lengths(columns)
-        if items is None:
+    def items(self, payloads: Payloads, starts: Array | None = None) -> WindowItems:
+        """Make these windows of the records, or else all that they have."""
+        columns, along = self.rows(payloads), self.shape.along
+        columns.update({name: columns[name].as_lists() for name in along})
+        try:
+            lengths = equal_lengths(columns, along, "slide together")
+        except RowError as error:
+            raise error.at(payloads.place(error.row)) from None
+        if starts is None:
             counts = self.shape.counts(lengths)
             rows = np.arange(len(counts)).repeat(counts)
-            starts = (np.arange(len(rows)) - splits_from(counts)[rows]) * self.shape.shift
-            items = np.stack([rows, starts], axis=1)
-        nbytes = _nbytes(columns)
-        sliding = _nbytes({name: columns[name] for name in self.shape.along})
-        steps = self.shape.length + self.shape.horizon
-        item_bytes = steps * sliding / max(lengths.sum(), 1) + (nbytes - sliding) / len(lengths)
-        return Run(items, (columns,), item_bytes + 16, max(nbytes, payloads.nbytes) + items.nbytes)
+            within = (np.arange(len(rows)) - splits_from(counts)[rows]) * self.shape.shift
+            starts = np.stack([rows, within], axis=1)
+        nbytes, sliding = _nbytes(columns), _nbytes({name: columns[name] for name in along})
+        item_bytes = (self.shape.length + self.shape.horizon) * sliding / max(lengths.sum(), 1)
+        item_bytes += (nbytes - sliding) / max(len(lengths), 1) + 16
+        held_bytes = max(nbytes, payloads.nbytes) + starts.nbytes
+        return WindowItems(self, [_Part(starts, columns, item_bytes)], held_bytes)
 
-    def numbered(self, view: Chosen) -> Numbered:
-        """See `Records`."""
+    def numbered(self, view: View) -> Numbered:
+        """Count the windows in each record of a view, which takes one pass over one feature."""
         name = self.shape.along[0]
         parts = [np.diff(columns[name].as_lists().splits[0]) for columns in view.decoded((name,))]
-        lengths = np.concatenate([np.zeros(0, np.int64), *parts])
-        return _NumberedAlong(self, view.reader, random_access.as_array(view.numbers()), lengths)
+        return _NumberedAlong(self, view, np.concatenate([np.zeros(0, np.int64), *parts]))
 
-    def _moved(self, items: Array, rows: int) -> Array:
-        return np.asarray(items + np.array([rows, 0]))
+    def moved(self, starts: Array, rows: int) -> Array:
+        """Add to each window's row."""
+        return np.asarray(starts + np.array([rows, 0]))
 
-    def _record_row(self, item: Array, step: int) -> int:
-        return int(item[0])
+    def record_row(self, start: Array, step: int) -> int:
+        """Return the window's row, which holds all its steps."""
+        return int(start[0])
 
-    def _members(self, items: Array, store: Columns, steps: Array) -> tuple[Array, _Members]:
-        members, numbers = _Members(), np.arange(len(items) + 1)
-        for name, column in store.items():
+    def _members(self, starts: Array, rows: Columns, steps: Array) -> tuple[Array, Columns]:
+        members, numbers = {}, np.arange(len(starts) + 1)
+        for name, column in rows.items():
             if name in self.shape.along:
-                taken = _elements(column, items, steps)
+                taken = _elements(column, starts, steps)
                 members[name] = taken.replace(splits=(numbers * len(steps), *taken.splits))
             else:
-                members[name] = column.take(items[:, 0])
+                members[name] = column.take(starts[:, 0])
         return numbers[:-1, None] * np.array([1, 0]), members
 
-    def _gathered(self, run: Run) -> Columns:
-        (store,), items = run.store, run.items
+    def gathered(self, part: _Part) -> Columns:
+        """Take each window's elements from the lists, and the other features once."""
+        starts, rows = part.starts, part.rows
         return {
-            key: store[name].take(items[:, 0]) if at is None else _elements(store[name], items, at)
-            for key, (name, at) in self._outputs_in(run).items()
+            key: rows[name].take(starts[:, 0]) if at is None else _elements(rows[name], starts, at)
+            for key, (name, at) in self.outputs(part.is_compact).items()
         }
 
 
-def _elements(lists: Column, items: Array, steps: Array) -> Column:
-    """These steps of each window along the lists, one window after another."""
-    firsts = lists.splits[0][items[:, 0]] + items[:, 1]
+def _elements(lists: Column, starts: Array, steps: Array) -> Column:
+    """Take these steps of each window along the lists, one window after another."""
+    firsts = lists.splits[0][starts[:, 0]] + starts[:, 1]
     elements = lists.replace(splits=lists.splits[1:], valid=None)
     return elements.take((firsts[:, None] + steps).reshape(-1))
 
@@ -432,28 +441,11 @@ def _elements(lists: Column, items: Array, steps: Array) -> Column:
 class _NumberedAlong(_SeriesTable):
     records_per_item = 1.0
 
-    def __init__(self, kind: WindowsAlong, reader: Reader, firsts: Array, lengths: Array) -> None:
-        super().__init__(kind.shape, reader, firsts, lengths)
+    def __init__(self, kind: WindowsAlong, view: View, lengths: Array) -> None:
+        super().__init__(kind.shape, view.reader, view.numbers(), np.arange(len(lengths)), lengths)
         self._kind = kind
 
-    def run(self, numbers: Array) -> Run:
-        records, starts = self._find(numbers)
-        distinct, rows = np.unique(records, return_inverse=True)
-        items = np.stack([rows, starts], axis=1)
-        return self._kind.run(self._reader.numbering.fetch(distinct), items)
-
-
-def equal_lengths(columns: Columns, first: str, others: Iterable[str], why: str) -> Array:
-    """The length of each row in columns of lists. Raises RowError where they differ."""
-    lengths: Array = np.diff(columns[first].splits[0])
-    for name in others:
-        theirs = np.diff(columns[name].splits[0])
-        if (differ := theirs != lengths).any():
-            row = int(differ.argmax())
-            raise RowError(
-                f"it has {theirs[row]} values and {first!r} has {lengths[row]}, but features that "
-                f"{why} must be equally long",
-                row,
-                name,
-            )
-    return lengths
+    def read(self, numbers: Array) -> WindowItems:
+        places, within = self.find(numbers)
+        distinct, rows = np.unique(places, return_inverse=True)
+        return self._kind.items(self.fetch(distinct), np.stack([rows, within], axis=1))

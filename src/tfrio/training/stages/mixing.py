@@ -14,89 +14,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, concat
 from tfrio.parallel import Workers
-from tfrio.reading.orders.permutation import hashes
-from tfrio.reading.orders.runs import (
-    Columns,
-    Decoder,
-    Names,
-    Plan,
-    Position,
-    Positions,
-    Run,
-    Stream,
-    mean_bytes,
-    number_in,
-)
-from tfrio.schema.feature import Feature, Schema
+from tfrio.reading.permutation import hashes
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.training.items import Items, join
+from tfrio.training.streams import Length, Plan, Position, Positions, Run, Stream, number_in
 
 
-def conformed(column: Column, feature: Feature) -> Column:
-    """One source's column in the type that all of them share."""
-    if column.values.dtype == object:  # tensors of any shape
-        return column
-    column = cast(column, str(feature.dtype))
-    return column.as_lists() if None in (feature.shape or ()) else column
+class Quota(Stream):
+    """So many items of an endless stream, from number `first` on."""
 
+    def __init__(self, source: Stream, first: int, count: int, plan: Plan) -> None:
+        self._source, self._first, self._count, self._plan = source, first, count, plan
 
-class _Owned(NamedTuple):
-    """In the store of a mixed run: the store of one source's items."""
+    def _position(self, source: Callable[[int], Position], taken: int, count: int) -> Position:
+        done = (taken + count) * (self._plan.epochs or 0) // (self._count + 1)
+        epoch = self._plan.first_epoch + done
+        return {"epoch": epoch, "from": source(count), "taken": taken + count}
 
-    source: int
-    store: Sequence[object]
+    def start(self) -> Position:
+        """Return the position of the first item, which the source finds by its counts."""
+        return self._position(lambda _: self._source.seek(self._first)[0], 0, 0)
 
+    def check(self, position: Position) -> None:
+        """Check the count and the source's position."""
+        number_in(position, "taken")
+        self._source.check(position["from"])
 
-class MixedDecoder:
-    """Decodes items that each have an "item" and a "source".
+    def length(self, may_read: bool) -> Length:
+        """Count the items."""
+        return Length(self._count)
 
-    Args:
-        labels: Each source's number among the datasets that the user gave.
-    """
-
-    def __init__(
-        self,
-        decoders: Sequence[Decoder],
-        labels: Sequence[int],
-        source_column: str | None,
-        schema: Schema,
-    ) -> None:
-        self._schema = schema
-        self._decoders, self._labels, self._source_column = decoders, labels, source_column
-
-    @staticmethod
-    def _own_run(runs: Sequence[Run], items: Array, source: int) -> Run:
-        stores = {id(o.store): o.store for run in runs for o in run.store if o.source == source}
-        owners = [owner for store in stores.values() for owner in store]
-        return Run(np.ascontiguousarray(items["item"]), owners, 0)
-
-    def decode(self, runs: Sequence[Run], names: Names = None) -> Columns:
-        """See `Decoder`."""
-        items = np.concatenate([run.items for run in runs])
-        sources = items["source"]
-        parts = [
-            self._decoders[source].decode(
-                [self._own_run(runs, items[sources == source], source)], names
-            )
-            for source in np.unique(sources).tolist()
-        ]
-        rows = np.argsort(np.argsort(sources, kind="stable"))
-        columns = {
-            name: concat([conformed(part[name], self._schema[name]) for part in parts]).take(rows)
-            for name in names or self._schema
-            if name != self._source_column
-        }
-        if self._source_column is not None and names is None:
-            columns[self._source_column] = Column("int64", np.array(self._labels)[sources])
-        return columns
-
-    def place(self, runs: Sequence[Run], name: str, row: int) -> str:
-        """See `Decoder`."""
-        item = np.concatenate([run.items for run in runs])[row : row + 1]
-        source = int(item["source"][0])
-        return self._decoders[source].place([self._own_run(runs, item, source)], name, 0)
+    def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
+        """Yield the source's runs until the quota is full."""
+        taken = position["taken"]
+        with contextlib.closing(self._source.runs(position["from"], workers)) as runs:
+            while taken < self._count:
+                run = next(runs).slice(0, self._count - taken)
+                yield Run(run.items, functools.partial(self._position, Positions([run]), taken))
+                taken += len(run)
 
 
 class _Head(NamedTuple):
@@ -107,7 +63,9 @@ class _Head(NamedTuple):
     times: Array
 
 
-def _position(heads: Sequence[tuple[Positions, Array]], sources: Array, count: int) -> Position:
+def _position(
+    heads: Sequence[tuple[Callable[[int], Position], Array]], sources: Array, count: int
+) -> Position:
     used = np.bincount(sources[:count], minlength=len(heads)).tolist()
     each: list[Position] = [
         {"from": at(n), "amount": int(amounts[n])} for (at, amounts), n in zip(heads, used)
@@ -115,95 +73,108 @@ def _position(heads: Sequence[tuple[Positions, Array]], sources: Array, count: i
     return {"epoch": min(own["from"]["epoch"] for own in each), "sources": each}
 
 
-class Mixing:
-    """A `Stream` that ends when any source does.
+class Mixing(Stream):
+    """Merges streams until all have ended.
 
     Args:
-        sizes: Gives the amount that each of some items counts for. Without it, each counts for 1.
+        sources: Each with a batch size of 1, so that its length is its number of items.
+        label: Marks some items with the number of their source.
+        by_size: Whether an item counts for its size, and not for 1.
     """
 
     def __init__(
         self,
         sources: Sequence[Stream],
         weights: Sequence[float],
-        decoder: MixedDecoder,
         plan: Plan,
-        sizes: Callable[[Array], Array] | None,
+        label: Callable[[int, Items], Items],
+        by_size: bool,
     ) -> None:
-        self._sources, self._weights, self._plan, self._sizes = sources, weights, plan, sizes
-        self.decoder = decoder
+        self._sources, self._weights, self._plan = sources, weights, plan
+        self._label, self._by_size = label, by_size
 
-    def start(self, epoch: int) -> Position:
-        """See `Stream`."""
-        each = [{"from": source.start(epoch), "amount": 0} for source in self._sources]
-        return {"epoch": epoch, "sources": each}
+    def start(self) -> Position:
+        """Return the start of every source."""
+        each = [{"from": source.start(), "amount": 0} for source in self._sources]
+        return {"epoch": self._plan.first_epoch, "sources": each}
 
     def check(self, position: Position) -> None:
-        """See `Stream`."""
+        """Check each source's amount and position."""
         for source, own in zip(self._sources, position["sources"], strict=True):
             number_in(own, "amount")
             source.check(own["from"])
 
-    def _head(self, source: int, run: Run, amount: int, first_epoch: int) -> _Head:
-        sizes = np.ones(len(run.items), np.int64) if self._sizes is None else self._sizes(run.items)
-        amounts = amount + splits_from(sizes)
-        bits = hashes(amounts[:-1], self._plan.seed, first_epoch, self._plan.part, source)
+    def length(self, may_read: bool) -> Length | None:
+        """Count the batches that the sources' items make together."""
+        lengths = [source.length(may_read) for source in self._sources]
+        if None in lengths or self._plan.is_frozen:
+            return None
+        return Length(self._plan.steps_for(sum(each.steps for each in lengths if each)))
+
+    def _head(self, source: int, run: Run, amount: int) -> _Head:
+        sizes = run.items.sizes() if self._by_size else np.ones(len(run), np.int64)
+        plan, amounts = self._plan, amount + splits_from(sizes)
+        bits = hashes(amounts[:-1], plan.seed, plan.first_epoch, plan.part, source)
         fractions = (bits >> np.uint64(48)) / 2**16
         return _Head(run, amounts, (amounts[:-1] + fractions * sizes) / self._weights[source])
 
-    def runs(
-        self, first_epoch: int, position: Position, workers: Workers
-    ) -> Generator[Run, None, None]:
-        """See `Stream`."""
+    def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
+        """Yield merged runs, each up to the end of some source's current run."""
+        owns, plan = position["sources"], self._plan
+        # Where each source stands that has no head.
+        places: list[tuple[Callable[[int], Position], Array]] = [
+            (functools.partial(_fixed, own["from"]), np.array([own["amount"]])) for own in owns
+        ]
+        heads: dict[int, _Head] = {}
         with contextlib.ExitStack() as stack:
-            streams, heads = [], []
-            for source, own in zip(self._sources, position["sources"]):
-                runs = source.runs(first_epoch, own["from"], workers)
-                streams.append(stack.enter_context(contextlib.closing(runs)))
-                heads.append(_Head(Run(np.zeros(0), (), 0), np.array([own["amount"]]), np.zeros(0)))
+            streams = {
+                n: stack.enter_context(contextlib.closing(source.runs(own["from"], workers)))
+                for n, (source, own) in enumerate(zip(self._sources, owns))
+            }
             while True:
-                for number, head in enumerate(heads):
-                    if not len(head.times):
-                        if (run := next(streams[number], None)) is None:
-                            self._explain_end(number, int(head.amounts[-1]))
-                            return
-                        heads[number] = self._head(number, run, int(head.amounts[-1]), first_epoch)
-                yield self._merge(heads)
+                for number in sorted(streams.keys() - heads.keys()):
+                    amount = int(places[number][1][-1])
+                    if (run := next(streams[number], None)) is not None:
+                        heads[number] = self._head(number, run, amount)
+                    elif plan.epochs is None:
+                        raise ValueError(
+                            f"a dataset of the mixture has no records for worker {plan.worker} of "
+                            f"rank {plan.rank}; give it a weight of 0, or use fewer workers"
+                        )
+                    elif plan.is_frozen:  # such a pass ends with its first source
+                        return
+                    else:
+                        del streams[number]
+                if not heads:
+                    return
+                yield self._merge(heads, places)
 
-    def _explain_end(self, source: int, amount: int) -> None:
-        if self._plan.epochs is None or not amount:
-            whose = f" for consumer {self._plan.part} of {self._plan.parts}" * (
-                self._plan.parts > 1
-            )
-            raise ValueError(
-                f"a dataset of the mixture has no records{whose}; give it a weight of 0, or use "
-                "fewer ranks or workers"
-            )
-
-    @staticmethod
-    def _merge(heads: list[_Head]) -> Run:
+    def _merge(
+        self, heads: dict[int, _Head], places: list[tuple[Callable[[int], Position], Array]]
+    ) -> Run:
         """Take items from the heads in order of time, until one of them has none left."""
-        ending = min(range(len(heads)), key=lambda number: heads[number].times[-1])
-        limit = heads[ending].times[-1]
-        # At equal times the earlier source comes first.
-        counts = [
-            int(head.times.searchsorted(limit, "right" if number <= ending else "left"))
-            for number, head in enumerate(heads)
-        ]
-        order = np.argsort(
-            np.concatenate([h.times[:n] for h, n in zip(heads, counts)]), kind="stable"
-        )
-        taken = np.concatenate([head.run.items[:n] for head, n in zip(heads, counts)])
-        items = np.empty(len(order), [("item", taken.dtype, taken.shape[1:]), ("source", np.int32)])
-        sources = np.arange(len(heads), dtype=np.int32).repeat(counts)[order]
-        items["item"], items["source"] = taken[order], sources
-        runs = [head.run.slice(0, n) for head, n in zip(heads, counts)]
-        store = [_Owned(number, run.store) for number, run in enumerate(runs) if len(run.items)]
-        places = [
-            (Positions([run]), h.amounts[: len(run.items) + 1]) for run, h in zip(runs, heads)
-        ]
-        heads[:] = [
-            _Head(h.run.slice(n), h.amounts[n:], h.times[n:]) for h, n in zip(heads, counts)
-        ]
-        after = functools.partial(_position, places, sources)
-        return Run(items, store, mean_bytes(runs), 0, after)
+        limit, ending = min((head.times[-1], number) for number, head in heads.items())
+        parts, times, numbers, within = [], [], [], list(places)
+        for number, (run, amounts, due) in sorted(heads.items()):
+            # At equal times the earlier source comes first.
+            count = int(due.searchsorted(limit, "right" if number <= ending else "left"))
+            within[number] = Positions([run]), amounts[: count + 1]
+            if count:
+                parts.append(self._label(number, run.items.slice(0, count)))
+                times.append(due[:count])
+                numbers.append(np.full(count, number, np.int32))
+            heads[number] = _Head(run.after(count), amounts[count:], due[count:])
+            if count == len(due):
+                after = functools.partial(_shifted, within[number][0], count)
+                places[number] = after, heads.pop(number).amounts
+        order = np.argsort(np.concatenate(times), kind="stable")
+        after = functools.partial(_position, within, np.concatenate(numbers)[order])
+        return Run(join(parts).take(order), after)
+
+
+def _fixed(position: Position, _: int) -> Position:
+    return position
+
+
+def _shifted(positions: Callable[[int], Position], count: int, _: int) -> Position:
+    return positions(count)

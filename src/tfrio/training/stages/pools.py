@@ -14,17 +14,29 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from tfrio.parallel import Workers
-from tfrio.reading.orders.runs import Position, Positions, Run, Stream, divided, joined, number_in
+from tfrio.reading.in_order import divided
 from tfrio.schema.ragged import Array
+from tfrio.training.items import Items
+from tfrio.training.streams import (
+    Position,
+    Positions,
+    Run,
+    Stream,
+    joined,
+    number_in,
+    reached_epochs,
+)
 
 
-def _position(start: Positions, number: int, used: int) -> Position:
-    source = start(0)
-    return {"epoch": source["epoch"], "from": source, "pool": number, "used": used}
+def _position(pool: Positions, size: int, number: int, used: int) -> Position:
+    start = pool(0)
+    position = {"epoch": start["epoch"], "from": start, "pool": number, "used": used}
+    # The pool has already read into these epochs, so appended files must wait for later ones.
+    return position | {"reached": reached_epochs(pool(size))}
 
 
-class Pooling(abc.ABC):
-    """A `Stream` that arranges each pool by itself.
+class Pooling(Stream):
+    """Arranges each pool by itself.
 
     Args:
         capacity: The weight at which a pool is full.
@@ -35,18 +47,20 @@ class Pooling(abc.ABC):
         self._source, self._capacity, self._multiple = source, capacity, multiple
 
     @abc.abstractmethod
-    def _weights(self, run: Run) -> Array: ...
+    def _weights(self, items: Items) -> Array:
+        """Weigh each item."""
 
     @abc.abstractmethod
-    def _arranged(self, pool: Run, first_epoch: int, number: int) -> Run:
-        """The results of one pool. Any thread may call it."""
+    def _arranged(self, pool: Items, number: int) -> Items:
+        """Make the results of one pool. Any thread may call it."""
 
-    def start(self, epoch: int) -> Position:
-        """See `Stream`."""
-        return {"epoch": epoch, "from": self._source.start(epoch), "pool": 0, "used": 0}
+    def start(self) -> Position:
+        """Return the start of the first pool."""
+        before = self._source.start()
+        return {"epoch": before["epoch"], "from": before, "pool": 0, "used": 0}
 
     def check(self, position: Position) -> None:
-        """See `Stream`."""
+        """Check the counts and the source's position."""
         number_in(position, "pool"), number_in(position, "used")
         self._source.check(position["from"])
 
@@ -56,7 +70,7 @@ class Pooling(abc.ABC):
         with contextlib.closing(runs):
             for run in runs:
                 held.append(run)
-                weights = np.concatenate([weights, self._weights(run)])
+                weights = np.concatenate([weights, self._weights(run.items)])
                 totals, start = weights.cumsum(), 0
                 while True:
                     before = totals[start - 1] if start else 0
@@ -71,19 +85,17 @@ class Pooling(abc.ABC):
         if held:
             yield joined(held)
 
-    def runs(
-        self, first_epoch: int, position: Position, workers: Workers
-    ) -> Generator[Run, None, None]:
-        """See `Stream`."""
+    def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
+        """Fill pools in this thread, and arrange them on the workers."""
 
         def arrange(numbered: tuple[int, Run]) -> Run:
             number, pool = numbered
-            after = functools.partial(_position, Positions([pool]), number)
-            run = self._arranged(pool, first_epoch, number)._replace(position=after, skipped=0)
-            return run.slice(position["used"] if number == position["pool"] else 0)
+            after = functools.partial(_position, Positions([pool]), len(pool), number)
+            run = Run(self._arranged(pool.items, number), after)
+            return run.after(position["used"] if number == position["pool"] else 0)
 
-        source = self._source.runs(first_epoch, position["from"], workers)
+        source = self._source.runs(position["from"], workers)
         pools = enumerate(self._pools(source), position["pool"])
         arranged = workers.map(arrange, pools, depth=min(workers.count + 1, 3))
         with contextlib.closing(source), contextlib.closing(arranged):
-            yield from (run for run in arranged if len(run.items))
+            yield from filter(len, arranged)

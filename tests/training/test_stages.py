@@ -85,11 +85,14 @@ def test_a_mapping_of_transforms(make, tmp_path):
     assert (batch["site"].null_count, batch["x"].to_pylist()) == (1, [-1, -2, -3])
 
 
-def test_a_function_gets_a_padded_list_but_makes_one_of_a_single_value(make):
+def test_a_function_runs_before_padding_and_may_make_a_list_of_a_single_value(make):
     ds = make({"ids": [[1], [2, 3]], "text": ["ab", "c"]})
-    transform = {"ids": lambda ids: ids + 1, "text": lambda ts: [list(t.encode()) for t in ts]}
+    transform = {
+        "ids": lambda rows: [row + 1 for row in rows],
+        "text": lambda texts: [list(text.encode()) for text in texts],
+    }
     (batch,) = ds.batches(2, transform=transform, pad={"ids": 2, "text": 3})
-    assert plain([batch["ids"], batch["text"]]) == [[[2, 1], [3, 4]], [[97, 98, 0], [99, 0, 0]]]
+    assert plain([batch["ids"], batch["text"]]) == [[[2, 0], [3, 4]], [[97, 98, 0], [99, 0, 0]]]
     (batch,) = ds.batches(2, transform={"text": transform["text"]}, pack={"text": 2})
     assert batch["text"].tolist() == [[97, 98], [99, 0]]
 
@@ -111,7 +114,7 @@ def test_rng_differs_by_seed_epoch_rank_and_batch(make):
 
     found = draws() + draws(seed=1) + draws(rank=1, world_size=2)
     assert len(set(found)) == len(found)
-    assert draws() == found[:8]
+    assert draws(seed=0) == found[:8]
 
 
 def test_a_failing_transform_keeps_its_traceback_and_leaves_no_thread(make):
@@ -272,6 +275,9 @@ def test_nothing_to_repeat_is_an_error_and_no_hang(make):
             next(iter(source.batches(1, epochs=None)))
 
 
+RANKS = {"shuffle": True, "rank": 0, "world_size": 2}
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -288,7 +294,7 @@ def test_nothing_to_repeat_is_an_error_and_no_hang(make):
         (lambda ds: ds.batches(1, pack={"ids": 0}), "at least 1"),
         (lambda ds: ds.batches(1, pack=8), "must map"),
         (lambda ds: ds.batches(1, pack={"ids": 2}, pad="longest"), "do not go with it"),
-        (lambda ds: ds.batches(1, pack={"ids": 2}, even=True), "epochs=None"),
+        (lambda ds: ds.batches(1, pack={"ids": 2}, **RANKS), "epochs=None.*even=False"),
         (lambda ds: ds.batches(1, pack={"ids": 2}, transform={"x": abs}), "leaves out"),
         (lambda ds: ds.batches(1, pack={"x": 2}, transform={"x": lambda x, rng: x}), "random"),
         (lambda ds: ds.batches(1, packing="best_fit"), "needs pack="),
@@ -306,10 +312,18 @@ def test_nothing_to_repeat_is_an_error_and_no_hang(make):
         (lambda ds: tfrio.mix([ds], source_column="x"), "already"),
         (lambda ds: tfrio.mix([ds, tfrio.read(ds.files, columns="x")]), "only some .* 'ids'"),
         (
-            lambda ds: tfrio.mix([ds, tfrio.read(ds.files, schema={"x": "float32"})]),
-            "cannot be mixed",
+            lambda ds: tfrio.mix([ds, tfrio.read(ds.files, schema={"x": "datetime64[s]"})]),
+            "feature 'x'",
         ),
-        (lambda ds: tfrio.mix([ds]).batches(1, even=True), "epochs=None"),
+        (lambda ds: tfrio.mix([ds]).batches(1, **RANKS), "epochs=None.*even=False"),
+        (lambda ds: ds.batches(1, pad={"ids": 1}, truncate="left"), "True or False.*the last"),
+        (lambda ds: ds.batches(1, shuffle_buffer="1GB"), "is for shuffle=True"),
+        (lambda ds: ds.batches(1, shuffle=True, shuffle_buffer="much"), "must be a size"),
+        (lambda ds: ds.batches(100, shuffle=True, shuffle_buffer=500), "one batch takes"),
+        (lambda ds: ds.batches(1, shuffle="global", seed=None, rank=0, world_size=2), "same seed"),
+        (lambda ds: ds.batches(1, transform=[abs, 3]), "a list of those"),
+        (lambda ds: list(ds.batches(1, transform=[dict, {"nope": abs}])), "names 'nope'"),
+        (lambda ds: ds.windows(1, along="ids", across_files=True), "does not apply"),
     ],
 )
 def test_bad_input(make, call, words):
@@ -329,7 +343,7 @@ def test_misspelt_names_are_pointed_out(path):
     tfrio.write({"ids": [[1], []]}, path)
     with pytest.raises(TypeError, match="no option 'shufle'; it has .*shuffle"):
         tfrio.read(path).batches(2, shufle=True)
-    with pytest.warns(UserWarning, match="pad_value names 'id'"):
+    with pytest.raises(tfrio.SchemaError, match="pad_value names 'id'"):
         tfrio.read(path).batches(2, pad="longest", pad_value={"id": -1})
 
 

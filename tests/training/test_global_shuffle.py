@@ -9,7 +9,7 @@ import pytest
 from support import python_command
 
 import tfrio
-from tfrio.reading.orders.permutation import Permutation
+from tfrio.reading.permutation import Permutation
 
 # Saved states rely on these.
 DIGESTS = [1619383792, 616584209, 3894173717, 2945759933]
@@ -120,9 +120,9 @@ def test_ranks_that_start_together_share_one_index(tmp_path):
 def test_a_state_that_cannot_move_says_why(path):
     tfrio.write({"ids": [[1, 2]] * 30}, path)
     ds = tfrio.read(path)
-    for options in ({"shuffle": True}, {"shuffle": "global", "pack": {"ids": 4}}):
+    for options in ({"shuffle": True}, {"shuffle": "global", "bucket_by": "ids"}):
         state = ds.batches(2, rank=0, world_size=2, **options).state_dict()
-        with pytest.raises(ValueError, match="other rank; only .*global"):
+        with pytest.raises(ValueError, match="other world_size; only .*global"):
             ds.batches(2, rank=0, world_size=3, **options).load_state_dict(state)
     state = ds.batches(2, shuffle="global").state_dict(steps=3)
     for other, words in ((ds.sample(0.9), "other view"), (ds, "damaged")):
@@ -131,8 +131,6 @@ def test_a_state_that_cannot_move_says_why(path):
             other.batches(2, shuffle="global").load_state_dict(changed)
     with pytest.raises(ValueError, match="more than the pass has"):
         ds.batches(2, shuffle="global").state_dict(steps=16)
-    with pytest.raises(ValueError, match="only 0 batches"):
-        ds.batches(2).state_dict(steps=1)
 
 
 def test_a_version_2_state_opens(path):

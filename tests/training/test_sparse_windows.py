@@ -17,9 +17,9 @@ def compacted(monkeypatch):
     """How many runs have been given a store of their own."""
     counts, original = [], _AnyWindows.compacted
 
-    def counting(self, run):
-        result = original(self, run)
-        counts.append(result is not run)
+    def counting(self, part):
+        result = original(self, part)
+        counts.append(result is not part)
         return result
 
     monkeypatch.setattr(_AnyWindows, "compacted", counting)
@@ -52,7 +52,7 @@ def test_they_hold_the_right_members(path, compacted, shuffle, along):
             "text": HASH([text[n], text[n + 7]]).tolist(),
             "key": "ab"[n // 300],
             "n_target": [n + 14],
-            "text_target": [text[n + 14]],
+            "text_target": HASH([text[n + 14]]).tolist(),
         }
         for n in range(0, 600, 100)
     ]

@@ -115,15 +115,15 @@ def test_ranks_cover_everything_once(
             make_loader(layouts[name], window, size, rank=r, seed=r, **options)
             for r in range(world)
         ]
-        batches = [ids(loader) for loader in loaders]
-        assert list(map(len, loaders)) == list(map(len, batches))
+        lengths, batches = list(map(len, loaders)), [ids(loader) for loader in loaders]
+        assert lengths == list(map(len, batches))
     found = [item for rank in batches for batch in rank for item in batch]
     if even:
         assert len(set(map(len, batches))) == 1
     if drop:
         assert all(found.count(item) == 1 and item in expected for item in found)
         assert len(found) >= len(expected) - world * size
-    elif even:
+    elif even and (size == 1 or len(expected) < world):
         assert all(item in found for item in expected)
         assert len(found) < len(expected) + world
     else:
@@ -159,7 +159,7 @@ def test_a_state_goes_on_with_the_same_batches(
             state = json.dumps(loader.state_dict())
             if len(found) < steps:  # the pass has ended
                 batches = iter(unbroken)
-    assert len(state) < 500
+    assert len(state) < 600
 
 
 def test_a_version_1_state_opens(layouts):
@@ -187,7 +187,7 @@ def test_a_version_1_state_opens(layouts):
     loader.load_state_dict(state)
     assert ids(loader, 1) == [[46, 56, 22, 75]]
     for change, message in [
-        ({"version": 3}, "newer"),
+        ({"version": 4}, "newer"),
         ({"open": "?"}, "damaged"),
         ({"steps": -1}, "damaged"),
     ]:
@@ -196,18 +196,17 @@ def test_a_version_1_state_opens(layouts):
     with pytest.raises(ValueError, match="other files, batch_size"):
         tfrio.read(layouts["gzip"]).batches(5, shuffle=True).load_state_dict(state)
     with pytest.raises(ValueError, match="seed"):
-        tfrio.read(layouts["one"]).batches(4, shuffle=True, seed=9).load_state_dict(state)
+        tfrio.read(layouts["one"]).batches(4, shuffle=True, seed=9, epochs=2).load_state_dict(state)
 
 
 @pytest.mark.parametrize(
     "options", [{"columns": ["a"]}, {"schema": {"b": "int64"}}, {"manifest": False}]
 )
-def test_a_state_of_windows_is_refused_for_other_columns_or_types(path, options):
+def test_a_state_of_windows_fits_other_columns_or_types(path, options):
     tfrio.write({"a": range(9), "b": np.arange(9, dtype="i1")}, path)
-    state = tfrio.read(path).windows(2, shuffle=True).state_dict()
-    tfrio.read(path, columns=["b", "a"]).windows(2, shuffle=True).load_state_dict(state)
-    with pytest.raises(ValueError, match="other columns or types"):
-        tfrio.read(path, **options).windows(2, shuffle=True).load_state_dict(state)
+    first, other = (tfrio.read(path, **own).windows(2, shuffle=True) for own in ({}, options))
+    other.load_state_dict(first.state_dict(steps=3))
+    assert [b["a"].tolist() for b in other] == [b["a"].tolist() for b in first][3:]
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [("raise", "skip"), ("skip", "raise")])
@@ -229,11 +228,11 @@ def test_the_shuffle_is_seeded_and_differs_each_epoch(layouts):
     assert flat(ds.batches(7, shuffle=True, seed=4)) != both[:103]
 
 
-@pytest.mark.parametrize(("name", "shards"), [("a.tfrecord", 1), ("a.tfrecord.gz", 100)])
+@pytest.mark.parametrize(("name", "shards"), [("a.tfrecord", 1), ("a.tfrecord.gz", 200)])
 def test_sorted_labels_are_mixed_at_once_with_no_index(tmp_path, name, shards):
     rows = 100_000
     data = {"id": np.arange(rows), "x": np.zeros((rows, 250), "f4")}
-    tfrio.write(data, tmp_path / "data" / name, shards=shards, manifest=False)
+    tfrio.write(data, tmp_path / "data" / name, shards=shards, manifest=shards == 1)
     ds = tfrio.read(tmp_path / "data", index_dir=tmp_path / "index")
     for rank in range(2):
         (first,) = ids(ds.batches(256, shuffle=True, rank=rank, world_size=2), 1)

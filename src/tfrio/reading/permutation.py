@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -9,16 +10,27 @@ import numpy as np
 from tfrio.schema.ragged import Array
 from tfrio.transforms.split import mix
 
-_MOST_SORTED = 1 << 12
+MOST_SORTED = 1 << 12
 _ROUNDS = 8
 
 
-def hashes(numbers: Array, *seeds: int) -> Array:
-    """64 random bits for each number, fixed by the seeds."""
+@functools.lru_cache(64)
+def _key(*seeds: int) -> Array:
     key = np.zeros(1, np.uint64)
     for seed in seeds:
         key = mix(key ^ np.uint64(seed % 2**64))
-    return mix(mix(numbers.astype(np.uint64)) ^ key)
+    return key
+
+
+def hashes(numbers: Array, *seeds: int) -> Array:
+    """Draw 64 random bits for each number, fixed by the seeds."""
+    return mix(mix(numbers.astype(np.uint64)) ^ _key(*seeds))
+
+
+def small_permutations(count: int, seed: int, epochs: Array) -> Array:
+    """Compute `Permutation(count, seed, epoch)` for many epochs at once, with a row for each."""
+    keys = mix(_key(seed) ^ epochs.astype(np.uint64))[:, None]
+    return np.argsort(mix(mix(np.arange(count, dtype=np.uint64)) ^ keys), axis=1, kind="stable")
 
 
 class Permutation:
@@ -33,7 +45,7 @@ class Permutation:
     def __init__(self, count: int, *seeds: int) -> None:
         self._count = count
         self._sorted: Array | None = None
-        if count <= _MOST_SORTED:
+        if count <= MOST_SORTED:
             self._sorted = np.argsort(hashes(np.arange(count), *seeds), kind="stable")
             return
         self._rows = math.isqrt(count - 1) + 1
@@ -43,7 +55,7 @@ class Permutation:
         self._across = (bits[1::2] % np.uint64(self._columns)).astype(np.int64)
 
     def __call__(self, positions: Array) -> Array:
-        """The number at each of these positions."""
+        """Return the number at each of these positions."""
         if self._sorted is not None:
             return self._sorted.take(positions)
         row, column = np.divmod(positions, self._columns)

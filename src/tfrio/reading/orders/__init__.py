@@ -1,1 +1,0 @@
-"""Orders: which records or windows a loader reads, and in what sequence."""
