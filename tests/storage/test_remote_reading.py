@@ -114,7 +114,8 @@ def test_a_cached_rank_keeps_its_share(place, tmp_path):
 def test_a_count_that_would_download_too_much_is_refused(place, monkeypatch):
     monkeypatch.setattr("tfrio.training.orders.lanes.LARGEST_DOWNLOAD", 500)
     write(place, rows(5000, 1000))
-    listed, unlisted = read(place), read(place, manifest=False)
+    stated = {"columns": "id", "schema": {"id": tfrio.Feature("int64", ())}}  # so no sample counts
+    listed, unlisted = read(place), read(place, manifest=False, **stated)
     for dataset in unlisted, listed.filter(lambda batch: batch["id"] > 0):
         with pytest.raises(ValueError, match="would download .* epochs=None .* even=False"):
             dataset.batches(4, rank=0, world_size=2)
