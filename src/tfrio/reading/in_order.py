@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -65,11 +66,18 @@ def tasks(
     parts: Generator[Part, None, None],
     features: int | Callable[[Part], int],
     batch_size: int = 1,
-    most_batches: int = 1 << 40,
+    most_batches: Iterator[int] = itertools.repeat(1 << 40),  # noqa: B008
+    copied: Callable[[Part], Part] | None = None,
 ) -> Generator[Task[Part], None, None]:
-    """Regroup parts into tasks. `features` may be a function that counts them in the first part."""
+    """Regroup parts into tasks.
+
+    Args:
+        features: Their number, or a function that counts them in the first part.
+        most_batches: Gives the limit of each task in turn.
+        copied: Copies what is left of a large part, so that it is freed before the next is read.
+    """
     held: list[Part] = []
-    length = nbytes = 0
+    length, nbytes, most = 0, 0, next(most_batches)
     errors = Exception  # built-in names are gone if this is closed as the program ends
     try:
         with contextlib.closing(parts):
@@ -82,7 +90,7 @@ def tasks(
                 item_bytes = part.nbytes / size + features + 16
                 while start < size:
                     room = int(max(budget - nbytes, 0) / item_bytes)
-                    batches = min((length + room) // batch_size, most_batches)
+                    batches = min((length + room) // batch_size, most)
                     goal = max(length // batch_size + 1, batches) * batch_size
                     count = min(goal - length, size - start)
                     held.append(part if count == size else part.slice(start, start + count))
@@ -90,7 +98,9 @@ def tasks(
                     nbytes += int(count * item_bytes) + _PART_BYTES
                     if length == goal:
                         yield Task(held, length, nbytes)
-                        held, length, nbytes = [], 0, 0
+                        held, length, nbytes, most = [], 0, 0, next(most_batches)
+                if held and copied and 4 * len(held[-1]) < size and size * item_bytes > 4 * budget:
+                    held[-1] = copied(held[-1])
                 del part
     except errors:
         if whole := length - length % batch_size:  # the records before damage are good

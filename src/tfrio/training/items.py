@@ -59,6 +59,10 @@ class Items(abc.ABC):
         """Measure each item: a record in bytes, and a document in tokens."""
         return np.ones(len(self), np.int64)
 
+    def copied(self) -> Self:
+        """Return the same items, in memory of their own if they can be copied cheaply."""
+        return self
+
     def compacted(self) -> Self:
         """Return the same items, copied if they use little of the memory that they keep alive."""
         return self
@@ -114,6 +118,10 @@ class Records(Items):
     def place(self, name: str, row: int) -> str:
         """Name a record by its file and number."""
         return self.payloads.place(row)
+
+    def copied(self) -> Records:
+        """Copy the records' bytes."""
+        return Records(self.payloads.copied(), self.decoder)
 
     def sizes(self) -> Array:
         """Measure each record in bytes."""

@@ -172,18 +172,23 @@ class Pass:
                 return _Made([], edges, Positions(runs))
             if left and left.splits_last and wanted == (left.steps - 1 - first) * size:
                 edges.insert(-1, wanted - 1)
-            runs = runs if wanted == length else divided(runs, wanted)[0]
+            kept = runs if wanted == length else divided(runs, wanted)[0]
             rng_for = functools.partial(self._generator, first)
-            batches = batcher.batches(join([run.items for run in runs]), edges, form, rng_for)
-            return _Made(batches, edges, Positions(runs))
+            batches = batcher.batches(join([run.items for run in kept]), edges, form, rng_for)
+            made = _Made(batches, edges, Positions(kept))
+            runs.clear()  # the map keeps the task until the consumer gets to it
+            return made
 
         with Workers(threads) as workers:
-            source = tasks(self._runs(left, workers), len(batcher.outputs), size, most)
+            # Tasks start small, so that the first batches come soon.
+            limits = (min(1 << min(n, 30), most) for n in itertools.count())
+            source = tasks(
+                self._runs(left, workers), len(batcher.outputs), size, limits, Run.copied
+            )
             work = numbered(source)
             with contextlib.closing(source):
                 # The first batch decides the dtype of each function's results, so it is made alone.
-                if not batcher.transforms.is_light and batcher.transforms.has_functions:
-                    yield from map(finish, itertools.islice(work, 1))
+                yield from map(finish, itertools.islice(work, 1))
                 yield from workers.map(finish, work, lambda each: each[1].nbytes)
 
     def _generator(self, first: int, number: int) -> np.random.Generator:

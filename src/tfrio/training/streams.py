@@ -101,6 +101,10 @@ class Run:
         """Return consecutive items."""
         return Run(self.items.slice(start, stop), self.position, self.skipped + start)
 
+    def copied(self) -> Run:
+        """Give the items memory of their own."""
+        return Run(self.items.copied(), self.position, self.skipped)
+
     def after(self, count: int) -> Run:
         """Leave out the first so many items."""
         return self.slice(count, len(self)) if count else self

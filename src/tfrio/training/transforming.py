@@ -95,9 +95,6 @@ class Transforms:
         # These give the same result for many batches at once, and it takes little memory.
         self.elementwise = {name for name, own in early.items() if all(map(_is_elementwise, own))}
         self.is_light = all(map(_is_elementwise, every))
-        self.has_functions = any(
-            not isinstance(own[-1], ColumnTransform) for own in keyed.values() if own
-        )
         self._dtypes: dict[object, str] = {}  # of the first result that each function gave
 
     @property
