@@ -1,6 +1,7 @@
-"""A small language model in PyTorch, on a packed mixture. Two processes stop, and then resume.
+"""A PyTorch language model on a packed mixture. It stops on two processes, and resumes on three.
 
-Each argument is a step to stop at; the default is `40 80`. A run goes on from the last checkpoint.
+Each argument is a number of processes and the step at which they stop; the default is `2:40 3:80`.
+A run goes on from the last checkpoint.
 """
 
 import itertools
@@ -16,7 +17,8 @@ from torch import nn
 
 import tfrio
 
-WORDS, CONTEXT, WIDTH, PROCESSES = 64, 32, 32, 2
+WORDS, CONTEXT, WIDTH = 64, 32, 32
+ROWS = 36  # in each step, however many processes share them
 
 
 def write_corpora():
@@ -36,29 +38,30 @@ class Model(nn.Module):
         self.head = nn.Linear(WIDTH, WORDS)
 
     def forward(self, batch):
-        """The loss. Each token predicts the next, from the earlier ones of its own document."""
+        """Compute the loss. Each token predicts the next, from the earlier ones of its document."""
         ids, segments = batch["ids"], batch["ids_segments"]
         visible = (segments[:, :, None] == segments[:, None, :]).tril()
         hidden = self.layer(self.words(ids) + self.positions(batch["ids_positions"]), ~visible)
         has_next = segments[:, :-1] == segments[:, 1:]
-        return nn.functional.cross_entropy(
-            self.head(hidden[:, :-1][has_next]), ids[:, 1:][has_next]
-        )
+        logits, targets = self.head(hidden[:, :-1][has_next]), ids[:, 1:][has_next]
+        return nn.functional.cross_entropy(logits, targets, reduction="sum") / ids.numel()
 
 
-def train(rank, stop, rendezvous):
-    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=PROCESSES)
+def train(rank, processes, stop, rendezvous):
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=processes)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(Model())
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     corpora = [tfrio.read("corpora/up.tfrecord"), tfrio.read("corpora/down.tfrecord")]
     mixture = tfrio.mix(corpora, weights=[3, 1])
-    # The dataset finds its rank in torch.distributed.
-    batches = mixture.batches(16, pack={"ids": CONTEXT}, shuffle=True, epochs=None).to_torch()
+    loader = mixture.batches(
+        ROWS // processes, pack={"ids": CONTEXT}, shuffle="global", epochs=None
+    )
+    batches = loader.to_torch()  # which finds its rank in torch.distributed
 
     parts = {"model": model, "optimizer": optimizer, "batches": batches}
-    checkpoint, step = Path(f"checkpoint-{rank}.pt"), 0
+    checkpoint, step = Path("checkpoint.pt"), 0
     if checkpoint.exists():
         saved = torch.load(checkpoint)
         step = saved["step"]
@@ -71,9 +74,13 @@ def train(rank, stop, rendezvous):
         loss.backward()
         optimizer.step()
         step += 1
-        if rank == 0 and step % 10 == 0:
-            print(f"step {step}: loss {loss.item():.4f}", flush=True)
-    torch.save({"step": step} | {name: p.state_dict() for name, p in parts.items()}, checkpoint)
+        if step % 10 == 0:
+            dist.reduce(total := loss.detach(), 0)
+            if rank == 0:
+                print(f"step {step}: loss {total / processes:.4f}", flush=True)
+    dist.barrier()
+    if rank == 0:  # its state serves every rank, of any number
+        torch.save({"step": step} | {name: p.state_dict() for name, p in parts.items()}, checkpoint)
     dist.destroy_process_group()
 
 
@@ -81,9 +88,10 @@ if __name__ == "__main__":
     write_corpora()
     is_linux = sys.platform == "linux"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if is_linux else "lo0")
-    for stop in map(int, sys.argv[1:] or [40, 80]):
+    for argument in sys.argv[1:] or ["2:40", "3:80"]:
+        processes, stop = map(int, argument.split(":"))
         with tempfile.TemporaryDirectory() as folder:
-            arguments = stop, Path(folder, "rendezvous").as_uri()
+            arguments = processes, stop, Path(folder, "rendezvous").as_uri()
             method = "fork" if is_linux else "spawn"
-            torch.multiprocessing.start_processes(train, arguments, PROCESSES, start_method=method)
-        print(f"stopped at step {stop}", flush=True)
+            torch.multiprocessing.start_processes(train, arguments, processes, start_method=method)
+        print(f"{processes} processes stopped at step {stop}", flush=True)

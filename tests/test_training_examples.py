@@ -34,13 +34,9 @@ def test_the_loss_on_unseen_data_halves(tmp_path, name):
     assert last < first / 2
 
 
-def test_a_resumed_language_model_equals_one_that_never_stopped(tmp_path):
-    resumed = losses("language_model", tmp_path / "resumed", "17", "40")
-    assert resumed == losses("language_model", tmp_path / "whole", "40")
+def test_a_language_model_that_moves_to_three_processes_equals_one_that_never_stopped(tmp_path):
+    resumed = losses("language_model", tmp_path / "resumed", "2:17", "3:40")
+    assert resumed == pytest.approx(losses("language_model", tmp_path / "whole", "1:40"), abs=0.01)
     assert resumed[-1] < resumed[0] / 2
-    for rank in range(2):
-        first, second = (
-            torch.load(tmp_path / run / f"checkpoint-{rank}.pt") for run in ("resumed", "whole")
-        )
-        assert first["batches"] == second["batches"]
-        torch.testing.assert_close(first["model"], second["model"])
+    first, second = (torch.load(tmp_path / run / "checkpoint.pt") for run in ("resumed", "whole"))
+    assert first["batches"] == second["batches"]
