@@ -20,8 +20,9 @@ from tfrio.schema.ragged import Ragged
 from tfrio.system import is_instance
 from tfrio.training.items import Items, Records
 from tfrio.training.padding import Padding
-from tfrio.training.transforming import Keyed, Transforms, as_column, check_rows
+from tfrio.training.transforming import Transforms
 from tfrio.transforms.protocol import ColumnTransform, run_steps
+from tfrio.transforms.stages import Keyed, as_column, check_rows
 
 # "buffers" is for TensorFlow: as "numpy", but single strings come as a `TextBuffer`.
 Format: TypeAlias = Literal["numpy", "arrow", "buffers"]

@@ -27,7 +27,8 @@ from tfrio.training.sources import Needs, Source, ViewSource
 from tfrio.training.stages.bucketing import Bucketing
 from tfrio.training.stages.packing import BestFit, Concatenating
 from tfrio.training.streams import Plan, Stream
-from tfrio.training.transforming import Transform, Transforms
+from tfrio.training.transforming import Transforms
+from tfrio.transforms.stages import Transform
 
 _SAMPLE_ITEMS = 8
 

@@ -9,53 +9,24 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from tfrio.columns import from_any
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError
 from tfrio.schema.feature import Schema, unknown_names
-from tfrio.schema.ragged import Ragged
 from tfrio.storage.documents import StorageOptions
 from tfrio.system import Portable
 from tfrio.training.items import Columns, Items
 from tfrio.transforms.protocol import ColumnTransform, Step, run_steps, takes_rng
-from tfrio.transforms.steps import steps_of
-
-_Stage: TypeAlias = Callable[..., Any] | Mapping[str, object]
-Transform: TypeAlias = _Stage | Sequence[_Stage] | None
-Keyed: TypeAlias = dict[str, tuple[Step, ...]]
+from tfrio.transforms.stages import Keyed, Transform, as_column, check_rows, stages_of
 
 
 def _is_elementwise(step: Step) -> bool:
     return isinstance(step, ColumnTransform) and step._is_elementwise
-
-
-def _stages(given: Transform, options: StorageOptions) -> list[Keyed | Step]:
-    """Check the option, and list its mappings and its functions of a batch."""
-    stages: list[Keyed | Step] = []
-    for stage in given if isinstance(given, list | tuple) else [] if given is None else [given]:
-        if isinstance(stage, Mapping):
-            stages.append({name: steps_of(value, options) for name, value in stage.items()})
-        elif callable(stage) and not isinstance(stage, ColumnTransform):
-            stages.append(stage)
-        else:
-            raise TypeError(
-                "transform must be a function of a batch, or map features to transforms, as in "
-                f"transform={{'image': tfrio.Image()}}, or be a list of those, not {stage!r}"
-            )
-    return stages
-
-
-def check_rows(made: int, rows: int) -> None:
-    """Raise RowError if a feature's steps changed the number of rows."""
-    if made != rows:
-        raise RowError(f"the transform must keep the number of rows, but made {made} of {rows}")
 
 
 class Transforms:
@@ -74,7 +45,7 @@ class Transforms:
         targets: Sequence[str],
         options: StorageOptions,
     ) -> None:
-        stages, keyed = _stages(given, options), Keyed()
+        stages, keyed = stages_of(given, options), Keyed()
         while stages and isinstance(mapping := stages[0], dict):
             if missing := [name for name in mapping if name not in schema]:
                 raise unknown_names("transform", missing, schema)
@@ -171,16 +142,3 @@ class Transforms:
                     "random transform, so a state could not resume exactly; give a function of the "
                     "whole batch as transform= instead"
                 )
-
-
-def as_column(result: object) -> Column:
-    """Convert a function's result. Rows that come one by one stay lists, even if equally long."""
-    column = from_any.to_column(result)
-    if isinstance(result, list):
-        first = next((row for row in result if row is not None), None)
-        varies = isinstance(first, list | tuple) or (
-            isinstance(first, np.ndarray) and first.ndim == 1
-        )
-    else:
-        varies = isinstance(result, Ragged)
-    return column.as_lists() if varies else column

@@ -57,7 +57,7 @@ def _series_by_key(view: View, by: tuple[str, ...]) -> tuple[Array, Array]:
 
     Stretches are found among all the records, so that those which the view drops leave gaps.
     """
-    whole = View(view.reader)
+    whole = view.unselected()
     count, file_starts = len(whole.numbers()), view.reader.numbering.firsts
     edges = np.unique(np.concatenate([[0, count], file_starts, _key_changes(whole, by)]))
     files = file_starts.searchsorted(edges[:-1], "right").tolist()
