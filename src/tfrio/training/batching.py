@@ -21,7 +21,7 @@ from tfrio.system import is_instance
 from tfrio.training.items import Items, Records
 from tfrio.training.padding import Padding
 from tfrio.training.transforming import Transforms
-from tfrio.transforms.protocol import ColumnTransform, run_steps
+from tfrio.transforms.protocol import BatchRng, ColumnTransform, run_steps
 from tfrio.transforms.stages import Keyed, as_column, check_rows
 
 # "buffers" is for TensorFlow: as "numpy", but single strings come as a `TextBuffer`.
@@ -86,7 +86,7 @@ class Batcher:
                 whole = record_batch(items.decode(), self._schema, edges[-1])
             return [whole.slice(start, stop - start) for start, stop in bounds]
         is_random = self.transforms.is_random
-        rngs = [rng_for(number) if is_random else None for number in range(len(bounds))]
+        rngs = [BatchRng(rng_for(n)) if is_random else None for n in range(len(bounds))]
         batches: list[dict[str, Batch]] = [{} for _ in bounds]
         for name, column in items.decode().items():
             rows = self.outputs[name].length or 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import dataclasses
 import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ from tfrio.reading.decoder import Decoder
 from tfrio.reading.files import DataFile
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
-from tfrio.schema.feature import Feature, Schema
+from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
 from tfrio.training import content
 from tfrio.training.documents import Packer
@@ -172,7 +173,9 @@ class ViewSource(Source):
             feature = self.schema[name]
             if name in self.window.along:  # a step, or an item of the list
                 shape = feature.shape if feature.sequence else (feature.shape or ())[1:]
-                feature = Feature(feature.dtype, shape, encoding=feature.encoding)
+                feature = dataclasses.replace(
+                    feature, shape=shape, sequence=False, nullable=False, default=None
+                )
             found[key] = Output(feature, None if steps is None else len(steps))
         return found
 

@@ -21,7 +21,7 @@ from tfrio.schema.feature import Schema, unknown_names
 from tfrio.storage.documents import StorageOptions
 from tfrio.system import Portable
 from tfrio.training.items import Columns, Items
-from tfrio.transforms.protocol import ColumnTransform, Step, run_steps, takes_rng
+from tfrio.transforms.protocol import ColumnTransform, Step, for_feature, run_steps, takes_rng
 from tfrio.transforms.stages import Keyed, Transform, as_column, check_rows, stages_of
 
 
@@ -46,6 +46,8 @@ class Transforms:
         options: StorageOptions,
     ) -> None:
         stages, keyed = stages_of(given, options), Keyed()
+        for stage in (each for each in stages if isinstance(each, dict)):
+            stage |= {name: for_feature(steps, schema.get(name)) for name, steps in stage.items()}
         while stages and isinstance(mapping := stages[0], dict):
             if missing := [name for name in mapping if name not in schema]:
                 raise unknown_names("transform", missing, schema)
