@@ -38,7 +38,7 @@ def file_parts(
                 yield Payloads.of([block])
         return
     check = None if first else _FingerprintCheck(file.file)
-    step = max(ranges.RANGE_BYTES // cell_table.CELL_BYTES, 1)
+    step = max(4 * ranges.RANGE_BYTES // cell_table.CELL_BYTES, 1)
     edges = [*cells[:-1:step].tolist(), cells[-1].tolist()]
     file.keep_count(edges[-1][0])
     for (low, start), (high, end) in itertools.pairwise(edges):
@@ -93,7 +93,7 @@ def _read_slowly(file: DataFile, first: int, stop: int) -> Payloads:
     if not is_index:
         if not first:
             file.file.check()
-        source = (lambda offset, size: [file.read(offset, size)]), file.size, 0
+        source = (lambda offset, size: [file.read(offset, size)]), int(table[-1, 1]), 0
         extent = np.array([[0, first, stop]])
         if found := read_records([(source, table, False)], extent):
             return _as_payloads([file], extent, found)

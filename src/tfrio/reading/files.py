@@ -115,7 +115,8 @@ class DataFile:
     def __getstate__(self) -> dict[str, object]:
         searches = dataclasses.replace(self.searches, found=set())
         fresh = {"_bounds": None, "_looked": False, "_seeker": None, "searches": searches}
-        return {key: value for key, value in vars(self).items() if key != "saved_cells"} | fresh
+        tables = ("saved_cells", "_known_cells")
+        return {key: value for key, value in vars(self).items() if key not in tables} | fresh
 
     @functools.cached_property
     def native(self) -> Source | None:
@@ -266,11 +267,20 @@ class DataFile:
 
     @functools.cached_property
     def saved_cells(self) -> Array | None:
-        """The rows of `cell_starts`, if they were saved with the file."""
+        """The rows of `cell_starts`, if this is a plain shard with a cell table."""
         table = None if self.skip_damage else self._load_cells()
         if table is not None and not self.file.is_remote:
             self.file.check()
         return table
+
+    @functools.cached_property
+    def _known_cells(self) -> Array | None:
+        """The rows of `cell_starts`, from a cell table or a gzip shard's block table."""
+        shard = self.file.expected
+        if self.saved_cells is not None or shard is None or self.skip_damage:
+            return self.saved_cells
+        table = block_table.load(self.file) if self.is_compressed else None
+        return table and cell_table.parse_rows(table.cell_rows, shard.records, table.size)
 
     @property
     def has_cell_table(self) -> bool:
@@ -282,7 +292,7 @@ class DataFile:
     @property
     def has_cells(self) -> bool:
         """Whether `cell_starts` needs no pass over the file."""
-        return self.saved_cells is not None or self.saved_index() is not None
+        return self._known_cells is not None or self.saved_index() is not None
 
     def cell_starts(self) -> Array:
         """Find the first record from each 256 KiB of the uncompressed file on.
@@ -291,8 +301,8 @@ class DataFile:
             Rows of (number, offset), and a last one of (count, size). They come from the cell
             table, or else from the index, and never from a search.
         """
-        if self.saved_cells is not None:
-            return self.saved_cells
+        if self._known_cells is not None:
+            return self._known_cells
         edges = self.index().reshape(-1)
         if not len(edges):
             return np.zeros((1, 2), np.int64)
@@ -302,9 +312,9 @@ class DataFile:
 
     def record_at(self, offset: int) -> int:
         """Find the number of the first record that starts at this byte or later."""
-        if (table := self.saved_cells) is not None:
+        if (table := self._known_cells) is not None:
             cell = min(-(-offset // cell_table.CELL_BYTES), len(table) - 1)
-            if not offset % cell_table.CELL_BYTES or offset >= self.size:
+            if not offset % cell_table.CELL_BYTES or offset >= table[-1, 1]:
                 return int(table[cell, 0])
             if table[cell - 1, 1] >= offset:
                 return int(table[cell - 1, 0])
@@ -313,8 +323,8 @@ class DataFile:
 
     def locator(self) -> tuple[Array, bool]:
         """Choose the table that finds records by number, and say whether it is the index."""
-        if self._bounds is None and self.saved_cells is not None:
-            return self.saved_cells, False
+        if self._bounds is None and self._known_cells is not None:
+            return self._known_cells, False
         return self.index(), True
 
     @property

@@ -6,6 +6,7 @@ describes. All numbers are little-endian:
 
     | "tfrioblk" | version: u32 | CRC32C of the rest: u32 | SHA-256 of the manifest's entry |
     | inflated size: u64 | inflated bytes in a block: u32 | (stored size, CRC32C): u32 ... |
+    | in version 2, the rows of a cell table for the inflated stream |
 
 The first block includes the gzip header and the last one the trailer, so the blocks' checksums
 cover every stored byte. The table only saves time: without it, the shard is read from its start.
@@ -29,12 +30,12 @@ from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, read_at
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import META, Shard, set_key
 
-VERSION = 1
 SUFFIX = ".blocks"
 _MAGIC = b"tfrioblk"
 _SEAL = struct.Struct("<8sII")
 _HEADER = struct.Struct("<32sQI")
 _ENTRY_BYTES = 8
+_CELL_ROW_BYTES = 64  # for each block
 _SMALLEST_BLOCK = BLOCK_BYTES // 1032  # deflate shrinks data 1,032 times at most
 
 
@@ -51,10 +52,11 @@ class BlockTable:
     Attributes:
         size: The length of the inflated stream.
         starts: The offset in the inflated stream at which each block starts.
+        cell_rows: The stored rows of its cell table, not yet checked. Empty in version 1.
     """
 
-    def __init__(self, file: RecordFile, size: int, entries: Array) -> None:
-        self.size = size
+    def __init__(self, file: RecordFile, size: int, entries: Array, cell_rows: bytes) -> None:
+        self.size, self.cell_rows = size, cell_rows
         self.starts: Array = np.arange(0, size, BLOCK_BYTES, dtype=np.int64)
         self._file = file
         self._offsets = np.concatenate([[0], np.cumsum(entries[:, 0], dtype=np.int64)])
@@ -129,30 +131,32 @@ def identity(shard: Shard) -> bytes:
     return hashlib.sha256(entry.encode(errors="replace")).digest()
 
 
-def dumps(shard: Shard, size: int, blocks: Sequence[StoredBlock]) -> bytes:
+def dumps(shard: Shard, size: int, blocks: Sequence[StoredBlock], cell_rows: bytes = b"") -> bytes:
     """Serialize the table of a shard that inflates to `size` bytes."""
-    body = _HEADER.pack(identity(shard), size, BLOCK_BYTES) + np.array(blocks, "<u4").tobytes()
-    return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
+    entries = np.array(blocks, "<u4").tobytes()
+    body = _HEADER.pack(identity(shard), size, BLOCK_BYTES) + entries + cell_rows
+    return _SEAL.pack(_MAGIC, 2 if cell_rows else 1, framing.crc32c(body)) + body
 
 
 def loads(file: RecordFile, content: bytes) -> BlockTable | None:
     """Parse a table. Return None if it is damaged or another file's."""
-    count, extra = divmod(len(content) - _SEAL.size - _HEADER.size, _ENTRY_BYTES)
-    if file.expected is None or count < 1 or extra:
-        return None
     body = content[_SEAL.size :]
+    if file.expected is None or len(body) < _HEADER.size:
+        return None
     owner, size, block_bytes = _HEADER.unpack_from(body)
-    entries = np.frombuffer(body, "<u4", offset=_HEADER.size).reshape(count, 2)
+    end = _HEADER.size + _ENTRY_BYTES * (size // BLOCK_BYTES + 1)
+    if end > len(body):
+        return None
+    entries, cell_rows = np.frombuffer(body[_HEADER.size : end], "<u4").reshape(-1, 2), body[end:]
     fits = (
-        _SEAL.unpack_from(content) == (_MAGIC, VERSION, framing.crc32c(body))
+        _SEAL.unpack_from(content) == (_MAGIC, 2 if cell_rows else 1, framing.crc32c(body))
         and (owner, block_bytes) == (identity(file.expected), BLOCK_BYTES)
-        and count == size // BLOCK_BYTES + 1
         and entries[:, 0].sum(dtype=np.int64) == file.stat.size == file.expected.size
         and entries[:, 0].max() <= 2 * BLOCK_BYTES
         # A gzip file ends with its inflated size, modulo 2**32.
         and str(file.expected.tail).endswith(struct.pack("<I", size & 0xFFFFFFFF).hex())
     )
-    return BlockTable(file, size, entries) if fits else None
+    return BlockTable(file, size, entries, cell_rows) if fits else None
 
 
 def load(file: RecordFile) -> BlockTable | None:
@@ -163,7 +167,8 @@ def load(file: RecordFile) -> BlockTable | None:
     places = [location]
     if not file.is_remote and os.path.islink(location.path):
         places.append(location._replace(path=os.path.realpath(location.path)))
-    largest = _SEAL.size + _HEADER.size + _ENTRY_BYTES * (file.stat.size // _SMALLEST_BLOCK + 1)
+    most_blocks = file.stat.size // _SMALLEST_BLOCK + 1
+    largest = _SEAL.size + _HEADER.size + (_ENTRY_BYTES + _CELL_ROW_BYTES) * most_blocks
     for place in places:
         for _ in file.expected.name.split("/"):  # the manifest is above any Hive folders
             place = place.parent

@@ -1,13 +1,13 @@
 """The cell table of a large plain shard: where its records stand at every 256 KiB.
 
-A shuffle reads a file in such cells. With the table, a reader of a remote file can count a cell's
-records without downloading them, and ask for exactly their bytes. It takes the place that a gzip
-shard's block table has in `_tfrio/`. All numbers are little-endian:
+With the table, a reader can enter the file at any cell, count a cell's records without reading
+them, and ask for exactly their bytes. It takes the place that a gzip shard's block table has in
+`_tfrio/`, and that table holds the same rows. All numbers are little-endian:
 
     | "tfriocel" | version: u32 | CRC32C of the rest: u32 | SHA-256 of the manifest's entry |
     | for each cell: (number, offset): i64, of the first record that starts in it or after it |
 
-The table only saves downloads: without it, cells are searched, and counted by an index.
+The table only saves time: without it, the same rows come from the index, at the cost of a pass.
 """
 
 from __future__ import annotations
@@ -46,21 +46,24 @@ class CellTableBuilder:
             self._rows += framing.cell_rows(offsets, self._records, shift, low, CELL_BYTES)
         self._records += len(offsets) - 1
 
+    def rows(self) -> bytes:
+        """Return the rows as they are stored, or none if the shard is too small to need them."""
+        return bytes(self._rows) if self._size >= SMALLEST_SHARD else b""
+
     def dumps(self, shard: Shard) -> bytes | None:
-        """Serialize the table of the finished shard, if that is large enough to need one."""
-        if shard.size < SMALLEST_SHARD:
+        """Serialize the table of a finished plain shard, if it needs one."""
+        if not (rows := self.rows()):
             return None
-        body = block_table.identity(shard) + self._rows
+        body = block_table.identity(shard) + rows
         return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
 
 
-def _loads(shard: Shard, content: bytes) -> Array | None:
-    body, identity = content[_SEAL.size :], block_table.identity(shard)
-    seal = _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body))
-    if len(content) != _stored_bytes(shard) or not content.startswith(seal + identity):
+def parse_rows(rows: bytes, count: int, size: int) -> Array | None:
+    """Parse the rows for `count` records in `size` bytes, and add the end. None if impossible."""
+    if not rows or len(rows) != 16 * -(-size // CELL_BYTES):
         return None
-    stored = np.frombuffer(body, "<i8", offset=len(identity)).reshape(-1, 2)
-    table = np.concatenate([stored, [[shard.records, shard.size]]])
+    stored = np.frombuffer(rows, "<i8").reshape(-1, 2)
+    table = np.concatenate([stored, [[count, size]]])
     records, nbytes = np.diff(table, axis=0).T
     is_possible = (
         table.min() >= 0
@@ -69,6 +72,14 @@ def _loads(shard: Shard, content: bytes) -> Array | None:
         and ((records >= 0) & (nbytes // 16 >= records) & ((records > 0) | (nbytes == 0))).all()
     )
     return table if is_possible else None
+
+
+def _loads(shard: Shard, content: bytes) -> Array | None:
+    head = _SEAL.pack(
+        _MAGIC, VERSION, framing.crc32c(content[_SEAL.size :])
+    ) + block_table.identity(shard)
+    is_ours = content.startswith(head)
+    return parse_rows(content[len(head) :], shard.records, shard.size) if is_ours else None
 
 
 def _stored_bytes(shard: Shard) -> int:
