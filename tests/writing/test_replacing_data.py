@@ -230,3 +230,10 @@ def test_an_old_split_with_no_manifest_is_told_by_its_records(tmp_path, name):
         write(0, train=0.8, test=0.2)
     assert snapshot(tmp_path) == before
     write(1000, train=0.8, test=0.2)  # which shares nothing with `val`
+
+
+def test_rows_that_a_conversion_thinned_give_no_windows(tmp_path, path):
+    (tmp_path / "a.csv").write_text("u\n0\n1\n2\n3\n")
+    tfrio.convert(tmp_path / "a.csv", path, where="u != 1")
+    with pytest.raises((ValueError, tfrio.TfrioError), match="thinned"):
+        list(tfrio.read(path).windows(3))

@@ -245,3 +245,9 @@ def test_an_append_to_raw_floats_is_judged_as_a_whole(path, dtype, pieces):
     with pytest.raises(SchemaError, match=f"stored as {dtype}.*widen the set"):
         append([1.00000001, 1.00000001, 1.00000002, 1.00000002])
     assert column(path, "x") == [1, 1, 1, 5, 9]
+
+
+def test_an_integer_that_a_raw_set_cannot_hold_names_the_rewrite(path):
+    tfrio.write({"x": np.ones(1, "u1")}, path, schema={"x": "raw"}, mode="append")
+    with pytest.raises(SchemaError, match="first widen the set"):
+        tfrio.write({"x": [300]}, path, mode="append")

@@ -158,8 +158,9 @@ def convert(
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)
         return Job(output, records.prepare(output, options), records).run()
-    if choice.fraction is not None:
-        checked = dataclasses.replace(checked, provenance=lambda: Provenance(gaps="sampled"))
+    if choice.fraction is not None or where is not None:
+        gaps = "sampled" if where is None else "reordered or thinned"
+        checked = dataclasses.replace(checked, provenance=lambda: Provenance(gaps=gaps))
     if origin == "folder":
         order = None if shuffle is False else seed
         return _convert_folders(_folders(sources), output, checked, choice, dropped, order)

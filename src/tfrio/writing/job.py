@@ -175,7 +175,7 @@ class Job:
         for output, added in zip(outputs, carried.provenances(self.options)):
             if old := output.manifest:
                 check_layout(old, self.rules.compression, self.plan.partition_by, sidecar)
-                old.provenance.after_append(added)  # raises now, and not when all is written
+                old.provenance.check_append(added, self.options.schema)
         self.plan = appending.plan_for(self.plan, sets)
         if self.plan.strict:
             contract.check_plan(self.plan)

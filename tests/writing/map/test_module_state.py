@@ -173,3 +173,42 @@ def test_prepare_in_write_groups(job, path, tmp_path):
     options = {"prepare": job.prepare, "executor": "process", "workers": 2}
     tfrio.write_groups(listing, path, by="id", series=["x"], **options)
     assert np.ravel(column(path, "x")).tolist() == [20, 20]
+
+
+CACHING = """
+import functools, threading
+import numpy as np
+
+@functools.cache
+def model(name="a"):
+    return {"weight": 0}
+
+@functools.lru_cache(1)
+def generator():
+    return np.random.default_rng(0)
+
+@functools.cache
+def connection():
+    return threading.Lock()
+
+def make(item):
+    weights = [model()["weight"], model("b")["weight"], model("c")["weight"]]
+    return {"weights": weights, "draw": generator().integers(2**60), "n": connection().locked()}
+"""
+
+
+def test_what_a_cached_function_holds_is_copied_and_no_draw_repeats(job, tmp_path, path):
+    (tmp_path / "job_caching.py").write_text(CACHING)
+    importlib.invalidate_caches()
+    module = importlib.import_module("job_caching")
+    try:
+        module.connection()
+        draws = set()
+        for weight in 1, 2:
+            module.model()["weight"], module.model("b")["weight"] = weight, -weight
+            found = records(module.make, path)
+            assert [record["weights"].tolist() for record in found] == [[weight, -weight, 0]] * 4
+            draws |= {record["draw"] for record in found}
+        assert len(draws) == 8
+    finally:
+        del sys.modules["job_caching"]

@@ -122,7 +122,7 @@ def fill_path(path: str, split: str = "", fields: bool = True) -> str:
         known = "the fields are" if fields else "only TFRecord output has the fields"
         raise ValueError(
             f"{match[0]} in {redacted(path)!r} would not be filled in: {known} {{shard}}, "
-            "{num_shards} and {split}, and {shard1}. Put the value in yourself, as an f-string "
+            "{shard1}, {num_shards} and {split}. Put the value in yourself, as an f-string "
             f"does, or write {{{match[0]}}} for real braces"
         )
 

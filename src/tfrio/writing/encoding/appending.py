@@ -132,8 +132,10 @@ def as_stored(name: str, parts: list[Part], stored: Feature) -> list[Part]:
 
 def _converted(column: Column, stored: Feature) -> Column:
     source, target = column.dtype, stored.dtype
-    if source is None or target is None or source == target or stored.encoding:
+    if source is None or target is None or source == target:
         return column
+    if stored.encoding:  # floats are left to `measure_rounding`
+        return cast(column, target) if target in dtypes.INTEGERS else column
     if common_dtype(target, source) and (target in dtypes.FLOATS or source not in dtypes.FLOATS):
         return column  # the feature widens, or the encoder makes floats of them
     is_time = dtypes.is_time(source) or dtypes.is_time(target)
@@ -172,6 +174,8 @@ def _misfit(name: str, column: Column, stored: Feature) -> str:
         "does not fit that"
     )
     rewrite = "tfrio.write(tfrio.read(path), path, schema={}, mode='overwrite')".format
+    if source in dtypes.INTEGERS and target in dtypes.INTEGERS:
+        return f"{problem}; first widen the set, with {rewrite({name: 'int64'})}"
     if source not in dtypes.FLOATS or target not in (*dtypes.INTEGERS, *dtypes.FLOATS):
         cure = "convert the values with transform=, or store them under another name with rename="
         if (stored.shape or ())[:1] == (None,):

@@ -14,6 +14,7 @@ import contextlib
 import dis
 import enum
 import functools
+import gc
 import importlib
 import inspect
 import io
@@ -119,7 +120,8 @@ class _Search:
         self._found: list[Variable] = []
         self.caches: list[object] = []
 
-    def _is_users(self, module: object) -> bool:
+    def is_users(self, module: object) -> bool:
+        """Return whether a module is the user's own, or in their function's package."""
         return is_users(str(module), self._package)
 
     def visit(self, value: Any, address: object = None) -> None:
@@ -137,18 +139,18 @@ class _Search:
         else:
             if kind is FunctionType:
                 self._visit_function(value, address)
-            elif kind is _CACHED and self._is_users(value.__module__):
+            elif kind is _CACHED and self.is_users(value.__module__):
                 self.caches.append(address)
             if callable(wrapped := inspect.getattr_static(value, "__wrapped__", None)):
                 self.visit(wrapped, _Call(getattr, address, "__wrapped__"))
 
     def _visit_class(self, cls: type) -> None:
-        if not self._is_users(cls.__module__):
+        if not self.is_users(cls.__module__):
             return
         for base in cls.__mro__[1:]:
             self.visit(base)
         # Python calls the special methods, and a library's base class may call any, as `forward`.
-        has_library_base = not all(self._is_users(base.__module__) for base in cls.__mro__[:-1])
+        has_library_base = not all(self.is_users(base.__module__) for base in cls.__mro__[:-1])
         for name, member in vars(cls).items():
             if type(member) is FunctionType and (has_library_base or name.startswith("__")):
                 self.visit(member)
@@ -158,14 +160,14 @@ class _Search:
     def _visit_function(self, function: Any, address: object) -> None:
         scope = function.__globals__
         module = str(scope.get("__name__"))
-        if not self._is_users(module):
+        if not self.is_users(module):
             return
         names = set(_names_in(function.__code__))
         self._names |= names
         for name in names:
             self._follow(scope.get(name))
             for imported in name, f"{scope.get('__package__')}.{name}":
-                if imported in sys.modules and self._is_users(imported):
+                if imported in sys.modules and self.is_users(imported):
                     self.visit(sys.modules[imported])
         # cloudpickle copies lambdas, inner functions and a script's functions by itself.
         if "<" in function.__qualname__ or not _is_importable(module):
@@ -189,7 +191,7 @@ class _Search:
 
     def _follow(self, value: object) -> None:
         """Reach a library's settings through the name of its module, or of a function of it."""
-        if type(value) is FunctionType and not self._is_users(value.__module__):
+        if type(value) is FunctionType and not self.is_users(value.__module__):
             value = sys.modules.get(value.__module__)
         if issubclass(type(value), ModuleType):
             self.visit(value)
@@ -211,7 +213,7 @@ class _Search:
     def _search(self, owner: Any) -> None:
         is_module = isinstance(owner, ModuleType)
         prefix = owner.__name__ if is_module else f"{owner.__module__}.{owner.__qualname__}"
-        is_library = is_module and not self._is_users(prefix)
+        is_library = is_module and not self.is_users(prefix)
         for name, value in list(vars(owner).items()):
             is_named, is_scalar = name in self._names, type(value) in _SCALARS
             if is_named:
@@ -245,10 +247,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) in self.per_process:
             return self.per_process[type(value)], ()
-        if type(value) is _CACHED and not (
-            _is_importable(value.__module__) and "<" not in value.__qualname__
-        ):
-            return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is _CACHED and (reduced := self._reduce_cached(value)):
+            return reduced
         if is_generator(value):
             if reduced := _global_generator(value):
                 return reduced
@@ -256,9 +256,41 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reseeded(value)
         return _remapped(value) or super().reducer_override(value)
 
+    def _reduce_cached(self, cached: Any) -> Any:
+        """Reduce a user's cached function to a new one, with those results that can be copied."""
+        module, name = cached.__module__, cached.__qualname__
+        function = cached.__wrapped__
+        if _is_importable(module) and "<" not in name:
+            if not self._search.is_users(module) or "." in name:
+                return None
+            function = _Call(getattr, _Call(getattr, sys.modules[module], name), "__wrapped__")
+        results = []
+        # Python offers no other way to a cache's keys: each is one argument, or a tuple of them.
+        tables = (each for each in gc.get_referents(cached) if type(each) is dict)
+        for key in list(next((each for each in tables if each is not vars(cached)), ())):
+            arguments, file = key if type(key) is tuple else (key,), io.BytesIO()
+            if not (cached.cache_parameters()["typed"] or object in map(type, arguments)):
+                with contextlib.suppress(Exception):  # a connection, which each worker opens anew
+                    _Pickler(file, self._search).dump((arguments, cached(*arguments)))
+                    results.append(file.getvalue())
+        return _cached, (function, cached.cache_parameters(), results)
 
-def _cached(function: Any, parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
+
+def _cached(function: Any, parameters: dict[str, Any], pickled: list[bytes]) -> object:
+    results = dict(map(pickle.loads, pickled))
+
+    def first_call(*arguments: Any, **keywords: Any) -> object:
+        if not keywords and arguments in results:
+            return results[arguments]
+        result = function(*arguments, **keywords)
+        return pickle.loads(_reseeding(result)) if is_generator(result) else result
+
+    return functools.update_wrapper(functools.lru_cache(**parameters)(first_call), function)
+
+
+def _reseeding(generator: object) -> bytes:
+    _Pickler(file := io.BytesIO(), _Search(None)).dump(generator)
+    return file.getvalue()
 
 
 def is_generator(value: object) -> bool:
