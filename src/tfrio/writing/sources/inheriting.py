@@ -67,6 +67,9 @@ def inherit(
         options = dataclasses.replace(options, sidecar=names + own, input_sidecar=names)
     if isinstance(data, DatasetInput):
         data.copy_if_possible(options, stored)
+    else:
+        for each in inputs:
+            each.copy_messages(options)
     return options
 
 
