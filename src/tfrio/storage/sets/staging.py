@@ -63,7 +63,7 @@ class ShardFile:
         self.nbytes = 0  # before compression
         self._size, self._digest, self._tail = 0, 0, b""
         self._small = bytearray()
-        self._cells = None if compression else CellTableBuilder()
+        self._cells = CellTableBuilder()
         self._is_gzip = compression == "gzip"
         self._deflater = compression and Deflater(self._emit, compression, level, threads)
 
@@ -78,8 +78,7 @@ class ShardFile:
     def write(self, data: Array, offsets: Array, crcs: Array) -> None:
         """Append the records between these offsets, given with their payloads' checksums."""
         data = data[offsets[0] : offsets[-1]]
-        if self._cells is not None:
-            self._cells.add(offsets)
+        self._cells.add(offsets)
         self.records += len(crcs)
         self.nbytes += len(data)
         self._digest = framing.crc32c(crcs.view("u1"), self._digest)
@@ -106,11 +105,11 @@ class ShardFile:
 
     def block_table(self, shard: Shard) -> bytes | None:
         """Build the finished shard's table: of blocks if it is gzip, of cells if it is plain."""
-        if self._cells is not None:
+        if not self._deflater:
             return self._cells.dumps(shard)
-        if not (self._deflater and self._is_gzip):
+        if not self._is_gzip:
             return None
-        return block_table.dumps(shard, self.nbytes, self._deflater.blocks)
+        return block_table.dumps(shard, self.nbytes, self._deflater.blocks, self._cells.rows())
 
 
 class Staging(NamedTuple):
