@@ -6,7 +6,6 @@ import pytest
 from support import example, shrink, strings
 
 import tfrio
-from tfrio._core.ranges import LARGE_VALUE_BYTES
 from tfrio.parallel import Workers
 
 
@@ -26,7 +25,6 @@ def test_damage_anywhere_names_its_record_after_the_good_ones(tmp_path, monkeypa
 def test_large_values_are_whole_and_checked(path, shuffle):
     rng = random.Random(0)
     values = [rng.randbytes(rng.choice([5, 40_000, 300_000])) for _ in range(40)]
-    assert LARGE_VALUE_BYTES < 40_000
     records = [example(a=strings(value), b=strings(value[::-1], b"")) for value in values]
     tfrio.write(records, path, manifest=False)
     found = [

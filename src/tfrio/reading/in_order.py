@@ -88,6 +88,8 @@ def tasks(
                 # Each feature takes some memory for every row, null or not.
                 start, size = 0, len(part)
                 item_bytes = part.nbytes / size + features + 16
+                if batch_size > 1:  # large batches would leave too few to share the set-up
+                    budget = max(budget, min(int(32 * batch_size * item_bytes), 4 * TASK_BYTES))
                 while start < size:
                     room = int(max(budget - nbytes, 0) / item_bytes)
                     batches = min((length + room) // batch_size, most)
@@ -99,7 +101,7 @@ def tasks(
                     if length == goal:
                         yield Task(held, length, nbytes)
                         held, length, nbytes, most = [], 0, 0, next(most_batches)
-                if held and copied and 4 * len(held[-1]) < size and size * item_bytes > 4 * budget:
+                if held and copied and 4 * len(held[-1]) < size and part.nbytes > 8 * TASK_BYTES:
                     held[-1] = copied(held[-1])
                 del part
     except errors:
