@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,18 @@ class _Deferred:
         self.nbytes += 256
 
 
-def new_collector() -> collect.Collector:
-    """Make a collector of records or values, for `take_parts` to empty."""
-    return collect.Collector(_simplify, _Deferred)
+def new_collector(pixels: Collection[str] = ()) -> collect.Collector:
+    """Make a collector of records or values, for `take_parts` to empty.
+
+    Args:
+        pixels: The names whose PIL images are compressed later, and so need not be made files.
+    """
+
+    def simplify(value: Any) -> Any:
+        return _simplify(from_pil.as_pixels(value) if collector.key in pixels else value)
+
+    collector = collect.Collector(simplify if pixels else _simplify, _Deferred)
+    return collector
 
 
 def failure(collector: collect.Collector, error: Exception) -> RowError:

@@ -63,6 +63,13 @@ class Plan(NamedTuple):
         chooses = self.transform or self.rename or self.columns or self.partition_by
         return bool(chooses or self.strict or any(self.named_inputs().values()))
 
+    @property
+    def pixel_inputs(self) -> frozenset[str]:
+        """The input's columns that go straight to the encoding "jpeg" or "png"."""
+        if self.transform or self.sidecar:
+            return frozenset()
+        return frozenset(self.before_rename(n) for n, f in self.schema.items() if f.image)
+
     def with_features(self, features: Mapping[str, Feature]) -> Plan:
         """Return the plan as if these features had been stated."""
         return self._replace(schema=Schema({**self.schema, **features})) if features else self

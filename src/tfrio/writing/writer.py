@@ -70,7 +70,7 @@ class Writer:
         self._lock = threading.RLock()
         self._in_call = False
         self._pid = _pid
-        self._gatherer = Gatherer(prompt=True)
+        self._gatherer = Gatherer(prompt=True, pixels=self._job.plan.pixel_inputs)
         self._collector = self._gatherer.collector  # has room only between calls, while active
         self._failure: BaseException | None = None
         self._closed = self._closing = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfrio.columns import from_any
+from tfrio.columns import from_any, from_pil
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import Column, Parts
 from tfrio.columns.tables import Table, is_in_memory
@@ -67,13 +67,15 @@ def select(
         return new in parents or not chosen.isdisjoint(lineage(new))
 
     takes_all = plan.columns is None and not plan.sidecar
-    leaves = from_any.joined(
-        {
-            name: chunk.column(column.name) if isinstance(column, _Untouched) else column
-            for name, column in columns.items()
-            if takes_all or name in holders or is_wanted(name)
-        }
-    )
+    wanted = {
+        name: chunk.column(column.name) if isinstance(column, _Untouched) else column
+        for name, column in columns.items()
+        if takes_all or name in holders or is_wanted(name)
+    }
+    for name in plan.pixel_inputs:
+        if isinstance(values := wanted.get(name), list):
+            wanted[name] = list(map(from_pil.as_pixels, values))
+    leaves = from_any.joined(wanted)
     selected = Selected({}, {}, [])
     for leaf, parts in leaves.items():
         new = plan.renamed(leaf)

@@ -108,7 +108,7 @@ class _Encoder:
     def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
         self._plan, self._task, self._outcome, self.pieces = plan, task, outcome, outcome.pieces
         self._slot = task.slot and SlotFiller(task.slot, task.expected_bytes)
-        self.gatherer = Gatherer()
+        self.gatherer = Gatherer(pixels=plan.pixel_inputs)
         self.rows = self.nbytes = 0  # in the pieces
 
     def add(self, item: object) -> None:

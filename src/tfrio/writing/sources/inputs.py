@@ -10,6 +10,7 @@ from tfrio.formats.source import BlockSource, Source, digest
 from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 from tfrio.writing.options import Options
+from tfrio.writing.plan import Plan
 from tfrio.writing.sources.datasets import DatasetInput, LoaderInput, is_dataset
 from tfrio.writing.sources.items import ItemSource, tables_of
 from tfrio.writing.sources.splits import SplitsSource, with_splits
@@ -69,4 +70,4 @@ def source_for(data: Any, options: Options) -> Source:
             "expected a mapping of columns, a table, or an iterable of records, "
             f"but got a value of type {type(data).__name__}{hint}"
         )
-    return ItemSource(data, shards)
+    return ItemSource(data, shards, pixels=Plan.of(options).pixel_inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -63,13 +63,16 @@ class Gatherer:
     Args:
         prompt: Give a block as soon as a value has a new type, so that its error comes at once.
         features: Those that each chunk of records brings.
+        pixels: The names whose PIL images the workers are to compress.
 
     Attributes:
         serialized: Whether the collector holds bytes, and not records.
     """
 
-    def __init__(self, prompt: bool = False, features: Schema | None = None) -> None:
-        self.collector, self.serialized = from_python.new_collector(), False
+    def __init__(
+        self, prompt: bool = False, features: Schema | None = None, pixels: Collection[str] = ()
+    ) -> None:
+        self.collector, self.serialized = from_python.new_collector(pixels), False
         self._prompt, self._features = prompt, features
 
     def add(self, item: object) -> Iterator[Block] | None:
@@ -152,13 +155,17 @@ class ItemSource(Source):
     fixed_columns = False
 
     def __init__(
-        self, items: Iterable[object], shards: int | None, features: Schema | None = None
+        self,
+        items: Iterable[object],
+        shards: int | None,
+        features: Schema | None = None,
+        pixels: Collection[str] = (),
     ) -> None:
         self._items, self._shards, self._features = items, shards or 1, features
-        self.length = length_of(items)
+        self.length, self._pixels = length_of(items), pixels
 
     def parts(self, start: int) -> Generator[Block, None, None]:
-        gatherer, items = Gatherer(features=self._features), iter(self._items)
+        gatherer, items = Gatherer(False, self._features, self._pixels), iter(self._items)
         ends = [range_end(n, self._shards, self.length or 0) for n in range(-1, self._shards - 1)]
         for count in [*(high - low for low, high in itertools.pairwise(ends)), None]:
             try:
