@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -14,7 +13,6 @@ import numpy as np
 from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
-from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
@@ -76,15 +74,6 @@ def fit_in_cache(files: Sequence[DataFile]) -> bool:
     return None not in entries and all(total <= entry.cache.limit for entry in cached)
 
 
-@dataclasses.dataclass
-class Searches:
-    """What has been learnt from entering a file by searching for a record: see `orders.cells`."""
-
-    are_unsafe: bool | None = None  # None until a sample has been looked at
-    found: set[int] = dataclasses.field(default_factory=set)  # where records seemed to start
-    nested_record: str | None = None  # one that showed, too late, that searching is unsafe
-
-
 class DataFile:
     """Remembers what it learns of the file. The index does not survive pickling."""
 
@@ -99,10 +88,8 @@ class DataFile:
         self.name, self.size = file.name, file.stat.size
         self.known_count: int | None = None
         self._stated_count: tuple[int, str] | None = None
-        self.searches = Searches()
         self._is_compressed: bool | None = None
         self._bounds: Array | None = None
-        self._cells: Array | None = None
         self._looked = False  # for a saved index
         self._seeker: Seeker | None = None
         self._reported: set[int] = set()
@@ -113,8 +100,7 @@ class DataFile:
             self.cached = place.store.use_cache(cache, place.path, file.stat, fingerprint)
 
     def __getstate__(self) -> dict[str, object]:
-        searches = dataclasses.replace(self.searches, found=set())
-        fresh = {"_bounds": None, "_looked": False, "_seeker": None, "searches": searches}
+        fresh = {"_bounds": None, "_looked": False, "_seeker": None}
         tables = ("saved_cells", "_known_cells")
         return {key: value for key, value in vars(self).items() if key not in tables} | fresh
 
@@ -242,33 +228,28 @@ class DataFile:
         """Whether `parallel_blocks` is worth trying."""
         return self.size > ranges.RANGE_BYTES and not (self.skip_damage or self.file.is_remote)
 
-    def parallel_blocks(
-        self, workers: Workers, large_keys: tuple[bytes, ...] = ()
-    ) -> Generator[Block, None, None] | None:
+    def parallel_blocks(self, workers: Workers) -> Generator[Block, None, None] | None:
         """Read all the records on every worker. None if the file must be read from its start."""
         origin = (self.native or block_table.load(self.file)) if self.may_be_parallel else None
         if origin is None:
             return None
         return self._counted(ranges.parallel_blocks(self.file, origin, workers))
 
-    def in_order(
-        self, workers: Workers | None = None, first: int = 0
-    ) -> Generator[Payloads, None, None]:
-        """Forward to `extents.file_parts`."""
-        from tfrio.reading.extents import file_parts
-
-        return file_parts(self, workers, first)
-
-    def records(self, first: int, stop: int) -> Payloads:
-        """Forward to `extents.records_of`."""
-        from tfrio.reading.extents import records_of
-
-        return records_of(self, first, stop)
-
     @functools.cached_property
     def saved_cells(self) -> Array | None:
         """The rows of `cell_starts`, if this is a plain shard with a cell table."""
-        table = None if self.skip_damage else self._load_cells()
+        shard, place = self.file.expected, self.file.location
+        if (
+            self.skip_damage
+            or not shard
+            or shard.size != self.size
+            or not isinstance(place, Location)
+        ):
+            return None
+        # The table is with the manifest, above any Hive folders.
+        *_, (root, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
+        saved = Folder(root.location / META, root.query) / block_table.name_for(shard.name)
+        table = cell_table.load(shard, saved, self.cached.cache if self.cached else None)
         if table is not None and not self.file.is_remote:
             self.file.check()
         return table
@@ -327,26 +308,6 @@ class DataFile:
             return self._known_cells, False
         return self.index(), True
 
-    @property
-    def cells(self) -> Array | None:
-        """For a remote plain file, rows as in `cell_table.load`, with -1 for what is not known."""
-        if self._cells is None and self.file.is_remote:
-            with self.lock:
-                if self._cells is None:
-                    self._cells = self._load_cells()
-                if self._cells is None:
-                    self._cells = np.full((-(-self.size // cell_table.CELL_BYTES) + 1, 2), -1)
-        return self._cells
-
-    def _load_cells(self) -> Array | None:
-        shard, place = self.file.expected, self.file.location
-        if shard is None or shard.size != self.size or not isinstance(place, Location):
-            return None
-        # The table is with the manifest, above any Hive folders.
-        *_, (root, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
-        saved = Folder(root.location / META, root.query) / block_table.name_for(shard.name)
-        return cell_table.load(shard, saved, self.cached.cache if self.cached else None)
-
     def _counted(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
         count = 0
         for block in blocks:
@@ -377,7 +338,7 @@ class DataFile:
                 self._looked = True
             return self._bounds
 
-    def index(self, blocks: Iterable[Block] | None = None) -> Array:
+    def index(self) -> Array:
         """Return where each record starts and ends, and build that index if need be."""
         if self._bounds is None:
             with self.lock:
@@ -386,8 +347,7 @@ class DataFile:
                 if is_tiny and (block := self._whole_block()) is not None:
                     self._keep_index(next(index.build([block])))
                 elif self._bounds is None:
-                    source = self.blocks if blocks is None else lambda: blocks
-                    found = index.obtain(self.file, self._index_dir, self.skip_damage, source)
+                    found = index.obtain(self.file, self._index_dir, self.skip_damage, self.blocks)
                     self._keep_index(found)
         assert self._bounds is not None
         return self._bounds
@@ -440,10 +400,3 @@ class DataFile:
             if self._seeker is None:
                 self._seeker = Seeker(self.file, self.skip_damage)
         return contextlib.closing(self._seeker)
-
-
-def read_extents(files: Sequence[DataFile], extents: Array) -> Payloads:
-    """Forward to `extents.read_extents`."""
-    from tfrio.reading.extents import read_extents
-
-    return read_extents(files, extents)

@@ -99,7 +99,7 @@ class Numbering:
             np.array([number])
         )
 
-    def fetch(self, numbers: Array, large_keys: tuple[bytes, ...] = ()) -> Payloads:
+    def fetch(self, numbers: Array) -> Payloads:
         """Read the records with these numbers, which have been counted, in this order."""
         if not len(numbers):
             return Payloads.of(())

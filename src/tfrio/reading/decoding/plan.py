@@ -17,8 +17,8 @@ from tfrio.columns.column import Column, Part, merge, text_column
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError
 from tfrio.formats.tfds.layouts import AssembledSchema, Layout
+from tfrio.reading.decoding.fields import Field, SetField, holds_times, meaning
 from tfrio.reading.decoding.folder_columns import FolderColumn
-from tfrio.reading.decoding.merging import Field, SetField, holds_times, meaning
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.feature import Feature, Schema, lineage
 from tfrio.schema.ragged import Record
@@ -71,8 +71,6 @@ class DecodePlan:
     folders: Mapping[str, FolderColumn] = dataclasses.field(default_factory=dict)
     file_column: str | None = None
     serialized: str | None = None
-
-    plain_bytes = ()
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

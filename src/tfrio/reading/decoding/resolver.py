@@ -14,9 +14,9 @@ from tfrio.codec.decode import check_defaults
 from tfrio.errors import SchemaError
 from tfrio.formats.tfds.layouts import Layout
 from tfrio.reading.decoding import patterns
+from tfrio.reading.decoding.fields import Field, SetField, meaning, merge_described, stated_over
 from tfrio.reading.decoding.folder_columns import FolderColumn
 from tfrio.reading.decoding.inference import Observed, Survey
-from tfrio.reading.decoding.merging import Field, SetField, meaning, merge_described, stated_over
 from tfrio.reading.decoding.plan import GUESSED, DecodePlan, is_chosen
 from tfrio.schema.feature import (
     Feature,

@@ -12,8 +12,8 @@ from tfrio.columns.column import Column
 from tfrio.errors import CorruptRecordError
 from tfrio.parallel import Workers
 from tfrio.reading.decoder import Decoder
+from tfrio.reading.decoding.fields import Field
 from tfrio.reading.decoding.inference import Survey
-from tfrio.reading.decoding.merging import Field
 from tfrio.reading.decoding.plan import DecodePlan, Unpacked, located
 from tfrio.reading.decoding.resolver import Resolver
 from tfrio.reading.files import DataFile

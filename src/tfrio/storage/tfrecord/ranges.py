@@ -48,7 +48,7 @@ def whole_file(file: RecordFile) -> Block | None:
         has_tail = data[-TAIL_BYTES:].tobytes().hex() == file.expected.tail
         if not (has_tail and file.matches(len(payloads), digest)):
             return None
-    return Block(data, edges[:-1], edges[1:], file.name, 0, 0, None, payloads)
+    return Block(data, edges[:-1], edges[1:], file.name, 0, 0, payloads)
 
 
 def _inflated_source(table: BlockTable, low: int, high: int) -> Source:
@@ -85,7 +85,7 @@ def parallel_blocks(
         if found is None or not len(found[1]):
             return None
         data, payloads, edges, offset, digest = found
-        return Block(data, edges[:-1], edges[1:], file.name, offset, None, None, payloads), digest
+        return Block(data, edges[:-1], edges[1:], file.name, offset, None, payloads), digest
 
     file.check()
     offset = count = digest = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,6 @@ class Block(NamedTuple):
     file: str
     offset: int  # of `data` in the uncompressed file
     first: int | None  # the number of the first record in its file, if that is known
-    large: Mapping[int, bytes] | None = None  # values left out of `data`: see `read_ranges`
     known_payloads: Array | None = None  # if the thread that read the block made them too
 
     def slice(self, start: int, stop: int | None = None) -> Block:
@@ -49,18 +48,13 @@ class Block(NamedTuple):
         first = None if self.first is None else self.first + start
         starts, ends = self.starts[start:stop], self.ends[start:stop]
         known = None if self.known_payloads is None else self.known_payloads[start:stop]
-        return Block(self.data, starts, ends, self.file, self.offset, first, self.large, known)
+        return Block(self.data, starts, ends, self.file, self.offset, first, known)
 
     def payloads(self) -> Array:
         """Return a span for each record."""
         if self.known_payloads is not None:
             return self.known_payloads
         return spans.spans_in(self.data, self.starts, self.ends, 12, 4)
-
-    def place(self, index: int) -> str:
-        """Name one of the records, for an error."""
-        number = None if self.first is None else self.first + index
-        return record_name(self.file, number, self.offset + int(self.starts[index]))
 
 
 def record_name(file: str, number: int | None, offset: int) -> str:
@@ -228,17 +222,9 @@ class Scanner:
         self._from_start = offset == 0
 
     def __iter__(self) -> Iterator[Block]:
-        return self.until(lambda: False)
-
-    def until(self, enough: Callable[[], bool]) -> Iterator[Block]:
-        """The blocks, up to one after which `enough()` holds and a good header follows."""
         needed = 0
         while True:
             wanted = max(self.block_bytes, needed - len(self.rest))
-            if needed and enough():
-                if len(self.rest) >= 12:
-                    return
-                wanted = 12
             data = self._read(wanted)
             ended = len(data) < len(self.rest) + wanted
             offsets, self.digest, stop, needed = framing.scan(data, self.digest)
