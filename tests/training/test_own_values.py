@@ -215,6 +215,12 @@ def test_windows_across_the_files_of_daily_appends(path):
         list(ds.windows(5))
 
 
+def test_windows_across_files_end_at_a_partition_that_a_filter_prunes(path):
+    ds = dataset(path, {"t": range(8), "day": np.arange(8) // 2}, partition_by="day")
+    windows = ds.filter(pc.field("day") != 2).windows(2, across_files=True)
+    assert values(windows, "t") == [[0, 1], [1, 2], [2, 3], [6, 7]]
+
+
 def test_iterators_left_alive_at_exit_are_silent(tmp_path):
     tfrio.write({"id": range(300_000), "ids": np.ones((300_000, 3), int)}, tmp_path / "a", shards=2)
     code = """

@@ -134,6 +134,9 @@ class ViewSource(Source):
         origin: Any,
         needs: Needs | None = None,
     ) -> None:
+        if window and window.across_files and len(view.reader.all_files) > len(view.reader.files):
+            # The folders that a filter has pruned are gaps, which windows must not span.
+            view = view.over(view.reader.of_files(view.reader.all_files))
         self.view, self.window, self.origin = view, window, origin
         self.reader, self.files = view.reader, view.reader.files
         self._needs = needs = needs or Needs()
@@ -186,7 +189,9 @@ class ViewSource(Source):
         files = content.files_up_to(self.files, marks)
         if len(files) in (0, len(self.files)):
             return self
-        view = self.view.over(self.reader.of_files(files))
+        reader = self.reader.of_files(files)
+        reader.all_files = files
+        view = self.view.over(reader)
         return ViewSource(view, self.window, self.origin, self._needs)
 
     def at(self, epoch: int) -> ViewSource:
