@@ -165,6 +165,8 @@ def test_a_stated_dtype_converts_pixels_that_fit(path):
     columns = tfrio.read(tfrio.write(data, path, schema=schema).files).to_numpy()
     assert (pixels_of(columns["ids"][0]) == DEPTH).all()
     assert (Image(dtype="float32")(columns["metres"])[..., 0] == data["metres"]).all()
+    with pytest.raises(SchemaError, match="it holds floats"):
+        Image()(columns["metres"])
     with pytest.raises(SchemaError, match="'jpeg' holds uint8"):
         Feature("uint16", encoding="jpeg")
 

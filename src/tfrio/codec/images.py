@@ -23,8 +23,17 @@ if TYPE_CHECKING:
 # A few bytes can claim any size. This allows the largest photographs, at 512 MiB with alpha.
 MAX_PIXELS = 1 << 27
 JPEG_START, PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)  # what a bad file raises
+DAMAGE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    KeyError,
+    struct.error,
+)  # what a bad file raises
 
+# A text chunk that follows the header in our PNGs of floats. Those of TFDS have no such mark.
+_FLOAT_MARK = b"tEXttfrio\0float32"
 _PNG_COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by the number of channels
 _PNG_CHANNELS = {kind: channels for channels, kind in _PNG_COLOR_TYPES.items()}
 
@@ -83,9 +92,16 @@ def has_16_bits(data: bytes) -> bool:
     return data[24:25] == b"\x10" and data.startswith(PNG_START)
 
 
+def is_marked_as_floats(data: bytes) -> bool:
+    """Tell whether `encode_png` made this file from floats."""
+    return data.startswith(_FLOAT_MARK, 37)
+
+
 def type_of(data: bytes) -> ImageType:
     """Describe a file from its header."""
     file = open_file(data)
+    if is_marked_as_floats(data):
+        return ImageType("png", "float32", (file.height, file.width, 1))
     if has_16_bits(data):
         return ImageType("png", "uint16", (file.height, file.width, _PNG_CHANNELS[data[25]]))
     channels = {"1": 1, "L": 1, "LA": 2, "RGBA": 4}.get(file.mode, 3)
@@ -110,7 +126,8 @@ def decode_16_bits(data: bytes) -> Array:
         return np.asarray(file, np.uint16)[..., None]
     if channels == 2:
         return unpacked("RGBA").view(">u2").astype(np.uint16)
-    return np.asarray(file, np.uint16) << 8 | unpacked(f"{file.mode};16L")
+    pixels: Array = np.asarray(file, np.uint16) << 8 | unpacked(f"{file.mode};16L")
+    return pixels
 
 
 def encode_jpeg(pixels: Array) -> bytes:
@@ -122,7 +139,8 @@ def encode_jpeg(pixels: Array) -> bytes:
 
 def encode_png(pixels: Array) -> bytes:
     """Compress pixels of uint8 or uint16, or one channel of float32, without loss."""
-    if pixels.dtype.kind == "f":
+    marks = [_FLOAT_MARK] if pixels.dtype.kind == "f" else []
+    if marks:
         pixels = np.ascontiguousarray(pixels, "<f4").view(np.uint8)
     height, width, channels = pixels.shape
     plain = np.ascontiguousarray(pixels, f">u{pixels.itemsize}").view(np.uint8).reshape(height, -1)
@@ -131,7 +149,7 @@ def encode_png(pixels: Array) -> bytes:
     rows[:, 1:] = plain
     rows[1:, 1:] -= plain[:-1]
     header = struct.pack(">IIBB3x", width, height, 8 * pixels.itemsize, _PNG_COLOR_TYPES[channels])
-    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, 3), b"IEND"
+    chunks = b"IHDR" + header, *marks, b"IDAT" + zlib.compress(rows.data, 3), b"IEND"
     return PNG_START + b"".join(
         (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
     )

@@ -46,7 +46,7 @@ class ImageType(NamedTuple):
         return ImageType(*(own or other for own, other in both))
 
     def conflicts_with(self, other: ImageType) -> bool:
-        """Tell whether only one holds floats. No file says so, so they cannot share a feature."""
+        """Tell whether only one holds floats. Not every file says so, so they cannot be joined."""
         is_seen = all(each.dtype or each.shape for each in (self, other))
         return is_seen and (self.dtype == "float32") != (other.dtype == "float32")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Container, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def has_meaning(feature: Feature) -> bool:
 
 def with_meaning(feature: Feature, source: Feature | None) -> Feature:
     """Return `feature` with the class names and other meanings of `source`, or with none."""
-    meanings = {name: getattr(source, name, None) for name in _MEANINGS}
+    meanings: dict[str, Any] = {name: getattr(source, name, None) for name in _MEANINGS}
     if all(getattr(feature, name) == value for name, value in meanings.items()):
         return feature
     return dataclasses.replace(feature, **meanings)

@@ -282,6 +282,8 @@ class Image(ColumnTransform):
                     "leave it out, and convert the pixels in a function after Image"
                 )
             return _with_channels(np.asarray(image).view("<f4"), self._depth), window
+        if images.is_marked_as_floats(data):
+            raise ValueError("it holds floats; pass dtype='float32' to Image")
         if images.has_16_bits(data):
             if dtype == "uint8" and not self._dtype:
                 raise ValueError(

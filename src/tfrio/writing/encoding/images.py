@@ -33,11 +33,9 @@ def apply(
     """
     found = {}
     for name in (name for name in parts if plan.schema.get(name, UNSTATED).image):
-        stated, known = (
-            plan.schema[name].image or ANY_IMAGE,
-            (unchanged.get(name) or UNSTATED).image,
-        )
-        if known and known.dtype == "float32":  # which no file shows
+        stated = plan.schema[name].image or ANY_IMAGE
+        known = (unchanged.get(name) or UNSTATED).image
+        if known and known.dtype == "float32":  # which the files of TFDS do not show
             stated = stated.over(ImageType(dtype="float32"))
         # What the input declares is taken on trust: TFDS, for one, calls JPEG files "png".
         is_declared = known and stated.over(known) == known and (stated.dtype or not stated.format)
@@ -65,11 +63,8 @@ def _compress(
             continue
         try:
             if column.dtype is not None:
-                column, found = _compress_column(
-                    column,
-                    stated,
-                    0 if column.is_spans else _image_rank(plan, name, column, stated),
-                )
+                rank = 0 if column.is_spans else _image_rank(plan, name, column, stated)
+                column, found = _compress_column(column, stated, rank)
                 types |= found
             if len({each.dtype == "float32" for each in types}) > 1:
                 raise RowError("images of float32 cannot share a feature with others; convert some")
@@ -155,7 +150,7 @@ def _compress_pixels(item: Column, stated: ImageType) -> _File:
 def _checked_file(data: bytes, stated: ImageType, from_pil: Container[bytes]) -> _File:
     """Pass a file of the stated kind through. One that was made from a PIL image is converted."""
     kind = images.format_of(data)
-    if stated.format in (None, kind) and not (stated.dtype == "float32" and kind is None):
+    if stated.format in (None, kind):
         found = images.type_of(data) if kind else ANY_IMAGE
         if stated.dtype == "float32" and found.dtype == "uint8" and found.shape:
             height, width, channels = found.shape
