@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -162,6 +163,17 @@ class Batcher:
             return TextBuffer(data.tobytes(), offsets.astype(np.int64))
         return _windowed(to_numpy(column, may_be_null(feature)), length)
 
+    @functools.cached_property
+    def _metadata(self) -> dict[str, dict[bytes, bytes] | None]:
+        """The Arrow metadata of the features that reach a function of the batch as they are."""
+        from tfrio.columns.to_arrow import arrow_schema
+
+        changed = {
+            name for name, output in self.outputs.items() if output.length or output.is_padded
+        }
+        changed |= {*self.transforms.early, *self.transforms.late}
+        return {f.name: f.metadata for f in arrow_schema(self._schema) if f.name not in changed}
+
     def finished(
         self, batch: dict[str, Batch], rows: int, rng: np.random.Generator | None, form: Format
     ) -> Batch:
@@ -170,7 +182,10 @@ class Batcher:
         if form == "arrow":
             import pyarrow as pa
 
-            result = pa.RecordBatch.from_pydict(result)
+            fields = [
+                pa.field(n, a.type, metadata=self._metadata.get(n)) for n, a in result.items()
+            ]
+            result = pa.RecordBatch.from_pydict(result, pa.schema(fields))
         for number, stage in enumerate(self.transforms.function):
             if not isinstance(stage, dict):
                 if (result := run_steps([stage], result, rng)) is None:

@@ -253,7 +253,10 @@ def loader_tables(loader: Batched) -> Iterator[Table]:
     schema = Schema({name: _stored(output) for name, output in loader._outputs().items()})
     batch = None
     for batch in loader:
-        yield Table(batch, schema)
+        table = Table(batch)
+        # Arrow fields that pass through a function keep their features in their metadata.
+        table.features = Schema({**schema, **table.features}) if table.features else schema
+        yield table
     if batch is None:
         yield Table({name: np.zeros(0, object) for name in schema}, schema)
 
