@@ -13,7 +13,7 @@ from support import column, plain, snapshot
 
 import tfrio
 from tfrio import SchemaError, Split
-from tfrio.writing.sinks import sidecar
+from tfrio.writing import sidecar
 
 TENTHS = {str(number): 0.1 for number in range(10)}
 

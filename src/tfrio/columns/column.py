@@ -229,12 +229,7 @@ def joined_text(column: Column) -> tuple[Array, Array]:
     if isinstance(owners, JoinedText) and owners.spans is column.values:
         assert owners.offsets is not None
         return owners.data, owners.offsets
-    values = np.ascontiguousarray(column.values).reshape(-1)
-    if isinstance(owners, JoinedText) and len(data := owners.data):
-        offsets = spans.offsets_within(values, data)
-        if offsets is not None:
-            return data, offsets
-    return spans.join(values)
+    return spans.join(np.ascontiguousarray(column.values).reshape(-1))
 
 
 def text_column(dtype: str, strings: Sequence[bytes]) -> Column:

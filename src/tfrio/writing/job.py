@@ -11,7 +11,6 @@ from tfrio.formats.source import Source
 from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
-from tfrio.storage.sets.commit.append import AppendTransaction
 from tfrio.storage.sets.commit.merging import check_layout, check_unchanged
 from tfrio.storage.sets.commit.overwrite import OverwriteTransaction
 from tfrio.storage.sets.commit.transaction import Transaction, resume_refused
@@ -28,8 +27,7 @@ from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.sinks.base import Sink, range_end
-from tfrio.writing.sinks.chain import Reordering, reordering_sink
-from tfrio.writing.sinks.shards import ShardRules, ShardSink
+from tfrio.writing.sinks.shards import ShardRules, open_sink
 from tfrio.writing.sources.base import StartOver
 from tfrio.writing.sources.checksums import InputChanged
 from tfrio.writing.sources.threads import outcomes
@@ -96,19 +94,25 @@ class Job:
             options.max_shard_records,
             options.sidecar,
             has_checksum=bool(options.append_id),
+            partitioned=bool(options.partition_by),
+            seed=options.seed if options.shuffle else None,
+            shards=options.shards,
+            outputs=len(destination.targets) or 1,
         )
-        seed = options.seed if options.shuffle else None
-        outputs = len(destination.targets) or 1
-        self.order = Reordering(bool(options.partition_by), seed, options.shards, outputs)
         # Whether finished shards are kept after a failure.
         reorders = options.shuffle or options.partition_by
         self.resumable = destination.sharded and not (reorders or appends or options.originals)
         self._identity = resume.identity_of(options, destination.compression, source)
-        self.transaction: Transaction = (
-            AppendTransaction(destination.outputs, options.append_id)
-            if appends
-            else OverwriteTransaction(destination.outputs, options.mode, self._identity)
-        )
+        if appends:
+            from tfrio.storage.sets.commit.append import AppendTransaction
+
+            self.transaction: Transaction = AppendTransaction(
+                destination.outputs, options.append_id
+            )
+        else:
+            self.transaction = OverwriteTransaction(
+                destination.outputs, options.mode, self._identity
+            )
         self.progress = Progress(options.progress, "Writing", source.length)
         self._threads = Threads(options.workers)
         self._upload: Upload | None = None  # of a single remote file, which needs no staging
@@ -134,7 +138,7 @@ class Job:
     def refusal(self, change: InputChanged) -> Exception:
         """Drop the shards that other input has added to a resumed write, and return the error."""
         for sink in self._sinks:
-            sink.rewind()
+            sink.abort(rewind=True)
         which = "finished" if self.transaction.finished else "interrupted"
         return resume_refused(self.transaction.outputs[0].target, which, str(change))
 
@@ -214,24 +218,18 @@ class Job:
     def _open_sinks(self) -> None:
         outputs, rules, threads = self.transaction.outputs, self.rules, self._threads
         if self._file is not None:
-            last = ShardSink(rules, None, threads, upload=self._file)
-            self._sinks = [reordering_sink(self.order, rules, None, threads, last)]
+            self._sinks = [open_sink(rules, None, threads, upload=self._file)]
             return
         is_one_file = len(outputs) == 1 and not (self._destination.sharded or rules.sidecar)
-        is_named = not (self.order.partitioned or self.transaction.tags)
+        is_named = not (rules.partitioned or self.transaction.tags)
         if is_one_file and is_named and outputs[0].target.store.hides_uploads:
             place = outputs[0].folder / self._destination.shard_names(0, 1)[0]
             self._upload = place.store.create(place.path)
+        shared = {"upload": self._upload, "leave_receipts": self.resumable}
         for output in outputs:
-            last = ShardSink(
-                rules,
-                output.staging,
-                threads,
-                upload=self._upload,
-                kept=output.kept,
-                leave_receipts=self.resumable,
+            self._sinks.append(
+                open_sink(rules, output.staging, threads, kept=output.kept, **shared)
             )
-            self._sinks.append(reordering_sink(self.order, rules, output.staging, threads, last))
 
     def _save_state(self, inference: Inference) -> None:
         if self.resumable:

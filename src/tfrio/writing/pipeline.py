@@ -122,7 +122,7 @@ class Pipeline:
         self._not_rowwise = self._not_rowwise or outcome.not_rowwise
         if self._not_rowwise and self._chunks > 1:
             for sink in self._sinks:  # so that a resume, with a mended function, keeps none
-                sink.rewind()
+                sink.abort(rewind=True)
             raise self._not_rowwise
         for piece in outcome.pieces:
             try:
@@ -176,7 +176,7 @@ class Pipeline:
             self._prefix_kinds = self.inference.known.dtypes
             if written != [self._corrections(placed) for placed in self._prefix[: len(written)]]:
                 for sink in self._sinks:
-                    sink.rewind()
+                    sink.abort(rewind=True)
                 self.inference.unsettle()
                 if self.checksum:
                     self.checksum.rewind()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -13,7 +12,7 @@ from tfrio._core import spans
 from tfrio._core.buffers import Buffers
 from tfrio.codec.encode import Framed
 from tfrio.columns import from_python
-from tfrio.storage.sets.staging import Receipt
+from tfrio.columns.tables import is_in_memory
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
 from tfrio.writing.destination import OutputPath
@@ -27,8 +26,7 @@ from tfrio.writing.options import RecordOptions, WriteOptions, parse_options
 from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
-from tfrio.writing.sinks.base import Bookmark, Rows
-from tfrio.writing.sources.inheriting import prepare_datasets
+from tfrio.writing.sinks.base import Sink
 from tfrio.writing.sources.inputs import source_for, with_own_splits
 
 if TYPE_CHECKING:
@@ -95,29 +93,11 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
         return write_dask(data, path, checked)
     if is_open_file(path, "write"):
         checked = dataclasses.replace(checked, manifest=False)
-    data, checked = prepare_datasets(data, path, checked, options)
+    if not is_in_memory(data):
+        from tfrio.writing.sources.inheriting import prepare_datasets
+
+        data, checked = prepare_datasets(data, path, checked, options)
     return Job(path, checked, source_for(data, checked)).run()
-
-
-class _MemorySink:
-    """Keeps the records that a pipeline gives it."""
-
-    def __init__(self) -> None:
-        self.pieces: list[Framed] = []
-
-    def write(self, rows: Rows) -> None:
-        self.pieces.append(rows.framed)
-
-    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
-        """There are no shards."""
-
-    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
-        return []
-
-    def rewind(self) -> None:
-        self.pieces.clear()
-
-    abort = rewind
 
 
 def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArray:
@@ -192,10 +172,10 @@ def _encode_all(data: object, options: RecordOptions) -> list[Framed]:
     plan, source = Plan.of(checked), source_for(data, checked)
     if plan.strict:
         contract.check_plan(plan)
-    sink = _MemorySink()
+    sink = Sink()
 
     def new_pass(seeds: dict[str, str]) -> Pipeline:
-        sink.rewind()
+        sink.abort()
         return Pipeline(
             plan,
             Inference(plan, seeds),
@@ -208,4 +188,4 @@ def _encode_all(data: object, options: RecordOptions) -> list[Framed]:
     pipeline.flush()
     check_names(plan, pipeline.inference)
     pipeline.inference.schema()
-    return sink.pieces
+    return [rows.framed for rows in sink.rows]

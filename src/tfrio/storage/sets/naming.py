@@ -153,6 +153,23 @@ def set_of(shard_name: str) -> tuple[str, int, int | None] | None:
     return match[1] + match[4], int(match[2]), int(match[3]) if match[3] else None
 
 
+def likely_sets(name: str) -> list[str]:
+    """List the names that a shard's set may have been written under: plain, or a usual template."""
+    name = split_partition(name)[1]
+    if append_tag(name):
+        return [appended_to(name)]
+    place = set_of(name)
+    sets = [place[0]] if place else []
+    numbers = re.fullmatch(r"(.*?)([0-9]+)(-of-[0-9]+)(.*)", name, re.S)
+    if numbers := numbers or re.fullmatch(r"(.*?)([0-9]+)()([^0-9]*)", name, re.S):
+        start, digits, total, end = numbers.groups()
+        for form in ("", f":0{len(digits)}d", f":0{len(digits)}")[: 3 if digits[1:] else 1]:
+            totals = (f"-of-{{num_shards{form}}}", total) if total else ("",)
+            for field in "shard", "shard1":
+                sets += [f"{start}{{{field}{form}}}{count}{end}" for count in totals]
+    return sets
+
+
 class ShardNames:
     """How the set written under `name` names its shards."""
 

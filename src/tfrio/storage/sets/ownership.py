@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.storage.sets import hive, listings, naming
-from tfrio.storage.sets.find.catalog import likely_sets
 from tfrio.storage.sets.intent import read_intent
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest, read_manifest
 from tfrio.storage.stores.base import Location, Stat
@@ -106,7 +105,7 @@ class Neighbours:
         if entries is None and len(names) == 1:
             stem, suffix = naming.split_suffix(names[0])
             plain = suffix.removesuffix(compression_suffix(suffix))
-            likely = [names[0], *likely_sets(names[0]), stem + plain, f"{stem}{plain}.gz"]
+            likely = [names[0], *naming.likely_sets(names[0]), stem + plain, f"{stem}{plain}.gz"]
             entries = [set_key(name) + INTENT for name in likely]
         found = {}
         for entry in self._meta.store.names(self._meta.path) if entries is None else entries:

@@ -12,15 +12,13 @@ import numpy as np
 
 from tfrio._core import framing
 from tfrio.errors import CorruptRecordError, TfrioError
-from tfrio.parallel import Threads, thread_map
+from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets import manifest
 from tfrio.storage.stores.base import Location, Stat, Upload
 from tfrio.storage.tfrecord import block_table
-from tfrio.storage.tfrecord.cell_table import CellTableBuilder
-from tfrio.storage.tfrecord.deflate import Deflater
-from tfrio.storage.tfrecord.scan import RecordFile
-from tfrio.storage.tfrecord.shard import META, TAIL_BYTES, Shard, fingerprint_text
+from tfrio.storage.tfrecord.scan import Block, RecordFile
+from tfrio.storage.tfrecord.shard import META, Shard
 
 REQUESTS_AT_ONCE = 16
 # The documents in a staging folder.
@@ -29,7 +27,6 @@ STATE = "state"  # what the writer needs in order to resume
 PLAN = "commit"  # a copy of the intent, saved before any split's intent is written
 TICKET = "ticket"  # names the write that the folder belongs to, while that holds no lock
 _RECEIPT = ".receipt"
-_SMALL_WRITE = 1 << 16
 
 
 class Receipt(NamedTuple):
@@ -50,66 +47,6 @@ def _crc(document: Any) -> int:
 def for_each(folder: Location, function: Any, items: Any) -> list[Any]:
     """Apply a function that makes requests: many at once if the folder is remote."""
     return list(thread_map(function, items, REQUESTS_AT_ONCE if folder.store.is_remote else 1))
-
-
-class ShardFile:
-    """Compresses and writes framed records, and works out the file's entry in the manifest."""
-
-    def __init__(
-        self, upload: Upload, compression: str | None, level: int, threads: Threads
-    ) -> None:
-        self.upload = upload
-        self.records = 0
-        self.nbytes = 0  # before compression
-        self._size, self._digest, self._tail = 0, 0, b""
-        self._small = bytearray()
-        self._cells = CellTableBuilder()
-        self._is_gzip = compression == "gzip"
-        self._deflater = compression and Deflater(self._emit, compression, level, threads)
-
-    def _emit(self, data: Any) -> None:
-        self._size += len(data)
-        self._tail = (self._tail + bytes(data[-TAIL_BYTES:]))[-TAIL_BYTES:]
-        self.upload.write(data)
-
-    def _pass_on(self, data: Any) -> None:
-        self._deflater.write(data) if self._deflater else self._emit(data)
-
-    def write(self, data: Array, offsets: Array, crcs: Array) -> None:
-        """Append the records between these offsets, given with their payloads' checksums."""
-        data = data[offsets[0] : offsets[-1]]
-        self._cells.add(offsets)
-        self.records += len(crcs)
-        self.nbytes += len(data)
-        self._digest = framing.crc32c(crcs.view("u1"), self._digest)
-        if len(data) < _SMALL_WRITE:
-            self._small += data.data
-            if len(self._small) >= _SMALL_WRITE:
-                self._flush_small()
-        else:
-            self._flush_small()
-            self._pass_on(data)
-
-    def _flush_small(self) -> None:
-        if self._small:
-            small, self._small = self._small, bytearray()
-            self._pass_on(small)
-
-    def finish(self, name: str) -> Shard:
-        """End the stream. The upload is still to be closed."""
-        self._flush_small()
-        if self._deflater:
-            self._deflater.finish()
-        fingerprint = fingerprint_text(self._digest)
-        return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
-
-    def block_table(self, shard: Shard) -> bytes | None:
-        """Build the finished shard's table: of blocks if it is gzip, of cells if it is plain."""
-        if not self._deflater:
-            return self._cells.dumps(shard)
-        if not self._is_gzip:
-            return None
-        return block_table.dumps(shard, self.nbytes, self._deflater.blocks, self._cells.rows())
 
 
 class Staging(NamedTuple):
@@ -219,8 +156,12 @@ def is_intact(file: RecordFile) -> bool:
     return True
 
 
+def stored_crcs(block: Block) -> Array:
+    """Return the checksums that a block's records end with."""
+    return block.data[block.ends[:, None] - np.arange(4, 0, -1)].view(np.uint32).ravel()
+
+
 def record_crcs(location: Location) -> Generator[Array, None, None]:
-    """Yield the checksums that a file stores for its records, a block at a time."""
-    stat = location.stat()
-    for block in RecordFile(location, stat).blocks() if stat else ():
-        yield block.data[block.ends[:, None] - np.arange(4, 0, -1)].view(np.uint32).ravel()
+    """Yield the checksums of a file's records, a block at a time."""
+    if stat := location.stat():
+        yield from map(stored_crcs, RecordFile(location, stat).blocks())

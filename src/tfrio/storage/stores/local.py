@@ -115,7 +115,7 @@ class LocalStore(Store):
         return os.path.split(path)
 
     def join(self, folder: str, name: str) -> str:
-        return os.path.join(folder, name)
+        return folder + name if folder.endswith(os.sep) else folder + os.sep + name
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -145,8 +145,10 @@ class LocalStore(Store):
     def _listed(self, path: str) -> Stat | None:
         # A broken link stays in the listing, so that reading it fails and is not passed over.
         for look in (os.stat, os.lstat):
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 return _stat(look(path))
+            except FileNotFoundError:
+                continue
         return None
 
     def glob(self, pattern: str) -> dict[str, Stat]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]+)(://|::)([^/?]*)")
 # What pathlib and normpath make of a URL: they drop one of its two slashes.
 _FLATTENED_URL = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+._-]+):[/\\](?![/\\])")
+_DIGITS = re.compile("([0-9]+)")
 
 
 class Url(str):
@@ -134,7 +135,7 @@ def _absolute(path: str) -> str:
 
 def natural_key(name: str) -> tuple[list[Any], str]:
     """Make a key that sorts 2 before 10."""
-    parts: list[Any] = re.split(r"([0-9]+)", name)
+    parts: list[Any] = _DIGITS.split(name)
     parts[1::2] = map(int, parts[1::2])
     return parts, name
 

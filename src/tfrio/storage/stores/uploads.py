@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfrio.parallel import Threads
+from tfrio.parallel import Backlog, Threads
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
@@ -32,8 +31,8 @@ class _Parts:
     """Gathers bytes into parts, and sends them from other threads."""
 
     def __init__(self, threads: int, depth: int) -> None:
-        self._threads, self._depth = Threads(threads), depth
-        self._pending: collections.deque[Any] = collections.deque()
+        self._threads = Threads(threads)
+        self._backlog: Backlog[Any] = Backlog(self._threads, depth)
         self._pieces: list[memoryview] = []
         self._gathered = 0
         self._count = 0
@@ -50,13 +49,8 @@ class _Parts:
         return data
 
     def _submit(self) -> None:
-        self._wait(self._depth - 1)
         self._count += 1
-        self._pending.append(self._threads.submit(self._send, self._count, self._take()))
-
-    def _wait(self, keep: int) -> None:
-        while len(self._pending) > keep:
-            self._replies.append(self._pending.popleft().result())
+        self._replies += self._backlog.submit(self._send, self._count, self._take())
 
     def write(self, data: Any) -> None:
         view = memoryview(data)
@@ -116,13 +110,13 @@ class MultipartUpload(_Parts):
             return finished_part(number, reply["CopyPartResult"])
 
         for number, start in enumerate(range(0, size, length), 1):
-            self._pending.append(self._threads.submit(copy_part, number, start))
+            self._replies += self._backlog.submit(copy_part, number, start)
 
     def close(self) -> None:
         """Send the last part. A file that needs only one is sent whole, when it is published."""
         if self._upload_id is not None and self._gathered:
             self._submit()
-        self._wait(0)
+        self._replies += self._backlog.drain()
         self._threads.close()
 
     def publish(self) -> None:
@@ -170,7 +164,7 @@ class FileUpload(_Parts):
 
     def close(self) -> None:
         """Send the last bytes."""
-        self._wait(0)
+        self._replies += self._backlog.drain()
         self._threads.close()
         with self._errors(self._path):
             self._opened().write(self._take())

@@ -8,25 +8,30 @@
 
 from __future__ import annotations
 
+import bisect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from tfrio.codec.encode import Framed
 from tfrio.errors import RowError, SchemaError
 from tfrio.formats.source import BlockSource, digest
 from tfrio.parallel import Threads
-from tfrio.storage.sets.staging import Receipt, Staging
+from tfrio.schema.ragged import splits_from
+from tfrio.storage.sets.staging import Receipt, Staging, stored_crcs
+from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.destination import OutputPath
-from tfrio.writing.distributed import resharding
 from tfrio.writing.inference.types import Inference, State
 from tfrio.writing.job import Job, pull
 from tfrio.writing.options import Options
 from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.result import WriteResult
 from tfrio.writing.resume import recorded_end
-from tfrio.writing.sinks.base import Sink, no_bookmark
-from tfrio.writing.sinks.chain import reordering_sink
-from tfrio.writing.sinks.shards import ShardSink
+from tfrio.writing.sinks.base import Rows, Sink, range_end
+from tfrio.writing.sinks.shards import ShardSink, open_sink
 from tfrio.writing.sources.checksums import InputChanged, InputChecksum
 from tfrio.writing.sources.inputs import source_for
 
@@ -35,7 +40,7 @@ class Setup:
     """What all tasks share. A plain class, so that an engine sends it whole, and once."""
 
     def __init__(self, job: Job) -> None:
-        self.plan, self.order, self.resumable = job.plan, job.order, job.resumable
+        self.plan, self.resumable = job.plan, job.resumable
         self.stagings: list[Staging] = [output.staging for output in job.transaction.outputs]
         self.final_rules = job.rules
         # With `shards=`, partitions are staged plain, and then cut into that many ranges.
@@ -176,11 +181,7 @@ class Coordinator:
         if not self._empty_shards:
             receipts = [[r for r in some if r.shard.records] or some[:1] for some in receipts]
         if count := self._job.options.shards:
-            ranges = [
-                (_Range(output, slices),)
-                for output, shards in enumerate(receipts)
-                for slices in resharding.even_ranges(shards, count)
-            ]
+            ranges = [(r,) for pair in enumerate(receipts) for r in _even_ranges(*pair, count)]
             merged = run(_merge, setup, ranges) if run else [_merge(setup, *r) for r in ranges]
             receipts = [merged[start : start + count] for start in range(0, len(merged), count)]
         checksums = [staged.checksum for staged in partitions.values()]
@@ -222,20 +223,14 @@ def checksum_of(setup: Setup, index: int, data: object) -> object:
 
 def write_partition(setup: Setup, index: int, data: object) -> Staged:
     """Stage one partition: a table, an Arrow stream, or an iterable of tables or records."""
-    rules, threads = setup.rules, Threads(1)
-    sinks = [
-        reordering_sink(
-            setup.order, rules, staging, threads, ShardSink(rules, staging, threads, segment=index)
-        )
-        for staging in setup.stagings
-    ]
+    sinks = [open_sink(setup.rules, each, Threads(1), segment=index) for each in setup.stagings]
     try:
         pipeline = _through(setup, index, data, sinks)
         # Receipts are left below, once all of the partition's shards are finished.
-        receipts = [sink.finish(no_bookmark) for sink in sinks]
+        receipts = [sink.finish() for sink in sinks]
     except BaseException:
         for sink in sinks:
-            sink.rewind()
+            sink.abort(rewind=True)
         raise
     staged = Staged(receipts, pipeline.inference.state(), _checksum(pipeline))
     # Two attempts at one partition may overlap, so each receipt says which attempt it is from.
@@ -269,11 +264,56 @@ def _by_output(partitions: Collection[Staged], setup: Setup) -> list[list[Receip
 
 
 class _Range:
-    """One final shard. A plain class, because Dask looks inside tuples."""
+    """The records of one final shard: from `start` to `stop` of some staged ones, end to end.
 
-    def __init__(self, output: int, slices: list[resharding.Slice]) -> None:
-        self.output, self.slices = output, slices
+    A plain class, because Dask looks inside tuples.
+    """
+
+    def __init__(self, output: int, shards: list[Shard], start: int, stop: int) -> None:
+        self.output, self.shards, self.start, self.stop = output, shards, start, stop
+
+
+def _even_ranges(output: int, receipts: Sequence[Receipt], count: int) -> Iterator[_Range]:
+    """Cut one output's staged records into `count` ranges of equal length."""
+    shards = [receipt.shard for receipt in receipts]
+    firsts = splits_from([shard.records for shard in shards]).tolist()
+    for number in range(count):
+        start, stop = (range_end(n, count, firsts[-1]) for n in (number - 1, number))
+        # An empty range still takes one shard, for the types of its sidecar.
+        first = min(bisect.bisect_right(firsts, start), len(shards)) - 1
+        last = max(bisect.bisect_left(firsts, stop), first + 1)
+        yield _Range(output, shards[first:last], start - firsts[first], stop - firsts[first])
 
 
 def _merge(setup: Setup, wanted: _Range) -> Receipt:
-    return resharding.merge(setup.stagings[wanted.output], setup.final_rules, wanted.slices)
+    """Stage one shard that holds a range."""
+    staging = setup.stagings[wanted.output]
+    sink, row = ShardSink(setup.final_rules, staging, Threads(1)), 0
+    try:
+        for rows in (rows for shard in wanted.shards for rows in _staged_rows(staging, shard)):
+            count = len(rows.numbers)
+            sink.write(rows.slice(*np.clip([wanted.start - row, wanted.stop - row], 0, count)))
+            if (row := row + count) >= wanted.stop:
+                break
+        return sink.finish()[0]
+    except BaseException:
+        sink.abort(rewind=True)
+        raise
+
+
+def _staged_rows(staging: Staging, shard: Shard) -> Iterator[Rows]:
+    """Read a staged shard and its sidecar. No rows come first, to show the sidecar's types."""
+    location, table, row = staging.folder / shard.name, None, 0
+    if (stat := location.stat()) is None:
+        raise FileNotFoundError(f"the staged file {location} is gone")
+    if shard.sidecar:
+        from tfrio.writing import sidecar
+
+        table = sidecar.read((staging.folder / shard.sidecar).read())
+        nothing = Framed(np.zeros(0, np.uint8), np.zeros(1, np.int64), np.zeros(0, np.uint32))
+        yield Rows(nothing, range(0), table.slice(0, 0))
+    for block in RecordFile(location, stat, shard).blocks():
+        count = len(block.ends)
+        framed = Framed(block.data, np.append(block.starts[:1], block.ends), stored_crcs(block))
+        yield Rows(framed, range(count), None if table is None else table.slice(row, count))
+        row += count

@@ -200,7 +200,7 @@ def _sidecar_rows(plan: Plan, chunk: Chunk) -> pa.Table | None:
     table: pa.Table | None = chunk.sidecar
     if not plan.sidecar or isinstance(chunk, Serialized):
         return table
-    from tfrio.writing.encoding.sidecar_rows import sidecar_rows
+    from tfrio.writing.sidecar import sidecar_rows
 
     own = sidecar_rows(chunk, plan.sidecar)
     if table is None:

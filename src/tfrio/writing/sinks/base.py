@@ -1,9 +1,9 @@
-"""The `Sink` protocol, and the records that a sink takes."""
+"""The base class of sinks, and the records that a sink takes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from tfrio._core import spans
 from tfrio.codec.encode import Framed
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import Receipt
-from tfrio.writing.encoding.partition_keys import Keys
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from tfrio.writing.encoding.partition_keys import Keys
 
 
 class Bookmark(TypedDict):
@@ -60,10 +61,10 @@ class Rows(NamedTuple):
         framed = Framed(*spans.join(self.records().take(rows)), self.framed.crcs[rows])
         sidecar = self.sidecar
         if sidecar is not None:
-            from tfrio.writing.encoding.sidecar_rows import take
+            from tfrio.writing.sidecar import take
 
             sidecar = take(sidecar, rows)
-        keys = self.keys and Keys(self.keys.distinct, self.keys.codes[rows])
+        keys = self.keys and self.keys._replace(codes=self.keys.codes[rows])
         return Rows(framed, self.number_array()[rows], sidecar, keys, self.bookmark_at)
 
     def slice(self, start: int, stop: int) -> Rows:
@@ -74,23 +75,30 @@ class Rows(NamedTuple):
         return Rows(framed, self.numbers[start:stop], sidecar)
 
 
-class Sink(Protocol):
-    """Where one split's records go."""
+class Sink:
+    """Takes one split's records. This class only keeps them, in `rows`."""
+
+    def __init__(self) -> None:
+        self.rows: list[Rows] = []
 
     def write(self, rows: Rows) -> None:
         """Add records."""
+        self.rows.append(rows)
 
-    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
-        """End the shard with this number."""
+    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> None:
+        """End the shard with this number. Input that is reordered is never cut into shards."""
 
-    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
+    def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
         """End the last shard, and return the staged shards in order."""
+        return []
 
-    def abort(self) -> None:
-        """Let go of every file and thread. Finished shards stay."""
+    def abort(self, rewind: bool = False) -> None:
+        """Let go of every file and thread. Finished shards stay.
 
-    def rewind(self) -> None:
-        """Remove what this sink has written, and be ready for the same records again."""
+        Args:
+            rewind: Remove those too, and be ready for the same records again.
+        """
+        self.rows.clear()
 
 
 def range_end(number: int, count: int, length: int) -> int:

@@ -1,49 +1,127 @@
-"""The shard sink: takes records in order, rolls shards, and returns receipts."""
+"""Write records into shards in their order, and leave a receipt for each shard."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tfrio._core import framing
 from tfrio.parallel import Backlog, Threads
-from tfrio.storage.sets.staging import Receipt, ShardFile, Staging, staged_table
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets.staging import Receipt, Staging, staged_table
 from tfrio.storage.stores.base import Upload
-from tfrio.writing.sinks.base import Bookmark, Rows
+from tfrio.storage.tfrecord import block_table
+from tfrio.storage.tfrecord.cell_table import CellTableBuilder
+from tfrio.storage.tfrecord.deflate import Deflater
+from tfrio.storage.tfrecord.shard import TAIL_BYTES, Shard, fingerprint_text
+from tfrio.writing.sinks.base import Bookmark, Rows, Sink, no_bookmark
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tfrio.writing.sinks.sidecar import SidecarFile
+    from tfrio.writing.sidecar import SidecarFile
 
-CLOSING_AT_ONCE = 3
+CLOSING_AT_ONCE, UPLOADS_AT_ONCE = 3, 8
+_SMALL_WRITE = 1 << 16
 
 
 class ShardRules(NamedTuple):
-    """How shards are cut and stored."""
+    """How records are arranged, cut into shards and stored.
+
+    Attributes:
+        has_checksum: Whether receipts get one, to compare a repeated append by.
+        seed: That of the shuffle, or None for no shuffle.
+        shards: The number of shards to cut shuffled records into.
+        outputs: The number of splits, which share the memory.
+    """
 
     compression: str | None
     level: int
     max_bytes: int | None
     max_records: int | None
     sidecar: tuple[str, ...]
-    has_checksum: bool = False  # whether receipts get one, to compare a repeated append by
+    has_checksum: bool
+    partitioned: bool
+    seed: int | None
+    shards: int | None
+    outputs: int
 
 
 def _checksum(rows: Rows) -> int:
     """Sum a hash of each record and its sidecar row, so that their order does not matter."""
     hashes = rows.framed.crcs
     if rows.sidecar is not None and len(hashes):
-        from tfrio.writing.sinks.sidecar import hash_rows
+        from tfrio.writing.sidecar import hash_rows
 
         hashes = hash_rows(rows.sidecar, hashes)
     mixed = hashes.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return int((mixed ^ mixed >> np.uint64(32)).sum())
 
 
-class ShardSink:
+class ShardFile:
+    """Compresses and writes framed records, and works out the file's entry in the manifest."""
+
+    def __init__(
+        self, upload: Upload, compression: str | None, level: int, threads: Threads
+    ) -> None:
+        self.upload = upload
+        self.records = 0
+        self.nbytes = 0  # before compression
+        self._size, self._digest, self._tail = 0, 0, b""
+        self._small = bytearray()
+        self._cells = CellTableBuilder()
+        self._is_gzip = compression == "gzip"
+        self._deflater = compression and Deflater(self._emit, compression, level, threads)
+
+    def _emit(self, data: Any) -> None:
+        self._size += len(data)
+        self._tail = (self._tail + bytes(data[-TAIL_BYTES:]))[-TAIL_BYTES:]
+        self.upload.write(data)
+
+    def _pass_on(self, data: Any) -> None:
+        self._deflater.write(data) if self._deflater else self._emit(data)
+
+    def write(self, data: Array, offsets: Array, crcs: Array) -> None:
+        """Append the records between these offsets, given with their payloads' checksums."""
+        data = data[offsets[0] : offsets[-1]]
+        self._cells.add(offsets)
+        self.records += len(crcs)
+        self.nbytes += len(data)
+        self._digest = framing.crc32c(crcs.view("u1"), self._digest)
+        if len(data) < _SMALL_WRITE:
+            self._small += data.data
+            if len(self._small) >= _SMALL_WRITE:
+                self._flush_small()
+        else:
+            self._flush_small()
+            self._pass_on(data)
+
+    def _flush_small(self) -> None:
+        if self._small:
+            small, self._small = self._small, bytearray()
+            self._pass_on(small)
+
+    def finish(self, name: str) -> Shard:
+        """End the stream. The upload is still to be closed."""
+        self._flush_small()
+        if self._deflater:
+            self._deflater.finish()
+        fingerprint = fingerprint_text(self._digest)
+        return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
+
+    def block_table(self, shard: Shard) -> bytes | None:
+        """Build the finished shard's table: of blocks if it is gzip, of cells if it is plain."""
+        if not self._deflater:
+            return self._cells.dumps(shard)
+        if not self._is_gzip:
+            return None
+        return block_table.dumps(shard, self.nbytes, self._deflater.blocks, self._cells.rows())
+
+
+class ShardSink(Sink):
     """Writes one set's shards, or one segment of them.
 
     Args:
@@ -81,31 +159,28 @@ class ShardSink:
 
     def _open(self) -> ShardFile:
         if self._file is None:
-            name, upload = ("", self._upload) if self._upload else self._create()
+            name, upload = ("", self._upload) if self._upload else self._staged.create()
             self._names, self._checksum = (name, None), 0
             self._file = ShardFile(upload, *self._rules[:2], self._threads)
             if self._rules.sidecar:
-                from tfrio.writing.sinks.sidecar import SidecarFile
+                from tfrio.writing.sidecar import SidecarFile
 
-                sidecar_name, upload = self._create()
+                sidecar_name, upload = self._staged.create()
                 self._names = (name, sidecar_name)
                 self._sidecar = SidecarFile(upload, self._rules.sidecar, self._sidecar_schema)
         return self._file
 
-    def _create(self) -> tuple[str, Upload]:
+    @property
+    def _staged(self) -> Staging:
         assert self._staging is not None
-        return self._staging.create()
-
-    def expect_sidecar(self, schema: pa.Schema) -> None:
-        """Set the types for a sidecar that may get no rows to show them."""
-        self._empty_schema = schema
+        return self._staging
 
     def write(self, rows: Rows) -> None:
         """Append records, ending a shard before the record that would not fit in it."""
         data, offsets, crcs = rows.framed
         max_bytes, max_records = self._rules.max_bytes, self._rules.max_records
         if rows.sidecar is not None and not len(crcs):
-            self.expect_sidecar(rows.sidecar.schema)
+            self._empty_schema = rows.sidecar.schema  # for a sidecar that gets no rows
         start = 0
         if len(crcs) and rows.numbers[0] < self._first_row:
             start = int(np.searchsorted(rows.numbers, self._first_row))
@@ -129,12 +204,12 @@ class ShardSink:
                 self._close(rows.bookmark_at(int(rows.numbers[stop])))
             start = stop
 
-    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
+    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> None:
         """End this shard, even if it is empty, unless an earlier attempt already did."""
         if number == len(self.receipts):
             self._close(bookmark())
 
-    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
+    def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
         """End the last shard. With no records at all, there is one empty shard."""
         if self._file is not None or not self.receipts:
             self._close(bookmark())
@@ -154,7 +229,7 @@ class ShardSink:
         receipt = Receipt(
             self._segment, len(self.receipts), shard, sidecar_size, bookmark, self._checksum
         )
-        if self._staging is not None and self._staging.folder.store.is_remote and not self._upload:
+        if not self._upload and self._staged.folder.store.is_remote:
             self._closing.submit(self._complete, uploads, receipt, table)
         else:
             self._complete(uploads, receipt, table)
@@ -173,10 +248,10 @@ class ShardSink:
             for upload in uploads:
                 upload.discard()
             raise
-        if self._leave_receipts and self._staging is not None:
-            self._staging.leave(receipt)
+        if self._leave_receipts:
+            self._staged.leave(receipt)
 
-    def abort(self) -> None:
+    def abort(self, rewind: bool = False) -> None:
         """Drop the shard that is open. Those that are being closed are allowed to finish."""
         self._closing.settle()
         self._closers.close()
@@ -187,11 +262,28 @@ class ShardSink:
         if self._file is not None and self._file.upload is not self._upload:
             self._file.upload.discard()
         self._file = self._sidecar = None
+        if rewind:  # shards that were kept from an earlier attempt stay
+            for receipt in self.receipts[self._kept :] if self._staging else ():
+                self._staged.withdraw(receipt)
+            self.receipts, self._sidecar_schema = self.receipts[: self._kept], None
 
-    def rewind(self) -> None:
-        """Remove what this sink has written. Shards kept from an earlier attempt stay."""
-        self.abort()
-        if self._staging is not None:
-            for receipt in self.receipts[self._kept :]:
-                self._staging.withdraw(receipt)
-        self.receipts, self._sidecar_schema = self.receipts[: self._kept], None
+
+def open_sink(rules: ShardRules, staging: Staging | None, threads: Threads, **options: Any) -> Sink:
+    """Chain partitions, then a shuffle, then shards. `options` are those of `ShardSink`."""
+    if not rules.partitioned and rules.seed is None:
+        return ShardSink(rules, staging, threads, **options)
+    from tfrio.writing.sinks.shuffle import PartitionSink, ShuffleSink
+    from tfrio.writing.sinks.spill import Workspace
+
+    # Beside the output there is room for the data, while the system's folder may be in memory.
+    folder = None if staging is None or staging.folder.store.is_remote else staging.folder.path
+    workspace = Workspace(folder, threads.count, rules.outputs)
+
+    def new_sink() -> Sink:
+        sink = ShardSink(rules, staging, threads, **options)
+        return (
+            sink if rules.seed is None else ShuffleSink(sink, rules.seed, rules.shards, workspace)
+        )
+
+    at_once = threads.count if folder else UPLOADS_AT_ONCE
+    return PartitionSink(new_sink, at_once, workspace) if rules.partitioned else new_sink()

@@ -1,7 +1,7 @@
-"""Shuffle any number of records uniformly, for `write(shuffle=True)`.
+"""Reorder any number of records: shuffle them uniformly, or group them by partition.
 
-Each record's key is a hash of the seed and its row number, and records are written in the order of
-their keys. So the order depends on nothing else: not on workers, chunks or the memory that is used.
+In a shuffle, records are written in the order of a key, which hashes the seed and the row number.
+The order then depends on nothing else: not on workers, chunks or the memory that is used.
 The sort goes a byte of the key at a time: records are spilled by the first byte, and each range of
 it is sorted in memory, or if it is too large for that, spilled again by the next.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.sets.staging import Receipt
 from tfrio.transforms.split import mix
+from tfrio.writing.encoding.partition_keys import Key
 from tfrio.writing.sinks.base import Bookmark, Rows, Sink, no_bookmark, range_end
 from tfrio.writing.sinks.spill import Spill, Workspace
 
@@ -27,7 +28,7 @@ _BATCH_BYTES = 2 << 20  # and the least, where there is a choice
 _NOT_A_SPLIT = 0x73687566666C65  # keeps the keys unrelated to those of a split with the same seed
 
 
-class ShuffleSink:
+class ShuffleSink(Sink):
     """Holds every record back, and at the end passes them on in a random order.
 
     Args:
@@ -52,10 +53,7 @@ class ShuffleSink:
         else:
             self._inner.write(rows)  # it shows the sidecar's types
 
-    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None]) -> None:
-        raise NotImplementedError("the input of a shuffle is not cut into shards")
-
-    def finish(self, bookmark: Callable[[], Bookmark | None]) -> list[Receipt]:
+    def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
         self._spill.seal()
         count, total = self._shards or 0, int(self._spill.counts.sum())
         stops = [range_end(number, count, total) for number in range(count)]
@@ -65,13 +63,13 @@ class ShuffleSink:
                 start, size = 0, len(rows.numbers)
                 for shard in range(*(bisect.bisect_right(stops, n) for n in (done, done + size))):
                     self._inner.write(rows.slice(start, start := stops[shard] - done))
-                    self._inner.end_shard(shard, no_bookmark)
+                    self._inner.end_shard(shard)
                 self._inner.write(rows.slice(start, size))
                 done += size
         for shard in range(count):  # those that are left are empty
-            self._inner.end_shard(shard, no_bookmark)
+            self._inner.end_shard(shard)
         self._spill.close()
-        return self._inner.finish(no_bookmark)
+        return self._inner.finish()
 
     def _sorted(self, spill: Spill, depth: int) -> Generator[Rows, None, None]:
         """Yield a spill's records sorted by key. Its labels are byte `depth` of the keys."""
@@ -97,13 +95,58 @@ class ShuffleSink:
                     finer.seal()
                     yield from self._sorted(finer, depth + 1)
 
-    def abort(self) -> None:
+    def abort(self, rewind: bool = False) -> None:
         self._spill.close()
-        self._inner.abort()
+        self._inner.abort(rewind)
 
-    def rewind(self) -> None:
+
+class PartitionSink(Sink):
+    """Holds every record back, and at the end writes each key's records through a new sink.
+
+    So only a few files are open at once, however many keys there are. A receipt's `progress` is
+    its key.
+    """
+
+    def __init__(self, new_sink: Callable[[], Sink], at_once: int, workspace: Workspace) -> None:
+        self._new_sink, self._at_once = new_sink, at_once
+        self._spill = Spill(workspace)
+        self._labels: dict[Key, int] = {}
+        self._no_rows: Rows | None = None  # shows the sidecar's types
+
+    def write(self, rows: Rows) -> None:
+        if rows.keys is None or not len(rows.numbers):
+            self._no_rows = rows
+            return
+        known = self._labels
+        labels = np.array([known.setdefault(key, len(known)) for key in rows.keys.distinct])
+        self._spill.add(rows, labels[rows.keys.codes])
+
+    def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
+        spill, keys = self._spill, list(self._labels)
+        spill.seal()
+
+        def write_one(label: int) -> list[Receipt]:
+            receipts = self._written(spill.read(label, label + 1, 2 * _BATCH_BYTES))
+            return [receipt._replace(progress=keys[label]) for receipt in receipts]
+
+        labels = np.flatnonzero(spill.counts).tolist()
+        written = thread_map(write_one, labels, self._at_once, lambda n: 4 * int(spill.sizes[n]))
+        receipts = [receipt for some in written for receipt in some]
+        spill.close()
+        return receipts or self._written([] if self._no_rows is None else [self._no_rows])
+
+    def _written(self, batches: Iterable[Rows]) -> list[Receipt]:
+        sink = self._new_sink()
+        try:
+            for rows in batches:
+                sink.write(rows)
+            return sink.finish()
+        except BaseException:
+            sink.abort(rewind=True)
+            raise
+
+    def abort(self, rewind: bool = False) -> None:
         self._spill.close()
-        self._inner.rewind()
 
 
 def _ranges(sizes: Array) -> list[range]:

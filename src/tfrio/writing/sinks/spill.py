@@ -120,10 +120,9 @@ class Spill:
         firsts = splits_from(counts[present])
         sidecar_sizes = [0] * len(present)
         if batches[0].sidecar is not None:
-            from tfrio.writing.encoding.sidecar_rows import take
-            from tfrio.writing.sinks import sidecar
+            from tfrio.writing import sidecar
 
-            table = take(sidecar.joined([rows.sidecar for rows in batches]), order)
+            table = sidecar.take(sidecar.joined([rows.sidecar for rows in batches]), order)
             for index, (first, count) in enumerate(zip(firsts, counts[present])):
                 sidecar_sizes[index] = file.write(sidecar.dumps(table.slice(first, count)))
         after = ends[-1], ends[-1] + entries.nbytes
@@ -159,7 +158,7 @@ class Spill:
     def _sidecar(self, found: Sequence[Array]) -> pa.Table | None:
         if found[0][0, 2] == found[0][-1, 2]:
             return None
-        from tfrio.writing.sinks import sidecar
+        from tfrio.writing import sidecar
 
         ranges = [pair for starts in found for pair in zip(starts[:-1, 2], starts[1:, 2])]
         return sidecar.joined([sidecar.loads(self._bytes([pair])) for pair in ranges])

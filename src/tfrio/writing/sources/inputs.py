@@ -1,4 +1,4 @@
-"""Chooses the `Source` for the `data` of `write`."""
+"""Choose the `Source` for the `data` of `write`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
-from tfrio.writing.sources.datasets import DatasetInput, LoaderInput, is_dataset
 from tfrio.writing.sources.items import ItemSource, tables_of
 from tfrio.writing.sources.splits import SplitsSource, with_splits
 
@@ -42,14 +41,6 @@ def source_for(data: Any, options: Options) -> Source:
         # Arrow has no such integers, so the frames have to come one by one.
         is_wide = "Int128" in str(data.collect_schema())
         data = (frame for frame in data.collect_batches()) if is_wide else data.collect_batches()
-    if is_dataset(data):
-        data = DatasetInput(data)
-        data.copy_if_possible(options, Schema())
-    if isinstance(data, DatasetInput):
-        data.length = len(data.dataset) if shards else None
-        return data
-    if is_loader(data):
-        return LoaderInput(data, bool(shards))
     if is_in_memory(data):
         table, key = Table(data), "the schema of the input"
         return BlockSource(
@@ -58,6 +49,16 @@ def source_for(data: Any, options: Options) -> Source:
             replayable=True,
             describe=lambda: {key: digest(table.types())},
         )
+    from tfrio.writing.sources.datasets import DatasetInput, LoaderInput, is_dataset
+
+    if is_dataset(data):
+        data = DatasetInput(data)
+        data.copy_if_possible(options, Schema())
+    if isinstance(data, DatasetInput):
+        data.length = len(data.dataset) if shards else None
+        return data
+    if is_loader(data):
+        return LoaderInput(data, bool(shards))
     if is_table(data):
         # Counting may mean reading it all.
         length = len(data) if shards and isinstance(data, Sized) else None

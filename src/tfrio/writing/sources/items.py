@@ -1,10 +1,10 @@
-"""Gathers a stream of items (records, serialized records, tables and batches) into chunks."""
+"""Gather a stream of items (records, serialized records, tables and batches) into chunks."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from tfrio.formats.source import Block, Source
 from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 from tfrio.writing.sinks.base import range_end
-from tfrio.writing.sources.datasets import Batched, DatasetInput, is_dataset, loader_tables
 
 GATHER_BYTES = 1 << 20
 ENOUGH_ROWS = 256  # to outweigh the fixed cost of each column of a chunk
@@ -35,11 +34,13 @@ def tables_of(data: object) -> Iterator[Block]:
     data = data.data if isinstance(data, Batch) else data
     if is_in_memory(data):
         return iter([Table(data)])
+    from tfrio.writing.sources.datasets import DatasetInput, is_dataset, loader_tables
+
     if is_dataset(data):
         data = DatasetInput(data)
     if isinstance(data, DatasetInput):
         return data.parts(0)
-    return loader_tables(cast(Batched, data)) if is_loader(data) else stream_tables(data)
+    return loader_tables(data) if is_loader(data) else stream_tables(data)
 
 
 class TableItem:
@@ -75,24 +76,20 @@ class Gatherer:
         self.collector, self.serialized = from_python.new_collector(pixels), False
         self._prompt, self._features = prompt, features
 
-    def add(self, item: object) -> Iterator[Block] | None:
+    def add(self, item: Any, is_ready: bool = False) -> Iterator[Block] | None:
         """Return the blocks that this item completes, to be used up before the next call.
 
-        A table's block refers to the caller's memory.
+        A table's block refers to the caller's memory. `is_ready` says that it is a plain record.
         """
-        if type(item) is not dict or self.serialized:
+        if not is_ready and (type(item) is not dict or self.serialized):
             return self._add_other(item)
-        try:
-            nbytes = self.collector.add_record(item)
-        except from_python.COLLECTION_ERRORS as error:
-            raise from_python.failure(self.collector, error) from None
-        return self.due(item) if nbytes >= GATHER_BYTES or self._prompt else None
-
-    def due(self, record: Mapping[str, object]) -> Iterator[Block] | None:
-        """After `record` was added to the collector, flush it if it is time to."""
         collector = self.collector
-        is_full = collector.nbytes >= GATHER_BYTES and (
-            collector.rows >= ENOUGH_ROWS or collector.nbytes >= chunk_bytes(len(record))
+        try:
+            nbytes = collector.add_record(item)
+        except from_python.COLLECTION_ERRORS as error:
+            raise from_python.failure(collector, error) from None
+        is_full = nbytes >= GATHER_BYTES and (
+            collector.rows >= ENOUGH_ROWS or nbytes >= chunk_bytes(len(item))
         )
         is_new = self._prompt and collector.surprised and not self.serialized
         return self.flush() if is_full or is_new else None
@@ -111,11 +108,7 @@ class Gatherer:
         if self.serialized == isinstance(item, Mapping):
             yield from self.flush()
             self.serialized = not self.serialized
-        try:
-            self.collector.add_record(record)
-        except from_python.COLLECTION_ERRORS as error:
-            raise from_python.failure(self.collector, error) from None
-        yield from self.due(record) or ()
+        yield from self.add(record, is_ready=True) or ()
 
     def flush(self) -> Iterator[Chunk]:
         """Yield the chunk that is being filled, if there is one."""

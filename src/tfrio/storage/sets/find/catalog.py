@@ -34,23 +34,6 @@ class Entry(NamedTuple):
     is_link: bool = False  # the manifest lists the file that this one links to
 
 
-def likely_sets(name: str) -> list[str]:
-    """List the names that a shard's set may have been written under: plain, or a usual template."""
-    name = naming.split_partition(name)[1]
-    if naming.append_tag(name):
-        return [naming.appended_to(name)]
-    place = naming.set_of(name)
-    sets = [place[0]] if place else []
-    numbers = re.fullmatch(r"(.*?)([0-9]+)(-of-[0-9]+)(.*)", name, re.S)
-    if numbers := numbers or re.fullmatch(r"(.*?)([0-9]+)()([^0-9]*)", name, re.S):
-        start, digits, total, end = numbers.groups()
-        for form in ("", f":0{len(digits)}d", f":0{len(digits)}")[: 3 if digits[1:] else 1]:
-            totals = (f"-of-{{num_shards{form}}}", total) if total else ("",)
-            for field in "shard", "shard1":
-                sets += [f"{start}{{{field}{form}}}{count}{end}" for count in totals]
-    return sets
-
-
 class Catalog:
     """One folder's manifests and intents. With no listing, they are requested by name."""
 
@@ -124,9 +107,11 @@ class Catalog:
 
         own = {name: naming.split_partition(name)[1] for name in stats}
         if not self._is_listed:
-            self._load_sets(s for name in stats for s in likely_sets(name)[:1])
+            self._load_sets(s for name in stats for s in naming.likely_sets(name)[:1])
             self._load_sets(own[name] for name in stats if not exact(name))
-            self._load_sets(s for name in stats if not exact(name) for s in likely_sets(name))
+            self._load_sets(
+                s for name in stats if not exact(name) for s in naming.likely_sets(name)
+            )
         elif self._documents or any(map(naming.append_tag, stats)):  # a first commit may be near
             self._load_sets(own[name] for name in stats if name not in self._shards)
             starts = _slug_starts(name for name in stats if name not in self._shards)
