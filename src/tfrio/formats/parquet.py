@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from tfrio.errors import SchemaError, TfrioError
 from tfrio.formats.partition_columns import PartitionColumns
 from tfrio.formats.stored import Input, Passed, StoredFile
 from tfrio.parallel import prefetched, thread_map
-from tfrio.schema.feature import lineage, unknown_names
+from tfrio.schema.feature import ARROW_KEY, feature_from_json, lineage, unknown_names
+from tfrio.schema.merge import meaning_conflict
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 
 # Row groups up to this size are decoded whole, several at once. Larger ones are streamed.
@@ -99,6 +101,7 @@ class ParquetInput(Input):
             raise unknown_names("columns", absent, present)
         parents = {parent for name in columns or () for parent in lineage(name)}
         self._types: dict[str, Any] = {}
+        self._exported: dict[str, bytes | None] = {}  # the features that an export attached
         self._groups: list[_Group] = []
         for file, (metadata, schema) in zip(files, footers):
             if len(set(schema.names)) < len(schema.names):
@@ -107,6 +110,7 @@ class ParquetInput(Input):
                 name = field.name
                 if columns is None or name in parents or set(columns) & set(lineage(name)):
                     self._add(file, name, field.type)
+                    self._add_exported(file, name, (field.metadata or {}).get(ARROW_KEY))
             for number in range(metadata.num_row_groups):
                 group = metadata.row_group(number)
                 values = sum(group.column(i).num_values for i in range(group.num_columns))
@@ -117,6 +121,8 @@ class ParquetInput(Input):
             self._types |= {name: partitions.type_of(name) for name in added}
             self.settings = added
         self.names = list(self._types)
+        marks = {name: {ARROW_KEY: entry} for name, entry in self._exported.items() if entry}
+        self._schema = pa.schema(pa.field(n, t, True, marks.get(n)) for n, t in self._types.items())
         self.length = sum(group.rows for group in self._groups)
 
     def _add(self, file: StoredFile, name: str, kind: Any) -> None:
@@ -128,6 +134,19 @@ class ParquetInput(Input):
                 "convert them apart, or leave it out with columns="
             )
 
+    def _add_exported(self, file: StoredFile, name: str, entry: bytes | None) -> None:
+        """Keep a column's feature if every file has one, and refuse ids whose meanings differ."""
+        earlier = self._exported.setdefault(name, entry)
+        if not (earlier and entry):
+            self._exported[name] = None
+        elif earlier != entry:
+            first, second = (feature_from_json(json.loads(each)) for each in (earlier, entry))
+            if problem := meaning_conflict(first, second):
+                raise SchemaError(
+                    f"column {name!r} means something else in {file.name} than in the files before "
+                    f"it ({problem}); convert them apart, or leave it out with columns="
+                )
+
     def parts(self, start: int) -> Generator[Any, None, None]:
         """Yield the rows as tables, without reading the row groups before `start`."""
         tables = self._tables(start)
@@ -135,7 +154,7 @@ class ParquetInput(Input):
 
     def _tables(self, start: int) -> Generator[Any, None, None]:
         if not self._groups:
-            yield Table(pa.Table.from_batches([], pa.schema(self._types)))
+            yield Table(pa.Table.from_batches([], self._schema))
         ends = list(itertools.accumulate(group.rows for group in self._groups))
         done = sum(end <= start for end in ends)
         if done:
@@ -178,4 +197,4 @@ class ParquetInput(Input):
                     f"{file.name}, column {name!r}: other files make it {kind}, which cannot hold "
                     f"this file's values ({error}); convert the files apart"
                 ) from None
-        return Table(pa.RecordBatch.from_arrays(arrays, list(self._types)))
+        return Table(pa.RecordBatch.from_arrays(arrays, schema=self._schema))

@@ -110,7 +110,8 @@ class ChosenRows(Input):
                     yield from [Passed(stop - done)] * (stop > done)
                 elif stop > done or not first:  # an empty table still shows the types
                     rows = chosen[done:stop] - first
-                    yield Table({n: _taken(column, rows) for n, column in block.columns.items()})
+                    taken = {n: _taken(column, rows) for n, column in block.columns.items()}
+                    yield Table(taken, block.features)
                 first, done = first + block.length, stop
                 if done == len(chosen):
                     break
