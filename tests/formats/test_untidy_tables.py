@@ -99,6 +99,9 @@ def test_resuming_does_not_hide_a_missing_integer():
         "Total,,60",
         ",GRAND TOTAL:,60\n,,\n",
         "Sum,,60\nAverage,,30",
+        ",,60",
+        "Total sales,,60",
+        "All,,60",
         "Total (2 items),,60\n\nSource: the shop,,",
     ],
 )
@@ -115,7 +118,15 @@ def test_a_row_of_totals(footer):
 
 @pytest.mark.parametrize(
     "rows",
-    ["Shell,1\nTotal,2\nBP,3\n", "men,1\nTotal,1\nmen,2\nTotal,2\n", "a,1\nTotal Recall,1990\n"],
+    [
+        "Shell,1\nTotal,2\nBP,3\n",
+        "men,1\nTotal,1\nmen,2\nTotal,2\n",
+        "a,1\nTotal Recall,1990\n",
+        "a,1\nb,2\nc,3\n",
+        "a,20\nb,40\n,61\n",
+        "a,20\n,20\n",
+        "12,1\n15,2\n7B,\n",
+    ],
 )
 def test_a_total_that_is_data(rows):
     assert len(converted(put("name,n\n" + rows))["n"]) == rows.count("\n")
@@ -143,7 +154,9 @@ def test_a_row_of_units_or_a_second_header(text):
     assert converted("t.csv", csv=CsvOptions(keep_extra_headers=True))["B2"][-1] == "7"
 
 
-@pytest.mark.parametrize("word", ["#DIV/0!", "#REF!", "#N/A", "missing", "-", "Unknown"])
+@pytest.mark.parametrize(
+    "word", ["#DIV/0!", "#REF!", "#N/A", "missing", "-", "Unknown", "NA", "NULL"]
+)
 @pytest.mark.parametrize(("count", "total"), [(11, 100), (1, 4), (3, 4)])
 @pytest.mark.parametrize("table", [prices, json_prices])
 def test_errors_and_words_among_numbers_are_null(table, word, count, total):
@@ -161,8 +174,8 @@ def test_words_and_numbers_in_different_files_or_inside_lists():
         assert converted(json_prices([{"eur": "n/a"}, {"eur": 2}]))["price/eur"] == [None, 2]
 
 
-def test_nulls_that_programs_write_or_the_user_lists_pass_in_silence():
-    assert converted(prices(["NA", "n/a", "NULL", 1]))["price"] == [None, None, None, 1]
+def test_empty_cells_and_the_nulls_that_the_user_lists_pass_in_silence():
+    assert converted(prices(["", 1]))["price"] == [None, 1]
     listed = CsvOptions(missing=["-999", "?"])
     for table in (prices, json_prices):
         assert converted(table([-999, "?", 1]), csv=listed)["price"] == [None, None, 1]
@@ -312,3 +325,35 @@ def test_an_average_under_dates_is_a_summary_but_under_names_is_data():
     refused("line 4 .*--drop-totals", converted, put(text))
     refused("line 4 .*--drop-totals", series, text)
     assert converted(put("rating,n\nGood,1\nBad,3\nAverage,2\n"))["n"] == [1, 3, 2]
+
+
+@pytest.mark.parametrize("count", [3, 200_000])
+def test_an_unlabelled_sum_of_decimals(count):
+    text = "day;B2\n" + "2024-04-13;1,25\n" * count
+    put(text + f";{1.25 * count}\n".replace(".", ","))
+    refused(f"line {count + 2} .*--drop-totals", converted, "t.csv")
+    assert len(converted("t.csv", csv=CsvOptions(keep_totals=False))["B2"]) == count
+    assert len(converted(put(text + ";2,5\n"))["B2"]) == count + 1
+
+
+def test_a_footnote_under_numbers():
+    put("year,n\n2023,1\n2024,5\nSource: the shop,\n")
+    refused("line 4 .*footnote.*--drop-totals", converted, "t.csv")
+    assert converted("t.csv", csv=CsvOptions(keep_totals=False))["year"] == [2023, 2024]
+
+
+def test_a_word_among_dates():
+    days = ["2024-04-13", "pending", "2024-04-14", "2024-04-15"]
+    refused("line 3, column 'price': 'pending'.*--missing", converted, prices(days))
+    assert converted("t.csv", csv=CsvOptions(missing=["pending"]))["price"][1] is None
+
+
+def test_features_survive_a_trip_through_parquet():
+    for name, classes in {"a": ("cat", "dog"), "b": ("dog", "cat")}.items():
+        schema = {"x": "raw", "y": tfrio.Feature("int64", class_names=classes)}
+        tfrio.write({"x": [0.1, 0.2], "y": [0, 1]}, f"{name}.tfrecord", schema=schema)
+        tfrio.convert(f"{name}.tfrecord", f"{name}.parquet")
+    refused("'y' means something else in .*b.parquet", converted, ["a.parquet", "b.parquet"])
+    for where in (None, "y >= 0"):
+        assert converted("a.parquet", where=where)["x"] == [0.1, 0.2]
+        assert tfrio.read("out/t.tfrecord").schema == tfrio.read("a.tfrecord").schema

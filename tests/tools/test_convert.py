@@ -35,7 +35,10 @@ def converted(inputs, **options):
 def test_csv_as_a_spreadsheet_saves_it():
     text = "Report\r\n\r\n zip ; price;day\r\n007; 1,5 ;13.04.2024\r\n;;\r\n010;N/A;01.05.2024\r\n"
     put("T.CSV.GZ", gzipped(text.encode("utf-16")))
-    with pytest.warns(UserWarning, match="line 5: rows of empty cells"):
+    with (
+        pytest.warns(UserWarning, match="line 5: rows of empty cells"),
+        pytest.warns(UserWarning, match="1 of 'N/A' in 'price'"),
+    ):
         found = converted("T.CSV.GZ")
     assert found == {
         "zip": ["007", "010"],

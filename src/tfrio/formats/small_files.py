@@ -16,9 +16,10 @@ from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import is_value
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import CsvBlock, read_csv, require_columns
+from tfrio.formats.text.footers import may_have_footer
 from tfrio.formats.text.header import header_layout
 from tfrio.formats.text.options import CsvOptions, Settings
-from tfrio.formats.text.rows import Layout, may_have_totals, split_rows
+from tfrio.formats.text.rows import Layout, split_rows
 from tfrio.formats.text.streams import count_lines, read_blocks
 from tfrio.schema.feature import Feature
 
@@ -56,7 +57,7 @@ def _split_header(name: str, data: bytes, options: CsvOptions) -> _File:
     if layout and (body := body.rstrip(b"\r\n")):
         first = body.partition(b"\n")[0].decode().split(layout.dialect.delimiter)
         may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
-        layout = None if may_have_units or may_have_totals(body) else layout
+        layout = None if may_have_units or may_have_footer(body) else layout
     return _File(name, data, layout, body and body + b"\n")
 
 

@@ -1,4 +1,4 @@
-"""Check the first pass over text files for stray cells among numbers, and count the nulls."""
+"""Check the first pass over text files for stray cells among values, and count the nulls."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from tfrio.formats.text.column_types import ColumnTypes, KeyPath, label
 from tfrio.formats.text.kinds import Kind
 from tfrio.formats.text.options import CsvOptions, option
 
-NUMBER = r"^ *[-+]?(?:0|0?[.,][0-9]+|[1-9][0-9.,]*)(?:[eE][-+]?[0-9]+)? *$"
 # A number with a currency, a unit or some other sign, in other digits, or in JSON's quotes.
 _FIGURE = r"\p{Nd}(?:[\p{Nd}., \x{ff0c}\x{ff0e}]*\p{Nd})?"
 _SIGNS = r"[\p{S}\p{P}\p{Z}]*"
@@ -25,17 +24,17 @@ _DECORATED = (
     rf"|^{_SIGNS}[0-9]+\.[0-9]+\pL{{1,3}}$"
 )
 _MOSTLY = 0.9
-_PLAINLY_TEXT = 10_000  # this many more strays than numbers, and counting stops
+_PLAINLY_TEXT = 10_000  # this many more strays than values, and counting stops
 _MOST_SHOWN = 5
 
 
 @dataclasses.dataclass
 class _Tally:
-    """Count one column's cells. A stray is a cell that is neither a number nor missing."""
+    """Count one column's cells. A value is a number or a date; a stray is any other text."""
 
-    numbers: int = 0
+    values: int = 0
     strays: int = 0
-    has_decimals: bool = False
+    is_measured: bool = False  # it has decimals or dates
     all_decorated: bool = True
     has_codes: bool = False
     describe_first: Callable[[], str] = str
@@ -56,21 +55,21 @@ class Audit:
     def is_plainly_text(self, path: KeyPath) -> bool:
         """Return whether a column has so much text that it needs no more counting."""
         tally = self._tallies[path]
-        return tally.strays > tally.numbers + _PLAINLY_TEXT
+        return tally.strays > tally.values + _PLAINLY_TEXT
 
-    def add_numbers(self, path: KeyPath, count: int, has_decimals: bool) -> None:
-        """Count a column's numbers."""
-        self._tallies[path].numbers += count
-        self._tallies[path].has_decimals |= has_decimals
+    def add_values(self, path: KeyPath, count: int, is_measured: bool) -> None:
+        """Count a column's numbers or dates."""
+        self._tallies[path].values += count
+        self._tallies[path].is_measured |= is_measured
 
-    def add_nulls(self, path: KeyPath, cells: pa.Array, quiet: tuple[str, ...] = ()) -> None:
-        """Count the words for a missing value among some cells, except the `quiet` ones."""
+    def add_nulls(self, path: KeyPath, cells: pa.Array) -> None:
+        """Count the words for a missing value among some cells."""
         for entry in cells.filter(is_among(cells, self._words)).value_counts().to_pylist():
-            if (word := entry["values"].strip()) and word.lower() not in quiet:
+            if word := entry["values"].strip():
                 self._nulls[path][word] += entry["counts"]
 
     def add_text(self, path: KeyPath, cells: pa.Array, describe: Callable[[str], str]) -> None:
-        """Count a column's cells that are not numbers. `describe` gives one and its place."""
+        """Count a column's cells that are not values. `describe` gives one and its place."""
         strays = cells.filter(pc.invert(is_among(cells, (*self._words, "nan")))).drop_null()
         if not len(strays):
             return
@@ -96,15 +95,15 @@ class Audit:
                     f"or keep them as text with schema={{{label(path)!r}: 'string'}}"
                 )
         for path, tally in self._tallies.items():
-            share = tally.numbers / max(tally.numbers + tally.strays, 1)
+            share = tally.values / max(tally.values + tally.strays, 1)
             # Whole numbers mix with words as categories do, but measurements do not.
-            is_measured = tally.all_decorated or (tally.has_decimals and share > 0.5)
+            is_measured = tally.all_decorated or (tally.is_measured and share > 0.5)
             is_numeric = share >= (0.5 if is_measured else _MOSTLY) and not tally.has_codes
             if tally.strays and is_numeric and pa.types.is_string(types.formats[path].type):
                 name = label(path)
                 raise SchemaError(
-                    f"{tally.describe_first()} is not a plain number, as {tally.numbers:,} of the "
-                    f"column's {tally.numbers + tally.strays:,} cells are. State the column's type "
+                    f"{tally.describe_first()} is not a plain number or date, as {tally.values:,} "
+                    f"of the column's {tally.values + tally.strays:,} cells are. State its type "
                     f"(schema={{{name!r}: 'string'}} keeps it as text), or list all the cells that "
                     f"mean no value with {option('missing')}"
                 )

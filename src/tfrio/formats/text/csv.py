@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.audit import NUMBER, Audit
+from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import kinds_of, without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.header import find_layout
@@ -20,11 +20,12 @@ from tfrio.formats.text.rows import RowBlock, split_rows
 from tfrio.formats.text.streams import read_blocks
 
 _WORDS = Kind.WORD | Kind.PLACEHOLDER
-_DECIMALS = Kind.FRACTION | Kind.ONE_POINT | Kind.ONE_COMMA
+_MEASURED = Kind.FRACTION | Kind.ONE_POINT | Kind.ONE_COMMA | Kind.DATE
+_NUMBER = r"[-+]?(?:0|0?[.,][0-9]+|[1-9][0-9.,]*)(?:[eE][-+]?[0-9]+)?"
+_DATE = r"(?:\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(?:[T ]\d\d?:.*)?"
+_VALUE = f"^ *(?:{_NUMBER}|{_DATE}) *$"
 _BOTH_MARKS = Kind.POINT | Kind.COMMA
 _NO_CELLS = pa.nulls(0, pa.string())
-# The usual ways to write a null in CSV, which has none of its own. These pass without a warning.
-_USUAL_NULLS = ("na", "n/a", "<na>", "nat", "none", "null", r"\n")
 
 
 class CsvBlock:
@@ -111,19 +112,19 @@ def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kin
     path, text = cells.path, cells.text
     if Kind.TEXT in kinds:
         if not audit.is_plainly_text(path):
-            is_number = pc.match_substring_regex(text, NUMBER)
-            decimals = pc.match_substring_regex(text.filter(is_number), "[.,]")
-            audit.add_numbers(path, is_number.true_count, bool(decimals.true_count))
-            audit.add_text(path, text.filter(pc.invert(is_number)), cells.describe_value)
+            is_value = pc.match_substring_regex(text, _VALUE)
+            measured = pc.match_substring_regex(text.filter(is_value), r"[.,]|\d[-/]")
+            audit.add_values(path, is_value.true_count, bool(measured.true_count))
+            audit.add_text(path, text.filter(pc.invert(is_value)), cells.describe_value)
         return
     if not cells.stated and _BOTH_MARKS in kinds and _BOTH_MARKS not in before:
         row = cells.first(lambda some: _BOTH_MARKS in before | kinds_of(some, cells.options, None))
         audit.mixed_marks[path] = cells.describe(row)
-    if Kind.NUMBER in kinds and Kind.CODE not in kinds:
-        audit.add_numbers(path, len(text) - text.null_count, bool(kinds & _DECIMALS))
+    if kinds & (Kind.NUMBER | Kind.DATE) and Kind.CODE not in kinds:
+        audit.add_values(path, len(text) - text.null_count, bool(kinds & _MEASURED))
     has_markers = text.null_count and _size(text) < _size(written)
     if cells.options.missing is None and (has_markers or kinds & _WORDS):
-        audit.add_nulls(path, written, _USUAL_NULLS)
+        audit.add_nulls(path, written)
 
 
 def _size(cells: pa.Array) -> int:

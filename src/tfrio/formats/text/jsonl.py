@@ -146,7 +146,7 @@ class JsonBlock:
                 for path, (kinds, stated_as) in seen.items():
                     array = arrays[path]
                     if Kind.NUMBER in kinds:
-                        audit.add_numbers(path, len(array) - array.null_count, _FLOAT in kinds)
+                        audit.add_values(path, len(array) - array.null_count, _FLOAT in kinds)
                     elif pa.types.is_string(array.type) and stated_as is None:
                         self._audit(audit, path, array)
                 return types
@@ -278,7 +278,7 @@ class JsonBlock:
         if path:
             seen[path] = Evidence(found, kind)
             numbers = [value for value in values if isinstance(value, _Number)]
-            audit.add_numbers(path, len(numbers), any("." in number for number in numbers))
+            audit.add_values(path, len(numbers), any("." in number for number in numbers))
             if kind != "string" and (text := [value for value in values if type(value) is str]):
                 self._audit(audit, path, strings(text))
         if Kind.LIST in found:

@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from tfrio.errors import SchemaError
-from tfrio.formats.text.cells import SPACES, is_among, is_value, strings
+from tfrio.formats.text.cells import SPACES, strings
+from tfrio.formats.text.footers import footer_start
 from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
 from tfrio.formats.text.streams import Block, count_lines
 
@@ -28,16 +29,6 @@ LONGEST_ROW = 64 << 20
 
 _LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n)")
 _EMPTY_LINE = re.compile(rb"\n[\r\n]|\r\r")
-_TOTAL = re.compile(
-    r"(?:(?:grand |sub-? ?)?totals?|sum|summe|gesamt|totaal|totale|\u0438\u0442\u043e\u0433\u043e"
-    r"|\u5408[\u8ba1\u8a08])(?: ?\(.*\))? ?:?",
-    re.IGNORECASE,
-)
-_OTHER_SUMMARY = re.compile(
-    r"\b(?:average|avg|mean|median|count|min|max|all|overall)\b:?", re.IGNORECASE
-)
-_FOOTER_ROWS = 4
-_FIGURES = b'0123456789.,;:|+-"\t\r\n '
 _WIDE_SPACES = rb"\xc2\xa0|\xe3\x80\x80"
 
 
@@ -169,27 +160,16 @@ class RowBlock:
         line = next((r.line for r in found if self._is_row(r) and not self._is_kept(r)), None)
         return None if line is None else (line, any(map(self._is_kept, found)))
 
-    def remove_totals(self) -> None:
-        """Leave out or refuse a row of totals among the last rows, with the footer below it."""
-        columns = list(self.columns.values())
-        if self.layout.options.keep_totals or len(columns) == 1:
+    def remove_footer(self, before: RowBlock | None) -> None:
+        """Leave out or refuse totals and notes at the end of a file, whose last block this is."""
+        options, columns = self.layout.options, list(self.columns.values())
+        if options.keep_totals or len(columns) == 1:
             return
-        last = list(zip(*(column[-_FOOTER_ROWS:].to_pylist() for column in columns)))
-        start = None
-        for index, row in zip(range(self.count - 1, -1, -1), reversed(last)):
-            label, *figures = [cell for cell in row if cell] or [""]
-            # Under names, "Average" may be one more. Under dates or numbers it cannot be.
-            is_summary = _OTHER_SUMMARY.fullmatch(label) and is_value(last[0][row.index(label)])
-            if (is_summary or _TOTAL.fullmatch(label)) and any(map(is_value, figures)):
-                # A label that comes again and again, as in men, women and total, is a category.
-                if is_among(columns[row.index(label)], (label.lower(),)).true_count < 2:
-                    start = index
-            elif figures and not _OTHER_SUMMARY.fullmatch(label):
-                break
+        start = footer_start(columns, before and list(before.columns.values()), options)
         if start is None:
             return
-        if self.layout.options.keep_totals is None:
-            problem = f"{self.place(start)} looks like a row of totals"
+        if options.keep_totals is None:
+            problem = f"{self.place(start)} looks like a row of totals or a footnote"
             raise SchemaError(f"{problem}. {drop_or_keep('totals')}")
         self.columns = {name: column[:start] for name, column in self.columns.items()}
         self.count = start
@@ -278,13 +258,6 @@ def _filled(cells: pa.Array) -> pa.Array:
     return pc.binary_length(cells).cast(pa.bool_())
 
 
-def may_have_totals(text: bytes) -> bool:
-    """Cheaply test whether the last lines could hold a row of totals."""
-    footer = b"\n".join(text.rsplit(b"\n", _FOOTER_ROWS + 1)[-_FOOTER_ROWS - 1 :])
-    words = footer.decode() if footer.translate(None, _FIGURES) else ""
-    return bool(words and (_TOTAL.search(words) or _OTHER_SUMMARY.search(words)))
-
-
 def split_rows(
     blocks: Iterable[Block],
     layout: Layout,
@@ -299,11 +272,14 @@ def split_rows(
     """
     if layout.options.keep_empty_rows is not None:
         on_empty_row = None
-    empty_line, last = None, None
+    empty_line = None
+    before: RowBlock | None = None
+    last: RowBlock | None = None
     for rows in _split(blocks, layout, name):
-        if last is not None and rows.count:
-            yield last
-        last = rows if rows.count else last
+        if rows.count:
+            before, last = last, rows
+            if before is not None:
+                yield before
         if on_empty_row is not None:
             data_follows = bool(rows.count)
             if empty_line is None:
@@ -312,7 +288,7 @@ def split_rows(
                 on_empty_row(f"{name}, line {empty_line}")
                 on_empty_row = None  # one is enough, and looking costs time
     if last is not None:
-        last.remove_totals()
+        last.remove_footer(before)
         if last.count:
             yield last
 
