@@ -182,6 +182,9 @@ def count(paths: tuple[str, ...], **given: Any) -> None:
     "--threshold", type=flags.SHARE, metavar="X", help="The least drift to report; 0.1 by default."
 )
 @click.option("--check", is_flag=True, help="Exit with 1 if there are changes.")
+@flags.repeatable(
+    "--by-dimension", help="Add figures for each position of these features' last axis."
+)
 @click.option("--html", metavar="FILE", help="Write a report with charts.")
 @flags.overwrite
 @flags.as_json
@@ -191,6 +194,7 @@ def stats(
     against: tuple[str, ...],
     threshold: float | None,
     check: bool,
+    by_dimension: list[str] | None,
     html: str | None,
     overwrite: bool,
     as_json: bool,
@@ -211,7 +215,7 @@ def stats(
         raise click.UsageError("only one of --html and --json can go to standard output")
     datasets = [_chosen(side, given) for side in (paths, against) if side]
     write_page = None if html is None else _file_writer(datasets, html, overwrite, given)
-    now, *before = (dataset.stats() for dataset in datasets)
+    now, *before = (dataset.stats(by_dimension=by_dimension) for dataset in datasets)
     least = {} if threshold is None else {"threshold": threshold}
     result = now.compare(before[0], **least) if before else now
     if write_page is not None:
