@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+import tfrio
 from tfrio.cli.main import main
 
 FILES = {
@@ -72,3 +73,13 @@ def test_widening_a_set_for_an_append(tmp_path, monkeypatch):
     cure = re.search("`tfrio (.*)`", run("convert half.csv SET --append").stderr)[1]
     assert run(cure).exit_code == run("convert half.csv NEW --append").exit_code == 0
     assert run("count NEW --where 'n == 10.5'").stdout == "1\n"
+
+
+def test_comparing_statistics_notices_that_labels_changed_their_meaning(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, classes in {"a": ("cat", "dog"), "b": ("dog", "cat"), "c": ("cat", "dog")}.items():
+        schema = {"y": tfrio.Feature("int64", class_names=classes)}
+        tfrio.write({"y": [0, 1]}, f"{name}.tfrecord", schema=schema)
+    changed = run("stats a.tfrecord --against b.tfrecord --check")
+    assert changed.exit_code == 1 and "the class names disagree" in changed.stdout
+    assert run("stats a.tfrecord --against c.tfrecord --check").exit_code == 0

@@ -21,8 +21,7 @@ from tfrio.progress import readable_size
 from tfrio.schema.feature import Feature, Schema
 
 if TYPE_CHECKING:
-    from tfrio import Dataset, DiffResult, Problem, RepairResult, VerifyReport, WriteResult
-    from tfrio.tools.extract import Extracted
+    from tfrio import Dataset, DiffResult, RepairResult, VerifyReport, WriteResult
 
 _MOST_FEATURES = 12  # in the summary of a conversion
 _MOST_FILES = 8
@@ -108,7 +107,8 @@ def print_info(dataset: Dataset, sample: bool, as_json: bool) -> None:
             "compression": file.file.compression(),
         }
     )
-    counts = [file["records"] for file in files] if view.is_whole else [view.count()]
+    is_plain = view.is_whole and view.is_stored
+    counts = [file["records"] for file in files] if is_plain else [view.count()]
     records, size = None if None in counts else sum(counts), sum(file["size"] for file in files)
     kinds = sorted({file["compression"] or "none" for file in files if file["size"]}) or ["none"]
     if as_json:
@@ -152,7 +152,7 @@ def print_head(preview: words.Preview, as_json: bool) -> None:
         rows = [["#", *names]]
         for number, record in zip(preview.numbers, records):
             rows.append([str(number), *(words.abridged(v, width) for v in record.values())])
-        if words.table_width(rows) <= room or not records:
+        if max(map(cell_len, words.aligned(rows, [True] * len(rows[0])))) <= room or not records:
             _table(rows, [True, *preview.numeric_columns()])
             return
     indent = min(max(map(cell_len, names), default=0), room // 2)
@@ -163,11 +163,6 @@ def print_head(preview: words.Preview, as_json: bool) -> None:
             click.echo(f"  {name}{' ' * (indent - cell_len(name))}  {text}")
 
 
-def _problems(problems: Sequence[Problem], to_stderr: bool = False) -> None:
-    for problem in problems:
-        line(str(problem), to_stderr)
-
-
 def print_verification(report: VerifyReport, as_json: bool) -> None:
     """Print the result of `verify`."""
     if as_json:
@@ -175,7 +170,8 @@ def print_verification(report: VerifyReport, as_json: bool) -> None:
         return
     for warning in report.warnings:
         say("warning", str(warning))
-    _problems(report.problems)
+    for problem in report.problems:
+        line(str(problem))
     where = f"in {counted(len(report.files), 'file')} ({readable_size(report.num_bytes)})"
     if report.ok:
         line(f"OK: {counted(report.num_records, 'record')} {where}")
@@ -187,16 +183,14 @@ def print_verification(report: VerifyReport, as_json: bool) -> None:
 
 def print_repair(result: RepairResult, to_stderr: bool) -> None:
     """Print the result of `repair`."""
-    _problems(result.problems, to_stderr)
+    for problem in result.problems:
+        line(str(problem), to_stderr)
     line(f"Kept {_written(result)}", to_stderr)
-    if not result.problems:
-        line("Nothing was damaged", to_stderr)
-        return
-    lost = f"{counted(result.lost_bytes, 'damaged byte')} left out"
+    lost = f"{counted(result.lost_records or 0, 'record')} lost"
     if result.lost_records is None:
-        line(f"{lost}; with no manifest, the number of lost records is unknown", to_stderr)
-    else:
-        line(f"{lost}; {counted(result.lost_records, 'record')} lost", to_stderr)
+        lost = "with no manifest, the number of lost records is unknown"
+    damage = f"{counted(result.lost_bytes, 'damaged byte')} left out; {lost}"
+    line(damage if result.problems else "Nothing was damaged", to_stderr)
 
 
 def print_already_done(result: WriteResult | RepairResult) -> None:
@@ -215,27 +209,13 @@ def _side_json(side: object) -> object:
     return words.as_json(side)
 
 
-def print_diff(result: DiffResult, as_json: bool) -> None:
-    """Print the result of `diff`."""
-    if not as_json:
+def print_diff(result: DiffResult, datasets: Sequence[Dataset], as_json: bool) -> None:
+    """Print the result of `diff`, and a hint if types may differ only for want of a manifest."""
+    if as_json:
+        sides = [vars(d) | {"a": _side_json(d.a), "b": _side_json(d.b)} for d in result.differences]
+        print_json(vars(result) | {"differences": sides})
+    else:
         click.echo(repr(result))
-        return
-    differences = [
-        vars(each) | {"a": _side_json(each.a), "b": _side_json(each.b)}
-        for each in result.differences
-    ]
-    print_json(vars(result) | {"differences": differences})
-
-
-def explain_stored_types(result: DiffResult, datasets: Sequence[Dataset]) -> None:
-    """Say why types differ, if it may be because only one side has a manifest."""
     described = {view_of(each).reader.files[0].file.expected is None for each in datasets}
     if len(described) > 1 and any(each.kind == "feature" for each in result.differences):
         say("note", "only one side has a manifest; --ignore-manifest compares both as stored")
-
-
-def print_extraction(result: Extracted, folder: str) -> None:
-    """Print the result of `extract`."""
-    line(f"Wrote {counted(result.files, 'file')} ({readable_size(result.nbytes)}) in {folder}")
-    if result.nulls:
-        say("warning", f"passed over {counted(result.nulls, 'record')} with no value")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 import tfrio
-
-if TYPE_CHECKING:
-    from tfrio import Feature
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -66,14 +64,12 @@ def _json_or_text(text: str) -> object:
 
 def names(texts: Iterable[str]) -> list[str]:
     """Split names at commas. One that holds a comma is quoted, as in CSV."""
-    import csv
-
     rows = csv.reader([text.replace("\n", " ") for text in texts], skipinitialspace=True)
     return [name for row in rows for name in row]
 
 
-def _feature(text: str) -> Feature:
-    from tfrio.schema.feature import ENCODINGS, Feature
+def _feature(text: str) -> tfrio.Feature:
+    from tfrio.schema.feature import ENCODINGS
 
     text, has_default, default = f":{text}".partition(":default=")
     stated: dict[str, Any] = {}
@@ -93,10 +89,10 @@ def _feature(text: str) -> Feature:
     if has_default:
         is_text = stated.get("dtype") in ("string", "str", "bytes") and not stated.get("shape")
         stated["default"] = default if is_text else _json_or_text(default)
-    return Feature(**stated)
+    return tfrio.Feature(**stated)
 
 
-def features(texts: Iterable[str]) -> dict[str, Feature]:
+def features(texts: Iterable[str]) -> dict[str, tfrio.Feature]:
     """Parse NAME=float64:raw:3x4, with the parts in any order."""
     return {name: _feature(text) for name, text in _pairs(texts, "price=float64:raw").items()}
 
@@ -104,9 +100,8 @@ def features(texts: Iterable[str]) -> dict[str, Feature]:
 def _index(text: str, expected: str) -> int | slice:
     if not re.fullmatch(r"-?[0-9]+|(-?[0-9]+)?(:(-?[0-9]+)?){1,2}", text):
         raise ValueError(f"expected {expected}, not {text!r}")
-    return (
-        slice(*(int(end) if end else None for end in text.split(":"))) if ":" in text else int(text)
-    )
+    ends = [int(end) if end else None for end in text.split(":")]
+    return slice(*ends) if ":" in text else int(text)
 
 
 def slices(texts: Iterable[str]) -> dict[str, int | slice]:
@@ -150,7 +145,7 @@ def destination(path: str) -> Any:
     return sys.stdout.buffer if path == "-" else path
 
 
-def stated_schema(given: dict[str, Any]) -> dict[str, Feature] | None:
+def stated_schema(given: dict[str, Any]) -> dict[str, tfrio.Feature] | None:
     """Take the schema out of the flags. A --feature replaces the file's feature of that name."""
     path, features = given.pop("schema_file", None), given.pop("schema", None)
     if path is None:
@@ -264,7 +259,7 @@ write_options = together(
     ),
     progress,
 )
-csv = together(
+csv_options = together(
     click.option("--delimiter", metavar="CHAR", help="CSV: the character between cells."),
     click.option("--quote", metavar="CHAR", default='"', help="CSV: the quote, or '' for none."),
     click.option("--encoding", metavar="CODEC", help="CSV: such as cp1252."),

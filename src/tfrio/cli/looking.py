@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 import tfrio
 from tfrio.cli import flags
-from tfrio.cli.messages import fail
+from tfrio.cli.messages import fail, say
 
 
 def _chosen(
@@ -33,10 +33,9 @@ def _file_writer(
     """Check now that a file may be written, and return the function that writes its text."""
     from tfrio.tools.export import published, single_target
 
+    output = flags.destination(path)
     for dataset in datasets:
-        target = single_target(
-            dataset, flags.destination(path), overwrite, given["storage_options"]
-        )
+        target = single_target(dataset, output, overwrite, given["storage_options"])
 
     def write(text: str) -> None:
         with published(target, overwrite, fsync=None) as sink:
@@ -131,8 +130,8 @@ def head(
     """
     from tfrio.cli import display
     from tfrio.dataset.dataset import view_of
-    from tfrio.display.html import page
-    from tfrio.display.values import counted
+    from tfrio.display.html import document, fragment
+    from tfrio.display.values import counted, files_text
     from tfrio.reading.exports.preview import preview
 
     if html is not None and as_json:
@@ -152,7 +151,7 @@ def head(
     if write_page is None:
         display.print_head(shown, as_json)
     else:
-        write_page(page(shown))
+        write_page(document(files_text(shown.files), fragment(shown)))
         if html != "-":
             display.line(f"Wrote {counted(len(shown.records), 'record')} to {html}")
     if shown.damage is not None:
@@ -251,9 +250,8 @@ def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **g
 
     datasets = _chosen([first], given), _chosen([second], given)
     result = tfrio.diff(*datasets, ordered=not unordered, max_records=most)
-    display.print_diff(result, as_json)
+    display.print_diff(result, datasets, as_json)
     if not result.equal:
-        display.explain_stored_types(result, datasets)
         fail()
 
 
@@ -284,7 +282,15 @@ def extract(
       tfrio extract train.tfrecord sample/ --data image --by label --limit 100
     """
     from tfrio.cli import display
+    from tfrio.display.values import counted
+    from tfrio.progress import readable_size
     from tfrio.tools.extract import extract
 
     dataset = _chosen(paths, given | {"columns": None})
-    display.print_extraction(extract(dataset, folder, data, name, by, progress), folder)
+    files, nbytes, nulls = extract(dataset, folder, data, name, by, progress)
+    display.line(f"Wrote {counted(files, 'file')} ({readable_size(nbytes)}) in {folder}")
+    if nulls:
+        say("warning", f"passed over {counted(nulls, 'record')} with no value")
+
+
+COMMANDS = info, head, count, stats, diff, extract

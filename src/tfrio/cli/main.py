@@ -107,7 +107,7 @@ def main() -> None:
 @flags.skip_corrupt
 @flags.write_options
 @flags.input_options
-@flags.csv
+@flags.csv_options
 def convert(
     inputs: tuple[str, ...],
     output: str,
@@ -219,16 +219,5 @@ def index(paths: tuple[str, ...], output: str | None, **given: Any) -> None:
         display.line(path)
 
 
-for command in (
-    convert,
-    looking.info,
-    looking.head,
-    looking.count,
-    looking.stats,
-    looking.diff,
-    looking.extract,
-    verify,
-    repair,
-    index,
-):
+for command in (convert, *looking.COMMANDS, verify, repair, index):
     main.add_command(command)

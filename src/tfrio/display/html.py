@@ -220,11 +220,6 @@ def fragment(preview: Preview) -> str:
     return section(words.files_text(preview.files), facts, parts)
 
 
-def page(preview: Preview) -> str:
-    """Render a preview as a whole document."""
-    return document(words.files_text(preview.files), fragment(preview))
-
-
 def _bar_size(fraction: float) -> str:
     """Return a bar's style. One that is not empty is large enough to be seen."""
     return f'style="--size:{max(100 * fraction, 2) if fraction else 0:.3g}%"'

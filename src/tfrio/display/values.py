@@ -24,7 +24,6 @@ _IMAGES = re.compile(
     re.DOTALL,
 )
 
-_GAP = "  "
 _SECONDS = {"days": 86400, "h": 3600, "min": 60, "s": 1}
 _UNIT_SECONDS = {"D": 86400, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
@@ -164,23 +163,14 @@ def as_json(value: Any) -> object:
     return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
 
 
-def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows)]
-
-
-def table_width(rows: Sequence[Sequence[str]]) -> int:
-    """Count the terminal columns that `aligned` would fill."""
-    return sum(_widths(rows)) + len(_GAP) * (len(rows[0]) - 1)
-
-
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> list[str]:
     """Format a line for each row. `right` says which columns line up on the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
-    widths, lines = _widths(rows), []
+    widths, lines = [max(map(cell_len, column)) for column in zip(*rows)], []
     for row in rows:
         pads = [" " * (size - cell_len(cell)) for cell, size in zip(row, widths)]
         sides = zip(row, pads, right or [False] * len(row))
-        lines.append(_GAP.join(p + c if flush else c + p for c, p, flush in sides).rstrip())
+        lines.append("  ".join(p + c if flush else c + p for c, p, flush in sides).rstrip())
     return lines
 
 

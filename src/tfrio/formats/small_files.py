@@ -26,7 +26,7 @@ from tfrio.schema.feature import Feature
 
 def text_types(schema: Mapping[str, Feature]) -> dict[str, str]:
     """Return the dtypes that a schema states, by feature."""
-    return {name: feature.dtype for name, feature in schema.items() if feature.dtype is not None}
+    return {name: feature.dtype for name, feature in schema.items() if feature.dtype}
 
 
 class FileRows(NamedTuple):

@@ -40,13 +40,12 @@ def tables(
         itertools.chain(() if first is None else [first], batches),
     )
     vectors = {n: f.dataType for n, f in enumerate(schema) if holds_vectors(f.dataType)}
+    unpack = _dense if dense else _sparse
     for joined in stream_tables(stream):
         table = _in_utc(joined.frame, declared)
         for rows in _small_slices(table, vectors) if dense and vectors else [table]:
             for index, kind in vectors.items():
-                column = _map_vectors(
-                    rows[index].combine_chunks(), kind, _dense if dense else _sparse
-                )
+                column = _map_vectors(rows[index].combine_chunks(), kind, unpack)
                 rows = rows.set_column(index, rows.column_names[index], column)
             yield rows
 
@@ -82,9 +81,8 @@ def _map_vectors(
     if not holds_vectors(kind):
         return array
     if isinstance(kind, ArrayType):
-        return _lists(
-            _lengths(array), _map_vectors(array.flatten(), kind.elementType, function), array
-        )
+        items = _map_vectors(array.flatten(), kind.elementType, function)
+        return _lists(_lengths(array), items, array)
     fields = [_map_vectors(a, f.dataType, function) for a, f in zip(array.flatten(), kind)]
     return pa.StructArray.from_arrays(fields, kind.names, mask=array.is_null())
 

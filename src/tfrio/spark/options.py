@@ -94,6 +94,7 @@ READING: dict[str, Parser] = _COMMON | {
     "paths": lambda text: list(map(_path, json.loads(text))),  # as Spark passes several
     "split": str,
     "file_column": str,
+    "serialized": str,
     "on_corrupt": str,
     "index_dir": str,
     "retry_for": float,

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -274,13 +273,14 @@ def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
     goal = min(features * _FEATURE_BYTES, _BATCH_BYTES)
     held: list[Payloads] = []
     nbytes = 0
-    for part in itertools.chain(parts, [None]):
-        if part is not None:
-            held.append(part)
-            nbytes += part.nbytes + len(part) * features
-        if held and (part is None or nbytes >= goal):
+    for part in parts:
+        held.append(part)
+        nbytes += part.nbytes + len(part) * features
+        if nbytes >= goal:
             yield Payloads.join(held)
             held, nbytes = [], 0
+    if held:
+        yield Payloads.join(held)
 
 
 def _one_pass(view: View, by_dimension: Sequence[str]) -> Stats:
@@ -294,21 +294,16 @@ def _one_pass(view: View, by_dimension: Sequence[str]) -> Stats:
         columns = decoder.decode(payloads)
         return len(payloads), {name: totals[name].reduce(columns.pop(name)) for name in schema}
 
-    with (
-        Workers(view.reader.workers) as workers,
-        contextlib.closing(view.payloads(workers)) as parts,
-        contextlib.closing(
-            workers.map(
-                reduce, _joined(parts, len(schema)), lambda some: some.nbytes, workers.count + 2
-            )
-        ) as reduced,
-    ):
-        for count, batches in reduced:
-            rows += count
-            for name, batch in batches.items():
-                totals[name].add(batch)
+    with Workers(view.reader.workers) as workers, closing(view.payloads(workers)) as parts:
+        joined, ahead = _joined(parts, len(schema)), workers.count + 2
+        with closing(workers.map(reduce, joined, lambda some: some.nbytes, ahead)) as reduced:
+            for count, batches in reduced:
+                rows += count
+                for name, batch in batches.items():
+                    totals[name].add(batch)
     features = {name: totals.pop(name).result(rows) for name in schema}
-    return Stats(features, rows, [file.name for file in view.reader.files], not view.is_whole)
+    is_view = not (view.is_whole and view.is_stored)
+    return Stats(features, rows, [file.name for file in view.reader.files], is_view)
 
 
 def collect(view: View, by_dimension: str | Sequence[str] | None = None) -> Stats:
@@ -320,6 +315,6 @@ def collect(view: View, by_dimension: str | Sequence[str] | None = None) -> Stat
     except SchemaError:
         # With no manifest the schema is a guess from the first records, which may have been wrong.
         guess = view.reader.resolved
-        if guess is None or view.infer_schema().schema == guess.schema:
+        if guess is None or View(view.reader).infer_schema().schema == guess.schema:
             raise
     return _one_pass(view, names)

@@ -18,6 +18,7 @@ from tfrio.display import values as words
 from tfrio.display.values import Number, Value
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
+from tfrio.schema.merge import meaning_conflict
 from tfrio.schema.ragged import Array
 from tfrio.stats.sketches import Frequent, Moments, Points
 
@@ -336,9 +337,8 @@ def _turnover(now: FeatureStats, then: FeatureStats) -> tuple[float, str]:
     )
     # What these gained or lost on balance went to, or came from, all the other values.
     distance = (sum(map(abs, moves.values())) + abs(sum(moves.values()))) / 2
-    return min(
-        distance, 1
-    ), f"{words.label(values[key], now.feature)} went from {before} to {after}"
+    label = words.label(values[key], now.feature)
+    return min(distance, 1), f"{label} went from {before} to {after}"
 
 
 def _drift(now: FeatureStats, then: FeatureStats) -> tuple[float, str]:
@@ -357,6 +357,8 @@ def _changes(name: str, now: FeatureStats, then: FeatureStats, least: float) -> 
     old, new = (words.full_type(each.feature) for each in (then, now))
     if old != new:
         yield Change(name, "type", 1.0, f"the type changed from {old} to {new}")
+    elif conflict := meaning_conflict(then.feature, now.feature):
+        yield Change(name, "type", 1.0, conflict)
     totals = now.count + now.nulls, then.count + then.nulls
     if found := _rate_change(now.nulls, totals[0], then.nulls, totals[1]):
         yield Change(name, "nulls", found[0], f"nulls {found[1]}")
@@ -370,11 +372,6 @@ def _changes(name: str, now: FeatureStats, then: FeatureStats, least: float) -> 
         distance, how = _shift(now.lengths, then.lengths, (now.count, then.count))
         if distance and distance >= least:
             yield Change(name, "lengths", distance, f"the lengths drifted by {distance:.2f}: {how}")
-
-
-def _rank(change: Change) -> tuple[int, float]:
-    is_structural = change.kind in _STRUCTURAL
-    return _STRUCTURAL.index(change.kind) if is_structural else len(_STRUCTURAL), -change.score
 
 
 def changes_between(
@@ -391,4 +388,5 @@ def changes_between(
                 changes += (change for change in found if change.kind in ("nans", "drift"))
         else:
             changes.append(Change(name, "gained", 1.0, "the feature is new"))
-    return sorted(changes, key=_rank)
+    ranks = {kind: rank for rank, kind in enumerate(_STRUCTURAL)}
+    return sorted(changes, key=lambda each: (ranks.get(each.kind, len(ranks)), -each.score))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import overload
 
 import numpy as np
 
@@ -15,16 +14,8 @@ from tfrio.display.html import escaped
 from tfrio.display.values import Number
 from tfrio.progress import readable_size
 from tfrio.schema import dtypes
-from tfrio.stats.figures import (
-    FORMAT,
-    VERSION,
-    Change,
-    Distribution,
-    FeatureStats,
-    are_comparable,
-    bin_edges,
-    changes_between,
-)
+from tfrio.stats import figures
+from tfrio.stats.figures import Change, Distribution, FeatureStats
 
 _BARS = 6
 _FEW_VALUES = 8  # integers with no more values than this are shown as categories
@@ -77,8 +68,8 @@ class Stats(Mapping[str, FeatureStats]):
     def to_dict(self) -> dict[str, object]:
         """Return everything as plain values that `json.dumps` takes."""
         features = {name: feature.to_dict() for name, feature in self.items()}
-        document = {"format": FORMAT, "version": VERSION, "num_records": self.num_records}
-        return {**document, "features": features}
+        document = {"format": figures.FORMAT, "version": figures.VERSION}
+        return {**document, "num_records": self.num_records, "features": features}
 
     def __repr__(self) -> str:
         return _table(self)
@@ -88,7 +79,7 @@ class Stats(Mapping[str, FeatureStats]):
 
     def to_html(self) -> str:
         """Render a page with a chart for each feature. It has no script, and loads nothing."""
-        return _page(self)
+        return html.document(_title(self), self._repr_html_())
 
     def compare(self, before: Stats, *, threshold: float = 0.1) -> Comparison:
         """List what has changed since `before`, worst first.
@@ -104,7 +95,7 @@ class Stats(Mapping[str, FeatureStats]):
         return Comparison(self, before, threshold)
 
 
-class Comparison(Sequence[Change]):
+class Comparison(list[Change]):
     """List the changes, worst first. Made by `Stats.compare`, and empty if there are none.
 
     Attributes:
@@ -113,20 +104,8 @@ class Comparison(Sequence[Change]):
     """
 
     def __init__(self, now: Stats, before: Stats, threshold: float) -> None:
+        super().__init__(figures.changes_between(now, before, threshold))
         self.now, self.before = now, before
-        self._changes = changes_between(now, before, threshold)
-
-    @overload
-    def __getitem__(self, index: int) -> Change: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Change]: ...
-
-    def __getitem__(self, index: int | slice) -> Change | list[Change]:
-        return self._changes[index]
-
-    def __len__(self) -> int:
-        return len(self._changes)
 
     def __repr__(self) -> str:
         records = f"{words.counted(self.now.num_records, 'record')}, against "
@@ -144,7 +123,7 @@ class Comparison(Sequence[Change]):
 
     def to_html(self) -> str:
         """Render a page with the two datasets side by side, and the changed features first."""
-        return _page(self.now, self.before, self)
+        return html.document(_title(self.now), self._repr_html_())
 
 
 def _with_dimensions(stats: Stats) -> dict[str, FeatureStats]:
@@ -170,10 +149,9 @@ def _remarks(stats: FeatureStats) -> list[tuple[str, str]]:
         found.append(("infinite", f"{stats.infinities:,}"))
     shape = stats.feature.shape
     if (lengths := stats.lengths) and (stats.feature.sequence or not shape or shape[0] is None):
+        extent = _extent(words.number(lengths.min), words.number(lengths.max))
         mean = f" (mean {words.number(lengths.mean)})" * (lengths.min != lengths.max)
-        found.append(
-            ("length", _extent(words.number(lengths.min), words.number(lengths.max)) + mean)
-        )
+        found.append(("length", extent + mean))
     if stats.sizes:
         found.append(("size", _extent(*map(readable_size, stats.sizes[:2]))))
     return found
@@ -218,7 +196,7 @@ def _marked(stats: FeatureStats, mark: str, figure: str) -> str:
     return mark * (figure in stats.approximate)
 
 
-def _figures(stats: FeatureStats) -> str:
+def _facts(stats: FeatureStats) -> str:
     rows, quantiles = stats.count + stats.nulls, stats.quantiles
     facts = [
         ("nulls", f"{stats.nulls:,} ({words.percent(stats.nulls, rows)})" if stats.nulls else "0")
@@ -233,9 +211,7 @@ def _figures(stats: FeatureStats) -> str:
     if stats.zeros and stats.feature.dtype != "bool":
         facts.append(("zeros", words.percent(stats.zeros, stats.num_values)))
     if stats.distinct:
-        facts.append(
-            ("distinct", _marked(stats, _ESTIMATE, "distinct") + words.number(stats.distinct))
-        )
+        facts.append(("distinct", f"{_marked(stats, _ESTIMATE, 'distinct')}{stats.distinct:,}"))
     facts += _remarks(stats)
     return f"<dl>{''.join(f'<dt>{a}</dt><dd>{escaped(b)}</dd>' for a, b in facts)}</dl>"
 
@@ -247,7 +223,7 @@ def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
     stop = max(s.points.quantile(1 - _TAIL) for s in sides)
     body = stop / 2 - start / 2
     cut_low, cut_high = 0 < body < start / 2 - low / 2, 0 < body < high / 2 - stop / 2
-    edges = bin_edges(start if cut_low else low, stop if cut_high else high)
+    edges = figures.bin_edges(start if cut_low else low, stop if cut_high else high)
     labels = [words.number(sides[0].typed(edge)) for edge in edges]
     ends = "≤ " * cut_low + labels[0], "≥ " * cut_high + labels[-1]
     labels[0], labels[-1] = (words.number(sides[0].typed(edge)) for edge in (low, high))
@@ -299,7 +275,7 @@ def _charts(sides: Sequence[FeatureStats]) -> list[str]:
     numbers = [side.numbers for side in sides if side.numbers]
     if all(map(_is_categorical, sides)) and len(numbers) in (0, len(sides)):
         return _top_values(sides)
-    if len(numbers) == len(sides) and are_comparable(numbers[0], numbers[-1]):
+    if len(numbers) == len(sides) and figures.are_comparable(numbers[0], numbers[-1]):
         return _histograms(numbers, "")
     return [_charts([side])[0] for side in sides] if len(sides) > 1 else [""]
 
@@ -317,7 +293,7 @@ def _row(
     cells = [f'<td class="name"><b>{escaped(name)}</b><small>{kind}</small>{problems}</td>']
     for stats, style in zip(datasets, ("side before", "side")[-len(datasets) :]):
         if name in stats:
-            body = f"{_figures(stats[name])}<div>{drawn.pop(0)}</div>"
+            body = f"{_facts(stats[name])}<div>{drawn.pop(0)}</div>"
             cells.append(f'<td><div class="{style}">{body}</div></td>')
         else:
             cells.append('<td class="faint">absent</td>')
@@ -351,8 +327,3 @@ def _fragment(now: Stats, before: Stats | None = None, found: Sequence[Change] =
     rows = [_row(name, sides, changes.get(name, ())) for name in names]
     body = f'<div class="report">{html.table(heads, rows)}</div>'
     return html.section(_title(now), facts, [body], _STYLE + html.CHART_STYLE)
-
-
-def _page(now: Stats, before: Stats | None = None, found: Sequence[Change] = ()) -> str:
-    """Render the report as a whole document."""
-    return html.document(_title(now), _fragment(now, before, found))

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tfrio.columns.to_arrow import arrow_schema
@@ -127,26 +128,13 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
     if not dataset.schema:
         first = view_of(dataset).reader.files[0].name
         raise SchemaError(f"{first} has no features, so there is no table")
-    with (
-        _shuffled(dataset, options) if options.shuffle else contextlib.nullcontext(dataset) as rows
-    ):
-        return _write(rows, target, kind, compression, options, exact)
-
-
-@contextlib.contextmanager
-def _shuffled(dataset: Dataset, options: Options) -> Iterator[Dataset]:
-    """Yield a shuffled temporary copy. Seeking for each record would be slow in most files."""
-    with tempfile.TemporaryDirectory(prefix="tfrio-") as folder:
-        path, workers = os.path.join(folder, "shuffled.tfrecord"), options.workers
-        write(
-            dataset,
-            path,
-            shuffle=True,
-            seed=options.seed,
-            workers=workers,
-            progress=options.progress,
-        )
-        yield read(path, columns=list(dataset.schema), workers=workers)
+    with contextlib.ExitStack() as stack:
+        if options.shuffle:  # through a copy, since seeking to each record is slow in most files
+            copy = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='tfrio-'))}/a.tfrecord"
+            seed, workers, progress = options.seed, options.workers, options.progress
+            write(dataset, copy, shuffle=True, seed=seed, workers=workers, progress=progress)
+            dataset = read(copy, columns=list(dataset.schema), workers=workers)
+        return _write(dataset, target, kind, compression, options, exact)
 
 
 def _write(
@@ -160,8 +148,7 @@ def _write(
     view, stored = view_of(dataset), dataset.schema
     names = _renamed(stored, Plan.of(options))
     schema = Schema({names[name]: feature for name, feature in stored.items()})
-    counts = [file.known_count or file.listed_count for file in view.reader.files]
-    total = None if None in counts or not view.is_whole else sum(filter(None, counts))
+    total = view.count() if view.is_counted else None
     count = 0
 
     def batches(sink: UploadFile) -> Iterator[pa.RecordBatch]:
@@ -260,7 +247,6 @@ def _write_parquet(
     compression: str,
     options: Options,
 ) -> None:
-    import numpy as np
     import pyarrow.parquet as pq
 
     # Many Arrow releases cannot read back a fixed-size list that is null or has no items.

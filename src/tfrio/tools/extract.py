@@ -9,11 +9,10 @@ import re
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from tfrio.dataset.dataset import Dataset, view_of
+from tfrio.dataset.dataset import Dataset
 from tfrio.display.values import image_format
 from tfrio.errors import SchemaError
 from tfrio.progress import Progress
@@ -31,14 +30,6 @@ _OTHER_FORMATS = re.compile(
 )
 
 
-class Extracted(NamedTuple):
-    """Count the files that were written, their bytes, and the records that had no value."""
-
-    files: int
-    nbytes: int
-    nulls: int
-
-
 def _percent(text: str) -> str:
     return "".join(f"%{byte:02X}" for byte in text.encode(errors="surrogateescape"))
 
@@ -54,7 +45,7 @@ def _safe_name(name: str) -> str:
     return _percent(name[0]) + name[1:] if _DEVICE.match(name) else name
 
 
-def safe_parts(path: str) -> list[str]:
+def _safe_parts(path: str) -> list[str]:
     """Split a path into safe names, which stay under any folder that they are joined to."""
     parts = [_safe_name(part) for part in re.split(r"[/\\]", path) if part not in ("", ".", "..")]
     while len("/".join(parts).encode()) > _LONGEST_PATH:
@@ -66,9 +57,8 @@ def _suffix(value: bytes | str) -> str:
     if isinstance(value, str):
         return ".txt"
     match = _OTHER_FORMATS.match(value)
-    return "." + (image_format(value) or (match and match.lastgroup) or "bin").replace(
-        "jpeg", "jpg"
-    )
+    kind = image_format(value) or (match and match.lastgroup) or "bin"
+    return "." + kind.replace("jpeg", "jpg")
 
 
 def _as_name(value: object, feature: Feature) -> str:
@@ -132,13 +122,16 @@ def extract(
     name: str | None,
     by: str | None,
     show_progress: bool | None,
-) -> Extracted:
+) -> tuple[int, int, int]:
     """Write each value of `data` into a local folder that is new or empty, so nothing is replaced.
 
     Args:
         data: By default the only bytes feature.
         name: The feature that holds each file's path. By default, files are numbered.
         by: The feature that names each file's subfolder.
+
+    Returns:
+        The number of files, their size, and the number of records that had no value.
     """
     if output == "-" or (len(urllib.parse.urlsplit(output).scheme) > 1 and "://" in output):
         raise ValueError("the files can be extracted only to a folder on this machine")
@@ -148,14 +141,12 @@ def extract(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is in the way; name a folder that is new or empty")
     folder.mkdir(parents=True, exist_ok=True)
-    view = view_of(dataset)
-    fields = view.reader.fields.only(tuple(dict.fromkeys([data, *naming])))
-    records = (record for some in view.stream() for record in fields.records(some))
+    records = dataset.map({}, columns=list(dict.fromkeys([data, *naming])))
     files = nbytes = nulls = 0
     with contextlib.closing(Progress(show_progress, "Extracting", None)) as progress:
         for number, record in enumerate(records):
-            above = (safe_parts(_as_name(record[by], schema[by])) or ["null"]) if by else []
-            parts = safe_parts(_as_name(record[name], schema[name])) if name else []
+            above = (_safe_parts(_as_name(record[by], schema[by])) or ["null"]) if by else []
+            parts = _safe_parts(_as_name(record[name], schema[name])) if name else []
             *inside, last = parts or [f"{number:06d}"]
             stem, suffix = os.path.splitext(last)
             if not re.fullmatch(r"\.[A-Za-z0-9]{0,7}[A-Za-z][A-Za-z0-9]{0,7}", suffix):
@@ -164,12 +155,8 @@ def extract(
             for index, value in enumerate(_items(record[data])):
                 content = value.encode() if isinstance(value, str) else value
                 mark = "" if value is record[data] else f"-{index}"
-                _create(
-                    folder,
-                    [*above, *inside, stem + mark + (suffix or _suffix(value))],
-                    number,
-                    content,
-                )
+                file_name = stem + mark + (suffix or _suffix(value))
+                _create(folder, [*above, *inside, file_name], number, content)
                 files, nbytes = files + 1, nbytes + len(content)
                 progress.advance(1, 1, len(content))
-    return Extracted(files, nbytes, nulls)
+    return files, nbytes, nulls

@@ -37,7 +37,7 @@ _FALSE = ("false", "f", "no", "n", "0", "0.0")
 # Text that belongs with numbers in a column of codes: 7B, V45.81, 12-3, X.
 CODE = r"[A-Za-z]|(?:[A-Za-z]+[-_.]?\d|\d+[A-Za-z]|\d+[-/_:]\d|\d+\.\d+\.\d)[\w./:-]*"
 
-_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+NINES = bytes.maketrans(b"012345678", b"9" * 9)
 _TEXT_NINES = str.maketrans("12345678", "9" * 8)
 _ANY_DATE = CsvOptions(date_order="dmy")
 _NULL = pa.nulls(1, pa.string())[0]
@@ -81,7 +81,7 @@ def without_missing(cells: pa.Array, options: CsvOptions, stated: str | None) ->
 
 
 @lru_cache(maxsize=8192)
-def shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
+def _shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
     """Classify every cell of one shape, such as `99.9`. `dated` rules out numbers."""
     lower = shape.lower()
     if not shape or (lower in _WORDS and options.missing is None):
@@ -92,15 +92,15 @@ def shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
         return Kind.NAN
     if lower in ("true", "false"):
         return Kind.BOOL
-    number = Kind.NONE if dated else number_kinds(shape, options)
-    return number or date_kinds(shape, options) or Kind.TEXT
+    number = Kind.NONE if dated else _number_kinds(shape, options)
+    return number or _date_kinds(shape, options) or Kind.TEXT
 
 
 def scalar_kind(cell: str) -> Kind:
     """Classify one cell as text, a number, a date or a boolean, or as none if it is missing."""
     if cell in MARKERS:
         return Kind.NONE
-    return shape_kinds(cell[:100].strip(SPACES).translate(_TEXT_NINES), _ANY_DATE) & SCALARS
+    return _shape_kinds(cell[:100].strip(SPACES).translate(_TEXT_NINES), _ANY_DATE) & SCALARS
 
 
 def is_name(cell: str) -> bool:
@@ -128,16 +128,16 @@ def kinds_of(cells: pa.Array, options: CsvOptions, stated: str | None) -> Kind:
         shape = scalar.as_py()
         if len(shape) > _LONGEST_VALUE:
             return Kind.TEXT
-        found = shape_kinds(shape, options, stated in ("date", "timestamp"))
+        found = _shape_kinds(shape, options, stated in ("date", "timestamp"))
         kinds = joined(kinds, found)
         if kinds == Kind.TEXT:
             return kinds
         if found not in (Kind.WORD, Kind.PLACEHOLDER, Kind.NAN):
             shapes.append(shape)
     if Kind.DATE in kinds:
-        return joined(kinds, calendar_kinds(_values(cells, kinds, False), shapes, kinds))
+        return joined(kinds, _calendar_kinds(_values(cells, kinds, False), shapes, kinds))
     if any(map(_EXTREME.search, shapes)):
-        return joined(kinds, size_kinds(cells))
+        return joined(kinds, _size_kinds(cells))
     return kinds
 
 
@@ -157,8 +157,8 @@ def convert(cells: pa.Array, kinds: Kind, format: CellFormat) -> pa.Array:
             raise ValueError("not a boolean")
         return values
     if pa.types.is_temporal(format.type):
-        return to_dates(cells, format)
-    return to_numbers(cells, format)
+        return _to_dates(cells, format)
+    return _to_numbers(cells, format)
 
 
 def is_among(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
@@ -214,7 +214,7 @@ def _shapes(cells: pa.Array) -> pa.Array:
     """
     valid, offsets, data = cells.buffers()
     raw = np.frombuffer(data.to_pybytes() + b"  ", np.uint8)
-    shaped = np.frombuffer(bytearray(raw).translate(_NINES), np.uint8)
+    shaped = np.frombuffer(bytearray(raw).translate(NINES), np.uint8)
     starts = np.frombuffer(offsets, np.int32, len(cells), cells.offset * 4)
     starts = starts + ((raw[starts] == ord("-")) | (raw[starts] == ord("+")))
     shaped[starts[raw[starts] == ord("0")]] = ord("0")
@@ -241,7 +241,7 @@ def _pattern(decimal: str, thousands: str | None) -> re.Pattern[str]:
     )
 
 
-def number_kinds(shape: str, options: CsvOptions) -> Kind:
+def _number_kinds(shape: str, options: CsvOptions) -> Kind:
     """Classify a shape as a number, or return `NONE` if it is not one."""
     if re.fullmatch(r"[+-]?inf(inity)?", shape, re.IGNORECASE | re.ASCII):
         return Kind.NUMBER | Kind.FRACTION
@@ -273,7 +273,7 @@ def number_kinds(shape: str, options: CsvOptions) -> Kind:
     return kinds | Kind.CODE if whole[:1] == "0" and len(whole) > 1 else kinds
 
 
-def size_kinds(cells: pa.Array) -> Kind:
+def _size_kinds(cells: pa.Array) -> Kind:
     """Flag the numbers that are too large for int64 or float64."""
     kinds = Kind.NONE
     large = cells.filter(pc.match_substring_regex(cells, r"^[+-]?\d{16,}$"))
@@ -292,7 +292,7 @@ def size_kinds(cells: pa.Array) -> Kind:
     return kinds
 
 
-def to_numbers(cells: pa.Array, format: CellFormat) -> pa.Array:
+def _to_numbers(cells: pa.Array, format: CellFormat) -> pa.Array:
     """Parse cells that are known to be numbers. Raises ValueError if one does not fit."""
     if not format.comma:
         try:
@@ -329,7 +329,7 @@ def _date_parts(cell: str) -> dict[str, str] | None:
     return None
 
 
-def date_kinds(shape: str, options: CsvOptions) -> Kind:
+def _date_kinds(shape: str, options: CsvOptions) -> Kind:
     """Classify a shape as a date, or return `NONE` if it is not one."""
     parts = _date_parts(shape)
     # 01/02/03 has three readings and no century, and 1.2.10 may be a version.
@@ -343,7 +343,7 @@ def date_kinds(shape: str, options: CsvOptions) -> Kind:
     return kinds | Kind.TIME if parts["hour"] else kinds
 
 
-def calendar_kinds(cells: pa.Array, shapes: list[str], seen: Kind) -> Kind:
+def _calendar_kinds(cells: pa.Array, shapes: list[str], seen: Kind) -> Kind:
     """Check from the digits whether the dates exist, and whether the day comes first."""
     if all(map(_ISO.fullmatch, shapes)):
         try:
@@ -355,13 +355,13 @@ def calendar_kinds(cells: pa.Array, shapes: list[str], seen: Kind) -> Kind:
             cells = strings(list(pc.min_max(cells).as_py().values()))
     given = seen & (Kind.DAY_FIRST | Kind.MONTH_FIRST)
     kinds = Kind.NONE
-    for found in {_calendar_kinds(cell, given) for cell in cells.unique().drop_null().to_pylist()}:
+    for found in {_day_kinds(cell, given) for cell in cells.unique().drop_null().to_pylist()}:
         kinds = joined(kinds, found)
     return kinds
 
 
 @lru_cache(maxsize=4096)
-def _calendar_kinds(cell: str, given: Kind) -> Kind:
+def _day_kinds(cell: str, given: Kind) -> Kind:
     parts = _date_parts(cell)
     if parts is None:
         return Kind.TEXT
@@ -402,7 +402,7 @@ def _to_iso(parts: dict[str, str] | None, day_first: bool) -> str:
     return f"{moment}{'.' if parts['part'] else ''}{parts['part']}{zone}"
 
 
-def to_dates(cells: pa.Array, format: CellFormat) -> pa.Array:
+def _to_dates(cells: pa.Array, format: CellFormat) -> pa.Array:
     """Parse cells that are known to be dates. Raises ValueError if one does not fit."""
     try:
         return cells.cast(format.type)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import IO, TypeAlias
 
@@ -15,6 +15,7 @@ from pyarrow import json as arrow_json
 from tfrio.errors import SchemaError
 from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import (
+    NINES,
     NO_VALUE,
     SPACES,
     is_among,
@@ -30,9 +31,10 @@ from tfrio.formats.text.streams import read_blocks
 
 # Numbers are `_Number`, a kind of str.
 _Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | bool | None"
+_Values: TypeAlias = Sequence[_Json]
 
 _DEEPEST = 50
-_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+_BRACES = tuple(b"{}")
 _LONG_INTEGER = re.compile(rb"9{16}(?<![9.]9{16})9*+(?![.eE])")
 _WORDS = (*NO_VALUE, "nan")
 _FLOAT = Kind.NUMBER | Kind.FRACTION
@@ -94,14 +96,14 @@ def _is_mixed(kinds: Kind) -> bool:
     return (kinds & NESTED).bit_count() + bool(kinds & (SCALARS | Kind.PLACEHOLDER)) > 1
 
 
-def _items(values: Sequence[_Json], lines: list[int]) -> tuple[list[_Json], list[int]]:
+def _items(values: _Values, lines: list[int]) -> tuple[list[_Json], list[int]]:
     """Flatten lists, and return their items with the line of each."""
     lists = [value if isinstance(value, list) else [] for value in values]
     items = [item for value in lists for item in value]
     return items, [line for value, line in zip(lists, lines) for _ in value]
 
 
-def _members(values: Sequence[_Json], key: str) -> list[_Json]:
+def _members(values: _Values, key: str) -> list[_Json]:
     return [value.get(key) if isinstance(value, dict) else None for value in values]
 
 
@@ -126,15 +128,14 @@ class JsonBlock:
         self.words = _WORDS if self.options.missing is None else ("",)
         # Arrow takes objects however they are laid out, and recurses without a limit.
         self.plain = not self.options.missing and all(
-            text[0] == 123
-            and text[-1] == 125
+            (text[0], text[-1]) == _BRACES
             and (len(text) < 1000 or text.count(b"[") + text.count(b"{") < 1000)
             for text in lines
         )
 
     def observe(self, known: ColumnTypes, audit: Audit) -> ColumnTypes:
         """Return the evidence with these lines' added."""
-        table = None if _LONG_INTEGER.search(self.data.translate(_NINES)) else self._by_arrow(None)
+        table = None if _LONG_INTEGER.search(self.data.translate(NINES)) else self._by_arrow(None)
         if table is not None:
             arrays: dict[KeyPath, pa.Array] = {}
             for name, column in zip(table.column_names, table.columns):
@@ -150,10 +151,9 @@ class JsonBlock:
                     elif pa.types.is_string(array.type) and stated_as is None:
                         self._audit(audit, path, array)
                 return types
-        seen, stated = {}, list[TextColumn]()
-        self._observe((), *self.parse(), known, seen, stated, audit)
-        types = known.merge(ColumnTypes(seen))
-        for cells in stated:
+        columns = list(self._observe((), *self.parse(), known, audit))[1:]
+        types = known.merge(ColumnTypes({path: evidence for path, evidence, _ in columns}))
+        for cells in (cells for _, _, cells in columns if cells):
             types = types.with_example(cells)
             cells.values(types)
         return types
@@ -168,8 +168,7 @@ class JsonBlock:
             table = self._by_arrow(types.schema)
             if table is not None:
                 return table.combine_chunks().to_batches()[0]
-        rows = self._build((), types.type_of(()), *self.parse(), types)
-        return pa.RecordBatch.from_struct_array(rows)
+        return pa.RecordBatch.from_struct_array(self._build((), *self.parse(), types))
 
     def parse(self) -> tuple[list[dict[str, _Json]], list[int]]:
         """Return the objects and their line numbers, as the standard library parses them."""
@@ -233,11 +232,11 @@ class JsonBlock:
         """Count a column's strings."""
 
         def describe(value: str) -> str:
-            values: Sequence[_Json]
+            values: _Values
             values, lines = self.parse()
             for key in path:
                 values, lines = (
-                    (_members(values, key), lines) if key is not None else _items(values, lines)
+                    _items(values, lines) if key is None else (_members(values, key), lines)
                 )
             values = [None if isinstance(each, _Number) else each for each in values]
             return self._cells(path, values, lines, None).describe_value(value)
@@ -257,47 +256,35 @@ class JsonBlock:
         return stated is None or conflict(kinds, stated) is None
 
     def _observe(
-        self,
-        path: KeyPath,
-        values: Sequence[_Json],
-        lines: list[int],
-        known: ColumnTypes,
-        seen: dict[KeyPath, Evidence],
-        stated: list[TextColumn],
-        audit: Audit,
-    ) -> None:
+        self, path: KeyPath, values: _Values, lines: list[int], known: ColumnTypes, audit: Audit
+    ) -> Iterator[tuple[KeyPath, Evidence, TextColumn | None]]:
+        """Yield the evidence of a column and of those in it, with any cells of a stated type."""
         values = self._without_missing(values)
         if len(path) > _DEEPEST and lines:
             problem = f"values are nested more than {_DEEPEST} deep"
             raise SchemaError(f"{self.name}, line {lines[0]}: {problem}")
         found = self._joined_kinds(path, values, lines, known.kinds(path))
-        kind = self._family(path, found | known.kinds(path))
+        kind, cells = self._family(path, found | known.kinds(path)), None
         if kind not in (None, "string"):
-            stated.append(self._cells(path, values, lines, kind))
-            found = stated[-1].observe(known.kinds(path))
-        if path:
-            seen[path] = Evidence(found, kind)
-            numbers = [value for value in values if isinstance(value, _Number)]
-            audit.add_values(path, len(numbers), any("." in number for number in numbers))
-            if kind != "string" and (text := [value for value in values if type(value) is str]):
-                self._audit(audit, path, strings(text))
+            cells = self._cells(path, values, lines, kind)
+            found = cells.observe(known.kinds(path))
+        yield path, Evidence(found, kind), cells
+        numbers = [value for value in values if isinstance(value, _Number)]
+        audit.add_values(path, len(numbers), any("." in number for number in numbers))
+        if kind != "string" and (text := [value for value in values if type(value) is str]):
+            self._audit(audit, path, strings(text))
         if Kind.LIST in found:
-            self._observe((*path, None), *_items(values, lines), known, seen, stated, audit)
-        if Kind.OBJECT in found:
-            members: dict[str, tuple[list[_Json], list[int]]] = {}
-            for value, line in zip(values, lines):
-                for key, member in value.items() if isinstance(value, dict) else ():
-                    if key not in members:
-                        members[key] = [], []
-                    members[key][0].append(member)
-                    members[key][1].append(line)
-            for key, pair in members.items():
-                if path or self.columns is None or key in self.columns:
-                    self._observe((*path, key), *pair, known, seen, stated, audit)
+            yield from self._observe((*path, None), *_items(values, lines), known, audit)
+        members = defaultdict[str, tuple[list[_Json], list[int]]](lambda: ([], []))
+        for value, line in zip(values, lines) if Kind.OBJECT in found else ():
+            for key, member in value.items() if isinstance(value, dict) else ():
+                members[key][0].append(member)
+                members[key][1].append(line)
+        for key, pair in members.items():
+            if path or self.columns is None or key in self.columns:
+                yield from self._observe((*path, key), *pair, known, audit)
 
-    def _joined_kinds(
-        self, path: KeyPath, values: Sequence[_Json], lines: list[int], known: Kind
-    ) -> Kind:
+    def _joined_kinds(self, path: KeyPath, values: _Values, lines: list[int], known: Kind) -> Kind:
         found = Kind.NONE
         each = [_kinds(value, self.words) for value in values]
         for kinds in dict.fromkeys(each):
@@ -311,13 +298,13 @@ class JsonBlock:
                 )
         return found
 
-    def _without_missing(self, values: Sequence[_Json]) -> Sequence[_Json]:
+    def _without_missing(self, values: _Values) -> _Values:
         """Replace the values that the user has listed as missing."""
         missing = self.options.missing
         return [None if value in missing else value for value in values] if missing else values
 
     def _cells(
-        self, path: KeyPath, values: Sequence[_Json], lines: list[int], kind: str | None
+        self, path: KeyPath, values: _Values, lines: list[int], kind: str | None
     ) -> TextColumn:
         text = strings([v if v is None or isinstance(v, str) else str(v).lower() for v in values])
         if kind not in (None, "string"):
@@ -325,23 +312,16 @@ class JsonBlock:
         return TextColumn(text, path, kind, self.options, lambda n: f"{self.name}, line {lines[n]}")
 
     def _build(
-        self,
-        path: KeyPath,
-        type: pa.DataType,
-        values: Sequence[_Json],
-        lines: list[int],
-        types: ColumnTypes,
+        self, path: KeyPath, values: _Values, lines: list[int], types: ColumnTypes
     ) -> pa.Array:
         values = self._without_missing(values)
-        buffers = [validity(values)]
+        type, buffers = types.type_of(path), [validity(values)]
         if pa.types.is_struct(type):
-            children = []
-            for field in type:
-                members = _members(values, field.name)
-                children.append(self._build((*path, field.name), field.type, members, lines, types))
+            keys = [field.name for field in type]
+            children = [self._build((*path, k), _members(values, k), lines, types) for k in keys]
         elif pa.types.is_list(type):
             buffers.append(offsets([len(v) if isinstance(v, list) else 0 for v in values]))
-            children = [self._build((*path, None), type.value_type, *_items(values, lines), types)]
+            children = [self._build((*path, None), *_items(values, lines), types)]
         else:
             return self._cells(path, values, lines, types.columns[path].stated).values(types)
         return pa.Array.from_buffers(type, len(values), buffers, children=children)

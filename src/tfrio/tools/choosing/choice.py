@@ -7,10 +7,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tfrio.dataset.dataset import Dataset, view_of
+from tfrio.dataset.dataset import Dataset
 from tfrio.errors import SchemaError, whole_number
-from tfrio.reading.filters import known_names
-from tfrio.reading.views import Indices, View
 from tfrio.schema.feature import Feature, covers, unknown_names
 from tfrio.tools.choosing.parser import Condition, names_in, parse
 
@@ -85,23 +83,13 @@ class Choice:
             dataset = dataset.sample(self.fraction, seed=self.seed)
         if self.limit is not None:
             dataset = dataset.select(slice(self.limit))
-        if columns is None or self.to_read(columns) == list(columns):
-            return dataset
-        return _narrowed(dataset, known_names("columns", columns, dataset.schema))
+        is_wider = columns is not None and self.to_read(columns) != list(columns)
+        return dataset.map({}, columns=columns) if is_wider else dataset
 
 
 def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaError:
     """Make the error for an unknown name, which is often text that has lost its quotes."""
     return SchemaError(f"{unknown_names('the condition', names, known)}. Put text in quotes")
-
-
-def _narrowed(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """Return the same records, with only these features."""
-    view = view_of(dataset)
-    whole = View(view.reader.only(tuple(names)))
-    return Dataset(
-        whole if view.is_whole else whole.select(Indices(view.numbers())), dataset._origin
-    )
 
 
 def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:

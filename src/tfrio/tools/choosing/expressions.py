@@ -27,13 +27,15 @@ _COMPARE: dict[str, Callable[..., pc.Expression]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_PER_SECOND: dict[str, Fraction | int] = {
+    "D": Fraction(1, 86400),
+    "s": 1,
+    "ms": 10**3,
+    "us": 10**6,
+    "ns": 10**9,
+}
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _FRACTION = re.compile(r"(?<=:[0-9]{2}:[0-9]{2})\.[0-9]{1,30}")
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
 def _family(kind: pa.DataType) -> str:
@@ -64,9 +66,8 @@ def _compare_features(
 ) -> pc.Expression:
     """Compare two features exactly. Arrow's own casts fail on an integer that they change."""
     compare, kinds = _COMPARE[sign], (kind, other)
-    if kind == other or _family(kind) != "number" or all(map(types.is_floating, kinds)):
-        return compare(left, right)
-    if all(map(types.is_signed_integer, kinds)):
+    are_alike = any(all(map(test, kinds)) for test in (types.is_floating, types.is_signed_integer))
+    if kind == other or are_alike or _family(kind) != "number":
         return compare(left, right)
     # Rounding keeps the order, so only values that tie as floats need the exact comparison.
     rounded = [side.cast(pa.float64(), safe=False) for side in (left, right)]
@@ -80,19 +81,28 @@ def _compare_features(
     return pc.if_else(is_tie, compare(*exact), compare(*rounded))
 
 
-def _ticks(text: str, kind: pa.DataType) -> Fraction:
+def _rounded(number: Fraction | bool, dtype: str) -> float:
+    """Round as a feature's values were rounded, so that `x == 0.1` finds a float32 0.1."""
+    wide = float(number) if abs(number) < 2**1023 else math.inf * (1 if number > 0 else -1)
+    with np.errstate(all="ignore"):
+        return float(dtypes.storage(dtype).type(wide))
+
+
+def _ticks(name: str, text: str, kind: pa.DataType) -> Fraction:
     """Parse an ISO 8601 date or time as a count of the type's unit, in UTC by default."""
     digits = _FRACTION.search(text)  # apart, since Python keeps only microseconds
     whole = _FRACTION.sub("", text, count=1)
-    moment = datetime.datetime.fromisoformat("1970-01-01T" * types.is_time(kind) + whole)
+    try:
+        moment = datetime.datetime.fromisoformat("1970-01-01T" * types.is_time(kind) + whole)
+    except ValueError:
+        example = "14:30:00" if types.is_time(kind) else "2024-03-31 or 2024-03-31T14:30"
+        problem = f"the condition compares {name!r} with {text!r}"
+        raise SchemaError(f"{problem}; write it as {example}") from None
     elapsed = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH
     seconds = Fraction(elapsed // datetime.timedelta(microseconds=1), 10**6)
     seconds += Fraction(digits[0]) if digits else 0
-    return (
-        seconds / 86400
-        if types.is_date32(kind)
-        else seconds * _PER_SECOND[getattr(kind, "unit", "ms")]
-    )
+    unit = getattr(kind, "unit", "D" if types.is_date32(kind) else "ms")
+    return seconds * _PER_SECOND[unit]
 
 
 class Compiler:
@@ -121,7 +131,7 @@ class Compiler:
             if re.match("(large_|fixed_size_)?list<", str(kind)):
                 values = pc.list_value_length(values)
             elif _family(kind) == "text":
-                values = pc.utf8_length(values) if _is_text(kind) else pc.binary_length(values)
+                values = (pc.utf8_length if "string" in str(kind) else pc.binary_length)(values)
             else:
                 raise SchemaError(f"len() takes a list or text, but {side.name!r} is {kind}")
             return values.cast(pa.int64()), pa.int64()
@@ -165,42 +175,22 @@ class Compiler:
     ) -> pc.Expression:
         name, sign = test.left.name, test.operator
         feature = self._features.get(name) or Feature()
-        if isinstance(value, str):
-            if _family(kind) == "text":
-                data = value.encode(errors="surrogateescape")
-                return _COMPARE[sign](
-                    values.cast(pa.large_binary()), pa.scalar(data, pa.large_binary())
-                )
-            if value in (classes := feature.class_names or ()) and not test.left.is_length:
-                value = Fraction(classes.index(value))
-            elif types.is_temporal(kind) and not types.is_duration(kind):
-                try:
-                    ticks = _ticks(value, kind)
-                except ValueError:
-                    example = (
-                        "14:30:00" if types.is_time(kind) else "2024-03-31 or 2024-03-31T14:30"
-                    )
-                    raise SchemaError(
-                        f"the condition compares {name!r} with {value!r}; write it as {example}"
-                    ) from None
-                stored = pa.int32() if kind.bit_width == 32 else pa.int64()
-                return _compare_integers(values.cast(stored), stored, sign, ticks)
+        if value in (classes := feature.class_names or ()) and not test.left.is_length:
+            value = Fraction(classes.index(value))
         if not isinstance(value, str):
+            if types.is_boolean(kind) or types.is_duration(kind):
+                values, kind = values.cast(pa.int64()), pa.int64()
             if types.is_integer(kind):
                 return _compare_integers(values, kind, sign, Fraction(value))
-            if types.is_boolean(kind) or types.is_duration(kind):
-                return _compare_integers(values.cast(pa.int64()), pa.int64(), sign, Fraction(value))
             if types.is_floating(kind):
-                # Rounded as the feature's values were, so that `x == 0.1` finds a float32 0.1.
-                wide = (
-                    float(value)
-                    if -(2**1023) < value < 2**1023
-                    else math.inf * (1 if value > 0 else -1)
-                )
-                with np.errstate(all="ignore"):
-                    stored_as = dtypes.storage(feature.dtype or f"float{kind.bit_width}")
-                    rounded = float(stored_as.type(wide))
-                return _COMPARE[sign](values, pa.scalar(rounded, pa.float64()))
+                dtype = feature.dtype or f"float{kind.bit_width}"
+                return _COMPARE[sign](values, pa.scalar(_rounded(value, dtype), pa.float64()))
+        elif _family(kind) == "text":
+            data = pa.scalar(value.encode(errors="surrogateescape"), pa.large_binary())
+            return _COMPARE[sign](values.cast(data.type), data)
+        elif types.is_temporal(kind) and not types.is_duration(kind):
+            stored = pa.int32() if kind.bit_width == 32 else pa.int64()
+            return _compare_integers(values.cast(stored), stored, sign, _ticks(name, value, kind))
         given = f"the text {value!r}" if isinstance(value, str) else "a number"
         if isinstance(value, str) and feature.class_names:
             given += ", which is none of its classes"

@@ -110,7 +110,7 @@ class _Parser:
             found += ", which is never closed"
         raise ValueError(f"the condition needs {expected}, but has {found}")
 
-    def _expect(self, kind: str, words: str) -> None:
+    def expect(self, kind: str, words: str) -> None:
         if not self._takes(kind):
             self._fail(words)
 
@@ -120,12 +120,7 @@ class _Parser:
             terms.append(term())
         return _joined(operator, terms)
 
-    def whole(self) -> Condition:
-        condition = self._condition(0)
-        self._expect("end", "a comparison, 'and', 'or' or its end")
-        return condition
-
-    def _condition(self, depth: int) -> Condition:
+    def condition(self, depth: int) -> Condition:
         return self._series("or", lambda: self._series("and", lambda: self._term(depth)))
 
     def _term(self, depth: int) -> Condition:
@@ -134,8 +129,8 @@ class _Parser:
         if self._takes("not"):
             return Logic("not", (self._term(depth + 1),))
         if self._takes("("):
-            condition = self._condition(depth + 1)
-            self._expect(")", "')'")
+            condition = self.condition(depth + 1)
+            self.expect(")", "')'")
             return condition
         return self._test()
 
@@ -153,12 +148,12 @@ class _Parser:
             self._place += 1
             test = Test(left, word)
         elif (is_negated := self._takes("not")) or self._next.kind == "in":
-            self._expect("in", "'in'")
-            self._expect("(", "'('")
+            self.expect("in", "'in'")
+            self.expect("(", "'('")
             choices: list[Condition] = [Test(left, "==", self._operand())]
             while self._takes(","):
                 choices.append(Test(left, "==", self._operand()))
-            self._expect(")", "',' or ')'")
+            self.expect(")", "',' or ')'")
             test = _joined("or", choices)
         else:
             test = Test(left, "true")
@@ -198,7 +193,7 @@ class _Parser:
         name = self._name()
         if token.text.lower() == "len" and self._takes("("):
             name = self._name()
-            self._expect(")", "')'")
+            self.expect(")", "')'")
             return Name(name, is_length=True)
         return Name(name)
 
@@ -207,7 +202,10 @@ def parse(text: str) -> Condition:
     """Parse a condition, or raise a ValueError that says where the text goes wrong."""
     if len(text) > LONGEST:
         raise ValueError(f"the condition is longer than {LONGEST:,} characters")
-    return _Parser(text).whole()
+    parser = _Parser(text)
+    condition = parser.condition(0)
+    parser.expect("end", "a comparison, 'and', 'or' or its end")
+    return condition
 
 
 def names_in(condition: Condition) -> list[str]:

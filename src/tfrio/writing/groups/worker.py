@@ -42,6 +42,8 @@ _Fetched = tuple[str, bytes | Exception]
 FETCHES_AT_ONCE = 64  # for each worker
 EMPTY_GROUP = "none of the group's files exists"
 _PARSED_AT_ONCE = 1 << 20  # bytes
+_FRACTIONAL = (*dtypes.FLOATS, dtypes.DECIMAL)
+_NUMBERS = (*dtypes.INTEGERS, *_FRACTIONAL)
 
 
 class Group(NamedTuple):
@@ -147,18 +149,20 @@ class _JoinedFiles(NamedTuple):
         index = min(int(np.searchsorted(starts, row, "right")), len(self.names)) - 1
         return f"{self.names[index]}, row {row - starts[index]}, column {series!r}"
 
-    def error(self, series: str, error: RowError) -> SchemaError:
-        return SchemaError(f"{self.place(series, error.row)}: {error.problem}")
+    @contextlib.contextmanager
+    def naming(self, series: str) -> Iterator[None]:
+        """Give an error about a row its file and column."""
+        try:
+            yield
+        except RowError as error:
+            raise SchemaError(f"{self.place(series, error.row)}: {error.problem}") from None
 
     def column(self, series: str) -> Column:
         count = sum(self.lengths)
-        try:
+        with self.naming(series):
             parts = to_parts(series, self.table.columns[series][0:count]).get(series, [])
-            column = unified(parts, count)
-            if column.shape:
+            if (column := unified(parts, count)).shape:
                 raise RowError("a series must hold one value in each cell, not lists")
-        except RowError as error:
-            raise self.error(series, error) from None
         return column
 
 
@@ -227,9 +231,8 @@ class _RecordBuilder:
         joined = []
         for _, run in itertools.groupby(files, lambda file: id(file.table)):
             names, tables, starts, lengths = zip(*run)
-            joined.append(
-                _JoinedFiles(names, lengths, Table(tables[0].slice(starts[0], sum(lengths))))
-            )
+            rows = tables[0].slice(starts[0], sum(lengths))
+            joined.append(_JoinedFiles(names, lengths, Table(rows)))
         return joined
 
     def _prepared(self, files: list[FileRows], prepare: Prepare) -> list[_JoinedFiles]:
@@ -271,60 +274,42 @@ class _RecordBuilder:
 
     def _padded(self, series: str, tables: list[_JoinedFiles], filled: Array) -> Array:
         """Pad a series to (files x longest file), flattened. `filled` is False for padding."""
-        job, stated = self._job, self._job.stated.get(series)
         pieces = [(rows, rows.column(series)) for rows in tables]
-        dtype = stated
-        pad: float | str | bytes = job.pad_value or 0
-        if stated is None:
-            if (job.pad_value or 0) % 1 != 0 or any(_has_floats(column) for _, column in pieces):
+        dtype, pad_value = self._job.stated.get(series), self._job.pad_value or 0
+        if dtype is None:
+            if pad_value % 1 != 0 or any(column.dtype in _FRACTIONAL for _, column in pieces):
                 self._floats.add(series)
             is_float = series in self._floats
             (self._notes.floats if is_float else self._notes.integers).add(series)
             dtype = "float64" if is_float else "int64"
-        assert dtype is not None
-        if dtype in dtypes.TEXT:
-            pad = "" if dtype == "string" else b""
-        padded = np.full(
-            len(filled), pad, object if dtype in dtypes.TEXT else dtypes.storage(dtype)
-        )
-        values = []
+        pad: object = {"string": "", "bytes": b""}.get(dtype, pad_value)
+        storage = object if dtype in dtypes.TEXT else dtypes.storage(dtype)
+        padded, values = np.full(len(filled), pad, storage), []
         for rows, column in pieces:
-            try:
+            with rows.naming(series):
                 values.append(self._filled(series, rows, column, dtype, pad))
-            except RowError as error:
-                raise rows.error(series, error) from None
         if values:
             padded[filled] = np.concatenate(values)
         return padded
 
     def _filled(
-        self, series: str, rows: _JoinedFiles, column: Column, dtype: str, pad: float | str | bytes
+        self, series: str, rows: _JoinedFiles, column: Column, dtype: str, pad: object
     ) -> Array:
         """Cast the values to `dtype`, with NaN or `pad` for empty cells."""
-        if (
-            series not in self._job.stated
-            and column.dtype not in (None, *_NUMBERS)
-            and not is_all_null(column)
-        ):
-            raise RowError(
-                f"expected numbers, got {column.dtype} values such as "
-                f"{plain_values(column)[first_valid_row(column)]!r}; state another type in schema=",
-                first_valid_row(column),
-            )
+        notes, is_stated = self._notes, series in self._job.stated
+        if not (is_stated or column.dtype in (None, *_NUMBERS) or is_all_null(column)):
+            row = first_valid_row(column)
+            found = f"{column.dtype} values such as {plain_values(column)[row]!r}"
+            raise RowError(f"expected numbers, got {found}; state another type in schema=", row)
         blank = None if column.valid is None else ~column.valid
         if column.dtype in dtypes.FLOATS and dtype not in dtypes.FLOATS:
             blank = np.isnan(column.values) | (False if blank is None else blank)
             column = column.replace(valid=~blank)
-        if (
-            column.dtype in dtypes.INTEGERS
-            and series not in self._job.stated
-            and dtype == "float64"
-        ):
+        if not is_stated and column.dtype in dtypes.INTEGERS and dtype == "float64":
             column = column.replace(dtype=dtype, values=column.values.astype(np.float64))
         values = plain_values(cast(column, dtype))
         if blank is None or not blank.any():
             return values
-        notes, is_stated = self._notes, series in self._job.stated
         if self._job.pad_value is None and dtype not in (*dtypes.FLOATS, *dtypes.TEXT):
             # With no stated type, a later file may yet show that the series holds floats.
             notes.gaps.setdefault(series, rows.place(series, int(blank.argmax())))
@@ -350,13 +335,6 @@ def _concatenated(frames: list[pd.DataFrame]) -> pd.DataFrame | None:
     if np.dtype(object) in first[1] or any(form(frame) != first for frame in frames[1:]):
         return None
     return pd.concat(frames, ignore_index=True)
-
-
-_NUMBERS = (*dtypes.INTEGERS, *dtypes.FLOATS, dtypes.DECIMAL)
-
-
-def _has_floats(column: Column) -> bool:
-    return column.dtype in (*dtypes.FLOATS, dtypes.DECIMAL)
 
 
 def _nullable_frame(table: pa.Table) -> pd.DataFrame:

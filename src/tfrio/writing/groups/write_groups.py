@@ -11,6 +11,7 @@ from concurrent.futures import Executor
 from typing import Any, Literal, Unpack
 
 import numpy as np
+import pyarrow as pa
 
 from tfrio.columns.column import Column
 from tfrio.columns.from_any import to_parts
@@ -27,7 +28,6 @@ from tfrio.parallel import Threads
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
 from tfrio.schema.ragged import Array, check_pad_value
-from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.system import require
 from tfrio.writing.groups.worker import (
@@ -143,31 +143,20 @@ def _hiding_credentials() -> Iterator[None]:
         raise
 
 
-def _read_listing(location: Location) -> object:
-    options = CsvOptions(keep_empty_rows=False)
-    reader, audit = SmallFiles(Settings(options), ColumnTypes()), Audit(options)
-    try:
-        table = reader.read(str(location), location.read(), audit)
-        audit.finish(reader.types)
-        return table
-    except SchemaError as error:
-        raise SchemaError(
-            f"{error}. A listing takes no options: load it, and pass the table"
-        ) from None
-
-
 def _listing_table(listing: Any, locate: Locator) -> Table:
     if isinstance(listing, str | os.PathLike):
-        listing = _read_listing(locate(listing))
-    elif is_table(listing) and not is_in_memory(listing):
-        import pyarrow as pa
-
-        listing = pa.table(listing)
-    if not is_in_memory(listing):
-        raise TypeError(
-            f"the listing must be a table or a file's path, not {type(listing).__name__}"
-        )
-    return Table(listing)
+        location, options = locate(listing), CsvOptions(keep_empty_rows=False)
+        reader, audit = SmallFiles(Settings(options), ColumnTypes()), Audit(options)
+        try:
+            listing = reader.read(str(location), location.read(), audit)
+            audit.finish(reader.types)
+        except SchemaError as error:
+            cure = "A listing takes no options: load it, and pass the table"
+            raise SchemaError(f"{error}. {cure}") from None
+    if not (is_in_memory(listing) or is_table(listing)):
+        kind = type(listing).__name__
+        raise TypeError(f"the listing must be a table or a file's path, not {kind}")
+    return Table(listing if is_in_memory(listing) else pa.table(listing))
 
 
 def _listed(table: Table, option: str, name: str) -> Column:
@@ -184,10 +173,9 @@ def _listed(table: Table, option: str, name: str) -> Column:
 
 
 def _same(first: object, second: object) -> bool:
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-        return False
+        one, other = np.asarray(first), np.asarray(second)
+        return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
     return bool(first == second or (first != first and second != second))
 
 
@@ -199,19 +187,19 @@ def _plain(value: Hashable) -> Hashable:
 def _groups(
     keys: Mapping[str, Column],
     uris: Sequence[str | os.PathLike[str] | None] | Array,
-    context: Mapping[str, tuple[Column, str | None]],
+    context: Mapping[str, Column],
+    choices: Mapping[str, str | None],
 ) -> list[Group]:
     listed = {name: to_rows(column) for name, column in keys.items()}
     for name, values in {**listed, "the file's path": uris}.items():
         for row, value in enumerate(values):
-            if isinstance(value, np.ndarray):
-                raise SchemaError(
-                    f"row {row} of the listing: {name!r} must be one value, not a list"
+            if (is_list := isinstance(value, np.ndarray)) or value is None or value != value:
+                problem = (
+                    "must be one value, not a list"
+                    if is_list
+                    else "is null; fill it or drop the row"
                 )
-            if value is None or value != value:
-                raise SchemaError(
-                    f"row {row} of the listing: {name!r} is null; fill it or drop the row"
-                )
+                raise SchemaError(f"row {row} of the listing: {name!r} {problem}")
     rows: dict[tuple[Hashable, ...], list[int]] = {}
     for row, key in enumerate(zip(*listed.values())):
         rows.setdefault(key, []).append(row)
@@ -223,8 +211,8 @@ def _groups(
         )
         for key, members in rows.items()
     ]
-    for name, (column, choice) in context.items():
-        values = to_rows(column)
+    for name, column in context.items():
+        values, choice = to_rows(column), choices[name]
         for group, members in zip(groups, rows.values()):
             value = group.features[name] = values[members[-1 if choice == "last" else 0]]
             for row in members if choice is None else ():
@@ -248,13 +236,6 @@ def _choices(
         if choice is not None:
             one_of(f"context[{name!r}]", choice, "first", "last")
     return dict(context)
-
-
-def _check_pad_value(pad_value: float, stated: Mapping[str, str]) -> None:
-    if not isinstance(pad_value, numbers.Real):
-        raise TypeError(f"pad_value must be a number, not {pad_value!r}")
-    for dtype in stated.values():
-        check_pad_value(pad_value, dtypes.storage(dtype))
 
 
 def write_groups(
@@ -295,6 +276,8 @@ def write_groups(
         **options: Those of `write`.
     """
     one_of("on_missing", on_missing, "raise", "skip")
+    if not isinstance(pad_value, numbers.Real | None):
+        raise TypeError(f"pad_value must be a number, not {pad_value!r}")
     if prepare is not None:
         if not callable(prepare):
             raise TypeError(f"prepare must be a function, not {type(prepare).__name__}")
@@ -305,11 +288,7 @@ def write_groups(
         table, choices = _listing_table(listing, locate), _choices(context)
         names = column_names("series", series)
         keys = {name: _listed(table, "by", name) for name in column_names("by", by)}
-        kept = {
-            n: (_listed(table, "context", n), choice)
-            for n, choice in choices.items()
-            if n not in keys
-        }
+        kept = {name: _listed(table, "context", name) for name in choices if name not in keys}
         features = [*keys, *kept, *names, *filter(None, (count, lengths))]
         if len(set(features)) < len(features):
             raise SchemaError(
@@ -319,16 +298,18 @@ def write_groups(
             raise unknown_names("uri", [uri], table.columns)
         uris = table.columns[uri][0 : table.length]
         is_paths = isinstance(uris, list | tuple | np.ndarray)  # which may hold Path objects
-        groups = _groups(keys, uris if is_paths else to_rows(_listed(table, "uri", uri)), kept)
+        uris = uris if is_paths else to_rows(_listed(table, "uri", uri))
+        groups = _groups(keys, uris, kept, choices)
 
     schema = dict(checked.schema)
     stated = {name: dtype for name, dtype in text_types(schema).items() if name in names}
-    _check_pad_value(0 if pad_value is None else pad_value, stated)
+    for dtype in stated.values():
+        check_pad_value(pad_value or 0, dtypes.storage(dtype))
     for name in filter(None, (*names, lengths)) if groups else ():
         feature = schema.get(name, Feature())
         if feature.shape is None and not feature.sequence:  # even if all groups happen to be alike
             schema[name] = dataclasses.replace(feature, shape=(None,))
-    for name, column in {**keys, **{name: pair[0] for name, pair in kept.items()}}.items():
+    for name, column in (keys | kept).items():
         if column.dtype and dtypes.is_time(column.dtype):
             schema.setdefault(name, Feature(column.dtype))  # NumPy's scalars have no zone
     checked = dataclasses.replace(checked, schema=Schema(schema))
