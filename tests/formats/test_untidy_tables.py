@@ -337,7 +337,9 @@ def test_an_unlabelled_sum_of_decimals(count):
 
 
 def test_a_footnote_under_numbers():
-    put("year,n\n2023,1\n2024,5\nSource: the shop,\n")
+    text = "year,B2\n2023,1.5\n2024,5\nSource: the shop,\n"
+    refused("0.csv, line 4 .*footnote", series, text, "year,B2\n" + "2023,1.5\n" * 9)
+    put(text)
     refused("line 4 .*footnote.*--drop-totals", converted, "t.csv")
     assert converted("t.csv", csv=CsvOptions(keep_totals=False))["year"] == [2023, 2024]
 

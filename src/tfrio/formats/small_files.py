@@ -55,9 +55,10 @@ def _split_header(name: str, data: bytes, options: CsvOptions) -> _File:
     header, newline, body = text.partition(b"\n")
     layout = header_layout(header + newline, options) if newline else None
     if layout and (body := body.rstrip(b"\r\n")):
-        first = body.partition(b"\n")[0].decode().split(layout.dialect.delimiter)
+        delimiter = layout.dialect.delimiter
+        first = body.partition(b"\n")[0].decode().split(delimiter)
         may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
-        layout = None if may_have_units or may_have_footer(body) else layout
+        layout = None if may_have_units or may_have_footer(body, delimiter) else layout
     return _File(name, data, layout, body and body + b"\n")
 
 

@@ -22,16 +22,20 @@ _TOTAL = re.compile(
 _OTHER_SUMMARY = re.compile(
     r"\b(?:average|avg|mean|median|count|min|max|all|overall)\b:?", re.IGNORECASE
 )
-_UNLABELLED = re.compile(rb'\n(?:"")?[,;\t|]')
 _FIGURES = b'0123456789.,;:|+-"\t\r\n '
 _FOOTER_ROWS = 4
 
 
-def may_have_footer(text: bytes) -> bool:
-    """Cheaply test whether the last lines could hold a row of totals."""
-    footer = b"\n".join(text.rsplit(b"\n", _FOOTER_ROWS + 1)[-_FOOTER_ROWS - 1 :])
-    words = footer.decode() if footer.translate(None, _FIGURES) else ""
-    return bool(_UNLABELLED.search(footer) or (words and _names_a_summary(words)))
+def may_have_footer(text: bytes, delimiter: str) -> bool:
+    """Cheaply test whether `footer_start` could find anything in these lines."""
+    lines = text.rsplit(b"\n", _FOOTER_ROWS)[-_FOOTER_ROWS:]
+    labels = [line.partition(delimiter.encode())[0].strip(b' "\r') for line in lines]
+    if not all(labels):
+        return True
+    if not (footer := b"\n".join(lines)).translate(None, _FIGURES):
+        return False
+    is_mixed = len({is_value(label.decode()) for label in labels}) > 1
+    return is_mixed or _names_a_summary(footer.decode())
 
 
 def footer_start(
