@@ -153,10 +153,8 @@ def test_short_strings_come_end_to_end():
     strings = [b"ab", None, b"", b"cde"]
     held = native.Strings([b"" if text is None else one((BYTES, [text])) for text in strings])
     (column,) = decoded(held, [spec("a", "bytes")])
-    values, _, _, copies, offsets = column
+    *_, copies, offsets = column
     assert (copies.tobytes(), offsets.tolist()) == (b"abcde", [0, 2, 2, 2, 5])
-    assert spans.offsets_within(values, copies).tolist() == [0, 2, 2, 2, 5]
-    assert spans.offsets_within(values[::-1].copy(), copies) is None
 
 
 @pytest.mark.parametrize("text", [False, True])

@@ -75,8 +75,9 @@ def test_parts_of_a_file(opened):
             assert [record for part in parts for record in contents(part)] == records[first:]
 
 
-def test_a_local_shard_is_entered_by_its_table_without_an_index(records, path, tmp_path):
-    tfrio.write(records, path)
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_shard_is_entered_by_its_table_without_an_index(records, path, tmp_path, compression):
+    tfrio.write(records, path, compression=compression)
     file = tfrio.read(path, index_dir=tmp_path / "indexes")._reader.files[0]
     assert contents(records_of(file, 701, 705)) == records[701:705]
     assert not (tmp_path / "indexes").exists()

@@ -46,6 +46,7 @@ cdef struct Source:
 cdef struct Range:
     int64_t low, high, skip, stop
     int64_t count  # that must fill the range exactly, or -1 if that is not known
+    const int64_t* bounds  # the index's rows for these records, or NULL
 
 cdef struct Extent:
     int64_t source, first, stop
@@ -93,7 +94,9 @@ cdef bint locate(const Source* source, Extent extent, Range* found) noexcept nog
             return False
         base, count = table[2 * low], table[2 * high] - table[2 * low]
         low, high = table[2 * low + 1], table[2 * high + 1]
-    found[0] = Range(low, high, first - base, stop - base, count)
+    found[0] = Range(low, high, first - base, stop - base, count, NULL)
+    if source.is_index:
+        found.bounds = table + 2 * first
     return 0 <= low <= high <= source.size and stop - base <= count <= (high - low) // OVERHEAD
 
 
@@ -262,6 +265,8 @@ cdef class Reader:
                     return False
                 length, length_crc = load64(header), load32(header + 8)
             end = at + length + OVERHEAD
+            if wanted.bounds and (seen == wanted.count or end != wanted.bounds[2 * seen + 1]):
+                return False
             if end - self.shift > self.data.size:
                 if end > limit or not self.fill(at, end, wanted.high):
                     return False
@@ -336,7 +341,7 @@ def read_range(tuple source not None, int64_t low, int64_t high, bint searches):
         reserve(&reader.data, high - low + (high - low) // 8)
         if searches:
             low, reader.data.size = reader.search(low, high), 0
-        good = low >= 0 and reader.read_range(Range(low, high, 0, INT64_MAX, -1))
+        good = low >= 0 and reader.read_range(Range(low, high, 0, INT64_MAX, -1, NULL))
         good &= reader.switch_to(NULL) and reader.hand_over()
     reader.raise_error()
     if not good:

@@ -142,12 +142,14 @@ def cell_rows(const int64_t[:] offsets, int64_t records, int64_t shift, int64_t 
     `offsets` are consecutive records' starts and then their end. With `shift` added, they are
     offsets in a file, which has so many `records` before them.
     """
-    cdef int64_t i = 0, last = offsets.shape[0] - 1
+    cdef int64_t middle, high, i = 0, last = offsets.shape[0] - 1
     cdef uint8_t row[16]
     cdef bytearray rows = bytearray()
     while last >= 0 and step > 0 and low < offsets[last] + shift:
-        while offsets[i] + shift < low:
-            i += 1
+        high = last
+        while i < high:
+            middle = (i + high) // 2
+            i, high = (middle + 1, high) if offsets[middle] + shift < low else (i, middle)
         store64(row, records + i)
         store64(row + 8, offsets[i] + shift)
         rows += row[:16]

@@ -23,7 +23,6 @@ vectors_prepare()
 SPAN = np.dtype("V16")
 cdef object BYTE = np.dtype(np.uint8)
 cdef object UINT16 = np.dtype(np.uint16)
-cdef object INT32 = np.dtype(np.int32)
 cdef object INT64 = np.dtype(np.int64)
 cdef object OBJECT = np.dtype(object)
 
@@ -128,21 +127,6 @@ cdef void copy_strings(const Span* spans, int64_t count, uint8_t* out) noexcept 
             out += run.size
         if i < count:
             run = spans[i]
-
-
-def offsets_within(source, const uint8_t[::1] data):
-    """Return the strings' int32 offsets if they are `data`, end to end. Otherwise None."""
-    cdef int64_t i, count = source.size, total = 0
-    cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
-    cdef size_t strays = 0, start = <size_t>&data[0]
-    offsets = empty(count + 1, INT32)
-    cdef int32_t* at = <int32_t*>data_of(offsets, 4, count + 1)
-    at[0] = 0
-    for i in range(count):
-        strays |= <size_t>spans[i].start ^ (start + total)
-        total += spans[i].size
-        at[i + 1] = <int32_t>total
-    return None if strays or total != data.shape[0] or total >> 31 else offsets
 
 
 cdef inline bint is_ascii(Span span) noexcept nogil:
