@@ -53,7 +53,7 @@ class ListColumn(NamedTuple):
     rows: Array | None = None  # for a sparse feature, the rows that the column's lists belong to
 
     def has_nulls(self) -> bool:
-        """Whether some row has no list."""
+        """Return whether some row has no list."""
         return self.rows is not None or not (self.column.valid is None or self.column.valid.all())
 
     def row_nbytes(self, row: int) -> int:

@@ -73,7 +73,7 @@ def refuse_where(column: Column, bad: Array, problem: str) -> None:
 
 
 def is_all_null(column: Column) -> bool:
-    """Whether no row has a value. That includes a column with no rows."""
+    """Return whether no row has a value, as in a column with no rows."""
     return not (len(column) if column.valid is None else column.valid.any())
 
 

@@ -1,4 +1,4 @@
-"""Recovers the features that `to_arrow()` and `to_pandas()` attach to a table.
+"""Recover the features that `to_arrow()` and `to_pandas()` attach to a table.
 
 The metadata outlives edits to a column, so a feature counts only while the values still fit it.
 """

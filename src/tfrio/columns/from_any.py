@@ -1,4 +1,4 @@
-"""Converts a column of any library into parts."""
+"""Convert a column of any library into parts."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def _from_polars(series: Any) -> Any:
 
 
 def is_arrow_array(column: object) -> bool:
-    """Whether this is an Arrow array, chunked or not."""
+    """Return whether this is an Arrow array, chunked or not."""
     return is_instance(column, "pyarrow", "Array", "ChunkedArray")
 
 

@@ -27,12 +27,12 @@ def unsupported(what: object, row: int = 0) -> RowError:
 
 
 def is_masked(array: object) -> bool:
-    """Whether this is a masked array, without importing `np.ma`, which is slow."""
+    """Detect a masked array, without importing `np.ma`, which is slow."""
     return is_instance(array, "numpy.ma", "MaskedArray")
 
 
 def holds_objects(array: Array) -> bool:
-    """Whether the values have to be looked at one by one, as Python objects."""
+    """Return whether the values have to be looked at one by one, as Python objects."""
     return array.dtype.kind in "OUT"
 
 

@@ -1,4 +1,4 @@
-"""Finds the NumPy or Arrow arrays behind pandas objects."""
+"""Find the NumPy or Arrow arrays behind pandas objects."""
 
 from __future__ import annotations
 

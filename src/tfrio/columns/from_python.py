@@ -169,7 +169,7 @@ def objects_column(values: Any) -> Column:
 
 
 def is_null(value: object) -> bool:
-    """Whether this is None, or what NumPy or pandas has in its place. NaN is not."""
+    """Detect None, and what NumPy or pandas has in its place. NaN is not null."""
     return (
         value is None
         or is_instance(value, "pandas.api.typing", "NAType", "NaTType")

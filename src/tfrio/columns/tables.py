@@ -1,4 +1,4 @@
-"""Tables and mappings of columns, and how they are cut into chunks."""
+"""Cut tables and mappings of columns into chunks."""
 
 from __future__ import annotations
 
@@ -48,19 +48,19 @@ def _kind(value: object) -> str:
 
 
 def is_table(data: object) -> bool:
-    """Whether this holds a record per row. A mapping may or may not, so it does not count."""
+    """Return whether this holds a record per row. A mapping may not, so it does not count."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None and data.ndim == 1
     return isinstance(data, Batch) or hasattr(data, "__arrow_c_stream__") or is_loader(data)
 
 
 def is_loader(data: object) -> bool:
-    """Whether this is a `Loader`, whose dicts are batches and not records."""
+    """Return whether this is a `Loader`, whose dicts are batches and not records."""
     return hasattr(type(data), "_outputs") and hasattr(type(data), "load_state_dict")
 
 
 def is_in_memory(data: object) -> bool:
-    """Whether this is columns or a table that can be sliced, as opposed to a stream."""
+    """Return whether this is columns or a table that can be sliced, and not a stream."""
     if isinstance(data, Batch):
         return is_in_memory(data.data)
     return (

@@ -1,1 +1,1 @@
-"""The one writer: source, plan, pieces, ordered map, sink and transaction."""
+"""Write records: read a source, encode its chunks, fill shards, and commit them."""

@@ -1,4 +1,4 @@
-"""Where a write goes, and what its files are called."""
+"""Check where a write goes, and name its files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One writing call: it takes the outputs, pulls the source through a pipeline, and commits."""
+"""Run one writing call: take the outputs, pull the source through a pipeline, and commit."""
 
 from __future__ import annotations
 

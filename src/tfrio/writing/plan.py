@@ -86,7 +86,7 @@ class Plan(NamedTuple):
         return self._replace(rename={new: old for old, new in self.rename.items()}).renamed(name)
 
     def keeps(self, name: str) -> bool:
-        """Whether a feature of this name, after `rename`, goes into the records."""
+        """Return whether a feature of this name, after `rename`, goes into the records."""
         if self.columns is not None:
             return any(parent in self.columns for parent in lineage(name))
         if not self.sidecar or not self.is_for_sidecar(name):
@@ -94,11 +94,11 @@ class Plan(NamedTuple):
         return any(covers(new, name) for new in self.rename.values())
 
     def is_step(self, name: str) -> bool:
-        """Whether TFDS is to read a feature as a field of an episode's steps."""
+        """Return whether TFDS is to read a feature as a field of an episode's steps."""
         return bool(self.tfds) and STEPS in name.split("/")[:-1]
 
     def is_for_sidecar(self, name: str) -> bool:
-        """Whether a column goes only to the sidecar, unless `columns` or `rename` names it."""
+        """Return whether a column goes only to the sidecar, `columns` and `rename` aside."""
         is_needed = name in self.partition_by or (self.strict and name in self.schema)
         return not is_needed and any(covers(side, name) for side in self.sidecar)
 

@@ -1,10 +1,10 @@
-"""`mode="resume"`: what tells one job from another, and where an interrupted one goes on."""
+"""Resume a write: tell one job from another, and find where an interrupted one goes on."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -65,13 +65,6 @@ def function_identity(function: object) -> object:
     return function._digest() if hasattr(function, "_digest") else "a function"
 
 
-class Resumption(NamedTuple):
-    """Where the input starts, and the number and reason of each skip before that."""
-
-    start: Position = Position()
-    skips: Sequence[tuple[int, str]] = ()
-
-
 def new_checksum(
     options: Options, source: Source, transaction: Transaction
 ) -> InputChecksum | None:
@@ -102,25 +95,28 @@ def take_over(
     source: Source,
     checksum: InputChecksum | None,
     is_pushed: bool,
-) -> Resumption:
-    """Keep what can be used of an earlier attempt, and tell `checksum` what input that had."""
+) -> tuple[Position, list[tuple[int, str]]]:
+    """Keep what can be used of an earlier attempt, and tell `checksum` what input that had.
+
+    Return where the input starts, and the number and reason of each skip before that.
+    """
     # Where records are summed, they are made again, and the sinks drop those that are kept.
     starts_again = is_pushed or (checksum is not None and not checksum.of_values)
     if transaction.finished and checksum is not None and not checksum.unordered:
         items, rows, crc = recorded_end(transaction.outputs[0])
         checksum.limit = items if checksum.of_items else rows
         checksum.expected = {checksum.limit: crc}
-        return Resumption() if starts_again else Resumption(Position(items, rows))
+        return Position() if starts_again else Position(items, rows), []
     state = transaction.state
     if state is None:
-        return Resumption()
+        return Position(), []
     kept = [_unbroken(output.kept) for output in transaction.outputs]
     rows = max((receipts[-1].progress["row"] for receipts in kept if receipts), default=0)
     if not Inference.can_resume(state["inference"], rows):
         kept = [[] for _ in kept]
     transaction.keep(kept)
     if not any(kept):
-        return Resumption()
+        return Position(), []
     inference.resume(state["inference"])
     source.restore(state["source"])
     if checksum is not None:
@@ -129,9 +125,9 @@ def take_over(
     # Splits end their shards at different rows. The others drop the rows that come again.
     behind = min(kept, key=lambda receipts: receipts[-1].progress["item"] if receipts else -1)
     if not behind or starts_again:
-        return Resumption()
+        return Position(), []
     last = behind[-1].progress
-    return Resumption(Position(last["item"], last["item_row"]), _saved_skips(behind))
+    return Position(last["item"], last["item_row"]), _saved_skips(behind)
 
 
 def _unbroken(receipts: list[Receipt]) -> list[Receipt]:
@@ -168,6 +164,5 @@ def finished_set(output: Output) -> Manifest:
     shards = []
     for name in sorted(output.old, key=natural_key):
         stat = (output.folder / name).stat()
-        assert stat is not None
-        shards.append(Shard(name, stat.size, _summed(output, name)[0], "", ""))
+        shards.append(Shard(name, stat.size if stat else 0, _summed(output, name)[0], "", ""))
     return Manifest(output.target.name, shards, None, [], False, None)

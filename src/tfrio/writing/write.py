@@ -36,7 +36,7 @@ _FEW_ROWS = 256
 
 
 def is_dask(data: object) -> bool:
-    """Whether this is a Dask DataFrame, or a mapping that holds Dask arrays."""
+    """Return whether this is a Dask DataFrame, or a mapping that holds Dask arrays."""
     if isinstance(data, dict):
         return any(is_instance(column, "dask.array", "Array") for column in data.values())
     return is_instance(data, "dask.dataframe", "DataFrame")

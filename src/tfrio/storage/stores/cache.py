@@ -155,7 +155,7 @@ class Cache:
         return bool(fits)
 
     def _survey(self) -> dict[str, tuple[float, int]]:
-        """When each entry was last used, and its size on the disk."""
+        """Return each entry's time of last use, and its size on the disk."""
         entries: dict[str, tuple[float, int]] = {}
         for name in os.listdir(self.folder):
             if match := _ENTRY.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Uploads that run beside the encoder, and that never publish part of a file."""
+"""Upload files while they are being encoded, and never publish part of one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs the three steps on Dask: a task for each partition, and only receipts come back."""
+"""Write on Dask, with a task for each partition. Only receipts come back."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ def _unstated_text(frame: pd.DataFrame, plan: Plan) -> list[str]:
 
 
 def _refuse_converted_objects(frame: dd.DataFrame, plan: Plan) -> None:
-    """Dask's `convert-string` casts every object column to text, whatever it holds."""
+    """Raise for a column of objects that Dask's `convert-string` has cast to text."""
     from pandas.api.types import infer_dtype
 
     texts = _unstated_text(frame._meta, plan)
@@ -147,7 +147,7 @@ def _refuse_converted_objects(frame: dd.DataFrame, plan: Plan) -> None:
 
 
 def _refuse_printed_lists(partition: pd.DataFrame, plan: Plan) -> None:
-    """Where the objects are out of reach, the text is all that shows what they were."""
+    """Raise for text that looks like printed lists, where the objects cannot be inspected."""
     for name in _unstated_text(partition, plan):
         texts = partition[name].iloc[:1000].dropna()
         if len(texts) and _PRINTED.match(texts.iloc[0]) and all(map(_PRINTED.match, texts)):

@@ -1,4 +1,4 @@
-"""Writing on any cluster, in three steps. No engine is named here.
+"""Write on any cluster, in three steps. No engine is named here.
 
 1. `Coordinator.prepare`, on the driver, takes the outputs, and gives a `Setup` to send to workers.
 2. `write_partition`, on a worker, stages one partition's shards, and gives a small `Staged`.

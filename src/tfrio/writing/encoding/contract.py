@@ -58,7 +58,7 @@ def check_steps(plan: Plan, parts: Parts, rows: int) -> None:
 
 
 def takes_empty_lists_early(stated: Feature) -> bool:
-    """Whether a struct's field gets the struct's empty lists as it is encoded, and not later."""
+    """Return whether a field gets its struct's empty lists when it is first encoded."""
     if stated.sequence:
         return True
     is_typed = stated.encoding == "raw" or bool(stated.encoding and stated.dtype)

@@ -17,7 +17,7 @@ from tfrio.columns.column import Part, Parts, span_sizes
 from tfrio.columns.tables import TableChunk
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature
+from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.images import ImageType
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
@@ -40,7 +40,7 @@ class Known(NamedTuple):
 
     dtypes: Mapping[str, str]
     in_prefix: bool
-    compiled: list[EncodePlan]  # the latest that this process made for these dtypes, if any
+    compiled: list[EncodePlan]  # the latest that this process made, if it fits these dtypes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Known, (self.dtypes, self.in_prefix, [])
@@ -135,7 +135,9 @@ def _encode(
         plan = plan.with_features(brought)
         _mark_pandas_gaps(plan, chunk, parts)
         contract.apply(plan, parts, rows)
-        unchanged = {n: (chunk.features or {}).get(o) for n, (o, same) in origins.items() if same}
+        unchanged = {
+            n: (chunk.features or Schema()).get(o) for n, (o, same) in origins.items() if same
+        }
         compressed = images.apply(compiled.others_plan, parts, unchanged)
         contract.check_steps(plan, parts, rows)
 

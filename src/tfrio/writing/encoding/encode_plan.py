@@ -78,6 +78,11 @@ class EncodePlan:
         self.others_plan = plan._replace(schema=Schema(left))
         self._order: tuple[list[str], dict[str, None]] = [], {}
 
+    def fits(self, known: Mapping[str, str]) -> bool:
+        """Return False if a direct column of integers belongs to a feature of floats."""
+        integers = (n for n, found in self.features.items() if found.kind == dtypes.INT64_LIST)
+        return not any(known.get(name) in dtypes.FLOATS for name in integers)
+
     def with_others(self, others: dict[str, FeatureTypes]) -> dict[str, FeatureTypes]:
         """Join the direct features to those that the other columns gave, in the input's order."""
         if not (others and self.features):

@@ -1,4 +1,4 @@
-"""Applies `transform`, `rename` and then `columns` to a chunk."""
+"""Apply `transform`, `rename` and then `columns` to a chunk."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _transformed(
     for name, steps in transform.items():
         if name in columns and steps:
             del columns[name]
-            known = (chunk.features or {}).get(name)
+            known = (chunk.features or Schema()).get(name)
             columns |= _transformed_column(name, for_feature(steps, known), chunk, rng)
     order = {name: index for index, name in enumerate(names)}
     return dict(sorted(columns.items(), key=lambda pair: order.get(pair[0], len(order))))

@@ -1,4 +1,4 @@
-"""What the records of a write have shown of one feature."""
+"""Track the type and shape that one feature has had so far in a write."""
 
 from __future__ import annotations
 

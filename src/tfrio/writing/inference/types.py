@@ -176,10 +176,11 @@ class Inference:
         }
 
     def _publish(self) -> None:
-        """Update `known`. Its compiled plan stays for as long as the dtypes do."""
+        """Update `known`. Its compiled plan stays unless integers have become floats."""
         found = self._seeds | {name: seen.dtype for name, seen in self.seen.items() if seen.dtype}
         if found != self.known.dtypes:
-            self.known, self._correct = Known(found, True, []), {}
+            compiled = [plan for plan in self.known.compiled if plan.fits(found)]
+            self.known, self._correct = Known(found, True, compiled), {}
         self.known = self.known._replace(in_prefix=self.in_prefix)
 
     def _see(self, name: str, seen: FeatureHistory, found: ValueType, first: int, row: int) -> None:
@@ -277,13 +278,16 @@ class Inference:
         """Return the piece as it is to be written, and note which features it has and lacks."""
         if piece.features is None or not piece.rows:
             return piece
+        if piece.features is self._correct and not piece.nulls:  # as for most chunks of a table
+            return piece
         features, fresh = piece.features, _unlike(piece.features, self._correct)
         written = [name for name, found in fresh.items() if found.kind is not None]
         full = features.keys() - piece.nulls.keys()
         if wrong := self.corrections(piece, first):
             piece, written, full = self._recoded(piece, wrong)
         else:  # whether an empty list is right depends on its row too
-            self._correct |= {n: found for n, found in fresh.items() if found.first_empty is None}
+            correct = {n: found for n, found in features.items() if found.first_empty is None}
+            self._correct = features if len(correct) == len(features) else correct
         for name in written:
             seen = self.seen[name]
             seen.written = True
@@ -407,7 +411,7 @@ def _unlike(
     features: dict[str, FeatureTypes] | None, earlier: dict[str, FeatureTypes]
 ) -> dict[str, FeatureTypes]:
     """Return the features whose types differ from the earlier ones. Usually none does."""
-    if features is None or features == earlier:
+    if features is None or features is earlier or features == earlier:
         return {}
     return {name: found for name, found in features.items() if earlier.get(name) != found}
 

@@ -1,4 +1,4 @@
-"""Notices when a function changes its copy of the caller's state, which no other worker would see.
+"""Detect when a function changes its copy of the caller's state, which no other worker would see.
 
 Containers, arrays, iterators and the user's own objects are watched. A library's objects are not,
 since they keep caches of their own.

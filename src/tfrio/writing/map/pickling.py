@@ -1,4 +1,4 @@
-"""Sends the user's functions to other processes, and their exceptions back."""
+"""Send the user's functions to other processes, and their exceptions back."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ _idle: list[_Pool] = []  # at most one
 
 
 def _disown() -> None:
-    """A forked child must neither use its parent's workers nor wait for them at its exit."""
+    """Keep a forked child from using its parent's workers, or waiting for them at its exit."""
     _idle.clear()
     for pool in _pools:
         sys.modules["multiprocessing.process"]._children.difference_update(pool.workers())
@@ -188,5 +188,5 @@ class _Future:
         return pickle.loads(self._work.result())
 
     def cancel(self) -> bool:
-        """Work that is no longer wanted ends with its pool: loky cannot drop a cancelled task."""
+        """Return False: loky cannot drop a cancelled task, so it ends with its pool."""
         return False

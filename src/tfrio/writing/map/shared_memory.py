@@ -1,4 +1,4 @@
-"""Memory that local workers encode their records into, so that none is pickled, piped or copied."""
+"""Share memory with local workers, so that their records are not pickled, piped or copied."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def unmap_idle() -> None:
 
 
 def _map(address: SlotAddress, size: int) -> mmap.mmap | None:
-    """The slot, grown to at least this size. None if that fails."""
+    """Map the slot, grown to at least this size. Return None if that fails."""
     found, _ = _mapped.get(address, (None, 0))
     if found is None or len(found) < size:
         try:
@@ -74,7 +74,7 @@ class SlotFiller:
         self.latest: int | None = None  # where the last buffer starts, if it is in the slot
 
     def allocate(self, size: int) -> Array:
-        """The next bytes of the slot; or private ones, which must go by pipe."""
+        """Return the next bytes of the slot, or private ones that must go by pipe."""
         self.latest, end = None, self._used + size
         if size >= SMALLEST_SHARED and (self._map is None or len(self._map) < end):
             self._map = _map(self._address, max(end + self._used // 4, self._expected))
@@ -95,7 +95,7 @@ class Slot:
         self.address = SlotAddress(path, os.fstat(descriptor).st_ino, shared is None)
 
     def put(self, data: bytes) -> bool:
-        """Leave bytes for the workers. False if that fails, and they must go by pipe."""
+        """Leave bytes for the workers. Return False if that fails, and they must go by pipe."""
         try:
             with open(self.address.path, "r+b") as file:
                 file.write(data)
@@ -104,7 +104,7 @@ class Slot:
         return True
 
     def get(self, size: int, when_free: Callable[[Slot], None]) -> Array:
-        """What a worker put there. The slot is free again once nothing views it."""
+        """Return what a worker put there. The slot is free again once nothing views it."""
         if self._map is None or len(self._map) < size:
             self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         data: Array = np.frombuffer(self._map, np.uint8, size)
@@ -146,7 +146,7 @@ class Slots:
         self._most = system.descriptor_limit() // 8
 
     def take(self, expected: int) -> Slot | None:
-        """A slot for about so many bytes. None if they must go by pipe."""
+        """Return a slot for about so many bytes, or None if they must go by pipe."""
         for slot in self._free.copy():
             if slot.size > max(_USUAL_BYTES, 2 * expected):
                 self._free.remove(slot)
@@ -161,7 +161,7 @@ class Slots:
         return slot
 
     def give_back(self, slot: Slot) -> None:
-        """Nothing views this slot any more. May be called from any thread."""
+        """Mark a slot that nothing views any more as free. Any thread may call this."""
         self._free.append(slot)
 
     def close(self) -> None:

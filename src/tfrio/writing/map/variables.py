@@ -1,4 +1,4 @@
-"""Copies a function to another process, with every variable that it can reach by name.
+"""Copy a function to another process, with every variable that it can reach by name.
 
 cloudpickle copies the globals of a script's functions, but sends a module's functions by name, and
 a worker that imports the module would miss `net.load_state_dict(...)`. So the variables that the

@@ -1,4 +1,4 @@
-"""Records sorted by a small label, in bounded memory: the core of shuffling and partitioning.
+"""Sort records by a small label in bounded memory, for shuffling and partitioning.
 
 Records gather in memory until they fill a run. Each run is sorted by label and appended to one
 temporary file, and an index says where each label starts in it. So a label's records can be read

@@ -1,4 +1,4 @@
-"""What passes between a job and its input, and the one place where input is cut for shards."""
+"""Define a job's request to its input and the reply, and cut input where shards end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a source in one thread, and encodes its chunks on many."""
+"""Read a source in one thread, and encode its chunks on many."""
 
 from __future__ import annotations
 

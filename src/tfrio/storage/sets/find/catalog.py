@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfrio.errors import CorruptRecordError, TfrioError
 from tfrio.storage.sets import naming
@@ -21,6 +21,7 @@ from tfrio.storage.sets.manifest import (
 )
 from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
+from tfrio.storage.stores.paths import natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import META, Shard, set_key, slug_of
 
@@ -217,6 +218,25 @@ class Catalogs(dict[Folder, Catalog]):
         """Raise if a commit here, or of a partitioned set above, touches these sets or files."""
         for root, below in folder.roots():
             self[root].refuse_during_commit(() if below else sets, [below + n for n in names])
+
+
+def in_order(entries: list[Entry]) -> list[Entry]:
+    """Sort files naturally. Appended shards follow their set's others, as they were committed."""
+    order: dict[tuple[int, Shard | None], tuple[object, int]] = {}
+    for key, (_, manifest, home, _) in {id(e.manifest): e for e in entries}.items():
+        if manifest and home and manifest.appends:
+            firsts = [s.name for s in manifest.shards if not naming.append_tag(s.name)]
+            last = max(natural_key(str(home / name)) for name in firsts or [manifest.name])
+            for number, shard in enumerate(manifest.shards[len(firsts) :], 1):
+                order[key, shard] = last, number
+
+    def position(entry: Entry) -> Any:
+        name = entry.file.name
+        if entry.manifest is None and naming.append_tag(name):
+            return natural_key(naming.appended_to(name)), 1, name
+        return order.get((id(entry.manifest), entry.file.expected)) or (natural_key(name), 0)
+
+    return sorted(entries, key=position)
 
 
 def find_sidecar(file: RecordFile) -> Location | None:

@@ -115,6 +115,13 @@ def set_name(parent: Folder, name: str) -> Listing:
     return Listing({parent: {n: s for n, s in listing.items() if n in own or naming.append_tag(n)}})
 
 
+def unescaped(place: Location) -> Location:
+    """Take `{{` for one brace, as `write` does, unless files have the name as it is given."""
+    if "{{" not in place.path or place.stat() or any(set_name(*split(place)).files.values()):
+        return place
+    return place._replace(path=place.path.replace("{{", "{").replace("}}", "}"))
+
+
 def neighbours(parent: Folder, names: list[str], at_any_cost: bool) -> Iterable[str]:
     """List the names beside some files. Skip a remote or crowded folder, unless `at_any_cost`."""
     if at_any_cost:

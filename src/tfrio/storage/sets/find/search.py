@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from tfrio.errors import CorruptRecordError, TfrioError, warn
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.find import checks, classify, expand, numbering
-from tfrio.storage.sets.find.catalog import Catalogs, Entry
+from tfrio.storage.sets.find.catalog import Catalogs, Entry, in_order
 from tfrio.storage.sets.find.expand import Listing, Snapshot
 from tfrio.storage.sets.listings import Folder, link_targets, split, stat_or_denial
 from tfrio.storage.sets.manifest import Manifest
@@ -81,7 +81,7 @@ def discover(
     """
     locate = Locator(storage_options)
     places = [
-        OpenFile(path) if is_open_file(path, "read") else _unescaped(locate(path))
+        OpenFile(path) if is_open_file(path, "read") else expand.unescaped(locate(path))
         for path in as_list(paths)
     ]
     opened = {place: place.measure() for place in places if isinstance(place, OpenFile)}
@@ -109,13 +109,6 @@ def discover(
         f"the files in {next(iter(stale.used)).location} keep changing, so they may be part old "
         "and part new; wait until the write that is being committed has ended"
     )
-
-
-def _unescaped(place: Location) -> Location:
-    """Take `{{` for one brace, as `write` does, unless files have the name as it is given."""
-    if "{{" not in place.path or place.stat() or any(expand.set_name(*split(place)).files.values()):
-        return place
-    return place._replace(path=place.path.replace("{{", "{").replace("}}", "}"))
 
 
 def at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
@@ -438,7 +431,7 @@ class _Search:
         return True
 
     def _add_mistaken(self, listed: Snapshot, is_meant: Callable[[str], object]) -> bool:
-        """Where there are no records, add the files that were meant: reading says what they are."""
+        """Add the files that were meant, where none has records, so that reading names them."""
         files = [
             RecordFile(folder / name, stat)
             for folder, stats in listed.files.items()
@@ -449,29 +442,13 @@ class _Search:
         return bool(files)
 
     def _completed(self, entries: list[Entry], is_wanted: Callable[[str], bool]) -> list[Entry]:
-        """Add the wanted shards that manifests list and the listing lacked, and sort them all.
-
-        The order is natural, but appended shards follow their set's others, as they were committed.
-        """
+        """Add the wanted shards that manifests list and the listing lacked, and sort them all."""
         seen = {(id(entry.manifest), entry.file.expected) for entry in entries}
         paths = {entry.file.location for entry in entries}
-        order: dict[tuple[int, Shard | None], tuple[object, int]] = {}
         for key, (_, manifest, home, _) in {id(e.manifest): e for e in entries}.items():
             if manifest is None or home is None:
                 continue
             absent = [s for s in manifest.shards if (key, s) not in seen]
             wanted = [s for s in absent if (p := home / s.name) not in paths and is_wanted(p.path)]
             entries += self._listed_shards(home, manifest, wanted)
-            if manifest.appends:
-                firsts = [s.name for s in manifest.shards if not naming.append_tag(s.name)]
-                last = max(natural_key(str(home / name)) for name in firsts or [manifest.name])
-                for number, shard in enumerate(manifest.shards[len(firsts) :], 1):
-                    order[key, shard] = last, number
-
-        def position(entry: Entry) -> Any:
-            name = entry.file.name
-            if entry.manifest is None and naming.append_tag(name):
-                return natural_key(naming.appended_to(name)), 1, name
-            return order.get((id(entry.manifest), entry.file.expected)) or (natural_key(name), 0)
-
-        return sorted(entries, key=position)
+        return in_order(entries)
