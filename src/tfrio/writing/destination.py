@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TypeAlias, cast
 
 import numpy as np
 
-from tfrio.errors import TfrioError, warn
+from tfrio.errors import SchemaError, TfrioError, warn
 from tfrio.schema.feature import Schema, schema_from_json
 from tfrio.schema.merge import merge_stored_schemas
-from tfrio.storage.sets import hive, naming
+from tfrio.storage.sets import hive, listings, naming
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.ownership import is_being_read
 from tfrio.storage.sets.staging import Receipt, record_crcs
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
@@ -43,7 +45,7 @@ class Destination:
     """
 
     def __init__(self, path: OutputPath, options: Options, in_parts: bool) -> None:
-        self._path, self._options = path, options
+        self._path, self._options, self._started = path, options, time.monotonic()
         self.sharded = bool(options.shards or options.rolls or in_parts)
         self.file: OpenFile | None = None
         self.targets: list[Location] = []
@@ -184,6 +186,19 @@ class Destination:
             f"stay, and share records with the new {' and '.join(_splits(self._options))}; delete "
             f"it, include {name!r} in split=, or write to another folder"
         )
+
+    def refuse_losing_sidecars(self) -> None:
+        """Raise if a stream may come from the set that it replaces, but lacks its sidecars."""
+        if self._options.sidecar or self._options.drops_sidecars or self._options.mode == "append":
+            return
+        for output in self.outputs:
+            stats = listings.look_up(output.folder, output.old if output.old_sidecars() else ())
+            if is_being_read(stats.values(), self._started):
+                raise SchemaError(
+                    f"{output.target} is being read, and overwriting it this way would delete its "
+                    "sidecars, the only copy of their columns. Write the dataset itself, read with "
+                    "its manifest, or pass sidecar=[] to write the records without them"
+                )
 
     def refuse_erasing(self) -> None:
         """Raise if an input with neither rows nor columns would replace records."""

@@ -159,6 +159,8 @@ class Job:
         else:
             self._destination.refuse_taken_sidecars()
             self._destination.refuse_stale_splits()
+        if not self.source.replayable:
+            self._destination.refuse_losing_sidecars()
         return None
 
     def already_done(self) -> WriteResult:
@@ -284,6 +286,8 @@ class Job:
             self._file.publish()
             shard = receipts[0][0].shard
             return WriteResult([], shard.records, shard.size, schema, skipped)
+        if not self.source.replayable:
+            self._destination.refuse_losing_sidecars()
         if not self.transaction.tags:
             self._destination.refuse_shared_records(receipts)
         if not self.options.shards:

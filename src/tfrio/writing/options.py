@@ -92,6 +92,7 @@ class Options:
     manifest: bool = True
     storage_options: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     progress: bool | None = None
+    drops_sidecars: bool = False  # `sidecar=[]` was stated
     # The names in `sidecar` whose rows come from the sidecars of a dataset that is the input.
     input_sidecar: tuple[str, ...] = ()
     # Gives the input's provenance, as far as it has been read.
@@ -196,6 +197,7 @@ def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> 
         )
     if "transform" in parsed:
         parsed["transform"] = _transform(parsed["transform"], parsed.get("storage_options"))
+    parsed["drops_sidecars"] = parsed.get("sidecar") == ()
     parsed["workers"] = worker_count(parsed.get("workers"))
     options = Options(**parsed)
     one_of("mode", options.mode, "error", "overwrite", "resume", "append")

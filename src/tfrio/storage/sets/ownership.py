@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import gc
 import itertools
 import re
+import time
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tfrio.errors import CorruptRecordError, TfrioError
@@ -16,6 +20,25 @@ from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.deflate import compression_suffix
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import META, Shard, set_key, slug_of
+
+# A file of each set that this process has opened lately: when, its version, and its reader's hold.
+_OPENED: collections.deque[tuple[float, object, weakref.ref[RecordFile]]] = collections.deque(
+    maxlen=256
+)
+
+
+def note_opened(files: Iterable[RecordFile]) -> None:
+    """Remember that these files were found for reading."""
+    _OPENED.extend((time.monotonic(), file.stat[:2], weakref.ref(file)) for file in files)
+
+
+def is_being_read(stats: Iterable[Stat], since: float) -> bool:
+    """Return whether this process holds one of these files open, or has opened one since then."""
+    versions = {stat[:2] for stat in stats}
+    found = [(at, hold) for at, version, hold in _OPENED.copy() if version in versions]
+    if any(hold() for _, hold in found):
+        gc.collect()  # so that a dataset which was dropped never counts
+    return any(at >= since or hold() for at, hold in found)
 
 
 class _Manifests:

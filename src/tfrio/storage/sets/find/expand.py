@@ -7,11 +7,12 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfrio.storage.sets import hive, listings, naming
 from tfrio.storage.sets.find import numbering
 from tfrio.storage.sets.listings import Folder, split
+from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.shard import META
 
@@ -120,6 +121,12 @@ def unescaped(place: Location) -> Location:
     if "{{" not in place.path or place.stat() or any(set_name(*split(place)).files.values()):
         return place
     return place._replace(path=place.path.replace("{{", "{").replace("}}", "}"))
+
+
+def at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
+    """Apply a function to each item: to many at once, if any of these places is remote."""
+    remote = [place for place in places if isinstance(place, Location) and place.store.is_remote]
+    return for_each(remote[0], function, items) if remote else list(map(function, items))
 
 
 def neighbours(parent: Folder, names: list[str], at_any_cost: bool) -> Iterable[str]:

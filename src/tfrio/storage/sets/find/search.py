@@ -18,10 +18,10 @@ from tfrio.errors import CorruptRecordError, TfrioError, warn
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.find import checks, classify, expand, numbering
 from tfrio.storage.sets.find.catalog import Catalogs, Entry, in_order
-from tfrio.storage.sets.find.expand import Listing, Snapshot
+from tfrio.storage.sets.find.expand import Listing, Snapshot, at_once
 from tfrio.storage.sets.listings import Folder, link_targets, split, stat_or_denial
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import for_each
+from tfrio.storage.sets.ownership import note_opened
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, has_pattern, is_open_file, natural_key
@@ -103,18 +103,14 @@ def discover(
         # At last, put up with a folder that keeps growing. A replaced file fails when it is read.
         stale = next((s for s in search.snapshots if s.is_stale(attempts_left > 0)), None)
         if stale is None:
+            files, manifests, *_ = search.found
+            note_opened(dict(zip(map(id, manifests), files)).values())
             return search.found
     assert stale is not None
     raise TfrioError(
         f"the files in {next(iter(stale.used)).location} keep changing, so they may be part old "
         "and part new; wait until the write that is being committed has ended"
     )
-
-
-def at_once(places: Iterable[object], function: Any, items: Any) -> list[Any]:
-    """Apply a function to each item: to many at once, if any of these places is remote."""
-    remote = [place for place in places if isinstance(place, Location) and place.store.is_remote]
-    return for_each(remote[0], function, items) if remote else list(map(function, items))
 
 
 def _partition_of(file: RecordFile, skipped: Collection[str]) -> hive.Partition:
