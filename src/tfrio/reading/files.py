@@ -260,8 +260,9 @@ class DataFile:
         shard = self.file.expected
         if self.saved_cells is not None or shard is None or self.skip_damage:
             return self.saved_cells
-        table = block_table.load(self.file) if self.is_compressed else None
-        return table and cell_table.parse_rows(table.cell_rows, shard.records, table.size)
+        if not self.is_compressed or (table := block_table.load(self.file)) is None:
+            return None
+        return cell_table.parse_rows(table.cell_rows, shard.records, table.size)
 
     @property
     def has_cell_table(self) -> bool:

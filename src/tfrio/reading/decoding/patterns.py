@@ -68,4 +68,5 @@ def with_axis_filled(name: str, feature: Feature, shape: Shape, is_known: bool) 
         raise SchemaError(
             f"feature {name!r} has {count} values, which do not make the shape {shape} in schema="
         )
-    return dataclasses.replace(feature, shape=[count // rest if n is None else n for n in shape])
+    filled = tuple(count // rest if length is None else length for length in shape)
+    return dataclasses.replace(feature, shape=filled)
