@@ -102,6 +102,7 @@ def test_resuming_does_not_hide_a_missing_integer():
         ",,60",
         "Total sales,,60",
         "All,,60",
+        "Total,,60\n" + "A note,,\n" * 6,
         "Total (2 items),,60\n\nSource: the shop,,",
     ],
 )
@@ -163,6 +164,14 @@ def test_errors_and_words_among_numbers_are_null(table, word, count, total):
     with pytest.warns(UserWarning, match=f"{count} of '{word}' in 'price'"):
         found = converted(table([word] * count + [1.5] * (total - count)))
     assert found["price"] == [None] * count + [1.5] * (total - count)
+
+
+@pytest.mark.parametrize("table", [prices, json_prices])
+def test_a_spreadsheet_s_errors_in_other_languages(table):
+    errors = ["#¡DIV/0!", "#NOM?", "#ЗНАЧ!", "Err:502", "#NV", "#####"]
+    with pytest.warns(UserWarning, match="6 in all"):
+        assert converted(table([1, *errors]))["price"] == [1] + [None] * 6
+    assert converted(table(["#wow!", "#1", "#sale"]))["price"] == ["#wow!", "#1", "#sale"]
 
 
 def test_words_and_numbers_in_different_files_or_inside_lists():

@@ -23,13 +23,13 @@ MARKERS = ("N/A", "n/a", "#N/A", "<NA>", "NULL", r"\N")
 # Missing, in any letter case, in a column that is not text: NA is also a country.
 _SIGNS = ("-", "--", "\u2013", "\u2014", ".", "?")
 _WORDS = ("na", "n/a", "n.a.", "#n/a", "#na", "null", "none", "nil", "nat", "missing", *_SIGNS)
-# Missing, in any letter case, among numbers, dates or booleans. The errors are a spreadsheet's.
-_ERRORS = "div/0! value! ref! name? num! null! spill! calc! error! wert! nv"
+# Missing, in any letter case, among numbers, dates or booleans.
 _PLACEHOLDERS = (
-    *(f"#{error}" for error in _ERRORS.split()),
-    *("unknown", "undefined", "not available", "no data", "n.d.", "n.a", "tbd", "(null)"),
-    *("<na>", r"\n", "---", "..", "..."),
+    *("#error!", "unknown", "undefined", "not available", "not applicable", "no data", "tbd"),
+    *("n.d.", "n/d", "n.a", "(null)", "<na>", r"\n", "---", "..", "..."),
 )
+# A spreadsheet's errors, in any language: #DIV/0!, #NOM?, #NV, Err:502. All count as "#error!".
+_ERROR = r"^(?:#[^ #]{2,12}[!?]|#nv|#{4,}|err:[0-9]{3})$"
 _NANS = ("nan", "-nan", "+nan")
 NO_VALUE = ("", *_WORDS, *_PLACEHOLDERS)
 _TRUE = ("true", "t", "yes", "y", "1", "1.0")
@@ -86,7 +86,7 @@ def _shape_kinds(shape: str, options: CsvOptions, dated: bool = False) -> Kind:
     lower = shape.lower()
     if not shape or (lower in _WORDS and options.missing is None):
         return Kind.WORD
-    if lower.replace("/9!", "/0!") in _PLACEHOLDERS and options.missing is None:
+    if as_word(shape) in _PLACEHOLDERS and options.missing is None:
         return Kind.PLACEHOLDER
     if lower in _NANS:
         return Kind.NAN
@@ -161,9 +161,22 @@ def convert(cells: pa.Array, kinds: Kind, format: CellFormat) -> pa.Array:
     return _to_numbers(cells, format)
 
 
+def as_word(cell: str) -> str:
+    """Spell a cell as the lists of words do: in lower case, unpadded, and with one error."""
+    word = cell.strip(SPACES).lower()
+    return re.sub(_ERROR, "#error!", word) if word.startswith(("#", "err:")) else word
+
+
+def _as_words(cells: pa.Array) -> pa.Array:
+    """Apply `as_word` to cells that are already unpadded."""
+    raw = _raw(words := pc.ascii_lower(cells))
+    has_errors = b"#" in raw or b"err:" in raw
+    return pc.replace_substring_regex(words, _ERROR, "#error!") if has_errors else words
+
+
 def is_among(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
-    """Test which cells are one of these lower-case words, in any case and with any padding."""
-    return pc.is_in(pc.ascii_lower(_tidy(cells)), value_set=_value_set(words))
+    """Test which cells are one of these words, as `as_word` spells them."""
+    return pc.is_in(_as_words(_tidy(cells)), value_set=_value_set(words))
 
 
 def _raw(cells: pa.Array) -> bytes:
@@ -193,7 +206,7 @@ def _values(cells: pa.Array, kinds: Kind, keep_nan: bool) -> pa.Array:
     """Replace words such as NA by null, in a column that is not text."""
     words: tuple[str, ...] = NO_VALUE if kinds & (Kind.WORD | Kind.PLACEHOLDER) else ()
     words += _NANS if kinds & (Kind.NAN | Kind.PLACEHOLDER) and not keep_nan else ()
-    return _without(cells, pc.ascii_lower(cells), words) if words else cells
+    return _without(cells, _as_words(cells), words) if words else cells
 
 
 def _without(cells: pa.Array, keys: pa.Array, words: tuple[str, ...]) -> pa.Array:

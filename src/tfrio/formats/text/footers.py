@@ -23,15 +23,17 @@ _OTHER_SUMMARY = re.compile(
     r"\b(?:average|avg|mean|median|count|min|max|all|overall)\b:?", re.IGNORECASE
 )
 _FIGURES = b'0123456789.,;:|+-"\t\r\n '
-_FOOTER_ROWS = 4
+_FOOTER_ROWS = 30
+_GLANCED_ROWS = 4
 
 
 def may_have_footer(text: bytes, delimiter: str) -> bool:
     """Cheaply test whether `footer_start` could find anything in these lines."""
-    lines = text.rsplit(b"\n", _FOOTER_ROWS)[-_FOOTER_ROWS:]
-    labels = [line.partition(delimiter.encode())[0].strip(b' "\r') for line in lines]
-    if not all(labels):
-        return True
+    lines = text.rsplit(b"\n", _GLANCED_ROWS)[-_GLANCED_ROWS:]
+    mark = delimiter.encode()
+    labels = [line.partition(mark)[0].strip(b' "\r') for line in lines]
+    if not all(labels) or not lines[-1].partition(mark)[2].strip(mark + b' "\r'):
+        return True  # a row has no label, or the last has nothing else
     if not (footer := b"\n".join(lines)).translate(None, _FIGURES):
         return False
     is_mixed = len({is_value(label.decode()) for label in labels}) > 1

@@ -17,7 +17,7 @@ from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import (
     NINES,
     NO_VALUE,
-    SPACES,
+    as_word,
     is_among,
     offsets,
     strings,
@@ -70,7 +70,7 @@ _DECODER = json.JSONDecoder(
 
 
 def _kinds(value: object, words: Container[str]) -> Kind:
-    if type(value) is str and len(value) < 20 and value.strip(SPACES).lower() in words:
+    if type(value) is str and len(value) < 20 and as_word(value) in words:
         return Kind.PLACEHOLDER
     if not isinstance(value, _Number):
         return _TYPE_KINDS[type(value)]
