@@ -68,6 +68,7 @@ def tasks(
     batch_size: int = 1,
     most_batches: Iterator[int] = itertools.repeat(1 << 40),  # noqa: B008
     copied: Callable[[Part], Part] | None = None,
+    wanted: int = 0,
 ) -> Generator[Task[Part], None, None]:
     """Regroup parts into tasks.
 
@@ -75,6 +76,7 @@ def tasks(
         features: Their number, or a function that counts them in the first part.
         most_batches: Gives the limit of each task in turn.
         copied: Copies what is left of a large part, so that it is freed before the next is read.
+        wanted: A number of items for which a task may grow to four times its usual size.
     """
     held: list[Part] = []
     length, nbytes, most = 0, 0, next(most_batches)
@@ -88,8 +90,7 @@ def tasks(
                 # Each feature takes some memory for every row, null or not.
                 start, size = 0, len(part)
                 item_bytes = part.nbytes / size + features + 16
-                if batch_size > 1:  # large batches would leave too few to share the set-up
-                    budget = max(budget, min(int(32 * batch_size * item_bytes), 4 * TASK_BYTES))
+                budget = max(budget, min(int(wanted * item_bytes), 4 * TASK_BYTES))
                 while start < size:
                     room = int(max(budget - nbytes, 0) / item_bytes)
                     batches = min((length + room) // batch_size, most)

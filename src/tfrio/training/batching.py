@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +15,7 @@ from tfrio.columns.column import Column, joined_text
 from tfrio.columns.to_numpy import attached, detached, may_be_null, to_numpy
 from tfrio.errors import RowError
 from tfrio.frameworks.outputs import Output, TextBuffer, length_name, observed
+from tfrio.reading import in_order
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, unknown_names
@@ -50,6 +52,7 @@ class Batcher:
         is_packed: bool,
     ) -> None:
         self._padding, self.transforms = padding, transforms
+        self._is_packed = is_packed
         self.early = set() if is_packed else set(transforms.early)
         self.outputs: dict[str, Output] = {}  # before any transform that has yet to run
         for name, output in columns.items():
@@ -64,6 +67,22 @@ class Batcher:
             output.length or output.is_padded for output in self.outputs.values()
         )
         self._schema = Schema({name: output.feature for name, output in columns.items()})
+
+    def large_task(self, batch_size: int) -> int:
+        """Count the items that may share a task's set-up, if their decoded size is known."""
+        row_bytes = 1
+        for feature in self._schema.values():
+            if (
+                not self._is_plain
+                or self._is_packed
+                or feature.sequence
+                or None in (feature.shape or ())
+            ):
+                return 0
+            row_bytes += dtypes.storage(str(feature.dtype)).itemsize * math.prod(
+                feature.shape or ()
+            )
+        return min(_MOST_VIEWS * batch_size, 4 * in_order.TASK_BYTES // row_bytes)
 
     def batches(
         self,

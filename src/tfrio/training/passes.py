@@ -183,7 +183,12 @@ class Pass:
             # Tasks start small, so that the first batches come soon.
             limits = (min(1 << min(n, 30), most) for n in itertools.count())
             source = tasks(
-                self._runs(left, workers), len(batcher.outputs), size, limits, Run.copied
+                self._runs(left, workers),
+                len(batcher.outputs),
+                size,
+                limits,
+                Run.copied,
+                batcher.large_task(size),
             )
             work = numbered(source)
             with contextlib.closing(source):

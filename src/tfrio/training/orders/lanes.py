@@ -76,6 +76,18 @@ def _first_records(files: Sequence[DataFile]) -> Payloads:
     return Payloads.of([] if block is None else [block.slice(0, 8)])
 
 
+def _piece_bytes(files: Sequence[DataFile], kind: ItemKind) -> int:
+    """Choose how much to read from a lane at a time: a cell, or more for wide or long windows."""
+    cell = cell_table.CELL_BYTES
+    if not (kind.is_decoded and len(sample := _first_records(files))):
+        return cell
+    # Each feature has a cost in each piece. Ranks may read different ones, so all are counted.
+    for_width = min(count_features(sample.spans), _WIDEST_FEATURES) // _NARROW_FEATURES
+    # Each open lane holds a window's worth of records from one piece to the next.
+    for_length = 2 * kind.overlap * (sample.nbytes // len(sample) + 16) // cell
+    return cell * max(for_width, for_length, 1)
+
+
 def is_oversized(files: Sequence[DataFile], parts: int) -> Array:
     """Mark the files that are too large a part of the data to be read from one place."""
     sizes = np.array([file.size for file in files], np.int64)
@@ -143,7 +155,7 @@ class FileLanes(Lanes):
         self.files, self.kind, self._layout = reader.files, kind, layout
         self._workers = reader.workers
         self._counts: Array | None = None
-        self.piece_bytes = cell_table.CELL_BYTES
+        self.piece_bytes = _piece_bytes(self.files, kind) if parts else cell_table.CELL_BYTES
         sizes = np.array([file.size for file in self.files], np.int64)
         self._is_plain = np.zeros(len(sizes), bool)  # known only for files that are cut
         self._cuts = np.zeros(len(sizes), np.int64)  # the lanes in each file; 0 if it is not cut
@@ -164,10 +176,6 @@ class FileLanes(Lanes):
         unlisted = np.flatnonzero(layout.may_index & is_oversized(files, parts) & ~is_cut).tolist()
         if not (is_cut.any() or unlisted):
             return
-        if self.kind.is_decoded:
-            # Each feature has a cost in each piece. Ranks may read different ones, so count all.
-            features = min(count_features(_first_records(files).spans), _WIDEST_FEATURES)
-            self.piece_bytes *= max(features // _NARROW_FEATURES, 1)
         shortest = max(self.piece_bytes, cell * _CELLS_IN_A_BLOCK * bool(self.kind.overlap))
         total = int(sizes.sum())
         longer = cell * (total // (cell * max(_MOST_LANES, 1024 * parts)) + 1)
