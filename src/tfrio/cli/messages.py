@@ -136,15 +136,9 @@ def fail() -> NoReturn:
 
 
 def _text_of(error: BaseException) -> str:
-    if isinstance(error, MemoryError):
-        return "out of memory"
     if isinstance(error, OSError) and error.strerror and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return str(error)
-
-
-def _show_warning(message: object, *_: object, **__: object) -> None:
-    say("warning", str(message))
+    return "out of memory" if isinstance(error, MemoryError) else str(error)
 
 
 @contextlib.contextmanager
@@ -153,7 +147,7 @@ def reported() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = _show_warning
+            warnings.showwarning = lambda message, *_, **__: say("warning", str(message))
             yield
         sys.stdout.flush()
     except BrokenPipeError:

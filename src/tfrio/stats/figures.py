@@ -226,7 +226,7 @@ class FeatureStats:
             "top": [{"value": words.as_json(v), "count": n} for v, n in top] if top else None,
             "lengths": self.lengths and self.lengths.to_dict(),
             "sizes": self.sizes and self.sizes._asdict(),
-            "dimensions": self.dimensions and [each.to_dict() for each in self.dimensions],
+            "dimensions": [each.to_dict() for each in self.dimensions or ()] or None,
         }
         return {
             "dtype": feature.dtype,

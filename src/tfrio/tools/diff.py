@@ -1,4 +1,4 @@
-"""`diff`: compare the values of two datasets.
+"""Compare the values of two datasets.
 
 Each record is reduced to a keyed 63-bit hash of its values, so neither dataset is ever in memory.
 Only the first records that differ are then read again, to say how they do.
@@ -35,7 +35,7 @@ _NULL = -1  # no hash is negative
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Difference:
-    """One way in which two datasets differ.
+    """Describe one way in which two datasets differ.
 
     Attributes:
         kind: "feature" if a feature is in only one, or has two types, or ids that mean different
@@ -84,7 +84,7 @@ def _first_mismatch(a: object, b: object) -> tuple[str, object, object]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class DiffResult:
-    """What `diff` found. Test `equal`: the result itself is neither true nor false.
+    """Report what `diff` found. Test `equal`: the result itself is neither true nor false.
 
     Attributes:
         equal: Whether the datasets have the same features, types and records.
@@ -111,7 +111,7 @@ class DiffResult:
 
 
 class _Rule(NamedTuple):
-    """How one feature is converted to the same form on both sides."""
+    """Say how one feature is converted to the same form on both sides."""
 
     dtype: str
     by_row: bool  # one side has tensors whose shapes vary freely
@@ -136,7 +136,7 @@ def _match(first: Schema, second: Schema) -> tuple[dict[str, _Rule], list[Differ
 
 
 class _Hashes:
-    """Hashes values under a random key. Equal values hash alike in any list layout."""
+    """Hash values under a random key. Equal values hash alike in any list layout."""
 
     def __init__(self, rules: Mapping[str, _Rule]) -> None:
         self.rules = rules

@@ -1,4 +1,4 @@
-"""TFRecord files as the input of `convert` and `repair`."""
+"""Open TFRecord files as the input of `convert` and `repair`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def files_of(dataset: Dataset) -> list[StoredFile]:
 
 
 class RecordsInput(DatasetInput, Input):
-    """A dataset that is opened as the options require, and can be read again from its files."""
+    """Open a dataset as the options require, so that it can be read again from its files."""
 
     as_arrow = False
 

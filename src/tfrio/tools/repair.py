@@ -1,4 +1,4 @@
-"""`repair`: copy the intact records of damaged files."""
+"""Copy the intact records of damaged files."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tfrio.writing.result import WriteResult
 
 @dataclasses.dataclass(frozen=True)
 class RepairResult:
-    """What `repair` kept, and what was lost.
+    """Report what `repair` kept, and what was lost.
 
     Attributes:
         files: The files that were written.
@@ -55,7 +55,7 @@ class RepairResult:
 
 
 class _Salvage(Input):
-    """The intact records of some files, as they are stored."""
+    """Read the intact records of some files, as they are stored."""
 
     def __init__(self, found: Found) -> None:
         super().__init__([StoredFile(file.location, file.stat) for file in found.files])

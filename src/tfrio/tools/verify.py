@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfrio.errors import CorruptRecordError, NotRecordsError, TfrioError
 from tfrio.parallel import Threads, Workers, ordered_map
@@ -129,12 +129,6 @@ def _cut_short_by_tensorflow(stream: InflatingStream, compression: str | None) -
     return None
 
 
-class _Checked(NamedTuple):
-    records: int
-    problems: list[Problem]
-    warnings: list[Problem]
-
-
 def _count_in_ranges(file: RecordFile, threads: int, advance: _Advance) -> int | None:
     """Count a large, plain, local file's records on several threads; None for other files."""
     source = ranges.native_source(file)
@@ -148,7 +142,10 @@ def _count_in_ranges(file: RecordFile, threads: int, advance: _Advance) -> int |
     return count
 
 
-def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
+def _check(
+    file: RecordFile, threads: int, advance: _Advance
+) -> tuple[int, list[Problem], list[Problem]]:
+    """Return a file's number of intact records, its problems and its warnings."""
     problems: list[Problem] = []
     if file.expected and file.expected.sidecar:
         try:
@@ -158,9 +155,8 @@ def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
     count = 0
     try:
         try:
-            if (sound := _count_in_ranges(file, parts, advance)) is not None:
-                return _Checked(sound, problems, [])
-            why, count = _check_strictly(file, advance)
+            count, warnings = _check_strictly(file, threads, advance)
+            return count, problems, warnings
         except CorruptRecordError as error:
             # Only now the slower search, which finds every damaged range and not just the first.
             before = len(problems)
@@ -169,14 +165,15 @@ def _check(file: RecordFile, parts: int, advance: _Advance) -> _Checked:
                 advance(0, 0)
             if len(problems) == before:
                 problems.append(problem_of(file, error))
-            return _Checked(count, problems, [])
     except OSError as error:
-        return _Checked(count, [*problems, problem_of(file, error)], [])
-    cure = "converting it again with tfrio gives a file that is safe"
-    return _Checked(count, problems, [Problem(file.name, f"{why}; {cure}")] if why else [])
+        problems.append(problem_of(file, error))
+    return count, problems, []
 
 
-def _check_strictly(file: RecordFile, advance: _Advance) -> tuple[str | None, int]:
+def _check_strictly(file: RecordFile, threads: int, advance: _Advance) -> tuple[int, list[Problem]]:
+    """Return a file's number of records and its warnings, or raise at the first damage."""
+    if (count := _count_in_ranges(file, threads, advance)) is not None:
+        return count, []
     with file.open(read_ahead=True) as source:
         compression, stream = file.compression(source), file.stream(source)
         scanner, position = Scanner(file, stream), 0
@@ -186,9 +183,9 @@ def _check_strictly(file: RecordFile, advance: _Advance) -> tuple[str | None, in
         advance(0, file.stat.size - position)
         if not (file.matches(scanner.count, scanner.digest) and file.looks_as_expected(source)):
             raise file.mismatch(scanner.count, scanner.offset)
-    if isinstance(stream, InflatingStream):
-        return _cut_short_by_tensorflow(stream, compression), scanner.count
-    return None, scanner.count
+    why = isinstance(stream, InflatingStream) and _cut_short_by_tensorflow(stream, compression)
+    cure = "converting it again with tfrio gives a file that is safe"
+    return scanner.count, [Problem(file.name, f"{why}; {cure}")] if why else []
 
 
 def verify(
@@ -228,12 +225,12 @@ def verify(
         parts = threads // max(len(found.files), 1)
         executor = pool if threads > 1 and len(found.files) > 1 else None
         try:
-            for checked in ordered_map(
+            for count, damage, doubts in ordered_map(
                 lambda file: _check(file, parts, advance), found.files, executor, 4 * threads
             ):
-                records += checked.records
-                problems += checked.problems
-                warnings += checked.warnings
+                records += count
+                problems += damage
+                warnings += doubts
         finally:
             stopped.set()
     return VerifyReport([file.name for file in found.files], records, size, problems, warnings)

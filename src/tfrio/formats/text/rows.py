@@ -165,7 +165,7 @@ class RowBlock:
         options, columns = self.layout.options, list(self.columns.values())
         if options.keep_totals or len(columns) == 1:
             return
-        start = footer_start(columns, before and list(before.columns.values()), options)
+        start = footer_start(columns, list(before.columns.values()) if before else None, options)
         if start is None:
             return
         if options.keep_totals is None:

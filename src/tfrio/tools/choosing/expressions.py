@@ -81,7 +81,7 @@ def _compare_features(
     return pc.if_else(is_tie, compare(*exact), compare(*rounded))
 
 
-def _rounded(number: Fraction | bool, dtype: str) -> float:
+def _rounded(number: Fraction, dtype: str) -> float:
     """Round as a feature's values were rounded, so that `x == 0.1` finds a float32 0.1."""
     wide = float(number) if abs(number) < 2**1023 else math.inf * (1 if number > 0 else -1)
     with np.errstate(all="ignore"):
@@ -184,7 +184,9 @@ class Compiler:
                 return _compare_integers(values, kind, sign, Fraction(value))
             if types.is_floating(kind):
                 dtype = feature.dtype or f"float{kind.bit_width}"
-                return _COMPARE[sign](values, pa.scalar(_rounded(value, dtype), pa.float64()))
+                return _COMPARE[sign](
+                    values, pa.scalar(_rounded(Fraction(value), dtype), pa.float64())
+                )
         elif _family(kind) == "text":
             data = pa.scalar(value.encode(errors="surrogateescape"), pa.large_binary())
             return _COMPARE[sign](values.cast(data.type), data)
