@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -52,6 +53,10 @@ def sorted_sets(tmp_path_factory):
     for name in "plain/a.tfrecord", "gzip/a.tfrecord.gz", "zlib/a.tfrecord.zz":
         tfrio.write(data, folder / name)
     tfrio.write(data, folder / "shards/a.tfrecord.gz", shards=8)
+    edges = [0, *range(6000, ROWS + 1, 300)]  # one file that is cut, among many that are not
+    for low, high in itertools.pairwise(edges):
+        part = {name: values[low:high] for name, values in data.items()}
+        tfrio.write(part, folder / f"uneven/{low:05}.tfrecord.gz", manifest=False)
     return folder
 
 
@@ -66,6 +71,7 @@ def sorted_sets(tmp_path_factory):
         ("gzip", {"manifest": False, "on_corrupt": "skip"}, 1),
         ("zlib", {}, 1),
         ("shards", {}, 4),
+        ("uneven", {}, 1),
     ],
 )
 def test_every_batch_of_sorted_data_has_half_of_the_classes(sorted_sets, name, reading, world):
@@ -152,3 +158,10 @@ def test_the_first_rank_s_state_serves_ranks_with_other_seeds(sorted_sets, epoch
     assert ids(resumed, 2) == ids(unbroken, 22)[20:]
     with pytest.raises(ValueError, match="seed=None it does not tell"):
         dataset.batches(1000, rank=1, seed=None, **options).load_state_dict(json.loads(state))
+
+
+def test_the_shuffled_order_never_changes(sorted_sets):
+    """Saved states are positions in it."""
+    dataset = tfrio.read(sorted_sets / "plain", columns="id")
+    loaders = [dataset.batches(ROWS, shuffle=True, rank=0, world_size=n, seed=3) for n in (1, 8)]
+    assert [zlib.crc32(str(flat(loader)).encode()) for loader in loaders] == [1500008534, 242385481]

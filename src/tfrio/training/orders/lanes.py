@@ -186,13 +186,19 @@ class FileLanes(Lanes):
             return None if is_plain else int(file.cell_starts()[-1, 1])
 
         found = each_file(inflated_size, [files[n] for n in unlisted], self._workers)
-        for number, size in zip(unlisted, found):
-            if size is None:
+        inflated = {number: size for number, size in zip(unlisted, found) if size is not None}
+        for number in unlisted:
+            if number not in inflated:
                 self._is_plain[number] = True
                 self._cuts[number] = -(-sizes[number] // max(shortest, longer))
-            elif size > (least := max(shortest, cell * _CELLS_IN_A_BLOCK)):
+            elif inflated[number] > (least := max(shortest, cell * _CELLS_IN_A_BLOCK)):
                 wanted = -(-int(sizes[number]) * 2 * FEWEST_LANES * parts // total)
-                self._cuts[number], sizes[number] = min(wanted, -(-size // least)), size
+                self._cuts[number] = min(wanted, -(-inflated[number] // least))
+        if inflated:
+            # The files that were not measured are taken to inflate alike, so that all end together.
+            ratio = sum(inflated.values()) / sizes[list(inflated)].sum()
+            sizes[~self._is_plain] = sizes[~self._is_plain] * ratio
+            sizes[list(inflated)] = list(inflated.values())
 
     def _extent(self, lane: int) -> tuple[DataFile, Array, int, int]:
         """Find a cut lane's file, that file's cell starts, and the lane's range among those."""
@@ -280,7 +286,7 @@ class FileLanes(Lanes):
         number, kind = self._file[lane], self.kind
         if not self._cuts[number]:
             file = self.files[number]
-            step = max(int(file.size / max(turns, 1e-9)) + 1, self.piece_bytes // 16)
+            step = max(int(self.sizes[lane] / max(turns, 1e-9)) + 1, self.piece_bytes // 16)
             blocks = file.blocks(step, read_ahead=False, salvage_bytes=step)
             with contextlib.closing(blocks):
                 yield from map(kind.series(), (Payloads.of([block]) for block in blocks))
