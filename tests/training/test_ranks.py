@@ -165,3 +165,15 @@ def test_the_shuffled_order_never_changes(sorted_sets):
     dataset = tfrio.read(sorted_sets / "plain", columns="id")
     loaders = [dataset.batches(ROWS, shuffle=True, rank=0, world_size=n, seed=3) for n in (1, 8)]
     assert [zlib.crc32(str(flat(loader)).encode()) for loader in loaders] == [1500008534, 242385481]
+
+
+def test_a_pass_can_be_made_longer_until_its_last_batches(path):
+    tfrio.write({"id": range(45)}, path)
+    dataset = tfrio.read(path)
+    first, longer = (ranks(dataset, 4, 2, shuffle=True, seed=0, epochs=n) for n in (1, 2))
+    found = [n for loader in first for batch in ids(loader, 3) for n in batch]
+    with pytest.raises(ValueError, match="other epochs"):
+        longer[0].load_state_dict(first[0].state_dict(steps=6))
+    for loader in longer:
+        loader.load_state_dict(first[0].state_dict(steps=3))
+    assert sorted(found + flat(longer[0]) + flat(longer[1])) == sorted([*range(45)] * 2)

@@ -80,6 +80,10 @@ def dump(current: Pass, steps: int) -> State:
         "skip": cursor.skip,
         "sources": [view.saved() for view in recipe.source.views],
     }
+    if plan.evens and not recipe.is_job_wide(plan) and cursor.steps:
+        length = current.stream.length(may_read=True)
+        if length and cursor.steps >= length.steps - 1:
+            state["epochs"] = plan.epochs  # a smaller last batch leaves a longer pass out of step
     marks = recipe.content.latest_appends
     return state | {"appends": list(marks)} if marks else state
 
@@ -103,6 +107,7 @@ def _check_identity(state: Mapping[str, Any], recipe: Recipe, plan: Plan) -> Non
     options = state["loader"]
     identity = _identity(recipe, plan, for_worker="workers" in options)
     changed = [name for name in {**identity, **options} if options.get(name) != identity.get(name)]
+    changed += ["epochs"] * (state.get("epochs", plan.epochs) != plan.epochs)
     if "files" not in changed and recipe.content.differs(state.get("content", {})):
         changed.insert(0, "files")
     if changed:
