@@ -12,8 +12,10 @@ pytestmark = pytest.mark.framework
 
 TWO_PROCESSES = """
     import copy, itertools, json, os, sys
-    import torch, torch.distributed as dist, tfrio
+    from unittest import mock
+    import accelerate, torch, torch.distributed as dist, tfrio
     from accelerate import Accelerator, DataLoaderConfiguration
+    from accelerate.data_loader import prepare_data_loader
     from torch.utils.data import DataLoader, IterableDataset
 
     def join(items):
@@ -111,6 +113,22 @@ PREPARED = """
                 assert advice in str(error), error
             else:
                 raise AssertionError(advice)
+
+        # The ranks of a mesh that is only tensor-parallel must agree.
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+        loader = prepare_data_loader(
+            DataLoader(batches(4), batch_size=None), dispatch_batches=False, torch_device_mesh=mesh
+        )
+        assert ids(loader) == ids(batches(4, world_size=1)) and len(loader) == 12
+
+        loader = prepared(True, batches(4), batch_size=None)
+        with mock.patch.object(accelerate.data_loader, "DataLoaderDispatcher", type("New", (), {})):
+            try:
+                len(loader)
+            except tfrio.TfrioError as error:
+                assert "does not recognise" in str(error), error
+            else:
+                raise AssertionError("an unknown Accelerate was taken for none")
 
         for dispatch, workers in itertools.product((True, False), ({}, forked)):
             first, resumed = (

@@ -30,7 +30,7 @@ RANK = """
         dist.destroy_process_group()
 
     CASES = [("fork", "fork", 4, {}), ("spawn", "spawn", 2, {})]
-    CASES += [("none", None, 0, {}), ("even", "fork", 4, {"even": True})]
+    CASES += [("none", None, 0, {})]
     if __name__ == "__main__":
         torch.multiprocessing.start_processes(work, (None,), 2, start_method="fork")
 """
@@ -45,10 +45,53 @@ def test_each_id_comes_once_across_ranks_and_workers(tmp_path, monkeypatch):
     for case in ranks[0]:
         for epoch in range(2):
             ids = [i for rank in ranks for batch in rank[case][epoch] for i in batch]
-            assert sorted(set(ids) if case == "even" else ids) == list(range(103))
-            assert len(ids) <= 104
+            assert sorted(ids) == list(range(103))
+            assert len(ranks[0][case][epoch]) == len(ranks[1][case][epoch])
         assert ranks[0][case][0] != ranks[0][case][1]
-    assert len(ranks[0]["even"][0]) == len(ranks[1]["even"][0])
+
+
+DDP = """
+    import json, sys, warnings
+    import torch, torch.distributed as dist, tfrio
+    from torch.utils.data import DataLoader
+
+    def work(rank, method, datasets):
+        warnings.simplefilter("ignore")
+        dist.init_process_group("gloo", f"file://{sys.path[0]}/{method}", rank=rank, world_size=2)
+        model, found = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)), []
+        for dataset, workers in datasets:
+            context = "fork" if workers else None
+            loader = DataLoader(dataset, None, num_workers=workers, multiprocessing_context=context)
+            if rank == 0:
+                next(iter(loader))
+            for epoch in range(2):
+                found.append([])
+                for batch in loader:  # each backward pass waits for the other rank
+                    model(batch["id"].float()[:, None]).sum().backward()
+                    found[-1] += batch["id"].tolist()
+        with open(f"{method}{rank}.json", "w") as file:
+            json.dump(found, file)
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        for method in ("fork", "spawn"):
+            ds = tfrio.read("data.tfrecord")
+            cases = [(32, False, 0), (16, True, 0), (16, "global", 0), (2, True, 2), (2, "global", 2)]
+            datasets = [(ds.batches(n, shuffle=s).to_torch(), workers) for n, s, workers in cases]
+            torch.multiprocessing.start_processes(work, (method, datasets), 2, start_method=method)
+"""
+
+
+def test_ddp_with_default_options_and_datasets_that_were_made_before_the_ranks(path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    tfrio.write({"id": np.arange(65)}, path)
+    run_python(path.parent, DDP)
+    for method in ("fork", "spawn"):
+        first, second = (
+            json.loads((path.parent / f"{method}{r}.json").read_text()) for r in (0, 1)
+        )
+        assert [sorted(a + b) for a, b in zip(first, second)] == [list(range(65))] * 10
+        assert all(set(first[n]) != set(first[n + 1]) for n in range(2, 10, 2))
 
 
 def test_a_model_trains(path):
@@ -85,7 +128,9 @@ def test_types_nulls_and_state(path):
     )
     resumed = ds.batches(2).to_torch()
     resumed.load_state_dict(batches.state_dict())
-    assert [batch["l"].to_list() for batch in resumed] == [[[2, 3], []]]
+    (batch,) = resumed
+    assert batch["l"].to_list() == [[2, 3], []]
+    assert torch.equal(batch["l"].values, torch.tensor([2, 3]))
     assert len(list(resumed)) == 2
 
 

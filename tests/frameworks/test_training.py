@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import pickle
 
 import numpy as np
@@ -124,6 +125,30 @@ def test_steps_give_the_global_position_of_a_plain_data_loader(ds, workers):
     assert ids(plain_loader(resumed, workers), 3) == whole[5:8]
     first.load_state_dict(resumed.state_dict(steps=2))
     assert ids(plain_loader(first, 2)) == whole[7:]
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+def test_steps_give_the_position_of_workers_that_stream(ds, epochs):
+    def make():
+        return ds.batches(2, shuffle=True, epochs=epochs, transform=noisy, seed=0).to_torch()
+
+    first, second, third = make(), make(), make()
+    whole = ids(plain_loader(first, 2), 9)
+    second.load_state_dict(json.loads(json.dumps(first.state_dict(steps=3))))
+    assert ids(plain_loader(second, 2), 6) == whole[3:]
+    third.load_state_dict(second.state_dict(steps=2))
+    assert ids(plain_loader(third, 2), 4) == whole[5:]
+    third.load_state_dict(second.state_dict(steps=2))
+    with pytest.raises(ValueError, match="num_workers=2"):
+        ids(third, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_new_loader_in_each_epoch_has_a_new_order(ds, workers):
+    def one_epoch():
+        return ids(plain_loader(ds.batches(4, shuffle=True).to_torch(), workers))
+
+    assert one_epoch() != one_epoch() != one_epoch()
 
 
 @pytest.mark.filterwarnings("ignore:an append adds files")

@@ -137,6 +137,16 @@ class Recorder(keras.Model):
         return {"sum": tf.reduce_sum(data[0])}
 
 
+def steps_of_fit(model, dataset, epochs):
+    steps = []
+    counter = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_: steps.append(0),
+        on_train_batch_end=lambda *_: steps.append(steps.pop() + 1),
+    )
+    model.fit(dataset, epochs=epochs, shuffle=False, verbose=0, callbacks=[counter])
+    return steps
+
+
 def test_a_resumed_pass_never_shortens_the_later_epochs_of_keras(read):
     def resumed(is_late=False):
         loader = read("x", "id").batches(4, shuffle="global", transform=lambda b: (b["x"], b["id"]))
@@ -146,22 +156,26 @@ def test_a_resumed_pass_never_shortens_the_later_epochs_of_keras(read):
 
     model = Recorder()
     model.compile()
-    with pytest.raises(tf.errors.OpError, match="give fit.. a steps_per_epoch"):
-        model.fit(resumed().prefetch(1), epochs=2, shuffle=False, verbose=0)
+    assert steps_of_fit(model, resumed().prefetch(1), epochs=3) == [3, 11, 11]
     with pytest.raises(tf.errors.OpError, match="before to_tensorflow"):
         list(resumed(is_late=True))
     dataset = resumed()
     assert [sum(1 for _ in dataset) for _ in range(2)] == [3, 11]
 
 
-def test_keras_does_not_cut_uneven_passes_silently(read):
-    mixture = tfrio.mix([read("x", "id"), read("x", "id")], weights=[2, 1])
-    loader = mixture.batches(4, transform=lambda b: (b["x"], b["id"]))
+def test_keras_gets_every_batch_of_a_packed_mixture_or_is_refused(read):
+    def loader(shuffle):
+        mixture = tfrio.mix([read("ids"), read("ids")], weights=[2, 1])
+        options = {"pack": {"ids": 8}, "transform": lambda b: (b["ids"], b["ids"])}
+        return mixture.batches(2, shuffle=shuffle, **options)
+
     model = Recorder()
     model.compile()
-    with pytest.warns(UserWarning) as caught:
-        model.fit(loader.to_tensorflow(), epochs=2, shuffle=False, verbose=0)
-    assert any("differ in length" in str(each.message) for each in caught)
+    with pytest.raises(tf.errors.OpError, match="give fit.. a steps_per_epoch"):
+        steps_of_fit(model, loader(True).to_tensorflow(), epochs=2)
+    with pytest.raises(tfrio.TfrioError, match="give fit.. a steps_per_epoch"):
+        loader(True).to_keras()
+    assert steps_of_fit(model, loader("global").to_keras(), 3) == [len(loader("global"))] * 3
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,12 @@ class TextBuffer(NamedTuple):
 
 
 def length_name(name: str) -> str:
-    """The key under which a padded feature's lengths come."""
+    """Name the key under which a padded feature's lengths come."""
     return f"{name}_length"
 
 
 def map_leaves(function: Callable[[str, object], object], batch: object, name: str = "") -> object:
-    """The batch's dicts and tuples, of `function(name, value)`. `batch[0]["x"]` is named "0/x"."""
+    """Replace each value with `function(name, value)`. `batch[0]["x"]` is named "0/x"."""
     prefix = name and f"{name}/"
     if isinstance(batch, Mapping):
         return {key: map_leaves(function, v, f"{prefix}{key}") for key, v in batch.items()}
@@ -56,7 +56,7 @@ def map_leaves(function: Callable[[str, object], object], batch: object, name: s
 
 
 def leaves(batch: object) -> dict[str, Array | Ragged]:
-    """Each value of what a function made of a batch, by its name in `map_leaves`."""
+    """Flatten a function's result, with the names of `map_leaves`."""
     found: dict[str, Array | Ragged] = {}
 
     def add(name: str, value: object) -> None:
@@ -69,7 +69,7 @@ def leaves(batch: object) -> dict[str, Array | Ragged]:
 
 
 def as_rows(value: object) -> Array | Ragged:
-    """A value from a user's function. Lists of lists are `Ragged`, even if equally long today."""
+    """Convert a function's value. Lists of lists are `Ragged`, even if they are equally long."""
     if isinstance(value, np.ndarray | Ragged):
         return value
     if is_instance(value, "pyarrow", "Array", "ChunkedArray") or (
@@ -83,12 +83,12 @@ def as_rows(value: object) -> Array | Ragged:
 
 
 def has_values(rows: Array | Ragged) -> bool:
-    """Whether any row holds anything."""
+    """Tell whether any row holds anything."""
     return has_values(rows.values) if isinstance(rows, Ragged) else rows.size > 0
 
 
 def varying_sizes(batch: Mapping[str, object], outputs: Mapping[str, Output]) -> set[int]:
-    """The sizes in this batch that will be different in the next: those of its longest rows."""
+    """List the sizes in this batch that will differ in the next: those of its longest rows."""
     sizes = set()
     for name, output in outputs.items():
         value = batch[name]
@@ -101,7 +101,7 @@ def varying_sizes(batch: Mapping[str, object], outputs: Mapping[str, Output]) ->
 
 
 def observed(name: str, samples: Sequence[Array | Ragged], rows: int, varying: set[int]) -> Output:
-    """What a transform gives, judged by its results for some batches.
+    """Describe what a transform gives, judging by its results for some batches.
 
     Args:
         rows: The items in the first of those batches.

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfrio.errors import SchemaError, TfrioError, warn
-from tfrio.frameworks.labels import Label, check_label, check_outputs, unmasked, with_label
+from tfrio.errors import SchemaError, TfrioError
+from tfrio.frameworks.adapting import (
+    ENDLESS,
+    Label,
+    Loader,
+    check_label,
+    check_outputs,
+    unmasked,
+    with_label,
+)
 from tfrio.frameworks.outputs import Output, TextBuffer, has_values, leaves, map_leaves
 from tfrio.frameworks.tensorflow_parser import tf_dtype_name
 from tfrio.schema.ragged import Ragged, Record
@@ -32,9 +40,6 @@ class _Layout(NamedTuple):
         return self.dtype == "string" and len(self.shape) == 1
 
 
-_ENDLESS = "make the loader with epochs=None, and give fit() a steps_per_epoch"
-
-
 def _layout(output: Output, batch_size: int | None) -> _Layout:
     feature = output.feature
     outer = [None if output.has_own_rows else batch_size, *filter(None, [output.length])]
@@ -49,7 +54,7 @@ def _layout(output: Output, batch_size: int | None) -> _Layout:
 
 
 def _checked(batch: Record, layouts: Mapping[str, _Layout]) -> Record:
-    """A function's batch, if it is like the first ones. TensorFlow would cast it without a word."""
+    """Raise unless a function's batch is like the first ones. TensorFlow would just cast it."""
     if batch.keys() != layouts.keys():
         raise SchemaError(f"the transform gave {list(layouts)} at first, but now {list(batch)}")
     for name, (dtype, shape, levels) in layouts.items():
@@ -73,58 +78,74 @@ def _checked(batch: Record, layouts: Mapping[str, _Layout]) -> Record:
     return batch
 
 
-def check_resumed_pass(has_cardinality: bool) -> None:
-    """Raise where a first pass that is shorter than the others would go wrong."""
-    if has_cardinality:
+def _refuse_sharding_twice(world_size: int) -> None:
+    module = getattr(sys.modules.get("keras"), "distribution", None)
+    distribution: Any = module and module.distribution()
+    if getattr(distribution, "auto_shard_dataset", False) and distribution.num_processes > 1:
         raise TfrioError(
-            "this dataset has the cardinality of a whole pass, and a state has been loaded since; "
-            "call load_state_dict() before to_tensorflow()"
-        )
-    if _keras_repeats_first_length():
-        raise TfrioError(
-            "Keras would take the rest of the resumed pass for an epoch, and cut every later epoch "
-            f"to that length; {_ENDLESS}"
+            f"the loader divides the data among world_size={world_size} ranks, and Keras would "
+            "divide each part again; make the distribution with auto_shard_dataset=False, or use "
+            "to_keras()"
         )
 
 
-def check_uneven_passes() -> None:
-    """Warn where passes that differ in length would be cut to the length of the first."""
-    if _keras_repeats_first_length():
-        warn(
-            "the passes of this loader differ in length, and Keras will leave out the batches of "
-            f"later epochs that are beyond the length of the first; {_ENDLESS}"
-        )
+class _Passes:
+    """Starts a loader's passes for one dataset, and refuses those that would be cut short.
 
+    If a dataset has no cardinality, Keras takes the length of its first pass for every epoch's.
 
-def _keras_repeats_first_length() -> bool:
-    """Whether Keras is fitting several epochs, and takes their length from the first."""
-    # Keras tells a dataset nothing, and reads it on another thread, so only the stacks show this.
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if frame.f_code.co_name == "fit" and package in ("keras", "tf_keras"):
-                given = frame.f_locals
-                epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
-                if epochs > 1 and given.get("steps_per_epoch") is None:
-                    return True
-    return False
+    Attributes:
+        length: The batches in a whole pass, if that is known.
+        resumes: Whether the first pass is only the rest of one.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._has_ended = loader, False
+        self.resumes = loader._plan.epochs is not None and bool(loader._next.steps)
+        self.length = loader._known_length()
+        if loader._has_uneven_passes:
+            self.length = None
+        elif self.resumes:
+            with contextlib.suppress(TypeError):
+                self.length = len(loader)
+
+    def batches(self, form: str) -> Iterator[Record]:
+        """Yield the next pass."""
+        loader = self._loader
+        if self.length is not None and loader._next.steps and not self.resumes:
+            raise TfrioError(
+                "this dataset has the cardinality of a whole pass, and a state has been loaded "
+                "since; call load_state_dict() before to_tensorflow()"
+            )
+        self.resumes |= bool(loader._next.steps)
+        if self.length is None and self._has_ended and (self.resumes or loader._has_uneven_passes):
+            raise TfrioError(
+                "this pass may be longer than the first, to whose length Keras cuts every epoch; "
+                f"{ENDLESS}. In a loop of your own, call to_tensorflow() for each pass"
+            )
+        batches = loader._iterate(form)
+        for number, batch in enumerate(batches, 1):
+            if self.resumes and number == self.length and next(batches, None) is not None:
+                raise TfrioError(f"the resumed pass is longer than a new one; {ENDLESS}")
+            yield batch
+        self._has_ended = True
 
 
 def to_tensorflow(
-    batches: Callable[[], Iterable[Record]],
-    outputs: Mapping[str, Output],
-    nesting: object,
-    label: Label,
-    batch_size: int | None,
-    cardinality: int | None,
+    loader: Loader, outputs: Mapping[str, Output], nesting: object, label: Label
 ) -> tf.data.Dataset:
-    """The dataset of these batches.
+    """Make the dataset of a loader's batches.
 
     Args:
         nesting: If the user's function made them: their dicts and tuples, with names for values.
-        batch_size: None unless every batch is full.
     """
-    tf = require("tensorflow", "tensorflow")
+    tf, plan = require("tensorflow", "tensorflow"), loader._plan
+    batch_size = plan.batch_size if plan.epochs is None or plan.drop_remainder else None
+    if plan.world_size > 1:
+        _refuse_sharding_twice(plan.world_size)
+        if "keras" in sys.modules and sys.modules["keras"].backend.backend() != "tensorflow":
+            batch_size = None  # so that a distribution which is set later refuses to shard it
+    passes = _Passes(loader)
     check_label(outputs if nesting is None else nesting, label)
     check_outputs(outputs, None)
     layouts = {name: _layout(output, batch_size) for name, output in outputs.items()}
@@ -144,7 +165,7 @@ def to_tensorflow(
             signature.append(tf.TensorSpec(shape, dtype))
 
     def generate() -> Iterator[tuple[object, ...]]:
-        for batch in batches():
+        for batch in passes.batches("buffers" if nesting is None else "numpy"):
             arrays: list[object] = []
             batch = batch if nesting is None else _checked(leaves(batch), layouts)
             for name in layouts:
@@ -179,9 +200,20 @@ def to_tensorflow(
     dataset = tf.data.Dataset.from_generator(generate, output_signature=tuple(signature))
     assembler = tf.autograph.experimental.do_not_convert(assemble)
     dataset = dataset.map(assembler, num_parallel_calls=2 if joined else None)
-    if cardinality is None:
+    if plan.epochs is None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(-1))
+    elif passes.length is not None and passes.resumes:
+        # This has the cardinality of a whole pass, and yet may end early: an empty dataset that
+        # repeats counts as infinite.
+        empty = tf.data.Dataset.from_generator(tuple, output_signature=dataset.element_spec)
+        dataset = dataset.concatenate(empty.repeat()).take(passes.length)
+    elif passes.length is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(passes.length))
+    if plan.world_size == 1:
         return dataset
-    return dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
 
 
 def _text_buffer(name: str, value: object) -> TextBuffer:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tfrio.codec import tensors
-from tfrio.codec.decode import default_column, is_loose
+from tfrio.codec.decode import default_column
 from tfrio.codec.encode import as_kind
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, is_empty_list, null_in_tensor
+from tfrio.schema.feature import Feature, is_empty_list, is_loose, null_in_tensor
 from tfrio.system import require
 
 _WIRE = {dtypes.BYTES_LIST: "string", dtypes.FLOAT_LIST: "float32", dtypes.INT64_LIST: "int64"}

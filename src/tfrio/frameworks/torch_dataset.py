@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import sys
 import traceback
 import zlib
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, Protocol, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,56 +17,54 @@ import torch.distributed as distributed
 
 from tfrio.errors import TfrioError, whole_number
 from tfrio.frameworks import accelerate
-from tfrio.frameworks.labels import Label, unmasked, with_label
+from tfrio.frameworks.adapting import WORKERS_STATE, Label, Loader, unmasked, with_label
 from tfrio.frameworks.outputs import as_rows, map_leaves
-from tfrio.frameworks.torch_ragged import to_tensor
-from tfrio.schema.ragged import Array, Ragged, Record
+from tfrio.frameworks.torch_passes import (
+    COUNTED,
+    EPOCH,
+    FINISHED,
+    HAS_BEGUN,
+    HAS_ENDED,
+    SEED,
+    STATE,
+    WORKERS,
+    PassTable,
+)
+from tfrio.frameworks.torch_ragged import moved, to_tensor
+from tfrio.schema.ragged import Ragged, Record
 
-_MOST_WORKERS = 1024
-# The rows of the shared table: the next pass's epoch; a random seed; the checksum of a loaded state
-# that is still to be used, or 0; where the latest pass is; its epoch, or -1; and whether it was
-# resumed.
-_EPOCH, _SEED, _PENDING, _PASS, _PASS_EPOCH, _PASS_RESUMED = _ROWS = range(6)
-_NOT_STARTED, _KNOWN, _IN_WORKERS = range(3)
+
+class _Caller(NamedTuple):
+    """The options of the DataLoader that is calling, which it does not pass on."""
+
+    workers: int = 0
+    prefetch: int = 0  # the DataLoader's batches that each worker is asked for ahead
+    collated: int = 1  # the dataset's batches in each of those
 
 
-class _Loader(Protocol):
-    """All that this module knows of a `Loader`."""
-
-    _plan: Any
-    _next: Any
-    _has_ranks: bool
-
-    @property
-    def _uses_own_seed(self) -> bool: ...
-    @property
-    def _is_job_wide(self) -> bool: ...
-    def _iterate(self, form: Any) -> Generator[Record, None, None]: ...
-    def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Self: ...
-    def _known_length(self) -> int | None: ...
-    def _reseed(self, seed: int) -> None: ...
-    def set_epoch(self, epoch: int) -> None: ...
-    def state_dict(self, steps: int | None = None) -> Record: ...
-    def load_state_dict(self, state_dict: Record) -> None: ...
+def _caller() -> _Caller | None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in ("__len__", "__iter__", "_get_iterator"):
+            found = frame.f_locals.get("self")
+            if isinstance(found, torch.utils.data.DataLoader):
+                return _Caller(found.num_workers, found.prefetch_factor or 0, found.batch_size or 1)
+    return None
 
 
 def _checksum(state: Record | None) -> int:
     return 0 if state is None else 1 + zlib.crc32(json.dumps(state).encode())
 
 
-def _calling_workers() -> int:
-    """The workers of the DataLoader that is asking for a length, which it does not pass on."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__len__" else None
-        if isinstance(caller, torch.utils.data.DataLoader):
-            return max(int(caller.num_workers), 1)
-    return 1
-
-
 def _distributed_rank() -> tuple[int, int] | None:
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return None
+
+
+def _this_worker() -> tuple[int, int]:
+    """Return this process's number among the workers, and theirs. With none, it is the only one."""
+    info = torch.utils.data.get_worker_info()
+    return (0, 1) if info is None else (info.id, info.num_workers)
 
 
 def _tensor(name: str, value: object) -> object:
@@ -75,118 +74,155 @@ def _tensor(name: str, value: object) -> object:
         return [map_leaves(_tensor, item, name) for item in value]
     array = unmasked(name, as_rows(value))
     if isinstance(array, Ragged):
-        return array
-    return array.tolist() if array.dtype.kind in "OUST" else to_tensor(_forwards(array))
+        return moved(array, lambda values: values)
+    return array.tolist() if array.dtype.kind in "OUST" else to_tensor(array)
 
 
-def _forwards(array: Array) -> Array:
-    """A transform may give a flipped or read-only view, which PyTorch does not take."""
-    return array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy()
+def _is_of_workers(state: object) -> bool:
+    return isinstance(state, Mapping) and state.get("format") == WORKERS_STATE
+
+
+def _steps_left(loader: Loader) -> float:
+    try:
+        return math.inf if loader._plan.epochs is None else len(loader) - int(loader._next.steps)
+    except TypeError as error:
+        raise TfrioError(
+            f"the workers' positions cannot be worked out, since {error}; use torchdata's "
+            "StatefulDataLoader and its state_dict(), or num_workers=0"
+        ) from None
+
+
+def _steps_of_workers(steps: int, lengths: list[float]) -> tuple[list[int], int]:
+    """Deal steps to workers in turn, as a DataLoader does. Also return whose turn is next."""
+    count = len(lengths)
+    taken = [int(min(steps // count, *lengths))] * count
+    worker = 0
+    for _ in range(int(min(steps, sum(lengths))) - sum(taken)):
+        while taken[worker] == lengths[worker]:
+            worker = (worker + 1) % count
+        taken[worker] += 1
+        worker = (worker + 1) % count
+    return taken, worker
 
 
 class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """Numbers come as tensors, text as lists, and rows of varying length as `Ragged`."""
+    """Numbers come as tensors, text as lists, and rows of varying length as `Ragged` tensors."""
 
-    def __init__(self, loader: _Loader, label: Label) -> None:
-        self._loader, self._label = copy.copy(loader), label
+    def __init__(self, loader: Loader, label: Label) -> None:
+        self._table = table = PassTable()
+        self._loader = loader._for_adapter(lambda: int(table.rows[FINISHED, 0]))
+        self._label = label
         self._rank = _distributed_rank()
         self._division: accelerate.Division | None = None
-        # Workers get a fresh copy of this object for each pass, so what outlives one is in shared
-        # memory. Worker w of n reads column w and writes every nth from there: no two touch one.
-        self._shared = torch.zeros([len(_ROWS), _MOST_WORKERS], dtype=torch.int64).share_memory_()
-        self._state: Record | None = None
-        self._current: _Loader | None = None
-        self._begin(self._loader, slice(None))
+        self._caller = _Caller()
+        self._state: Record | None = None  # the loaded state
+        self._current: Loader | None = None  # that of this process's latest pass
+        self._start_at(loader, loader.state_dict() if loader._next.steps else None, slice(None))
 
     def __getstate__(self) -> dict[str, object]:
         # A spawned worker has no process group to ask, and cannot see who started it.
-        rank, division = _distributed_rank() or self._rank, accelerate.division()
-        return {**vars(self), "_rank": rank, "_division": division, "_current": None}
+        return vars(self) | {
+            "_rank": _distributed_rank() or self._rank,
+            "_division": accelerate.division(self._loader._has_ranks),
+            "_caller": _caller() or _Caller(),
+            "_current": None,
+        }
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__ = state
-        self._shared.share_memory_()  # only a worker's copy arrives shared
-
-    def _begin(self, loader: _Loader, columns: slice) -> None:
-        """Make the next pass start where this loader's would."""
-        cursor, seed = loader._next, loader._plan.seed
-        self._state, self._current = loader.state_dict() if cursor.steps else None, None
-        self._shared[_EPOCH, columns] = cursor.first_epoch
-        self._shared[_SEED, columns] = seed if seed < 2**63 else -1
-        self._shared[_PENDING, columns] = _checksum(self._state)
-        self._shared[_PASS, columns] = self._shared[_PASS, columns].clamp(max=_KNOWN)
-        self._shared[_PASS_EPOCH] = -1
+    def _start_at(self, loader: Loader, state: Record | None, columns: slice) -> None:
+        """Make the next pass start at this loader's epoch, and from the state if there is one."""
+        seed, rows = loader._plan.seed, self._table.rows
+        self._state = state
         self._loader._reseed(seed)
+        rows[SEED, columns] = seed if seed < 2**63 else -1
+        rows[STATE, columns] = _checksum(state)
+        self._rewind(loader._next.first_epoch, columns)
+
+    def _rewind(self, epoch: int, columns: slice) -> None:
+        rows, self._current = self._table.rows, None
+        rows[EPOCH, columns], rows[HAS_BEGUN, columns], rows[COUNTED, columns] = epoch, 0, -1
 
     def __bool__(self) -> bool:
         return True  # without asking for a length that may be unknown
 
     def __len__(self) -> int:
-        """This rank's batches in a whole pass. TypeError if data would have to be read for it."""
-        division = accelerate.division()
-        rank = None if division else _distributed_rank() or self._rank
-        workers = self._readers(division, _calling_workers())
-        each = [self._loader._for_worker(rank, n, workers)._known_length() for n in range(workers)]
+        """Count this rank's batches in a whole pass. Raises TypeError if that would read data."""
+        self._division = accelerate.division(self._loader._has_ranks)
+        workers = self._readers(max((_caller() or _Caller()).workers, 1))
+        epoch = int(self._table.rows[EPOCH, 0])
+        each = [self._for_worker(n, workers, epoch)._known_length() for n in range(workers)]
         if None in each:
             raise TypeError(
                 "the number of batches is not known without reading the data; len() of the loader "
-                "counts them, unless it is endless, packs or mixes"
+                "counts them, if it has a length"
             )
         return sum(filter(None, each))
 
-    @property
-    def _has_started(self) -> bool:
-        return bool(self._shared[_PASS].any())
-
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at this epoch. Passes count themselves, so this is optional."""
-        self._shared[_EPOCH] = whole_number("epoch", epoch, 0)
-        self._shared[_PASS].clamp_(max=_KNOWN)
-        self._shared[_PASS_EPOCH] = -1
-        self._current = None
+        self._table.rows[STATE] = self._next_pass(0)[1]
+        self._rewind(whole_number("epoch", epoch, 0), slice(None))
 
-    def _readers(self, division: accelerate.Division | None, workers: int) -> int:
-        """How many of the workers read.
+    # Dividing
+
+    def _readers(self, workers: int) -> int:
+        """Decide how many of the workers read.
 
         Each one that does ends with a short batch, and Accelerate drops or repeats records at a
         short batch unless it is the last. So there one worker reads, with all the threads.
         """
-        plan = self._loader._plan
-        if division is None or plan.epochs is None:
+        plan, division = self._loader._plan, self._division
+        if division is None or not division.divides or plan.epochs is None:
             return workers
         return workers if plan.drop_remainder and not division.collates else 1
 
-    def _positioned(self, worker: int, workers: int, epoch: int, resumes: bool) -> _Loader:
-        """One worker's loader, at the start of a pass."""
+    def _for_worker(self, worker: int, workers: int, epoch: int, resumes: bool = False) -> Loader:
+        """Make one worker's loader, at the start of a pass."""
         rank = None if self._division else _distributed_rank() or self._rank
-        readers = self._readers(self._division, workers)
-        loader = self._loader._for_worker(rank, worker % readers, readers)
+        readers, state = self._readers(workers), self._state if resumes else None
+        if state is not None and state["first_epoch"] < epoch:
+            state = None
+        share = worker % readers
+        if state is not None and _is_of_workers(state):
+            if len(state["workers"]) != readers:
+                raise ValueError(
+                    f"the state is from a DataLoader with num_workers={len(state['workers'])}; "
+                    "only a state of shuffle='global' loads into another number"
+                )
+            share = (share + state["next"]) % readers  # as a DataLoader asks its first one first
+            state = state["workers"][share]
+        loader = self._loader._for_worker(rank, share, readers)
         loader.set_epoch(epoch)
-        if (seed := int(self._shared[_SEED, worker])) >= 0:
+        if (seed := int(self._table.rows[SEED, worker])) >= 0:
             loader._reseed(seed)
-        if resumes and self._state is not None and self._state["first_epoch"] >= epoch:
-            loader.load_state_dict(self._state)
+        if state is not None:
+            loader.load_state_dict(state)
         return loader
 
-    def _divided(self) -> tuple[_Loader, slice]:
-        """This process's loader, at the start of its next pass, and its columns of the table."""
-        info = torch.utils.data.get_worker_info()
-        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        self._division = accelerate.division() or self._division
+    def _next_pass(self, worker: int) -> tuple[int, int]:
+        """Return the first epoch of a worker's next pass, and the checksum of its state."""
+        column = self._table.rows[:, worker].tolist()
+        if column[HAS_BEGUN] and column[COUNTED] >= column[EPOCH]:
+            return column[EPOCH] + (self._loader._plan.epochs or 1), 0
+        return column[EPOCH], column[STATE]
+
+    def _next_loader(self) -> Loader:
+        """Make this process's loader, at the start of its next pass."""
+        self._division = accelerate.division(self._loader._has_ranks) or self._division
         if self._division is not None:
             self._check_division(self._division)
-        epoch, pending = (int(self._shared[row, worker]) for row in (_EPOCH, _PENDING))
+        worker, workers = _this_worker()
+        epoch, pending = self._next_pass(worker)
         if pending and pending != _checksum(self._state):
             raise TfrioError(
                 "a state was loaded after the DataLoader's persistent workers had started, and "
                 "they cannot see it; load it before the first pass, or make a new DataLoader"
             )
-        return self._positioned(worker, workers, epoch, bool(pending)), slice(worker, None, workers)
+        return self._for_worker(worker, workers, epoch, bool(pending))
 
     def _check_division(self, division: accelerate.Division) -> None:
         loader, plan = self._loader, self._loader._plan
         unprepared = "or leave the DataLoader out of accelerator.prepare()"
-        if plan.world_size > 1:
+        if division.divides and plan.world_size > 1:
             raise TfrioError(
                 "Accelerate divides this DataLoader's data among the processes, and "
                 f"world_size={plan.world_size} would divide it again; pass world_size=1 with no "
@@ -206,57 +242,66 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[object]:
         if torch.utils.data.get_worker_info() is None:
-            self._division = None  # it may now be in another DataLoader
+            self._division, self._caller = None, _Caller()  # it may be in another DataLoader now
+        self._caller = _caller() or self._caller
         return _Pass(self)
 
-    def _start(self) -> tuple[Generator[Record, None, None], slice, int]:
-        """Begin a pass. Returns its batches, this process's columns of the table, and its epoch."""
-        info = torch.utils.data.get_worker_info()
-        self._current, columns = self._divided()
-        first_epoch, resumes = self._current._next.first_epoch, bool(self._current._next.steps)
-        batches = self._current._iterate("numpy")
-        if info is not None and info.id >= self._readers(self._division, info.num_workers):
-            batches.close()
-        self._shared[_EPOCH, columns] = self._current._next.first_epoch
-        self._shared[_PENDING, columns] = 0
-        # Every worker marks all columns, since another may not have started yet.
-        self._shared[_PASS_EPOCH], self._shared[_PASS_RESUMED] = first_epoch, resumes
-        self._shared[_PASS] = _KNOWN if info is None else _IN_WORKERS
-        return batches, columns, first_epoch
+    # Saving and resuming
+
+    @property
+    def _has_started(self) -> bool:
+        return bool(self._table.rows[HAS_BEGUN].any() or self._table.rows[WORKERS].any())
 
     def state_dict(self, steps: int | None = None) -> Record:
-        """This process's position. With workers each has its own, for `StatefulDataLoader`.
+        """Return the position. In a worker it is that worker's, for `StatefulDataLoader`.
 
         Args:
-            steps: As for `Loader.state_dict`. With `shuffle="global"`, this gives the position of
-                a plain DataLoader's workers.
+            steps: As for `Loader.state_dict`. A plain DataLoader with workers needs it.
         """
-        if torch.utils.data.get_worker_info() is None:
-            in_workers = self._shared[_PASS, 0] == _IN_WORKERS
-            current = self._current
-            if current is not None and current._next.first_epoch != self._shared[_EPOCH, 0]:
-                self._current = None  # a worker has made a pass since
-            by_workers = self._current is None and self._shared[_PASS_EPOCH, 0] >= 0
-            if steps is not None and self._loader._is_job_wide and (in_workers or by_workers):
-                epoch, resumed = self._shared[_PASS_EPOCH:, 0].tolist()
-                return self._positioned(0, 1, epoch, resumed).state_dict(steps)
-            if in_workers:
+        column = self._table.rows[:, 0].tolist()
+        if torch.utils.data.get_worker_info() is None and column[WORKERS]:
+            self._current = None
+            if steps is not None:
+                return self._state_of_workers(whole_number("steps", steps, 0), column)
+            if column[HAS_BEGUN] and not (column[WORKERS] == 1 and column[HAS_ENDED]):
                 raise TfrioError(
                     "the position is in the DataLoader's workers, which a plain DataLoader cannot "
-                    "ask; use shuffle='global' and state_dict(steps=n), torchdata's "
-                    "StatefulDataLoader and its state_dict(), or num_workers=0. Between passes, "
-                    "save the epoch and call set_epoch()"
+                    "ask; call state_dict(steps=n) with the batches that you have taken, or use "
+                    "torchdata's StatefulDataLoader and its state_dict()"
                 )
-        return (self._divided()[0] if self._current is None else self._current).state_dict(steps)
+        if self._current is None and _is_of_workers(self._state) and self._next_pass(0)[1]:
+            return copy.deepcopy(self._state or {})
+        return (self._next_loader() if self._current is None else self._current).state_dict(steps)
+
+    def _state_of_workers(self, steps: int, column: list[int]) -> Record:
+        """Work out the position after so many steps of the workers' latest pass."""
+        workers, epoch, resumes = self._readers(column[WORKERS]), column[EPOCH], bool(column[STATE])
+        if workers == 1 or self._loader._is_job_wide:
+            return self._for_worker(0, 1, epoch, resumes).state_dict(steps)
+        loaders = [self._for_worker(n, workers, epoch, resumes) for n in range(workers)]
+        taken, turn = _steps_of_workers(steps, list(map(_steps_left, loaders)))
+        states = {each._plan.worker: each.state_dict(n) for each, n in zip(loaders, taken)}
+        return {
+            "format": WORKERS_STATE,
+            "version": 1,
+            "first_epoch": states[0]["first_epoch"],
+            "steps": sum(state["steps"] for state in states.values()),
+            "next": loaders[turn]._plan.worker,
+            "workers": [states[share] for share in range(workers)],
+        }
 
     def load_state_dict(self, state_dict: Record) -> None:
-        """Make this process's next pass go on from a saved position."""
-        info = torch.utils.data.get_worker_info()
-        self._state = None
-        self._shared[_PENDING, 0 if info is None else info.id] = 0
-        loader, columns = self._divided()
-        loader.load_state_dict(state_dict)
-        self._begin(loader, columns)
+        """Make this process's next pass go on from a saved position, of any rank."""
+        worker, workers = _this_worker()
+        columns, state = slice(worker, None, workers), state_dict
+        self._division = accelerate.division(self._loader._has_ranks) or self._division
+        if _is_of_workers(state):
+            if state.get("version") != 1:
+                raise ValueError(f"the state's version, {state['version']!r}, needs a newer tfrio")
+            worker, workers, state = 0, len(state["workers"]), state["workers"][0]
+        loader = self._for_worker(worker, workers, 0)
+        loader.load_state_dict(state)
+        self._start_at(loader, copy.deepcopy(state_dict) if state_dict["steps"] else None, columns)
 
 
 class _Pass(Iterator[object]):
@@ -267,22 +312,51 @@ class _Pass(Iterator[object]):
     """
 
     def __init__(self, dataset: TorchBatches) -> None:
-        self._dataset = dataset
-        self._batches, self._columns, self._first_epoch = dataset._start()
-        self._is_fresh, self._ended = True, False
+        self._dataset, self._asked, self._ended = dataset, 0, False
+        self._worker, self._workers = _this_worker()
+        self._columns = slice(self._worker, None, self._workers)
+        self._batches = self._begin()
+
+    def _begin(self) -> Generator[Record, None, None]:
+        dataset, columns = self._dataset, self._columns
+        rows, pending = dataset._table.rows, dataset._next_pass(self._worker)[1]
+        loader = dataset._current = dataset._next_loader()
+        self._epoch = loader._next.first_epoch
+        # A look at one batch does not count as a pass, since the other ranks may not have looked.
+        # It asks the first worker for one batch more than every worker prefetches.
+        caller = dataset._caller
+        self._look = (caller.prefetch + (self._worker == 0)) * caller.collated
+        looks_again = rows[HAS_BEGUN, self._worker] and rows[EPOCH, self._worker] == self._epoch
+        if looks_again and loader._plan.world_size == 1 and dataset._division is None:
+            self._look = 0  # or code that takes one batch at a time would always get the same
+        rows[EPOCH, columns], rows[STATE, columns] = self._epoch, pending
+        rows[HAS_BEGUN, columns], rows[HAS_ENDED, columns] = 1, 0
+        rows[WORKERS] = 0 if torch.utils.data.get_worker_info() is None else self._workers
+        batches = loader._iterate("numpy")
+        if self._worker >= dataset._readers(self._workers):
+            batches.close()
+        return batches
 
     def __next__(self) -> object:
-        if self._is_fresh and not self._ended and self._dataset._current is None:
-            # Accelerate makes a stateful DataLoader's iterator first, and sets the epoch later.
-            self._batches, self._columns, self._first_epoch = self._dataset._start()
-        self._is_fresh = False
-        batch = next(self._batches, None)
-        if batch is None:
-            if not self._ended and self._columns.step == 1:  # the one worker's end is everyone's
-                self._dataset._shared[_PASS] = _KNOWN
-            self._ended = True
+        if self._ended:
             raise StopIteration
-        return with_label(map_leaves(_tensor, batch), self._dataset._label)
+        dataset, rows = self._dataset, self._dataset._table.rows
+        if not self._asked and dataset._current is None:
+            # Accelerate makes a stateful DataLoader's iterator first, and sets the epoch later.
+            self._batches = self._begin()
+        self._asked += 1
+        batch = next(self._batches, None)
+        self._ended = batch is None
+        # The first worker has the most batches, unless it had ended when a state was saved.
+        ends_pass = self._ended and (self._worker == 0 or rows[STATE, self._worker])
+        if self._asked == self._look + 1 or ends_pass:
+            rows[COUNTED] = self._epoch
+        if batch is None:
+            rows[HAS_ENDED, self._columns] = 1
+            if ends_pass:
+                rows[FINISHED] = self._epoch + (dataset._loader._plan.epochs or 1)
+            raise StopIteration
+        return with_label(map_leaves(_tensor, batch), dataset._label)
 
     def close(self) -> None:
         """Stop reading ahead."""
@@ -295,5 +369,4 @@ class _Pass(Iterator[object]):
         if state_dict["ended"]:
             self.close()
             self._ended = True
-            self._dataset._shared[_EPOCH, self._columns] = self._first_epoch
-            self._dataset._current = None
+            self._dataset._rewind(self._epoch, self._columns)

@@ -1,4 +1,4 @@
-"""A `Ragged` whose arrays are PyTorch tensors, as `Ragged.to` and `Ragged.pin_memory` give."""
+"""A `Ragged` whose arrays are PyTorch tensors, as `to_torch()` and `Ragged.to` give."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from tfrio.schema.ragged import Array, Ragged
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    """A tensor that shares the array's memory."""
+    """Make a tensor that shares the array's memory, unless the array is flipped or read-only."""
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy()
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array.view("int64") if array.dtype.kind in "mM" else array)
 
 
 def moved(rows: Ragged, move: Callable[[torch.Tensor], torch.Tensor]) -> Ragged:
-    """The rows with `move` applied to their values. Text cannot be a tensor, and stays as it is."""
+    """Apply `move` to the rows' values, as a tensor. Text stays as it is."""
     if not isinstance(rows, TensorRagged) and rows.dtype == object:
         return rows
 
@@ -32,7 +34,7 @@ def moved(rows: Ragged, move: Callable[[torch.Tensor], torch.Tensor]) -> Ragged:
         leaf = leaf.values
 
     def beside(array: Array) -> torch.Tensor:
-        """On the values' device, but in its own dtype."""
+        """Move an array to the values' device, keeping its dtype."""
         result = tensor(array).to(leaf.device)
         return result.pin_memory() if leaf.is_pinned() else result
 
@@ -49,7 +51,7 @@ class TensorRagged(Ragged):
         self.values, self.row_splits, self.mask = values, row_splits, mask
 
     def _pick(self, index: Any) -> Any:
-        """As for a `Ragged`, by picking the values on their device."""
+        """Index the rows, by picking the values on their device."""
         positions = self._positions()[index.cpu().numpy() if torch.is_tensor(index) else index]
         if not isinstance(positions, Ragged):
             return None if positions is None else self.values[self._beside(positions)]
@@ -61,7 +63,7 @@ class TensorRagged(Ragged):
         return torch.as_tensor(array).to(torch.as_tensor(self.row_splits).device)
 
     def _positions(self) -> Ragged:
-        """The position of each value, as NumPy rows."""
+        """Return the position of each value, as NumPy rows."""
         splits, mask = (
             None if part is None else torch.as_tensor(part).cpu().numpy()
             for part in (self.row_splits, self.mask)
@@ -71,7 +73,7 @@ class TensorRagged(Ragged):
     def to_padded(
         self, length: int | None = None, *, pad_value: object = None, truncate: bool = False
     ) -> torch.Tensor:
-        """A dense tensor, padded on the right. A null row is all padding."""
+        """Make a dense tensor, padded on the right. A null row is all padding."""
         values = self.values
         if isinstance(values, Ragged):
             values = values.to_padded(pad_value=pad_value)

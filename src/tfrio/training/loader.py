@@ -7,11 +7,18 @@ import dataclasses
 import functools
 import os
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from tfrio.errors import whole_number
-from tfrio.frameworks.labels import check_label, check_outputs, parse_label
+from tfrio.frameworks.adapting import (
+    WORKERS_STATE,
+    Label,
+    check_equal_epochs,
+    check_label,
+    check_outputs,
+    parse_label,
+)
 from tfrio.frameworks.outputs import Output
 from tfrio.reading.files import DataFile
 from tfrio.schema.feature import Schema
@@ -33,7 +40,8 @@ if TYPE_CHECKING:
 
 _UNSTATED: Any = object()
 # For each dataset, by its first file: where the last finished pass with each set of options ended.
-_NEXT_EPOCHS: weakref.WeakKeyDictionary[DataFile, dict[str, int]] = weakref.WeakKeyDictionary()
+_NEXT_EPOCHS: weakref.WeakKeyDictionary[DataFile, dict[str, Callable[[], int]]]
+_NEXT_EPOCHS = weakref.WeakKeyDictionary()
 
 
 class LoaderOptions(BatchOptions, total=False):
@@ -104,19 +112,22 @@ class Loader:
             raise ValueError(
                 f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}"
             )
+        self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
+        self._recipe = Recipe(source, **options)
+        self._check(plan)
+        self._options = self._describe_options()
+        self._next = Cursor(self._next_epoch())  # where the next pass starts
+        self._latest: Pass | None = None
+        self._adapter: TorchBatches | None = None  # which holds the position, once there is one
+
+    def _check(self, plan: Plan) -> None:
+        """Raise if these ranks could not each get their own records in equal steps."""
         if self._seed_is_ours and plan.shuffle == "global" and plan.world_size > 1:
             raise ValueError(
                 "with seed=None each rank would draw a global order of its own, so records would "
                 "be repeated and missed; pass the same seed on every rank"
             )
-        self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
-        self._recipe = Recipe(source, **options)
         self._recipe.check(plan)
-        self._options = self._describe_options()
-        finished = _NEXT_EPOCHS.get(source.files[0], {}) if self._goes_on else {}
-        self._next = Cursor(finished.get(self._options, 0))  # where the next pass starts
-        self._latest: Pass | None = None
-        self._adapter: TorchBatches | None = None  # which holds the position, once there is one
 
     def _describe_options(self) -> str:
         """Word all that decides the order, so that a later loader can find this one's last pass."""
@@ -194,11 +205,16 @@ class Loader:
             if is_counted and self._next is current.cursor:
                 self._next = Cursor(following)
             if current.has_ended:
-                self._note_finished(following)
+                self._note_finished(lambda: following)
 
         return current.batches(form, self._threads, self._prefetch, move_on)
 
-    def _note_finished(self, next_epoch: int) -> None:
+    def _next_epoch(self) -> int:
+        """Return the epoch after the last finished pass of the dataset's loaders like this one."""
+        finished = _NEXT_EPOCHS.get(self._recipe.source.files[0], {}) if self._goes_on else {}
+        return finished.get(self._options, int)()
+
+    def _note_finished(self, next_epoch: Callable[[], int]) -> None:
         """Make the dataset's next loader with these options start at this epoch."""
         if self._goes_on:
             _NEXT_EPOCHS.setdefault(self._recipe.source.files[0], {})[self._options] = next_epoch
@@ -248,11 +264,18 @@ class Loader:
         The state may be that of any rank. Shards that have been appended since it was saved join
         the next pass, or the next epoch of an endless one.
         """
+        if isinstance(state_dict, Mapping) and state_dict.get("format") == WORKERS_STATE:
+            if self._adapter is None:
+                raise ValueError(
+                    "the state is that of a DataLoader's workers; load it after to_torch()"
+                )
+            self._adapter.load_state_dict(dict(state_dict))
+            return
         flags = self._states_even, self._seed_is_ours
         cursor, seed = state.load(state_dict, self._recipe, self._plan, *flags)
         if self._adapter is not None:
             self._adapter.load_state_dict(dict(state_dict))
-        self._next, self._latest = cursor, None
+        self._go_back_to(cursor)
         self._reseed(seed)
 
     def _reseed(self, seed: int) -> None:
@@ -265,46 +288,65 @@ class Loader:
             plan = dataclasses.replace(plan, rank=rank[0], world_size=rank[1])
         divided._plan = dataclasses.replace(plan, worker=worker, worker_count=workers)
         if divided._plan.world_size != self._plan.world_size:
-            self._recipe.check(divided._plan)
+            self._check(divided._plan)
         divided._threads = max(1, self._threads // workers)
         return divided
 
-    def _refuse_arrow(self) -> None:
+    def _for_adapter(self, finished: Callable[[], int]) -> Loader:
+        """Make a copy whose passes an adapter counts, perhaps in other processes.
+
+        Args:
+            finished: Gives the epoch after its latest finished pass, or -1.
+        """
+        before = self._next_epoch()
+        self._note_finished(lambda: before if (epoch := finished()) < 0 else epoch)
+        adapted = copy.copy(self)
+        adapted._goes_on = False
+        return adapted
+
+    def _go_back_to(self, cursor: Cursor) -> None:
+        """Make the next pass start at this cursor."""
+        self._next, self._latest = cursor, None
+
+    def _label(self, label: str | Sequence[str] | None) -> Label:
+        """Check that a framework can take the batches, with this label."""
         if self._recipe.format == "arrow":
             raise ValueError("a framework takes NumPy batches; leave out format='arrow'")
+        names = parse_label(label)
+        if not self._recipe.batcher.transforms.function:
+            check_outputs(self._signature.outputs, names)
+        elif names is not None:  # otherwise the function may return whatever it likes
+            for batch in first_batches(self._recipe, self._plan.batch_size, 1):
+                check_label(batch, names)
+        return names
 
     def to_tensorflow(self, label: str | Sequence[str] | None = None) -> tf.data.Dataset:
-        """The batches as a `tf.data.Dataset`; of (features, label) pairs if `label` is given."""
-        from tfrio.frameworks.tensorflow_dataset import (
-            check_resumed_pass,
-            check_uneven_passes,
-            to_tensorflow,
-        )
+        """Give the batches as a `tf.data.Dataset`, of (features, label) pairs if there is a label.
 
-        self._refuse_arrow()
-        plan, (outputs, nesting) = self._plan, self._signature
-        is_endless = plan.epochs is None
-        is_full = is_endless or plan.drop_remainder
-        known = None if self._next.steps else self._known_length()
+        With a `world_size`, TensorFlow's own sharding is turned off.
+        """
+        from tfrio.frameworks.tensorflow_dataset import to_tensorflow
 
-        def batches() -> Iterator[Batch]:
-            if self._next.steps and not is_endless:
-                check_resumed_pass(has_cardinality=known is not None)
-            if self._has_uneven_passes and not is_endless:
-                check_uneven_passes()
-            return self._iterate("buffers" if nesting is None else "numpy")
+        names = self._label(label)
+        return to_tensorflow(self, *self._signature, names)
 
-        return to_tensorflow(
-            batches,
-            outputs,
-            nesting,
-            parse_label(label),
-            plan.batch_size if is_full else None,
-            -1 if is_endless else known,
-        )
+    def to_keras(self, label: str | Sequence[str] | None = None) -> Any:
+        """Give the batches to Keras 3's `fit`, `evaluate` or `predict`, on any backend.
+
+        It is a `PyDataset`, which needs no TensorFlow, and which divides itself among the processes
+        of a `keras.distribution`. On the TensorFlow backend it is a `tf.data.Dataset`.
+        """
+        keras = require("keras", "keras")
+        if self._plan.epochs is not None:
+            check_equal_epochs(self)
+        if keras.backend.backend() == "tensorflow":
+            return self.to_tensorflow(label)
+        from tfrio.frameworks.keras_dataset import KerasBatches
+
+        return KerasBatches(self, self._label(label))
 
     def to_torch(self, label: str | Sequence[str] | None = None) -> TorchBatches:
-        """The batches as an `IterableDataset`, for `DataLoader(dataset, batch_size=None)`.
+        """Give the batches as an `IterableDataset`, for `DataLoader(dataset, batch_size=None)`.
 
         It divides itself among the DataLoader's workers and, unless `world_size` was given, among
         the ranks of `torch.distributed`. In a DataLoader that Accelerate has prepared, it leaves
@@ -313,13 +355,7 @@ class Loader:
         require("torch", "torch")
         from tfrio.frameworks.torch_dataset import TorchBatches
 
-        self._refuse_arrow()
-        names = parse_label(label)
-        if not self._recipe.batcher.transforms.function:
-            check_outputs(self._signature.outputs, names)
-        elif names is not None:  # otherwise the function may return whatever it likes
-            for batch in first_batches(self._recipe, self._plan.batch_size, 1):
-                check_label(batch, names)
+        names = self._label(label)
         # Whatever has to be counted is counted now, and not by every worker in every pass.
         self._recipe.stream(self._plan)
         self._adapter = TorchBatches(self, names)

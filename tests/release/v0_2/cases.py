@@ -148,7 +148,7 @@ RANK = {"rank": 1, "world_size": 2}
 ORDERS = {
     "in order": {},
     "shuffled": {"shuffle": True, "seed": 7, "epochs": 2},
-    "shuffled rank": {"shuffle": True, "even": False, **RANK},
+    "shuffled rank": {"shuffle": True, **RANK},
     "global": {"shuffle": "global", "seed": 7, "epochs": 2},
     "global rank": {"shuffle": "global", **RANK},
     "endless": {"shuffle": True, "epochs": None},
@@ -167,6 +167,8 @@ ENDLESS_STEPS = 30
 
 def loader(name, folder):
     make, options = CASES[name]
+    if name.endswith("shuffled rank") and name.startswith(("packed", "best fit", "mixed and")):
+        options = {"even": False, **options}  # which was the default, and has to be stated now
     return make(lambda source, **o: tfrio.read(folder / source, **o), **options)
 
 

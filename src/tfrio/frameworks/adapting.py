@@ -1,23 +1,65 @@
-"""What the TensorFlow and PyTorch adapters share: labels, and the refusal to drop a mask."""
+"""What the frameworks' adapters share: the loader, labels, and the refusal to drop a mask."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from tfrio.columns.to_numpy import may_be_null
-from tfrio.errors import SchemaError
+from tfrio.errors import SchemaError, TfrioError
 from tfrio.frameworks.outputs import Output
 from tfrio.schema.feature import column_names, is_loose, null_in_tensor, unknown_names
-from tfrio.schema.ragged import Ragged
+from tfrio.schema.ragged import Ragged, Record
 
 Label: TypeAlias = str | tuple[str, ...] | None
+ENDLESS = "make the loader with epochs=None, and give fit() a steps_per_epoch"
+WORKERS_STATE = "tfrio-workers"  # the format of a state that holds one for each worker
+
+
+class Loader(Protocol):
+    """The part of `tfrio.Loader` that the adapters use."""
+
+    _plan: Any
+    _next: Any
+    _has_ranks: bool
+
+    @property
+    def _uses_own_seed(self) -> bool: ...
+    @property
+    def _is_job_wide(self) -> bool: ...
+    @property
+    def _has_uneven_passes(self) -> bool: ...
+    def __len__(self) -> int: ...
+    def _known_length(self) -> int | None: ...
+    def _iterate(self, form: Any) -> Generator[Record, None, None]: ...
+    def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Self: ...
+    def _for_adapter(self, finished: Callable[[], int]) -> Self: ...
+    def _go_back_to(self, cursor: Any) -> None: ...
+    def _reseed(self, seed: int) -> None: ...
+    def set_epoch(self, epoch: int) -> None: ...
+    def state_dict(self, steps: int | None = None) -> Record: ...
+    def load_state_dict(self, state_dict: Record) -> None: ...
+
+
+def check_equal_epochs(loader: Loader) -> None:
+    """Raise unless every pass has one length that is known, as Keras needs. This counts them."""
+    problem = None
+    try:
+        len(loader)
+    except TypeError as error:
+        problem = str(error)
+    if loader._has_uneven_passes:
+        problem = "the passes of this loader differ in length"
+    elif loader._next.steps:
+        problem = "the rest of a resumed pass is shorter than the others"
+    if problem:
+        raise TfrioError(f"Keras gives every epoch one length, but {problem}; {ENDLESS}")
 
 
 def parse_label(label: str | Iterable[str] | None) -> Label:
-    """The `label` option, which may be any iterable of names."""
+    """Check the `label` option, which may be any iterable of names."""
     return label if label is None or isinstance(label, str) else column_names("label", label)
 
 
@@ -47,7 +89,7 @@ def check_outputs(outputs: Mapping[str, Output], label: Label) -> None:
 
 
 def unmasked(name: str, value: object) -> Any:
-    """A batch's value with no mask, and with times as integers."""
+    """Return a batch's value with times as integers. Raises for a null."""
     if isinstance(value, Ragged):
         if value.mask is not None and value.mask.any():
             raise null_in_tensor(name)
@@ -59,7 +101,7 @@ def unmasked(name: str, value: object) -> Any:
 
 
 def with_label(batch: Any, label: Label) -> object:
-    """The batch, or a pair of its other features and its label, or dict of labels."""
+    """Split a batch into its other features and its label, or dict of labels, if it has any."""
     if label is None:
         return batch
     names = column_names("label", label)
