@@ -6,7 +6,8 @@ from support import plain, shrink
 
 import tfrio
 from tfrio.reading.random_access import Numbering
-from tfrio.training.orders.windows import _AnyWindows
+from tfrio.training.orders.steps import StepItems
+from tfrio.training.orders.windows import Windows
 
 HASH = tfrio.Hashing(1000)
 ROWS = np.arange(600)
@@ -15,14 +16,15 @@ ROWS = np.arange(600)
 @pytest.fixture
 def compacted(monkeypatch):
     """How many runs have been given a store of their own."""
-    counts, original = [], _AnyWindows.compacted
+    counts = []
+    for kind in (Windows, StepItems):
 
-    def counting(self, part):
-        result = original(self, part)
-        counts.append(result is not part)
-        return result
+        def counting(*arguments, original=kind.compacted):
+            result = original(*arguments)
+            counts.append(result is not arguments[-1])
+            return result
 
-    monkeypatch.setattr(_AnyWindows, "compacted", counting)
+        monkeypatch.setattr(kind, "compacted", counting)
     return counts
 
 
@@ -56,7 +58,7 @@ def test_they_hold_the_right_members(path, compacted, shuffle, along):
         }
         for n in range(0, 600, 100)
     ]
-    assert any(compacted)
+    assert any(compacted) or (along and shuffle == "global")  # which holds no records
 
 
 def test_a_global_shuffle_reads_only_the_members(path, monkeypatch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import operator
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -19,6 +19,8 @@ from tfrio.reading import filters, views
 from tfrio.reading.decoding.plan import to_records
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import Index
+from tfrio.reading.steps.reader import StepReader
+from tfrio.reading.steps.shape import parse_explode
 from tfrio.reading.views import View
 from tfrio.schema.feature import Schema, column_names
 from tfrio.schema.provenance import Provenance
@@ -183,6 +185,28 @@ class Dataset:
         names = None if columns is None else column_names("columns", columns)
         return Dataset(mapped(self._view, transform, names), self._origin)
 
+    def explode(
+        self,
+        names: str | Sequence[str],
+        *,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        index_column: str | None = None,
+    ) -> Dataset:
+        """A view with a record for each item of some lists, such as each step of an episode.
+
+        The other features repeat. In plain files that are local or cached, an item is read and
+        checked without the rest of its record.
+
+        Args:
+            names: List or sequence features, or groups of them, all equally long in each record.
+            offsets: Maps exploded features or groups to distances, such as `[-1, 0]`. Each gains a
+                leading axis with the items at those distances. Past either end of the record the
+                nearest item is repeated, and the new feature `<name>_mask` is false there.
+            index_column: The name of a new feature, which holds the item's position in its record.
+        """
+        shape = parse_explode(self.schema, names, offsets, index_column)
+        return Dataset(View(StepReader(self._view, shape)), self._origin)
+
     # Records
 
     def serialized(self) -> Iterator[bytes]:
@@ -200,7 +224,7 @@ class Dataset:
                 yield from self._records(payloads.slice(start, start + 1024))
 
     def _records(self, payloads: Payloads) -> list[Record]:
-        if self._view.content is None:
+        if self._view.is_stored:
             return self._reader.fields.records(payloads)
         return to_records(self._view.decoder.decode(payloads), len(payloads))
 
@@ -383,7 +407,12 @@ class Dataset:
         """
         sizes, names = (length, shift, stride, horizon), (by, targets, constants, along)
         shape = parse_shape(self.schema, *sizes, *names, across_files)
-        if along is None:  # a view's own gaps end windows, but the files' cannot be seen
+        if across_files and not self._reader.is_stored:
+            raise ValueError(
+                "the items of each exploded record are a series of their own, so across_files does "
+                "not apply"
+            )
+        if along is None and self._reader.is_stored:  # the files' own gaps cannot be seen
             self._origin.stored.check_consecutive(() if by is None else column_names("by", by))
         return Loader(ViewSource(self._view, shape, self._origin), batch_size, **options)
 

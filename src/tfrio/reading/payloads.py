@@ -117,6 +117,10 @@ class Payloads:
         """The size of the records."""
         return int(self.spans.view(np.int64)[1::2].sum())
 
+    def sizes(self) -> Array:
+        """Measure each record."""
+        return self.spans.view(np.int64)[1::2]
+
     def take(self, rows: Array) -> Payloads:
         """Choose some of the records, in any order."""
         return Payloads(self.spans.take(rows), self.owners)

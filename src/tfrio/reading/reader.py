@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from tfrio.parallel import Workers
+from tfrio.reading import in_order
+from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.decoding.resolver import Resolver
 from tfrio.reading.files import DataFile, each_file
+from tfrio.reading.filters import Filter
 from tfrio.reading.folders.hive import Pruner
+from tfrio.reading.payloads import Payloads
 from tfrio.reading.random_access import Numbering
+from tfrio.schema.ragged import Array
 from tfrio.storage.stores.paths import Locator
 from tfrio.system import ProcessLock
 
@@ -31,6 +37,8 @@ class Reader:
         locate: Resolves a path with the dataset's `storage_options`.
         pruner: What the files' Hive folders say of their records, if they lie in any.
     """
+
+    is_stored = True  # whether its records are those of the files; see `steps.reader`
 
     def __init__(
         self,
@@ -56,6 +64,32 @@ class Reader:
                 elif self.resolved is None:
                     self.resolved = self.given.resolve()
         return self.resolved
+
+    @property
+    def stored(self) -> Reader:
+        """The reader of the records in the files."""
+        return self
+
+    @property
+    def decoder(self) -> Decoder:
+        """What turns the records into columns."""
+        return self.fields
+
+    def payloads(self, workers: Workers) -> Generator[Payloads, None, None]:
+        """Yield all the records, in order."""
+        return in_order.of_files(self.files, workers)
+
+    def identity(self) -> list[object]:
+        """Return JSON that identifies how the records are made from the stored ones."""
+        return []
+
+    def narrowed(self, test: Filter) -> Reader | None:
+        """Return a reader of just the records that pass, if that costs less than testing each."""
+        return None
+
+    def stored_numbers(self, numbers: Array) -> Array:
+        """Find the stored record that each of these comes from."""
+        return numbers
 
     def of_files(self, files: Sequence[DataFile]) -> Reader:
         """Return a reader of some of the files. They alone decide a schema that is still open."""

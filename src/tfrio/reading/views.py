@@ -200,6 +200,8 @@ class View:
         return self._with(ExpressionFilter(expression, self.decoder))
 
     def _with(self, test: Filter) -> View:
+        if self._has_all and self.content is None and (reader := self.reader.narrowed(test)):
+            return View(reader)
         filters = (*self.filters, BoundFilter(test, self.content))
         view = View(self.reader, self.selection, filters, self.content)
         view._selected = self._selected
@@ -249,19 +251,23 @@ class View:
         return view
 
     @property
+    def _has_all(self) -> bool:
+        return self.selection is None and not self.filters
+
+    @property
     def is_whole(self) -> bool:
         """Whether it has every record of its files."""
-        return self.selection is None and not self.filters
+        return self._has_all and self.reader.is_stored
 
     @property
     def is_stored(self) -> bool:
         """Whether its records hold just what the reader's plan decodes from the files."""
-        return self.content is None
+        return self.content is None and self.reader.is_stored
 
     @property
     def decoder(self) -> Decoder:
         """What turns its records into columns."""
-        return self.reader.fields if self.content is None else self.content.decoder
+        return self.reader.decoder if self.content is None else self.content.decoder
 
     @property
     def schema(self) -> Schema:
@@ -270,11 +276,11 @@ class View:
 
     def passing(self, payloads: Payloads) -> Array:
         """Return the rows of these records that pass the filters."""
-        return passing(self.filters, self.reader.fields, payloads)
+        return passing(self.filters, self.reader.decoder, payloads)
 
     def identity(self) -> list[object]:
         """Return JSON that identifies the choice of records, for a saved state."""
-        steps: list[object] = []
+        steps = self.reader.identity()
         if self.selection is not None:
             parent, selector = self.selection
             steps = [*parent.identity(), selector.identity()]
@@ -283,7 +289,10 @@ class View:
     def describe(self) -> list[str]:
         """List the calls that made it, in the words that the states of 0.2.0 hold."""
         before = self.selection and [*self.selection[0].describe(), repr(self.selection[1])]
-        return [*(before or ()), *(test.description for test, _ in self.filters)]
+        return [
+            *(before or map(str, self.reader.identity())),
+            *(test.description for test, _ in self.filters),
+        ]
 
     # Counting
 
@@ -296,15 +305,15 @@ class View:
 
     def count(self) -> int:
         """Count the records."""
-        return self.reader.count() if self.is_whole else len(self.numbers())
+        return self.reader.count() if self._has_all else len(self.numbers())
 
     def count_to(self, position: float) -> int:
         """Count the records, but perhaps no further than this position."""
-        return self.reader.numbering.count_to(position) if self.is_whole else self.count()
+        return self.reader.numbering.count_to(position) if self._has_all else self.count()
 
     def numbers_at(self, positions: Array | range) -> Array | range:
         """Return the reader's numbers for the records at these positions, which exist."""
-        if self.is_whole:
+        if self._has_all:
             return positions
         numbers = self.numbers()
         if isinstance(numbers, range) and isinstance(positions, range) and positions:
@@ -326,6 +335,8 @@ class View:
         """Return the reader's number for each record. With filters, this costs one pass."""
         with self._lock:
             if self._numbers is None and self.filters:
+                if not self.reader.is_stored:  # once counted, steps can be read a feature at a time
+                    self.reader.count()
                 positions = self._passing_positions()
                 self._numbers = random_access.take(self._selected_numbers(), positions)
             elif self._numbers is None:
@@ -361,7 +372,7 @@ class View:
         """Yield all the records in order, a task's worth at a time."""
         reader = self.reader
         if self.selection is None:
-            parts = in_order.of_files(reader.files, workers)
+            parts = reader.payloads(workers)
         else:
             chosen = self.unfiltered()
             count = chosen.count()
@@ -387,7 +398,7 @@ class View:
 
     def infer_schema(self) -> Decoder:
         """Infer what no manifest tells from every record of the files, and use that from now on."""
-        reader = self.reader
+        reader = self.reader.stored
         if reader.given.needs_records:
             with Workers(reader.workers) as workers:
                 records = View(reader).payloads(workers)
@@ -413,5 +424,5 @@ class View:
         """Read the record at one position."""
         if not 0 <= position < self.count_to(position):
             return self.fetch([position])
-        number = position if self.is_whole else int(self.numbers()[position])
+        number = position if self._has_all else int(self.numbers()[position])
         return self.reader.numbering.fetch_one(number)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from tfrio.columns.column import Column, span_sizes
+from tfrio.columns.column import Column
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
@@ -98,18 +98,18 @@ class Records(Items):
         """The size of the serialized records."""
         return self.payloads.nbytes
 
-    def slice(self, start: int, stop: int) -> Records:
+    def slice(self, start: int, stop: int) -> Self:
         """Return consecutive records, without reading them."""
-        return Records(self.payloads.slice(start, stop), self.decoder)
+        return type(self)(self.payloads.slice(start, stop), self.decoder)
 
-    def take(self, rows: Array) -> Records:
+    def take(self, rows: Array) -> Self:
         """Return the records in these rows."""
-        return Records(self.payloads.take(rows), self.decoder)
+        return type(self)(self.payloads.take(rows), self.decoder)
 
     @classmethod
-    def concat(cls, parts: Sequence[Records]) -> Records:
+    def concat(cls, parts: Sequence[Records]) -> Self:
         """Put the records of one dataset end to end."""
-        return Records(Payloads.join([part.payloads for part in parts]), parts[0].decoder)
+        return cls(Payloads.join([part.payloads for part in parts]), parts[0].decoder)
 
     def decode(self, names: Names = None) -> Columns:
         """Decode some features, or all."""
@@ -119,13 +119,13 @@ class Records(Items):
         """Name a record by its file and number."""
         return self.payloads.place(row)
 
-    def copied(self) -> Records:
+    def copied(self) -> Self:
         """Copy the records' bytes."""
-        return Records(self.payloads.copied(), self.decoder)
+        return type(self)(self.payloads.copied(), self.decoder)
 
     def sizes(self) -> Array:
         """Measure each record in bytes."""
-        return span_sizes(self.payloads.spans)
+        return self.payloads.sizes()
 
 
 class Numbered(Protocol):

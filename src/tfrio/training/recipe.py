@@ -22,6 +22,7 @@ from tfrio.training.documents import Packer, label_names
 from tfrio.training.mixtures import MixedSource
 from tfrio.training.orders import lanes
 from tfrio.training.orders.global_order import check_seeks
+from tfrio.training.orders.steps import StepKind
 from tfrio.training.padding import Pad, Padding, filler, padded_names, varies
 from tfrio.training.sources import Needs, Source, ViewSource
 from tfrio.training.stages.bucketing import Bucketing
@@ -225,7 +226,8 @@ class Recipe:
                 raise ValueError(
                     f"counting the loader's steps would download {nbytes / 2**30:,.1f} GiB; {cure}"
                 )
-        if plan.shuffle_buffer is not None:
+        has_steps = any(isinstance(view.kind, StepKind) for view in source.views)
+        if plan.shuffle_buffer is not None and not has_steps and source.reader.is_stored:
             largest = max(source.files, key=lambda file: file.size)
             nbytes = int(plan.batch_size * largest.first_record_bytes()) if largest.size else 0
             if plan.shuffle_buffer < nbytes:

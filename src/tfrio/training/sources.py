@@ -25,9 +25,10 @@ from tfrio.training.orders import lanes, packed
 from tfrio.training.orders.global_order import SMALLEST_SLOW_RECORD, GlobalOrder
 from tfrio.training.orders.lanes import FileLanes, Lanes, Layout, NumberedLanes
 from tfrio.training.orders.sequences import ENDLESS, Epochs, ItemSequence
+from tfrio.training.orders.steps import NumberedSteps, StepKind, WindowsAlong
 from tfrio.training.orders.streaming import InOrder, Shuffled
 from tfrio.training.orders.window_shapes import WindowShape
-from tfrio.training.orders.windows import Windows, WindowsAlong, scattered
+from tfrio.training.orders.windows import Windows, scattered
 from tfrio.training.stages.filtering import Filtering
 from tfrio.training.stages.packing import Decoding
 from tfrio.training.streams import Plan, Stream
@@ -145,9 +146,12 @@ class ViewSource(Source):
         if view.is_stored:
             decoder = self.reader.fields.with_any_length([*needs.any_length, *along])
         self.schema, self.kind = decoder.schema, ItemKind(decoder)
-        if window is not None:
-            kind = WindowsAlong if along else Windows
-            self.kind = kind(decoder, window, needs.names_records, needs.as_bytes)
+        if window is not None and along:
+            self.kind = WindowsAlong(view, window, needs.any_length, needs.as_bytes)
+        elif window is not None:
+            self.kind = Windows(decoder, window, needs.names_records, needs.as_bytes)
+        elif not view.reader.is_stored:
+            self.kind = StepKind(view)
         self._layout: Layout | None = None
         self._lanes: dict[object, Lanes] = {}
         self._lengths: Array | None = None
@@ -256,7 +260,10 @@ class ViewSource(Source):
 
     def _lanes_for(self, plan: Plan, layout: Layout, filters_late: bool) -> Lanes:
         parts = plan.parts if plan.shuffle else None
-        if (key := (parts, layout, filters_late)) not in self._lanes:
+        key = parts, plan.parts > 1 and layout.reads_steps, layout, filters_late
+        if key not in self._lanes and isinstance(self.kind, StepKind):
+            self._lanes[key] = self.kind.lanes(plan, layout, filters_late)
+        elif key not in self._lanes:
             numbered = self._numbered_for(filters_late)
             is_stuck = parts and layout.may_index and not self.kind.can_cut
             if numbered is None and is_stuck and lanes.is_oversized(self.files, parts or 1).any():
@@ -282,9 +289,12 @@ class ViewSource(Source):
         if plan.shuffle == "global":
             return self.global_order(plan)
         if plan.is_frozen:
-            stream = FrozenOrder(self.reader, self.kind, self._numbered_for(late), plan)
+            numbered = self._numbered_for(late)
+            numbered = numbered.holding() if isinstance(numbered, NumberedSteps) else numbered
+            stream = FrozenOrder(self.reader, self.kind, numbered, plan)
         else:
             layout = self.layout(plan)
+            plan = self.kind.with_buffer(plan, layout) if isinstance(self.kind, StepKind) else plan
             kind = Shuffled if plan.shuffle else InOrder
             stream = kind(self._lanes_for(plan, layout, late), layout, plan, is_exact)
             stream.earlier = [(n, view._lanes_for(plan, layout, late)) for n, view in self.earlier]
@@ -293,7 +303,10 @@ class ViewSource(Source):
     def layout(self, plan: Plan) -> Layout:
         """Choose the layout, once, if the plan's order depends on one."""
         if self._layout is None and (plan.shuffle is True or plan.parts > 1):
-            self._layout = lanes.layout_of(self.files, self.kind)
+            kind = self.kind if self.reader.is_stored else ItemKind(self.kind.decoder)
+            self._layout = lanes.layout_of(self.files, kind)
+            if isinstance(self.kind, StepKind) and self.kind.reader.prefers_parts:
+                self._layout = self._layout._replace(reads_steps=True, expansion=1)
         return self._layout or Layout()
 
     def stream(self, plan: Plan, packer: Packer | None = None) -> Stream:

@@ -20,11 +20,11 @@ from tfrio.storage.stores.base import Location, changed
 
 def read_sidecars(view: View, columns: Sequence[str] | None) -> pa.Table:
     """Read a row for each record, from the sidecars of just the files that hold any."""
-    reader = view.reader
+    reader = view.reader.stored
     rows: dict[DataFile, Array | None] = dict.fromkeys(reader.files)
     order = None
     if not view.is_whole:
-        numbers = random_access.as_array(view.numbers())
+        numbers = view.reader.stored_numbers(random_access.as_array(view.numbers()))
         if (numbers[1:] <= numbers[:-1]).any():
             numbers, order = np.unique(numbers, return_inverse=True)
         firsts = reader.numbering.firsts

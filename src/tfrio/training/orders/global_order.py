@@ -28,6 +28,13 @@ def check_seeks(reader: Reader) -> None:
     """Raise if fetching records one by one would take many times as long as streaming them."""
     files, is_cached = [file for file in reader.files if file.size], fit_in_cache(reader.files)
     slow = next((f for f in files if (f.file.is_remote and not is_cached) or f.is_compressed), None)
+    if slow is not None and not reader.is_stored:
+        raise ValueError(
+            "shuffle='global' reads each step by itself, which a "
+            f"{'compressed' if slow.is_compressed else 'remote'} file such as {slow.name} does not "
+            "allow. Pass shuffle=True, or use plain files that are local, or in a cache_dir whose "
+            "cache_limit holds them all"
+        )
     if slow is not None and (size := slow.first_record_bytes()) < SMALLEST_SLOW_RECORD:
         raise ValueError(
             f"shuffle='global' seeks to every record, which is too slow for records of {size:.0f} "

@@ -43,6 +43,7 @@ class Layout(NamedTuple):
         may_index: Whether a file may be indexed in order to cut it.
         is_local: Whether several consumers can read the same lane at little cost.
         keeps_share: Whether each epoch is dealt alike, so that a cache serves the later ones.
+        reads_steps: Whether the steps of records are read by themselves, through the step index.
         expansion: How many times larger items are in memory than in their files.
     """
 
@@ -50,6 +51,7 @@ class Layout(NamedTuple):
     may_index: bool = True
     is_local: bool = True
     keeps_share: bool = False
+    reads_steps: bool = False
     expansion: int = 1
 
 
@@ -66,7 +68,7 @@ def layout_of(files: Sequence[DataFile], kind: ItemKind) -> Layout:
     if kind.is_decoded and len(sample := _first_records(files)):
         decoded = kind.decoder.decode(sample).values()
         expansion = max(sum(c.values.nbytes for c in decoded) // (sample.nbytes + 1), 1)
-    return Layout(has_tables, may_index, not remote, keeps_share, expansion)
+    return Layout(has_tables, may_index, not remote, keeps_share, expansion=expansion)
 
 
 def _first_records(files: Sequence[DataFile]) -> Payloads:

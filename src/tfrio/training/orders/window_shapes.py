@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tfrio.errors import SchemaError, whole_number
+from tfrio.reading.steps.shape import check_lists
 from tfrio.schema.feature import Schema, column_names, covers, is_loose, unknown_names
 from tfrio.schema.ragged import Array
 
@@ -92,10 +93,8 @@ def parse_shape(
         )
     if shape.targets and not shape.horizon:
         raise ValueError("targets needs a horizon, which says how far they reach")
+    check_lists("along", shape.along, schema)
     for name in shape.along:
-        feature = schema[name]
-        if not feature.sequence and (is_loose(feature) or not feature.shape):
-            raise SchemaError(f"along names {name!r}, which is not a list or a sequence")
         if name in shape.constants:
             raise ValueError(f"{name!r} cannot be in both along and constants")
     for option, names in (("by", shape.by), ("constants", () if shape.along else shape.constants)):

@@ -1,29 +1,24 @@
-"""Windows as items. Records are decoded first, once, and windows are gathered from the rows.
-
-`Windows` slide over consecutive records, and `WindowsAlong` over the lists inside each record.
-"""
+"""Windows as items. Records are decoded first, once, and windows are gathered from the rows."""
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tfrio._core import spans
 from tfrio.columns.column import Column, concat
 from tfrio.columns.to_numpy import attached, detached
-from tfrio.errors import RowError, SchemaError
+from tfrio.errors import SchemaError
 from tfrio.reading import random_access
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.payloads import UNKNOWN, Payloads
 from tfrio.reading.reader import Reader
+from tfrio.reading.steps.gather import own_copy
 from tfrio.reading.views import View
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.tfrecord.scan import record_name
-from tfrio.training.documents import equal_lengths
 from tfrio.training.items import Columns, ItemKind, Items, Names, Numbered
 from tfrio.training.orders.series import changes, series_of
 from tfrio.training.orders.window_shapes import WindowShape
@@ -39,15 +34,6 @@ def _nbytes(columns: Columns) -> int:
     return sum(8 * c.values.size if c.is_spans else c.values.nbytes for c in counted)
 
 
-def _own_copy(column: Column) -> Column:
-    """Copy a column's text, so that it keeps no other rows alive."""
-    if not column.is_spans:
-        return column
-    data, offsets = spans.join(np.ascontiguousarray(column.values).reshape(-1))
-    values = spans.spans_in(data, offsets[:-1], offsets[1:]).reshape(column.values.shape)
-    return column.replace(values=values, owners=data)
-
-
 def _row_count(columns: Columns) -> int:
     return len(next(iter(columns.values()), ()))
 
@@ -56,7 +42,7 @@ class _Part(NamedTuple):
     """Some windows, and the decoded rows that they lie in.
 
     Attributes:
-        starts: Each window's first row; or, along lists, its row and its position in the lists.
+        starts: Each window's first row.
         is_compact: Whether the rows are just each window's members, and so have no stride.
     """
 
@@ -69,7 +55,7 @@ class _Part(NamedTuple):
 class WindowItems(Items):
     """Windows that have yet to be gathered from their rows."""
 
-    def __init__(self, kind: _AnyWindows, parts: Sequence[_Part], held_bytes: int = 0) -> None:
+    def __init__(self, kind: Windows, parts: Sequence[_Part], held_bytes: int = 0) -> None:
         self._kind, self._parts, self._held_bytes = kind, parts, held_bytes
 
     def __len__(self) -> int:
@@ -98,7 +84,7 @@ class WindowItems(Items):
         parts, first = self._parts, self._parts[0]
         columns = {name: concat([part.rows[name] for part in parts]) for name in first.rows}
         before = splits_from([_row_count(part.rows) for part in parts])
-        starts = np.concatenate([self._kind.moved(p.starts, n) for p, n in zip(parts, before)])
+        starts = np.concatenate([p.starts + n for p, n in zip(parts, before)])
         item_bytes = self.nbytes / max(len(starts), 1)
         return WindowItems(self._kind, [_Part(starts[rows], columns, item_bytes, first.is_compact)])
 
@@ -122,13 +108,13 @@ class WindowItems(Items):
         window, step = divmod(row, 1 if steps is None else len(steps))
         (part,) = self.slice(window, window + 1)._parts
         steps = self._kind.outputs(part.is_compact)[name][1]
-        stored = self._kind.record_row(part.starts[0], 0 if steps is None else int(steps[step]))
+        stored = part.starts[0] + (0 if steps is None else steps[step])
         file, number, offset = part.rows[_ORIGIN].values[stored].tolist()
         return record_name(file, None if number == UNKNOWN else number, offset)
 
 
-class _AnyWindows(ItemKind, abc.ABC):
-    """What both kinds of window share.
+class Windows(ItemKind):
+    """Windows over consecutive records.
 
     Args:
         tracks_origins: Keep each row's place in its file, for errors that come after decoding.
@@ -144,6 +130,10 @@ class _AnyWindows(ItemKind, abc.ABC):
         self.shape, self._tracks_origins, self._as_bytes = shape, tracks_origins, as_bytes
         names = decoder.schema
         self._outputs = shape.outputs(names), dataclasses.replace(shape, stride=1).outputs(names)
+        self.overlap, self.shift = shape.span - 1, shape.shift
+        # Windows are counted from the last change of key, which may lie anywhere before.
+        self.can_cut = shape.shift == 1 or not shape.by
+        self.counts_by_records = not shape.by
 
     def outputs(self, is_compact: bool) -> dict[str, tuple[str, Array | None]]:
         """Map each key of a batch to its feature, and to its rows from a window's start."""
@@ -152,7 +142,7 @@ class _AnyWindows(ItemKind, abc.ABC):
     def rows(self, payloads: Payloads) -> Columns:
         """Decode records, into columns that do not hold on to them."""
         columns = {
-            name: _own_copy(attached(column)) if name in self._as_bytes else detached(column)
+            name: own_copy(attached(column)) if name in self._as_bytes else detached(column)
             for name, column in self.decoder.decode(payloads).items()
         }
         if self._tracks_origins:
@@ -167,37 +157,9 @@ class _AnyWindows(ItemKind, abc.ABC):
         if part.is_compact or 4 * len(part.starts) * part.item_bytes > _nbytes(part.rows):
             return part
         steps = np.arange(self.shape.length + self.shape.horizon) * self.shape.stride
-        starts, rows = self._members(part.starts, part.rows, steps)
-        return _Part(starts, {n: _own_copy(c) for n, c in rows.items()}, part.item_bytes, True)
-
-    @abc.abstractmethod
-    def moved(self, starts: Array, rows: int) -> Array:
-        """Adjust starts for columns that have so many more rows in front."""
-
-    @abc.abstractmethod
-    def _members(self, starts: Array, rows: Columns, steps: Array) -> tuple[Array, Columns]:
-        """Take just these steps of each window. Returns the new starts and rows."""
-
-    @abc.abstractmethod
-    def gathered(self, part: _Part) -> Columns:
-        """Gather a column for each key of a batch."""
-
-    @abc.abstractmethod
-    def record_row(self, start: Array, step: int) -> int:
-        """Find the row of the record that holds one step of a window."""
-
-
-class Windows(_AnyWindows):
-    """Windows over consecutive records."""
-
-    def __init__(
-        self, decoder: Decoder, shape: WindowShape, tracks_origins: bool, as_bytes: Container[str]
-    ) -> None:
-        super().__init__(decoder, shape, tracks_origins, as_bytes)
-        self.overlap, self.shift = shape.span - 1, shape.shift
-        # Windows are counted from the last change of key, which may lie anywhere before.
-        self.can_cut = shape.shift == 1 or not shape.by
-        self.counts_by_records = not shape.by
+        members = (part.starts[:, None] + steps).reshape(-1)
+        rows = {name: own_copy(column.take(members)) for name, column in part.rows.items()}
+        return _Part(np.arange(len(part.starts)) * len(steps), rows, part.item_bytes, True)
 
     def explain_nothing(self) -> str:
         """Say how many consecutive records a window takes."""
@@ -235,18 +197,6 @@ class Windows(_AnyWindows):
         """Count the windows in each series of a view."""
         return _NumberedWindows(self, view.reader, *series_of(view, self.shape))
 
-    def moved(self, starts: Array, rows: int) -> Array:
-        """Add to each window's first row."""
-        return starts + rows
-
-    def _members(self, starts: Array, rows: Columns, steps: Array) -> tuple[Array, Columns]:
-        members = (starts[:, None] + steps).reshape(-1)
-        return np.arange(len(starts)) * len(steps), {n: c.take(members) for n, c in rows.items()}
-
-    def record_row(self, start: Array, step: int) -> int:
-        """Count on from the window's first row."""
-        return int(start) + step
-
     def gathered(self, part: _Part) -> Columns:
         """Take each window's rows."""
         rows: dict[int, Array] = {}  # by the first step, since many features share the same rows
@@ -283,7 +233,7 @@ class _Series:
             starts = np.arange(-self._age % shape.shift, done, shape.shift)
             self._age += done
         carried = np.arange(done, rows)
-        self._carried = {name: _own_copy(c.take(carried)) for name, c in columns.items()}
+        self._carried = {name: own_copy(c.take(carried)) for name, c in columns.items()}
         self._rows, framed = rows - done, payloads.nbytes + 16 * len(payloads)
         return kind.items(starts, columns, int(framed / max(len(payloads), 1) * rows))
 
@@ -298,21 +248,14 @@ class _Series:
         return np.flatnonzero(whole & (ages[:done] % shape.shift == 0)), ages
 
 
-class _SeriesTable:
-    """Numbers the windows of some series, given each one's first place in `records` and length."""
+class _NumberedWindows:
+    """Numbers the windows of some series, which lie between `edges` among these records."""
 
-    def __init__(
-        self,
-        shape: WindowShape,
-        reader: Reader,
-        records: Array | range,
-        firsts: Array,
-        lengths: Array,
-    ) -> None:
-        counts = shape.counts(lengths)
-        self.shape, self._reader, self._records = shape, reader, records
-        self._firsts, self._before = firsts[counts > 0], splits_from(counts[counts > 0])
-        self.count = int(self._before[-1])
+    def __init__(self, kind: Windows, reader: Reader, records: Array | range, edges: Array) -> None:
+        counts = kind.shape.counts(np.diff(edges))
+        self.kind, self.shape, self._reader, self._records = kind, kind.shape, reader, records
+        self._firsts, self._before = edges[:-1][counts > 0], splits_from(counts[counts > 0])
+        self.count, self.records_per_item = int(self._before[-1]), float(kind.shape.span)
 
     def find(self, numbers: Array) -> tuple[Array, Array]:
         """Find the first place of each window's series, and how far into that it starts."""
@@ -322,12 +265,6 @@ class _SeriesTable:
     def fetch(self, places: Array) -> Payloads:
         """Read the records at these places."""
         return self._reader.numbering.fetch(random_access.take(self._records, places))
-
-
-class _NumberedWindows(_SeriesTable):
-    def __init__(self, kind: Windows, reader: Reader, records: Array | range, edges: Array) -> None:
-        super().__init__(kind.shape, reader, records, edges[:-1], np.diff(edges))
-        self.kind, self.records_per_item = kind, float(kind.shape.span)
 
     def read(self, numbers: Array) -> WindowItems:
         starts, which = np.unique(np.add(*self.find(numbers)), return_inverse=True)
@@ -361,91 +298,3 @@ def scattered(items: Numbered) -> Numbered:
     # A constant is checked in every record of a window's span.
     is_sparse = items.shape.stride >= _SPARSE_STRIDE and not items.shape.constants
     return _NumberedMembers(items) if is_sparse else items
-
-
-class WindowsAlong(_AnyWindows):
-    """Windows over the lists in each record."""
-
-    counts_by_records = False
-
-    def explain_nothing(self) -> str:
-        """Say how many values a window takes."""
-        return (
-            f"there is no window at all: each takes {self.shape.span} values of "
-            f"{self.shape.along[0]!r}, and no record has that many"
-        )
-
-    def series(self, first: int = 0) -> Callable[[Payloads], Items]:
-        """Return `items`, since nothing is carried from one record to the next."""
-        return self.items
-
-    def items(self, payloads: Payloads, starts: Array | None = None) -> WindowItems:
-        """Make these windows of the records, or else all that they have."""
-        columns, along = self.rows(payloads), self.shape.along
-        columns.update({name: columns[name].as_lists() for name in along})
-        try:
-            lengths = equal_lengths(columns, along, "slide together")
-        except RowError as error:
-            raise error.at(payloads.place(error.row)) from None
-        if starts is None:
-            counts = self.shape.counts(lengths)
-            rows = np.arange(len(counts)).repeat(counts)
-            within = (np.arange(len(rows)) - splits_from(counts)[rows]) * self.shape.shift
-            starts = np.stack([rows, within], axis=1)
-        nbytes, sliding = _nbytes(columns), _nbytes({name: columns[name] for name in along})
-        item_bytes = (self.shape.length + self.shape.horizon) * sliding / max(lengths.sum(), 1)
-        item_bytes += (nbytes - sliding) / max(len(lengths), 1) + 16
-        held_bytes = max(nbytes, payloads.nbytes) + starts.nbytes
-        return WindowItems(self, [_Part(starts, columns, item_bytes)], held_bytes)
-
-    def numbered(self, view: View) -> Numbered:
-        """Count the windows in each record of a view, which takes one pass over one feature."""
-        name = self.shape.along[0]
-        parts = [np.diff(columns[name].as_lists().splits[0]) for columns in view.decoded((name,))]
-        return _NumberedAlong(self, view, np.concatenate([np.zeros(0, np.int64), *parts]))
-
-    def moved(self, starts: Array, rows: int) -> Array:
-        """Add to each window's row."""
-        return np.asarray(starts + np.array([rows, 0]))
-
-    def record_row(self, start: Array, step: int) -> int:
-        """Return the window's row, which holds all its steps."""
-        return int(start[0])
-
-    def _members(self, starts: Array, rows: Columns, steps: Array) -> tuple[Array, Columns]:
-        members, numbers = {}, np.arange(len(starts) + 1)
-        for name, column in rows.items():
-            if name in self.shape.along:
-                taken = _elements(column, starts, steps)
-                members[name] = taken.replace(splits=(numbers * len(steps), *taken.splits))
-            else:
-                members[name] = column.take(starts[:, 0])
-        return numbers[:-1, None] * np.array([1, 0]), members
-
-    def gathered(self, part: _Part) -> Columns:
-        """Take each window's elements from the lists, and the other features once."""
-        starts, rows = part.starts, part.rows
-        return {
-            key: rows[name].take(starts[:, 0]) if at is None else _elements(rows[name], starts, at)
-            for key, (name, at) in self.outputs(part.is_compact).items()
-        }
-
-
-def _elements(lists: Column, starts: Array, steps: Array) -> Column:
-    """Take these steps of each window along the lists, one window after another."""
-    firsts = lists.splits[0][starts[:, 0]] + starts[:, 1]
-    elements = lists.replace(splits=lists.splits[1:], valid=None)
-    return elements.take((firsts[:, None] + steps).reshape(-1))
-
-
-class _NumberedAlong(_SeriesTable):
-    records_per_item = 1.0
-
-    def __init__(self, kind: WindowsAlong, view: View, lengths: Array) -> None:
-        super().__init__(kind.shape, view.reader, view.numbers(), np.arange(len(lengths)), lengths)
-        self._kind = kind
-
-    def read(self, numbers: Array) -> WindowItems:
-        places, within = self.find(numbers)
-        distinct, rows = np.unique(places, return_inverse=True)
-        return self._kind.items(self.fetch(distinct), np.stack([rows, within], axis=1))

@@ -112,7 +112,7 @@ class DatasetInput(Source):
         """
         origins = payloads.origins()
         names, starts = np.array(origins.names, object)[origins.files], origins.offsets
-        ends = starts + span_sizes(payloads.spans) + _FRAMING_BYTES
+        ends = starts + payloads.sizes() + _FRAMING_BYTES
         name, offset = end or (names[0], starts[0])
         is_same_file = names == np.append(np.array([name], object), names[:-1])
         expected = np.where(is_same_file, np.append(offset, ends[:-1]), 0)

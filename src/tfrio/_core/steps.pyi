@@ -1,0 +1,36 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# A local file's path, or a function that gives so many bytes from an offset. Then the size, and for
+# a path the time of modification in nanoseconds, which the file must still have.
+_Source: TypeAlias = tuple[bytes | Callable[[int, int], Any], int, int]
+
+def index(records: _Array, keys: _Array, units: _Array) -> tuple[_Array, _Array]:
+    """Make a directory for each large record.
+
+    Args:
+        keys: Spans of the keys to index.
+        units: For each key, the values in one item; or minus its bytes, if the items lie end to
+            end in one bytes value; or 0 to keep the feature in one piece.
+
+    Returns:
+        The cell at which each record's directory starts, or -1; and the cells, two words each.
+    """
+
+def read_excerpts(
+    sources: list[tuple[_Source, _Array]], keys: _Array, numbers: _Array, wanted: _Array
+) -> tuple[_Array, _Array, _Array] | None:
+    """Read an excerpt for each run of items. Return None if anything is damaged or has changed.
+
+    Args:
+        sources: Each file with its step index.
+        keys: Spans of the keys to read, and `numbers` their places among those indexed.
+        wanted: Rows of (file, record, first item, item after the last).
+
+    Returns:
+        A buffer; the edges of the excerpts in it, each of which ends four bytes before the next;
+        and for each excerpt and key, the number of the first item that it holds.
+    """

@@ -1,0 +1,428 @@
+"""Index the places of values inside records, and read some of them without the rest.
+
+Compiled because indexing visits every value, and so that reading takes no GIL. Neither names an
+error: the caller reads a record whole to do that. Records and tables are both untrusted.
+
+    | count of records: i64 | a Record for each | directories, in cells of 16 bytes |
+
+A large record's *directory* has a `Key` for each key, and then the `Piece`s. A piece is a run of
+whole items of one list, or a whole feature. An *excerpt* is an Example made of some pieces.
+"""
+
+from cpython.bytes cimport PyBytes_AS_STRING
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
+
+from .framing cimport extend_crc, masked
+from .memory cimport Growable, append, data_of, release, reserve, to_array
+from .wire cimport (
+    MAX_RECORD,
+    Cursor,
+    Span,
+    load32,
+    put_varint,
+    read_field,
+    read_varint,
+    varint_size,
+)
+
+import numpy as np
+
+
+cdef extern from "files.h" nogil:
+    int file_open(const char* path)
+    bint file_read(int file, uint8_t* out, int64_t size, int64_t offset)
+    bint file_close(int file, int64_t size, int64_t modified)
+
+
+cdef enum:
+    SHORTEST_PIECE = 1024
+    SMALLEST_RECORD = 4096  # a smaller one has no directory, and is read whole
+    BYTES_FOR_A_KEY = 128   # so is one with less than this for each key
+    CONTEXT = 0x0a
+    LISTS = 0x12
+
+cdef struct Key:
+    uint32_t first, count  # its pieces, in 16-byte cells from the directory's start
+    uint8_t part           # CONTEXT or LISTS; 0 if the record lacks the key
+    uint8_t kind           # the tag of the list that its pieces are inside, or 0
+    uint8_t packed         # whether they are inside one field of that list, too
+    uint8_t unused[5]
+
+cdef struct Piece:
+    uint32_t start, end  # in the record
+    uint32_t item        # the number of its first item
+    uint32_t crc
+
+cdef struct Record:
+    int64_t items, offset, size
+    int64_t directory  # in cells, or -1
+
+cdef struct Run:
+    int64_t file, record, low, high
+
+cdef struct Read:
+    int64_t file, offset, size, out
+    const Piece* pieces  # NULL for a whole record, which its own checksum follows
+    int64_t count
+
+
+cdef bint add_piece(
+    Growable* out, const uint8_t* record, const uint8_t* start, const uint8_t* end, int64_t item
+) noexcept nogil:
+    cdef Piece piece = Piece(start - record, end - record, item, extend_crc(0, start, end - start))
+    return append(out, &piece, sizeof(Piece))
+
+
+cdef bint cut_fields(
+    Growable* out, const uint8_t* record, Cursor rest, uint64_t wanted, int64_t unit
+) noexcept nogil:
+    """Cut a run of fields that hold one value each. Return False if there is any other."""
+    cdef const uint8_t* start = rest.at
+    cdef Cursor body
+    cdef uint64_t tag
+    cdef int64_t count = 0, item = 0
+    while rest.at != rest.end:
+        if not read_field(&rest, &tag, &body) or tag != wanted:
+            return False
+        count += 1
+        if rest.at == rest.end or (rest.at - start >= SHORTEST_PIECE and count % unit == 0):
+            if not add_piece(out, record, start, rest.at, item):
+                return False
+            start, item = rest.at, count // unit
+    return True
+
+
+cdef bint cut_fixed(Growable* out, const uint8_t* record, Cursor rest, int64_t size) noexcept nogil:
+    """Cut packed items of this size."""
+    cdef int64_t item = 0, count = (SHORTEST_PIECE + size - 1) // size
+    cdef const uint8_t* end
+    while rest.at != rest.end:
+        end = rest.at + min(count * size, rest.end - rest.at)
+        if not add_piece(out, record, rest.at, end, item):
+            return False
+        rest.at, item = end, item + count
+    return True
+
+
+cdef bint cut_varints(
+    Growable* out, const uint8_t* record, Cursor rest, int64_t unit
+) noexcept nogil:
+    cdef const uint8_t* start
+    cdef int64_t i, size, count = 0, item
+    cdef uint64_t value
+    while rest.at != rest.end:
+        start, item = rest.at, count // unit
+        size = min(SHORTEST_PIECE, rest.end - start) - 1
+        for i in range(size):
+            count += start[i] < 128
+        rest.at += size
+        while rest.at == start + size or (count % unit and rest.at != rest.end):
+            if not read_varint(&rest, &value, 10):
+                return False
+            count += 1
+        if not add_piece(out, record, start, rest.at, item):
+            return False
+    return True
+
+
+cdef bint cut_feature(
+    Growable* out, const uint8_t* record, Cursor value, int64_t unit, Key* key
+) noexcept nogil:
+    """Cut a Feature or a FeatureList between items. Return False if it has to stay whole."""
+    cdef Cursor values, rest, body
+    cdef uint64_t kind, tag
+    if key.part == LISTS:
+        return cut_fields(out, record, value, 0x0a, 1)
+    if not read_field(&value, &kind, &values) or value.at != value.end:
+        return False
+    rest = values
+    if kind not in (0x0a, 0x12, 0x1a) or not read_field(&rest, &tag, &body):
+        return False
+    key.kind, key.packed = kind, tag == 0x0a and (unit < 0 or kind != 0x0a)
+    if not key.packed:
+        return unit > 0 and cut_fields(out, record, values, tag, unit) and (
+            tag == (0x0a if kind == 0x0a else 0x0d if kind == 0x12 else 0x08)
+        )
+    if rest.at != rest.end or (unit < 0) != (kind == 0x0a):
+        return False
+    if kind == 0x1a:
+        return cut_varints(out, record, body, unit)
+    return cut_fixed(out, record, body, -unit if unit < 0 else 4 * unit)
+
+
+cdef int64_t find_key(const Span* keys, int64_t count, Cursor name, int64_t hint) noexcept nogil:
+    cdef int64_t i, number, size = name.end - name.at
+    for i in range(count):
+        number = (hint + i) % count
+        if keys[number].size == size and memcmp(keys[number].start, name.at, size) == 0:
+            return number
+    return -1
+
+
+cdef bint add_directory(
+    Growable* out, Span record, const Span* keys, const int64_t* units, int64_t count
+) noexcept nogil:
+    """Index one record. Return False if it is not laid out as protobuf would write it."""
+    cdef Cursor entries, entry, name, value, rest = Cursor(record.start, record.start + record.size)
+    cdef uint64_t part, tag, other
+    cdef int64_t number = -1, before, base = out.size
+    cdef Key key
+    if not reserve(out, count * sizeof(Key) + 1):
+        return False
+    memset(out.data + base, 0, count * sizeof(Key))
+    out.size += count * sizeof(Key)
+    while rest.at != rest.end:
+        if not read_field(&rest, &part, &entries) or (part != CONTEXT and part != LISTS):
+            return False
+        while entries.at != entries.end:
+            if not read_field(&entries, &tag, &entry) or tag != 0x0a:
+                return False
+            if not (read_field(&entry, &tag, &name) and read_field(&entry, &other, &value)):
+                return False
+            if tag != 0x0a or other != 0x12 or entry.at != entry.end:
+                return False
+            number = find_key(keys, count, name, number + 1)
+            if number < 0:
+                continue
+            if (<Key*>(out.data + base))[number].part:
+                return False
+            memset(&key, 0, sizeof(Key))
+            key.part, before = part, out.size
+            if not units[number] or not cut_feature(out, record.start, value, units[number], &key):
+                out.size = before
+            if out.size == before:
+                key.kind = key.packed = 0
+                if not add_piece(out, record.start, value.at, value.end, 0):
+                    return False
+            key.first, key.count = (before - base) // 16, (out.size - before) // 16
+            (<Key*>(out.data + base))[number] = key
+    return True
+
+
+def index(records, keys, const int64_t[::1] units):
+    """Make a directory for each large record."""
+    cdef int64_t row, before, rows = len(records), count = units.shape[0]
+    cdef const Span* spans = <Span*>data_of(records, sizeof(Span), rows)
+    cdef const Span* names = <Span*>data_of(keys, sizeof(Span), count)
+    cdef Growable out = Growable(NULL, 0, 0)
+    if not count or np.abs(units).max() > MAX_RECORD:
+        raise ValueError("expected some keys, whose items fit in a record")
+    starts = np.full(rows, -1, np.int64)
+    cdef int64_t[::1] directories = starts
+    with nogil:
+        for row in range(rows):
+            before = out.size
+            if max(SMALLEST_RECORD, BYTES_FOR_A_KEY * count) <= spans[row].size <= MAX_RECORD:
+                if add_directory(&out, spans[row], names, &units[0], count):
+                    directories[row] = before // 16
+                else:
+                    out.size = before
+    return starts, to_array(&out, np.dtype(np.int64))
+
+
+cdef int64_t piece_of(const Piece* pieces, int64_t count, int64_t item) noexcept nogil:
+    """Find the last piece that does not start after this item."""
+    cdef int64_t middle, low = 0
+    while count - low > 1:
+        middle = (low + count) // 2
+        if pieces[middle].item <= item:
+            low = middle
+        else:
+            count = middle
+    return low
+
+
+cdef inline int64_t field_size(int64_t size) noexcept nogil:
+    return 1 + varint_size(size) + size
+
+
+cdef inline uint8_t* put_field(uint8_t* at, uint8_t tag, int64_t size) noexcept nogil:
+    at[0] = tag
+    return put_varint(at + 1, size)
+
+
+cdef struct File:
+    const char* path  # NULL if Python reads it
+    int64_t size, modified
+    const int64_t* table
+    int64_t words
+
+
+cdef class Excerpts:
+    """Lays excerpts out: it writes their headers, and notes the gaps that are to be read into.
+
+    Each method returns the size of what it adds, or -1 if a table is bad. Unless `writes` is set,
+    it only measures.
+    """
+
+    cdef Growable data, reads
+    cdef const Span* keys
+    cdef const int64_t* numbers
+    cdef int64_t count
+    cdef int64_t* firsts  # for each run and key
+
+    def __dealloc__(self):
+        release(&self.data)
+        release(&self.reads)
+
+    cdef int64_t add_entry(self, Read read, Key key, Span name, bint writes) noexcept nogil:
+        cdef int64_t values = field_size(read.size) if key.packed else read.size
+        cdef int64_t value = field_size(values) if key.kind else values
+        cdef int64_t entry = field_size(name.size) + field_size(value)
+        cdef uint8_t* at = self.data.data + self.data.size
+        if writes:
+            at = put_field(put_field(at, 0x0a, entry), 0x0a, name.size)
+            memcpy(at, name.start, name.size)
+            at = put_field(at + name.size, 0x12, value)
+            at = put_field(at, key.kind, values) if key.kind else at
+            at = put_field(at, 0x0a, read.size) if key.packed else at
+            read.out = at - self.data.data
+            self.data.size = read.out + read.size
+            if not append(&self.reads, &read, sizeof(Read)):
+                return -1
+        return field_size(entry)
+
+    cdef int64_t add_entries(
+        self, const Run* run, Record record, const Piece* cells, int64_t cell_count, uint8_t part,
+        int64_t* firsts, bint writes,
+    ) noexcept nogil:
+        cdef int64_t i, low, high, size, total = 0
+        cdef const Piece* pieces
+        cdef Read read
+        cdef Key key
+        for i in range(self.count):
+            if not 0 <= self.numbers[i] < cell_count:
+                return -1
+            key = (<const Key*>cells)[self.numbers[i]]
+            if key.part != part:
+                continue
+            if not 0 < key.count <= cell_count - key.first:
+                return -1
+            pieces = cells + key.first
+            low = piece_of(pieces, key.count, run.low)
+            high = piece_of(pieces, key.count, run.high - 1)
+            if high < low or not pieces[low].start <= pieces[high].end <= record.size:
+                return -1
+            firsts[i], size = pieces[low].item, pieces[high].end - pieces[low].start
+            read = Read(run.file, record.offset + pieces[low].start, size, 0, pieces + low, 1)
+            read.count += high - low
+            size = self.add_entry(read, key, self.keys[i], writes)
+            if size < 0:
+                return -1
+            total += size
+        return total
+
+    cdef int64_t add(self, const Run* run, File file, int64_t* firsts, bint writes) noexcept nogil:
+        """Add one excerpt, and four spare bytes, which a whole record's checksum takes."""
+        if file.words < 1 or not 0 <= run.record < file.table[0] <= (file.words - 1) // 4:
+            return -1
+        cdef Record record = (<const Record*>(file.table + 1))[run.record]
+        cdef const Piece* cells = <const Piece*>(file.table + 1 + 4 * file.table[0])
+        cdef int64_t i, size, total = 4, count = (file.words - 1 - 4 * file.table[0]) // 2
+        cdef Read read = Read(run.file, record.offset, record.size + 4, self.data.size, NULL, 0)
+        cdef uint8_t part
+        if not (0 <= record.size <= MAX_RECORD and 0 <= record.offset <= file.size - read.size):
+            return -1
+        if not 0 <= record.directory < count:
+            return read.size if not writes or append(&self.reads, &read, sizeof(Read)) else -1
+        cells, count = cells + record.directory, count - record.directory
+        for i in range(2):
+            part = LISTS if i else CONTEXT
+            size = self.add_entries(run, record, cells, count, part, firsts, False)
+            if not 0 <= size <= MAX_RECORD:
+                return -1
+            if size and writes:
+                put_field(self.data.data + self.data.size, part, size)
+                self.data.size += field_size(size) - size
+                if self.add_entries(run, record, cells, count, part, firsts, True) < 0:
+                    return -1
+            total += field_size(size) if size else 0
+        return total
+
+    cdef bint lay_out(
+        self, const Run* runs, int64_t rows, const File* files, int64_t file_count, int64_t* edges
+    ) noexcept nogil:
+        cdef int64_t i, size
+        for i in range(rows):
+            if not 0 <= runs[i].file < file_count:
+                return False
+            size = self.add(runs + i, files[runs[i].file], self.firsts + i * self.count, False)
+            if size < 0:
+                return False
+            edges[i + 1] = edges[i] + size
+        if not reserve(&self.data, edges[rows] + 1):
+            return False
+        for i in range(rows):
+            if self.add(runs + i, files[runs[i].file], self.firsts + i * self.count, True) < 0:
+                return False
+            self.data.size = edges[i + 1]
+        return True
+
+
+cdef bint is_intact(const Read* read, const uint8_t* data) noexcept nogil:
+    cdef int64_t i, size, at = 0
+    if read.pieces == NULL:
+        return masked(extend_crc(0, data, read.size - 4)) == load32(data + read.size - 4)
+    for i in range(read.count):
+        size = <int64_t>read.pieces[i].end - read.pieces[i].start
+        if not 0 <= size <= read.size - at or extend_crc(0, data + at, size) != read.pieces[i].crc:
+            return False
+        at += size
+    return at == read.size
+
+
+cdef bint read_all(
+    const Read* reads, int64_t count, const File* files, uint8_t* data
+) noexcept nogil:
+    """Fill the gaps, and check each while it is in the cache."""
+    cdef int64_t i = 0
+    cdef const File* file
+    cdef int opened
+    cdef bint is_good = True
+    while is_good and i < count:
+        file = files + reads[i].file
+        opened = file_open(file.path) if file.path else -1
+        while is_good and i < count and files + reads[i].file == file:
+            if file.path:
+                is_good = file_read(opened, data + reads[i].out, reads[i].size, reads[i].offset)
+            is_good = is_good and is_intact(reads + i, data + reads[i].out)
+            i += 1
+        if file.path and (opened < 0 or not file_close(opened, file.size, file.modified)):
+            return False
+    return is_good
+
+
+def read_excerpts(list sources, keys, const int64_t[::1] numbers, wanted):
+    """Read an excerpt for each run of items. Return None if anything is damaged or has changed."""
+    cdef int64_t i, rows = len(wanted), count = numbers.shape[0], file_count = len(sources)
+    cdef const Run* runs = <Run*>data_of(wanted, 8, 4 * rows)
+    cdef const uint8_t[::1] given
+    cdef bint is_good
+    memory = np.zeros(file_count * sizeof(File), np.uint8)
+    cdef File* files = <File*>data_of(memory, 1, len(memory))
+    for i, ((origin, size, modified), table) in enumerate(sources):
+        if not 0 <= size < 1LL << 56:
+            raise ValueError("a file's size is out of range")
+        files[i] = File(NULL, size, modified, <int64_t*>data_of(table, 8, len(table)), len(table))
+        if isinstance(origin, bytes):
+            files[i].path = PyBytes_AS_STRING(origin)
+    edges, firsts = np.zeros(rows + 1, np.int64), np.zeros((rows, count), np.int64)
+    cdef int64_t* edge_data = <int64_t*>data_of(edges, 8, rows + 1)
+    cdef Excerpts plan = Excerpts()
+    plan.keys, plan.count = <Span*>data_of(keys, sizeof(Span), count), count
+    plan.numbers = &numbers[0] if count else NULL
+    plan.firsts = <int64_t*>data_of(firsts, 8, rows * count)
+    with nogil:
+        is_good = plan.lay_out(runs, rows, files, file_count, edge_data)
+    cdef const Read* reads = <Read*>plan.reads.data
+    cdef int64_t read_count = plan.reads.size // sizeof(Read)
+    for i in range(read_count if is_good else 0):
+        if files[reads[i].file].path == NULL and reads[i].size:
+            given = sources[reads[i].file][0][0](reads[i].offset, reads[i].size)
+            if given.shape[0] != reads[i].size:
+                return None
+            memcpy(plan.data.data + reads[i].out, &given[0], reads[i].size)
+    with nogil:
+        is_good = is_good and read_all(reads, read_count, files, plan.data.data)
+    return (to_array(&plan.data, np.dtype(np.uint8)), edges, firsts) if is_good else None

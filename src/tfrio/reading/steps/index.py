@@ -1,0 +1,209 @@
+"""The step index of a file, and the checked reading of parts of records that it allows.
+
+It has the length of each record's lists, and the place and CRC32C of each feature and of each run
+of items of a kilobyte or more. `_core/steps.pyx` draws the layout. It is kept like the offset
+index, under a label that has its version and the features.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio._core import steps as native
+from tfrio.columns.column import span_sizes, text_column
+from tfrio.errors import SchemaError
+from tfrio.parallel import Workers
+from tfrio.reading.decoding.plan import DecodePlan, located
+from tfrio.reading.extents import file_parts
+from tfrio.reading.files import DataFile
+from tfrio.reading.payloads import HEADER_BYTES, Origins, Payloads
+from tfrio.reading.reader import Reader
+from tfrio.reading.steps.gather import list_lengths
+from tfrio.reading.steps.shape import StepShape
+from tfrio.schema import dtypes
+from tfrio.schema.ragged import Array
+
+VERSION = 1
+UNKNOWN = -1  # in place of the length of lists that do not decode, or are not equally long
+_LENGTH, _OFFSET, _SIZE, _DIRECTORY = range(4)  # the words of a record's row
+
+
+def _unit(plan: DecodePlan, name: str) -> int:
+    """Say how a list is cut between items, as `native.index` takes it. 0 if it cannot be."""
+    stored, wanted = plan.fields[name][:2]
+    size = 1 if wanted.sequence else math.prod(dim or 0 for dim in (wanted.shape or ())[1:])
+    if (layout := plan.layouts.get(name)) is not None:
+        if layout.outer != (None,) or len(layout.keys) > 1 or wanted.shape != layout.feature.shape:
+            return 0
+        return size if layout.encoding == "none" else 1
+    if wanted.sequence:
+        return 1
+    is_fixed, others = None not in (wanted.shape or ()), plan.by_set.get(name, ())
+    if is_fixed and (wanted.default is not None or others):  # a default has the whole shape
+        return 0
+    if any(own.stored and own.stored.encoding for own in others) or stored.encoding == "tensor":
+        return 0
+    return -size * dtypes.storage(str(stored.dtype)).itemsize if stored.encoding == "raw" else size
+
+
+class StepIndex:
+    """The step indexes of a reader's files. Each is opened, or built, when it is first needed.
+
+    Attributes:
+        plan: Decodes whole records, and `excerpt_plan` their excerpts.
+        cuts_all: Whether every list can be read an item at a time.
+    """
+
+    def __init__(self, reader: Reader, plan: DecodePlan, shape: StepShape) -> None:
+        self.reader, self.plan, self._shape = reader, plan, shape
+        units = {name: _unit(plan, name) for name in shape.names}
+        self.cuts_all = all(units.values())
+        fields = dict(plan.fields)
+        for name in filter(units.get, units):
+            if not (wanted := fields[name].wanted).sequence:
+                loose = dataclasses.replace(wanted, shape=(None, *(wanted.shape or ())[1:]))
+                fields[name] = fields[name]._replace(wanted=loose)
+        self.excerpt_plan = dataclasses.replace(plan, fields=fields)
+        self._units = {
+            key: units.get(name, 0) for name in sorted(fields) for key in self._keys(name)
+        }
+        self._numbers = {key: number for number, key in enumerate(self._units)}
+        lists = [(name, plan.fields[name][:3], plan.layouts.get(name)) for name in sorted(units)]
+        self._label = f"steps {VERSION}: {self._units} {lists}"
+        self._tables: dict[int, Array] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_tables": {}}
+
+    def _keys(self, name: str) -> tuple[str, ...]:
+        """List the keys under which a feature is stored."""
+        layout = self.plan.layouts.get(name)
+        return layout.keys if layout else (name,) * (name in self.plan.fields)
+
+    # Building
+
+    def open(self, places: Sequence[int]) -> None:
+        """Open the indexes of the files at these places, and build those that are missing."""
+        if missing := {self.reader.files[n]: n for n in places if n not in self._tables}:
+            threads = max(self.reader.workers // len(missing), 1)
+
+            def table(file: DataFile) -> Array:
+                found = file.derived(self._label, lambda: self._build(file, threads))
+                file.keep_count(int(found[0]))
+                return found
+
+            found = self.reader.of_files(list(missing)).each_file(table)
+            self._tables.update(zip(missing.values(), found))
+
+    def _build(self, file: DataFile, threads: int) -> Array:
+        rows, directories, cells = [np.zeros((0, 4), np.int64)], [], 0
+        with Workers(threads) as workers:
+            parts = workers.map(self._indexed, file_parts(file, workers), lambda some: some.nbytes)
+            for own, directory in parts:
+                own[own[:, _DIRECTORY] >= 0, _DIRECTORY] += cells
+                rows.append(own)
+                directories.append(directory.copy())  # without the room that it had to grow in
+                cells += len(directory) // 2
+        table = np.concatenate(rows)
+        return np.concatenate([[len(table)], table.reshape(-1), *directories])
+
+    def _indexed(self, payloads: Payloads) -> tuple[Array, Array]:
+        payloads = payloads.load()
+        keys = text_column("bytes", [key.encode(errors="surrogatepass") for key in self._units])
+        units = np.array(list(self._units.values()), np.int64).clip(-(2**31) + 1)
+        starts, directories = native.index(payloads.spans, keys.values, units)
+        offsets, sizes = payloads.origins().offsets + HEADER_BYTES, span_sizes(payloads.spans)
+        return np.stack([self._lengths(payloads), offsets, sizes, starts], axis=1), directories
+
+    def _lengths(self, payloads: Payloads) -> Array:
+        """Measure the lists. A bad record is no error yet, since a view may leave it out."""
+        try:
+            with located(payloads):
+                return list_lengths(self.plan.only(self._shape.names).decode(payloads), self._shape)
+        except SchemaError:
+            if (count := len(payloads)) <= 16:
+                return np.full(count, UNKNOWN)
+            halves = payloads.slice(0, count // 2), payloads.slice(count // 2, count)
+            return np.concatenate([self._lengths(half) for half in halves])
+
+    # Reading
+
+    def _locate(self, numbers: Array) -> tuple[list[int], Array, Array]:
+        """Find records: the places of their files, which of those each is in, and its row there."""
+        firsts = self.reader.numbering.firsts
+        places = firsts.searchsorted(numbers, "right") - 1
+        used = np.unique(places)
+        self.open(used.tolist())
+        return used.tolist(), used.searchsorted(places), numbers - firsts[places]
+
+    def _words(self, numbers: Array, word: int) -> Array:
+        used, files, rows = self._locate(numbers)
+        found, order = np.empty(len(numbers), np.int64), np.argsort(files, kind="stable")
+        for place, own in zip(used, np.split(order, np.flatnonzero(np.diff(files[order])) + 1)):
+            found[own] = self._tables[place][1 + 4 * rows[own] + word]
+        return found
+
+    def lengths(self, numbers: Array) -> Array:
+        """Look up the length of these records' lists, or UNKNOWN."""
+        return self._words(numbers, _LENGTH)
+
+    def sizes(self, numbers: Array) -> Array:
+        """Look up the size of these records."""
+        return self._words(numbers, _SIZE)
+
+    def origins(self, numbers: Array) -> Origins:
+        """Find where these records are stored."""
+        used, files, rows = self._locate(numbers)
+        names = [self.reader.files[place].name for place in used]
+        return Origins(names, files, self._words(numbers, _OFFSET) - HEADER_BYTES, rows)
+
+    def excerpts(
+        self, names: Sequence[str], numbers: Array, lows: Array, highs: Array
+    ) -> tuple[Payloads, dict[str, Array]] | None:
+        """Read an Example for each run of items, with these features and at least those items.
+
+        Returns:
+            The excerpts, and for each feature the number of its first item in each. None if a
+            record is damaged, or its file has changed.
+        """
+        used, files, rows = self._locate(numbers)
+        keys = [key for name in names for key in self._keys(name)]
+        encoded = text_column("bytes", [key.encode(errors="surrogatepass") for key in keys])
+        found = native.read_excerpts(
+            [(self._source(self.reader.files[place]), self._tables[place]) for place in used],
+            encoded.values,
+            np.array([self._numbers[key] for key in keys], np.int64),
+            np.stack([files, rows, lows, highs], axis=1),
+        )
+        if found is None:
+            return None
+        data, edges, firsts = found
+        columns = dict(zip(keys, firsts.T))
+        excerpts = _Excerpts(spans.spans_in(data, edges[:-1], edges[1:], 0, 4), data, self, numbers)
+        return excerpts, {name: columns[key] for name in names for key in self._keys(name)[:1]}
+
+    def _source(self, file: DataFile) -> native._Source:
+        if file.cached is not None and file.native is None:
+            file.download()
+        if file.native is not None and isinstance(path := file.native[0], bytes):
+            return path, *file.native[1:]
+        return file.read, file.size, 0
+
+
+class _Excerpts(Payloads):
+    """Parts of the records with these numbers."""
+
+    def __init__(self, payloads: Array, data: Array, index: StepIndex, numbers: Array) -> None:
+        super().__init__(payloads, ())
+        self._data, self._index, self._numbers = data, index, numbers
+
+    def take(self, rows: Array) -> Payloads:
+        return _Excerpts(self.spans[rows], self._data, self._index, self._numbers[rows])
+
+    def origins(self) -> Origins:
+        return self._index.origins(self._numbers)
