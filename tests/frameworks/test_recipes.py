@@ -225,7 +225,8 @@ MULTI_WORKER = """
     for ranks in ({"rank": rank, "world_size": 2}, {}):
         dataset = tfrio.read("data.tfrecord").batches(4, shuffle=True, **ranks).to_tensorflow()
         batches = strategy.experimental_distribute_dataset(dataset)
-        found.append([i for batch in batches for i in batch["id"].numpy().tolist()])
+        parts = (strategy.experimental_local_results(batch["id"])[0] for batch in batches)
+        found.append([i for part in parts for i in part.numpy().tolist()])
     strategy.reduce("sum", strategy.run(lambda: tf.ones(())), None)  # so that neither leaves early
 """
 

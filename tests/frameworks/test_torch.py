@@ -76,7 +76,8 @@ DDP = """
     if __name__ == "__main__":
         for method in ("fork", "spawn"):
             ds = tfrio.read("data.tfrecord")
-            cases = [(32, False, 0), (16, True, 0), (16, "global", 0), (2, True, 2), (2, "global", 2)]
+            cases = [(32, False, 0), (16, True, 0), (16, "global", 0)]
+            cases += [(2, True, 2), (2, "global", 2)]
             datasets = [(ds.batches(n, shuffle=s).to_torch(), workers) for n, s, workers in cases]
             torch.multiprocessing.start_processes(work, (method, datasets), 2, start_method=method)
 """

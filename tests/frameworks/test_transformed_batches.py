@@ -140,8 +140,8 @@ class Recorder(keras.Model):
 def steps_of_fit(model, dataset, epochs):
     steps = []
     counter = keras.callbacks.LambdaCallback(
-        on_epoch_begin=lambda *_: steps.append(0),
-        on_train_batch_end=lambda *_: steps.append(steps.pop() + 1),
+        on_epoch_begin=lambda _, logs: steps.append(0),
+        on_train_batch_end=lambda _, logs: steps.append(steps.pop() + 1),
     )
     model.fit(dataset, epochs=epochs, shuffle=False, verbose=0, callbacks=[counter])
     return steps

@@ -14,7 +14,8 @@ import torch
 
 from tfrio.schema.ragged import Array
 
-_MOST_WORKERS = 1024
+# PyTorch would copy a larger table on OpenMP's threads, which hangs in a forked process.
+_MOST_WORKERS = 256
 # The rows of the table.
 (
     EPOCH,  # the first epoch of the latest pass, or of the next one if HAS_BEGUN is 0
