@@ -22,7 +22,7 @@ from tfrio.schema.feature import Feature, Schema, unknown_names
 from tfrio.schema.ragged import Ragged
 from tfrio.system import is_instance
 from tfrio.training.items import Items, Records
-from tfrio.training.padding import Padding
+from tfrio.training.padding import Padding, varies
 from tfrio.training.transforming import Transforms
 from tfrio.transforms.protocol import BatchRng, ColumnTransform, run_steps
 from tfrio.transforms.stages import Keyed, as_column, check_rows
@@ -70,18 +70,13 @@ class Batcher:
 
     def large_task(self, batch_size: int) -> int:
         """Count the items that may share a task's set-up, if their decoded size is known."""
-        row_bytes = 1
-        for feature in self._schema.values():
-            if (
-                not self._is_plain
-                or self._is_packed
-                or feature.sequence
-                or None in (feature.shape or ())
-            ):
-                return 0
-            row_bytes += dtypes.storage(str(feature.dtype)).itemsize * math.prod(
-                feature.shape or ()
-            )
+        features = self._schema.values()
+        if not self._is_plain or self._is_packed or any(map(varies, features)):
+            return 0
+        row_bytes = 1 + sum(
+            dtypes.storage(str(each.dtype)).itemsize * math.prod(filter(None, each.shape or ()))
+            for each in features
+        )
         return min(_MOST_VIEWS * batch_size, 4 * in_order.TASK_BYTES // row_bytes)
 
     def batches(

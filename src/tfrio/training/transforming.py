@@ -46,13 +46,13 @@ class Transforms:
         options: StorageOptions,
     ) -> None:
         stages, keyed = stages_of(given, options), Keyed()
-        for stage in (each for each in stages if isinstance(each, dict)):
-            stage |= {name: for_feature(steps, schema.get(name)) for name, steps in stage.items()}
+        for own in (each for each in stages if isinstance(each, dict)):
+            own |= {name: for_feature(steps, schema.get(name)) for name, steps in own.items()}
         while stages and isinstance(mapping := stages[0], dict):
             if missing := [name for name in mapping if name not in schema]:
                 raise unknown_names("transform", missing, schema)
             shared = {f"{name}_target": mapping[name] for name in targets if name in mapping}
-            keyed |= {name: keyed.get(name, ()) + own for name, own in (shared | mapping).items()}
+            keyed |= {name: keyed.get(name, ()) + new for name, new in (shared | mapping).items()}
             del stages[0]
         early, late = Keyed(), Keyed()
         for name, steps in keyed.items():
