@@ -155,11 +155,13 @@ def stated_schema(given: dict[str, Any]) -> dict[str, tfrio.Feature] | None:
 
 def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
     """Open a dataset as the parsed flags say."""
-    given = dict(given)
+    from tfrio.tools.choosing.choice import read_exploded
+
+    given = {"explode": None, "columns": None, **given}
     schema, manifest = stated_schema(given), not given.pop("ignore_manifest")
     given["on_corrupt"] = "skip" if given.pop("skip_corrupt", False) else "raise"
     given["split"] = given.pop("tfds_split", None)
-    return tfrio.read(sources(paths), schema=schema, manifest=manifest, **given)
+    return read_exploded(sources(paths), schema=schema, manifest=manifest, **given)
 
 
 def output_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -226,11 +228,19 @@ input_options = together(
         help="For URLs, such as anon=true. Repeatable.",
     ),
 )
-tfds_split = click.option(
-    "--tfds-split", metavar="NAME", help="Read this split of a TFDS folder, such as train[:10%]."
+view_options = together(
+    click.option(
+        "--tfds-split",
+        metavar="NAME",
+        help="Read this split of a TFDS folder, such as train[:10%].",
+    ),
+    click.option(
+        "--serialized", metavar="NAME", help="Read each record as one bytes feature of this name."
+    ),
+    repeatable("--explode", help="Make a record of each item of these lists, or of a group."),
 )
 source_options = together(
-    tfds_split,
+    view_options,
     click.option("--cache-dir", metavar="FOLDER", help="Keep remote files here, for the next run."),
     skip_corrupt,
     input_options,

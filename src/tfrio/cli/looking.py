@@ -78,6 +78,8 @@ def info(
 
     if tensorflow and (as_json or "-" in paths):
         raise click.UsageError("--tensorflow goes with neither --json nor standard input")
+    if tensorflow and (given["explode"] or given["serialized"]):
+        raise click.UsageError("--tensorflow goes with neither --explode nor --serialized")
     dataset = flags.read(paths, given)
     if save_schema is not None:
         from tfrio.tools.export import single_target
@@ -126,6 +128,7 @@ def head(
     Examples:
       tfrio head train.tfrecord -n 3 --columns label,text
       tfrio head train.tfrecord --at 5000,-1
+      tfrio head bridge/1.0.0 --tfds-split train --explode steps
       tfrio head photos.tfrecord --where "label == 3" -n 50 --html photos.html
     """
     from tfrio.cli import display

@@ -65,7 +65,7 @@ def main() -> None:
     type=click.Choice(["tfrecord", "parquet", "jsonl", "csv", "tsv"]),
     help="tfrecord, parquet, jsonl, csv or tsv, if the name does not say.",
 )
-@flags.tfds_split
+@flags.view_options
 @flags.feature_options
 @flags.repeatable("--drop", help="Leave these columns out.")
 @flags.repeatable(

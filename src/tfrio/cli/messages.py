@@ -21,7 +21,8 @@ from tfrio.errors import TfrioError
 _SAME_NAME = (
     "columns drop limit rename sample_fraction where shards max_shard_bytes max_shard_records "
     "compression_level split sidecar sidecar_name shuffle seed workers partition_by append_id tfds "
-    "delimiter quote encoding decimal thousands names date_order skip_rows by_dimension"
+    "delimiter quote encoding decimal thousands names date_order skip_rows by_dimension "
+    "explode serialized"
 )
 _FLAGS = {name: "--" + name.replace("_", "-") for name in _SAME_NAME.split()}
 _FLAGS |= {"schema": "--feature", "slices": "--slice"}

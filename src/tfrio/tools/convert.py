@@ -22,7 +22,7 @@ from tfrio.storage.sets.hive import Partition
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
-from tfrio.tools.choosing.choice import Choice, without
+from tfrio.tools.choosing.choice import Choice, read_exploded, without
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
 from tfrio.writing.destination import OutputPath, locate_sets, stored_schema
@@ -54,6 +54,8 @@ def convert(
     input_format: str | None = None,
     output_format: str | None = None,
     input_split: str | None = None,
+    serialized: str | None = None,
+    explode: str | Sequence[str] | None = None,
     csv: CsvOptions | None = None,
     slices: Mapping[str, slice | int] | None = None,
     where: str | None = None,
@@ -81,6 +83,9 @@ def convert(
             content would mislead.
         output_format: "tfrecord", "parquet", "jsonl", "csv" or "tsv".
         input_split: The split to take of a TFDS folder, as for `read`.
+        serialized: As for `read`. To TFRecord, the messages are copied as they are.
+        explode: Lists of TFRecord input to make a row of each item of, as `Dataset.explode` does.
+            `schema` then describes the input as it is stored.
         csv: What cannot be told from the content of CSV or JSON Lines input.
         slices: Cuts a 2-D array into features: `{"X": slice(0, 42), "y": 42}`.
         where: Keep the rows for which a condition holds, such as `"age >= 18 and city != 'Oslo'"`.
@@ -109,7 +114,9 @@ def convert(
     one_of("output_format", target, *OUTPUT_FORMATS)
     locate = Locator(checked.storage_options)
     sources = [_reopenable(p) if is_open_file(p, "read") else locate(p) for p in as_list(inputs)]
-    origin = input_format or ("tfrecord" if input_split else stored.input_format(sources))
+    origin = input_format or (
+        "tfrecord" if input_split or serialized else stored.input_format(sources)
+    )
     if "tfrecord" not in (origin, target):
         raise ValueError(
             f"one side must be TFRecord, but the input is {origin} and the output, which comes "
@@ -118,6 +125,8 @@ def convert(
     misplaced = {
         "csv=": csv not in (None, CsvOptions()) and origin not in ("csv", "jsonl"),
         "input_split=": input_split is not None and origin != "tfrecord",
+        "serialized=": serialized is not None and origin != "tfrecord",
+        "explode=": explode is not None and origin != "tfrecord",
         "slices=": slices is not None and origin != "numpy",
         "on_corrupt='skip'": on_corrupt == "skip" and origin != "tfrecord",
         "exact=True": exact and target not in ("csv", "tsv"),
@@ -129,16 +138,28 @@ def convert(
         if is_misplaced:
             raise ValueError(f"{option} does not apply when converting {origin} to {target}")
 
-    def read_input(**choices: Any) -> Dataset:
+    lists, stated = None if explode is None else column_names("explode", explode), {}
+    if lists:
+        if checked.strict:
+            raise ValueError(
+                "strict=True does not go with explode=, whose input the schema describes"
+            )
+        stated = {"schema": checked.schema}
+        checked = dataclasses.replace(checked, schema=Schema())
+
+    def read_input(columns: Sequence[str] | None = None, **choices: Any) -> Dataset:
         try:
-            return read(
+            return read_exploded(
                 _paths(sources),
+                lists,
+                columns,
                 split=input_split,
+                serialized=serialized,
                 manifest=input_manifest,
                 on_corrupt=on_corrupt,
                 workers=checked.workers,
                 storage_options=checked.storage_options,
-                **choices,
+                **choices | stated,
             )
         except ValueError as error:
             if "choose with split=" not in str(error):

@@ -22,6 +22,7 @@ from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.dataset.read import read
 from tfrio.display import values as words
 from tfrio.errors import whole_number
+from tfrio.reading.decoding.plan import to_records
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
@@ -191,11 +192,11 @@ class _Hashes:
 
     def of_records(self, view: View) -> Array:
         """Return a hash for each record."""
-        fields = view.reader.fields.only(tuple(self.rules))
+        decoder = view.decoder.only(tuple(self.rules) or None)
 
         def hashed(payloads: Payloads) -> Array:
             rows = len(payloads)
-            table = self.of_features(fields.decode(payloads) if self.rules else {}, rows)
+            table = self.of_features(decoder.decode(payloads) if self.rules else {}, rows)
             return self._of_lists(table.reshape(-1), np.arange(rows + 1) * len(self.rules))
 
         return np.concatenate([np.zeros(0, np.int64), *view.map(hashed)])
@@ -213,14 +214,14 @@ def _surplus(hashes: Array, others: Array) -> Array:
 def _records_at(view: View, positions: Array, hashes: _Hashes) -> dict[int, tuple[Record, Array]]:
     """Read the records at these positions, with their features' hashes, without an index."""
     found: dict[int, tuple[Record, Array]] = {}
-    fields, first = view.reader.fields, 0
+    first = 0
     with contextlib.closing(view.stream()) as parts:
         while len(found) < len(positions) and (part := next(parts, None)) is not None:
             here = positions[(positions >= first) & (positions < first + len(part))]
             if len(here):
-                chosen = part.take(here - first)
-                table = hashes.of_features(fields.decode(chosen), len(here))
-                found.update(zip(here.tolist(), zip(fields.records(chosen), table)))
+                columns = view.decoder.decode(part.take(here - first))
+                table = hashes.of_features(columns, len(here))
+                found.update(zip(here.tolist(), zip(to_records(columns, len(here)), table)))
             first += len(part)
     return found
 

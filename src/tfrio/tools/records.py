@@ -75,12 +75,12 @@ class RecordsInput(DatasetInput, Input):
             or self._keeps_user_schema
             or needs_defaults
         )
-        decodes = decodes or not self._given.is_as_stored
+        decodes = decodes or not self._opened._is_verbatim
         found = self._opened.infer_schema() if decodes or self._choice.where else schema
         DatasetInput.__init__(self, dataset := self._choice.apply(self._opened), found)
         self.copies, self.described = not decodes, self._given.closed
         prepared = inherit([self], output, options, given)
-        if self._keeps_user_schema:
+        if self._keeps_user_schema or (decodes and self.copies):  # or messages are copied
             schema = options.schema
         elif decodes:
             schema = self._written(found)
@@ -90,7 +90,7 @@ class RecordsInput(DatasetInput, Input):
         view = view_of(dataset)
         files = view.reader.files
         is_listed = all(file.file.expected for file in files) and not files[0].skip_damage
-        if options.shards or (is_listed and not view.filters):
+        if options.shards or (is_listed and view.is_stored and not view.filters):
             self.length = view.count()
         self.settings = schema_to_json(schema)
         if self._choice:
@@ -99,7 +99,8 @@ class RecordsInput(DatasetInput, Input):
 
     def copied_schema(self) -> Schema | None:
         """Return what the manifests say. Records are not read to complete it."""
-        return self._given.schema if self.copies else None
+        is_plain = self.copies and self.dataset._messages is None
+        return self._given.schema if is_plain else super().copied_schema()
 
     def _written(self, found: Schema) -> Schema:
         """Return the schema to write with, so that the input's types and encodings carry over."""

@@ -1,13 +1,14 @@
-"""Apply `where`, `sample_fraction` and `limit`, in that order, and `drop`."""
+"""Apply `explode`, `where`, `sample_fraction` and `limit`, in that order, and `drop`."""
 
 from __future__ import annotations
 
 import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfrio.dataset.dataset import Dataset
+from tfrio.dataset.read import read
 from tfrio.errors import SchemaError, whole_number
 from tfrio.schema.feature import Feature, covers, unknown_names
 from tfrio.tools.choosing.parser import Condition, names_in, parse
@@ -85,6 +86,20 @@ class Choice:
             dataset = dataset.select(slice(self.limit))
         is_wider = columns is not None and self.to_read(columns) != list(columns)
         return dataset.map({}, columns=columns) if is_wider else dataset
+
+
+def read_exploded(
+    paths: object, explode: Sequence[str] | None, columns: Sequence[str] | None, **options: Any
+) -> Dataset:
+    """Open a dataset as `read` does, with a record for each item of the lists in `explode`."""
+    if not explode:
+        return read(paths, columns=columns, **options)
+    if columns is None:
+        return read(paths, **options).explode(explode)
+    # Lists that are left out still decide how often the other features repeat.
+    unwanted = [n for n in explode if not any(covers(n, c) or covers(c, n) for c in columns)]
+    items = read(paths, columns=[*columns, *unwanted], **options).explode(explode)
+    return items.map({}, columns=columns) if unwanted else items
 
 
 def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaError:
