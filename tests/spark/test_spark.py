@@ -495,3 +495,9 @@ def test_doubles_that_float32_would_damage_are_refused(spark, out):
 def test_write_takes_a_frame_with_zoned_timestamps(spark, path):
     tfrio.write(spark.sql("select timestamp'2024-01-02 03:04:05Z' as at"), path)
     assert tfrio.read(path)[0]["at"] == np.datetime64("2024-01-02T03:04:05")
+
+
+def test_any_message_loads_as_one_binary_column(spark, path):
+    tfrio.write([b"\xff one", b"\xff two"], path)
+    rows = spark.read.format("tfrio").option("serialized", "proto").load(str(path)).collect()
+    assert [bytes(row.proto) for row in rows] == [b"\xff one", b"\xff two"]
