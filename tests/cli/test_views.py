@@ -55,6 +55,7 @@ def test_looking_at_steps():
     info = json.loads(run(f"info {steps} --json"))
     assert info["num_records"] == 8
     assert [each["shape"] for each in info["features"]] == [[], [2], []]
+    assert json.loads(run(f"info {steps} --json --sample"))["num_records"] is None
     assert "--explode" in run(f"info {steps} --tensorflow", 2)
 
 
@@ -85,6 +86,15 @@ def test_exporting_and_extracting_steps():
     run("extract episodes.tfrecord frames --explode steps --by id")
     assert Path("frames/2/000007.bin").read_bytes() == STEPS[7]["steps/frame"]
     assert "--explode does not apply" in run("convert out.parquet a.tfrecord --explode id", 2)
+
+
+def test_resuming_with_other_lists_is_refused():
+    tfrio.write({"id": [7], "a": [[1, 2]], "b": [[1, 2, 3]]}, "lists.tfrecord")
+    options = {"columns": "id", "mode": "resume"}
+    for _ in range(2):
+        tfrio.convert("lists.tfrecord", "out.tfrecord", explode="a", **options)
+    with pytest.raises(tfrio.SchemaError, match="cannot resume"):
+        tfrio.convert("lists.tfrecord", "out.tfrecord", explode="b", **options)
 
 
 def test_a_stated_shape_describes_the_stored_lists():

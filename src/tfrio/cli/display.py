@@ -107,8 +107,9 @@ def print_info(dataset: Dataset, sample: bool, as_json: bool) -> None:
             "compression": file.file.compression(),
         }
     )
-    is_plain = view.is_whole and view.is_stored
-    counts = [file["records"] for file in files] if is_plain else [view.count()]
+    counts = [file["records"] for file in files]
+    if not (view.is_whole and view.is_stored):
+        counts = [view.count() if view.is_stored or not sample else None]
     records, size = None if None in counts else sum(counts), sum(file["size"] for file in files)
     kinds = sorted({file["compression"] or "none" for file in files if file["size"]}) or ["none"]
     if as_json:

@@ -51,7 +51,6 @@ _GLOSSARY = {
     "sequence=True": "'sequence'",
     "Feature(sequence=True)": "'sequence'",
     "Feature(dtype, encoding='raw')": "--feature NAME=DTYPE:raw",
-    "Feature(shape=(None,)) in schema=": "--feature NAME=N",
     "in schema=, or call infer_schema() first, which looks at them all": "with --feature",
     "tfrio.repair, or read(..., on_corrupt='skip'),": "`tfrio repair`",
     "tfrio.verify": "`tfrio verify`",
@@ -68,6 +67,7 @@ _PATTERNS = {
     r"schema=\{'.*?': tfrio\.Feature\(class_names=\[\.\.\.\]\)\}": "a file for --schema",
     r"(?:Feature\(nullable=True\)|nullable=True) or a default(?: in schema=)?"
     r"|a default or nullable=True": "--feature NAME=nullable or NAME=default=VALUE",
+    r"Feature\(shape=\(None,\)\)(?: for it)? in schema=": "--feature NAME=N",
     r"the values with transform=, or": "the values first, or",
     r"with tfrio\.convert\b": "with `tfrio convert`",
 }

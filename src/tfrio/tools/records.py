@@ -95,6 +95,8 @@ class RecordsInput(DatasetInput, Input):
         self.settings = schema_to_json(schema)
         if self._choice:
             self.settings = [self.settings, repr(self._choice)]
+        if not view.is_stored:
+            self.settings = [self.settings, view.identity()]
         return dataclasses.replace(prepared, schema=schema)
 
     def copied_schema(self) -> Schema | None:
