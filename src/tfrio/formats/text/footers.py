@@ -32,8 +32,9 @@ def may_have_footer(text: bytes, delimiter: str) -> bool:
     lines = text.rsplit(b"\n", _GLANCED_ROWS)[-_GLANCED_ROWS:]
     mark = delimiter.encode()
     labels = [line.partition(mark)[0].strip(b' "\r') for line in lines]
-    if not all(labels) or not lines[-1].partition(mark)[2].strip(mark + b' "\r'):
-        return True  # a row has no label, or the last has nothing else
+    is_bare = not lines[-1].partition(mark)[2].strip(mark + b' "\r')
+    if not all(labels) or (is_bare and is_name(labels[-1].decode())):
+        return True  # a row has no label, or the last is a note
     if not (footer := b"\n".join(lines)).translate(None, _FIGURES):
         return False
     is_mixed = len({is_value(label.decode()) for label in labels}) > 1
