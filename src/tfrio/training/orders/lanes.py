@@ -205,10 +205,15 @@ class FileLanes(Lanes):
     def _extent(self, lane: int) -> tuple[DataFile, Array, int, int]:
         """Find a cut lane's file, that file's cell starts, and the lane's range among those."""
         number = self._file.item(lane)
-        file, cuts = self.files[number], self._cuts.item(number)
-        starts, index = file.cell_starts(), lane - self._firsts.item(number)
-        cells = len(starts) - 1
-        return file, starts, cells * index // cuts, cells * (index + 1) // cuts
+        file, index = self.files[number], lane - self._firsts.item(number)
+        starts = file.cell_starts()
+        low, high = (self._first_cell(number, n, len(starts) - 1) for n in (index, index + 1))
+        return file, starts, low, high
+
+    def _first_cell(self, number: int, index: int, cells: int) -> int:
+        """Find the cell at which a lane of a cut file starts: at a block, if it is compressed."""
+        unit = 1 if self._is_plain[number] else _CELLS_IN_A_BLOCK
+        return min(-(-cells // unit) * index // int(self._cuts[number]) * unit, cells)
 
     @property
     def is_counted(self) -> bool:
@@ -239,7 +244,7 @@ class FileLanes(Lanes):
                 file.index()  # which keeps the count for the next run
             return np.array([kind.items_in(file.count())])
         numbers = file.cell_starts()[:, 0]
-        edges = numbers[(len(numbers) - 1) * np.arange(cuts + 1) // cuts]
+        edges = numbers[[self._first_cell(number, n, len(numbers) - 1) for n in range(cuts + 1)]]
         starts = edges.clip(max=max(numbers[-1] - kind.overlap, 0))
         return np.asarray(np.diff(-(-starts // kind.shift)))
 
