@@ -78,7 +78,7 @@ LIGHTNING = """
         dataset = tfrio.read("data.tfrecord").batches(4, **options).to_torch()
         every = dict(dirpath=name, save_top_k=-1)
         saving = [
-            ModelCheckpoint(filename="{step}", every_n_train_steps=3, **every),
+            ModelCheckpoint(filename="{step}", every_n_train_steps=1, **every),
             ModelCheckpoint(filename="{epoch}", save_on_train_epoch_end=True, **every),
         ]
         lightning.Trainer(
@@ -98,7 +98,7 @@ LIGHTNING = """
 """
 # Six steps make an epoch. Each checkpoint is listed with the steps before it.
 LIGHTNING_RUNS = {
-    "streamed": (0, {"shuffle": True}, {"step=9": 9, "step=6": 6, "epoch=0": 6}),
+    "streamed": (0, {"shuffle": True}, {"step=5": 5, "step=6": 6, "epoch=0": 6}),
     "workers": (2, {"shuffle": True}, {"step=3": 3, "epoch=1": 12}),
     "endless": (0, {"shuffle": "global", "epochs": None}, {"step=9": 9}),
 }

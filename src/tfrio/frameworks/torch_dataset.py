@@ -83,13 +83,13 @@ def _is_of_workers(state: object) -> bool:
 
 
 def _steps_left(loader: Loader) -> float:
-    try:
-        return math.inf if loader._plan.epochs is None else len(loader) - int(loader._next.steps)
-    except TypeError as error:
+    left = math.inf if loader._plan.epochs is None else loader._steps_left(may_read=True)
+    if left is None:
         raise TfrioError(
-            f"the workers' positions cannot be worked out, since {error}; use torchdata's "
-            "StatefulDataLoader and its state_dict(), or num_workers=0"
-        ) from None
+            "the workers' positions cannot be worked out, since the loader has no length; use "
+            "torchdata's StatefulDataLoader and its state_dict(), or num_workers=0"
+        )
+    return left
 
 
 def _steps_of_workers(steps: int, lengths: list[float]) -> tuple[list[int], int]:
@@ -321,7 +321,7 @@ class _Pass(Iterator[object]):
         dataset, columns = self._dataset, self._columns
         rows, pending = dataset._table.rows, dataset._next_pass(self._worker)[1]
         loader = dataset._current = dataset._next_loader()
-        self._epoch = loader._next.first_epoch
+        self._epoch, self._steps = loader._next.first_epoch, loader._steps_left(may_read=False)
         # A look at one batch does not count as a pass, since the other ranks may not have looked.
         # It asks the first worker for one batch more than every worker prefetches.
         caller = dataset._caller
@@ -347,14 +347,16 @@ class _Pass(Iterator[object]):
         self._asked += 1
         batch = next(self._batches, None)
         self._ended = batch is None
-        # The first worker has the most batches, unless it had ended when a state was saved.
-        ends_pass = self._ended and (self._worker == 0 or rows[STATE, self._worker])
-        if self._asked == self._look + 1 or ends_pass:
+        # Lightning stops at the length. The first worker has the most batches, unless it had
+        # ended when a state was saved.
+        is_last = self._ended or self._asked == self._steps
+        if is_last and (self._worker == 0 or rows[STATE, self._worker]):
+            rows[COUNTED] = self._epoch
+            rows[FINISHED] = self._epoch + (dataset._loader._plan.epochs or 1)
+        elif self._asked == self._look + 1:
             rows[COUNTED] = self._epoch
         if batch is None:
             rows[HAS_ENDED, self._columns] = 1
-            if ends_pass:
-                rows[FINISHED] = self._epoch + (dataset._loader._plan.epochs or 1)
             raise StopIteration
         return with_label(map_leaves(_tensor, batch), dataset._label)
 

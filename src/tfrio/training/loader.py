@@ -26,6 +26,7 @@ from tfrio.storage.stores.base import parse_size
 from tfrio.system import require
 from tfrio.training import state
 from tfrio.training.batching import Batch, Format
+from tfrio.training.orders.global_order import GlobalOrder
 from tfrio.training.passes import Cursor, Pass, plan_at
 from tfrio.training.recipe import BatchOptions, Recipe
 from tfrio.training.signature import Signature, first_batches, signature_of
@@ -181,6 +182,18 @@ class Loader:
     def _known_length(self) -> int | None:
         """Return the length, if nothing has to be read for it."""
         return self._length(may_read=False)
+
+    def _steps_left(self, may_read: bool) -> int | None:
+        """Count the batches of the next pass, which may be the rest of a resumed one."""
+        cursor, whole = self._next, self._length(may_read)
+        if whole is None or not cursor.steps:
+            return whole
+        stream = Pass(self._recipe, self._plan, cursor).stream
+        if self._is_job_wide and isinstance(stream, GlobalOrder):
+            length = stream.length(position=cursor.position)
+            return length and length.steps
+        length = stream.length(may_read)
+        return length and length.steps - cursor.steps
 
     def _length(self, may_read: bool) -> int | None:
         # A pass that is under way has already moved `_next` on.
