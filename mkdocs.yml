@@ -36,6 +36,9 @@ nav:
   - Read and train:
       - reading.md
       - training.md
+      - frameworks.md
+      - episodes.md
+      - images.md
       - looking.md
   - Other tools:
       - command.md
@@ -49,6 +52,7 @@ nav:
       - benchmarks.md
       - api.md
       - reference.md
+      - changelog.md
   - Contribute:
       - architecture.md
       - campaigns.md

@@ -6,7 +6,7 @@ The names here are the public API. Every submodule is private.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from tfrio.columns.tables import Batch

@@ -23,7 +23,6 @@ from tfrio.reading.steps.reader import StepReader
 from tfrio.reading.steps.shape import parse_explode
 from tfrio.reading.views import View
 from tfrio.schema.feature import Schema, column_names
-from tfrio.schema.provenance import Provenance
 from tfrio.schema.ragged import Record
 from tfrio.storage.documents import PathLike
 from tfrio.storage.stores.base import Location
@@ -46,7 +45,7 @@ if TYPE_CHECKING:
 
 
 def view_of(dataset: Dataset) -> View:
-    """The engine under a dataset, for the tools that are built on it."""
+    """Return the view under a dataset, for the tools that are built on it."""
     return dataset._view
 
 
@@ -62,9 +61,9 @@ class Dataset:
     sending to a process with the same version of tfrio.
     """
 
-    def __init__(self, view: View, origin: Origin | None = None) -> None:
+    def __init__(self, view: View, origin: Origin) -> None:
         self._view, self._reader = view, view.reader
-        self._origin = origin or Origin(Provenance(), ())
+        self._origin = origin
 
     def _chosen(self, view: View) -> Dataset:
         """Wrap a view of some of these records."""
@@ -349,16 +348,18 @@ class Dataset:
             batch_size: Records in a batch. Epochs are joined before batching.
             shuffle: True mixes the records as they stream past, in bounded memory. "global" is a
                 uniform permutation of them all, whose state loads into any world size.
-            seed: Fixes the shuffle and the transforms' `rng`; 0 by default, None for a random one.
+            shuffle_buffer: The memory that one rank may hold for `shuffle=True`, such as "8GB".
+            seed: Fixes the shuffle and the transforms' `rng`; None picks a random one. If it is not
+                stated it is 0, and a new loader goes on from the last one's epoch.
             epochs: 1 by default; None repeats for ever.
             drop_remainder: Leave out a last batch that is not full.
             rank: With `world_size`, read only this consumer's part.
             world_size: The number of consumers, whose parts are disjoint and cover everything.
-            even: Give every rank the same number of steps, by counting the records first.
+            even: True, the default, counts the records to give every rank as many steps.
             format: "arrow" gives each batch as a `pyarrow.RecordBatch`.
             transform: A function of a batch, or a mapping from features to transforms, functions,
-                saved vocabularies or lists of these. It runs in the loader's threads. A function
-                with a parameter named `rng` gets a NumPy generator that a resumed run repeats.
+                saved vocabularies or lists of these, or a list of both. It runs in the loader's
+                threads. A parameter named `rng` gets a generator that a resumed run repeats.
             pad: Maps features to a length, or to "longest"; or is "longest" for all that vary.
                 They come dense, with their lengths under `<name>_length`.
             pad_value: What to pad with, or a dict of that by feature. Zero by default.
@@ -390,7 +391,7 @@ class Dataset:
     ) -> Loader:
         """Batches of sliding windows, as (batch, length, ...) arrays.
 
-        A window never spans two files, or a gap that a view leaves.
+        A window never spans a gap that a view leaves, nor by default two files.
 
         Args:
             length: Records in a window.
@@ -403,6 +404,7 @@ class Dataset:
             constants: Features that come once for each window, and must not change within one.
             along: Slide over these list features inside each record, and not over the records.
                 The other features come once for each window.
+            across_files: Let windows go on into the next file, as in a series that was appended.
             **options: Those of `batches`.
         """
         sizes, names = (length, shift, stride, horizon), (by, targets, constants, along)
