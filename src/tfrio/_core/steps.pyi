@@ -20,13 +20,30 @@ def index(records: _Array, keys: _Array, units: _Array) -> tuple[_Array, _Array]
         The cell at which each record's directory starts, or -1; and the cells, two words each.
     """
 
+def join_runs(
+    records: _Array, positions: _Array, lengths: _Array, clusters: _Array
+) -> tuple[_Array, _Array]:
+    """List the items that some steps need, as sorted runs that do not touch.
+
+    Args:
+        lengths: Of each step's lists. Offsets past their ends stand for the nearest item.
+        clusters: Rows of the least and the greatest offset of items that are wanted together.
+
+    Returns:
+        Rows of (spare, record, first item, item after the last), and the row for each step and
+        cluster.
+    """
+
 def read_excerpts(
-    sources: list[tuple[_Source, _Array]], keys: _Array, numbers: _Array, wanted: _Array
+    source_of: Callable[[int], tuple[_Source, _Array]],
+    keys: _Array,
+    numbers: _Array,
+    wanted: _Array,
 ) -> tuple[_Array, _Array, _Array] | None:
     """Read an excerpt for each run of items. Return None if anything is damaged or has changed.
 
     Args:
-        sources: Each file with its step index.
+        source_of: Gives a file with its step index.
         keys: Spans of the keys to read, and `numbers` their places among those indexed.
         wanted: Rows of (file, record, first item, item after the last).
 

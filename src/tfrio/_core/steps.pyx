@@ -11,10 +11,11 @@ whole items of one list, or a whole feature. An *excerpt* is an Example made of 
 
 from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport qsort
 from libc.string cimport memcmp, memcpy, memset
 
 from .framing cimport extend_crc, masked
-from .memory cimport Growable, append, data_of, release, reserve, to_array
+from .memory cimport Growable, append, data_of, empty, release, reserve, to_array
 from .wire cimport (
     MAX_RECORD,
     Cursor,
@@ -34,6 +35,8 @@ cdef extern from "files.h" nogil:
     bint file_read(int file, uint8_t* out, int64_t size, int64_t offset)
     bint file_close(int file, int64_t size, int64_t modified)
 
+
+cdef object BYTE = np.dtype(np.uint8)
 
 cdef enum:
     SHORTEST_PIECE = 1024
@@ -61,8 +64,16 @@ cdef struct Record:
 cdef struct Run:
     int64_t file, record, low, high
 
+cdef struct File:
+    int64_t number
+    const char* path  # NULL if Python reads it
+    int64_t size, modified
+    const int64_t* table
+    int64_t words
+
 cdef struct Read:
-    int64_t file, offset, size, out
+    const File* file
+    int64_t offset, size, out
     const Piece* pieces  # NULL for a whole record, which its own checksum follows
     int64_t count
 
@@ -221,6 +232,48 @@ def index(records, keys, const int64_t[::1] units):
     return starts, to_array(&out, np.dtype(np.int64))
 
 
+cdef int by_start(const void* first, const void* second) noexcept nogil:
+    cdef const Run* a = <const Run*>first
+    cdef const Run* b = <const Run*>second
+    if a.record != b.record:
+        return 1 if a.record > b.record else -1
+    return (a.low > b.low) - (a.low < b.low)
+
+
+def join_runs(
+    const int64_t[:] records,
+    const int64_t[:] positions,
+    const int64_t[:] lengths,
+    const int64_t[:, :] clusters,
+):
+    """List the items that some steps need, as sorted runs that do not touch."""
+    cdef int64_t i, j, last, count = 0, steps = records.shape[0], width = clusters.shape[0]
+    if positions.shape[0] != steps or lengths.shape[0] != steps or clusters.shape[1] != 2:
+        raise ValueError("expected a position and a length for each step, and pairs of offsets")
+    table, places = np.empty((steps * width, 4), np.int64), np.empty((steps, width), np.int64)
+    cdef Run* runs = <Run*>data_of(table, 8, 4 * steps * width)
+    cdef int64_t* place_of = <int64_t*>data_of(places, 8, steps * width)
+    cdef Run run
+    for i in range(steps):
+        last = lengths[i] - 1
+        for j in range(width):
+            # For now, `file` says which step and cluster the run is for.
+            run = Run(i * width + j, records[i], 0, 0)
+            run.low = min(max(positions[i] + clusters[j, 0], 0), last)
+            run.high = min(max(positions[i] + clusters[j, 1], 0), last) + 1
+            runs[run.file] = run
+    qsort(runs, steps * width, sizeof(Run), by_start)
+    for i in range(steps * width):
+        run = runs[i]
+        if count and run.record == runs[count - 1].record and run.low <= runs[count - 1].high:
+            runs[count - 1].high = max(runs[count - 1].high, run.high)
+        else:
+            runs[count] = run
+            count += 1
+        place_of[run.file] = count - 1
+    return table[:count], places
+
+
 cdef int64_t piece_of(const Piece* pieces, int64_t count, int64_t item) noexcept nogil:
     """Find the last piece that does not start after this item."""
     cdef int64_t middle, low = 0
@@ -240,13 +293,6 @@ cdef inline int64_t field_size(int64_t size) noexcept nogil:
 cdef inline uint8_t* put_field(uint8_t* at, uint8_t tag, int64_t size) noexcept nogil:
     at[0] = tag
     return put_varint(at + 1, size)
-
-
-cdef struct File:
-    const char* path  # NULL if Python reads it
-    int64_t size, modified
-    const int64_t* table
-    int64_t words
 
 
 cdef class Excerpts:
@@ -284,8 +330,8 @@ cdef class Excerpts:
         return field_size(entry)
 
     cdef int64_t add_entries(
-        self, const Run* run, Record record, const Piece* cells, int64_t cell_count, uint8_t part,
-        int64_t* firsts, bint writes,
+        self, const Run* run, const File* file, Record record, const Piece* cells,
+        int64_t cell_count, uint8_t part, int64_t* firsts, bint writes,
     ) noexcept nogil:
         cdef int64_t i, low, high, size, total = 0
         cdef const Piece* pieces
@@ -305,7 +351,7 @@ cdef class Excerpts:
             if high < low or not pieces[low].start <= pieces[high].end <= record.size:
                 return -1
             firsts[i], size = pieces[low].item, pieces[high].end - pieces[low].start
-            read = Read(run.file, record.offset + pieces[low].start, size, 0, pieces + low, 1)
+            read = Read(file, record.offset + pieces[low].start, size, 0, pieces + low, 1)
             read.count += high - low
             size = self.add_entry(read, key, self.keys[i], writes)
             if size < 0:
@@ -313,14 +359,16 @@ cdef class Excerpts:
             total += size
         return total
 
-    cdef int64_t add(self, const Run* run, File file, int64_t* firsts, bint writes) noexcept nogil:
+    cdef int64_t add(
+        self, const Run* run, const File* file, int64_t* firsts, bint writes
+    ) noexcept nogil:
         """Add one excerpt, and four spare bytes, which a whole record's checksum takes."""
         if file.words < 1 or not 0 <= run.record < file.table[0] <= (file.words - 1) // 4:
             return -1
         cdef Record record = (<const Record*>(file.table + 1))[run.record]
         cdef const Piece* cells = <const Piece*>(file.table + 1 + 4 * file.table[0])
         cdef int64_t i, size, total = 4, count = (file.words - 1 - 4 * file.table[0]) // 2
-        cdef Read read = Read(run.file, record.offset, record.size + 4, self.data.size, NULL, 0)
+        cdef Read read = Read(file, record.offset, record.size + 4, self.data.size, NULL, 0)
         cdef uint8_t part
         if not (0 <= record.size <= MAX_RECORD and 0 <= record.offset <= file.size - read.size):
             return -1
@@ -329,32 +377,30 @@ cdef class Excerpts:
         cells, count = cells + record.directory, count - record.directory
         for i in range(2):
             part = LISTS if i else CONTEXT
-            size = self.add_entries(run, record, cells, count, part, firsts, False)
+            size = self.add_entries(run, file, record, cells, count, part, firsts, False)
             if not 0 <= size <= MAX_RECORD:
                 return -1
             if size and writes:
                 put_field(self.data.data + self.data.size, part, size)
                 self.data.size += field_size(size) - size
-                if self.add_entries(run, record, cells, count, part, firsts, True) < 0:
+                if self.add_entries(run, file, record, cells, count, part, firsts, True) < 0:
                     return -1
             total += field_size(size) if size else 0
         return total
 
     cdef bint lay_out(
-        self, const Run* runs, int64_t rows, const File* files, int64_t file_count, int64_t* edges
+        self, const Run* runs, int64_t rows, const File* files, int64_t* edges
     ) noexcept nogil:
         cdef int64_t i, size
         for i in range(rows):
-            if not 0 <= runs[i].file < file_count:
-                return False
-            size = self.add(runs + i, files[runs[i].file], self.firsts + i * self.count, False)
+            size = self.add(runs + i, files + i, self.firsts + i * self.count, False)
             if size < 0:
                 return False
             edges[i + 1] = edges[i] + size
         if not reserve(&self.data, edges[rows] + 1):
             return False
         for i in range(rows):
-            if self.add(runs + i, files[runs[i].file], self.firsts + i * self.count, True) < 0:
+            if self.add(runs + i, files + i, self.firsts + i * self.count, True) < 0:
                 return False
             self.data.size = edges[i + 1]
         return True
@@ -372,18 +418,16 @@ cdef bint is_intact(const Read* read, const uint8_t* data) noexcept nogil:
     return at == read.size
 
 
-cdef bint read_all(
-    const Read* reads, int64_t count, const File* files, uint8_t* data
-) noexcept nogil:
+cdef bint read_all(const Read* reads, int64_t count, uint8_t* data) noexcept nogil:
     """Fill the gaps, and check each while it is in the cache."""
     cdef int64_t i = 0
     cdef const File* file
     cdef int opened
     cdef bint is_good = True
     while is_good and i < count:
-        file = files + reads[i].file
+        file = reads[i].file
         opened = file_open(file.path) if file.path else -1
-        while is_good and i < count and files + reads[i].file == file:
+        while is_good and i < count and reads[i].file.number == file.number:
             if file.path:
                 is_good = file_read(opened, data + reads[i].out, reads[i].size, reads[i].offset)
             is_good = is_good and is_intact(reads + i, data + reads[i].out)
@@ -393,18 +437,25 @@ cdef bint read_all(
     return is_good
 
 
-def read_excerpts(list sources, keys, const int64_t[::1] numbers, wanted):
+def read_excerpts(source_of, keys, const int64_t[::1] numbers, wanted):
     """Read an excerpt for each run of items. Return None if anything is damaged or has changed."""
-    cdef int64_t i, rows = len(wanted), count = numbers.shape[0], file_count = len(sources)
+    cdef int64_t i, rows = len(wanted), count = numbers.shape[0]
     cdef const Run* runs = <Run*>data_of(wanted, 8, 4 * rows)
     cdef const uint8_t[::1] given
     cdef bint is_good
-    memory = np.zeros(file_count * sizeof(File), np.uint8)
-    cdef File* files = <File*>data_of(memory, 1, len(memory))
-    for i, ((origin, size, modified), table) in enumerate(sources):
+    cdef list sources = []
+    memory = empty(rows * sizeof(File), BYTE)
+    cdef File* files = <File*>data_of(memory, 1, rows * sizeof(File))
+    for i in range(rows):
+        if i and runs[i].file == runs[i - 1].file:
+            files[i] = files[i - 1]
+            continue
+        sources.append(source_of(runs[i].file))
+        (origin, size, modified), table = sources[len(sources) - 1]
         if not 0 <= size < 1LL << 56:
             raise ValueError("a file's size is out of range")
-        files[i] = File(NULL, size, modified, <int64_t*>data_of(table, 8, len(table)), len(table))
+        files[i] = File(len(sources) - 1, NULL, size, modified, NULL, len(table))
+        files[i].table = <int64_t*>data_of(table, 8, len(table))
         if isinstance(origin, bytes):
             files[i].path = PyBytes_AS_STRING(origin)
     edges, firsts = np.zeros(rows + 1, np.int64), np.zeros((rows, count), np.int64)
@@ -414,15 +465,15 @@ def read_excerpts(list sources, keys, const int64_t[::1] numbers, wanted):
     plan.numbers = &numbers[0] if count else NULL
     plan.firsts = <int64_t*>data_of(firsts, 8, rows * count)
     with nogil:
-        is_good = plan.lay_out(runs, rows, files, file_count, edge_data)
+        is_good = plan.lay_out(runs, rows, files, edge_data)
     cdef const Read* reads = <Read*>plan.reads.data
     cdef int64_t read_count = plan.reads.size // sizeof(Read)
     for i in range(read_count if is_good else 0):
-        if files[reads[i].file].path == NULL and reads[i].size:
-            given = sources[reads[i].file][0][0](reads[i].offset, reads[i].size)
+        if reads[i].file.path == NULL and reads[i].size:
+            given = sources[reads[i].file.number][0][0](reads[i].offset, reads[i].size)
             if given.shape[0] != reads[i].size:
                 return None
             memcpy(plan.data.data + reads[i].out, &given[0], reads[i].size)
     with nogil:
-        is_good = is_good and read_all(reads, read_count, files, plan.data.data)
-    return (to_array(&plan.data, np.dtype(np.uint8)), edges, firsts) if is_good else None
+        is_good = is_good and read_all(reads, read_count, plan.data.data)
+    return (to_array(&plan.data, BYTE), edges, firsts) if is_good else None

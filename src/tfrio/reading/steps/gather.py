@@ -26,6 +26,7 @@ Outputs: TypeAlias = Mapping[str, Output]
 
 _MOST_BYTES = 4 << 30  # of one feature with offsets, in one batch
 _PLACE_BYTES = 32  # for each item that is being gathered
+_FEW_ITEMS = 2048  # in a batch, which are not worth measuring
 _MOST_APART = 8  # held parts that steps are gathered from one by one; more are joined
 
 
@@ -42,9 +43,16 @@ def list_lengths(columns: Columns, shape: StepShape) -> Array:
                 f"{shape.verb} together must be equally long"
             )
             if few and not many % few and len(columns[longer].as_lists().shape) == 1:
-                problem += f". If it is flat, state schema={{{longer!r}: (None, {many // few})}}"
+                stated = {longer: (None, int(many // few))}
+                problem += f". If {longer!r} is stored flat, read it with schema={stated}"
             raise RowError(problem, row, name)
     return np.asarray(lengths)
+
+
+def grouped(keys: Array) -> list[Array]:
+    """List the rows that have each key, in the order of the keys."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
 
 
 def _check_fits(name: str, steps: int, offsets: int, item_bytes: float) -> None:
@@ -75,7 +83,7 @@ def _items(lists: Column) -> Column:
 def take_items(name: str, lists: Column, places: Array) -> Column:
     """Take the items at these places among all the lists' items, a row of them after another."""
     items = _items(lists)
-    if places.shape[1] > 1 and len(items):
+    if places.shape[1] > 1 and places.size > _FEW_ITEMS:
         sample = items.take(places[:: max(len(places) // 16, 1), 0])
         _check_fits(name, len(places), places.shape[1], mean_bytes(sample))
     return items.take(places.reshape(-1))
@@ -143,7 +151,8 @@ class RecordLists(abc.ABC):
             if kind == "position":
                 columns[keys[0]] = Column("int64", at.copy())
             elif kind == "mask":
-                inside = self.nearest(rows, at, offsets) == at[:, None] + offsets
+                wanted = at[:, None] + offsets
+                inside = (wanted >= 0) & (wanted < self.lengths[rows, None])
                 columns |= {key: Column("bool", inside.copy()) for key in keys}
             elif kind == "record":
                 columns |= self.whole(names, rows)
@@ -266,7 +275,9 @@ class Steps(Payloads):
     @classmethod
     def at(cls, part: RecordLists | _Gathered, rows: Array, at: Array) -> Steps:
         """Name the steps at these positions in these records."""
-        return cls([part], np.stack([np.zeros_like(rows), rows, at], axis=1))
+        table = np.zeros((len(rows), 3), np.int64)
+        table[:, 1], table[:, 2] = rows, at
+        return cls([part], table)
 
     @classmethod
     def concat(cls, parts: Sequence[Payloads]) -> Steps:
@@ -275,8 +286,10 @@ class Steps(Payloads):
         tables = []
         for steps in parts:
             assert isinstance(steps, Steps)
-            own = np.array([places.setdefault(part, len(places)) for part in steps.parts], np.int64)
-            tables.append(np.column_stack([own[steps.table[:, 0]], steps.table[:, 1:]]))
+            own = [places.setdefault(part, len(places)) for part in steps.parts]
+            tables.append(table := steps.table.copy() if len(places) > 1 else steps.table)
+            if len(places) > 1:
+                table[:, 0] = np.array(own, np.int64)[table[:, 0]]
         table, held = np.concatenate(tables), [part for part in places if isinstance(part, Held)]
         if len(places) > len(held) or len(held) <= _MOST_APART:
             return Steps(list(places), table)
@@ -322,10 +335,9 @@ class Steps(Payloads):
         """Sort the table by part. Also return the order that undoes that, if one is needed."""
         if len(self.parts) == 1:
             return [(self.parts[0], self.table)], None
-        order = np.argsort(self.table[:, 0], kind="stable")
-        table = self.table[order]
-        tables = np.split(table, np.flatnonzero(np.diff(table[:, 0])) + 1)
-        return [(self.parts[own[0, 0]], own) for own in tables], np.argsort(order)
+        groups = grouped(self.table[:, 0])
+        parts = [(self.parts[self.table[rows[0], 0]], self.table[rows]) for rows in groups]
+        return parts, np.argsort(np.concatenate(groups))
 
     def origins(self) -> Origins:
         """Find where each step's record is stored."""

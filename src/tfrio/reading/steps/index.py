@@ -15,7 +15,7 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio._core import steps as native
-from tfrio.columns.column import span_sizes, text_column
+from tfrio.columns.column import Column, span_sizes, text_column
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading.decoding.plan import DecodePlan, located
@@ -23,7 +23,7 @@ from tfrio.reading.extents import file_parts
 from tfrio.reading.files import DataFile
 from tfrio.reading.payloads import HEADER_BYTES, Origins, Payloads
 from tfrio.reading.reader import Reader
-from tfrio.reading.steps.gather import list_lengths
+from tfrio.reading.steps.gather import grouped, list_lengths
 from tfrio.reading.steps.shape import StepShape
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array
@@ -51,6 +51,17 @@ def _unit(plan: DecodePlan, name: str) -> int:
     return -size * dtypes.storage(str(stored.dtype)).itemsize if stored.encoding == "raw" else size
 
 
+def _spans(keys: Sequence[str]) -> Column:
+    return text_column("bytes", [key.encode(errors="surrogatepass") for key in keys])
+
+
+def whole_runs(numbers: Array) -> Array:
+    """Make the runs that have all the items of these records."""
+    runs = np.zeros((len(numbers), 4), np.int64)
+    runs[:, 1], runs[:, 3] = numbers, 1 << 32
+    return runs
+
+
 class StepIndex:
     """The step indexes of a reader's files. Each is opened, or built, when it is first needed.
 
@@ -72,13 +83,14 @@ class StepIndex:
         self._units = {
             key: units.get(name, 0) for name in sorted(fields) for key in self._keys(name)
         }
-        self._numbers = {key: number for number, key in enumerate(self._units)}
         lists = [(name, plan.fields[name][:3], plan.layouts.get(name)) for name in sorted(units)]
         self._label = f"steps {VERSION}: {self._units} {lists}"
         self._tables: dict[int, Array] = {}
+        self._sources: dict[int, tuple[native._Source, Array]] = {}
+        self._wanted: dict[tuple[str, ...], tuple[Column, Array, dict[str, int]]] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_tables": {}}
+        return vars(self) | {"_tables": {}, "_sources": {}, "_wanted": {}}
 
     def _keys(self, name: str) -> tuple[str, ...]:
         """List the keys under which a feature is stored."""
@@ -114,7 +126,7 @@ class StepIndex:
 
     def _indexed(self, payloads: Payloads) -> tuple[Array, Array]:
         payloads = payloads.load()
-        keys = text_column("bytes", [key.encode(errors="surrogatepass") for key in self._units])
+        keys = _spans(list(self._units))
         units = np.array(list(self._units.values()), np.int64).clip(-(2**31) + 1)
         starts, directories = native.index(payloads.spans, keys.values, units)
         offsets, sizes = payloads.origins().offsets + HEADER_BYTES, span_sizes(payloads.spans)
@@ -133,18 +145,17 @@ class StepIndex:
 
     # Reading
 
-    def _locate(self, numbers: Array) -> tuple[list[int], Array, Array]:
-        """Find records: the places of their files, which of those each is in, and its row there."""
+    def _locate(self, numbers: Array) -> tuple[Array, Array]:
+        """Find the place of each record's file, and its number there."""
         firsts = self.reader.numbering.firsts
-        places = firsts.searchsorted(numbers, "right") - 1
-        used = np.unique(places)
-        self.open(used.tolist())
-        return used.tolist(), used.searchsorted(places), numbers - firsts[places]
+        places = firsts[1:].searchsorted(numbers, "right")
+        return places, numbers - firsts[places]
 
     def _words(self, numbers: Array, word: int) -> Array:
-        used, files, rows = self._locate(numbers)
-        found, order = np.empty(len(numbers), np.int64), np.argsort(files, kind="stable")
-        for place, own in zip(used, np.split(order, np.flatnonzero(np.diff(files[order])) + 1)):
+        places, rows = self._locate(numbers)
+        found, used = np.empty(len(numbers), np.int64), np.unique(places).tolist()
+        self.open(used)
+        for place, own in zip(used, grouped(places)):
             found[own] = self._tables[place][1 + 4 * rows[own] + word]
         return found
 
@@ -158,41 +169,57 @@ class StepIndex:
 
     def origins(self, numbers: Array) -> Origins:
         """Find where these records are stored."""
-        used, files, rows = self._locate(numbers)
-        names = [self.reader.files[place].name for place in used]
+        places, rows = self._locate(numbers)
+        used, files = np.unique(places, return_inverse=True)
+        names = [self.reader.files[place].name for place in used.tolist()]
         return Origins(names, files, self._words(numbers, _OFFSET) - HEADER_BYTES, rows)
 
     def excerpts(
-        self, names: Sequence[str], numbers: Array, lows: Array, highs: Array
+        self, names: tuple[str, ...], runs: Array
     ) -> tuple[Payloads, dict[str, Array]] | None:
         """Read an Example for each run of items, with these features and at least those items.
 
+        Args:
+            runs: Rows of (spare, record, first item, item after the last).
+
         Returns:
             The excerpts, and for each feature the number of its first item in each. None if a
-            record is damaged, or its file has changed.
+            record is damaged.
         """
-        used, files, rows = self._locate(numbers)
-        keys = [key for name in names for key in self._keys(name)]
-        encoded = text_column("bytes", [key.encode(errors="surrogatepass") for key in keys])
-        found = native.read_excerpts(
-            [(self._source(self.reader.files[place]), self._tables[place]) for place in used],
-            encoded.values,
-            np.array([self._numbers[key] for key in keys], np.int64),
-            np.stack([files, rows, lows, highs], axis=1),
-        )
-        if found is None:
-            return None
-        data, edges, firsts = found
-        columns = dict(zip(keys, firsts.T))
-        excerpts = _Excerpts(spans.spans_in(data, edges[:-1], edges[1:], 0, 4), data, self, numbers)
-        return excerpts, {name: columns[key] for name in names for key in self._keys(name)[:1]}
+        if names not in self._wanted:
+            keys = [key for name in names for key in self._keys(name)]
+            columns = {name: keys.index(key) for name in names for key in self._keys(name)[:1]}
+            order = {key: number for number, key in enumerate(self._units)}
+            self._wanted[names] = (
+                _spans(keys),
+                np.array([order[k] for k in keys], np.int64),
+                columns,
+            )
+        encoded, key_numbers, columns = self._wanted[names]
+        numbers, wanted = runs[:, 1], runs.copy()
+        wanted[:, 0], wanted[:, 1] = self._locate(numbers)
+        # A file that has been touched, or evicted from the cache, is left to Python.
+        for source_of in (self._native_source, self._python_source):
+            if found := native.read_excerpts(source_of, encoded.values, key_numbers, wanted):
+                data, edges, firsts = found
+                records = spans.spans_in(data, edges[:-1], edges[1:], 0, 4)
+                by_name = {name: firsts[:, column] for name, column in columns.items()}
+                return _Excerpts(records, data, self, numbers), by_name
+        return None
 
-    def _source(self, file: DataFile) -> native._Source:
-        if file.cached is not None and file.native is None:
+    def _python_source(self, place: int) -> tuple[native._Source, Array]:
+        self.open([place])
+        file = self.reader.files[place]
+        return (file.read, file.size, 0), self._tables[place]
+
+    def _native_source(self, place: int) -> tuple[native._Source, Array]:
+        if place not in self._sources:
+            (source, table), file = self._python_source(place), self.reader.files[place]
             file.download()
-        if file.native is not None and isinstance(path := file.native[0], bytes):
-            return path, *file.native[1:]
-        return file.read, file.size, 0
+            if file.native is not None and isinstance(path := file.native[0], bytes):
+                source = path, *file.native[1:]
+            self._sources[place] = source, table
+        return self._sources[place]
 
 
 class _Excerpts(Payloads):

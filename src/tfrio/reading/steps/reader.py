@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
+from tfrio._core.steps import join_runs
 from tfrio.errors import CorruptRecordError
 from tfrio.parallel import Workers, thread_map
 from tfrio.reading import in_order, random_access
@@ -27,11 +28,12 @@ from tfrio.reading.steps.gather import (
     RecordLists,
     StepDecoder,
     Steps,
+    grouped,
     list_lengths,
     mean_bytes,
     take_items,
 )
-from tfrio.reading.steps.index import UNKNOWN, StepIndex
+from tfrio.reading.steps.index import UNKNOWN, StepIndex, whole_runs
 from tfrio.reading.steps.shape import StepShape
 from tfrio.reading.views import Indices, View
 from tfrio.schema.ragged import Array, splits_from
@@ -41,6 +43,7 @@ _SMALL_RECORD = 8 << 10  # streaming such records whole costs less than reading 
 _HELD_BYTES = 8 << 20  # of the records that scattered steps are taken from at once
 _NEARBY_BYTES = 1 << 10  # items that are closer than this are read together
 _SAMPLED_STEPS = 8
+_ONE_ITEM = np.zeros((1, 2), np.int64)
 
 
 class StepReader(Reader):
@@ -171,8 +174,9 @@ class StepNumbering(Numbering, RecordLists):
         self._parent, self._source = parent, decoder.source
         self.shape, self.index, self.is_complete = decoder.shape, index, False
         self.records, self.lengths = np.zeros((2, 0), np.int64)
-        self.firsts = np.zeros(1, np.int64)
+        self.firsts, self._step_bytes = np.zeros(1, np.int64), 0.0
         self._recent: dict[bytes, tuple[ProcessLock, list[Held]]] = {}
+        self._clustered: dict[bytes, tuple[Array, Array]] = {}
         self._lock = ProcessLock()
 
     def __getstate__(self) -> dict[str, object]:
@@ -223,7 +227,7 @@ class StepNumbering(Numbering, RecordLists):
         totals = splits_from(index.sizes(numbers)) // _HELD_BYTES
 
         def passing(some: Array) -> Array:
-            found = index.excerpts(names, some, np.zeros_like(some), np.full_like(some, 1 << 32))
+            found = index.excerpts(names, whole_runs(some))
             records = parent.reader.numbering.fetch(some) if found is None else found[0]
             return np.asarray(some[parent.passing(records)])
 
@@ -245,9 +249,13 @@ class StepNumbering(Numbering, RecordLists):
             lengths[unknown] = np.concatenate(list(view.map(measure)))
         return lengths
 
-    @functools.cached_property
+    @property
     def step_bytes(self) -> float:
         """The size of an average step, judged by a few from all over. Saved states rely on it."""
+        self._step_bytes = self._step_bytes or self._sampled_bytes()
+        return self._step_bytes
+
+    def _sampled_bytes(self) -> float:
         count, outputs = self.count_to(np.inf), self.shape.outputs
         singles = {key: output._replace(offsets=None) for key, output in outputs.items()}
         singles = {key: output for key, output in singles.items() if output.name}
@@ -301,11 +309,9 @@ class StepNumbering(Numbering, RecordLists):
         size = max(int(_HELD_BYTES / self._parent.reader.record_bytes), 1)
         if len(distinct) <= max(size, 2):
             return self.hold(rows, at)
-        groups = distinct.searchsorted(rows) // size
-        order = np.argsort(groups, kind="stable")
-        parts = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+        parts = grouped(distinct.searchsorted(rows) // size)
         found = Steps.concat([self.hold(rows[own], at[own]).copied() for own in parts])
-        return found.take(np.argsort(order))
+        return found.take(np.argsort(np.concatenate(parts)))
 
     # Reading parts of records
 
@@ -321,52 +327,43 @@ class StepNumbering(Numbering, RecordLists):
         except _Unreadable:
             return self._scattered(rows, at).gather(outputs)
 
-    def _decoded(
-        self, names: tuple[str, ...], rows: Array, lows: Array, highs: Array
-    ) -> tuple[Columns, dict[str, Array]]:
+    def _decoded(self, names: tuple[str, ...], runs: Array) -> tuple[Columns, dict[str, Array]]:
         assert self.index is not None
-        found = self.index.excerpts(names, self.records[rows], lows, highs)
-        if found is None:
+        if (found := self.index.excerpts(names, runs)) is None:
             raise _Unreadable
         return self.index.excerpt_plan.only(names).decode(found[0]), found[1]
 
     def whole(self, names: tuple[str, ...], rows: Array) -> Columns:
         """Read some features of these records."""
-        distinct, inverse = np.unique(rows, return_inverse=True)
-        columns, _ = self._decoded(names, distinct, np.zeros_like(distinct), np.ones_like(distinct))
-        return {name: column.take(inverse) for name, column in columns.items()}
+        zeros = np.zeros(len(rows), np.int64)
+        runs, places = join_runs(self.records[rows], zeros, zeros + 1, _ONE_ITEM)
+        columns, _ = self._decoded(names, runs)
+        return {name: column.take(places[:, 0]) for name, column in columns.items()}
 
-    @functools.cached_property
-    def _nearby_items(self) -> int:
-        assert self.index is not None
-        sizes = self.index.sizes(self.records[:1000])
-        return 1 + int(_NEARBY_BYTES * self.lengths[: len(sizes)].sum() / (sizes.sum() + 1))
+    def _clusters(self, offsets: Array) -> tuple[Array, Array]:
+        """Group offsets that are close. Return each group's bounds, and each offset's group."""
+        if (key := offsets.tobytes()) not in self._clustered:
+            assert self.index is not None
+            sizes, distinct = self.index.sizes(self.records[:1000]), np.unique(offsets)
+            gap = 1 + _NEARBY_BYTES * self.lengths[: len(sizes)].sum() / (sizes.sum() + 1)
+            groups = np.split(distinct, np.flatnonzero(np.diff(distinct) > gap) + 1)
+            bounds = np.array([(group[0], group[-1]) for group in groups])
+            self._clustered[key] = bounds, bounds[:, 0].searchsorted(offsets, "right") - 1
+        return self._clustered[key]
 
     def items(self, names: tuple[str, ...], rows: Array, at: Array, offsets: Array) -> Columns:
         """Read each run of wanted items once, and take the items from the runs."""
-        # Offsets that are close together form a cluster, and each step has a run for each cluster.
-        distinct = np.unique(offsets)
-        opens = np.flatnonzero(np.diff(distinct, prepend=-(1 << 40)) > self._nearby_items)
-        bounds = distinct[opens], distinct[np.append(opens[1:], len(distinct)) - 1]
-        lows, lasts = (((rows << 32)[:, None] + self.nearest(rows, at, b)).ravel() for b in bounds)
-        # Runs that touch are joined.
-        order = np.argsort(lows)
-        lows, highs = lows[order], np.maximum.accumulate(lasts[order]) + 1
-        is_new = np.append(True, lows[1:] > highs[:-1])
-        runs = np.empty_like(order)
-        runs[order] = is_new.cumsum() - 1
-        runs = runs.reshape(len(rows), -1)
-        lows, highs = lows[is_new], highs[np.append(is_new[1:], True)]
-        records, lows, highs = lows >> 32, lows & 0xFFFFFFFF, highs & 0xFFFFFFFF
-
-        columns, firsts = self._decoded(names, records, lows, highs)
-        if len(opens) > 1:
-            runs = runs[:, bounds[0].searchsorted(offsets, "right") - 1]
-        wanted = self.nearest(rows, at, offsets)
+        bounds, clusters = self._clusters(offsets)
+        runs, places = join_runs(self.records[rows], at, self.lengths[rows], bounds)
+        columns, firsts = self._decoded(names, runs)
+        places, wanted = (
+            places[:, clusters] if len(bounds) > 1 else places,
+            self.nearest(rows, at, offsets),
+        )
         for name, column in columns.items():
             lists = column.as_lists()
-            if (firsts[name] + np.diff(lists.splits[0]) < highs).any():
+            starts = lists.splits[0][:-1] - firsts[name]
+            if (starts + runs[:, 3] > lists.splits[0][1:]).any():
                 raise _Unreadable
-            places = (lists.splits[0][:-1] - firsts[name])[runs] + wanted
-            columns[name] = take_items(name, lists, places)
+            columns[name] = take_items(name, lists, starts[places] + wanted)
         return columns
