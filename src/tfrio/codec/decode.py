@@ -17,8 +17,7 @@ from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.dtypes import ABSENT, BYTES_LIST, NO_KIND, WIRE_DTYPES
-from tfrio.schema.feature import Feature, Shape
-from tfrio.schema.feature import is_loose as is_loose
+from tfrio.schema.feature import Feature, Shape, is_loose
 from tfrio.schema.ragged import Array, splits_from
 
 NOT_EXAMPLES = (
