@@ -12,6 +12,8 @@ from pathlib import Path
 
 from harness import ROWS, Bench
 
+NOT_TIMED = "new_process", "gil", "memory_of_episodes"  # by size, so --tenfold leaves them out
+
 
 def tenfold(bench, run):
     """Runs a row at both sizes, in two threads that take turns, since the machine's pace drifts."""
@@ -48,6 +50,7 @@ def main():
         "shapes",
         "overhead",
         "training",
+        "episodes",
         "looking",
         "remote",
         "sets",
@@ -75,7 +78,7 @@ def main():
         for name in arguments.rows or ROWS:
             if not arguments.tenfold:
                 ROWS[name](bench)
-            elif ROWS[name].__module__ != "limits" and name not in ("new_process", "gil"):
+            elif ROWS[name].__module__ != "limits" and name not in NOT_TIMED:
                 tenfold(bench, ROWS[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=1))

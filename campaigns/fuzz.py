@@ -30,6 +30,7 @@ TARGETS = {
     "blocks": 2,
     "where": 1,
     "tfds": 2,
+    "steps": 2,
 }
 FOLDER = building.ROOT / "build/fuzz"
 

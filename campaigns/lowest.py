@@ -17,7 +17,7 @@ from building import ROOT
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "psutil"]
 
 # These take much of the suite's time, and try tfrio's own logic rather than its dependencies.
-SLOW = ["hardening", "reading/test_the_law.py"]
+SLOW = ["hardening", "training/test_exactly_once.py", "reading/test_explode_law.py"]
 
 
 class Group(NamedTuple):

@@ -190,8 +190,7 @@ class Loader:
             return whole
         stream = Pass(self._recipe, self._plan, cursor).stream
         if self._is_job_wide and isinstance(stream, GlobalOrder):
-            length = stream.length(position=cursor.position)
-            return length and length.steps
+            return stream.length(position=cursor.position).steps
         length = stream.length(may_read)
         return length and length.steps - cursor.steps
 
