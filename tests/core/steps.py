@@ -67,6 +67,8 @@ def check(payload, low, high):
     if not isinstance(whole, list):
         return None
     (some,), firsts = native.decoded([found[0]], list(UNITS)), found[1]
+    if not whole[0][1]:  # malformed feature lists are an unknown field of an Example
+        some = some[0], {}
     assert [part.keys() for part in some] == [part.keys() for part in whole[0]]
     for key in whole[0][0].keys() ^ whole[0][1].keys():
         items, first = _items(some, key), firsts[key]
