@@ -113,7 +113,7 @@ def test_loaders_and_random_access(place, tmp_path, name):
     tfrio.write(data, tmp_path / name, shards=2)
     ds = pickle.loads(ForkingPickler.dumps(read(place, name)))
     shuffled = [
-        [batch["id"].tolist() for batch in each.batches(500, shuffle=True, rank=1, world_size=2)]
+        [b["id"].tolist() for b in each.batches(500, shuffle=True, seed=0, rank=1, world_size=2)]
         for each in (ds, tfrio.read(tmp_path / name))
     ]
     assert shuffled[0] == shuffled[1]

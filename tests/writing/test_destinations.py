@@ -58,7 +58,7 @@ def test_a_local_folder_with_a_colon(path):
 
 def test_a_field_in_the_name_of_an_export():
     tfrio.write(DATA, "t.tfrecord")
-    with pytest.warns(UserWarning, match="{shard} in .* is not filled in"):
+    with pytest.raises(ValueError, match="{shard} in .* would not be filled in"):
         tfrio.convert("t.tfrecord", "t-{shard}.jsonl")
 
 
@@ -112,7 +112,7 @@ def test_an_export_keeps_the_mode(name, command):
 def test_resuming_a_finished_job_says_so(options):
     path = "{split}.tfrecord" if "split" in options else "t.tfrecord"
     first = tfrio.write({"id": range(12)}, path, mode="resume", **options)
-    again = tfrio.write({"id": range(1, 13)}, path, mode="resume", **options)
+    again = tfrio.write({"id": range(12)}, path, mode="resume", **options)
     assert not any(result.already_done for result in (first, *first.splits.values()))
     assert all(result.already_done for result in (again, *again.splits.values()))
     assert "already_done=True" in repr(again)

@@ -380,15 +380,19 @@ def test_unsupported_values_name_feature_and_row(path, value):
     "arguments",
     [
         {"dtype": "int65"},
-        {"shape": (2, None)},
         {"shape": (-2,)},
-        {"encoding": "png"},
+        {"encoding": "gif"},
         {"default": {}},
     ],
 )
 def test_impossible_features(arguments):
     with pytest.raises(SchemaError):
         Feature(**arguments)
+
+
+def test_only_the_first_dimension_may_vary_in_a_write(path):
+    with pytest.raises(SchemaError, match="only the first dimension may vary"):
+        tfrio.write({"v": np.ones((1, 2, 3))}, path, schema={"v": Feature(shape=(2, None))})
 
 
 @pytest.mark.parametrize("default", [999, [1, 999], 1.5, "one"])

@@ -18,6 +18,8 @@ from tfrio.storage.tfrecord import block_table, cell_table
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import META, set_key
 
+_TRIES = 10
+
 
 class Move(NamedTuple):
     """A file that gets its final name. With no staged name, its upload is completed instead."""
@@ -151,19 +153,50 @@ def remove_files(folder: Location, names: Collection[str], fsync: bool) -> None:
         folder.store.prune((folder / name).path)
 
 
-def apply(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
-    """Move the new files in, then the manifest, and then remove the old files."""
+def apply(
+    intent: Intent, moves: list[Move], target: Location, staging: Staging, seen: Stat | None
+) -> None:
+    """Move the new files in, then the manifest, and then remove the old files.
+
+    Args:
+        seen: The old manifest as it was when the intent was made, if that is known.
+    """
     meta = target.parent / META
     move_in(intent, moves, target, staging)
     remove_block_tables(meta, intent.names - _with_block_tables(intent))
     place = meta / (set_key(target.name) + manifest.MANIFEST)
-    if intent.keep_manifest:
+    if intent.keep_manifest and not meta.store.is_remote:
         place.write(intent.manifest.dumps(), staging.fsync)
+    elif intent.keep_manifest:
+        data = intent.manifest.dumps()
+        for _ in range(_TRIES):
+            if meta.store.write_if(place.path, data, seen):
+                break
+            seen = _remove_late_appends(intent, place)
+        else:  # the server's conditions never hold, so it takes no appends
+            place.write(data)
     else:
+        if meta.store.is_remote:
+            _remove_late_appends(intent, place)
         place.remove()
         if staging.fsync:
             meta.store.sync(meta.path)
     remove_files(target.parent, intent.removals, staging.fsync)
+
+
+def _remove_late_appends(intent: Intent, place: Location) -> Stat | None:
+    """Remove the shards that a manifest has gained since the intent was made. Return its stat.
+
+    In a bucket an append takes no lock, so one that has not seen the intent may still land.
+    """
+    stat = place.stat()
+    with contextlib.suppress(TfrioError, FileNotFoundError):  # a damaged one takes no appends
+        shards = manifest.read_manifest(place, stat).shards if stat else []
+        appended = (s for s in shards if naming.append_tag(s.name))
+        late = {name for s in appended for name in (s.name, s.sidecar) if name} - intent.names
+        remove_files(place.parent.parent, late, fsync=False)
+        remove_block_tables(place.parent, late)
+    return stat
 
 
 def _with_block_tables(intent: Intent) -> set[str]:

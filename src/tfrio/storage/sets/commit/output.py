@@ -205,24 +205,25 @@ class Output:
         """Raise if a rewrite in place has surveyed another set than the one its input opened."""
         old, now = self.original, self.manifest
         if old and not (now and (now.shards, now.appends) == (old.shards, old.appends)):
-            raise TfrioError(
-                f"{self.target} has changed since the input was opened, so rewriting it would "
-                "erase that change; call tfrio.read again"
-            )
+            raise self._changed()
 
-    def shut_out_appends(self, intent: Intent) -> bool:
-        """Keep an append from landing unseen in a bucket. Return False if one has since `survey`.
+    def shut_out_appends(self, intent: Intent) -> None:
+        """Keep an append from landing unseen while a set in a bucket is rewritten in place.
 
         Such an append takes no lock. Changing the manifest's version fails its conditional write,
-        and it then finds the intent.
+        and it then finds the intent. If it has landed already, it is this write that fails.
         """
         place = self.manifest_file
-        if not place.store.is_remote:
-            return True
-        if self.manifest is None:
-            return place.stat() == self.manifest_stat
-        data = manifest.dumps({**self.manifest.to_json(), "replaced_by": intent.commit})
-        return place.store.write_if(place.path, data, self.manifest_stat)
+        if self.original and place.store.is_remote:
+            data = manifest.dumps({**self.original.to_json(), "replaced_by": intent.commit})
+            if not place.store.write_if(place.path, data, self.manifest_stat):
+                raise self._changed()
+
+    def _changed(self) -> TfrioError:
+        return TfrioError(
+            f"{self.target} has changed since the input was opened, so rewriting it would erase "
+            "that change; call tfrio.read again"
+        )
 
     def refuse_inside_partitions(self) -> None:
         """Raise if the target's folder is one of the partitions of a set further up."""

@@ -156,11 +156,6 @@ class OverwriteTransaction(Transaction):
         self._check_ticket()
         if any(described.shards[0].sidecar for described, _ in sets):
             self._lock_sidecars()
-        if not any(self._try_commit(sets, keep_manifest, upload) for _ in range(attempts.TRIES)):
-            raise TfrioError(f"cannot write {self.outputs[0].target}: appends keep changing it")
-
-    def _try_commit(self, sets: Staged, keep_manifest: bool, upload: Upload | None) -> bool:
-        """Return False, with nothing changed, if an append has landed since the plan was made."""
         names = {o: [s.name for s in new.shards] for o, (new, _) in zip(self.outputs, sets)}
         before = {output: output.survey(names[output]) for output in self.outputs}
         if any(output.old for output in self.outputs):
@@ -169,10 +164,8 @@ class OverwriteTransaction(Transaction):
         moves, has_started = self._moves_left(planned, started=False), False
         try:
             self._write_intents(planned)
-            if not all(output.shut_out_appends(intent) for output, intent in planned.items()):
-                if all(output.unfinished is None for output in self.outputs):
-                    self._withdraw(planned)
-                return False
+            for output, intent in planned.items():
+                output.shut_out_appends(intent)
             has_started = True
             if upload is not None:
                 _publish(upload, *next(iter(planned.items())))
@@ -185,16 +178,12 @@ class OverwriteTransaction(Transaction):
                     and (not has_started or output.survey(names[output]) == before[output])
                     for output in self.outputs
                 ):
-                    self._withdraw(planned)
+                    for output, intent in planned.items():
+                        if output.has_intent(intent):
+                            output.intent_file.remove()
+                    self._committing = False
             raise
         self._committed, self._committing = True, False
-        return True
-
-    def _withdraw(self, planned: Mapping[Output, Intent]) -> None:
-        for output, intent in planned.items():
-            if output.has_intent(intent):
-                output.intent_file.remove()
-        self._committing = False
 
     def _lock_sidecars(self) -> None:
         """Keep two sets that commit at once from choosing one name. Later, the intent does that."""
@@ -209,9 +198,9 @@ class OverwriteTransaction(Transaction):
                 output.staging.save(PLAN, "intent", **intent.to_json())
             if output.fsync:
                 sync_upwards(output.staging.folder)
-        is_again, self._committing = self._committing, True
+        self._committing = True
         for output, intent in planned.items():
-            if output.unfinished is not None or is_again:
+            if output.unfinished is not None:
                 output.intent_file.write(intent.dumps(), output.fsync)
             elif not output.put_intent(intent):
                 raise TfrioError(f"another write of {output.target} is being committed; try again")

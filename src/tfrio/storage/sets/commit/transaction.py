@@ -200,7 +200,9 @@ class Transaction(abc.ABC):
     def _carry_out(planned: Mapping[Output, Intent], moves: Mapping[Output, list[Move]]) -> None:
         """Do what the written intents say, and remove them."""
         for output, intent in planned.items():
-            intents.apply(intent, moves[output], output.target, output.set_staging)
+            intents.apply(
+                intent, moves[output], output.target, output.set_staging, output.manifest_stat
+            )
         for output in planned:
             (output.set_staging.folder / JOB).remove()  # or a resume would take it for unfinished
         for output in planned:
