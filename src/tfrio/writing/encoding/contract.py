@@ -42,9 +42,8 @@ def check_steps(plan: Plan, parts: Parts, rows: int) -> None:
         lengths = np.full(rows, -1)  # for nulls and single values, which are refused elsewhere
         stated = plan.schema.get(name, UNSTATED).shape or ()
         for at, column in parts[name]:
-            if column.shape and len(column.shape) >= len(
-                stated
-            ):  # flat values are yet to be folded
+            # Flat values are yet to be folded.
+            if column.shape and len(column.shape) >= len(stated):
                 own = np.diff(column.as_lists().splits[0])
                 own = own if column.valid is None else np.where(column.valid, own, -1)
                 lengths[slice(None) if at is None else at] = own
@@ -52,7 +51,8 @@ def check_steps(plan: Plan, parts: Parts, rows: int) -> None:
         for row in np.flatnonzero((lengths != wanted) & (lengths >= 0) & (wanted >= 0))[:1]:
             problem = (
                 f"it has {lengths[row]} steps, but {other!r} has {wanted[row]}; TFDS needs a value "
-                "for each step, so pad the shorter one"
+                "for each step, so pad the shorter one. If each record is one step, give the group "
+                f"another name, as with rename={ {STEPS: 'step'} }"
             )
             raise RowError(problem, row, name)
 
