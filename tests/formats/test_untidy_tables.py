@@ -368,3 +368,17 @@ def test_features_survive_a_trip_through_parquet():
     for where in (None, "y >= 0"):
         assert converted("a.parquet", where=where)["x"] == [0.1, 0.2]
         assert tfrio.read("out/t.tfrecord").schema == tfrio.read("a.tfrecord").schema
+
+
+@pytest.mark.parametrize("row", ["Subtotal,3", '"SUB-TOTAL:",3'])
+def test_subtotals_in_the_middle_of_a_file(row):
+    text = f"item,B2\na,1\nb,2\n{row}\n" + "c,4\n" * 9 + f"{row}\n" + "d,5\n" * 9
+    refused("line 4 .*--drop-totals", converted, put(text))
+    refused("line 4 .*--drop-totals", series, text, "item,B2\na,1\n")
+    assert converted("t.csv", csv=CsvOptions(keep_totals=False))["B2"] == [1, 2, *[4] * 9, *[5] * 9]
+    assert converted("t.csv", csv=CsvOptions(keep_totals=True))["B2"].count(3) == 2
+
+
+def test_the_word_subtotal_in_ordinary_data():
+    found = converted(put("subtotal,kind,n\nsubtotal is wrong,a,1\nb,subtotal,2\nc,d,4\n"))
+    assert found["n"] == [1, 2, 4]

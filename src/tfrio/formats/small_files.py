@@ -16,7 +16,7 @@ from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import is_value
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import CsvBlock, read_csv, require_columns
-from tfrio.formats.text.footers import may_have_footer
+from tfrio.formats.text.footers import may_have_footer, may_have_subtotal
 from tfrio.formats.text.header import header_layout
 from tfrio.formats.text.options import CsvOptions, Settings
 from tfrio.formats.text.rows import Layout, split_rows
@@ -58,7 +58,8 @@ def _split_header(name: str, data: bytes, options: CsvOptions) -> _File:
         delimiter = layout.dialect.delimiter
         first = body.partition(b"\n")[0].decode().split(delimiter)
         may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
-        layout = None if may_have_units or may_have_footer(body, delimiter) else layout
+        may_have_totals = may_have_footer(body, delimiter) or may_have_subtotal(body)
+        layout = None if may_have_units or may_have_totals else layout
     return _File(name, data, layout, body and body + b"\n")
 
 

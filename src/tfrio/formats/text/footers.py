@@ -1,4 +1,4 @@
-"""Find the rows of totals and the notes that a spreadsheet or a report has below its table."""
+"""Find the rows of totals and the notes that a spreadsheet or a report adds to its table."""
 
 from __future__ import annotations
 
@@ -22,9 +22,22 @@ _TOTAL = re.compile(
 _OTHER_SUMMARY = re.compile(
     r"\b(?:average|avg|mean|median|count|min|max|all|overall)\b:?", re.IGNORECASE
 )
+_SUBTOTAL = re.compile(r"sub-? ?totals?:?", re.IGNORECASE)
+_SUBTOTAL_LINE = re.compile(rb'\n[ \t",;|]*+(?i:sub-? ?total)')
 _FIGURES = b'0123456789.,;:|+-"\t\r\n '
 _FOOTER_ROWS = 30
 _GLANCED_ROWS = 4
+
+
+def may_have_subtotal(text: bytes) -> bool:
+    """Cheaply test whether `is_subtotal` could hold for any of these lines."""
+    return (b"b" in text or b"B" in text) and bool(_SUBTOTAL_LINE.search(b"\n" + text))
+
+
+def is_subtotal(row: Sequence[str]) -> bool:
+    """Return whether a row, wherever it lies, is the label `Subtotal` and some figures."""
+    label, *figures = [cell for cell in row if cell] or [""]
+    return bool(_SUBTOTAL.fullmatch(label)) and any(map(is_value, figures))
 
 
 def may_have_footer(text: bytes, delimiter: str) -> bool:

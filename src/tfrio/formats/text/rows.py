@@ -20,7 +20,7 @@ from pyarrow import csv
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import SPACES, strings
-from tfrio.formats.text.footers import footer_start
+from tfrio.formats.text.footers import footer_start, is_subtotal, may_have_subtotal
 from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
 from tfrio.formats.text.streams import Block, count_lines
 
@@ -133,7 +133,9 @@ class RowBlock:
         self._may_have_empty = False
         keeps_repeats = layout.options.keep_extra_headers or not layout.header
         self._has_repeat = not keeps_repeats and layout.header in data
-        columns = self._split_by_arrow() if well_formed and not self._has_repeat else None
+        self._has_subtotal = not layout.options.keep_totals and may_have_subtotal(data)
+        is_plain = well_formed and not (self._has_repeat or self._has_subtotal)
+        columns = self._split_by_arrow() if is_plain else None
         if columns is None:
             self.size = 0
             rows = []
@@ -178,8 +180,17 @@ class RowBlock:
         return parse_rows(self._data, self._line, self.layout.dialect, self._name)
 
     def _is_row(self, row: Row) -> bool:
-        """Return False for a repeated header, and for a blank line among several columns."""
-        return (self.layout.width == 1 or row.cells != [""]) and not self._is_repeat(row)
+        """Return False for a repeated header, a subtotal, or a blank line among several columns."""
+        return (self.layout.width == 1 or row.cells != [""]) and not self._is_extra(row)
+
+    def _is_extra(self, row: Row) -> bool:
+        """Return whether a row is a subtotal or a header. Raises unless told what to do."""
+        if not (self._has_subtotal and is_subtotal(row.cells)):
+            return self._is_repeat(row)
+        if self.layout.options.keep_totals is None:
+            problem = f"{self._name}, line {row.line} looks like a row of totals"
+            raise SchemaError(f"{problem}. {drop_or_keep('totals')}")
+        return True
 
     def _is_repeat(self, row: Row) -> bool:
         """Return whether a row repeats the header, or raise if the user has not said what to do."""
@@ -197,7 +208,7 @@ class RowBlock:
         if self.layout.width == 1 and row.cells == [""]:
             # Quotes alone are how a missing value is written in a file of one column.
             return bool(self._data[row.start : row.end].decode().strip())
-        return any(row.cells) and not self._is_repeat(row)
+        return any(row.cells) and not self._is_extra(row)
 
     def _checked(self, row: Row) -> list[str]:
         names, width = self.layout.names, self.layout.width
