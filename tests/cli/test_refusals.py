@@ -83,3 +83,12 @@ def test_comparing_statistics_notices_that_labels_changed_their_meaning(tmp_path
     changed = run("stats a.tfrecord --against b.tfrecord --check")
     assert changed.exit_code == 1 and "the class names disagree" in changed.stdout
     assert run("stats a.tfrecord --against c.tfrecord --check").exit_code == 0
+
+
+def test_a_stray_file_in_class_folders_is_named_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "cat/1.jpg", "cat/2.jpg", "cat/notes.txt", "dog/1.jpg", "dog/2.jpg":
+        Path("pets", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("pets", name).write_bytes(name.encode())
+    result = run("convert pets out/t.tfrecord")
+    assert result.exit_code == 0 and result.output.count("notes.txt") == 1

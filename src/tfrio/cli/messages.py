@@ -148,6 +148,8 @@ def reported() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
+            # The summary of a conversion lists these, with the other files that are left out.
+            warnings.filterwarnings("ignore", "these files in the class folders")
             warnings.showwarning = lambda message, *_, **__: say("warning", str(message))
             yield
         sys.stdout.flush()
