@@ -177,3 +177,10 @@ def test_a_pass_can_be_made_longer_until_its_last_batches(path):
     for loader in longer:
         loader.load_state_dict(first[0].state_dict(steps=3))
     assert sorted(found + flat(longer[0]) + flat(longer[1])) == sorted([*range(45)] * 2)
+
+
+def test_ranks_share_sorted_files_that_are_too_small_to_cut(path):
+    rows = 85 * 48  # a class in each file, of just under 2 MiB
+    tfrio.write({"id": np.arange(rows) // 48, "x": [bytes(42_000)] * rows}, path, shards=85)
+    loader = tfrio.read(path, columns="id").batches(256, shuffle=True, rank=1, world_size=2)
+    assert min(len(set(batch)) for batch in ids(loader)[:-1]) >= 50

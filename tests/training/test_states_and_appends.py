@@ -95,3 +95,35 @@ def test_a_state_from_after_an_append_does_not_fit_the_files_before_it(path):
     write(path, 20, 30, mode="append")
     with pytest.raises(ValueError, match="other files"):
         before.load_state_dict(tfrio.read(path).batches(4).state_dict())
+
+
+@pytest.mark.parametrize("saver", [0, 1, "each"])
+def test_endless_ranks_that_are_epochs_apart_take_in_an_append_together(path, saver):
+    def loader(rank):
+        ds = tfrio.read(path)
+        return ds.batches(4, epochs=None, rank=rank, world_size=2)
+
+    for start, stop, size in (0, 40, 1), (40, 44, 400):  # so equal bytes are unequal counts
+        data = {"id": range(start, stop), "text": ["x" * size] * (stop - start)}
+        tfrio.write(data, path, mode="append")
+    loaders = [loader(rank) for rank in range(2)]
+    found = [ids(each, 30) for each in loaders]
+    states = list(map(saved, loaders))
+    assert states[0]["epoch"] != states[1]["epoch"]
+    tfrio.write({"id": range(44, 60), "text": ["x"] * 16}, path, mode="append")
+    joins = set()
+    for rank in range(2):
+        resumed = loader(rank)
+        resumed.load_state_dict(states[rank if saver == "each" else saver])
+        found[rank] += ids(resumed, 400)
+        joins.add(saved(resumed)["sources"][0]["earlier"][0][0])
+    assert joins == {max(state["epoch"] for state in states)}
+    assert max(itertools.chain(*found[0], *found[1])) == 59
+
+
+def test_a_rank_with_no_records_says_so_when_it_is_resumed(path):
+    write(path, 0, 1)
+    first, second = (tfrio.read(path).batches(1, epochs=None, rank=n, world_size=2) for n in (0, 1))
+    second.load_state_dict(first.state_dict(steps=3))
+    with pytest.raises(ValueError, match="no records to repeat"):
+        next(iter(second))

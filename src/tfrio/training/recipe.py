@@ -271,7 +271,7 @@ def _refuse_clashes(
     if not isinstance(truncate, bool | np.bool_):
         raise TypeError(
             f"truncate must be True or False, not {truncate!r}. It keeps a row's first values; "
-            "to keep the last three, transform the feature by lambda rows: [r[-3:] for r in rows]"
+            "to keep the last three, transform the feature by lambda rows: rows[:, -3:]"
         )
     if not isinstance(bucket_by, str | None):
         raise TypeError(f"bucket_by must be one feature's name, not {bucket_by!r}")

@@ -14,9 +14,10 @@ from typing import Any
 from tfrio.training import frozen
 from tfrio.training.content import checksum, latest_marks
 from tfrio.training.mixtures import MixedSource
+from tfrio.training.orders.shares import Shares
 from tfrio.training.passes import Cursor, Pass, plan_at
 from tfrio.training.recipe import Recipe
-from tfrio.training.streams import Plan, Position, number_in, reached_epochs
+from tfrio.training.streams import Plan, number_in, reached_epochs
 
 VERSION = 3
 _FORMAT = "tfrio-loader"
@@ -161,8 +162,8 @@ def load(
     plan = dataclasses.replace(plan, seed=seed)
     is_appended = len(before.source.files) < len(recipe.source.files)
     if is_appended and plan.epochs is None and cursor.frozen_even is None:
-        position = Pass(recipe, dataclasses.replace(plan, rank=rank), cursor).settled_position()
-        cursor = cursor._replace(recipe=_with_appends(state, recipe, before, position))
+        epochs = _begun_epochs(recipe, dataclasses.replace(plan, rank=rank), cursor)
+        cursor = cursor._replace(recipe=_with_appends(state, recipe, before, epochs))
     # Another rank has taken as many steps, so this one finds its place from the start of the pass.
     return cursor._replace(position=None, skip=cursor.steps) if is_foreign else cursor, seed
 
@@ -185,12 +186,24 @@ def _parse(
     return cursor, seed, rank
 
 
+def _begun_epochs(recipe: Recipe, plan: Plan, cursor: Cursor) -> list[int]:
+    """List the latest epoch that each source has begun, on any rank whose place can be counted."""
+    saved = Pass(recipe, plan, cursor)
+    positions = [saved.settled_position()]
+    if plan.world_size > 1 and isinstance(saved.stream, Shares):
+        # Endless shares are dealt by bytes, so after equal steps the ranks may be epochs apart.
+        for rank in range(plan.world_size):
+            other = Pass(recipe, dataclasses.replace(plan, rank=rank), cursor).stream
+            positions.append(other.seek(cursor.steps * plan.batch_size)[0])
+    return [max(epochs) for epochs in zip(*map(reached_epochs, positions))]
+
+
 def _with_appends(
-    state: Mapping[str, Any], recipe: Recipe, before: Recipe, position: Position
+    state: Mapping[str, Any], recipe: Recipe, before: Recipe, epochs: list[int]
 ) -> Recipe:
     """Let an endless pass take in the appended files, from the first epoch it has not begun."""
-    views, epochs, restored = recipe.source.views, reached_epochs(position), []
-    epochs *= len(views) // len(epochs)
+    views, restored = recipe.source.views, []
+    epochs = epochs * (len(views) // len(epochs))
     for view, old, saved, epoch in zip(views, before.source.views, state["sources"], epochs):
         added = [[epoch, latest_marks(old.files)]] * (len(old.files) < len(view.files))
         restored.append(view.restored({**saved, "earlier": [*saved["earlier"], *added]}))

@@ -17,6 +17,7 @@ import numpy as np
 from tfrio.parallel import Workers
 from tfrio.reading.permutation import hashes
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.storage.tfrecord import cell_table
 from tfrio.training.items import Items
 from tfrio.training.orders import lanes as lane_rules
 from tfrio.training.orders.lanes import Lanes, Layout
@@ -101,6 +102,8 @@ class Shares(Stream):
         if self._plan.shuffle and parts > 1:
             if self._layout.is_local or not lanes.is_cut:
                 affordable = _MOST_SHARED_BYTES * parts // max(int(lanes.sizes.sum()), 1)
+                if self._layout.is_local and lanes.sizes.max() < cell_table.SMALLEST_SHARD:
+                    affordable = parts  # such files are never cut, and enough of them cost little
                 copies = max(
                     min(-(-lane_rules.FEWEST_LANES * parts // count), affordable, parts), 1
                 )
@@ -224,6 +227,8 @@ class Shares(Stream):
         if not (self._is_exact or self._lanes.is_counted) or not self._lanes.counts().any():
             return self.start(), count
         while plan.has_epoch(epoch + 1) and count > (items := self._epoch_count(epoch)):
+            if not (items or self._is_exact or self._deal_number(1)):
+                break  # every epoch has the same empty share
             epoch, count = epoch + 1, count - items
         return self._at(epoch, self.share(epoch), count), 0
 
