@@ -92,3 +92,10 @@ def test_a_stray_file_in_class_folders_is_named_once(tmp_path, monkeypatch):
         Path("pets", name).write_bytes(name.encode())
     result = run("convert pets out/t.tfrecord")
     assert result.exit_code == 0 and result.output.count("notes.txt") == 1
+
+
+def test_a_split_is_shown_as_its_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text(FILES["a.csv"])
+    output = run("convert a.csv t.tfrecord --split a=0.5,b=0.5").output
+    assert "--split a=0.5,b=0.5 --seed 0;" in output and "Split(" not in output

@@ -71,7 +71,9 @@ _PATTERNS = {
     r"the values with transform=, or": "the values first, or",
     r"with tfrio\.convert\b": "with `tfrio convert`",
 }
-_SPLIT = re.compile(r"(?:split=tfrio\.)?Split\((\{.*?\})(?:, by=(.+?))?, seed=(\d+)\)")
+_SPLIT = re.compile(
+    r"(?:split=tfrio\.)?Split\((?:fractions=)?(\{.*?\})(?:, by=(.+?))?, seed=(\d+)\)"
+)
 _WITH_VALUE = re.compile(
     rf"(?<![^\s(])({'|'.join(_FLAGS)})=(\{{[^{{}}]*\}}|\[[^\[\]]*\]|\d+\b|'[^']*')"
 )
