@@ -233,3 +233,9 @@ def test_iterators_left_alive_at_exit_are_silent(tmp_path):
             next(each)
     """
     assert run_python(tmp_path, code).stderr == ""
+
+
+@pytest.mark.parametrize("options", [{"pad": {"hist": 3}}, {"pack": {"hist": 3}}])
+def test_an_empty_view_with_a_transform_gives_no_batches(path, options):
+    view = dataset(path, {"id": [1, 2], "hist": [[1, 2], [3]]}).filter(pc.field("id") > 2)
+    assert not list(view.batches(2, transform={"hist": lambda rows: rows[:, -3:]}, **options))

@@ -125,6 +125,8 @@ class Recipe:
         with contextlib.closing(stream.runs(stream.start(), Workers(1))) as runs:
             first = next(runs, None)
         if first is None:
+            if all(columns[name].feature.shape or columns[name].feature.sequence for name in names):
+                return {}  # they are lists already, and no batch will show another type
             raise ValueError("there are no records to transform")
         sample, found = first.items.slice(0, _SAMPLE_ITEMS), {}
         for name, column in sample.decode().items():
