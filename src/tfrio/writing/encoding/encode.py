@@ -55,7 +55,7 @@ class Piece:
         nulls: The features that some row lacks, each with a row that no value comes before.
         inputs: The names of the chunk's columns.
         renamed: The names in `rename` that the chunk had.
-        brought: The features that a dataset or loader brought, as they were written.
+        inherited: The features that come from a dataset or loader, as they were written.
         labels: Each record's split, if a key decides that.
         in_slot_at: Where the bytes are in shared memory, on their way from a worker process.
         row_nbytes: The size of each of the first rows in the input, while the prefix is open.
@@ -67,7 +67,7 @@ class Piece:
     rounding: dict[str, Rounding] = dataclasses.field(default_factory=dict)
     inputs: Sequence[str] = ()
     renamed: Sequence[str] = ()
-    brought: dict[str, Feature] = dataclasses.field(default_factory=dict)
+    inherited: dict[str, Feature] = dataclasses.field(default_factory=dict)
     labels: Array | None = None
     partitions: Keys | None = None
     sidecar: pa.Table | None = None
@@ -126,13 +126,13 @@ def _encode(
     """Prepare the columns that are not direct, and encode them all."""
     plan, rows = compiled.others_plan, chunk.rows
     parts: Parts = {}
-    brought: dict[str, Feature] = {}
+    inherited: dict[str, Feature] = {}
     renamed: list[str] = []
     compressed: dict[str, ImageType] = {}
     if compiled.others or plan.schema or plan.transform:
         parts, origins, renamed = select(plan, chunk, place, compiled.others)
-        brought = carried.input_features(plan, chunk.features or {}, origins, parts)
-        plan = plan.with_features(brought)
+        inherited = carried.input_features(plan, chunk.features or {}, origins, parts)
+        plan = plan.with_features(inherited)
         _mark_pandas_gaps(plan, chunk, parts)
         contract.apply(plan, parts, rows)
         unchanged = {
@@ -145,7 +145,7 @@ def _encode(
     nulls = {name: row for name, row in buffers.nulls.items() if name in compiled.features}
     for name, found in parts.items():
         try:
-            stored, features[name] = _conformed(plan, known, name, found, rows, name in brought)
+            stored, features[name] = _conformed(plan, known, name, found, rows, name in inherited)
         except RowError as error:
             raise RowError(error.problem, error.row, name) from None
         if stored is not None:
@@ -163,8 +163,8 @@ def _encode(
 
     features = compiled.with_others(features)
     for name, seen in compressed.items():
-        brought[name] = dataclasses.replace(plan.schema[name], image=seen)
-    piece = Piece(framed, features, nulls, rounding, chunk.names, renamed, brought)
+        inherited[name] = dataclasses.replace(plan.schema[name], image=seen)
+    piece = Piece(framed, features, nulls, rounding, chunk.names, renamed, inherited)
     if known.in_prefix:
         piece.row_nbytes = sizes = buffers.row_nbytes(compiled.indices, PREFIX_RECORDS)
         for part in (part for found in parts.values() for part in found):
@@ -179,7 +179,7 @@ def _encode(
 
 
 def _conformed(
-    plan: Plan, known: Known, name: str, parts: list[Part], rows: int, is_brought: bool
+    plan: Plan, known: Known, name: str, parts: list[Part], rows: int, is_inherited: bool
 ) -> tuple[ListColumn | None, FeatureTypes]:
     """Return one feature's stored lists, or None if every row is null, and its types."""
     stated = plan.schema.get(name, UNSTATED)
@@ -187,9 +187,9 @@ def _conformed(
         parts = appending.as_stored(name, parts, old)
     is_dense, is_step = name in plan.partition_by, plan.is_step(name)
     stored, types = conform(parts, rows, stated, known.dtypes.get(name), is_dense, is_step)
-    if is_brought and stated.dtype and not types:
+    if is_inherited and stated.dtype and not types:
         types = [ValueType(0, stated.dtype, stated.shape, False)]
-    if is_brought and stated.shape is not None:  # the values alone may show a narrower shape
+    if is_inherited and stated.shape is not None:  # the values alone may show a narrower shape
         types = [found._replace(shape=stated.shape) for found in types]
     if stored is None:
         return None, FeatureTypes(types, None)

@@ -36,22 +36,22 @@ class Layouts:
 
     def observe(self, piece: Piece, was_written: Callable[[str], bool]) -> None:
         """Take in a piece's features. Raises RowError or SchemaError if earlier ones differ."""
-        if piece.rows or piece.brought:
-            defaults = {n: f for n, f in piece.brought.items() if f.default is not None}
+        if piece.rows or piece.inherited:
+            defaults = {n: f for n, f in piece.inherited.items() if f.default is not None}
             earlier = defaults if self.defaults is None else self.defaults
             self.defaults = {
                 name: Feature(default=feature.default)
                 for name, feature in defaults.items()
                 if repr(earlier.get(name, UNSTATED).default) == repr(feature.default)  # NaN too
             }
-        for name, feature in piece.brought.items():
+        for name, feature in piece.inherited.items():
             if has_meaning(feature):
                 self._add_meaning(name, feature)
-        if piece.brought or self._adopted:
+        if piece.inherited or self._adopted:
             features = {
-                name: piece.brought.get(name) or self.stated.schema.get(name, UNSTATED)
+                name: piece.inherited.get(name) or self.stated.schema.get(name, UNSTATED)
                 for name, found in (piece.features or {}).items()
-                if found.kind is not None or name in piece.brought
+                if found.kind is not None or name in piece.inherited
             }
             self.agree(features, was_written)
 

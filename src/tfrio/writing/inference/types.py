@@ -312,7 +312,7 @@ class Inference:
         lists, given_empty_lists = corrected_lists(piece.framed, wrong)
         for name in given_empty_lists:
             self.seen[name].empty = True
-        is_sequence = self._layouts.stated.with_features(piece.brought).sequence_examples
+        is_sequence = self._layouts.stated.with_features(piece.inherited).sequence_examples
         framed, rounding = RecordEncoder({}).encode(None, lists, piece.rows, is_sequence)
         self.rounding.add(rounding)
         counts = {name: np.asarray(stored.column.valid).sum() for name, stored in lists.items()}
@@ -401,8 +401,8 @@ class Inference:
         feature = seen.complete(stated, self._plan.stored.get(name), nullable)
         if meaning := self._layouts.meanings.get(name):
             feature = with_meaning(feature, meaning)
-        if (brought := (self._layouts.defaults or {}).get(name)) and stated.default is None:
-            feature = dataclasses.replace(feature, default=brought.default)
+        if (inherited := (self._layouts.defaults or {}).get(name)) and stated.default is None:
+            feature = dataclasses.replace(feature, default=inherited.default)
         # Records that came serialized may hold any length.
         return with_open_length(feature) if self.serialized and stated.shape is None else feature
 
