@@ -53,6 +53,7 @@ class Work(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result], *args: object) -> None:
         self._unclaimed = [(function, args)]  # whoever pops it makes the call
+        self._call: tuple[Any, ...] = (function, *args)  # until it is over, for `again`
         self._error: BaseException | None = None
         self._done, self._pid = False, os.getpid()
         self._gate = threading.Lock()
@@ -70,7 +71,12 @@ class Work(Generic[Result]):
             self._error = error
         del function, args
         self._done = True
+        self._call = ()
         self._gate.release()
+
+    def again(self) -> Work[Result]:
+        """Make the same call anew, in a forked child, unless it has ended."""
+        return self if self._done else Work(*self._call)
 
     def cancel(self) -> bool:
         """Drop the call. False if it is too late."""
@@ -78,7 +84,7 @@ class Work(Generic[Result]):
             self._unclaimed.pop()
         except IndexError:
             return False
-        self._error, self._done = TfrioError("the work was cancelled"), True
+        self._error, self._done, self._call = TfrioError("the work was cancelled"), True, ()
         self._gate.release()
         return True
 
@@ -285,20 +291,20 @@ class _Pending:
 
     is_finalizing = staticmethod(sys.is_finalizing)
 
-    def __init__(self, function: Callable[[Any], Any], helps: bool) -> None:
-        self._function, self._helps, self._pid = function, helps, os.getpid()
-        self.entries: collections.deque[list[Any]] = collections.deque()  # future, task, weight
+    def __init__(self, helps: bool) -> None:
+        self._helps, self._pid = helps, os.getpid()
+        self.entries: collections.deque[list[Any]] = collections.deque()  # future, weight
         self.weight = 0
 
-    def add(self, future: Future[Any] | Work[Any], task: Any, weight: int) -> None:
-        self.entries.append([future, task if self._helps else None, weight])
+    def add(self, future: Future[Any] | Work[Any], weight: int) -> None:
+        self.entries.append([future, weight])
         self.weight += weight
 
     def wait(self) -> None:
         """Wait for the first task, and meanwhile do those that no thread has started."""
         if self._pid != os.getpid():
             self._take_over()
-        for work, *_ in self.entries if self._helps else ():
+        for work, _ in self.entries if self._helps else ():
             if self.entries[0][0].done():
                 break
             work.run(catch=Exception)
@@ -309,19 +315,18 @@ class _Pending:
         if not self._helps:
             raise forked(self._pid)
         for entry in self.entries:
-            if not entry[0].done():
-                entry[0] = Work(self._function, entry[1])
+            entry[0] = entry[0].again()
         self._pid = os.getpid()
 
     def pop(self) -> Any:
         self.wait()
-        future, _, weight = self.entries.popleft()
+        future, weight = self.entries.popleft()
         self.weight -= weight
         return future.result()
 
     def cancel(self) -> None:
         if not self.is_finalizing() and self._pid == os.getpid():
-            for future, *_ in self.entries:
+            for future, _ in self.entries:
                 future.cancel()
 
 
@@ -346,7 +351,7 @@ def ordered_map(
     if executor is None:
         yield from (function(task) for task in tasks if task is not BARRIER)
         return
-    pending = _Pending(function, helps)
+    pending = _Pending(helps)
     entries, failure, source = pending.entries, None, iter(tasks)
     try:
         while True:
@@ -366,7 +371,7 @@ def ordered_map(
             if not entries and is_light is not None and is_light(task):
                 yield function(task)
             else:
-                pending.add(executor.submit(function, task), task, weigh(task) if weigh else 0)
+                pending.add(executor.submit(function, task), weigh(task) if weigh else 0)
             del task
             while len(entries) >= depth or pending.weight > (
                 MAX_BYTES_IN_FLIGHT if len(entries) < enough else _SPARE_BYTES

@@ -103,7 +103,7 @@ def test_any_mixture_of_absent_empty_and_unset(records):
     native.check_encoder(records, list(CELLS), list(STEPS))
 
 
-WIDE = (-np.finfo(float).max, np.finfo(float).max, 0, 0)
+WIDE = (-np.finfo(float).max, np.finfo(float).max, 0, 0, 0, False)
 
 
 @pytest.mark.parametrize("rows", [np.s_[:, 1:4], np.s_[::-2, :], np.s_[:, 2:3]])

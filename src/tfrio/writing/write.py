@@ -184,8 +184,11 @@ def _encode_all(data: object, options: RecordOptions) -> list[Framed]:
             fixed_columns=source.fixed_columns,
         )
 
-    pipeline = pull(source, new_pass, checked.workers)
-    pipeline.flush()
-    check_names(plan, pipeline.inference)
-    pipeline.inference.schema()
-    return [rows.framed for rows in sink.rows]
+    try:
+        pipeline = pull(source, new_pass, checked.workers)
+        pipeline.flush()
+        check_names(plan, pipeline.inference)
+        pipeline.inference.schema()
+        return [rows.framed for rows in sink.rows]
+    finally:
+        sink.abort()  # the rows refer to the pipeline, and that cycle would keep their buffers

@@ -167,7 +167,7 @@ ENDLESS_STEPS = 30
 
 def loader(name, folder):
     make, options = CASES[name]
-    if name.endswith("shuffled rank") and name.startswith(("packed", "best fit", "mixed and")):
+    if name.endswith("shuffled rank") and name.startswith(("packed", "best fit", "mixed")):
         options = {"even": False, **options}  # which was the default, and has to be stated now
     return make(lambda source, **o: tfrio.read(folder / source, **o), **options)
 

@@ -32,11 +32,13 @@ def expand(stated: Schema, names: Collection[str]) -> tuple[Schema, list[str]]:
     """
     features: dict[str, Feature] = {}
     own, unmatched = dict(stated), []
+    shaped = {name for name, feature in stated.items() if feature.shape is not None}
     for key, feature in stated.items():
         if key in names or not may_name_others(key, feature):
             continue
-        is_group = feature.shape is not None
-        found = [n for n in names if fnmatch.fnmatchcase(n, key) or (is_group and covers(key, n))]
+        # A member with a shape of its own takes nothing, as the key may just be an absent feature.
+        members = {n for n in names if feature.shape is not None and covers(key, n)} - shaped
+        found = [n for n in names if n in members or fnmatch.fnmatchcase(n, key)]
         for name in sorted(found):
             features[name] = overlay(feature, features.get(name, feature))
         if found or is_pattern(key):
