@@ -103,7 +103,7 @@ def _encoded(
             if split is not None:
                 piece.labels = np.full(piece.rows, split)
         except RowError as error:
-            outcome.failure = error
+            outcome.failure = error.with_traceback(None)  # whose frames hold the outcome
         return outcome
 
     def weigh(numbered: tuple[int, _Task]) -> int:
