@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator
@@ -103,7 +104,7 @@ def _encoded(
             if split is not None:
                 piece.labels = np.full(piece.rows, split)
         except RowError as error:
-            outcome.failure = error.with_traceback(None)  # whose frames hold the outcome
+            outcome.failure = copy.copy(error)  # without its frames, which hold the outcome
         return outcome
 
     def weigh(numbered: tuple[int, _Task]) -> int:
