@@ -145,9 +145,9 @@ class FeatureStats:
     lengths: Distribution | None
     sizes: Sizes | None
     numbers: Distribution | None
-    dimensions: list[FeatureStats] | None
     _frequent: Frequent | None
     _distinct_is_exact: bool
+    dimensions: list[FeatureStats] | None = None
 
     def __repr__(self) -> str:
         names = ("count", "nulls", "nans", "min", "max", "mean", "std", "distinct", "lengths")

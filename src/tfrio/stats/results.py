@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import overload
 
 import numpy as np
 
@@ -95,7 +96,7 @@ class Stats(Mapping[str, FeatureStats]):
         return Comparison(self, before, threshold)
 
 
-class Comparison(list[Change]):
+class Comparison(Sequence[Change]):
     """List the changes, worst first. Made by `Stats.compare`, and empty if there are none.
 
     Attributes:
@@ -104,8 +105,20 @@ class Comparison(list[Change]):
     """
 
     def __init__(self, now: Stats, before: Stats, threshold: float) -> None:
-        super().__init__(figures.changes_between(now, before, threshold))
+        self._changes = list(figures.changes_between(now, before, threshold))
         self.now, self.before = now, before
+
+    @overload
+    def __getitem__(self, index: int) -> Change: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Change]: ...
+
+    def __getitem__(self, index: int | slice) -> Change | list[Change]:
+        return self._changes[index]
+
+    def __len__(self) -> int:
+        return len(self._changes)
 
     def __repr__(self) -> str:
         records = f"{words.counted(self.now.num_records, 'record')}, against "
