@@ -175,9 +175,7 @@ class Pass:
             kept = runs if wanted == length else divided(runs, wanted)[0]
             rng_for = functools.partial(self._generator, first)
             batches = batcher.batches(join([run.items for run in kept]), edges, form, rng_for)
-            made = _Made(batches, edges, Positions(kept))
-            runs.clear()  # the map keeps the task until the consumer gets to it
-            return made
+            return _Made(batches, edges, Positions(kept))
 
         with Workers(threads) as workers:
             # Tasks start small, so that the first batches come soon.
