@@ -23,7 +23,7 @@ def write(url, sign=1, **options):
 
 
 def epoch(dataset, **options):
-    batches = dataset.batches(100, **{"shuffle": True, **options})
+    batches = dataset.batches(100, **{"shuffle": True, "seed": 0, **options})
     return [number for batch in batches for number in batch["id"].tolist()]
 
 
@@ -111,10 +111,13 @@ def test_a_copy_that_is_evicted_in_the_middle_of_a_global_shuffle(site, monkeypa
 
 
 @pytest.mark.parametrize("manifest", [True, False])
-def test_a_replaced_object_is_never_served_from_the_cache(site, manifest):
+def test_a_replaced_object_is_never_served_from_the_cache(site, manifest, tmp_path):
     write(site.folder / "a.tfrecord", manifest=manifest)
-    half_read = site.read(schema={"id": tfrio.Feature("float32", ())}, columns="id")
-    epoch(half_read, rank=0, world_size=2)
+    options = {"schema": {"id": tfrio.Feature("float32", ())}, "index_dir": tmp_path / "index"}
+    tfrio.read(f"{site.url}/a.tfrecord", **options)[0]  # indexes the file, without caching it
+    half_read = site.read(columns="id", **options)
+    half_read[list(range(COUNT // 2))]
+    assert 0.4 * site.size < on_disk(site.cache) < 0.9 * site.size
     write(site.folder / "a.tfrecord", sign=-1, manifest=manifest)
     assert sorted(-n for n in epoch(site.read())) == ALL
     with pytest.raises(tfrio.CorruptRecordError, match="changed or replaced"):

@@ -112,11 +112,20 @@ def test_loaders_and_random_access(place, tmp_path, name):
     write(place, data, name, shards=2)
     tfrio.write(data, tmp_path / name, shards=2)
     ds = pickle.loads(ForkingPickler.dumps(read(place, name)))
-    shuffled = [
-        [b["id"].tolist() for b in each.batches(500, shuffle=True, seed=0, rank=1, world_size=2)]
-        for each in (ds, tfrio.read(tmp_path / name))
-    ]
-    assert shuffled[0] == shuffled[1]
+    local = tfrio.read(tmp_path / name)
+
+    def shuffled(dataset, state=None, **ranks):
+        loader = dataset.batches(500, shuffle=True, seed=0, **ranks)
+        if state is not None:
+            loader.load_state_dict(state)
+        return [batch["id"].tolist() for batch in loader], loader.state_dict(steps=1)
+
+    assert shuffled(ds)[0] == shuffled(local)[0]
+    # Ranks share no cell of a remote file, so only a saved pass has the same shares as on a disk.
+    first, second = (shuffled(ds, rank=rank, world_size=2)[0] for rank in (0, 1))
+    assert sorted(n for batch in first + second for n in batch) == list(range(6000))
+    expected, state = shuffled(local, rank=1, world_size=2)
+    assert shuffled(ds, state, rank=1, world_size=2)[0] == expected[1:]
     assert ds[[5999, 3, 3001]]["id"].tolist() == [5999, 3, 3001]
     if place.proxy and "gz" not in name:
         place.proxy.reset()
