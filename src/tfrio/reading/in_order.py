@@ -102,8 +102,13 @@ def tasks(
                     if length == goal:
                         yield Task(held, length, nbytes)
                         held, length, nbytes, most = [], 0, 0, next(most_batches)
-                if held and copied and 4 * len(held[-1]) < size and part.nbytes > 8 * TASK_BYTES:
-                    held[-1] = copied(held[-1])
+                if held and copied and part.nbytes > 8 * TASK_BYTES:
+                    if whole := length - length % batch_size:  # which need not wait, nor be copied
+                        yield Task(divided(held, whole)[0], whole, nbytes)
+                        held, length = divided(held, whole)[1], length - whole
+                        nbytes = int(length * item_bytes)
+                    if held and 4 * len(held[-1]) < size:
+                        held[-1] = copied(held[-1])
                 del part
     except errors:
         if whole := length - length % batch_size:  # the records before damage are good
