@@ -34,7 +34,7 @@ def downloads(bench, name, columns, direct, proxy, counted):
     def share_of(dataset, **options):
         """The ids of one pass, and the part of the data's size that it downloaded."""
         proxy.reset()
-        batches = dataset.batches(256, shuffle=True, **options)
+        batches = dataset.batches(256, shuffle=True, seed=0, **options)
         found = [number for batch in batches for number in batch["id"].tolist()]
         return found, sum(proxy.downloads) / size
 
