@@ -126,11 +126,8 @@ class Mixing(Stream):
             (functools.partial(_fixed, own["from"]), np.array([own["amount"]])) for own in owns
         ]
         heads: dict[int, _Head] = {}
-        with contextlib.ExitStack() as stack:
-            streams = {
-                n: stack.enter_context(contextlib.closing(source.runs(own["from"], workers)))
-                for n, (source, own) in enumerate(zip(self._sources, owns))
-            }
+        streams = {n: each.runs(owns[n]["from"], workers) for n, each in enumerate(self._sources)}
+        try:
             while True:
                 for number in sorted(streams.keys() - heads.keys()):
                     amount = int(places[number][1][-1])
@@ -148,6 +145,9 @@ class Mixing(Stream):
                 if not heads:
                     return
                 yield self._merge(heads, places)
+        finally:  # not an `ExitStack`, which fails if it is closed as the program ends
+            for stream in streams.values():
+                stream.close()
 
     def _merge(
         self, heads: dict[int, _Head], places: list[tuple[Callable[[int], Position], Array]]
