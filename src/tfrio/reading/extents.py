@@ -146,6 +146,7 @@ class Unread(Payloads):
     def __init__(self, extents: list[_Extent], count: int, nbytes: int) -> None:
         self._extents, self._count, self._nbytes = extents, count, nbytes
         self._loaded: Payloads | None = None
+        self._lock = ProcessLock()
 
     @classmethod
     def concat(cls, parts: Sequence[Payloads]) -> Payloads:
@@ -209,8 +210,10 @@ class Unread(Payloads):
 
     def load(self) -> Payloads:
         """Read the records, once."""
-        if self._loaded is None:
-            self._loaded = self._read(None)
+        # Tasks of a mixture share these. A second read would free the buffer of the first's spans.
+        with self._lock:
+            if self._loaded is None:
+                self._loaded = self._read(None)
         assert self._loaded is not None
         return self._loaded
 
