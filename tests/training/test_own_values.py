@@ -224,11 +224,12 @@ def test_windows_across_files_end_at_a_partition_that_a_filter_prunes(path):
 def test_iterators_left_alive_at_exit_are_silent(tmp_path):
     tfrio.write({"id": range(300_000), "ids": np.ones((300_000, 3), int)}, tmp_path / "a", shards=2)
     code = """
-        import tfrio
+        import os, tfrio
         ds = tfrio.read("a")
         kinds = {}, {"shuffle": True}, {"shuffle": "global"}, {"pack": {"ids": 8}}, {"prefetch": 0}
         loaders = [s.batches(4, epochs=None, **o) for o in kinds for s in (ds, tfrio.mix([ds]))]
-        tfrio.alive = alive = [iter(each) for each in (*loaders, ds, ds.windows(2, shuffle=True))]
+        # `os` is torn down after tfrio's own modules.
+        os.alive = alive = [iter(each) for each in (*loaders, ds, ds.windows(2, shuffle=True))]
         for each in alive:
             next(each)
     """

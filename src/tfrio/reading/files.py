@@ -199,6 +199,7 @@ class DataFile:
         if self.skip_damage:
             yield from self._salvaged_from(number, last, block_bytes)
             return
+        damage = CorruptRecordError  # globals are gone if this is closed as the program ends
         try:
             if not offset:
                 self.file.check()
@@ -210,7 +211,7 @@ class DataFile:
             if number + scanner.count != last:
                 problem = "its records are not where its table says; manifest=False ignores that"
                 raise CorruptRecordError(f"{self.name}: {problem}", self.name, None, offset)
-        except CorruptRecordError:
+        except damage:
             for _ in self.blocks():  # which names the damage, or the mismatch with the manifest
                 pass
             raise
