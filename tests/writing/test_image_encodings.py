@@ -71,7 +71,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=[pytest.mark.framework] * (way == "dask")) for way in WAYS]
+)
 @pytest.mark.parametrize("kind", ["jpeg", "png"])
 def test_every_way_of_writing_compresses(tmp_path, way, kind):
     WAYS[way](path := tmp_path / "x.tfrecord", {"x": kind})
@@ -225,6 +227,7 @@ def test_floats_never_share_a_feature_with_other_images(tmp_path):
             combine()
 
 
+@pytest.mark.framework
 def test_hugging_face_gets_images_back(tmp_path):
     import datasets
 
