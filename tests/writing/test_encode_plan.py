@@ -140,3 +140,10 @@ def test_plain_columns_cost_no_python_in_any_chunk(path, monkeypatch, wrap):
 def test_a_compiled_plan_stays_in_its_process():
     known = encode.Known({"a": "int64"}, True, [lambda: None])
     assert pickle.loads(pickle.dumps(known)) == ({"a": "int64"}, True, [])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32", "float64"])
+def test_one_record_of_arrays_is_encoded_as_it_is_among_others(dtype):
+    values = np.arange(6).astype(dtype)
+    record = {"one": values[1], "row": values[::2], "grid": values.reshape(2, 3).T}
+    assert tfrio.encode([record]).to_pylist() == tfrio.encode([record] * 2).to_pylist()[:1]

@@ -123,6 +123,8 @@ def _encode_few(data: object, options: RecordOptions) -> Framed | None:
     """Encode a few rows whose columns are all direct, which need no pipeline. Else return None."""
     if not options.keys() <= {"schema", "strict"}:
         return None
+    if type(data) is list and len(data) == 1 and _is_all_numpy(record := data[0]):
+        data = {name: value[None] for name, value in record.items()}  # which needs no collecting
     if type(data) is list and 0 < (rows := len(data)) <= _FEW_ROWS:
         collector = from_python.new_collector()
         for record in data:
@@ -148,6 +150,15 @@ def _encode_few(data: object, options: RecordOptions) -> Framed | None:
     check.add(rounding)
     check.check()
     return framed
+
+
+def _is_all_numpy(record: object) -> bool:
+    return type(record) is dict and all(
+        (type(value) is np.ndarray or isinstance(value, np.generic))
+        and value.dtype.kind in "biuf"
+        and value.size
+        for value in record.values()
+    )
 
 
 def _length(column: object) -> int:
