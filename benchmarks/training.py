@@ -156,11 +156,11 @@ def many_foreign_shards(bench):
     tfrio.write(ids, folder / "data.tfrecord", shards=count, manifest=False)
 
     def first(**options):
-        return lambda run: first_batch_of(tfrio.read(folder, index_dir=run).batches(32, **options))
+        return lambda _: first_batch_of(tfrio.read(folder).batches(32, **options))
 
     times = bench.time(
         Side("a first batch in order", first()),
-        Side("len()", lambda run: len(tfrio.read(folder, index_dir=run))),
+        Side("len()", lambda _: len(tfrio.read(folder))),
         Side("tfrio shuffled", first(shuffle=True)),
         Side("tfrio global", first(shuffle="global")),
     )
