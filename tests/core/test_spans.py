@@ -73,3 +73,10 @@ def test_spans_between_offsets(dtype):
     for bad in ([-1, 2], [3, 2], [2, 7], [7, 7]):
         with pytest.raises(ValueError, match="outside"):
             spans.spans_between(data, np.array(bad, dtype), None)
+
+
+def test_large_values_among_small_ones_become_bytes():
+    values = [bytes([n % 251]) * size for n, size in enumerate([0, 4096, 3, 4095, 9000, 3] * 20)]
+    data, edges = b"".join(values), np.cumsum([0, *map(len, values)])
+    found = spans.to_object_array(spans.spans_in(data, edges[:-1], edges[1:]), False)
+    assert found.tolist() == values

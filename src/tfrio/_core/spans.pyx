@@ -20,6 +20,12 @@ import numpy as np
 cnp.import_array()
 vectors_prepare()
 
+cdef extern from "Python.h":
+    char* bytes_data "PyBytes_AS_STRING"(PyObject*) noexcept nogil
+
+cdef enum:
+    LARGE_BYTES = 4096  # from which a value is copied without the GIL
+
 SPAN = np.dtype("V16")
 cdef object BYTE = np.dtype(np.uint8)
 cdef object UINT16 = np.dtype(np.uint16)
@@ -203,6 +209,7 @@ def to_object_array(source, bint text):
     """Make a flat array of str or of bytes. Short strings that repeat share one object."""
     cdef int64_t i, size, start, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
+    cdef bint has_large = False
     result, places = new_array(count, OBJECT), empty(min(count, WINDOW), UINT16)
     cdef PyObject** out = <PyObject**>cnp.PyArray_DATA(result)  # null pointers
     cdef uint16_t* firsts = <uint16_t*>cnp.PyArray_DATA(places)
@@ -218,9 +225,17 @@ def to_object_array(source, bint text):
                 out[start + i] = out[start + firsts[i]]
                 Py_XINCREF(out[start + i])
             else:
-                value = to_object(spans[start + i], text)
+                if text or spans[start + i].size < LARGE_BYTES:
+                    value = to_object(spans[start + i], text)
+                else:
+                    value, has_large = PyBytes_FromStringAndSize(NULL, spans[start + i].size), True
                 Py_INCREF(value)
                 out[start + i] = <PyObject*>value
+    if has_large:
+        with nogil:
+            for i in range(count):
+                if spans[i].size >= LARGE_BYTES:
+                    memcpy(bytes_data(out[i]), spans[i].start, spans[i].size)
     return result
 
 
