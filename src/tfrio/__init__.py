@@ -30,10 +30,11 @@ if TYPE_CHECKING:
     from tfrio.transforms.hashing import Hashing
     from tfrio.transforms.image import Image
     from tfrio.transforms.split import Split
+    from tfrio.writing.encode import encode
     from tfrio.writing.groups.write_groups import write_groups
     from tfrio.writing.map.write_map import write_map
     from tfrio.writing.result import WriteResult
-    from tfrio.writing.write import encode, write
+    from tfrio.writing.write import write
     from tfrio.writing.writer import Writer
 else:
     # Each is imported on first use, so that a small job or `tfrio --help` starts at once.
@@ -62,7 +63,8 @@ else:
         "writing.map.write_map": "write_map",
         "writing.result": "WriteResult",
         "transforms.split": "Split",
-        "writing.write": "encode write",
+        "writing.encode": "encode",
+        "writing.write": "write",
         "writing.writer": "Writer",
     }
 

@@ -10,7 +10,7 @@ from support import example, floats, ints, strings
 import tfrio
 from tfrio import Feature, SchemaError
 from tfrio.columns import tables
-from tfrio.writing import write as write_module
+from tfrio.writing import encode as encode_module
 from tfrio.writing.encoding import encode, encode_plan
 from tfrio.writing.inference import types
 
@@ -71,7 +71,7 @@ def outcome(action):
 def with_no_direct_columns(action):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(encode_plan, "_untouched_columns", lambda *_: set())
-        patch.setattr(write_module, "_encode_few", lambda *_: None)
+        patch.setattr(encode_module, "_encode_few", lambda *_: None)
         return outcome(action)
 
 
@@ -114,7 +114,7 @@ def test_a_few_rows_are_encoded_as_many_are():
             return tfrio.encode(data, **options).to_pylist()
 
         assert outcome(action) == with_no_direct_columns(action), (data, options)
-    assert write_module._cached_plan.cache_info().currsize
+    assert encode_module._cached_plan.cache_info().currsize
 
 
 def test_a_cached_plan_serves_only_its_own_types_and_options():

@@ -1,0 +1,136 @@
+"""Encode data as records in memory, with no file."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from tfrio._core import spans
+from tfrio._core.buffers import Buffers
+from tfrio.codec.encode import Framed
+from tfrio.columns import from_python
+from tfrio.writing.encoding import contract
+from tfrio.writing.encoding.encode_plan import ColumnType, EncodePlan
+from tfrio.writing.inference.names import check_names
+from tfrio.writing.inference.rounding import RoundingCheck
+from tfrio.writing.inference.types import Inference
+from tfrio.writing.job import pull
+from tfrio.writing.options import RecordOptions, parse_options
+from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.plan import Plan
+from tfrio.writing.sinks.base import Sink
+from tfrio.writing.sources.inputs import source_for
+from tfrio.writing.write import is_dask
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_FEW_ROWS = 256
+
+
+def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArray:
+    """Return the records that `write` would write, as a `pyarrow.LargeBinaryArray`.
+
+    It takes the same data, and the options `transform`, `rename`, `columns`, `schema`, `strict`
+    and `workers`.
+    """
+    import pyarrow as pa
+
+    try:
+        framed = _encode_few(data, options)
+    except (*from_python.COLLECTION_ERRORS, AttributeError):  # the full path says what is wrong
+        framed = None
+    pieces = [framed] if framed else _encode_all(data, options)  # which the spans point into
+    payloads = [piece.payloads() for piece in pieces] or [np.zeros(0, spans.SPAN)]
+    values, offsets = spans.join(payloads[0] if len(payloads) == 1 else np.concatenate(payloads))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers, 0)
+
+
+def _encode_few(data: object, options: RecordOptions) -> Framed | None:
+    """Encode a few rows whose columns are all direct, which need no pipeline. Else return None."""
+    if not options.keys() <= {"schema", "strict"}:
+        return None
+    if type(data) is list and len(data) == 1 and _is_all_numpy(record := data[0]):
+        data = {name: value[None] for name, value in record.items()}  # which needs no collecting
+    if type(data) is list and 0 < (rows := len(data)) <= _FEW_ROWS:
+        collector = from_python.new_collector()
+        for record in data:
+            collector.add_record(record)
+        columns: dict[str, Any] = from_python.take_parts(collector)
+    elif type(data) is dict and len(lengths := set(map(_length, data.values()))) == 1:
+        rows, columns = lengths.pop(), data.copy()
+        if not 0 < rows <= _FEW_ROWS:
+            return None
+        for name, column in data.items():
+            if type(column) is list:
+                columns[name] = from_python.values_parts(name, column).get(name)
+    else:
+        return None
+    buffers = Buffers(list(columns), rows, list(columns.values()))
+    schema = options.get("schema")
+    stated = None if schema is None else tuple(schema.items())
+    found = _cached_plan(tuple(columns), tuple(buffers.types), stated, options.get("strict"))
+    if found is None:
+        return None
+    framed, rounding = found.encoder.encode(buffers, {}, rows)
+    check = RoundingCheck(found.others_plan)
+    check.add(rounding)
+    check.check()
+    return framed
+
+
+def _is_all_numpy(record: object) -> bool:
+    return type(record) is dict and all(
+        (type(value) is np.ndarray or isinstance(value, np.generic))
+        and value.dtype.kind in "biuf"
+        and value.size
+        for value in record.values()
+    )
+
+
+def _length(column: object) -> int:
+    return len(column) if type(column) is np.ndarray or type(column) is list else 0
+
+
+@functools.lru_cache(64)
+def _cached_plan(
+    names: tuple[str, ...], types: tuple[ColumnType, ...], schema: Any, strict: object
+) -> EncodePlan | None:
+    """Compile a plan for `_encode_few`, or return None if inference has anything to check."""
+    plan = Plan.of(parse_options({"schema": dict(schema or ()), "strict": strict}))
+    compiled = EncodePlan(plan, {}, list(names), list(types), [])
+    has_default = any(feature.default is not None for feature in plan.schema.values())
+    return None if compiled.others or compiled.others_plan.schema or has_default else compiled
+
+
+def _encode_all(data: object, options: RecordOptions) -> list[Framed]:
+    if is_dask(data):
+        raise TypeError("encode works in memory; call it on each partition, with map_partitions")
+    checked = dataclasses.replace(parse_options(options, RecordOptions), manifest=False)
+    plan, source = Plan.of(checked), source_for(data, checked)
+    if plan.strict:
+        contract.check_plan(plan)
+    sink = Sink()
+
+    def new_pass(seeds: dict[str, str]) -> Pipeline:
+        sink.abort()
+        return Pipeline(
+            plan,
+            Inference(plan, seeds),
+            [sink],
+            may_start_over=source.replayable,
+            fixed_columns=source.fixed_columns,
+        )
+
+    try:
+        pipeline = pull(source, new_pass, checked.workers)
+        pipeline.flush()
+        check_names(plan, pipeline.inference)
+        pipeline.inference.schema()
+        return [rows.framed for rows in sink.rows]
+    finally:
+        sink.abort()  # the rows refer to the pipeline, and that cycle would keep their buffers
