@@ -16,7 +16,7 @@ from support import column, plain
 
 import tfrio
 from tfrio.reading.filters import evaluate
-from tfrio.tools.choosing.choice import Choice
+from tfrio.tools.choice import Choice
 
 TABLE = pa.table(
     {

@@ -155,7 +155,7 @@ def stated_schema(given: dict[str, Any]) -> dict[str, tfrio.Feature] | None:
 
 def read(paths: Iterable[str], given: dict[str, Any]) -> tfrio.Dataset:
     """Open a dataset as the parsed flags say."""
-    from tfrio.tools.choosing.choice import read_exploded
+    from tfrio.tools.choice import read_exploded
 
     given = {"explode": None, "columns": None, **given}
     schema, manifest = stated_schema(given), not given.pop("ignore_manifest")

@@ -17,7 +17,7 @@ def _chosen(
     paths: Sequence[str], given: dict[str, Any], whole_schema: bool = True
 ) -> tfrio.Dataset:
     """Open a dataset, and keep the records and features that the flags choose."""
-    from tfrio.tools.choosing.choice import Choice
+    from tfrio.tools.choice import Choice
 
     given = dict(given)
     choice = Choice.of(*map(given.pop, ("where", "sample_fraction", "limit", "seed")))

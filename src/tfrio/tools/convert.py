@@ -22,7 +22,7 @@ from tfrio.storage.sets.hive import Partition
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
-from tfrio.tools.choosing.choice import Choice, read_exploded, without
+from tfrio.tools.choice import Choice, read_exploded, without
 from tfrio.tools.overwriting import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
 from tfrio.writing.destination import OutputPath, locate_sets, stored_schema
@@ -280,7 +280,7 @@ def _stored_classes(output: OutputPath, options: Options, is_kept: bool) -> Sequ
 def _without(options: Options, dropped: Sequence[str], rows: Input) -> Options:
     if not dropped:
         return options
-    from tfrio.tools.choosing.rows import names_of
+    from tfrio.tools.rows import names_of
 
     return _after_drop(options, dropped, names_of(rows, dropped))
 
@@ -288,7 +288,7 @@ def _without(options: Options, dropped: Sequence[str], rows: Input) -> Options:
 def _chosen(rows: Input, choice: Choice) -> Input:
     if not choice:
         return rows
-    from tfrio.tools.choosing.rows import ChosenRows
+    from tfrio.tools.rows import ChosenRows
 
     return ChosenRows(rows, choice)
 

@@ -12,7 +12,7 @@ from tfrio.errors import SchemaError
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.schema.merge import overlay
-from tfrio.tools.choosing.choice import Choice
+from tfrio.tools.choice import Choice
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan

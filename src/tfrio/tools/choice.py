@@ -7,11 +7,11 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tfrio.conditions.parser import Condition, names_in, parse
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.read import read
 from tfrio.errors import SchemaError, whole_number
 from tfrio.schema.feature import Feature, covers, unknown_names
-from tfrio.tools.choosing.parser import Condition, names_in, parse
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -65,7 +65,7 @@ class Choice:
         self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]
     ) -> pc.Expression:
         """Compile the condition for columns of these types, and their features if any."""
-        from tfrio.tools.choosing.expressions import Compiler
+        from tfrio.conditions.expressions import Compiler
 
         assert self.where is not None
         if missing := [name for name in self.names if name not in kinds]:

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from tfrio.conditions.parser import Condition, Literal, Name, Test
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
-from tfrio.tools.choosing.parser import Condition, Literal, Name, Test
 
 _COMPARE: dict[str, Callable[..., pc.Expression]] = {
     "==": operator.eq,

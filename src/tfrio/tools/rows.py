@@ -19,7 +19,7 @@ from tfrio.reading.random_access import as_array, take
 from tfrio.reading.views import Sample
 from tfrio.schema.feature import covers
 from tfrio.schema.ragged import Array
-from tfrio.tools.choosing.choice import Choice, unknown_in_condition
+from tfrio.tools.choice import Choice, unknown_in_condition
 
 
 def _leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:

@@ -1,1 +1,0 @@
-"""Choose among the records of a tool's input."""
