@@ -15,8 +15,9 @@ import pytest
 from support import column, plain
 
 import tfrio
+from tfrio.conditions.expressions import to_expression
+from tfrio.conditions.parser import parse
 from tfrio.reading.filters import evaluate
-from tfrio.tools.choice import Choice
 
 TABLE = pa.table(
     {
@@ -125,8 +126,8 @@ def test_integers_are_compared_exactly_with_any_number(dtype):
     signs = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
     for text in (f"{n}{part}" for n in (low - 1, low, 2, high, high + 1) for part in ("", ".5")):
         for sign, name in signs.items():
-            where = Choice.of(f"n {sign} {text}", None, None, 0)
-            mask = evaluate(where.expression({"n": batch[0].type}, {}), batch).to_pylist()
+            where = to_expression(parse(f"n {sign} {text}"), {"n": batch[0].type}, {})
+            mask = evaluate(where, batch).to_pylist()
             assert mask == [*(getattr(operator, name)(v, Fraction(text)) for v in values), None]
 
 

@@ -6,7 +6,7 @@ import datetime
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from tfrio.conditions.parser import Condition, Literal, Name, Test
+from tfrio.conditions.parser import Condition, Name, Test, names_in
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature
+from tfrio.schema.feature import Feature, unknown_names
 
 _COMPARE: dict[str, Callable[..., pc.Expression]] = {
     "==": operator.eq,
@@ -105,96 +105,95 @@ def _ticks(name: str, text: str, kind: pa.DataType) -> Fraction:
     return seconds * _PER_SECOND[unit]
 
 
-class Compiler:
-    """Compile conditions, and raise SchemaError for one that does not fit these types."""
+def _operand(side: Name, kind: pa.DataType) -> tuple[pc.Expression, pa.DataType]:
+    """Return the values of a feature or its lengths, in a form that Arrow can compare."""
+    values = pc.field(side.name)
+    if types.is_dictionary(kind):
+        values, kind = values.cast(kind.value_type), kind.value_type
+    if side.is_length and not types.is_null(kind):
+        if re.match("(large_|fixed_size_)?list<", str(kind)):
+            values = pc.list_value_length(values)
+        elif _family(kind) == "text":
+            values = (pc.utf8_length if "string" in str(kind) else pc.binary_length)(values)
+        else:
+            raise SchemaError(f"len() takes a list or text, but {side.name!r} is {kind}")
+        return values.cast(pa.int64()), pa.int64()
+    if types.is_float16(kind):  # for which Arrow has no comparisons
+        return values.cast(pa.float32()), kind
+    if types.is_decimal(kind):
+        return values.cast(pa.string()).cast(pa.float64()), pa.float64()
+    return values, kind
 
-    def __init__(self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]) -> None:
-        self._kinds, self._features = kinds, features
 
-    def expression(self, condition: Condition) -> pc.Expression:
-        """Return an expression that is true, false or null for each row."""
-        if isinstance(condition, Test):
-            return self._test(condition)
-        terms = list(map(self.expression, condition.terms))
-        if condition.operator == "not":
+def _compile_test(test: Test, kinds: Mapping[str, pa.DataType], feature: Feature) -> pc.Expression:
+    name, sign, value = test.left.name, test.operator, test.right
+    values, kind = _operand(test.left, kinds[name])
+    if sign == "null":
+        return values.is_null()
+    if types.is_null(kind):
+        return values.cast(pa.bool_())
+    if types.is_nested(kind):
+        raise SchemaError(
+            f"a condition compares single values, but {name!r} holds several; it can test "
+            f"len({name}), or whether that is null"
+        )
+    if sign == "nan" and _family(kind) == "number":
+        return values.is_nan()
+    if sign == "true" and types.is_boolean(kind):
+        return values
+    if value is None:
+        raise SchemaError(f"{name!r} is {kind}, so the condition must compare it with something")
+    if value in (classes := feature.class_names or ()) and not test.left.is_length:
+        value = Fraction(classes.index(value))
+    if isinstance(value, Name):
+        others, other = _operand(value, kinds[value.name])
+        if _family(kind) == _family(other):
+            return _compare_features(values, kind, sign, others, other)
+        given = f"{value.name!r}, which is {other}"
+    elif isinstance(value, str):
+        if _family(kind) == "text":
+            data = pa.scalar(value.encode(errors="surrogateescape"), pa.large_binary())
+            return _COMPARE[sign](values.cast(data.type), data)
+        if types.is_temporal(kind) and not types.is_duration(kind):
+            stored = pa.int32() if kind.bit_width == 32 else pa.int64()
+            return _compare_integers(values.cast(stored), stored, sign, _ticks(name, value, kind))
+        given = f"the text {value!r}" + ", which is none of its classes" * bool(classes)
+    else:
+        if types.is_boolean(kind) or types.is_duration(kind):
+            values, kind = values.cast(pa.int64()), pa.int64()
+        if types.is_integer(kind):
+            return _compare_integers(values, kind, sign, Fraction(value))
+        if types.is_floating(kind):
+            rounded = _rounded(Fraction(value), feature.dtype or f"float{kind.bit_width}")
+            return _COMPARE[sign](values, pa.scalar(rounded, pa.float64()))
+        given = "a number" + "; put the value in quotes" * (_family(kind) == "text")
+    raise SchemaError(f"the condition compares {name!r}, which is {kind}, with {given}")
+
+
+def check_names(condition: Condition, known: Collection[str]) -> None:
+    """Refuse an unknown name, which is often text that has lost its quotes."""
+    if missing := [name for name in names_in(condition) if name not in known]:
+        raise SchemaError(f"{unknown_names('the condition', missing, known)}. Put text in quotes")
+
+
+def to_expression(
+    condition: Condition, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]
+) -> pc.Expression:
+    """Compile a condition for columns of these types. Raise SchemaError if it does not fit them.
+
+    `features` gives the class names and the precision of the columns that have them.
+    """
+
+    def compiled(term: Condition) -> pc.Expression:
+        if isinstance(term, Test):
+            return _compile_test(term, kinds, features.get(term.left.name) or Feature())
+        terms = list(map(compiled, term.terms))
+        if term.operator == "not":
             return ~terms[0]
-        join = operator.and_ if condition.operator == "and" else operator.or_
+        join = operator.and_ if term.operator == "and" else operator.or_
         while len(terms) > 1:  # as a balanced tree, since Arrow walks it by recursion
             terms = [*map(join, terms[::2], terms[1::2]), *terms[len(terms) // 2 * 2 :]]
         return terms[0]
 
-    def _values(self, side: Name) -> tuple[pc.Expression, pa.DataType]:
-        values, kind = pc.field(side.name), self._kinds[side.name]
-        if types.is_dictionary(kind):
-            values, kind = values.cast(kind.value_type), kind.value_type
-        if side.is_length and not types.is_null(kind):
-            if re.match("(large_|fixed_size_)?list<", str(kind)):
-                values = pc.list_value_length(values)
-            elif _family(kind) == "text":
-                values = (pc.utf8_length if "string" in str(kind) else pc.binary_length)(values)
-            else:
-                raise SchemaError(f"len() takes a list or text, but {side.name!r} is {kind}")
-            return values.cast(pa.int64()), pa.int64()
-        if types.is_float16(kind):  # for which Arrow has no comparisons
-            return values.cast(pa.float32()), kind
-        if types.is_decimal(kind):
-            return values.cast(pa.string()).cast(pa.float64()), pa.float64()
-        return values, kind
-
-    def _test(self, test: Test) -> pc.Expression:
-        (values, kind), name = self._values(test.left), test.left.name
-        if test.operator == "null":
-            return values.is_null()
-        if types.is_null(kind):
-            return values.cast(pa.bool_())
-        if types.is_nested(kind):
-            raise SchemaError(
-                f"a condition compares single values, but {name!r} holds several; it can test "
-                f"len({name}), or whether that is null"
-            )
-        if test.operator == "nan" and _family(kind) == "number":
-            return values.is_nan()
-        if test.operator == "true" and types.is_boolean(kind):
-            return values
-        if test.right is None:
-            raise SchemaError(
-                f"{name!r} is {kind}, so the condition must compare it with something"
-            )
-        if isinstance(test.right, Name):
-            others, other = self._values(test.right)
-            if _family(kind) != _family(other):
-                raise SchemaError(
-                    f"the condition compares {name!r}, which is {kind}, with {test.right.name!r}, "
-                    f"which is {other}"
-                )
-            return _compare_features(values, kind, test.operator, others, other)
-        return self._compare(test, values, kind, test.right)
-
-    def _compare(
-        self, test: Test, values: pc.Expression, kind: pa.DataType, value: Literal
-    ) -> pc.Expression:
-        name, sign = test.left.name, test.operator
-        feature = self._features.get(name) or Feature()
-        if value in (classes := feature.class_names or ()) and not test.left.is_length:
-            value = Fraction(classes.index(value))
-        if not isinstance(value, str):
-            if types.is_boolean(kind) or types.is_duration(kind):
-                values, kind = values.cast(pa.int64()), pa.int64()
-            if types.is_integer(kind):
-                return _compare_integers(values, kind, sign, Fraction(value))
-            if types.is_floating(kind):
-                dtype = feature.dtype or f"float{kind.bit_width}"
-                return _COMPARE[sign](
-                    values, pa.scalar(_rounded(Fraction(value), dtype), pa.float64())
-                )
-        elif _family(kind) == "text":
-            data = pa.scalar(value.encode(errors="surrogateescape"), pa.large_binary())
-            return _COMPARE[sign](values.cast(data.type), data)
-        elif types.is_temporal(kind) and not types.is_duration(kind):
-            stored = pa.int32() if kind.bit_width == 32 else pa.int64()
-            return _compare_integers(values.cast(stored), stored, sign, _ticks(name, value, kind))
-        given = f"the text {value!r}" if isinstance(value, str) else "a number"
-        if isinstance(value, str) and feature.class_names:
-            given += ", which is none of its classes"
-        hint = "; put the value in quotes" * (_family(kind) == "text")
-        raise SchemaError(f"the condition compares {name!r}, which is {kind}, with {given}{hint}")
+    check_names(condition, kinds)
+    return compiled(condition)

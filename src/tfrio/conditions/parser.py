@@ -6,6 +6,8 @@ test      := operand (("==" | "!=" | "<" | "<=" | ">" | ">=") operand)*
            | operand ["not"] "in" "(" operand ("," operand)* ")"
            | operand "is" ["not"] ("null" | "nan")
 operand   := name | `any name` | "len(" name ")" | number | 'text' | date | "true" | "false"
+
+The tree's repr is part of the identity of an interrupted conversion, so its names must stay.
 """
 
 from __future__ import annotations

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tfrio.conditions.parser import Condition, names_in, parse
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.read import read
 from tfrio.errors import SchemaError, whole_number
-from tfrio.schema.feature import Feature, covers, unknown_names
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import pyarrow.compute as pc
+from tfrio.schema.feature import covers, unknown_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,25 +57,15 @@ class Choice:
             return None
         return [*columns, *(n for n in self.names if not any(covers(c, n) for c in columns))]
 
-    def expression(
-        self, kinds: Mapping[str, pa.DataType], features: Mapping[str, Feature]
-    ) -> pc.Expression:
-        """Compile the condition for columns of these types, and their features if any."""
-        from tfrio.conditions.expressions import Compiler
-
-        assert self.where is not None
-        if missing := [name for name in self.names if name not in kinds]:
-            raise unknown_in_condition(missing, kinds)
-        return Compiler(kinds, features).expression(self.where)
-
     def apply(self, dataset: Dataset, columns: Sequence[str] | None = None) -> Dataset:
         """Return a view of the chosen records, with only these columns."""
         if self.where is not None:
             from tfrio.columns.to_arrow import arrow_type
+            from tfrio.conditions.expressions import to_expression
 
             schema = dataset.schema
             kinds = {name: arrow_type(feature) for name, feature in schema.items()}
-            dataset = dataset.filter(self.expression(kinds, schema))
+            dataset = dataset.filter(to_expression(self.where, kinds, schema))
         if self.fraction is not None:
             dataset = dataset.sample(self.fraction, seed=self.seed)
         if self.limit is not None:
@@ -100,11 +86,6 @@ def read_exploded(
     unwanted = [n for n in explode if not any(covers(n, c) or covers(c, n) for c in columns)]
     items = read(paths, columns=[*columns, *unwanted], **options).explode(explode)
     return items.map({}, columns=columns) if unwanted else items
-
-
-def unknown_in_condition(names: Sequence[str], known: Iterable[str]) -> SchemaError:
-    """Make the error for an unknown name, which is often text that has lost its quotes."""
-    return SchemaError(f"{unknown_names('the condition', names, known)}. Put text in quotes")
 
 
 def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:

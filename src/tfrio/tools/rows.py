@@ -11,6 +11,8 @@ import pyarrow as pa
 from tfrio.columns import from_any, from_python
 from tfrio.columns.tables import Table
 from tfrio.columns.to_arrow import to_arrow
+from tfrio.conditions.expressions import check_names, to_expression
+from tfrio.conditions.parser import Condition, names_in
 from tfrio.errors import RowError
 from tfrio.formats.source import Block
 from tfrio.formats.stored import Input, Passed
@@ -19,7 +21,7 @@ from tfrio.reading.random_access import as_array, take
 from tfrio.reading.views import Sample
 from tfrio.schema.feature import covers
 from tfrio.schema.ragged import Array
-from tfrio.tools.choice import Choice, unknown_in_condition
+from tfrio.tools.choice import Choice
 
 
 def _leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
@@ -45,7 +47,8 @@ def names_of(rows: Input, drop: Sequence[str]) -> list[str]:
     return names
 
 
-def _arrow_columns(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
+def _arrow_columns(table: Table, condition: Condition) -> dict[str, pa.Array]:
+    names = names_in(condition)
     found: dict[str, pa.Array] = {}
     for name, column in table.columns.items():
         if not any(covers(name, wanted) for wanted in names):
@@ -57,8 +60,7 @@ def _arrow_columns(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
         else:
             for leaf, parts in from_any.to_parts(name, column).items():
                 found[leaf] = to_arrow(from_python.unified(parts, table.length))
-    if missing := [name for name in names if name not in found]:
-        raise unknown_in_condition(missing, {**table.columns, **found})
+    check_names(condition, {**table.columns, **found})
     return found
 
 
@@ -87,12 +89,14 @@ class ChosenRows(Input):
         found, first, count = [np.zeros(0, np.int64)], 0, 0
         with contextlib.closing(self._rows.parts(0)) as tables:
             for table in tables:
-                assert isinstance(table, Table)
+                assert isinstance(table, Table) and choice.where is not None
                 try:
-                    columns = _arrow_columns(table, choice.names)
+                    columns = _arrow_columns(table, choice.where)
                 except RowError as error:
                     raise error.at(f"row {first + error.row}") from None
-                expression = choice.expression({n: c.type for n, c in columns.items()}, {})
+                expression = to_expression(
+                    choice.where, {n: c.type for n, c in columns.items()}, {}
+                )
                 mask = evaluate(expression, pa.record_batch(columns)).fill_null(False)
                 found.append(first + np.flatnonzero(mask.to_numpy()))
                 first, count = first + table.length, count + len(found[-1])
