@@ -10,8 +10,8 @@ from tfrio import IntegerLookup, StringLookup
 from tfrio.columns.from_any import to_column
 from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import RowError
-from tfrio.transforms.protocol import apply_steps, run_steps, takes_rng
-from tfrio.transforms.steps import steps_of
+from tfrio.transforms.protocol import run_steps, takes_rng
+from tfrio.transforms.stages import as_column, check_rows, steps_of
 
 WORDS = StringLookup(vocabulary=["a", "b"])
 KERAS_2_CONFIG = {
@@ -36,7 +36,10 @@ KERAS_2_CONFIG = {
 
 
 def applied(value, rows, rng=None):
-    return to_numpy(apply_steps(steps_of(value), to_column(rows), rng)).tolist()
+    result = run_steps(steps_of(value), to_column(rows), rng)
+    column = as_column(result)
+    check_rows(len(column), len(rows))
+    return to_numpy(column).tolist()
 
 
 def test_steps_run_in_order():

@@ -139,13 +139,3 @@ def run_steps(steps: Sequence[Step], data: object, rng: np.random.Generator | No
             data = to_numpy(data) if isinstance(data, Column) else data
             data = step(data, rng=np.random.default_rng(rng)) if takes_rng(step) else step(data)
     return data
-
-
-def apply_steps(steps: Sequence[Step], column: Column, rng: np.random.Generator | None) -> Column:
-    """Run the steps, and check that they give one column with as many rows as came in."""
-    result = from_any.to_column(run_steps(steps, column, rng))
-    if len(result) != len(column):
-        raise RowError(
-            f"the transform must keep the number of rows, but made {len(result)} of {len(column)}"
-        )
-    return result
