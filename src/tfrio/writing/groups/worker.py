@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -47,7 +48,7 @@ _NUMBERS = (*dtypes.INTEGERS, *_FRACTIONAL)
 
 
 class Group(NamedTuple):
-    """List the files of one record, and the features that come from the listing."""
+    """The files of one record, and the features that come from the listing."""
 
     key: Hashable
     features: Record
@@ -74,21 +75,14 @@ def gap_error(series: str, place: str) -> SchemaError:
     )
 
 
-class KnownTypes(NamedTuple):
-    """Carry the types that earlier tasks found to a new task."""
-
-    cells: ColumnTypes  # of the CSV columns
-    floats: frozenset[str]  # the series that are stored as floats
-
-
 @dataclasses.dataclass
-class TaskReport:
-    """Report what a task found, beside its records.
+class Findings:
+    """What some tasks found in their files, beside their records.
 
     Attributes:
-        cells: Each set of CSV column types that it read files with.
-        floats: The series that it stored as floats.
-        integers: The series that it stored as integers.
+        cells: Each set of CSV column types that files were read with.
+        floats: The series that were stored as floats.
+        integers: The series that were stored as integers.
         blanks: For each series of no stated type, how many cells had no value.
         gaps: For each series of integers, the first cell that had no value and no `pad_value`.
     """
@@ -96,24 +90,25 @@ class TaskReport:
     cells: set[ColumnTypes] = dataclasses.field(default_factory=set)
     floats: set[str] = dataclasses.field(default_factory=set)
     integers: set[str] = dataclasses.field(default_factory=set)
-    blanks: dict[str, int] = dataclasses.field(default_factory=dict)
+    blanks: Counter[str] = dataclasses.field(default_factory=Counter)
     gaps: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
 class GroupReader:
-    """Hold the options of `write_groups` that workers need. It is pickled for processes."""
+    """The work of `write_groups`, with the options that workers need."""
 
     series: tuple[str, ...]
     stated: Mapping[str, str]
     count: str | None
     lengths: str | None
     pad_value: float | None
-    prepare: Prepare | None
+    function: Prepare | None  # the user's `prepare`
     skip_missing: bool
     csv: CsvOptions | None
     locate: Locator
     fetchers: Threads  # shared by the tasks of one process, since threads are slow to start
+    skips_errors = False
 
     @contextlib.contextmanager
     def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[[Group], Record | None]]:
@@ -133,11 +128,11 @@ class GroupReader:
         executor = self.fetchers if any(place.store.is_remote for place in locations) else None
         files = ordered_map(fetch, locations, executor, FETCHES_AT_ONCE, lambda _: sizes[0])
         with contextlib.closing(files):
-            yield _RecordBuilder(self, task.hints, outcome, files).build
+            yield _RecordBuilder(self, task, outcome, files).build
 
 
 class _JoinedFiles(NamedTuple):
-    """Hold the rows of one file, or of several end to end."""
+    """The rows of one file, or of several end to end."""
 
     names: Sequence[str]
     lengths: Sequence[int]
@@ -167,17 +162,17 @@ class _JoinedFiles(NamedTuple):
 
 
 class _RecordBuilder:
-    """Turn a task's groups into records. `files` yields the files of all of them, in order."""
+    """Turns a task's groups into records. `files` yields the files of all of them, in order."""
 
     def __init__(
-        self, job: GroupReader, hints: KnownTypes, outcome: Outcome, files: Iterator[_Fetched]
+        self, job: GroupReader, task: Task, outcome: Outcome, files: Iterator[_Fetched]
     ) -> None:
-        self._job, self._outcome, self._floats = job, outcome, set(hints.floats)
-        columns = None if job.prepare else job.series
+        cells, floats = task.hints  # the types that earlier tasks found
+        columns = None if job.function else job.series
         stated = {name: job.stated.get(name, "number") for name in columns or ()}
-        self._reader = SmallFiles(Settings(job.csv or CsvOptions(), columns, stated), hints.cells)
-        self._notes = outcome.notes = TaskReport(self._reader.used)
-        self._files = self._parsed(files)
+        self._reader = SmallFiles(Settings(job.csv or CsvOptions(), columns, stated), cells)
+        self._notes = outcome.notes = Findings(self._reader.used, set(floats))
+        self._job, self._skips, self._files = job, outcome.skips, self._parsed(files)
         self._index = -1
         self._converted: tuple[pa.Table, pd.DataFrame] | None = None
 
@@ -185,18 +180,16 @@ class _RecordBuilder:
         self._index += 1
         job, files = self._job, list(self._existing(group))
         if not files:
-            self._outcome.skips.append((self._index, Skip(shown_key(group.key), EMPTY_GROUP)))
+            self._skips.append((self._index, Skip(shown_key(group.key), EMPTY_GROUP)))
             return None
-        tables = self._prepared(files, job.prepare) if job.prepare else self._joined(files)
+        tables = self._prepared(files, job.function) if job.function else list(_joined(files))
         lengths = np.array([length for table in tables for length in table.lengths], np.int64)
         record = dict(group.features)
         filled = (np.arange(lengths.max()) < lengths[:, None]).reshape(-1)
         for series in job.series:
             record[series] = self._padded(series, [t for t in tables if any(t.lengths)], filled)
-        for name, value in ((job.count, len(lengths)), (job.lengths, lengths)):
-            if name is not None:
-                record[name] = value
-        return record
+        layout = (job.count, len(lengths)), (job.lengths, lengths)
+        return record | {name: value for name, value in layout if name is not None}
 
     def _parsed(self, files: Iterator[_Fetched]) -> Iterator[FileRows | Exception]:
         """Parse many files at a time, across groups, since each call has a high fixed cost."""
@@ -221,19 +214,10 @@ class _RecordBuilder:
             elif not isinstance(file, FileNotFoundError):
                 raise file
             elif self._job.skip_missing:
-                self._outcome.skips.append((self._index, missing_file(uri)))
+                self._skips.append((self._index, missing_file(uri)))
             else:
                 cure = "pass on_missing='skip' to leave out such files"
                 raise FileNotFoundError(f"{self._job.locate(uri)} does not exist; {cure}")
-
-    def _joined(self, files: list[FileRows]) -> list[_JoinedFiles]:
-        """Join neighbouring files that share a table into one slice of it."""
-        joined = []
-        for _, run in itertools.groupby(files, lambda file: id(file.table)):
-            names, tables, starts, lengths = zip(*run)
-            rows = tables[0].slice(starts[0], sum(lengths))
-            joined.append(_JoinedFiles(names, lengths, Table(rows)))
-        return joined
 
     def _prepared(self, files: list[FileRows], prepare: Prepare) -> list[_JoinedFiles]:
         frames = [self._prepare(file, prepare) for file in files]
@@ -278,10 +262,10 @@ class _RecordBuilder:
         dtype, pad_value = self._job.stated.get(series), self._job.pad_value or 0
         if dtype is None:
             if pad_value % 1 != 0 or any(column.dtype in _FRACTIONAL for _, column in pieces):
-                self._floats.add(series)
-            is_float = series in self._floats
-            (self._notes.floats if is_float else self._notes.integers).add(series)
-            dtype = "float64" if is_float else "int64"
+                self._notes.floats.add(series)
+            dtype = "float64" if series in self._notes.floats else "int64"
+            if dtype == "int64":
+                self._notes.integers.add(series)
         pad: object = {"string": "", "bytes": b""}.get(dtype, pad_value)
         storage = object if dtype in dtypes.TEXT else dtypes.storage(dtype)
         padded, values = np.full(len(filled), pad, storage), []
@@ -316,10 +300,17 @@ class _RecordBuilder:
             if is_stated:
                 raise gap_error(series, notes.gaps[series])
         elif dtype in dtypes.FLOATS and not is_stated:
-            notes.blanks[series] = notes.blanks.get(series, 0) + int(blank.sum())
+            notes.blanks[series] += int(blank.sum())
         values = values.copy()
         values[blank] = np.nan if dtype in dtypes.FLOATS else pad
         return values
+
+
+def _joined(files: list[FileRows]) -> Iterator[_JoinedFiles]:
+    """Join neighbouring files that share a table into one slice of it."""
+    for _, run in itertools.groupby(files, lambda file: id(file.table)):
+        names, tables, starts, lengths = zip(*run)
+        yield _JoinedFiles(names, lengths, Table(tables[0].slice(starts[0], sum(lengths))))
 
 
 def _concatenated(frames: list[pd.DataFrame]) -> pd.DataFrame | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -27,43 +28,34 @@ from tfrio.formats.text.options import CsvOptions, Settings
 from tfrio.parallel import Threads
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, column_names, unknown_names
-from tfrio.schema.ragged import Array, check_pad_value
+from tfrio.schema.ragged import check_pad_value
 from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.system import require
-from tfrio.writing.groups.worker import (
-    EMPTY_GROUP,
-    FETCHES_AT_ONCE,
-    Group,
-    GroupReader,
-    KnownTypes,
-    Prepare,
-    TaskReport,
-    gap_error,
-    missing_file,
-    shown_key,
-)
+from tfrio.writing.groups import worker
+from tfrio.writing.groups.worker import EMPTY_GROUP, Findings, Group, Prepare, shown_key
 from tfrio.writing.job import Job
 from tfrio.writing.map.worker import describe_item
 from tfrio.writing.map.write_map import MapSource
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import Skip, WriteResult
 from tfrio.writing.resume import function_identity
-from tfrio.writing.sources.base import Outcome, StartOver
+from tfrio.writing.sources.base import Outcome
 
 
 class _GroupSource(MapSource):
-    """Map over the groups, and start over when a later file widens a column's type."""
+    """Maps over the groups, and starts over when a later file widens a column's type."""
 
-    def __init__(self, reader: GroupReader, groups: list[Group], executor: str | Executor) -> None:
-        super().__init__(reader, groups, executor, skip_errors=False)
-        self._reader, self._groups = reader, groups
+    def __init__(
+        self, reader: worker.GroupReader, groups: list[Group], executor: str | Executor
+    ) -> None:
+        super().__init__(reader, groups, executor)
+        self._groups, self._found = groups, Findings()  # in the records that have been written
         files = sum(len(group.uris) for group in groups)
-        self.fewest_items = max(1, FETCHES_AT_ONCE * len(groups) // max(files, 1))
-        self.hints = KnownTypes(ColumnTypes(), frozenset())
-        self._written = TaskReport()
+        self.fewest_items = max(1, worker.FETCHES_AT_ONCE * len(groups) // max(files, 1))
+        self.hints = ColumnTypes(), frozenset()  # the CSV columns' types, and the series of floats
 
     def identity(self) -> dict[str, object]:
-        reader = self._reader
+        reader = self.work
         uris = [[str(group.key), *map(redacted, group.uris)] for group in self._groups]
         features = [list(group.features) for group in self._groups[:1]]
         pad_value, csv = 0 if reader.pad_value is None else reader.pad_value, reader.csv
@@ -73,37 +65,32 @@ class _GroupSource(MapSource):
         return {
             "the listing": digest(uris),
             "the features": digest([*layout, repr(csv)]),
-            "prepare": function_identity(reader.prepare),
+            "prepare": function_identity(reader.function),
         }
 
     def state(self) -> Any:
-        return {
-            "cells": self.hints.cells.to_json(),
-            "floats": sorted(self.hints.floats),
-            "integers": sorted(self._written.integers),
-            **({"gaps": self._written.gaps} if self._written.gaps else {}),
-        }
+        (cells, floats), found = self.hints, self._found
+        state = {"cells": cells.to_json(), "floats": sorted(floats), "gaps": found.gaps}
+        return state | {"integers": sorted(found.integers)}
 
     def restore(self, state: Any) -> None:
-        self.hints = KnownTypes(ColumnTypes.from_json(state["cells"]), frozenset(state["floats"]))
-        self._written = TaskReport({self.hints.cells}, set(), set(state["integers"]))
-        if self._reader.pad_value is None:
-            self._written.gaps = dict(state.get("gaps", {}))
+        self.hints = ColumnTypes.from_json(state["cells"]), frozenset(state["floats"])
+        gaps = state.get("gaps", {}) if self.work.pad_value is None else {}
+        self._found = Findings({self.hints[0]}, integers=set(state["integers"]), gaps=gaps)
 
-    def review(self, outcome: Outcome) -> None:
-        notes, written = outcome.notes or TaskReport(), self._written
-        cells = self.hints.cells
-        for seen in notes.cells:
-            cells = cells.merge(seen)
-        self.hints = KnownTypes(cells, self.hints.floats | notes.floats)
-        written.cells |= notes.cells
-        written.integers |= notes.integers
-        if self.hints.floats & written.integers or any(c.changes(cells) for c in written.cells):
-            self._written = TaskReport()
-            raise StartOver
-        written.gaps = notes.gaps | written.gaps
-        for series, count in notes.blanks.items():
-            written.blanks[series] = written.blanks.get(series, 0) + count
+    def accept(self, outcome: Outcome) -> bool:
+        notes, found = outcome.notes or Findings(), self._found
+        cells = functools.reduce(ColumnTypes.merge, notes.cells, self.hints[0])
+        floats = self.hints[1] | notes.floats
+        self.hints = cells, floats
+        found.cells |= notes.cells
+        found.integers |= notes.integers
+        found.blanks += notes.blanks
+        found.gaps = notes.gaps | found.gaps
+        if floats & found.integers or any(each.changes(cells) for each in found.cells):
+            self._found = Findings()
+            return False
+        return True
 
     def describe(self, index: int, item: Group) -> str:
         return f"the group {describe_item(shown_key(item.key))}"
@@ -112,23 +99,27 @@ class _GroupSource(MapSource):
         skips = []
         for index, reason in saved:
             group = self._groups[index]
-            possible = [Skip(shown_key(group.key), EMPTY_GROUP), *map(missing_file, group.uris)]
+            possible = [
+                Skip(shown_key(group.key), EMPTY_GROUP),
+                *map(worker.missing_file, group.uris),
+            ]
             skips.append(next(skip for skip in possible if skip.reason == reason))
         return skips
 
     def finish(self, skipped: list[Skip]) -> None:
-        self.hints.cells.check()
-        for series in filter(self._written.gaps.__contains__, self._reader.series):
-            raise gap_error(series, self._written.gaps[series])
+        self.hints[0].check()
+        for series in self.work.series:
+            if series in self._found.gaps:
+                raise worker.gap_error(series, self._found.gaps[series])
         if skipped:
             files = sum(skip.reason != EMPTY_GROUP for skip in skipped)
             warn(
                 f"{files} missing files and {len(skipped) - files} groups with no file left were "
                 f"skipped, and are listed in result.skipped. The first was {skipped[0].item}"
             )
-        if blanks := self._written.blanks:
+        if blanks := self._found.blanks:
             counts = ", ".join(f"{count} in {name!r}" for name, count in blanks.items())
-            warn(f"{sum(blanks.values())} empty cells were stored as NaN: {counts}")
+            warn(f"{blanks.total()} empty cells were stored as NaN: {counts}")
 
 
 @contextlib.contextmanager
@@ -154,8 +145,7 @@ def _listing_table(listing: Any, locate: Locator) -> Table:
             cure = "A listing takes no options: load it, and pass the table"
             raise SchemaError(f"{error}. {cure}") from None
     if not (is_in_memory(listing) or is_table(listing)):
-        kind = type(listing).__name__
-        raise TypeError(f"the listing must be a table or a file's path, not {kind}")
+        raise TypeError(f"the listing must be a table or a path, not {type(listing).__name__}")
     return Table(listing if is_in_memory(listing) else pa.table(listing))
 
 
@@ -186,31 +176,24 @@ def _plain(value: Hashable) -> Hashable:
 
 def _groups(
     keys: Mapping[str, Column],
-    uris: Sequence[str | os.PathLike[str] | None] | Array,
+    uris: Any,
     context: Mapping[str, Column],
     choices: Mapping[str, str | None],
 ) -> list[Group]:
     listed = {name: to_rows(column) for name, column in keys.items()}
     for name, values in {**listed, "the file's path": uris}.items():
         for row, value in enumerate(values):
-            if (is_list := isinstance(value, np.ndarray)) or value is None or value != value:
-                problem = (
-                    "must be one value, not a list"
-                    if is_list
-                    else "is null; fill it or drop the row"
-                )
-                raise SchemaError(f"row {row} of the listing: {name!r} {problem}")
+            if isinstance(value, np.ndarray):
+                raise SchemaError(f"row {row} of the listing: {name!r} is a list, not one value")
+            if value is None or value != value:
+                raise SchemaError(f"row {row} of the listing: {name!r} is null; fill or drop it")
     rows: dict[tuple[Hashable, ...], list[int]] = {}
     for row, key in enumerate(zip(*listed.values())):
         rows.setdefault(key, []).append(row)
-    groups = [
-        Group(
-            _plain(key[0]) if len(key) == 1 else tuple(map(_plain, key)),
-            dict(zip(listed, key)),
-            [path_text(uris[row]) for row in members],
-        )
-        for key, members in rows.items()
-    ]
+    groups = []
+    for key, members in rows.items():
+        shown = _plain(key[0]) if len(key) == 1 else tuple(map(_plain, key))
+        groups.append(Group(shown, dict(zip(listed, key)), [path_text(uris[n]) for n in members]))
     for name, column in context.items():
         values, choice = to_rows(column), choices[name]
         for group, members in zip(groups, rows.values()):
@@ -226,9 +209,7 @@ def _groups(
     return groups
 
 
-def _choices(
-    context: str | Sequence[str] | Mapping[str, str | None] | None,
-) -> dict[str, str | None]:
+def _choices(context: Any) -> dict[str, str | None]:
     if not isinstance(context, Mapping):
         context = () if context is None else context
         return dict.fromkeys(column_names("context", context, allow_empty=True))
@@ -294,11 +275,9 @@ def write_groups(
             raise SchemaError(
                 f"by, context, series, count and lengths must not share a name: {features}"
             )
-        if uri not in table.columns:
-            raise unknown_names("uri", [uri], table.columns)
-        uris = table.columns[uri][0 : table.length]
-        is_paths = isinstance(uris, list | tuple | np.ndarray)  # which may hold Path objects
-        uris = uris if is_paths else to_rows(_listed(table, "uri", uri))
+        uris = table.columns[uri][0 : table.length] if uri in table.columns else None
+        if not isinstance(uris, list | tuple | np.ndarray):  # which may hold Path objects
+            uris = to_rows(_listed(table, "uri", uri))
         groups = _groups(keys, uris, kept, choices)
 
     schema = dict(checked.schema)
@@ -314,8 +293,8 @@ def write_groups(
             schema.setdefault(name, Feature(column.dtype))  # NumPy's scalars have no zone
     checked = dataclasses.replace(checked, schema=Schema(schema))
     skip_missing = on_missing == "skip"
-    fetchers = Threads(min(checked.workers, 2) * FETCHES_AT_ONCE)
-    reader = GroupReader(
+    fetchers = Threads(min(checked.workers, 2) * worker.FETCHES_AT_ONCE)
+    reader = worker.GroupReader(
         names, stated, count, lengths, pad_value, prepare, skip_missing, csv, locate, fetchers
     )
     with _hiding_credentials(), fetchers:

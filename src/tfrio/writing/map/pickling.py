@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pathlib
 import pickle
 import random
 import sys
@@ -34,12 +35,12 @@ class SharedWork:
     def __init__(self, value: Any, functions: Sequence[object], items: Sequence[object]) -> None:
         self._given: Any = value, functions, items
         self._token, self._pid = os.urandom(16).hex(), os.getpid()
-        self._pickled: bytes | None = None
+        self._pickled = b""
         self.path: str | None = None  # of a file that holds `pickled()`, for local workers
 
     def pickled(self) -> bytes:
         """Return the bytes that workers need."""
-        if self._pickled is None:
+        if not self._pickled:
             from tfrio.writing.map import variables
 
             value, functions, items = self._given
@@ -48,7 +49,7 @@ class SharedWork:
         return self._pickled
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_given": None, "_pickled": None if self.path else self.pickled()}
+        return {**vars(self), "_given": None, "_pickled": b"" if self.path else self.pickled()}
 
     def open(self) -> tuple[Any, Any]:
         """Return the value and, if that is a copy, a `Watch` on the state that it reaches."""
@@ -66,10 +67,8 @@ class SharedWork:
         while _replaced:  # or the caller could not undo an assignment
             owner, name, old = _replaced.pop()
             delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
-        if self.path:
-            with open(self.path, "rb") as file:
-                self._pickled = file.read()
-        (value, functions), found, caches = variables.loads(self.pickled())
+        data = self._pickled or pathlib.Path(str(self.path)).read_bytes()
+        (value, functions), found, caches = variables.loads(data)
         if os.getpid() == self._pid:  # as on a cluster of threads
             return value, changes.Watch(functions, ())
         for _, owner, name, new in found:

@@ -1,4 +1,4 @@
-"""The pool of local worker processes, which stays warm."""
+"""Start local worker processes, and keep them warm between calls."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ import threading
 import time
 import types
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from typing import Any
+
+import loky
 
 from tfrio import system
 from tfrio.parallel import Threads, Work
@@ -19,13 +22,6 @@ from tfrio.writing.map import shared_memory
 from tfrio.writing.map.variables import is_users
 
 IDLE_SECONDS = 300
-
-
-def can_start_processes() -> bool:
-    """Return False in a daemonic process, such as a worker of `multiprocessing.Pool` or Dask."""
-    import multiprocessing
-
-    return not multiprocessing.current_process().daemon
 
 
 def _start_worker(parent: int) -> None:
@@ -61,10 +57,6 @@ class _Pool:
     """Worker processes. Not `loky.get_reusable_executor`, whose one pool other code shares."""
 
     def __init__(self, size: int) -> None:
-        from multiprocessing.util import Finalize
-
-        import loky
-
         self.size = size
         self.modules: dict[str, object] = {}  # the caller's, when it last used the pool
         # loky starts clean interpreters that do not import the main script.
@@ -93,9 +85,6 @@ class _Pool:
     def is_usable(self) -> bool:
         flags = self.executor._flags
         return all(p.is_alive() for p in self.workers()) and not flags.broken and not flags.shutdown
-
-    def is_current(self, modules: dict[str, object]) -> bool:
-        return all(self.modules.get(name, spec) is spec for name, spec in modules.items())
 
 
 def _users_modules() -> dict[str, object]:
@@ -132,21 +121,22 @@ class Processes:
         self._surroundings = pickle.dumps((os.urandom(8), os.getcwd(), sys.path, dict(os.environ)))
         self._thread = Threads(1)
         self._pool: _Pool | None = None
-        self._running: set[Work[bytes]] = set()
+        self._running: set[Work[Any]] = set()
 
     def _borrow(self) -> _Pool:
         with contextlib.suppress(IndexError):
             pool = _idle.pop()
-            if pool.size == self._size and pool.is_usable() and pool.is_current(self._modules):
+            is_current = all(pool.modules.get(n, spec) is spec for n, spec in self._modules.items())
+            if pool.size == self._size and pool.is_usable() and is_current:
                 return pool
             pool.end()
         return _Pool(self._size)
 
-    def submit(self, function: Callable[[Any], Any], task: Any) -> _Future:
-        """Start a call, as `Executor.submit` does."""
-        return _Future(self._thread.submit(self._submit, function, task).result())
+    def submit(self, function: Callable[[Any], Any], task: Any) -> Work[Any]:
+        """Start a call. loky cannot drop one that is cancelled, so that ends with its pool."""
+        return self._thread.submit(self._submit, function, task).result()
 
-    def _submit(self, function: Callable[[Any], Any], task: Any) -> Work[bytes]:
+    def _submit(self, function: Callable[[Any], Any], task: Any) -> Work[Any]:
         if self._pool is None:
             self._pool = self._borrow()
             self._pool.modules |= self._modules
@@ -155,38 +145,23 @@ class Processes:
         except BaseException:
             self._pool.end()
             raise
-        work: Work[bytes] = Work(future.result)
+        work = Work(lambda: pickle.loads(future.result()))
         self._running.add(work)
         future.add_done_callback(lambda _: self._finished(work))
         return work
 
-    def _finished(self, work: Work[bytes]) -> None:
+    def _finished(self, work: Work[Any]) -> None:
         self._running.discard(work)
         work.run()
 
-    def _give_back(self) -> None:
-        if (pool := self._pool) is not None:
-            if _idle or self._running or not pool.is_usable():
-                pool.end()
-            else:
-                _idle.append(pool)
+    def _give_back(self, pool: _Pool) -> None:
+        if _idle or self._running or not pool.is_usable():
+            pool.end()
+        else:
+            _idle.append(pool)
 
-    def __enter__(self) -> Processes:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Keep the pool warm for the next call, unless it is busy or broken."""
         if os.getpid() == self._pid:
-            self._thread.submit(self._give_back).result()
+            self._thread.submit(lambda: self._pool and self._give_back(self._pool)).result()
             self._thread.close()
-
-
-class _Future:
-    def __init__(self, work: Work[bytes]) -> None:
-        self._work, self.done, self.exception = work, work.done, work.exception
-
-    def result(self) -> Any:
-        return pickle.loads(self._work.result())
-
-    def cancel(self) -> bool:
-        """Return False: loky cannot drop a cancelled task, so it ends with its pool."""
-        return False

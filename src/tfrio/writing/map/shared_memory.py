@@ -8,7 +8,7 @@ import os
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from tfrio import system
 from tfrio._core import memory
 from tfrio.schema.ragged import Array
+from tfrio.writing.encoding.encode import Piece
 
 SMALLEST_SHARED = 1 << 16
 _SMALLEST_VIEW = 1 << 20
@@ -94,15 +95,6 @@ class Slot:
         self._map: mmap.mmap | None = None
         self.address = SlotAddress(path, os.fstat(descriptor).st_ino, shared is None)
 
-    def put(self, data: bytes) -> bool:
-        """Leave bytes for the workers. Return False if that fails, and they must go by pipe."""
-        try:
-            with open(self.address.path, "r+b") as file:
-                file.write(data)
-        except OSError:
-            return False
-        return True
-
     def get(self, size: int, when_free: Callable[[Slot], None]) -> Array:
         """Return what a worker put there. The slot is free again once nothing views it."""
         if self._map is None or len(self._map) < size:
@@ -120,12 +112,6 @@ class Slot:
     def size(self) -> int:
         """The bytes that workers have grown it to."""
         return os.fstat(self._file.fileno()).st_size
-
-    def discard(self) -> None:
-        """Free it now, though workers may still have it mapped. Nothing may view it."""
-        if not self.address.is_temporary:
-            os.ftruncate(self._file.fileno(), 0)
-        self.close()
 
     def close(self) -> None:
         """Free it, as soon as nothing views it."""
@@ -151,7 +137,9 @@ class Slots:
             if slot.size > max(_USUAL_BYTES, 2 * expected):
                 self._free.remove(slot)
                 self._all.remove(slot)
-                slot.discard()
+                if not slot.address.is_temporary:  # workers may still have it mapped
+                    os.truncate(slot.address.path, 0)
+                slot.close()
         if self._free:
             return self._free.pop()
         if len(self._all) >= self._most:
@@ -160,9 +148,25 @@ class Slots:
         self._all.add(slot)
         return slot
 
-    def give_back(self, slot: Slot) -> None:
-        """Mark a slot that nothing views any more as free. Any thread may call this."""
-        self._free.append(slot)
+    def share(self, data: bytes) -> str | None:
+        """Put large data in a slot, and return its path. Return None if it must go by pipe."""
+        if len(data) > SMALLEST_SHARED and (slot := self.take(len(data))):
+            with contextlib.suppress(OSError):
+                with open(slot.address.path, "r+b") as file:
+                    file.write(data)
+                return slot.address.path
+        return None
+
+    def collect(self, slot: Slot, pieces: Sequence[Piece]) -> None:
+        """Give pieces the records that a worker left in the slot, which is free once they go."""
+        sent = [(piece, piece.in_slot_at) for piece in pieces if piece.in_slot_at is not None]
+        if not sent:
+            self._free.append(slot)
+            return
+        ends = [start + int(piece.framed.offsets[-1]) for piece, start in sent]
+        data = slot.get(ends[-1], self._free.append)
+        for (piece, start), end in zip(sent, ends):
+            piece.framed = piece.framed._replace(data=data[start:end])
 
     def close(self) -> None:
         """Close them all."""

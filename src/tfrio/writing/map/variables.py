@@ -20,6 +20,7 @@ import inspect
 import io
 import marshal
 import mmap
+import operator
 import os
 import pickle
 import random
@@ -27,7 +28,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -42,13 +43,8 @@ _PER_PROCESS = {type(make()): make for make in (threading.Lock, threading.RLock,
 _CACHED: Any = type(functools.cache(abs))
 
 
-class Variable(NamedTuple):
-    """A value that the caller has, and where a worker is to put it."""
-
-    label: str
-    owner: Any  # a module's name, or a class, a function or a closure's cell
-    name: str
-    value: Any
+# A label, an owner (a module's name, a class, a function or a closure's cell), a name and a value.
+Variable = tuple[str, Any, str, Any]
 
 
 class CannotCopyError(TfrioError, TypeError):
@@ -102,10 +98,6 @@ class _Call:
 
     def __reduce__(self) -> Any:
         return self._reduced
-
-
-def _cell(function: Any, index: int) -> object:
-    return function.__closure__[index]
 
 
 class _Search:
@@ -179,14 +171,12 @@ class _Search:
         label = f"{module}.{function.__qualname__}"
         for name in "__defaults__", "__kwdefaults__":
             if defaults := getattr(function, name):
-                self._found.append(Variable(f"a default of {label}", address, name, defaults))
+                self._found.append((f"a default of {label}", address, name, defaults))
         for index, name in enumerate(function.__code__.co_freevars):
+            cell = _Call(operator.getitem, _Call(getattr, address, "__closure__"), index)
             with contextlib.suppress(ValueError):  # not assigned yet
-                value, cell = (
-                    function.__closure__[index].cell_contents,
-                    _Call(_cell, address, index),
-                )
-                self._found.append(Variable(f"{name} in {label}", cell, "cell_contents", value))
+                value = function.__closure__[index].cell_contents
+                self._found.append((f"{name} in {label}", cell, "cell_contents", value))
         self._owners += [function] if address is function else []
 
     def _follow(self, value: object) -> None:
@@ -199,7 +189,7 @@ class _Search:
     def _add(self, label: str, owner: object, name: str, value: object) -> None:
         if label not in self._taken and not name.startswith("__"):
             self._taken.add(label)
-            self._found.append(Variable(label, owner, name, value))
+            self._found.append((label, owner, name, value))
 
     def take(self) -> list[Variable]:
         """Return the variables that have been found since the last call."""
@@ -250,11 +240,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is _CACHED and (reduced := self._reduce_cached(value)):
             return reduced
         if is_generator(value):
-            if reduced := _global_generator(value):
-                return reduced
-            self.generators.add(id(value))
-            return _reseeded(value)
+            return self._reduce_generator(value)
         return _remapped(value) or super().reducer_override(value)
+
+    def _reduce_generator(self, value: Any) -> Any:
+        """Reduce a random generator to a new one, since its copies would all draw alike."""
+        # The ones behind `random.seed` and `np.random.seed` become the worker's own.
+        for name, attribute in ("random", "_inst"), ("numpy.random.mtrand", "_rand"):
+            if value is getattr(sys.modules.get(name), attribute, None):
+                return getattr, (sys.modules[name], attribute)
+        self.generators.add(id(value))
+        if is_instance(value, "torch", "Generator"):
+            return _torch_generator, (type(value), value.device)
+        if is_instance(value, "numpy.random", "Generator", "RandomState"):
+            return type(value), (value._bit_generator,)
+        return type(value), ()
 
     def _reduce_cached(self, cached: Any) -> Any:
         """Reduce a user's cached function to a new one, with those results that can be copied."""
@@ -283,14 +283,12 @@ def _cached(function: Any, parameters: dict[str, Any], pickled: list[bytes]) -> 
         if not keywords and arguments in results:
             return results[arguments]
         result = function(*arguments, **keywords)
-        return pickle.loads(_reseeding(result)) if is_generator(result) else result
+        if is_generator(result):  # whose copy is seeded afresh
+            _Pickler(file := io.BytesIO(), _Search(None)).dump(result)
+            return pickle.loads(file.getvalue())
+        return result
 
     return functools.update_wrapper(functools.lru_cache(**parameters)(first_call), function)
-
-
-def _reseeding(generator: object) -> bytes:
-    _Pickler(file := io.BytesIO(), _Search(None)).dump(generator)
-    return file.getvalue()
 
 
 def is_generator(value: object) -> bool:
@@ -300,25 +298,6 @@ def is_generator(value: object) -> bool:
         or is_instance(value, "numpy.random", "Generator", "RandomState", "BitGenerator")
         or is_instance(value, "torch", "Generator")
     )
-
-
-def _global_generator(value: object) -> Any:
-    """Reduce the generator behind `random.seed` or `np.random.seed` to the worker's own."""
-    for name, attribute in ("random", "_inst"), ("numpy.random.mtrand", "_rand"):
-        if value is getattr(sys.modules.get(name), attribute, None):
-            return getattr, (sys.modules[name], attribute)
-    return None
-
-
-def _reseeded(value: Any) -> Any:
-    """Reduce a random generator to a new one, since its copies would all draw the same numbers."""
-    if is_instance(value, "torch", "Generator"):
-        return _torch_generator, (type(value), value.device)
-    if is_instance(value, "numpy.random", "RandomState"):
-        return type(value), (value._bit_generator,)
-    if is_instance(value, "numpy.random", "Generator"):
-        return type(value), (value.bit_generator,)
-    return type(value), ()
 
 
 def _torch_generator(kind: Any, device: object) -> object:
@@ -342,11 +321,8 @@ def _remapped(array: Any) -> Any:
 
 
 def dumps(value: object, function: Any, items: Iterable[object]) -> bytes:
-    """Pickle a value, and then the variables that its code and that of some items reach.
-
-    Args:
-        function: The user's. Its package counts as the user's own, even if it is installed.
-    """
+    """Pickle a value, and then the variables that its code and that of some items reach."""
+    # The function's package counts as the user's own, even if it is installed.
     while isinstance(function, functools.partial):
         function = function.func
     search = _Search(str(getattr(function, "__module__", "")).partition(".")[0])
@@ -377,7 +353,7 @@ def dumps(value: object, function: Any, items: Iterable[object]) -> bytes:
     pickler.per_process = _PER_PROCESS  # a lock that a closure holds is meant to be shared
     while variables := search.take():
         for variable in variables:
-            dump(tuple(variable), variable.label)
+            dump(variable, variable[0])
     dump(search.caches[:], "a cached function")
     return file.getvalue()
 
@@ -390,5 +366,5 @@ def loads(data: bytes) -> tuple[Any, list[Variable], list[Any]]:
         label, owner, name, content = entry
         with contextlib.suppress(ImportError):  # if the work does use it, the work will say so
             owner = importlib.import_module(owner) if isinstance(owner, str) else owner
-            variables.append(Variable(label, owner, name, content))
+            variables.append((label, owner, name, content))
     return value, variables, entry

@@ -1,4 +1,4 @@
-"""The worker's side of `write_map`: call the function on some items, and encode what it gives."""
+"""Call the function of `write_map` on some items in a worker, and encode what it gives."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import reprlib
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from tfrio.storage.tfrecord.inflate import NOTHING
 from tfrio.writing.encoding.encode import Known
 from tfrio.writing.encoding.selection import needs_rng
 from tfrio.writing.map.pickling import Raised, SharedWork, describe_error
-from tfrio.writing.map.shared_memory import SlotAddress, SlotFiller
+from tfrio.writing.map.shared_memory import SlotFiller
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sources.base import Outcome
@@ -57,11 +57,13 @@ def describe_item(item: object) -> str:
     return text if len(text) <= 200 else f"{text[:100]}...{text[-100:]}"
 
 
+@dataclasses.dataclass
 class Call:
     """The work of `write_map`. If the function takes `rng`, each item gets a generator."""
 
-    def __init__(self, function: Callable[..., object], seed: int) -> None:
-        self.function, self._seed = function, seed
+    function: Callable[..., object]
+    seed: int
+    skips_errors: bool
 
     @contextlib.contextmanager
     def start(self, task: Task, outcome: Outcome) -> Iterator[Callable[..., object]]:
@@ -69,7 +71,7 @@ class Call:
         positions = itertools.count(task.first)
 
         def with_rng(item: object) -> object:
-            seed = np.random.SeedSequence(self._seed, spawn_key=[next(positions)])
+            seed = np.random.SeedSequence(self.seed, spawn_key=[next(positions)])
             return self.function(item, rng=np.random.default_rng(seed))
 
         yield with_rng if needs_rng(self.function) else self.function
@@ -83,8 +85,7 @@ class Task:
     ) -> None:
         self.first = first  # the number of the first item
         self.work, self.known, self.hints, self.items = work, known, hints, items
-        self.slot: SlotAddress | None = None
-        self.expected_bytes = 0
+        self.slot: SlotFiller | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "items": Shared(self.items)}  # which keeps their stated secrets
@@ -104,113 +105,97 @@ class Report:
     returned: bool = False  # whether any item gave something other than None
 
 
-class _Encoder:
-    def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
-        self._plan, self._task, self._outcome, self.pieces = plan, task, outcome, outcome.pieces
-        self._slot = task.slot and SlotFiller(task.slot, task.expected_bytes)
-        self.gatherer = Gatherer(pixels=plan.pixel_inputs)
-        self.rows = self.nbytes = 0  # in the pieces
-
-    def add(self, item: object) -> None:
-        if item is not None and (blocks := self.gatherer.add(item)):
-            self._encode(blocks)
-
-    def flush(self) -> None:
-        self._encode(self.gatherer.flush())
-
-    def _encode(self, blocks: Iterator[Block]) -> None:
-        for chunk in (chunk for block in blocks for chunk in block.chunks(0, block.length)):
-            slot, task = self._slot, self._task
-            place = task.first, len(self.pieces)
-            allocate = slot.allocate if slot else None
-            piece = add_piece(self._outcome, self._plan, task.known, chunk, place, allocate)
-            self.rows += piece.rows
-            self.nbytes += len(piece.framed.data)
-            if slot and slot.latest is not None:
-                piece.framed, piece.in_slot_at = piece.framed._replace(data=NOTHING), slot.latest
-
-    def drop(self, pieces: int) -> None:
-        """Forget all but this many pieces."""
-        self.gatherer.collector.take()
-        del self.pieces[pieces:]
-        self.rows = sum(piece.rows for piece in self.pieces)
-
-
 class _UserError(Exception):
     """Wraps what the user's own code raised, as opposed to what encoding its results did."""
 
 
-def _guarded(results: Iterator[object]) -> Generator[object, None, None]:
+def _guarded(results: Iterator[object]) -> Iterator[object]:
     try:
         yield from results
     except (Exception, SystemExit) as error:
         raise _UserError from error
 
 
+class _Encoder:
+    """Encodes what a task's items give into its outcome."""
+
+    def __init__(self, plan: Plan, task: Task, outcome: Outcome) -> None:
+        self._plan, self._task, self._outcome = plan, task, outcome
+        self.gatherer = Gatherer(pixels=plan.pixel_inputs)
+        self.rows = self.nbytes = 0  # in the pieces
+
+    def call(self, function: Callable[..., object], item: object, may_skip: bool) -> bool:
+        """Encode what the function gives for one item. Return False if that is None."""
+        try:
+            returned = function(item)
+        except (Exception, SystemExit) as error:
+            raise _UserError from error
+        is_many = type(returned) is not dict and not is_table(returned)
+        if not (is_many and isinstance(returned, list | tuple | Iterator)):
+            self._add(returned)
+            return returned is not None
+        # An item is written whole or not at all, so what may yet be skipped is kept apart.
+        if is_apart := may_skip and isinstance(returned, Iterator):
+            self.encode(self.gatherer.flush())
+        rows, count = self.rows, len(self._outcome.pieces)
+        try:
+            for result in _guarded(iter(returned)):
+                self._add(result)
+        except _UserError:
+            if is_apart:
+                self.gatherer.collector.take()
+                self.rows, self._outcome.pieces[count:] = rows, []
+            raise
+        return True
+
+    def _add(self, result: object) -> None:
+        if result is not None and (blocks := self.gatherer.add(result)):
+            self.encode(blocks)
+
+    def encode(self, blocks: Iterator[Block]) -> None:
+        task, outcome, slot = self._task, self._outcome, self._task.slot
+        for chunk in (chunk for block in blocks for chunk in block.chunks(0, block.length)):
+            place, allocate = (task.first, len(outcome.pieces)), slot.allocate if slot else None
+            piece = add_piece(outcome, self._plan, task.known, chunk, place, allocate)
+            self.rows += piece.rows
+            self.nbytes += len(piece.framed.data)
+            if slot and slot.latest is not None:
+                piece.framed, piece.in_slot_at = piece.framed._replace(data=NOTHING), slot.latest
+
+
 def run(task: Task) -> Report:
     """Do a task in a worker. A failure is reported, so that the items before it still count."""
-    (plan, work, skip_errors), watch = task.work.open()
+    (plan, work), watch = task.work.open()
     started = time.perf_counter()
     ends: list[int] = []
-    report = Report(Outcome([], ends))
-    encoder = _Encoder(plan, task, report.outcome)
+    report = Report(outcome := Outcome([], ends))
+    encoder = _Encoder(plan, task, outcome)
     collector = encoder.gatherer.collector
     most_bytes = batch_bytes(len(task.known.dtypes), MAX_TASK_BYTES, narrow=2048)
     try:
-        with work.start(task, report.outcome) as function:
+        with work.start(task, outcome) as function:
             for index, item in enumerate(task.items):
                 try:
-                    report.returned |= _call(function, item, encoder, skip_errors)
+                    report.returned |= encoder.call(function, item, work.skips_errors)
                 except _UserError as wrapper:
                     error = wrapper.__cause__ or wrapper
                     if isinstance(error, SystemExit):
                         error = TfrioError(f"the function called sys.exit({error.code!r})")
-                    if not skip_errors:
+                    if not work.skips_errors:
                         report.raised, report.culprit = Raised(error), index
                         break
-                    report.outcome.skips.append(
-                        (index, Skip(None, redacted(describe_error(error))))
-                    )
+                    outcome.skips.append((index, Skip(None, redacted(describe_error(error)))))
                 ends.append(encoder.rows + collector.rows)
-                if (
-                    encoder.nbytes + collector.nbytes > most_bytes
-                    or time.perf_counter() - started > MAX_TASK_SECONDS
-                ):
+                is_large = encoder.nbytes + collector.nbytes > most_bytes
+                if is_large or time.perf_counter() - started > MAX_TASK_SECONDS:
                     break
-        encoder.flush()
+        encoder.encode(encoder.gatherer.flush())
     except RowError as error:
-        report.outcome.failure = RowError(error.problem, encoder.rows + error.row, error.feature)
+        outcome.failure = RowError(error.problem, encoder.rows + error.row, error.feature)
     except Exception as error:
-        report.raised, report.culprit = Raised(error), min(len(ends), len(task.items) - 1)
-        report.outcome.ends = [end for end in ends if end <= encoder.rows]
+        report.raised, report.culprit = Raised(error), len(ends)
+        outcome.ends = [end for end in ends if end <= encoder.rows]
     if watch is not None:
         watch.check()
     report.seconds = time.perf_counter() - started
     return report
-
-
-def _call(
-    function: Callable[..., object], item: object, encoder: _Encoder, skip_errors: bool
-) -> bool:
-    """Encode what the function gives for one item. Return False if that is None."""
-    try:
-        returned = function(item)
-    except (Exception, SystemExit) as error:
-        raise _UserError from error
-    is_many = type(returned) is not dict and not is_table(returned)
-    if not (is_many and isinstance(returned, list | tuple | Iterator)):
-        encoder.add(returned)
-    else:
-        # An item is written whole or not at all, so what may yet be skipped is kept apart.
-        apart = skip_errors and isinstance(returned, Iterator)
-        if apart:
-            encoder.flush()
-        pieces = len(encoder.pieces)
-        try:
-            for result in _guarded(iter(returned)):
-                encoder.add(result)
-        except _UserError:
-            if apart:
-                encoder.drop(pieces)
-            raise
-    return returned is not None

@@ -1,10 +1,12 @@
-"""`write_map`: records made by the user's function, in parallel, written in order."""
+"""`write_map`: call the user's function in parallel, and write its records in order."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import itertools
+import multiprocessing
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor
 from typing import Any, Literal, TypeVar, Unpack
@@ -19,7 +21,7 @@ from tfrio.writing.destination import OutputPath
 from tfrio.writing.job import Job
 from tfrio.writing.map import worker
 from tfrio.writing.map.pickling import SharedWork
-from tfrio.writing.map.shared_memory import SMALLEST_SHARED, Slot, Slots
+from tfrio.writing.map.shared_memory import Slot, SlotFiller, Slots
 from tfrio.writing.map.worker import Report, Task, describe_item
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import Skip, WriteResult
@@ -28,6 +30,7 @@ from tfrio.writing.sources.checksums import ItemHasher
 from tfrio.writing.sources.items import length_of
 
 Item = TypeVar("Item")
+_Batches = Iterator[tuple[int, list[object]]]  # each task's first number, and its items
 
 TASK_SECONDS = 0.1
 FEATURE_SECONDS = 0.0003
@@ -36,6 +39,7 @@ THREAD_IDLE_SECONDS = 60  # long, since `fn` may keep something costly in a `thr
 # Copying items would be safe, but they may share a large table, so the first are only sampled.
 _WATCHED_ITEMS = 64
 _SAMPLES = 256
+_NO_RETURN = "Is fn's return missing?"
 
 
 def _glance(value: Any, depth: int = 2) -> Any:
@@ -50,84 +54,216 @@ def _glance(value: Any, depth: int = 2) -> Any:
     return id(value)
 
 
-def _first_items(items: Iterator[Any]) -> Iterator[Any]:
-    item = None
-    for index in range(_WATCHED_ITEMS):
-        earlier, before = item, _glance(item)
-        try:
-            item = next(items)
-        except StopIteration:
-            return
+def _watched(items: Iterator[Any]) -> Iterator[Any]:
+    """Yield the first items. Raise if they refill one buffer, since items wait their turn."""
+    earlier, before = None, _glance(None)
+    for index, item in enumerate(itertools.islice(items, _WATCHED_ITEMS)):
         if _glance(earlier) != before:
             raise ValueError(
                 f"item {index - 1} changed while item {index} was made. Items wait their turn, "
                 "so each must be an object of its own: yield a copy"
             )
         yield item
+        earlier, before = item, _glance(item)
 
 
-def _watched(items: Iterable[Any]) -> Iterator[Any]:
-    """Iterate over the items. Raise if the first few refill one buffer, since items wait."""
-    iterator = iter(items)
-    if isinstance(items, Sequence | np.ndarray):
-        return iterator
-    return itertools.chain(_first_items(iterator), iterator)
+@contextlib.contextmanager
+def _started(
+    executor: Any, workers: int, work: SharedWork
+) -> Iterator[tuple[Any, int, Slots | None]]:
+    """Yield the executor (None for this thread), its number of workers, and any shared memory."""
+    if not isinstance(executor, str):
+        # Dask's executor, and those of `concurrent.futures`, can tell their sizes.
+        nthreads = getattr(getattr(executor, "_client", None), "nthreads", dict)
+        size = sum(nthreads().values()) or getattr(executor, "_max_workers", None)
+        yield executor, size or workers, None
+    elif workers > 1 and executor == "thread":
+        threads = Threads(workers, THREAD_IDLE_SECONDS)
+        with contextlib.ExitStack() as stack:
+            # After a failure, do not wait for calls that cannot be stopped.
+            stack.push(lambda kind, *_: threads.close(wait=kind is None))
+            yield threads, workers, None
+    elif workers > 1 and not multiprocessing.current_process().daemon:
+        from tfrio.writing.map import pool
+
+        with contextlib.closing(Slots()) as slots:
+            work.path = slots.share(work.pickled())
+            with contextlib.closing(pool.Processes(workers)) as processes:
+                yield processes, workers, slots
+    else:  # a daemonic process may have no children, and `fn` may not be safe for threads
+        yield None, 1, None
 
 
-def _capacity(executor: object) -> int | None:
-    """Return how many tasks someone else's executor runs at once, if it can be asked."""
-    if nthreads := getattr(getattr(executor, "_client", None), "nthreads", None):
-        return sum(nthreads().values()) or None
-    return getattr(executor, "_max_workers", None)
+class _Items(list[object]):
+    """A `Block` of items that are not yet records."""
+
+    length = property(len)
+
+    def chunks(self, start: int, stop: int) -> Iterator[list[object]]:
+        yield self[start:stop]
+
+
+@dataclasses.dataclass
+class _Scheduler:
+    """Runs the tasks of one pass, and sizes each by those before it."""
+
+    source: MapSource
+    request: Request
+    work: SharedWork
+    executor: Any
+    workers: int
+    slots: Slots | None
+    size: int = 0  # the best number of items in a task, once one has been done
+    item_bytes: float = 0.0
+
+    def blocks(self, items: Iterator[object]) -> Iterator[_Items]:
+        """Yield lists of items, each sized when it is asked for."""
+        length, taken = self.source.length, 0
+        for first in items:
+            to_skip = self.request.start - taken
+            size = to_skip if to_skip > 0 else self.size or self.source.fewest_items
+            size = min(size, TASK_BYTES // (value_nbytes(first) + 64) + 1)
+            if length is not None:  # smaller towards the end, so that the workers end together
+                size = min(size, max((length - taken) // (2 * self.workers), size // 8, 1))
+            some = _Items([first])
+            try:
+                some.extend(itertools.islice(items, size - 1))
+            except Exception:
+                yield some  # they may finish a shard that a resume can keep
+                raise
+            taken += len(some)
+            yield some
+
+    def run(self, batches: _Batches) -> Generator[Outcome, None, None]:
+        """Do a task for each batch, and yield the outcomes in order."""
+        source, request, slots = self.source, self.request, self.slots
+        sent: collections.deque[tuple[Task, Slot | None, Any]] = collections.deque()
+
+        def make_task(first: int, items: list[object]) -> Task:
+            task = Task(self.work, request.known(), source.hints, items, first)
+            if slot := slots and slots.take(int(self.item_bytes * len(items))):
+                task.slot = SlotFiller(slot.address, self._weigh(task))
+            # Now, since a function in this process may change its item.
+            sent.append((task, slot, request.checksum and source.hasher.checksums(items)))
+            return task
+
+        tasks = itertools.starmap(make_task, batches)
+        reports = ordered_map(worker.run, tasks, self.executor, 3 * self.workers, self._weigh)
+        with contextlib.closing(reports):
+            for report in reports:
+                task, slot, checksums = sent.popleft()
+                if slots and slot:
+                    slots.collect(slot, report.outcome.pieces)
+                if done := len(report.outcome.ends or ()):
+                    self._learn(report, done)
+                yield from source.received(report, task, checksums)
+                del report
+                if done < len(task.items):
+                    yield from self.run(self._rest(task, done))
+
+    def _rest(self, task: Task, done: int) -> _Batches:
+        """Divide what a task left undone, because it was too slow or too large."""
+        half = (len(task.items) - done + 1) // 2
+        while items := task.items[done : done + min(self.size, half)]:
+            yield task.first + done, items
+            done += len(items)
+
+    def _learn(self, report: Report, done: int) -> None:
+        nbytes = sum(int(piece.framed.offsets[-1]) for piece in report.outcome.pieces)
+        self.item_bytes = nbytes / done
+        # Each feature costs a task some time however few its items, so wide records get more.
+        features = len(self.request.known().dtypes)
+        seconds = TASK_SECONDS + features * FEATURE_SECONDS
+        by_time = max(seconds * done / (report.seconds + 1e-9), self.source.fewest_items)
+        by_bytes = max(TASK_BYTES, chunk_bytes(features)) / (self.item_bytes + 1)
+        self.size = max(1, int(min(by_time, by_bytes, max(8 * done, self.size))))
+
+    def _weigh(self, task: Task) -> int:
+        # However large the records are, each worker may have one task.
+        return min(int(self.item_bytes * len(task.items)), MAX_BYTES_IN_FLIGHT // self.workers + 1)
 
 
 class MapSource(ComputedSource):
-    """Items, and work to do on each, on any executor.
+    """Does some work on each item, on any executor.
 
     Args:
-        work: Has a method `start`, like that of `worker.Call`.
+        work: Has the attributes of a `worker.Call`.
     """
 
     fewest_items = 1  # in a task
     hints: Any = None  # go with each task
 
-    def __init__(
-        self, work: object, items: Iterable[object], executor: str | Executor, skip_errors: bool
-    ) -> None:
+    def __init__(self, work: Any, items: Iterable[object], executor: str | Executor) -> None:
         if not hasattr(executor, "submit"):
             one_of("executor", executor, "process", "thread")
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be iterable, not {type(items).__name__}")
-        self.length = length_of(items)
-        self._work, self._items, self._skip_errors = work, items, skip_errors
-        self._executor = executor
-        self.is_fruitless = False  # whether there were items, and each failed or gave None
+        self.work, self._items, self._executor = work, items, executor
+        self.length, self.hasher = length_of(items), ItemHasher()
+        self._is_fruitless = False  # whether there were items, and each failed or gave None
+        self._written = 0  # items
         self._earlier: dict[int, object] = {}  # the items that an interrupted write left out
 
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
-        with contextlib.ExitStack() as stack:
-            items = _watched(self._items)
-            head = list(itertools.islice(items, 2))
-            listed = self._items[:1000] if isinstance(self._items, list | tuple) else head
-            functions = (
-                getattr(self._work, "prepare", None) or getattr(self._work, "function", None),
-                request.plan.transform,
-            )
-            sample = [*head, *{type(item): item for item in listed[2:]}.values()]
-            work = SharedWork((request.plan, self._work, self._skip_errors), functions, sample)
-            run = _Run(self, request, itertools.chain(head, items), work, stack)
-            self._earlier, self.is_fruitless = run.earlier, bool(head) and not request.start
-            run.start(self._executor)
+        items, given = iter(self._items), self._items
+        if not isinstance(given, Sequence | np.ndarray):
+            items = itertools.chain(_watched(items), items)
+        head = list(itertools.islice(items, 2))
+        listed = given[2:1000] if isinstance(given, list | tuple) else ()
+        sample = [*head, *{type(item): item for item in listed}.values()]
+        functions = self.work.function, request.plan.transform
+        work = SharedWork((request.plan, self.work), functions, sample)
+        self._is_fruitless, self._written = bool(head) and not request.start, request.start
+        with _started(self._executor, request.workers, work) as started:
+            scheduler = _Scheduler(self, request, work, *started)
+            blocks = scheduler.blocks(itertools.chain(head, items))
             try:
-                yield from run.outcomes(run.batches())
+                yield from scheduler.run(self._batches(blocks, request))
             except BrokenExecutor as error:
                 raise TfrioError(
-                    f"a worker died while working on item {run.written} or one soon "
+                    f"a worker died while working on item {self._written} or one soon "
                     "after it. It may have crashed, or been killed for using too much memory"
                 ) from error
 
-    def review(self, outcome: Outcome) -> None:
-        """Look at an outcome's notes before it is written."""
+    def _batches(self, blocks: Iterator[_Items], request: Request) -> _Batches:
+        """Cut the blocks where shards end. Items that are already written are only hashed."""
+        length = self.length if request.stops else None
+        for first, block, start, stop in cut(blocks, request, length):
+            items = block[start:stop]
+            if first >= request.start:
+                yield first, items
+                continue
+            self._earlier |= {n: i for n, i in enumerate(items, first) if n in request.skipped}
+            if request.checksum:
+                request.checksum.skip(self.hasher.checksums(items))
+
+    def received(self, report: Report, task: Task, checksums: Any) -> Iterator[Outcome]:
+        """Yield a task's outcome, with what only this process knows. Then raise its error."""
+        outcome, items, done = report.outcome, task.items, len(report.outcome.ends or ())
+
+        def describe(index: int) -> str:
+            return self.describe(task.first + index, items[min(index, len(items) - 1)])
+
+        outcome.describe = describe
+        outcome.skips = [
+            (index, Skip(items[index], skip.reason) if skip.item is None else skip)
+            for index, skip in outcome.skips
+        ]
+        if checksums is not None:  # an item that failed may have given some rows
+            outcome.checksums = checksums[: done + (report.raised is not None)]
+        self._is_fruitless &= not report.returned
+        self._written = task.first + done
+        if self.accept(outcome):
+            yield outcome
+        elif report.raised is None:  # or the item that widened a type is the one to blame
+            raise StartOver
+        if report.raised is not None:
+            report.raised.error.add_note(f"It was raised for {describe(report.culprit)}.")
+            raise report.raised.error
+
+    def accept(self, outcome: Outcome) -> bool:
+        """Take in an outcome's notes. Return False if the write has to start over."""
+        return True
 
     def describe(self, index: int, item: Any) -> str:
         """Name an item in an error."""
@@ -137,12 +273,10 @@ class MapSource(ComputedSource):
         return [Skip(self._earlier.get(index), reason) for index, reason in saved]
 
     def finish(self, skipped: list[Skip]) -> None:
-        if self.is_fruitless:
-            first = (
-                f"The first failed: {skipped[0].reason}." if skipped else "Is fn's return missing?"
-            )
+        if self._is_fruitless:
+            why = f"The first failed: {skipped[0].reason}." if skipped else _NO_RETURN
             raise TfrioError(
-                f"none of the items gave a record, so nothing was written. {first} "
+                f"none of the items gave a record, so nothing was written. {why} "
                 "Return [] from fn if no records are meant"
             )
         if skipped:
@@ -150,184 +284,6 @@ class MapSource(ComputedSource):
                 f"{len(skipped)} items were skipped, and are listed in result.skipped. "
                 f"The first was {describe_item(skipped[0].item)}: {skipped[0].reason}"
             )
-
-
-class _Items:
-    """A block of items that are not yet records."""
-
-    def __init__(self, items: list[object]) -> None:
-        self.items, self.length = items, len(items)
-
-    def chunks(self, start: int, stop: int) -> Iterator[list[object]]:
-        yield self.items[start:stop]
-
-
-class _Run:
-    """One pass over the items, which sizes each task by those before it."""
-
-    def __init__(
-        self,
-        source: MapSource,
-        request: Request,
-        items: Iterator[object],
-        work: SharedWork,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self._source, self._request, self._items = source, request, items
-        self._work, self._stack = work, stack
-        self._executor: Any = None
-        self._workers = request.workers
-        self._size = source.fewest_items
-        self._item_bytes = 0.0
-        self._hasher = ItemHasher()
-        self._slots: Slots | None = None
-        self.written = request.start
-        self.earlier: dict[int, object] = {}
-
-    def start(self, executor: str | Executor) -> None:
-        workers = self._workers
-        if not isinstance(executor, str):
-            self._executor, self._workers = executor, _capacity(executor) or workers
-        elif workers > 1 and executor == "thread":
-            self._executor = Threads(workers, THREAD_IDLE_SECONDS)
-            # After a failure, do not wait for calls that cannot be stopped.
-            self._stack.push(lambda kind, *_: self._executor.close(wait=kind is None))
-        elif workers > 1:
-            from tfrio.writing.map import pool
-
-            if not pool.can_start_processes():
-                self._workers = 1  # not threads, which `fn` may not be safe for
-                return
-            self._slots = self._stack.enter_context(contextlib.closing(Slots()))
-            pickled = self._work.pickled()
-            slot = self._slots.take(len(pickled)) if len(pickled) > SMALLEST_SHARED else None
-            if slot is not None and slot.put(pickled):
-                self._work.path = slot.address.path
-            self._executor = self._stack.enter_context(pool.Processes(workers))
-
-    def batches(self) -> Iterator[tuple[int, list[object]]]:
-        """Yield each task's first number and items. Those that are already written are hashed."""
-        request = self._request
-        length = self._source.length if request.stops else None
-        for first, block, start, stop in cut(self._blocks(), request, length):
-            (items,) = block.chunks(start, stop)
-            if first >= request.start:
-                yield first, items
-                continue
-            self.earlier |= {n: item for n, item in enumerate(items, first) if n in request.skipped}
-            if request.checksum:
-                request.checksum.skip(self._hasher.checksums(items))
-
-    def _blocks(self) -> Iterator[_Items]:
-        """Yield lists of items, each as long as seems right when it is asked for."""
-        length, taken = self._source.length, 0
-        for first in self._items:
-            size = TASK_BYTES // (value_nbytes(first) + 64) + 1
-            to_skip = self._request.start - taken
-            size = min(size, to_skip if to_skip > 0 else self._size)
-            if length is not None:  # smaller towards the end, so that the workers end together
-                share = (length - taken) // (2 * self._workers)
-                size = min(size, max(share, size // 8, 1))
-            some = [first]
-            try:
-                some.extend(itertools.islice(self._items, size - 1))
-            except Exception:
-                yield _Items(some)  # they may finish a shard that a resume can keep
-                raise
-            taken += len(some)
-            yield _Items(some)
-
-    def _learn(self, report: Report, done: int) -> None:
-        nbytes = sum(int(piece.framed.offsets[-1]) for piece in report.outcome.pieces)
-        self._item_bytes = nbytes / done
-        # Each feature costs a task some time however few its items, so wide records get more.
-        features = len(self._request.known().dtypes)
-        seconds = TASK_SECONDS + features * FEATURE_SECONDS
-        by_time = max(seconds * done / (report.seconds + 1e-9), self._source.fewest_items)
-        by_bytes = max(TASK_BYTES, chunk_bytes(features)) / (self._item_bytes + 1)
-        best = min(by_time, by_bytes, max(8 * done, self._size))
-        self._size = max(1, int(best))
-
-    def _weigh(self, task: Task) -> int:
-        # However large the records are, each worker may have one task.
-        share = MAX_BYTES_IN_FLIGHT // self._workers + 1
-        return min(int(self._item_bytes * len(task.items)), share)
-
-    def outcomes(self, lists: Iterator[tuple[int, list[object]]]) -> Generator[Outcome, None, None]:
-        sent: collections.deque[tuple[int, list[object], Slot | None, Any]] = collections.deque()
-
-        def make_tasks() -> Iterator[Task]:
-            for first, items in lists:
-                task = Task(self._work, self._request.known(), self._source.hints, items, first)
-                expected = int(self._item_bytes * len(items))
-                slot = self._slots.take(expected) if self._slots else None
-                if slot is not None:
-                    task.slot, task.expected_bytes = slot.address, self._weigh(task)
-                # Now, since a function in this process may change its item.
-                checksums = self._hasher.checksums(items) if self._request.checksum else None
-                sent.append((first, items, slot, checksums))
-                yield task
-
-        depth = 3 * self._workers
-        reports = ordered_map(worker.run, make_tasks(), self._executor, depth, self._weigh)
-        with contextlib.closing(reports):
-            for report in reports:
-                position, items, slot, checksums = sent.popleft()
-                outcome = self._received(report, items, position, slot)
-                done = len(outcome.ends or ())
-                if checksums is not None:  # an item that failed may have given some rows
-                    outcome.checksums = checksums[: done + (report.raised is not None)]
-                self._source.is_fruitless &= not report.returned
-                if done:
-                    self._learn(report, done)
-                try:
-                    self._source.review(outcome)
-                except StartOver:
-                    # The item that widened a type is the one to blame, and only this pass knows it.
-                    if report.raised is None:
-                        raise
-                else:
-                    yield outcome
-                if report.raised is not None:
-                    culprit = self._source.describe(
-                        position + report.culprit, items[report.culprit]
-                    )
-                    report.raised.error.add_note(f"It was raised for {culprit}.")
-                    raise report.raised.error
-                del report, outcome
-                self.written = position + done
-                if done < len(items):
-                    yield from self.outcomes(self._rest(self.written, items[done:]))
-
-    def _rest(self, first: int, items: list[object]) -> Iterator[tuple[int, list[object]]]:
-        """Yield what a task left undone, because it was too slow or too large."""
-        start = 0
-        while start < len(items):
-            stop = start + min(self._size, (len(items) + 1) // 2)
-            yield first + start, items[start:stop]
-            start = stop
-
-    def _received(
-        self, report: Report, items: list[object], position: int, slot: Slot | None
-    ) -> Outcome:
-        outcome = report.outcome
-        if slot is not None and self._slots is not None:
-            if sent := [piece for piece in outcome.pieces if piece.in_slot_at is not None]:
-                starts = [piece.in_slot_at or 0 for piece in sent]
-                ends = [start + piece.framed.offsets[-1] for start, piece in zip(starts, sent)]
-                data = slot.get(int(ends[-1]), self._slots.give_back)
-                for piece, start, end in zip(sent, starts, ends):
-                    piece.framed = piece.framed._replace(data=data[start:end])
-            else:
-                self._slots.give_back(slot)
-        outcome.skips = [
-            (index, Skip(items[index], skip.reason) if skip.item is None else skip)
-            for index, skip in outcome.skips
-        ]
-        outcome.describe = lambda index: self._source.describe(
-            position + index, items[min(index, len(items) - 1)]
-        )
-        return outcome
 
 
 def write_map(
@@ -360,5 +316,5 @@ def write_map(
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
     one_of("on_error", on_error, "raise", "skip")
     checked = parse_options(options)
-    source = MapSource(worker.Call(fn, checked.seed), items, executor, on_error == "skip")
+    source = MapSource(worker.Call(fn, checked.seed, on_error == "skip"), items, executor)
     return Job(path, checked, source).run()
