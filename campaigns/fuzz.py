@@ -30,7 +30,8 @@ TARGETS = {
     "blocks": 2,
     "where": 1,
     "tfds": 2,
-    "steps": 2,
+    "steps": 3,
+    "disk": 2,
 }
 FOLDER = building.ROOT / "build/fuzz"
 

@@ -114,7 +114,6 @@ def shrink(patch):
     from tfrio.storage.tfrecord import cell_table, ranges
     from tfrio.training import documents
     from tfrio.training.orders import lanes, packed, streaming
-    from tfrio.training.stages import bucketing
 
     patch.setattr(cell_table, "CELL_BYTES", 300)
     patch.setattr(cell_table, "SMALLEST_SHARD", 1000)
@@ -125,5 +124,4 @@ def shrink(patch):
     patch.setattr(lanes, "SMALLEST_COMPRESSED_CUT", 200)
     patch.setattr(streaming, "BUNDLE_LANES", 2)
     patch.setattr(packed, "CHUNK_DOCUMENTS", 16)
-    patch.setattr(bucketing, "POOL_BATCHES", 3)
     patch.setattr(documents, "POOL_ROWS", 4)

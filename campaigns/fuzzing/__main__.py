@@ -16,7 +16,7 @@ FOLLOWED = {
     ],
     "blocks": ["tfrio.storage.tfrecord.block_table"],
     "tfds": ["tfrio.dataset.read"],
-    "where": ["tfrio.tools.choosing.expressions", "tfrio.tools.choosing.choice"],
+    "where": ["tfrio.conditions.expressions"],
 }
 with atheris.instrument_imports(include=["tfrio"]):
     for module in FOLLOWED.get(name, ()):

@@ -5,8 +5,9 @@ import datetime
 import pyarrow as pa
 
 from tfrio import Feature
+from tfrio.conditions.expressions import to_expression
+from tfrio.conditions.parser import parse
 from tfrio.reading.filters import evaluate
-from tfrio.tools.choosing.choice import Choice
 
 ROWS = pa.record_batch(
     {
@@ -39,7 +40,7 @@ def check(data):
     text = data.decode(errors="surrogateescape")
     try:
         mask, opposite = (
-            evaluate(Choice.of(each, None, None, 0).expression(KINDS, FEATURES), ROWS)
+            evaluate(to_expression(parse(each), KINDS, FEATURES), ROWS)
             for each in (text, f"not ({text})")
         )
     except ValueError as error:

@@ -38,7 +38,7 @@ def table_of(payload):
 
 def excerpt(data, table, low, high):
     """The excerpt of these items, and the first item of each key; or None if it is refused."""
-    source = lambda at, size: native.exact(data[at : at + size]), len(data), 0
+    source = lambda at, size: [native.exact(data[at : at + size])], len(data), 0
     keys, runs = native.Strings(list(UNITS)), np.array([[0, 0, low, high]])
     table = native.exact(table.tobytes()).view(np.int64)
     found = steps.read_excerpts(lambda _: (source, table), keys.spans, np.arange(len(UNITS)), runs)

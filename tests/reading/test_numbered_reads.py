@@ -11,7 +11,7 @@ from support import frame, gzipped
 import tfrio
 from tfrio._core import spans
 from tfrio.parallel import Workers
-from tfrio.reading.extents import file_parts, loaded, read_extents, records_of
+from tfrio.reading.extents import Extent, file_parts, loaded, read_extents, records_of
 from tfrio.reading.payloads import Payloads
 
 KINDS = ["ours", "ours.gz", "foreign", "foreign.gz", "foreign.zz", "damaged", "remote"]
@@ -60,8 +60,8 @@ def test_parts_of_a_file(opened):
         [records_of(file, 9, 20), records_of(file, 20, 30), records_of(file, 0, 4)]
     )
     assert contents(joined.slice(15, 23)) == records[24:30] + records[:2]
-    extents = np.array([[1, 800, 803], [1, 2, 2], [1, 0, 2]])
-    assert contents(read_extents([None, file], extents)) == records[800:803] + records[:2]
+    extents = [Extent(file, 800, 803), Extent(file, 0, 2)]
+    assert contents(read_extents(extents)) == records[800:803] + records[:2]
 
     cells = file.cell_starts().tolist()
     for (number, start), (last, stop) in itertools.pairwise(cells):

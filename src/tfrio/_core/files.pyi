@@ -1,14 +1,10 @@
-from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-# A local file's path, or a function that gives so many bytes from an offset, in pieces. Then the
-# size, and for a path the time of modification in nanoseconds, which the file must still have.
-Source: TypeAlias = tuple[bytes | Callable[[int, int], Iterable[_Array]], int, int]
+from tfrio._core.disk import Source
 
-READS_FILES: bool
+_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 class Consumer: ...
 
@@ -25,7 +21,10 @@ def read_range(
     """
 
 def read_records(
-    files: list[tuple[Source, _Array, bool]], extents: _Array, consumer: Consumer | None = None
+    files: list[tuple[Source, _Array, bool]],
+    extents: _Array,
+    consumer: Consumer | None = None,
+    goes_on: bool = False,
 ) -> tuple[_Array, _Array, _Array] | None:
     """Read records by number. Return None if any is damaged, or the consumer rejects one.
 
@@ -33,6 +32,7 @@ def read_records(
         files: For each, its source, its cell table or its index, and whether that is an index.
         extents: Rows of (file, first record, record after the last).
         consumer: Takes the records while they are in the cache. No payloads are then returned.
+        goes_on: Whether the records after the last extent will be wanted next.
 
     Returns:
         A buffer, each record's payload, and a row for each extent: the place of its first record

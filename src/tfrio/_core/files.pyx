@@ -5,25 +5,15 @@ It only tells good records from bad ones: the caller reads a bad one again to na
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memmove
+from libc.string cimport memmove
 
+from .disk cimport Disk, Source
 from .framing cimport HEADER, OVERHEAD, extend_crc, first_header, is_header, payload_crcs
-from .memory cimport Growable, append, data_of, empty, release, reserve, to_array
+from .memory cimport Growable, data_of, empty, release, reserve, to_array
 from .wire cimport Span, load32, load64
 
 import numpy as np
-
-
-cdef extern from "files.h" nogil:
-    bint HAS_PREAD
-    int file_open(const char* path)
-    bint file_read(int file, uint8_t* out, int64_t size, int64_t offset)
-    bint file_close(int file, int64_t size, int64_t modified)
-
-
-READS_FILES = HAS_PREAD
 
 cdef object BYTE = np.dtype(np.uint8)
 cdef object INT64 = np.dtype(np.int64)
@@ -34,13 +24,7 @@ cdef enum:
     SEARCH_BYTES = 1 << 13
     GROUP = 24              # records whose checksums are computed together
     FEWEST_HANDED = 32      # records for a consumer, which works on that many at a time
-
-cdef struct Source:
-    const char* path  # NULL if Python reads it
-    int64_t size, modified
-    const int64_t* table  # pairs: (start, end) in an index, (number, offset) in a cell table
-    int64_t table_rows
-    bint is_index
+    AHEAD = 3               # times its own size that a reader in order has the disk fetch next
 
 # The records that start in [low, high) of a file. Only those from `skip` to `stop` are wanted.
 cdef struct Range:
@@ -67,7 +51,7 @@ cdef class Consumer:
 
 cdef int64_t cell_of(const Source* source, int64_t number) noexcept nogil:
     """Find the last row of a cell table whose record is not after this one."""
-    cdef int64_t middle, low = 0, high = source.table_rows
+    cdef int64_t middle, low = 0, high = source.words // 2
     while high - low > 1:
         middle = (low + high) // 2
         if source.table[2 * middle] <= number:
@@ -79,18 +63,19 @@ cdef int64_t cell_of(const Source* source, int64_t number) noexcept nogil:
 
 cdef bint locate(const Source* source, Extent extent, Range* found) noexcept nogil:
     """Find the bytes that hold some records. Return False if the file does not have them."""
+    # Its rows are (start, end) in an index, and (number, offset) in a cell table.
     cdef const int64_t* table = source.table
     cdef int64_t first = extent.first, stop = extent.stop
-    cdef int64_t low, high, base = first, count = stop - first
-    if not 0 <= first < stop or source.table_rows < 1:
+    cdef int64_t low, high, base = first, count = stop - first, rows = source.words // 2
+    if not 0 <= first < stop or rows < 1:
         return False
     if source.is_index:
-        if stop > source.table_rows:
+        if stop > rows:
             return False
         low, high = table[2 * first], table[2 * stop - 1]
     else:
         low, high = cell_of(source, first), cell_of(source, stop - 1) + 1
-        if high == source.table_rows or not 0 <= table[2 * low] <= first:
+        if high == rows or not 0 <= table[2 * low] <= first:
             return False
         base, count = table[2 * low], table[2 * high] - table[2 * low]
         low, high = table[2 * low + 1], table[2 * high + 1]
@@ -101,86 +86,34 @@ cdef bint locate(const Source* source, Extent extent, Range* found) noexcept nog
 
 
 @cython.final
-cdef class Reader:
+cdef class Reader(Disk):
     """One call's buffers, and its place in the current file."""
 
-    cdef Growable data, sources, ranges
+    cdef Growable data, ranges
     cdef Growable records  # spans, which hold offsets in `data` until they are handed over
-    cdef list functions
-    cdef object error
     cdef Consumer consumer
-    cdef const Source* source
-    cdef int file
     cdef int64_t shift     # from an offset in `data` to the one in the file
     cdef int64_t handed    # the size of `data` when the consumer last took records
     cdef int64_t waiting   # records whose payloads have not been checked yet
     cdef int64_t edges[GROUP + 1]
     cdef uint32_t digest
 
-    def __cinit__(self):
-        self.file, self.functions = -1, []
-
     def __dealloc__(self):
         release(&self.data)
-        release(&self.sources)
         release(&self.ranges)
         release(&self.records)
 
-    cdef int add_source(self, tuple given, object table, bint is_index) except -1:
-        origin, size, modified = given
-        cdef Source source = Source(NULL, size, modified, NULL, 0, is_index)
-        if not 0 <= source.size < 1LL << 56:
-            raise ValueError("a file's size is out of range")
-        if isinstance(origin, bytes):
-            source.path = PyBytes_AS_STRING(origin)
-        if table is not None:
-            source.table_rows = len(table)
-            source.table = <int64_t*>data_of(table, 8, 2 * source.table_rows)
-        self.functions.append(origin)
-        if not append(&self.sources, &source, sizeof(Source)):
-            raise MemoryError
-        return 0
-
-    cdef int raise_error(self) except -1:
-        error, self.error = self.error, None
-        if error is not None:
-            raise error
-        return 0
-
-    cdef bint read_by_python(self, uint8_t* out, int64_t size, int64_t offset) noexcept with gil:
-        cdef const uint8_t[::1] given
-        try:
-            for given in self.functions[self.source - <Source*>self.sources.data](offset, size):
-                if given.shape[0] > size:
-                    return False
-                if given.shape[0]:
-                    memcpy(out, &given[0], given.shape[0])
-                out, size = out + given.shape[0], size - given.shape[0]
-        except BaseException as error:
-            self.error = error
-            return False
-        return size == 0
-
-    cdef bint read(self, int64_t size, int64_t offset) noexcept nogil:
+    cdef bint extend(self, int64_t size, int64_t offset) noexcept nogil:
         """Append bytes of the file to the buffer."""
         if not reserve(&self.data, size):
             return False
-        cdef uint8_t* out = self.data.data + self.data.size
         self.data.size += size
-        if self.source.path == NULL:
-            return self.read_by_python(out, size, offset)
-        return self.file >= 0 and file_read(self.file, out, size, offset)
+        return self.read(self.data.data + self.data.size - size, size, offset)
 
-    cdef bint switch_to(self, const Source* source) noexcept nogil:
-        """Open another file, or none. Return False if the last one changed while it was read."""
-        if source == self.source:
-            return True
-        cdef bint good = self.file < 0 or file_close(
-            self.file, self.source.size, self.source.modified
-        )
-        self.source = source
-        self.file = file_open(source.path) if source != NULL and source.path != NULL else -1
-        return good
+    cdef void plan_next(self, int64_t source, int64_t end, int64_t size) noexcept nogil:
+        """Plan the bytes that the next calls will read, after this one's `size` up to `end`."""
+        cdef int64_t left = (<Source*>self.sources.data)[source].size - end
+        self.plan(source, end, min(AHEAD * size, left))
 
     cdef bint check_waiting(self) noexcept nogil:
         """Check the payloads of the records that were last noted, and keep them."""
@@ -232,7 +165,7 @@ cdef class Reader:
             self.handed = self.data.size
         if self.source.path != NULL:  # otherwise each read may be a request
             limit = min(limit, filled + READ_BYTES)
-        return self.read(max(end, limit) - filled, filled)
+        return self.extend(max(end, limit) - filled, filled)
 
     cdef int64_t search(self, int64_t low, int64_t high) noexcept nogil:
         """Find the first good header in a range. Return `high` if there is none, -1 on failure."""
@@ -240,7 +173,7 @@ cdef class Reader:
         while low < high:
             self.data.size = 0
             found = min(min(SEARCH_BYTES, high - low) + HEADER - 1, self.source.size - low)
-            if not self.read(found, low):
+            if not self.extend(found, low):
                 return -1
             found = first_header(self.data.data, self.data.size)
             if found >= 0:
@@ -279,7 +212,9 @@ cdef class Reader:
             at, seen = end, seen + 1
         return self.check_waiting() and (wanted.count < 0 or seen == wanted.count)
 
-    cdef bint read_all(self, const Extent* extents, Result* results, int64_t count) noexcept nogil:
+    cdef bint read_all(
+        self, const Extent* extents, Result* results, int64_t count, bint goes_on
+    ) noexcept nogil:
         cdef const Source* sources = <Source*>self.sources.data
         cdef int64_t i, first = 0, records = 0, nbytes = 0
         if not reserve(&self.ranges, count * sizeof(Range)):
@@ -294,6 +229,10 @@ cdef class Reader:
             nbytes += ranges[i].high - ranges[i].low
             if nbytes >> 56:
                 return False
+            if not self.plan(extents[i].source, ranges[i].low, ranges[i].high - ranges[i].low):
+                return False
+        if goes_on and count:
+            self.plan_next(extents[count - 1].source, ranges[count - 1].high, nbytes)
         # All at once, so that the buffer never moves. Pages that stay untouched cost nothing.
         if not reserve(&self.data, nbytes):
             return False
@@ -302,14 +241,14 @@ cdef class Reader:
         elif not self.consumer.expect(records, nbytes):
             return False
         for i in range(count):
-            if not (self.switch_to(&sources[extents[i].source]) and self.read_range(ranges[i])):
+            if not (self.turn_to(i) and self.read_range(ranges[i])):
                 return False
             results[i] = Result(first, self.shift, self.digest)
             first += ranges[i].stop - ranges[i].skip
         return self.hand_over()
 
 
-def read_records(list files not None, extents, Consumer consumer=None):
+def read_records(list files not None, extents, Consumer consumer=None, bint goes_on=False):
     """Read records by number, as files.pyi describes."""
     cdef int64_t count = len(extents)
     cdef const Extent* rows = <Extent*>data_of(extents, 8, 3 * count)
@@ -321,8 +260,8 @@ def read_records(list files not None, extents, Consumer consumer=None):
     results = empty(3 * count, INT64)
     cdef Result* found = <Result*>data_of(results, 8, 3 * count)
     with nogil:
-        good = reader.read_all(rows, found, count)
-        good &= reader.switch_to(NULL)
+        good = reader.read_all(rows, found, count, goes_on)
+        good &= reader.turn_to(-1)
     reader.raise_error()
     if not good:
         return None
@@ -336,13 +275,16 @@ def read_range(tuple source not None, int64_t low, int64_t high, bint searches):
     reader.add_source(source, None, False)
     if not 0 <= low <= high <= source[1]:
         raise ValueError("a range lies outside its file")
+    if not reader.plan(0, low, high - low):
+        raise MemoryError
     with nogil:
-        reader.switch_to(<Source*>reader.sources.data)
+        reader.plan_next(0, high, high - low)
+        reader.turn_to(0)
         reserve(&reader.data, high - low + (high - low) // 8)
         if searches:
             low, reader.data.size = reader.search(low, high), 0
         good = low >= 0 and reader.read_range(Range(low, high, 0, INT64_MAX, -1, NULL))
-        good &= reader.switch_to(NULL) and reader.hand_over()
+        good &= reader.turn_to(-1) and reader.hand_over()
     reader.raise_error()
     if not good:
         return None

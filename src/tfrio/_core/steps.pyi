@@ -3,10 +3,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfrio._core.disk import Source
+
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-# A local file's path, or a function that gives so many bytes from an offset. Then the size, and for
-# a path the time of modification in nanoseconds, which the file must still have.
-_Source: TypeAlias = tuple[bytes | Callable[[int, int], Any], int, int]
 
 def index(records: _Array, keys: _Array, units: _Array) -> tuple[_Array, _Array]:
     """Make a directory for each large record.
@@ -35,7 +34,7 @@ def join_runs(
     """
 
 def read_excerpts(
-    source_of: Callable[[int], tuple[_Source, _Array]],
+    source_of: Callable[[int], tuple[Source, _Array]],
     keys: _Array,
     numbers: _Array,
     wanted: _Array,

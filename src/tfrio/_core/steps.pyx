@@ -9,13 +9,13 @@ A large record's *directory* has a `Key` for each key, and then the `Piece`s. A 
 whole items of one list, or a whole feature. An *excerpt* is an Example made of some pieces.
 """
 
-from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcmp, memcpy, memset
 
+from .disk cimport Disk, Place, Source
 from .framing cimport extend_crc, masked
-from .memory cimport Growable, append, data_of, empty, release, reserve, to_array
+from .memory cimport Growable, append, data_of, release, reserve, to_array
 from .wire cimport (
     MAX_RECORD,
     Cursor,
@@ -28,13 +28,6 @@ from .wire cimport (
 )
 
 import numpy as np
-
-
-cdef extern from "files.h" nogil:
-    int file_open(const char* path)
-    bint file_read(int file, uint8_t* out, int64_t size, int64_t offset)
-    bint file_close(int file, int64_t size, int64_t modified)
-
 
 cdef object BYTE = np.dtype(np.uint8)
 
@@ -64,16 +57,9 @@ cdef struct Record:
 cdef struct Run:
     int64_t file, record, low, high
 
-cdef struct File:
-    int64_t number
-    const char* path  # NULL if Python reads it
-    int64_t size, modified
-    const int64_t* table
-    int64_t words
-
 cdef struct Read:
-    const File* file
-    int64_t offset, size, out
+    Place place
+    int64_t out
     const Piece* pieces  # NULL for a whole record, which its own checksum follows
     int64_t count
 
@@ -295,7 +281,7 @@ cdef inline uint8_t* put_field(uint8_t* at, uint8_t tag, int64_t size) noexcept 
     return put_varint(at + 1, size)
 
 
-cdef class Excerpts:
+cdef class Excerpts(Disk):
     """Lays excerpts out: it writes their headers, and notes the gaps that are to be read into.
 
     Each method returns the size of what it adds, or -1 if a table is bad. Unless `writes` is set,
@@ -312,8 +298,13 @@ cdef class Excerpts:
         release(&self.data)
         release(&self.reads)
 
+    cdef bint add_read(self, Read read) noexcept nogil:
+        cdef Place at = read.place
+        return self.plan(at.source, at.offset, at.size) and append(&self.reads, &read, sizeof(Read))
+
     cdef int64_t add_entry(self, Read read, Key key, Span name, bint writes) noexcept nogil:
-        cdef int64_t values = field_size(read.size) if key.packed else read.size
+        cdef int64_t size = read.place.size
+        cdef int64_t values = field_size(size) if key.packed else size
         cdef int64_t value = field_size(values) if key.kind else values
         cdef int64_t entry = field_size(name.size) + field_size(value)
         cdef uint8_t* at = self.data.data + self.data.size
@@ -322,16 +313,16 @@ cdef class Excerpts:
             memcpy(at, name.start, name.size)
             at = put_field(at + name.size, 0x12, value)
             at = put_field(at, key.kind, values) if key.kind else at
-            at = put_field(at, 0x0a, read.size) if key.packed else at
+            at = put_field(at, 0x0a, size) if key.packed else at
             read.out = at - self.data.data
-            self.data.size = read.out + read.size
-            if not append(&self.reads, &read, sizeof(Read)):
+            self.data.size = read.out + size
+            if not self.add_read(read):
                 return -1
         return field_size(entry)
 
     cdef int64_t add_entries(
-        self, const Run* run, const File* file, Record record, const Piece* cells,
-        int64_t cell_count, uint8_t part, int64_t* firsts, bint writes,
+        self, const Run* run, Record record, const Piece* cells, int64_t cell_count,
+        uint8_t part, int64_t* firsts, bint writes,
     ) noexcept nogil:
         cdef int64_t i, low, high, size, total = 0
         cdef const Piece* pieces
@@ -351,129 +342,108 @@ cdef class Excerpts:
             if high < low or not pieces[low].start <= pieces[high].end <= record.size:
                 return -1
             firsts[i], size = pieces[low].item, pieces[high].end - pieces[low].start
-            read = Read(file, record.offset + pieces[low].start, size, 0, pieces + low, 1)
-            read.count += high - low
+            read.place = Place(run.file, record.offset + pieces[low].start, size)
+            read.pieces, read.count = pieces + low, high - low + 1
             size = self.add_entry(read, key, self.keys[i], writes)
             if size < 0:
                 return -1
             total += size
         return total
 
-    cdef int64_t add(
-        self, const Run* run, const File* file, int64_t* firsts, bint writes
-    ) noexcept nogil:
+    cdef int64_t add(self, const Run* run, int64_t* firsts, bint writes) noexcept nogil:
         """Add one excerpt, and four spare bytes, which a whole record's checksum takes."""
+        cdef const Source* file = <Source*>self.sources.data + run.file
         if file.words < 1 or not 0 <= run.record < file.table[0] <= (file.words - 1) // 4:
             return -1
         cdef Record record = (<const Record*>(file.table + 1))[run.record]
         cdef const Piece* cells = <const Piece*>(file.table + 1 + 4 * file.table[0])
         cdef int64_t i, size, total = 4, count = (file.words - 1 - 4 * file.table[0]) // 2
-        cdef Read read = Read(file, record.offset, record.size + 4, self.data.size, NULL, 0)
         cdef uint8_t part
-        if not (0 <= record.size <= MAX_RECORD and 0 <= record.offset <= file.size - read.size):
+        if not 0 <= record.size <= MAX_RECORD:
+            return -1
+        cdef Place whole = Place(run.file, record.offset, record.size + 4)
+        if not 0 <= whole.offset <= file.size - whole.size:
             return -1
         if not 0 <= record.directory < count:
-            return read.size if not writes or append(&self.reads, &read, sizeof(Read)) else -1
+            if writes and not self.add_read(Read(whole, self.data.size, NULL, 0)):
+                return -1
+            return whole.size
         cells, count = cells + record.directory, count - record.directory
         for i in range(2):
             part = LISTS if i else CONTEXT
-            size = self.add_entries(run, file, record, cells, count, part, firsts, False)
+            size = self.add_entries(run, record, cells, count, part, firsts, False)
             if not 0 <= size <= MAX_RECORD:
                 return -1
             if size and writes:
                 put_field(self.data.data + self.data.size, part, size)
                 self.data.size += field_size(size) - size
-                if self.add_entries(run, file, record, cells, count, part, firsts, True) < 0:
+                if self.add_entries(run, record, cells, count, part, firsts, True) < 0:
                     return -1
             total += field_size(size) if size else 0
         return total
 
-    cdef bint lay_out(
-        self, const Run* runs, int64_t rows, const File* files, int64_t* edges
-    ) noexcept nogil:
+    cdef bint lay_out(self, const Run* runs, int64_t rows, int64_t* edges) noexcept nogil:
         cdef int64_t i, size
         for i in range(rows):
-            size = self.add(runs + i, files + i, self.firsts + i * self.count, False)
+            size = self.add(runs + i, self.firsts + i * self.count, False)
             if size < 0:
                 return False
             edges[i + 1] = edges[i] + size
         if not reserve(&self.data, edges[rows] + 1):
             return False
         for i in range(rows):
-            if self.add(runs + i, files + i, self.firsts + i * self.count, True) < 0:
+            if self.add(runs + i, self.firsts + i * self.count, True) < 0:
                 return False
             self.data.size = edges[i + 1]
         return True
 
+    cdef bint fill(self) noexcept nogil:
+        """Read into the gaps, and check each while it is in the cache."""
+        cdef const Read* read
+        cdef uint8_t* out
+        cdef int64_t i
+        for i in range(self.reads.size // <int64_t>sizeof(Read)):
+            read = <Read*>self.reads.data + i
+            out = self.data.data + read.out
+            if not (self.turn_to(i) and self.read(out, read.place.size, read.place.offset)):
+                return False
+            if not is_intact(read, out):
+                return False
+        return True
+
 
 cdef bint is_intact(const Read* read, const uint8_t* data) noexcept nogil:
-    cdef int64_t i, size, at = 0
+    cdef int64_t i, size, at = 0, total = read.place.size
     if read.pieces == NULL:
-        return masked(extend_crc(0, data, read.size - 4)) == load32(data + read.size - 4)
+        return masked(extend_crc(0, data, total - 4)) == load32(data + total - 4)
     for i in range(read.count):
         size = <int64_t>read.pieces[i].end - read.pieces[i].start
-        if not 0 <= size <= read.size - at or extend_crc(0, data + at, size) != read.pieces[i].crc:
+        if not 0 <= size <= total - at or extend_crc(0, data + at, size) != read.pieces[i].crc:
             return False
         at += size
-    return at == read.size
-
-
-cdef bint read_all(const Read* reads, int64_t count, uint8_t* data) noexcept nogil:
-    """Fill the gaps, and check each while it is in the cache."""
-    cdef int64_t i = 0
-    cdef const File* file
-    cdef int opened
-    cdef bint is_good = True
-    while is_good and i < count:
-        file = reads[i].file
-        opened = file_open(file.path) if file.path else -1
-        while is_good and i < count and reads[i].file.number == file.number:
-            if file.path:
-                is_good = file_read(opened, data + reads[i].out, reads[i].size, reads[i].offset)
-            is_good = is_good and is_intact(reads + i, data + reads[i].out)
-            i += 1
-        if file.path and (opened < 0 or not file_close(opened, file.size, file.modified)):
-            return False
-    return is_good
+    return at == total
 
 
 def read_excerpts(source_of, keys, const int64_t[::1] numbers, wanted):
     """Read an excerpt for each run of items. Return None if anything is damaged or has changed."""
-    cdef int64_t i, rows = len(wanted), count = numbers.shape[0]
-    cdef const Run* runs = <Run*>data_of(wanted, 8, 4 * rows)
-    cdef const uint8_t[::1] given
-    cdef bint is_good
-    cdef list sources = []
-    memory = empty(rows * sizeof(File), BYTE)
-    cdef File* files = <File*>data_of(memory, 1, rows * sizeof(File))
+    wanted = wanted.copy()  # in which each file is numbered by its place among the sources
+    cdef int64_t i, file = -1, rows = len(wanted), count = numbers.shape[0]
+    cdef Run* runs = <Run*>data_of(wanted, 8, 4 * rows)
+    cdef Excerpts excerpts = Excerpts()
+    cdef bint good
     for i in range(rows):
-        if i and runs[i].file == runs[i - 1].file:
-            files[i] = files[i - 1]
-            continue
-        sources.append(source_of(runs[i].file))
-        (origin, size, modified), table = sources[len(sources) - 1]
-        if not 0 <= size < 1LL << 56:
-            raise ValueError("a file's size is out of range")
-        files[i] = File(len(sources) - 1, NULL, size, modified, NULL, len(table))
-        files[i].table = <int64_t*>data_of(table, 8, len(table))
-        if isinstance(origin, bytes):
-            files[i].path = PyBytes_AS_STRING(origin)
+        if not i or runs[i].file != file:
+            file = runs[i].file
+            source, table = source_of(file)
+            excerpts.add_source(source, table, False)
+        runs[i].file = len(excerpts.given) - 1
     edges, firsts = np.zeros(rows + 1, np.int64), np.zeros((rows, count), np.int64)
     cdef int64_t* edge_data = <int64_t*>data_of(edges, 8, rows + 1)
-    cdef Excerpts plan = Excerpts()
-    plan.keys, plan.count = <Span*>data_of(keys, sizeof(Span), count), count
-    plan.numbers = &numbers[0] if count else NULL
-    plan.firsts = <int64_t*>data_of(firsts, 8, rows * count)
+    excerpts.keys, excerpts.count = <Span*>data_of(keys, sizeof(Span), count), count
+    excerpts.numbers = &numbers[0] if count else NULL
+    excerpts.firsts = <int64_t*>data_of(firsts, 8, rows * count)
     with nogil:
-        is_good = plan.lay_out(runs, rows, files, edge_data)
-    cdef const Read* reads = <Read*>plan.reads.data
-    cdef int64_t read_count = plan.reads.size // sizeof(Read)
-    for i in range(read_count if is_good else 0):
-        if reads[i].file.path == NULL and reads[i].size:
-            given = sources[reads[i].file.number][0][0](reads[i].offset, reads[i].size)
-            if given.shape[0] != reads[i].size:
-                return None
-            memcpy(plan.data.data + reads[i].out, &given[0], reads[i].size)
-    with nogil:
-        is_good = is_good and read_all(reads, read_count, plan.data.data)
-    return (to_array(&plan.data, BYTE), edges, firsts) if is_good else None
+        good = excerpts.lay_out(runs, rows, edge_data) and excerpts.fill()
+        good &= excerpts.turn_to(-1)
+    excerpts.raise_error()
+    return (to_array(&excerpts.data, BYTE), edges, firsts) if good else None

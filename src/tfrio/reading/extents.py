@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,16 @@ from tfrio._core import framing
 from tfrio._core.files import Consumer, read_records
 from tfrio._core.typed import Batch
 from tfrio.errors import CorruptRecordError
-from tfrio.parallel import Workers, thread_map
-from tfrio.reading.files import DataFile
-from tfrio.reading.payloads import Buffer, Owner, Payloads
+from tfrio.parallel import Workers
+from tfrio.reading.files import DataFile, map_reads
+from tfrio.reading.payloads import HEADER_BYTES, Buffer, Origins, Payloads, addresses
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 from tfrio.storage.tfrecord import cell_table, ranges
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.system import ProcessLock
+
+if TYPE_CHECKING:
+    from tfrio._core.disk import Source
 
 
 def file_parts(
@@ -43,7 +45,7 @@ def file_parts(
     file.keep_count(edges[-1][0])
     for (low, start), (high, end) in itertools.pairwise(edges):
         if high > max(low, first):
-            part = Unread([_Extent(file, low, high, check)], high - low, end - start)
+            part = Unread([Extent(file, low, high, check)], high - low, end - start)
             yield part if low >= first else part.slice(first - low, high - low)
 
 
@@ -58,55 +60,79 @@ def records_of(file: DataFile, first: int, stop: int) -> Payloads:
         low, high = bisect.bisect(table[:, 0], first) - 1, bisect.bisect(table[:, 0], stop - 1)
         count, size = table[high] - table[low]
         nbytes = size / count * (stop - first)
-    return Unread([_Extent(file, first, stop, None)], stop - first, int(nbytes))
+    return Unread([Extent(file, first, stop)], stop - first, int(nbytes))
 
 
-def read_extents(files: Sequence[DataFile], extents: Array) -> Payloads:
-    """Read runs of consecutive records: rows of (place in `files`, first, stop)."""
-    extents = np.ascontiguousarray(extents[extents[:, 1] < extents[:, 2]], np.int64)
-    if len(files) > 1:  # files that have none of the records are not opened
-        used, extents[:, 0] = np.unique(extents[:, 0], return_inverse=True)
-        files = [files[number] for number in used.tolist()]
-    if found := read_natively(files, extents):
-        return found
-    threads = REQUESTS_AT_ONCE if any(file.file.is_remote for file in files) else 1
-    parts = thread_map(
-        lambda row: _read_slowly(files[row[0]], *row[1:]),
-        extents.tolist(),
-        min(threads, len(extents)),
-    )
-    return Payloads.join(list(parts))
+def read_extents(extents: Sequence[Extent], goes_on: bool = False) -> Payloads:
+    """Read runs of consecutive records from any store.
+
+    Args:
+        goes_on: Whether the records after the last run will be wanted next.
+    """
+    found = _read_checked(extents, None, goes_on)
+    if found is None:
+        is_remote = any(extent.file.file.is_remote for extent in extents)
+        return Payloads.join(list(map_reads(_read_slowly, extents, is_remote)))
+    return found
 
 
-def read_natively(
-    files: Sequence[DataFile], extents: Array, consumer: Consumer | None = None
+def _read_checked(
+    extents: Sequence[Extent], consumer: Consumer | None, goes_on: bool
 ) -> Payloads | None:
-    """Read in one call without the GIL. None if a file is not plain and local, or is damaged."""
-    sources = [(file.native, *file.locator()) for file in files if file.native is not None]
-    found = read_records(sources, extents, consumer) if len(sources) == len(files) > 0 else None
+    """Read in one native call, and pass on the digests that a fingerprint is made of."""
+    files: dict[DataFile, int] = {}
+    rows = [(files.setdefault(file, len(files)), first, stop) for file, first, stop, _ in extents]
+    if (sources := _native_sources(list(files))) is None:
+        return None
+    table = np.array(rows, np.int64)
+    if (found := read_records(sources, table, consumer, goes_on)) is None:
+        return None
+    for (_, first, stop, check), (_, _, digest) in zip(extents, found[2].tolist()):
+        if check is not None:
+            check.add(first, stop, digest)
+    return _as_payloads(list(files), table, found)
+
+
+def read_natively(files: Sequence[DataFile], extents: Array) -> Payloads | None:
+    """Read rows of (place in `files`, first, stop) in one call without the GIL.
+
+    Return None if a file is not plain and local, or is damaged.
+    """
+    sources = _native_sources(files)
+    found = None if sources is None else read_records(sources, extents)
     return None if found is None else _as_payloads(files, extents, found)
 
 
-def _read_slowly(file: DataFile, first: int, stop: int) -> Payloads:
+def _native_sources(files: Sequence[DataFile]) -> list[tuple[Source, Array, bool]] | None:
+    sources = [(file.native, *file.locator()) for file in files if file.native is not None]
+    return sources if len(sources) == len(files) > 0 else None
+
+
+def _read_slowly(extent: Extent) -> Payloads:
     """Read consecutive records from any store, and name any damage."""
+    file, first, stop, _ = extent
     table, is_index = file.locator()
     if not is_index:
         if not first:
             file.file.check()
         source = (lambda offset, size: [file.read(offset, size)]), int(table[-1, 1]), 0
-        extent = np.array([[0, first, stop]])
-        if found := read_records([(source, table, False)], extent):
-            return _as_payloads([file], extent, found)
+        rows = np.array([[0, first, stop]])
+        if found := read_records([(source, table, False)], rows):
+            return _as_payloads([file], rows, found)
         file.index()  # which reads the file from its start, and compares it with the manifest
     return Payloads.of(list(file.fetch(np.arange(first, stop))))
 
 
-def _as_payloads(
-    files: Sequence[DataFile], extents: Array, found: tuple[Array, Array, Array]
-) -> Payloads:
+def _as_payloads(files: Sequence[DataFile], extents: Array, found: tuple[Array, ...]) -> Payloads:
     data, payloads, places = found
-    names = [file.name for file in files]
-    return Payloads(payloads, (Buffer(data, payloads, names, extents, places),))
+
+    def origins(rows: Array) -> Origins:
+        runs = places[:, 0].searchsorted(rows, "right") - 1
+        offsets = addresses(payloads)[rows] + places[runs, 1] - (data.ctypes.data + HEADER_BYTES)
+        numbers = extents[runs, 1] + rows - places[runs, 0]
+        return Origins([file.name for file in files], extents[runs, 0], offsets, numbers)
+
+    return Payloads.inside(data, payloads, origins)
 
 
 class _FingerprintCheck:
@@ -130,11 +156,13 @@ class _FingerprintCheck:
             raise self._file.mismatch(self._count, self._file.stat.size)
 
 
-class _Extent(NamedTuple):
+class Extent(NamedTuple):
+    """The records of a file that are numbered from `first` to `stop`. There is at least one."""
+
     file: DataFile
     first: int
     stop: int
-    check: _FingerprintCheck | None
+    check: _FingerprintCheck | None = None
 
 
 class Unread(Payloads):
@@ -143,7 +171,7 @@ class Unread(Payloads):
     So one thread can cut them into tasks, and each task then reads and decodes its own.
     """
 
-    def __init__(self, extents: list[_Extent], count: int, nbytes: int) -> None:
+    def __init__(self, extents: list[Extent], count: int, nbytes: int) -> None:
         self._extents, self._count, self._nbytes = extents, count, nbytes
         self._loaded: Payloads | None = None
         self._lock = ProcessLock()
@@ -151,7 +179,7 @@ class Unread(Payloads):
     @classmethod
     def concat(cls, parts: Sequence[Payloads]) -> Payloads:
         """Join the extents, if none has been read. Neighbours become one."""
-        extents: list[_Extent] = []
+        extents: list[Extent] = []
         count = nbytes = 0
         for part in parts:
             if not isinstance(part, Unread) or part._loaded is not None:
@@ -161,7 +189,7 @@ class Unread(Payloads):
                 last = extents[-1] if extents else None
                 if last and (last.file, last.stop, last.check) == (file, first, check):
                     first = extents.pop().first
-                extents.append(_Extent(file, first, stop, check))
+                extents.append(Extent(file, first, stop, check))
         return Unread(extents, count, nbytes)
 
     def __len__(self) -> int:
@@ -178,7 +206,7 @@ class Unread(Payloads):
         return self.load().spans
 
     @property
-    def owners(self) -> Sequence[Owner]:  # type: ignore[override]
+    def owners(self) -> Sequence[Buffer]:  # type: ignore[override]
         """The buffers that the spans point into."""
         return self.load().owners
 
@@ -191,36 +219,22 @@ class Unread(Payloads):
         for file, first, last, check in self._extents:
             low, high = first + max(start, 0), min(first + stop, last)
             if low < high:
-                extents.append(_Extent(file, low, high, check))
+                extents.append(Extent(file, low, high, check))
             start, stop = start - (last - first), stop - (last - first)
         return Unread(extents, count, self._nbytes * count // max(self._count, 1))
-
-    def _read(self, consumer: Consumer | None) -> Payloads | None:
-        files = [extent.file for extent in self._extents]
-        rows = [(n, extent.first, extent.stop) for n, extent in enumerate(self._extents)]
-        extents = np.array(rows, np.int64).reshape(-1, 3)
-        if (found := read_natively(files, extents, consumer)) is None:
-            return None if consumer is not None else read_extents(files, extents)
-        (buffer,) = found.owners
-        assert isinstance(buffer, Buffer)
-        for (_, first, stop, check), (_, _, digest) in zip(self._extents, buffer.places.tolist()):
-            if check is not None:
-                check.add(first, stop, digest)
-        return found
 
     def load(self) -> Payloads:
         """Read the records, once."""
         # Tasks of a mixture share these. A second read would free the buffer of the first's spans.
         with self._lock:
             if self._loaded is None:
-                self._loaded = self._read(None)
-        assert self._loaded is not None
-        return self._loaded
+                self._loaded = read_extents(self._extents, goes_on=True)
+            return self._loaded
 
     def feed(self, batch: Batch) -> object | None:
         """Read, check and decode in one native call, while the records are in the cache."""
         if self._loaded is None and all(extent.file.native for extent in self._extents):
-            return self._read(batch)
+            return _read_checked(self._extents, batch, goes_on=True)
         return super().feed(batch)
 
     def _before_damage(self) -> Iterator[Payloads]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
 from tfrio._core import framing
+from tfrio._core.disk import READS_FILES
 from tfrio.errors import CorruptRecordError, warn
 from tfrio.parallel import Workers, thread_map
+from tfrio.progress import long_work
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.listings import Folder, split
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
@@ -35,13 +38,17 @@ from tfrio.storage.tfrecord.shard import META
 from tfrio.system import ProcessLock
 
 if TYPE_CHECKING:
-    from tfrio._core.files import Source
+    from tfrio._core.disk import Source
 
+Read = TypeVar("Read")
 Result = TypeVar("Result")
+Advance: TypeAlias = Callable[[int, int], None]  # takes the records and bytes that were just read
 
 _NEARBY_BYTES = 1 << 14  # records closer than this are fetched in one read
 _TINY_BYTES = 64 << 10
 _SAMPLE_BYTES = 256 << 10
+_LONG_SCAN_BYTES = 16 << 20
+_SLOW_SECONDS = 200e-6  # for a small read from memory, in Python
 
 
 def each_file(
@@ -50,6 +57,50 @@ def each_file(
     """Call a function for every file, on more threads if they mostly wait for a server."""
     threads = REQUESTS_AT_ONCE if any(file.file.is_remote for file in files) else workers
     return list(thread_map(function, files, min(threads, len(files))))
+
+
+@contextlib.contextmanager
+def scanning(verb: str, files: Sequence[DataFile]) -> Iterator[Advance]:
+    """Log a pass over these files and show its progress, once it proves to read much of them."""
+    lock, before = ProcessLock(), [0, 0]
+    announced: list[Advance] = []
+
+    def advance(records: int, nbytes: int) -> None:
+        with lock:
+            before[:] = before[0] + records, before[1] + nbytes
+            if not announced and before[1] >= _LONG_SCAN_BYTES:
+                what = files[0].name if len(files) == 1 else f"{len(files):,} files"
+                total = None if files[0].is_compressed else sum(file.size for file in files)
+                announced.append(stack.enter_context(long_work(f"{verb} {what}", total)))
+                records, nbytes = before
+            for report in announced:
+                report(records, nbytes)
+
+    with contextlib.ExitStack() as stack:
+        yield advance
+
+
+def index_files(files: Sequence[DataFile], workers: int) -> None:
+    """Open the indexes of these files, and build those that are missing."""
+    if unopened := [file for file in files if not file.has_index]:
+        with scanning("Indexing", unopened) as advance:
+            each_file(lambda file: file.index(advance), unopened, workers)
+
+
+def map_reads(
+    read: Callable[[Read], Result], reads: Sequence[Read], is_remote: bool
+) -> Iterator[Result]:
+    """Make reads in this thread while they are quick, and many at once if they have to wait.
+
+    This keeps a server busy, or a disk on a system where the core cannot read files.
+    """
+    done, waits = 0, is_remote
+    while done < len(reads) and not waits:
+        started = time.perf_counter()
+        result = read(reads[done])
+        done, waits = done + 1, not READS_FILES and time.perf_counter() > started + _SLOW_SECONDS
+        yield result
+    yield from thread_map(read, reads[done:], min(REQUESTS_AT_ONCE, len(reads) - done))
 
 
 def open_cache(cache_dir: object, cache_limit: object) -> Cache | None:
@@ -156,13 +207,20 @@ class DataFile:
             block = next(blocks, None)
         return 0.0 if block is None else float((block.ends - block.starts).mean())
 
-    def count(self) -> int:
+    def count(self, advance: Advance | None = None) -> int:
         """Count the records, by reading them if need be."""
         if self.listed_count is None and self.saved_index() is None:
-            for _ in self.blocks():
+            for _ in self._scan("Counting the records of", advance):
                 pass
         assert self.known_count is not None
         return self.known_count
+
+    def _scan(self, verb: str, advance: Advance | None) -> Iterator[Block]:
+        """Yield all the records, and report them to the caller's progress or to a new one."""
+        with contextlib.nullcontext(advance) if advance else scanning(verb, [self]) as report:
+            for block in self.blocks():
+                report(len(block.starts), block.ends.item(-1) - block.starts.item(0))
+                yield block
 
     def blocks(
         self,
@@ -340,17 +398,24 @@ class DataFile:
                 self._looked = True
             return self._bounds
 
-    def index(self) -> Array:
+    @property
+    def has_index(self) -> bool:
+        """Whether the index is open."""
+        return self._bounds is not None
+
+    def index(self, advance: Advance | None = None) -> Array:
         """Return where each record starts and ends, and build that index if need be."""
         if self._bounds is None:
             with self.lock:
                 # Reading a tiny file costs less than looking for its index.
-                is_tiny = self._bounds is None and self.size <= _TINY_BYTES and not self._index_dir
-                if is_tiny and (block := self._whole_block()) is not None:
+                is_tiny = self.size <= _TINY_BYTES and not self._index_dir
+                if self._bounds is None and is_tiny and (block := self._whole_block()):
                     self._keep_index(next(index.build([block])))
                 elif self._bounds is None:
-                    found = index.obtain(self.file, self._index_dir, self.skip_damage, self.blocks)
-                    self._keep_index(found)
+                    blocks = functools.partial(self._scan, "Indexing", advance)
+                    self._keep_index(
+                        index.obtain(self.file, self._index_dir, self.skip_damage, blocks)
+                    )
         assert self._bounds is not None
         return self._bounds
 
@@ -387,8 +452,7 @@ class DataFile:
                 )
             return block
 
-        at_once = self.file.is_remote and len(runs) > 1 and not self.is_compressed
-        return thread_map(read, runs, REQUESTS_AT_ONCE if at_once else 1)
+        return map(read, runs) if self.is_compressed else map_reads(read, runs, self.file.is_remote)
 
     def read(self, offset: int, size: int) -> Array:
         """Read bytes of the uncompressed file."""

@@ -40,6 +40,7 @@ class Sliceable(Protocol):
 
 
 Part = TypeVar("Part", bound=Sliceable)
+Result = TypeVar("Result")
 
 
 class Task(NamedTuple, Generic[Part]):
@@ -168,8 +169,8 @@ def of_files(files: Sequence[DataFile], workers: Workers) -> Generator[Payloads,
 
 
 def of_positions(
-    fetch: Callable[[Array], Payloads], count: int, record_bytes: float, workers: Workers
-) -> Generator[Payloads, None, None]:
+    fetch: Callable[[Array], Result], count: int, record_bytes: float, workers: Workers
+) -> Generator[Result, None, None]:
     """Yield the records that `fetch` gives for the positions below `count`."""
     step = max(int(TASK_BYTES / record_bytes), 1)
     lows = range(0, count, step)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfrio._core import spans
 from tfrio._core.typed import Batch
-from tfrio.schema.ragged import Array
+from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.tfrecord.scan import Block, record_name
 
-HEADER_BYTES, FOOTER_BYTES = 12, 4
+HEADER_BYTES = 12
 UNKNOWN = -1  # in place of a record's number
 
 
@@ -29,43 +30,41 @@ class Origins(NamedTuple):
         number = None if self.numbers[row] == UNKNOWN else int(self.numbers[row])
         return record_name(self.names[self.files[row]], number, int(self.offsets[row]))
 
+    def take(self, rows: Array) -> Origins:
+        """Choose some of the records."""
+        return Origins(self.names, self.files[rows], self.offsets[rows], self.numbers[rows])
+
+    @staticmethod
+    def concat(parts: Sequence[Origins]) -> Origins:
+        """Put records end to end."""
+        before = splits_from([len(part.names) for part in parts])
+        rows = [(part.files + first, *part[2:]) for part, first in zip(parts, before)]
+        names = [name for part in parts for name in part.names]
+        return Origins(names, *np.concatenate([np.zeros((3, 0), np.int64), *rows], axis=1))
+
 
 class Buffer(NamedTuple):
-    """Runs of consecutive records, from anywhere in a dataset, in one array."""
+    """Memory that holds some records."""
 
-    data: Array
+    data: object
     spans: Array  # of the payloads, in the order of their addresses
-    names: Sequence[str]
-    extents: Array  # for each run: its file among `names`, and the number of its first record
-    places: Array  # for each run: its first span, and its file's offset at the start of `data`
-
-    def origins(self, addresses: Array) -> Origins:
-        """Find where the records with these payload addresses are stored."""
-        rows = _addresses(self.spans).searchsorted(addresses)
-        runs = self.places[:, 0].searchsorted(rows, "right") - 1
-        offsets = addresses - HEADER_BYTES - self.data.ctypes.data + self.places[runs, 1]
-        numbers = self.extents[runs, 1] + rows - self.places[runs, 0]
-        return Origins(self.names, self.extents[runs, 0], offsets, numbers)
+    origins: Callable[[Array], Origins]  # of the records in these rows of `spans`
 
 
-Owner: TypeAlias = Block | Buffer
-
-
-def _addresses(payloads: Array) -> Array:
+def addresses(payloads: Array) -> Array:
+    """Return the address of each span."""
     return payloads.view(np.int64)[::2]
 
 
-def _block_origins(block: Block, addresses: Array) -> Origins:
-    starts = addresses - HEADER_BYTES - block.data.ctypes.data
-    rows = block.starts.searchsorted(starts)
+def grouped(keys: Array) -> list[Array]:
+    """List the rows that have each key, in the order of the keys."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+def _block_origins(block: Block, rows: Array) -> Origins:
     numbers = np.full(len(rows), UNKNOWN) if block.first is None else block.first + rows
-    return Origins([block.file], np.zeros(len(rows), np.int64), starts + block.offset, numbers)
-
-
-def _first_address(owner: Owner) -> int:
-    if isinstance(owner, Buffer):
-        return int(_addresses(owner.spans)[0])
-    return int(owner.data.ctypes.data + owner.starts[0]) + HEADER_BYTES
+    return Origins([block.file], np.zeros_like(rows), block.starts[rows] + block.offset, numbers)
 
 
 class Payloads:
@@ -79,14 +78,20 @@ class Payloads:
         owners: The buffers that the spans point into.
     """
 
-    def __init__(self, spans: Array, owners: Sequence[Owner]) -> None:
+    def __init__(self, spans: Array, owners: Sequence[Buffer]) -> None:
         self.spans, self.owners = spans, owners
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> Payloads:
         """Take all the records of these blocks."""
-        parts = [block.payloads() for block in blocks] or [np.zeros(0, spans.SPAN)]
-        return cls(parts[0] if len(parts) == 1 else np.concatenate(parts), blocks)
+        owners = [Buffer(b, b.payloads(), functools.partial(_block_origins, b)) for b in blocks]
+        parts = [owner.spans for owner in owners] or [np.zeros(0, spans.SPAN)]
+        return cls(parts[0] if len(parts) == 1 else np.concatenate(parts), owners)
+
+    @staticmethod
+    def inside(data: object, payloads: Array, origins: Callable[[Array], Origins]) -> Payloads:
+        """Take all the records of one `Buffer`."""
+        return Payloads(payloads, (Buffer(data, payloads, origins),))
 
     @staticmethod
     def join(parts: Sequence[Payloads]) -> Payloads:
@@ -135,22 +140,21 @@ class Payloads:
 
     def origins(self) -> Origins:
         """Find where each record is stored."""
-        addresses = _addresses(self.spans)
-        owners = [o for o in self.owners if len(o.spans if isinstance(o, Buffer) else o.starts)]
-        owners.sort(key=_first_address)
-        holders = np.searchsorted([_first_address(o) for o in owners], addresses, "right") - 1
-        names: list[str] = []
-        files, offsets, numbers = np.empty((3, len(addresses)), np.int64)
-        for holder in np.unique(holders).tolist():
-            owner, rows = owners[holder], np.flatnonzero(holders == holder)
-            if isinstance(owner, Buffer):
-                found = owner.origins(addresses[rows])
-            else:
-                found = _block_origins(owner, addresses[rows])
-            files[rows] = len(names) + found.files
-            offsets[rows], numbers[rows] = found.offsets, found.numbers
-            names += found.names
-        return Origins(names, files, offsets, numbers)
+        wanted = addresses(self.spans)
+        if not len(wanted):
+            return Origins.concat(())
+        owners = {addresses(each.spans).item(0): each for each in self.owners if len(each.spans)}
+        starts = np.array(sorted(owners))
+        holders = starts[starts.searchsorted(wanted, "right") - 1]
+
+        def within(some: Array, start: int) -> Origins:
+            return owners[start].origins(addresses(owners[start].spans).searchsorted(some))
+
+        if len(owners) == 1:
+            return within(wanted, holders.item(0))
+        groups = grouped(holders)
+        found = Origins.concat([within(wanted[rows], holders.item(rows[0])) for rows in groups])
+        return found.take(np.argsort(np.concatenate(groups)))
 
     def copied(self) -> Payloads:
         """Copy the records, so that a few do not keep many others in memory."""
@@ -158,7 +162,4 @@ class Payloads:
         headed = self.spans.view(np.int64).reshape(-1, 2) + np.array([-HEADER_BYTES, HEADER_BYTES])
         data, edges = spans.join(headed.reshape(-1).view(spans.SPAN))
         copies = spans.spans_in(data, edges[:-1], edges[1:], HEADER_BYTES)
-        names, files, offsets, numbers = self.origins()
-        extents = np.stack([files, numbers], axis=1)
-        places = np.stack([np.arange(len(files)), offsets - edges[:-1]], axis=1)
-        return Payloads(copies, (Buffer(data, copies, names, extents, places),))
+        return Payloads.inside(data, copies, self.origins().take)

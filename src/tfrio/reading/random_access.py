@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfrio.reading.extents import read_natively
-from tfrio.reading.files import DataFile
+from tfrio.reading.files import DataFile, index_files
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
 from tfrio.system import ProcessLock
@@ -68,8 +68,8 @@ def take(numbers: Array | range, positions: Array) -> Array:
 class Numbering:
     """Numbers the records, and counts no more files than an index calls for."""
 
-    def __init__(self, files: Sequence[DataFile]) -> None:
-        self._files = files
+    def __init__(self, files: Sequence[DataFile], workers: int) -> None:
+        self._files, self._workers = files, workers
         # The number of the first record in each file counted so far, and then their total.
         self._firsts = [0]
         self.firsts: Array = np.zeros(1, np.int64)
@@ -90,6 +90,12 @@ class Numbering:
                 self.firsts = np.array(self._firsts, np.int64)
             return self._firsts[-1]
 
+    def locate(self, numbers: Array) -> tuple[Array, Array]:
+        """Find the place of each counted record's file, and the record's number there."""
+        firsts = self.firsts
+        places = firsts[1:].searchsorted(numbers, "right")
+        return places, numbers - firsts[places]
+
     def fetch_one(self, number: int) -> Payloads:
         """Read one record, with little set-up: map-style datasets do so for every record."""
         place = bisect.bisect(self._firsts, number) - 1
@@ -105,13 +111,10 @@ class Numbering:
             return Payloads.of(())
         is_sorted = (numbers[1:] > numbers[:-1]).all()
         distinct, order = (numbers, None) if is_sorted else np.unique(numbers, return_inverse=True)
-        firsts = self.firsts
-        places = np.searchsorted(firsts, distinct, "right") - 1
-        rows = distinct - firsts[places]
+        places, rows = self.locate(distinct)
         starts_file = np.append(True, places[1:] != places[:-1])
         files = [self._files[place] for place in places[starts_file].tolist()]
-        for file in files:
-            file.index()  # by a cell table, each record would cost its whole cell
+        index_files(files, self._workers)  # by a cell table, each record would cost its whole cell
         # Neighbours are read together.
         lows = np.flatnonzero(starts_file | np.append(True, rows[1:] != rows[:-1] + 1))
         stops = rows[np.append(lows[1:], len(rows)) - 1] + 1

@@ -14,7 +14,7 @@ from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.decoding.resolver import Resolver
-from tfrio.reading.files import DataFile, each_file
+from tfrio.reading.files import DataFile, each_file, index_files, scanning
 from tfrio.reading.filters import Filter
 from tfrio.reading.folders.hive import Pruner
 from tfrio.reading.payloads import Payloads
@@ -51,7 +51,7 @@ class Reader:
         self.files, self.given, self.workers, self.locate = files, given, workers, locate
         self.pruner, self.all_files = pruner, files
         self.resolved: DecodePlan | None = None
-        self.numbering = Numbering(files)
+        self.numbering = Numbering(files, workers)
         self._lock = ProcessLock()
 
     @property
@@ -115,8 +115,12 @@ class Reader:
 
     def count(self, indexes: bool = False) -> int:
         """Count the records. Files that have to be read for it are indexed too, if asked."""
-        if not self.is_counted:
-            self.each_file(lambda f: f.index() if indexes and f.listed_count is None else f.count())
+        uncounted = [file for file in self.files if file.listed_count is None]
+        if indexes:
+            index_files(uncounted, self.workers)
+        elif uncounted:
+            with scanning("Counting the records of", uncounted) as advance:
+                each_file(lambda file: file.count(advance), uncounted, self.workers)
         return self.numbering.count_to(np.inf)
 
     @functools.cached_property

@@ -19,7 +19,7 @@ import numpy as np
 from tfrio.columns.column import Column
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
-from tfrio.reading import extents, in_order, random_access
+from tfrio.reading import extents, in_order, random_access, spool
 from tfrio.reading.decoder import Content, Decoder
 from tfrio.reading.decoding import surveys
 from tfrio.reading.filters import (
@@ -373,6 +373,8 @@ class View:
         reader = self.reader
         if self.selection is None:
             parts = reader.payloads(workers)
+        elif spool.is_worth_spooling(reader, numbers := self._selected_numbers()):
+            parts = spool.spooled(reader, random_access.as_array(numbers), workers)
         else:
             chosen = self.unfiltered()
             count = chosen.count()

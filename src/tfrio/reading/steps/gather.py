@@ -16,7 +16,7 @@ from tfrio.columns.column import Column, concat, span_sizes
 from tfrio.errors import RowError
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding.plan import located
-from tfrio.reading.payloads import Origins, Payloads
+from tfrio.reading.payloads import Origins, Payloads, grouped
 from tfrio.reading.steps.shape import Output, StepShape
 from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array, splits_from
@@ -47,12 +47,6 @@ def list_lengths(columns: Columns, shape: StepShape) -> Array:
                 problem += f". If {longer!r} is stored flat, read it with schema={stated}"
             raise RowError(problem, row, name)
     return np.asarray(lengths)
-
-
-def grouped(keys: Array) -> list[Array]:
-    """List the rows that have each key, in the order of the keys."""
-    order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
 
 
 def _check_fits(name: str, steps: int, offsets: int, item_bytes: float) -> None:
@@ -194,7 +188,7 @@ class Held(RecordLists):
         columns = {
             name: concat([part.columns[name] for part in parts]) for name in parts[0].columns
         }
-        origins = _joined_origins([part._origins for part in parts])
+        origins = Origins.concat([part._origins for part in parts])
         return cls(parts[0].shape, columns, origins, sum(part.nbytes for part in parts))
 
     def steps(self) -> Steps:
@@ -218,7 +212,7 @@ class Held(RecordLists):
 
     def origins(self, rows: Array) -> Origins:
         """Find where these records are stored."""
-        return _some_origins(self._origins, rows)
+        return self._origins.take(rows)
 
     def whole(self, names: tuple[str, ...], rows: Array) -> Columns:
         """Take some rows."""
@@ -241,24 +235,10 @@ class _Gathered:
         self._columns = {key: own_copy(c) for key, c in steps.gather(self.shape.outputs).items()}
 
     def origins(self, rows: Array) -> Origins:
-        return _some_origins(self._origins, rows)
+        return self._origins.take(rows)
 
     def gather(self, outputs: Outputs, rows: Array, at: Array) -> Columns:
         return {key: self._columns[key].take(rows) for key in outputs}
-
-
-def _some_origins(origins: Origins, rows: Array) -> Origins:
-    return Origins(origins.names, *(each[rows] for each in origins[1:]))
-
-
-def _joined_origins(parts: Sequence[Origins]) -> Origins:
-    before = splits_from([len(part.names) for part in parts])
-    return Origins(
-        [name for part in parts for name in part.names],
-        np.concatenate([part.files + first for part, first in zip(parts, before)]),
-        np.concatenate([part.offsets for part in parts]),
-        np.concatenate([part.numbers for part in parts]),
-    )
 
 
 class Steps(Payloads):
@@ -342,10 +322,10 @@ class Steps(Payloads):
     def origins(self) -> Origins:
         """Find where each step's record is stored."""
         if not len(self):
-            return Payloads.of(()).origins()
+            return Origins.concat(())
         parts, order = self._by_part()
-        found = _joined_origins([part.origins(table[:, 1]) for part, table in parts])
-        return found if order is None else _some_origins(found, order)
+        found = Origins.concat([part.origins(table[:, 1]) for part, table in parts])
+        return found if order is None else found.take(order)
 
     def place(self, row: int) -> str:
         """Name one of the steps, for an error."""

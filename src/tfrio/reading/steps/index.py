@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,13 +21,16 @@ from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading.decoding.plan import DecodePlan, located
 from tfrio.reading.extents import file_parts
-from tfrio.reading.files import DataFile
-from tfrio.reading.payloads import HEADER_BYTES, Origins, Payloads
+from tfrio.reading.files import Advance, DataFile, each_file, scanning
+from tfrio.reading.payloads import HEADER_BYTES, Origins, Payloads, grouped
 from tfrio.reading.reader import Reader
-from tfrio.reading.steps.gather import grouped, list_lengths
+from tfrio.reading.steps.gather import list_lengths
 from tfrio.reading.steps.shape import StepShape
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array
+
+if TYPE_CHECKING:
+    from tfrio._core.disk import Source
 
 VERSION = 1
 UNKNOWN = -1  # in place of the length of lists that do not decode, or are not equally long
@@ -86,7 +90,7 @@ class StepIndex:
         lists = [(name, plan.fields[name][:3], plan.layouts.get(name)) for name in sorted(units)]
         self._label = f"steps {VERSION}: {self._units} {lists}"
         self._tables: dict[int, Array] = {}
-        self._sources: dict[int, tuple[native._Source, Array]] = {}
+        self._sources: dict[int, tuple[Source, Array]] = {}
         self._wanted: dict[tuple[str, ...], tuple[Column, Array, dict[str, int]]] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -105,20 +109,22 @@ class StepIndex:
             threads = max(self.reader.workers // len(missing), 1)
 
             def table(file: DataFile) -> Array:
-                found = file.derived(self._label, lambda: self._build(file, threads))
+                found = file.derived(self._label, lambda: self._build(file, threads, report))
                 file.keep_count(int(found[0]))
                 return found
 
-            found = self.reader.of_files(list(missing)).each_file(table)
+            with scanning("Indexing the steps of", list(missing)) as report:
+                found = each_file(table, list(missing), self.reader.workers)
             self._tables.update(zip(missing.values(), found))
 
-    def _build(self, file: DataFile, threads: int) -> Array:
+    def _build(self, file: DataFile, threads: int, report: Advance) -> Array:
         rows, directories, cells = [np.zeros((0, 4), np.int64)], [], 0
         with Workers(threads) as workers:
             parts = workers.map(self._indexed, file_parts(file, workers), lambda some: some.nbytes)
             for own, directory in parts:
                 own[own[:, _DIRECTORY] >= 0, _DIRECTORY] += cells
                 rows.append(own)
+                report(len(own), int(own[:, _SIZE].sum()))
                 directories.append(directory.copy())  # without the room that it had to grow in
                 cells += len(directory) // 2
         table = np.concatenate(rows)
@@ -145,14 +151,8 @@ class StepIndex:
 
     # Reading
 
-    def _locate(self, numbers: Array) -> tuple[Array, Array]:
-        """Find the place of each record's file, and its number there."""
-        firsts = self.reader.numbering.firsts
-        places = firsts[1:].searchsorted(numbers, "right")
-        return places, numbers - firsts[places]
-
     def _words(self, numbers: Array, word: int) -> Array:
-        places, rows = self._locate(numbers)
+        places, rows = self.reader.numbering.locate(numbers)
         found, used = np.empty(len(numbers), np.int64), np.unique(places).tolist()
         self.open(used)
         for place, own in zip(used, grouped(places)):
@@ -169,7 +169,7 @@ class StepIndex:
 
     def origins(self, numbers: Array) -> Origins:
         """Find where these records are stored."""
-        places, rows = self._locate(numbers)
+        places, rows = self.reader.numbering.locate(numbers)
         used, files = np.unique(places, return_inverse=True)
         names = [self.reader.files[place].name for place in used.tolist()]
         return Origins(names, files, self._words(numbers, _OFFSET) - HEADER_BYTES, rows)
@@ -197,22 +197,22 @@ class StepIndex:
             )
         encoded, key_numbers, columns = self._wanted[names]
         numbers, wanted = runs[:, 1], runs.copy()
-        wanted[:, 0], wanted[:, 1] = self._locate(numbers)
+        wanted[:, 0], wanted[:, 1] = self.reader.numbering.locate(numbers)
         # A file that has been touched, or evicted from the cache, is left to Python.
         for source_of in (self._native_source, self._python_source):
             if found := native.read_excerpts(source_of, encoded.values, key_numbers, wanted):
                 data, edges, firsts = found
                 records = spans.spans_in(data, edges[:-1], edges[1:], 0, 4)
                 by_name = {name: firsts[:, column] for name, column in columns.items()}
-                return _Excerpts(records, data, self, numbers), by_name
+                return Payloads.inside(data, records, lambda r: self.origins(numbers[r])), by_name
         return None
 
-    def _python_source(self, place: int) -> tuple[native._Source, Array]:
+    def _python_source(self, place: int) -> tuple[Source, Array]:
         self.open([place])
         file = self.reader.files[place]
-        return (file.read, file.size, 0), self._tables[place]
+        return (lambda offset, size: [file.read(offset, size)], file.size, 0), self._tables[place]
 
-    def _native_source(self, place: int) -> tuple[native._Source, Array]:
+    def _native_source(self, place: int) -> tuple[Source, Array]:
         if place not in self._sources:
             (source, table), file = self._python_source(place), self.reader.files[place]
             file.download()
@@ -220,17 +220,3 @@ class StepIndex:
                 source = path, *file.native[1:]
             self._sources[place] = source, table
         return self._sources[place]
-
-
-class _Excerpts(Payloads):
-    """Parts of the records with these numbers."""
-
-    def __init__(self, payloads: Array, data: Array, index: StepIndex, numbers: Array) -> None:
-        super().__init__(payloads, ())
-        self._data, self._index, self._numbers = data, index, numbers
-
-    def take(self, rows: Array) -> Payloads:
-        return _Excerpts(self.spans[rows], self._data, self._index, self._numbers[rows])
-
-    def origins(self) -> Origins:
-        return self._index.origins(self._numbers)

@@ -18,7 +18,7 @@ from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding.plan import DecodePlan, located
 from tfrio.reading.files import DataFile, fit_in_cache
 from tfrio.reading.filters import Filter
-from tfrio.reading.payloads import Origins, Payloads
+from tfrio.reading.payloads import Origins, Payloads, grouped
 from tfrio.reading.random_access import Numbering
 from tfrio.reading.reader import Reader
 from tfrio.reading.steps.gather import (
@@ -28,7 +28,6 @@ from tfrio.reading.steps.gather import (
     RecordLists,
     StepDecoder,
     Steps,
-    grouped,
     list_lengths,
     mean_bytes,
     take_items,

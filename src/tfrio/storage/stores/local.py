@@ -65,10 +65,11 @@ class _LocalReader:
         self._path, self._stat = path, stat
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        with io.FileIO(self._path) as file:
+        with contextlib.suppress(FileNotFoundError), io.FileIO(self._path) as file:
             file.seek(offset)
-            if not _fill(file, buffer) or _stat(os.fstat(file.fileno()))[:2] != self._stat[:2]:
-                raise changed(self._path, offset)
+            if _fill(file, buffer) and _stat(os.fstat(file.fileno()))[:2] == self._stat[:2]:
+                return
+        raise changed(self._path, offset)
 
     def close(self) -> None:
         """Do nothing: no file stays open."""

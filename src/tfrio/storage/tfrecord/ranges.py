@@ -12,7 +12,8 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tfrio._core import framing
-from tfrio._core.files import READS_FILES, read_range
+from tfrio._core.disk import READS_FILES
+from tfrio._core.files import read_range
 from tfrio.parallel import Workers
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Location
@@ -22,11 +23,10 @@ from tfrio.storage.tfrecord.scan import Block, RecordFile
 from tfrio.storage.tfrecord.shard import TAIL_BYTES
 
 if TYPE_CHECKING:
-    from tfrio._core.files import Source
+    from tfrio._core.disk import Source
 
 RANGE_BYTES = 2 << 20
 _OVERHANG_BYTES = 16 << 10  # inflated with a range, since its last record runs past its end
-SEARCH = -1  # in place of the offset of a range's first record
 
 
 def native_source(file: RecordFile) -> Source | None:

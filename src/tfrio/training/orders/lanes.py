@@ -18,7 +18,7 @@ import numpy as np
 from tfrio.codec.decode import count_features
 from tfrio.parallel import Workers, thread_map
 from tfrio.reading import in_order
-from tfrio.reading.extents import file_parts, read_extents, records_of
+from tfrio.reading.extents import Extent, file_parts, read_extents, records_of
 from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.reader import Reader
@@ -207,6 +207,8 @@ class FileLanes(Lanes):
         number = self._file.item(lane)
         file, index = self.files[number], lane - self._firsts.item(number)
         starts = file.cell_starts()
+        if self._cuts.item(number) == len(starts) - 1 and self._is_plain.item(number):
+            return file, starts, index, index + 1
         low, high = (self._first_cell(number, n, len(starts) - 1) for n in (index, index + 1))
         return file, starts, low, high
 
@@ -276,17 +278,15 @@ class FileLanes(Lanes):
 
     def read(self, lanes: Array, turn: int, turns: int) -> Items:
         """Read a piece of each lane in one call."""
-        files: dict[DataFile, int] = {}
         extents = []
         for lane in lanes.tolist():
             file, starts, low, high = self._extent(lane)
             # Lanes of fewer cells than turns give them in different turns.
-            first, stop = (
-                low + ((high - low) * t + lane % turns) // turns for t in (turn, turn + 1)
-            )
-            place = files.setdefault(file, len(files))
-            extents.append((place, starts.item(first, 0), starts.item(stop, 0)))
-        return self.kind.series()(read_extents(list(files), np.array(extents)))
+            done = (high - low) * turn + lane % turns
+            first = starts.item(low + done // turns, 0)
+            if first < (stop := starts.item(low + (done + high - low) // turns, 0)):
+                extents.append(Extent(file, first, stop))
+        return self.kind.series()(read_extents(extents))
 
     def pieces(self, lane: int, turns: float) -> Generator[Items, None, None]:
         """Follow a lane from its start, with one inflater if its file is compressed."""

@@ -73,9 +73,11 @@ class _Packed(ItemSequence):
         lengths: Those of the documents, for each of the sequence's eras.
     """
 
-    def __init__(self, documents: Epochs, lengths: Sequence[Array], packer: Packer) -> None:
+    def __init__(
+        self, documents: Epochs, lengths: Sequence[Array], packer: Packer, start: int, count: int
+    ) -> None:
         self._documents, self._lengths, self._packer = documents, lengths, packer
-        self._chunk_length = CHUNK_DOCUMENTS
+        self._start, self._stop, self._chunk_length = start, start + count, CHUNK_DOCUMENTS
         self._tokens = int(lengths[0].sum(dtype=np.int64))
         self._per_row = packer.width * len(lengths[0]) / max(self._tokens, 1)  # documents
         self.item_bytes = documents.item_bytes * self._per_row + packer.row_bytes
@@ -148,8 +150,7 @@ class Concatenated(_Packed):
     def __init__(
         self, documents: Epochs, lengths: Sequence[Array], packer: Packer, start: int, count: int
     ) -> None:
-        super().__init__(documents, lengths, packer)
-        self._start, self._stop = start, start + count
+        super().__init__(documents, lengths, packer, start, count)
         self.count = ENDLESS if count == ENDLESS else -(-count // packer.width)
         self.count *= bool(self._tokens)
         self.per_epoch = -(-self._tokens // packer.width)
@@ -189,8 +190,7 @@ class BestFitted(_Packed):
     def __init__(
         self, documents: Epochs, lengths: Sequence[Array], packer: Packer, start: int, count: int
     ) -> None:
-        super().__init__(documents, lengths, packer)
-        self._start, self._stop = start, start + count
+        super().__init__(documents, lengths, packer, start, count)
         self._chunk_length = int(packer.pool_tokens / packer.width * self._per_row) + 1
         self._fitted = functools.lru_cache(16)(self._fit)
         self.count = ENDLESS * bool(self._tokens)

@@ -1,0 +1,43 @@
+"""Reads of real files by the core, for its tests and the fuzzer."""
+
+import contextlib
+import itertools
+
+import numpy as np
+from core import native
+
+from tfrio._core import framing, spans
+from tfrio._core.disk import set_patience
+from tfrio._core.files import read_records
+
+
+@contextlib.contextmanager
+def reads(is_slow):
+    """Count every read as a wait for the disk, or none. The list then gets the bytes hinted."""
+    hinted, (usual, _) = [], set_patience(-(2**60) if is_slow else 2**60)
+    try:
+        yield hinted
+    finally:
+        hinted.append(set_patience(usual)[1])
+
+
+def check(folder, files, extents, is_slow, goes_on):
+    """Read (file, first, count) from files of records of these sizes. Return the bytes hinted."""
+    sources, records = [], []
+    for number, sizes in enumerate(files):
+        path = folder / str(number)
+        records.append([bytes([(7 * number + n) % 256]) * size for n, size in enumerate(sizes)])
+        held = native.Strings(records[-1])
+        data, edges, _ = framing.frame(held.spans)
+        path.write_bytes(data)
+        index = np.array(list(itertools.pairwise(edges)))
+        sources.append(((bytes(path), len(data), path.stat().st_mtime_ns), index, True))
+    rows = []
+    for file, first, count in extents:
+        first %= len(files[file])
+        rows.append((file, first, min(first + count, len(files[file]))))
+    with reads(is_slow) as hinted:
+        found = read_records(sources, np.array(rows), None, goes_on)
+    expected = [record for file, first, stop in rows for record in records[file][first:stop]]
+    assert spans.to_objects(found[1], False) == expected
+    return hinted[0]
