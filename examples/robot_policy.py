@@ -1,6 +1,5 @@
 """A PyTorch policy on two RLDS datasets. It stops on two processes, and resumes on three."""
 
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -32,7 +31,7 @@ def samples(name, camera, action):
     return steps.map(lambda b: {"x": b[camera], "y": (b[action] - mean) / std, "mask": b[mask]})
 
 
-def train(rank, processes, stop, rendezvous):
+def train(rank, processes, steps, rendezvous):
     distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=processes)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -43,12 +42,11 @@ def train(rank, processes, stop, rendezvous):
     options = {"shuffle": "global", "epochs": None, "transform": {"x": tfrio.Image(3)}}
     batches = mixture.batches(96 // processes, **options).to_torch()  # which finds its own rank
 
-    parts, start = {"model": model, "optimizer": optimizer, "batches": batches}, 0
-    if Path("checkpoint.pt").exists():
-        start = (saved := torch.load("checkpoint.pt"))["step"]
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
-    for step, batch in enumerate(itertools.islice(batches, stop - start), start):
+    parts = model, optimizer, batches
+    if steps.start:
+        for part, state in zip(parts, torch.load("checkpoint.pt")):
+            part.load_state_dict(state)
+    for step, batch in zip(steps, batches):
         loss = ((model(batch["x"] / 255) - batch["y"]).square() * batch["mask"][..., None]).mean()
         optimizer.zero_grad()
         loss.backward()
@@ -57,7 +55,7 @@ def train(rank, processes, stop, rendezvous):
             print(f"step {step}, on {processes} processes: loss {loss:.4f}", flush=True)
     distributed.barrier()
     if rank == 0:  # its state serves every rank, of any number
-        torch.save({"step": stop} | {n: p.state_dict() for n, p in parts.items()}, "checkpoint.pt")
+        torch.save([part.state_dict() for part in parts], "checkpoint.pt")
     distributed.destroy_process_group()
 
 
@@ -67,9 +65,9 @@ if __name__ == "__main__":
         rows = [episode(rng, camera, action, scale) for _ in range(100)]
         path = f"{name}/1.0.0/train.tfrecord"
         tfrio.write(rows, path, schema={camera: "png"}, tfds=name, mode="overwrite")
-    Path("checkpoint.pt").unlink(missing_ok=True)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     method = "fork" if sys.platform == "linux" else "spawn"
-    for processes, stop in (2, 30), (3, 61):
-        arguments = processes, stop, Path(f"rendezvous-{os.getpid()}-{stop}").absolute().as_uri()
+    for processes, steps in (2, range(30)), (3, range(30, 61)):
+        rendezvous = Path(f"rendezvous-{os.getpid()}-{processes}").absolute().as_uri()
+        arguments = processes, steps, rendezvous
         torch.multiprocessing.start_processes(train, arguments, processes, start_method=method)
