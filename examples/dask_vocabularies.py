@@ -1,4 +1,4 @@
-"""A Dask DataFrame and saved Keras layers, as train and test shards with Parquet ids beside."""
+"""A Dask DataFrame and adapted Keras layers, as train and test shards with Parquet ids."""
 
 import json
 from pathlib import Path
@@ -29,13 +29,20 @@ def save_layers():
     """Stands in for the training code that saved the layers. The workers need no Keras."""
     import keras
 
-    words = ["pain", "knee", "fever", "and", "cough", "left"]
     layers = {
-        "notes": keras.layers.TextVectorization(vocabulary=words, output_sequence_length=8),
-        "code": keras.layers.StringLookup(vocabulary=[f"C{number}" for number in range(6)]),
+        "notes": keras.layers.TextVectorization(max_tokens=8, output_sequence_length=8),
+        "code": keras.layers.StringLookup(max_tokens=7),
     }
     for name, layer in layers.items():
+        layer.adapt(load(0)[name].tolist())
+        # Keras leaves an adapted vocabulary out of the config, so it is saved too.
         Path(f"{name}.json").write_text(json.dumps(layer.get_config()))
+        Path(f"{name}_words.json").write_text(json.dumps(layer.get_vocabulary()))
+
+
+def load_layer(name):
+    words = json.loads(Path(f"{name}_words.json").read_text())
+    return tfrio.from_keras(f"{name}.json", vocabulary=words)
 
 
 if __name__ == "__main__":
@@ -45,7 +52,7 @@ if __name__ == "__main__":
         result = tfrio.write(
             dd.from_map(load, range(8)),
             "claims/{split}_partition_{shard}.tfrecord",
-            transform={"notes": "notes.json", "code": "code.json"},
+            transform={"notes": load_layer("notes"), "code": load_layer("code")},
             rename={"label_col": "label"},
             columns=["notes", "code", "label"],
             schema={"label": "float32"},

@@ -80,12 +80,13 @@ def test_dask_vocabularies(tmp_path):
     claims = ids["claim"].to_numpy()
     assert ids.column_names == ["person", "claim"]
     assert 700 < len(claims) < 900 and claims.min() >= 7000
-    config = {
-        name: json.loads((tmp_path / f"{name}.json").read_text()) for name in ("notes", "code")
-    }
+    saved = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    assert saved["notes"]["vocabulary"] is None  # as in any layer that was adapted
     notes = np.array(["Knee pain, left side.", "Fever and cough", "Follow-up: no pain"])
-    vectorize = keras.layers.TextVectorization.from_config(config["notes"])
-    look_up = keras.layers.StringLookup.from_config(config["code"])
+    vectorize = keras.layers.TextVectorization.from_config(saved["notes"])
+    vectorize.set_vocabulary(saved["notes_words"])
+    look_up = keras.layers.StringLookup.from_config(saved["code"])
+    look_up.set_vocabulary(saved["code_words"])
     np.testing.assert_array_equal(found["notes"], vectorize(notes[claims % 3]))
     np.testing.assert_array_equal(found["code"], look_up([f"C{claim % 7}" for claim in claims]))
     np.testing.assert_array_equal(found["label"], claims % 2)
