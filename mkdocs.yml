@@ -31,7 +31,9 @@ nav:
       - writing.md
       - parallel.md
       - dask.md
+      - splits.md
       - vocabularies.md
+      - types.md
       - datasets.md
   - Read and train:
       - reading.md
@@ -40,6 +42,7 @@ nav:
       - episodes.md
       - images.md
       - looking.md
+  - recipes.md
   - Other tools:
       - command.md
       - csv.md
@@ -47,8 +50,7 @@ nav:
       - neighbours.md
       - storage.md
   - Reference:
-      - types.md
-      - files.md
+      - internals.md
       - benchmarks.md
       - api.md
       - reference.md

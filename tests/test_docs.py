@@ -1,5 +1,6 @@
 """Each page's examples run, in order, in an empty folder."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,6 +8,9 @@ import sys
 import warnings
 from pathlib import Path
 
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
 import pytest
 
 import tfrio
@@ -32,6 +36,38 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
             assert done.returncode == 0, (command, done.stderr)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_jobs_in_the_readme_run_on_data_like_a_users(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("0.csv").write_text("B2,B3\n1,2\n")
+    config = {"output_sequence_length": 2, "vocabulary": None, "vocabulary_size": 3}
+    Path("notes.json").write_text(json.dumps(config))
+    tfrio.write({"value": range(50)}, "series/0.tfrecord.gz")
+    steps = {"image": np.zeros((3, 8, 8, 3), "uint8"), "action": np.ones((3, 7))}
+    schema = {"steps/image": "jpeg"}
+    tfrio.write([{"steps": steps}], "arm/1.0.0/train.tfrecord", schema=schema, tfds="arm")
+    given = {
+        "tfrio": tfrio,
+        "array": np.ones((8, 65)),
+        "make_record": lambda name: {"MFCC": np.ones((15, 28)), "name": name},
+        "names": list("abcd"),
+        "listing": {"field": [7, 7], "crop": [1, 1], "uri": ["0.csv", "absent.csv"]},
+        "frame": dd.from_pandas(pd.DataFrame({"person": range(20), "notes": "pain"}), 2),
+        "words": ["", "[UNK]", "pain"],
+    }
+    text, shapes = PAGES[0].read_text(encoding="utf-8"), {}
+    for code in re.findall(r"^```py\n(.*?)^```", text, re.S | re.M):
+        with warnings.catch_warnings(action="ignore"):
+            exec(code, given)
+        for batch in given.pop("loader", ()):
+            shapes |= {name: value.shape for name, value in batch.items()}
+
+    assert len(tfrio.read("data_0004_of_0004.tfrecord")) == 2
+    assert tfrio.read("mfcc.tfrecord")[3]["name"] == "d"
+    assert tfrio.read("fields.tfrecord")[0]["B3"].tolist() == [2]
+    assert tfrio.read("train_partition_1.tfrecord")[0]["notes"].tolist() == [2, 0]
+    assert (shapes["value"], shapes["steps/action"]) == ((3, 48), (3, 16, 7))
 
 
 def test_the_api_page_has_every_public_name():
