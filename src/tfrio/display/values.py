@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -142,6 +142,10 @@ def abridged(value: Any, width: int, quote: bool = False) -> str:
 
 def as_json(value: Any) -> object:
     """Convert a whole value to what strict JSON can hold."""
+    if isinstance(value, Feature):
+        value = {"dtype": value.dtype, "shape": value.shape, "sequence": value.sequence}
+    if isinstance(value, Mapping):
+        return {name: as_json(item) for name, item in value.items()}
     if is_list(value):
         return [as_json(value[index]) for index in range(len(value))]
     if isinstance(value, np.ndarray):

@@ -1,12 +1,17 @@
-"""Compute statistics: threads reduce each batch to values and counts, which the caller adds."""
+"""Compute statistics in one pass.
+
+Threads reduce each batch to a few small updates of the totals. The caller applies those in order,
+so that the estimates do not depend on the threads' timing.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import TypeAlias
 
 import numpy as np
 
@@ -34,29 +39,7 @@ _SLICE = 1 << 15  # values whose temporary arrays stay in the processor's cache
 _FEATURE_BYTES, _BATCH_BYTES = 512 << 10, 12 << 20
 _WIDE = {"f": np.float64, "i": np.int64, "u": np.uint64}
 
-
-class _NumberBatch(NamedTuple):
-    nans: int = 0
-    infinities: int = 0
-    zeros: int = 0
-    moments: Moments | None = None
-    points: Points | None = None
-    hashes: Array | None = None
-
-
-class _TextBatch(NamedTuple):
-    hashes: Array  # distinct and ascending
-    counts: Array
-    strings: Column  # one for each hash
-    sizes: tuple[int, int, int]  # the least, the greatest and the sum
-
-
-class _Batch(NamedTuple):
-    nulls: int
-    size: int
-    lengths: _NumberBatch | None
-    content: _NumberBatch | _TextBatch | None
-    dimensions: list[_Batch]
+_Updates: TypeAlias = Iterator[Callable[[], object]]
 
 
 def _is_varied(ordered: Array) -> bool:
@@ -65,46 +48,65 @@ def _is_varied(ordered: Array) -> bool:
     return len(run_edges(glance)) - 1 > sketches.CAPACITY
 
 
-def _reduce_varied(ordered: Array) -> _NumberBatch:
-    """Reduce a large tensor without finding its distinct values, which would copy it all."""
-    wide, ones = _WIDE[ordered.dtype.kind], np.ones(_SLICE)
-    slices = (ordered[low : low + _SLICE].astype(wide) for low in range(0, len(ordered), _SLICE))
-    moments = functools.reduce(Moments.merged, (Moments.of(s, ones[: len(s)]) for s in slices))
-    zero = ordered.dtype.type(0)
-    zeros = int(ordered.searchsorted(zero, "right") - ordered.searchsorted(zero))
-    points = sketches.thin(len(ordered), lambda ranks: ordered[ranks].astype(wide))
-    return _NumberBatch(zeros=zeros, moments=moments, points=points)
+def _hashed(strings: Array) -> Array:
+    hashes = np.empty(len(strings), np.int64)
+    _HASHER.strings(strings, hashes)
+    return hashes
 
 
-def _reduce_numbers(values: Array, hashed: bool = False) -> _NumberBatch:
-    if values.dtype.kind == "c":
-        is_nan = np.isnan(values)
-        return _NumberBatch(int(is_nan.sum()), int(np.isinf(values[~is_nan]).sum()))
-    if values.dtype.kind in "mM":
-        known = values[~np.isnat(values)].view(np.int64)
-        return _reduce_numbers(known, hashed)._replace(nans=len(values) - len(known))
-    if values.dtype.itemsize < 4:  # NumPy sorts wider types faster
-        values = values.astype(np.int32 if values.dtype.kind in "biu" else np.float32)
-    ordered, nans, infinities = np.sort(values), 0, 0
-    if ordered.dtype.kind == "f":
-        infinity = ordered.dtype.type(np.inf)
-        start, stop = ordered.searchsorted(-infinity, "right"), ordered.searchsorted(infinity)
-        nans = len(ordered) - int(ordered.searchsorted(infinity, "right"))
-        ordered = ordered[start:stop]
-        infinities = len(values) - nans - len(ordered)
-    if not len(ordered):
-        return _NumberBatch(nans, infinities)
-    if not hashed and len(ordered) > _SLICE and _is_varied(ordered):
-        return _reduce_varied(ordered)._replace(nans=nans, infinities=infinities)
-    edges = run_edges(ordered)
-    distinct = ordered[edges[:-1]].astype(_WIDE[ordered.dtype.kind], copy=False)
-    counts, hashes = edges[1:] - edges[:-1], None
-    if hashed:
-        hashes = np.empty(len(distinct), np.int64)
-        _HASHER.strings(spans.spans_of_rows(distinct[:, None]), hashes)
-    zeros = int(counts[distinct == 0].sum())
-    points = Points(distinct, counts).thinned()
-    return _NumberBatch(nans, infinities, zeros, Moments.of(distinct, counts), points, hashes)
+class _Numbers:
+    """Add up a feature's numbers, or the lengths of its lists."""
+
+    def __init__(self, distinct: sketches.Distinct | None = None) -> None:
+        self.counts = Counter(nans=0, infinities=0, zeros=0)
+        self._distinct, self._quantiles = distinct, sketches.Quantiles()
+        self._moments: Moments | None = None
+
+    def updates(self, values: Array) -> _Updates:
+        if values.dtype.kind == "c":
+            is_nan = np.isnan(values)
+            nans, infinities = int(is_nan.sum()), int(np.isinf(values[~is_nan]).sum())
+            yield partial(self.counts.update, nans=nans, infinities=infinities)
+            return
+        size, infinities = len(values), 0
+        if values.dtype.kind in "mM":
+            values = values[~np.isnat(values)].view(np.int64)
+        if values.dtype.itemsize < 4:  # NumPy sorts wider types faster
+            values = values.astype(np.int32 if values.dtype.kind in "biu" else np.float32)
+        ordered = np.sort(values)
+        if ordered.dtype.kind == "f":
+            infinity = ordered.dtype.type(np.inf)
+            start, end = ordered.searchsorted([-infinity, infinity], "right").tolist()
+            ordered = ordered[start : ordered.searchsorted(infinity)]
+            infinities = end - len(ordered)
+        nans, zero = size - infinities - len(ordered), ordered.dtype.type(0)
+        zeros = int(ordered.searchsorted(zero, "right") - ordered.searchsorted(zero))
+        yield partial(self.counts.update, nans=nans, infinities=infinities, zeros=zeros)
+        if len(ordered):
+            yield from self._of_finite(ordered)
+
+    def _of_finite(self, ordered: Array) -> _Updates:
+        wide, size = _WIDE[ordered.dtype.kind], len(ordered)
+        if self._distinct is None and size > _SLICE and _is_varied(ordered):
+            # Finding the distinct values of a large tensor would copy it all.
+            slices = (ordered[low : low + _SLICE].astype(wide) for low in range(0, size, _SLICE))
+            ones = np.ones(_SLICE)
+            moments = reduce(Moments.merged, (Moments.of(s, ones[: len(s)]) for s in slices))
+            points = sketches.thin(size, lambda ranks: ordered[ranks].astype(wide))
+        else:
+            edges = run_edges(ordered)
+            values, counts = ordered[edges[:-1]].astype(wide, copy=False), edges[1:] - edges[:-1]
+            moments, points = Moments.of(values, counts), Points(values, counts).thinned()
+            if self._distinct is not None:
+                yield partial(self._distinct.add, _hashed(spans.spans_of_rows(values[:, None])))
+        yield partial(self._add, moments, points)
+
+    def _add(self, moments: Moments, points: Points) -> None:
+        self._moments = moments.merged(self._moments) if self._moments else moments
+        self._quantiles.add(points)
+
+    def result(self, dtype: str) -> Distribution | None:
+        return self._moments and Distribution(dtype, self._moments, self._quantiles.points())
 
 
 def _hash_order(hashes: Array) -> tuple[Array, Array]:
@@ -119,18 +121,6 @@ def _hash_order(hashes: Array) -> tuple[Array, Array]:
         order = hashes.argsort()
         ordered = hashes[order]
     return order, ordered
-
-
-def _reduce_text(column: Column) -> _TextBatch:
-    strings = column.values
-    hashes = np.empty(len(strings), np.int64)
-    _HASHER.strings(strings, hashes)
-    order, hashes = _hash_order(hashes)
-    edges = run_edges(hashes)
-    distinct, counts = column.take(order[edges[:-1]]), edges[1:] - edges[:-1]
-    sizes = span_sizes(distinct.values)
-    extent = int(sizes.min()), int(sizes.max()), int(sizes @ counts)
-    return _TextBatch(hashes[edges[:-1]], counts, distinct, extent)
 
 
 def _dimensions(name: str, feature: Feature) -> list[Feature]:
@@ -155,113 +145,83 @@ def _at_position(column: Column, feature: Feature, position: int) -> Column:
     return column.replace(values=values)
 
 
-def _reduce(column: Column, feature: Feature, width: int = 0) -> _Batch:
-    """Reduce a batch of one feature, and each of `width` positions of its last axis."""
-    dimensions = [_reduce(_at_position(column, feature, n), feature) for n in range(width)]
+def _pooled(column: Column, feature: Feature) -> tuple[Array, Array | None]:
+    """Return the values of the records that are not null, and their lengths if they are lists."""
     valid, values, lengths = column.valid, column.values, None
-    nulls = 0 if valid is None else len(valid) - int(np.count_nonzero(valid))
     if column.splits:
         lengths = np.diff(column.splits[0])
-        lengths = lengths[valid] if nulls else lengths
-    elif nulls and valid is not None:
+        lengths = lengths if valid is None else lengths[valid]
+    elif valid is not None and not valid.all():
         values = values.take(valid.nonzero()[0], 0)
     if is_loose(feature):  # each item is a tensor with a shape of its own
-        tensors = [
-            np.asarray(each, object) if isinstance(each, str | bytes) else each for each in values
-        ]
+        tensors = [np.asarray(v, object) if isinstance(v, str | bytes) else v for v in values]
         if lengths is None:
             lengths = np.array([len(each) if each.ndim else 1 for each in tensors], np.int64)
         values = np.concatenate([each.reshape(-1) for each in tensors] or [np.zeros(0)])
     elif lengths is None and values.ndim > 1:
         lengths = np.full(len(values), values.shape[1])
-    values = np.ascontiguousarray(values).reshape(-1)
-    content: _NumberBatch | _TextBatch | None = None
-    if len(values) and feature.dtype in dtypes.TEXT:
-        content = _reduce_text(attached(Column(feature.dtype, values, owners=column.owners)))
-    elif len(values):
-        content = _reduce_numbers(values, hashed=_has_distinct(feature))
-    reduced_lengths = None if lengths is None else _reduce_numbers(lengths)
-    return _Batch(nulls, len(values), reduced_lengths, content, dimensions)
-
-
-def _has_distinct(feature: Feature) -> bool:
-    return feature.dtype not in (*dtypes.FLOATS, *dtypes.COMPLEX)
-
-
-class _Numbers:
-    """Add up the batches of one set of numbers."""
-
-    def __init__(self) -> None:
-        self.nans = self.infinities = self.zeros = 0
-        self._moments: Moments | None = None
-        self._quantiles = sketches.Quantiles()
-
-    def add(self, batch: _NumberBatch) -> None:
-        self.nans += batch.nans
-        self.infinities += batch.infinities
-        self.zeros += batch.zeros
-        if batch.moments is not None and batch.points is not None:
-            self._moments = batch.moments.merged(self._moments) if self._moments else batch.moments
-            self._quantiles.add(batch.points)
-
-    def result(self, dtype: str) -> Distribution | None:
-        return self._moments and Distribution(dtype, self._moments, self._quantiles.points())
+    return np.ascontiguousarray(values).reshape(-1), lengths
 
 
 class _Totals:
-    """Add up the batches of one feature."""
+    """Add up one feature, and each of its dimensions."""
 
     def __init__(self, feature: Feature, dimensions: Sequence[Feature] = ()) -> None:
         self._feature, self._dimensions = feature, list(map(_Totals, dimensions))
-        self._nulls = self._size = 0
-        self._numbers, self._lengths = _Numbers(), _Numbers()
+        self._counts = Counter(nulls=0, num_values=0)
         self._distinct, self._frequent = sketches.Distinct(), sketches.Frequent()
-        self._sizes: tuple[int, int, int] | None = None
+        self._has_distinct = feature.dtype not in (*dtypes.FLOATS, *dtypes.COMPLEX)
+        self._numbers = _Numbers(self._distinct if self._has_distinct else None)
+        self._lengths = _Numbers()
+        self._sizes: tuple[int, int, int] | None = None  # of text: the least, greatest and sum
 
-    def reduce(self, column: Column) -> _Batch:
-        """Prepare a batch for `add`. Any thread may call this."""
-        return _reduce(column, self._feature, len(self._dimensions))
+    def updates(self, column: Column) -> _Updates:
+        """Reduce a batch, and change nothing yet. Any thread may call this."""
+        feature, valid = self._feature, column.valid
+        for position, totals in enumerate(self._dimensions):
+            yield from totals.updates(_at_position(column, feature, position))
+        values, lengths = _pooled(column, feature)
+        nulls = 0 if valid is None else len(valid) - int(np.count_nonzero(valid))
+        yield partial(self._counts.update, nulls=nulls, num_values=len(values))
+        if lengths is not None:
+            yield from self._lengths.updates(lengths)
+        if len(values) and feature.dtype in dtypes.TEXT:
+            text = attached(Column(feature.dtype, values, owners=column.owners))
+            order, hashes = _hash_order(_hashed(text.values))
+            edges = run_edges(hashes)
+            strings, counts = text.take(order[edges[:-1]]), edges[1:] - edges[:-1]
+            sizes = span_sizes(strings.values)
+            yield partial(self._add_sizes, int(sizes.min()), int(sizes.max()), int(sizes @ counts))
+            yield partial(self._add_text, hashes[edges[:-1]], counts, strings)
+        elif len(values):
+            yield from self._numbers.updates(values)
 
-    def add(self, batch: _Batch) -> None:
-        for totals, part in zip(self._dimensions, batch.dimensions):
-            totals.add(part)
-        self._nulls += batch.nulls
-        self._size += batch.size
-        if batch.lengths is not None:
-            self._lengths.add(batch.lengths)
-        if batch.content is not None and batch.content.hashes is not None:
-            self._distinct.add(batch.content.hashes)
-        if isinstance(batch.content, _NumberBatch):
-            self._numbers.add(batch.content)
-        elif batch.content is not None:
-            self._add_text(batch.content)
+    def _add_sizes(self, low: int, high: int, total: int) -> None:
+        before = self._sizes or (low, high, 0)
+        self._sizes = min(low, before[0]), max(high, before[1]), total + before[2]
 
-    def _add_text(self, batch: _TextBatch) -> None:
+    def _add_text(self, hashes: Array, counts: Array, strings: Column) -> None:
         def labels_at(positions: Array) -> Array:
-            strings = batch.strings.values[positions]
-            sizes = span_sizes(strings)  # a view
+            chosen = strings.values[positions]
+            sizes = span_sizes(chosen)  # a view
             np.minimum(sizes, figures.LONGEST_VALUE + 1, out=sizes)
-            return spans.to_object_array(strings, False)
+            return spans.to_object_array(chosen, False)
 
-        self._frequent.add(batch.hashes, batch.counts, labels_at)
-        low, high, total = self._sizes or (*batch.sizes[:2], 0)
-        self._sizes = min(low, batch.sizes[0]), max(high, batch.sizes[1]), total + batch.sizes[2]
+        self._distinct.add(hashes)
+        self._frequent.add(hashes, counts, labels_at)
 
     def result(self, rows: int) -> FeatureStats:
-        feature, numbers, sizes = self._feature, self._numbers, self._sizes
+        counts, sizes = {**self._counts, **self._numbers.counts}, self._sizes
         distinct, is_exact = self._distinct.count()
+        known = counts["num_values"] - counts["nans"]
         return FeatureStats(
-            feature=feature,
-            count=rows - self._nulls,
-            nulls=self._nulls,
-            num_values=self._size,
-            nans=numbers.nans,
-            infinities=numbers.infinities,
-            zeros=numbers.zeros,
-            distinct=min(distinct, self._size - numbers.nans) if _has_distinct(feature) else None,
+            feature=self._feature,
+            count=rows - counts["nulls"],
+            **counts,
+            distinct=min(distinct, known) if self._has_distinct else None,
             lengths=self._lengths.result("int64"),
-            sizes=sizes and Sizes(sizes[0], sizes[1], sizes[2] / self._size),
-            numbers=numbers.result(str(feature.dtype)),
+            sizes=sizes and Sizes(sizes[0], sizes[1], sizes[2] / known),
+            numbers=self._numbers.result(str(self._feature.dtype)),
             dimensions=[totals.result(rows) for totals in self._dimensions] or None,
             _frequent=self._frequent if sizes else None,
             _distinct_is_exact=is_exact,
@@ -290,17 +250,17 @@ def _one_pass(view: View, by_dimension: Sequence[str]) -> Stats:
     named = [n for n in covered if n in by_dimension or (schema[n].shape or [None])[-1] is not None]
     totals = {n: _Totals(f, _dimensions(n, f) if n in named else ()) for n, f in schema.items()}
 
-    def reduce(payloads: Payloads) -> tuple[int, dict[str, _Batch]]:
+    def updates_of(payloads: Payloads) -> tuple[int, list[Callable[[], object]]]:
         columns = decoder.decode(payloads)
-        return len(payloads), {name: totals[name].reduce(columns.pop(name)) for name in schema}
+        return len(payloads), [each for n in schema for each in totals[n].updates(columns.pop(n))]
 
     with Workers(view.reader.workers) as workers, closing(view.payloads(workers)) as parts:
         joined, ahead = _joined(parts, len(schema)), workers.count + 2
-        with closing(workers.map(reduce, joined, lambda some: some.nbytes, ahead)) as reduced:
-            for count, batches in reduced:
+        with closing(workers.map(updates_of, joined, lambda some: some.nbytes, ahead)) as batches:
+            for count, updates in batches:
                 rows += count
-                for name, batch in batches.items():
-                    totals[name].add(batch)
+                for update in updates:
+                    update()
     features = {name: totals.pop(name).result(rows) for name in schema}
     is_view = not (view.is_whole and view.is_stored)
     return Stats(features, rows, [file.name for file in view.reader.files], is_view)

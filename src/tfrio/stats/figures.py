@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,7 +22,6 @@ from tfrio.schema.merge import meaning_conflict
 from tfrio.schema.ragged import Array
 from tfrio.stats.sketches import Frequent, Moments, Points
 
-FORMAT, VERSION = "tfrio.stats", 1
 QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 BINS = 20
 TOP_VALUES = 20
@@ -92,10 +91,8 @@ class Distribution:
 
     def counts_between(self, edges: list[int] | list[float]) -> list[int]:
         """Count the values in each bin. Those beyond the edges go in the first and last."""
-        points = self.points
         limits: Array = np.array(edges[1:-1], object if isinstance(edges[0], int) else np.float64)
-        counts: list[int] = np.diff([0, *points.count_below(limits), self.moments.size]).tolist()
-        return counts
+        return list(map(int, np.diff([0, *self.points.count_below(limits), self.moments.size])))
 
     @property
     def histogram(self) -> Histogram:
@@ -105,12 +102,10 @@ class Distribution:
 
     def to_dict(self) -> dict[str, object]:
         """Return the figures as plain values for JSON."""
-        edges, counts = self.histogram
-        return {
-            **{name: words.as_json(getattr(self, name)) for name in ("min", "max", "mean", "std")},
-            "quantiles": {str(share): words.as_json(v) for share, v in self.quantiles.items()},
-            "histogram": {"edges": words.as_json(edges), "counts": counts},
-        }
+        figures = {name: getattr(self, name) for name in ("min", "max", "mean", "std")}
+        quantiles = {str(share): value for share, value in self.quantiles.items()}
+        figures |= {"quantiles": quantiles, "histogram": self.histogram._asdict()}
+        return {name: words.as_json(figure) for name, figure in figures.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -187,23 +182,25 @@ class FeatureStats:
     @functools.cached_property
     def frequencies(self) -> Frequencies | None:
         """Every value whose count is kept."""
-        if (table := self._frequent) is not None:
-            labels = [_label(data, self.feature.dtype == "string") for data in table.labels]
-            return Frequencies(table.hashes.tolist(), labels, table.counts.tolist(), table.error)
-        numbers = self.numbers
-        if numbers is None or not numbers.points.is_exact or numbers.dtype not in dtypes.INTEGERS:
+        values: Iterable[Value]
+        numbers, table = self.numbers, self._frequent
+        if table is not None:
+            keys, counts, error = table.hashes.tolist(), table.counts, table.error
+            values = (_label(data, self.feature.dtype == "string") for data in table.labels)
+        elif numbers and numbers.points.is_exact and numbers.dtype in dtypes.INTEGERS:
+            keys, counts, error = numbers.points.values.tolist(), numbers.points.counts, 0
+            values = map(bool, keys) if numbers.dtype == "bool" else keys
+        else:
             return None
-        keys = numbers.points.values.tolist()
-        values = list(map(bool, keys)) if numbers.dtype == "bool" else keys
-        return Frequencies(keys, values, numbers.points.counts.tolist(), 0)
+        return Frequencies(dict(zip(keys, values)), dict(zip(keys, counts.tolist())), error)
 
     @property
     def top(self) -> list[tuple[Value, int]] | None:
         """The 20 most frequent values with their counts: of text, and of integers that are few."""
         if (kept := self.frequencies) is None:
             return None
-        pairs = sorted(zip(kept.values, kept.counts), key=lambda pair: (-pair[1], pair[0]))
-        return pairs[:TOP_VALUES]
+        pairs = zip(kept.values.values(), kept.counts.values())
+        return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:TOP_VALUES]
 
     @property
     def approximate(self) -> tuple[str, ...]:
@@ -238,11 +235,10 @@ class FeatureStats:
 
 
 class Frequencies(NamedTuple):
-    """Hold values, their keys, and their counts, which are too low by at most `error`."""
+    """Map keys to values, and to their counts, which are too low by at most `error`."""
 
-    keys: list[int]
-    values: Sequence[Value]
-    counts: list[int]
+    values: dict[int, Value]
+    counts: dict[int, int]
     error: int
 
 
@@ -293,8 +289,8 @@ def _rate_change(now: int, of_now: int, then: int, of_then: int) -> tuple[float,
 
 def are_comparable(now: Distribution, then: Distribution) -> bool:
     """Return whether both are numbers, or both are times in one unit."""
-    kinds = {dtypes.storage(d.dtype) if dtypes.is_time(d.dtype) else "" for d in (now, then)}
-    return len({str(kind) for kind in kinds}) == 1
+    units = {str(dtypes.storage(d.dtype)) if dtypes.is_time(d.dtype) else "" for d in (now, then)}
+    return len(units) == 1
 
 
 def _shift(now: Distribution, then: Distribution, rows: tuple[int, int]) -> tuple[float, str]:
@@ -320,8 +316,7 @@ def _turnover(now: FeatureStats, then: FeatureStats) -> tuple[float, str]:
     """Return the total variation distance, over the shares that changed beyond chance."""
     first, second = now.frequencies, then.frequencies
     assert first is not None and second is not None
-    new, old = dict(zip(first.keys, first.counts)), dict(zip(second.keys, second.counts))
-    values = dict(zip([*second.keys, *first.keys], [*second.values, *first.values]))
+    new, old, values = first.counts, second.counts, second.values | first.values
     slack = first.error / now.num_values + second.error / then.num_values
     moves = {}
     for key in values:
@@ -332,9 +327,8 @@ def _turnover(now: FeatureStats, then: FeatureStats) -> tuple[float, str]:
     if not moves:
         return 0, ""
     key = max(moves, key=lambda key: abs(moves[key]))
-    before, after = (
-        words.percent(c.get(key, 0), f.num_values) for c, f in ((old, then), (new, now))
-    )
+    before = words.percent(old.get(key, 0), then.num_values)
+    after = words.percent(new.get(key, 0), now.num_values)
     # What these gained or lost on balance went to, or came from, all the other values.
     distance = (sum(map(abs, moves.values())) + abs(sum(moves.values()))) / 2
     label = words.label(values[key], now.feature)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import overload
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from tfrio.stats.figures import Change, Distribution, FeatureStats
 _BARS = 6
 _FEW_VALUES = 8  # integers with no more values than this are shown as categories
 _TAIL = 0.01
+_HEADS = ["feature", "type", "nulls", "mean", "std", "min", "median", "max", "distinct", ""]
 _TILDE = "~"
 _ESTIMATE = "≈"  # in a proportional font, a tilde looks like a minus
 
@@ -69,11 +69,19 @@ class Stats(Mapping[str, FeatureStats]):
     def to_dict(self) -> dict[str, object]:
         """Return everything as plain values that `json.dumps` takes."""
         features = {name: feature.to_dict() for name, feature in self.items()}
-        document = {"format": figures.FORMAT, "version": figures.VERSION}
-        return {**document, "num_records": self.num_records, "features": features}
+        document = {"format": "tfrio.stats", "version": 1, "num_records": self.num_records}
+        return document | {"features": features}
 
     def __repr__(self) -> str:
-        return _table(self)
+        rows = [_table_row(name, feature) for name, feature in _with_dimensions(self).items()]
+        lines = [words.counted(self.num_records, "record")]
+        if rows:
+            shown = [n for n, cells in enumerate(zip(*rows)) if any(cells)]
+            cells = [[row[n] for n in shown] for row in (_HEADS, *rows)]
+            lines += ["", *words.aligned(cells, [2 <= n <= 8 for n in shown])]
+        if any(feature.approximate for feature in self.values()):
+            lines += ["", f"{_TILDE} marks an estimate."]
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return _fragment(self)
@@ -96,7 +104,7 @@ class Stats(Mapping[str, FeatureStats]):
         return Comparison(self, before, threshold)
 
 
-class Comparison(Sequence[Change]):
+class Comparison(list[Change], Sequence[Change]):
     """List the changes, worst first. Made by `Stats.compare`, and empty if there are none.
 
     Attributes:
@@ -105,20 +113,8 @@ class Comparison(Sequence[Change]):
     """
 
     def __init__(self, now: Stats, before: Stats, threshold: float) -> None:
-        self._changes = list(figures.changes_between(now, before, threshold))
+        super().__init__(figures.changes_between(now, before, threshold))
         self.now, self.before = now, before
-
-    @overload
-    def __getitem__(self, index: int) -> Change: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Change]: ...
-
-    def __getitem__(self, index: int | slice) -> Change | list[Change]:
-        return self._changes[index]
-
-    def __len__(self) -> int:
-        return len(self._changes)
 
     def __repr__(self) -> str:
         records = f"{words.counted(self.now.num_records, 'record')}, against "
@@ -191,42 +187,23 @@ def _table_row(name: str, stats: FeatureStats) -> list[str]:
     ]
 
 
-def _table(stats: Stats) -> str:
-    """Format a table with a line for each feature."""
-    heads = ["feature", "type", "nulls", "mean", "std", "min", "median", "max", "distinct", ""]
-    rows = [_table_row(name, feature) for name, feature in _with_dimensions(stats).items()]
-    lines = [words.counted(stats.num_records, "record")]
-    if rows:
-        shown = [n for n, cells in enumerate(zip(*rows)) if any(cells)]
-        cells = [[row[n] for n in shown] for row in (heads, *rows)]
-        lines += ["", *words.aligned(cells, [2 <= n <= 8 for n in shown])]
-    if any(feature.approximate for feature in stats.values()):
-        lines += ["", f"{_TILDE} marks an estimate."]
-    return "\n".join(lines)
-
-
 def _marked(stats: FeatureStats, mark: str, figure: str) -> str:
     return mark * (figure in stats.approximate)
 
 
 def _facts(stats: FeatureStats) -> str:
-    rows, quantiles = stats.count + stats.nulls, stats.quantiles
-    facts = [
-        ("nulls", f"{stats.nulls:,} ({words.percent(stats.nulls, rows)})" if stats.nulls else "0")
-    ]
-    if quantiles:
-        median = _marked(stats, _ESTIMATE, "quantiles") + words.number(quantiles[0.5])
-        facts += [
-            ("mean", f"{words.number(stats.mean)} ± {words.number(stats.std)}"),
-            ("median", median),
-            ("range", f"{words.number(stats.min)} to {words.number(stats.max)}"),
-        ]
+    share = words.percent(stats.nulls, stats.count + stats.nulls)
+    facts = {"nulls": f"{stats.nulls:,} ({share})" if stats.nulls else "0"}
+    if quantiles := stats.quantiles:
+        facts["mean"] = f"{words.number(stats.mean)} ± {words.number(stats.std)}"
+        facts["median"] = _marked(stats, _ESTIMATE, "quantiles") + words.number(quantiles[0.5])
+        facts["range"] = f"{words.number(stats.min)} to {words.number(stats.max)}"
     if stats.zeros and stats.feature.dtype != "bool":
-        facts.append(("zeros", words.percent(stats.zeros, stats.num_values)))
+        facts["zeros"] = words.percent(stats.zeros, stats.num_values)
     if stats.distinct:
-        facts.append(("distinct", f"{_marked(stats, _ESTIMATE, 'distinct')}{stats.distinct:,}"))
-    facts += _remarks(stats)
-    return f"<dl>{''.join(f'<dt>{a}</dt><dd>{escaped(b)}</dd>' for a, b in facts)}</dl>"
+        facts["distinct"] = f"{_marked(stats, _ESTIMATE, 'distinct')}{stats.distinct:,}"
+    facts.update(_remarks(stats))
+    return f"<dl>{''.join(f'<dt>{a}</dt><dd>{escaped(b)}</dd>' for a, b in facts.items())}</dl>"
 
 
 def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
@@ -249,21 +226,17 @@ def _histograms(sides: Sequence[Distribution], title: str) -> list[str]:
             (count / size / tallest, f"{first} to {last}: {mark}{words.percent(count, size)}")
             for count, first, last in zip(each, labels, labels[1:])
         ]
-        drawn.append(
-            html.histogram(bars, ends, ", ".join(filter(None, [title, mark and "estimated"])))
-        )
+        caption = ", ".join(filter(None, [title, mark and "estimated"]))
+        drawn.append(html.histogram(bars, ends, caption))
     return drawn
 
 
 def _top_values(sides: Sequence[FeatureStats]) -> list[str]:
     """Draw charts of the same values, so that they can be read across."""
     tables = [side.frequencies for side in sides if side.frequencies]
-    counts = [dict(zip(table.keys, table.counts)) for table in tables]
-    values = {key: value for table in tables for key, value in zip(table.keys, table.values)}
-    shares: dict[int, float] = {}
-    for each, side in zip(counts, sides):
-        for key, count in each.items():
-            shares[key] = max(shares.get(key, 0), count / side.num_values)
+    values = {key: value for table in tables for key, value in table.values.items()}
+    counts = [(table.counts, side) for table, side in zip(tables, sides)]
+    shares = {k: max(each.get(k, 0) / side.num_values for each, side in counts) for k in values}
     keys = sorted(shares, key=lambda key: (-shares[key], str(values[key])))
     keys = keys[: _FEW_VALUES if len(keys) <= _FEW_VALUES else _BARS]
     return [
@@ -275,7 +248,7 @@ def _top_values(sides: Sequence[FeatureStats]) -> list[str]:
             )
             for key in keys
         )
-        for each, side in zip(counts, sides)
+        for each, side in counts
     ]
 
 
