@@ -1,299 +1,283 @@
-"""Define the subcommands that show what is in a dataset."""
+"""Run the subcommands that show what is in a dataset."""
 
 from __future__ import annotations
 
+import dataclasses
+import json
+import shutil
+import sys
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
+from rich.cells import cell_len
 
 import tfrio
 from tfrio.cli import flags
-from tfrio.cli.messages import fail, say
+from tfrio.cli.output import (
+    first_to_last,
+    line,
+    print_features,
+    print_json,
+    print_table,
+    say,
+    shown,
+)
+from tfrio.dataset.dataset import view_of
+from tfrio.display import html
+from tfrio.display import values as words
+from tfrio.display.values import counted
+from tfrio.progress import readable_size
+from tfrio.reading.exports.preview import preview
+from tfrio.tools.choice import Choice, read_exploded
+
+
+def _open(paths: Sequence[str], args: Namespace, columns: Sequence[str] | None) -> tfrio.Dataset:
+    """Open a dataset as the flags say."""
+    return read_exploded(
+        flags.sources(paths),
+        args.explode,
+        columns,
+        schema=flags.stated_schema(args),
+        split=args.input_split,
+        serialized=args.serialized,
+        manifest=args.input_manifest,
+        on_corrupt=args.on_corrupt,
+        cache_dir=args.cache_dir,
+        workers=args.workers,
+        storage_options=args.storage_options,
+    )
 
 
 def _chosen(
-    paths: Sequence[str], given: dict[str, Any], whole_schema: bool = True
+    paths: Sequence[str], args: Namespace, columns: Sequence[str] | None, whole_schema: bool = True
 ) -> tfrio.Dataset:
-    """Open a dataset, and keep the records and features that the flags choose."""
-    from tfrio.tools.choice import Choice
-
-    given = dict(given)
-    choice = Choice.of(*map(given.pop, ("where", "sample_fraction", "limit", "seed")))
-    dataset = flags.read(paths, given | {"columns": choice.to_read(given["columns"])})
+    """Open these columns of a dataset, and keep the records that the flags choose."""
+    choice = Choice.of(args.where, args.sample_fraction, args.limit, args.seed)
+    dataset = _open(paths, args, choice.to_read(columns))
     if choice.where and whole_schema:
         dataset.infer_schema()
-    return choice.apply(dataset, given["columns"])
+    return choice.apply(dataset, columns)
 
 
-def _file_writer(
-    datasets: Sequence[tfrio.Dataset], path: str, overwrite: bool, given: dict[str, Any]
-) -> Callable[[str], None]:
-    """Check now that a file may be written, and return the function that writes its text."""
-    from tfrio.tools.export import published, single_target
+def _page_writer(datasets: Sequence[tfrio.Dataset], args: Namespace) -> Callable[[str, str], None]:
+    """Check now that --html may be written. Return a function of the page, and of its name."""
+    from tfrio.tools.outputs import published, single_target
 
-    output = flags.destination(path)
-    for dataset in datasets:
-        target = single_target(dataset, output, overwrite, given["storage_options"])
+    output = flags.destination(args.html)
+    target = single_target(datasets, output, args.overwrite, args.storage_options)
 
-    def write(text: str) -> None:
-        with published(target, overwrite, fsync=None) as sink:
-            sink.write(text.encode())
+    def write(page: str, name: str) -> None:
+        with published(target, args.overwrite, fsync=None) as sink:
+            sink.write(page.encode())
+        if args.html != "-":
+            line(f"Wrote {name} to {args.html}", to_stderr=args.json)
 
     return write
 
 
-@click.command(short_help="Show the files, the number of records and the features.")
-@flags.paths
-@click.option("--tensorflow", is_flag=True, help="Print code that reads it with TensorFlow alone.")
-@click.option("--sample", is_flag=True, help="With no manifest, read only the first records.")
-@click.option("--save-schema", metavar="FILE", help="Write the schema, for --schema.")
-@flags.overwrite
-@flags.as_json
-@flags.feature_options
-@flags.source_options
-def info(
-    paths: tuple[str, ...],
-    tensorflow: bool,
-    sample: bool,
-    save_schema: str | None,
-    overwrite: bool,
-    as_json: bool,
-    **given: Any,
-) -> None:
-    """Show the files, records, size, compression, and each feature's type, shape and nulls.
+def info(args: Namespace) -> None:
+    """Print the files and features, or the code that reads them with TensorFlow."""
+    if args.tensorflow and (args.json or "-" in args.paths):
+        raise click.UsageError("--tensorflow goes with neither --json nor standard input")
+    if args.tensorflow and (args.explode or args.serialized):
+        raise click.UsageError("--tensorflow goes with neither --explode nor --serialized")
+    dataset, schema = _open(args.paths, args, args.columns), None
+    try:
+        schema = dataset.schema if args.sample else dataset.infer_schema()
+    except tfrio.SchemaError as error:
+        if args.tensorflow or args.save_schema is not None:
+            raise
+        say("warning", f"the records are not Examples of one schema: {error}")
+    if args.save_schema is not None:
+        from tfrio.tools.outputs import single_target
 
-    Files with no manifest are read to the end, unless --sample is given.
+        single_target([dataset], args.save_schema, args.overwrite, args.storage_options)
+        dataset.schema.save(args.save_schema, storage_options=args.storage_options)
+    if args.tensorflow:
+        _print_tensorflow(dataset)
+    elif args.json:
+        print_json(_described(dataset, schema, args.sample))
+    else:
+        _print_facts(_described(dataset, schema, args.sample))
+        print_features(schema or tfrio.Schema())
 
-    \b
-    Examples:
-      tfrio info train.tfrecord
-      tfrio info train.tfrecord --tensorflow > load.py
-    """
-    from tfrio.cli import display
-    from tfrio.dataset.dataset import view_of
+
+def _print_tensorflow(dataset: tfrio.Dataset) -> None:
     from tfrio.formats.tfds.layouts import AssembledSchema
     from tfrio.frameworks.tensorflow_code import tensorflow_code
 
-    if tensorflow and (as_json or "-" in paths):
-        raise click.UsageError("--tensorflow goes with neither --json nor standard input")
-    if tensorflow and (given["explode"] or given["serialized"]):
-        raise click.UsageError("--tensorflow goes with neither --explode nor --serialized")
-    dataset = flags.read(paths, given)
-    if save_schema is not None:
-        from tfrio.tools.export import single_target
-
-        single_target(dataset, save_schema, overwrite, given["storage_options"])
-        schema = dataset.schema if sample else dataset.infer_schema()
-        schema.save(save_schema, storage_options=given["storage_options"])
-    if tensorflow:
-        schema = dataset.schema if sample else dataset.infer_schema()
-        if isinstance(schema, AssembledSchema):
-            schema.tf_parser()  # raises, with the reason
-        if not view_of(dataset).is_whole:
-            raise click.UsageError("--tensorflow reads whole files, so it cannot take a slice")
-        click.echo(tensorflow_code(dataset.files, dataset.compression, schema).encode(), nl=False)
-    else:
-        display.print_info(dataset, sample, as_json)
+    if isinstance(schema := dataset.schema, AssembledSchema):
+        schema.tf_parser()  # raises, with the reason
+    if not view_of(dataset).is_whole:
+        raise click.UsageError("--tensorflow reads whole files, so it cannot take a slice")
+    click.echo(tensorflow_code(dataset.files, dataset.compression, schema).encode(), nl=False)
 
 
-@click.command(short_help="Show the first records, or those at some positions.")
-@flags.paths
-@click.option(
-    "-n", "count", type=click.IntRange(0), default=10, metavar="N", help="How many; 10 by default."
-)
-@flags.repeatable(
-    "--at",
-    metavar="I,A:B",
-    parse=flags.positions,
-    help="The records at these positions instead, from 0. -1 is the last.",
-)
-@click.option("--html", metavar="FILE", help="Write a page with thumbnails and sparklines.")
-@flags.overwrite
-@flags.as_json
-@flags.dataset_options
-def head(
-    paths: tuple[str, ...],
-    count: int,
-    at: list[int | slice] | None,
-    html: str | None,
-    overwrite: bool,
-    as_json: bool,
-    **given: Any,
-) -> None:
-    """Show the first records, with long values abridged. --json gives them in full.
+def _described(dataset: tfrio.Dataset, schema: tfrio.Schema | None, sample: bool) -> dict[str, Any]:
+    """Gather the JSON of `info`. With `sample`, only manifests give the counts."""
+    view = view_of(dataset)
+    files: list[dict[str, Any]] = view.reader.each_file(
+        lambda file: {
+            "path": file.file.name,
+            "size": file.size,
+            "records": file.listed_count if sample else file.count(),
+            "compression": file.file.compression(),
+        }
+    )
+    counts = [file["records"] for file in files]
+    if not (view.is_whole and view.is_stored):
+        counts = [view.count() if view.is_stored or not sample else None]
+    kinds = {file["compression"] or "none" for file in files if file["size"]} or {"none"}
+    given, read = view.reader.given, "first records" if sample else "all records"
+    keys = ("dtype", "shape", "encoding", "sequence", "nullable", "default")
+    features = [
+        {"name": name} | {key: words.as_json(getattr(feature, key)) for key in keys}
+        for name, feature in (schema or {}).items()
+    ]
+    return {
+        "files": files,
+        "num_records": None if None in counts else sum(counts),
+        "num_bytes": sum(file["size"] for file in files),
+        "compression": kinds.pop() if len(kinds) == 1 else "mixed",
+        "schema_from": read if given.needs_records else given.described_by,
+        "features": None if schema is None else features,
+    }
 
-    \b
-    Examples:
-      tfrio head train.tfrecord -n 3 --columns label,text
-      tfrio head train.tfrecord --at 5000,-1
-      tfrio head bridge/1.0.0 --tfds-split train --explode steps
-      tfrio head photos.tfrecord --where "label == 3" -n 50 --html photos.html
-    """
-    from tfrio.cli import display
-    from tfrio.dataset.dataset import view_of
-    from tfrio.display.html import document, fragment
-    from tfrio.display.values import counted, files_text
-    from tfrio.reading.exports.preview import preview
 
-    if html is not None and as_json:
+def _print_facts(found: dict[str, Any]) -> None:
+    facts = {
+        "files": first_to_last([file["path"] for file in found["files"]]),
+        "records": "not counted" if found["num_records"] is None else f"{found['num_records']:,}",
+        "size": readable_size(found["num_bytes"]),
+        "compression": found["compression"],
+        "schema": "unknown" if found["features"] is None else f"from {found['schema_from']}",
+    }
+    for name, fact in facts.items():
+        click.echo(click.style(f"{name:13}", bold=True) + shown(fact))
+
+
+def head(args: Namespace) -> None:
+    """Print some records, or write them as a page."""
+    if args.html is not None and args.json:
         raise click.UsageError("give either --html or --json, not both")
     has_count = click.get_current_context().get_parameter_source("count") != ParameterSource.DEFAULT
-    if at and has_count:
+    if args.at and has_count:
         raise click.UsageError("give either -n or --at, not both")
-    limit = given["limit"]
-    if not at and limit is not None:  # which needs no index this way
-        count, given["limit"] = min(count, limit) if has_count else limit, None
-    dataset = _chosen(paths, given, whole_schema=False)
-    write_page = None if html is None else _file_writer([dataset], html, overwrite, given)
+    if not args.at and (limit := args.limit) is not None:  # which needs no index this way
+        args.count, args.limit = min(args.count, limit) if has_count else limit, None
+    dataset = _chosen(args.paths, args, args.columns, whole_schema=False)
+    write_page = None if args.html is None else _page_writer([dataset], args)
     try:
-        shown = preview(view_of(dataset), count, at)
+        found = preview(view_of(dataset), args.count, args.at)
     except IndexError as error:
         raise click.BadParameter(str(error), param_hint="--at") from None
-    if write_page is None:
-        display.print_head(shown, as_json)
-    else:
-        write_page(document(files_text(shown.files), fragment(shown)))
-        if html != "-":
-            display.line(f"Wrote {counted(len(shown.records), 'record')} to {html}")
-    if shown.damage is not None:
-        raise shown.damage
-
-
-@click.command(short_help="Print the number of records.")
-@flags.paths
-@flags.dataset_options
-def count(paths: tuple[str, ...], **given: Any) -> None:
-    """Print the number of records. Where a manifest gives it, no record is read.
-
-    \b
-    Examples:
-      tfrio count train.tfrecord
-      tfrio count train.tfrecord --where "label == 1 and len(ids) > 8"
-    """
-    click.echo(len(_chosen(paths, given | {"columns": None})))
-
-
-@click.command(short_help="Show each feature's nulls, range and top values, or what has changed.")
-@flags.paths
-@click.option(
-    "--against", metavar="PATH", multiple=True, help="Show the changes since this dataset."
-)
-@click.option(
-    "--threshold", type=flags.SHARE, metavar="X", help="The least drift to report; 0.1 by default."
-)
-@click.option("--check", is_flag=True, help="Exit with 1 if there are changes.")
-@flags.repeatable(
-    "--by-dimension", help="Add figures for each position of these features' last axis."
-)
-@click.option("--html", metavar="FILE", help="Write a report with charts.")
-@flags.overwrite
-@flags.as_json
-@flags.dataset_options
-def stats(
-    paths: tuple[str, ...],
-    against: tuple[str, ...],
-    threshold: float | None,
-    check: bool,
-    by_dimension: list[str] | None,
-    html: str | None,
-    overwrite: bool,
-    as_json: bool,
-    **given: Any,
-) -> None:
-    """Show the statistics of every feature. With --against, show what has changed, worst first.
-
-    \b
-    Examples:
-      tfrio stats train.tfrecord --html report.html
-      tfrio stats today.tfrecord --against yesterday.tfrecord --check
-    """
-    from tfrio.cli import display
-
-    if (check or threshold is not None) and not against:
-        raise click.UsageError("--check and --threshold need --against")
-    if html == "-" and as_json:
-        raise click.UsageError("only one of --html and --json can go to standard output")
-    datasets = [_chosen(side, given) for side in (paths, against) if side]
-    write_page = None if html is None else _file_writer(datasets, html, overwrite, given)
-    now, *before = (dataset.stats(by_dimension=by_dimension) for dataset in datasets)
-    least = {} if threshold is None else {"threshold": threshold}
-    result = now.compare(before[0], **least) if before else now
+    if found.undecoded:
+        say("warning", f"the records are shown as bytes: {found.undecoded}")
     if write_page is not None:
-        write_page(result.to_html())
-    if as_json:
-        display.print_json(result.to_dict())
-    elif html is None or (before and html != "-"):
+        page = html.document(words.files_text(found.files), html.fragment(found))
+        write_page(page, counted(len(found.records), "record"))
+    elif args.json:
+        objects = [json.dumps(words.as_json(record)) for record in found.records]
+        click.echo("[\n  " + ",\n  ".join(objects) + "\n]" if objects else "[]")
+    elif found.records or found.schema:
+        _print_records(found)
+    else:
+        line("No records")
+    if found.damage is not None:
+        raise found.damage
+
+
+def _print_records(found: words.Preview) -> None:
+    """Print a table if one fits, and otherwise one record after another."""
+    records, names = found.records, [words.printable(name) for name in found.schema]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else 160
+    for width in (120, 80, 60, 48, 40, 32, 26):
+        rows = [["#", *names]]
+        for number, record in zip(found.numbers, records):
+            rows.append([str(number), *(words.abridged(v, width) for v in record.values())])
+        if max(map(cell_len, words.aligned(rows, [True] * len(rows[0])))) <= room or not records:
+            print_table(rows, [True, *found.numeric_columns()])
+            return
+    indent = min(max(map(cell_len, names), default=0), room // 2)
+    for place, (number, record) in enumerate(zip(found.numbers, records)):
+        click.echo("\n" * bool(place) + click.style(f"record {number}", bold=True))
+        for name, value in zip(names, record.values()):
+            text = words.abridged(value, max(room - indent - 6, 20))
+            click.echo(f"  {name}{' ' * (indent - cell_len(name))}  {text}")
+
+
+def count(args: Namespace) -> None:
+    """Print the number of records."""
+    click.echo(len(_chosen(args.paths, args, None)))
+
+
+def stats(args: Namespace) -> None:
+    """Print the statistics, or the changes since other ones."""
+    if (args.check or args.threshold is not None) and not args.against:
+        raise click.UsageError("--check and --threshold need --against")
+    if args.html == "-" and args.json:
+        raise click.UsageError("only one of --html and --json can go to standard output")
+    datasets = [_chosen(side, args, args.columns) for side in (args.paths, args.against) if side]
+    write_page = None if args.html is None else _page_writer(datasets, args)
+    now, *before = (dataset.stats(by_dimension=args.by_dimension) for dataset in datasets)
+    least = {} if args.threshold is None else {"threshold": args.threshold}
+    result = now.compare(before[0], **least) if before else now
+    if args.json:
+        print_json(result.to_dict())
+    elif args.html is None or (before and args.html != "-"):
         click.echo(repr(result))
-    if html not in (None, "-"):
-        display.line(f"Wrote the report to {html}", to_stderr=as_json)
-    if check and result:
-        fail()
+    if write_page is not None:
+        write_page(result.to_html(), "the report")
+    if args.check and result:
+        sys.exit(1)
 
 
-@click.command(short_help="Compare the records of two datasets.")
-@click.argument("first")
-@click.argument("second")
-@click.option("--unordered", is_flag=True, help="Ignore the order of the records.")
-@click.option(
-    "-n", "most", type=click.IntRange(0), default=10, metavar="N", help="Records to describe; 10."
-)
-@flags.as_json
-@flags.dataset_options
-def diff(first: str, second: str, unordered: bool, most: int, as_json: bool, **given: Any) -> None:
-    """Compare values, however they are sharded or compressed. Exit with 1 if they differ.
-
-    \b
-    Examples:
-      tfrio diff old.tfrecord new.tfrecord
-      tfrio diff sorted.tfrecord shuffled.tfrecord --unordered
-    """
-    from tfrio.cli import display
-
-    datasets = _chosen([first], given), _chosen([second], given)
-    result = tfrio.diff(*datasets, ordered=not unordered, max_records=most)
-    display.print_diff(result, datasets, as_json)
+def diff(args: Namespace) -> None:
+    """Print the differences, and a hint if types may differ only for want of a manifest."""
+    a, b = (_chosen([path], args, args.columns) for path in (args.first, args.second))
+    result = tfrio.diff(a, b, ordered=not args.unordered, max_records=args.most)
+    if args.json:
+        differences = [words.as_json(vars(each)) for each in result.differences]
+        print_json(vars(result) | {"differences": differences})
+    else:
+        click.echo(repr(result))
+    described = {view_of(each).reader.files[0].file.expected is None for each in (a, b)}
+    if len(described) > 1 and any(each.kind == "feature" for each in result.differences):
+        say("note", "only one side has a manifest; --ignore-manifest compares both as stored")
     if not result.equal:
-        fail()
+        sys.exit(1)
 
 
-@click.command(short_help="Write the values of a bytes feature as files.")
-@flags.paths
-@click.argument("folder")
-@click.option("--data", metavar="FEATURE", help="The files' content, unless only one is bytes.")
-@click.option("--name", metavar="FEATURE", help="Their names. By default, they are numbered.")
-@click.option("--by", metavar="FEATURE", help="Make a subfolder for each value of this.")
-@flags.progress
-@flags.schema_options
-@flags.record_options
-@flags.source_options
-def extract(
-    paths: tuple[str, ...],
-    folder: str,
-    data: str | None,
-    name: str | None,
-    by: str | None,
-    progress: bool | None,
-    **given: Any,
-) -> None:
-    """Write each value of a bytes or text feature as a file in FOLDER, which is new or empty.
-
-    \b
-    Examples:
-      tfrio extract photos.tfrecord photos/ --name path
-      tfrio extract train.tfrecord sample/ --data image --by label --limit 100
-    """
-    from tfrio.cli import display
-    from tfrio.display.values import counted
-    from tfrio.progress import readable_size
+def extract(args: Namespace) -> None:
+    """Write the files, and print how many."""
     from tfrio.tools.extract import extract
 
-    dataset = _chosen(paths, given | {"columns": None})
-    files, nbytes, nulls = extract(dataset, folder, data, name, by, progress)
-    display.line(f"Wrote {counted(files, 'file')} ({readable_size(nbytes)}) in {folder}")
+    dataset, folder = _chosen(args.paths, args, None), args.folder
+    files, nbytes, nulls = extract(dataset, folder, args.data, args.name, args.by, args.progress)
+    line(f"Wrote {counted(files, 'file')} ({readable_size(nbytes)}) in {folder}")
     if nulls:
         say("warning", f"passed over {counted(nulls, 'record')} with no value")
 
 
-COMMANDS = info, head, count, stats, diff, extract
+def verify(args: Namespace) -> None:
+    """Print each problem, and a summary."""
+    given = {name: getattr(args, name) for name in ("workers", "storage_options", "progress")}
+    report = tfrio.verify(flags.sources(args.paths), manifest=args.input_manifest, **given)
+    if args.json:
+        print_json({"ok": report.ok, **dataclasses.asdict(report)})
+        sys.exit(0 if report.ok else 1)
+    for warning in report.warnings:
+        say("warning", str(warning))
+    for problem in report.problems:
+        line(str(problem))
+    where = f"in {counted(len(report.files), 'file')} ({readable_size(report.num_bytes)})"
+    if report.ok:
+        line(f"OK: {counted(report.num_records, 'record')} {where}")
+        return
+    intact = counted(report.num_records, "intact record")
+    cure = "; `tfrio repair` copies those" * bool(report.num_records)
+    line(f"FAILED: {counted(len(report.problems), 'problem')}, and {intact} {where}{cure}")
+    sys.exit(1)

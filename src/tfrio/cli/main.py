@@ -1,31 +1,26 @@
-"""Define the `tfrio` command, and its subcommands that convert, verify, repair and index.
+"""Declare the `tfrio` command: its subcommands, their flags and their help.
 
-The library is imported inside each subcommand, so that help is instant.
+The code of a subcommand, and with it the library, is imported only to run it, so help is instant.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import io
-import sys
+import argparse
+import inspect
+import pkgutil
+import textwrap
 from typing import Any
 
 import click
 
 import tfrio
-from tfrio.cli import flags, looking
-from tfrio.cli.messages import fail, reported
+from tfrio.cli import flags
+from tfrio.cli.flags import either, option, repeatable, switch
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
-        with reported():
-            return super().invoke(ctx)
+        return list(self.commands)  # in the order of this file
 
 
 @click.group(
@@ -35,7 +30,7 @@ class _Commands(click.Group):
 )
 @click.version_option(tfrio.__version__, message="tfrio %(version)s")
 def main() -> None:
-    """Convert, look inside, verify and repair TFRecord files.
+    """Convert, look inside, change, verify and repair TFRecord files.
 
     A PATH is a file, the name that a sharded set was written under, a folder, a glob or a URL.
     The exit code is 0 on success, 1 for bad data or a failure, and 2 for wrong usage.
@@ -48,176 +43,267 @@ def main() -> None:
     """
 
 
-@click.command(short_help="Convert files to TFRecord, or TFRecord to other formats.")
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.argument("output")
-@click.option(
-    "--from",
-    "input_format",
-    metavar="FORMAT",
-    type=click.Choice(["csv", "jsonl", "parquet", "numpy", "folder", "tfrecord"]),
-    help="csv, jsonl, parquet, numpy, folder or tfrecord, if names mislead.",
-)
-@click.option(
-    "--to",
-    "output_format",
-    metavar="FORMAT",
-    type=click.Choice(["tfrecord", "parquet", "jsonl", "csv", "tsv"]),
-    help="tfrecord, parquet, jsonl, csv or tsv, if the name does not say.",
-)
-@flags.view_options
-@flags.feature_options
-@flags.repeatable("--drop", help="Leave these columns out.")
-@flags.repeatable(
-    "--rename",
-    metavar="OLD=NEW",
-    parse=flags.renames,
-    help="Give a column another name. Repeatable.",
-)
-@click.option("--strict", is_flag=True, help="Fail unless the records have exactly the schema.")
-@flags.record_options
-@flags.repeatable(
-    "--slice",
-    "slices",
-    metavar="NAME=A:B",
-    parse=flags.slices,
-    help="Make a feature of some columns of a 2-D array. Repeatable.",
-)
-@click.option(
-    "--split",
-    metavar="A=0.8,B=0.2",
-    callback=flags.parsed_by(flags.fractions),
-    help="Share the records among outputs, named by {split} in OUTPUT.",
-)
-@flags.repeatable("--split-by", help="Keep records together that are equal in these.")
-@flags.repeatable("--partition-by", help="Write a folder such as date=2024-03-31/ for each value.")
-@flags.repeatable("--sidecar", help="Put these columns in a Parquet file beside each shard.")
-@click.option("--no-sidecar", is_flag=True, help="Do not copy the sidecars of TFRecord input.")
-@click.option("--no-partitions", is_flag=True, help="Do not keep the partitions of a set.")
-@click.option("--sidecar-name", metavar="NAME", help="Such as 'ids_{shard}.parquet'.")
-@click.option("--tfds", metavar="NAME", help="Add the metadata of a TFDS dataset of this name.")
-@click.option("--append", is_flag=True, help="Add the records to OUTPUT, or create it.")
-@click.option("--append-id", metavar="ID", help="Do nothing if an append with this id is there.")
-@click.option(
-    "--shuffle/--no-shuffle",
-    default=None,
-    help="Write in a random order. By default, only class folders are.",
-)
-@click.option("--exact", is_flag=True, help="Do not guard CSV output against formulas.")
-@flags.skip_corrupt
-@flags.write_options
-@flags.input_options
-@flags.csv_options
-def convert(
-    inputs: tuple[str, ...],
-    output: str,
-    split: dict[str, float] | None,
-    split_by: list[str] | None,
-    skip_corrupt: bool,
-    **given: Any,
-) -> None:
-    """Convert CSV, TSV, JSON Lines, Parquet, .npy, .npz or a folder with a subfolder per class to
-    TFRecord. Or convert TFRecord to Parquet, JSON Lines, CSV, or TFRecord again.
+def _command(function: str, help: str, *parameters: click.Parameter) -> None:
+    """Add the subcommand that a function of this package runs, given as "module:name".
 
-    \b
-    Examples:
-      tfrio convert sales.csv sales.tfrecord --feature zip=string
-      tfrio convert 'logs/*.parquet' logs.tfrecord.gz --max-shard-bytes 256MB
-      tfrio convert a.npy a.tfrecord --slice X=0:42 --slice y=42
-      tfrio convert photos/ '{split}.tfrecord' --split train=0.9,test=0.1
-      tfrio convert all.parquet adults.tfrecord --where "age >= 18" --drop id --shuffle
-      tfrio convert today.csv clicks.tfrecord --append --append-id 2024-03-31
-      tfrio convert train.tfrecord train.parquet
-      tfrio convert train.tfrecord - --to jsonl
+    `help` starts with the summary, and its last paragraph holds the examples.
     """
-    from tfrio.cli import display
 
-    if split_by and not split:
-        raise click.UsageError("--split-by needs --split")
-    for flag, name in (("no_sidecar", "sidecar"), ("no_partitions", "partition_by")):
-        if given.pop(flag):
-            given[name] = given[name] or []
-    given["schema"] = flags.stated_schema(given)
-    fields = [field.name for field in dataclasses.fields(tfrio.CsvOptions)]
-    csv = tfrio.CsvOptions(**{name: given.pop(name) for name in fields})
-    result = tfrio.convert(
-        flags.sources(inputs),
-        flags.destination(output),
-        input_split=given.pop("tfds_split"),
-        csv=csv,
-        split=tfrio.Split(split, by=split_by, seed=given["seed"]) if split else None,
-        on_corrupt="skip" if skip_corrupt else "raise",
-        **flags.output_options(given),
-    )
-    if result.already_done and given["append_id"]:
-        display.line(f"Already done: the set has the append {given['append_id']!r}")
-    elif result.already_done:
-        display.print_already_done(result)
-    else:
-        display.print_conversion(result, to_stderr=output == "-")
+    def run(**given: Any) -> None:
+        from tfrio.cli.output import reported
+
+        with reported():
+            pkgutil.resolve_name(f"tfrio.cli.{function}")(argparse.Namespace(**given))
+
+    text, _, examples = inspect.cleandoc(help).rpartition("\n\n")
+    main.command(
+        function.partition(":")[2],
+        params=list(parameters),
+        short_help=text.partition("\n")[0],
+        help=f"{text}\n\n\b\nExamples:\n{textwrap.indent(examples, '  ')}",
+    )(run)
 
 
-@click.command(short_help="Check every checksum and the manifest.")
-@flags.paths
-@flags.as_json
-@flags.progress
-@flags.input_options
-def verify(paths: tuple[str, ...], as_json: bool, ignore_manifest: bool, **given: Any) -> None:
-    """Check every checksum, the end of each compressed stream, and the manifest. Report each
-    damaged range, and warn of files that TensorFlow would silently cut short.
+_SHARE, _COUNT, _POSITIVE = click.FloatRange(0, 1), click.IntRange(0), click.IntRange(1)
+_INPUT_FORMATS = click.Choice(["csv", "jsonl", "parquet", "numpy", "folder", "tfrecord"])
+_OUTPUT_FORMATS = click.Choice(["tfrecord", "parquet", "jsonl", "csv", "tsv"])
 
-    \b
-    Examples:
-      tfrio verify train.tfrecord
-      tfrio verify 'data/*.tfrecord.gz' --json
-    """
-    from tfrio.cli import display
+_PATHS = click.Argument(["paths"], metavar="PATH...", nargs=-1, required=True)
+_JSON = switch("--json", "Print JSON.")
+_PROGRESS = either("--progress/--no-progress", "By default, a bar is shown at a terminal.")
+_OVERWRITE = switch("--overwrite", "Replace the output if it exists.")
+_COLUMNS = repeatable("--columns", "Keep only these features.")
+_MANIFEST = switch("--ignore-manifest input_manifest", "Read files as they are.", True, False)
+_ACCESS = (
+    option("--workers", "N", "Threads. By default, all cores.", type=_POSITIVE),
+    repeatable(
+        "--storage-option storage_options",
+        "For URLs, such as anon=true. Repeatable.",
+        "KEY=VALUE",
+        flags.storage_options,
+    ),
+)
+_VIEW = (
+    option("--schema schema_file", "FILE", "The features of a saved schema."),
+    repeatable(
+        "--feature schema",
+        "A feature's dtype, encoding (raw, tensor), shape (28x28, Nx4), 'sequence', 'nullable' or "
+        "default=VALUE, joined by colons: zip=string, X=float64:raw. Repeatable.",
+        "NAME=SPEC",
+        flags.features,
+    ),
+    option("--tfds-split input_split", "NAME", "Read this split of a TFDS folder: train[:10%]."),
+    option("--serialized", "NAME", "Read each record as one bytes feature of this name."),
+    repeatable("--explode", "Make a record of each item of these lists, or of a group."),
+    switch("--skip-corrupt on_corrupt", "Pass over damage, with a warning.", "raise", "skip"),
+    _MANIFEST,
+)
+_SOURCE = (*_VIEW, option("--cache-dir", "FOLDER", "Keep remote files for the next run."), *_ACCESS)
+_CHOICE = (
+    option("--where", "CONDITION", "Keep records such as \"age > 17 and city == 'Oslo'\"."),
+    option("--sample-fraction", "X", "Then a random share of them.", type=_SHARE),
+    option("--limit", "N", "Then at most N.", type=_COUNT),
+    option("--seed", "N", "Fixes what is random.", type=_COUNT, default=0),
+)
+_DATASET = (_COLUMNS, *_CHOICE, *_SOURCE)
+_WRITING = (
+    option("--shards", "N", "Write this many files.", type=_POSITIVE),
+    option("--max-shard-bytes", "SIZE", "Or files of up to, say, 256MB."),
+    option("--max-shard-records", "N", "Or of up to N records.", type=_POSITIVE),
+    option("--compression", "KIND", "none, gzip or zlib. By default, as named.", default="infer"),
+    option("--compression-level", "N", "By default, 2.", type=click.IntRange(0, 9)),
+    _OVERWRITE,
+    switch("--resume", "Keep the shards of an interrupted run."),
+    switch("--no-sidecar", "Do not copy the sidecars of TFRecord input."),
+    switch("--no-manifest manifest", "Write no _tfrio folder.", True, False),
+    either("--fsync/--no-fsync", "Survive a power cut. By default, only if existing data changes."),
+    _PROGRESS,
+    *_ACCESS,
+)
+_CSV = (
+    option("--delimiter", "CHAR", "CSV: the character between cells."),
+    option("--quote", "CHAR", "CSV: the quote, or '' for none.", default='"'),
+    option("--encoding", "CODEC", "CSV: such as cp1252."),
+    option("--decimal", "CHAR", "CSV: the decimal mark."),
+    option("--thousands", "CHAR", "CSV: the mark between groups of digits."),
+    option("--date-order", "[dmy|mdy]", "CSV: for 03/04/2024.", type=click.Choice(["dmy", "mdy"])),
+    option("--skip-rows", "N", "CSV: lines above the header.", type=_COUNT),
+    repeatable("--names", "CSV: the columns of a file with no header."),
+    repeatable("--missing", "CSV: the cells that mean no value."),
+    either("--keep-empty-rows/--drop-empty-rows", "CSV: rows of empty cells, kept as nulls."),
+    either("--keep-totals/--drop-totals", "CSV: a last row such as Total,60."),
+    either("--keep-extra-headers/--drop-extra-headers", "CSV: units, or a repeated header."),
+)
 
-    report = tfrio.verify(flags.sources(paths), manifest=not ignore_manifest, **given)
-    display.print_verification(report, as_json)
-    if not report.ok:
-        fail()
+_command(
+    "writing:convert",
+    """Convert files to TFRecord, or TFRecord to other formats.
 
+    It takes CSV, TSV, JSON Lines, Parquet, .npy, .npz or a folder with a subfolder per class. From
+    TFRecord it makes Parquet, JSON Lines, CSV, TSV, or TFRecord again.
 
-@click.command(short_help="Copy every intact record of damaged files.")
-@flags.paths
-@click.argument("output")
-@flags.write_options
-@flags.input_options
-def repair(paths: tuple[str, ...], output: str, **given: Any) -> None:
-    """Copy every intact record to OUTPUT, and say what was lost. The input is never changed.
+    tfrio convert sales.csv sales.tfrecord --feature zip=string
+    tfrio convert 'logs/*.parquet' logs.tfrecord.gz --max-shard-bytes 256MB
+    tfrio convert a.npy a.tfrecord --slice X=0:42 --slice y=42
+    tfrio convert photos/ '{split}.tfrecord' --split train=0.9,test=0.1
+    tfrio convert all.parquet adults.tfrecord --where "age >= 18" --drop id --shuffle
+    tfrio convert today.csv clicks.tfrecord --append --append-id 2024-03-31
+    tfrio convert train.tfrecord train.parquet
+    tfrio convert train.tfrecord - --to jsonl""",
+    click.Argument(["paths"], metavar="INPUT...", nargs=-1, required=True),
+    click.Argument(["output"]),
+    click.Option(["--from", "input_format"], type=_INPUT_FORMATS, help="If the names mislead."),
+    click.Option(["--to", "output_format"], type=_OUTPUT_FORMATS, help="If the name does not say."),
+    *_VIEW,
+    _COLUMNS,
+    repeatable("--drop", "Leave these columns out."),
+    repeatable("--rename", "Give a column another name. Repeatable.", "OLD=NEW", flags.renames),
+    switch("--strict", "Fail unless the records have exactly the schema."),
+    *_CHOICE,
+    repeatable("--slice slices", "Cut a feature from a 2-D array.", "NAME=A:B", flags.slices),
+    repeatable("--split", "One output for each {split} in OUTPUT.", "A=0.8,B=0.2", flags.fractions),
+    repeatable("--split-by", "Keep records together that are equal in these."),
+    repeatable("--partition-by", "Write a folder such as date=2024-03-31/ for each value."),
+    switch("--no-partitions", "Do not keep the partitions of a set."),
+    repeatable("--sidecar", "Put these columns in a Parquet file beside each shard."),
+    option("--sidecar-name", "NAME", "Such as 'ids_{shard}.parquet'."),
+    option("--tfds", "NAME", "Add the metadata of a TFDS dataset of this name."),
+    switch("--append", "Add the records to OUTPUT, or create it."),
+    option("--append-id", "ID", "Do nothing if an append with this id is there."),
+    either("--shuffle/--no-shuffle", "Write in a random order. By default, only class folders."),
+    switch("--exact", "Do not guard CSV output against formulas."),
+    *_WRITING,
+    *_CSV,
+)
+_command(
+    "looking:info",
+    """Show the files, the number of records and the features.
 
-    \b
-    Examples:
-      tfrio repair broken.tfrecord fixed.tfrecord
-      tfrio repair 'old/*.tfrecord.gz' new/train.tfrecord.gz --shards 8
-    """
-    from tfrio.cli import display
+    Files with no manifest are read to the end, unless --sample is given.
 
-    options = flags.output_options(given)
-    result = tfrio.repair(flags.sources(paths), flags.destination(output), **options)
-    if result.already_done:
-        display.print_already_done(result)
-    display.print_repair(result, to_stderr=output == "-")
+    tfrio info train.tfrecord
+    tfrio info train.tfrecord --tensorflow > load.py""",
+    _PATHS,
+    switch("--tensorflow", "Print code that reads it with TensorFlow alone."),
+    switch("--sample", "With no manifest, read only the first records."),
+    option("--save-schema", "FILE", "Write the schema, for --schema."),
+    _OVERWRITE,
+    _JSON,
+    _COLUMNS,
+    *_SOURCE,
+)
+_command(
+    "looking:head",
+    """Show the first records, or those at some positions.
 
+    Long values are abridged. --json gives them in full.
 
-@click.command(short_help="Write the index that DALI reads.")
-@flags.paths
-@click.option("-o", "--output", metavar="PATH", help="A folder, or the name of the one index.")
-@flags.input_options
-def index(paths: tuple[str, ...], output: str | None, **given: Any) -> None:
-    """Write the text index that DALI and the tfrecord package read, one for each file.
+    tfrio head train.tfrecord -n 3 --columns label,text
+    tfrio head train.tfrecord --at 5000,-1
+    tfrio head bridge/1.0.0 --tfds-split train --explode steps
+    tfrio head photos.tfrecord --where "label == 3" -n 50 --html photos.html""",
+    _PATHS,
+    option("-n count", "N", "How many; 10 by default.", type=_COUNT, default=10),
+    repeatable("--at", "Positions instead, from 0. -1 is the last.", "I,A:B", flags.positions),
+    option("--html", "FILE", "Write a page with thumbnails and sparklines."),
+    _OVERWRITE,
+    _JSON,
+    *_DATASET,
+)
+_command(
+    "looking:count",
+    """Print the number of records.
 
-    \b
-    Examples:
-      tfrio index train.tfrecord
-      tfrio index 'data/*.tfrecord' --output indexes/
-    """
-    from tfrio.cli import display
+    Where a manifest gives it, no record is read.
 
-    for path in flags.read(paths, given).write_index(output):
-        display.line(path)
+    tfrio count train.tfrecord
+    tfrio count train.tfrecord --where 'label == 1 and len(ids) > 8'""",
+    _PATHS,
+    *_DATASET,
+)
+_command(
+    "looking:stats",
+    """Show each feature's nulls, range and top values, or what has changed.
 
+    tfrio stats train.tfrecord --html report.html
+    tfrio stats today.tfrecord --against yesterday.tfrecord --check""",
+    _PATHS,
+    option("--against", "PATH", "Show the changes since this dataset, worst first.", multiple=True),
+    option("--threshold", "X", "The least drift to report; 0.1 by default.", type=_SHARE),
+    switch("--check", "Exit with 1 if there are changes."),
+    repeatable("--by-dimension", "Add figures for each position of these features' last axis."),
+    option("--html", "FILE", "Write a report with charts."),
+    _OVERWRITE,
+    _JSON,
+    *_DATASET,
+)
+_command(
+    "looking:diff",
+    """Compare the records of two datasets.
 
-for command in (convert, *looking.COMMANDS, verify, repair, index):
-    main.add_command(command)
+    Shards and compression make no difference. The exit code is 1 if the values differ.
+
+    tfrio diff old.tfrecord new.tfrecord
+    tfrio diff sorted.tfrecord shuffled.tfrecord --unordered""",
+    click.Argument(["first"]),
+    click.Argument(["second"]),
+    switch("--unordered", "Ignore the order of the records."),
+    option("-n most", "N", "Records to describe; 10 by default.", type=_COUNT, default=10),
+    _JSON,
+    *_DATASET,
+)
+_command(
+    "looking:extract",
+    """Write the values of a bytes or text feature as files.
+
+    FOLDER must be new or empty.
+
+    tfrio extract photos.tfrecord photos/ --name path
+    tfrio extract train.tfrecord sample/ --data image --by label --limit 100""",
+    _PATHS,
+    click.Argument(["folder"]),
+    option("--data", "FEATURE", "The files' content, unless only one is bytes."),
+    option("--name", "FEATURE", "Their names. By default, they are numbered."),
+    option("--by", "FEATURE", "Make a subfolder for each value of this."),
+    _PROGRESS,
+    *_CHOICE,
+    *_SOURCE,
+)
+_command(
+    "looking:verify",
+    """Check every checksum and the manifest.
+
+    It reports each damaged range, and warns of files that TensorFlow would silently cut short.
+
+    tfrio verify train.tfrecord
+    tfrio verify 'data/*.tfrecord.gz' --json""",
+    _PATHS,
+    _JSON,
+    _PROGRESS,
+    _MANIFEST,
+    *_ACCESS,
+)
+_command(
+    "writing:repair",
+    """Copy every intact record of damaged files.
+
+    It says what was lost, and never changes the input.
+
+    tfrio repair broken.tfrecord fixed.tfrecord
+    tfrio repair 'old/*.tfrecord.gz' new/train.tfrecord.gz --shards 8""",
+    _PATHS,
+    click.Argument(["output"]),
+    _MANIFEST,
+    *_WRITING,
+)
+_command(
+    "writing:index",
+    """Write the text index that DALI and the tfrecord package read.
+
+    tfrio index train.tfrecord
+    tfrio index 'data/*.tfrecord' --output indexes/""",
+    _PATHS,
+    option("-o --output", "PATH", "A folder, or the name of the one index."),
+    _MANIFEST,
+    *_ACCESS,
+)

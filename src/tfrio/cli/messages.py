@@ -1,20 +1,10 @@
-"""Show errors and warnings with the command's flags, and with no traceback."""
+"""Reword the library's messages, so that they name the command's flags."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
-import os
 import re
 import shlex
-import sys
-import warnings
-from collections.abc import Iterator
-from typing import NoReturn
-
-import click
-
-from tfrio.errors import TfrioError
 
 # The library's messages name Python's options. This is only a glossary for showing them: nothing
 # is decided by it, and a phrase that it lacks is shown as Python spells it.
@@ -101,14 +91,6 @@ def _flag_with_value(match: re.Match[str]) -> str:
     return " ".join(f"{_FLAGS[match[1]]} {shlex.quote(text)}" for text in texts)
 
 
-def short(text: str) -> str:
-    """Make the paths in a text relative, if they lie under the current folder."""
-    with contextlib.suppress(OSError):
-        if (here := os.getcwd()) != os.path.dirname(here):
-            return re.sub(rf"""(?<![^\s'"(]){re.escape(here + os.sep)}""", "", text)
-    return text
-
-
 def with_flags(message: str) -> str:
     """Replace Python's options in a message by flags, but leave what it quotes as it is."""
     subject, _, rest = message.partition(" ")
@@ -121,46 +103,3 @@ def with_flags(message: str) -> str:
     quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
     pattern = rf"(?<![^\s(])(?:(?:{phrases})(?=[\s,;:)]|\.?$|\. )|{quoted})"
     return re.sub(pattern, lambda match: _GLOSSARY.get(match[0], match[0]), message)
-
-
-def say(label: str, message: str) -> None:
-    """Print a labelled line on standard error."""
-    from tfrio.display.values import printable
-
-    colour = {"error": "red", "warning": "yellow"}.get(label)
-    styled = label if os.environ.get("NO_COLOR") else click.style(label, fg=colour, bold=True)
-    click.echo(f"{styled}: {printable(short(with_flags(message)))}", err=True)
-
-
-def fail() -> NoReturn:
-    """Exit with 1, once a check has printed what it found."""
-    sys.stdout.flush()
-    raise SystemExit(1)
-
-
-def _text_of(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return "out of memory" if isinstance(error, MemoryError) else str(error)
-
-
-@contextlib.contextmanager
-def reported() -> Iterator[None]:
-    """Turn what the library raises into a message and an exit code."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", UserWarning)
-            # The summary of a conversion lists these, with the other files that are left out.
-            warnings.filterwarnings("ignore", "these files in the class folders")
-            warnings.showwarning = lambda message, *_, **__: say("warning", str(message))
-            yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        raise  # click ends quietly
-    except (TfrioError, OSError, ImportError, MemoryError, ValueError, KeyboardInterrupt) as error:
-        interrupted = isinstance(error, KeyboardInterrupt)
-        say("error", "interrupted" if interrupted else _text_of(error))
-        for note in getattr(error, "__notes__", ()):
-            say("note", note)
-        # The library raises a bare ValueError for its arguments, and subclasses for data.
-        raise SystemExit(130 if interrupted else 2 if type(error) is ValueError else 1) from None

@@ -1,17 +1,17 @@
-"""Apply `explode`, `where`, `sample_fraction` and `limit`, in that order, and `drop`."""
+"""Apply `explode`, `where`, `sample_fraction` and `limit`, in that order."""
 
 from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tfrio.conditions.parser import Condition, names_in, parse
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.read import read
-from tfrio.errors import SchemaError, whole_number
-from tfrio.schema.feature import covers, unknown_names
+from tfrio.errors import whole_number
+from tfrio.schema.feature import covers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +86,3 @@ def read_exploded(
     unwanted = [n for n in explode if not any(covers(n, c) or covers(c, n) for c in columns)]
     items = read(paths, columns=[*columns, *unwanted], **options).explode(explode)
     return items.map({}, columns=columns) if unwanted else items
-
-
-def without(drop: Sequence[str], names: Iterable[str]) -> list[str]:
-    """Return the names that are not dropped. A struct's name stands for all its fields."""
-    names = list(names)
-    if missing := [each for each in drop if not any(covers(each, name) for name in names)]:
-        raise unknown_names("drop", missing, names)
-    if left := [name for name in names if not any(covers(each, name) for each in drop)]:
-        return left
-    raise SchemaError("every column is dropped, so nothing is left to write")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from tfrio.dataset.dataset import Dataset
@@ -14,16 +14,15 @@ from tfrio.errors import SchemaError, TfrioError, one_of, whole_number
 from tfrio.formats import stored
 from tfrio.formats.stored import INPUT_FORMATS, OUTPUT_FORMATS, Input, StoredFile
 from tfrio.formats.text.options import CsvOptions
-from tfrio.schema.feature import Feature, Schema, column_names, lineage
+from tfrio.schema.feature import Feature, Schema, column_names, covers, lineage, unknown_names
 from tfrio.schema.provenance import Provenance
 from tfrio.storage.sets.find.classify import extension, format_by_name
-from tfrio.storage.sets.find.search import as_list, discover
-from tfrio.storage.sets.hive import Partition
+from tfrio.storage.sets.find.search import Found, as_list, discover
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
 from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacted
-from tfrio.tools.choice import Choice, read_exploded, without
-from tfrio.tools.overwriting import check_output
+from tfrio.tools.choice import Choice, read_exploded
+from tfrio.tools.outputs import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
 from tfrio.writing.destination import OutputPath, locate_sets, stored_schema
 from tfrio.writing.job import Job
@@ -33,18 +32,8 @@ from tfrio.writing.result import WriteResult
 from tfrio.writing.sources.splits import SplitsSource, with_splits
 
 _NOT_WRITTEN = re.compile(r"\.(np[yz]|xlsx?|h5|hdf5|feather|arrow|avro|orc|pkl|psv)$", re.I)
-_NOT_FOR_EXPORT = (
-    "transform",
-    "strict",
-    "partition_by",
-    "shards",
-    "max_shard_bytes",
-    "max_shard_records",
-    "split",
-    "sidecar",
-    "sidecar_name",
-    "tfds",
-)
+_FOR_RECORDS = ("transform", "strict", "split", "sidecar", "sidecar_name", "tfds", "partition_by")
+_FOR_SHARDS = ("shards", "max_shard_bytes", "max_shard_records")
 
 
 def convert(
@@ -132,20 +121,17 @@ def convert(
         "exact=True": exact and target not in ("csv", "tsv"),
     }
     if target != "tfrecord":
-        misplaced |= {f"{name}=": bool(getattr(checked, name)) for name in _NOT_FOR_EXPORT}
-        misplaced[f"mode={checked.mode!r}"] = checked.mode in ("resume", "append")
+        misplaced |= {f"{n}=": bool(getattr(checked, n)) for n in (*_FOR_RECORDS, *_FOR_SHARDS)}
+        misplaced[f"mode={checked.mode!r}"] = checked.mode not in ("error", "overwrite")
     for option, is_misplaced in misplaced.items():
         if is_misplaced:
             raise ValueError(f"{option} does not apply when converting {origin} to {target}")
 
     lists, stated = None if explode is None else column_names("explode", explode), {}
+    if lists and checked.strict:
+        raise ValueError("strict=True does not go with explode=, whose input the schema describes")
     if lists:
-        if checked.strict:
-            raise ValueError(
-                "strict=True does not go with explode=, whose input the schema describes"
-            )
-        stated = {"schema": checked.schema}
-        checked = dataclasses.replace(checked, schema=Schema())
+        stated, checked = {"schema": checked.schema}, dataclasses.replace(checked, schema=Schema())
 
     def read_input(columns: Sequence[str] | None = None, **choices: Any) -> Dataset:
         try:
@@ -168,13 +154,18 @@ def convert(
 
     seed = whole_number("seed", seed, 0)
     if origin == "tfrecord" and dropped:
-        checked = _after_drop(checked, dropped, read_input().infer_schema())
+        checked = _without(checked, dropped, read_input().infer_schema())
     if origin != "folder" and (shuffle or checked.transform):  # folders are read shuffled instead
         checked = dataclasses.replace(checked, shuffle=bool(shuffle), seed=seed)
     if target != "tfrecord":
         from tfrio.tools.export import export
 
-        return export(_for_export(read_input, checked, choice), output, target, checked, exact)
+        old_name = Plan.of(checked).before_rename
+        columns = checked.columns and list(map(old_name, checked.columns))
+        schema = {old_name(name): feature for name, feature in checked.schema.items()}
+        dataset = read_input(choice.to_read(columns), schema=schema)
+        dataset.infer_schema()
+        return export(choice.apply(dataset, columns), output, target, checked, exact)
     if origin == "tfrecord":
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)
@@ -184,57 +175,54 @@ def convert(
         checked = dataclasses.replace(checked, provenance=lambda: Provenance(gaps=gaps))
     if origin == "folder":
         order = None if shuffle is False else seed
-        return _convert_folders(_folders(sources), output, checked, choice, dropped, order)
-    found = discover(_paths(sources), input_manifest, None, tables=True)
-    if found.missing:
-        raise found.missing[0]
-    files = [StoredFile(file.location, file.stat) for file in found.files]
-    check_output(files, output, checked)
-    plan = Plan.of(checked)
-    named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
-    unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
-    columns = choice.to_read(needed_columns(checked))
-    # As text, a dropped column cannot stop the conversion, whatever it holds.
-    hints = dict.fromkeys(unused if origin == "csv" else (), "string")
-    hints |= _stored_types(output, checked) if origin in ("csv", "jsonl") else {}
-    rows = _open_tables(origin, files, found.partitions, checked, columns, hints, csv, slices)
-    return Job(output, _without(checked, dropped, rows), _chosen(rows, choice)).run()
+        checked, parts = _open_folders(sources, output, checked, dropped, order)
+    else:
+        found = discover(_paths(sources), input_manifest, None, tables=True)
+        parts = {"": _open_tables(origin, found, output, checked, choice, dropped, csv, slices)}
+    if dropped or choice:
+        from tfrio.tools.rows import ChosenRows, names_of
+
+        if dropped:
+            checked = _without(checked, dropped, names_of(next(iter(parts.values())), dropped))
+        if choice:
+            parts = {split: ChosenRows(rows, choice) for split, rows in parts.items()}
+    return Job(output, checked, parts.get("") or SplitsSource(parts, checked.shards)).run()
 
 
-def _convert_folders(
-    folders: list[Location],
+def _open_folders(
+    sources: Sequence[Location | StoredFile],
     output: OutputPath,
     options: Options,
-    choice: Choice,
     dropped: Sequence[str],
     seed: int | None,
-) -> WriteResult:
-    """Convert class folders. If the output has `{split}`, write a set for each split's folder."""
+) -> tuple[Options, dict[str, Input]]:
+    """Open class folders: under the name "", or under each split's if the output has `{split}`."""
     from tfrio.formats import class_folders
 
+    folders = []
+    for source in sources:
+        if isinstance(source, StoredFile):
+            raise ValueError("an open file is not a folder")
+        if not ((stat := source.stat()) and stat.is_folder):
+            raise NotADirectoryError(f"{source} is not a folder")
+        folders.append(source)
     label = Plan.of(options).renamed("label")
     stated = options.schema.get(label, Feature())
     groups = {"": folders}
-    if (
-        options.split is None
-        and not is_open_file(output, "write")
-        and "{split}" in path_text(output)
-    ):
-        if len(folders) == 1:
-            folders = [
-                folders[0] / name for name in class_folders.subfolders(folders[0])
-            ] or folders
+    names_splits = not is_open_file(output, "write") and "{split}" in path_text(output)
+    divided = (folder for folder in folders if class_folders.holds_splits(folder))
+    if names_splits and options.split is None:
+        if len(folders) == 1 and (names := class_folders.subfolders(folders[0])):
+            folders = [folders[0] / name for name in names]
         groups = {f.name: [each for each in folders if each.name == f.name] for f in folders}
         options = with_splits(list(groups), output, options)
-    elif divided := not stated.class_names and next(
-        filter(class_folders.holds_splits, folders), None
-    ):
-        names = class_folders.subfolders(divided)
-        has_classes = any(class_folders.subfolders(divided / name) for name in names)
+    elif not stated.class_names and (top := next(divided, None)):
+        names = class_folders.subfolders(top)
+        has_classes = any(class_folders.subfolders(top / name) for name in names)
         each = ", or put {split} in the output's name, as in 'out/{split}.tfrecord', to convert all"
         raise TfrioError(
-            f"the subfolders of {divided} ({', '.join(names[:5])}) are splits, not classes; "
-            f"convert one of them, such as {str(divided / names[0])!r}{each * has_classes}"
+            f"the subfolders of {top} ({', '.join(names[:5])}) are splits, not classes; "
+            f"convert one of them, such as {str(top / names[0])!r}{each * has_classes}"
         )
     transform = options.transform
     is_kept = not (callable(transform) or "label" in (transform or ()) or "label" in dropped)
@@ -245,14 +233,12 @@ def _convert_folders(
     if is_kept:
         schema = {**options.schema, label: dataclasses.replace(stated, class_names=classes)}
         options = dataclasses.replace(options, schema=Schema(schema))
-    inputs = {
+    inputs: dict[str, Input] = {
         name: class_folders.FolderInput(group, classes, seed, options.workers)
         for name, group in groups.items()
     }
     check_output([file for rows in inputs.values() for file in rows.files], output, options)
-    options = _without(options, dropped, next(iter(inputs.values())))
-    sources = {name: _chosen(rows, choice) for name, rows in inputs.items()}
-    return Job(output, options, sources.get("") or SplitsSource(sources, options.shards)).run()
+    return options, inputs
 
 
 def _stored_classes(output: OutputPath, options: Options, is_kept: bool) -> Sequence[str]:
@@ -275,22 +261,6 @@ def _stored_classes(output: OutputPath, options: Options, is_kept: bool) -> Sequ
             "tfrio.Feature(class_names=[...])}"
         )
     return names
-
-
-def _without(options: Options, dropped: Sequence[str], rows: Input) -> Options:
-    if not dropped:
-        return options
-    from tfrio.tools.rows import names_of
-
-    return _after_drop(options, dropped, names_of(rows, dropped))
-
-
-def _chosen(rows: Input, choice: Choice) -> Input:
-    if not choice:
-        return rows
-    from tfrio.tools.rows import ChosenRows
-
-    return ChosenRows(rows, choice)
 
 
 def _output_format(path: Any) -> str:
@@ -316,60 +286,59 @@ def _paths(sources: Sequence[Location | StoredFile]) -> list[object]:
     return [source.open() if isinstance(source, StoredFile) else source for source in sources]
 
 
-def _folders(sources: Sequence[Location | StoredFile]) -> list[Location]:
-    for source in sources:
-        if isinstance(source, StoredFile):
-            raise ValueError("an open file is not a folder")
-        if not ((stat := source.stat()) and stat.is_folder):
-            raise NotADirectoryError(f"{source} is not a folder")
-    return [source for source in sources if isinstance(source, Location)]
-
-
-def _after_drop(options: Options, drop: Sequence[str], names: Iterable[str]) -> Options:
-    """Return the options with `columns` set to every name but the dropped ones."""
+def _without(options: Options, drop: Sequence[str], names: Collection[str]) -> Options:
+    """Set `columns` to every name but the dropped ones. A struct's stands for all its fields."""
+    if missing := [each for each in drop if not any(covers(each, name) for name in names)]:
+        raise unknown_names("drop", missing, names)
     plan = Plan.of(options)
-    left = map(plan.renamed, without(drop, names))
+    left = [plan.renamed(name) for name in names if not any(covers(each, name) for each in drop)]
+    if not left:
+        raise SchemaError("every column is dropped, so nothing is left to write")
     return dataclasses.replace(options, columns=tuple(dict.fromkeys(filter(plan.keeps, left))))
 
 
-def _stored_types(output: OutputPath, options: Options) -> dict[str, str]:
-    """Return the types that an append must not infer afresh: all-digit postcodes stay text."""
-    if callable(options.transform):
-        return {}
-    plan, schema = Plan.of(options), stored_schema(output, options)
-    dtypes = {plan.before_rename(name): str(feature.dtype) for name, feature in schema.items()}
-    return {
-        name: dtype
-        for name, dtype in dtypes.items()
-        if dtype in ("string", "bytes", "bool") and name not in (options.transform or ())
-    }
+def _stated_types(
+    origin: str, output: OutputPath, options: Options, choice: Choice, dropped: Sequence[str]
+) -> dict[str, str]:
+    """Return the dtypes of the columns whose types are not to be inferred from their text."""
+    from tfrio.formats.small_files import text_types
 
-
-def _for_export(read_input: Callable[..., Dataset], options: Options, choice: Choice) -> Dataset:
-    plan = Plan.of(options)
-    columns = options.columns and list(map(plan.before_rename, options.columns))
-    schema = {plan.before_rename(name): feature for name, feature in options.schema.items()}
-    dataset = read_input(schema=schema, columns=choice.to_read(columns))
-    dataset.infer_schema()
-    return choice.apply(dataset, columns)
+    plan, transform = Plan.of(options), options.transform or ()
+    named = [*choice.names, *(name for names in plan.named_inputs().values() for name in names)]
+    unused = [name for name in dropped if not any(name in lineage(each) for each in named)]
+    # As text, a dropped column cannot stop the conversion, whatever it holds.
+    hints = dict.fromkeys(unused if origin == "csv" else (), "string")
+    if callable(transform):  # a schema describes what a transform gives, not what it takes
+        return hints
+    # An append follows its set, so that postcodes stay text on a day when they are all digits.
+    old = stored_schema(output, options) if origin in ("csv", "jsonl") else Schema()
+    kept = {n: str(f.dtype) for n, f in old.items() if f.dtype in ("string", "bytes", "bool")}
+    stated = {plan.before_rename(n): t for n, t in (kept | text_types(options.schema)).items()}
+    return hints | {name: dtype for name, dtype in stated.items() if name not in transform}
 
 
 def _open_tables(
     origin: str,
-    files: Sequence[StoredFile],
-    folders: Sequence[Partition],
+    found: Found,
+    output: OutputPath,
     options: Options,
-    columns: list[str] | None,
-    hints: Mapping[str, str],
+    choice: Choice,
+    dropped: Sequence[str],
     csv: CsvOptions | None,
     slices: Mapping[str, slice | int] | None,
 ) -> Input:
-    # Each is imported late, so that arrays never load Arrow.
+    """Open tables or arrays. Each reader is imported late, so that arrays never load Arrow."""
+    if found.missing:
+        raise found.missing[0]
+    files = [StoredFile(file.location, file.stat) for file in found.files]
+    check_output(files, output, options)
+    columns = choice.to_read(needed_columns(options))
     if origin == "numpy":
         from tfrio.formats.npy import NumpyInput, check_slices
 
         arrays = NumpyInput(files, columns, None if slices is None else check_slices(slices))
-        values = Counter(name for name, _ in {pair for each in folders for pair in each.items()})
+        pairs = {pair for each in found.partitions for pair in each.items()}
+        values = Counter(name for name, _ in pairs)
         lost = [name for name in values if values[name] > 1 and name not in arrays.names]
         if lost and columns is None:
             raise SchemaError(
@@ -379,16 +348,9 @@ def _open_tables(
             )
         return arrays
     from tfrio.formats.partition_columns import PartitionColumns
-    from tfrio.formats.small_files import text_types
 
-    # The schema describes what a transform gives, not what it takes.
-    transform = options.transform
-    stated = {} if callable(transform) else text_types(options.schema)
-    mapped = transform if isinstance(transform, Mapping) else {}
-    stated = {Plan.of(options).before_rename(name): dtype for name, dtype in stated.items()}
-    stated = {name: dtype for name, dtype in stated.items() if name not in mapped}
-    stated = {**hints, **stated}
-    partitions = PartitionColumns(files, folders, stated)
+    stated = _stated_types(origin, output, options, choice, dropped)
+    partitions = PartitionColumns(files, found.partitions, stated)
     if origin == "parquet":
         from tfrio.formats.parquet import ParquetInput
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -226,19 +227,6 @@ def _records_at(view: View, positions: Array, hashes: _Hashes) -> dict[int, tupl
     return found
 
 
-def _in_order(views: Sequence[View], positions: Array, hashes: _Hashes) -> Iterator[Difference]:
-    first, second = (_records_at(view, positions, hashes) for view in views)
-    for position in positions.tolist():
-        if position in first and position in second:
-            (a, a_hashes), (b, b_hashes) = first[position], second[position]
-            for name, differs in zip(hashes.rules, a_hashes != b_hashes):
-                if differs:
-                    yield Difference("value", name, position, a[name], b[name])
-        else:
-            sides = (side[position][0] if position in side else None for side in (first, second))
-            yield Difference("record", None, position, *sides)
-
-
 def diff(
     a: Dataset | PathLike | Sequence[PathLike],
     b: Dataset | PathLike | Sequence[PathLike],
@@ -262,16 +250,22 @@ def diff(
     hashes = _Hashes(rules)
     first, second = map(hashes.of_records, views)
     if ordered:
-        shorter, longer = sorted((len(first), len(second)))
-        unequal = np.flatnonzero(first[:shorter] != second[:shorter])
-        count = len(unequal) + longer - shorter
-        shown = np.concatenate([unequal[:most], np.arange(shorter, min(longer, shorter + most))])
-        differences += _in_order(views, shown[:most], hashes)
+        common = min(len(first), len(second))
+        unequal = np.flatnonzero(first[:common] != second[:common])
+        surplus = [np.arange(common, len(side)) for side in (first, second)]
+        room = max(most - len(unequal), 0)
     else:
-        only = _surplus(first, second), _surplus(second, first)
-        count = len(only[0]) + len(only[1])
-        for position, (record, _) in _records_at(views[0], only[0][:most], hashes).items():
-            differences.append(Difference("record", None, position, record, None))
-        for position, (record, _) in _records_at(views[1], only[1][:most], hashes).items():
-            differences.append(Difference("record", None, position, None, record))
+        unequal, room = np.zeros(0, np.int64), most
+        surplus = [_surplus(first, second), _surplus(second, first)]
+    left, right = (
+        _records_at(view, np.concatenate([unequal[:most], extra[:room]]), hashes)
+        for view, extra in zip(views, surplus)
+    )
+    for position in unequal[:most].tolist():
+        (one, one_hashes), (other, other_hashes) = left.pop(position), right.pop(position)
+        for name in itertools.compress(rules, one_hashes != other_hashes):
+            differences.append(Difference("value", name, position, one[name], other[name]))
+    differences += [Difference("record", None, at, only, None) for at, (only, _) in left.items()]
+    differences += [Difference("record", None, at, None, only) for at, (only, _) in right.items()]
+    count = len(unequal) + sum(map(len, surplus))
     return DiffResult(not (differences or count), differences, (len(first), len(second)), count)

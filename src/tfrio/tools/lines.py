@@ -1,18 +1,24 @@
-"""Format Arrow batches as lines of JSON or CSV, a column at a time."""
+"""Write Arrow batches as lines of JSON or CSV, a column at a time."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from tfrio.errors import warn
+from tfrio.parallel import thread_map
+
 _TEXT = pa.large_string()
+_BARE = re.compile(r"[\w/]+")  # a name that needs no quotes
 # What a spreadsheet takes for a formula. East Asian versions take the wide forms too.
 _FORMULA = "^(?:[\t\r\n]|[ \t\r\n]*[-=+@\uff0d\uff1d\uff0b\uff20])"
 
@@ -85,28 +91,9 @@ def _objects(names: Sequence[str], members: Sequence[pa.Array]) -> pa.Array:
     return _joined(*pieces, "}")
 
 
-def _as_bytes(lines: pa.Array) -> memoryview:
-    offsets = np.frombuffer(lines.buffers()[1], np.int64, len(lines) + 1, 8 * lines.offset)
-    return memoryview(lines.buffers()[2])[offsets[0] : offsets[-1]].cast("B")
-
-
-def json_lines(batch: pa.RecordBatch, binary: Container[str]) -> memoryview:
-    """Format an object for each row. The columns in `binary` are written in base64."""
-    names = batch.schema.names
-    members = [_json(column, name in binary) for name, column in zip(names, batch.columns)]
-    return _as_bytes(_joined(_objects(names, members), "\n"))
-
-
-def csv_header(names: Sequence[str], delimiter: str, exact: bool) -> tuple[bytes, int]:
-    """Return the first line, and how many names were guarded against formulas."""
-    guarded = [name if exact or not re.match(_FORMULA, name) else "'" + name for name in names]
-    cells = [n if re.fullmatch(r"[\w/]+", n) else '"' + n.replace('"', '""') + '"' for n in guarded]
-    return f"{delimiter.join(cells)}\n".encode(), sum(a != b for a, b in zip(names, guarded))
-
-
-def csv_lines(
+def _csv_lines(
     batch: pa.RecordBatch, binary: Container[str], delimiter: str, exact: bool
-) -> tuple[memoryview, int]:
+) -> tuple[pa.Array, int]:
     """Return a line for each row, and how many cells were guarded against formulas.
 
     Text is always quoted, which tells an empty string from a null. Lists are JSON.
@@ -126,4 +113,41 @@ def csv_lines(
         # Readers pass over blank lines, so the null of a lone column has to be spelled.
         null = "" if batch.num_columns > 1 else "NULL" if is_text else '""'
         pieces += [text.fill_null(_text(null)), delimiter]
-    return _as_bytes(_joined(*pieces[:-1], "\n")), guarded
+    return _joined(*pieces[:-1], "\n"), guarded
+
+
+def write_lines(
+    write: Callable[[Any], object],
+    names: Sequence[str],
+    batches: Iterator[pa.RecordBatch],
+    kind: str,
+    binary: Sequence[str],
+    exact: bool,
+    workers: int,
+) -> None:
+    """Write "jsonl", "csv" or "tsv". The columns in `binary` are written in base64."""
+    delimiter, guarded = "\t" if kind == "tsv" else ",", 0
+    if kind != "jsonl":
+        heads = [name if exact or not re.match(_FORMULA, name) else "'" + name for name in names]
+        cells = (n if _BARE.fullmatch(n) else '"' + n.replace('"', '""') + '"' for n in heads)
+        write(f"{delimiter.join(cells)}\n".encode())
+        guarded = sum(a != b for a, b in zip(names, heads))
+
+    def render(batch: pa.RecordBatch) -> tuple[pa.Array, int]:
+        if kind != "jsonl":
+            return _csv_lines(batch, binary, delimiter, exact)
+        members = [_json(column, name in binary) for name, column in zip(names, batch.columns)]
+        return _joined(_objects(names, members), "\n"), 0
+
+    with contextlib.closing(thread_map(render, batches, workers)) as rendered:
+        for lines, count in rendered:
+            offsets = np.frombuffer(lines.buffers()[1], np.int64, len(lines) + 1, 8 * lines.offset)
+            write(memoryview(lines.buffers()[2])[offsets[0] : offsets[-1]].cast("B"))
+            guarded += count
+    if binary:
+        warn(f"{', '.join(map(repr, binary))} is not text, and is written in base64")
+    if guarded:
+        warn(
+            f"guarded {guarded:,} cell{'s' * (guarded > 1)} with a leading ', since a spreadsheet "
+            "would run such text as a formula; pass exact=True to write it unchanged"
+        )

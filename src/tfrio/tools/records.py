@@ -9,22 +9,16 @@ from collections.abc import Callable, Mapping
 from tfrio.columns.tables import Table, is_in_memory
 from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.errors import SchemaError
-from tfrio.formats.stored import Input, StoredFile
+from tfrio.formats.stored import Input
 from tfrio.schema.feature import Feature, Schema, lineage, schema_to_json
 from tfrio.schema.merge import overlay
 from tfrio.tools.choice import Choice
+from tfrio.tools.outputs import files_of
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.sources.datasets import DatasetInput
 from tfrio.writing.sources.inheriting import inherit
-
-
-def files_of(dataset: Dataset) -> list[StoredFile]:
-    """List the files that a dataset reads."""
-    return [
-        StoredFile(file.file.location, file.file.stat) for file in view_of(dataset).reader.files
-    ]
 
 
 class RecordsInput(DatasetInput, Input):
@@ -105,7 +99,11 @@ class RecordsInput(DatasetInput, Input):
         return self._given.schema if is_plain else super().copied_schema()
 
     def _written(self, found: Schema) -> Schema:
-        """Return the schema to write with, so that the input's types and encodings carry over."""
+        """Return the schema to write with, so that the input's types and encodings carry over.
+
+        The writer could take them from the chunks, but the identity of an interrupted conversion
+        holds this schema.
+        """
         options, plan = self._options, Plan.of(self._options)
         features = {n: f for n, f in found.items() if not self._is_transformed(n)}
         if callable(options.transform):

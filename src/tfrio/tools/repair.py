@@ -18,7 +18,7 @@ from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
 from tfrio.schema.provenance import Provenance
 from tfrio.storage.sets.find.search import Found, as_list
 from tfrio.tools.choice import Choice
-from tfrio.tools.overwriting import check_output
+from tfrio.tools.outputs import check_output
 from tfrio.tools.records import RecordsInput
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
 from tfrio.writing.destination import OutputPath

@@ -212,14 +212,13 @@ def verify(
     if workers is None and any(file.is_remote for file in found.files):
         threads = max(threads, REQUESTS_AT_ONCE // 4)  # each file keeps several requests going
     size = sum(file.stat.size for file in found.files)
-    lock, stopped = threading.Lock(), threading.Event()
+    stopped = threading.Event()
     records, warnings = 0, [Problem(*note) for note in found.notes]
 
     def advance(count: int, nbytes: int) -> None:
         if stopped.is_set():  # or Ctrl-C would wait for whole files
             raise KeyboardInterrupt
-        with lock:
-            bar.advance(nbytes, count, nbytes)
+        bar.advance(nbytes, count, nbytes)
 
     with contextlib.closing(Progress(progress, "Verifying", size)) as bar, Threads(threads) as pool:
         parts = threads // max(len(found.files), 1)
