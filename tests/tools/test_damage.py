@@ -318,3 +318,57 @@ def test_repair_does_not_give_one_sets_default_to_another(tmp_path):
     tfrio.write([{"id": 1, "v": 2}, {"id": 2}], tmp_path / "b")
     tfrio.repair([tmp_path / "a", tmp_path / "b"], tmp_path / "c")
     assert tfrio.read(tmp_path / "c").to_arrow()["v"].to_pylist() == [1, 2, None]
+
+
+def with_sidecar(name="t.tfrecord", count=10, **options):
+    """Write records of one size, whose sidecar has ten times their number."""
+    columns = {"n": range(count), "key": range(0, 10 * count, 10)}
+    return list(map(Path, tfrio.write(columns, name, sidecar="key", **options).files))
+
+
+def repaired_keys(source="t.tfrecord", **options):
+    """Map each rescued record's number to its sidecar's value."""
+    result = tfrio.repair(source, "new/t.tfrecord", **options)
+    fixed = tfrio.read("new/t.tfrecord")
+    assert tfrio.verify("new/t.tfrecord").ok
+    keys = dict(zip(fixed.to_numpy()["n"].tolist(), fixed.sidecar()["key"].to_pylist()))
+    nulls = [int(p.message.split()[0]) for p in result.problems if "got nulls" in p.message]
+    assert sum(nulls) == list(keys.values()).count(None)
+    return keys
+
+
+@pytest.mark.parametrize(
+    ("damaged", "unmatched"),
+    [([], []), ([0], []), ([3, 4], []), ([2, 5, 9], []), ([1, 2, 6], [3, 4, 5])],
+)
+def test_repair_keeps_the_sidecar_row_of_each_record_that_it_can_place(damaged, unmatched):
+    first, _ = with_sidecar(count=20, shards=2)
+    data = first.read_bytes()
+    for number in damaged:
+        data = flipped(data, number * len(data) // 10 + 14)
+    first.write_bytes(data)
+    expected = {n: None if n in unmatched else 10 * n for n in range(20) if n not in damaged}
+    assert repaired_keys(shards=3) == expected
+
+
+def test_repair_matches_sidecar_rows_only_up_to_where_a_file_changed_its_size():
+    (file,) = with_sidecar()
+    data = file.read_bytes()
+    size = len(data) // 10
+    file.write_bytes(data[: 2 * size + 5] + data[4 * size : 7 * size])
+    assert repaired_keys() == {0: 0, 1: 10, 4: None, 5: None, 6: None}
+    file.write_bytes(data[size : 3 * size])  # intact, but not the file that the sidecar describes
+    assert repaired_keys(mode="overwrite") == {1: None, 2: None}
+
+
+def test_repair_of_a_cut_compressed_shard_and_of_lost_sidecars():
+    files = with_sidecar("t.tfrecord.gz", 400, shards=4)
+    files[0].write_bytes(files[0].read_bytes()[:-100])
+    _, missing, garbled, _ = sorted(Path("sidecar").iterdir())
+    missing.unlink()
+    garbled.write_bytes(b"PAR1" + bytes(40) + garbled.read_bytes()[44:])
+    keys = repaired_keys("t.tfrecord.gz")
+    assert 300 < len(keys) < 400
+    assert keys == {n: None if 100 <= n < 300 else 10 * n for n in keys}
+    tfrio.repair("t.tfrecord.gz", "bare/t.tfrecord", sidecar=[])
+    assert not Path("bare/sidecar").exists()

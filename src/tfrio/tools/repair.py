@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Generator
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
 
 from tfrio.columns.chunks import Serialized
 from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.dataset.origin import Origin, origin_of
 from tfrio.dataset.read import read
-from tfrio.errors import NotRecordsError, SchemaError
+from tfrio.display.values import counted
+from tfrio.errors import CorruptRecordError, NotRecordsError, SchemaError
 from tfrio.formats.source import Block
 from tfrio.formats.stored import Input, StoredFile
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
 from tfrio.schema.provenance import Provenance
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets.find.catalog import find_sidecar
 from tfrio.storage.sets.find.search import Found, as_list
+from tfrio.storage.stores.paths import is_open_file
+from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.tools.choice import Choice
 from tfrio.tools.outputs import check_output
 from tfrio.tools.records import RecordsInput
 from tfrio.tools.verify import Problem, find, intact_blocks, problem_of
-from tfrio.writing.destination import OutputPath
+from tfrio.writing.destination import OutputPath, stored_manifests
 from tfrio.writing.job import Job
 from tfrio.writing.options import Options, OutputOptions, parse_options
 from tfrio.writing.plan import Plan
-from tfrio.writing.result import WriteResult
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +47,8 @@ class RepairResult:
         files: The files that were written.
         num_records: The records in them.
         num_bytes: Their size as stored.
-        problems: Each range or file of the input that held no intact record.
+        problems: Each range or file of the input that held no intact record, and each file
+            whose sidecar rows were lost.
         lost_records: How many records fewer there are than the manifests list; None without them.
         already_done: True if `mode="resume"` found the repair finished, and wrote nothing.
     """
@@ -60,31 +72,91 @@ class _Salvage(Input):
     def __init__(self, found: Found) -> None:
         super().__init__([StoredFile(file.location, file.stat) for file in found.files])
         self.found = found
-        self.has_gap = False  # whether records were lost between two that were kept
-        self.problems: list[Problem] | None = None  # until every file has been read
+        self._rescued: list[tuple[int, list[Problem]]] = []
 
     def parts(self, start: int) -> Generator[Block, None, None]:
-        problems: list[Problem] = []
-        impostors = []
-        lost_before = None  # the problems before the first record that was kept
+        rescued, impostors = [], []
         for file in self.found.files:
+            count, problems = 0, list[Problem]()
             try:
                 for block in intact_blocks(file, problems):
-                    lost_before = len(problems) if lost_before is None else lost_before
-                    self.has_gap |= len(problems) > lost_before or bool(self.found.missing)
-                    self.has_gap |= bool((block.starts[1:] != block.ends[:-1]).any())
+                    count += len(block.starts)
                     yield Serialized(block.payloads(), block)
             # Any other error, such as a file that changed, means that more could be rescued.
             except NotRecordsError as error:
                 impostors.append(error)
                 problems.append(dataclasses.replace(problem_of(file, error), size=file.stat.size))
+            rescued.append((count, problems))
         if len(impostors) == len(self.found.files):
             path, problem = impostors[0].path, impostors[0].problem
             raise NotRecordsError(f"Not a TFRecord file: {path}: {problem}", path, 0, 0)
-        self.problems = problems
+        self._rescued = rescued
 
-    def count(self) -> int:
-        return sum(part.length for part in self.parts(0))
+    def rescued(self) -> list[tuple[int, list[Problem]]]:
+        """Return each file's number of intact records and its damage. Read them if need be."""
+        if not self._rescued:
+            collections.deque(self.parts(0), 0)
+        return self._rescued
+
+    def has_gap(self) -> bool:
+        """Return whether the last whole pass lost records between two that it kept."""
+        total, places = 0, []
+        for count, damage in self._rescued:
+            places += [total + (problem.record or 0) for problem in damage]
+            total += count
+        return bool(total and self.found.missing) or any(0 < place < total for place in places)
+
+
+def _original_numbers(file: RecordFile, count: int, damage: list[Problem]) -> Array:
+    """Return the number that each intact record had in its shard, or -1 where that is unknown."""
+    assert file.expected is not None
+    if damage and damage[0].message == file.mismatch(count, damage[0].offset or 0).problem:
+        return np.full(count, -1)  # it was cut between two records, or else replaced
+    numbers, lost = np.arange(count), file.expected.records - count
+    gaps = np.searchsorted([problem.record or 0 for problem in damage], numbers, "right")
+    # In a plain file of the listed size, each gap has cost a record, and the end is still there.
+    is_in_place = file.stat.size == file.expected.size and not file.compression()
+    if is_in_place and lost == len(damage):
+        return numbers + gaps
+    is_last = (gaps == len(damage)) & is_in_place
+    return np.select([gaps == 0, is_last], [numbers, numbers + lost], -1)
+
+
+def _intact_sidecar(file: RecordFile) -> pa.Table | None:
+    """Read a shard's sidecar, unless it is missing or damaged."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        content = (place := find_sidecar(file)) and place.read()
+    except CorruptRecordError:
+        return None
+    with contextlib.suppress(pa.ArrowException, OSError):
+        table = pq.ParquetFile(pa.BufferReader(content or b"")).read()
+        return table if file.expected and len(table) == file.expected.records else None
+    return None
+
+
+def _sidecar_rows(salvage: _Salvage, problems: list[Problem]) -> pa.Table | None:
+    """Return a row for each intact record. One that cannot be matched is null, and a problem."""
+    import pyarrow as pa
+
+    from tfrio.writing.sidecar import joined
+
+    tables, rows, first = [], [], 0
+    for file, (count, damage) in zip(salvage.found.files, salvage.rescued()):
+        numbers, why = np.full(count, -1), "its sidecar is missing or damaged"
+        if (table := _intact_sidecar(file)) is not None:
+            numbers, why = _original_numbers(file, count, damage), "damage hides their places"
+            numbers[numbers >= 0] += first
+            tables.append(table)
+            first += len(table)
+        if unknown := int((numbers < 0).sum()):
+            lost = f"{counted(unknown, 'record')} got nulls for a sidecar row, since {why}"
+            problems.append(Problem(file.name, lost))
+        rows.append(numbers)
+    numbers = np.concatenate(rows)
+    return joined(tables).take(pa.array(numbers, mask=numbers < 0)) if tables else None
 
 
 def _copied_schema(found: Found, read_intact: Callable[..., Dataset]) -> Schema | None:
@@ -109,33 +181,36 @@ def _listed_records(found: Found, origin: Origin) -> int:
     return total
 
 
-def _write(
+def _job(
     salvage: _Salvage,
     stored: Provenance,
+    sidecar: pa.Table | None,
     read_intact: Callable[..., Dataset],
     output: OutputPath,
     options: Options,
-) -> WriteResult:
-    found = salvage.found
-    try:
+) -> Job:
+    """Copy straight from the files if their bytes are all there is, and else through a dataset."""
+    found, carried = salvage.found, None
+    with contextlib.suppress(SchemaError):  # the sets disagree, which schema= may settle below
         carried = _copied_schema(found, read_intact)
-    except SchemaError:
-        carried = None  # the sets disagree: below, either schema= settles it or it is raised
-    if carried is None:
+    if carried is None or sidecar is not None:
         records = RecordsInput(read_intact, options, Choice())
-        # Rows of a sidecar cannot be matched with what is left of its shard.
-        return Job(output, records.prepare(output, {"sidecar": []}), records).run()
+        options = records.prepare(output, {"sidecar": []})
+        records.sidecar, names = sidecar, () if sidecar is None else tuple(sidecar.column_names)
+        return Job(
+            output, dataclasses.replace(options, sidecar=names, input_sidecar=names), records
+        )
     if options.shards:
-        salvage.length = salvage.count()
+        salvage.length = sum(count for count, _ in salvage.rescued())
     salvage.described = not options.schema and all(
         m and m.complete and m.schema == schema_to_json(carried) for m in found.manifests
     )
     options = dataclasses.replace(
         options,
         schema=Schema({**carried, **options.schema}),
-        provenance=lambda: stored.with_gaps("thinned by damage") if salvage.has_gap else stored,
+        provenance=lambda: stored.with_gaps("thinned by damage") if salvage.has_gap() else stored,
     )
-    return Job(output, options, salvage).run()
+    return Job(output, options, salvage)
 
 
 def repair(
@@ -143,8 +218,9 @@ def repair(
 ) -> RepairResult:
     """Copy every intact record in order, and say what was lost.
 
-    The input is never changed, and what its manifests say carries over. Records are encoded again
-    only if their values would otherwise change, as when a Hive folder's name holds a feature.
+    The input is never changed, and its sidecars and what its manifests say carry over. Records are
+    encoded again only if their values would otherwise change, as when a Hive folder's name holds a
+    feature. A record that damage keeps from being matched with its sidecar row gets nulls there.
 
     Args:
         paths: As for `read`.
@@ -176,13 +252,15 @@ def repair(
             **choices,
         )
 
+    has_sidecars = any(file.expected and file.expected.sidecar for file in found.files)
+    has_room = all(old.shards[0].sidecar for old in stored_manifests(output, checked))
+    is_wanted = not (checked.drops_sidecars or is_open_file(output, "write"))
+    sidecar = _sidecar_rows(salvage, problems) if has_sidecars and has_room and is_wanted else None
     with warnings.catch_warnings():  # the result lists the damage
         warnings.filterwarnings("ignore", r".*(skipped bytes|is missing)")
-        result = _write(salvage, origin.stored, read_intact, output, checked)
-    if salvage.problems is None:  # the records came another way, or a resume had nothing to do
-        salvage.count()
+        result = _job(salvage, origin.stored, sidecar, read_intact, output, checked).run()
     missing = max(0, _listed_records(found, origin) - result.num_records)
     lost = None if None in found.manifests else missing
-    problems += salvage.problems or []
+    problems += [problem for _, damage in salvage.rescued() for problem in damage]
     sizes = result.num_records, result.num_bytes
     return RepairResult(result.files, *sizes, problems, lost, result.already_done)
