@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tfrio._core import spans
 from tfrio.codec.decode import count_features, layout_of
 from tfrio.columns.column import merge
+from tfrio.columns.from_any import to_parts
+from tfrio.columns.tables import Table, TableChunk
+from tfrio.columns.to_arrow import record_batch
 from tfrio.errors import RowError
 from tfrio.parallel import Workers
-from tfrio.reading.decoding import surveys
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.decoding.resolver import Resolver, parse_options
+from tfrio.reading.decoding.surveys import read_all
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.dtypes import WIRE_DTYPES
 from tfrio.schema.feature import Feature, Schema, SchemaLike, column_names, is_loose
 from tfrio.schema.ragged import Array
 from tfrio.system import worker_count
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from tfrio.columns.tables import TableChunk
 
 _UNSTATED = Feature()
 _ONE_KIND = {1 << kind for kind in WIRE_DTYPES}
@@ -47,8 +47,10 @@ class _GivenPayloads(Payloads):
 
 
 def _payloads(records: Any) -> Iterator[Payloads]:
-    from tfrio.columns.tables import Table
-
+    """Cut the records into tasks."""
+    if type(records) is list and len(records) == 1 and type(records[0]) is bytes:
+        yield _GivenPayloads(spans.span_of(records[0]), records[0], 0)
+        return
     if hasattr(records, "numpy"):  # a TensorFlow tensor
         records = records.numpy()
     if not (hasattr(records, "__getitem__") and hasattr(records, "__len__")):
@@ -60,20 +62,14 @@ def _payloads(records: Any) -> Iterator[Payloads]:
 
 
 def _chunk_payloads(chunk: TableChunk) -> Payloads:
-    from tfrio.columns.from_any import to_parts
-
-    try:
+    with contextlib.suppress(RowError):
         parts = to_parts("", chunk.column("")).get("", [])
-    except RowError:
-        parts = []
-    columns = [part.column for part in parts]
-    if sum(map(len, columns)) != chunk.rows or any(
-        c.dtype != "bytes" or c.shape or (c.valid is not None and not c.valid.all())
-        for c in columns
-    ):
-        raise TypeError("decode takes serialized records: bytes, with no nulls among them")
-    column = merge(parts, chunk.rows)
-    return _GivenPayloads(np.ascontiguousarray(column.values), column.owners, chunk.start)
+        if parts and all(part.column.dtype == "bytes" and not part.column.shape for part in parts):
+            column = merge(parts, chunk.rows)
+            if column.valid is None or column.valid.all():
+                values = np.ascontiguousarray(column.values)
+                return _GivenPayloads(values, column.owners, chunk.start)
+    raise TypeError("decode takes serialized records: bytes, with no nulls among them")
 
 
 def _is_open(feature: Feature) -> bool:
@@ -112,28 +108,16 @@ def decode(
         columns: The features to decode.
         workers: Threads that decode.
     """
-    import pyarrow as pa
-
-    if isinstance(records, bytes | bytearray | memoryview):
-        records = [records]
-    source: Iterator[Payloads] = iter(())
-    if type(records) is list and len(records) == 1 and type(records[0]) is bytes:
-        first: list[Payloads] = [_GivenPayloads(spans.span_of(records[0]), records[0], 0)]
-    else:
-        source = _payloads(records)
-        first = list(itertools.islice(source, 2))
+    is_single = isinstance(records, bytes | bytearray | memoryview)
+    source = _payloads([records] if is_single else records)
+    first = list(itertools.islice(source, 2))
     names = None if columns is None else column_names("columns", columns)
     key = _plan_key(schema, names, first[0]) if len(first) == 1 else None
     if (plan := _PLANS.get(key)) is not None:
         return pa.Table.from_batches([plan.arrow(first[0])])
-
-    from tfrio.columns.to_arrow import record_batch
-
     resolver = Resolver((), False, *parse_options(schema, names))
     with Workers(worker_count(workers) if len(first) > 1 else 1) as threads:
-        plan, batches = surveys.read_all(
-            resolver, itertools.chain(first, source), threads, record_batch
-        )
+        plan, batches = read_all(resolver, itertools.chain(first, source), threads, record_batch)
     if key:
         if len(_PLANS) >= min(_MOST_PLANS, _MOST_CACHED_FEATURES // (len(plan.fields) + 1)):
             _PLANS.clear()

@@ -38,7 +38,6 @@ _ABSENT = (
     "Feature(nullable=True) or a default in schema="
 )
 _UNKNOWN = Field()
-_PRESENCE = Field()  # unpacks only which records have the feature
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,10 +115,7 @@ class DecodePlan:
         for name in names:
             field = self.fields.get(name, _UNKNOWN)
             if field.guessed and not field.wanted.sequence:
-                shape = (None, *(field.wanted.shape or ())[1:])
-                changed[name] = field._replace(
-                    wanted=dataclasses.replace(field.wanted, shape=shape)
-                )
+                changed[name] = field.wanting(shape=(None, *(field.wanted.shape or ())[1:]))
         return dataclasses.replace(self, fields={**self.fields, **changed}) if changed else self
 
     # Decoding
@@ -165,13 +161,9 @@ class DecodePlan:
         """Decode each of these records to a dict."""
         native = None if self._uses_files else self._native
         found = native.records(payloads.feed) if native else None
-        if (
-            found
-            and self.required
-            and any(r[name] is None for name in self.required for r in found)
-        ):
-            found = None
-        return to_records(self.decode(payloads), len(payloads)) if found is None else found
+        if found is None or any(each[name] is None for name in self.required for each in found):
+            return to_records(self.decode(payloads), len(payloads))
+        return found
 
     def no_rows(self) -> dict[str, Column]:
         """Return empty columns of the right types."""
@@ -190,29 +182,20 @@ class DecodePlan:
         assembled: Unpacked = {}
         for name, layout in self.layouts.items():
             own = {key: tracks.pop(key) for key in layout.keys if key in tracks}
-            try:
+            with naming(name):
                 assembled[name] = layout.cells(own, len(payloads), payloads)
-            except RowError as error:
-                raise general.named(name, error) from None
-        plain = {
-            name: self._unpack(name, self._for_all_sets(name), track, payloads)
-            if name in self.fields or is_chosen(name, self.columns)
-            else None
-            for name, track in tracks.items()
-        }
+        plain: Unpacked = dict.fromkeys(tracks)
+        for name, track in tracks.items():
+            field = self.fields.get(name, _UNKNOWN)
+            stored = [own.stored_for(field) for own in self.by_set.get(name, ())]
+            if any(each.encoding for each in stored) and len(set(map(meaning, stored))) > 1:
+                # The sets share no encoding, so this shows only which records have the feature.
+                field, track = _UNKNOWN, track._replace(values={})
+            if name in self.fields or is_chosen(name, self.columns):
+                plain[name] = self._unpack(name, field, track, payloads)
         return plain | assembled
 
-    def _for_all_sets(self, name: str) -> Field:
-        """Choose how to unpack a feature in the records of all sets at once."""
-        field = self.fields.get(name, _UNKNOWN)
-        stored = [own.stored_for(field) for own in self.by_set.get(name, ())]
-        if any(each.encoding for each in stored) and len(set(map(meaning, stored))) > 1:
-            return _PRESENCE
-        return field
-
     def _unpack(self, name: str, field: Field, track: Track, owners: object) -> Cells:
-        if field is _PRESENCE:
-            track = track._replace(values={})
         stored, wanted = field.stored, field.wanted
         try:
             cells = general.unpack(track, stored, owners, wanted.dtype if field.converts else None)
@@ -261,11 +244,9 @@ class DecodePlan:
                 for name, by_set in self.by_set.items():
                     own, joint = by_set[number], self.fields[name]
                     default = None if name in self.folders else own.default
-                    wanted = dataclasses.replace(joint.wanted, default=default)
-                    field = Field(own.stored_for(joint), wanted, joint.converts)
-                    cells = None
-                    if name in tracks:
-                        cells = self._unpack(name, field, tracks[name], payloads)
+                    field = joint.wanting(default=default)._replace(stored=own.stored_for(joint))
+                    track = tracks.get(name)
+                    cells = track and self._unpack(name, field, track, payloads)
                     parts[name].append(Part(rows, self._column(name, field, cells, len(rows))))
             except RowError as error:
                 raise RowError(error.problem, int(rows[error.row]), error.feature) from None
@@ -297,6 +278,15 @@ def to_records(columns: Mapping[str, Column], count: int) -> list[Record]:
     """Turn columns, of which there may be none, into a dict for each row."""
     rows = zip(*map(to_rows, columns.values())) if columns else [()] * count
     return [dict(zip(columns, row)) for row in rows]
+
+
+@contextlib.contextmanager
+def naming(feature: str) -> Iterator[None]:
+    """Add a feature's name to an error about a row."""
+    try:
+        yield
+    except RowError as error:
+        raise general.named(feature, error) from None
 
 
 @contextlib.contextmanager

@@ -7,13 +7,12 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
-from tfrio.codec.decode import parse
+from tfrio.codec.decode import named, parse
 from tfrio.columns.column import Column
-from tfrio.errors import CorruptRecordError
+from tfrio.errors import CorruptRecordError, RowError
 from tfrio.parallel import Workers
 from tfrio.reading.decoder import Decoder
-from tfrio.reading.decoding.fields import Field
-from tfrio.reading.decoding.inference import Survey
+from tfrio.reading.decoding.fields import Field, Observed, Survey
 from tfrio.reading.decoding.plan import DecodePlan, Unpacked, located
 from tfrio.reading.decoding.resolver import Resolver
 from tfrio.reading.files import DataFile
@@ -22,7 +21,8 @@ from tfrio.schema.feature import Schema
 
 Part = TypeVar("Part")
 Convert: TypeAlias = Callable[[Mapping[str, Column], Schema, int], Part]
-_Unpacked: TypeAlias = tuple[Payloads, Unpacked, set[str]]  # and the features that are converted
+_Fields: TypeAlias = Mapping[str, Field]
+_Unpacked: TypeAlias = tuple[Payloads, Unpacked, _Fields]
 
 SAMPLE_FILES = 8
 SAMPLE_BLOCKS = 8
@@ -31,14 +31,20 @@ SAMPLE_BLOCKS = 8
 def _unpack(resolver: Resolver, payloads: Payloads) -> _Unpacked:
     with located(payloads):
         if resolver.may_match_more and not resolver.draft.skips_others:
-            resolver = resolver.knowing(parse(payloads.spans))
-        return payloads, resolver.draft.unpack(payloads), resolver.converted
+            resolver = resolver.knowing(set(parse(payloads.spans)))
+        return payloads, resolver.draft.unpack(payloads), resolver.fields
 
 
-def _count(survey: Survey, unpacked: _Unpacked) -> None:
-    payloads, cells, converted = unpacked
-    with located(payloads):
-        survey.add(cells, len(payloads), converted)
+def _count(survey: Survey, payloads: Payloads, unpacked: Unpacked, fields: _Fields) -> None:
+    survey.rows += len(payloads)
+    survey.names.update(unpacked)
+    for name, cells in unpacked.items():
+        try:
+            if cells is not None:
+                converts = name in fields and fields[name].converts
+                survey.features.setdefault(name, Observed()).add(cells, converts)
+        except RowError as error:
+            raise named(name, error).at(payloads.place(error.row)) from None
 
 
 def sampled(resolver: Resolver, files: Sequence[DataFile]) -> DecodePlan:
@@ -52,7 +58,7 @@ def sampled(resolver: Resolver, files: Sequence[DataFile]) -> DecodePlan:
         try:
             with contextlib.closing(file.blocks(read_ahead=False)) as blocks:
                 for block in itertools.islice(blocks, SAMPLE_BLOCKS // len(chosen)):
-                    _count(survey, _unpack(resolver, Payloads.of([block])))
+                    _count(survey, *_unpack(resolver, Payloads.of([block])))
                 is_small = file.size < 1 << 18 and step == 1
                 survey.is_whole &= is_small and next(blocks, None) is None
         except CorruptRecordError:
@@ -76,7 +82,7 @@ def surveyed(
     survey = Survey(is_whole=True)
     with contextlib.closing(workers.map(lambda some: _unpack(resolver, some), source)) as results:
         for unpacked in results:
-            _count(survey, unpacked)
+            _count(survey, *unpacked)
             if keep is not None:
                 keep.append(unpacked)
     return resolver.resolve(survey)
