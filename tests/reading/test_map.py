@@ -149,6 +149,18 @@ def test_a_function_that_depends_on_the_other_rows_is_refused(ds, transform):
         ds.map(transform)[0]
 
 
+def test_few_batches_are_checked_but_the_first_gap_is(path):
+    tfrio.write({"x": [None if n == 2500 else float(n) for n in range(COUNT)]}, path)
+    sizes = []
+    view = tfrio.read(path).map({"x": lambda x: sizes.append(len(x)) or x.filled(len(x))})
+    assert view[0]["x"] == 0
+    for start in range(0, 2400, 40):
+        view[start : start + 40]
+    assert sizes.count(40) == 60 and sizes.count(2) == 1 + 6  # the sample, and 1, 2, 4 ... 32
+    with pytest.raises(tfrio.SchemaError, match="when other rows come with it"):
+        view[2480:2520]
+
+
 def test_bad_transforms(ds):
     with pytest.raises(ValueError, match="loader"):
         ds.map(lambda batch, rng: batch)

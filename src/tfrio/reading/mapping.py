@@ -1,7 +1,8 @@
-"""`Dataset.map`: decoders that pass another decoder's columns through the user's transform."""
+"""`Dataset.map`: pass a decoder's columns through the user's transform."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,7 +20,7 @@ from tfrio.columns.to_numpy import may_be_null, plain_values, to_arrays, to_nump
 from tfrio.errors import RowError
 from tfrio.parallel import Workers
 from tfrio.reading.decoder import Decoder
-from tfrio.reading.decoding.plan import located
+from tfrio.reading.decoding.plan import located, naming
 from tfrio.reading.filters import known_names
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
@@ -28,19 +29,11 @@ from tfrio.schema.feature import Feature, Schema, is_loose, unknown_names
 from tfrio.schema.images import ImageType
 from tfrio.schema.ragged import Ragged
 from tfrio.system import Portable, ProcessLock
-from tfrio.transforms.protocol import (
-    ColumnTransform,
-    Step,
-    for_feature,
-    run_steps,
-    takes_rng,
-    vocabulary_of,
-)
+from tfrio.transforms import protocol
+from tfrio.transforms.protocol import ColumnTransform, Step, run_steps
 from tfrio.transforms.row_check import RowCheck
 from tfrio.transforms.stages import Keyed, Transform, as_column, check_rows, stages_of
 
-# A transform's result for one feature, and the input feature that it returned as it came, if any.
-_Result = tuple[object, str | None]
 # The schema comes from the first records: at least, and at most, so many.
 _FEWEST_SAMPLED, _MOST_SAMPLED = 8, 1024
 
@@ -49,7 +42,7 @@ def mapped(view: View, transform: Transform, names: tuple[str, ...] | None) -> V
     """Pass a view through each stage of a transform. The first gets only these features."""
     for stage in stages_of(transform, view.reader.locate.storage_options) or [{}]:
         steps = itertools.chain(*stage.values()) if isinstance(stage, dict) else [stage]
-        if any(map(takes_rng, steps)):
+        if any(map(protocol.takes_rng, steps)):
             raise ValueError(
                 "a view's records are always the same, so map takes no random transform; pass it "
                 "to the loader, as in batches(32, transform=...)"
@@ -59,11 +52,7 @@ def mapped(view: View, transform: Transform, names: tuple[str, ...] | None) -> V
 
 
 class MappedContent:
-    """The features of a view after one stage of a transform, found when they are first needed.
-
-    Args:
-        names: The features that a function gets, or None for all.
-    """
+    """The features of a view after one stage of a transform, found when they are first needed."""
 
     def __init__(self, view: View, stage: Keyed | Step, names: tuple[str, ...] | None) -> None:
         self._view, self._stage, self._names = view, Portable(stage), names
@@ -76,8 +65,7 @@ class MappedContent:
         with self._lock:
             source = self._view.decoder
             if self._found is None or self._found[0] is not source:
-                mapped = Mapped.of(source, self._stage.value, self._names, self._sample())
-                self._found = source, mapped
+                self._found = source, self._tried(source)
             return self._found[1]
 
     def _sample(self) -> Payloads:
@@ -87,46 +75,42 @@ class MappedContent:
                 parts.append(part.slice(0, min(len(part), _MOST_SAMPLED)))
                 if sum(map(len, parts)) >= _FEWEST_SAMPLED:
                     break
-        return Payloads.join(parts) if parts else Payloads.of(())
+        return Payloads.join(parts)
+
+    def _tried(self, source: Decoder) -> Mapped:
+        """Find the schema by trying the stage on some records."""
+        stage, sample, features = self._stage.value, self._sample(), {}
+        if isinstance(stage, dict):
+            if missing := stage.keys() - source.schema.keys():
+                raise unknown_names("map", sorted(missing), source.schema)
+            stage = {n: protocol.for_feature(own, source.schema[n]) for n, own in stage.items()}
+        source = source.only(self._names and known_names("columns", self._names, source.schema))
+        schema = source.schema
+        decode = functools.partial(source.decode, sample) if len(sample) else source.no_rows
+        given, inputs = decode(), decode()  # since a function may change its input in place
+        with located(sample):
+            for name, value, origin in _apply(stage, given, schema, len(sample), RowCheck(True)):
+                is_column = isinstance(value, Column)
+                if origin and (is_column or not len(sample) or _is_equal(value, inputs[origin])):
+                    features[name] = schema[origin]
+                    continue
+                with naming(name):
+                    column = as_column(value)
+                ids = protocol.vocabulary_of(stage[name]) if isinstance(stage, dict) else None
+                image = _image_in(column, inputs, schema)
+                features[name] = _feature_of(value, column, schema.get(name), ids, image)
+        return Mapped(source, Portable(stage), Schema(features), frozenset(features))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mapped:
-    """Decodes with `source`, and then applies one stage of a transform.
-
-    Attributes:
-        stage: The steps of some features, or a function of a batch.
-        made: The features that the stage returns, of which `schema` may have only some.
-    """
+    """Decodes with `source`, and then applies one stage of a transform."""
 
     source: Decoder
     stage: Portable[Keyed | Step]
     schema: Schema
-    made: frozenset[str]
-
-    @classmethod
-    def of(
-        cls, source: Decoder, stage: Keyed | Step, names: tuple[str, ...] | None, sample: Payloads
-    ) -> Mapped:
-        """Find the schema by trying the stage on some records. It gets only these features."""
-        if isinstance(stage, dict) and (missing := stage.keys() - source.schema.keys()):
-            raise unknown_names("map", sorted(missing), source.schema)
-        source = source.only(names and known_names("columns", names, source.schema))
-        if isinstance(stage, dict):
-            stage = {name: for_feature(own, source.schema.get(name)) for name, own in stage.items()}
-        untyped, features = cls(source, Portable(stage), Schema(), frozenset()), {}
-        with located(sample):
-            for name, (value, origin) in untyped._results(sample, thorough=True).items():
-                steps = stage.get(name, ()) if isinstance(stage, dict) else None
-                if origin and (steps == () or _is_unchanged(value, origin, source, sample)):
-                    features[name] = source.schema[origin]
-                    continue
-                with _naming(name):
-                    column = value if isinstance(value, Column) else as_column(value)
-                features[name] = _feature_of(value, column, source.schema.get(name), steps or ())
-                if column.dtype == "bytes" and (image := _image_in(column, source, sample)):
-                    features[name] = dataclasses.replace(features[name], image=image)
-        return dataclasses.replace(untyped, schema=Schema(features), made=frozenset(features))
+    made: frozenset[str]  # the features that the stage returns, of which `schema` may have some
+    batches: collections.Counter[object] = dataclasses.field(default_factory=collections.Counter)
 
     def only(self, names: tuple[str, ...] | None) -> Mapped:
         """Keep some features. A function of a batch still gets all of its own."""
@@ -134,72 +118,81 @@ class Mapped:
             return self
         schema = Schema({name: self.schema[name] for name in names})
         if isinstance(self.stage.value, dict):
-            return Mapped(self.source.only(names), self.stage, schema, frozenset(names))
+            source, made = self.source.only(names), frozenset(names)
+            return dataclasses.replace(self, source=source, schema=schema, made=made)
         return dataclasses.replace(self, schema=schema)
 
     def decode(self, payloads: Payloads) -> dict[str, Column]:
         """Decode and transform these records. Raises unless the result fits the schema."""
-        if not len(payloads):
+        if not (rows := len(payloads)):
             return self.no_rows()
-        columns = {}
+        given, columns = self.source.decode(payloads), {}
+        check = RowCheck(False) if self._is_due(given, rows) else None
         with located(payloads):
-            results = self._results(payloads, thorough=False)
+            applied = _apply(self.stage.value, given, self.source.schema, rows, check)
+            results = {name: value for name, value, _ in applied}
             for name in sorted(results.keys() ^ self.made):
                 raise RowError("the map gives it for some records, but not all", 0, name)
             for name, feature in self.schema.items():
-                with _naming(name):
-                    columns[name] = _conformed(results[name][0], feature)
-                    check_rows(len(columns[name]), len(payloads))
+                with naming(name):
+                    columns[name] = _conformed(results[name], feature)
+                    check_rows(len(columns[name]), rows)
         return columns
+
+    def _is_due(self, columns: Mapping[str, Column], rows: int) -> bool:
+        """Choose the batches for the row check, which costs several times what a light map does.
+
+        Those are the 1st, 2nd, 4th and so on of each size, and of those with gaps in each feature.
+        """
+        gaps = [name for name, column in columns.items() if _has_gaps(column)]
+        keys = [(rows.bit_length(), name) for name in (None, *gaps)]
+        self.batches.update(keys)
+        return any(self.batches[key].bit_count() == 1 for key in keys)
 
     def no_rows(self) -> dict[str, Column]:
         """Return empty columns of the right types, without calling the user's code."""
         return {name: _nulls(feature, 0) for name, feature in self.schema.items()}
 
-    def _results(self, payloads: Payloads, thorough: bool) -> dict[str, _Result]:
-        stage, schema, check = self.stage.value, self.source.schema, RowCheck(thorough)
-        columns = self.source.decode(payloads) if len(payloads) else self.source.no_rows()
-        results: dict[str, _Result] = {}
 
-        def call(function: Callable[[Any], Any], data: object) -> Any:
-            result = check.call(function, data, len(payloads), "the map", function)
-            if check.error:
-                raise check.error
-            return result
+def _has_gaps(column: Column) -> bool:
+    is_float = column.values.dtype.kind == "f" and not column.shape
+    return column.valid is not None or bool(is_float and np.isnan(column.values).any())
 
-        if not isinstance(stage, dict):
-            assert not isinstance(stage, ColumnTransform)
-            batch = to_arrays(columns, schema)
-            given = {id(array): (name, array) for name, array in batch.items()}
-            for name, value in _leaves(call(stage, batch)):
-                origin = given[id(value)][0] if id(value) in given else None
-                # The column shares the array's memory, and keeps what NumPy has no type for.
-                is_kept = origin is not None and not _round_trips(schema[origin])
-                results[name] = columns[str(origin)] if is_kept else value, origin
-            return results
-        for name, column in columns.items():
-            steps = stage.get(name, ())
-            with _naming(name):
-                if all(isinstance(step, ColumnTransform) for step in steps):
-                    results[name] = run_steps(steps, column, None), None if steps else name
-                else:
-                    function = functools.partial(_run_on_array, steps)
-                    array = to_numpy(column, may_be_null(schema[name]))
-                    results[name] = call(function, array), None
-        return results
+
+def _apply(
+    stage: Any, columns: Mapping[str, Column], schema: Schema, rows: int, check: RowCheck | None
+) -> Iterator[tuple[str, object, str | None]]:
+    """Yield each result's name and value, and the input feature that was returned as it, if any."""
+
+    def call(function: Callable[[Any], Any], data: object) -> Any:
+        result = check.call(function, data, rows, "the map", function) if check else function(data)
+        if check and check.error:
+            raise check.error
+        return result
+
+    if not isinstance(stage, dict):
+        batch = to_arrays(columns, schema)
+        given = {id(array): (name, array) for name, array in batch.items()}
+        for name, value in _leaves(call(stage, batch)):
+            origin = given[id(value)][0] if id(value) in given else None
+            # The column shares the array's memory, and keeps what NumPy has no type for.
+            is_kept = origin is not None and not _round_trips(schema[origin])
+            yield name, columns[str(origin)] if is_kept else value, origin
+        return
+    for name, column in columns.items():
+        steps = stage.get(name, ())
+        with naming(name):
+            if all(isinstance(step, ColumnTransform) for step in steps):
+                value = run_steps(steps, column, None)
+            else:
+                array = to_numpy(column, may_be_null(schema[name]))
+                value = call(functools.partial(_run_on_array, steps), array)
+        yield name, value, None if steps else name
 
 
 def _run_on_array(steps: tuple[Step, ...], array: object) -> object:
     result = run_steps(steps, array, None)
     return to_numpy(result) if isinstance(result, Column) else result
-
-
-@contextlib.contextmanager
-def _naming(feature: str) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        raise RowError(error.problem, error.row, feature) from None
 
 
 def _leaves(result: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -224,11 +217,7 @@ def _round_trips(feature: Feature) -> bool:
     return not (is_loose(feature) or dtypes.is_time(dtype) or dtype == dtypes.DECIMAL)
 
 
-def _is_unchanged(value: object, name: str, source: Decoder, sample: Payloads) -> bool:
-    """Tell whether a function left an input's values alone, as it may work in place."""
-    if isinstance(value, Column) or not len(sample):
-        return True
-    stored = source.only((name,)).decode(sample)[name]
+def _is_equal(value: object, stored: Column) -> bool:
     found, expected = (
         plain_values(column if column.valid is None else column.take(column.valid.nonzero()[0]))
         for column in (as_column(value), stored)
@@ -236,18 +225,17 @@ def _is_unchanged(value: object, name: str, source: Decoder, sample: Payloads) -
     return np.array_equal(found.ravel(), expected.ravel(), equal_nan=found.dtype.kind == "f")
 
 
-def _image_in(column: Column, source: Decoder, sample: Payloads) -> ImageType | None:
+def _image_in(column: Column, inputs: Mapping[str, Column], schema: Schema) -> ImageType | None:
     """Find the kind of the input images that a function chose among, as by `frames[:, 0]`."""
-    names = tuple(name for name, feature in source.schema.items() if feature.image)
-    made = set(plain_values(column).flat) if names else set()
-    for name, files in source.only(names).decode(sample).items() if made else ():
-        if not made.isdisjoint(plain_values(files).flat):
-            return source.schema[name].image
+    made = set(plain_values(column).flat) if column.dtype == "bytes" else set()
+    for name, feature in schema.items():
+        if made and feature.image and not made.isdisjoint(plain_values(inputs[name]).flat):
+            return feature.image
     return None
 
 
 def _feature_of(
-    value: object, column: Column, before: Feature | None, steps: tuple[Step, ...]
+    value: object, column: Column, before: Feature | None, ids: str | None, image: ImageType | None
 ) -> Feature:
     """Describe a transform's result and its column. `before` is the input of the same name."""
     keeps_nulls = isinstance(value, Column) and before is not None and may_be_null(before)
@@ -259,7 +247,8 @@ def _feature_of(
         encoding="tensor" if dtype in dtypes.COMPLEX or len(column.splits) > 2 else None,
         sequence=is_sequence,
         nullable=column.valid is not None or keeps_nulls or np.ma.isMaskedArray(value),
-        vocabulary=vocabulary_of(steps),
+        vocabulary=ids,
+        image=image,
     )
 
 
@@ -267,7 +256,7 @@ def _conformed(value: object, feature: Feature) -> Column:
     """Convert a result to a column of the feature's dtype and layout. Raises RowError."""
     if is_loose(feature) and isinstance(value, Column):
         return value
-    column = value if isinstance(value, Column) else as_column(value)
+    column = as_column(value)
     if column.dtype is None and is_all_null(column) and not column.shape:
         return _nulls(feature, len(column))
     # A list's dtype depends on the values that it happens to hold, and an array's does not.
@@ -295,7 +284,5 @@ def _conformed(value: object, feature: Feature) -> Column:
 
 def _nulls(feature: Feature, rows: int) -> Column:
     """Make a column of this feature in which every row is null."""
-    return general.to_column(
-        general.unpack(general.absent(rows, feature.sequence), feature, None, None),
-        dataclasses.replace(feature, default=None),
-    )
+    cells = general.unpack(general.absent(rows, feature.sequence), feature, None, None)
+    return general.to_column(cells, dataclasses.replace(feature, default=None))
