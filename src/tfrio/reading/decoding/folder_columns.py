@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,11 +12,9 @@ from tfrio.codec.decode import with_default
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, concat, text_column
 from tfrio.errors import RowError, SchemaError
+from tfrio.reading.payloads import Origins
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
-
-if TYPE_CHECKING:
-    from tfrio.reading.payloads import Origins
 
 
 def parsed(name: str, texts: Sequence[str | None], dtype: str | None) -> Column:
@@ -55,58 +51,48 @@ def parsed(name: str, texts: Sequence[str | None], dtype: str | None) -> Column:
     return column if column.dtype and is_lossless else as_text
 
 
+def is_one_value(feature: Feature) -> bool:
+    """Tell whether a folder's name could stand for a value of this feature."""
+    return not (feature.shape or feature.sequence or feature.encoding)
+
+
+@dataclasses.dataclass(eq=False)
 class FolderColumn:
-    """Gives its folder's value to each record that has none of its own. Picklable.
+    """Gives its folder's value to each record that has none of its own."""
 
-    Args:
-        texts: The value for each file, by the file's name.
-
-    Attributes:
-        feature: What it is read as, once `typed` has settled that.
-        is_held: Whether some records have the feature themselves.
-    """
-
-    def __init__(self, name: str, texts: Mapping[str, str | None], in_every_file: bool) -> None:
-        self.name, self.feature, self.is_held = name, Feature(), False
-        self._has_nulls = None in texts.values() or not in_every_file
-        numbers = {
-            text: number for number, text in enumerate(dict.fromkeys([None, *texts.values()]))
-        }
-        self._texts = list(numbers)
-        self._numbers = {file: numbers[text] for file, text in texts.items()}
+    name: str
+    texts: Mapping[str, str | None]  # the value for each file, by the file's name
+    in_every_file: bool
+    feature: Feature = dataclasses.field(default_factory=Feature)  # once `typed` has settled it
+    is_held: bool = False  # whether some records have the feature themselves
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "_values"}
 
-    def typed(self, known: Feature, is_held: bool) -> FolderColumn | None:
-        """Return a copy whose type is `known`, completed from the folders' names.
-
-        Return None if the records hold something under this name that no folder could stand for.
-        """
-        if known.shape or known.sequence or known.encoding:
-            if is_held:
-                return None
+    def typed(self, known: Feature) -> FolderColumn:
+        """Return a copy whose type is `known`, completed from the folders' names."""
+        if not is_one_value(known):
             raise SchemaError(f"{self.name!r} is one value in a folder's name, not {known!r}")
-        result = copy.copy(self)
-        result.feature, result.is_held = known, is_held
-        if not is_held:
-            values = result._values
-            has_nulls = self._has_nulls or (values.valid is not None and not values.valid[1:].all())
-            nullable = known.nullable or has_nulls
-            result.feature = dataclasses.replace(
-                known, dtype=values.dtype, shape=(), nullable=nullable
-            )
-        return result
+        values = parsed(self.name, list(dict.fromkeys(self.texts.values())), known.dtype)
+        has_nulls = not self.in_every_file or (values.valid is not None and not values.valid.all())
+        nullable = known.nullable or has_nulls
+        feature = dataclasses.replace(known, dtype=values.dtype, shape=(), nullable=nullable)
+        return dataclasses.replace(self, feature=feature)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str | None, int]:
+        return {text: n for n, text in enumerate(dict.fromkeys([None, *self.texts.values()]))}
 
     @functools.cached_property
     def _values(self) -> Column:
-        return parsed(self.name, self._texts, self.feature.dtype)
+        return parsed(self.name, list(self._numbers), self.feature.dtype)
 
     def filled(self, own: Column, origins: Origins) -> Column:
         """Fill the nulls in the records' own column with their folders' values."""
         if own.valid is None or own.valid.all():
             return own
-        numbers = np.array([self._numbers.get(file, 0) for file in origins.names])[origins.files]
+        by_file = [self._numbers[self.texts.get(file)] for file in origins.names]
+        numbers = np.array(by_file)[origins.files]
         if numbers[~own.valid].any():
             rows = np.where(own.valid, np.arange(len(own)), len(own) + numbers)
             own = concat([own, self._values]).take(rows)

@@ -15,7 +15,7 @@ from tfrio.errors import SchemaError
 from tfrio.formats.tfds.layouts import Layout
 from tfrio.reading.decoding import fields as rules
 from tfrio.reading.decoding.fields import Field, Observed, SetField, Survey, meaning, stated_over
-from tfrio.reading.decoding.folder_columns import FolderColumn
+from tfrio.reading.decoding.folder_columns import FolderColumn, is_one_value
 from tfrio.reading.decoding.plan import GUESSED, DecodePlan, is_chosen
 from tfrio.schema.feature import (
     Feature,
@@ -270,15 +270,15 @@ class Resolver:
             self._check_names(survey.names, survey.is_whole)
         names = [*self.fields, *sorted(survey.features.keys() - self.fields.keys())]
         fields = {name: self._inferred(name, survey) for name in names}
-        folders = {}
+        folders = {}  # which give the default too, for what neither a record nor its folder has
         for name, folder in self.folders.items():
-            is_held = name in survey.features or name in self._described_names
-            wanted = fields[name].wanted if is_held else self._stated.get(name, _NOTHING)
-            if (typed := folder.typed(wanted, is_held)) is not None:
-                # The default comes last, for what neither a record nor its folder has.
-                wanted = dataclasses.replace(typed.feature, default=None)
-                known = fields[name] if is_held else Field(wanted, wanted, converts=True)
-                folders[name], fields[name] = typed, known._replace(wanted=wanted)
+            if name not in survey.features and name not in self._described_names:
+                folders[name] = folder.typed(self._stated.get(name, _NOTHING))
+                unfilled = dataclasses.replace(folders[name].feature, default=None)
+                fields[name] = Field(unfilled, unfilled, converts=True)
+            elif is_one_value(wanted := fields[name].wanted):
+                folders[name] = dataclasses.replace(folder, feature=wanted, is_held=True)
+                fields[name] = fields[name].wanting(default=None)
         if self.columns:
             order = {name: index for index, name in enumerate(self.columns)}
             ranks = {n: min(order.get(parent, len(order)) for parent in lineage(n)) for n in fields}

@@ -1,11 +1,12 @@
-"""Export a view as an Arrow, polars, pandas or Dask table."""
+"""Export a view as an Arrow, polars, pandas, Dask or Hugging Face table."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow as pa
 from tfrio.columns.column import Column, concat
 from tfrio.columns.to_arrow import export_hint, record_batch, to_arrow
 from tfrio.columns.to_numpy import may_be_null, object_array, to_rows
+from tfrio.errors import warn
 from tfrio.reading.exports.parts import Part, split
 from tfrio.reading.views import View
 from tfrio.schema import dtypes
@@ -22,10 +24,12 @@ from tfrio.system import require
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
+    import datasets
     import pandas as pd
     import polars as pl
 
 PARTITION_BYTES = 64 << 20
+_OFFSET = re.compile(r"([+-]\d\d):?(\d\d)?")
 
 
 def record_batches(
@@ -48,8 +52,9 @@ def arrow_table(view: View) -> pa.Table:
 
 def _polars_type(kind: pa.DataType) -> pa.DataType:
     """Put UTC in place of each fixed offset that polars has no name for."""
-    if pa.types.is_timestamp(kind):
-        return pa.timestamp(kind.unit, "UTC") if _is_odd_offset(kind.tz or "") else kind
+    if pa.types.is_timestamp(kind) and (offset := _OFFSET.fullmatch(kind.tz or "")):
+        has_name = offset[2] == "00" and -12 <= int(offset[1]) <= 14
+        return kind if has_name else pa.timestamp(kind.unit, "UTC")
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_polars_type(field.type)) for field in kind])
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
@@ -57,31 +62,22 @@ def _polars_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _is_odd_offset(zone: str) -> bool:
-    """Tell whether this is an offset other than the whole hours from -12 to +14."""
-    match = re.fullmatch(r"([+-]\d\d):?(\d\d)?", zone)
-    return match is not None and (match[2] != "00" or not -12 <= int(match[1]) <= 14)
-
-
-def polars_frame(table: pa.Table) -> pl.DataFrame:
+def polars_frame(table: pa.Table | pa.RecordBatch) -> pl.DataFrame:
     """Convert an Arrow table to a polars DataFrame, with the same instants."""
     schema = pa.schema([field.with_type(_polars_type(field.type)) for field in table.schema])
-    return require("polars", "polars").from_arrow(
-        table if schema == table.schema else table.cast(schema)
-    )
+    table = table if schema == table.schema else table.cast(schema)
+    return require("polars", "polars").from_arrow(table)
 
 
 class _PolarsFilter:
     """A polars expression, as a `Filter`."""
 
     def __init__(self, predicate: pl.Expr) -> None:
-        self.names: tuple[str, ...] | None = (
-            tuple(dict.fromkeys(predicate.meta.root_names())) or None
-        )
+        self.names = tuple(dict.fromkeys(predicate.meta.root_names())) or None
         self._predicate, self.description = predicate, str(predicate)
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
-        frame = polars_frame(pa.Table.from_batches([record_batch(columns, schema, rows)]))
+        frame = polars_frame(record_batch(columns, schema, rows))
         passed = frame.select(self._predicate).to_series().fill_null(False)
         return np.broadcast_to(passed.to_numpy(), rows)  # a constant is one value
 
@@ -91,22 +87,16 @@ class _PolarsFilter:
 
 def _conditions(predicate: pl.Expr) -> list[pl.Expr]:
     """Split `a & b & c`, so that each part can rule out folders and records by itself."""
-    found, waiting = [], [predicate]
-    while waiting:
-        whole = waiting.pop()
-        parts = whole.meta.pop()
-        if len(parts) == 2 and (parts[1] & parts[0]).meta.eq(whole):
-            waiting += parts
-        else:
-            found.append(whole)
-    return found
+    parts = predicate.meta.pop()
+    if len(parts) == 2 and (parts[1] & parts[0]).meta.eq(predicate):
+        return _conditions(parts[1]) + _conditions(parts[0])
+    return [predicate]
 
 
 def polars_scan(view: View) -> pl.LazyFrame:
     """Make a frame that reads what its query needs, each time that it is collected."""
     plugins = require("polars.io.plugins", "polars")
-    no_rows = record_batch(view.decoder.no_rows(), view.schema, 0)
-    empty = polars_frame(pa.Table.from_batches([no_rows]))
+    empty = polars_frame(record_batch(view.decoder.no_rows(), view.schema, 0))
     view = view.as_it_is()
 
     def scan(
@@ -122,7 +112,7 @@ def polars_scan(view: View) -> pl.LazyFrame:
         left, frame = limit, None
         with contextlib.closing(record_batches(chosen, needed)) as batches:
             while left != 0 and (batch := next(batches, None)) is not None:
-                frame = polars_frame(pa.Table.from_batches([batch[:left]]))
+                frame = polars_frame(batch[:left])
                 left = None if left is None else left - frame.height
                 frame = frame if late is None else frame.filter(late)
                 yield frame.select(names) if names else frame
@@ -138,8 +128,7 @@ def _series(columns: Sequence[Column], feature: Feature) -> object:
     if feature.sequence or feature.shape != ():
         return pd.Series(object_array([row for c in columns for row in to_rows(c)]), dtype=object)
     if feature.dtype in dtypes.TEXT or dtypes.is_time(str(feature.dtype)):
-        chunks = pa.chunked_array([to_arrow(column) for column in columns])
-        return chunks.to_pandas()
+        return pa.chunked_array([to_arrow(column) for column in columns]).to_pandas()
     column = concat(columns)
     values = column.values.astype(np.float32) if feature.dtype == "bfloat16" else column.values
     if (column.valid is None or column.valid.all()) and not may_be_null(feature):
@@ -182,3 +171,27 @@ def dask_frame(view: View) -> dd.DataFrame:
     with require("dask", "dask").config.set({"dataframe.convert-string": False}):
         parts = split(view, PARTITION_BYTES)
         return dd.from_map(_read_partition, parts, meta=meta, enforce_metadata=False)
+
+
+def huggingface_dataset(table: pa.Table, schema: Schema) -> datasets.Dataset:
+    """Wrap the table, with a `ClassLabel` or an `Image` for each feature that is one."""
+    library = require("datasets", "huggingface")
+    features = library.Features.from_arrow_schema(table.schema)
+
+    def with_leaf(kind: Any, leaf: object) -> object:
+        is_list = isinstance(kind, library.List)
+        return library.List(with_leaf(kind.feature, leaf), length=kind.length) if is_list else leaf
+
+    for name, feature in schema.items():
+        names = feature.class_names if feature.shape is not None else None
+        if not names or "int" not in str(feature.dtype):
+            if feature.image and feature.image.dtype != "float32":  # it shows floats as colours
+                features[name] = with_leaf(features[name], library.Image())
+        elif len(set(names)) == len(names):
+            features[name] = with_leaf(features[name], library.ClassLabel(names=list(names)))
+        else:
+            warn(f"{name!r} stays an integer: a ClassLabel cannot have two classes of one name")
+    table = library.table.table_cast(table, features.arrow_schema)
+    info = library.DatasetInfo(features=features)
+    # With no fingerprint, the library would make one by hashing all the data.
+    return library.Dataset(table, info, fingerprint=os.urandom(8).hex())

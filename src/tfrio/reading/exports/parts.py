@@ -24,11 +24,7 @@ _READ_BYTES = 4 << 20
 
 
 class Part:
-    """Some of a view's records. A plain class, so that Dask does not look inside.
-
-    Attributes:
-        fields: Decodes the records.
-    """
+    """Some of a view's records, and their decoder. A plain class, since Dask looks in others."""
 
     def __init__(
         self, read: Callable[[Workers], Iterator[Payloads]], fields: Decoder, token: object = None

@@ -61,18 +61,14 @@ def preview(view: View, count: int, at: Sequence[int | slice] | None = None) -> 
             plan, parts = surveys.read_all(given, found, Workers(1), _as_records)
             schema = plan.schema
         else:
-            schema, parts = (
-                view.schema,
-                surveys.convert_all(view.decoder, found, Workers(1), _as_records),
-            )
+            schema = view.schema
+            parts = surveys.convert_all(view.decoder, found, Workers(1), _as_records)
         records = [record for part in parts for record in part]
     except SchemaError as error:
         if given.columns is not None or given.fields or not view.is_stored:
             raise
         undecoded, schema = str(error), Schema({"record": Feature("bytes", ())})
-        records = [
-            {"record": data} for some in found for data in spans.to_objects(some.spans, False)
-        ]
+        records = [{"record": data} for s in found for data in spans.to_objects(s.spans, False)]
     counts = [f.file.expected.records if f.file.expected else f.known_count for f in files]
     total = None if None in counts else sum(filter(None, counts))
     if not (view.is_whole and view.is_stored):

@@ -18,15 +18,10 @@ def _index_places(files: Sequence[DataFile], where: Location | None) -> list[Loc
         stat = where.stat()
         if stat is None or not stat.is_folder:
             return [where]
-    places = []
-    for file in files:
-        data = file.file.location
-        if not isinstance(data, Location):
-            raise ValueError("an open file has no name; give the index's own name")
-        places.append(
-            (data.parent if where is None else where) / companion_name(data.name, ".tfindex")
-        )
-    return places
+    data = [place for file in files if isinstance(place := file.file.location, Location)]
+    if len(data) < len(files):
+        raise ValueError("an open file has no name; give the index's own name")
+    return [(where or place.parent) / companion_name(place.name, ".tfindex") for place in data]
 
 
 def export_indexes(files: Sequence[DataFile], where: Location | None) -> list[str]:

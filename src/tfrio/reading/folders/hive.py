@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfrio.codec.decode import parse, with_default
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column
 from tfrio.errors import CorruptRecordError, RowError, SchemaError
+from tfrio.reading.decoding.fields import Field
 from tfrio.reading.decoding.folder_columns import FolderColumn, parsed
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.reading.decoding.resolver import Resolver
@@ -25,7 +27,6 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.sets.find.search import Found
 from tfrio.storage.sets.hive import Partition
 from tfrio.storage.sets.listings import Folder, split
-from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.stores.base import Location
 
 if TYPE_CHECKING:
@@ -55,25 +56,7 @@ def folder_columns(found: Found) -> list[FolderColumn]:
 
 def pruner_for(found: Found) -> Pruner | None:
     """Make a `Pruner`, or return None if no file lies in a Hive folder."""
-    if not any(found.partitions):
-        return None
-    files = list(zip(found.files, found.manifests, found.partitions, _schemas(found)))
-    dtypes: dict[str, set[str | None]] = {}
-    for _, _, values, schema in files:
-        for name in values.keys() & schema.keys():
-            dtypes.setdefault(name, set()).add(schema[name].dtype)
-
-    def is_sure(name: str, manifest: Manifest | None, schema: Schema) -> bool:
-        if len(dtypes.get(name, ())) > 1:  # `wait=5` may count seconds here and minutes there
-            return False
-        # A feature that merely shares a folder's name may differ, as a time does from its day.
-        return name not in schema or bool(manifest and name in manifest.partition_by)
-
-    known = {
-        file.name: {name: text for name, text in values.items() if is_sure(name, manifest, schema)}
-        for file, manifest, values, schema in files
-    }
-    return Pruner(known, {file.name for file, m, *_ in files if not (m and m.complete)})
+    return Pruner(found) if any(found.partitions) else None
 
 
 class _Dataset(Protocol):
@@ -93,9 +76,7 @@ class KeptFiles(NamedTuple):
 
     def holds_for(self, fields: DecodePlan) -> bool:
         """Return False if records have these features too, which may differ from their folders."""
-        return not any(
-            name in fields.folders and fields.folders[name].is_held for name in self.names
-        )
+        return not any(each.is_held for n, each in fields.folders.items() if n in self.names)
 
 
 class _Table(NamedTuple):
@@ -108,17 +89,24 @@ class _Table(NamedTuple):
 
 
 class Pruner:
-    """Tests a filter on the values in the folders' names.
+    """Tests a filter on the values in the folders' names."""
 
-    Args:
-        values: By the name of each file, the values that all its records are known to have.
-        undescribed: The files whose records may hold features that no manifest lists.
-    """
-
-    def __init__(self, values: Mapping[str, Partition], undescribed: set[str]) -> None:
-        self._values, self._undescribed = values, undescribed
+    def __init__(self, found: Found) -> None:
+        files = list(zip(found.files, found.manifests, found.partitions, _schemas(found)))
+        types = {
+            (n, schema[n].dtype) for *_, values, schema in files for n in values if n in schema
+        }
+        counts = collections.Counter(name for name, _ in types)
+        # By file, the values that all its records are known to have. `wait=5` may count seconds
+        # here and minutes there; and a feature that merely shares a folder's name may differ.
+        self._values: dict[str, Partition] = {}
+        for file, manifest, values, schema in files:
+            keys = manifest.partition_by if manifest else ()
+            sure = [n for n in values if counts[n] < 2 and (n in keys or n not in schema)]
+            self._values[file.name] = {name: values[name] for name in sure}
+        self._names = list(dict.fromkeys(name for each in self._values.values() for name in each))
+        self._undescribed = {file.name for file, m, *_ in files if not (m and m.complete)}
         self._held: dict[str, set[str]] = {}  # by file, the folders' features that records have
-        self._names = list(dict.fromkeys(name for each in values.values() for name in each))
 
     def knows(self, names: Iterable[str], reader: _Dataset) -> bool:
         """Return whether all these are features of the dataset, and have folders."""
@@ -178,9 +166,7 @@ class Pruner:
         arrays = {name: to_arrow(column) for name, column in table.columns.items()}
 
         def guarantee(row: int) -> pc.Expression:
-            cells = [
-                (pc.field(n), array[row]) for n, array in arrays.items() if table.known[n][row]
-            ]
+            cells = [(pc.field(n), arrays[n][row]) for n in arrays if table.known[n][row]]
             facts = (field == cell if cell.is_valid else field.is_null() for field, cell in cells)
             return functools.reduce(operator.and_, facts, pc.scalar(True))
 
@@ -211,7 +197,8 @@ class Pruner:
         A record's own value comes before its folder's, so such a file has to be filtered.
         """
         files = [(f, k) for f, k in zip(reader.files, kept) if f.name in self._undescribed]
-        is_by_job = functools.cache(_has_success_marker)
+        # Spark and Hive leave this marker, and take the folders' columns out of the records.
+        is_by_job = functools.cache(lambda root: root and root.look_up(["_SUCCESS"]))
         doubtful = [file for file, is_kept in files if not (is_kept or is_by_job(_root(file)))]
         if not (reader.given.needs_records or kept.all()):  # no sample will show it to `holds_for`
             doubtful += [file for file, is_kept in files if is_kept][:1]
@@ -228,11 +215,6 @@ def _root(file: DataFile) -> Folder | None:
     return list(split(place)[0].roots())[-1][0] if isinstance(place, Location) else None
 
 
-def _has_success_marker(root: Folder | None) -> bool:
-    """Detect a lake that Spark or Hive partitioned, which takes the columns out of records."""
-    return root is not None and bool(root.look_up(["_SUCCESS"]))
-
-
 def _held(file: DataFile, names: Sequence[str]) -> set[str]:
     """Return those of these features that a file's first records have."""
     blocks = file.file.blocks(_PEEK_BYTES, read_ahead=False)
@@ -244,13 +226,9 @@ def _held(file: DataFile, names: Sequence[str]) -> set[str]:
 
 def _types(name: str, fields: Resolver | DecodePlan) -> tuple[Feature, Feature]:
     """Return the type that a folder's name spells, and the one that its feature is read as."""
-    field = fields.fields.get(name)
-    if name not in fields.folders:
-        if field is None or field.wanted.dtype is None or field.wanted.shape != ():
-            raise SchemaError(f"{name!r} is not one value")
-        return field.stored, field.wanted
-    folder: FolderColumn | None = fields.folders[name]
-    if folder and folder.feature.dtype is None:
-        folder = folder.typed(field.wanted if field else Feature(), is_held=False)
-    assert folder is not None
-    return folder.feature, folder.feature
+    stored, wanted, *_ = fields.fields.get(name, Field())
+    if folder := fields.folders.get(name):
+        stored = wanted = folder.feature if folder.feature.dtype else folder.typed(wanted).feature
+    elif wanted.dtype is None or wanted.shape != ():
+        raise SchemaError(f"{name!r} is not one value")
+    return stored, wanted

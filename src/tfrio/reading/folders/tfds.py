@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfrio.errors import CorruptRecordError, SchemaError, TfrioError, warn
 from tfrio.formats.tfds import features, metadata
 from tfrio.formats.tfds.describe import describe
-from tfrio.formats.tfds.layouts import Layout
 from tfrio.formats.tfds.metadata import FEATURES, INFO, LABELS, read_document, read_text, understood
+from tfrio.reading.decoding.resolver import Resolver
 from tfrio.reading.files import DataFile
 from tfrio.schema.feature import Feature, Schema, covers, schema_from_json
 from tfrio.schema.ragged import Array
@@ -44,15 +45,6 @@ class Ranges:
     def identity(self) -> object:
         """Return JSON that a saved state must agree on."""
         return [[each.start, each.stop] for each in self.ranges]
-
-
-class DeclaredFeatures(NamedTuple):
-    """The features in `features.json`."""
-
-    schema: Schema
-    complete: bool  # False if some come as they are stored, and so have to be inferred
-    layouts: dict[str, Layout]  # of those that are not stored as tfrio would store them
-    columns: tuple[str, ...] | None  # the features to read
 
 
 def find_files(
@@ -97,13 +89,14 @@ def _is_tfds(folder: Location) -> bool:
     return is_small and b'"shardLengths"' in (folder / INFO).read()
 
 
-class TfdsSplit:
-    """The records that `split=` names.
+class _Shard(NamedTuple):
+    split: str
+    file: str
+    records: int
 
-    Attributes:
-        found: The files that hold any of them.
-        selector: Which records of those files they are, or None for all.
-    """
+
+class TfdsSplit:
+    """Finds the files that `split=` names, and a `selector` unless it wants all their records."""
 
     def __init__(
         self, folder: Location, split: str | None, use_manifests: bool, skip_damage: bool
@@ -115,7 +108,7 @@ class TfdsSplit:
         with understood(folder / INFO):
             self._splits = metadata.parse_splits(info)
         split = self._only_split() if split is None else split
-        self._shards: list[tuple[str, int]] = []  # each file's split, and its number there
+        self._shards: list[_Shard] = []
         self.selector = self._choose(metadata.parse_slices(str(split), self._splits))
         if not self._shards:
             raise TfrioError(f"{folder / INFO} lists no files for {split!r}")
@@ -124,9 +117,14 @@ class TfdsSplit:
                 "on_corrupt='skip' moves the records after any damage, so it cannot be used with "
                 "a slice that cuts a shard; read the whole split, or whole shards"
             )
-        missing = self._drop_missing()
-        self.found = discover([folder / file for file in self._files()], use_manifests, None)
-        self.found.missing.extend(missing)
+        present = Folder(folder).find([shard.file for shard in self._shards])
+        gone = [str(folder / shard.file) for shard in self._shards if shard.file not in present]
+        errors = [CorruptRecordError(f"{p} is missing, but {INFO} lists it", p, 0, 0) for p in gone]
+        self._shards = [shard for shard in self._shards if shard.file in present]
+        if not self._shards:
+            raise errors[0]
+        self.found = discover([folder / shard.file for shard in self._shards], use_manifests, None)
+        self.found.missing.extend(errors)
         if not skip_damage:
             self._compare_with_manifests()
 
@@ -142,77 +140,62 @@ class TfdsSplit:
             )
         return names[0] if names else "all"
 
+    def _shards_of(self, name: str) -> list[_Shard]:
+        split = self._splits[name]
+        return [_Shard(name, *pair) for pair in zip(split.files, split.lengths)]
+
     def _choose(self, slices: Sequence[metadata.Slice]) -> Ranges | None:
+        """List the shards that the slices touch, and return the ranges of their records."""
         ranges: list[range] = []
         total = 0
         for name, start, stop in slices:
-            first, lengths = 0, self._splits[name].lengths
-            is_whole = stop - start == sum(lengths)
-            for number, length in enumerate(lengths):
-                low, high = max(start - first, 0), min(stop - first, length)
+            first, is_whole = 0, stop - start == sum(self._splits[name].lengths)
+            for shard in self._shards_of(name):
+                low, high = max(start - first, 0), min(stop - first, shard.records)
                 if low < high or is_whole:
-                    self._shards.append((name, number))
+                    self._shards.append(shard)
                     joins = ranges and ranges[-1].stop == total + low
                     ranges.append(range(ranges.pop().start if joins else total + low, total + high))
-                    total += length
-                first += length
+                    total += shard.records
+                first += shard.records
         if not self._shards:  # a dataset has a file, even if it has no records
-            self._shards = [(name, 0) for name, _, _ in slices if self._splits[name].files][:1]
+            self._shards = [shard for name, _, _ in slices for shard in self._shards_of(name)][:1]
             return Ranges((range(0),))
         return None if ranges == [range(total)] else Ranges(tuple(ranges))
 
-    def _files(self) -> list[str]:
-        return [self._splits[name].files[number] for name, number in self._shards]
-
-    def _drop_missing(self) -> list[CorruptRecordError]:
-        files = self._files()
-        present = Folder(self._folder).find(files)
-        self._shards = [shard for shard, file in zip(self._shards, files) if file in present]
-        gone = (str(self._folder / file) for file in files if file not in present)
-        errors = [CorruptRecordError(f"{p} is missing, but {INFO} lists it", p, 0, 0) for p in gone]
-        if not self._shards:
-            raise errors[0]
-        return errors
-
     def _compare_with_manifests(self) -> None:
         """Check the counts of shards that tfrio wrote, which needs no reading."""
-        for (name, number), file, manifest in zip(
-            self._shards, self.found.files, self.found.manifests, strict=True
-        ):
-            lengths = self._splits[name].lengths
-            if file.expected is not None and file.expected.records != lengths[number]:
-                count = file.expected.records
-                problem = f"has {count} records, but {INFO} says {lengths[number]}"
+        found = self.found
+        for shard, file, manifest in zip(self._shards, found.files, found.manifests, strict=True):
+            if file.expected and (count := file.expected.records) != shard.records:
+                problem = f"has {count} records, but {INFO} says {shard.records}"
                 raise CorruptRecordError(f"{file.name} {problem}; {_STALE}", file.name, count)
-            if manifest is not None and len(manifest.shards) > len(lengths):
-                problem = (
-                    f"is one of {len(manifest.shards)} shards, but {INFO} lists {len(lengths)}"
-                )
+            if manifest and len(manifest.shards) > (listed := len(self._splits[shard.split].files)):
+                problem = f"is one of {len(manifest.shards)} shards, but {INFO} lists {listed}"
                 raise CorruptRecordError(f"{file.name} {problem}; {_STALE}", file.name)
 
     def state_counts(self, files: Sequence[DataFile]) -> None:
         """Tell each file how many records it must have."""
-        sizes: dict[str, dict[int, int]] = {}
-        for (name, number), file in zip(self._shards, files, strict=True):
-            sizes.setdefault(name, {})[number] = file.size
-        trusted = {name: _adds_up(self._splits[name], sizes[name]) for name in sizes}
-        for name in (name for name in trusted if not trusted[name]):
-            warn(
-                f"the files of the split {name!r} in {self._folder} do not have the size that "
-                f"{INFO} gives, so records may be missing; len() counts them, and fails if so"
-            )
-        for (name, number), file in zip(self._shards, files):
-            file.expect(self._splits[name].lengths[number], INFO, trusted[name])
+        pairs = list(zip(self._shards, files, strict=True))
+        for name in dict.fromkeys(shard.split for shard in self._shards):
+            own = [(shard, file) for shard, file in pairs if shard.split == name]
+            if not (is_trusted := _adds_up(self._splits[name], {s: f.size for s, f in own})):
+                warn(
+                    f"the files of the split {name!r} in {self._folder} do not have the size that "
+                    f"{INFO} gives, so records may be missing; len() counts them, and fails if so"
+                )
+            for shard, file in own:
+                file.expect(shard.records, INFO, is_trusted)
 
-    def described(
-        self, columns: tuple[str, ...] | None, stated: Iterable[str]
-    ) -> DeclaredFeatures | None:
+    def resolver(
+        self, stated: Schema, columns: tuple[str, ...] | None, file_column: str | None
+    ) -> Resolver | None:
         """Parse `features.json`. Return None if tfrio wrote it, as its manifests say more."""
         folder = self._folder
         document = read_document(folder / FEATURES)
         if document is None:
             warn(f"{folder} has no {FEATURES}, so the features come as they are stored")
-            return DeclaredFeatures(_labels_alone(folder), False, {}, columns)
+            return Resolver([_labels(folder)], False, stated, columns, (), file_column, layouts={})
         manifests = {id(manifest): manifest for manifest in self.found.manifests}.values()
         if all(manifest and self._is_ours(manifest, document) for manifest in manifests):
             return None
@@ -224,8 +207,18 @@ class TfdsSplit:
         schema = Schema({name: layout.feature for name, layout in layouts.items()})
         if columns is None and "" not in unknown:  # as in TFDS, keys that it lacks are not read
             columns = tuple(dict.fromkeys([*layouts, *unknown, *stated]))
-        assembled = {name: layout for name, layout in layouts.items() if not layout.is_plain}
-        return DeclaredFeatures(schema, not unknown, assembled, columns)
+        layouts = {name: layout for name, layout in layouts.items() if not layout.is_plain}
+        return Resolver([schema], not unknown, stated, columns, (), file_column, layouts=layouts)
+
+    def described(self, columns: tuple[str, ...] | None, stated: Schema) -> Any:
+        """List the declared features."""
+        found = self.resolver(stated, columns, None)
+        return found and types.SimpleNamespace(
+            schema=found.described[0],
+            complete=found.closed,
+            layouts=found.layouts,
+            columns=found.columns,
+        )
 
     def _is_ours(self, manifest: Manifest, document: Document) -> bool:
         """Return whether the metadata is just what tfrio would write for this manifest."""
@@ -237,16 +230,16 @@ class TfdsSplit:
         return False
 
 
-def _adds_up(split: metadata.SplitInfo, sizes: Mapping[int, int]) -> bool:
+def _adds_up(split: metadata.SplitInfo, sizes: Mapping[_Shard, int]) -> bool:
     """Return False if the files' sizes show that the counts may be wrong."""
-    if any(size < metadata.FRAMING_BYTES * split.lengths[n] for n, size in sizes.items()):
+    if any(size < metadata.FRAMING_BYTES * shard.records for shard, size in sizes.items()):
         return False
     if not split.num_bytes or len(sizes) < len(split.files):
         return True
     return sum(sizes.values()) - split.num_bytes in (0, metadata.FRAMING_BYTES * sum(split.lengths))
 
 
-def _labels_alone(folder: Location) -> Schema:
+def _labels(folder: Location) -> Schema:
     """Read the class names in a folder from before `features.json`."""
     names = [name.removesuffix(LABELS) for name in _listing(folder) if name.endswith(LABELS)]
     texts = {name: read_text(folder / (name + LABELS)) for name in names if name.isidentifier()}
