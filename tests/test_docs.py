@@ -44,8 +44,8 @@ def test_the_jobs_in_the_readme_run_on_data_like_a_users(tmp_path, monkeypatch):
     config = {"output_sequence_length": 2, "vocabulary": None, "vocabulary_size": 3}
     Path("notes.json").write_text(json.dumps(config))
     tfrio.write({"value": range(50)}, "series/0.tfrecord.gz")
-    steps = {"image": np.zeros((3, 8, 8, 3), "uint8"), "action": np.ones((3, 7))}
-    schema = {"steps/image": "jpeg"}
+    steps = {"observation/image": np.zeros((3, 8, 8, 3), "uint8"), "action": np.ones((3, 7))}
+    schema = {"steps/observation/image": "jpeg"}
     tfrio.write([{"steps": steps}], "arm/1.0.0/train.tfrecord", schema=schema, tfds="arm")
     given = {
         "tfrio": tfrio,
