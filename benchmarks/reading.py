@@ -25,6 +25,13 @@ def drain(batches):
     return count
 
 
+def read_bytes(path):
+    buffer = bytearray(1 << 20)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
 def flat(value):
     return np.asarray(getattr(value, "values", value))
 
@@ -146,15 +153,10 @@ def windows(bench):
 def verify(bench):
     path = written(bench, data.sliced(data.array(bench.size(1_000_000))))
 
-    def read_bytes(_):
-        buffer = bytearray(1 << 20)
-        with open(path, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
-
     assert tfrio.verify(path).ok
     times = bench.time(
-        Side("reading its bytes", read_bytes), Side("tfrio", lambda _: tfrio.verify(path))
+        Side("reading its bytes", lambda _: read_bytes(path)),
+        Side("tfrio", lambda _: tfrio.verify(path)),
     )
     bench.within("verify", times, "reading its bytes", 4)
 

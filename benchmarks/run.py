@@ -51,6 +51,7 @@ def main():
         "overhead",
         "training",
         "episodes",
+        "disk",
         "looking",
         "remote",
         "sets",
@@ -72,10 +73,10 @@ def main():
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no such row: {' '.join(unknown)}")
 
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        bench = Bench(Path(folder), arguments.scale, arguments.rounds)
-        for name in arguments.rows or ROWS:
+    bench = Bench(Path(), arguments.scale, arguments.rounds)
+    for name in arguments.rows or ROWS:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["XDG_CACHE_HOME"], bench.folder = folder, Path(folder)
             if not arguments.tenfold:
                 ROWS[name](bench)
             elif ROWS[name].__module__ != "limits" and name not in NOT_TIMED:
