@@ -1,4 +1,5 @@
 cimport cython
+cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 
@@ -33,4 +34,5 @@ cdef class Buffers:
     cdef int find_nulls(self) except -1
 
 
+cdef object take_number(Values* column, cnp.dtype dtype)
 cdef bint unpack(const Values* column, int64_t rows, uint8_t* items, uint8_t* valid) noexcept nogil

@@ -269,6 +269,19 @@ cdef class Buffers:
             raise ValueError("the encoder cannot take this column as it is")
         return &self.columns[index]
 
+    def matrix(self, Py_ssize_t index):
+        """Return a column of float64 arrays in two dimensions; the second is their last."""
+        cdef const Values* column = self.column(index)
+        if column.kind != FLOAT_LIST or column.itemsize != 8:
+            raise ValueError("the column is not of float64")
+        cdef cnp.npy_intp[2] shape = [self.rows, column.width], strides = [column.stride, 8]
+        rows = cnp.PyArray_New(
+            NDARRAY, 2, shape, cnp.NPY_DOUBLE, strides, <void*>column.data, 8, 0, None
+        )
+        cnp.set_array_base(rows, self)
+        dims = self.types[index][1]
+        return rows if len(dims) < 2 else rows.reshape(-1, dims[len(dims) - 1])
+
     def strings_nbytes(self):
         """Return the size of the Arrow strings and of their offsets."""
         cdef const Values* column

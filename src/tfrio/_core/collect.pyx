@@ -12,9 +12,11 @@ from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8String
 from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memset
 
+from .buffers cimport Buffers, Values, take_number
 from .memory cimport Growable, append, release, reserve, to_array
-from .wire cimport Span
+from .wire cimport BYTES_LIST, Span
 
 import numpy as np
 
@@ -78,12 +80,30 @@ cdef class Bucket:
         self.put(&span, sizeof(Span))
         return span.size + sizeof(Span)
 
-    cdef tuple result(self):
+    cdef int64_t shared_length(self) noexcept:
+        """Return the length that all the lists have, or 0."""
         cdef int64_t i, count = self.lengths.size // 8
         cdef const int64_t* lengths = <int64_t*>self.lengths.data
         cdef int64_t length = lengths[0] if count else 0
         for i in range(count):
             length = length if lengths[i] == length else 0
+        return length
+
+    cdef object describe(self, Values* column, int64_t rows):
+        """Point a column at the values, and return their type, if every row has as many."""
+        cdef int64_t length = self.shared_length()
+        if self.rows.size != 8 * rows or not self.data.size or (self.lengths.size and not length):
+            return None
+        if self.dtype is TEXT or self.dtype is BYTES:
+            name, column.kind, column.itemsize = self.dtype, BYTES_LIST, sizeof(Span)
+        elif (name := take_number(column, self.dtype)) is None:
+            return None
+        column.data, column.stride = self.data.data, self.data.size // rows
+        column.width = column.stride // column.itemsize
+        return name, () if self.inner is None else (length,) + self.inner
+
+    cdef tuple result(self):
+        cdef int64_t length = self.shared_length(), count = self.lengths.size // 8
         data = to_array(&self.data, self.dtype if isinstance(self.dtype, cnp.dtype) else SPAN)
         if length:
             data = cnp.PyArray_Reshape(data, (count, length, *self.inner))
@@ -373,6 +393,21 @@ cdef class Collector:
         for value in values:
             self.put(key, value, 0)
             self.rows += 1
+
+    def take_buffers(self):
+        """Start afresh, and return the keys, and their values for the encoder to read in place."""
+        cdef Buffers buffers = Buffers.__new__(Buffers)
+        cdef Bucket bucket
+        cdef Py_ssize_t i
+        cdef list keys = list(self.slots)
+        buffers.allocate(keys, self.rows, self.slots)
+        memset(buffers.columns, 0, len(keys) * sizeof(Values))
+        buffers.types = [None] * len(keys)
+        for i, slot in enumerate(self.slots.values()):
+            if (bucket := (<Slot>slot).latest) is not None:
+                buffers.types[i] = bucket.describe(&buffers.columns[i], self.rows)
+        self.slots, self.rows, self.nbytes, self.surprised = {}, 0, 0, False
+        return keys, buffers
 
     def take(self):
         """Start afresh, and return for each key its buckets.
