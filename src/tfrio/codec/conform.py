@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfrio.codec import tensors
 from tfrio.codec.encode import ListColumn, as_kind
 from tfrio.columns.cast import cast, first_valid_row, is_all_null, refuse_where
-from tfrio.columns.column import Column, Part, concat, merge
+from tfrio.columns.column import (
+    Column,
+    Part,
+    concat,
+    errors_in,
+    first_misfit,
+    folded,
+    merge,
+    row_in,
+)
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.dtypes import ABSENT, BYTES_LIST, INT64_LIST
 from tfrio.schema.feature import Feature, Shape
-from tfrio.schema.ragged import Array, splits_from
+from tfrio.schema.ragged import splits_from
 
 _SPARSE = 16  # a feature that under one row in so many has is not spread over all the rows
 NO_STEPS: Shape = (-1,)  # stands for the shape of a step where no sequence has one
@@ -49,13 +57,9 @@ def conform(
     types: list[ValueType] = []
     lowered = []
     for part in parts:
-        try:
+        with errors_in(row=part.row):
             column, found = _lower(part.column, stated, by_step)
-        except RowError as error:
-            raise RowError(error.problem, part.row(error.row)) from None
-        if part.rows is not None:
-            found = [t._replace(row=part.row(t.row)) if t.present else t for t in found]
-        types += found
+        types += [each._replace(row=part.row(each.row)) if each.present else each for each in found]
         lowered.append(Part(part.rows, column))
     types.sort(key=lambda value_type: value_type.row)
     if not any(value_type.present for value_type in types):
@@ -65,10 +69,8 @@ def conform(
     typed_from = 0 if kind else rows
     kind = kind or INT64_LIST
     for index, part in enumerate(lowered):
-        try:
+        with errors_in(row=part.row):
             column = as_kind(part.column, kind)
-        except RowError as error:
-            raise RowError(error.problem, part.row(error.row)) from None
         if len(lowered) > 1 or part.rows is not None:
             column = _flattened(column, 1 + stated.sequence)
         lowered[index] = Part(part.rows, column)
@@ -111,18 +113,18 @@ def _flattened(column: Column, depth: int) -> Column:
 
 def _lower(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list[ValueType]]:
     """Convert one part to its stated dtype, shape and encoding, and list its types."""
-    present = not is_all_null(column)
-    first = first_valid_row(column)
+    present, first = not is_all_null(column), first_valid_row(column)
     column = _with_stated_dtype(column, stated)
-    dtype = column.dtype
-    if stated.encoding is None and present:
-        _check_storable(column)
-    if stated.encoding is None and dtype == "float64":
-        dtype = "float32"
+    dtype = dtypes.as_stored(column.dtype, stated.encoding)
+    if stated.encoding is None and present and dtype in dtypes.COMPLEX:
+        raise RowError(f"{dtype} values need the encoding 'raw' or 'tensor' in schema=", first)
+    if stated.encoding is None and dtype == "uint64":
+        problem = "is too large for an Int64List; state the encoding 'tensor' in schema="
+        refuse_where(column, column.values >= 2**63, problem)
     if not stated.sequence:
         lowered, shapes = _lower_cells(column, stated, present, by_step)
         # The one shape of a whole column is first seen at its first value.
-        return lowered, [ValueType(max(row, first), dtype, shape, present) for row, shape in shapes]
+        return lowered, [ValueType(max(shapes[s], first), dtype, s, present) for s in shapes]
 
     if not column.shape:
         if present:
@@ -131,12 +133,9 @@ def _lower(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list
     column = column.as_lists()
     steps = column.splits[0]
     cells = column.replace(splits=column.splits[1:], valid=None)
-    try:
+    with errors_in(row=lambda step: row_in(steps, step)):
         lowered, shapes = _lower_cells(cells, stated, len(cells) > 0)
-    except RowError as error:
-        row = int(np.searchsorted(steps, error.row, "right")) - 1
-        raise RowError(error.problem, row) from None
-    seen = [shape for _, shape in shapes] if len(cells) else [NO_STEPS]
+    seen = list(shapes) if len(cells) else [NO_STEPS]
     lowered = lowered.replace(splits=(steps, *lowered.splits), valid=column.valid)
     return lowered, [ValueType(first, dtype, shape, present) for shape in seen]
 
@@ -173,18 +172,9 @@ def _with_stated_dtype(column: Column, stated: Feature) -> Column:
     return column
 
 
-def _check_storable(column: Column) -> None:
-    if column.dtype in dtypes.COMPLEX:
-        problem = f"{column.dtype} values need the encoding 'raw' or 'tensor' in schema="
-        raise RowError(problem, first_valid_row(column))
-    if column.dtype == "uint64":
-        problem = "is too large for an Int64List; state the encoding 'tensor' in schema="
-        refuse_where(column, column.values >= 2**63, problem)
-
-
 def _lower_cells(
     cells: Column, stated: Feature, any_present: bool, by_step: bool = False
-) -> tuple[Column, list[tuple[int, Shape | None]]]:
+) -> tuple[Column, dict[Shape | None, int]]:
     """Turn each cell, which is a row or a step, into a flat list or one bytes value.
 
     Also return the shapes that the cells had, each with the first cell that had it.
@@ -195,13 +185,13 @@ def _lower_cells(
     elif len(cells.splits) > 1:
         if stated.encoding != "tensor":
             raise _irregular(cells)
-        pieces = list(_tensor_by_tensor(cells, stated))
-        joined = concat([tensors.to_tensors(piece) for piece in pieces])
         valid = np.ones(len(cells), bool) if cells.valid is None else cells.valid
-        shapes: dict[Shape | None, Any] = dict(
-            zip([piece.shape for piece in pieces][::-1], np.flatnonzero(valid)[::-1])
-        )
-        return joined.spread(valid), [(int(row), shape) for shape, row in shapes.items()][::-1]
+        pieces = {row: _one_tensor(cells, row, stated) for row in np.flatnonzero(valid).tolist()}
+        firsts: dict[Shape | None, int] = {}
+        for row, piece in pieces.items():
+            firsts.setdefault(piece.shape, row)
+        joined = concat([tensors.to_tensors(piece) for piece in pieces.values()])
+        return joined.spread(valid), firsts
     if stated.shape is not None and any_present:
         cells = _reshaped(cells, stated.shape)
     shape: Shape | None = cells.shape
@@ -212,9 +202,9 @@ def _lower_cells(
         if by_step and stated.encoding == "raw" and cells.shape:
             lists = cells.as_lists()
             steps = tensors.to_raw(lists.replace(splits=(), valid=None))
-            return steps.replace(splits=lists.splits, valid=lists.valid), [(0, shape)]
+            return steps.replace(splits=lists.splits, valid=lists.valid), {shape: 0}
         cells = tensors.to_raw(cells) if stated.encoding == "raw" else tensors.to_tensors(cells)
-    return cells, [(0, shape)]
+    return cells, {shape: 0}
 
 
 def _irregular(cells: Column) -> RowError:
@@ -227,30 +217,27 @@ def _irregular(cells: Column) -> RowError:
     )
 
 
-def _tensor_by_tensor(cells: Column, stated: Feature) -> Iterator[Column]:
-    for row in range(len(cells)) if cells.valid is None else np.flatnonzero(cells.valid).tolist():
-        cell = cells.slice(row, row + 1).replace(valid=None)
-        shape = [1]
-        for splits in cell.splits:
-            lengths = np.unique(np.diff(splits))
-            if len(lengths) > 1:
-                raise RowError("a tensor's inner lists must all have one length", row)
-            shape.append(int(lengths[0]) if len(lengths) else 0)
-        cell = cell.replace(values=cell.values.reshape(*shape, *cell.values.shape[1:]), splits=())
-        try:
-            yield cell if stated.shape is None else _reshaped(cell, stated.shape)
-        except RowError as error:
-            raise RowError(error.problem, row) from None
+def _one_tensor(cells: Column, row: int, stated: Feature) -> Column:
+    """Turn a cell of nested lists into a column of one row with a fixed shape."""
+    cell, shape = cells.slice(row, row + 1), [1]
+    for splits in cell.splits:
+        lengths = np.unique(np.diff(splits))
+        if len(lengths) > 1:
+            raise RowError("a tensor's inner lists must all have one length", row)
+        shape.append(int(lengths[0]) if len(lengths) else 0)
+    values = cell.values.reshape(*shape, *cell.values.shape[1:])
+    cell = cell.replace(values=values, splits=(), valid=None)
+    with errors_in(row=lambda _: row):
+        return cell if stated.shape is None else _reshaped(cell, stated.shape)
 
 
 def _reshaped(cells: Column, shape: Shape) -> Column:
     """Give cells a stated shape. Flat values may be folded, but an array is never rearranged."""
     given = cells.shape
+    lengths = np.diff(cells.splits[0]) if cells.splits else np.ones(len(cells), np.int64)
 
     def mismatch(row: int) -> RowError:
-        actual = given
-        if cells.splits:
-            actual = (int(cells.splits[0][row + 1] - cells.splits[0][row]), *given[1:])
+        actual = (int(lengths[row]), *given[1:]) if cells.splits else given
         return RowError(f"expected the shape {shape}, as stated in schema=, got {actual}", row)
 
     def agree(one: Sequence[int | None], other: Sequence[int | None]) -> bool:
@@ -264,41 +251,21 @@ def _reshaped(cells: Column, shape: Shape) -> Column:
         if not cells.splits or shape[0] is None:
             return cells
         shape = (shape[0], *given[1:])
+    counts = lengths * cells.width
     squeezed = ([d for d in given if d != 1], [d for d in shape if d != 1])
     if not (agree(given, shape) or agree(*squeezed) or len(given) <= 1):
         if len(shape) > 1:
             raise mismatch(first_valid_row(cells))
-        if (matrices := _matrices(cells)).any():
+        # A flat list would lose the shape of values that lie along several axes.
+        axes = sum(dim > 1 for dim in cells.values.shape[1:]) + (lengths > 1)
+        matrices = (axes > 1) & (counts > 0) & (True if cells.valid is None else cells.valid)
+        if matrices.any():
             raise mismatch(int(matrices.argmax()))
-
-    varies = shape[:1] == (None,)
-    inner: Any = shape[varies:]
-    size = math.prod(inner)
-    if cells.splits:
-        counts = np.diff(cells.splits[0]) * cells.width
-    else:
-        counts = np.full(len(cells), cells.width)
-    bad = (counts % size if size else counts) != 0 if varies else counts != size
-    if cells.valid is not None:
-        bad &= cells.valid
-    if bad.any():
-        raise mismatch(int(bad.argmax()))
-    if not varies and not cells.splits:
-        return cells.replace(values=cells.values.reshape(len(cells), *inner))
-    if not varies:
-        present = len(cells) if cells.valid is None else int(cells.valid.sum())
-        dense = cells.replace(values=cells.values.reshape(present, *inner), splits=(), valid=None)
-        return dense if cells.valid is None else dense.spread(cells.valid)
-    if given[1:] == inner and given:
+    if (row := first_misfit(counts, cells.valid, shape)) is not None:
+        raise mismatch(row)
+    if None not in shape and not cells.splits:
+        return cells.replace(values=cells.values.reshape(len(cells), *shape))  # type: ignore[arg-type]
+    if None in shape and given and given[1:] == shape[1:]:
         return cells
-    lists = cells.as_lists()
-    splits = lists.splits[0] * lists.width // max(size, 1)
-    return lists.replace(values=lists.values.reshape(splits[-1], *inner), splits=(splits,))
-
-
-def _matrices(cells: Column) -> Array:
-    """Mark the cells with values along several axes, whose shape a flat list would lose."""
-    axes = sum(dim > 1 for dim in cells.values.shape[1:])
-    lengths = np.diff(cells.splits[0]) if cells.splits else np.ones(len(cells), np.int64)
-    found = (axes + (lengths > 1) > 1) & (lengths * cells.width > 0)
-    return np.asarray(found if cells.valid is None else found & cells.valid)
+    counts = counts if cells.valid is None else counts * cells.valid
+    return folded(cells.as_lists(), counts, cells.valid, shape)

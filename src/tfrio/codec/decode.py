@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,19 @@ from tfrio._core import decode as native
 from tfrio._core import spans
 from tfrio.codec import tensors
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, Part, concat, merge, span_sizes, text_column
+from tfrio.columns.column import (
+    Column,
+    Part,
+    concat,
+    errors_in,
+    first_misfit,
+    folded,
+    merge,
+    row_in,
+    span_sizes,
+    text_column,
+)
+from tfrio.columns.from_python import objects_column
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
@@ -53,9 +66,7 @@ class Track(NamedTuple):
 
     def row_of(self, cell: int) -> int:
         """Find the row that a cell belongs to."""
-        if self.steps is None:
-            return cell
-        return int(np.searchsorted(splits_from(self.steps.clip(0)), cell, "right")) - 1
+        return cell if self.steps is None else row_in(splits_from(self.steps.clip(0)), cell)
 
 
 class Cells(NamedTuple):
@@ -168,15 +179,12 @@ def whole_records(payloads: Array) -> Track:
 
 def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None = None) -> Cells:
     """Undo a track's encoding. Lists of any kind are converted if `convert_to` is given."""
-    valid = None
-    if track.steps is None and track.seen & (1 << ABSENT | (not stored._unset_is_empty) << NO_KIND):
-        valid = track.kinds != ABSENT
-        if not stored._unset_is_empty:
-            valid &= track.kinds != NO_KIND
-    count = track.uniform if valid is None else None
+    valid, other_null = None, ABSENT if stored._unset_is_empty else NO_KIND
+    if track.steps is None and track.seen & (1 << ABSENT | 1 << other_null):
+        valid = (track.kinds != ABSENT) & (track.kinds != other_null)
     if stored.encoding is None:
         flat = _listed_values(track, stored.dtype, owners, convert_to)
-        return Cells(track, flat, track.counts, count, valid)
+        return Cells(track, flat, track.counts, track.uniform if valid is None else None, valid)
 
     strings = _listed_values(track, "bytes", owners, None)
     cells = np.arange(len(track.counts)) if valid is None else np.flatnonzero(valid)
@@ -193,21 +201,15 @@ def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None
         problem = f"a {stored.encoding} value is one byte string, not {track.counts[cell]}"
         raise RowError(problem, track.row_of(cell))
     counts = np.zeros(len(track.counts), np.int64)
-    encoded, shapes = cast(strings, "bytes").values, None
-    try:
+    encoded, dtype, shapes = cast(strings, "bytes").values, stored.dtype, None
+    with errors_in(row=lambda index: track.row_of(cells[index]) if len(cells) else 0):
         if stored.encoding == "tensor":
-            dtype, values, counts[cells], *both = tensors.from_tensors(encoded, stored.dtype)
-            shapes = (both[0], both[1])
-        elif stored.dtype is None:
-            raise RowError(
-                "raw bytes do not say their type; state it: Feature(dtype, encoding='raw')"
-            )
+            dtype, values, counts[cells], shapes = tensors.from_tensors(encoded, stored.dtype)
+        elif dtype is None:
+            problem = "raw bytes do not say their type; state it: Feature(dtype, encoding='raw')"
+            raise RowError(problem)
         else:
-            dtype = stored.dtype
             values, counts[cells] = tensors.from_raw(encoded, dtype)
-    except RowError as error:
-        row = track.row_of(cells[error.row]) if len(cells) else 0
-        raise RowError(error.problem, row) from None
     flat = Column(dtype if len(cells) else None, values)
     flat.owners = owners if flat.is_spans else None
     return Cells(track, flat, counts, None, valid, shapes)
@@ -236,36 +238,28 @@ def _listed_values(
     kinds, splits = track.kinds.repeat(track.counts), splits_from(track.counts)
     parts = []
     for kind, column in columns.items():
-        positions = np.flatnonzero(kinds == kind)
-        try:
-            parts.append(Part(positions, cast(column, convert_to)))
-        except RowError as error:
-            cell = int(np.searchsorted(splits, positions[error.row], "right")) - 1
-            raise RowError(error.problem, track.row_of(cell)) from None
+        part = Part(np.flatnonzero(kinds == kind), column)
+        with errors_in(row=lambda at: track.row_of(row_in(splits, at))), errors_in(row=part.row):
+            parts.append(Part(part.rows, cast(column, convert_to)))
     return merge(parts, len(kinds))
 
 
 def as_times(cells: Cells, dtype: str) -> Cells:
     """Read integers as the times that they count, so that a cast converts their unit."""
-    if cells.flat.dtype != "int64":
-        return cells
-    return cells._replace(flat=cast(cells.flat, dtype))
+    return cells._replace(flat=cast(cells.flat, dtype)) if cells.flat.dtype == "int64" else cells
 
 
 def to_column(cells: Cells, feature: Feature) -> Column:
     """Give the cells the feature's dtype and shape, and its default for nulls."""
-    assert feature.dtype is not None
-    track, steps = cells.track, cells.track.steps
+    steps = cells.track.steps
     if feature.sequence != (steps is not None):
         kinds = ("a context feature", "a feature list")
         raise RowError(
             f"expected {kinds[feature.sequence]}, got {kinds[not feature.sequence]}; "
             f"state Feature(sequence={not feature.sequence}) in schema="
         )
-    try:
+    with errors_in(row=cells.track.row_of):
         column = _shaped(cells, feature)
-    except RowError as error:
-        raise RowError(error.problem, track.row_of(error.row)) from None
     if steps is not None:
         valid = steps >= 0
         splits = (splits_from(steps.clip(0)), *column.splits)
@@ -296,53 +290,30 @@ def with_default(column: Column, feature: Feature) -> Column:
 
 
 def _shaped(cells: Cells, feature: Feature) -> Column:
-    assert feature.dtype is not None
-    counts, valid = cells.counts, cells.valid
-    try:
-        flat = cast(cells.flat, feature.dtype)
-    except RowError as error:
-        cell = int(np.searchsorted(splits_from(counts), error.row, "right")) - 1
-        raise RowError(error.problem, cell) from None
-    shape = feature.shape
+    """Return a row for each cell."""
+    counts, valid, shape = cells.counts, cells.valid, feature.shape
+    with errors_in(row=lambda value: row_in(splits_from(counts), value)):
+        flat = cast(cells.flat, str(feature.dtype))
     if cells.shapes is not None and shape is not None:
-        _check_tensor_shapes(cells, shape)
+        _check_tensor_shapes(*cells.shapes, valid, shape)
     if shape is None or is_loose(feature):
-        return _array_by_array(
-            cells, flat, cells.shapes or _shapes_by_count(cells, shape or (None,))
-        )
-
-    varies = shape[:1] == (None,)
-    inner: Any = shape[varies:]
-    size = math.prod(inner)
-    if (cells.uniform != size or varies) and (size != 1 or not varies):
-        bad = (counts % size if size else counts) != 0 if varies else counts != size
-        if valid is not None:
-            bad &= valid
-        if bad.any():
-            cell = int(bad.argmax())
-            raise RowError(
-                f"expected the shape {shape}, got {counts[cell]} values; "
-                "state Feature(shape=(None,)) in schema= for a list of any length",
-                cell,
-            )
-    if varies:
-        splits = splits_from(counts if size <= 1 else counts // size)
-        values = flat.values.reshape(splits[-1], *inner)
-        return Column(flat.dtype, values, (splits,), valid, flat.owners)
-    present = len(counts) if valid is None else int(valid.sum())
-    if (
-        len(counts) - present
-    ) * size * flat.values.itemsize > MAX_FILLER_BYTES + 4096 * flat.values.nbytes:
+        return _array_by_array(cells, flat, shape or (None,))
+    size = 0 if None in shape else math.prod(dim or 0 for dim in shape)
+    is_filled = size and size == cells.uniform
+    if not is_filled and (cell := first_misfit(counts, valid, shape)) is not None:
         raise RowError(
-            f"nulls of the shape {shape} would take too much memory; read smaller batches"
+            f"expected the shape {shape}, got {counts[cell]} values; "
+            "state Feature(shape=(None,)) in schema= for a list of any length",
+            cell,
         )
-    column = Column(flat.dtype, flat.values.reshape(present, *inner), (), None, flat.owners)
-    return column if valid is None else column.spread(valid)
+    nulls = 0 if valid is None else len(valid) - int(valid.sum())
+    if nulls * size * flat.values.itemsize > MAX_FILLER_BYTES + 4096 * flat.values.nbytes:
+        problem = f"nulls of the shape {shape} would take too much memory; read smaller batches"
+        raise RowError(problem)
+    return folded(flat, counts, valid, shape)
 
 
-def _check_tensor_shapes(cells: Cells, shape: Shape) -> None:
-    assert cells.shapes is not None
-    ranks, dims = cells.shapes
+def _check_tensor_shapes(ranks: Array, dims: Array, valid: Array | None, shape: Shape) -> None:
     bad = ranks != len(shape)
     if not bad.any() and shape:
         expected = np.array([-1 if dim is None else dim for dim in shape])
@@ -351,36 +322,27 @@ def _check_tensor_shapes(cells: Cells, shape: Shape) -> None:
         index = int(bad.argmax())
         start = int(ranks[:index].sum())
         got = tuple(dims[start : start + ranks[index]].tolist())
-        cell = index if cells.valid is None else np.flatnonzero(cells.valid)[index]
         raise RowError(
             f"expected a tensor of shape {shape}, got {got}; "
             "state None in schema= for each dimension that varies",
-            cell,
+            index if valid is None else np.flatnonzero(valid)[index],
         )
 
 
-def _shapes_by_count(cells: Cells, shape: Shape) -> tuple[Array, Array]:
-    """Work out each cell's rank and dimensions, where its count decides one axis."""
-    lengths, spare = np.divmod(
-        cells.counts, math.prod(dim for dim in shape if dim is not None) or 1
-    )
-    if spare.any():
-        cell = int((spare != 0).argmax())
+def _array_by_array(cells: Cells, flat: Column, shape: Shape) -> Column:
+    """Make an array of each cell: in a tensor's own shape, or else with one axis to fit."""
+    if cells.shapes:
+        shapes: Any = np.split(cells.shapes[1], np.cumsum(cells.shapes[0])[:-1])
+    elif (cell := first_misfit(cells.counts, cells.valid, shape)) is not None:
         raise RowError(f"{cells.counts[cell]} values do not make the shape {shape}", cell)
-    lengths = lengths if cells.valid is None else lengths[cells.valid]
-    dims = np.tile(np.array([dim or 0 for dim in shape], np.int64), (len(lengths), 1))
-    dims[:, shape.index(None)] = lengths
-    return np.full(len(lengths), len(shape)), dims.reshape(-1)
-
-
-def _array_by_array(cells: Cells, flat: Column, tensor_shapes: tuple[Array, Array]) -> Column:
-    ranks, dims = tensor_shapes
-    values, shapes = plain_values(flat), np.split(dims, np.cumsum(ranks)[:-1])
+    else:
+        free = 0 if 0 in shape else -1  # NumPy cannot work out an axis beside one of no length
+        shapes = itertools.repeat([free if dim is None else dim for dim in shape])
     places = np.arange(len(cells.counts)) if cells.valid is None else np.flatnonzero(cells.valid)
-    splits = splits_from(cells.counts)
+    values, splits = plain_values(flat), splits_from(cells.counts)
     arrays = np.empty(len(cells.counts), object)
-    for cell, shape in zip(places, shapes):
-        arrays[cell] = values[splits[cell] : splits[cell + 1]].reshape(shape)
+    for cell, dims in zip(places, shapes):
+        arrays[cell] = values[splits[cell] : splits[cell + 1]].reshape(dims)
     return Column(flat.dtype, arrays, (), cells.valid)
 
 
@@ -389,15 +351,9 @@ def default_column(feature: Feature) -> Column:
     assert feature.dtype is not None
     try:
         given = np.array(feature.default, object if feature.dtype in dtypes.TEXT else None)
-        if given.dtype == object:
-            strings = [s.encode() if isinstance(s, str) else s for s in given.flat]
-            flat = text_column("bytes", strings)
-        else:
-            name = dtypes.name_of(given.dtype)
-            if name is None or name in dtypes.TEXT:
-                raise TypeError
-            flat = Column(name, given.astype(dtypes.storage(name)).reshape(-1))
-        flat = cast(flat, feature.dtype)
+        flat = cast(objects_column(given.ravel()).replace(valid=None), feature.dtype)  # NaT stays
+        if flat.shape:  # lists of different lengths
+            raise ValueError
         values = flat.values.reshape(given.shape)
         shape: Any = ((None,) if feature.sequence else ()) + (feature.shape or ())
         if is_loose(feature):

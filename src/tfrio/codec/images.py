@@ -23,14 +23,8 @@ if TYPE_CHECKING:
 # A few bytes can claim any size. This allows the largest photographs, at 512 MiB with alpha.
 MAX_PIXELS = 1 << 27
 JPEG_START, PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
-DAMAGE = (
-    OSError,
-    ValueError,
-    SyntaxError,
-    EOFError,
-    KeyError,
-    struct.error,
-)  # what a bad file raises
+# What Pillow raises for a bad file.
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, KeyError, struct.error)
 
 # A text chunk that follows the header in our PNGs of floats. Those of TFDS have no such mark.
 _FLOAT_MARK = b"tEXttfrio\0float32"

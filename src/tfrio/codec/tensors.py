@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tfrio._core import spans
@@ -113,8 +115,8 @@ def from_raw(strings: Array, dtype: str) -> tuple[Array, Array]:
     return (data != 0 if dtype == "bool" else data.view(target)), counts
 
 
-def from_tensors(protos: Array, dtype: str | None) -> tuple[str, Array, Array, Array, Array]:
-    """Parse tensors into a dtype, their values, and each one's size, rank and dimensions."""
+def from_tensors(protos: Array, dtype: str | None) -> tuple[str, Array, Array, Any]:
+    """Parse tensors into a dtype, their values, their sizes, and their ranks and dimensions."""
     name = tensor_dtype(dtype or "float32")
     number, field, fixed = _PROTO[name]
     itemsize = 2 if name == "bfloat16" else dtypes.storage(name).itemsize
@@ -131,4 +133,4 @@ def from_tensors(protos: Array, dtype: str | None) -> tuple[str, Array, Array, A
         counts[ranks > 0] = np.multiply.reduceat(dims, splits_from(ranks)[:-1][ranks > 0])
     if dtype is not None and dtypes.is_time(dtype):
         name = dtype
-    return name, data.view(dtypes.storage(name)), counts, ranks, dims
+    return name, data.view(dtypes.storage(name)), counts, (ranks, dims)

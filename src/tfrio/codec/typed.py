@@ -86,8 +86,7 @@ class KnownFeatures:
     def columns(self, feed: Feed) -> dict[str, Column] | None:
         """Decode to columns. Long bytes values still point into the records."""
         batch = self._decoder.start()
-        owners = feed(batch)
-        if owners is None:
+        if (owners := feed(batch)) is None:
             return None
         columns = results.columns(batch, self._dtypes, Column, JoinedText, owners)
         assert columns is not None

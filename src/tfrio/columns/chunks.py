@@ -35,7 +35,7 @@ class Chunk:
 
     @property
     def length(self) -> int:
-        """The number of items, each of which is a row."""
+        """The number of items, as a block counts them: one for each row."""
         return self.rows
 
     def chunks(self, start: int, stop: int) -> Iterator[Chunk]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from tfrio._core import spans
+from tfrio.errors import RowError
 from tfrio.schema.feature import Shape
 from tfrio.schema.ragged import Array, splits_from, take_rows
 
-WIDEST = 5120
+WIDEST = 5120  # the most columns that a batch grows for
 
 
 class JoinedText(NamedTuple):
@@ -24,6 +27,7 @@ class JoinedText(NamedTuple):
     offsets: Array | None = None
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Column:
     """Rows of one dtype.
 
@@ -36,21 +40,11 @@ class Column:
         owners: The objects that spans point into.
     """
 
-    __slots__ = ("dtype", "owners", "splits", "valid", "values")
-
-    def __init__(
-        self,
-        dtype: str | None,
-        values: Array,
-        splits: tuple[Array, ...] = (),
-        valid: Array | None = None,
-        owners: object = None,
-    ) -> None:
-        self.dtype = dtype
-        self.values = values
-        self.splits = splits
-        self.valid = valid
-        self.owners = owners
+    dtype: str | None
+    values: Array
+    splits: tuple[Array, ...] = ()
+    valid: Array | None = None
+    owners: object = None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a column holds addresses, and cannot leave its process")
@@ -84,7 +78,7 @@ class Column:
         """Return the row that holds the value at this position of the flattened values."""
         index = position // max(self.width, 1)
         for splits in reversed(self.splits):
-            index = int(np.searchsorted(splits, index, "right")) - 1
+            index = row_in(splits, index)
         return index
 
     def row_nbytes(self) -> Array:
@@ -121,12 +115,18 @@ class Column:
             levels.append(taken)
         return Column(self.dtype, self.values.take(rows, 0), tuple(levels), valid, self.owners)
 
+    def without_nulls(self) -> Column:
+        """Return the rows that are not null. `spread` undoes this."""
+        if self.valid is None:
+            return self
+        return self.replace(valid=None).take(np.flatnonzero(self.valid))
+
     def as_lists(self) -> Column:
         """Make the first dimension one that may vary. A scalar becomes a list of one."""
         if self.splits:
             return self
-        column = self if self.valid is None else self.take(np.flatnonzero(self.valid))
-        values = column.values if column.values.ndim > 1 else column.values[:, None]
+        values = self.without_nulls().values
+        values = values if values.ndim > 1 else values[:, None]
         present = np.ones(len(self), np.int64) if self.valid is None else self.valid
         items = values.reshape(len(values) * values.shape[1], *values.shape[2:])
         return self.replace(values=items, splits=(splits_from(present) * values.shape[1],))
@@ -170,9 +170,30 @@ class Part(NamedTuple):
         """Return the chunk's row for one of the column's rows."""
         return index if self.rows is None else int(self.rows[index])
 
+    def without_nulls(self) -> Part:
+        """Return the part of the rows that are not null."""
+        if (valid := self.column.valid) is None:
+            return self
+        rows = np.flatnonzero(valid) if self.rows is None else self.rows[valid]
+        return Part(rows, self.column.without_nulls())
+
 
 # What is to be written under each name. Rows that are in no part are null.
 Parts: TypeAlias = dict[str, list[Part]]
+
+
+@contextlib.contextmanager
+def errors_in(feature: str | None = None, *, row: Callable[[int], Any] = int) -> Iterator[None]:
+    """Give a RowError this feature's name if it has none, and translate its row."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(error.problem, row(error.row), error.feature or feature) from None
+
+
+def row_in(splits: Array, item: int) -> int:
+    """Return the row that holds an item."""
+    return int(np.searchsorted(splits, item, "right")) - 1
 
 
 def concat(columns: Sequence[Column]) -> Column:
@@ -186,9 +207,8 @@ def concat(columns: Sequence[Column]) -> Column:
     )
     valid = None
     if any(column.valid is not None for column in columns):
-        valid = np.concatenate(
-            [np.ones(len(c), bool) if c.valid is None else c.valid for c in columns]
-        )
+        masks = [np.ones(len(c), bool) if c.valid is None else c.valid for c in columns]
+        valid = np.concatenate(masks)
     values = np.concatenate([column.values for column in columns])
     owners = [column.owners for column in columns] if first.is_spans else None
     return Column(first.dtype, values, levels, valid, owners)
@@ -207,6 +227,28 @@ def merge(parts: Sequence[Part], count: int) -> Column:
     valid = np.zeros(count, bool)
     valid[rows] = True
     return column.spread(valid)
+
+
+def first_misfit(counts: Array, valid: Array | None, shape: Shape) -> int | None:
+    """Find the first row whose count of values does not fill a shape. Nulls fit any."""
+    size, varies = math.prod(dim for dim in shape if dim is not None), None in shape
+    if varies and size == 1:
+        return None
+    bad = counts % size != 0 if varies and size else counts != size
+    bad = bad if valid is None else bad & valid
+    return int(bad.argmax()) if bad.any() else None
+
+
+def folded(flat: Column, counts: Array, valid: Array | None, shape: Any) -> Column:
+    """Group values into rows of a shape, which each row's count fits. Nulls have no values."""
+    if shape[:1] == (None,):
+        size = math.prod(shape[1:])
+        splits = splits_from(counts if size <= 1 else counts // size)
+        values = flat.values.reshape(splits[-1], *shape[1:])
+        return Column(flat.dtype, values, (splits,), valid, flat.owners)
+    present = len(counts) if valid is None else int(valid.sum())
+    column = Column(flat.dtype, flat.values.reshape(present, *shape), (), None, flat.owners)
+    return column if valid is None else column.spread(valid)
 
 
 def batch_bytes(columns: int, usual: int, narrow: int) -> int:

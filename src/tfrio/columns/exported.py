@@ -68,15 +68,12 @@ def _fitted(feature: Feature, column: Any) -> Feature | None:
     step = 1 << 20 if feature.shape == () and feature.dtype not in dtypes.TEXT else 1 << 10
     for start in range(0, len(column), step):
         rows = column[start : start + step]
-        if hasattr(rows, "__arrow_array__"):
-            rows = from_any.sliceable(rows)
         parts = from_any.leaf_parts(rows)
         if parts is None:
             return None
         present = 0
         for _, values in parts:
-            if values.valid is not None:
-                values = values.take(np.flatnonzero(values.valid))
+            values = values.without_nulls()
             present += len(values)
             if not _fits(feature, values):
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrio._core import collect
-from tfrio.columns import from_numpy, from_python
-from tfrio.columns.column import Column, Part, Parts
+from tfrio._core import collect, spans
+from tfrio.columns import from_python
+from tfrio.columns.column import Column, Part, Parts, errors_in
 from tfrio.columns.to_numpy import object_array, to_numpy, to_rows
 from tfrio.errors import RowError
 from tfrio.schema.ragged import Ragged
@@ -27,15 +28,11 @@ class Collected(NamedTuple):
     def to_numpy(self) -> Any:
         """Return an array or `Ragged` if the values have one type, and otherwise objects."""
         if len({part.column.dtype for part in self.parts} - {None}) == 1:
-            try:
+            with contextlib.suppress(RowError):
                 return to_numpy(from_python.unified(self.parts, self.rows))
-            except RowError:
-                pass
         rows = object_array([None] * self.rows)
-        for part in self.parts:
-            rows[slice(None) if part.rows is None else part.rows] = object_array(
-                to_rows(part.column)
-            )
+        for at, column in self.parts:
+            rows[slice(None) if at is None else at] = object_array(to_rows(column))
         return rows
 
 
@@ -54,17 +51,22 @@ class Unreadable:
 
 def _validated(column: Any, array: Any) -> Any:
     """Return the column if its Arrow array is sound. Arrow checks nothing that it imports."""
-    import pyarrow as pa
-
-    try:
-        array.validate()
-    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+    if error := arrow_error(array):
         problem = (
             f"the Arrow array is not valid ({error}). polars before 1.43.2 exports sliced columns "
             "that way; upgrade the library that made it"
         )
         return Unreadable(len(array), problem)
     return column
+
+
+def arrow_error(data: Any) -> Exception | None:
+    """Return what is wrong with the layout of an Arrow array or table, if anything is."""
+    try:
+        data.validate()
+    except (ValueError, IndexError) as error:
+        return error
+    return None
 
 
 def _from_polars(series: Any) -> Any:
@@ -111,74 +113,65 @@ def positional(column: Any) -> Any:
 
 def to_parts(name: str, column: Any) -> Parts:
     """Convert a slice of a positional column into one feature, or a struct's leaves."""
-    try:
-        return _to_parts(name, column)
-    except RowError as error:
-        raise RowError(error.problem, error.row, error.feature or name) from None
-
-
-def _to_parts(name: str, column: Any) -> Parts:
     if isinstance(column, Column):
         return {name: [Part(None, column)]}
     if isinstance(column, Collected):
         return {name: column.parts}
-    if isinstance(column, Unreadable):
-        raise RowError(column.problem)
+    with errors_in(name or None):
+        column = _as_array(column)
+        if isinstance(column, Unreadable):
+            raise RowError(column.problem)
+        if is_arrow_array(column):
+            from tfrio.columns.from_arrow import arrow_parts
+
+            return arrow_parts(name, column)
+        if isinstance(column, Ragged):
+            return {name: [Part(None, from_python.objects_column(column))]}
+        if not isinstance(column, np.ndarray):
+            return from_python.values_parts(name, column)
+        if column.dtype.names:
+            return joined({f"{name}/{field}": column[field] for field in column.dtype.names})
+        if column.dtype.kind not in from_python.OBJECT_KINDS:
+            return {name: [Part(None, from_python.array_column(column))]}
+        if not len(column) and column.dtype != object:
+            return {name: [Part(None, Column("string", np.zeros(column.shape, spans.SPAN)))]}
+        rows = column.tolist()
+        if is_instance(column, "numpy.ma", "MaskedArray") and column.ndim > 1:
+            whole: Any = np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1)
+            rows = [None if null else row for null, row in zip(whole, rows)]
+        return from_python.values_parts(name, rows)
+
+
+def _as_array(column: Any) -> Any:
+    """Convert another library's array to NumPy or Arrow. Leave anything else as it is."""
+    if isinstance(column, np.ndarray) or not hasattr(column, "__array__") or is_arrow_array(column):
+        return column
     if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
         from tfrio.columns.from_pandas import extension_values
 
-        column = extension_values(column)
-    if is_arrow_array(column):
-        from tfrio.columns.from_arrow import arrow_parts
-
-        return arrow_parts(name, column)
-    if isinstance(column, Ragged):
-        return {name: [Part(None, from_python.objects_column(column))]}
-    if not isinstance(column, np.ndarray):
-        if not hasattr(column, "__array__"):
-            return from_python.values_parts(name, column)
-        try:
-            column = np.asarray(column)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise RowError(f"cannot take the column as a NumPy array: {error}") from None
-    if column.dtype.names:
-        return joined({f"{name}/{field}": column[field] for field in column.dtype.names})
-    if not from_numpy.holds_objects(column):
-        return {name: [Part(None, from_numpy.array_column(column))]}
-    if not len(column) and column.dtype != object:
-        empty = from_numpy.array_column(np.zeros(column.shape, "S1")).replace(dtype="string")
-        return {name: [Part(None, empty)]}
-    rows = column.tolist()
-    if from_numpy.is_masked(column) and column.ndim > 1:
-        whole: Any = np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1)
-        rows = [None if null else row for null, row in zip(whole, rows)]
-    return from_python.values_parts(name, rows)
+        return extension_values(column)
+    try:
+        return np.asarray(column)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RowError(f"cannot take the column as a NumPy array: {error}") from None
 
 
 def sliceable(data: Any) -> Any:
     """Convert a column of any library to a list, a `Ragged`, or a NumPy or Arrow array."""
     column = positional(data)
-    if is_instance(column, "pandas.api.extensions", "ExtensionArray"):
-        from tfrio.columns.from_pandas import extension_values
-
-        return extension_values(column)
-    if isinstance(column, np.ndarray | Ragged | Unreadable) or is_arrow_array(column):
+    if isinstance(column, np.ndarray | Ragged) or is_arrow_array(column):
         return column
-    if hasattr(column, "__arrow_c_array__") or hasattr(column, "__arrow_c_stream__"):
+    is_one_array = hasattr(column, "__arrow_c_array__")
+    if is_one_array or hasattr(column, "__arrow_c_stream__"):
         import pyarrow as pa
 
-        return (
-            pa.array(column) if hasattr(column, "__arrow_c_array__") else pa.chunked_array(column)
-        )
-    return np.asarray(column) if hasattr(column, "__array__") else column[:]
+        return pa.array(column) if is_one_array else pa.chunked_array(column)
+    return _as_array(column) if hasattr(column, "__array__") else column[:]
 
 
 def leaf_parts(column: Any) -> list[Part] | None:
     """Convert a column with no name into parts. Return None if it holds structs."""
-    try:
-        found = _to_parts("", column)
-    except RowError as error:
-        raise RowError(error.problem, error.row) from None
+    found = to_parts("", column)
     return found[""] if list(found) == [""] else None
 
 

@@ -11,22 +11,16 @@ import pyarrow as pa
 from pyarrow import types
 
 from tfrio._core import spans
-from tfrio.columns import from_numpy
-from tfrio.columns.column import Column, Part, Parts
+from tfrio.columns.column import Column, Part, Parts, errors_in, folded
+from tfrio.columns.from_python import as_lists, unsupported
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, splits_from
 
 _PLAIN = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _PLAIN |= {name: name for name in dtypes.INTEGERS}
-_LISTS = (
-    pa.MapType,
-    pa.ListType,
-    pa.LargeListType,
-    pa.FixedSizeListType,
-    pa.ListViewType,
-    pa.LargeListViewType,
-)
+_LIST_VIEWS = (pa.ListViewType, pa.LargeListViewType)
+_LISTS = (pa.MapType, pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_LIST_VIEWS)
 
 
 def arrow_parts(name: str, array: Any) -> Parts:
@@ -34,26 +28,20 @@ def arrow_parts(name: str, array: Any) -> Parts:
     chunks = [array]
     if isinstance(array, pa.ChunkedArray):
         chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0, array.type)]
-        if (
-            len(chunks) > 1
-            and not types.is_dictionary(array.type)
-            and arrow_nbytes(array) < 1 << 26
-        ):
+        is_cut = len(chunks) > 1 and not types.is_dictionary(array.type)
+        if is_cut and arrow_nbytes(array) < 1 << 26:
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 chunks = [pa.concat_arrays(chunks)]  # for speed alone; narrow run ends overflow
     parts: Parts = {}
-    start = 0
-    for chunk in chunks:
-        rows = None if len(chunks) == 1 else np.arange(start, start + len(chunk))
-        for leaf, path in _leaves(name, chunk.type):
-            try:
-                parts.setdefault(leaf, []).append(Part(rows, _column(chunk, path)))
-            except RowError as error:
-                raise RowError(error.problem, start + error.row, leaf) from None
-        if not start and any(len(found) > 1 for found in parts.values()):
-            leaf = next(leaf for leaf, found in parts.items() if len(found) > 1)
+    for leaf, path in _leaves(name, array.type):
+        if leaf in parts:
             raise RowError("two fields of the struct have this name", 0, leaf)
-        start += len(chunk)
+        parts[leaf], start = [], 0
+        for chunk in chunks:
+            rows = None if len(chunks) == 1 else np.arange(start, start + len(chunk))
+            with errors_in(leaf, row=start.__add__):
+                parts[leaf].append(Part(rows, _column(chunk, path)))
+            start += len(chunk)
     return parts
 
 
@@ -112,13 +100,11 @@ def _column(array: Any, path: tuple[int, ...]) -> Column:
     if types.is_struct(kind):
         return _field(array, path)
     if types.is_union(kind):
-        raise from_numpy.unsupported(f"values of type {kind}")
+        raise unsupported(f"values of type {kind}")
     if types.is_run_end_encoded(kind):
         values, lengths = _runs(array)
-        try:
+        with errors_in(row=lambda run: lengths[:run].sum()):
             return _column(values, path).take(np.arange(len(values)).repeat(lengths))
-        except RowError as error:
-            raise RowError(error.problem, int(lengths[: error.row].sum())) from None
     valid = _bits(array.buffers()[0], array.offset, len(array)) if array.null_count else None
     if types.is_dictionary(kind):
         if len(array.dictionary) > len(array) and not _is_view(kind.value_type):
@@ -128,30 +114,24 @@ def _column(array: Any, path: tuple[int, ...]) -> Column:
         entries = _column(array.dictionary, path)
         if valid is None:
             return entries.take(codes)
-        taken = entries.take(codes[valid])
-        if taken.valid is not None:
-            valid[valid] = taken.valid
-            taken = taken.take(np.flatnonzero(taken.valid))
-        return taken.spread(valid)
+        if entries.valid is not None:
+            valid[valid] = entries.valid[codes[valid]]
+        return entries.take(codes[valid]).spread(valid)
     if isinstance(kind, _LISTS):
         return _lists(array, path, valid)
     return _flat(array, valid)
 
 
-def _has_no_bitmap(kind: Any) -> bool:
-    kind = getattr(kind, "storage_type", kind)
-    return bool(types.is_run_end_encoded(kind) or types.is_union(kind))
-
-
 def _field(array: Any, path: tuple[int, ...]) -> Column:
     """Convert one field of a struct, null wherever the struct is."""
-    if not array.null_count:
-        return _column(array.field(path[0]), path[1:])
-    valid = _bits(array.buffers()[0], array.offset, len(array))
     field = array.field(path[0])
-    if not _has_no_bitmap(field.type):
+    if not array.null_count:
+        return _column(field, path[1:])
+    kind = getattr(field.type, "storage_type", field.type)
+    if not (types.is_run_end_encoded(kind) or types.is_union(kind)):  # those have no bitmap
         alone = pa.StructArray.from_arrays([field], [""], mask=array.is_null())
         return _column(alone.flatten()[0], path[1:])
+    valid = _bits(array.buffers()[0], array.offset, len(array))
     column = _column(field, path[1:])
     valid = valid if column.valid is None else valid & column.valid
     return column.take(np.flatnonzero(valid)).spread(valid)
@@ -159,8 +139,7 @@ def _field(array: Any, path: tuple[int, ...]) -> Column:
 
 def _runs(array: Any) -> tuple[Any, Array]:
     """Return the value and the length of each run in a slice of a run-end encoded array."""
-    first = array.find_physical_offset()
-    count = array.find_physical_length()
+    first, count = array.find_physical_offset(), array.find_physical_length()
     ends = _view(array.run_ends, 1, str(array.type.run_end_type))[first : first + count]
     ends = (ends.astype(np.int64) - array.offset).clip(max=len(array))
     return array.values[first : first + count], np.diff(ends, prepend=0)
@@ -173,7 +152,7 @@ def _is_view(kind: Any) -> bool:
 def _extension(array: Any, path: tuple[int, ...]) -> Column:
     kind = array.type
     if kind.extension_name.startswith("pandas."):  # periods and intervals
-        raise from_numpy.unsupported(f"values of type {kind}")
+        raise unsupported(f"values of type {kind}")
     column = _column(array.storage, path)
     if kind.extension_name == "arrow.bool8":
         return column.replace(dtype="bool", values=column.values != 0)
@@ -190,19 +169,16 @@ def _lists(array: Any, path: tuple[int, ...], valid: Array | None) -> Column:
         array = array.view(pa.list_(kind.field(0)))
     if types.is_fixed_size_list(kind):
         lengths = np.full(len(array), kind.list_size)
-    elif types.is_list_view(kind) or types.is_large_list_view(kind):
+    elif isinstance(kind, _LIST_VIEWS):
         lengths = _view(array, 2, np.int32 if types.is_list_view(kind) else np.int64)
     else:
         lengths = np.diff(_view(array, 1, np.int64 if types.is_large_list(kind) else np.int32, 1))
     splits = splits_from(lengths if valid is None else lengths * valid)
     items = array.flatten()  # without whatever lies under null rows
-    column = from_numpy.as_lists(lambda: _column(items, path), splits, valid)
+    column = as_lists(lambda: _column(items, path), splits, valid)
     if not types.is_fixed_size_list(kind) or len(column.splits) > 1:
         return column
-    present = len(array) - array.null_count
-    values = column.values.reshape(present, kind.list_size, *column.values.shape[1:])
-    column = column.replace(values=values, splits=(), valid=None)
-    return column if valid is None else column.spread(valid)
+    return folded(column, lengths, valid, (kind.list_size, *column.values.shape[1:]))
 
 
 def _flat(array: Any, valid: Array | None) -> Column:
@@ -221,7 +197,7 @@ def _flat(array: Any, valid: Array | None) -> Column:
     if _is_view(kind) or types.is_fixed_size_binary(kind):
         return _flat(array.cast(pa.large_binary()), valid).replace(dtype=name)
     if str(kind) not in ("string", "binary", "large_string", "large_binary"):
-        raise from_numpy.unsupported(f"values of type {kind}")
+        raise unsupported(f"values of type {kind}")
     offsets = _view(array, 1, np.int64 if "large" in str(kind) else np.int32, 1)
     data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
     return Column(name, spans.spans_between(data, offsets, valid), (), valid, data)

@@ -19,7 +19,7 @@ def _label(name: Any) -> str:
     return str(name)
 
 
-def frame_columns(frame: Any) -> tuple[Any, dict[str, Any], list[tuple[str, Any]]]:
+def frame_columns(frame: Any) -> tuple[Any, list[str], list[tuple[str, Any]]]:
     """Take a DataFrame apart.
 
     Returns:
@@ -46,11 +46,7 @@ def frame_columns(frame: Any) -> tuple[Any, dict[str, Any], list[tuple[str, Any]
         frame = frame.set_axis(names, axis=1)
     # `items` would make a Series of each column, which costs more than encoding a short one.
     arrays = map(backing_array, frame._iter_column_arrays())
-    return (
-        frame,
-        unnamed | dict.fromkeys(map(_label, named)),
-        [*unnamed.items(), *zip(names, arrays)],
-    )
+    return frame, [*unnamed, *map(_label, named)], [*unnamed.items(), *zip(names, arrays)]
 
 
 class ObjectColumn:
@@ -78,12 +74,9 @@ def backing_array(series: Any) -> Any:
     values = np.asarray(series)
     if dtype.kind != "O":
         return values
-    first = next((v for v in values if v is not None and v is not pd.NA and not _is_nan(v)), None)
+    present = (v for v in values if v is not None and v is not pd.NA)
+    first = next((v for v in present if not (isinstance(v, float) and v != v)), None)
     return values if isinstance(first, float | np.floating) else ObjectColumn(values)
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and value != value
 
 
 def extension_values(array: Any) -> Any:

@@ -1,25 +1,81 @@
-"""Convert Python values to columns. The native collector takes common types, and this the rest."""
+"""Convert NumPy arrays and Python values to columns.
+
+Arrays of numbers are not copied. The native collector takes common Python types, and calls
+`_simplify` for the rest.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import reprlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfrio._core import collect
-from tfrio.columns import from_numpy, from_pil
+from tfrio._core import collect, spans
+from tfrio.columns import from_pil
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, Part, Parts, concat, merge, text_column
+from tfrio.columns.column import Column, Part, Parts, concat, errors_in, merge, row_in, text_column
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, Ragged, splits_from
 from tfrio.system import is_instance
 
+COLLECTION_ERRORS = (RowError, ValueError, TypeError, OverflowError, RecursionError)
+NULL_IN_LIST = "a list holds a null; only a whole value can be null, so fill it or leave it out"
+OBJECT_KINDS = "OUT"  # of arrays whose values are looked at one by one, as Python objects
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MICROSECOND = datetime.timedelta(microseconds=1)
+
+
+def unsupported(what: object, row: int = 0) -> RowError:
+    """Make the error for a type that has no stored form."""
+    return RowError(
+        f"cannot store {what}; use numbers, text, bytes, times, or arrays, lists or dicts of them, "
+        "or leave the feature out with columns=",
+        row,
+    )
+
+
+def array_column(array: Array) -> Column:
+    """Convert an array of numbers, times or fixed-width bytes. Masked rows and NaT are null."""
+    # `np.ma` is slow to import, so it is not touched unless it is in use.
+    nulls = np.ma.getmaskarray(array) if is_instance(array, "numpy.ma", "MaskedArray") else None
+    array = np.asarray(array)
+    name = dtypes.name_of(array.dtype.newbyteorder("="))
+    owners = None
+    if array.dtype.kind == "S" or (name is None and array.dtype.kind == "V"):
+        name, owners = "bytes", np.ascontiguousarray(array)
+        starts = np.arange(array.size) * array.itemsize
+        # NumPy pads "S" values with NULs, which are not part of them; "V" keeps every byte.
+        sizes = np.char.str_len(owners).ravel() if array.dtype.kind == "S" else array.itemsize
+        data = owners.reshape(-1).view(np.uint8)
+        values = spans.spans_in(data, starts, starts + sizes).reshape(array.shape)
+    elif name is None:
+        raise unsupported(f"values of dtype {array.dtype}")
+    else:
+        values = array.astype(dtypes.storage(name), copy=False)
+    if values.dtype.kind in "mM":
+        nulls = np.isnat(values) if nulls is None else nulls | np.isnat(values)
+    if nulls is None or not nulls.any():
+        return Column(name, values, owners=owners)
+    nulls = nulls.reshape(len(nulls), -1)
+    whole = np.asarray(nulls.all(axis=1))
+    if (partly := nulls.any(axis=1) & ~whole).any():
+        raise RowError(NULL_IN_LIST, int(partly.argmax()))
+    return Column(name, values, (), ~whole, owners)
+
+
+def as_lists(items: Callable[[], Column], splits: Array, valid: Array | None) -> Column:
+    """Group a column's rows into lists. An error about an item names the list that holds it."""
+    with errors_in(row=lambda item: min(row_in(splits, item), len(splits) - 2)):
+        column = items()
+        if column.valid is not None and not column.valid.all():
+            raise RowError(NULL_IN_LIST, int(column.valid.argmin()))
+    column = column.tightened()
+    return column.replace(splits=(splits, *column.splits), valid=valid)
 
 
 class _Deferred:
@@ -29,8 +85,7 @@ class _Deferred:
 
     def __init__(self, column: Column) -> None:
         self.column = column
-        self.nbytes = int(column.row_nbytes()[0]) if column.is_spans else column.values.nbytes
-        self.nbytes += 256
+        self.nbytes = 256 + int(column.row_nbytes()[0] if column.is_spans else column.values.nbytes)
 
 
 def new_collector(pixels: Collection[str] = ()) -> collect.Collector:
@@ -57,9 +112,6 @@ def failure(collector: collect.Collector, error: Exception) -> RowError:
     return RowError(problem, collector.rows, collector.key)
 
 
-COLLECTION_ERRORS = (RowError, ValueError, TypeError, OverflowError, RecursionError)
-
-
 def take_parts(collector: collect.Collector) -> Parts:
     """Empty the collector, and return each name's values."""
     count = collector.rows
@@ -79,7 +131,7 @@ def _bucket_parts(buckets: list[tuple[Any, ...]], count: int) -> list[Part]:
                 parts.append(Part(None if len(members) == count else rows[members], column))
             continue
         if name is None and dtype is not None:
-            raise from_numpy.unsupported(f"values of dtype {dtype}", rows[0])
+            raise unsupported(f"values of dtype {dtype}", rows[0])
         splits: tuple[Array, ...] = ()
         if inner is not None and values.ndim == 1:  # the lists differ in length, or are empty
             splits = (splits_from(lengths),)
@@ -96,13 +148,10 @@ def values_parts(name: str, values: Iterable[Any]) -> Parts:
         collector.add_values(name, values)
     except COLLECTION_ERRORS as error:
         raise failure(collector, error) from None
-    return without_struct_names(take_parts(collector)) or {name: []}
-
-
-def without_struct_names(parts: Parts) -> Parts:
-    """Drop the names that were only ever null, if they are those of structs."""
-    parents = {name.rpartition("/")[0] for name in parts}
-    return {name: found for name, found in parts.items() if found or name not in parents}
+    parts = take_parts(collector) or {name: []}
+    # A null under a struct's name makes no feature.
+    structs = {leaf.rpartition("/")[0] for leaf in parts if "/" in leaf}
+    return {leaf: found for leaf, found in parts.items() if found or leaf not in structs}
 
 
 def unified(parts: Sequence[Part], count: int) -> Column:
@@ -134,6 +183,7 @@ def _depth(column: Column) -> int:
 
 
 def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column]:
+    """Let dimensions vary, down to the last in which the columns differ."""
     filled = [column for column in columns if column.values.size] or [max(columns, key=_depth)]
     rank = len(filled[0].shape)
     for column, part in zip(columns, parts):
@@ -159,12 +209,16 @@ def _with_one_shape(columns: list[Column], parts: Sequence[Part]) -> list[Column
 def objects_column(values: Any) -> Column:
     """Convert an array, a `Ragged` or a list of plain values to one column."""
     if isinstance(values, Ragged):
-        return from_numpy.ragged_column(values, objects_column)
-    if isinstance(values, np.ndarray) and not from_numpy.holds_objects(values):
-        return from_numpy.array_column(values)
+        valid = None if values.mask is None or not values.mask.any() else ~values.mask
+        if valid is not None and values.lengths[~valid].any():  # null rows that hold values
+            return objects_column(values[valid]).spread(valid)
+        splits = np.ascontiguousarray(values.row_splits)
+        return as_lists(lambda: objects_column(values.values), splits, valid)
+    if isinstance(values, np.ndarray) and values.dtype.kind not in OBJECT_KINDS:
+        return array_column(values)
     found = values_parts("", values.tolist() if isinstance(values, np.ndarray) else values)
     if list(found) != [""]:
-        raise from_numpy.unsupported("lists that mix dicts with other values")
+        raise unsupported("lists that mix dicts with other values")
     return unified(found[""], len(values))
 
 
@@ -181,9 +235,9 @@ def _simplify(value: Any) -> Any:
     """Convert a value to a type that the collector knows."""
     if is_null(value):
         return None
-    if isinstance(value, list | tuple):
-        return _simplify_list(value)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, list | tuple | range | Ragged):
+        return _simplify_list(list(value))
+    if isinstance(value, np.ndarray | np.generic | complex):
         return _simplify_array(np.asanyarray(value))
     if isinstance(value, datetime.date | datetime.timedelta | datetime.time):
         return _Deferred(_time_column(value))
@@ -195,10 +249,6 @@ def _simplify(value: Any) -> Any:
         return np.uint64(value) if value >= 2**63 else int(value)
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
-    if isinstance(value, complex):
-        return np.complex128(value)
-    if isinstance(value, Ragged | range):
-        return _simplify_list(list(value))
     if is_instance(value, "decimal", "Decimal"):
         return _Deferred(text_column(dtypes.DECIMAL, [str(value).encode()]))
     if is_instance(value, "pyarrow", "Scalar"):
@@ -207,7 +257,7 @@ def _simplify(value: Any) -> Any:
         return _Deferred(from_pil.image_column(value))
     if hasattr(value, "__array__"):
         return _simplify_array(np.asarray(value))
-    raise from_numpy.unsupported(f"a value of type {type(value).__name__}")
+    raise unsupported(f"a value of type {type(value).__name__}")
 
 
 def _simplify_plain(value: Any) -> Any:
@@ -217,9 +267,9 @@ def _simplify_plain(value: Any) -> Any:
 def _simplify_array(array: Array) -> Any:
     if array.dtype.names:
         return {name: array[name] for name in array.dtype.names}
-    if from_numpy.holds_objects(array):
+    if array.dtype.kind in OBJECT_KINDS:
         return _simplify_plain(array.tolist())
-    column = from_numpy.array_column(array.copy()[None])
+    column = array_column(array.copy()[None])
     if column.valid is not None:
         return None
     return column.values[0, ...] if column.values.dtype.kind in "biufc" else _Deferred(column)
@@ -228,36 +278,29 @@ def _simplify_array(array: Array) -> Any:
 def _simplify_list(items: Sequence[Any]) -> Any:
     if len(items) and isinstance(items[0], Mapping):
         if not all(isinstance(item, Mapping) for item in items):
-            raise RowError(from_numpy.NULL_IN_LIST if None in items else "the list mixes types")
+            raise RowError(NULL_IN_LIST if None in items else "the list mixes types")
         names = dict.fromkeys(name for item in items for name in item)
         return {name: [item.get(name) for item in items] for name in names}
     if len(items) and type(items[0]) in (list, tuple):
-        try:
+        with contextlib.suppress(ValueError, OverflowError):  # the lengths differ
             array = np.array(items)
-        except (ValueError, OverflowError):  # the lengths differ
-            pass
-        else:
             # Integers too large for int64 would have become floats.
             kind = array.dtype.kind
             if array.size and (kind in "bi" or (kind == "f" and not (abs(array) >= 2**53).any())):
                 return array
-    column = from_numpy.as_lists(lambda: objects_column(items), np.array([0, len(items)]), None)
+    column = as_lists(lambda: objects_column(items), np.array([0, len(items)]), None)
     column = column.tightened()
     if column.splits or column.values.dtype.kind not in "biufc":
         return _Deferred(column)
     return column.values[0]
 
 
-def _zone_name(value: datetime.datetime) -> str:
-    name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
-    # A bare offset may differ from one value to the next, and a feature has one zone.
-    return name if isinstance(name, str) else "UTC"
-
-
 def _time_column(value: Any) -> Column:
     unit = "ns" if getattr(value, "unit", None) == "ns" else "us"
     if isinstance(value, datetime.datetime):
-        zone = None if value.utcoffset() is None else _zone_name(value)
+        name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
+        # A bare offset may differ from one value to the next, and a feature has one zone.
+        zone = None if value.utcoffset() is None else name if isinstance(name, str) else "UTC"
         dtype = dtypes.time_name("datetime64", unit, zone)
         if unit == "ns":
             count = value.value  # type: ignore[attr-defined]
@@ -269,7 +312,7 @@ def _time_column(value: Any) -> Column:
         dtype = f"timedelta64[{unit}]"
         count = value.value if unit == "ns" else value // _MICROSECOND  # type: ignore[attr-defined]
     elif value.tzinfo is not None:
-        raise from_numpy.unsupported("a time of day with a zone")
+        raise unsupported("a time of day with a zone")
     else:
         seconds = (value.hour * 60 + value.minute) * 60 + value.second
         dtype, count = "time[us]", seconds * 10**6 + value.microsecond

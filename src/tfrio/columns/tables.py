@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tfrio.columns import from_any
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import batch_bytes
 from tfrio.columns.exported import exported_features
+from tfrio.columns.from_any import arrow_error
 from tfrio.errors import SchemaError
 from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
@@ -113,11 +114,10 @@ class Table:
     def __init__(self, data: Any, features: Schema | None = None) -> None:
         data = data.data if isinstance(data, Batch) else data
         self.frame: Any = None
-        index: dict[str, Any] = {}
+        index: Iterable[str] = ()
         if is_instance(data, "xarray", "Dataset"):
-            index = _coordinates(data)
-            pairs = list(_flattened(index | dict(data), ""))
-        elif isinstance(data, Mapping):
+            data = (index := _coordinates(data)) | dict(data)
+        if isinstance(data, Mapping):
             pairs = list(_flattened(data, ""))
         elif isinstance(data, np.ndarray):
             pairs = [(name, data[name]) for name in data.dtype.names or ()]
@@ -138,7 +138,7 @@ class Table:
                 "rename one"
             )
         # One call checks all of an Arrow table's columns.
-        is_sound = is_instance(data, "pyarrow", "Table", "RecordBatch") and _is_valid(data)
+        is_sound = is_instance(data, "pyarrow", "Table", "RecordBatch") and not arrow_error(data)
         self.columns = dict(pairs) if is_sound else {n: from_any.positional(c) for n, c in pairs}
         self.length = self._common_length() if self.frame is None else len(self.frame)
         self.features = exported_features(data, self.columns) if features is None else features
@@ -162,14 +162,9 @@ class Table:
     def types(self) -> list[Any]:
         """List the columns' names and types, as far as they declare any."""
         spelled = functools.cache(str)  # which is slow for a dtype
-        return [
-            [
-                name,
-                spelled(getattr(c, "dtype", getattr(c, "type", ""))),
-                str(getattr(c, "shape", "")[1:]),
-            ]
-            for name, c in self.columns.items()
-        ]
+        dtypes = (getattr(c, "dtype", getattr(c, "type", "")) for c in self.columns.values())
+        shapes = (str(getattr(c, "shape", "")[1:]) for c in self.columns.values())
+        return [list(each) for each in zip(self.names, map(spelled, dtypes), shapes)]
 
     @functools.cached_property
     def _flat(self) -> dict[str, Any]:
@@ -193,7 +188,7 @@ class Table:
         if whole is not None and rows:
             return whole.slice(start, rows)
         batches = arrow.slice(start, rows).combine_chunks().to_batches() if rows else []
-        is_usable = len(batches) == 1 and _is_valid(batches[0])
+        is_usable = len(batches) == 1 and not arrow_error(batches[0])
         return Buffers(self.names, rows, arrays, start, batches[0] if is_usable else None)
 
     @functools.cached_property
@@ -245,14 +240,6 @@ class Table:
         shapes = [getattr(c, "chunks", None) for c in columns if hasattr(c, "shape")]
         rows = max((s[0] for s in shapes if isinstance(s, tuple) and type(s[0]) is int), default=0)
         return min(rows, 4 * CHUNK_BYTES // self._sizes[0])
-
-
-def _is_valid(table: Any) -> bool:
-    try:
-        table.validate()
-    except (ValueError, IndexError):
-        return False
-    return True
 
 
 def _arrow_table(arrays: dict[str, Any]) -> Any:
@@ -315,10 +302,8 @@ def stream_tables(data: Any) -> Iterator[Table]:
         zoned = to_arrow_schema(data.schema, timezone="UTC")
 
         def in_utc(batch: pa.RecordBatch) -> pa.RecordBatch:
-            pairs = zip(batch.columns, zoned.types)
-            return pa.record_batch(
-                [c if c.type == t else c.cast(t) for c, t in pairs], schema=zoned
-            )
+            arrays = [c if c.type == t else c.cast(t) for c, t in zip(batch.columns, zoned.types)]
+            return pa.record_batch(arrays, schema=zoned)
 
         data = pa.RecordBatchReader.from_batches(zoned, map(in_utc, spark_batches(data)))
     try:

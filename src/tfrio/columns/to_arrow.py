@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from tfrio._core import spans
-from tfrio.columns.column import Column, joined_text, text_column
+from tfrio.columns.column import Column, joined_text
+from tfrio.columns.to_numpy import attached
 from tfrio.errors import SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import ARROW_KEY, Feature, Schema, feature_to_json
@@ -70,9 +72,9 @@ def _leaves(dtype: str, values: Array, valid: Array | None, owners: object = Non
         values = np.ascontiguousarray(values).reshape(-1)
     if dtype in dtypes.COMPLEX:
         parts = _leaves(values.real.dtype.name, values.view(values.real.dtype), None)
-        return pa.Array.from_buffers(kind, len(values), [_bitmap(valid)], children=[parts])
+        return _nested(kind, len(values), valid, parts)
     if values.dtype == object:
-        text = text_column(dtype, [s.encode() if isinstance(s, str) else s for s in values])
+        text = attached(Column(dtype, values))
         return _leaves(dtype, text.values, valid)
     if values.dtype == spans.SPAN:
         data, offsets = joined_text(Column(dtype, values, owners=owners))
@@ -87,6 +89,10 @@ def _leaves(dtype: str, values: Array, valid: Array | None, owners: object = Non
     return pa.Array.from_buffers(kind, len(values), [_bitmap(valid), *buffers])
 
 
+def _nested(kind: pa.DataType, rows: int, valid: Array | None, *children: pa.Array) -> pa.Array:
+    return pa.Array.from_buffers(kind, rows, [_bitmap(valid)], children=list(children))
+
+
 def _lists(items: pa.Array, splits: Array, valid: Array | None = None) -> pa.Array:
     buffers = [_bitmap(valid), _int32(splits)]
     return pa.Array.from_buffers(pa.list_(items.type), len(splits) - 1, buffers, children=[items])
@@ -99,14 +105,10 @@ def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | N
     items = _leaves(dtype, np.concatenate([t.reshape(-1) for t in (nothing, *tensors)]), None)
     if rank is None:
         dims = _leaves("int64", np.array([d for t in tensors for d in t.shape], np.int64), None)
-        fields = {
-            "data": _lists(items, splits_from([tensor.size for tensor in tensors])),
-            "shape": _lists(dims, splits_from([tensor.ndim for tensor in tensors])),
-        }
-        kind = pa.struct([(name, field.type) for name, field in fields.items()])
-        return pa.Array.from_buffers(
-            kind, len(tensors), [_bitmap(valid)], children=list(fields.values())
-        )
+        data = _lists(items, splits_from([tensor.size for tensor in tensors]))
+        shape = _lists(dims, splits_from([tensor.ndim for tensor in tensors]))
+        kind = pa.struct([("data", data.type), ("shape", shape.type)])
+        return _nested(kind, len(tensors), valid, data, shape)
     shapes = np.array([tensor.shape for tensor in tensors], np.int64).reshape(-1, rank)
     for axis in reversed(range(rank)):
         lengths = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
@@ -116,25 +118,17 @@ def _loose_tensors(dtype: str, arrays: Array, rank: int | None, valid: Array | N
 
 def to_arrow(column: Column, feature: Feature | None = None) -> pa.Array:
     """Convert a column to one array. `feature` gives the rank of tensors of varying shape."""
+    values, valid = column.values, None if column.splits else column.valid
     if column.dtype is None:
-        array = pa.nulls(len(column.values))
-    elif column.values.dtype == object:
+        array = pa.nulls(len(values))
+    elif values.dtype == object:
         rank = None if feature is None or feature.shape is None else len(feature.shape)
-        valid = None if column.splits else column.valid
-        array = _loose_tensors(column.dtype, column.values, rank, valid)
+        array = _loose_tensors(column.dtype, values, rank, valid)
     else:
-        shape = column.values.shape
-        valid = None if column.splits else column.valid
-        array = _leaves(
-            column.dtype, column.values, valid if len(shape) == 1 else None, column.owners
-        )
-        for axis in reversed(range(1, len(shape))):
-            array = pa.Array.from_buffers(
-                pa.list_(array.type, shape[axis]),
-                int(np.prod(shape[:axis])),
-                [_bitmap(valid if axis == 1 else None)],
-                children=[array],
-            )
+        array = _leaves(column.dtype, values, valid if values.ndim == 1 else None, column.owners)
+        for axis in reversed(range(1, values.ndim)):
+            kind, rows = pa.list_(array.type, values.shape[axis]), math.prod(values.shape[:axis])
+            array = _nested(kind, rows, valid if axis == 1 else None, array)
     for level in reversed(range(len(column.splits))):
         array = _lists(array, column.splits[level], None if level else column.valid)
     return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -21,6 +22,7 @@ TEXT = ("string", "bytes")
 # Only ever the type of an input, held as text until a schema says what to store.
 DECIMAL = "decimal"
 
+_NAMES = (*INTEGERS, *FLOATS, *COMPLEX, *TEXT)
 _TIME = re.compile(r"(datetime64|timedelta64|date64|time)\[(D|s|ms|us|ns)(?:, *([^\]]+))?\]")
 _UNITS = ("D", "s", "ms", "us", "ns")
 _ALIASES = {"str": "string", "int": "int64", "float": "float32", "date": "datetime64[D]"}
@@ -30,25 +32,19 @@ def parse(dtype: Any) -> str:
     """Return our name for a dtype given as a name, a NumPy dtype or a Python type."""
     if isinstance(dtype, type) and dtype in (str, bytes, int, float):
         dtype = dtype.__name__
-    if isinstance(dtype, str):
-        name = _ALIASES.get(dtype, dtype)
-        if name in (*INTEGERS, *FLOATS, *COMPLEX, *TEXT):
-            return name
-        if is_time(name):
-            family, unit, zone = time_parts(name)
-            if (family == "datetime64" and unit != "D") or (
-                zone is None and (unit != "D" or family == "datetime64")
-            ):
-                return time_name(family, unit, zone)
-    else:
-        try:
-            found = name_of(np.dtype(getattr(dtype, "as_numpy_dtype", dtype)))
-        except TypeError:
-            found = None
-        if found is not None:
-            return found
+    if not isinstance(dtype, str):
+        with contextlib.suppress(TypeError):
+            if found := name_of(np.dtype(getattr(dtype, "as_numpy_dtype", dtype))):
+                return found
+    elif (name := _ALIASES.get(dtype, dtype)) in _NAMES:
+        return name
+    elif is_time(name):
+        family, unit, zone = time_parts(name)
+        # Only a date counts days, and only a timestamp has a zone.
+        if not (zone and unit == "D") if family == "datetime64" else not zone and unit != "D":
+            return time_name(family, unit, zone)
     raise ValueError(
-        f"unknown dtype {dtype!r}; use one of {', '.join((*INTEGERS, *FLOATS, *COMPLEX, *TEXT))}, "
+        f"unknown dtype {dtype!r}; use one of {', '.join(_NAMES)}, "
         "or a time such as datetime64[D], datetime64[us, UTC] or timedelta64[ms]"
     )
 
@@ -67,7 +63,7 @@ def name_of(dtype: np.dtype[Any]) -> str | None:
         if unit not in _UNITS[1:]:
             unit = "D" if dtype.kind == "M" and unit in "YMWD" else "s"
         return f"{'datetime64' if dtype.kind == 'M' else 'timedelta64'}[{unit}]"
-    return dtype.name if dtype.name in (*INTEGERS, *FLOATS, *COMPLEX) else None
+    return dtype.name if dtype.name in _NAMES else None
 
 
 def is_time(name: str) -> bool:
@@ -95,12 +91,9 @@ def storage(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         try:
             import ml_dtypes
-        except ImportError as error:
-            raise ImportError(
-                "NumPy needs a package for bfloat16: pip install ml_dtypes"
-            ) from error
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        except ImportError as e:
+            raise ImportError("NumPy needs a package for bfloat16: pip install ml_dtypes") from e
+        return np.dtype(ml_dtypes.bfloat16)
     if is_time(name):
         family, unit, _ = time_parts(name)
         return np.dtype(f"{'M' if family.startswith('date') else 'm'}8[{unit}]")
@@ -110,6 +103,11 @@ def storage(name: str) -> np.dtype[Any]:
 def kind_of(name: str) -> int:
     """Return the kind of list that stores values of this dtype by default."""
     return BYTES_LIST if name in TEXT else FLOAT_LIST if name in FLOATS else INT64_LIST
+
+
+def as_stored(name: str | None, encoding: str | None) -> str | None:
+    """Return the dtype that values are read back as: float64 is rounded unless it is encoded."""
+    return "float32" if name == "float64" and not encoding else name
 
 
 def promote(first: str, second: str) -> str | None:
@@ -130,9 +128,8 @@ def promote(first: str, second: str) -> str | None:
 def widen(first: str, second: str) -> str | None:
     """Return a dtype in which values of both can be compared or held in memory, or None."""
     if is_time(first) and is_time(second):
-        (family, unit, zone), (other_family, other_unit, other_zone) = map(
-            time_parts, (first, second)
-        )
+        family, unit, zone = time_parts(first)
+        other_family, other_unit, other_zone = time_parts(second)
         if family != other_family or (zone is None) != (other_zone is None):
             return None
         unit = max(unit, other_unit, key=_UNITS.index)

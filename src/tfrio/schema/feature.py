@@ -373,7 +373,7 @@ def feature_from_json(entry: Any) -> Feature:
         raise SchemaError(f"the stored schema is malformed ({e})") from None
 
 
-def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
+def schema_to_json(schema: Mapping[str, Feature]) -> list[dict[str, Any]]:
     """Return a schema as the manifest holds it."""
     return [{"name": name, **feature_to_json(feature)} for name, feature in schema.items()]
 

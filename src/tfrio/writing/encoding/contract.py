@@ -82,16 +82,11 @@ def _with_default(name: str, parts: list[Part], nulls: Array, stated: Feature) -
     if stated.shape is not None and not stated.sequence and not isinstance(value, tuple):
         value = np.full([dim or 1 for dim in stated.shape], value).tolist()
     (default,) = values_parts(name, [value])[name]
+    if not default.column.shape and any(part.column.shape for part in parts):
+        problem = "its default is one value, so state the shape that it is to fill in schema="
+        raise RowError(problem, nulls[0], name)
     filled = [Part(nulls, default.column.take(np.zeros(len(nulls), np.int64)))]
-    for rows, column in parts:
-        if column.shape and not default.column.shape:
-            problem = "its default is one value, so state the shape that it is to fill in schema="
-            raise RowError(problem, nulls[0], name)
-        valid = np.arange(len(column)) if column.valid is None else np.flatnonzero(column.valid)
-        if len(valid):
-            present = column.take(valid).replace(valid=None)
-            filled.append(Part(valid if rows is None else rows[valid], present))
-    return filled
+    return filled + [part for part in map(Part.without_nulls, parts) if len(part.column)]
 
 
 def _enforce_strict(plan: Plan, parts: Parts, rows: int) -> None:
@@ -105,14 +100,12 @@ def _enforce_strict(plan: Plan, parts: Parts, rows: int) -> None:
         if name in structs and all(part.column.dtype is None for part in parts[name]):
             del parts[name]  # null structs, or empty lists that the fields have taken over
             continue
-        rows_of = (
-            p.row(first_valid_row(p.column)) for p in parts[name] if not is_all_null(p.column)
-        )
+        found = [p.row(first_valid_row(p.column)) for p in parts[name] if not is_all_null(p.column)]
         problem = (
             "strict=True, and the schema has no such feature; add it to the schema, or leave it "
             "out with columns="
         )
-        errors.append(RowError(problem, min(rows_of, default=0), name))
+        errors.append(RowError(problem, min(found, default=0), name))
     for name, feature in plan.schema.items():
         if feature.default is None and not feature.nullable:
             for row in _null_rows(parts.get(name, []), rows)[:1]:
@@ -129,7 +122,6 @@ def _null_rows(parts: list[Part], rows: int) -> Array:
     if len(parts) == 1 and parts[0].rows is None and parts[0].column.valid is None:
         return np.zeros(0, np.int64)
     present = np.zeros(rows, bool)
-    for part in parts:
-        valid = part.column.valid
-        present[slice(None) if part.rows is None else part.rows] |= True if valid is None else valid
+    for at, column in parts:
+        present[slice(None) if at is None else at] |= True if column.valid is None else column.valid
     return np.flatnonzero(~present)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 
 import numpy as np
 
-from tfrio._core import spans
 from tfrio.codec import images
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, Part, Parts, text_column
+from tfrio.columns.column import Column, Part, Parts, errors_in, text_column
 from tfrio.columns.from_pil import made_files
+from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError
 from tfrio.formats.tfds.metadata import STEPS
 from tfrio.schema.feature import Feature
@@ -23,18 +23,17 @@ from tfrio.writing.plan import UNSTATED, Plan
 _File = tuple[bytes, ImageType]
 
 
-def apply(
-    plan: Plan, parts: Parts, unchanged: Mapping[str, Feature | None]
-) -> dict[str, ImageType]:
+def apply(plan: Plan, parts: Parts, unchanged: Mapping[str, Feature]) -> dict[str, ImageType]:
     """Turn the stated images in `parts` into files, and return each feature's type.
 
     Args:
         unchanged: The input's feature for each one whose values are still the input's.
     """
     found = {}
-    for name in (name for name in parts if plan.schema.get(name, UNSTATED).image):
-        stated = plan.schema[name].image or ANY_IMAGE
-        known = (unchanged.get(name) or UNSTATED).image
+    for name in parts:
+        if not (stated := plan.schema.get(name, UNSTATED).image):
+            continue
+        known = unchanged.get(name, UNSTATED).image
         if known and known.dtype == "float32":  # which the files of TFDS do not show
             stated = stated.over(ImageType(dtype="float32"))
         # What the input declares is taken on trust: TFDS, for one, calls JPEG files "png".
@@ -42,44 +41,30 @@ def apply(
         if known and is_declared and all(part.column.is_spans for part in parts[name]):
             found[name] = known
             continue
-        try:
-            parts[name], seen = _compress(plan, name, parts[name], stated)
-        except RowError as error:
-            raise RowError(error.problem, error.row, name) from None
-        found |= {name: seen} if seen else {}
+        given, parts[name], types = map(Part.without_nulls, parts[name]), [], set()
+        for part in (part for part in given if len(part.column)):
+            with errors_in(name, row=part.row):
+                column, seen = _compress(plan, name, part.column, stated)
+                types |= seen
+                if len({each.dtype == "float32" for each in types}) > 1:
+                    problem = "images of float32 cannot share a feature with others; convert some"
+                    raise RowError(problem)
+            parts[name].append(Part(part.rows, column))
+        if types:
+            found[name] = functools.reduce(ImageType.merged, types)
     return found
 
 
 def _compress(
-    plan: Plan, name: str, parts: Sequence[Part], stated: ImageType
-) -> tuple[list[Part], ImageType | None]:
-    result, types = [], set()
-    for rows, column in parts:
-        if column.valid is not None:
-            present = np.flatnonzero(column.valid)
-            rows = present if rows is None else rows[present]
-            column = column.take(present).replace(valid=None)
-        if not len(column):
-            continue
-        try:
-            if column.dtype is not None:
-                rank = 0 if column.is_spans else _image_rank(plan, name, column, stated)
-                column, found = _compress_column(column, stated, rank)
-                types |= found
-            if len({each.dtype == "float32" for each in types}) > 1:
-                raise RowError("images of float32 cannot share a feature with others; convert some")
-        except RowError as error:
-            raise RowError(error.problem, Part(rows, column).row(error.row)) from None
-        result.append(Part(rows, column))
-    return result, functools.reduce(ImageType.merged, types) if types else None
-
-
-def _compress_column(
-    column: Column, stated: ImageType, image_rank: int
+    plan: Plan, name: str, column: Column, stated: ImageType
 ) -> tuple[Column, set[ImageType]]:
+    """Return a column of files, and their types."""
+    if column.dtype is None:
+        return column, set()
     if column.dtype == "string":
         raise RowError("expected pixels or a file's bytes, but got text; read the file first")
-    outer, made = len(column.shape) - image_rank, set(made_files(column.owners))
+    rank = 0 if column.is_spans else _image_rank(plan, name, column, stated)
+    outer, made = len(column.shape) - rank, set(made_files(column.owners))
     loose = column.loosened(outer)
     items = loose.replace(splits=loose.splits[outer:])  # a row for each image
     files = []
@@ -87,8 +72,7 @@ def _compress_column(
         item = items.slice(index, index + 1)
         try:
             if column.is_spans:
-                data = spans.to_objects(np.ascontiguousarray(item.values), False)[0]
-                files.append(_checked_file(data, stated, made))
+                files.append(_checked_file(plain_values(item)[0], stated, made))
             else:
                 files.append(_compress_pixels(item.tightened(), stated))
         except (RowError, *images.DAMAGE) as error:
@@ -182,7 +166,6 @@ def _agreed(found: ImageType, stated: ImageType) -> ImageType:
         return found
     (*sides, most), (*own, channels) = stated.shape, found.shape
     if any(a not in (None, b) for a, b in zip(sides, own)) or (channels or 0) > (most or 4):
-        raise RowError(
-            f"expected the shape {stated.shape}, as stated in schema=, got {found.shape}"
-        )
+        problem = f"expected the shape {stated.shape}, as stated in schema=, got {found.shape}"
+        raise RowError(problem)
     return found._replace(shape=(*sides, most or channels))
