@@ -147,3 +147,14 @@ def test_one_record_of_arrays_is_encoded_as_it_is_among_others(dtype):
     values = np.arange(6).astype(dtype)
     record = {"one": values[1], "row": values[::2], "grid": values.reshape(2, 3).T}
     assert tfrio.encode([record]).to_pylist() == tfrio.encode([record] * 2).to_pylist()[:1]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_records_of_python_values_need_no_pipeline(monkeypatch, rows):
+    monkeypatch.setattr(encode_module, "_encode_all", None)
+    record = {"b": True, "f": [0.5, 2], "i": -3, "s": {"t": ["é", ""]}, "y": b"\0"}
+    expected = {"b": ints(1), "f": floats(0.5, 2), "i": ints(-3)}
+    expected |= {"s/t": strings("é".encode(), b""), "y": strings(b"\0")}
+    encoded = tfrio.encode([record] * rows)
+    encoded.validate(full=True)
+    assert encoded.to_pylist() == [example(**expected)] * rows

@@ -251,3 +251,52 @@ def test_an_integer_that_a_raw_set_cannot_hold_names_the_rewrite(path):
     tfrio.write({"x": np.ones(1, "u1")}, path, schema={"x": "raw"}, mode="append")
     with pytest.raises(SchemaError, match="first widen the set"):
         tfrio.write({"x": [300]}, path, mode="append")
+
+
+def with_days(days):
+    """Return rows of two ordinary numbers and a Julian day."""
+    return np.column_stack([np.random.default_rng(0).normal(size=(len(days), 2)), days])
+
+
+FORMS = {
+    "array": lambda rows: {"x": rows},
+    "transposed": lambda rows: {"x": np.asfortranarray(rows)},
+    "records": lambda rows: [{"x": row} for row in rows.tolist()],
+    "one record": lambda rows: [{"x": rows}],
+    "lengths vary": lambda rows: {"x": [rows[:1], None, rows[1:]]},
+    "batches": lambda rows: [tfrio.Batch({"x": row[None]}) for row in rows],
+    "arrow": lambda rows: pa.table({"x": pa.array([*rows, None], pa.list_(pa.float64(), 3))}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_column_of_an_array_is_judged_by_its_own_range(path, form):
+    data = FORMS[form](with_days([np.nan, *DAMAGED["julian days"], np.inf]))
+    message = r"damage 'x' \(those in column 2 lie between 2460310.51 and 2460310.55"
+    with pytest.raises(SchemaError, match=message):
+        tfrio.write(data, path)
+    with pytest.raises(SchemaError, match=message):
+        tfrio.encode(data)
+    tfrio.write(data, path, schema={"x": "float32"})
+    for days in [2460310.51, 2460675.55, 2460310.55], [2460310.51] * 3, [0.3, 0.1 + 0.2, 0.3]:
+        tfrio.write(FORMS[form](with_days(days)), path, mode="overwrite")
+        tfrio.encode(FORMS[form](with_days(days)))
+
+
+def test_lists_that_differ_in_length_and_long_signals_have_no_columns():
+    rows = with_days(DAMAGED["julian days"]).tolist()
+    assert len(tfrio.encode([tfrio.Batch({"x": [row]}) for row in [*rows, [0.5]]])) == 3
+    assert len(tfrio.encode({"x": np.tile(rows, 400)})) == 2
+
+
+def test_a_resumed_write_remembers_each_column(path):
+    def batches(stop=None):
+        for number, row in enumerate(with_days([2460310.51] * 2 + [2460310.55] * 2)):
+            if number == stop:
+                raise OSError("the source went away")
+            yield tfrio.Batch({"x": row[None]})
+
+    with pytest.raises(OSError, match="went away"):
+        tfrio.write(batches(3), path, max_shard_records=1)
+    with pytest.raises(SchemaError, match="column 2 lie between 2460310.51 and 2460310.55"):
+        tfrio.write(batches(), path, max_shard_records=1, mode="resume")

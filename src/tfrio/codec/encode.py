@@ -25,12 +25,6 @@ Allocate: TypeAlias = Callable[[int], Array]  # returns so many bytes to encode 
 Rounding: TypeAlias = tuple[float, float, float, float, float, bool]
 
 
-def merge_measures(a: Rounding, b: Rounding) -> Rounding:
-    """Combine the measures of two runs of one feature's values."""
-    low, high, error = min(a[0], b[0]), max(a[1], b[1]), max(a[2], b[2])
-    return low, high, error, a[3] or b[3], max(a[4], b[4]), a[5] or b[5]
-
-
 class Framed(NamedTuple):
     """Whole records, as they stand in a file."""
 

@@ -29,26 +29,15 @@ def cast(column: Column, dtype: str, *, exact: bool = False) -> Column:
         raise _refusal(column, dtype)
     elif column.is_spans:
         values = column.values
-        if source == "bytes":
-            position = spans.first_invalid_utf8(np.ascontiguousarray(values))
-            if position >= 0:
-                problem = "the value is not UTF-8 text; state the feature as 'bytes' in schema="
-                raise RowError(problem, column.row_of(position))
+        position = spans.first_invalid_utf8(values.ravel()) if source == "bytes" else -1
+        if position >= 0:
+            problem = "the value is not UTF-8 text; state the feature as 'bytes' in schema="
+            raise RowError(problem, column.row_of(position))
     elif dtypes.is_time(source) or dtypes.is_time(dtype):
         values = _cast_time(column, source, dtype)
     else:
         values = _cast_numbers(column, source, dtype, exact)
     return column.replace(dtype=dtype, values=values)
-
-
-def nan_as_null(column: Column) -> Column:
-    """Make each NaN in a column of single floats null."""
-    if column.dtype not in dtypes.FLOATS or column.shape:
-        return column
-    valid = ~np.isnan(column.values)
-    if valid.all():
-        return column
-    return column.replace(valid=valid if column.valid is None else valid & column.valid)
 
 
 def first_valid_row(column: Column) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import struct
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -14,8 +15,8 @@ from tfrio.codec.encode import Framed
 from tfrio.columns import from_python
 from tfrio.writing.encoding import contract
 from tfrio.writing.encoding.encode_plan import ColumnType, EncodePlan
+from tfrio.writing.encoding.rounding import check_rounding, measure_columns
 from tfrio.writing.inference.names import check_names
-from tfrio.writing.inference.rounding import RoundingCheck
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import pull
 from tfrio.writing.options import RecordOptions, parse_options
@@ -43,53 +44,49 @@ def encode(data: object, **options: Unpack[RecordOptions]) -> pa.LargeBinaryArra
         framed = _encode_few(data, options)
     except (*from_python.COLLECTION_ERRORS, AttributeError):  # the full path says what is wrong
         framed = None
-    pieces = [framed] if framed else _encode_all(data, options)  # which the spans point into
-    payloads = [piece.payloads() for piece in pieces] or [np.zeros(0, spans.SPAN)]
-    values, offsets = spans.join(payloads[0] if len(payloads) == 1 else np.concatenate(payloads))
+    offsets: Any
+    if framed and len(framed.crcs) == 1:  # Arrow can skip one record's framing
+        rows, values, offsets = 1, framed.data, struct.pack("2q", 12, len(framed.data) - 4)
+    else:
+        pieces = [framed] if framed else _encode_all(data, options)  # which the spans point into
+        payloads = [piece.payloads() for piece in pieces] or [np.zeros(0, spans.SPAN)]
+        values, offsets = spans.join(payloads[0] if len(pieces) == 1 else np.concatenate(payloads))
+        rows = len(offsets) - 1
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers, 0)
+    return pa.Array.from_buffers(pa.large_binary(), rows, buffers, 0)
 
 
 def _encode_few(data: object, options: RecordOptions) -> Framed | None:
     """Encode a few rows whose columns are all direct, which need no pipeline. Else return None."""
-    if not options.keys() <= {"schema", "strict"}:
+    if options and not options.keys() <= {"schema", "strict"}:
         return None
-    if type(data) is list and len(data) == 1 and _is_all_numpy(record := data[0]):
-        data = {name: value[None] for name, value in record.items()}  # which needs no collecting
     if type(data) is list and 0 < (rows := len(data)) <= _FEW_ROWS:
         collector = from_python.new_collector()
         for record in data:
             collector.add_record(record)
-        columns: dict[str, Any] = from_python.take_parts(collector)
+        names, buffers = collector.take_buffers()
     elif type(data) is dict and len(lengths := set(map(_length, data.values()))) == 1:
-        rows, columns = lengths.pop(), data.copy()
-        if not 0 < rows <= _FEW_ROWS:
+        if not 0 < (rows := lengths.pop()) <= _FEW_ROWS:
             return None
-        for name, column in data.items():
+        names, columns = list(data), list(data.values())
+        for index, (name, column) in enumerate(data.items()):
             if type(column) is list:
-                columns[name] = from_python.values_parts(name, column).get(name)
+                columns[index] = from_python.values_parts(name, column).get(name)
+        buffers = Buffers(names, rows, columns)
     else:
         return None
-    buffers = Buffers(list(columns), rows, list(columns.values()))
     schema = options.get("schema")
     stated = None if schema is None else tuple(schema.items())
-    found = _cached_plan(tuple(columns), tuple(buffers.types), stated, options.get("strict"))
+    found = _cached_plan(tuple(names), tuple(buffers.types), stated, options.get("strict"))
     if found is None:
         return None
     framed, rounding = found.encoder.encode(buffers, {}, rows)
-    check = RoundingCheck(found.others_plan)
-    check.add(rounding)
-    check.check()
+    spreads = {}
+    for name, index in found.matrices.items():
+        if len(matrix := buffers.matrix(index)) > 1:
+            spreads[name] = measure_columns(matrix)
+    check_rounding(found.others_plan, rounding, spreads)
     return framed
-
-
-def _is_all_numpy(record: object) -> bool:
-    return type(record) is dict and all(
-        (type(value) is np.ndarray or isinstance(value, np.generic))
-        and value.dtype.kind in "biuf"
-        and value.size
-        for value in record.values()
-    )
 
 
 def _length(column: object) -> int:

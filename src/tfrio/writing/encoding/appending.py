@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from tfrio.codec import decode
-from tfrio.codec.encode import Rounding
 from tfrio.columns.cast import cast, first_valid_row, is_all_null
 from tfrio.columns.column import Column, Part
 from tfrio.errors import RowError, SchemaError
@@ -25,8 +23,6 @@ from tfrio.writing.encoding import carried
 from tfrio.writing.plan import UNSTATED, Plan
 
 _SAMPLE_BYTES = 256 << 10
-# The integers up to these are exact in each float dtype.
-_EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
 
 
 def plan_for(plan: Plan, sets: Sequence[tuple[Location, Manifest]]) -> Plan:
@@ -59,7 +55,7 @@ def plan_for(plan: Plan, sets: Sequence[tuple[Location, Manifest]]) -> Plan:
     # A clash shows now, and not when all is written.
     for name, new in carried.with_meanings(plan, plan.schema).items():
         if old := stored.get(name):
-            dtype = "float32" if new.dtype == "float64" and not new.encoding else new.dtype
+            dtype = dtypes.as_stored(new.dtype, new.encoding)
             merge_stored(name, old, dataclasses.replace(new, dtype=dtype, shape=old.shape))
     return plan
 
@@ -71,12 +67,9 @@ def _unlisted(folder: Location, manifest: Manifest, listed: Schema) -> dict[str,
     for shard in {*shards[:1], *shards[-1:]}:
         if (stat := (folder / shard.name).stat()) is None:
             continue
-        file = RecordFile(folder / shard.name, stat, shard)
+        blocks = RecordFile(folder / shard.name, stat, shard).blocks(_SAMPLE_BYTES)
         # Records that are no Examples have no features to agree with.
-        with (
-            contextlib.closing(file.blocks(_SAMPLE_BYTES)) as blocks,
-            contextlib.suppress(RowError),
-        ):
+        with contextlib.closing(blocks), contextlib.suppress(RowError):
             block = next(blocks)
             for name, track in decode.parse(block.payloads()).items():
                 if not listed.get(name, UNSTATED).dtype and len(track.values) == 1:
@@ -113,28 +106,19 @@ def check_serialized(plan: Plan, payloads: Array) -> None:
             raise RowError(problem, error.row, name) from None
 
 
-def seeds_of(plan: Plan) -> dict[str, str]:
-    """Return the dtypes that the set's features have already."""
-    return {name: feature.dtype for name, feature in plan.stored.items() if feature.dtype}
-
-
-def as_stored(name: str, parts: list[Part], stored: Feature) -> list[Part]:
+def as_stored(name: str, part: Part, stored: Feature) -> Part:
     """Convert values to the stored feature's kind and unit. Raises RowError if one would change."""
-    converted = []
-    for part in parts:
-        try:
-            converted.append(Part(part.rows, _converted(part.column, stored)))
-        except RowError as error:
-            problem = _misfit(name, part.column, stored)
-            raise RowError(problem, part.row(error.row)) from None
-    return converted
+    try:
+        return Part(part.rows, _converted(part.column, stored))
+    except RowError as error:
+        raise RowError(_misfit(name, part.column, stored), part.row(error.row)) from None
 
 
 def _converted(column: Column, stored: Feature) -> Column:
     source, target = column.dtype, stored.dtype
     if source is None or target is None or source == target:
         return column
-    if stored.encoding:  # floats are left to `measure_rounding`
+    if stored.encoding:  # floats are left to the check on rounding
         return cast(column, target) if target in dtypes.INTEGERS else column
     if common_dtype(target, source) and (target in dtypes.FLOATS or source not in dtypes.FLOATS):
         return column  # the feature widens, or the encoder makes floats of them
@@ -142,28 +126,6 @@ def _converted(column: Column, stored: Feature) -> Column:
     if is_time and dtypes.widen(source, target) is None and not is_all_null(column):
         raise RowError("", first_valid_row(column))  # a cast would have to guess a unit or a zone
     return cast(column, target)
-
-
-def measure_rounding(parts: Sequence[Part], stored: Feature) -> Rounding | None:
-    """Measure what an encoded feature's dtype does to floats, as the encoder does for float32."""
-    dtype = str(stored.dtype)
-    columns = [part.column for part in parts if part.column.dtype in dtypes.FLOATS]
-    if not (columns and stored.encoding and dtype in _EXACT_UP_TO):
-        return None
-    values = [c.values if c.valid is None or c.splits else c.values[c.valid] for c in columns]
-    given = np.concatenate([each.astype(np.float64).ravel() for each in values])
-    finite, most = given[np.isfinite(given)], sys.float_info.max
-    with np.errstate(all="ignore"):  # a value that becomes infinite is refused when it is cast
-        errors = abs(finite.astype(dtypes.storage(dtype)).astype(np.float64) - finite)
-    large = finite[(errors > 0) & (abs(finite) >= _EXACT_UP_TO[dtype])]
-    return (
-        float(finite.min(initial=most)),
-        float(finite.max(initial=-most)),
-        float(errors.max(initial=0)),
-        float(next(iter(large[abs(large) <= 2**53]), 0)),
-        float(abs(large).max(initial=0)),
-        bool(np.isnan(given).any()),
-    )
 
 
 def _misfit(name: str, column: Column, stored: Feature) -> str:

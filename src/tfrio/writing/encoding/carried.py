@@ -15,22 +15,15 @@ from tfrio.writing.plan import UNSTATED, Plan
 
 
 def input_features(
-    plan: Plan,
-    read_as: Mapping[str, Feature],
-    origins: Mapping[str, tuple[str, bool]],
-    parts: Parts,
+    plan: Plan, origins: Mapping[str, tuple[Feature, bool]], parts: Parts
 ) -> dict[str, Feature]:
     """Return how to write the columns of an input that knows its features.
 
     Args:
-        read_as: The input's features.
-        origins: For each feature to write, the input column that it is or replaces, and whether
-            its values are unchanged.
+        origins: The input's feature that each is or replaces, and whether its values are unchanged.
     """
     features: dict[str, Feature] = {}
-    for name, (origin, is_same) in origins.items():
-        if (known := read_as.get(origin)) is None:
-            continue
+    for name, (known, is_same) in origins.items():
         if known.image and any(part.column.dtype not in (None, "bytes") for part in parts[name]):
             known = with_meaning(known, None)  # the input has decoded them
         stated = plan.schema.get(name, UNSTATED)

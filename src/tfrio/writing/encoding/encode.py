@@ -7,29 +7,29 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from tfrio._core import framing
 from tfrio._core.buffers import Buffers
 from tfrio.codec.conform import ValueType, conform
 from tfrio.codec.encode import Allocate, Framed, ListColumn, Rounding
-from tfrio.columns.cast import nan_as_null
 from tfrio.columns.chunks import Chunk, Serialized
-from tfrio.columns.column import Part, Parts, span_sizes
+from tfrio.columns.column import Part, Parts, errors_in, span_sizes
 from tfrio.columns.tables import TableChunk
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
-from tfrio.schema.feature import Feature, Schema
-from tfrio.schema.images import ImageType
+from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
 from tfrio.writing.encoding import appending, carried, contract, images
 from tfrio.writing.encoding.encode_plan import EncodePlan, FeatureTypes
+from tfrio.writing.encoding.partition_keys import Keys, keys_of
+from tfrio.writing.encoding.rounding import Spreads, measure_columns, measure_encoded, measure_parts
 from tfrio.writing.encoding.selection import select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-    from tfrio.writing.encoding.partition_keys import Keys
 
 # The first records, the "prefix", are those whose values decide each feature's kind.
 PREFIX_RECORDS = 1000
@@ -53,6 +53,7 @@ class Piece:
     Attributes:
         features: The types of each feature's values. None for records that came serialized.
         nulls: The features that some row lacks, each with a row that no value comes before.
+        spreads: What rounding does to each column of the features that hold arrays.
         inputs: The names of the chunk's columns.
         renamed: The names in `rename` that the chunk had.
         inherited: The features that come from a dataset or loader, as they were written.
@@ -65,6 +66,7 @@ class Piece:
     features: dict[str, FeatureTypes] | None = None
     nulls: dict[str, int] = dataclasses.field(default_factory=dict)
     rounding: dict[str, Rounding] = dataclasses.field(default_factory=dict)
+    spreads: Sequence[tuple[str, Spreads]] = ()
     inputs: Sequence[str] = ()
     renamed: Sequence[str] = ()
     inherited: dict[str, Feature] = dataclasses.field(default_factory=dict)
@@ -125,37 +127,31 @@ def _encode(
 ) -> Piece:
     """Prepare the columns that are not direct, and encode them all."""
     plan, rows = compiled.others_plan, chunk.rows
-    parts: Parts = {}
-    inherited: dict[str, Feature] = {}
-    renamed: list[str] = []
-    compressed: dict[str, ImageType] = {}
-    if compiled.others or plan.schema or plan.transform:
-        parts, origins, renamed = select(plan, chunk, place, compiled.others)
-        inherited = carried.input_features(plan, chunk.features or {}, origins, parts)
-        plan = plan.with_features(inherited)
-        _mark_pandas_gaps(plan, chunk, parts)
-        contract.apply(plan, parts, rows)
-        unchanged = {
-            n: (chunk.features or Schema()).get(o) for n, (o, same) in origins.items() if same
-        }
-        compressed = images.apply(compiled.others_plan, parts, unchanged)
-        contract.check_steps(plan, parts, rows)
+    parts, origins, renamed = select(plan, chunk, place, compiled.others)
+    inherited = carried.input_features(plan, origins, parts)
+    plan = plan.with_features(inherited)
+    _mark_pandas_gaps(plan, chunk, parts)
+    contract.apply(plan, parts, rows)
+    unchanged = {name: feature for name, (feature, is_same) in origins.items() if is_same}
+    compressed = images.apply(compiled.others_plan, parts, unchanged)
+    contract.check_steps(plan, parts, rows)
 
     lists, features = {}, {}
     nulls = {name: row for name, row in buffers.nulls.items() if name in compiled.features}
     for name, found in parts.items():
-        try:
+        with errors_in(name):
             stored, features[name] = _conformed(plan, known, name, found, rows, name in inherited)
-        except RowError as error:
-            raise RowError(error.problem, error.row, name) from None
         if stored is not None:
             lists[name] = stored
         if stored is None or stored.has_nulls():
             nulls[name] = 0
     is_sequence = plan.sequence_examples
     framed, rounding = compiled.encoder.encode(buffers, lists, rows, is_sequence, allocate)
-    for name in parts.keys() & plan.stored.keys() if plan.stored else ():
-        if measure := appending.measure_rounding(parts[name], plan.stored[name]):
+    spreads = [(name, measure_columns(buffers.matrix(i))) for name, i in compiled.matrices.items()]
+    for name, found in parts.items():
+        if name in rounding and plan.user_schema.get(name, UNSTATED).dtype != "float32":
+            spreads += measure_parts(name, found)
+        elif name in plan.stored and (measure := measure_encoded(found, plan.stored[name])):
             rounding[name] = measure
     for name, measure in rounding.items():
         if measure[4] and _is_from_pandas(plan, chunk, name):  # whose gaps may have been dropped
@@ -164,16 +160,14 @@ def _encode(
     features = compiled.with_others(features)
     for name, seen in compressed.items():
         inherited[name] = dataclasses.replace(plan.schema[name], image=seen)
-    piece = Piece(framed, features, nulls, rounding, chunk.names, renamed, inherited)
+    piece = Piece(framed, features, nulls, rounding, spreads, chunk.names, renamed, inherited)
     if known.in_prefix:
-        piece.row_nbytes = sizes = buffers.row_nbytes(compiled.indices, PREFIX_RECORDS)
-        for part in (part for found in parts.values() for part in found):
-            count = len(sizes) if part.rows is None else int(part.rows.searchsorted(len(sizes)))
-            where = slice(None) if part.rows is None else part.rows[:count]
-            sizes[where] += part.column.slice(0, count).row_nbytes()
+        sizes = buffers.row_nbytes(list(compiled.indices.values()), PREFIX_RECORDS)
+        for at, column in (part for found in parts.values() for part in found):
+            count = len(sizes) if at is None else int(at.searchsorted(len(sizes)))
+            sizes[slice(None) if at is None else at[:count]] += column.slice(0, count).row_nbytes()
+        piece.row_nbytes = sizes
     if plan.partition_by:
-        from tfrio.writing.encoding.partition_keys import keys_of
-
         piece.partitions = keys_of(plan, lists, features, rows)
     return piece
 
@@ -184,7 +178,7 @@ def _conformed(
     """Return one feature's stored lists, or None if every row is null, and its types."""
     stated = plan.schema.get(name, UNSTATED)
     if (old := plan.stored.get(name)) and not plan.user_schema.get(name, UNSTATED).dtype:
-        parts = appending.as_stored(name, parts, old)
+        parts = [appending.as_stored(name, part, old) for part in parts]
     is_dense, is_step = name in plan.partition_by, plan.is_step(name)
     stored, types = conform(parts, rows, stated, known.dtypes.get(name), is_dense, is_step)
     if is_inherited and stated.dtype and not types:
@@ -200,7 +194,7 @@ def _conformed(
 def _sidecar_rows(plan: Plan, chunk: Chunk) -> pa.Table | None:
     """Join the sidecar rows that came with a dataset's records to the columns in `sidecar=`."""
     table: pa.Table | None = chunk.sidecar
-    if not plan.sidecar or isinstance(chunk, Serialized):
+    if not plan.sidecar:
         return table
     from tfrio.writing.sidecar import sidecar_rows
 
@@ -213,10 +207,12 @@ def _sidecar_rows(plan: Plan, chunk: Chunk) -> pa.Table | None:
 def _mark_pandas_gaps(plan: Plan, chunk: Chunk, parts: Parts) -> None:
     """Take NaN as null in a pandas column that is stated to hold integers, as pandas means it."""
     for name in parts.keys() & plan.user_schema.keys():
-        has_floats = any(part.column.dtype in dtypes.FLOATS for part in parts[name])
-        is_whole = plan.user_schema[name].dtype in dtypes.INTEGERS
-        if has_floats and is_whole and _is_from_pandas(plan, chunk, name):
-            parts[name] = [Part(part.rows, nan_as_null(part.column)) for part in parts[name]]
+        for index, (rows, column) in enumerate(parts[name]):
+            are_floats = column.dtype in dtypes.FLOATS and not column.shape
+            if are_floats and plan.user_schema[name].dtype in dtypes.INTEGERS:
+                valid = ~np.isnan(column.values) & (True if column.valid is None else column.valid)
+                if not valid.all() and _is_from_pandas(plan, chunk, name):
+                    parts[name][index] = Part(rows, column.replace(valid=valid))
 
 
 def _is_from_pandas(plan: Plan, chunk: Chunk, name: str) -> bool:
@@ -239,6 +235,4 @@ def _frame(plan: Plan, chunk: Serialized, allocate: Allocate | None) -> Piece:
         problem = f"the record takes {sizes.max()} bytes, over protobuf's limit of 2 GiB; split it"
         raise RowError(problem, int(sizes.argmax()))
     framed = Framed(*framing.frame(chunk.payloads, allocate))
-    return Piece(
-        framed, sidecar=_sidecar_rows(plan, chunk), row_nbytes=sizes[:PREFIX_RECORDS].copy()
-    )
+    return Piece(framed, sidecar=chunk.sidecar, row_nbytes=sizes[:PREFIX_RECORDS].copy())

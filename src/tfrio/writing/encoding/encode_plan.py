@@ -40,6 +40,7 @@ class EncodePlan:
         key: The arguments that another chunk has to match.
         indices: The position of each direct column among the names.
         features: The types of the direct columns, which are the same in every chunk.
+        matrices: Those that hold arrays of float64, whose columns have to be measured.
         required: The direct columns in which a null is an error.
         others: The names of the other columns.
         others_plan: The write's plan, with a schema that leaves out the direct columns.
@@ -55,7 +56,8 @@ class EncodePlan:
     ) -> None:
         self.key = names, types, read_as
         self.features: dict[str, FeatureTypes] = {}
-        self.indices: list[int] = []
+        self.indices: dict[str, int] = {}
+        self.matrices: dict[str, int] = {}
         self.others: list[str] = []
         self.required: set[str] = set()
         candidates = _untouched_columns(plan, names, read_as)
@@ -69,11 +71,12 @@ class EncodePlan:
             if found is None or (plan.tfds and stated.default is not None):
                 self.others.append(name)
                 continue
-            self.features[name] = found
-            self.indices.append(index)
+            self.features[name], self.indices[name] = found, index
+            if column and column[0] == "float64" and column[1] and stated.dtype != "float32":
+                self.matrices[name] = index
             if plan.strict and stated.default is None and not stated.nullable:
                 self.required.add(name)
-        self.encoder = RecordEncoder(dict(zip(self.features, self.indices)))
+        self.encoder = RecordEncoder(self.indices)
         left = {name: plan.schema[name] for name in plan.schema if name not in self.features}
         self.others_plan = plan._replace(schema=Schema(left))
         self._order: tuple[list[str], dict[str, None]] = [], {}

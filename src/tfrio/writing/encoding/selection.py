@@ -13,27 +13,13 @@ from tfrio.columns import from_any, from_pil
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import Column, Parts
 from tfrio.columns.tables import Table, is_in_memory
+from tfrio.columns.to_numpy import to_numpy
 from tfrio.errors import RowError, SchemaError
-from tfrio.schema.feature import Schema, covers, lineage
+from tfrio.schema.feature import Feature, Schema, covers, lineage
 from tfrio.writing.plan import Plan
 
 if TYPE_CHECKING:
     from tfrio.transforms.protocol import Step
-
-
-class Selected(NamedTuple):
-    """The values that go into the records.
-
-    Attributes:
-        parts: Each feature's values, under its final name.
-        origins: For each feature, the input column that it is or replaces, and whether its values
-            are still that column's.
-        renamed: The names in `rename` that the chunk had.
-    """
-
-    parts: Parts
-    origins: dict[str, tuple[str, bool]]
-    renamed: list[str]
 
 
 class _Untouched(NamedTuple):
@@ -43,19 +29,18 @@ class _Untouched(NamedTuple):
 
 
 def select(
-    plan: Plan, chunk: Chunk, place: Sequence[int], names: Sequence[str] | None = None
-) -> Selected:
-    """Apply the three options.
+    plan: Plan, chunk: Chunk, place: Sequence[int], names: Sequence[str]
+) -> tuple[Parts, dict[str, tuple[Feature, bool]], list[str]]:
+    """Apply the three options to some of a chunk's columns. `place` seeds random transforms.
 
-    Args:
-        place: Tells the chunk from all others, to seed random transforms.
-        names: The only columns of the chunk to work on. By default, all of them.
+    Returns:
+        Each feature's values, under its final name; the input's feature that each is or replaces,
+        and whether its values are unchanged; and the names in `rename` that the chunk has.
     """
-    columns = _transformed(plan, chunk, place, chunk.names if names is None else names)
-    if plan.strict:
-        for name in chunk.optional.intersection(columns):
-            if plan.renamed(name) not in plan.schema:
-                del columns[name]
+    columns = _transformed(plan, chunk, place, names)
+    for name in chunk.optional.intersection(columns) if plan.strict else ():
+        if plan.renamed(name) not in plan.schema:
+            del columns[name]
     chosen = set(plan.columns or ())
     parents = {parent for name in chosen for parent in lineage(name)}
     holders = {parent for name in plan.rename for parent in lineage(name)[:-1]}
@@ -76,24 +61,22 @@ def select(
         if isinstance(values := wanted.get(name), list):
             wanted[name] = list(map(from_pil.as_pixels, values))
     leaves = from_any.joined(wanted)
-    selected = Selected({}, {}, [])
+    selected: Parts = {}
+    origins = {}
     for leaf, parts in leaves.items():
         new = plan.renamed(leaf)
         # Empty lists under a struct's name stand for empty lists of all its fields.
         is_other_value = new in parents and new not in chosen and any(p.column.dtype for p in parts)
         if not takes_all and (is_other_value or not is_wanted(leaf)):
             continue
-        if new in selected.parts:
+        if new in selected:
             raise RowError("rename gives two columns this name; rename or leave out one", 0, new)
-        selected.parts[new] = parts
-        if chunk.features:
-            source = columns.get(leaf)
-            origin = (source.name, True) if isinstance(source, _Untouched) else (leaf, False)
-            selected.origins[new] = origin
-    if plan.rename:
-        present = {parent for name in (*columns, *leaves) for parent in lineage(name)}
-        selected.renamed.extend(present.intersection(plan.rename))
-    return selected
+        selected[new], source = parts, columns.get(leaf)
+        origin, is_same = (source.name, True) if isinstance(source, _Untouched) else (leaf, False)
+        if chunk.features and (known := chunk.features.get(origin)):
+            origins[new] = known, is_same
+    present = {each for name in (*columns, *leaves) if plan.rename for each in lineage(name)}
+    return selected, origins, list(present.intersection(plan.rename))
 
 
 def _transformed(
@@ -123,7 +106,6 @@ def _transformed(
 def _transformed_column(
     name: str, steps: Sequence[Step], chunk: Chunk, rng: np.random.Generator
 ) -> dict[str, object]:
-    from tfrio.columns.to_numpy import to_numpy
     from tfrio.transforms.protocol import ColumnTransform
 
     if not chunk.rows and not all(hasattr(step, "_digest") for step in steps):

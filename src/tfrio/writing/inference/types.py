@@ -20,18 +20,18 @@ import numpy as np
 from tfrio.codec.conform import NO_STEPS, ValueType, conflict
 from tfrio.codec.decode import check_defaults
 from tfrio.codec.encode import RecordEncoder
+from tfrio.columns.column import errors_in
 from tfrio.columns.from_python import values_parts
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, covers, lineage, with_open_length
 from tfrio.schema.merge import with_meaning
-from tfrio.writing.encoding.appending import seeds_of
 from tfrio.writing.encoding.contract import takes_empty_lists_early
 from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece
 from tfrio.writing.encoding.encode_plan import FeatureTypes
-from tfrio.writing.inference.encodings import Layouts
-from tfrio.writing.inference.history import NEVER, Correction, FeatureHistory
-from tfrio.writing.inference.rounding import RoundingCheck
+from tfrio.writing.encoding.rounding import RoundingCheck
+from tfrio.writing.inference.history import NEVER, Correction, FeatureHistory, Layouts
+from tfrio.writing.inference.recode import corrected_lists
 from tfrio.writing.plan import UNSTATED, Plan
 
 # JSON for a resume, or for the driver of a cluster. Its keys are a stored format.
@@ -67,7 +67,7 @@ class Inference:
     def __init__(self, plan: Plan, seeds: Mapping[str, str] | None = None) -> None:
         self._layouts = Layouts(plan)
         self._copied: Schema | None = None
-        self._seeds = seeds_of(plan) | dict(seeds or {})
+        self._seeds = {n: f.dtype for n, f in plan.stored.items() if f.dtype} | dict(seeds or {})
         self.seen: dict[str, FeatureHistory] = {}
         self.inputs: set[str] = set()
         self.rounding = RoundingCheck(plan)
@@ -92,9 +92,8 @@ class Inference:
 
     def _feature(self, name: str) -> FeatureHistory:
         if name not in self.seen:
-            stated = self._plan.schema.get(name, UNSTATED)
-            dtype = stated.dtype or self._seeds.get(name)
-            dtype = "float32" if dtype == "float64" and not stated.encoding else dtype
+            stated = self._stated(name)
+            dtype = dtypes.as_stored(stated.dtype or self._seeds.get(name), stated.encoding)
             self.seen[name] = FeatureHistory(dtype, NEVER if dtype is None else 0)
         return self.seen[name]
 
@@ -105,7 +104,7 @@ class Inference:
         self._layouts.observe(piece, self._was_written)
         self.serialized |= piece.features is None
         self.inputs.update(piece.inputs)
-        self.rounding.add(piece.rounding)
+        self.rounding.add(piece.rounding, piece.spreads)
         self.renamed.update(piece.renamed)
         failures, features = [], _unlike(piece.features, self._observed)
         for name, found in features.items():
@@ -138,6 +137,9 @@ class Inference:
     @property
     def _plan(self) -> Plan:
         return self._layouts.plan
+
+    def _stated(self, name: str) -> Feature:
+        return self._layouts.plan.schema.get(name) or UNSTATED
 
     def _was_written(self, name: str) -> bool:
         return name in self._first_value or name in self._first_empty
@@ -185,7 +187,7 @@ class Inference:
 
     def _see(self, name: str, seen: FeatureHistory, found: ValueType, first: int, row: int) -> None:
         """Widen a feature by one type, which first shows at `row` of the piece at `first`."""
-        stated, (_, dtype, shape, present) = self._plan.schema.get(name, UNSTATED), found
+        stated, (_, dtype, shape, present) = self._stated(name), found
         if not present:
             if dtype is not None:
                 seen.declared = seen.declared or [dtype, shape]
@@ -236,7 +238,7 @@ class Inference:
             name
             for name, seen in self.seen.items()
             if name != parent and covers(parent, name) and seen.dtype and seen.shapes != [()]
-            if not (stated := self._plan.schema.get(name, UNSTATED)).sequence
+            if not (stated := self._stated(name)).sequence
             if not stated.encoding and (stated.shape or (None,))[0] is None
         ]
 
@@ -257,7 +259,7 @@ class Inference:
             return Correction(dtypes.kind_of(seen.dtype or "int64"), typed_from, [])
 
         for name, found in _unlike(piece.features, self._correct).items():
-            if found.kind is None or self._plan.schema.get(name, UNSTATED).encoding:
+            if found.kind is None or self._stated(name).encoding:
                 continue
             if found.typed:
                 seen, empty_at = self.seen[name], found.first_empty
@@ -307,14 +309,12 @@ class Inference:
         self, piece: Piece, wrong: Mapping[str, Correction]
     ) -> tuple[Piece, list[str], set[str]]:
         """Return the corrected piece, the features that it has, and those that every row has."""
-        from tfrio.writing.inference.recode import corrected_lists
-
         lists, given_empty_lists = corrected_lists(piece.framed, wrong)
         for name in given_empty_lists:
             self.seen[name].empty = True
         is_sequence = self._layouts.stated.with_features(piece.inherited).sequence_examples
         framed, rounding = RecordEncoder({}).encode(None, lists, piece.rows, is_sequence)
-        self.rounding.add(rounding)
+        self.rounding.add(rounding, ())
         counts = {name: np.asarray(stored.column.valid).sum() for name, stored in lists.items()}
         written = [name for name, count in counts.items() if count]
         full = {name for name in written if counts[name] == piece.rows}
@@ -326,11 +326,11 @@ class Inference:
             "seen": [[name, dict(vars(seen))] for name, seen in self.seen.items()],
             "seeds": self._seeds,
             "inputs": sorted(self.inputs),
-            "rounding": {name: list(measure) for name, measure in self.rounding.features.items()},
             "renamed": sorted(self.renamed),
             "serialized": self.serialized,
             "always": None if self._always is None else sorted(self._always),
             "prefix": [self._prefix_rows, self._prefix_bytes] if self.in_prefix else None,
+            **self.rounding.state(),
             **self._layouts.state(),
         }
 
@@ -358,18 +358,15 @@ class Inference:
         self._seeds |= state["seeds"]
         self._layouts.absorb(state)
         self.inputs.update(state["inputs"])
-        self.rounding.add({name: tuple(m) for name, m in state.get("rounding", {}).items()})
+        self.rounding.absorb(state)
         self.renamed.update(state.get("renamed", ()))
         self.serialized |= state["serialized"]
         if state["always"] is not None:
             always = set(state["always"])
             self._always = always if self._always is None else self._always & always
         for name, fields in state["seen"]:
-            try:
-                stated = self._plan.schema.get(name, UNSTATED)
-                self._feature(name).absorb(FeatureHistory(**fields), stated)
-            except RowError as error:
-                raise RowError(error.problem, 0, name) from None
+            with errors_in(name):
+                self._feature(name).absorb(FeatureHistory(**fields), self._stated(name))
         self._publish()
 
     def schema(self) -> Schema:
@@ -382,7 +379,7 @@ class Inference:
         parents = {parent for name in (*self.seen, *stored) for parent in lineage(name)[:-1]}
         stated_names = [name for name in self._plan.schema if self._plan.keeps(name)]
         for name in [*self.seen, *(name for name in stated_names if name not in self.seen)]:
-            stated = self._plan.schema.get(name, UNSTATED)
+            stated = self._stated(name)
             seen = self.seen.get(name)
             if seen is None:
                 features[name] = stated = stored.get(name) or _typed_by_default(name, stated)
@@ -421,9 +418,7 @@ def _typed_by_default(name: str, stated: Feature) -> Feature:
     if stated.dtype or stated.default is None:
         return stated
     (part,) = values_parts(name, [stated.default])[name]
-    dtype = part.column.dtype
-    is_rounded = dtype == "float64" and not stated.encoding
-    return dataclasses.replace(stated, dtype="float32" if is_rounded else dtype)
+    return dataclasses.replace(stated, dtype=dtypes.as_stored(part.column.dtype, stated.encoding))
 
 
 def _is_text(default: object) -> bool:
