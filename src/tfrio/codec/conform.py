@@ -264,7 +264,7 @@ def _reshaped(cells: Column, shape: Shape) -> Column:
     if (row := first_misfit(counts, cells.valid, shape)) is not None:
         raise mismatch(row)
     if None not in shape and not cells.splits:
-        return cells.replace(values=cells.values.reshape(len(cells), *shape))  # type: ignore[arg-type]
+        return cells.replace(values=cells.values.reshape(len(cells), *shape))
     if None in shape and given and given[1:] == shape[1:]:
         return cells
     counts = counts if cells.valid is None else counts * cells.valid

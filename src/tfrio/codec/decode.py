@@ -341,8 +341,8 @@ def _array_by_array(cells: Cells, flat: Column, shape: Shape) -> Column:
     places = np.arange(len(cells.counts)) if cells.valid is None else np.flatnonzero(cells.valid)
     values, splits = plain_values(flat), splits_from(cells.counts)
     arrays = np.empty(len(cells.counts), object)
-    for cell, dims in zip(places, shapes):
-        arrays[cell] = values[splits[cell] : splits[cell + 1]].reshape(dims)
+    for place, dims in zip(places, shapes):
+        arrays[place] = values[splits[place] : splits[place + 1]].reshape(dims)
     return Column(flat.dtype, arrays, (), cells.valid)
 
 

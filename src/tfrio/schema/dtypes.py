@@ -93,7 +93,8 @@ def storage(name: str) -> np.dtype[Any]:
             import ml_dtypes
         except ImportError as e:
             raise ImportError("NumPy needs a package for bfloat16: pip install ml_dtypes") from e
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     if is_time(name):
         family, unit, _ = time_parts(name)
         return np.dtype(f"{'M' if family.startswith('date') else 'm'}8[{unit}]")

@@ -108,7 +108,7 @@ class RoundingCheck:
     def add(self, measures: Mapping[str, Rounding], columns: Sequence[tuple[str, Any]]) -> None:
         """Take in the measures of some records. Adding the same ones again changes nothing."""
         for name, spreads in columns:
-            earlier = self._columns.get(name, spreads)
+            earlier: Any = self._columns.get(name, spreads)
             is_alike = spreads is not None and np.shape(spreads) == np.shape(earlier)
             self._columns[name] = np.maximum(earlier, spreads) if is_alike else None
         for name, new in measures.items() if measures != self._features else ():
