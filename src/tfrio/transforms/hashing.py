@@ -1,4 +1,4 @@
-"""Strings and integers to ids, with no vocabulary."""
+"""Hash strings and integers to ids, with no vocabulary."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Hashing(ColumnTransform):
         sparse: bool = False,
         name: str | None = None,
     ) -> None:
-        refuse_unsupported(output_mode=output_mode, sparse=sparse)
+        refuse_unsupported(output_mode, sparse)
         self._bins = values.within("num_bins", num_bins, range(1, 2**63))
         self._salt = values.parse_salt(salt)
         self._mask: bytes | int | None = None
@@ -58,16 +58,11 @@ class Hashing(ColumnTransform):
         column = values.as_tokens(column, integers)
         mask = str(self._mask).encode() if isinstance(self._mask, int) else self._mask
         hasher = Hasher(self._bins, mask, values.unsigned_salt(self._salt))
-        fill = hasher.integers if integers else hasher.strings
-        tokens = values.flat_values(column)
-        ids = np.empty(len(tokens), np.int64)
-        values.in_ranges(lambda at: fill(tokens[at], ids[at]), tokens)
-        return values.with_ids(column, ids)
+        return values.ids_of(column, hasher.integers if integers else hasher.strings)
 
     def _to_column(self, data: object) -> Column:
-        return values.token_column(
-            data, None if self._mask is None else isinstance(self._mask, int)
-        )
+        integers = None if self._mask is None else isinstance(self._mask, int)
+        return values.token_column(data, integers)
 
     def _digest(self) -> str:
         options = ("Hashing", self._bins, self._mask, self._salt)

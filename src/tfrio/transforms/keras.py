@@ -1,4 +1,4 @@
-"""Converting Keras layers and their configs, without importing Keras."""
+"""Convert Keras layers and their configs, without importing Keras."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, get_args
 
 from tfrio.errors import warn
 from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path, read_json
@@ -21,12 +21,7 @@ if TYPE_CHECKING:
 
 Converted: TypeAlias = TextVectorization | StringLookup | IntegerLookup | Hashing
 
-_CLASSES: dict[str, type[Converted]] = {
-    "TextVectorization": TextVectorization,
-    "StringLookup": StringLookup,
-    "IntegerLookup": IntegerLookup,
-    "Hashing": Hashing,
-}
+_CLASSES: dict[str, type[Converted]] = {kind.__name__: kind for kind in get_args(Converted)}
 _NAMES = "TextVectorization, StringLookup, IntegerLookup or Hashing"
 
 # Config entries that have no bearing on ids.
@@ -67,28 +62,16 @@ def from_keras(
     layer: Layer | None = source if is_keras_layer(source) else None
     if layer is not None:
         kind, config = _layer_class(layer), layer.get_config()
-    elif isinstance(source, str | os.PathLike):
-        kind, config = _read_config(read_json(source, storage_options))
-        # A dict is easily corrected, but a file may be shared with the program that wrote it.
-        if extra := _unknown_keys(kind, config):
-            warn(
-                f"{display_path(source)} has {', '.join(map(repr, extra))}, which {kind.__name__} "
-                "does not know and ignores; check that the ids do not depend on that"
-            )
-            config = {key: value for key, value in config.items() if key not in extra}
     elif isinstance(source, Mapping):
         kind, config = _read_config(dict(source))
+    elif isinstance(source, str | os.PathLike):
+        kind, config = _read_config(read_json(source, storage_options))
     else:
         raise TypeError(
             "from_keras takes a Keras layer, its config, or the path of a JSON file, "
             f"not {type(source).__name__}"
         )
-    if unknown := _unknown_keys(kind, config):
-        raise ValueError(
-            f"{kind.__name__} has no option {', '.join(map(repr, unknown))}; "
-            "remove from the config whatever has no effect on ids"
-        )
-    transform = kind(**_options(kind, config))
+    transform = kind(**_options(kind, config, source))
     if isinstance(transform, Hashing):
         if vocabulary is not None:
             raise ValueError("a Hashing layer takes no vocabulary")
@@ -176,11 +159,9 @@ def _read_config(source: Document) -> tuple[type[Converted], Document]:
         return TextVectorization, config
     if "num_oov_indices" not in config:
         raise ValueError(f"this is not the config of a {_NAMES}; its keys are {list(config)}")
-    if config.get("vocabulary_dtype", "string") != "string" or isinstance(
-        config.get("oov_token"), int
-    ):
-        return IntegerLookup, config
-    return StringLookup, config
+    has_strings = config.get("vocabulary_dtype", "string") == "string"
+    has_strings &= not isinstance(config.get("oov_token"), int)
+    return StringLookup if has_strings else IntegerLookup, config
 
 
 def _decoded(value: object) -> object:
@@ -194,13 +175,22 @@ def _decoded(value: object) -> object:
     return value
 
 
-def _options(kind: type[Converted], config: Document) -> Document:
-    ignored = _IGNORED | ({"oov_method", "vocabulary_dtype"} if kind is StringLookup else set())
-    return {key: value for key, value in config.items() if key not in ignored}
-
-
-def _unknown_keys(kind: type[Converted], config: Document) -> list[str]:
-    return sorted(_options(kind, config).keys() - inspect.signature(kind).parameters.keys())
+def _options(kind: type[Converted], config: Document, source: object) -> Document:
+    """Return the entries of a config that are arguments of its class."""
+    keys = config.keys() - _IGNORED
+    if kind is StringLookup:
+        keys -= {"oov_method", "vocabulary_dtype"}
+    known = keys & inspect.signature(kind).parameters.keys()
+    if unknown := ", ".join(map(repr, sorted(keys - known))):
+        # A dict is easily corrected, but a file may be shared with the program that wrote it.
+        if not isinstance(source, str | os.PathLike):
+            cure = "remove from the config whatever has no effect on ids"
+            raise ValueError(f"{kind.__name__} has no option {unknown}; {cure}")
+        warn(
+            f"{display_path(source)} has {unknown}, which {kind.__name__} does not know and "
+            "ignores; check that the ids do not depend on that"
+        )
+    return {key: config[key] for key in known}
 
 
 def _config_vocabulary(config: Document) -> Words:

@@ -1,4 +1,4 @@
-"""Strings and integers to ids, one for one."""
+"""Look up strings and integers in a vocabulary: one id for each."""
 
 from __future__ import annotations
 
@@ -9,24 +9,41 @@ import numpy as np
 from tfrio._core.tokenize import Tokenizer
 from tfrio.columns.column import Column
 from tfrio.errors import RowError, one_of
-from tfrio.transforms.values import (
-    INT64,
-    as_tokens,
-    flat_values,
-    in_ranges,
-    parse_salt,
-    readable,
-    shown,
-    value_at,
-    with_ids,
-    within,
-)
+from tfrio.schema.ragged import Array
+from tfrio.transforms import values
+from tfrio.transforms.values import INT64, parse_salt, shown, within
 from tfrio.transforms.vocabulary import VocabularyTransform, Words, refuse_unsupported
 
 _WHOLE_STRINGS = Tokenizer()
+_BUCKETS = range(2**32)
 
 
-class StringLookup(VocabularyTransform):
+class _Lookup(VocabularyTransform):
+    _is_elementwise = True
+
+    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
+        """Return the ids of a column in the internal layout."""
+        vocabulary, hashed = self._ready().native(), self._options.get("oov_method") == "farmhash"
+
+        def fill(tokens: Array, ids: Array) -> None:
+            if self._integers:
+                vocabulary.integers(tokens, ids, hashed)
+            else:
+                _WHOLE_STRINGS.padded(vocabulary, tokens, None, ids.reshape(-1, 1))
+
+        column = values.as_tokens(column, self._integers)
+        ids = values.ids_of(column, fill)
+        if not self._buckets and (unknown := ids.values < 0).any():
+            position = int(unknown.argmax())
+            raise RowError(
+                f"{shown(values.value_at(column, position))} is not in the vocabulary, and "
+                "num_oov_indices is 0; add it, or allow an OOV slot",
+                column.row_of(position),
+            )
+        return ids
+
+
+class StringLookup(_Lookup):
     """Turns each string into an id, exactly as `keras.layers.StringLookup` does.
 
     Ids run: the mask if there is one, the OOV slots, then the words.
@@ -49,7 +66,6 @@ class StringLookup(VocabularyTransform):
     """
 
     __module__ = "tfrio"
-    _is_elementwise = True
     _kind = "StringLookup"
 
     def __init__(
@@ -70,35 +86,18 @@ class StringLookup(VocabularyTransform):
         name: str | None = None,
         salt: int | Sequence[int] | None = None,
     ) -> None:
-        refuse_unsupported(
-            output_mode=output_mode,
-            idf_weights=idf_weights,
-            sparse=sparse,
-            invert=invert,
-            encoding=encoding,
+        refuse_unsupported(output_mode, sparse, idf_weights, invert, encoding)
+        super().__init__(
+            vocabulary,
+            max_tokens,
+            num_oov_indices=within("num_oov_indices", num_oov_indices, _BUCKETS),
+            mask_token=_string("mask_token", mask_token),
+            oov_token=_string("oov_token", oov_token),
+            salt=parse_salt(salt),
         )
-        buckets = _buckets(num_oov_indices)
-        mask, oov = _string("mask_token", mask_token), _string("oov_token", oov_token)
-        options = {
-            "max_tokens": max_tokens,
-            "num_oov_indices": buckets,
-            "mask_token": mask,
-            "oov_token": oov,
-            "salt": parse_salt(salt),
-        }
-        super().__init__(options, vocabulary, mask, oov, buckets)
-
-    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """Return the ids of a column in the internal layout."""
-        vocabulary = self._ready().native()
-        column = as_tokens(column, integers=False)
-        strings = flat_values(column)
-        ids = np.empty((len(strings), 1), np.int64)
-        in_ranges(lambda at: _WHOLE_STRINGS.padded(vocabulary, strings[at], None, ids[at]), strings)
-        return _checked(column, with_ids(column, ids), self._buckets)
 
 
-class IntegerLookup(VocabularyTransform):
+class IntegerLookup(_Lookup):
     """Turns each integer into an id, exactly as `keras.layers.IntegerLookup` does.
 
     Ids run: the mask if there is one, the OOV slots, then the vocabulary.
@@ -122,7 +121,6 @@ class IntegerLookup(VocabularyTransform):
     """
 
     __module__ = "tfrio"
-    _is_elementwise = True
     _kind = "IntegerLookup"
     _integers = True
 
@@ -143,51 +141,20 @@ class IntegerLookup(VocabularyTransform):
         salt: int | Sequence[int] | None = None,
         name: str | None = None,
     ) -> None:
-        refuse_unsupported(
-            output_mode=output_mode, idf_weights=idf_weights, sparse=sparse, invert=invert
-        )
+        refuse_unsupported(output_mode, sparse, idf_weights, invert)
         one_of("vocabulary_dtype", vocabulary_dtype, "int64")
         one_of("oov_method", oov_method, "floormod", "farmhash")
         if salt is not None and oov_method != "farmhash":
             raise ValueError("salt needs oov_method='farmhash'")
-        buckets = _buckets(num_oov_indices)
-        mask = None if mask_token is None else within("mask_token", mask_token, INT64)
-        oov = None if oov_token is None else within("oov_token", oov_token, INT64)
-        options = {
-            "max_tokens": max_tokens,
-            "num_oov_indices": buckets,
-            "mask_token": mask,
-            "oov_token": oov,
-            "oov_method": oov_method,
-            "salt": parse_salt(salt),
-        }
-        super().__init__(options, vocabulary, mask, oov, buckets)
-
-    def transform_column(self, column: Column, rng: np.random.Generator | None) -> Column:
-        """Return the ids of a column in the internal layout."""
-        vocabulary = self._ready().native()
-        column = as_tokens(column, integers=True)
-        numbers = flat_values(column)
-        ids = np.empty_like(numbers)
-        hashed = self._options["oov_method"] == "farmhash"
-        in_ranges(lambda at: vocabulary.integers(numbers[at], ids[at], hashed), numbers)
-        return _checked(column, with_ids(column, ids), self._buckets)
-
-
-def _checked(tokens: Column, ids: Column, oov_slots: int) -> Column:
-    """Return the ids. Raises RowError for an unknown token with no OOV slot, marked by -1."""
-    if not oov_slots and (unknown := ids.values < 0).any():
-        position = int(unknown.argmax())
-        raise RowError(
-            f"{shown(value_at(tokens, position))} is not in the vocabulary, and num_oov_indices "
-            "is 0; add it, or allow an OOV slot",
-            tokens.row_of(position),
+        super().__init__(
+            vocabulary,
+            max_tokens,
+            num_oov_indices=within("num_oov_indices", num_oov_indices, _BUCKETS),
+            mask_token=None if mask_token is None else within("mask_token", mask_token, INT64),
+            oov_token=None if oov_token is None else within("oov_token", oov_token, INT64),
+            oov_method=oov_method,
+            salt=parse_salt(salt),
         )
-    return ids
-
-
-def _buckets(value: object) -> int:
-    return within("num_oov_indices", value, range(2**32))
 
 
 def _string(name: str, value: object) -> str | bytes | None:
@@ -195,4 +162,4 @@ def _string(name: str, value: object) -> str | bytes | None:
         return None
     if not isinstance(value, str | bytes):
         raise TypeError(f"{name} must be a string or None, not {shown(value)}")
-    return readable(value.encode() if isinstance(value, str) else bytes(value))
+    return values.readable(value.encode() if isinstance(value, str) else bytes(value))

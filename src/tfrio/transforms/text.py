@@ -1,4 +1,4 @@
-"""Text to sequences of ids."""
+"""Turn texts into sequences of ids."""
 
 from __future__ import annotations
 
@@ -57,9 +57,7 @@ class TextVectorization(VocabularyTransform):
         encoding: str = "utf-8",
         name: str | None = None,
     ) -> None:
-        refuse_unsupported(
-            output_mode=output_mode, idf_weights=idf_weights, sparse=sparse, encoding=encoding
-        )
+        refuse_unsupported(output_mode, sparse, idf_weights, encoding=encoding)
         _check_choice(
             "standardize", standardize, "lower_and_strip_punctuation", "lower", "strip_punctuation"
         )
@@ -72,15 +70,15 @@ class TextVectorization(VocabularyTransform):
             ngrams = whole_number("ngrams", ngrams)
         if output_sequence_length is not None:
             output_sequence_length = whole_number("output_sequence_length", output_sequence_length)
-        options = {
-            "max_tokens": max_tokens,
-            "standardize": standardize,
-            "split": split,
-            "ngrams": ngrams,
-            "output_sequence_length": output_sequence_length,
-            "ragged": bool(ragged),
-        }
-        super().__init__(options, vocabulary, mask="", oov="[UNK]", buckets=1)
+        super().__init__(
+            vocabulary,
+            max_tokens,
+            standardize=standardize,
+            split=split,
+            ngrams=ngrams,
+            output_sequence_length=output_sequence_length,
+            ragged=bool(ragged),
+        )
 
     def __call__(self, column: Iterable[object]) -> Array | Ragged:
         """Return the ids of each text in a column.

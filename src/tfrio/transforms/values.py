@@ -1,4 +1,4 @@
-"""The values that vocabularies and hashing take: columns of strings or of exact integers."""
+"""Convert and check the tokens that vocabularies and hashing take: strings or exact integers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ SHARE_BYTES = 2 << 20
 
 _abridger = reprlib.Repr()
 _abridger.maxstring = _abridger.maxother = 80
+shown = _abridger.repr  # formats a value for an error message
 
 
 class Packed(NamedTuple):
@@ -85,9 +86,10 @@ def as_byte_strings(column: Column) -> Column:
     return Column("bytes", spans.spans_of_rows(values), owners=values)
 
 
-def with_ids(tokens: Column, ids: Array) -> Column:
-    """Return a column of the same shape, with an id for each token, and 0 under null rows."""
-    ids = ids.reshape(tokens.values.shape)
+def ids_of(tokens: Column, fill: Callable[[Array, Array], object]) -> Column:
+    """Return a column of the same shape, with the ids that `fill` writes, and 0 under null rows."""
+    flat, ids = flat_values(tokens), np.empty(tokens.values.shape, np.int64)
+    in_ranges(lambda at: fill(flat[at], ids.reshape(-1)[at]), flat)
     if tokens.valid is not None and not tokens.splits:
         ids[~tokens.valid] = 0
     return Column("int64", ids, tokens.splits, tokens.valid)
@@ -122,11 +124,6 @@ def require_column(data: object) -> None:
         )
 
 
-def is_missing(value: object) -> bool:
-    """Return whether this is a null, or the NaN with which pandas marks missing text."""
-    return from_python.is_null(value) or (isinstance(value, float) and value != value)
-
-
 def token_column(data: object, integers: bool | None) -> Column:
     """Convert a user's column to strings or int64; with `integers=None`, to whichever comes first.
 
@@ -134,9 +131,8 @@ def token_column(data: object, integers: bool | None) -> Column:
     """
     require_column(data)
     data = from_any.sliceable(data)
-    found = from_any.leaf_parts(data)
     wanted = "an integer" if integers else "a string"
-    if found is None:
+    if (found := from_any.leaf_parts(data)) is None:
         raise RowError(f"expected {wanted}, but got a struct")
     # Python values come as one part for each type, in order of first appearance.
     parts = [part for part in found if first_valid_position(part.column) is not None]
@@ -225,9 +221,9 @@ def value_at(column: Column, position: int) -> object:
     return one[0] if one.dtype.kind in "mM" else one.item()
 
 
-def shown(value: object) -> str:
-    """Format a value for an error message."""
-    return _abridger.repr(value)
+def as_token(value: str | Token | None) -> Token | None:
+    """Encode a string as UTF-8. Any other token stays as it is."""
+    return value.encode() if isinstance(value, str) else value
 
 
 def shown_token(token: Token | None) -> str:

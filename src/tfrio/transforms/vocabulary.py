@@ -1,4 +1,4 @@
-"""What the vocabulary transforms share: holding, learning, saving and loading a vocabulary."""
+"""Hold, learn, save and load a vocabulary: the base of the three vocabulary transforms."""
 
 from __future__ import annotations
 
@@ -15,42 +15,36 @@ from tfrio.columns.column import Column
 from tfrio.errors import RowError, warn, whole_number
 from tfrio.storage import documents
 from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path
+from tfrio.transforms import values
 from tfrio.transforms.counting import Counter
 from tfrio.transforms.protocol import ColumnTransform, row_error
 from tfrio.transforms.tables import Table, shared_table
-from tfrio.transforms.values import (
-    Packed,
-    Token,
-    is_column,
-    readable,
-    shown,
-    shown_token,
-    token_column,
-)
+from tfrio.transforms.values import Packed, Token, readable, shown, shown_token
 
 Words: TypeAlias = "Iterable[str | bytes | int] | PathLike"
 
 FORMAT, VERSION = "tfrio.vocabulary", 1
 
 
-def refuse_unsupported(**options: object) -> None:
+def refuse_unsupported(
+    output_mode: str,
+    sparse: bool,
+    idf_weights: object = None,
+    invert: bool = False,
+    encoding: str = "utf-8",
+) -> None:
     """Raise for a Keras option whose result we cannot reproduce."""
-    encoding = options.get("encoding", "utf-8")
-    supported = {
-        "output_mode": (options["output_mode"] == "int", "'int'"),
-        "idf_weights": (options.get("idf_weights") is None, "None"),
-        "sparse": (not options["sparse"], "False"),
-        "invert": (not options.get("invert"), "False"),
-        "encoding": (str(encoding).lower() in ("utf-8", "utf8", "utf_8"), "'utf-8'"),
-    }
-    cures = {
-        "invert": "index get_vocabulary() to turn ids back into tokens",
-        "encoding": "decode the text first",
-    }
-    for name, (fine, only) in supported.items():
-        if not fine:
-            cure = cures.get(name, "store ids, and encode them further in the model")
-            raise ValueError(f"{name}={shown(options[name])} is not supported, only {only}; {cure}")
+    later = "store ids, and encode them further in the model"
+    is_utf8 = str(encoding).lower() in ("utf-8", "utf8", "utf_8")
+    for name, value, is_fine, only, cure in (
+        ("output_mode", output_mode, output_mode == "int", "int", later),
+        ("idf_weights", idf_weights, idf_weights is None, None, later),
+        ("sparse", sparse, not sparse, False, later),
+        ("invert", invert, not invert, False, "index get_vocabulary() to turn ids into tokens"),
+        ("encoding", encoding, is_utf8, "utf-8", "decode the text first"),
+    ):
+        if not is_fine:
+            raise ValueError(f"{name}={shown(value)} is not supported, only {only!r}; {cure}")
 
 
 class VocabularyTransform(ColumnTransform):
@@ -58,23 +52,12 @@ class VocabularyTransform(ColumnTransform):
 
     _kind: ClassVar[str]
     _integers: ClassVar[bool] = False
+    _table: Table | None = None
     _pickled: Document | None = None  # kept, since Dask and Spark may pickle it for every task
 
-    def __init__(
-        self,
-        options: Document,
-        vocabulary: Words | None,
-        mask: str | Token | None,
-        oov: str | Token | None,
-        buckets: int,
-    ) -> None:
-        if options["max_tokens"] is not None:
-            options["max_tokens"] = whole_number("max_tokens", options["max_tokens"], 2)
-        self._options = options
-        self._mask = mask.encode() if isinstance(mask, str) else mask
-        self._oov = oov.encode() if isinstance(oov, str) else oov
-        self._buckets = buckets
-        self._table: Table | None = None
+    def __init__(self, vocabulary: Words | None, max_tokens: int | None, **options: Any) -> None:
+        limit = None if max_tokens is None else whole_number("max_tokens", max_tokens, 2)
+        self._options: Document = {"max_tokens": limit, **options}
         if vocabulary is not None:
             self.set_vocabulary(vocabulary)
 
@@ -102,7 +85,8 @@ class VocabularyTransform(ColumnTransform):
             chosen = np.flatnonzero(times >= np.partition(times, -room - 2)[-room - 2])
             tokens, times = tokens.take(chosen), times[chosen]
         ranked = sorted(zip(times.tolist(), Packed.of(tokens).unpack(self._integers)), reverse=True)
-        words = [token for _, token in ranked if token not in (self._mask, self._oov)]
+        specials = self._mask, self._oov
+        words = [token for _, token in ranked if token not in specials]
         if not words:
             raise ValueError("adapt found no tokens in the data")
         self._set_words(words[:room])
@@ -185,14 +169,14 @@ class VocabularyTransform(ColumnTransform):
             # As text, the words need not be parsed by a process that already has their table.
             words = None if self._table is None else json.dumps(document["vocabulary"])
             self._pickled = document | {"vocabulary": words}
-        own = ("_options", "_mask", "_oov", "_buckets", "_table")
-        return {name: value for name, value in vars(self).items() if name not in own}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_options", "_table")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Releases up to 0.2.0 pickled the attributes themselves.
         if document := state.get("_pickled"):
-            base: Any = next(kind for kind in type(self).__mro__ if "_kind" in vars(kind))
-            base.__init__(self, **_options_in(document))
+            self._options = _options_in(document)
             if words := document["vocabulary"]:
                 key = f"{self._kind}{self._options}{words}"
                 self._table = shared_table(key, lambda: self._load_words(json.loads(words)))
@@ -215,7 +199,7 @@ class VocabularyTransform(ColumnTransform):
         return self._ready().digest + "+farmhash" * hashes
 
     def _to_column(self, data: object) -> Column:
-        return token_column(data, self._integers)
+        return values.token_column(data, self._integers)
 
     def _tokenizer_options(self) -> Document:
         """Return the arguments of the native tokenizer."""
@@ -228,20 +212,32 @@ class VocabularyTransform(ColumnTransform):
             )
         return self._table
 
+    # The defaults are those of TextVectorization, which has no such options.
+
+    @property
+    def _mask(self) -> Token | None:
+        return values.as_token(self._options.get("mask_token", ""))
+
+    @property
+    def _oov(self) -> Token | None:
+        return values.as_token(self._options.get("oov_token", "[UNK]"))
+
+    @property
+    def _buckets(self) -> int:
+        return int(self._options.get("num_oov_indices", 1))
+
     def _specials(self) -> list[Token | None]:
         return [self._mask] * (self._mask is not None) + [self._oov] * self._buckets
 
     def _tokens(self, vocabulary: object) -> list[Token | None]:
         """List the tokens in a sequence or column, with None for nulls."""
-        # A set has no order to give ids by.
-        unordered = isinstance(vocabulary, Set) and not isinstance(vocabulary, KeysView)
-        if not is_column(vocabulary):
-            table = isinstance(vocabulary, Mapping) or hasattr(type(vocabulary), "columns")
-            if unordered or table or not isinstance(vocabulary, Iterable):
-                raise TypeError(
-                    "vocabulary must be a sequence of tokens or a path, "
-                    f"not {type(vocabulary).__name__}"
-                )
+        if not values.is_column(vocabulary):
+            # A set has no order to give ids by.
+            is_set = isinstance(vocabulary, Set) and not isinstance(vocabulary, KeysView)
+            is_table = isinstance(vocabulary, Mapping) or hasattr(type(vocabulary), "columns")
+            if is_set or is_table or not isinstance(vocabulary, Iterable):
+                kind = type(vocabulary).__name__
+                raise TypeError(f"vocabulary must be a sequence of tokens or a path, not {kind}")
             vocabulary = list(vocabulary)
         try:
             column = self._to_column(vocabulary)
@@ -250,26 +246,16 @@ class VocabularyTransform(ColumnTransform):
         if column.shape:
             raise ValueError("vocabulary must be a flat sequence of tokens, but it holds lists")
         tokens = Packed.of(column).unpack(self._integers)
-        if column.valid is None:
-            return list(tokens)
-        return [token if valid else None for token, valid in zip(tokens, column.valid)]
+        valid = [True] * len(tokens) if column.valid is None else column.valid
+        return [token if is_valid else None for token, is_valid in zip(tokens, valid)]
 
     def _words_of(
         self, vocabulary: Words, storage_options: StorageOptions = None
     ) -> list[Token | None]:
         """List the words in a `vocabulary` argument, by Keras's rules."""
-        words: list[Token | None]
         specials = self._specials()
         if isinstance(vocabulary, str | os.PathLike):
-            lines = _read_lines(vocabulary, storage_options)
-            words = list(lines)
-            if self._integers:
-                try:
-                    words = self._tokens([int(line) for line in lines])
-                except ValueError as error:
-                    raise ValueError(
-                        f"{display_path(vocabulary)} must hold an integer a line: {error}"
-                    ) from None
+            words = self._tokens(_read_lines(vocabulary, self._integers, storage_options))
         else:
             words = self._tokens(vocabulary)
             if words[: len(specials)] == specials:
@@ -302,16 +288,19 @@ class VocabularyTransform(ColumnTransform):
         self._pickled = None
 
 
-def _read_lines(path: PathLike, storage_options: StorageOptions) -> list[bytes]:
+def _read_lines(path: PathLike, integers: bool, options: StorageOptions) -> list[Token]:
     """Read the tokens of a text file, cut as TensorFlow cuts them."""
-    lines = documents.read_bytes(path, storage_options).removesuffix(b"\n").split(b"\n")
+    lines = documents.read_bytes(path, options).removesuffix(b"\n").split(b"\n")
     lines = [line.removesuffix(b"\r") for line in lines]
     if b"" in lines:
         raise ValueError(
             f"line {lines.index(b'') + 1} of {display_path(path)} is blank; "
             "a vocabulary file has one word a line, without the mask and OOV tokens"
         )
-    return lines
+    try:
+        return [int(line) if integers else line for line in lines]
+    except ValueError as error:
+        raise ValueError(f"{display_path(path)} must hold an integer a line: {error}") from None
 
 
 def _to_json(value: object) -> object:
