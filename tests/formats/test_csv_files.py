@@ -30,18 +30,10 @@ ROWS = [{"id": 1, "item": "café", "price": 2.5}, {"id": 2, "item": "tea", "pric
 PLAIN = TEXT.encode()
 
 
-class OneWay(io.BytesIO):
-    def seekable(self):
-        return False
-
-    def seek(self, *args):
-        raise io.UnsupportedOperation("seek")
-
-
 def streamed(data, options=None, block=16, **more):
     with mock.patch.object(streams, "BLOCK_BYTES", block):
-        types, count = scan(read_csv, OneWay(data), "a.csv", options, **more)
-        found = rows_of(read_csv, OneWay(data), "a.csv", types, options, **more)
+        types, count = scan(read_csv, io.BytesIO(data), "a.csv", options, **more)
+        found = rows_of(read_csv, io.BytesIO(data), "a.csv", types, options, **more)
     assert len(found) == count
     return found
 

@@ -7,24 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.audit import Audit
-from tfrio.formats.text.cells import kinds_of, without_missing
+from tfrio.formats.text.cells import without_missing
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, TextColumn
 from tfrio.formats.text.header import find_layout
-from tfrio.formats.text.kinds import Kind, family
-from tfrio.formats.text.options import Settings, drop_or_keep
+from tfrio.formats.text.kinds import family
+from tfrio.formats.text.options import Settings, doubtful_row
 from tfrio.formats.text.rows import RowBlock, split_rows
 from tfrio.formats.text.streams import read_blocks
 
-_WORDS = Kind.WORD | Kind.PLACEHOLDER
-_MEASURED = Kind.FRACTION | Kind.ONE_POINT | Kind.ONE_COMMA | Kind.DATE
-_NUMBER = r"[-+]?(?:0|0?[.,][0-9]+|[1-9][0-9.,]*)(?:[eE][-+]?[0-9]+)?"
-_DATE = r"(?:\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(?:[T ]\d\d?:.*)?"
-_VALUE = f"^ *(?:{_NUMBER}|{_DATE}) *$"
-_BOTH_MARKS = Kind.POINT | Kind.COMMA
 _NO_CELLS = pa.nulls(0, pa.string())
 
 
@@ -54,7 +47,8 @@ class CsvBlock:
         for cells, written in zip(self._columns, self._written):
             types = types.with_example(cells)
             if audit is not None and cells.stated != "string":
-                _audit(audit, cells, written, known.kinds(cells.path), types.kinds(cells.path))
+                path = cells.path
+                audit.tallies[path].add_csv(cells, written, known.kinds(path), types.kinds(path))
                 if cells.stated in ("int64", "uint64", "bool", "date"):
                     cells.values(types)  # only the values show whether they fit these
         return types
@@ -101,31 +95,5 @@ def require_columns(name: str, wanted: Sequence[str], present: Sequence[str]) ->
 
 
 def _refuse_empty_row(place: str) -> None:
-    raise SchemaError(
-        f"{place} has only empty cells, and leaving it out would move the later rows up. "
-        f"{drop_or_keep('empty_rows')}"
-    )
-
-
-def _audit(audit: Audit, cells: TextColumn, written: pa.Array, before: Kind, kinds: Kind) -> None:
-    """Count a block's cells, given the column's kinds before and after that block."""
-    path, text = cells.path, cells.text
-    if Kind.TEXT in kinds:
-        if not audit.is_plainly_text(path):
-            is_value = pc.match_substring_regex(text, _VALUE)
-            measured = pc.match_substring_regex(text.filter(is_value), r"[.,]|\d[-/]")
-            audit.add_values(path, is_value.true_count, bool(measured.true_count))
-            audit.add_text(path, text.filter(pc.invert(is_value)), cells.describe_value)
-        return
-    if not cells.stated and _BOTH_MARKS in kinds and _BOTH_MARKS not in before:
-        row = cells.first(lambda some: _BOTH_MARKS in before | kinds_of(some, cells.options, None))
-        audit.mixed_marks[path] = cells.describe(row)
-    if kinds & (Kind.NUMBER | Kind.DATE) and Kind.CODE not in kinds:
-        audit.add_values(path, len(text) - text.null_count, bool(kinds & _MEASURED))
-    has_markers = text.null_count and _size(text) < _size(written)
-    if cells.options.missing is None and (has_markers or kinds & _WORDS):
-        audit.add_nulls(path, written)
-
-
-def _size(cells: pa.Array) -> int:
-    return int(pc.sum(pc.binary_length(cells), min_count=0).as_py())
+    problem = f"{place} has only empty cells, and leaving it out would move the later rows up"
+    raise doubtful_row(problem, "empty_rows")

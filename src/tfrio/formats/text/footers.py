@@ -22,7 +22,7 @@ _TOTAL = re.compile(
 _OTHER_SUMMARY = re.compile(
     r"\b(?:average|avg|mean|median|count|min|max|all|overall)\b:?", re.IGNORECASE
 )
-_SUBTOTAL = re.compile(r"sub-? ?totals?:?", re.IGNORECASE)
+SUBTOTAL = re.compile(r"sub-? ?totals?:?", re.IGNORECASE)
 _SUBTOTAL_LINE = re.compile(rb'\n[ \t",;|]*+(?i:sub-? ?total)')
 _FIGURES = b'0123456789.,;:|+-"\t\r\n '
 _FOOTER_ROWS = 30
@@ -30,14 +30,14 @@ _GLANCED_ROWS = 4
 
 
 def may_have_subtotal(text: bytes) -> bool:
-    """Cheaply test whether `is_subtotal` could hold for any of these lines."""
+    """Cheaply test whether any of these lines could have the label `SUBTOTAL`."""
     return (b"b" in text or b"B" in text) and bool(_SUBTOTAL_LINE.search(b"\n" + text))
 
 
-def is_subtotal(row: Sequence[str]) -> bool:
-    """Return whether a row, wherever it lies, is the label `Subtotal` and some figures."""
+def total_label(row: Sequence[str], labels: re.Pattern[str] = _TOTAL) -> str | None:
+    """Return a row's label, if the row is a label such as `Total` and some figures."""
     label, *figures = [cell for cell in row if cell] or [""]
-    return bool(_SUBTOTAL.fullmatch(label)) and any(map(is_value, figures))
+    return label if labels.fullmatch(label) and any(map(is_value, figures)) else None
 
 
 def may_have_footer(text: bytes, delimiter: str) -> bool:

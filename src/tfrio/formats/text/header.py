@@ -33,15 +33,8 @@ from typing import NamedTuple
 from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import CODE, is_name, is_value, scalar_kind
 from tfrio.formats.text.kinds import Kind
-from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
-from tfrio.formats.text.rows import (
-    LONGEST_ROW,
-    Dialect,
-    Layout,
-    Row,
-    parse_rows,
-    unclosed_quote,
-)
+from tfrio.formats.text.options import CsvOptions, allow_dropping, option
+from tfrio.formats.text.rows import LONGEST_ROW, Dialect, Layout, Row, parse_rows, unclosed_quote
 from tfrio.formats.text.streams import Block, count_lines
 
 # A tie goes to the first: commas are the likeliest to be inside cells.
@@ -110,14 +103,13 @@ def find_layout(
             _check_header(guess, data, name)
         names, start = _names(header, body if given else [], name), header.end
         if units := [] if options.keep_extra_headers else _unit_rows(header, body):
-            if options.keep_extra_headers is None:
-                problem = f"{name}, line {units[0].line} looks like units or a second header"
-                raise SchemaError(f"{problem}. {drop_or_keep('extra_headers')}")
+            problem = f"{name}, line {units[0].line} looks like units or a second header"
+            allow_dropping(options, "extra_headers", problem)
             start = units[-1].end
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else 0
     if width < len(names) or any(_used(r) > len(names) for r in body if len(r.cells) == width):
         width = len(names if options.names else header.cells)
-    is_distinct = options.names is None and _filled(header) > 1
+    is_distinct = options.names is None and _filled(header) > 1 and not options.keep_extra_headers
     written = data[header.start : header.end].rstrip(b"\r\n") if is_distinct else b""
     layout = Layout(guess.dialect, names, width, options, written)
     return layout, line + count_lines(data[:start]), data[start:]

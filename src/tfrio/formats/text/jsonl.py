@@ -5,25 +5,17 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from typing import IO, TypeAlias
+from functools import reduce
+from typing import IO, NamedTuple, TypeAlias
 
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
 from tfrio.errors import SchemaError
+from tfrio.formats.text import cells
 from tfrio.formats.text.audit import Audit
-from tfrio.formats.text.cells import (
-    NINES,
-    NO_VALUE,
-    as_word,
-    is_among,
-    offsets,
-    strings,
-    validity,
-    without_missing,
-)
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, TextColumn, label
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
 from tfrio.formats.text.options import CsvOptions, Settings
@@ -31,13 +23,15 @@ from tfrio.formats.text.streams import read_blocks
 
 # Numbers are `_Number`, a kind of str.
 _Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | bool | None"
-_Values: TypeAlias = Sequence[_Json]
 
 _DEEPEST = 50
 _BRACES = tuple(b"{}")
 _LONG_INTEGER = re.compile(rb"9{16}(?<![9.]9{16})9*+(?![.eE])")
-_WORDS = (*NO_VALUE, "nan")
+_WORDS = (*cells.NO_VALUE, "nan")
 _FLOAT = Kind.NUMBER | Kind.FRACTION
+_TYPE_KINDS = {bool: Kind.BOOL, str: Kind.TEXT, list: Kind.LIST, dict: Kind.OBJECT}
+_ARROW_KINDS = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "double": _FLOAT}
+_TOO_DEEP = f"values are nested more than {_DEEPEST} deep"
 
 
 def read_jsonl(file: IO[bytes], name: str, settings: Settings, _: Audit) -> Iterator[JsonBlock]:
@@ -69,11 +63,35 @@ _DECODER = json.JSONDecoder(
 )
 
 
+def _parse_line(text: bytes, name: str, line: int) -> dict[str, _Json]:
+    try:
+        # Files that were joined have a byte-order mark where each began.
+        row = _DECODER.decode(text.decode("utf-8-sig"))
+        if b"\\ud" in text or b"\\uD" in text:
+            json.dumps(row, ensure_ascii=False).encode()
+        if isinstance(row, dict):
+            return row
+        problem = f"expected one JSON object on each line, not {text[:40]!r}"
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at character {error.colno}"
+        problem = "not an array" if text.lstrip()[:1] == b"[" else problem
+        problem = f"expected one whole JSON object on each line ({problem})"
+    except UnicodeEncodeError:
+        problem = "a string holds half of a surrogate pair, which is not text"
+    except (RecursionError, ValueError) as error:
+        problem = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+    raise SchemaError(f"{name}, line {line}: {problem}")
+
+
+def _spelled(value: _Json) -> str | None:
+    return value if value is None or isinstance(value, str) else str(value).lower()
+
+
 def _kinds(value: object, words: Container[str]) -> Kind:
-    if type(value) is str and len(value) < 20 and as_word(value) in words:
+    if type(value) is str and len(value) < 20 and cells.as_word(value) in words:
         return Kind.PLACEHOLDER
     if not isinstance(value, _Number):
-        return _TYPE_KINDS[type(value)]
+        return _TYPE_KINDS.get(type(value), Kind.NONE)
     if not value.lstrip("-").isdigit():
         return Kind.TEXT if value[-1].isdigit() and math.isinf(float(value)) else _FLOAT
     if len(value) < 16:
@@ -83,28 +101,24 @@ def _kinds(value: object, words: Container[str]) -> Kind:
     return Kind.NUMBER | Kind.WIDE if abs(int(value)) > 2**53 else Kind.NUMBER
 
 
-_TYPE_KINDS: dict[type, Kind] = {
-    type(None): Kind.NONE,
-    bool: Kind.BOOL,
-    str: Kind.TEXT,
-    list: Kind.LIST,
-    dict: Kind.OBJECT,
-}
-
-
 def _is_mixed(kinds: Kind) -> bool:
     return (kinds & NESTED).bit_count() + bool(kinds & (SCALARS | Kind.PLACEHOLDER)) > 1
 
 
-def _items(values: _Values, lines: list[int]) -> tuple[list[_Json], list[int]]:
-    """Flatten lists, and return their items with the line of each."""
-    lists = [value if isinstance(value, list) else [] for value in values]
-    items = [item for value in lists for item in value]
-    return items, [line for value, line in zip(lists, lines) for _ in value]
+def _is_simple(path: KeyPath, kinds: Kind, stated: str | None) -> bool:
+    if _is_mixed(kinds) or len(path) > _DEEPEST:
+        return False
+    if stated == "uint64" or (stated == "int64" and Kind.FRACTION in kinds):
+        return False
+    return stated is None or conflict(kinds, stated) is None
 
 
-def _members(values: _Values, key: str) -> list[_Json]:
-    return [value.get(key) if isinstance(value, dict) else None for value in values]
+class _Node(NamedTuple):
+    """Hold the parsed values at one path, and the line of each."""
+
+    path: KeyPath
+    values: Sequence[_Json]
+    lines: Sequence[int]
 
 
 def _descendants(path: KeyPath, array: pa.Array) -> Iterator[tuple[KeyPath, pa.Array]]:
@@ -135,72 +149,29 @@ class JsonBlock:
 
     def observe(self, known: ColumnTypes, audit: Audit) -> ColumnTypes:
         """Return the evidence with these lines' added."""
-        table = None if _LONG_INTEGER.search(self.data.translate(NINES)) else self._by_arrow(None)
-        if table is not None:
-            arrays: dict[KeyPath, pa.Array] = {}
-            for name, column in zip(table.column_names, table.columns):
-                if self.columns is None or name in self.columns:
-                    arrays.update(_descendants((name,), column.combine_chunks()))
-            seen = {path: self._arrow_evidence(path, array) for path, array in arrays.items()}
-            types = known.merge(ColumnTypes(seen))
-            if all(self._is_simple(path, types.columns[path]) for path in seen):
-                for path, (kinds, stated_as) in seen.items():
-                    array = arrays[path]
-                    if Kind.NUMBER in kinds:
-                        audit.add_values(path, len(array) - array.null_count, _FLOAT in kinds)
-                    elif pa.types.is_string(array.type) and stated_as is None:
-                        self._audit(audit, path, array)
-                return types
-        columns = list(self._observe((), *self.parse(), known, audit))[1:]
+        if types := self._observe_by_arrow(known, audit):
+            return types
+        columns = list(self._observe(self._parse(), known, audit))[1:]
         types = known.merge(ColumnTypes({path: evidence for path, evidence, _ in columns}))
-        for cells in (cells for _, _, cells in columns if cells):
-            types = types.with_example(cells)
-            cells.values(types)
+        for text in (text for _, _, text in columns if text):
+            types = types.with_example(text)
+            text.values(types)  # only the values show whether they fit a stated type
         return types
 
     def batch(self, types: ColumnTypes) -> pa.RecordBatch:
         """Parse the lines as the types that the evidence gives them."""
         # Arrow guesses at dates, and some versions lose the nulls in a list of nothing else.
-        if not any(
+        is_exact = not any(
             column.kinds & Kind.DATE or (path[-1] is None and not column.kinds)
             for path, column in types.columns.items()
-        ):
-            table = self._by_arrow(types.schema)
-            if table is not None:
-                return table.combine_chunks().to_batches()[0]
-        return pa.RecordBatch.from_struct_array(self._build((), *self.parse(), types))
+        )
+        if is_exact and (table := self._by_arrow(types.schema)) is not None:
+            return table.combine_chunks().to_batches()[0]
+        return pa.RecordBatch.from_struct_array(self._build(self._parse(), types))
 
-    def parse(self) -> tuple[list[dict[str, _Json]], list[int]]:
-        """Return the objects and their line numbers, as the standard library parses them."""
-        rows, lines = [], []
-        for line, text in enumerate(self.data.splitlines(), self.line):
-            if not text.strip():
-                continue
-            try:
-                # Files that were joined have a byte-order mark where each began.
-                row = _DECODER.decode(text.decode("utf-8-sig"))
-                if b"\\ud" in text or b"\\uD" in text:
-                    json.dumps(row, ensure_ascii=False).encode()
-            except json.JSONDecodeError as error:
-                problem = f"{error.msg.removesuffix(' at')} at character {error.colno}"
-                problem = "not an array" if text.lstrip()[:1] == b"[" else problem
-                problem = f"expected one whole JSON object on each line ({problem})"
-            except UnicodeEncodeError:
-                problem = "a string holds half of a surrogate pair, which is not text"
-            except RecursionError:
-                problem = f"values are nested more than {_DEEPEST} deep"
-            except ValueError as error:
-                problem = str(error)
-            else:
-                if isinstance(row, dict):
-                    rows.append(row)
-                    lines.append(line)
-                    continue
-                problem = f"expected one JSON object on each line, not {text[:40]!r}"
-            raise SchemaError(f"{self.name}, line {line}: {problem}")
-        return rows, lines
+    # With Arrow
 
-    def _by_arrow(self, schema: pa.Schema | None) -> pa.Table | None:
+    def _by_arrow(self, schema: pa.Schema | None = None) -> pa.Table | None:
         if not self.plain:
             return None
         others = "infer" if schema is None else "ignore"
@@ -215,113 +186,124 @@ class JsonBlock:
             return None
         return table if table.num_rows == self.count else None
 
-    def _family(self, path: KeyPath, kinds: Kind) -> str | None:
-        return None if kinds & NESTED else family(self.stated.get(label(path)))
+    def _observe_by_arrow(self, known: ColumnTypes, audit: Audit) -> ColumnTypes | None:
+        """Return None unless Arrow's inferred types are enough, with no value to check or name."""
+        table = None if _LONG_INTEGER.search(self.data.translate(cells.NINES)) else self._by_arrow()
+        if table is None:
+            return None
+        arrays: dict[KeyPath, pa.Array] = {}
+        for name, column in zip(table.column_names, table.columns):
+            if self.columns is None or name in self.columns:
+                arrays.update(_descendants((name,), column.combine_chunks()))
+        seen = {path: self._arrow_evidence(path, array) for path, array in arrays.items()}
+        types = known.merge(ColumnTypes(seen))
+        if not all(_is_simple(path, *types.columns[path]) for path in seen):
+            return None
+        for path, array in arrays.items():
+            kinds, stated = seen[path]
+            if Kind.NUMBER in kinds:
+                audit.tallies[path].add_values(len(array) - array.null_count, _FLOAT in kinds)
+            elif pa.types.is_string(array.type) and stated is None:
+                self._count_strings(audit, path, array)
+        return types
 
     def _arrow_evidence(self, path: KeyPath, array: pa.Array) -> Evidence:
         if pa.types.is_nested(array.type):
             return Evidence(Kind.OBJECT if pa.types.is_struct(array.type) else Kind.LIST)
-        plain = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "double": _FLOAT}
-        kinds = plain.get(str(array.type), Kind.TEXT)
+        kinds = _ARROW_KINDS.get(str(array.type), Kind.TEXT)
         if pa.types.is_string(array.type) and _kinds(array[0].as_py(), self.words) != Kind.TEXT:
-            is_missing = is_among(array, self.words).true_count + array.null_count == len(array)
-            kinds = Kind.PLACEHOLDER if is_missing else kinds
-        return Evidence(kinds, self._family(path, kinds))
+            missing = cells.is_among(array, self.words).true_count + array.null_count
+            kinds = Kind.PLACEHOLDER if missing == len(array) else kinds
+        return Evidence(kinds, family(self.stated.get(label(path))))
 
-    def _audit(self, audit: Audit, path: KeyPath, text: pa.Array) -> None:
-        """Count a column's strings."""
+    # With the standard library
 
-        def describe(value: str) -> str:
-            values: _Values
-            values, lines = self.parse()
-            for key in path:
-                values, lines = (
-                    _items(values, lines) if key is None else (_members(values, key), lines)
-                )
-            values = [None if isinstance(each, _Number) else each for each in values]
-            return self._cells(path, values, lines, None).describe_value(value)
+    def _parse(self) -> _Node:
+        rows, lines = [], []
+        for line, text in enumerate(self.data.splitlines(), self.line):
+            if text.strip():
+                rows.append(_parse_line(text, self.name, line))
+                lines.append(line)
+        return _Node((), rows, lines)
 
-        if not audit.is_plainly_text(path):
-            audit.add_nulls(path, text)
-            audit.add_text(path, text, describe)
-
-    @staticmethod
-    def _is_simple(path: KeyPath, column: Evidence) -> bool:
-        """Return whether Arrow's inferred type is enough, with no value to check or report."""
-        kinds, stated = column
-        if _is_mixed(kinds) or len(path) > _DEEPEST:
-            return False
-        if stated == "uint64" or (stated == "int64" and Kind.FRACTION in kinds):
-            return False
-        return stated is None or conflict(kinds, stated) is None
+    def _under(self, node: _Node, key: str | None) -> _Node:
+        """Return the members of objects that have this key or, for None, the items of lists."""
+        path, values, lines = node
+        if key is None:
+            lists = [value if isinstance(value, list) else [] for value in values]
+            values = [item for items in lists for item in items]
+            lines = [line for items, line in zip(lists, lines) for _ in items]
+        else:
+            values = [value.get(key) if isinstance(value, dict) else None for value in values]
+        if missing := self.options.missing:
+            values = [None if value in missing else value for value in values]
+        return _Node((*path, key), values, lines)
 
     def _observe(
-        self, path: KeyPath, values: _Values, lines: list[int], known: ColumnTypes, audit: Audit
+        self, node: _Node, known: ColumnTypes, audit: Audit
     ) -> Iterator[tuple[KeyPath, Evidence, TextColumn | None]]:
         """Yield the evidence of a column and of those in it, with any cells of a stated type."""
-        values = self._without_missing(values)
-        if len(path) > _DEEPEST and lines:
-            problem = f"values are nested more than {_DEEPEST} deep"
-            raise SchemaError(f"{self.name}, line {lines[0]}: {problem}")
-        found = self._joined_kinds(path, values, lines, known.kinds(path))
-        kind, cells = self._family(path, found | known.kinds(path)), None
-        if kind not in (None, "string"):
-            cells = self._cells(path, values, lines, kind)
-            found = cells.observe(known.kinds(path))
-        yield path, Evidence(found, kind), cells
-        numbers = [value for value in values if isinstance(value, _Number)]
-        audit.add_values(path, len(numbers), any("." in number for number in numbers))
-        if kind != "string" and (text := [value for value in values if type(value) is str]):
-            self._audit(audit, path, strings(text))
-        if Kind.LIST in found:
-            yield from self._observe((*path, None), *_items(values, lines), known, audit)
-        members = defaultdict[str, tuple[list[_Json], list[int]]](lambda: ([], []))
-        for value, line in zip(values, lines) if Kind.OBJECT in found else ():
-            for key, member in value.items() if isinstance(value, dict) else ():
-                members[key][0].append(member)
-                members[key][1].append(line)
-        for key, pair in members.items():
+        path, values, _ = node
+        before = known.kinds(path)
+        found, text = self._joined_kinds(node, before), None
+        stated = None if (found | before) & NESTED else family(self.stated.get(label(path)))
+        if stated not in (None, "string"):
+            text = self._text(node, stated)
+            found = text.observe(before)
+        yield path, Evidence(found, stated), text
+        if numbers := [value for value in values if isinstance(value, _Number)]:
+            audit.tallies[path].add_values(len(numbers), any("." in each for each in numbers))
+        if stated != "string" and (strings := [value for value in values if type(value) is str]):
+            self._count_strings(audit, path, cells.strings(strings))
+        objects = (value for value in values if isinstance(value, dict))
+        keys = dict.fromkeys(key for members in objects for key in members)
+        for key in [None] if Kind.LIST in found else keys:
             if path or self.columns is None or key in self.columns:
-                yield from self._observe((*path, key), *pair, known, audit)
+                yield from self._observe(self._under(node, key), known, audit)
 
-    def _joined_kinds(self, path: KeyPath, values: _Values, lines: list[int], known: Kind) -> Kind:
-        found = Kind.NONE
-        each = [_kinds(value, self.words) for value in values]
-        for kinds in dict.fromkeys(each):
-            found = joined(found, kinds)
-            if kinds and _is_mixed(found | known):
-                line = lines[each.index(kinds)]
+    def _joined_kinds(self, node: _Node, known: Kind) -> Kind:
+        found, each = Kind.NONE, [_kinds(value, self.words) for value in node.values]
+        for kinds in filter(None, dict.fromkeys(each)):
+            found, place = (
+                joined(found, kinds),
+                f"{self.name}, line {node.lines[each.index(kinds)]}",
+            )
+            if kinds & NESTED and len(node.path) >= _DEEPEST:
+                raise SchemaError(f"{place}: {_TOO_DEEP}")
+            if _is_mixed(found | known):
                 what = {Kind.LIST: "a list", Kind.OBJECT: "an object"}.get(kinds, "a single value")
                 raise SchemaError(
-                    f"{self.name}, line {line}, column {label(path)!r}: found {what}, which is not "
-                    "what other lines have there. Mend the lines, or leave the column out"
+                    f"{place}, column {label(node.path)!r}: found {what}, which is not what other "
+                    "lines have there. Mend the lines, or leave the column out"
                 )
         return found
 
-    def _without_missing(self, values: _Values) -> _Values:
-        """Replace the values that the user has listed as missing."""
-        missing = self.options.missing
-        return [None if value in missing else value for value in values] if missing else values
+    def _count_strings(self, audit: Audit, path: KeyPath, strings: pa.Array) -> None:
+        def describe(value: str) -> str:
+            node = reduce(self._under, path, self._parse())
+            values = [None if isinstance(each, _Number) else each for each in node.values]
+            return self._text(node._replace(values=values), None).describe_value(value)
 
-    def _cells(
-        self, path: KeyPath, values: _Values, lines: list[int], kind: str | None
-    ) -> TextColumn:
-        text = strings([v if v is None or isinstance(v, str) else str(v).lower() for v in values])
-        if kind not in (None, "string"):
-            text = without_missing(text, self.options, kind)
-        return TextColumn(text, path, kind, self.options, lambda n: f"{self.name}, line {lines[n]}")
+        if not (tally := audit.tallies[path]).is_plainly_text:
+            tally.add_nulls(strings)
+            tally.add_text(strings, describe)
 
-    def _build(
-        self, path: KeyPath, values: _Values, lines: list[int], types: ColumnTypes
-    ) -> pa.Array:
-        values = self._without_missing(values)
-        type, buffers = types.type_of(path), [validity(values)]
-        if pa.types.is_struct(type):
-            keys = [field.name for field in type]
-            children = [self._build((*path, k), _members(values, k), lines, types) for k in keys]
-        elif pa.types.is_list(type):
-            buffers.append(offsets([len(v) if isinstance(v, list) else 0 for v in values]))
-            children = [self._build((*path, None), *_items(values, lines), types)]
-        else:
-            return self._cells(path, values, lines, types.columns[path].stated).values(types)
-        return pa.Array.from_buffers(type, len(values), buffers, children=children)
+    def _text(self, node: _Node, stated: str | None) -> TextColumn:
+        path, values, lines = node
+        text = cells.strings(list(map(_spelled, values)))
+        if stated not in (None, "string"):
+            text = cells.without_missing(text, self.options, stated)
+        return TextColumn(
+            text, path, stated, self.options, lambda n: f"{self.name}, line {lines[n]}"
+        )
+
+    def _build(self, node: _Node, types: ColumnTypes) -> pa.Array:
+        path, values, _ = node
+        kind, buffers = types.type_of(path), [cells.validity(values)]
+        if not pa.types.is_nested(kind):
+            return self._text(node, types.columns[path].stated).values(types)
+        if pa.types.is_list(kind):
+            buffers.append(cells.offsets([len(v) if isinstance(v, list) else 0 for v in values]))
+        keys = [None] if pa.types.is_list(kind) else [field.name for field in kind]
+        children = [self._build(self._under(node, key), types) for key in keys]
+        return pa.Array.from_buffers(kind, len(values), buffers, children=children)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
-from tfrio.errors import one_of, whole_number
+from tfrio.errors import SchemaError, one_of, whole_number
 
 _SWITCHES = ("keep_empty_rows", "keep_totals", "keep_extra_headers")
 
@@ -121,10 +121,16 @@ def option(name: str, value: str = "") -> str:
     return f"{flag} {value} (CsvOptions.{name})" if value else f"{flag} (CsvOptions.{name})"
 
 
-def drop_or_keep(rows: str) -> str:
-    """Advise on the option `keep_<rows>`, for a row that may or may not be data."""
+def doubtful_row(problem: str, rows: str) -> SchemaError:
+    """Make the error for a row that may or may not be data, which `keep_<rows>` settles."""
     flag = rows.replace("_", "-")
-    return (
-        f"Leave such rows out with --drop-{flag} (csv=CsvOptions(keep_{rows}=False)), or read them "
-        f"as data with --keep-{flag} (keep_{rows}=True)"
+    return SchemaError(
+        f"{problem}. Leave such rows out with --drop-{flag} (csv=CsvOptions(keep_{rows}=False)), "
+        f"or read them as data with --keep-{flag} (keep_{rows}=True)"
     )
+
+
+def allow_dropping(options: CsvOptions, rows: str, problem: str) -> None:
+    """Raise unless the user has said what to do with such rows."""
+    if getattr(options, f"keep_{rows}") is None:
+        raise doubtful_row(problem, rows)

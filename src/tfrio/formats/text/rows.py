@@ -7,6 +7,7 @@ split here, row by row, since Arrow folds the lines after an unclosed quote into
 
 from __future__ import annotations
 
+import enum
 import itertools
 import re
 from codecs import BOM_UTF8
@@ -20,8 +21,8 @@ from pyarrow import csv
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import SPACES, strings
-from tfrio.formats.text.footers import footer_start, is_subtotal, may_have_subtotal
-from tfrio.formats.text.options import CsvOptions, drop_or_keep, option
+from tfrio.formats.text.footers import SUBTOTAL, footer_start, may_have_subtotal, total_label
+from tfrio.formats.text.options import CsvOptions, allow_dropping, option
 from tfrio.formats.text.streams import Block, count_lines
 
 # A quote left open would otherwise hold the rest of the file in memory.
@@ -53,7 +54,7 @@ class Layout(NamedTuple):
 
     Attributes:
         width: The number of cells in a row, including unnamed ones at the end.
-        header: The header as it is written, if a repeat of it could be told from data.
+        header: The header as it is written, if a repeat of it is not to be taken for data.
     """
 
     dialect: Dialect
@@ -118,6 +119,12 @@ def unclosed_quote(name: str, line: int) -> SchemaError:
     )
 
 
+class _Role(enum.Enum):
+    DATA = enum.auto()
+    EMPTY = enum.auto()  # a row of empty cells that is left out
+    OTHER = enum.auto()  # a blank line, a subtotal or a repeat of the header
+
+
 class RowBlock:
     """Hold consecutive rows as a string array for each named column.
 
@@ -129,38 +136,24 @@ class RowBlock:
         self, data: bytes, line: int, layout: Layout, name: str, well_formed: bool
     ) -> None:
         self._data, self._line, self.layout, self._name = data, line, layout, name
-        self.size = len(data)
-        self._may_have_empty = False
-        keeps_repeats = layout.options.keep_extra_headers or not layout.header
-        self._has_repeat = not keeps_repeats and layout.header in data
-        self._has_subtotal = not layout.options.keep_totals and may_have_subtotal(data)
+        self.size, self._has_empty, options = len(data), False, layout.options
+        self._has_repeat = bool(layout.header) and layout.header in data
+        self._has_subtotal = not options.keep_totals and may_have_subtotal(data)
         is_plain = well_formed and not (self._has_repeat or self._has_subtotal)
-        columns = self._split_by_arrow() if is_plain else None
-        if columns is None:
-            self.size = 0
-            rows = []
-            for row in self._parsed():
-                self.size = row.end
-                if self._is_kept(row):
-                    rows.append(self._checked(row))
-                elif self._is_row(row):
-                    self._may_have_empty = True
-            columns = [strings([row[i] for row in rows]) for i in range(len(layout.names))]
+        columns = (is_plain and self._split_by_arrow()) or self._split_by_row()
         self.columns = dict(zip(layout.names, columns))
         self.count = len(columns[0])
 
     def place(self, index: int) -> str:
         """Name the file and line of a row, for a message."""
-        kept = filter(self._is_kept, self._parsed())
-        return f"{self._name}, line {next(itertools.islice(kept, index, None)).line}"
+        lines = (row.line for row, role in self._rows() if role is _Role.DATA)
+        return f"{self._name}, line {next(itertools.islice(lines, index, None))}"
 
-    def first_left_out(self) -> tuple[int, bool] | None:
+    def first_left_out(self) -> tuple[int | None, bool]:
         """Return the line of the first empty row that is left out, and whether data follows."""
-        if not self._may_have_empty:
-            return None
-        found = self._parsed()
-        line = next((r.line for r in found if self._is_row(r) and not self._is_kept(r)), None)
-        return None if line is None else (line, any(map(self._is_kept, found)))
+        rows = self._rows() if self._has_empty else iter(())
+        line = next((row.line for row, role in rows if role is _Role.EMPTY), None)
+        return line, any(role is _Role.DATA for _, role in rows)
 
     def remove_footer(self, before: RowBlock | None) -> None:
         """Leave out or refuse totals and notes at the end of a file, whose last block this is."""
@@ -168,47 +161,42 @@ class RowBlock:
         if options.keep_totals or len(columns) == 1:
             return
         start = footer_start(columns, list(before.columns.values()) if before else None, options)
-        if start is None:
-            return
-        if options.keep_totals is None:
+        if start is not None:
             problem = f"{self.place(start)} looks like a row of totals or a footnote"
-            raise SchemaError(f"{problem}. {drop_or_keep('totals')}")
-        self.columns = {name: column[:start] for name, column in self.columns.items()}
-        self.count = start
+            allow_dropping(options, "totals", problem)
+            self.columns = {name: column[:start] for name, column in self.columns.items()}
+            self.count = start
 
-    def _parsed(self) -> Iterator[Row]:
-        return parse_rows(self._data, self._line, self.layout.dialect, self._name)
+    def _rows(self) -> Iterator[tuple[Row, _Role]]:
+        for row in parse_rows(self._data, self._line, self.layout.dialect, self._name):
+            yield row, self._role(row)
 
-    def _is_row(self, row: Row) -> bool:
-        """Return False for a repeated header, a subtotal, or a blank line among several columns."""
-        return (self.layout.width == 1 or row.cells != [""]) and not self._is_extra(row)
-
-    def _is_extra(self, row: Row) -> bool:
-        """Return whether a row is a subtotal or a header. Raises unless told what to do."""
-        if not (self._has_subtotal and is_subtotal(row.cells)):
-            return self._is_repeat(row)
-        if self.layout.options.keep_totals is None:
-            problem = f"{self._name}, line {row.line} looks like a row of totals"
-            raise SchemaError(f"{problem}. {drop_or_keep('totals')}")
-        return True
-
-    def _is_repeat(self, row: Row) -> bool:
-        """Return whether a row repeats the header, or raise if the user has not said what to do."""
-        text = self._data[row.start : row.end] if self._has_repeat else None
-        if text is None or text.removeprefix(BOM_UTF8).rstrip(b"\r\n") != self.layout.header:
-            return False
-        if self.layout.options.keep_extra_headers is None:
-            problem = f"{self._name}, line {row.line} repeats the header"
-            raise SchemaError(f"{problem}. {drop_or_keep('extra_headers')}")
-        return True
-
-    def _is_kept(self, row: Row) -> bool:
-        if self.layout.options.keep_empty_rows:
-            return self._is_row(row)
-        if self.layout.width == 1 and row.cells == [""]:
+    def _role(self, row: Row) -> _Role:
+        """Classify a row. Raises for one that may not be data, unless told what to do."""
+        options, text = self.layout.options, self._data[row.start : row.end]
+        if not any(row.cells):
+            if row.cells == [""] and self.layout.width > 1:
+                return _Role.OTHER
             # Quotes alone are how a missing value is written in a file of one column.
-            return bool(self._data[row.start : row.end].decode().strip())
-        return any(row.cells) and not self._is_extra(row)
+            is_null = row.cells == [""] and text.decode().strip()
+            return _Role.DATA if options.keep_empty_rows or is_null else _Role.EMPTY
+        if self._has_subtotal and total_label(row.cells, SUBTOTAL):
+            rows, problem = "totals", "looks like a row of totals"
+        elif self._has_repeat and text.removeprefix(BOM_UTF8).rstrip(b"\r\n") == self.layout.header:
+            rows, problem = "extra_headers", "repeats the header"
+        else:
+            return _Role.DATA
+        allow_dropping(options, rows, f"{self._name}, line {row.line} {problem}")
+        return _Role.OTHER
+
+    def _split_by_row(self) -> list[pa.Array]:
+        self.size, rows = 0, []
+        for row, role in self._rows():
+            self.size = row.end
+            self._has_empty |= role is _Role.EMPTY
+            if role is _Role.DATA:
+                rows.append(self._checked(row))
+        return [strings([row[i] for row in rows]) for i in range(len(self.layout.names))]
 
     def _checked(self, row: Row) -> list[str]:
         names, width = self.layout.names, self.layout.width
@@ -231,12 +219,10 @@ class RowBlock:
     def _split_by_arrow(self) -> list[pa.Array] | None:
         """Split with Arrow, or return None if the slow path is needed, as to report an error."""
         (delimiter, quote), names, width, options, _ = self.layout
-        keep_empty_rows = options.keep_empty_rows
-        # Arrow passes over empty lines.
-        if width == 1 and _EMPTY_LINE.search(b"\n" + self._data):
-            if keep_empty_rows:
+        if width == 1 and _EMPTY_LINE.search(b"\n" + self._data):  # which Arrow passes over
+            if options.keep_empty_rows:
                 return None
-            self._may_have_empty = True
+            self._has_empty = True
         keys = list(map(str, range(width)))
         try:
             table = csv.read_csv(
@@ -259,8 +245,8 @@ class RowBlock:
         for column in columns[1:]:
             if filled.false_count:
                 filled = pc.or_(filled, _filled(column))
-        if filled.false_count and not keep_empty_rows:
-            self._may_have_empty = True
+        if filled.false_count and not options.keep_empty_rows:
+            self._has_empty = True
             return None if width == 1 else [c.filter(filled) for c in columns[: len(names)]]
         return columns[: len(names)]
 
@@ -294,7 +280,7 @@ def split_rows(
         if on_empty_row is not None:
             data_follows = bool(rows.count)
             if empty_line is None:
-                empty_line, data_follows = rows.first_left_out() or (None, False)
+                empty_line, data_follows = rows.first_left_out()
             if data_follows:
                 on_empty_row(f"{name}, line {empty_line}")
                 on_empty_row = None  # one is enough, and looking costs time

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import codecs
 import io
+import itertools
 import json
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING
+from typing import IO, Any
 
 import numpy as np
 
 from tfrio.columns.column import batch_bytes
 from tfrio.errors import SchemaError
 from tfrio.formats.text.options import option
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 # The number of a block's first line, and its text.
 Block = tuple[int, bytes]
@@ -69,7 +66,7 @@ class _Storage(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: WriteableBuffer) -> int:
+    def readinto(self, buffer: Any) -> int:
         target, self.failed = memoryview(buffer).cast("B"), True
         data = self.file.read(len(target))
         target[: len(data)], self.failed = data, False
@@ -77,33 +74,30 @@ class _Storage(io.RawIOBase):
 
 
 def _decompressed(file: IO[bytes], name: str) -> Iterator[bytes]:
-    with ExitStack() as stack:
-        storage = _Storage(file)
-        stream: IO[bytes]
-        stream = buffered = io.BufferedReader(storage)
-        magic = _MAGIC.match(buffered.peek(10))
-        codec = magic and magic.lastgroup
-        try:
-            if codec == "zip":
-                whole = file if file.seekable() else io.BytesIO(buffered.read())
-                stream = _only_member(stack.enter_context(zipfile.ZipFile(whole)), name)
-            elif codec == "zstd":  # fsspec would need another package for it
-                import pyarrow as pa
+    storage = _Storage(file)
+    stream: Any = io.BufferedReader(storage)
+    magic = _MAGIC.match(stream.peek(10))
+    codec = magic and magic.lastgroup
+    try:
+        if codec == "zip":
+            stream = _only_member(zipfile.ZipFile(file), name)
+        elif codec == "zstd":  # fsspec would need another package for it
+            import pyarrow as pa
 
-                stream = pa.CompressedInputStream(buffered, codec)
-            elif codec:
-                from fsspec.compression import compr
+            stream = pa.CompressedInputStream(stream, codec)
+        elif codec:
+            from fsspec.compression import compr
 
-                stream = compr[codec](buffered, mode="rb")
-            stack.enter_context(stream)
+            stream = compr[codec](stream, mode="rb")
+        with stream:
             yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
-        except (SchemaError, MemoryError):
+    except (SchemaError, MemoryError):
+        raise
+    except Exception as error:  # each codec has a class of its own
+        if storage.failed or (codec == "zip" and isinstance(error, OSError)):
             raise
-        except Exception as error:  # each codec has a class of its own
-            if storage.failed or (codec == "zip" and isinstance(error, OSError)):
-                raise
-            problem = f"the compressed data is truncated or damaged ({error})"
-            raise SchemaError(f"{name}: {problem}") from None
+        problem = f"the compressed data is truncated or damaged ({error})"
+        raise SchemaError(f"{name}: {problem}") from None
 
 
 def _only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
@@ -120,32 +114,22 @@ def _only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
 
 def _decoded(chunks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
     """Yield the chunks in UTF-8. Only Unicode is detected: one code page looks like another."""
-    line, chunk = 1, next(chunks, b"")
-    # The byte-order mark is removed later, so that offsets in errors count it.
-    codec = encoding or json.detect_encoding(chunk).removesuffix("-sig")
-    decoder = codecs.getincrementaldecoder(codec)()
-    while True:
-        state = decoder.getstate()
-        try:
-            is_ready = codec == "utf-8" and not state[0] and chunk.isascii()
-            data = chunk if is_ready else decoder.decode(chunk, final=not chunk).encode()
-        except UnicodeError as error:
-            decoder.setstate(state)
-            decoder.errors = "ignore"
-            line += count_lines(decoder.decode(chunk[: getattr(error, "start", 0)]).encode())
-            advice = f"the file is damaged, or needs another {option('encoding')}"
-            if encoding is None and codec == "utf-8":
-                advice = (
-                    f"name its encoding. The usual one is {option('encoding', 'cp1252')}, from "
-                    "Windows in Western Europe and the Americas; others are cp1250, cp1251, cp932"
-                )
-            raise SchemaError(
-                f"{name}, line {line}: the text is not valid {codec}; {advice}"
-            ) from None
-        yield data
-        if not chunk:
-            return
-        line, chunk = line + count_lines(data), next(chunks, b"")
+    line, first = 1, next(chunks, b"")
+    codec = encoding or json.detect_encoding(first).removesuffix("-sig")
+    try:
+        for data in map(str.encode, codecs.iterdecode(itertools.chain([first], chunks), codec)):
+            yield data
+            line += count_lines(data)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += count_lines(
+                error.object[: error.start].decode(error.encoding, "ignore").encode()
+            )
+        raise SchemaError(
+            f"{name}, line {line}: the text is not valid {codec}; unless the file is damaged, name "
+            f"its encoding. The usual one is {option('encoding', 'cp1252')}, from Windows in "
+            "Western Europe and the Americas; others are cp1250, cp1251, cp932"
+        ) from None
 
 
 def _line_blocks(chunks: Iterator[bytes], separators: Sequence[bytes]) -> Iterator[bytes]:
