@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +40,16 @@ class _Member(NamedTuple):
     def class_name(self) -> str:
         return self.path.partition("/")[0]
 
+    @property
+    def kind(self) -> str:
+        """The medium that the extension stands for, or else the extension itself."""
+        suffix = os.path.splitext(self.path)[1].lower()
+        return _KINDS.get(suffix, suffix if suffix[1:2].isalpha() else "")
+
+    def read(self) -> tuple[_Member, bytes]:
+        with self.file.open(read_ahead=False) as file:
+            return self, file.read(self.file.stat.size)
+
 
 def _entries(folder: Location) -> list[tuple[str, Stat]]:
     # Names such as "_DSC0001.jpg" and "scan.json" are data here.
@@ -68,9 +78,8 @@ def holds_splits(folder: Location) -> bool:
     """Return whether the subfolders are splits, such as `train` and `test`, and not classes."""
     names = subfolders(folder)
     splits = [name for name in names if split_words(name)]
-    if (
-        len(splits) == 1 and len(names) <= 2
-    ):  # `train/` with pictures in it, beside `car/`, is a class
+    # `train/` with pictures in it, beside `car/`, is a class.
+    if len(splits) == 1 and len(names) <= 2:
         return bool(subfolders(folder / splits[0]))
     return len(set(map(split_words, splits))) > 1
 
@@ -124,7 +133,12 @@ class FolderInput(Input):
                 "subfolder of files for each class"
             )
         if odd := _odd_files(members):
-            _warn_of(odd)
+            paths = ", ".join(member.path for member in list(odd)[:_MOST_NAMES])
+            more = f" and {len(odd) - _MOST_NAMES:,} more" * (len(odd) > _MOST_NAMES)
+            warn(
+                "these files in the class folders are empty or of another kind than the rest, and "
+                f"are left out: {paths}{more}"
+            )
             left_out += [(member.file.name, "it is empty or of another kind") for member in odd]
             members = [member for member in members if member not in odd]
         for member in members:
@@ -141,25 +155,19 @@ class FolderInput(Input):
         """Read the files from number `start` on, and yield them as tables."""
         if start:
             yield Passed(start)
-        members = self._members[start:]
-        contents = thread_map(_read, members, self._readers, lambda member: member.file.stat.size)
-        held: list[bytes] = []
-        nbytes = 0
-        try:
-            for stop, data in enumerate(contents, 1):
-                held.append(data)
+        members, held, nbytes = self._members[start:], [], 0
+        reads = thread_map(_Member.read, members, self._readers, lambda m: m.file.stat.size)
+        with contextlib.closing(reads):
+            for member, data in reads:
+                held.append((data, member.class_name, member.path))
                 nbytes += len(data) + 256
-                if nbytes >= CHUNK_BYTES or stop == len(members):
-                    yield self._table(members[stop - len(held) : stop], held)
+                if nbytes >= CHUNK_BYTES or member is members[-1]:
+                    contents, names, paths = map(list, zip(*held))
+                    labels = np.array([self._labels[name] for name in names], np.int64)
+                    yield Table(
+                        {"data": contents, "label": labels, "class_name": names, "path": paths}
+                    )
                     held, nbytes = [], 0
-        finally:
-            contents.close()
-
-    def _table(self, members: Sequence[_Member], contents: list[bytes]) -> Table:
-        names = [member.class_name for member in members]
-        labels = np.array([self._labels[name] for name in names], np.int64)
-        paths = [member.path for member in members]
-        return Table({"data": contents, "label": labels, "class_name": names, "path": paths})
 
 
 def _check(member: _Member, classes: Collection[str]) -> None:
@@ -176,19 +184,13 @@ def _check(member: _Member, classes: Collection[str]) -> None:
         raise SchemaError(f"the name {member.file.name!r} is not UTF-8 text; rename it") from None
 
 
-def _kind(member: _Member) -> str:
-    """Return the medium that a file's extension stands for, or else the extension itself."""
-    suffix = os.path.splitext(member.path)[1].lower()
-    return _KINDS.get(suffix, suffix if suffix[1:2].isalpha() else "")
-
-
 def _odd_files(members: Sequence[_Member]) -> dict[_Member, None]:
     """Find the files that are not examples: notes among images, say, and empty images."""
-    kinds = list(map(_kind, members))
+    kinds = [member.kind for member in members]
     counts = Counter(kinds)
-    classes: dict[str, set[str]] = {}  # for each kind, the classes that have it
+    classes = defaultdict[str, set[str]](set)  # for each kind, the classes that have it
     for member, kind in zip(members, kinds):
-        classes.setdefault(kind, set()).add(member.class_name)
+        classes[kind].add(member.class_name)
     sizes = Counter(member.class_name for member in members)
     # A medium that every class has wins over its annotations, however many those are.
     usual = max(
@@ -204,17 +206,3 @@ def _odd_files(members: Sequence[_Member]) -> dict[_Member, None]:
         return is_known and (member.class_name in classes[usual] or sizes[member.class_name] == 1)
 
     return dict.fromkeys(member for member, kind in zip(members, kinds) if is_odd(member, kind))
-
-
-def _warn_of(odd: Collection[_Member]) -> None:
-    paths = [member.path for member in odd]
-    more = f" and {len(paths) - _MOST_NAMES:,} more" if len(paths) > _MOST_NAMES else ""
-    warn(
-        "these files in the class folders are empty or of another kind than the rest, and are "
-        f"left out: {', '.join(paths[:_MOST_NAMES])}{more}"
-    )
-
-
-def _read(member: _Member) -> bytes:
-    with member.file.open(read_ahead=False) as file:
-        return file.read(member.file.stat.size)

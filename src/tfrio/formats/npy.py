@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
+import functools
 import math
 import re
 import shutil
@@ -60,27 +61,25 @@ class _StoredArray:
         if size != wanted:
             why = "it is cut short" if size < wanted else "were several arrays saved to it?"
             raise SchemaError(f"{name} has {size} bytes, but its header says {wanted}: {why}")
-        self._mapped: Array | None = None
 
     def rows(self, start: int, stop: int) -> Array:
         shape = (stop - start, *self.shape[1:])
         if not shape[0] * self.row_bytes:
             return np.zeros(shape, self.dtype)
         if self._is_fortran:
-            return np.array(self._map()[start:stop])
+            return np.array(self._mapped[start:stop])
         self._file.seek(self._offset + start * self.row_bytes)
         return np.frombuffer(self._file.read(shape[0] * self.row_bytes), self.dtype).reshape(shape)
 
-    def _map(self) -> Array:
-        """Map the file, since in column order each row is spread over all of it."""
-        if self._mapped is None and self._path is not None:
-            self._mapped = np.memmap(self._path, self.dtype, "r", self._offset, self.shape, "F")
-        elif self._mapped is None:
-            with tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(self._file, copy)
-                copy.flush()
-                self._mapped = np.memmap(copy, self.dtype, "r", 0, self.shape, "F")
-        return self._mapped
+    @functools.cached_property
+    def _mapped(self) -> Array:
+        """The file in memory, since in column order each row is spread over all of it."""
+        if self._path is not None:
+            return np.memmap(self._path, self.dtype, "r", self._offset, self.shape, "F")
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(self._file, copy)
+            copy.flush()
+            return np.memmap(copy, self.dtype, "r", 0, self.shape, "F")
 
 
 def _is_archive(file: StoredFile) -> bool:

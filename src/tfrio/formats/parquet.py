@@ -58,10 +58,6 @@ def _footer(file: StoredFile) -> tuple[Any, Any]:
         return parquet.metadata, parquet.schema_arrow
 
 
-def _is_text(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
-
-
 def _widened(first: Any, second: Any) -> Any:
     """Return a type that holds the values of both, or None."""
     if first == second:
@@ -70,9 +66,42 @@ def _widened(first: Any, second: Any) -> Any:
     with contextlib.suppress(pa.ArrowException):
         schemas = [pa.schema([("value", kind)]) for kind in pair]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    if any(map(_is_text, pair)) and not any(map(pa.types.is_nested, pair)):
-        return pa.large_string()
-    return None
+    has_text = any(str(kind) in ("string", "large_string", "string_view") for kind in pair)
+    return pa.large_string() if has_text and not any(map(pa.types.is_nested, pair)) else None
+
+
+def _merged(earlier: Any, field: Any, file: StoredFile) -> Any:
+    """Return a field that fits a file's column and the same column of the files before it."""
+    name, earlier = field.name, field if earlier is None else earlier
+    cure = "convert them apart, or leave it out with columns="
+    if (kind := _widened(earlier.type, field.type)) is None:
+        raise SchemaError(
+            f"column {name!r} is {field.type} in {file.name} but {earlier.type} in the files "
+            f"before it; {cure}"
+        )
+    # The feature that an export attached is kept only if every file has one.
+    first, second = ((each.metadata or {}).get(ARROW_KEY) for each in (earlier, field))
+    if not (first and second):
+        return pa.field(name, kind)
+    features = (feature_from_json(json.loads(each)) for each in (first, second))
+    if problem := first != second and meaning_conflict(*features):
+        raise SchemaError(
+            f"column {name!r} means something else in {file.name} than in the files before it "
+            f"({problem}); {cure}"
+        )
+    return pa.field(name, kind, metadata={ARROW_KEY: first})
+
+
+def _chosen(names: Sequence[str], columns: Sequence[str] | None) -> set[str]:
+    """Return the names that `columns` lists, with their parents and their members."""
+    if columns is None:
+        return set(names)
+    parents, wanted = {parent for name in columns for parent in lineage(name)}, set(columns)
+    chosen = {name for name in names if name in parents or wanted.intersection(lineage(name))}
+    covered = {parent for name in chosen for parent in lineage(name)}
+    if absent := [n for n in columns if n not in covered and chosen.isdisjoint(lineage(n))]:
+        raise unknown_names("columns", absent, names)
+    return chosen
 
 
 class ParquetInput(Input):
@@ -91,61 +120,26 @@ class ParquetInput(Input):
         footers = list(thread_map(_footer, files, at_once))
         present = dict.fromkeys(name for _, schema in footers for name in schema.names)
         in_folders = [name for name in partitions.names if name not in present]
-        present |= dict.fromkeys(in_folders)
-        covered = {parent for name in present for parent in lineage(name)}
-        if absent := [
-            name
-            for name in columns or ()
-            if name not in covered and present.keys().isdisjoint(lineage(name))
-        ]:
-            raise unknown_names("columns", absent, present)
-        parents = {parent for name in columns or () for parent in lineage(name)}
-        self._types: dict[str, Any] = {}
-        self._exported: dict[str, bytes | None] = {}  # the features that an export attached
+        self._fields: dict[str, Any] = {}
         self._groups: list[_Group] = []
+        chosen = _chosen([*present, *in_folders], columns)
         for file, (metadata, schema) in zip(files, footers):
             if len(set(schema.names)) < len(schema.names):
                 raise SchemaError(f"{file.name} has two columns of one name; rename one")
             for field in schema:
-                name = field.name
-                if columns is None or name in parents or set(columns) & set(lineage(name)):
-                    self._add(file, name, field.type)
-                    self._add_exported(file, name, (field.metadata or {}).get(ARROW_KEY))
+                if field.name in chosen:
+                    self._fields[field.name] = _merged(self._fields.get(field.name), field, file)
             for number in range(metadata.num_row_groups):
                 group = metadata.row_group(number)
                 values = sum(group.column(i).num_values for i in range(group.num_columns))
                 nbytes = max(group.total_byte_size, 8 * values, 1)
                 if group.num_rows:
                     self._groups.append(_Group(file, metadata, number, group.num_rows, nbytes))
-        if added := [name for name in in_folders if columns is None or name in columns]:
-            self._types |= {name: partitions.type_of(name) for name in added}
+        if added := [name for name in in_folders if name in chosen]:
+            self._fields |= {name: pa.field(name, partitions.type_of(name)) for name in added}
             self.settings = added
-        self.names = list(self._types)
-        marks = {name: {ARROW_KEY: entry} for name, entry in self._exported.items() if entry}
-        self._schema = pa.schema(pa.field(n, t, True, marks.get(n)) for n, t in self._types.items())
+        self.names, self._schema = list(self._fields), pa.schema(self._fields.values())
         self.length = sum(group.rows for group in self._groups)
-
-    def _add(self, file: StoredFile, name: str, kind: Any) -> None:
-        earlier = self._types.get(name, kind)
-        self._types[name] = _widened(earlier, kind)
-        if self._types[name] is None:
-            raise SchemaError(
-                f"column {name!r} is {kind} in {file.name} but {earlier} in the files before it; "
-                "convert them apart, or leave it out with columns="
-            )
-
-    def _add_exported(self, file: StoredFile, name: str, entry: bytes | None) -> None:
-        """Keep a column's feature if every file has one, and refuse ids whose meanings differ."""
-        earlier = self._exported.setdefault(name, entry)
-        if not (earlier and entry):
-            self._exported[name] = None
-        elif earlier != entry:
-            first, second = (feature_from_json(json.loads(each)) for each in (earlier, entry))
-            if problem := meaning_conflict(first, second):
-                raise SchemaError(
-                    f"column {name!r} means something else in {file.name} than in the files before "
-                    f"it ({problem}); convert them apart, or leave it out with columns="
-                )
 
     def parts(self, start: int) -> Generator[Any, None, None]:
         """Yield the rows as tables, without reading the row groups before `start`."""
@@ -162,22 +156,21 @@ class ParquetInput(Input):
         runs = itertools.groupby(self._groups[done:], lambda group: group.nbytes <= _WHOLE_BYTES)
         for is_small, groups in runs:
             if is_small:
-                whole = thread_map(self._whole, groups, self._workers, lambda group: group.nbytes)
+                whole = thread_map(
+                    lambda g: list(self._streamed(g)), groups, self._workers, lambda g: g.nbytes
+                )
                 with contextlib.closing(whole):
                     yield from itertools.chain.from_iterable(whole)
             else:
                 for group in groups:
                     yield from self._streamed(group, threads=self._workers > 2)
 
-    def _whole(self, group: _Group) -> list[Table]:
-        return list(self._streamed(group, threads=False))
-
-    def _streamed(self, group: _Group, threads: bool) -> Iterator[Table]:
-        nbytes = batch_bytes(len(self._types), _BATCH_BYTES, narrow=512)
+    def _streamed(self, group: _Group, threads: bool = False) -> Iterator[Table]:
+        nbytes = batch_bytes(len(self._fields), _BATCH_BYTES, narrow=512)
         rows = max(1, min(group.rows, group.rows * nbytes // group.nbytes))
         with _opened(group.file, group.metadata) as parquet:
             have = parquet.schema_arrow.names
-            names = [name for name in have if name in self._types]
+            names = [name for name in have if name in self._fields]
             chosen = None if len(names) == len(have) else names
             # Arrow's own threads must not call back into a Python file.
             threads = threads and group.file.local_path is not None
@@ -185,11 +178,9 @@ class ParquetInput(Input):
                 yield self._conformed(batch, group.file)
 
     def _conformed(self, batch: Any, file: StoredFile) -> Table:
-        have, arrays = dict(zip(batch.schema.names, batch.columns)), []
-        for name, kind in self._types.items():
-            array = (
-                have[name] if name in have else self._partitions.fill(file, name, kind, len(batch))
-            )
+        have, arrays, fill = dict(zip(batch.schema.names, batch.columns)), [], self._partitions.fill
+        for name, kind in zip(self.names, self._schema.types):
+            array = have[name] if name in have else fill(file, name, kind, len(batch))
             try:
                 arrays.append(array if array.type == kind else array.cast(kind))
             except pa.ArrowException as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfrio.formats.tfds.layouts import Layout
 from tfrio.formats.tfds.metadata import LABELS, integer, is_file_name
@@ -117,9 +117,8 @@ class _Parser:
         if kind not in ("FeaturesDict", "Sequence", "Dataset"):
             self._origin = json.dumps({"node": node, "sequence": place.sequence}, sort_keys=True)
         if kind == "FeaturesDict":
-            for key, child in sorted(
-                (content if is_early else content.get("features", {})).items()
-            ):
+            children = content if is_early else content.get("features", {})
+            for key, child in sorted(children.items()):
                 self.add(child, place.under(key))
         elif kind in ("Sequence", "Dataset"):
             self.add(content["feature"], place.inside(_length(content.get("length", 0)), kind))
@@ -145,7 +144,7 @@ class _Parser:
         elif kind == "BBoxFeature":
             self._leaf(place, "float32", (4,))
         elif kind == "ClassLabel":
-            self._leaf(place, "int64", names=self._class_names(content, place))
+            self._leaf(place, "int64", class_names=self._class_names(content, place))
         elif kind in ("Tensor", "Scalar", "Audio"):
             self._tensor(content, place)
         else:
@@ -161,7 +160,8 @@ class _Parser:
             why = f"tensors of {content['dtype']} with the encoding {encoding!r} are unknown"
             self.found.unknown[place.name] = why
         else:
-            self._leaf(place, dtype, _shape(content), encoding, bool(content.get("optional")))
+            optional = bool(content.get("optional"))
+            self._leaf(place, dtype, _shape(content), encoding=encoding, optional=optional)
 
     def _class_names(self, content: Document, place: Place) -> tuple[str, ...] | None:
         file = place.labels_file
@@ -172,19 +172,8 @@ class _Parser:
             raise ValueError(f"{place.name!r} has {count} classes, but {file} names {len(names)}")
         return names or None
 
-    def _leaf(
-        self,
-        place: Place,
-        dtype: str,
-        inner: Shape = (),
-        encoding: str = "none",
-        optional: bool = False,
-        names: tuple[str, ...] | None = None,
-        image: ImageType | None = None,
-    ) -> None:
-        layout = Layout(
-            place.name, dtype, place.outer, inner, encoding, optional, names, image, self._origin
-        )
+    def _leaf(self, place: Place, dtype: str, inner: Shape = (), **more: Any) -> None:
+        layout = Layout(place.name, dtype, place.outer, inner, origin=self._origin, **more)
         if not place.keys or place.name in self.found.layouts:
             raise ValueError(f"each feature needs a name of its own, not {place.name!r}")
         if layout.fits_a_feature:
