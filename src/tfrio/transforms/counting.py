@@ -10,8 +10,7 @@ import numpy as np
 
 from tfrio._core.tokenize import Tokenizer
 from tfrio.columns.column import Column, concat
-from tfrio.columns.from_numpy import NULL_IN_LIST
-from tfrio.columns.from_python import is_null
+from tfrio.columns.from_python import NULL_IN_LIST, is_null
 from tfrio.errors import RowError
 from tfrio.schema.ragged import Array
 from tfrio.storage.documents import Document
