@@ -381,7 +381,7 @@ def test_a_missing_file_is_an_error_only_if_its_column_is_written():
 
 
 def test_files_behind_paths_are_read_a_few_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "CHUNK_BYTES", 3000)
+    monkeypatch.setattr(huggingface_values, "CHUNK_BYTES", 3000)
     (tmp_path / "file").write_bytes(bytes(1000))
     data = with_features({"x": [[{"path": "file"}]] * 30}, {"x": List(datasets.Image())})
     sizes = []

@@ -228,7 +228,7 @@ class MapSource(ComputedSource):
     def _batches(self, blocks: Iterator[_Items], request: Request) -> _Batches:
         """Cut the blocks where shards end. Items that are already written are only hashed."""
         length = self.length if request.stops else None
-        for first, block, start, stop in cut(blocks, request, length):
+        for first, block, start, stop in cut(blocks, request.start, request.stops, length):
             items = block[start:stop]
             if first >= request.start:
                 yield first, items

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import bisect
 import dataclasses
 import itertools
@@ -69,22 +70,18 @@ class Outcome:
     not_rowwise: SchemaError | None = None
 
 
-class ComputedSource(Source):
+class ComputedSource(Source, abc.ABC):
     """Items that are not rows, and that workers of the source's own turn into records."""
 
     fixed_columns = False
 
+    @abc.abstractmethod
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
         """Yield the records of the items from `request.start` on."""
-        raise NotImplementedError
 
 
 class StartOver(Exception):
-    """The input has shown a wider type, and has to be read again from its start.
-
-    Attributes:
-        seeds: The dtypes that features have turned out to have.
-    """
+    """The input has to be read again, now that features have turned out to have these dtypes."""
 
     def __init__(self, seeds: Mapping[str, str] | None = None) -> None:
         super().__init__(seeds)
@@ -92,28 +89,24 @@ class StartOver(Exception):
 
 
 def cut(
-    blocks: Iterable[AnyBlock], request: Request, length: int | None
+    blocks: Iterable[AnyBlock], start: int, stops: Iterable[int], length: int | None
 ) -> Iterator[tuple[int, AnyBlock, int, int]]:
-    """Cut blocks at the request's start and stops, and check that they add up to `length`.
+    """Cut blocks at `start` and at each stop, and check that they add up to `length`.
 
     Yields:
         The number of a range's first item, its block, and its start and stop in that block. An
         empty block comes too, since it shows types.
     """
-    edges, first = sorted({request.start, *request.stops}), 0
+    edges, first = sorted({start, *stops}), 0
     for block in blocks:
         end = first + block.length
         if length is not None and end > length:
-            raise _wrong_length(length, "more")
+            raise ValueError(f"the input said that it had {length} items, but it has more")
         inside = edges[bisect.bisect_right(edges, first) : bisect.bisect_left(edges, end)]
         for low, high in itertools.pairwise([first, *inside, end]):
             yield low, block, low - first, high - first
         first = end
-    if first < request.start:
+    if first < start:
         raise InputChanged(InputChanged.SHORTER)
     if length is not None and first < length:
-        raise _wrong_length(length, first)
-
-
-def _wrong_length(length: int, got: int | str) -> ValueError:
-    return ValueError(f"the input said that it had {length} items, but it has {got}")
+        raise ValueError(f"the input said that it had {length} items, but it has {first}")

@@ -1,9 +1,8 @@
-"""Hugging Face datasets as sources. They are read as Arrow wherever that gives the same rows."""
+"""Read Hugging Face datasets: as Arrow, wherever that gives the same rows."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,16 +11,15 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from tfrio.columns.chunks import Chunk
 from tfrio.columns.tables import CHUNK_BYTES, Table, stream_tables
 from tfrio.errors import RowError
-from tfrio.formats.source import BlockSource, Source
+from tfrio.formats.source import Block, BlockSource, Source
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.images import ANY_IMAGE
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.options import Options
-from tfrio.writing.sources import huggingface_values as values
-from tfrio.writing.sources.huggingface_values import ArrowRecords, Description, FeatureType
+from tfrio.writing.sources import huggingface_files as files
+from tfrio.writing.sources.huggingface_values import ArrowRecords, Description
 from tfrio.writing.sources.items import ItemSource
 
 # How much of a shuffled or filtered dataset is put in order at once. Each time costs a call for
@@ -31,8 +29,6 @@ GATHER_BYTES = 32 << 20
 COMBINE_BYTES = 256 << 20
 _STREAM_ROWS = 1000
 _IS_KNOWN_VERSION = hasattr(datasets, "List")  # 4.0 and later
-# What reading a stream as Arrow relies on. If any of it is gone, the rows are iterated.
-_PRIVATE = ("_formatting", "_ex_iterable", "_starting_state_dict")
 
 
 def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source:
@@ -49,42 +45,16 @@ def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source
     return _stream_source(dataset, description)
 
 
-def _labels(features: Mapping[str, FeatureType]) -> Schema:
+def _labels(features: Mapping[str, object]) -> Schema:
     """Return what the values cannot show: class names, and which bytes are images."""
     found = {}
     for name, feature in features.items():
-        for leaf, inner in values.leaves(name, feature):
+        for leaf, inner in files.leaves(name, feature):
             if isinstance(inner, datasets.ClassLabel):
                 found[leaf] = Feature(class_names=list(map(str, inner.names)))
             elif isinstance(inner, datasets.Image) and inner.decode:
                 found[leaf] = Feature(image=ANY_IMAGE)
     return Schema(found)
-
-
-@dataclasses.dataclass
-class _Rows:
-    """A block of rows. They keep their Arrow types if the dataset has the format "arrow"."""
-
-    table: pa.Table
-    description: Description
-    is_typed: bool = False
-
-    @property
-    def length(self) -> int:
-        return len(self.table)
-
-    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
-        table, (types, labels, _) = self.table, self.description
-        if self.is_typed:
-            yield from Table(table, labels).chunks(start, stop)
-            return
-        for chunk in Table(table, labels).chunks(start, stop) if start < stop else ():
-            rows = table.slice(chunk.start, chunk.rows)
-            ends = splits_from(values.bytes_behind_paths(rows, types))
-            cuts = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES)) + 1 if ends[-1] else ()
-            for low, high in itertools.pairwise([0, *cuts, chunk.rows]):
-                nbytes = chunk.nbytes * (high - low) // chunk.rows + ends[high] - ends[low]
-                yield ArrowRecords(rows.slice(low, high - low), self.description, int(nbytes))
 
 
 def _table_source(dataset: Any, description: Description, shards: int | None) -> Source:
@@ -97,8 +67,9 @@ def _table_source(dataset: Any, description: Description, shards: int | None) ->
     if form["output_all_columns"] and not is_typed:
         names += [name for name in dataset.column_names if name not in names]
 
-    def blocks() -> Iterator[_Rows]:
-        return (_Rows(table, description, is_typed) for table in _in_order(dataset, names))
+    def blocks() -> Iterator[Block]:
+        for table in _in_order(dataset, names):  # only the format "arrow" keeps its types
+            yield Table(table, description.labels) if is_typed else ArrowRecords(table, description)
 
     # A struct that is null so far has not shown its fields.
     return BlockSource(blocks, len(dataset), replayable=True, fixed_columns=False)
@@ -135,13 +106,17 @@ def _gather(batches: list[pa.RecordBatch], firsts: Array, rows: Array) -> pa.Tab
 
 
 def _stream_source(dataset: Any, description: Description) -> Source:
-    is_known = all(hasattr(dataset, name) for name in _PRIVATE)
-    if not is_known or (dataset._formatting and dataset._formatting.format_type):
+    try:
+        is_formatted = dataset._formatting and dataset._formatting.format_type
+        # Only if every step is Arrow already: to convert Python's values would change their types.
+        is_arrow = not dataset._starting_state_dict and dataset._ex_iterable.iter_arrow
+    except AttributeError:  # these are private, and differ between releases
+        is_formatted = True
+    if is_formatted:
         return ItemSource(dataset, None, description.labels)
-    # Only if every step is Arrow already: to convert Python's values would change their types.
-    if dataset._ex_iterable.iter_arrow and not dataset._starting_state_dict:
+    if is_arrow:
         return BlockSource(lambda: _streamed(dataset, description), fixed_columns=False)
-    rows = _with_files_as_bytes(dataset) if values.holds_files(description.types) else dataset
+    rows = _with_files_as_bytes(dataset) if files.holds_files(description.types) else dataset
     return ItemSource(rows, None, description.labels)
 
 
@@ -153,25 +128,25 @@ def _at_same_place(derived: Any, original: Any) -> Any:
     return derived
 
 
-def _streamed(dataset: Any, description: Description) -> Iterator[_Rows]:
+def _streamed(dataset: Any, description: Description) -> Iterator[Block]:
     tables = _at_same_place(dataset.with_format("arrow"), dataset).iter(_STREAM_ROWS)
     for schema, alike in itertools.groupby(tables, lambda table: table.schema):
         batches = (batch for table in alike for batch in table.to_batches())
         for joined in stream_tables(pa.RecordBatchReader.from_batches(schema, batches)):
-            yield _Rows(joined.frame, description)
+            yield ArrowRecords(joined.frame, description)
 
 
 def _with_files_as_bytes(dataset: datasets.IterableDataset) -> Iterator[object]:
     features, undecoded = dataset.features, copy.deepcopy(dataset.features)
-    for _, leaf in values.leaves("", undecoded):
-        if values.is_file(leaf):
-            leaf.decode = False  # type: ignore[attr-defined]
+    for _, leaf in files.leaves("", undecoded):
+        if files.is_file(leaf):
+            leaf.decode = False
     rows = _at_same_place(dataset.cast(datasets.Features(undecoded)), dataset)
     for number, row in enumerate(rows):
         record = {}
         for name, value in row.items():
             try:
-                record[name] = values.plain_value(features.get(name), value, parse_json=False)
+                record[name] = files.plain_value(features.get(name), value, parse_json=False)
             except RowError as error:
                 raise RowError(error.problem, number, name).at(f"row {number}") from None
         yield record

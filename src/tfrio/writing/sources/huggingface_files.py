@@ -1,17 +1,99 @@
-"""Turns a Hugging Face image or sound into the bytes of a file, as its feature describes it."""
+"""Find the images, sounds and other files in a Hugging Face feature, and read them as bytes."""
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
 import struct
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
-from datasets.utils.file_utils import xopen
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.utils.file_utils import is_local_path, xopen
 
 from tfrio.errors import RowError
+from tfrio.schema.ragged import Array, splits_from
 from tfrio.system import is_instance
 
+# One of the library's feature types, a dict of them for a struct, or None if it is not known.
+FeatureType: TypeAlias = Any
+
+_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_REMOTE_FILE_BYTES = 1 << 20  # a guess, since asking would cost a request
 _MP3_RATES = (44100, 48000, 32000)
+
+
+def is_file(feature: FeatureType) -> bool:
+    """Tell whether this is an image, a sound or the like, which iterating would decode."""
+    return getattr(feature, "pa_type", None) == _FILE and bool(getattr(feature, "decode", False))
+
+
+def is_json(feature: FeatureType) -> bool:
+    """Tell whether iterating would parse this feature's text."""
+    return type(feature).__name__ == "Json" and bool(getattr(feature, "decode", False))
+
+
+def leaves(name: str, feature: FeatureType) -> Iterator[tuple[str, FeatureType]]:
+    """Yield the features inside structs and lists, each under the name that it is stored with."""
+    if isinstance(feature, Mapping):
+        for field, inner in feature.items():
+            yield from leaves(f"{name}/{field}", inner)
+    elif isinstance(feature, datasets.List | datasets.LargeList):
+        yield from leaves(name, feature.feature)
+    else:
+        yield name, feature
+
+
+def holds_files(feature: FeatureType) -> bool:
+    """Tell whether `is_file` is true of this feature, or of one inside it."""
+    return any(is_file(leaf) for _, leaf in leaves("", feature))
+
+
+def plain_value(feature: FeatureType, value: object, parse_json: bool = True) -> object:
+    """Prepare a stored value for writing: read its files, and parse its JSON."""
+    if value is None:
+        return None
+    if isinstance(feature, Mapping) and isinstance(value, Mapping):
+        return {key: plain_value(feature.get(key), v, parse_json) for key, v in value.items()}
+    if isinstance(feature, datasets.List | datasets.LargeList) and isinstance(value, list):
+        return [plain_value(feature.feature, item, parse_json) for item in value]
+    if is_file(feature):
+        return _file_value(feature, value)
+    if parse_json and is_json(feature):
+        return datasets.Json().decode_example(value)
+    return value
+
+
+def bytes_behind_paths(values: pa.Table | pa.Array, feature: FeatureType) -> Array:
+    """Estimate, for each row, the size of the files of which only the path is kept."""
+    sizes = np.zeros(len(values), np.int64)
+    if not holds_files(feature) or not len(values):
+        return sizes
+    if isinstance(values, pa.ChunkedArray):
+        return np.concatenate([bytes_behind_paths(chunk, feature) for chunk in values.chunks])
+    if is_file(feature):
+        absent = values.field("bytes").is_null()
+        paths = values.field("path").filter(absent).to_pylist()
+        sizes[absent.to_numpy(zero_copy_only=False)] = list(map(_file_size, paths))
+    elif isinstance(feature, Mapping):
+        is_table = isinstance(values, pa.Table)
+        for field in values.schema if is_table else values.type:
+            child = values[field.name] if is_table else values.field(field.name)
+            sizes += bytes_behind_paths(child, feature.get(field.name))
+    else:
+        ends = splits_from(bytes_behind_paths(values.flatten(), feature.feature))
+        sizes = np.diff(ends[splits_from(values.value_lengths().fill_null(0).to_numpy())])
+    return sizes
+
+
+def _file_size(path: str | None) -> int:
+    with contextlib.suppress(OSError):  # reading it will say what is wrong, if it is wanted
+        if path is None or is_local_path(path):
+            return os.path.getsize(path) if path else 0
+    return _REMOTE_FILE_BYTES
 
 
 def conversions(feature: object) -> dict[str, object]:
@@ -20,7 +102,7 @@ def conversions(feature: object) -> dict[str, object]:
     return {name: value for name in names if (value := getattr(feature, name, None))}
 
 
-def file_value(feature: Any, value: object) -> object:
+def _file_value(feature: Any, value: object) -> object:
     """Return a file's bytes, or a PIL image if it had to be converted."""
     if is_instance(value, "PIL.Image", "Image"):
         return value
@@ -36,7 +118,7 @@ def file_value(feature: Any, value: object) -> object:
         except (OSError, ValueError, SyntaxError) as error:
             raise RowError(f"cannot convert the image to {feature.mode!r}: {error}") from None
     found = _sound_format(data)
-    for name in (name for name in wanted if found.get(name) != wanted[name]):
+    if name := next((name for name in wanted if found.get(name) != wanted[name]), None):
         raise RowError(
             f"the feature asks for {name}={wanted[name]}, but this file's is "
             f"{found.get(name, 'unknown')}, and sound is never converted. To write the files as "

@@ -1,4 +1,4 @@
-"""Converts a Hugging Face dataset's Arrow columns to the types that its rows have in Python.
+"""Convert a Hugging Face dataset's Arrow columns to the types that its rows have in Python.
 
 The records must be those that iterating the dataset gives: every integer is an int64, every float
 a float64, lists of one length have a fixed shape, and a null or an empty list has no type. The
@@ -9,78 +9,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
-import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.utils.file_utils import is_local_path
 from pyarrow import types
 
 from tfrio.columns import from_python
 from tfrio.columns.cast import cast
 from tfrio.columns.chunks import Chunk
-from tfrio.columns.column import Column, Part, Parts
+from tfrio.columns.column import Part, Parts
 from tfrio.columns.from_any import Collected
 from tfrio.columns.from_arrow import arrow_parts
+from tfrio.columns.tables import CHUNK_BYTES, Table
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema
-from tfrio.schema.ragged import Array, splits_from
-from tfrio.writing.sources.huggingface_files import conversions, file_value
+from tfrio.schema.ragged import splits_from
+from tfrio.writing.sources import huggingface_files as files
+from tfrio.writing.sources.huggingface_files import FeatureType, is_file, is_json, leaves
 
-# One of the library's feature types, a dict of them for a struct, or None if it is not known.
-FeatureType: TypeAlias = object
 Value = TypeVar("Value")
 
-_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-_REMOTE_FILE_BYTES = 1 << 20  # a guess, since asking would cost a request
 
-
-def is_file(feature: FeatureType) -> bool:
-    """Whether this is an image, a sound, a video or the like, which iterating would decode."""
-    return getattr(feature, "pa_type", None) == _FILE and bool(getattr(feature, "decode", False))
-
-
-def _is_json(feature: FeatureType) -> bool:
-    return type(feature).__name__ == "Json" and bool(getattr(feature, "decode", False))
-
-
-def leaves(name: str, feature: FeatureType) -> Iterator[tuple[str, FeatureType]]:
-    """Yield the features inside structs and lists, each under the name that it is stored with."""
-    if isinstance(feature, Mapping):
-        for field, inner in feature.items():
-            yield from leaves(f"{name}/{field}", inner)
-    elif isinstance(feature, datasets.List | datasets.LargeList):
-        yield from leaves(name, feature.feature)
-    else:
-        yield name, feature
-
-
-def holds_files(feature: FeatureType) -> bool:
-    """Whether `is_file` is true of this feature, or of one inside it."""
-    return any(is_file(leaf) for _, leaf in leaves("", feature))
-
-
-def _needs_decoding(feature: FeatureType) -> bool:
-    return any(is_file(leaf) or _is_json(leaf) for _, leaf in leaves("", feature))
-
-
-def plain_value(feature: FeatureType, value: object, parse_json: bool = True) -> object:
-    """Prepare a stored value for writing: read its files, and parse its JSON."""
-    if value is None:
-        return None
-    if isinstance(feature, Mapping) and isinstance(value, Mapping):
-        return {key: plain_value(feature.get(key), v, parse_json) for key, v in value.items()}
-    if isinstance(feature, datasets.List | datasets.LargeList) and isinstance(value, list):
-        return [plain_value(feature.feature, item, parse_json) for item in value]
-    if is_file(feature):
-        return file_value(feature, value)
-    if parse_json and _is_json(feature):
-        return datasets.Json().decode_example(value)
-    return value
+class _NeedsPythonError(Exception):
+    """Only the Python values can tell the column's type."""
 
 
 def _from_values(name: str, values: Iterable[object]) -> Parts:
@@ -109,57 +64,35 @@ def _is_common(kind: pa.DataType) -> bool:
     return is_text or (types.is_primitive(kind) and not types.is_null(kind))
 
 
-def _python_dtype(column: Column, array: pa.ChunkedArray) -> str | None:
-    """Return the dtype of these values in Python, or None if it takes Python to tell."""
-    dtype = str(column.dtype)
-    if dtype != "bool" and dtype in dtypes.INTEGERS:
-        return "int64"
-    if dtype in dtypes.FLOATS:
-        return "float64" if dtype == "float64" else "float32"
-    if not dtypes.is_time(dtype):
-        return dtype
-    if column.shape or array.type.num_fields:
-        return None
-    return _from_values("", array.drop_null()[:1].to_pylist())[""][0].column.dtype
-
-
-def _as_in_python(part: Part, array: pa.ChunkedArray) -> Part | None:
+def _as_in_python(part: Part, array: pa.ChunkedArray) -> Part:
+    """Give some rows of an array the dtype and shape that their Python values would get."""
     rows, column = part
-    if not column.values.size or (dtype := _python_dtype(column, array)) is None:
-        return None
-    if column.valid is not None and not column.valid.any():
-        return None
-    if column.splits and column.valid is not None:  # a null has no say in the lists' length
-        present = np.flatnonzero(column.valid)
+    dtype, valid = str(column.dtype), column.valid
+    is_nested_time = dtypes.is_time(dtype) and (column.shape or array.type.num_fields)
+    if is_nested_time or not column.values.size or (valid is not None and not valid.any()):
+        raise _NeedsPythonError
+    if column.splits and valid is not None:  # a null has no say in the lists' length
+        present = np.flatnonzero(valid)
         splits = np.append(column.splits[0][present], column.splits[0][-1])
         rows = present if rows is None else rows[present]
         column = column.replace(splits=(splits, *column.splits[1:]), valid=None)
-    if dtype == "int64" and column.dtype != "uint64":
-        column = column.replace(dtype=dtype)  # see `_widened`
-    else:
-        column = cast(column, dtype)
+    if dtypes.is_time(dtype):
+        (first,) = _from_values("", array.drop_null()[:1].to_pylist())[""]
+        column = cast(column, str(first.column.dtype))
+    elif dtype in ("uint64", "float16"):
+        column = cast(column, "int64" if dtype == "uint64" else "float32")
+    elif dtype != "bool" and dtype in dtypes.INTEGERS:
+        column = column.replace(dtype="int64")  # see `_widened`
     return Part(rows, column.tightened())
 
 
 def _widened(part: Part) -> Part:
     """Widen numbers to 64 bits, as in Python. Plain writes give the same without this copy."""
-    column = part.column
-    if column.dtype != "int64" and column.dtype not in dtypes.FLOATS:
-        return part
-    dtype = "int64" if column.dtype == "int64" else "float64"
-    return Part(
-        part.rows, column.replace(dtype=dtype, values=column.values.astype(dtype, copy=False))
-    )
-
-
-def _by_columns(name: str, array: pa.ChunkedArray) -> Parts | None:
-    """Convert a column of a common type. Return None if its values need Python after all."""
-    with contextlib.suppress(RowError):
-        found = arrow_parts(name, array)
-        parts = {leaf: [_as_in_python(p, array) for p in each] for leaf, each in found.items()}
-        if not any(part is None for each in parts.values() for part in each):
-            return {leaf: [p for p in each if p is not None] for leaf, each in parts.items()}
-    return None
+    rows, column = part
+    dtype = "float64" if column.dtype in dtypes.FLOATS else column.dtype
+    if dtype in ("int64", "float64"):
+        column = column.replace(dtype=dtype, values=column.values.astype(dtype, copy=False))
+    return Part(rows, column)
 
 
 def column_parts(name: str, array: pa.ChunkedArray, feature: FeatureType) -> Parts:
@@ -168,7 +101,7 @@ def column_parts(name: str, array: pa.ChunkedArray, feature: FeatureType) -> Par
         return {name: []}
     if is_file(feature):
         content = array.flatten()[array.type.get_field_index("bytes")]
-        if content.null_count == array.null_count and not conversions(feature):
+        if content.null_count == array.null_count and not files.conversions(feature):
             return column_parts(name, content, None)
     elif types.is_struct(array.type) and array.type.num_fields:
         parts: Parts = {name: []} if array.null_count else {}
@@ -176,10 +109,13 @@ def column_parts(name: str, array: pa.ChunkedArray, feature: FeatureType) -> Par
             inner = feature.get(field.name) if isinstance(feature, Mapping) else None
             _add(parts, column_parts(f"{name}/{field.name}", values, inner))
         return parts
-    if _needs_decoding(feature):
-        return _from_values(name, (plain_value(feature, value) for value in array.to_pylist()))
-    by_columns = _by_columns(name, array) if _is_common(array.type) else None
-    return {name: []} | by_columns if by_columns else _from_values(name, array.to_pylist())
+    if any(is_file(leaf) or is_json(leaf) for _, leaf in leaves("", feature)):
+        return _from_values(name, (files.plain_value(feature, v) for v in array.to_pylist()))
+    if _is_common(array.type):
+        with contextlib.suppress(RowError, _NeedsPythonError):
+            found = {name: []} | arrow_parts(name, array)
+            return {leaf: [_as_in_python(p, array) for p in each] for leaf, each in found.items()}
+    return _from_values(name, array.to_pylist())
 
 
 def _add(named: dict[str, Value], more: Mapping[str, Value]) -> None:
@@ -191,7 +127,7 @@ def _add(named: dict[str, Value], more: Mapping[str, Value]) -> None:
 def _is_one_feature(kind: pa.DataType, feature: FeatureType) -> bool:
     while _is_list(kind):
         kind, feature = kind.value_type, getattr(feature, "feature", None)
-    return is_file(feature) or not (kind.num_fields or _is_json(feature))
+    return is_file(feature) or not (kind.num_fields or is_json(feature))
 
 
 def _names_in(name: str, value: object) -> Iterator[str]:
@@ -216,56 +152,32 @@ def _first_rows(name: str, array: pa.ChunkedArray, parts: Parts) -> dict[str, in
     return {leaf: rows.get(leaf, row) for leaf, row in held.items()}
 
 
-def bytes_behind_paths(values: pa.Table | pa.Array, feature: FeatureType) -> Array:
-    """Estimate, for each row, the size of the files of which only the path is kept."""
-    sizes = np.zeros(len(values), np.int64)
-    if not holds_files(feature) or not len(values):
-        return sizes
-    if isinstance(values, pa.ChunkedArray):
-        return np.concatenate([bytes_behind_paths(chunk, feature) for chunk in values.chunks])
-    if is_file(feature):
-        absent = values.field("bytes").is_null()
-        paths = values.field("path").filter(absent).to_pylist()
-        sizes[absent.to_numpy(zero_copy_only=False)] = list(map(_file_size, paths))
-    elif isinstance(feature, Mapping):
-        is_table = isinstance(values, pa.Table)
-        for field in values.schema if is_table else values.type:
-            child = values[field.name] if is_table else values.field(field.name)
-            sizes += bytes_behind_paths(child, feature.get(field.name))
-    else:
-        ends = splits_from(bytes_behind_paths(values.flatten(), getattr(feature, "feature", None)))
-        sizes = np.diff(ends[splits_from(values.value_lengths().fill_null(0).to_numpy())])
-    return sizes
-
-
-def _file_size(path: str | None) -> int:
-    with contextlib.suppress(OSError):  # reading it will say what is wrong, if it is wanted
-        if path is None or is_local_path(path):
-            return os.path.getsize(path) if path else 0
-    return _REMOTE_FILE_BYTES
-
-
 class Description(NamedTuple):
-    """What all the chunks of a dataset share.
-
-    Attributes:
-        types: The library's features.
-        labels: The class names, as tfrio's features.
-        widen: Whether the width of a number can show, as it does in a transform or an encoding.
-    """
+    """What all the chunks of a dataset share."""
 
     types: Mapping[str, FeatureType]
-    labels: Schema
-    widen: bool
+    labels: Schema  # the class names, as tfrio's features
+    widen: bool  # whether the width of a number can show, as it does in a transform or an encoding
 
 
 class ArrowRecords(Chunk):
-    """A chunk of rows. A column is converted when it is asked for, by the thread that encodes."""
+    """Rows of a dataset. A column is converted when it is asked for, by the thread that encodes."""
 
-    def __init__(self, table: pa.Table, description: Description, nbytes: int) -> None:
-        self._table, self._types, self._widen = table, description.types, description.widen
-        self.rows, self.nbytes, self.features = len(table), nbytes, description.labels
+    def __init__(self, table: pa.Table, description: Description, nbytes: int = 0) -> None:
+        self._table, self._description = table, description
+        self._types, self.features, self._widen = description
+        self.rows, self.nbytes = len(table), nbytes
         self._parts: Parts = {}
+
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
+        """Yield chunks of the usual size, counting the files of which only the path is kept."""
+        for chunk in Table(self._table, self.features).chunks(start, stop) if start < stop else ():
+            rows = self._table.slice(chunk.start, chunk.rows)
+            ends = splits_from(files.bytes_behind_paths(rows, self._types))
+            cuts = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES)) + 1 if ends[-1] else ()
+            for low, high in itertools.pairwise([0, *cuts, chunk.rows]):
+                nbytes = chunk.nbytes * (high - low) // chunk.rows + ends[high] - ends[low]
+                yield ArrowRecords(rows.slice(low, high - low), self._description, int(nbytes))
 
     def _convert(self, name: str) -> Parts:
         parts = column_parts(name, self._table[name], self._types.get(name))

@@ -1,16 +1,19 @@
-"""An input that comes divided into splits, as one source, so that one commit publishes them all."""
+"""Join the splits of an input into one source, so that one commit publishes them all."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
-import math
+import heapq
+import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from tfrio.columns.chunks import Chunk
 from tfrio.formats.source import Block, Source
 from tfrio.storage.stores.paths import is_open_file, path_text
 from tfrio.writing.options import Options
+from tfrio.writing.sources.base import cut
 
 
 def with_splits(names: Sequence[str], path: object, options: Options) -> Options:
@@ -63,10 +66,7 @@ class SplitsSource(Source):
         self.replayable = all(source.replayable for source in sources)
         self.identified = all(source.identified for source in sources)
         self.left_out = [pair for source in sources for pair in source.left_out]
-        # Each turn is a split's index, and how many of its items to take.
-        self._turns: Sequence[tuple[int, float]] = [(n, math.inf) for n in range(len(splits))]
-        if shards and self.length:
-            self._turns = list(_shard_by_shard(lengths, shards))
+        self._stops = list(_shard_ends(lengths, shards)) if shards and self.length else []
 
     def identity(self) -> Mapping[str, object]:
         return {"the lengths of the splits": [s.length for s in self._splits.values()]} | {
@@ -76,37 +76,33 @@ class SplitsSource(Source):
         }
 
     def parts(self, start: int) -> Generator[Block, None, None]:
-        names = list(self._splits)
         with contextlib.ExitStack() as stack:
-            blocks = [
-                stack.enter_context(contextlib.closing(s.parts(0))) for s in self._splits.values()
-            ]
-            # For each split, the last range that was given.
-            latest: dict[int, SplitBlock] = {}
-            for split, wanted in self._turns:
-                while wanted:
-                    last = latest.get(split)
-                    first = last.first + last.length if last else 0
-                    block, used = (last.block, last.offset + last.length) if last else (None, 0)
-                    if block is None or used == block.length:
-                        block, used = next(blocks[split], None), 0
-                    if block is None:
-                        break
-                    count = int(min(wanted, block.length - used))
-                    latest[split] = SplitBlock(block, used, count, split, names[split], first)
-                    yield latest[split]
-                    wanted -= count
+            splits = []
+            for split, (name, source) in enumerate(self._splits.items()):
+                blocks = stack.enter_context(contextlib.closing(source.parts(0)))
+                splits.append(self._cut(blocks, split, name))
+            if self._stops:
+                yield from heapq.merge(*splits, key=self._shard_of)
+            else:
+                yield from itertools.chain(*splits)
+
+    def _cut(self, blocks: Iterator[Block], split: int, name: str) -> Iterator[SplitBlock]:
+        for first, block, low, high in cut(blocks, 0, self._stops and self._stops[split], None):
+            yield SplitBlock(block, low, high - low, split, name, first)
+
+    def _shard_of(self, block: SplitBlock) -> int:
+        return bisect.bisect_right(self._stops[block.split], block.first) if block.length else 0
 
 
-def _shard_by_shard(lengths: Sequence[int], shards: int) -> Iterator[tuple[int, int]]:
-    """Yield each split's index and number of rows, for each shard in turn.
+def _shard_ends(lengths: Sequence[int], shards: int) -> Iterator[list[int]]:
+    """Yield, for each split, the rows at which its shards end.
 
     The rows that are left over are dealt to the shards in one round, so that the totals are those
     of equal ranges: 5 and 4 rows in 3 shards are 2 + 1, 2 + 1 and 1 + 2.
     """
-    for shard in range(shards):
-        dealt = 0
-        for split, length in enumerate(lengths):
-            size, left_over = divmod(length, shards)
-            yield split, size + ((shard - dealt) % shards < left_over)
-            dealt += left_over
+    dealt = 0
+    for length in lengths:
+        size, left_over = divmod(length, shards)
+        sizes = (size + ((shard - dealt) % shards < left_over) for shard in range(shards))
+        yield list(itertools.accumulate(sizes))
+        dealt += left_over

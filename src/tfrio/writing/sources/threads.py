@@ -43,7 +43,7 @@ def outcomes(source: Source, request: Request) -> Generator[Outcome, None, None]
     length = source.length if request.stops or source.fixed_columns else None
     whole = length if request.segment is None else None
     with contextlib.closing(source.parts(0 if request.checksum else request.start)) as blocks:
-        yield from _encoded(_tasks(cut(blocks, request, length), request), request, whole)
+        yield from _encoded(_tasks(blocks, request, length), request, whole)
 
 
 def pushed(blocks: Iterable[Block], request: Request) -> Generator[Outcome, None, None]:
@@ -60,9 +60,9 @@ def pushed(blocks: Iterable[Block], request: Request) -> Generator[Outcome, None
     return _encoded(itertools.chain(head, tasks), request, None)
 
 
-def _tasks(ranges: Iterable[tuple[int, Block, int, int]], request: Request) -> Iterator[_Task]:
+def _tasks(blocks: Iterable[Block], request: Request, length: int | None) -> Iterator[_Task]:
     try:
-        for first, block, start, stop in ranges:
+        for first, block, start, stop in cut(blocks, request.start, request.stops, length):
             if first >= request.start:
                 yield from _tasks_of(block, start, stop)
             elif request.checksum:
