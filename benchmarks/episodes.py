@@ -2,6 +2,7 @@
 
 import zlib
 
+import bare
 import numpy as np
 import psutil
 from harness import Side, row
@@ -78,10 +79,12 @@ def episodes(bench):
     folder = bench.folder / "episodes"
     files = write_episodes(bench, folder)
     expected = None if bench.alone else digests(tf_batches(files).as_numpy_iterator())[0]
+    steps = len(tfrio.read(folder).explode("steps"))
     for shuffle in ("global", True):
         title = f"episodes, shuffle={shuffle}"
         times = bench.time(
             Side("tuned tf.data", lambda _: drain(tf_batches(files))),
+            bare.scattered(files, len(CAMERAS) * steps, 2 * 16_500),
             Side("tfrio", lambda _, shuffle=shuffle: drain(our_batches(folder, shuffle))),
         )
         bench.faster(title, times, "tuned tf.data", 3)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROWS = {}
 NAME = "out.tfrecord"
+BARE = "a bare trial"  # the side that shows what limits a row; see bare.py
 
 
 def row(function):
@@ -80,7 +81,7 @@ class Bench:
                 written[side.name] = sum(file.stat().st_size for file in folder.iterdir())
                 if number:
                     times[side.name].append(elapsed / side.fraction)
-                elif check is not None and not self.alone:
+                elif check is not None and not self.alone and side.name != BARE:
                     check(side.name, folder, result)
                 del result
             self.take_turns()
@@ -101,6 +102,9 @@ class Bench:
             words = f"{'the time of' if is_time else 'faster than'} {peer}"
             scaled = ", scaled" if peer in self._scaled else ""
             text = f"{ours:.3f} s, {ratio:.2f}x {words} ({times[peer]:.3f} s{scaled})"
+            if BARE in times:
+                best = times[BARE] / times[peer] if is_time else times[peer] / times[BARE]
+                text += f"; {BARE}: {best:.2f}x"
             self.report(title, text, ratio, least, most)
 
     def report(self, title, text, value, least=None, most=None):

@@ -1,5 +1,6 @@
 """Reading, windows, and the command's work."""
 
+import bare
 import data
 import numpy as np
 from harness import Side, row
@@ -36,7 +37,7 @@ def flat(value):
     return np.asarray(getattr(value, "values", value))
 
 
-def compare(bench, path, ours, shuffle=False):
+def compare(bench, path, ours, *others, shuffle=False):
     spec = tfrio.read(path).schema.tf_features()
     totals = []
     for batches in () if bench.alone else (tuned(path, spec, shuffle), ours()):
@@ -45,7 +46,7 @@ def compare(bench, path, ours, shuffle=False):
         totals.append(np.sum(sums, axis=0).tolist() if shuffle else sums)
     assert bench.alone or totals[0] == totals[1]
     theirs = Side("tuned tf.data", lambda _: drain(tuned(path, spec, shuffle)))
-    return bench.time(theirs, Side("tfrio", lambda _: drain(ours())))
+    return bench.time(theirs, *others, Side("tfrio", lambda _: drain(ours())))
 
 
 def written(bench, columns):
@@ -57,7 +58,7 @@ def written(bench, columns):
 @row
 def read_array(bench):
     path = written(bench, data.sliced(data.array(bench.size(1_000_000))))
-    times = compare(bench, path, lambda: tfrio.read(path).batches(BATCH))
+    times = compare(bench, path, lambda: tfrio.read(path).batches(BATCH), bare.in_order(path, 82))
     bench.faster("read array", times, "tuned tf.data", 35)
     times = compare(
         bench, path, lambda: tfrio.read(path).batches(BATCH, shuffle=True), shuffle=True
@@ -65,6 +66,7 @@ def read_array(bench):
     bench.faster("read array, shuffled", times, "tuned tf.data", 5)
     times = bench.time(
         Side("the same in order", lambda _: drain(tfrio.read(path).batches(BATCH))),
+        bare.shuffled(path, record_bytes=316, value_bytes=260),
         Side("tfrio", lambda _: drain(tfrio.read(path).batches(BATCH, shuffle=True))),
     )
     bench.within("read array, shuffled", times, "the same in order", 1.5)

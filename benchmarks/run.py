@@ -68,19 +68,24 @@ def main():
     parser.add_argument(
         "--tenfold", action="store_true", help="compare ten times the size with one"
     )
+    parser.add_argument("--alone", action="store_true", help="time only tfrio, to compare versions")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no such row: {' '.join(unknown)}")
 
-    bench = Bench(Path(), arguments.scale, arguments.rounds)
+    bench = Bench(Path(), arguments.scale, arguments.rounds, arguments.alone)
     for name in arguments.rows or ROWS:
+        is_timed = ROWS[name].__module__ != "limits" and name not in NOT_TIMED
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_CACHE_HOME"], bench.folder = folder, Path(folder)
-            if not arguments.tenfold:
-                ROWS[name](bench)
-            elif ROWS[name].__module__ != "limits" and name not in NOT_TIMED:
+            if arguments.tenfold and is_timed:
                 tenfold(bench, ROWS[name])
+            elif is_timed or not (arguments.tenfold or arguments.alone):
+                ROWS[name](bench)
+        while bench.alone and bench.own_times:
+            title, seconds = bench.own_times.popitem()
+            bench.report(title, f"{seconds:.3f} s", seconds)
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=1))
 

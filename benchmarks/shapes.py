@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import bare
 import data
 import numpy as np
 from harness import NAME, Side, row
@@ -133,9 +134,9 @@ def tokens(bench):
     limited = times | {"tfrio": times["tfrio with AVX2"]}
     bench.faster("read tokens, AVX2 alone", limited, "tuned tf.data", 5)
     ours = Side("tfrio", lambda folder: tfrio.write({"ids": ids}, bench.output(folder)))
-    bench.within(
-        "write tokens", bench.time(plain_write(path.stat().st_size), ours), "plain write", 2.5
-    )
+    size = path.stat().st_size
+    times = bench.time(plain_write(size), bare.write(ids, size), ours)
+    bench.within("write tokens", times, "plain write", 2.5)
 
 
 def image_files(bench, count):

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 
+import bare
 import data
 import numpy as np
 from harness import Side, row
@@ -123,6 +124,7 @@ def global_shuffle(bench):
     assert np.array_equal(np.sort(np.concatenate(sums)), np.sort(ids.sum(axis=1)))
     times = bench.time(
         Side("the same in order", lambda _: drain(tfrio.read(path).batches(32))),
+        bare.scattered([path], len(ids), path.stat().st_size // len(ids)),
         Side("tfrio", lambda _: drain(loader())),
     )
     bench.within("global shuffle of tokens", times, "the same in order", 2)

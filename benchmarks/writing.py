@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import bare
 import data
 import numpy as np
 from harness import NAME, Side, row
@@ -104,17 +105,19 @@ def holds(columns):
     return check
 
 
-def _write_columns(bench, workload, columns):
+def _write_columns(bench, workload, columns, values=None):
     ours = Side("tfrio", lambda folder: tfrio.write(columns, bench.output(folder)))
     size = ours.run(bench.fresh()).num_bytes
     with tfx_bsl(bench, workload, len(columns[next(iter(columns))])) as peer:
         loop = tf_loop(columns, 0.03 / max(bench.scale, 1))
-        return bench.time(loop, *peer, plain_write(size), ours, check=holds(columns))
+        limits = [plain_write(size), *([] if values is None else [bare.write(values, size)])]
+        return bench.time(loop, *peer, *limits, ours, check=holds(columns))
 
 
 @row
 def write_array(bench):
-    times = _write_columns(bench, "array", data.sliced(data.array(bench.size(1_000_000))))
+    values = data.array(bench.size(1_000_000))
+    times = _write_columns(bench, "array", data.sliced(values), values)
     bench.faster("write array", times, "the TF loop", 150)
     if "tfx-bsl" in times:
         bench.faster("write array", times, "tfx-bsl", 12)

@@ -1,0 +1,105 @@
+"""Bare trials: the unavoidable part of a job, in C on two threads. No library can be faster.
+
+They parse nothing, make no Python objects and reuse their buffers.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from harness import BARE, NAME, Side
+
+HERE = Path(__file__).parent
+READ_BYTES, TASK_BYTES, GROUP_BYTES = 256 << 10, 2 << 20, 32 << 20
+
+
+@functools.cache
+def library():
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{HERE.parent}/src/tfrio/_core"]
+        subprocess.run(["cc", *flags, HERE / "bare.c", "-o", f"{folder}/bare.so"], check=True)
+        loaded = ctypes.CDLL(f"{folder}/bare.so")
+    loaded.prepare()
+    return loaded
+
+
+def call(name, *arguments):
+    words = (a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments)
+    getattr(library(), name)(*map(ctypes.c_int64, words))
+
+
+def side(work, tasks, name=BARE):
+    """Each thread calls `work(task, folder, buffer, out)` for every other task."""
+    buffers = functools.cache(lambda _: np.ones((2, GROUP_BYTES), np.uint8))
+
+    def run(folder):
+        def half(number):
+            for task in tasks[number::2]:
+                work(task, folder, *buffers(number))
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(half, range(2)))
+
+    return Side(name, run)
+
+
+def read(path, places, buffer, keeps, out, percent):
+    with open(path, "rb", buffering=0) as file:
+        call("read_places", file.fileno(), places, len(places), buffer, keeps, out, percent)
+
+
+def cells(path, task_bytes):
+    starts = np.arange(0, os.path.getsize(path), READ_BYTES)
+    places, step = np.stack([starts, np.full_like(starts, READ_BYTES)], 1), task_bytes // READ_BYTES
+    return [places[low : low + step] for low in range(0, len(places), step)]
+
+
+def in_order(path, percent):
+    """Read, checksum, and copy the share of the bytes that are values."""
+    return side(
+        lambda places, _, buffer, out: read(path, places, buffer, False, out, percent),
+        cells(path, TASK_BYTES),
+    )
+
+
+def shuffled(path, record_bytes, value_bytes):
+    """Read and checksum half a group on each thread, and copy its rows in a random order."""
+    rows = np.random.default_rng(0).permutation(GROUP_BYTES // 2 // record_bytes)
+
+    def work(places, _, buffer, out):
+        read(path, places, buffer, True, 0, 0)
+        for some in np.array_split(rows[: len(places) * READ_BYTES // record_bytes], 8):
+            call("copy_rows", out, buffer, some, len(some), record_bytes, value_bytes)
+
+    return side(work, cells(path, GROUP_BYTES // 2))
+
+
+def scattered(paths, count, size):
+    """Read, checksum and copy so many random places of this size, from all the files."""
+    rng, step = np.random.default_rng(0), max(TASK_BYTES // size, 1)
+
+    def task(path):
+        starts = np.sort(rng.integers(0, max(os.path.getsize(path) - size, 1), step))
+        return path, np.stack([starts, np.full_like(starts, size)], 1)
+
+    tasks = [task(paths[number % len(paths)]) for number in range(-(-count // step))]
+    return side(lambda task, _, buffer, out: read(*task, buffer, False, out, 100), tasks)
+
+
+def write(values, size):
+    """Read the values, narrow and checksum them, and write as many bytes as the records have."""
+    source, count = values.reshape(-1).view(np.uint8), -(-size // (1 << 20))
+    step = len(source) // count // 8 * 8
+
+    def work(number, folder, buffer, _):
+        call("narrow", buffer, source[number * step :], step, values.itemsize)
+        file = os.open(folder / NAME, os.O_WRONLY | os.O_CREAT)
+        os.pwrite(file, buffer[: min(size, 1 << 20)], number << 20)
+        os.close(file)
+
+    return side(work, range(count))
