@@ -382,3 +382,49 @@ def test_subtotals_in_the_middle_of_a_file(row):
 def test_the_word_subtotal_in_ordinary_data():
     found = converted(put("subtotal,kind,n\nsubtotal is wrong,a,1\nb,subtotal,2\nc,d,4\n"))
     assert found["n"] == [1, 2, 4]
+
+
+@pytest.mark.parametrize("first", ["Total,60\n", '"TOTAL:",60\r\n'])
+def test_totals_in_the_first_row(first):
+    rest = "tea,10\n" * 6
+    text = "item,B2\n" + first + rest
+    refused("line 2 .*--drop-totals", converted, put(text))
+    refused("1.csv, line 2 .*keep_totals", series, "item,B2\n" + rest, text)
+    assert converted("t.csv", csv=CsvOptions(keep_totals=False))["B2"] == [10] * 6
+    assert converted("t.csv", csv=CsvOptions(keep_totals=True))["B2"] == [60] + [10] * 6
+    assert converted(put(text + first + rest))["B2"].count(60) == 2
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_totals_in_json_lines(at):
+    rows = [{"item": item, "n": 20} for item in ("tea", "rye", "oil")]
+    rows.insert(at, {"item": "Total", "n": 60})
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    refused(f"line {at + 2} .*--drop-totals", converted, put(f"\n{text}\n", "t.jsonl"))
+    assert converted("t.jsonl", csv=CsvOptions(keep_totals=False))["n"] == [20] * 3
+    assert converted("t.jsonl", csv=CsvOptions(keep_totals=True))["n"][at] == 60
+    assert len(converted(put(text * 2, "t.jsonl"))["n"]) == 8
+
+
+def test_whole_numbers_that_are_grouped_with_spaces():
+    refused("line 3, column 'price': '1 234'.*--thousands ' '", converted, prices([15, "1 234"]))
+    assert converted("t.csv", csv=CsvOptions(thousands=" "))["price"] == [15, 1234]
+    assert converted("t.csv", schema={"price": "string"})["price"] == ["15", "1 234"]
+    assert converted(prices(["1 234", 0.5]))["price"] == [1234, 0.5]
+    assert converted(prices(["1 234", "tea", "rye"]))["price"] == ["1 234", "tea", "rye"]
+
+
+@pytest.mark.parametrize(
+    ("day", "odd"),
+    [
+        ("2024-04-13", "2024-02-30"),
+        ("2024-04-13", "0000-00-00"),
+        ("13.04.2024", "31.04.2024"),
+        ("13 Apr 2024", "pending"),
+        ("April 13, 2024", "April 31, 2024"),
+    ],
+)
+def test_a_date_that_does_not_exist(day, odd):
+    refused(f"line 4, column 'price': '{odd}'.*--missing", converted, prices([day, day, odd, day]))
+    found = converted("t.csv", csv=CsvOptions(missing=[odd]))["price"]
+    assert list(map(str, found)) == ["2024-04-13", "2024-04-13", "None", "2024-04-13"]

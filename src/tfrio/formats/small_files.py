@@ -16,7 +16,7 @@ from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.cells import is_value
 from tfrio.formats.text.column_types import ColumnTypes
 from tfrio.formats.text.csv import CsvBlock, read_csv, require_columns
-from tfrio.formats.text.footers import may_have_footer, may_have_subtotal
+from tfrio.formats.text.footers import may_have_footer, may_have_subtotal, total_label
 from tfrio.formats.text.header import header_layout
 from tfrio.formats.text.options import CsvOptions, Settings
 from tfrio.formats.text.rows import Layout, split_rows
@@ -56,10 +56,11 @@ def _split_header(name: str, data: bytes, options: CsvOptions) -> _File:
     layout = header_layout(header + newline, options) if newline else None
     if layout and (body := body.rstrip(b"\r\n")):
         delimiter = layout.dialect.delimiter
-        first = body.partition(b"\n")[0].decode().split(delimiter)
-        may_have_units = not any(is_value(cell.strip('"\r')) for cell in first)
+        first = body.partition(b"\n")[0].decode()
+        cells = [cell.strip('" \r') for cell in first.split(delimiter)]
+        may_have_units = not any(map(is_value, cells))
         may_have_totals = may_have_footer(body, delimiter) or may_have_subtotal(body)
-        layout = None if may_have_units or may_have_totals else layout
+        layout = None if may_have_units or may_have_totals or total_label(cells) else layout
     return _File(name, data, layout, body and body + b"\n")
 
 

@@ -10,13 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfrio.errors import SchemaError, warn
-from tfrio.formats.text.cells import CODE, NO_VALUE, is_among, kinds_of
+from tfrio.formats.text.cells import CODE, NO_VALUE, is_among, is_real_date, kinds_of, strings
 from tfrio.formats.text.column_types import ColumnTypes, KeyPath, TextColumn, label
 from tfrio.formats.text.kinds import Kind
 from tfrio.formats.text.options import CsvOptions, option
 
-_NUMBER = r"[-+]?(?:0|0?[.,][0-9]+|[1-9][0-9.,]*)(?:[eE][-+]?[0-9]+)?"
-_DATE = r"(?:\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(?:[T ]\d\d?:.*)?"
+_NUMBER = r"^ *[-+]?(?:0|0?[.,][0-9]+|[1-9][0-9.,]*)(?:[eE][-+]?[0-9]+)? *$"
+_DAY = (
+    r"\d{4}[-/]\d\d?[-/]\d\d?|(?:\d\d?[-/.]\d\d?[-/.]|\d\d?[- ]\pL{3,9}[- ]|\pL{3,9} \d\d?, )\d{4}"
+)
+_DATE = rf"^ *(?:{_DAY})(?:[T ]\d\d?:.*)? *$"
 # A number with a currency, a unit or some other sign, in other digits, or in JSON's quotes.
 _FIGURE = r"\p{Nd}(?:[\p{Nd}., \x{ff0c}\x{ff0e}]*\p{Nd})?"
 _SIGNS = r"[\p{S}\p{P}\p{Z}]*"
@@ -29,6 +32,7 @@ _MEASURED = Kind.FRACTION | Kind.ONE_POINT | Kind.ONE_COMMA | Kind.DATE
 # The kinds that turn a column of nothing but numbers into text.
 _OBSTACLES = {
     Kind.POINT | Kind.COMMA: "has another decimal mark than the numbers above it. Mend the cells",
+    Kind.SPACED: "could be a number or a code. Read such cells with " + option("thousands", "' '"),
 }
 _MOSTLY = 0.9
 _PLAINLY_TEXT = 10_000  # this many more strays than values, and counting stops
@@ -73,20 +77,23 @@ class Tally:
             self.describe_stray = lambda: describe(first)  # which is slow, and seldom needed
         self.strays += len(strays)
         if len(strays) and not self.is_plainly_text:
-            decorated = pc.match_substring_regex(strays, _DECORATED)
+            decorated = _matching(strays, _DECORATED)
             self.all_decorated &= not decorated.false_count
-            codes = pc.and_not(pc.match_substring_regex(strays, f"^(?:{CODE})$"), decorated)
-            padded = pc.match_substring_regex(strays, r"^ *0[0-9]")
-            self.has_codes |= bool(codes.true_count or padded.true_count)
+            codes = pc.and_not(_matching(strays, f"^(?:{CODE})$"), decorated)
+            codes = pc.or_(codes, _matching(strays, r"^ *0[0-9]"))
+            self.has_codes |= bool(pc.and_not(codes, _matching(strays, _DATE)).true_count)
 
     def add_csv(self, cells: TextColumn, written: pa.Array, before: Kind, kinds: Kind) -> None:
         """Count a block of CSV cells, given the column's kinds before and after that block."""
         text, options = cells.text, cells.options
         if Kind.TEXT in kinds:
             if not self.is_plainly_text:
-                is_value = pc.match_substring_regex(text, f"^ *(?:{_NUMBER}|{_DATE}) *$")
-                measured = pc.match_substring_regex(text.filter(is_value), r"[.,]|\d[-/]")
-                self.add_values(is_value.true_count, bool(measured.true_count))
+                is_date = _matching(text, _DATE)
+                real = list(filter(is_real_date, text.filter(is_date).unique().to_pylist()))
+                is_number = pc.and_not(_matching(text, _NUMBER), is_date)
+                is_value = pc.or_(is_number, pc.is_in(text, value_set=strings(real)))
+                is_measured = bool(real or _matching(text.filter(is_number), "[.,]").true_count)
+                self.add_values(is_value.true_count, is_measured)
                 self.add_text(text.filter(pc.invert(is_value)), cells.describe_value)
             return
         found = next(
@@ -116,6 +123,10 @@ class Tally:
                 f"column's {total:,} cells are. State its type ({as_text} keeps it as text), or "
                 f"list all the cells that mean no value with {option('missing')}"
             )
+
+
+def _matching(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, pattern)
 
 
 def _size(cells: pa.Array) -> int:

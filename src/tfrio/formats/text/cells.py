@@ -108,6 +108,11 @@ def is_name(cell: str) -> bool:
     return scalar_kind(cell) == Kind.TEXT
 
 
+def is_real_date(cell: str) -> bool:
+    """Return whether a cell is a date that exists, in either order of day and month."""
+    return _day_kinds(cell.strip(SPACES), Kind.NONE) != Kind.TEXT
+
+
 def is_value(cell: str) -> bool:
     """Return whether a cell is a number, a date or a boolean."""
     return scalar_kind(cell) not in (Kind.NONE, Kind.TEXT)
@@ -278,7 +283,7 @@ def _number_kinds(shape: str, options: CsvOptions) -> Kind:
     if fraction or (exponent and exponent[1] in "+-"):
         kinds |= Kind.FRACTION
     elif exponent or (found["mark"] == " " and options.thousands is None):
-        kinds |= Kind.DOUBTFUL
+        kinds |= Kind.DOUBTFUL if exponent else Kind.DOUBTFUL | Kind.SPACED
     else:
         telephone = shape[0] == "+" and len(whole) > 6 and whole.isdigit()
         address = whole.count(".") == 3 and given is None

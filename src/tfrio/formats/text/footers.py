@@ -40,6 +40,11 @@ def total_label(row: Sequence[str], labels: re.Pattern[str] = _TOTAL) -> str | N
     return label if labels.fullmatch(label) and any(map(is_value, figures)) else None
 
 
+def is_lone_total(row: Sequence[str], text: bytes) -> bool:
+    """Return whether a row is a total, and not a category that comes again in the table's text."""
+    return (label := total_label(row)) is not None and text.count(label.encode()) == 1
+
+
 def may_have_footer(text: bytes, delimiter: str) -> bool:
     """Cheaply test whether `footer_start` could find anything in these lines."""
     lines = text.rsplit(b"\n", _GLANCED_ROWS)[-_GLANCED_ROWS:]

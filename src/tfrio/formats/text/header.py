@@ -15,7 +15,8 @@
 4. A row above the header that could itself be the header is then weighed. `Prices,` above
    `item,price` has the same form as `name,` above `ann,red`, and to take the second for a title
    would lose a row. So it is an error unless something shows that row to be a title.
-5. Rows of words between the header and the first values, such as units, are an error too.
+5. Rows of words between the header and the first values, such as units, are an error too,
+   and so is a first row of totals.
 
 A *name* is a cell of text. A *value* is a number, a date or a boolean.
 """
@@ -32,6 +33,7 @@ from typing import NamedTuple
 
 from tfrio.errors import SchemaError
 from tfrio.formats.text.cells import CODE, is_name, is_value, scalar_kind
+from tfrio.formats.text.footers import is_lone_total
 from tfrio.formats.text.kinds import Kind
 from tfrio.formats.text.options import CsvOptions, allow_dropping, option
 from tfrio.formats.text.rows import LONGEST_ROW, Dialect, Layout, Row, parse_rows, unclosed_quote
@@ -106,6 +108,10 @@ def find_layout(
             problem = f"{name}, line {units[0].line} looks like units or a second header"
             allow_dropping(options, "extra_headers", problem)
             start = units[-1].end
+    first = next((row for row in body if row.start >= start), None)
+    if first and not options.keep_totals and is_lone_total(first.cells, data[start:]):
+        allow_dropping(options, "totals", f"{name}, line {first.line} looks like a row of totals")
+        start = first.end
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else 0
     if width < len(names) or any(_used(r) > len(names) for r in body if len(r.cells) == width):
         width = len(names if options.names else header.cells)

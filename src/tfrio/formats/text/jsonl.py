@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import IO, NamedTuple, TypeAlias
 
@@ -17,8 +19,9 @@ from tfrio.errors import SchemaError
 from tfrio.formats.text import cells
 from tfrio.formats.text.audit import Audit
 from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, TextColumn, label
+from tfrio.formats.text.footers import is_lone_total
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
-from tfrio.formats.text.options import CsvOptions, Settings
+from tfrio.formats.text.options import CsvOptions, Settings, allow_dropping
 from tfrio.formats.text.streams import read_blocks
 
 # Numbers are `_Number`, a kind of str.
@@ -34,14 +37,33 @@ _ARROW_KINDS = {"null": Kind.NONE, "bool": Kind.BOOL, "int64": Kind.NUMBER, "dou
 _TOO_DEEP = f"values are nested more than {_DEEPEST} deep"
 
 
-def read_jsonl(file: IO[bytes], name: str, settings: Settings, _: Audit) -> Iterator[JsonBlock]:
+def read_jsonl(file: IO[bytes], name: str, settings: Settings, audit: Audit) -> Iterator[JsonBlock]:
     """Yield a file's blocks. A key that it lacks is no error, since another file may have it."""
     given = settings.options
     # JSON has one decimal mark, whatever the CSV files beside it use.
     options = CsvOptions(decimal=".", date_order=given.date_order, missing=given.missing)
-    for line, data in read_blocks(file, name, given.encoding, [b'":']):
-        if not data.isspace() and data:
+    blocks = read_blocks(file, name, given.encoding, [b'":'])
+    filled = itertools.chain((block for block in blocks if block[1].strip()), [(0, b"")])
+    for number, ((line, data), (_, following)) in enumerate(itertools.pairwise(filled)):
+        for end, is_there in (0, number == 0), (-1, not following):
+            if is_there and not given.keep_totals and data.strip():
+                data = _without_total(data, end, line, name, given)
+        if data.strip():
             yield JsonBlock(data, line, name, settings._replace(options=options))
+
+
+def _without_total(data: bytes, end: int, line: int, name: str, options: CsvOptions) -> bytes:
+    """Blank the first or the last line if it holds totals. Raises unless told to."""
+    lines = data.splitlines()
+    index = [number for number, text in enumerate(lines) if text.strip()][end]
+    row: list[str] = []
+    with suppress(SchemaError):  # which is raised in its turn
+        values = _parse_line(lines[index], name, line).values()
+        row = [value for value in values if isinstance(value, str)]
+    if not is_lone_total(row, data):
+        return data
+    allow_dropping(options, "totals", f"{name}, line {line + index} looks like a row of totals")
+    return b"\n".join([*lines[:index], b"", *lines[index + 1 :]])
 
 
 class _Number(str):

@@ -33,6 +33,7 @@ class Kind(enum.IntFlag):
     FRACTION = enum.auto()  # written as a float
     CODE = enum.auto()  # 007: an identifier, unless the user says otherwise
     DOUBTFUL = enum.auto()  # 12E3: a number only in the company of floats
+    SPACED = enum.auto()  # 1 234: doubtful too, since it may be a telephone number
     WIDE = enum.auto()  # an integer beyond 2**53, where float64 has gaps
     LONG = enum.auto()  # an integer beyond int64
     POINT = enum.auto()  # 1.5 or 1,234,567: the decimal mark is a point

@@ -28,8 +28,8 @@ class CsvOptions:
             spellings. An empty cell always does.
         keep_empty_rows: True reads a row of empty cells as missing values; False leaves it out.
             Unless it is stated, `convert` leaves such a row out and `write_groups` raises.
-        keep_totals: True reads a last row such as `Total,60`, or a footnote, as data; False leaves
-            it out. Unless it is stated, such a row is an error.
+        keep_totals: True reads a first or last row such as `Total,60`, or a footnote, as data;
+            False leaves it out. Unless it is stated, such a row is an error.
         keep_extra_headers: The same for a row of units under the header, and for a repeat of the
             header, as in files that were joined.
     """
