@@ -30,10 +30,11 @@ if TYPE_CHECKING:
     from tfrio.transforms.hashing import Hashing
     from tfrio.transforms.image import Image
     from tfrio.transforms.split import Split
+    from tfrio.writing.change import compact, delete
     from tfrio.writing.encode import encode
     from tfrio.writing.groups.write_groups import write_groups
     from tfrio.writing.map.write_map import write_map
-    from tfrio.writing.result import WriteResult
+    from tfrio.writing.result import ChangeResult, WriteResult
     from tfrio.writing.write import write
     from tfrio.writing.writer import Writer
 else:
@@ -61,7 +62,8 @@ else:
         "transforms.image": "Image",
         "writing.groups.write_groups": "write_groups",
         "writing.map.write_map": "write_map",
-        "writing.result": "WriteResult",
+        "writing.result": "ChangeResult WriteResult",
+        "writing.change": "compact delete",
         "transforms.split": "Split",
         "writing.encode": "encode",
         "writing.write": "write",
@@ -82,6 +84,7 @@ else:
 __all__ = [
     "Batch",
     "Change",
+    "ChangeResult",
     "Comparison",
     "CorruptRecordError",
     "CsvOptions",
@@ -108,8 +111,10 @@ __all__ = [
     "VerifyReport",
     "WriteResult",
     "Writer",
+    "compact",
     "convert",
     "decode",
+    "delete",
     "diff",
     "encode",
     "from_keras",

@@ -58,6 +58,16 @@ class NotRecordsError(CorruptRecordError):
     """A file that does not start with a record. `problem` says what it is instead."""
 
 
+class FileGoneError(CorruptRecordError, FileNotFoundError):
+    """A file that was there when its dataset was opened, and is not now."""
+
+    @classmethod
+    def of(cls, name: str) -> FileGoneError:
+        """Make the error for this file."""
+        problem = "was deleted, replaced or compacted after it was opened; call tfrio.read again"
+        return cls(f"{name} {problem}", name)
+
+
 class RowError(Exception):
     """A bad value at a row of one batch, on its way up to code that knows where the batch is."""
 

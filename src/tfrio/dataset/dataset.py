@@ -13,6 +13,7 @@ import numpy as np
 from tfrio._core import spans
 from tfrio.columns.column import Column, concat
 from tfrio.columns.to_numpy import detached, to_arrays
+from tfrio.dataset import versions
 from tfrio.dataset.origin import Origin
 from tfrio.errors import TfrioError, whole_number
 from tfrio.reading import filters, views
@@ -107,6 +108,19 @@ class Dataset:
         if len(found) > 1:
             raise TfrioError(f"the files are not all compressed alike: {found}")
         return next(iter(found), "")
+
+    @property
+    def version(self) -> str | None:
+        """A short string that changes whenever the stored records do, for `read(version=)`.
+
+        A view has that of its dataset. It is None if a file has no manifest.
+        """
+        return versions.version_of(self._origin.shards)
+
+    @property
+    def appends(self) -> list[versions.Appended]:
+        """Each `append_id` of the set, oldest first, with the records that it still has there."""
+        return versions.appends_of(manifest for _, manifest in self._origin.sets)
 
     def __len__(self) -> int:
         """The number of records. With no manifest, or under a filter, they are counted, once."""
@@ -302,7 +316,7 @@ class Dataset:
 
     def to_huggingface(self) -> datasets.Dataset:
         """Everything, as a Hugging Face dataset. A feature with class names is a `ClassLabel`."""
-        from tfrio.reading.exports.huggingface import huggingface_dataset
+        from tfrio.reading.exports.dataframes import huggingface_dataset
 
         require("datasets", "huggingface")
         table = self.to_arrow()  # first, since reading everything may widen the schema

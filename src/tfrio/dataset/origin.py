@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tfrio.dataset import versions
 from tfrio.schema.provenance import Provenance, SplitPart, merge_provenance
 from tfrio.storage.sets.find.search import Found
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.shard import Shard
 
 
 class Origin(NamedTuple):
@@ -17,6 +19,7 @@ class Origin(NamedTuple):
     Attributes:
         stored: How the records in the files were chosen and ordered.
         sets: Each set's folder, and its manifest as it was when it was opened.
+        shards: The shards that were opened, set by set. Empty if a file has no manifest.
         stated: The features in `read(schema=)`, on which the merge rule does not insist.
         splits: The splits that were made of the dataset since then.
         is_thinned: Whether records may be left out or reordered, other than by a split's key.
@@ -25,6 +28,7 @@ class Origin(NamedTuple):
     stored: Provenance
     sets: tuple[tuple[Location, Manifest], ...]
     stated: frozenset[str] = frozenset()
+    shards: tuple[list[Shard], ...] = ()
     splits: tuple[SplitPart, ...] = ()
     is_thinned: bool = False
 
@@ -54,8 +58,10 @@ def origin_of(found: Found, stated: Collection[str], file_column: str | None) ->
             for _ in range(len(manifest.partition_by) + 1):
                 folder = folder.parent
             sets[id(manifest)] = folder, manifest
-    filled = (m for _, m in sets.values() if any(shard.records for shard in m.shards))
+    filled = (manifest for _, manifest in sets.values() if manifest.records)
     provenance = merge_provenance((manifest.provenance for manifest in filled), stated)
     if file_column is not None:
         provenance = provenance.with_file_column(file_column, [file.name for file in found.files])
-    return Origin(provenance, tuple(sets.values()), frozenset(stated))
+    return Origin(
+        provenance, tuple(sets.values()), frozenset(stated), versions.shards_by_set(found)
+    )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.origin import origin_of
+from tfrio.dataset.versions import as_of
 from tfrio.errors import one_of, warn
 from tfrio.reading.decoding.resolver import Resolver, parse_options
 from tfrio.reading.files import DataFile, open_cache
@@ -15,9 +16,7 @@ from tfrio.reading.folders import hive
 from tfrio.reading.folders.tfds import find_files
 from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
-from tfrio.schema.feature import (
-    SchemaLike,
-)
+from tfrio.schema.feature import SchemaLike
 from tfrio.storage.stores.paths import Locator, RetryingOptions
 from tfrio.system import worker_count
 
@@ -26,6 +25,7 @@ def read(
     paths: Any,
     *,
     split: str | None = None,
+    version: str | None = None,
     schema: SchemaLike | None = None,
     columns: str | Sequence[str] | None = None,
     serialized: str | None = None,
@@ -47,6 +47,7 @@ def read(
             below a folder, or matched by a wildcard, become features.
         split: For a TFDS folder: a split, or a slice such as "train[:90%]", or several joined by
             "+", or "all". It is needed if the folder has several splits.
+        version: An earlier `Dataset.version`. It can be read if only appends have followed.
         schema: Features, dtypes or encodings for some or all features; the rest are inferred.
             A tuple is a shape. A key may be a pattern such as "B*", or, for a shape, a group.
         columns: The features to read. A struct's name stands for all its fields.
@@ -72,6 +73,8 @@ def read(
     storage_options = RetryingOptions(storage_options, retry_for)
     cache = open_cache(cache_dir, cache_limit)
     found, tfds = find_files(paths, split, manifest, skip, storage_options)
+    if version is not None:
+        found = as_of(found, version)
     found.warn()
     for missing in found.missing:
         if not skip or not found.files:
@@ -85,16 +88,10 @@ def read(
     if tfds and not skip:
         tfds.state_counts(files)
     stated, names = parse_options(schema, columns, file_column)
-    if serialized is not None:
+    given = tfds.resolver(stated, names, file_column) if tfds and serialized is None else None
+    if given is None:
         folders = hive.folder_columns(found)
-        given = Resolver.of_messages(serialized, found, stated, names, folders, file_column)
-    elif tfds is not None and (metadata := tfds.described(names, stated)) is not None:
-        described, complete, layouts = [metadata.schema], metadata.complete, metadata.layouts
-        given = Resolver(
-            described, complete, stated, metadata.columns, (), file_column, layouts=layouts
-        )
-    else:
-        given = Resolver.of_sets(found, stated, names, hive.folder_columns(found), file_column)
+        given = Resolver.of_sets(found, stated, names, folders, file_column, serialized)
     view = View(Reader(files, given, count, Locator(storage_options), hive.pruner_for(found)))
     origin = origin_of(found, stated, file_column)._replace(is_thinned=skip)
     dataset = Dataset(view, origin)

@@ -82,6 +82,7 @@ WRITING: dict[str, Parser] = _COMMON | {
     "sidecar": _names,
     "sidecar_name": str,
     "append_id": str,
+    "where": str,
     "fsync": _flag,
     "vectors": str,
     "partitionoverwritemode": str.lower,
@@ -101,7 +102,11 @@ READING: dict[str, Parser] = _COMMON | {
     "infer_schema": _flag,
     "partition_bytes": str,
 }
-_SPARK_NAMES = {"maxrecordsperfile": "max_shard_records", "inferschema": "infer_schema"}
+_SPARK_NAMES = {
+    "maxrecordsperfile": "max_shard_records",
+    "inferschema": "infer_schema",
+    "replacewhere": "where",
+}
 
 
 def parse(given: Mapping[str, str], parsers: Mapping[str, Parser]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from tfrio.storage.sets import naming
 from tfrio.storage.sets.find.search import discover
 from tfrio.storage.stores.paths import Locator, redacted
 from tfrio.transforms.split import Split
+from tfrio.writing.destination import stored_manifests
 from tfrio.writing.distributed import steps
 from tfrio.writing.options import Options, parse_options
 
@@ -46,12 +47,14 @@ class Writer(DataSourceArrowWriter):  # type: ignore[misc]
         in_session = parsed.pop("save_overwrite_mode", "static")
         overwrite_mode = parsed.pop("partitionoverwritemode", in_session)
         one_of("partitionOverwriteMode", overwrite_mode, "static", "dynamic")
+        if save_mode == "overwrite" and ("where" in parsed or "append_id" in parsed):
+            save_mode = "replace"
         self._schema, self._options = schema, _write_options(parsed, save_mode)
         self._setup: steps.Setup | None = None  # stays None if there is nothing to write
         try:
             self._path = _set_name(path, self._options)
-            if overwrite_mode == "dynamic":
-                _refuse_dynamic_overwrite(self._path, self._options)
+            if overwrite_mode == "dynamic" and self._options.mode == "overwrite":
+                self._options = _dynamic(self._path, self._options)
             with self._coordinator() as coordinator:
                 # Spark's columns have types, so every partition finds the same ones by itself.
                 setup = coordinator.prepare(lambda _: {})
@@ -104,14 +107,12 @@ def _write_options(parsed: dict[str, Any], save_mode: str) -> Options:
     return parse_options(parsed | {"mode": _MODES.get(save_mode, save_mode), "progress": False})
 
 
-def _refuse_dynamic_overwrite(path: str, checked: Options) -> None:
-    """Raise if the user expects partitions to survive an overwrite, which replaces them all."""
-    if checked.mode == "overwrite" and checked.partition_by and _files(path, checked):
-        raise ValueError(
-            f"partitionOverwriteMode is dynamic, but an overwrite replaces every partition of "
-            f"{redacted(path)}. To do that, add .option('partitionOverwriteMode', 'static'); to "
-            "keep the other partitions, use mode('append') for new ones, or write all the rows"
-        )
+def _dynamic(path: str, checked: Options) -> Options:
+    """Replace only the partitions that have rows. A set with none is overwritten, as in Spark."""
+    replacing = dataclasses.replace(checked, mode="replace")
+    stored = stored_manifests(path, replacing)
+    is_partitioned = checked.partition_by or any(old.partition_by for old in stored)
+    return replacing if is_partitioned else checked
 
 
 def _set_name(path: str, checked: Options) -> str:
@@ -121,7 +122,7 @@ def _set_name(path: str, checked: Options) -> str:
     if last and not _is_folder(path, checked) and (looks_like_set or _files(path, checked)):
         return path
     name = f"{path.rstrip('/')}/{SET_IN_FOLDER}"
-    found = set() if checked.mode == "append" else _files(path, checked)
+    found = set() if checked.joins_set else _files(path, checked)
     # They would be read together with the new records, and are not ours to remove.
     if others := found and sorted(found - _files(name, checked)):
         raise FileExistsError(

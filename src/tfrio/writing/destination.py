@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, TypeAlias, cast
+from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -52,10 +53,10 @@ class Destination:
         self.outputs: list[Output] = []
         if is_open_file(path, "write"):
             is_set = self.sharded or options.split or options.sidecar or options.partition_by
-            if is_set or options.mode in ("resume", "append"):
+            if is_set or options.mode == "resume" or options.joins_set:
                 raise ValueError(
                     "shards, splits, sidecars and resume need a path, not an open file, and so do "
-                    "partition_by and append"
+                    "partition_by, append and replace"
                 )
             self.file = OpenFile(cast("IO[bytes]", path))
             # A file object that compresses, such as gzip.open's, has a name that says so too.
@@ -151,7 +152,7 @@ class Destination:
 
     def refuse_stale_splits(self) -> None:
         """Raise if an overwrite would leave one split of the old data beside the new splits."""
-        old = {name for output in self.outputs for name in _split_names(output.manifest)}
+        old = {name for output in self.outputs for name in split_names(output.manifest)}
         for name, sibling in self._other_splits(old):
             raise self._stale_split(name, sibling)
 
@@ -189,7 +190,7 @@ class Destination:
 
     def refuse_losing_sidecars(self) -> None:
         """Raise if a stream may come from the set that it replaces, but lacks its sidecars."""
-        if self._options.sidecar or self._options.drops_sidecars or self._options.mode == "append":
+        if self._options.sidecar or self._options.drops_sidecars or self._options.joins_set:
             return
         for output in self.outputs:
             stats = listings.look_up(output.folder, output.old if output.old_sidecars() else ())
@@ -248,7 +249,7 @@ class Destination:
         """Warn if the sidecars of so many shards would not sort as the shards are numbered."""
         options = self._options
         # Sidecars that the user has named are not in a folder to be read as a whole.
-        is_usual = options.sidecar and not options.sidecar_name and options.mode != "append"
+        is_usual = options.sidecar and not options.sidecar_name and not options.joins_set
         for first, second in itertools.pairwise(self._sidecar_names(0, count) if is_usual else []):
             if second < first:
                 warn(
@@ -262,27 +263,28 @@ class Destination:
         """Warn at the first append to a set whose new shards other programs would not find."""
         for output, tag in zip(self.outputs, tags):
             old = output.manifest
-            if (
-                not old
-                or old.append_like(tag)
-                or any(naming.append_tag(s.name) for s in old.shards)
-            ):
-                continue
-            first = naming.split_partition(old.shards[0].name)[1]
-            if output.names.is_template or first == old.name:
-                glob = output.folder / ("*/" * len(old.partition_by) + output.names.glob())
-                warn(
-                    f"an append adds files beside {first}. tfrio reads them all by the set's name, "
-                    f"but TensorFlow and other programs now need the glob {str(glob)!r}"
-                )
+            if old and not old.append_like(tag) and warn_of_glob(output, old):
                 return
+
+
+def warn_of_glob(output: Output, old: Manifest) -> bool:
+    """Warn if a set is to get its first shard that its usual name or pattern does not match."""
+    first = naming.split_partition(old.shards[0].name)[1]
+    is_first = not any(naming.append_tag(shard.name) for shard in old.shards)
+    if is_new := is_first and (output.names.is_template or first == old.name):
+        glob = output.folder / ("*/" * len(old.partition_by) + output.names.glob())
+        warn(
+            f"an append adds files beside {first}. tfrio reads them all by the set's name, "
+            f"but TensorFlow and other programs now need the glob {str(glob)!r}"
+        )
+    return is_new
 
 
 def _holds_records(output: Output) -> bool:
     return output.manifest is None or any(shard.records for shard in output.manifest.shards)
 
 
-def _split_names(manifest: Manifest | None) -> list[str]:
+def split_names(manifest: Manifest | None) -> list[str]:
     """List the splits that a set was made with, its own among them."""
     if manifest is None:
         return []
@@ -324,10 +326,29 @@ def schema_of(manifests: Iterable[Manifest | None]) -> Schema:
 
 def stored_manifests(path: OutputPath, options: Options) -> list[Manifest]:
     """Return the manifests of the sets that a call would append to."""
-    if options.mode != "append" or is_open_file(path, "write"):
+    if not options.joins_set or is_open_file(path, "write"):
         return []
-    found = (Output(target, False).live_manifest() for target in locate_sets(path, options))
-    return list(filter(None, found))
+    outputs = [Output(target, False) for target in locate_sets(path, options)]
+    return list(filter(None, (output.live_manifest(may_lack_shards=True) for output in outputs)))
+
+
+def with_stored_layout(path: OutputPath, options: Options) -> Options:
+    """Give `mode="replace"` the set's partitions and sidecar, where they are not stated."""
+    if options.mode != "replace" or options.has_stored_layout:
+        return options
+    layout: dict[str, Any] = {"has_stored_layout": True}
+    for old in stored_manifests(path, options)[:1]:
+        layout["partition_by"] = options.partition_by or old.partition_by
+        if old.shards[0].sidecar and not options.drops_sidecars and isinstance(old.job, dict):
+            layout["sidecar"] = options.sidecar or tuple(old.job.get("sidecar", ()))
+            layout["sidecar_name"] = options.sidecar_name or old.job.get("sidecar_name")
+    options = dataclasses.replace(options, **layout)
+    if not (options.partition_by or options.append_id or options.where is not None):
+        raise ValueError(
+            "mode='replace' replaces the partitions that it has rows for, and the set has none. "
+            "Choose the records with where= or append_id=, or pass mode='overwrite' for them all"
+        )
+    return options
 
 
 def stored_schema(path: OutputPath, options: Options) -> Schema:
@@ -343,7 +364,7 @@ def originals_of(
     Args:
         opened: The folder of each set in the input, and its manifest when it was opened.
     """
-    if options.mode not in ("overwrite", "resume") or is_open_file(path, "write"):
+    if options.mode not in ("overwrite", "resume", "replace") or is_open_file(path, "write"):
         return ()
     inputs = {_address(folder, manifest.name): manifest for folder, manifest in opened}
     found = tuple(inputs.get(_address(t.parent, t.name)) for t in locate_sets(path, options))

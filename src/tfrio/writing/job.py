@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from tfrio.formats.source import Source
 from tfrio.parallel import Threads
@@ -13,12 +14,12 @@ from tfrio.progress import Progress
 from tfrio.schema.feature import Schema, schema_from_json, schema_to_json
 from tfrio.storage.sets.commit.merging import check_layout, check_unchanged
 from tfrio.storage.sets.commit.overwrite import OverwriteTransaction
-from tfrio.storage.sets.commit.transaction import Transaction, resume_refused
+from tfrio.storage.sets.commit.transaction import Staged, Transaction, resume_refused
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Upload
 from tfrio.writing import resume
-from tfrio.writing.destination import Destination, OutputPath, schema_of
+from tfrio.writing.destination import Destination, OutputPath, schema_of, with_stored_layout
 from tfrio.writing.encoding import appending, carried, contract
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
@@ -31,6 +32,9 @@ from tfrio.writing.sinks.shards import ShardRules, open_sink
 from tfrio.writing.sources.base import StartOver
 from tfrio.writing.sources.checksums import InputChanged
 from tfrio.writing.sources.threads import outcomes
+
+if TYPE_CHECKING:
+    from tfrio.storage.sets.commit.change import Edit
 
 
 def pull(source: Source, new_pass: Callable[[dict[str, str]], Pipeline], workers: int) -> Pipeline:
@@ -69,6 +73,7 @@ class Job:
         in_parts: bool = False,
         is_pushed: bool = False,
     ) -> None:
+        options = with_stored_layout(path, options)
         check_together(options)
         if options.shards and source.length is None and not (options.shuffle or in_parts):
             raise ValueError(
@@ -77,7 +82,7 @@ class Job:
             )
         self.options, self.source, self.plan = options, source, Plan.of(options)
         self._is_pushed = is_pushed
-        appends = options.mode == "append"
+        appends = options.joins_set
         if options.strict and not appends:
             contract.check_plan(self.plan)
         self._destination = destination = Destination(path, options, in_parts)
@@ -103,12 +108,15 @@ class Job:
         reorders = options.shuffle or options.partition_by
         self.resumable = destination.sharded and not (reorders or appends or options.originals)
         self._identity = resume.identity_of(options, destination.compression, source)
-        if appends:
+        self.transaction: Transaction
+        if options.mode == "replace":
+            from tfrio.storage.sets.commit.change import ChangeTransaction
+
+            self.transaction = ChangeTransaction(destination.outputs, options.append_id, self._edit)
+        elif appends:
             from tfrio.storage.sets.commit.append import AppendTransaction
 
-            self.transaction: Transaction = AppendTransaction(
-                destination.outputs, options.append_id
-            )
+            self.transaction = AppendTransaction(destination.outputs, options.append_id)
         else:
             self.transaction = OverwriteTransaction(
                 destination.outputs, options.mode, self._identity
@@ -119,6 +127,7 @@ class Job:
         self._sinks: list[Sink] = []
         self._saved_state: object = None
         self._saved_skips: Sequence[tuple[int, str]] = ()
+        self._edits: Sequence[Edit] = ()  # what a replace has done to each output
         self._pid = os.getpid()
 
     def run(self) -> WriteResult:
@@ -185,6 +194,16 @@ class Job:
         self.plan = appending.plan_for(self.plan, sets)
         if self.plan.strict:
             contract.check_plan(self.plan)
+        if self.options.where is not None and sets:
+            from tfrio.writing.where import Where
+
+            Where(self.options.where, *sets[0])  # raises now, and not when all is written
+
+    def _edit(self, sets: Staged) -> Sequence[Edit]:
+        from tfrio.writing import editing
+
+        self._edits = editing.replace(self.transaction.outputs, sets, self.options)
+        return self._edits
 
     def new_pass(self, seeds: Mapping[str, str] | None = None) -> Pipeline:
         """Make a pipeline that starts after any kept shards, and drop any earlier pass's work."""
@@ -306,7 +325,7 @@ class Job:
         manifests = [added for added, _ in sets]
         if tags and self.plan.strict and self.plan.stored:
             check_unchanged(self.plan.stored, schema)
-        if tags and any(shard.records for added in manifests for shard in added.shards):
+        if self.options.mode == "append" and has_rows:
             self._destination.warn_of_glob(tags)
         if self._tfds:
             self._tfds.prepare(manifests)
@@ -321,11 +340,14 @@ class Job:
         """Return the result of this append, or of the earlier one with its id."""
         wholes = [output.manifest for output in self.transaction.outputs if output.manifest]
         parts = [whole.part_of(tag) for whole, tag in zip(wholes, self.transaction.tags)]
+        if self._edits:
+            parts = [edit.manifest._replace(shards=edit.added) for edit in self._edits]
         return self._result(parts, schema_of(wholes), skipped)
 
     def _result(
         self, manifests: Sequence[Manifest], schema: Schema, skipped: list[Skip]
     ) -> WriteResult:
+        deleted = [edit.deleted for edit in self._edits] or [0] * len(manifests)
         results = [
             WriteResult(
                 [(output.folder / shard.name).url for shard in manifest.shards],
@@ -333,8 +355,9 @@ class Job:
                 sum(shard.size for shard in manifest.shards),
                 schema,
                 already_done=self.transaction.finished,
+                num_deleted=count,
             )
-            for output, manifest in zip(self.transaction.outputs, manifests)
+            for output, manifest, count in zip(self.transaction.outputs, manifests, deleted)
         ]
         return WriteResult(
             [file for result in results for file in result.files],
@@ -344,6 +367,7 @@ class Job:
             skipped,
             dict(zip(self.options.split.fractions, results)) if self.options.split else {},
             already_done=self.transaction.finished,
+            num_deleted=sum(deleted),
         )
 
     def _abort_sinks(self) -> None:

@@ -13,9 +13,11 @@ from tfrio.schema.provenance import Provenance
 from tfrio.storage.stores.base import parse_size
 from tfrio.storage.stores.paths import RetryingOptions
 from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
-from tfrio.system import worker_count
+from tfrio.system import is_instance, worker_count
 
 if TYPE_CHECKING:
+    import pyarrow.compute as pc
+
     from tfrio.storage.sets.manifest import Manifest
     from tfrio.transforms.protocol import Step
     from tfrio.transforms.split import Split
@@ -48,7 +50,7 @@ class OutputOptions(RecordOptions, total=False):
     sidecar: str | Sequence[str] | None
     sidecar_name: str | None
     tfds: str | None
-    mode: Literal["error", "overwrite", "resume", "append"]
+    mode: Literal["error", "overwrite", "resume", "append", "replace"]
     append_id: str | None
     fsync: bool | None
     manifest: bool
@@ -58,8 +60,9 @@ class OutputOptions(RecordOptions, total=False):
 
 
 class WriteOptions(OutputOptions, total=False):
-    """Those, and the two that `convert` declares for itself."""
+    """Those, and the three that `convert` declares for itself."""
 
+    where: pc.Expression | str | None
     shuffle: bool
     seed: int
 
@@ -88,11 +91,13 @@ class Options:
     tfds: str | None = None
     mode: str = "error"
     append_id: str | None = None
+    where: pc.Expression | str | None = None
     fsync: bool | None = None  # None: only where existing data is replaced or appended to
     manifest: bool = True
     storage_options: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     progress: bool | None = None
     drops_sidecars: bool = False  # `sidecar=[]` was stated
+    has_stored_layout: bool = False  # `with_stored_layout` has been applied
     # The names in `sidecar` whose rows come from the sidecars of a dataset that is the input.
     input_sidecar: tuple[str, ...] = ()
     # Gives the input's provenance, as far as it has been read.
@@ -105,13 +110,18 @@ class Options:
         """Whether shards end when they are full."""
         return bool(self.max_shard_bytes or self.max_shard_records)
 
+    @property
+    def joins_set(self) -> bool:
+        """Whether the new records join those of the set, and so take its features and layout."""
+        return self.mode in ("append", "replace")
+
 
 def _transform(transform: object, storage_options: Mapping[str, object] | None) -> Transform:
     if not isinstance(transform, Mapping):
         if not callable(transform):
             raise TypeError("transform must be a function, or map column names to functions")
         return transform
-    from tfrio.transforms.steps import steps_of
+    from tfrio.transforms.stages import steps_of
 
     for name in transform:
         if not isinstance(name, str):
@@ -161,6 +171,19 @@ def _level(given: object) -> int:
     return DEFAULT_LEVEL if level == -1 else level
 
 
+def _where(where: object) -> object:
+    if isinstance(where, str):
+        from tfrio.conditions.parser import parse
+
+        parse(where)
+    elif not is_instance(where, "pyarrow.compute", "Expression"):
+        raise TypeError(
+            "where must be a pyarrow expression, such as pc.field('day') == 3, or text, such as "
+            f"'day == 3', not a {type(where).__name__}"
+        )
+    return where
+
+
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "rename": _rename,
     "columns": lambda names: column_names("columns", names),
@@ -178,6 +201,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "sidecar": lambda names: _names_or_none("sidecar", names),
     "sidecar_name": lambda name: _text("sidecar_name", name),
     "append_id": lambda name: _text("append_id", name),
+    "where": _where,
 }
 
 
@@ -200,7 +224,7 @@ def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> 
     parsed["drops_sidecars"] = parsed.get("sidecar") == ()
     parsed["workers"] = worker_count(parsed.get("workers"))
     options = Options(**parsed)
-    one_of("mode", options.mode, "error", "overwrite", "resume", "append")
+    one_of("mode", options.mode, "error", "overwrite", "resume", "append", "replace")
     check_together(options)
     for name, feature in options.schema.items():
         if None in (feature.shape or ())[1:] and feature.encoding != "tensor":
@@ -218,10 +242,23 @@ def check_together(options: Options) -> None:
         raise ValueError("give either shards, or max_shard_bytes and max_shard_records, not both")
     if options.sidecar_name and not options.sidecar:
         raise ValueError("sidecar_name names the files of sidecar=, so give that too")
-    if options.append_id and options.mode != "append":
-        raise ValueError(f"append_id needs mode='append', but the mode is {options.mode!r}")
-    if options.mode == "append" and not options.manifest:
-        raise ValueError("mode='append' commits by writing the manifest, so it needs manifest=True")
+    if options.append_id and not options.joins_set:
+        raise ValueError(
+            f"append_id needs mode='append' or mode='replace', but the mode is {options.mode!r}"
+        )
+    if options.where is not None and (options.mode != "replace" or options.append_id):
+        raise ValueError(
+            "where= chooses the records that mode='replace' takes out, so it needs that mode, and "
+            "no append_id"
+        )
+    if options.joins_set and not options.manifest:
+        raise ValueError(
+            f"mode={options.mode!r} commits by writing the manifest, so it needs manifest=True"
+        )
+    if options.mode == "replace" and options.tfds:
+        raise ValueError(
+            "tfds= cannot be used with mode='replace': TFDS numbers a split's shards in one series"
+        )
     if options.partition_by and options.shards:
         raise ValueError(
             "partition_by cannot be combined with shards=, as the size of a folder is not known in "

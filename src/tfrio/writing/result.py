@@ -1,4 +1,4 @@
-"""The result of a writing call."""
+"""The results of the calls that write or change a set."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class WriteResult:
         splits: A result for each split, if there are any.
         already_done: True if `mode="resume"` found the job finished, or the set already had the
             `append_id`, so that nothing was written and the rest describes the earlier write.
+        num_deleted: The records that `mode="replace"` took out.
     """
 
     files: list[str]
@@ -37,6 +38,7 @@ class WriteResult:
     skipped: list[Skip] = dataclasses.field(default_factory=list)
     splits: dict[str, WriteResult] = dataclasses.field(default_factory=dict)
     already_done: bool = dataclasses.field(default=False, compare=False)
+    num_deleted: int = 0
 
     def __repr__(self) -> str:
         files = repr(self.files) if len(self.files) < 3 else f"<{len(self.files)} files>"
@@ -45,4 +47,28 @@ class WriteResult:
         splits = f", splits={counts}" if counts else ""
         sizes = f"num_records={self.num_records}, num_bytes={self.num_bytes}"
         done = ", already_done=True" if self.already_done else ""
-        return f"WriteResult(files={files}, {sizes}{skipped}{splits}{done})"
+        deleted = f", num_deleted={self.num_deleted}" if self.num_deleted else ""
+        return f"WriteResult(files={files}, {sizes}{deleted}{skipped}{splits}{done})"
+
+
+@dataclasses.dataclass(frozen=True)
+class ChangeResult:
+    """What `delete` or `compact` did to a set, or in a dry run would do.
+
+    Attributes:
+        num_deleted: The records that were taken out.
+        num_records: Those that are left.
+        files: The set's data files afterwards, in order.
+        rewritten: Those of them that were written anew.
+        removed: The data files that are gone.
+        splits: A result for each split, if the path has `{split}`.
+        dry_run: True if nothing was touched.
+    """
+
+    num_deleted: int
+    num_records: int
+    files: list[str] = dataclasses.field(repr=False)
+    rewritten: list[str] = dataclasses.field(repr=False)
+    removed: list[str] = dataclasses.field(repr=False)
+    splits: dict[str, ChangeResult] = dataclasses.field(default_factory=dict)
+    dry_run: bool = False

@@ -47,7 +47,7 @@ def identity_of(options: Options, compression: str | None, source: Source) -> di
         "shuffle": options.shuffle or None,
         "seed": options.seed or None,
         "partition_by": options.partition_by or None,
-        "append": options.mode == "append" or None,
+        "append": options.joins_set or None,
         **source.identity(),
     }
     return dict(json.loads(json.dumps({k: v for k, v in identity.items() if v is not None})))
@@ -75,7 +75,7 @@ def new_checksum(
         files = [_summed(output, name) for output in transaction.outputs for name in output.old]
         checksum.unordered = sum(count for count, _ in files), sum(total for _, total in files)
         return checksum
-    if source.identified or options.mode == "append":
+    if source.identified or options.joins_set:
         return None
     transform = options.transform or {}
     steps = [transform] if callable(transform) else [s for each in transform.values() for s in each]

@@ -93,8 +93,10 @@ def loads(data: Array) -> pa.Table:
 
 
 def read(data: bytes) -> pa.Table:
-    """Parse a staged sidecar."""
-    return pq.ParquetFile(pa.BufferReader(data)).read()
+    """Parse a sidecar."""
+    file = pq.ParquetFile(pa.BufferReader(data))
+    # Older releases of pyarrow cannot read a file with no row groups.
+    return file.read() if file.num_row_groups else file.schema_arrow.empty_table()
 
 
 def hash_rows(table: pa.Table, crcs: Array) -> Array:

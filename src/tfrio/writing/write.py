@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from tfrio.columns.tables import is_in_memory
 from tfrio.storage.stores.paths import is_open_file
 from tfrio.system import is_instance
-from tfrio.writing.destination import OutputPath
+from tfrio.writing.destination import OutputPath, with_stored_layout
 from tfrio.writing.job import Job
 from tfrio.writing.options import WriteOptions, parse_options
 from tfrio.writing.result import WriteResult
@@ -57,8 +57,12 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
         sidecar_name: That file's path from the shard's folder, with the fields of `path`. By
             default it is `sidecar/<the shard's stem>.parquet`.
         tfds: A dataset's name. It adds the metadata that `tfds.builder_from_directory` needs.
-        mode: If the output exists: "error" (the default), "overwrite", "resume" or "append".
-        append_id: Names an append. A repeat adds nothing, and must have the same records.
+        mode: If the output exists: "error" (the default), "overwrite", "resume", "append", or
+            "replace", which by default replaces the partitions that `data` has rows for.
+        append_id: Names an append. A repeat adds nothing, and must have the same records. With
+            "replace", the records of that append are replaced.
+        where: With "replace", the records to replace: a pyarrow expression, or text such as
+            "day == 3". Every new row must match it.
         workers: By default, the cores that this process may use.
         fsync: Make the output survive a power cut. By default, only if it replaces or adds to data.
         manifest: Keep the schema and counts in `_tfrio/`. On by default.
@@ -67,6 +71,7 @@ def write(data: Any, path: OutputPath, **options: Unpack[WriteOptions]) -> Write
         progress: By default, a bar is shown at a terminal and in a notebook.
     """
     checked = with_own_splits(data, path, parse_options(options))
+    checked = with_stored_layout(path, checked)
     if is_dask(data):
         from tfrio.writing.distributed.dask import write_dask
 

@@ -40,6 +40,13 @@ def _spelled(stored: int, dtype: str | None) -> str:
     return str(stored)
 
 
+def stored_value(text: str, dtype: str) -> int:
+    """Parse the text of a folder's value, as `folder_name` spells all but strings."""
+    if dtype.startswith("date"):
+        return int(np.array(text.replace(" ", "T"), dtypes.storage(dtype)).view(np.int64))
+    return int({"false": "0", "true": "1"}.get(text, text))
+
+
 def is_partition(folder: str) -> bool:
     """Return whether a folder's name has the form `column=value`."""
     return folder.find("=") > 0 and not folder.startswith(".")

@@ -16,7 +16,7 @@ from tfrio.storage.sets.staging import Staging, for_each, is_intact, staged_tabl
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord import block_table, cell_table
 from tfrio.storage.tfrecord.scan import RecordFile
-from tfrio.storage.tfrecord.shard import META, set_key
+from tfrio.storage.tfrecord.shard import META, Shard, set_key
 
 _TRIES = 10
 
@@ -27,6 +27,15 @@ class Move(NamedTuple):
     staged: str | None
     final: str
     size: int
+
+
+class Base(NamedTuple):
+    """The manifest that a change was worked out from. Only appends may have followed it."""
+
+    shards: int
+    appends: int
+    digest: int
+    attempt: str  # the tag of the folder in which the change is staged
 
 
 class Intent(NamedTuple):
@@ -41,6 +50,7 @@ class Intent(NamedTuple):
     manifest: Manifest
     keep_manifest: bool
     is_append: bool = False
+    base: Base | None = None  # for a replace, a delete or a compaction
 
     def to_json(self) -> dict[str, Any]:
         """Return the document's content."""
@@ -48,12 +58,23 @@ class Intent(NamedTuple):
 
     def dumps(self) -> bytes:
         """Serialize the document."""
-        return manifest.dumps(manifest.document("intent", manifest.VERSION, **self.to_json()))
+        version = self.manifest.format_version
+        return manifest.dumps(manifest.document("intent", version, **self.to_json()))
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether its one file is published by completing an upload, and so is not staged."""
+        return bool(self.moves) and self.moves[0].staged is None
 
     @property
     def names(self) -> set[str]:
         """Every data file that the commit touches."""
         return {move.final for move in self.moves} | set(self.removals)
+
+
+def files_of(shards: Iterable[Shard]) -> set[str]:
+    """Return the names of these shards, and of their sidecars."""
+    return {name for shard in shards for name in (shard.name, shard.sidecar) if name}
 
 
 def read_intent(location: Location, stat: Stat) -> Intent:
@@ -72,13 +93,15 @@ def parse_intent(content: dict[str, Any]) -> Intent:
             bool(content["keep_manifest"]),
             # Up to release 0.2.0, only the intent of an append listed appends.
             bool(content.get("is_append", content["manifest"].get("appends"))),
+            Base(*map(int, base[:3]), base[3]) if (base := content.get("base")) else None,
         )
         staged = [move.staged for move in intent.moves if move.staged is not None]
         inside = all(map(manifest.is_set_file, intent.names))
-    except (KeyError, TypeError) as error:
+    except (LookupError, TypeError) as error:
         raise ValueError(f"it is malformed ({error})") from None
-    if not (intent.moves or (intent.is_append and intent.manifest.appends)):
+    if not (intent.moves or intent.base or (intent.is_append and intent.manifest.appends)):
         raise ValueError("it moves no file")
+    staged += [intent.base.attempt] if intent.base else []
     if not inside or not all(map(naming.is_plain_name, staged)):
         raise ValueError("it names a file outside the set's folder")
     return intent
@@ -95,7 +118,7 @@ def is_published(intent: Intent, folder: Location) -> bool:
 
 def check_ready(intent: Intent, target: Location, staging: Staging, started: bool) -> list[Move]:
     """Return the moves that are left to do. Raise if a file is neither staged nor in place."""
-    if intent.moves and intent.moves[0].staged is None:  # a direct upload
+    if intent.is_direct:
         return []
     staged, left = staging.folder.list(), []
     for move in intent.moves:
@@ -193,7 +216,7 @@ def _remove_late_appends(intent: Intent, place: Location) -> Stat | None:
     with contextlib.suppress(TfrioError, FileNotFoundError):  # a damaged one takes no appends
         shards = manifest.read_manifest(place, stat).shards if stat else []
         appended = (s for s in shards if naming.append_tag(s.name))
-        late = {name for s in appended for name in (s.name, s.sidecar) if name} - intent.names
+        late = files_of(appended) - files_of(intent.manifest.shards) - intent.names
         remove_files(place.parent.parent, late, fsync=False)
         remove_block_tables(place.parent, late)
     return stat

@@ -1,12 +1,17 @@
 """The manifest: a set's shards, schema, appends and provenance.
 
-Version 2 added `partition_by` and `appends`. The key `provenance`, and an append's `records` and
-`checksum`, are optional: a reader that ignores them still reads every record right.
+Version 2 added `partition_by` and `appends`. The keys `provenance` and `earlier`, and an append's
+`records` and `checksum`, are optional: a reader that ignores them still reads every record right.
+
+Version 3 is written only once the shards' names no longer tell their order and their appends. It
+adds `commit`, `deleted`, `runs` and an append's `is_mixed`.
 """
 
 from __future__ import annotations
 
 import json
+import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tfrio.errors import TfrioError
@@ -15,8 +20,9 @@ from tfrio.storage.sets import hive, naming
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord.shard import Shard
 
-VERSION = 2
+VERSION = 3
 MAX_DOCUMENT_BYTES = 64 << 20
+_SURELY_FIT = 10_000  # shards
 MANIFEST, INTENT = ".json", ".intent"
 # A shard's entry has one of these keys in place of "sidecar", if that has not the usual name.
 _RENAMED_SIDECAR = "renamed_sidecar"  # to avoid another set's
@@ -30,6 +36,22 @@ class Append(NamedTuple):
     id: str | None  # the user's
     records: int | None = None  # None in manifests from before this was recorded
     checksum: str | None = None  # of those records, whatever their order
+    is_mixed: bool = False  # the set was rewritten, so which records it added is not known
+
+
+class Run(NamedTuple):
+    """Consecutive records of a shard that came with one `append_id`, or with none."""
+
+    id: str | None
+    records: int
+
+
+class Earlier(NamedTuple):
+    """What a manifest said of the features while its set had so many records, before an append."""
+
+    records: int
+    schema: Any
+    complete: bool
 
 
 class Manifest(NamedTuple):
@@ -44,11 +66,38 @@ class Manifest(NamedTuple):
     partition_by: tuple[str, ...] = ()  # the features that name its shards' folders
     appends: tuple[Append, ...] = ()
     provenance: Provenance = Provenance()
+    earlier: tuple[Earlier, ...] = ()
+    commit: str | None = None  # of the latest replace, delete or compact
+    deleted: tuple[Append, ...] = ()  # the appends that were rolled back or replaced
+    runs: Mapping[str, tuple[Run, ...]] | None = None  # of the shards that those commits wrote
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it has neither partitions nor appends, so its shards' names tell their order."""
-        return not (self.partition_by or self.appends)
+    def records(self) -> int:
+        """The number of records."""
+        return sum(shard.records for shard in self.shards)
+
+    @property
+    def has_grown_or_changed(self) -> bool:
+        """Whether the order of its shards may not be that of their names."""
+        return bool(self.appends or self.commit)
+
+    @property
+    def format_version(self) -> int:
+        """The lowest version that holds it, so that older releases read what they can."""
+        return 3 if self.commit or any(append.is_mixed for append in self.appends) else 2
+
+    def digest(self, shards: int) -> int:
+        """Hash its first shards and its latest change. An append leaves that as it is."""
+        return zlib.crc32(ascii([self.commit, *map(tuple, self.shards[:shards])]).encode())
+
+    def runs_by_shard(self) -> dict[str, tuple[Run, ...]]:
+        """Find which append each record of each shard came with."""
+        ids = {append.tag[: naming.ID_DIGITS]: append.id for append in self.appends if append.id}
+        found = {}
+        for shard in self.shards:
+            tag = naming.append_tag(shard.name) or "" if ids else ""
+            found[shard.name] = (Run(ids.get(tag[: naming.ID_DIGITS]), shard.records),)
+        return {**found, **(self.runs or {})}
 
     def append_like(self, tag: str) -> Append | None:
         """Find the append with this tag, or another attempt with the same `append_id`."""
@@ -56,16 +105,34 @@ class Manifest(NamedTuple):
         return next((append for append in self.appends if append.tag.startswith(start)), None)
 
     def part_of(self, tag: str) -> Manifest:
-        """Return the manifest with only the shards of the append that `append_like` finds."""
-        start = f"a{tag[: naming.ID_DIGITS]}"
-        return self._replace(shards=[shard for shard in self.shards if start in shard.name])
+        """Return the manifest with only the shards that hold records of this append."""
+        start, append = f"a{tag[: naming.ID_DIGITS]}", self.append_like(tag)
+        runs = self.runs or {}
+
+        def holds_it(shard: Shard) -> bool:
+            if shard.name not in runs:
+                return start in shard.name
+            return any(append and run.id and run.id == append.id for run in runs[shard.name])
+
+        return self._replace(shards=list(filter(holds_it, self.shards)))
 
     def to_json(self) -> dict[str, Any]:
         """Return the manifest as JSON values."""
-        content = {**self._asdict(), "shards": list(map(_shard_to_json, self.shards))}
-        content["appends"] = [append._asdict() for append in self.appends]
-        content["provenance"] = self.provenance.to_json()
-        return document("manifest", VERSION, **content)
+        content = self._asdict() | {
+            "shards": list(map(_shard_to_json, self.shards)),
+            "appends": list(map(_append_to_json, self.appends)),
+            "deleted": list(map(_append_to_json, self.deleted)),
+            "provenance": self.provenance.to_json(),
+        }
+        for key in "earlier", "commit", "deleted", "runs":
+            if not content[key]:
+                del content[key]
+        return document("manifest", self.format_version, **content)
+
+    def check_size(self) -> None:
+        """Raise now, while nothing has changed yet, if `dumps` would."""
+        if len(self.shards) > _SURELY_FIT:
+            self.dumps()
 
     def dumps(self) -> bytes:
         """Serialize the manifest. Raises if it is larger than a reader would accept."""
@@ -76,6 +143,27 @@ class Manifest(NamedTuple):
                 "manifest; write fewer and larger ones"
             )
         return data
+
+
+def _append_to_json(append: Append) -> dict[str, object]:
+    return {key: value for key, value in append._asdict().items() if value is not False}
+
+
+def _parse_appends(entries: Any) -> tuple[Append, ...]:
+    appends = tuple(Append(**{n: each[n] for n in Append._fields if n in each}) for each in entries)
+    if not all(naming.is_append_tag(append.tag) for append in appends):
+        raise ValueError("the tag of an append is malformed")
+    return appends
+
+
+def _parse_runs(content: Any, shards: list[Shard]) -> dict[str, tuple[Run, ...]]:
+    runs = {name: tuple(Run(*run) for run in listed) for name, listed in dict(content).items()}
+    records = {shard.name: shard.records for shard in shards}
+    for name, listed in runs.items():
+        counts = [run.records for run in listed]
+        if not all(type(n) is int and n >= 0 for n in counts) or sum(counts) != records.get(name):
+            raise ValueError(f"the runs of {name!r} are not its records")
+    return runs
 
 
 def _has_usual_sidecar(shard: Shard) -> bool:
@@ -147,15 +235,9 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
     """Parse and check a manifest. One that describes only an append may have no shards."""
     shards = [parse_shard(entry) for entry in content["shards"]]
     partition_by = tuple(map(str, content.get("partition_by", ())))
-    appends = tuple(
-        Append(entry["tag"], entry["id"], entry.get("records"), entry.get("checksum"))
-        for entry in content.get("appends", ())
-    )
-    if not all(naming.is_append_tag(append.tag) for append in appends):
-        raise ValueError("the tag of an append is malformed")
-    if not (shards or (is_addition and appends)) or len({shard.name for shard in shards}) != len(
-        shards
-    ):
+    appends = _parse_appends(content.get("appends", ()))
+    has_twins = len({shard.name for shard in shards}) != len(shards)
+    if has_twins or not (shards or (is_addition and appends)):
         raise ValueError("it must list at least one shard, and none twice")
     compression = content["compression"]
     if compression not in (None, "gzip", "zlib"):
@@ -182,6 +264,10 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
         partition_by,
         appends,
         Provenance.from_json(content.get("provenance", {})),
+        tuple(Earlier(int(n), s, bool(c)) for n, s, c in content.get("earlier", ())),
+        content.get("commit"),
+        _parse_appends(content.get("deleted", ())),
+        _parse_runs(content["runs"], shards) if "runs" in content else None,
     )
 
 

@@ -15,13 +15,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tfrio.codec.encode import Framed
 from tfrio.errors import RowError, SchemaError
 from tfrio.formats.source import BlockSource, digest
 from tfrio.parallel import Threads
 from tfrio.schema.ragged import splits_from
-from tfrio.storage.sets.staging import Receipt, Staging, stored_crcs
-from tfrio.storage.tfrecord.scan import RecordFile
+from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.inference.types import Inference, State
@@ -31,7 +29,7 @@ from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.result import WriteResult
 from tfrio.writing.resume import recorded_end
 from tfrio.writing.sinks.base import Rows, Sink, range_end
-from tfrio.writing.sinks.shards import ShardSink, open_sink
+from tfrio.writing.sinks.shards import ShardSink, open_sink, stored_rows, stored_sidecar
 from tfrio.writing.sources.checksums import InputChanged, InputChecksum
 from tfrio.writing.sources.inputs import source_for
 
@@ -288,32 +286,14 @@ def _even_ranges(output: int, receipts: Sequence[Receipt], count: int) -> Iterat
 def _merge(setup: Setup, wanted: _Range) -> Receipt:
     """Stage one shard that holds a range."""
     staging = setup.stagings[wanted.output]
-    sink, row = ShardSink(setup.final_rules, staging, Threads(1)), 0
-    try:
-        for rows in (rows for shard in wanted.shards for rows in _staged_rows(staging, shard)):
-            count = len(rows.numbers)
-            sink.write(rows.slice(*np.clip([wanted.start - row, wanted.stop - row], 0, count)))
-            if (row := row + count) >= wanted.stop:
-                break
-        return sink.finish()[0]
-    except BaseException:
-        sink.abort(rewind=True)
-        raise
 
+    def in_range() -> Iterator[Rows]:
+        row = 0
+        for shard in wanted.shards:
+            for rows in stored_rows(staging.folder, shard, stored_sidecar(staging.folder, shard)):
+                count = len(rows.numbers)
+                yield rows.slice(*np.clip([wanted.start - row, wanted.stop - row], 0, count))
+                if (row := row + count) >= wanted.stop:
+                    return
 
-def _staged_rows(staging: Staging, shard: Shard) -> Iterator[Rows]:
-    """Read a staged shard and its sidecar. No rows come first, to show the sidecar's types."""
-    location, table, row = staging.folder / shard.name, None, 0
-    if (stat := location.stat()) is None:
-        raise FileNotFoundError(f"the staged file {location} is gone")
-    if shard.sidecar:
-        from tfrio.writing import sidecar
-
-        table = sidecar.read((staging.folder / shard.sidecar).read())
-        nothing = Framed(np.zeros(0, np.uint8), np.zeros(1, np.int64), np.zeros(0, np.uint32))
-        yield Rows(nothing, range(0), table.slice(0, 0))
-    for block in RecordFile(location, stat, shard).blocks():
-        count = len(block.ends)
-        framed = Framed(block.data, np.append(block.starts[:1], block.ends), stored_crcs(block))
-        yield Rows(framed, range(count), None if table is None else table.slice(row, count))
-        row += count
+    return ShardSink(setup.final_rules, staging, Threads(1)).write_all(in_range())[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -91,6 +91,16 @@ class Sink:
     def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
         """End the last shard, and return the staged shards in order."""
         return []
+
+    def write_all(self, batches: Iterable[Rows]) -> list[Receipt]:
+        """Write these records and finish, or else leave nothing."""
+        try:
+            for rows in batches:
+                self.write(rows)
+            return self.finish()
+        except BaseException:
+            self.abort(rewind=True)
+            raise
 
     def abort(self, rewind: bool = False) -> None:
         """Let go of every file and thread. Finished shards stay.

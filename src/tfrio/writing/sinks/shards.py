@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfrio._core import framing
+from tfrio.codec.encode import Framed
+from tfrio.errors import CorruptRecordError
 from tfrio.parallel import Backlog, Threads
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.staging import Receipt, Staging, staged_table
-from tfrio.storage.stores.base import Upload
+from tfrio.storage.sets.staging import Receipt, Staging, staged_table, stored_crcs
+from tfrio.storage.stores.base import Location, Upload
 from tfrio.storage.tfrecord import block_table
 from tfrio.storage.tfrecord.cell_table import CellTableBuilder
 from tfrio.storage.tfrecord.deflate import Deflater
+from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import TAIL_BYTES, Shard, fingerprint_text
 from tfrio.writing.sinks.base import Bookmark, Rows, Sink, no_bookmark
 
@@ -40,14 +43,14 @@ class ShardRules(NamedTuple):
 
     compression: str | None
     level: int
-    max_bytes: int | None
-    max_records: int | None
-    sidecar: tuple[str, ...]
-    has_checksum: bool
-    partitioned: bool
-    seed: int | None
-    shards: int | None
-    outputs: int
+    max_bytes: int | None = None
+    max_records: int | None = None
+    sidecar: tuple[str, ...] = ()
+    has_checksum: bool = False
+    partitioned: bool = False
+    seed: int | None = None
+    shards: int | None = None
+    outputs: int = 1
 
 
 def _checksum(rows: Rows) -> int:
@@ -266,6 +269,55 @@ class ShardSink(Sink):
             for receipt in self.receipts[self._kept :] if self._staging else ():
                 self._staged.withdraw(receipt)
             self.receipts, self._sidecar_schema = self.receipts[: self._kept], None
+
+
+def stored_file(folder: Location, shard: Shard) -> RecordFile:
+    """Look up a shard that is to be copied or searched."""
+    if (stat := (folder / shard.name).stat()) is None:
+        raise missing_file(folder / shard.name)
+    return RecordFile(folder / shard.name, stat, shard)
+
+
+def missing_file(place: Location) -> CorruptRecordError:
+    """Make the error for a shard or a sidecar that is needed, and gone."""
+    return CorruptRecordError(
+        f"{place} is missing from its set. If its partition was removed, first drop that with "
+        "tfrio.delete, and a where= that names only the partition's features",
+        str(place),
+    )
+
+
+def stored_rows(folder: Location, shard: Shard, sidecar: pa.Table | None) -> Iterator[Rows]:
+    """Read a shard's records as they are. No rows come first, to show the sidecar's types."""
+    yield no_rows(sidecar)
+    for block in stored_file(folder, shard).blocks():
+        count, row = len(block.ends), block.first or 0
+        framed = Framed(block.data, np.append(block.starts[:1], block.ends), stored_crcs(block))
+        rows = range(row, row + count)
+        yield Rows(framed, rows, None if sidecar is None else sidecar.slice(row, count))
+
+
+def no_rows(sidecar: pa.Table | None) -> Rows:
+    """Make a batch with no records, and this table's types for its sidecar."""
+    nothing = Framed(np.zeros(0, np.uint8), np.zeros(1, np.int64), np.zeros(0, np.uint32))
+    return Rows(nothing, range(0), None if sidecar is None else sidecar.slice(0, 0))
+
+
+def stored_sidecar(folder: Location, shard: Shard) -> pa.Table | None:
+    """Read a shard's sidecar, if it has one."""
+    if not shard.sidecar:
+        return None
+    from tfrio.writing import sidecar
+
+    place = folder / shard.sidecar
+    try:
+        table = sidecar.read(place.read())
+    except FileNotFoundError:
+        raise missing_file(place) from None
+    if table.num_rows != shard.records:
+        problem = f"has {table.num_rows} rows, but its shard has {shard.records} records"
+        raise CorruptRecordError(f"{place} {problem}", str(place))
+    return table
 
 
 def open_sink(rules: ShardRules, staging: Staging | None, threads: Threads, **options: Any) -> Sink:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 
 import numpy as np
 
@@ -126,24 +126,14 @@ class PartitionSink(Sink):
         spill.seal()
 
         def write_one(label: int) -> list[Receipt]:
-            receipts = self._written(spill.read(label, label + 1, 2 * _BATCH_BYTES))
+            receipts = self._new_sink().write_all(spill.read(label, label + 1, 2 * _BATCH_BYTES))
             return [receipt._replace(progress=keys[label]) for receipt in receipts]
 
         labels = np.flatnonzero(spill.counts).tolist()
         written = thread_map(write_one, labels, self._at_once, lambda n: 4 * int(spill.sizes[n]))
         receipts = [receipt for some in written for receipt in some]
         spill.close()
-        return receipts or self._written([] if self._no_rows is None else [self._no_rows])
-
-    def _written(self, batches: Iterable[Rows]) -> list[Receipt]:
-        sink = self._new_sink()
-        try:
-            for rows in batches:
-                sink.write(rows)
-            return sink.finish()
-        except BaseException:
-            sink.abort(rewind=True)
-            raise
+        return receipts or self._new_sink().write_all(filter(None, [self._no_rows]))
 
     def abort(self, rewind: bool = False) -> None:
         self._spill.close()

@@ -32,6 +32,8 @@ class AppendTransaction(Transaction):
     An append whose id the set already has is staged all the same, so that it can be compared.
     """
 
+    _IN_DOUBT = "and may still take effect. A call with an append_id is safe to repeat."
+
     def __init__(self, outputs: Sequence[Output], id: str | None) -> None:
         super().__init__(outputs)
         self._id = id
@@ -41,9 +43,15 @@ class AppendTransaction(Transaction):
 
     def _use_tags(self, tags: Sequence[str]) -> None:
         self.tags = list(tags)
-        self._attempts = [Attempt(output, tag) for output, tag in zip(self.outputs, tags)]
+        self._attempts = list(map(self._attempt, self.outputs, tags))
         for attempt in self._attempts:
             attempt.output.staging = attempt.staging
+
+    def _attempt(self, output: Output, tag: str) -> Attempt:
+        return Attempt(output, tag)
+
+    def _stored(self, output: Output) -> Manifest | None:
+        return output.live_manifest()
 
     @contextlib.contextmanager
     def _taking_turns(self, patience: float) -> Iterator[None]:
@@ -65,8 +73,7 @@ class AppendTransaction(Transaction):
             with self._taking_turns(BEGIN_SECONDS):
                 for output in self.outputs:
                     attempts.sweep(output, len(self.outputs))
-                # Release 0.2.0 recorded no checksum, so its appends cannot be compared.
-                self.finished = not (self._lacking() or any(a.checksum for a in self._earlier()))
+                self.finished = self._is_finished()
                 if any(output.manifest for output in self.outputs):
                     self._sync_by_default()
                 for attempt in () if self.finished else self._attempts:
@@ -79,6 +86,19 @@ class AppendTransaction(Transaction):
         except BaseException:
             self.end(keep_shards=False)
             raise
+
+    def _is_finished(self) -> bool:
+        lacking = self._lacking()
+        if any(self._was_deleted(attempt) for attempt in lacking):
+            # Other records may have been compacted into a shard that has its first name.
+            self._use_tags([naming.new_tag(o.target.name, self._id, True) for o in self.outputs])
+        # Release 0.2.0 recorded no checksum, so its appends cannot be compared.
+        return not (lacking or any(append.checksum for append in self._earlier()))
+
+    @staticmethod
+    def _was_deleted(attempt: Attempt) -> bool:
+        listed = attempt.output.manifest
+        return listed is not None and any(append.tag == attempt.tag for append in listed.deleted)
 
     def _start(self, attempt: Attempt) -> None:
         if attempt.output.manifest is None and not self._is_remote:
@@ -112,19 +132,16 @@ class AppendTransaction(Transaction):
 
     def _lacking(self) -> list[Attempt]:
         """Read the manifests, and return the attempts whose sets do not have this append yet."""
-        found = [(attempt, attempt.output.live_manifest()) for attempt in self._attempts]
+        found = [(attempt, self._stored(attempt.output)) for attempt in self._attempts]
         for output in (attempt.output for attempt, listed in found if listed is None):
             listing = output.survey()
-            if output.live_manifest() is not None:  # another append has just made it
+            if self._stored(output) is not None:  # another append has just made it
                 continue
             name = output.target.name
             if name in listing and (owner := output.neighbours.owner(name, listing[name])):
                 raise TfrioError(f"{output.target} is a shard of the set {owner!r}; append to that")
             if output.old:
-                raise TfrioError(
-                    f"cannot append to {output.target}: it has no manifest to say how its features "
-                    "are stored. Copy it to a new name with tfrio.convert, and append to that"
-                )
+                raise no_manifest(output.target)
         return [a for a, listed in found if not (listed and listed.append_like(a.tag))]
 
     def _earlier(self) -> list[Append]:
@@ -205,6 +222,8 @@ class AppendTransaction(Transaction):
     ) -> Intent:
         output = attempt.output
         old = output.manifest
+        if self._was_deleted(attempt):
+            raise attempts.conflict(output)
         if old is not None and not any(shard.records for shard in added.shards):
             added, receipts = added._replace(shards=[]), []  # only its id is recorded
         added = added._replace(appends=(entry._replace(tag=attempt.tag),))
@@ -235,10 +254,7 @@ class AppendTransaction(Transaction):
     def end(self, keep_shards: bool) -> str | None:
         try:
             if self._in_doubt:
-                return (
-                    f"The commit of the append to {self.outputs[0].target} was interrupted, and "
-                    "may still take effect. A call with an append_id is safe to repeat."
-                )
+                return f"The commit to {self.outputs[0].target} was interrupted, {self._IN_DOUBT}"
             for attempt in self._started:
                 with contextlib.suppress(OSError, TfrioError):
                     if attempt.lock():
@@ -251,3 +267,11 @@ class AppendTransaction(Transaction):
             for attempt in self._attempts:
                 attempt.unlock()
             self._close()
+
+
+def no_manifest(target: object) -> TfrioError:
+    """Make the error for files that cannot be appended to or changed."""
+    return TfrioError(
+        f"cannot add to or change {target}: it has no manifest to say how its features are "
+        f"stored. Copy it to a set that has one, with tfrio.convert({str(target)!r}, new_path)"
+    )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
@@ -22,7 +22,7 @@ from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import TICKET, Staging
 
 TRIES = 50
-_PLAN = "plan"
+PLAN = "plan"
 
 
 def pause(tries: int) -> None:
@@ -55,11 +55,11 @@ class Attempt:
 
     def save_plan(self, intent: Intent, outputs: int) -> None:
         """Record what is about to be moved, for an append to so many outputs."""
-        self.staging.save(_PLAN, "intent", **intent.to_json(), outputs=outputs)
+        self.staging.save(PLAN, "intent", **intent.to_json(), outputs=outputs)
 
     def plan(self) -> tuple[Intent | None, int]:
         """Return what `save_plan` recorded, if it got so far."""
-        saved = self.staging.load(_PLAN, "intent")
+        saved = self.staging.load(PLAN, "intent")
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if saved is not None:
                 return intents.parse_intent(saved), int(saved["outputs"])
@@ -68,12 +68,12 @@ class Attempt:
     def discard(self) -> None:
         """Remove its staging, and whichever of its files the manifest does not list."""
         plan, _ = self.plan()
-        if plan is not None:
+        if plan is not None and plan.is_append:
             listed = self.output.load_manifest()
-            if listed is None or self.tag not in (append.tag for append in listed.appends):
-                names = [name for name in plan.names if naming.append_tag(name) == self.tag]
-                intents.remove_files(self.output.folder, names, self.output.fsync)
-                intents.remove_block_tables(self.output.meta, names)
+            unlisted = plan.names - intents.files_of(listed.shards if listed else ())
+            names = [name for name in unlisted if naming.append_tag(name) == self.tag]
+            intents.remove_files(self.output.folder, names, self.output.fsync)
+            intents.remove_block_tables(self.output.meta, names)
         self.staging.clear()
 
 
@@ -94,7 +94,7 @@ def sweep(output: Output, outputs: int) -> None:
         outputs: The number of outputs whose interrupted commits have just been finished.
     """
     for attempt in attempts_of(output):
-        listed = output.live_manifest()
+        listed = output.live_manifest(may_lack_shards=True)
         is_done = listed is not None and listed.append_like(attempt.tag) is not None
         try:
             if (is_done or not output.target.store.is_remote) and attempt.lock(may_expire=False):
@@ -113,10 +113,11 @@ def land(output: Output, added: Manifest) -> None:
     """Add shards that are in place to the manifest, unless it has them or another attempt's."""
     for tries in range(TRIES):
         old = output.live_manifest()
-        if old is not None and old.append_like(added.appends[0].tag):
+        if old is not None and _has_had(old, added.appends[0].tag):
             return
         new, place = merged_manifest(old, added), output.manifest_file
-        if not _is_being_overwritten(output) and place.store.write_if(
+        is_shut_out = place.store.is_remote and output.is_being_changed()
+        if not is_shut_out and place.store.write_if(
             place.path, new.dumps(), output.manifest_stat, output.fsync
         ):
             output.manifest = new
@@ -125,15 +126,14 @@ def land(output: Output, added: Manifest) -> None:
     raise too_busy(output)
 
 
-def _is_being_overwritten(output: Output) -> bool:
-    """Look for an overwrite's intent. Do so after reading the manifest, or one could slip by."""
-    intent = output.load_intent() if output.target.store.is_remote else None
-    return intent is not None and not intent.is_append
+def _has_had(listed: Manifest, tag: str) -> bool:
+    """Return whether an append has landed, even if it was rolled back since."""
+    return bool(listed.append_like(tag)) or any(append.tag == tag for append in listed.deleted)
 
 
 def too_busy(output: Output) -> TfrioError:
     """Make the error for an append that lost the race every time."""
-    return TfrioError(f"cannot append to {output.target}: other writers keep changing it")
+    return TfrioError(f"cannot commit to {output.target}: other writers keep changing it")
 
 
 def land_together(parts: Mapping[Output, Intent]) -> None:
@@ -148,7 +148,7 @@ def land_together(parts: Mapping[Output, Intent]) -> None:
         output.put_intent(intent)
     olds = [(output.live_manifest(), intent.manifest) for output, intent in parts.items()]
     try:
-        if not any(old and old.append_like(added.appends[0].tag) for old, added in olds):
+        if not any(old and _has_had(old, added.appends[0].tag) for old, added in olds):
             for old, added in olds:
                 merged_manifest(old, added)
     except SchemaError:  # another append has just changed a set, and none has had this one yet
@@ -159,12 +159,51 @@ def land_together(parts: Mapping[Output, Intent]) -> None:
     remove_intents()
 
 
-def finish_interrupted(outputs: Sequence[Output], intent: Intent, holder: Output) -> None:
-    """Finish the append whose intent was found at `holder`, for each output with its plan."""
-    parts = {}
-    for output in outputs:
-        plans = [intent] if output is holder else [a.plan()[0] for a in attempts_of(output)]
-        for plan in plans:
-            if plan and plan.commit == intent.commit:
-                parts[output] = plan
-    land_together(parts)
+def plans_of(output: Output) -> Iterator[Intent]:
+    """Yield the plans of the attempts that have saved one."""
+    return filter(None, (attempt.plan()[0] for attempt in attempts_of(output)))
+
+
+def rebased(output: Output, intent: Intent) -> Intent:
+    """Add to a change's manifest the appends that have landed since it was worked out.
+
+    In a bucket those take no lock, so call this only once the intent is written. It then changes
+    the manifest's version, which fails the conditional write of any append that has not seen it.
+
+    Raises:
+        TfrioError: If anything else has landed, or an append that does not fit the change.
+    """
+    store, probe = output.meta.store, output.staging_of(intent).folder / "probe"
+    takes_no_lock = store.is_remote and store.has_atomic_write_if(probe.path)
+    for tries in range(TRIES):
+        now = output.load_manifest()
+        new = _with_appends(intent, now)
+        if new is None:
+            raise conflict(output)
+        if not takes_no_lock or output.fence(intent, now or new):
+            output.manifest_stat, output.listed = output.manifest_file.stat(), None
+            return intent._replace(manifest=new)
+        pause(tries)
+    raise too_busy(output)
+
+
+def _with_appends(intent: Intent, now: Manifest | None) -> Manifest | None:
+    assert intent.base is not None
+    shards, appends, digest, _ = intent.base
+    if now is None:
+        return None if shards else intent.manifest
+    if now.commit == intent.commit:  # an earlier try has got this far
+        return now
+    late = now._replace(shards=now.shards[shards:], appends=now.appends[appends:])
+    is_repeated = any(intent.manifest.append_like(append.tag) for append in late.appends)
+    if is_repeated or (now.digest(shards) != digest if shards else not late.appends):
+        return None
+    return merged_manifest(intent.manifest, late) if late.appends else intent.manifest
+
+
+def conflict(output: Output) -> TfrioError:
+    """Make the error for a change that would undo another commit."""
+    return TfrioError(
+        f"another commit has changed the same records of {output.target} since this call began, "
+        "so this one has changed nothing; repeat it if it is still wanted"
+    )

@@ -8,7 +8,7 @@ from tfrio.codec.decode import check_defaults
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.schema.feature import Feature, Schema, schema_from_json, schema_to_json, with_open_length
 from tfrio.schema.merge import merge_stored_schemas
-from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.manifest import Earlier, Manifest
 
 
 def merged_manifest(old: Manifest | None, added: Manifest) -> Manifest:
@@ -39,10 +39,14 @@ def merged_manifest(old: Manifest | None, added: Manifest) -> Manifest:
     for name in old.partition_by:
         if name in before and (before[name].dtype == "bool") != (schema[name].dtype == "bool"):
             raise _clash(name, before[name], schema[name], "the set names its folders after")
+    complete = old.complete and (added.complete or not filled[1])
+    is_same = (schema, complete) == (before, old.complete)
+    earlier = () if is_same else (Earlier(old.records, old.schema, old.complete),)
     return old._replace(
         shards=old.shards + added.shards,
         schema=schema_to_json(schema),
-        complete=old.complete and (added.complete or not filled[1]),
+        complete=complete,
+        earlier=old.earlier + earlier,
         appends=old.appends + added.appends,
         provenance=old.provenance.after_append(added.provenance),
     )

@@ -21,7 +21,6 @@ from tfrio.system import FileLock
 
 _SIDECAR_LOCK = "sidecar.lock"
 _USUAL_COUNTS = (*range(1, 17), 20, 32, 50, 64, 100, 128, 200, 256, 500, 512, 1000, 1024)
-_SURELY_FIT = 10_000  # shards, in a manifest
 
 
 class Output:
@@ -35,7 +34,9 @@ class Output:
         staging: Where this write is staged, which for an append is a folder of its own.
         old: The files of the set that is there now.
         manifest: That set's manifest, if it has one that can be read.
+        listed: The manifest that was last read, even if all its files are gone.
         original: For a rewrite in place, the manifest as the input opened it.
+        opened: For a change, the manifest when the call began, or when its input was opened.
         kept: The finished shards of an interrupted write, when resuming.
         unfinished: The files of an interrupted commit, while it is not finished.
     """
@@ -63,8 +64,9 @@ class Output:
         self.old: list[str] = []
         self.manifest: Manifest | None = None
         self.manifest_stat: Stat | None = None
-        self._parsed: tuple[Stat, Manifest] | None = None
+        self.listed: Manifest | None = None
         self.original: Manifest | None = None
+        self.opened: Manifest | None = None
         self.neighbours = Neighbours(target, None)
         self.kept: list[Receipt] = []
         self.unfinished: set[str] | None = None
@@ -100,6 +102,13 @@ class Output:
                 return intent
         return None
 
+    def is_being_changed(self) -> bool:
+        """Look for the intent of an overwrite or a change. Do so after reading the manifest."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            if stat := self.intent_file.stat():
+                return not read_intent(self.intent_file, stat).is_append
+        return False
+
     def has_intent(self, intent: Intent) -> bool:
         """Return whether the stored intent is part of the same commit as this one."""
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -122,26 +131,37 @@ class Output:
 
     def load_manifest(self) -> Manifest | None:
         """Return the current manifest, which is parsed again only if it has changed."""
-        stat = self.manifest_stat = self.manifest_file.stat()
-        if stat is None:
-            return None
-        if self._parsed is None or self._parsed[0] != stat or not stat.version:
-            self._parsed = stat, manifest.read_manifest(self.manifest_file, stat)
-        return self._parsed[1]
+        before, stat = self.manifest_stat, self.manifest_file.stat()
+        if stat is None or stat != before or not stat.version or self.listed is None:
+            self.manifest_stat, self.listed = stat, None
+            self.listed = stat and manifest.read_manifest(self.manifest_file, stat)
+        return self.listed
 
-    def live_manifest(self) -> Manifest | None:
-        """Set and return `manifest` for an append: None if all its files have been removed."""
+    def live_manifest(self, may_lack_shards: bool = False) -> Manifest | None:
+        """Set and return `manifest` for adding to the set: None if all its files are gone."""
         listed = self.manifest = self.load_manifest()
         for shard in {listed.shards[0], listed.shards[-1]} if listed else ():
             stat = (self.folder / shard.name).stat()
-            if listed and (stat is None or stat.size != shard.size):
-                if listings.look_up(self.folder, (each.name for each in listed.shards)):
-                    raise TfrioError(
-                        f"cannot append to {self.target}: {shard.name} is missing, or is not the "
-                        "file that the manifest lists; see tfrio.verify"
-                    )
-                self.manifest = None
+            if not listed or (stat and stat.size == shard.size):
+                continue
+            has_files = listings.look_up(self.folder, (each.name for each in listed.shards))
+            if self.is_being_changed() or self.manifest_file.stat() != self.manifest_stat:
+                break  # a commit is moving its files
+            if has_files and not may_lack_shards:
+                raise TfrioError(
+                    f"cannot append to {self.target}: {shard.name} is missing, or is not the "
+                    "file that the manifest lists; see tfrio.verify, and tfrio.delete to drop "
+                    "a partition whose files are gone"
+                )
+            self.manifest = listed if has_files else None
+            break
         return self.manifest
+
+    def staging_of(self, intent: Intent) -> Staging:
+        """Return the folder from which an overwrite or a change moves its files."""
+        if intent.base is None:
+            return self.set_staging
+        return Staging(self.appends_folder / intent.base.attempt, self.fsync)
 
     def survey(self, wanted: Collection[str] = ()) -> dict[str, Stat]:
         """Find the old set. Return the files that could be its shards, or have a `wanted` name."""
@@ -191,13 +211,13 @@ class Output:
         """Describe the set that `survey` found, and what each mode would do to it."""
         size, append = _counted(len(self.old), "file"), ""
         if self.manifest is not None:
-            size = f"{_counted(sum(s.records for s in self.manifest.shards), 'record')} in {size}"
+            size = f"{_counted(self.manifest.records, 'record')} in {size}"
             append = " To add to it, pass mode='append'."
         if folders := {naming.split_partition(name)[0] for name in self.old} - {""}:
             return FileExistsError(
                 f"{self.target} already exists, with {_counted(len(folders), 'partition')} and "
                 f"{size}.{append} With mode='overwrite', every partition is deleted, even those "
-                "that the new data has no rows for"
+                "that the new data has no rows for; mode='replace' keeps those"
             )
         return FileExistsError(f"{exists(self.target)}, which deletes its {size}.{append}")
 
@@ -213,11 +233,13 @@ class Output:
         Such an append takes no lock. Changing the manifest's version fails its conditional write,
         and it then finds the intent. If it has landed already, it is this write that fails.
         """
-        place = self.manifest_file
-        if self.original and place.store.is_remote:
-            data = manifest.dumps({**self.original.to_json(), "replaced_by": intent.commit})
-            if not place.store.write_if(place.path, data, self.manifest_stat):
-                raise self._changed()
+        if self.original and self.target.store.is_remote and not self.fence(intent, self.original):
+            raise self._changed()
+
+    def fence(self, intent: Intent, seen: Manifest) -> bool:
+        """Change the version of the manifest that was last read. Return False if it has changed."""
+        data = manifest.dumps({**seen.to_json(), "replaced_by": intent.commit})
+        return self.meta.store.write_if(self.manifest_file.path, data, self.manifest_stat)
 
     def _changed(self) -> TfrioError:
         return TfrioError(
@@ -372,7 +394,8 @@ def plan_commit(
         output.refuse_taking(names, listing)
         output.refuse_if_changed()
         if output.original:
-            described = described._replace(appends=output.original.appends)
+            ids = (each._replace(is_mixed=bool(each.id)) for each in output.original.appends)
+            described = described._replace(appends=tuple(ids))
         for name in busy.keys() & names:
             raise FileExistsError(
                 f"{output.folder / name} is also being written as part of the set {busy[name]!r}; "
@@ -386,8 +409,8 @@ def plan_commit(
             output.refuse_taking_sidecars([str(shard.sidecar) for shard in described.shards], busy)
         elif described.shards[0].sidecar:
             described = described._replace(shards=output.name_sidecars(described.shards, busy))
-        if keep_manifest and len(names) > _SURELY_FIT:
-            described.dumps()  # raises while nothing has changed yet
+        if keep_manifest:
+            described.check_size()
         moves, old_sidecars = moves_of(described, receipts, staged), output.old_sidecars()
         removals = {*output.old, *old_sidecars} - {move.final for move in moves} - busy.keys()
         planned[output] = Intent(commit, moves, sorted(removals), described, keep_manifest)

@@ -28,6 +28,14 @@ class UnfinishedCommitError(TfrioError):
     """An interrupted commit cannot be finished, and only an overwrite can mend its set."""
 
 
+class Withdrawn(TfrioError):
+    """Another commit stood in the way of a change, which has left every file as it was."""
+
+
+class Busy(Withdrawn):
+    """That commit was an append to several splits in a bucket, so the change may try again."""
+
+
 class Transaction(abc.ABC):
     """One write to a set, or to a set for each split. A file under its final name is always whole.
 
@@ -137,62 +145,86 @@ class Transaction(abc.ABC):
 
     def _recover(self) -> None:
         """Finish any commit that has left its intent."""
-        found: dict[Output, Intent] = {}
-        with self._recovering():
-            for output in self.outputs:
-                if intent := output.load_intent():
-                    if not intent.is_append:
-                        found[output] = intent
-                        continue
-                    attempts.finish_interrupted(self.outputs, intent, output)
-                output.unfinished = None
-        if found and not all(output.lock.is_held for output in self.outputs):
-            self._lock(BEGIN_SECONDS)  # its writer may be alive
-            self._recover()
-            self._unlock()
-        elif found:
+        needs_lock = not all(output.lock.is_held for output in self.outputs)
+        for output in self.outputs:
             with self._recovering():
-                self._replay(found)
+                intent = output.load_intent()
+                if intent and intent.is_append:
+                    attempts.land_together(self._parts_of(intent))
+                elif intent and not needs_lock:
+                    self._replay(self._parts_of(intent))
+            if intent and needs_lock and not intent.is_append:
+                self._lock(BEGIN_SECONDS)  # its writer may be alive
+                self._recover()
+                self._unlock()
+                return
+            output.unfinished = None
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:
         try:
             yield
         except (TfrioError, ValueError) as error:
+            for output in self.outputs:  # so that an overwrite knows all their files
+                with contextlib.suppress(ValueError):
+                    output.load_intent()
             raise UnfinishedCommitError(
                 f"an earlier write of {self.outputs[0].target} stopped while committing, and "
                 f"cannot be finished: {error}; write it again with mode='overwrite'"
             ) from None
 
+    def _parts_of(self, found: Intent) -> dict[Output, Intent]:
+        """Find each output's part of a commit. One whose intent is not written has staged it."""
+        parts = {}
+        for output in self.outputs:
+            intent = output.load_intent()
+            if intent is None or intent.commit != found.commit:
+                plans = list(attempts.plans_of(output))
+                if stat := (plan := output.set_staging.folder / PLAN).stat():
+                    plans += [] if found.is_append else [intents.read_intent(plan, stat)]
+                intent = next((plan for plan in plans if plan.commit == found.commit), None)
+            if intent is not None:
+                parts[output] = intent
+        return parts
+
     def _replay(self, found: dict[Output, Intent]) -> None:
         self._sync_by_default()
-        commits = {intent.commit for intent in found.values()}
-        # A split whose intent was not yet written has left the same plan in its staging.
-        for output in self.outputs:
-            plan = output.set_staging.folder / PLAN
-            if output not in found and (stat := plan.stat()):
-                intent = intents.read_intent(plan, stat)
-                if intent.commit in commits:
-                    found[output] = intent
         (first, intent), *_ = found.items()
-        if intent.moves[0].staged is None and not intents.is_published(intent, first.folder):
+        if intent.is_direct and not intents.is_published(intent, first.folder):
             first.intent_file.remove()  # the upload died with its process: nothing happened
-        else:
-            moves = self._moves_left(found, started=True)
-            for output, intent in found.items():
-                if output.fsync:
-                    sync_upwards(output.set_staging.folder)
+            return
+        moves = self._moves_left(found, started=True)
+        for output, intent in found.items():
+            if output.fsync:
+                sync_upwards(output.staging_of(intent).folder)
+            if intent.base is None:
                 output.intent_file.write(intent.dumps(), output.fsync)
-            self._carry_out(found, moves)
-            for output in found:
-                output.set_staging.clear()
-        for output in self.outputs:
-            output.unfinished = None
+        with contextlib.suppress(Withdrawn):
+            self._carry_out(found if intent.base is None else self._claim(found), moves)
+        for output, intent in found.items():
+            output.staging_of(intent).clear()
+
+    @staticmethod
+    def _claim(planned: Mapping[Output, Intent]) -> dict[Output, Intent]:
+        """Write a change's intents, and take in the latest appends. No file has moved before."""
+        for output in planned:
+            output.load_manifest()  # one that is damaged is no reason to withdraw
+        try:
+            if not all(output.put_intent(intent) for output, intent in planned.items()):
+                raise Busy(f"cannot commit to {next(iter(planned)).target}: it keeps changing")
+            return {output: attempts.rebased(output, intent) for output, intent in planned.items()}
+        except TfrioError as error:
+            for output, intent in planned.items():
+                (output.staging_of(intent).folder / attempts.PLAN).remove()
+            for output, intent in planned.items():
+                if output.has_intent(intent):
+                    output.remove_intent()
+            raise error if isinstance(error, Busy) else Withdrawn(str(error)) from None
 
     @staticmethod
     def _moves_left(planned: Mapping[Output, Intent], started: bool) -> dict[Output, list[Move]]:
         return {
-            output: intents.check_ready(intent, output.target, output.set_staging, started)
+            output: intents.check_ready(intent, output.target, output.staging_of(intent), started)
             for output, intent in planned.items()
         }
 
@@ -200,11 +232,10 @@ class Transaction(abc.ABC):
     def _carry_out(planned: Mapping[Output, Intent], moves: Mapping[Output, list[Move]]) -> None:
         """Do what the written intents say, and remove them."""
         for output, intent in planned.items():
-            intents.apply(
-                intent, moves[output], output.target, output.set_staging, output.manifest_stat
-            )
-        for output in planned:
-            (output.set_staging.folder / JOB).remove()  # or a resume would take it for unfinished
+            staging = output.staging_of(intent)
+            intents.apply(intent, moves[output], output.target, staging, output.manifest_stat)
+        for output, intent in planned.items():  # or a later writer would take it for unfinished
+            (output.staging_of(intent).folder / (attempts.PLAN if intent.base else JOB)).remove()
         for output in planned:
             output.remove_intent()
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tfrio.errors import CorruptRecordError, TfrioError
+from tfrio.errors import CorruptRecordError, FileGoneError, TfrioError
 from tfrio.storage.sets import naming
 from tfrio.storage.sets.intent import read_intent
 from tfrio.storage.sets.listings import Folder, link_targets, split
@@ -162,6 +163,7 @@ class Catalog:
                 intent = read_intent(self._meta / document, self._documents[document])
                 ours, name = ours or not intent.names.isdisjoint(names), intent.manifest.name
                 how = "with the same append_id" if intent.is_append else how
+                how = "(a replace, delete or compact) just as it was" if intent.base else how
             except FileNotFoundError:
                 continue  # it has just ended, and the second listing shows what it did
             except ValueError:
@@ -224,8 +226,9 @@ def in_order(entries: list[Entry]) -> list[Entry]:
     """Sort files naturally. Appended shards follow their set's others, as they were committed."""
     order: dict[tuple[int, Shard | None], tuple[object, int]] = {}
     for key, (_, manifest, home, _) in {id(e.manifest): e for e in entries}.items():
-        if manifest and home and manifest.appends:
-            firsts = [s.name for s in manifest.shards if not naming.append_tag(s.name)]
+        if manifest and home and manifest.has_grown_or_changed:
+            names = (shard.name for shard in manifest.shards)
+            firsts = list(itertools.takewhile(lambda name: not naming.append_tag(name), names))
             last = max(natural_key(str(home / name)) for name in firsts or [manifest.name])
             for number, shard in enumerate(manifest.shards[len(firsts) :], 1):
                 order[key, shard] = last, number
@@ -254,6 +257,8 @@ def find_sidecar(file: RecordFile) -> Location | None:
             names = [str(file.expected.sidecar).removeprefix(folders)]
         for found in home.look_up(names):
             return home / found
+    if file.expected and file.location.stat() is None:
+        raise FileGoneError.of(file.name)
     if file.expected:
         path = str(split(file.location)[0] / names[0])
         raise CorruptRecordError(f"{path}, the sidecar of {file.name}, is missing", path, 0, 0)

@@ -64,7 +64,7 @@ def check_sets(
         else:
             owner, write = name, "one file"
         writes.setdefault(owner, {}).setdefault(write, name)
-        if owner != name or (manifest and manifest.appends):
+        if owner != name or (manifest and manifest.has_grown_or_changed):
             sharded.add(owner)
     for owner, files in writes.items():
         if len(files) > 1:

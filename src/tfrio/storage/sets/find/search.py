@@ -249,7 +249,7 @@ class _Search:
         folder, name = split(place)
         file, manifest, home, _ = entry = self._named[folder][name]
         self._add([entry._replace(file=RecordFile(place, file.stat, file.expected))])
-        if manifest and home and file.expected and manifest.appends:
+        if manifest and home and file.expected and manifest.has_grown_or_changed:
             folders, own_name = naming.split_partition(file.expected.name)
             shards = [s for s in manifest.shards if s.name.startswith(folders)][1:]
             named = (e.file.expected for data in self._named.values() for e in data.values())

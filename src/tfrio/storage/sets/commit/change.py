@@ -1,0 +1,193 @@
+"""Commit a replace, a delete or a compaction: swap some of a set's shards for others.
+
+Changes to one set take turns, under a lock of their own, so appends go on while one copies records.
+A change is staged as an append is. It is committed as an overwrite is, by an intent, and then keeps
+the appends that have landed meanwhile.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from tfrio.errors import TfrioError
+from tfrio.storage.sets import manifest, naming
+from tfrio.storage.sets.commit import attempts
+from tfrio.storage.sets.commit.append import AppendTransaction
+from tfrio.storage.sets.commit.attempts import Attempt
+from tfrio.storage.sets.commit.locks import WriterLock
+from tfrio.storage.sets.commit.output import Output, moves_of
+from tfrio.storage.sets.commit.transaction import (
+    COMMIT_SECONDS,
+    Busy,
+    Staged,
+    Withdrawn,
+    sync_upwards,
+)
+from tfrio.storage.sets.intent import Base, Intent, files_of
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.stores.base import Upload
+from tfrio.storage.tfrecord.shard import Shard
+
+TURN_SECONDS = 3600.0  # to wait for another change, which may be copying the whole set
+_OPENED = "opened"  # in a staging folder: `Output.opened`, for the process that commits
+_COPYING = "copying"  # in a staging folder: it may hold copies of the set's records
+
+
+class Edit(NamedTuple):
+    """What a change makes of one set."""
+
+    manifest: Manifest
+    staged: Mapping[str, Receipt | None]  # the shards that it writes. None in a dry run
+    deleted: int  # records
+    added: list[Shard]  # those with a replace's new records
+
+
+class ChangeTransaction(AppendTransaction):
+    """Changes the sets that are there.
+
+    Args:
+        id: The `append_id` of a replace.
+        edit: Stages the shards that must be rewritten, given those with a replace's new records.
+            Each output's `manifest` is then current, and no other change can land.
+        adds: Whether there are new records, so that a set whose files are all gone starts afresh.
+    """
+
+    _IN_DOUBT = "and the set cannot be read until it is finished: repeat the call."
+
+    def __init__(
+        self,
+        outputs: Sequence[Output],
+        id: str | None,
+        edit: Callable[[Staged], Sequence[Edit]],
+        adds: bool = True,
+    ) -> None:
+        super().__init__(outputs, id)
+        self._use_tags([naming.new_tag(output.target.name, id, True) for output in outputs])
+        self._edit, self._adds = edit, adds
+        ordered = sorted(outputs, key=lambda output: output.target.path)
+        self._turns = [WriterLock(output.meta, f"{output.key}.change") for output in ordered]
+
+    def _attempt(self, output: Output, tag: str) -> Attempt:
+        # Not the part that stands for the id, or a sweep would take it for a finished append.
+        return Attempt(output, tag[-naming.ID_DIGITS :])
+
+    def _stored(self, output: Output) -> Manifest | None:
+        if self._adds:
+            return output.live_manifest(may_lack_shards=True)
+        output.manifest = output.load_manifest()
+        return output.manifest
+
+    def _is_finished(self) -> bool:
+        self._lacking()
+        for output in self.outputs:
+            output.opened = output.original or output.manifest
+        return False
+
+    def _check_conditions(self) -> None:
+        """Accept any store. With no conditional writes it takes no appends, so a lock will do."""
+
+    def detach(self) -> str:
+        for output in self.outputs:
+            if output.opened:
+                output.staging.save(_OPENED, _OPENED, manifest=output.opened.to_json())
+        return super().detach()
+
+    def attach(self, ticket: str, tags: Sequence[str]) -> None:
+        super().attach(ticket, tags)
+        for output in self.outputs:
+            saved = output.staging.load(_OPENED)
+            output.opened = manifest.parse_manifest(saved["manifest"]) if saved else None
+
+    def commit(
+        self, sets: Staged, keep_manifest: bool = True, upload: Upload | None = None
+    ) -> None:
+        """Edit each output. Afterwards its `manifest` is the new one."""
+        if not all(turn.acquire(TURN_SECONDS) for turn in self._turns):
+            raise TfrioError(f"{self.outputs[0].target} is being changed by another process")
+        with self._taking_turns(COMMIT_SECONDS):
+            self._lacking()
+            bases = list(map(self._take_over, self._attempts))
+        entry = self._entry([receipt for _, receipts in sets for receipt in receipts])
+        sets = [
+            (added._replace(appends=(entry._replace(tag=tag),) if self._id else ()), receipts)
+            for (added, receipts), tag in zip(sets, self.tags)
+        ]
+        commit, planned = os.urandom(8).hex(), {}
+        for output, edit, base in zip(self.outputs, self._edit(sets), bases):
+            if edit.staged or edit.manifest != output.manifest:
+                planned[output] = _intent(output, edit, commit, base)
+        for tries in range(attempts.TRIES if planned else 0):
+            try:
+                self._swap(planned)
+                return
+            except Withdrawn as error:
+                self._in_doubt = False
+                if not isinstance(error, Busy) or tries + 1 == attempts.TRIES:
+                    raise
+            attempts.pause(tries)
+
+    def run(self) -> None:
+        """Make a change that has no new records."""
+        try:
+            self.begin(True, [])
+            self.commit([])
+        except BaseException as error:
+            if note := self.end(keep_shards=False):
+                error.add_note(note)
+            raise
+        self.end(keep_shards=False)
+
+    def _take_over(self, attempt: Attempt) -> Base:
+        """Remove the copies that killed changes have left, and note what this one starts from."""
+        output = attempt.output
+        self._lock_attempt(attempt)
+        for other in attempts.attempts_of(output):
+            if (other.staging.folder / _COPYING).stat():
+                other.discard()
+        output.meta.store.touch((output.staging.folder / _COPYING).path)
+        # In a bucket, the manifest of a set whose files are all gone is still there.
+        if (old := output.listed) is None:
+            return Base(0, 0, 0, attempt.tag)
+        return Base(len(old.shards), len(old.appends), old.digest(len(old.shards)), attempt.tag)
+
+    def _swap(self, planned: Mapping[Output, Intent]) -> None:
+        for output, intent in planned.items():
+            output.sync_staged(intent.moves)
+            if len(planned) > 1:
+                self._attempts[self.outputs.index(output)].save_plan(intent, len(planned))
+            if output.fsync:
+                sync_upwards(output.staging.folder)
+        self._lock(COMMIT_SECONDS)
+        self._recover()
+        if not all(turn.acquire() for turn in self._turns):  # this process had stalled
+            raise attempts.conflict(self.outputs[0])
+        moves = self._moves_left(planned, started=False)
+        self._in_doubt = True
+        planned = self._claim(planned)
+        self._carry_out(planned, moves)
+        self._in_doubt = False
+        for output, intent in planned.items():
+            output.manifest = intent.manifest
+
+    def _close(self) -> None:
+        for turn in self._turns:
+            turn.release()
+        super()._close()
+
+
+def _intent(output: Output, edit: Edit, commit: str, base: Base) -> Intent:
+    new, old = edit.manifest._replace(commit=commit), output.manifest
+    written = [shard for shard in new.shards if shard.name in edit.staged]
+    receipts = list(filter(None, (edit.staged[shard.name] for shard in written)))
+    moves = moves_of(new._replace(shards=written), receipts, staged=True)
+    before = old.shards if old else []
+    removals = sorted(files_of(before) - files_of(new.shards))
+    intent = Intent(commit, moves, removals, new, keep_manifest=True, base=base)
+    new.check_size()
+    output.refuse_folded_names(files_of(written), old)
+    sidecars = [shard.sidecar for shard in before if shard.sidecar]
+    output.pass_on_access(intent, [shard.name for shard in before], sidecars)
+    return intent

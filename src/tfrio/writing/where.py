@@ -1,0 +1,174 @@
+"""Find the stored records for which `where=` is true, by their folders' names if that can tell."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tfrio.codec import decode
+from tfrio.columns.column import Column, text_column
+from tfrio.columns.to_arrow import arrow_type, to_arrow
+from tfrio.conditions.expressions import to_expression
+from tfrio.conditions.matching import matches, needed_names
+from tfrio.conditions.parser import parse
+from tfrio.errors import RowError, SchemaError
+from tfrio.schema import dtypes
+from tfrio.schema.feature import Feature
+from tfrio.schema.ragged import Array
+from tfrio.storage.sets import hive, naming
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.staging import for_each
+from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.scan import Block, record_name
+from tfrio.storage.tfrecord.shard import Shard
+from tfrio.writing import sidecar
+from tfrio.writing.encoding import appending
+from tfrio.writing.options import Options
+from tfrio.writing.plan import Plan
+from tfrio.writing.sinks.shards import stored_file, stored_sidecar
+
+
+class Where:
+    """A condition on one set's features and sidecar columns. A feature hides a column of its name.
+
+    Raises:
+        SchemaError: If the condition does not fit them.
+    """
+
+    def __init__(self, where: pc.Expression | str, folder: Location, manifest: Manifest) -> None:
+        self._partition_by = manifest.partition_by
+        plan = appending.plan_for(Plan.of(Options()), [(folder, manifest)])
+        # Serialized records do not say their shapes, so a condition takes single values.
+        self._features = {
+            name: dataclasses.replace(f, shape=()) if f.shape is None and not f.encoding else f
+            for name, f in {**plan.stored, **plan.unlisted}.items()
+        }
+        kinds = {n: arrow_type(f) if f.dtype else pa.null() for n, f in self._features.items()}
+        try:
+            self._compile(where, kinds)
+        except SchemaError:
+            if not manifest.shards[0].sidecar:
+                raise
+            self._compile(where, _sidecar_types(folder, manifest.shards) | kinds)
+
+    def _compile(self, where: pc.Expression | str, kinds: Mapping[str, pa.DataType]) -> None:
+        is_text = isinstance(where, str)
+        self._expression = to_expression(parse(where), kinds, self._features) if is_text else where
+        empty = pa.record_batch([pa.nulls(0, kind) for kind in kinds.values()], list(kinds))
+        names = needed_names(self._expression, empty)
+        self._kinds = {name: kinds[name] for name in (kinds if names is None else names)}
+
+    def by_folder(self, shards: Sequence[Shard]) -> list[bool | None]:
+        """Tell for each shard whether all its records match, or none. None if it must be read."""
+        folders = [naming.split_partition(shard.name)[0] for shard in shards]
+        distinct = list(dict.fromkeys(folders))
+        values = list(map(hive.values_of, distinct))
+        columns = {
+            name: _typed([each[name] for each in values], self._features[name])
+            for name in self._partition_by
+            if name in self._kinds
+        }
+        answers: Sequence[bool | None] = [None] * len(distinct)
+        if len(columns) == len(self._kinds):
+            answers = self._matches(columns, len(distinct), "a partition").tolist()
+        elif columns:
+            possible = self._possible(columns, len(distinct))
+            answers = [None if row in possible else False for row in range(len(distinct))]
+        answer_of = dict(zip(distinct, answers))
+        return [answer_of[name] for name in folders]
+
+    def _possible(self, columns: Mapping[str, pa.Array], rows: int) -> set[int]:
+        """Have Arrow simplify the condition for each folder, and return those it may be true in."""
+        import pyarrow.dataset
+        import pyarrow.fs
+
+        def known(row: int) -> pc.Expression:
+            cells = [(pc.field(name), column[row]) for name, column in columns.items()]
+            facts = (field == cell if cell.is_valid else field.is_null() for field, cell in cells)
+            return functools.reduce(operator.and_, facts)
+
+        # Nothing is read: the paths are only the numbers of the rows.
+        stand_in = pyarrow.dataset.FileSystemDataset.from_paths(
+            list(map(str, range(rows))),
+            pa.schema(self._kinds),
+            pyarrow.dataset.IpcFileFormat(),
+            pyarrow.fs.LocalFileSystem(),
+            list(map(known, range(rows))),
+        )
+        return {int(fragment.path) for fragment in stand_in.get_fragments(self._expression)}
+
+    def mask(self, folder: Location, shard: Shard) -> Array:
+        """Read a shard, and return True for each record that matches."""
+        own = [name for name in self._kinds if name in self._features]
+        others = {name: kind for name, kind in self._kinds.items() if name not in own}
+        table = stored_sidecar(folder, shard) if others else None
+        beside = {name: _column_of(table, name, kind) for name, kind in others.items()}
+        masks = [np.zeros(0, bool)]
+        for block in stored_file(folder, shard).blocks():
+            rows, first = len(block.ends), block.first or 0
+            columns = {name: column.slice(first, rows) for name, column in beside.items()}
+            masks.append(self._matches(columns | self._decoded(block, own), rows, block.file))
+        return np.concatenate(masks)
+
+    def _decoded(self, block: Block, names: Sequence[str]) -> dict[str, pa.Array]:
+        columns, rows, name = {}, len(block.ends), None
+        try:
+            tracks = decode.parse(block.payloads(), names) if names else {}
+            for name in names:
+                feature = self._features[name]
+                if feature.dtype is None:
+                    columns[name] = pa.nulls(rows)
+                    continue
+                track = tracks.get(name) or decode.absent(rows, feature.sequence)
+                cells = decode.unpack(track, feature, block.data)
+                columns[name] = to_arrow(decode.to_column(cells, feature), feature)
+        except RowError as error:
+            start = block.offset + int(block.starts[error.row])
+            place = record_name(block.file, (block.first or 0) + error.row, start)
+            raise RowError(error.problem, error.row, name).at(place) from None
+        return columns
+
+    def _matches(self, columns: Mapping[str, pa.Array], rows: int, place: str) -> Array:
+        # In their first order, and with one more, since a batch needs a column to have rows.
+        arrays = [*(columns[name] for name in self._kinds), pa.nulls(rows)]
+        try:
+            return matches(self._expression, pa.record_batch(arrays, [*self._kinds, ""])) != 0
+        except RowError as error:
+            raise error.at(place) from None
+
+
+def _typed(texts: Sequence[str | None], feature: Feature) -> pa.Array:
+    """Parse the values in folders' names as their feature's type."""
+    dtype = feature.dtype
+    if dtype is None:
+        return pa.nulls(len(texts))
+    if dtype in dtypes.TEXT:
+        column = text_column(dtype, [(t or "").encode(errors="surrogateescape") for t in texts])
+    else:
+        numbers = np.array([hive.stored_value(t, dtype) if t else 0 for t in texts], np.int64)
+        column = Column(dtype, numbers.astype(dtypes.storage(dtype)))
+    return to_arrow(column.replace(valid=np.array([text is not None for text in texts])), feature)
+
+
+def _sidecar_types(folder: Location, shards: Sequence[Shard]) -> dict[str, pa.DataType]:
+    """Find the types that hold the columns of all the sidecars, which appends may have widened."""
+
+    def types(shard: Shard) -> pa.Table | None:
+        is_there = (folder / str(shard.sidecar)).stat()
+        table = stored_sidecar(folder, shard) if is_there else None
+        return None if table is None else table.schema.empty_table()
+
+    found = [table for table in for_each(folder, types, shards) if table is not None]
+    return {field.name: field.type for field in sidecar.joined(found).schema} if found else {}
+
+
+def _column_of(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array:
+    if name not in table.column_names:
+        return pa.nulls(table.num_rows, kind)
+    return table[name].combine_chunks().cast(kind)
