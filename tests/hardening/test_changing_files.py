@@ -44,7 +44,8 @@ def test_in_the_middle_of_a_read(tmp_path, name, reader, change):
     items = READERS[reader](tfrio.read(path, workers=1))
     next(items)
     change(path)
-    with pytest.raises(tfrio.CorruptRecordError, match=name):
+    expected = FileNotFoundError if change is os.remove else tfrio.CorruptRecordError
+    with pytest.raises(expected, match=name):
         for item in items:
             assert np.all(item["seed"] == 1)
 

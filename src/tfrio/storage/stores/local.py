@@ -12,6 +12,7 @@ from collections.abc import Collection
 from typing import IO, Any
 
 from tfrio import system
+from tfrio.errors import FileGoneError
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import ByteReader, Stat, Store, Upload, changed
 
@@ -65,11 +66,14 @@ class _LocalReader:
         self._path, self._stat = path, stat
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        with contextlib.suppress(FileNotFoundError), io.FileIO(self._path) as file:
+        try:
+            file = io.FileIO(self._path)
+        except FileNotFoundError:
+            raise FileGoneError.of(self._path) from None
+        with file:
             file.seek(offset)
-            if _fill(file, buffer) and _stat(os.fstat(file.fileno()))[:2] == self._stat[:2]:
-                return
-        raise changed(self._path, offset)
+            if not _fill(file, buffer) or _stat(os.fstat(file.fileno()))[:2] != self._stat[:2]:
+                raise changed(self._path, offset)
 
     def close(self) -> None:
         """Do nothing: no file stays open."""

@@ -170,7 +170,7 @@ def _open(place: _Place) -> Array | None:
                 if not _is_valid(opened, place):
                     continue
                 found = _mapped(opened)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        except OSError:  # among them, a file that another machine has replaced on NFS
             continue
         if place.is_cached:
             with contextlib.suppress(OSError):
