@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from tfrio import Feature
 from tfrio.conditions.expressions import to_expression
+from tfrio.conditions.matching import evaluate
 from tfrio.conditions.parser import parse
-from tfrio.reading.filters import evaluate
 
 ROWS = pa.record_batch(
     {

@@ -1,1 +1,1 @@
-"""Per-byte and per-record loops: buffers in, buffers out, no I/O."""
+"""The loops over bytes and records, in Cython and C."""

@@ -1,7 +1,7 @@
 import enum
 from typing import Any
 
-import numpy as np
+from tfrio._core import Array
 
 MAX_FEATURES: int
 
@@ -13,5 +13,5 @@ class Status(enum.IntEnum):
     NO_MEMORY = 4
 
 def decode(
-    payloads: np.ndarray[Any, np.dtype[Any]], wanted: list[bytes] | None = None
+    payloads: Array, wanted: list[bytes] | None = None
 ) -> tuple[Status, int, int, list[tuple[Any, ...]]]: ...

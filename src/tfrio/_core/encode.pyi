@@ -1,11 +1,8 @@
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-
+from tfrio._core import Array
 from tfrio._core.buffers import Buffers
-
-_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 class RecordTooLarge(Exception): ...
 class FloatOverflow(Exception): ...
@@ -15,6 +12,6 @@ def encode(
     columns: list[tuple[Any, ...] | int],
     rows: int,
     sequence_examples: bool,
-    allocate: Callable[[int], _Array] | None = None,
+    allocate: Callable[[int], Array] | None = None,
     buffers: Buffers | None = None,
-) -> tuple[_Array, _Array, _Array, dict[str, tuple[float, float, float, float, float, bool]]]: ...
+) -> tuple[Array, Array, Array, dict[str, tuple[float, float, float, float, float, bool]]]: ...

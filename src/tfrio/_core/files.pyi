@@ -1,16 +1,11 @@
-from typing import Any, TypeAlias
-
-import numpy as np
-
+from tfrio._core import Array
 from tfrio._core.disk import Source
-
-_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 class Consumer: ...
 
 def read_range(
     source: Source, low: int, high: int, searches: bool
-) -> tuple[_Array, _Array, _Array, int, int] | None:
+) -> tuple[Array, Array, Array, int, int] | None:
     """Read the records that start in `[low, high)`. Return None if any is damaged.
 
     The first starts at `low`, or, if it `searches`, at the first good header, which is a guess.
@@ -21,11 +16,11 @@ def read_range(
     """
 
 def read_records(
-    files: list[tuple[Source, _Array, bool]],
-    extents: _Array,
+    files: list[tuple[Source, Array, bool]],
+    extents: Array,
     consumer: Consumer | None = None,
     goes_on: bool = False,
-) -> tuple[_Array, _Array, _Array] | None:
+) -> tuple[Array, Array, Array] | None:
     """Read records by number. Return None if any is damaged, or the consumer rejects one.
 
     Args:

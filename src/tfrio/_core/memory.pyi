@@ -1,5 +1,3 @@
-from typing import Any
+from tfrio._core import Array
 
-import numpy as np
-
-def allocate(size: int) -> np.ndarray[Any, np.dtype[Any]]: ...
+def allocate(size: int) -> Array: ...

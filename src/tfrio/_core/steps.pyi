@@ -1,13 +1,9 @@
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
-import numpy as np
-
+from tfrio._core import Array
 from tfrio._core.disk import Source
 
-_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-
-def index(records: _Array, keys: _Array, units: _Array) -> tuple[_Array, _Array]:
+def index(records: Array, keys: Array, units: Array) -> tuple[Array, Array]:
     """Make a directory for each large record.
 
     Args:
@@ -20,8 +16,8 @@ def index(records: _Array, keys: _Array, units: _Array) -> tuple[_Array, _Array]
     """
 
 def join_runs(
-    records: _Array, positions: _Array, lengths: _Array, clusters: _Array
-) -> tuple[_Array, _Array]:
+    records: Array, positions: Array, lengths: Array, clusters: Array
+) -> tuple[Array, Array]:
     """List the items that some steps need, as sorted runs that do not touch.
 
     Args:
@@ -34,11 +30,11 @@ def join_runs(
     """
 
 def read_excerpts(
-    source_of: Callable[[int], tuple[Source, _Array]],
-    keys: _Array,
-    numbers: _Array,
-    wanted: _Array,
-) -> tuple[_Array, _Array, _Array] | None:
+    source_of: Callable[[int], tuple[Source, Array]],
+    keys: Array,
+    numbers: Array,
+    wanted: Array,
+) -> tuple[Array, Array, Array] | None:
     """Read an excerpt for each run of items. Return None if anything is damaged or has changed.
 
     Args:

@@ -1,9 +1,6 @@
 import enum
-from typing import Any, TypeAlias
 
-import numpy as np
-
-_Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+from tfrio._core import Array
 
 class Problem(enum.IntEnum):
     NONE = 0
@@ -14,5 +11,5 @@ class Problem(enum.IntEnum):
     NO_MEMORY = 5
 
 def parse_tensors(
-    protos: _Array, dtype: int, itemsize: int, field: int, fixed: int, spare: int = ...
-) -> tuple[Problem, int, int, _Array, _Array, _Array]: ...
+    protos: Array, dtype: int, itemsize: int, field: int, fixed: int, spare: int = ...
+) -> tuple[Problem, int, int, Array, Array, Array]: ...

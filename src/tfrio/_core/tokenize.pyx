@@ -14,22 +14,12 @@ from libc.string cimport memcmp, memcpy, memset
 
 from .fingerprint cimport decimal_text, fingerprint64, load32, load64, siphash
 from .memory cimport Growable, data_of, grow, release, to_array
-from .wire cimport Span
+from .wire cimport Span, prefetch
 
 import string
 
 import numpy as np
 
-
-cdef extern from *:
-    """
-    #if defined(__GNUC__)
-    #define tfrio_prefetch(address) __builtin_prefetch(address)
-    #else
-    #define tfrio_prefetch(address) ((void)0)
-    #endif
-    """
-    void prefetch "tfrio_prefetch"(const void* address) noexcept nogil
 
 cdef enum:
     # Every Buffer has this many spare bytes, so that a short token loads as whole words.

@@ -2,6 +2,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfrio._core import Array
 from tfrio._core.files import Consumer
 
 # The name, the kind of list, the dtype to decode to, the shape, whether strings must be UTF-8,
@@ -10,7 +11,7 @@ from tfrio._core.files import Consumer
 Spec: TypeAlias = tuple[str, int, np.dtype[Any], tuple[int | None, ...], bool, bool, bool]
 
 class Batch(Consumer):
-    def decode(self, payloads: np.ndarray[Any, np.dtype[Any]]) -> bool: ...
+    def decode(self, payloads: Array) -> bool: ...
 
 class TypedDecoder:
     def __init__(self, specs: list[Spec], skip_unknown: bool) -> None: ...

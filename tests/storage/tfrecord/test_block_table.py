@@ -44,7 +44,6 @@ def shard(tmp_path):
 def test_any_range_is_what_gzip_gives(shard):
     table, whole = table_of(shard), gzip.decompress(shard.read_bytes())
     assert table.size == len(whole)
-    assert table.starts.tolist() == [0, BLOCK_BYTES, 2 * BLOCK_BYTES, 3 * BLOCK_BYTES]
     for offset in (0, 1, BLOCK_BYTES - 1, BLOCK_BYTES, len(whole) - 1, len(whole), len(whole) + 9):
         for size in (0, 1, 2, BLOCK_BYTES, BLOCK_BYTES + 1, 2 * len(whole)):
             assert table.read(offset, size).tobytes() == whole[offset : offset + size]

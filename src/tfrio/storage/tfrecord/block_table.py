@@ -51,13 +51,11 @@ class BlockTable:
 
     Attributes:
         size: The length of the inflated stream.
-        starts: The offset in the inflated stream at which each block starts.
         cell_rows: The stored rows of its cell table, not yet checked. Empty in version 1.
     """
 
     def __init__(self, file: RecordFile, size: int, entries: Array, cell_rows: bytes) -> None:
         self.size, self.cell_rows = size, cell_rows
-        self.starts: Array = np.arange(0, size, BLOCK_BYTES, dtype=np.int64)
         self._file = file
         self._offsets = np.concatenate([[0], np.cumsum(entries[:, 0], dtype=np.int64)])
         self._crcs = entries[:, 1]

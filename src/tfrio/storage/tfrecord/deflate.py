@@ -6,14 +6,13 @@ number of threads, and damage to one block leaves the others readable.
 
 from __future__ import annotations
 
-import collections
 import struct
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tfrio._core import framing
-from tfrio.parallel import Threads, Work
+from tfrio.parallel import Backlog, Threads
 from tfrio.schema.ragged import Array
 
 BLOCK_BYTES = 1 << 20
@@ -79,7 +78,7 @@ class Deflater:
         self._checksum = self._update(b"")
         self._size = 0
         self._pieces: list[memoryview] = []
-        self._pending: collections.deque[Work[bytes]] = collections.deque()
+        self._backlog: Backlog[bytes] = Backlog(threads, 2 * threads.count + 1)
         self._header = GZIP_HEADER if self._is_gzip else _ZLIB_HEADER
         self.blocks: list[StoredBlock] = []
         emit(self._header)
@@ -106,16 +105,15 @@ class Deflater:
         pieces, self._pieces = self._pieces, []
         if self._threads.count == 1:
             self._emit_block(_deflate(pieces, self._level, False))
-            return
-        self._pending.append(self._threads.submit(_deflate, pieces, self._level, False))
-        while len(self._pending) > 2 * self._threads.count:
-            self._emit_block(self._pending.popleft().result())
+        else:
+            for block in self._backlog.submit(_deflate, pieces, self._level, False):
+                self._emit_block(block)
 
     def finish(self) -> None:
         """End the stream."""
         last = _deflate(self._pieces, self._level, True)
-        while self._pending:
-            self._emit_block(self._pending.popleft().result())
+        for block in self._backlog.drain():
+            self._emit_block(block)
         if self._is_gzip:
             self._emit_block(last + struct.pack("<II", self._checksum, self._size & 0xFFFFFFFF))
         else:
