@@ -87,10 +87,10 @@ class _Pool:
         return all(p.is_alive() for p in self.workers()) and not flags.broken and not flags.shutdown
 
 
-def _users_modules() -> dict[str, object]:
-    """Return the spec of each of the user's modules. An import or a reload makes a new one."""
-    modules = {name: m for name, m in sys.modules.copy().items() if type(m) is types.ModuleType}
-    return {name: vars(m).get("__spec__") for name, m in modules.items() if is_users(name)}
+def _specs() -> dict[str, object]:
+    """Return the spec of each module. An import or a reload makes a new one."""
+    modules = sys.modules.copy().items()
+    return {name: vars(m).get("__spec__") for name, m in modules if type(m) is types.ModuleType}
 
 
 _pools: set[_Pool] = set()
@@ -115,7 +115,7 @@ class Processes:
     """
 
     def __init__(self, size: int) -> None:
-        self._size, self._modules, self._pid = size, _users_modules(), os.getpid()
+        self._size, self._modules, self._pid = size, _specs(), os.getpid()
         # What a new process would inherit, and a warm one has to be told. The random bytes make
         # it listen again, since the last call's function may have changed these.
         self._surroundings = pickle.dumps((os.urandom(8), os.getcwd(), sys.path, dict(os.environ)))
@@ -126,8 +126,8 @@ class Processes:
     def _borrow(self) -> _Pool:
         with contextlib.suppress(IndexError):
             pool = _idle.pop()
-            is_current = all(pool.modules.get(n, spec) is spec for n, spec in self._modules.items())
-            if pool.size == self._size and pool.is_usable() and is_current:
+            new = (n for n, spec in self._modules.items() if pool.modules.get(n, spec) is not spec)
+            if pool.size == self._size and pool.is_usable() and not any(map(is_users, new)):
                 return pool
             pool.end()
         return _Pool(self._size)
@@ -154,14 +154,14 @@ class Processes:
         self._running.discard(work)
         work.run()
 
-    def _give_back(self, pool: _Pool) -> None:
-        if _idle or self._running or not pool.is_usable():
-            pool.end()
-        else:
-            _idle.append(pool)
+    def _give_back(self) -> None:
+        if self._pool and (_idle or self._running or not self._pool.is_usable()):
+            self._pool.end()
+        elif self._pool:
+            _idle.append(self._pool)
 
     def close(self) -> None:
         """Keep the pool warm for the next call, unless it is busy or broken."""
         if os.getpid() == self._pid:
-            self._thread.submit(lambda: self._pool and self._give_back(self._pool)).result()
+            self._thread.submit(self._give_back).result()
             self._thread.close()

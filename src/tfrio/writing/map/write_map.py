@@ -141,7 +141,7 @@ class _Scheduler:
 
         def make_task(first: int, items: list[object]) -> Task:
             task = Task(self.work, request.known(), source.hints, items, first)
-            if slot := slots and slots.take(int(self.item_bytes * len(items))):
+            if slot := slots.take(int(self.item_bytes * len(items))) if slots else None:
                 task.slot = SlotFiller(slot.address, self._weigh(task))
             # Now, since a function in this process may change its item.
             sent.append((task, slot, request.checksum and source.hasher.checksums(items)))
