@@ -69,3 +69,11 @@ def test_rows_are_iterated_if_a_private_attribute_is_gone(monkeypatch):
     del data._indices
     monkeypatch.setattr(datasets.Dataset, "__len__", lambda _: 3)
     assert tfrio.encode(data) == tfrio.encode(rows)
+
+
+def test_a_stream_is_iterated_if_a_private_attribute_is_gone(monkeypatch):
+    stream = datasets.Dataset.from_dict({"x": [1, 2, 3]}).to_iterable_dataset()
+    rows = list(stream)
+    monkeypatch.setattr(datasets.IterableDataset, "__iter__", lambda _: iter(rows))
+    stream._ex_iterable = object()
+    assert tfrio.encode(stream) == tfrio.encode(rows)

@@ -1,4 +1,4 @@
-"""Tests on records, each of which needs only a few features decoded."""
+"""Test records, and decode only the features that each test needs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrio.columns.column import Column, Part
 from tfrio.columns.to_numpy import to_arrays
-from tfrio.errors import RowError, SchemaError
+from tfrio.errors import SchemaError
 from tfrio.reading.decoder import Content, Decoder
 from tfrio.reading.decoding.plan import located
 from tfrio.reading.payloads import Payloads
@@ -26,15 +26,10 @@ if TYPE_CHECKING:
 
 
 class Filter(Protocol):
-    """A test on each record.
+    """A test on each record."""
 
-    Attributes:
-        names: The features that it needs, or None for all.
-        description: The test in words, as the states of 0.2.0 identify it.
-    """
-
-    names: tuple[str, ...] | None
-    description: str
+    names: tuple[str, ...] | None  # the features that it needs, or None for all
+    description: str  # the test in words, as the states of 0.2.0 identify it
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
         """Return True for each row that passes. Any thread may call it."""
@@ -95,67 +90,27 @@ class FunctionFilter:
 
 def evaluate(expression: pc.Expression, batch: pa.RecordBatch) -> pa.ChunkedArray:
     """Compute an expression for each row, in this thread."""
-    import pyarrow as pa
-    from pyarrow import acero
+    from tfrio.conditions import matching
 
-    source = acero.TableSourceNodeOptions(pa.Table.from_batches([batch]))
-    steps = ("table_source", source), ("project", acero.ProjectNodeOptions([expression]))
-    plan = acero.Declaration.from_sequence([acero.Declaration(*step) for step in steps])
-    return plan.to_table(use_threads=False).column(0)
+    return matching.evaluate(expression, batch)
 
 
 class ExpressionFilter:
     """A pyarrow expression."""
 
     def __init__(self, expression: pc.Expression, decoder: Decoder) -> None:
-        import pyarrow as pa
-
         from tfrio.columns.to_arrow import record_batch
+        from tfrio.conditions.matching import needed_names
 
         self.expression, self.description = expression, str(expression)
-        empty = record_batch(decoder.no_rows(), decoder.schema, 0)
-
-        def works(names: list[str]) -> bool:
-            try:
-                evaluate(expression, empty.select(names))
-            except pa.ArrowInvalid:
-                return False
-            return True
-
-        try:
-            kind = evaluate(expression, empty).type
-        except pa.ArrowException as error:
-            features = ", ".join(map(repr, list(decoder.schema)[:30]))
-            problem = str(error).partition("\n")[0].partition(" in ")[0]
-            raise SchemaError(
-                f"the filter {expression} does not fit the data: {problem}; it has {features}"
-            ) from None
-        if not pa.types.is_boolean(kind):
-            raise TypeError(f"a filter must be true or false, but {expression} is {kind}")
-        # pyarrow cannot list the fields in an expression, but shows which it cannot do without.
-        names = [name for name in decoder.schema if name in self.description]
-        self.names: tuple[str, ...] | None = None
-        if "FieldPath(" not in self.description and works(names):
-            self.names = tuple(n for n in names if not works([m for m in names if m != n]))
+        self.names = needed_names(expression, record_batch(decoder.no_rows(), decoder.schema, 0))
 
     def mask(self, columns: dict[str, Column], schema: Schema, rows: int) -> Array:
         """Evaluate the expression, and count a null as false."""
-        import pyarrow as pa
-
         from tfrio.columns.to_arrow import record_batch
+        from tfrio.conditions.matching import matches
 
-        try:
-            result = evaluate(self.expression, record_batch(columns, schema, rows)).combine_chunks()
-        except pa.ArrowInvalid as error:
-            raise RowError(
-                f"Arrow cannot compute the filter {self.expression} from here on: {error}. To "
-                "compare an integer with a float, cast both, as in pc.field(name).cast('float64')"
-            ) from None
-        bits = [np.frombuffer(each, np.uint8) for each in result.buffers() if each is not None]
-        # From the buffers of validity and values, since `to_numpy` would import pandas.
-        end = result.offset + rows
-        both = [np.unpackbits(each, count=end, bitorder="little")[result.offset :] for each in bits]
-        return np.asarray(np.logical_and.reduce(both))
+        return matches(self.expression, record_batch(columns, schema, rows))
 
     def identity(self) -> object:
         """Digest the expression's tree and every value in it, which `str()` would abbreviate."""

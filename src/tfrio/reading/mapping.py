@@ -14,13 +14,13 @@ import numpy as np
 
 from tfrio.codec import decode as general
 from tfrio.columns.cast import cast, is_all_null
-from tfrio.columns.column import Column
+from tfrio.columns.column import Column, errors_in
 from tfrio.columns.tables import Table, is_in_memory
 from tfrio.columns.to_numpy import may_be_null, plain_values, to_arrays, to_numpy
 from tfrio.errors import RowError
 from tfrio.parallel import Workers
 from tfrio.reading.decoder import Decoder
-from tfrio.reading.decoding.plan import located, naming
+from tfrio.reading.decoding.plan import located
 from tfrio.reading.filters import known_names
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.views import View
@@ -94,7 +94,7 @@ class MappedContent:
                 if origin and (is_column or not len(sample) or _is_equal(value, inputs[origin])):
                     features[name] = schema[origin]
                     continue
-                with naming(name):
+                with errors_in(name):
                     column = as_column(value)
                 ids = protocol.vocabulary_of(stage[name]) if isinstance(stage, dict) else None
                 image = _image_in(column, inputs, schema)
@@ -134,7 +134,7 @@ class Mapped:
             for name in sorted(results.keys() ^ self.made):
                 raise RowError("the map gives it for some records, but not all", 0, name)
             for name, feature in self.schema.items():
-                with naming(name):
+                with errors_in(name):
                     columns[name] = _conformed(results[name], feature)
                     check_rows(len(columns[name]), rows)
         return columns
@@ -181,7 +181,7 @@ def _apply(
         return
     for name, column in columns.items():
         steps = stage.get(name, ())
-        with naming(name):
+        with errors_in(name):
             if all(isinstance(step, ColumnTransform) for step in steps):
                 value = run_steps(steps, column, None)
             else:
@@ -218,10 +218,7 @@ def _round_trips(feature: Feature) -> bool:
 
 
 def _is_equal(value: object, stored: Column) -> bool:
-    found, expected = (
-        plain_values(column if column.valid is None else column.take(column.valid.nonzero()[0]))
-        for column in (as_column(value), stored)
-    )
+    found, expected = (plain_values(c.without_nulls()) for c in (as_column(value), stored))
     return np.array_equal(found.ravel(), expected.ravel(), equal_nan=found.dtype.kind == "f")
 
 

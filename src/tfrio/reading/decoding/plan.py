@@ -13,7 +13,7 @@ import numpy as np
 from tfrio.codec import decode as general
 from tfrio.codec.decode import Cells, Track
 from tfrio.codec.typed import KnownFeatures
-from tfrio.columns.column import Column, Part, merge, text_column
+from tfrio.columns.column import Column, Part, errors_in, merge, text_column
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import RowError
 from tfrio.formats.tfds.layouts import AssembledSchema, Layout
@@ -182,7 +182,7 @@ class DecodePlan:
         assembled: Unpacked = {}
         for name, layout in self.layouts.items():
             own = {key: tracks.pop(key) for key in layout.keys if key in tracks}
-            with naming(name):
+            with errors_in(name):
                 assembled[name] = layout.cells(own, len(payloads), payloads)
         plain: Unpacked = dict.fromkeys(tracks)
         for name, track in tracks.items():
@@ -239,7 +239,7 @@ class DecodePlan:
         parts: dict[str, list[Part]] = {name: [] for name in self.by_set}
         for number in np.unique(sets).tolist():
             rows = np.flatnonzero(sets == number)
-            try:
+            with errors_in(row=rows.item):
                 tracks = general.parse(payloads.spans[rows], list(parts))
                 for name, by_set in self.by_set.items():
                     own, joint = by_set[number], self.fields[name]
@@ -248,8 +248,6 @@ class DecodePlan:
                     track = tracks.get(name)
                     cells = track and self._unpack(name, field, track, payloads)
                     parts[name].append(Part(rows, self._column(name, field, cells, len(rows))))
-            except RowError as error:
-                raise RowError(error.problem, int(rows[error.row]), error.feature) from None
         return {name: merge(found, len(sets)) for name, found in parts.items()}
 
     def _finished(self, columns: dict[str, Column], payloads: Payloads) -> dict[str, Column]:
@@ -278,15 +276,6 @@ def to_records(columns: Mapping[str, Column], count: int) -> list[Record]:
     """Turn columns, of which there may be none, into a dict for each row."""
     rows = zip(*map(to_rows, columns.values())) if columns else [()] * count
     return [dict(zip(columns, row)) for row in rows]
-
-
-@contextlib.contextmanager
-def naming(feature: str) -> Iterator[None]:
-    """Add a feature's name to an error about a row."""
-    try:
-        yield
-    except RowError as error:
-        raise general.named(feature, error) from None
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
-from tfrio.codec.decode import named, parse
+from tfrio.codec.decode import parse
 from tfrio.columns.column import Column
 from tfrio.errors import CorruptRecordError, RowError
 from tfrio.parallel import Workers
@@ -44,7 +44,7 @@ def _count(survey: Survey, payloads: Payloads, unpacked: Unpacked, fields: _Fiel
                 converts = name in fields and fields[name].converts
                 survey.features.setdefault(name, Observed()).add(cells, converts)
         except RowError as error:
-            raise named(name, error).at(payloads.place(error.row)) from None
+            raise RowError(error.problem, 0, name).at(payloads.place(error.row)) from None
 
 
 def sampled(resolver: Resolver, files: Sequence[DataFile]) -> DecodePlan:

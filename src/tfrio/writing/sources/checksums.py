@@ -1,8 +1,8 @@
-"""A checksum of a write's input, by which `mode="resume"` knows that it is given the same again.
+"""Checksum a write's input, so that `mode="resume"` knows whether it is given the same again.
 
-Where the records follow from the input alone, it is made of the records' own checksums, which cost
-nothing. Where a function makes them, it is made of the input's values: the function may be slow or
-random, and may have been mended since.
+Where the records follow from the input alone, their own checksums are used, which cost nothing.
+Where a function makes them, the input's values are hashed: the function may be slow or random, and
+may have been mended since.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Datasets and loaders as the input of a write, with all that they know of their records."""
+"""Read datasets and loaders as the input of a write, with all that they know of their records."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Generator, Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -28,34 +28,24 @@ from tfrio.system import is_instance
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 _FRAMING_BYTES = 16
-# `Dataset` and `Loader`, which writing cannot import.
-Readable: TypeAlias = Any
-Batched: TypeAlias = Any
 
 
 def is_dataset(data: object) -> bool:
-    """Return whether this is a `Dataset`."""
+    """Return whether this is a `Dataset`, which writing cannot import."""
     return hasattr(type(data), "_is_verbatim")
 
 
 class DatasetInput(Source):
-    """A dataset's records: decoded, or copied as they are.
-
-    Attributes:
-        features: How the records are to be written, where `schema=` does not say.
-        sidecar: A row for each record, if the dataset's sidecars are carried over.
-    """
+    """A dataset's records: decoded, or copied as they are."""
 
     as_arrow = True  # how a user's function gets the columns; otherwise as NumPy arrays
 
-    def __init__(self, dataset: Readable, features: Schema | None = None) -> None:
+    def __init__(self, dataset: Any, features: Schema | None = None) -> None:
         self.dataset = dataset
+        # How the records are to be written, where `schema=` does not say.
         self.features: Schema = dataset.schema if features is None else features
-        self.sidecar: pa.Table | None = None
+        self.sidecar: Any = None  # an Arrow table with a row for each record, if it is carried over
         self.copies = self._has_gap = False
         self._stated = Schema()
 
@@ -120,17 +110,15 @@ class DatasetInput(Source):
         return names[-1], int(ends[-1])
 
 
-def _can_copy(dataset: Readable, options: Options, stored: Schema) -> bool:
+def _can_copy(dataset: Any, options: Options, stored: Schema) -> bool:
     """Return whether the records' bytes can be written unchanged."""
-    schema = dataset.schema
-    if Plan.of(options).needs_values or not dataset._is_verbatim:
+    schema, plan = dataset.schema, Plan.of(options)
+    # The lengths of an episode's steps have to be checked.
+    if plan.needs_values or not dataset._is_verbatim or any(map(plan.is_step, schema)):
         return False
     # Readers that have no manifest must find in the records what only a manifest would give.
-    if (options.tfds or not options.manifest) and any(
-        feature.default is not None or feature._unset_is_empty for feature in schema.values()
-    ):
-        return False
-    if any(map(Plan.of(options).is_step, schema)):  # their lengths have to be checked
+    has_defaults = any(f.default is not None or f._unset_is_empty for f in schema.values())
+    if has_defaults and (options.tfds or not options.manifest):
         return False
     # Only the files' headers can tell whether they are the images that the output is to hold.
     wanted = {name: f.image for each in (stored, options.schema) for name, f in each.items()}
@@ -155,7 +143,7 @@ class _Copied(Serialized):
         return _Copied(self.payloads[start:stop], self.owners, self.features or Schema(), sidecar)
 
 
-def _rows(sidecar: pa.Table | None, start: int, stop: int) -> pa.Table | None:
+def _rows(sidecar: Any, start: int, stop: int) -> Any:
     return None if sidecar is None else sidecar.slice(start, stop - start)
 
 
@@ -187,9 +175,8 @@ class _Decoded(Chunk):
         return Collected([Part(None, column)], self.rows)
 
     def buffers(self) -> Buffers:
-        parts = [
-            None if c.values.dtype == object else [Part(None, c)] for c in self._columns.values()
-        ]
+        columns = self._columns.values()
+        parts = [None if c.values.dtype == object else [Part(None, c)] for c in columns]
         return Buffers(self.names, self.rows, parts)
 
     def native_column(self, name: str) -> Any:
@@ -228,7 +215,7 @@ class LoaderInput(Source):
 
     identified = True
 
-    def __init__(self, loader: Batched, needs_length: bool) -> None:
+    def __init__(self, loader: Any, needs_length: bool) -> None:
         self._loader, self._start = loader, copy.copy(loader).state_dict()
         self._was_read = False
         if needs_length:
@@ -246,7 +233,7 @@ class LoaderInput(Source):
             self._loader.load_state_dict(self._start)  # a resume needs this epoch, not the next
 
 
-def loader_tables(loader: Batched) -> Iterator[Table]:
+def loader_tables(loader: Any) -> Iterator[Table]:
     """Yield one pass, with a row for each record or window."""
     if loader._plan.epochs is None:
         raise ValueError("a loader with epochs=None never ends, so it cannot be written")

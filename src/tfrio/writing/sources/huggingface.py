@@ -38,7 +38,7 @@ def dataset_source(dataset: Any, options: Options, shards: int | None) -> Source
     if type(dataset) not in (datasets.Dataset, datasets.IterableDataset) or not _IS_KNOWN_VERSION:
         return ItemSource(dataset, shards)  # a subclass may iterate in its own way
     types = getattr(dataset, "features", None) or {}
-    widen = options.transform or options.schema or options.sidecar or options.mode == "append"
+    widen = options.transform or options.schema or options.sidecar or options.joins_set
     description = Description(types, _labels(types), bool(widen))
     if isinstance(dataset, datasets.Dataset):
         return _table_source(dataset, description, shards)

@@ -71,11 +71,8 @@ def _as_in_python(part: Part, array: pa.ChunkedArray) -> Part:
     is_nested_time = dtypes.is_time(dtype) and (column.shape or array.type.num_fields)
     if is_nested_time or not column.values.size or (valid is not None and not valid.any()):
         raise _NeedsPythonError
-    if column.splits and valid is not None:  # a null has no say in the lists' length
-        present = np.flatnonzero(valid)
-        splits = np.append(column.splits[0][present], column.splits[0][-1])
-        rows = present if rows is None else rows[present]
-        column = column.replace(splits=(splits, *column.splits[1:]), valid=None)
+    if column.splits:  # a null has no say in the lists' length
+        rows, column = part.without_nulls()
     if dtypes.is_time(dtype):
         (first,) = _from_values("", array.drop_null()[:1].to_pylist())[""]
         column = cast(column, str(first.column.dtype))
@@ -113,7 +110,7 @@ def column_parts(name: str, array: pa.ChunkedArray, feature: FeatureType) -> Par
         return _from_values(name, (files.plain_value(feature, v) for v in array.to_pylist()))
     if _is_common(array.type):
         with contextlib.suppress(RowError, _NeedsPythonError):
-            found = {name: []} | arrow_parts(name, array)
+            found: Parts = {name: []} | arrow_parts(name, array)
             return {leaf: [_as_in_python(p, array) for p in each] for leaf, each in found.items()}
     return _from_values(name, array.to_pylist())
 

@@ -1,4 +1,4 @@
-"""What a write inherits from the datasets in its input: provenance, sidecars and layout."""
+"""Pass the provenance, sidecars and layout of an input's datasets on to a write."""
 
 from __future__ import annotations
 
@@ -25,22 +25,17 @@ _DECLINE = "pass sidecar=[] to write the records without them"
 def prepare_datasets(
     data: Any, path: OutputPath, options: Options, given: Mapping[str, object]
 ) -> tuple[Any, Options]:
-    """Turn a dataset, or those in a list, into inputs, and add what they bring to the options.
-
-    Args:
-        given: The options as the user passed them.
-    """
+    """Turn datasets into inputs, and add what they bring to the options that were `given`."""
     if is_loader(data):
         return data, _inherit_from_loader(getattr(data, "_origins", ()), path, options, given)
     if is_dataset(data):
-        source = DatasetInput(data)
-        return source, inherit(source, path, options, given)
+        data = DatasetInput(data)
+        return data, inherit(data, path, options, given)
     # Comparing types spares a call for each item of a long list of records.
-    if isinstance(data, list | tuple) and any(
-        hasattr(t, "_is_verbatim") for t in set(map(type, data))
-    ):
-        items = [DatasetInput(item) if is_dataset(item) else item for item in data]
-        return items, inherit(items, path, options, given)
+    kinds = set(map(type, data)) if isinstance(data, list | tuple) else ()
+    if any(hasattr(kind, "_is_verbatim") for kind in kinds):
+        data = [DatasetInput(item) if is_dataset(item) else item for item in data]
+        options = inherit(data, path, options, given)
     return data, options
 
 
@@ -147,19 +142,12 @@ def _check_meanings(inputs: Sequence[DatasetInput], plan: Plan, stored: Schema) 
 
 def _widen_integers(inputs: Sequence[DatasetInput]) -> None:
     """Write integers as floats where another input has floats, as they would be read together."""
-    floats = {
-        name
-        for each in inputs
-        for name, feature in each.features.items()
-        if feature.dtype in dtypes.FLOATS and not feature.encoding
-    }
-    for each in inputs:
-        widened = {
-            name: dataclasses.replace(feature, dtype="float32")
-            for name, feature in each.features.items()
-            if name in floats and feature.dtype in dtypes.INTEGERS and not feature.encoding
-        }
-        each.features = Schema({**each.features, **widened}) if widened else each.features
+    plain = [(i, name, f) for i in inputs for name, f in i.features.items() if not f.encoding]
+    floats = {name for _, name, feature in plain if feature.dtype in dtypes.FLOATS}
+    for each, name, feature in plain:
+        if name in floats and feature.dtype in dtypes.INTEGERS:
+            widened = dataclasses.replace(feature, dtype="float32")
+            each.features = Schema({**each.features, name: widened})
 
 
 def _read_sidecars(items: Sequence[object]) -> tuple[str, ...]:
@@ -171,9 +159,7 @@ def _read_sidecars(items: Sequence[object]) -> tuple[str, ...]:
         try:
             table = item.dataset.sidecar()
         except TfrioError as error:
-            raise SchemaError(
-                f"the input's sidecars cannot be copied: {error}; {_DECLINE}"
-            ) from None
+            raise SchemaError(f"the sidecars cannot be copied: {error}; {_DECLINE}") from None
         order = names.setdefault(frozenset(table.column_names), table.column_names)
         item.sidecar = table.select(order)
     if len(names) > 1:

@@ -65,15 +65,13 @@ class Gatherer:
         prompt: Give a block as soon as a value has a new type, so that its error comes at once.
         features: Those that each chunk of records brings.
         pixels: The names whose PIL images the workers are to compress.
-
-    Attributes:
-        serialized: Whether the collector holds bytes, and not records.
     """
 
     def __init__(
         self, prompt: bool = False, features: Schema | None = None, pixels: Collection[str] = ()
     ) -> None:
-        self.collector, self.serialized = from_python.new_collector(pixels), False
+        self.collector = from_python.new_collector(pixels)
+        self.serialized = False  # whether the collector holds bytes, and not records
         self._prompt, self._features = prompt, features
 
     def add(self, item: Any, is_ready: bool = False) -> Iterator[Block] | None:

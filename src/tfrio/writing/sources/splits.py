@@ -87,7 +87,8 @@ class SplitsSource(Source):
                 yield from itertools.chain(*splits)
 
     def _cut(self, blocks: Iterator[Block], split: int, name: str) -> Iterator[SplitBlock]:
-        for first, block, low, high in cut(blocks, 0, self._stops and self._stops[split], None):
+        stops = self._stops[split] if self._stops else ()
+        for first, block, low, high in cut(blocks, 0, stops, None):
             yield SplitBlock(block, low, high - low, split, name, first)
 
     def _shard_of(self, block: SplitBlock) -> int:
