@@ -199,7 +199,7 @@ class MapSource(ComputedSource):
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be iterable, not {type(items).__name__}")
         self.work, self._items, self._executor = work, items, executor
-        self.length, self.hasher = length_of(items), ItemHasher()
+        self.function, self.length, self.hasher = work.function, length_of(items), ItemHasher()
         self._is_fruitless = False  # whether there were items, and each failed or gave None
         self._written = 0  # items
         self._earlier: dict[int, object] = {}  # the items that an interrupted write left out
@@ -211,8 +211,8 @@ class MapSource(ComputedSource):
         head = list(itertools.islice(items, 2))
         listed = given[2:1000] if isinstance(given, list | tuple) else ()
         sample = [*head, *{type(item): item for item in listed}.values()]
-        functions = self.work.function, request.plan.transform
-        work = SharedWork((request.plan, self.work), functions, sample)
+        plan = request.plan
+        work = SharedWork((plan, self.work), (self.function, plan.transform), sample)
         self._is_fruitless, self._written = bool(head) and not request.start, request.start
         with _started(self._executor, request.workers, work) as started:
             scheduler = _Scheduler(self, request, work, *started)

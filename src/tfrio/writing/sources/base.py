@@ -74,6 +74,7 @@ class ComputedSource(Source, abc.ABC):
     """Items that are not rows, and that workers of the source's own turn into records."""
 
     fixed_columns = False
+    function: object = None  # the user's, if there is one
 
     @abc.abstractmethod
     def outcomes(self, request: Request) -> Generator[Outcome, None, None]:
