@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -139,11 +138,6 @@ class Resolver:
                 if stored.closed and stored.is_as_stored:
                     resolver.messages = stored.schema
         return resolver
-
-    @classmethod
-    def of_messages(cls, name: str, found: Found, *others: Any) -> Resolver:
-        """Describe each record as one bytes feature, whatever message it holds."""
-        return cls.of_sets(found, *others, serialized=name)  # type: ignore[misc]
 
     def _merge_sets(self) -> dict[str, Field]:
         """Merge each chosen feature over the sets. It is nullable if some set lacks it."""

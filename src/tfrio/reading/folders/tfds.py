@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -209,16 +208,6 @@ class TfdsSplit:
             columns = tuple(dict.fromkeys([*layouts, *unknown, *stated]))
         layouts = {name: layout for name, layout in layouts.items() if not layout.is_plain}
         return Resolver([schema], not unknown, stated, columns, (), file_column, layouts=layouts)
-
-    def described(self, columns: tuple[str, ...] | None, stated: Schema) -> Any:
-        """List the declared features."""
-        found = self.resolver(stated, columns, None)
-        return found and types.SimpleNamespace(
-            schema=found.described[0],
-            complete=found.closed,
-            layouts=found.layouts,
-            columns=found.columns,
-        )
 
     def _is_ours(self, manifest: Manifest, document: Document) -> bool:
         """Return whether the metadata is just what tfrio would write for this manifest."""
