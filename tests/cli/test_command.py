@@ -129,6 +129,7 @@ def test_info():
         f"size         {Path('t.tfrecord').stat().st_size} B",
         "compression  none",
         "schema       from manifest",
+        f"version      {tfrio.read('t.tfrecord').version}",
         "",
         "feature  type     shape   nulls",
         "id       int64    scalar  no",
@@ -248,6 +249,15 @@ def test_help_has_examples_and_imports_no_library(command):
     imported = {row.split("|")[-1].strip() for row in done.stderr.splitlines()}
     assert "Examples:" in done.stdout and "click" in imported
     assert not imported & {"numpy", "pyarrow", "rich", "fsspec"}
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_the_examples_in_each_help_parse(name):
+    examples = run(f"{name} --help").stdout.partition("Examples:\n")[2].partition("\n\n")[0]
+    assert examples
+    for words in map(shlex.split, examples.splitlines()):
+        assert words[:2] == ["tfrio", name]
+        main.commands[name].make_context(name, words[2:])
 
 
 @pytest.mark.parametrize("line", ["head big.tfrecord -n 99999", "convert big.tfrecord - --to csv"])

@@ -33,6 +33,8 @@ from tfrio.progress import readable_size
 from tfrio.reading.exports.preview import preview
 from tfrio.tools.choice import Choice, read_exploded
 
+_MOST_APPENDS = 31  # --json has them all
+
 
 def _open(paths: Sequence[str], args: Namespace, columns: Sequence[str] | None) -> tfrio.Dataset:
     """Open a dataset as the flags say."""
@@ -142,6 +144,8 @@ def _described(dataset: tfrio.Dataset, schema: tfrio.Schema | None, sample: bool
         "num_records": None if None in counts else sum(counts),
         "num_bytes": sum(file["size"] for file in files),
         "compression": kinds.pop() if len(kinds) == 1 else "mixed",
+        "version": dataset.version,
+        "appends": [{"id": name, "num_records": count} for name, count in dataset.appends],
         "schema_from": read if given.needs_records else given.described_by,
         "features": None if schema is None else features,
     }
@@ -154,9 +158,15 @@ def _print_facts(found: dict[str, Any]) -> None:
         "size": readable_size(found["num_bytes"]),
         "compression": found["compression"],
         "schema": "unknown" if found["features"] is None else f"from {found['schema_from']}",
+        "version": found["version"] or "none, without a manifest",
     }
     for name, fact in facts.items():
         click.echo(click.style(f"{name:13}", bold=True) + shown(fact))
+    if appends := [[each["id"], words.number(each["num_records"])] for each in found["appends"]]:
+        if len(appends) > _MOST_APPENDS:
+            appends[:-_MOST_APPENDS] = [[f"({len(appends) - _MOST_APPENDS:,} earlier)", ""]]
+        click.echo()
+        print_table([["append", "records"], *appends], [False, True])
 
 
 def head(args: Namespace) -> None:

@@ -71,6 +71,7 @@ _OUTPUT_FORMATS = click.Choice(["tfrecord", "parquet", "jsonl", "csv", "tsv"])
 _PATHS = click.Argument(["paths"], metavar="PATH...", nargs=-1, required=True)
 _JSON = switch("--json", "Print JSON.")
 _PROGRESS = either("--progress/--no-progress", "By default, a bar is shown at a terminal.")
+_FSYNC = either("--fsync/--no-fsync", "Survive a power cut. By default, if existing data changes.")
 _OVERWRITE = switch("--overwrite", "Replace the output if it exists.")
 _COLUMNS = repeatable("--columns", "Keep only these features.")
 _MANIFEST = switch("--ignore-manifest input_manifest", "Read files as they are.", True, False)
@@ -116,7 +117,14 @@ _WRITING = (
     switch("--resume", "Keep the shards of an interrupted run."),
     switch("--no-sidecar", "Do not copy the sidecars of TFRecord input."),
     switch("--no-manifest manifest", "Write no _tfrio folder.", True, False),
-    either("--fsync/--no-fsync", "Survive a power cut. By default, only if existing data changes."),
+    _FSYNC,
+    _PROGRESS,
+    *_ACCESS,
+)
+_CHANGING = (
+    click.Argument(["path"], metavar="SET"),
+    switch("--dry-run", "Only say what would change."),
+    _FSYNC,
     _PROGRESS,
     *_ACCESS,
 )
@@ -148,6 +156,7 @@ _command(
     tfrio convert photos/ '{split}.tfrecord' --split train=0.9,test=0.1
     tfrio convert all.parquet adults.tfrecord --where "age >= 18" --drop id --shuffle
     tfrio convert today.csv clicks.tfrecord --append --append-id 2024-03-31
+    tfrio convert fixed.csv clicks.tfrecord --replace --append-id 2024-03-31
     tfrio convert train.tfrecord train.parquet
     tfrio convert train.tfrecord - --to jsonl""",
     click.Argument(["paths"], metavar="INPUT...", nargs=-1, required=True),
@@ -169,7 +178,12 @@ _command(
     option("--sidecar-name", "NAME", "Such as 'ids_{shard}.parquet'."),
     option("--tfds", "NAME", "Add the metadata of a TFDS dataset of this name."),
     switch("--append", "Add the records to OUTPUT, or create it."),
-    option("--append-id", "ID", "Do nothing if an append with this id is there."),
+    switch(
+        "--replace",
+        "Replace the partitions of OUTPUT that the input has rows for. Or the records of an "
+        "--append-id, or those that match --where, which every new record must then match too.",
+    ),
+    option("--append-id", "ID", "Name an append. Repeating it with --append adds nothing."),
     either("--shuffle/--no-shuffle", "Write in a random order. By default, only class folders."),
     switch("--exact", "Do not guard CSV output against formulas."),
     *_WRITING,
@@ -177,7 +191,7 @@ _command(
 )
 _command(
     "looking:info",
-    """Show the files, the number of records and the features.
+    """Show the files, records, version, appends and features.
 
     Files with no manifest are read to the end, unless --sample is given.
 
@@ -268,6 +282,28 @@ _command(
     _PROGRESS,
     *_CHOICE,
     *_SOURCE,
+)
+_command(
+    "writing:delete",
+    """Remove some records from a set and its sidecars.
+
+    SET is the name that it was written under, or its folder. With {split}, it is every split.
+
+    tfrio delete lake/data.tfrecord --where "user == 7" --dry-run
+    tfrio delete lake --where "day < 2024-03-01"
+    tfrio delete 'clicks/{split}.tfrecord' --append-id 2024-03-31""",
+    option("--where", "CONDITION", "The records to remove, by features or sidecar columns."),
+    option("--append-id", "ID", "Those of this append. With --where, those that match both."),
+    *_CHANGING,
+)
+_command(
+    "writing:compact",
+    """Join a set's small shards, within each partition.
+
+    tfrio compact lake/data.tfrecord --dry-run
+    tfrio compact 'clicks/{split}.tfrecord' --max-shard-bytes 1GB""",
+    option("--max-shard-bytes", "SIZE", "Of a joined shard; 256MB by default.", default="256MB"),
+    *_CHANGING,
 )
 _command(
     "looking:verify",

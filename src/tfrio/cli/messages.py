@@ -19,7 +19,7 @@ _FLAGS |= {"schema": "--feature", "slices": "--slice"}
 _GLOSSARY = {
     **{f"{name}=": flag for name, flag in _FLAGS.items() if name != "encoding"},
     **{name: flag for name, flag in _FLAGS.items() if "_" in name},
-    **{f"mode='{mode}'": f"--{mode}" for mode in ("overwrite", "resume", "append")},
+    **{f"mode='{mode}'": f"--{mode}" for mode in ("overwrite", "resume", "append", "replace")},
     **{f"{name}=True": f"--{name}" for name in ("exact", "strict", "shuffle")},
     "sidecar=[]": "--no-sidecar",
     "partition_by=[]": "--no-partitions",

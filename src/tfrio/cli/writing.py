@@ -1,4 +1,4 @@
-"""Run the subcommands that write records or indexes."""
+"""Run the subcommands that write or change files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ _MOST_FILES = 8
 def _write_options(args: Namespace) -> dict[str, Any]:
     """Turn the flags into keyword arguments. Most of them have the library's own names."""
     given = {name: value for name, value in vars(args).items() if name not in ("paths", "output")}
-    modes = [mode for mode in ("overwrite", "resume", "append") if given.pop(mode, False)]
+    modes = [
+        mode for mode in ("overwrite", "resume", "append", "replace") if given.pop(mode, False)
+    ]
     if len(modes) > 1:
         raise click.UsageError(f"give either --{modes[0]} or --{modes[1]}, not both")
     for flag, name in (("no_sidecar", "sidecar"), ("no_partitions", "partition_by")):
@@ -62,7 +64,8 @@ def convert(args: Namespace) -> None:
     if len(result.skipped) > _MOST_FILES:
         say("warning", f"left out {len(result.skipped) - _MOST_FILES:,} more")
     for part in result.splits.values() or [result]:
-        line(f"Wrote {_written(part)}", to_stderr=args.output == "-")
+        replaced = f", in place of {part.num_deleted:,}" * args.replace
+        line(f"Wrote {_written(part)}{replaced}", to_stderr=args.output == "-")
     if args.output != "-":
         print_features(result.schema, _MOST_FEATURES)
 
@@ -80,6 +83,30 @@ def repair(args: Namespace) -> None:
     summary = damage if result.problems else "Nothing was damaged"
     for text in (*map(str, result.problems), f"Kept {_written(result)}", summary):
         line(text, to_stderr=args.output == "-")
+
+
+def delete(args: Namespace) -> None:
+    """Delete, and print what went."""
+    result = tfrio.delete(**vars(args))
+    verb = "Would delete" if args.dry_run else "Deleted"
+    _print_change(f"{verb} {counted(result.num_deleted, 'record')}", result)
+
+
+def compact(args: Namespace) -> None:
+    """Compact, and print what was joined."""
+    result = tfrio.compact(**vars(args))
+    verb = "Would join small shards into" if args.dry_run else "Joined small shards into"
+    joined = f"{verb} {counted(len(result.rewritten), 'file')}"
+    _print_change(joined if result.rewritten or result.removed else "Nothing to join", result)
+
+
+def _print_change(summary: str, result: tfrio.ChangeResult) -> None:
+    if result.dry_run:
+        for verb, files in (("write", result.rewritten), ("remove", result.removed)):
+            for file in files:
+                line(f"Would {verb} {file}")
+    left = f"{counted(result.num_records, 'record')} in {counted(len(result.files), 'file')}"
+    line(f"{summary}, leaving {left}")
 
 
 def index(args: Namespace) -> None:

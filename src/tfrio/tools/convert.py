@@ -24,7 +24,7 @@ from tfrio.storage.stores.paths import Locator, is_open_file, path_text, redacte
 from tfrio.tools.choice import Choice, read_exploded
 from tfrio.tools.outputs import check_output
 from tfrio.tools.records import RecordsInput, needed_columns
-from tfrio.writing.destination import OutputPath, locate_sets, stored_schema
+from tfrio.writing.destination import OutputPath, locate_sets, stored_schema, with_stored_layout
 from tfrio.writing.job import Job
 from tfrio.writing.options import Options, OutputOptions, parse_options
 from tfrio.writing.plan import Plan
@@ -78,6 +78,7 @@ def convert(
         csv: What cannot be told from the content of CSV or JSON Lines input.
         slices: Cuts a 2-D array into features: `{"X": slice(0, 42), "y": 42}`.
         where: Keep the rows for which a condition holds, such as `"age >= 18 and city != 'Oslo'"`.
+            With `mode="replace"` it is that of `write` instead, and every row must match.
         sample_fraction: Then keep this share of them, chosen at random.
         limit: Then keep at most this many.
         drop: Columns to leave out. It and `where` take the input's names, from before `rename`.
@@ -90,6 +91,10 @@ def convert(
             unless `columns`, `schema`, `transform`, `sidecar` or a split's `by` needs the values.
     """
     checked = parse_options(options, OutputOptions)
+    if checked.mode == "replace":
+        # Were it a filter of the input too, a broad one would silently replace most of the set.
+        checked = parse_options({**options, "where": where})
+        checked, where = with_stored_layout(output, checked), None
     choice = Choice.of(where, sample_fraction, limit, seed)
     dropped = () if drop is None else column_names("drop", drop, allow_empty=True)
     if dropped and (checked.columns is not None or callable(checked.transform)):

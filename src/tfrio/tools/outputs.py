@@ -47,7 +47,7 @@ def _refuse_replacing(
 
 def check_output(inputs: Iterable[StoredFile], path: OutputPath, options: Options) -> None:
     """Raise if the output would replace an input or is in the way, before any long first pass."""
-    if is_open_file(path, "write") or options.mode == "append":
+    if is_open_file(path, "write") or options.joins_set:
         return
     doomed: list[tuple[Location, Stat]] = []
     taken = []

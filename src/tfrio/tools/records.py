@@ -29,7 +29,7 @@ class RecordsInput(DatasetInput, Input):
     def __init__(self, read: Callable[..., Dataset], options: Options, choice: Choice) -> None:
         self._options, self._choice = options, choice
         # With these the user's schema must reach the writer as it is, so chunks bring their own.
-        self._keeps_user_schema = bool(options.rename or options.strict or options.mode == "append")
+        self._keeps_user_schema = bool(options.rename or options.strict or options.joins_set)
         columns = choice.to_read(needed_columns(options))
         try:
             self._opened = read(columns=columns)
