@@ -18,6 +18,7 @@ import tfrio
 from tfrio.conditions.expressions import to_expression
 from tfrio.conditions.parser import parse
 from tfrio.reading.filters import evaluate
+from tfrio.tools.choice import Choice
 
 TABLE = pa.table(
     {
@@ -201,6 +202,13 @@ def test_a_resume_needs_the_same_choice(numbers):
         tfrio.convert(numbers, "out.tfrecord", where="rest == 2", **options)
     tfrio.convert(numbers, "out.tfrecord", where="rest == 1", **options)
     assert column("out.tfrecord") == list(range(1, 200, 4))
+
+
+def test_a_choice_is_identified_as_release_0_2_did_for_an_interrupted_conversion():
+    assert repr(Choice.of("not len(a) > 1", 0.5, 3, 2)) == (
+        "Choice(where=Logic(operator='not', terms=(Test(left=Name(name='a', is_length=True), "
+        "operator='>', right=Fraction(1, 1)),)), fraction=0.5, limit=3, seed=2)"
+    )
 
 
 def test_class_folders():
