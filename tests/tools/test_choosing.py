@@ -16,8 +16,8 @@ from support import column, plain
 
 import tfrio
 from tfrio.conditions.expressions import to_expression
+from tfrio.conditions.matching import evaluate
 from tfrio.conditions.parser import parse
-from tfrio.reading.filters import evaluate
 from tfrio.tools.choice import Choice
 
 TABLE = pa.table(

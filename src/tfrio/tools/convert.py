@@ -93,8 +93,7 @@ def convert(
     checked = parse_options(options, OutputOptions)
     if checked.mode == "replace":
         # Were it a filter of the input too, a broad one would silently replace most of the set.
-        checked = parse_options({**options, "where": where})
-        checked, where = with_stored_layout(output, checked), None
+        checked, where = parse_options({**options, "where": where}), None
     choice = Choice.of(where, sample_fraction, limit, seed)
     dropped = () if drop is None else column_names("drop", drop, allow_empty=True)
     if dropped and (checked.columns is not None or callable(checked.transform)):
@@ -132,6 +131,8 @@ def convert(
         if is_misplaced:
             raise ValueError(f"{option} does not apply when converting {origin} to {target}")
 
+    if checked.mode == "replace":
+        checked = with_stored_layout(output, checked)
     lists, stated = None if explode is None else column_names("explode", explode), {}
     if lists and checked.strict:
         raise ValueError("strict=True does not go with explode=, whose input the schema describes")

@@ -12,11 +12,11 @@ from tfrio.columns import from_any, from_python
 from tfrio.columns.tables import Table
 from tfrio.columns.to_arrow import to_arrow
 from tfrio.conditions.expressions import check_names, to_expression
+from tfrio.conditions.matching import evaluate
 from tfrio.conditions.parser import Condition, names_in
 from tfrio.errors import RowError
 from tfrio.formats.source import Block
 from tfrio.formats.stored import Input, Passed
-from tfrio.reading.filters import evaluate
 from tfrio.reading.random_access import as_array, take
 from tfrio.reading.views import Sample
 from tfrio.schema.feature import covers
