@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import plain, shrink
 
 import tfrio
-from tfrio.training import passes
+from tfrio.training import passes, stages
 from tfrio.training.orders import global_order
 
 ROWS, OTHER_ROWS = 120, 30
@@ -66,6 +66,7 @@ def _small():
         shrink(patch)
         patch.setattr(global_order, "SMALLEST_SLOW_RECORD", 0)
         patch.setattr(passes, "_REMEMBERED_TASKS", 2)
+        patch.setattr(stages, "POOL_BATCHES", 3)
         yield
 
 
@@ -158,7 +159,7 @@ def test_each_item_comes_once_and_ranks_take_equal_steps(
         loader.set_epoch(epoch)
         steps.append(0)
         for worker in range(workers):
-            own = loader._for_worker(None, worker, workers)
+            own = loader._for_worker(worker, workers)
             length = None if packs and shuffle != "global" else len(own)
             batches = list(iter(own))
             assert length in (None, len(batches))

@@ -50,9 +50,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
         self._was_trained_on = False
 
     def _divided(self) -> Loader:
-        rank, world_size, _ = _data_shard()
-        if world_size > 1 and not self._loader._has_ranks:
-            self._loader._plan = self._loader._for_worker((rank, world_size), 0, 1)._plan
+        self._loader._take_rank(*_data_shard()[:2])
         return self._loader
 
     def __len__(self) -> int:
@@ -73,7 +71,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
             if self._loader._plan.epochs is not None and len(self._served) == len(self):
                 next(self._batches, None)  # so that the loader sees the end
             elif not self._was_trained_on:
-                self._loader._go_back_to(self._start)
+                self._loader._go_to(self._start)
             self._batches.close()
         self._batches, self._served, self._was_trained_on = None, set(), False
 

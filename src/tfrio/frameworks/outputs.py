@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from tfrio.columns.from_any import to_column
 from tfrio.columns.to_numpy import to_numpy
-from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array, Ragged
 from tfrio.system import is_instance
@@ -85,54 +84,3 @@ def as_rows(value: object) -> Array | Ragged:
 def has_values(rows: Array | Ragged) -> bool:
     """Tell whether any row holds anything."""
     return has_values(rows.values) if isinstance(rows, Ragged) else rows.size > 0
-
-
-def varying_sizes(batch: Mapping[str, object], outputs: Mapping[str, Output]) -> set[int]:
-    """List the sizes in this batch that will differ in the next: those of its longest rows."""
-    sizes = set()
-    for name, output in outputs.items():
-        value = batch[name]
-        if isinstance(value, Ragged):
-            sizes.add(int(value.lengths.max(initial=0)))
-        elif output.is_padded and output.width is None:
-            sizes.add(np.shape(np.asarray(value))[1 + (output.length is not None)])
-    # A language model's inputs and targets are one shorter.
-    return {size + change for size in sizes for change in (-1, 0, 1)}
-
-
-def observed(name: str, samples: Sequence[Array | Ragged], rows: int, varying: set[int]) -> Output:
-    """Describe what a transform gives, judging by its results for some batches.
-
-    Args:
-        rows: The items in the first of those batches.
-        varying: Sizes in the first batch that are known to differ in others.
-    """
-    # Empty lists do not show their type.
-    value, levels, nullable = max(samples, key=has_values), 0, False
-    while isinstance(value, Ragged):
-        levels, nullable, value = levels + 1, nullable or value.mask is not None, value.values
-    array = np.asanyarray(value)
-    if array.dtype == object:
-        first = array.flat[0] if array.size else ""
-        dtype = (
-            "string" if isinstance(first, str) else "bytes" if isinstance(first, bytes) else None
-        )
-    else:
-        dtype = "bfloat16" if array.dtype.name == "bfloat16" else dtypes.name_of(array.dtype)
-    if dtype is None or not array.ndim or levels > 2:
-        raise TypeError(
-            f"the transform must give an array or a Ragged, with a row for each item, for {name!r}"
-        )
-    others = [sample.shape[1 + levels :] for sample in samples]
-    inner = [
-        None if size in varying or len(set(sizes)) > 1 else size
-        for size, sizes in zip(array.shape[1:], zip(*others))
-    ]
-    shape = (None,) * min(levels, 1) + tuple(inner)
-    # Only this encoding allows any shape and dtype.
-    encoding = "tensor" if None in shape[1:] or dtype in dtypes.COMPLEX else None
-    nullable = nullable or bool(np.ma.is_masked(array))
-    feature = Feature(dtype, shape, encoding=encoding, sequence=levels > 1, nullable=nullable)
-    is_dense = not levels and None in shape
-    width = shape[0] if is_dense else None
-    return Output(feature, None, is_dense, width, not levels and len(samples[0]) != rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,15 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfrio.errors import SchemaError, TfrioError
-from tfrio.frameworks.adapting import (
-    ENDLESS,
-    Label,
-    Loader,
-    check_label,
-    check_outputs,
-    unmasked,
-    with_label,
-)
+from tfrio.frameworks import adapting
+from tfrio.frameworks.adapting import ENDLESS, Label, Loader, unmasked, with_label
 from tfrio.frameworks.outputs import Output, TextBuffer, has_values, leaves, map_leaves
 from tfrio.frameworks.tensorflow_parser import tf_dtype_name
 from tfrio.schema.ragged import Ragged, Record
@@ -35,18 +27,12 @@ class _Layout(NamedTuple):
     shape: list[int | None]
     levels: int  # how many of its dimensions are ragged
 
-    @property
-    def is_single_text(self) -> bool:
-        return self.dtype == "string" and len(self.shape) == 1
-
 
 def _layout(output: Output, batch_size: int | None) -> _Layout:
     feature = output.feature
     outer = [None if output.has_own_rows else batch_size, *filter(None, [output.length])]
-    dtype, shape = (
-        tf_dtype_name(str(feature.dtype)),
-        [*[None] * feature.sequence, *(feature.shape or ())],
-    )
+    dtype = tf_dtype_name(str(feature.dtype))
+    shape = [*[None] * feature.sequence, *(feature.shape or ())]
     if output.is_padded:
         return _Layout(dtype, [*outer, output.width, *shape[1:]], 0)
     levels = feature.sequence + ((feature.shape or ())[:1] == (None,))
@@ -102,12 +88,8 @@ class _Passes:
     def __init__(self, loader: Loader) -> None:
         self._loader, self._has_ended = loader, False
         self.resumes = loader._plan.epochs is not None and bool(loader._next.steps)
-        self.length = loader._known_length()
-        if loader._has_uneven_passes:
-            self.length = None
-        elif self.resumes:
-            with contextlib.suppress(TypeError):
-                self.length = len(loader)
+        self._is_uneven = loader._recipe.has_uneven_passes(loader._plan)
+        self.length = None if self._is_uneven else loader._length(may_read=self.resumes)
 
     def batches(self, form: str) -> Iterator[Record]:
         """Yield the next pass."""
@@ -118,7 +100,7 @@ class _Passes:
                 "since; call load_state_dict() before to_tensorflow()"
             )
         self.resumes |= bool(loader._next.steps)
-        if self.length is None and self._has_ended and (self.resumes or loader._has_uneven_passes):
+        if self.length is None and self._has_ended and (self.resumes or self._is_uneven):
             raise TfrioError(
                 "this pass may be longer than the first, to whose length Keras cuts every epoch; "
                 f"{ENDLESS}. In a loop of your own, call to_tensorflow() for each pass"
@@ -146,10 +128,11 @@ def to_tensorflow(
         if "keras" in sys.modules and sys.modules["keras"].backend.backend() != "tensorflow":
             batch_size = None  # so that a distribution which is set later refuses to shard it
     passes = _Passes(loader)
-    check_label(outputs if nesting is None else nesting, label)
-    check_outputs(outputs, None)
+    adapting.check_label(outputs if nesting is None else nesting, label)
+    adapting.check_outputs(outputs, None)
     layouts = {name: _layout(output, batch_size) for name, output in outputs.items()}
-    joined = {name for name, layout in layouts.items() if nesting is None and layout.is_single_text}
+    texts = {n for n, each in layouts.items() if each.dtype == "string" and len(each.shape) == 1}
+    joined = texts if nesting is None else set()
 
     # Ragged values cross as plain arrays: TensorFlow's own conversion runs ops for each batch. And
     # strings cross as one, which an op cuts up, since converting them one by one holds the GIL.

@@ -26,10 +26,6 @@ def tf_dtype_name(dtype: str) -> str:
     return "string" if dtype in dtypes.TEXT else tensors.tensor_dtype(dtype)
 
 
-def _tensorflow() -> Any:
-    return require("tensorflow", "tensorflow")
-
-
 def wire_dtype_name(feature: Feature) -> str:
     """TensorFlow's name for the type of the list that holds this feature."""
     assert feature.dtype is not None
@@ -72,11 +68,11 @@ def _spec(tf: Any, name: str, feature: Feature) -> Any:
 
 def specs(schema: Mapping[str, Feature], *, sequence: bool) -> dict[str, Any]:
     """The parsing spec of the context features, or of the feature lists."""
-    tf = _tensorflow()
+    tf = require("tensorflow", "tensorflow")
     return {name: _spec(tf, name, f) for name, f in schema.items() if f.sequence == sequence}
 
 
-def check_parsable(schema: Mapping[str, Feature]) -> None:
+def _check_parsable(schema: Mapping[str, Feature]) -> None:
     """Raise if a null would reach TensorFlow as something else."""
     for name, feature in schema.items():
         ragged = feature.sequence or wire_shape(feature) is None
@@ -91,9 +87,9 @@ def check_parsable(schema: Mapping[str, Feature]) -> None:
 
 def parser(schema: Mapping[str, Feature]) -> Callable[[Any], dict[str, Any]]:
     """The function behind `Schema.tf_parser`."""
-    tf = _tensorflow()
+    tf = require("tensorflow", "tensorflow")
     context, lists = specs(schema, sequence=False), specs(schema, sequence=True)
-    check_parsable(schema)
+    _check_parsable(schema)
 
     def parse(serialized: Any) -> dict[str, Any]:
         serialized = tf.convert_to_tensor(serialized, tf.string)

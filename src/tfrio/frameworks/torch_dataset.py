@@ -19,17 +19,7 @@ from tfrio.errors import TfrioError, whole_number
 from tfrio.frameworks import accelerate
 from tfrio.frameworks.adapting import WORKERS_STATE, Label, Loader, unmasked, with_label
 from tfrio.frameworks.outputs import as_rows, map_leaves
-from tfrio.frameworks.torch_passes import (
-    COUNTED,
-    EPOCH,
-    FINISHED,
-    HAS_BEGUN,
-    HAS_ENDED,
-    SEED,
-    STATE,
-    WORKERS,
-    PassTable,
-)
+from tfrio.frameworks.torch_passes import PassTable
 from tfrio.frameworks.torch_ragged import moved, to_tensor
 from tfrio.schema.ragged import Ragged, Record
 
@@ -109,9 +99,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Numbers come as tensors, text as lists, and rows of varying length as `Ragged` tensors."""
 
     def __init__(self, loader: Loader, label: Label) -> None:
-        self._table = table = PassTable()
-        self._loader = loader._for_adapter(lambda: int(table.rows[FINISHED, 0]))
-        self._label = label
+        self._table, self._loader, self._label = PassTable(), copy.copy(loader), label
         self._rank = _distributed_rank()
         self._division: accelerate.Division | None = None
         self._caller = _Caller()
@@ -133,13 +121,13 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         seed, rows = loader._plan.seed, self._table.rows
         self._state = state
         self._loader._reseed(seed)
-        rows[SEED, columns] = seed if seed < 2**63 else -1
-        rows[STATE, columns] = _checksum(state)
+        rows.seed[columns] = seed if seed < 2**63 else -1
+        rows.state[columns] = _checksum(state)
         self._rewind(loader._next.first_epoch, columns)
 
     def _rewind(self, epoch: int, columns: slice) -> None:
         rows, self._current = self._table.rows, None
-        rows[EPOCH, columns], rows[HAS_BEGUN, columns], rows[COUNTED, columns] = epoch, 0, -1
+        rows.epoch[columns], rows.has_begun[columns], rows.counted[columns] = epoch, 0, -1
 
     def __bool__(self) -> bool:
         return True  # without asking for a length that may be unknown
@@ -148,8 +136,8 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         """Count this rank's batches in a whole pass. Raises TypeError if that would read data."""
         self._division = accelerate.division(self._loader._has_ranks)
         workers = self._readers(max((_caller() or _Caller()).workers, 1))
-        epoch = int(self._table.rows[EPOCH, 0])
-        each = [self._for_worker(n, workers, epoch)._known_length() for n in range(workers)]
+        epoch = int(self._table.rows.epoch[0])
+        each = [self._for_worker(n, workers, epoch)._length(False) for n in range(workers)]
         if None in each:
             raise TypeError(
                 "the number of batches is not known without reading the data; len() of the loader "
@@ -159,7 +147,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at this epoch. Passes count themselves, so this is optional."""
-        self._table.rows[STATE] = self._next_pass(0)[1]
+        self._table.rows.state[:] = self._next_pass(0)[1]
         self._rewind(whole_number("epoch", epoch, 0), slice(None))
 
     # Dividing
@@ -177,7 +165,6 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _for_worker(self, worker: int, workers: int, epoch: int, resumes: bool = False) -> Loader:
         """Make one worker's loader, at the start of a pass."""
-        rank = None if self._division else _distributed_rank() or self._rank
         readers, state = self._readers(workers), self._state if resumes else None
         if state is not None and state["first_epoch"] < epoch:
             state = None
@@ -190,9 +177,11 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 )
             share = (share + state["next"]) % readers  # as a DataLoader asks its first one first
             state = state["workers"][share]
-        loader = self._loader._for_worker(rank, share, readers)
+        loader = self._loader._for_worker(share, readers)
+        if not self._division and (rank := _distributed_rank() or self._rank):
+            loader._take_rank(*rank)
         loader.set_epoch(epoch)
-        if (seed := int(self._table.rows[SEED, worker])) >= 0:
+        if (seed := int(self._table.rows.seed[worker])) >= 0:
             loader._reseed(seed)
         if state is not None:
             loader.load_state_dict(state)
@@ -200,10 +189,11 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _next_pass(self, worker: int) -> tuple[int, int]:
         """Return the first epoch of a worker's next pass, and the checksum of its state."""
-        column = self._table.rows[:, worker].tolist()
-        if column[HAS_BEGUN] and column[COUNTED] >= column[EPOCH]:
-            return column[EPOCH] + (self._loader._plan.epochs or 1), 0
-        return column[EPOCH], column[STATE]
+        rows = self._table.rows
+        epoch = int(rows.epoch[worker])
+        if rows.has_begun[worker] and rows.counted[worker] >= epoch:
+            return epoch + (self._loader._plan.epochs or 1), 0
+        return epoch, int(rows.state[worker])
 
     def _next_loader(self) -> Loader:
         """Make this process's loader, at the start of its next pass."""
@@ -228,7 +218,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 f"world_size={plan.world_size} would divide it again; pass world_size=1 with no "
                 f"rank, {unprepared}"
             )
-        if not division.dispatches and loader._uses_own_seed:
+        if not division.dispatches and plan.draws_seed and loader._recipe.uses_seed(plan):
             raise TfrioError(
                 "with dispatch_batches=False, Accelerate needs the same order in every process, "
                 f"which seed=None does not give; pass a seed, such as seed=0, {unprepared}"
@@ -250,7 +240,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     @property
     def _has_started(self) -> bool:
-        return bool(self._table.rows[HAS_BEGUN].any() or self._table.rows[WORKERS].any())
+        return bool(self._table.rows.has_begun.any() or self._table.rows.workers.any())
 
     def state_dict(self, steps: int | None = None) -> Record:
         """Return the position. In a worker it is that worker's, for `StatefulDataLoader`.
@@ -258,12 +248,12 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         Args:
             steps: As for `Loader.state_dict`. A plain DataLoader with workers needs it.
         """
-        column = self._table.rows[:, 0].tolist()
-        if torch.utils.data.get_worker_info() is None and column[WORKERS]:
+        rows = self._table.rows
+        if torch.utils.data.get_worker_info() is None and rows.workers[0]:
             self._current = None
             if steps is not None:
-                return self._state_of_workers(whole_number("steps", steps, 0), column)
-            if column[HAS_BEGUN] and not (column[WORKERS] == 1 and column[HAS_ENDED]):
+                return self._state_of_workers(whole_number("steps", steps, 0))
+            if rows.has_begun[0] and not (rows.workers[0] == 1 and rows.has_ended[0]):
                 raise TfrioError(
                     "the position is in the DataLoader's workers, which a plain DataLoader cannot "
                     "ask; call state_dict(steps=n) with the batches that you have taken, or use "
@@ -273,9 +263,11 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             return copy.deepcopy(self._state or {})
         return (self._next_loader() if self._current is None else self._current).state_dict(steps)
 
-    def _state_of_workers(self, steps: int, column: list[int]) -> Record:
+    def _state_of_workers(self, steps: int) -> Record:
         """Work out the position after so many steps of the workers' latest pass."""
-        workers, epoch, resumes = self._readers(column[WORKERS]), column[EPOCH], bool(column[STATE])
+        rows = self._table.rows
+        workers = self._readers(int(rows.workers[0]))
+        epoch, resumes = int(rows.epoch[0]), bool(rows.state[0])
         if workers == 1 or self._loader._is_job_wide:
             return self._for_worker(0, 1, epoch, resumes).state_dict(steps)
         loaders = [self._for_worker(n, workers, epoch, resumes) for n in range(workers)]
@@ -312,26 +304,27 @@ class _Pass(Iterator[object]):
     """
 
     def __init__(self, dataset: TorchBatches) -> None:
-        self._dataset, self._asked, self._ended = dataset, 0, False
+        self._dataset, self._rows = dataset, dataset._table.rows
+        self._asked, self._ended = 0, False
         self._worker, self._workers = _this_worker()
         self._columns = slice(self._worker, None, self._workers)
         self._batches = self._begin()
 
     def _begin(self) -> Generator[Record, None, None]:
-        dataset, columns = self._dataset, self._columns
-        rows, pending = dataset._table.rows, dataset._next_pass(self._worker)[1]
+        dataset, rows, columns = self._dataset, self._rows, self._columns
+        pending = dataset._next_pass(self._worker)[1]
         loader = dataset._current = dataset._next_loader()
         self._epoch, self._steps = loader._next.first_epoch, loader._steps_left(may_read=False)
         # A look at one batch does not count as a pass, since the other ranks may not have looked.
         # It asks the first worker for one batch more than every worker prefetches.
         caller = dataset._caller
         self._look = (caller.prefetch + (self._worker == 0)) * caller.collated
-        looks_again = rows[HAS_BEGUN, self._worker] and rows[EPOCH, self._worker] == self._epoch
+        looks_again = rows.has_begun[self._worker] and rows.epoch[self._worker] == self._epoch
         if looks_again and loader._plan.world_size == 1 and dataset._division is None:
             self._look = 0  # or code that takes one batch at a time would always get the same
-        rows[EPOCH, columns], rows[STATE, columns] = self._epoch, pending
-        rows[HAS_BEGUN, columns], rows[HAS_ENDED, columns] = 1, 0
-        rows[WORKERS] = 0 if torch.utils.data.get_worker_info() is None else self._workers
+        rows.epoch[columns], rows.state[columns] = self._epoch, pending
+        rows.has_begun[columns], rows.has_ended[columns] = 1, 0
+        rows.workers[:] = 0 if torch.utils.data.get_worker_info() is None else self._workers
         batches = loader._iterate("numpy")
         if self._worker >= dataset._readers(self._workers):
             batches.close()
@@ -340,7 +333,7 @@ class _Pass(Iterator[object]):
     def __next__(self) -> object:
         if self._ended:
             raise StopIteration
-        dataset, rows = self._dataset, self._dataset._table.rows
+        dataset, rows = self._dataset, self._rows
         if not self._asked and dataset._current is None:
             # Accelerate makes a stateful DataLoader's iterator first, and sets the epoch later.
             self._batches = self._begin()
@@ -350,13 +343,13 @@ class _Pass(Iterator[object]):
         # Lightning stops at the length. The first worker has the most batches, unless it had
         # ended when a state was saved.
         is_last = self._ended or self._asked == self._steps
-        if is_last and (self._worker == 0 or rows[STATE, self._worker]):
-            rows[COUNTED] = self._epoch
-            rows[FINISHED] = self._epoch + (dataset._loader._plan.epochs or 1)
+        if is_last and (self._worker == 0 or rows.state[self._worker]):
+            rows.counted[:] = self._epoch
+            rows.finished[:] = self._epoch + (dataset._loader._plan.epochs or 1)
         elif self._asked == self._look + 1:
-            rows[COUNTED] = self._epoch
+            rows.counted[:] = self._epoch
         if batch is None:
-            rows[HAS_ENDED, self._columns] = 1
+            rows.has_ended[self._columns] = 1
             raise StopIteration
         return with_label(map_leaves(_tensor, batch), dataset._label)
 

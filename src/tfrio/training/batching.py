@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -14,7 +13,7 @@ import numpy as np
 from tfrio.columns.column import Column, joined_text
 from tfrio.columns.to_numpy import attached, detached, may_be_null, to_numpy
 from tfrio.errors import RowError
-from tfrio.frameworks.outputs import Output, TextBuffer, length_name, observed
+from tfrio.frameworks.outputs import Output, TextBuffer, length_name
 from tfrio.reading import in_order
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.schema import dtypes
@@ -24,11 +23,12 @@ from tfrio.system import is_instance
 from tfrio.training.items import Items, Records
 from tfrio.training.padding import Padding, varies
 from tfrio.training.transforming import Transforms
-from tfrio.transforms.protocol import BatchRng, ColumnTransform, run_steps
+from tfrio.transforms.protocol import BatchRng, run_steps
 from tfrio.transforms.stages import Keyed, as_column, check_rows
 
 # "buffers" is for TensorFlow: as "numpy", but single strings come as a `TextBuffer`.
-Format: TypeAlias = Literal["numpy", "arrow", "buffers"]
+# "unfinished" is "numpy" before the late steps and the functions of a batch.
+Format: TypeAlias = Literal["numpy", "arrow", "buffers", "unfinished"]
 # A dict of arrays, a `pyarrow.RecordBatch`, or whatever the user's function makes of one.
 Batch: TypeAlias = Any
 
@@ -51,21 +51,17 @@ class Batcher:
         transforms: Transforms,
         is_packed: bool,
     ) -> None:
-        self._padding, self.transforms = padding, transforms
-        self._is_packed = is_packed
+        self._padding, self._transforms, self._is_packed = padding, transforms, is_packed
         self.early = set() if is_packed else set(transforms.early)
         self.outputs: dict[str, Output] = {}  # before any transform that has yet to run
         for name, output in columns.items():
-            is_padded = name in padding.widths
-            self.outputs[name] = output._replace(
-                is_padded=is_padded, width=padding.widths.get(name)
-            )
-            if is_padded:
+            self.outputs[name] = output
+            if name in padding.widths:
+                self.outputs[name] = output._replace(is_padded=True, width=padding.widths[name])
                 lengths = Feature("int64", (), nullable=may_be_null(output.feature))
                 self.outputs[length_name(name)] = Output(lengths, output.length)
-        self._is_plain = transforms.is_empty and not any(
-            output.length or output.is_padded for output in self.outputs.values()
-        )
+        self._reshaped = {n for n, each in self.outputs.items() if each.length or each.is_padded}
+        self._is_plain = transforms.is_empty and not self._reshaped
         self._schema = Schema({name: output.feature for name, output in columns.items()})
 
     def large_task(self, batch_size: int) -> int:
@@ -100,66 +96,36 @@ class Batcher:
             else:
                 whole = record_batch(items.decode(), self._schema, edges[-1])
             return [whole.slice(start, stop - start) for start, stop in bounds]
-        is_random = self.transforms.is_random
+        is_random, copies = self._transforms.is_random, len(bounds) > _MOST_VIEWS
         rngs = [BatchRng(rng_for(n)) if is_random else None for n in range(len(bounds))]
         batches: list[dict[str, Batch]] = [{} for _ in bounds]
         for name, column in items.decode().items():
-            rows = self.outputs[name].length or 1
-            is_early = name in self.early
-            if is_early and name in self.transforms.elementwise:
-                column, is_early = self.transforms.apply_early(name, column, None, place), False
+            output, is_early = self.outputs[name], name in self.early
+            if is_early and name in self._transforms.elementwise:
+                column, is_early = self._transforms.apply_early(name, column, None, place), False
             if form == "numpy" and not is_early:
                 column = detached(column)
-                if self._slice_dense(name, column, bounds, batches):
-                    continue
+            if form != "arrow" and not is_early and _is_dense(column, output):
+                values = _windowed(column.values, output.length)
+                for batch, (start, stop) in zip(batches, bounds):
+                    batch[name] = values[start:stop].copy() if copies else values[start:stop]
+                continue
+            rows = output.length or 1
             for batch, rng, (start, stop) in zip(batches, rngs, bounds):
                 part = column if len(bounds) == 1 else column.slice(start * rows, stop * rows)
                 if is_early:
-                    part = self.transforms.apply_early(name, part, rng, place, start * rows)
-                elif len(bounds) > _MOST_VIEWS:
+                    part = self._transforms.apply_early(name, part, rng, place, start * rows)
+                if output.is_padded:
+                    for key, made in self._padding.padded(name, part).items():
+                        batch[key] = self._value(key, made, form)
+                    continue
+                if copies and not is_early:
                     part = part.replace(values=part.values.copy())
-                if name in self._padding.widths:
-                    part, lengths = self._padding.padded(name, part)
-                    batch[name] = self._value(name, part, form)
-                    batch[length_name(name)] = self._value(length_name(name), lengths, form)
-                else:
-                    batch[name] = self._value(name, part, form)
-        if self.transforms.is_empty and form != "arrow":
+                batch[name] = self._value(name, part, form)
+        if form == "unfinished" or (self._transforms.is_empty and form != "arrow"):
             return batches
         sizes = [stop - start for start, stop in bounds]
         return [self.finished(*each, form) for each in zip(batches, sizes, rngs)]
-
-    def early_output(self, name: str, value: Batch, rows: int) -> Output:
-        """Describe a feature after its early steps, judged by one batch."""
-        before = self.outputs[name]
-        if before.is_padded:  # the recipe had to find it out already
-            return before
-        if before.length is not None:  # as single records again
-            is_ragged = isinstance(value, Ragged)
-            value = value.values if is_ragged else value.reshape(-1, *value.shape[2:])
-        steps = [step for step in self.transforms.early[name] if isinstance(step, ColumnTransform)]
-        sizes = {value.shape[axis] for step in steps for axis in step._varying_axes}
-        found = observed(name, [value], rows * (before.length or 1), sizes)
-        feature = dataclasses.replace(found.feature, nullable=may_be_null(before.feature))
-        return found._replace(feature=feature, length=before.length)
-
-    def _slice_dense(
-        self,
-        name: str,
-        column: Column,
-        bounds: Sequence[tuple[int, int]],
-        batches: Sequence[dict[str, Batch]],
-    ) -> bool:
-        """Cut a dense column, with little Python for each batch. Returns False for any other."""
-        output = self.outputs[name]
-        if column.splits or column.valid is not None or output.is_padded:
-            return False
-        if may_be_null(output.feature):
-            return False
-        values, copies = _windowed(column.values, output.length), len(bounds) > _MOST_VIEWS
-        for batch, (start, stop) in zip(batches, bounds):
-            batch[name] = values[start:stop].copy() if copies else values[start:stop]
-        return True
 
     def _value(self, name: str, column: Column, form: Format) -> Batch:
         feature, length = self.outputs[name][:2]
@@ -182,17 +148,14 @@ class Batcher:
         """The Arrow metadata of the features that reach a function of the batch as they are."""
         from tfrio.columns.to_arrow import arrow_schema
 
-        changed = {
-            name for name, output in self.outputs.items() if output.length or output.is_padded
-        }
-        changed |= {*self.transforms.early, *self.transforms.late}
+        changed = {*self._reshaped, *self._transforms.early, *self._transforms.late}
         return {f.name: f.metadata for f in arrow_schema(self._schema) if f.name not in changed}
 
     def finished(
         self, batch: dict[str, Batch], rows: int, rng: np.random.Generator | None, form: Format
     ) -> Batch:
         """Run the late steps, and then the functions of the whole batch."""
-        result: Batch = self._keyed(batch, self.transforms.late, rows, rng, form, -1)
+        result: Batch = self._keyed(batch, self._transforms.late, rows, rng, form, -1)
         if form == "arrow":
             import pyarrow as pa
 
@@ -200,7 +163,7 @@ class Batcher:
                 pa.field(n, a.type, metadata=self._metadata.get(n)) for n, a in result.items()
             ]
             result = pa.RecordBatch.from_pydict(result, pa.schema(fields))
-        for number, stage in enumerate(self.transforms.function):
+        for number, stage in enumerate(self._transforms.function):
             if not isinstance(stage, dict):
                 if (result := run_steps([stage], result, rng)) is None:
                     raise TypeError("the transform returned None; it must return the batch")
@@ -244,16 +207,22 @@ class Batcher:
         if form != "arrow" and isinstance(result, np.ndarray | Ragged) and result.shape:
             kind = result.dtype.kind
             if kind == "O" or (
-                kind not in "US" and self.transforms.has_dtype(key, dtypes.name_of(result.dtype))
+                kind not in "US" and self._transforms.has_dtype(key, dtypes.name_of(result.dtype))
             ):
                 return result
             nullable = np.ma.isMA(result)
-        column = self.transforms.typed(key, as_column(result))
+        column = self._transforms.typed(key, as_column(result))
         if form != "arrow":
             return to_numpy(column, nullable)
         from tfrio.columns.to_arrow import to_arrow
 
         return to_arrow(column)
+
+
+def _is_dense(column: Column, output: Output) -> bool:
+    """Tell whether batches are just slices of the values, which takes little Python for each."""
+    is_whole = not column.splits and column.valid is None and not column.is_spans
+    return is_whole and not (output.is_padded or may_be_null(output.feature))
 
 
 def _windowed(rows: Batch, length: int | None) -> Batch:

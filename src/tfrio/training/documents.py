@@ -16,9 +16,11 @@ from tfrio._core import packing, spans
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, span_sizes
 from tfrio.columns.to_numpy import attached
-from tfrio.errors import RowError
+from tfrio.errors import RowError, SchemaError
+from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array, take_rows
 from tfrio.training.items import Columns, Items, Names
+from tfrio.training.padding import filler
 from tfrio.training.transforming import Transforms
 
 # Saved states rely on these. A best-fit pool has so many rows' worth of tokens, within the bounds.
@@ -27,31 +29,11 @@ POOL_TOKENS = 4 << 20
 FEWEST_POOL_ROWS = 16
 
 
-def label_names(name: str) -> tuple[str, str]:
-    """Return the keys under which a packed feature's segments and positions come."""
-    return f"{name}_segments", f"{name}_positions"
-
-
-def equal_lengths(columns: Columns, names: Sequence[str], why: str) -> Array:
-    """Return the length of each row in columns of lists. Raises RowError where they differ."""
-    lengths: Array = np.diff(columns[names[0]].splits[0])
-    for name in names[1:]:
-        theirs = np.diff(columns[name].splits[0])
-        if (differ := theirs != lengths).any():
-            row = int(differ.argmax())
-            raise RowError(
-                f"it has {theirs[row]} values and {names[0]!r} has {lengths[row]}, but features "
-                f"that {why} must be equally long",
-                row,
-                name,
-            )
-    return lengths
-
-
 class _Tokens(NamedTuple):
     """The bytes of one feature of some documents, and whatever those point into."""
 
     data: Array
+    address: int
     owners: object
 
 
@@ -59,31 +41,45 @@ class Packer:
     """The `pack` options: turns records into documents.
 
     Args:
-        fillers: For each feature, a column with one token of padding.
+        features: Those that are packed, as they are after their early transforms.
         keeps_whole: Whether documents are never divided. Long ones are then cut if `truncate`.
+
+    Attributes:
+        schema: The features of a packed row.
     """
 
     def __init__(
         self,
-        fillers: Mapping[str, Column],
+        features: Mapping[str, Feature],
         width: int,
+        pad_value: object,
         keeps_whole: bool,
         truncate: bool,
         transforms: Transforms,
     ) -> None:
-        self.names, self.width, self.keeps_whole = tuple(fillers), width, keeps_whole
-        # Not as columns, which cannot be pickled.
-        self._paddings = {name: (filler.dtype, filler.values) for name, filler in fillers.items()}
+        self.names, self.width, self.keeps_whole = tuple(features), width, keeps_whole
         self._truncate, self._transforms = truncate, transforms
         self.transforms_lengths = self.names[0] in transforms.early
-        self.token_bytes = [attached(filler).values.nbytes for filler in fillers.values()]
+        self._fillers = {name: filler(pad_value, name, each) for name, each in features.items()}
+        self.schema: dict[str, Feature] = {}
+        for name, token in self._fillers.items():
+            self.schema[name] = Feature(
+                features[name].dtype,
+                (width, *token.shape[1:]),
+                encoding="raw" if token.dtype.kind == "c" else None,
+                vocabulary=features[name].vocabulary,
+            )
+            for key in _label_names(name):
+                if key in features:
+                    raise SchemaError(f"packing {name!r} gives {key!r}, which is packed too")
+                self.schema[key] = Feature("int32", (width,))
+        self.token_bytes = [self.filler(name).values.nbytes for name in self.names]
         # Half of the true size: rows are already decoded, so their tasks can safely be larger.
         self.row_bytes = width * sum(size + 8 for size in self.token_bytes) / 2
 
-    @property
-    def fillers(self) -> dict[str, Column]:
-        """One token of padding for each feature."""
-        return {name: Column(*padding) for name, padding in self._paddings.items()}
+    def filler(self, name: str) -> Column:
+        """Make one token of padding. It is not kept, since a column cannot be pickled."""
+        return attached(Column(self.schema[name].dtype, self._fillers[name]))
 
     @property
     def pool_tokens(self) -> int:
@@ -92,15 +88,14 @@ class Packer:
 
     def lengths(self, records: Items) -> Array:
         """Count each record's tokens, before any is cut."""
-        (column,) = self._transforms.decode(records, self.names[:1]).values()
-        return np.diff(column.as_lists().splits[0])
+        return self._transforms.lengths(records, self.names[0])
 
     def documents(self, records: Items) -> Documents:
         """Decode a document from each record."""
         columns = self._transforms.decode(records, self.names)
         try:
             lists = {name: self._as_lists(name, columns[name]) for name in self.names}
-            lengths = self._fitting(equal_lengths(lists, self.names, "are packed together"))
+            lengths = self._fitting(lists)
         except RowError as error:
             raise error.at(records.place(str(error.feature), error.row)) from None
         parts, owners = [], []
@@ -108,20 +103,31 @@ class Packer:
             data = np.ascontiguousarray(column.values).reshape(-1).view(np.uint8)
             starts = column.splits[0][:-1] * size
             parts.append(spans.spans_in(data, starts, starts + lengths * size))
-            owners.append(_Tokens(data, column.owners))
+            owners.append(_Tokens(data, data.ctypes.data, column.owners))
         return Documents(self, np.stack(parts, axis=1), owners)
 
     def _as_lists(self, name: str, column: Column) -> Column:
         """Cast to the filler's type, which a transform or a mixture's source may not give."""
-        filler, lists = self.fillers[name], column.as_lists()
-        if lists.values.size and lists.shape != (None, *filler.shape):
-            raise RowError(f"expected a list of shape {(None, *filler.shape)}", 0, name)
+        lists, shape = column.as_lists(), (None, *self._fillers[name].shape[1:])
+        if lists.values.size and lists.shape != shape:
+            raise RowError(f"expected a list of shape {shape}", 0, name)
         try:
-            return cast(lists, str(filler.dtype))
+            return cast(lists, str(self.schema[name].dtype))
         except RowError as error:
             raise RowError(error.problem, error.row, name) from None
 
-    def _fitting(self, lengths: Array) -> Array:
+    def _fitting(self, lists: Columns) -> Array:
+        """Return the documents' lengths, once cut. Raises RowError for one that cannot be used."""
+        lengths, *others = (np.diff(column.splits[0]) for column in lists.values())
+        for name, theirs in zip(self.names[1:], others):
+            if (differ := theirs != lengths).any():
+                row = int(differ.argmax())
+                raise RowError(
+                    f"it has {theirs[row]} values and {self.names[0]!r} has {lengths[row]}, but "
+                    "features that are packed together must be equally long",
+                    row,
+                    name,
+                )
         if not self.keeps_whole or lengths.max(initial=0) <= self.width:
             return lengths
         if self._truncate:
@@ -145,8 +151,8 @@ class Packer:
         return np.stack([order, np.zeros_like(order), lengths[order], rows[order]], axis=1)
 
 
-def _all_owners(parts: Sequence[Documents]) -> list[_Tokens]:
-    return list({id(owner): owner for part in parts for owner in part.owners}.values())
+def _label_names(name: str) -> tuple[str, str]:
+    return f"{name}_segments", f"{name}_positions"
 
 
 class Documents(Items):
@@ -160,33 +166,22 @@ class Documents(Items):
 
     @property
     def nbytes(self) -> int:
-        """The size of the tokens."""
         return int(span_sizes(self.spans).sum())
 
     def slice(self, start: int, stop: int) -> Documents:
-        """Return consecutive documents."""
         return Documents(self.packer, self.spans[start:stop], self.owners)
 
     def take(self, rows: Array) -> Documents:
-        """Return the documents in these rows."""
         return Documents(self.packer, self.spans.take(rows, 0), self.owners)
 
     @classmethod
     def concat(cls, parts: Sequence[Documents]) -> Documents:
         """Put documents end to end, whichever datasets they are from."""
         every = np.concatenate([part.spans for part in parts])
-        return Documents(parts[0].packer, every, _all_owners(parts))
-
-    def decode(self, names: Names = None) -> Columns:
-        """Refuse: only the rows that documents are packed into have columns."""
-        raise TypeError("documents are packed before they are batched")
-
-    def place(self, name: str, row: int) -> str:
-        """Say that the record is no longer known."""
-        return "a packed document"
+        owners = {id(owner): owner for part in parts for owner in part.owners}
+        return Documents(parts[0].packer, every, list(owners.values()))
 
     def sizes(self) -> Array:
-        """Count each document's tokens."""
         return span_sizes(self.spans[:, 0]) // self.packer.token_bytes[0]
 
     def rows(self, pieces: Array) -> PackedRows:
@@ -205,17 +200,14 @@ class PackedRows(Items):
 
     @property
     def nbytes(self) -> int:
-        """The approximate size of the rows and their labels."""
         return int(self._count * self._documents.packer.row_bytes)
 
     def slice(self, start: int, stop: int) -> PackedRows:
-        """Return consecutive rows."""
         low, high = self._pieces[:, 3].searchsorted([start, stop])
-        pieces = self._pieces[low:high] - np.array([0, 0, 0, start])
+        pieces = self._pieces[low:high] - (0, 0, 0, start)
         return PackedRows(self._documents, pieces, max(min(stop, self._count) - start, 0))
 
     def take(self, rows: Array) -> PackedRows:
-        """Return these rows."""
         firsts = self._pieces[:, 3].searchsorted(np.arange(self._count + 1))
         splits, taken = take_rows(firsts, rows)
         pieces = self._pieces[taken]
@@ -224,7 +216,6 @@ class PackedRows(Items):
 
     @classmethod
     def concat(cls, parts: Sequence[PackedRows]) -> PackedRows:
-        """Put rows end to end."""
         pieces, documents, rows = [], 0, 0
         for part in parts:
             pieces.append(part._pieces + np.array([documents, 0, 0, rows]))
@@ -238,8 +229,8 @@ class PackedRows(Items):
         starts = documents.view(np.int64)[2 * pieces[:, 0]] + size * pieces[:, 1]
         ends = starts + size * pieces[:, 2]
         if (starts[1:] == ends[:-1]).all():
-            for data, _ in self._documents.owners:
-                start, end = starts[0] - data.ctypes.data, ends[-1] - data.ctypes.data
+            for data, address, _ in self._documents.owners:
+                start, end = starts.item(0) - address, ends.item(-1) - address
                 if start >= 0 and end <= len(data) and data.flags.writeable:
                     return data[start:end]
         return None
@@ -250,18 +241,14 @@ class PackedRows(Items):
         pieces, width = np.ascontiguousarray(self._pieces), packer.width
         is_full, columns = pieces[:, 2].sum() == count * width, {}
         features = np.ascontiguousarray(self._documents.spans.T)
-        for documents, (name, filler) in zip(features, packer.fillers.items()):
-            filler = attached(filler)
+        for documents, name in zip(features, packer.names):
+            filler = packer.filler(name)
             data = self._in_place(documents, filler.values.nbytes) if is_full else None
             if data is None:
                 data = packing.fill_rows(documents, pieces, count, width, filler.values.tobytes())
             values = data.view(filler.values.dtype).reshape(count, width, *filler.values.shape[1:])
             owners = self._documents.owners, filler.owners
             columns[name] = Column(filler.dtype, values, owners=owners)
-            for key, labels in zip(label_names(name), packing.label_rows(pieces, count, width)):
+            for key, labels in zip(_label_names(name), packing.label_rows(pieces, count, width)):
                 columns[key] = Column("int32", labels.reshape(count, width))
         return columns
-
-    def place(self, name: str, row: int) -> str:
-        """Say that the record is no longer known."""
-        return "a packed row"

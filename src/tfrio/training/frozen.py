@@ -142,11 +142,9 @@ class FrozenOrder(Stream):
         self._reader, self._kind, self._numbered, self._plan = reader, kind, numbered, plan
 
     def start(self) -> Position:
-        """Return the start of the first epoch."""
         return _position(self._plan.first_epoch, 0, 0, [], 0)
 
     def check(self, position: Position) -> None:
-        """Check that the position can be parsed."""
         _parse(position)
 
     def _scaled(self, usual: int, features: int) -> int:
@@ -321,7 +319,6 @@ class FrozenOrder(Stream):
             yield Run(items.compacted(), after)
 
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        """Yield the rest of the pass."""
         plan, used = self._plan, _parse(position)[3]
         with in_order.readers(self._reader.files, workers) as threads:
             while plan.has_epoch(epoch := position["epoch"]):

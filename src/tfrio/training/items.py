@@ -47,13 +47,13 @@ class Items(abc.ABC):
     def concat(cls, parts: Sequence[Any]) -> Self:
         """Put several parts of this class end to end."""
 
-    @abc.abstractmethod
     def decode(self, names: Names = None) -> Columns:
-        """Return the items' values."""
+        """Return the values of some features, or of all. Documents have none until packed."""
+        raise TypeError("documents are packed before they are batched")
 
-    @abc.abstractmethod
     def place(self, name: str, row: int) -> str:
         """Name the record behind a row of a decoded column, for an error."""
+        return "a packed row"
 
     def sizes(self) -> Array:
         """Measure each item: a record in bytes, and a document in tokens."""
@@ -95,36 +95,28 @@ class Records(Items):
 
     @property
     def nbytes(self) -> int:
-        """The size of the serialized records."""
         return self.payloads.nbytes
 
     def slice(self, start: int, stop: int) -> Self:
-        """Return consecutive records, without reading them."""
         return type(self)(self.payloads.slice(start, stop), self.decoder)
 
     def take(self, rows: Array) -> Self:
-        """Return the records in these rows."""
         return type(self)(self.payloads.take(rows), self.decoder)
 
     @classmethod
     def concat(cls, parts: Sequence[Records]) -> Self:
-        """Put the records of one dataset end to end."""
         return cls(Payloads.join([part.payloads for part in parts]), parts[0].decoder)
 
     def decode(self, names: Names = None) -> Columns:
-        """Decode some features, or all."""
         return self.decoder.only(names).decode(self.payloads)
 
     def place(self, name: str, row: int) -> str:
-        """Name a record by its file and number."""
         return self.payloads.place(row)
 
     def copied(self) -> Self:
-        """Copy the records' bytes."""
         return type(self)(self.payloads.copied(), self.decoder)
 
     def sizes(self) -> Array:
-        """Measure each record in bytes."""
         return self.payloads.sizes()
 
 
@@ -147,7 +139,6 @@ class NumberedRecords:
         self._view, self._decoder, self.count = view, decoder, len(view.numbers())
 
     def read(self, numbers: Array) -> Records:
-        """Fetch the records at these positions."""
         return Records(self._view.fetch(numbers), self._decoder)
 
 

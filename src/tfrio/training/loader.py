@@ -8,31 +8,24 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from tfrio.errors import whole_number
-from tfrio.frameworks.adapting import (
-    WORKERS_STATE,
-    Label,
-    check_equal_epochs,
-    check_label,
-    check_outputs,
-    parse_label,
-)
+from tfrio.frameworks import adapting
 from tfrio.frameworks.outputs import Output
 from tfrio.reading.files import DataFile
-from tfrio.schema.feature import Schema
+from tfrio.schema.feature import Schema, column_names
 from tfrio.storage.stores.base import parse_size
 from tfrio.system import require
 from tfrio.training import state
 from tfrio.training.batching import Batch, Format
-from tfrio.training.orders.global_order import GlobalOrder
+from tfrio.training.padding import Pad
 from tfrio.training.passes import Cursor, Pass, plan_at
-from tfrio.training.recipe import BatchOptions, Recipe
+from tfrio.training.recipe import Recipe, Source
 from tfrio.training.signature import Signature, first_batches, signature_of
-from tfrio.training.sources import Source
 from tfrio.training.state import State
 from tfrio.training.streams import Plan
+from tfrio.transforms.stages import Transform
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -40,14 +33,24 @@ if TYPE_CHECKING:
     from tfrio.frameworks.torch_dataset import TorchBatches
 
 _UNSTATED: Any = object()
-# For each dataset, by its first file: where the last finished pass with each set of options ended.
-_NEXT_EPOCHS: weakref.WeakKeyDictionary[DataFile, dict[str, Callable[[], int]]]
-_NEXT_EPOCHS = weakref.WeakKeyDictionary()
+# For each dataset, by its first file: the epoch after the last finished pass with each set of
+# options. The dataset's next loader with those options starts there.
+_FINISHED: weakref.WeakKeyDictionary[DataFile, dict[str, Callable[[], int]]]
+_FINISHED = weakref.WeakKeyDictionary()
 
 
-class LoaderOptions(BatchOptions, total=False):
+class LoaderOptions(TypedDict, total=False):
     """The options of `Dataset.batches`, `Dataset.windows` and `Mixture.batches`."""
 
+    format: Literal["numpy", "arrow"]
+    transform: Transform
+    pad: Pad
+    pad_value: object
+    pad_multiple: int | None
+    truncate: bool
+    bucket_by: str | None
+    pack: Mapping[str, int] | None
+    packing: Literal["concatenate", "best_fit"]
     shuffle: bool | Literal["global"]
     shuffle_buffer: int | str | None
     seed: int | None
@@ -81,9 +84,9 @@ class Loader:
         world_size: int | None = None,
         even: bool = _UNSTATED,
         prefetch: int = 2,
-        **options: Unpack[BatchOptions],
+        **options: Any,
     ) -> None:
-        if unknown := sorted(options.keys() - BatchOptions.__annotations__.keys()):
+        if unknown := sorted(options.keys() - LoaderOptions.__annotations__.keys()):
             known = ", ".join(LoaderOptions.__annotations__)
             raise TypeError(f"a loader has no option {unknown[0]!r}; it has {known}")
         if shuffle not in (True, False, "global"):
@@ -95,14 +98,15 @@ class Loader:
             if shuffle in (False, "global"):
                 raise ValueError(f"shuffle_buffer is for shuffle=True, not shuffle={shuffle!r}")
             shuffle_buffer = parse_size("shuffle_buffer", shuffle_buffer)
-        self._has_ranks, self._seed_is_ours = world_size is not None, seed is None
-        self._states_even, self._goes_on = even is not _UNSTATED and bool(even), seed is _UNSTATED
-        seed = 0 if self._goes_on else int.from_bytes(os.urandom(6)) if seed is None else seed
+        self._has_ranks = world_size is not None
+        self._states_even = even is not _UNSTATED and bool(even)
+        number = 0 if seed is _UNSTATED else int.from_bytes(os.urandom(6)) if seed is None else seed
         self._plan = plan = Plan(
             batch_size=whole_number("batch_size", batch_size),
             shuffle="global" if shuffle == "global" else bool(shuffle),
             shuffle_buffer=shuffle_buffer,
-            seed=whole_number("seed", seed, 0),
+            seed=whole_number("seed", number, 0),
+            draws_seed=seed is None,
             epochs=None if epochs is None else whole_number("epochs", epochs),
             drop_remainder=bool(drop_remainder),
             even=bool(even),
@@ -115,32 +119,21 @@ class Loader:
             )
         self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
         self._recipe = Recipe(source, **options)
-        self._check(plan)
+        self._recipe.check(plan)
         self._options = self._describe_options()
-        self._next = Cursor(self._next_epoch())  # where the next pass starts
+        self._finished = _FINISHED.setdefault(source.files[0], {}) if seed is _UNSTATED else {}
+        self._next = Cursor(self._finished.get(self._options, int)())  # where the next pass starts
         self._latest: Pass | None = None
         self._adapter: TorchBatches | None = None  # which holds the position, once there is one
-
-    def _check(self, plan: Plan) -> None:
-        """Raise if these ranks could not each get their own records in equal steps."""
-        if self._seed_is_ours and plan.shuffle == "global" and plan.world_size > 1:
-            raise ValueError(
-                "with seed=None each rank would draw a global order of its own, so records would "
-                "be repeated and missed; pass the same seed on every rank"
-            )
-        self._recipe.check(plan)
 
     def _describe_options(self) -> str:
         """Word all that decides the order, so that a later loader can find this one's last pass."""
         source = self._recipe.source
-        views = [
-            (id(each.files[0]), len(each.files), each.view.describe()) for each in source.views
-        ]
-        weights = getattr(source, "weights", None)
-        return repr([self._plan, source.window, views, weights, self._recipe.stages()])
+        views = [(id(own.files[0]), len(own.files), own.view.describe()) for own in source.views]
+        return repr([self._plan, source.window, views, source.weights, self._recipe.stages()])
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_latest": None, "_adapter": None}
+        return {**vars(self), "_latest": None, "_adapter": None, "_finished": {}}
 
     def __repr__(self) -> str:
         window, plan = self._recipe.source.window, self._plan
@@ -150,7 +143,7 @@ class Loader:
     @property
     def schema(self) -> Schema:
         """The features in each batch. With a transform, this runs it on the first few."""
-        if self._recipe.batcher.transforms.is_empty:
+        if self._recipe.transforms.is_empty:
             return self._recipe.schema
         return Schema({name: output.feature for name, output in self._outputs().items()})
 
@@ -179,22 +172,16 @@ class Loader:
             raise TypeError("a loader that packs has no length, except under shuffle='global'")
         return steps
 
-    def _known_length(self) -> int | None:
-        """Return the length, if nothing has to be read for it."""
-        return self._length(may_read=False)
-
     def _steps_left(self, may_read: bool) -> int | None:
         """Count the batches of the next pass, which may be the rest of a resumed one."""
-        cursor, whole = self._next, self._length(may_read)
-        if whole is None or not cursor.steps:
+        whole = self._length(may_read)
+        if whole is None or not self._next.steps:
             return whole
-        stream = Pass(self._recipe, self._plan, cursor).stream
-        if self._is_job_wide and isinstance(stream, GlobalOrder):
-            return stream.length(position=cursor.position).steps
-        length = stream.length(may_read)
-        return length and length.steps - cursor.steps
+        left = Pass(self._recipe, self._plan, self._next).steps_left(may_read)
+        return left and left.steps
 
     def _length(self, may_read: bool) -> int | None:
+        """Count the batches of a whole pass. None if only reading could, and that is ruled out."""
         # A pass that is under way has already moved `_next` on.
         latest = self._latest
         cursor = self._next if latest is None or latest.has_ended else latest.cursor
@@ -217,23 +204,13 @@ class Loader:
             if is_counted and self._next is current.cursor:
                 self._next = Cursor(following)
             if current.has_ended:
-                self._note_finished(lambda: following)
+                self._finished[self._options] = lambda: following
 
         return current.batches(form, self._threads, self._prefetch, move_on)
 
-    def _next_epoch(self) -> int:
-        """Return the epoch after the last finished pass of the dataset's loaders like this one."""
-        finished = _NEXT_EPOCHS.get(self._recipe.source.files[0], {}) if self._goes_on else {}
-        return finished.get(self._options, int)()
-
-    def _note_finished(self, next_epoch: Callable[[], int]) -> None:
-        """Make the dataset's next loader with these options start at this epoch."""
-        if self._goes_on:
-            _NEXT_EPOCHS.setdefault(self._recipe.source.files[0], {})[self._options] = next_epoch
-
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of this epoch."""
-        self._next, self._latest = Cursor(whole_number("epoch", epoch, 0)), None
+        self._go_to(Cursor(whole_number("epoch", epoch, 0)))
         if self._adapter is not None:
             self._adapter.set_epoch(epoch)
 
@@ -241,16 +218,6 @@ class Loader:
     def _is_job_wide(self) -> bool:
         """Whether a state fits any rank, world size, batch size and number of workers."""
         return self._recipe.is_job_wide(plan_at(self._plan, self._next))
-
-    @property
-    def _has_uneven_passes(self) -> bool:
-        """Whether the number of batches may differ from one pass to the next."""
-        return self._recipe.has_uneven_passes(self._plan)
-
-    @property
-    def _uses_own_seed(self) -> bool:
-        """Whether the same options would give other batches in another process."""
-        return self._seed_is_ours and self._recipe.uses_seed(self._plan)
 
     def state_dict(self, steps: int | None = None) -> State:
         """Return the position after the last batch that was taken, as small JSON.
@@ -266,9 +233,8 @@ class Loader:
         current = self._latest
         if current is None or (steps is None and current.has_ended):
             current = Pass(self._recipe, self._plan, self._next)
-        return state.dump(
-            current, current.taken if steps is None else whole_number("steps", steps, 0)
-        )
+        steps = current.taken if steps is None else whole_number("steps", steps, 0)
+        return state.dump(current, steps)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with the batches that would have come.
@@ -276,60 +242,51 @@ class Loader:
         The state may be that of any rank. Shards that have been appended since it was saved join
         the next pass, or the next epoch of an endless one.
         """
-        if isinstance(state_dict, Mapping) and state_dict.get("format") == WORKERS_STATE:
+        if isinstance(state_dict, Mapping) and state_dict.get("format") == adapting.WORKERS_STATE:
             if self._adapter is None:
                 raise ValueError(
                     "the state is that of a DataLoader's workers; load it after to_torch()"
                 )
             self._adapter.load_state_dict(dict(state_dict))
             return
-        flags = self._states_even, self._seed_is_ours
-        cursor, seed = state.load(state_dict, self._recipe, self._plan, *flags)
+        cursor, seed = state.load(state_dict, self._recipe, self._plan, self._states_even)
         if self._adapter is not None:
             self._adapter.load_state_dict(dict(state_dict))
-        self._go_back_to(cursor)
+        self._go_to(cursor)
         self._reseed(seed)
 
     def _reseed(self, seed: int) -> None:
         self._plan = dataclasses.replace(self._plan, seed=seed)
 
-    def _for_worker(self, rank: tuple[int, int] | None, worker: int, workers: int) -> Loader:
-        """Make a loader for one worker of this loader's rank, or else of the given one."""
-        divided, plan = copy.copy(self), self._plan
-        if rank is not None and not self._has_ranks:
-            plan = dataclasses.replace(plan, rank=rank[0], world_size=rank[1])
-        divided._plan = dataclasses.replace(plan, worker=worker, worker_count=workers)
-        if divided._plan.world_size != self._plan.world_size:
-            self._check(divided._plan)
+    def _take_rank(self, rank: int, world_size: int) -> None:
+        """Take the rank that a framework gives this process, unless the user has stated one."""
+        plan = self._plan
+        if not self._has_ranks and (rank, world_size) != (plan.rank, plan.world_size):
+            plan = dataclasses.replace(plan, rank=rank, world_size=world_size)
+            self._recipe.check(plan)
+            self._plan = plan
+
+    def _for_worker(self, worker: int, workers: int) -> Loader:
+        """Make a loader for one worker of this loader's rank."""
+        divided = copy.copy(self)
+        divided._plan = dataclasses.replace(self._plan, worker=worker, worker_count=workers)
         divided._threads = max(1, self._threads // workers)
         return divided
 
-    def _for_adapter(self, finished: Callable[[], int]) -> Loader:
-        """Make a copy whose passes an adapter counts, perhaps in other processes.
-
-        Args:
-            finished: Gives the epoch after its latest finished pass, or -1.
-        """
-        before = self._next_epoch()
-        self._note_finished(lambda: before if (epoch := finished()) < 0 else epoch)
-        adapted = copy.copy(self)
-        adapted._goes_on = False
-        return adapted
-
-    def _go_back_to(self, cursor: Cursor) -> None:
+    def _go_to(self, cursor: Cursor) -> None:
         """Make the next pass start at this cursor."""
         self._next, self._latest = cursor, None
 
-    def _label(self, label: str | Sequence[str] | None) -> Label:
+    def _label(self, label: str | Sequence[str] | None) -> adapting.Label:
         """Check that a framework can take the batches, with this label."""
         if self._recipe.format == "arrow":
             raise ValueError("a framework takes NumPy batches; leave out format='arrow'")
-        names = parse_label(label)
-        if not self._recipe.batcher.transforms.function:
-            check_outputs(self._signature.outputs, names)
+        names = label if label is None or isinstance(label, str) else column_names("label", label)
+        if not self._recipe.transforms.function:
+            adapting.check_outputs(self._signature.outputs, names)
         elif names is not None:  # otherwise the function may return whatever it likes
-            for batch in first_batches(self._recipe, self._plan.batch_size, 1):
-                check_label(batch, names)
+            for batch in first_batches(self._recipe, self._plan.batch_size, 1, "numpy"):
+                adapting.check_label(batch, names)
         return names
 
     def to_tensorflow(self, label: str | Sequence[str] | None = None) -> tf.data.Dataset:
@@ -350,7 +307,7 @@ class Loader:
         """
         keras = require("keras", "keras")
         if self._plan.epochs is not None:
-            check_equal_epochs(self)
+            adapting.check_equal_epochs(self)
         if keras.backend.backend() == "tensorflow":
             return self.to_tensorflow(label)
         from tfrio.frameworks.keras_dataset import KerasBatches
@@ -371,4 +328,7 @@ class Loader:
         # Whatever has to be counted is counted now, and not by every worker in every pass.
         self._recipe.stream(self._plan)
         self._adapter = TorchBatches(self, names)
+        # Its passes are counted in memory that it shares with its workers.
+        before, table = self._finished.get(self._options, int)(), self._adapter._table
+        self._finished[self._options] = lambda: int(table.rows.finished[0]) or before
         return self._adapter

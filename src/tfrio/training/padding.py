@@ -31,19 +31,19 @@ def padded_names(pad: Pad) -> list[str]:
     return list(pad) if isinstance(pad, Mapping) else []
 
 
-def filler(given: object, name: str, feature: Feature) -> Column:
+def filler(given: object, name: str, feature: Feature) -> Array:
     """Make one item of a feature's padding, from the `pad_value` option."""
     value, dtype = given.get(name) if isinstance(given, Mapping) else given, str(feature.dtype)
     shape = feature.shape or ()
     inner = [size or 1 for size in (shape if feature.sequence else shape[1:])]
     if dtype in dtypes.TEXT:
         text = value if isinstance(value, str | bytes) else "" if dtype == "string" else b""
-        return Column(dtype, np.full((1, *inner), text, object))
+        return np.full((1, *inner), text, object)
     values = np.zeros((1, *inner), dtypes.storage(dtype))
     if value is not None:
         check_pad_value(value, values.dtype)
         values.fill(value)
-    return Column(dtype, values)
+    return values
 
 
 class Padding:
@@ -64,12 +64,12 @@ class Padding:
             _check_paddable(name, schema)
             fixed = None if width == "longest" else whole_number(f"pad[{name!r}]", width)
             self.widths[name] = fixed
-            self._values[name] = filler(value, name, schema[name]).values.flat[0]
+            self._values[name] = filler(value, name, schema[name]).flat[0]
 
-    def padded(self, name: str, column: Column) -> tuple[Column, Column]:
-        """Make a batch's rows dense. Also returns their lengths."""
-        lists = column.as_lists().replace(valid=None)
-        lengths: Array = np.diff(lists.splits[0])
+    def padded(self, name: str, column: Column) -> dict[str, Column]:
+        """Make a batch's rows dense. Returns them and their lengths, by their keys."""
+        lists = column.as_lists()
+        lengths = lists.splits[0][1:] - lists.splits[0][:-1]
         width, longest = self.widths[name], int(lengths.max(initial=0))
         if width is None:
             width = longest + -longest % self._multiple
@@ -83,11 +83,12 @@ class Padding:
         if are_numbers and len(lists.splits) == 1 and width < 2**31:
             dense = _filled(lists, lengths, width, self._values[name])
         else:
-            dense = to_numpy(lists).to_padded(width, pad_value=self._values[name], truncate=True)
-        return (
-            Column(column.dtype, dense, valid=column.valid),
-            Column("int64", lengths, valid=column.valid),
-        )
+            rows = to_numpy(lists.replace(valid=None))
+            dense = rows.to_padded(width, pad_value=self._values[name], truncate=True)
+        return {
+            name: Column(column.dtype, dense, valid=column.valid),
+            length_name(name): Column("int64", lengths, valid=column.valid),
+        }
 
 
 def _filled(lists: Column, lengths: Array, width: int, value: object) -> Array:
@@ -95,7 +96,8 @@ def _filled(lists: Column, lengths: Array, width: int, value: object) -> Array:
     values, rows = np.ascontiguousarray(lists.values), np.arange(len(lists))
     padding = np.full(values.shape[1:], value, values.dtype).tobytes()
     whole = spans.spans_of_rows(values.reshape(1, -1))
-    pieces = np.stack([np.zeros_like(rows), lists.splits[0][:-1], lengths, rows], axis=1)
+    pieces = np.zeros((len(rows), 4), np.int64)
+    pieces[:, 1], pieces[:, 2], pieces[:, 3] = lists.splits[0][:-1], lengths, rows
     data: Array = packing.fill_rows(whole, pieces, len(rows), width, padding)
     return data.view(values.dtype).reshape(len(rows), width, *values.shape[1:])
 

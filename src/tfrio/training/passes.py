@@ -53,12 +53,8 @@ def plan_at(plan: Plan, cursor: Cursor) -> Plan:
     return dataclasses.replace(plan, even=cursor.frozen_even, is_frozen=True)
 
 
-class _Made(NamedTuple):
-    """A task's batches, where each starts among its items, and the position after any item."""
-
-    batches: list[Batch]
-    edges: Sequence[int]
-    positions: Positions
+# A task's batches, where each starts among its items, and the position after any item.
+_Made = tuple[list[Batch], Sequence[int], Positions]
 
 
 class Pass:
@@ -71,9 +67,9 @@ class Pass:
     def __init__(self, recipe: Recipe, plan: Plan, cursor: Cursor) -> None:
         self.recipe, self.plan, self.cursor = cursor.recipe or recipe, plan_at(plan, cursor), cursor
         self.taken, self.has_ended = 0, False
-        self._is_job_wide = self.recipe.is_job_wide(self.plan)
+        self.is_job_wide = self.recipe.is_job_wide(self.plan)
         # A job-wide position counts the steps of the rank, of which a worker takes every nth.
-        self._stride = plan.worker_count if self._is_job_wide else 1
+        self._stride = plan.worker_count if self.is_job_wide else 1
         # For the latest tasks: the batches before each, and the positions within it.
         self._recent: collections.deque[tuple[int, Sequence[int], Positions]]
         self._recent = collections.deque(maxlen=_REMEMBERED_TASKS)
@@ -88,10 +84,9 @@ class Pass:
         cursor = self.cursor._replace(steps=self.cursor.steps + steps * self._stride)
         if not steps:
             return cursor
-        if self._is_job_wide and isinstance(order := self.stream, GlobalOrder):
-            return cursor._replace(
-                position=order.after_steps(cursor.position or order.start(), steps)
-            )
+        if self.is_job_wide and isinstance(order := self.stream, GlobalOrder):
+            position = order.after_steps(cursor.position or order.start(), steps)
+            return cursor._replace(position=position)
         for first, edges, positions in reversed(self._recent.copy()):
             if first < steps:
                 done = min(steps - first, len(edges) - 1)
@@ -129,13 +124,11 @@ class Pass:
         if told:
             told(self)
 
-    def _steps_left(self) -> Length | None:
-        """Count the batches that are still to come, if ranks have to agree on that."""
-        if not self.plan.evens:
-            return None
-        if self._is_job_wide and isinstance(order := self.stream, GlobalOrder):
+    def steps_left(self, may_read: bool = True) -> Length | None:
+        """Count the batches after the cursor."""
+        if self.is_job_wide and isinstance(order := self.stream, GlobalOrder):
             return order.length(position=self.cursor.position)
-        length = self.stream.length(may_read=True)
+        length = self.stream.length(may_read)
         return length and length._replace(steps=length.steps - self.cursor.steps)
 
     def _runs(self, left: Length | None, workers: Workers) -> Generator[Run, None, None]:
@@ -152,9 +145,9 @@ class Pass:
     def _made(self, form: Format, threads: int) -> Generator[_Made, None, None]:
         plan, batcher, size = self.plan, self.recipe.batcher, self.plan.batch_size
         most = _MOST_VALUES // max(len(batcher.outputs), 1)
-        if not batcher.transforms.is_light:
+        if not self.recipe.transforms.is_light:
             most = min(most, _MOST_TRANSFORMED_ITEMS // size)
-        left = self._steps_left()
+        left = self.steps_left() if plan.evens else None  # on which the ranks have to agree
 
         def numbered(source: Iterator[Task[Run]]) -> Iterator[tuple[int, Task[Run]]]:
             first = 0
@@ -169,25 +162,19 @@ class Pass:
                 wanted = min(wanted, max(left.steps - first, 0) * size)
             edges = [*range(0, wanted, size), wanted]
             if not wanted:
-                return _Made([], edges, Positions(runs))
+                return [], edges, Positions(runs)
             if left and left.splits_last and wanted == (left.steps - 1 - first) * size:
                 edges.insert(-1, wanted - 1)
             kept = runs if wanted == length else divided(runs, wanted)[0]
             rng_for = functools.partial(self._generator, first)
             batches = batcher.batches(join([run.items for run in kept]), edges, form, rng_for)
-            return _Made(batches, edges, Positions(kept))
+            return batches, edges, Positions(kept)
 
         with Workers(threads) as workers:
             # Tasks start small, so that the first batches come soon.
             limits = (min(1 << min(n, 30), most) for n in itertools.count())
-            source = tasks(
-                self._runs(left, workers),
-                len(batcher.outputs),
-                size,
-                limits,
-                Run.copied,
-                batcher.large_task(size),
-            )
+            runs, features = self._runs(left, workers), len(batcher.outputs)
+            source = tasks(runs, features, size, limits, Run.copied, batcher.large_task(size))
             work = numbered(source)
             with contextlib.closing(source):
                 # The first batch decides the dtype of each function's results, so it is made alone.
@@ -197,7 +184,7 @@ class Pass:
     def _generator(self, first: int, number: int) -> np.random.Generator:
         """Make the generator for a batch's transforms. A resumed pass gives it the same one."""
         plan, step = self.plan, self.cursor.steps + (first + number) * self._stride
-        where = (plan.rank, step + plan.worker) if self._is_job_wide else (plan.part, step)
+        where = (plan.rank, step + plan.worker) if self.is_job_wide else (plan.part, step)
         return np.random.default_rng([plan.seed, plan.first_epoch, *where])
 
 

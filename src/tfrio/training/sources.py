@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import abc
 import copy
-import dataclasses
 import functools
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tfrio.errors import whole_number
-from tfrio.frameworks.outputs import Output
-from tfrio.reading.decoder import Decoder
 from tfrio.reading.files import DataFile
-from tfrio.reading.reader import Reader
 from tfrio.reading.views import View
-from tfrio.schema.feature import Schema
 from tfrio.schema.ragged import Array
 from tfrio.training import content
 from tfrio.training.documents import Packer
@@ -29,8 +23,7 @@ from tfrio.training.orders.steps import NumberedSteps, StepKind, WindowsAlong
 from tfrio.training.orders.streaming import InOrder, Shuffled
 from tfrio.training.orders.window_shapes import WindowShape
 from tfrio.training.orders.windows import Windows, scattered
-from tfrio.training.stages.filtering import Filtering
-from tfrio.training.stages.packing import Decoding
+from tfrio.training.stages import Decoding, Filtering
 from tfrio.training.streams import Plan, Stream
 
 
@@ -42,57 +35,16 @@ class Needs(NamedTuple):
     as_bytes: Sequence[str] = ()  # features whose strings the user never gets as objects
 
 
-class Source(abc.ABC):
-    """One view, or a mixture of several. It remembers what it has counted.
+class Era(NamedTuple):
+    """The records of some epochs. An endless pass has a new era after each append."""
 
-    Attributes:
-        reader: The first view's, which gives the number of threads and the storage options.
-    """
-
-    schema: Schema
-    reader: Reader
-    files: Sequence[DataFile]
-    window: WindowShape | None = None
-
-    @property
-    @abc.abstractmethod
-    def views(self) -> Sequence[ViewSource]:
-        """The sources that are single views."""
-
-    @abc.abstractmethod
-    def with_views(self, views: Sequence[ViewSource]) -> Self:
-        """Make the same source out of changed views."""
-
-    @abc.abstractmethod
-    def columns(self) -> dict[str, Output]:
-        """Describe each decoded column."""
-
-    @abc.abstractmethod
-    def stream(self, plan: Plan, packer: Packer | None = None) -> Stream:
-        """Stream one consumer's items, or their documents if there is a `packer`."""
-
-    @abc.abstractmethod
-    def sequence(self, plan: Plan, packer: Packer | None = None) -> ItemSequence:
-        """Number the whole job's items, or its packed rows if there is a `packer`."""
-
-    def global_order(self, plan: Plan, packer: Packer | None = None) -> GlobalOrder:
-        """Deal out the whole job's sequence."""
-
-        def prepare(count: int) -> None:
-            problem = self.views[0].kind.explain_nothing()
-            if not count and (problem or plan.epochs is None):
-                what = "tokens" if packer else "records"
-                raise ValueError(problem or f"there are no {what} to repeat for ever")
-            for reader in (view.reader for view in self.views if plan.shuffle == "global"):
-                is_cached = any(file.cached for file in reader.files)
-                if is_cached and reader.record_bytes < SMALLEST_SLOW_RECORD:
-                    reader.each_file(DataFile.download)
-
-        return GlobalOrder(self.sequence(plan, packer), plan, prepare)
+    last_epoch: int
+    items: Numbered
+    lengths: Array | None  # of their documents, if they are packed
 
 
 def sequence_of(
-    eras: Sequence[tuple[int, Numbered, Array | None]],
+    eras: Sequence[Era],
     plan: Plan,
     packer: Packer | None,
     record_bytes: float,
@@ -101,12 +53,11 @@ def sequence_of(
     """Lay numbered records end to end for a pass, and pack them if asked.
 
     Args:
-        eras: Each set of records with its last epoch, and with their lengths if they are packed.
         quota: What a mixture takes of them in each of its own epochs, if not just all: tokens if
             they are concatenated, and otherwise records.
     """
     (_, first, lengths), epoch, start = eras[0], plan.first_epoch, 0
-    by_tokens = packer is not None and lengths is not None and not packer.keeps_whole
+    by_tokens = packer is not None and not packer.keeps_whole
     total = int(lengths.sum(dtype="i8")) if by_tokens and lengths is not None else first.count
     if quota is not None:
         epoch, start = divmod(plan.first_epoch * quota, total)
@@ -121,19 +72,34 @@ def sequence_of(
     return kind(endless, tables, packer, start, count)
 
 
-class ViewSource(Source):
-    """The records of a view, or windows over them.
+def global_order(
+    sequence: ItemSequence, views: Sequence[ViewSource], plan: Plan, what: str = "records"
+) -> GlobalOrder:
+    """Deal out the whole job's sequence of these views' items. `what` names them in an error."""
+
+    def prepare(count: int) -> None:
+        problem = views[0].kind.explain_nothing()
+        if not count and (problem or plan.epochs is None):
+            raise ValueError(problem or f"there are no {what} to repeat for ever")
+        for reader in (view.reader for view in views if plan.shuffle == "global"):
+            is_cached = any(file.cached for file in reader.files)
+            if is_cached and reader.record_bytes < SMALLEST_SLOW_RECORD:
+                reader.each_file(DataFile.download)
+
+    return GlobalOrder(sequence, plan, prepare)
+
+
+class ViewSource:
+    """The records of a view, or windows over them. It remembers what it has counted.
 
     Args:
         origin: The dataset's, which is passed on for a write of the loader's batches.
     """
 
+    weights = None  # which only a mixture has
+
     def __init__(
-        self,
-        view: View,
-        window: WindowShape | None,
-        origin: Any,
-        needs: Needs | None = None,
+        self, view: View, window: WindowShape | None, origin: Any, needs: Needs | None = None
     ) -> None:
         if window and window.across_files and len(view.reader.all_files) > len(view.reader.files):
             # The folders that a filter has pruned are gaps, which windows must not span.
@@ -142,7 +108,7 @@ class ViewSource(Source):
         self.reader, self.files = view.reader, view.reader.files
         self._needs = needs = needs or Needs()
         along = window.along if window else ()
-        decoder: Decoder = view.decoder
+        decoder = view.decoder
         if view.is_stored:
             decoder = self.reader.fields.with_any_length([*needs.any_length, *along])
         self.schema, self.kind = decoder.schema, ItemKind(decoder)
@@ -167,25 +133,6 @@ class ViewSource(Source):
         """Return the one view."""
         return views[0]
 
-    def given(self, needs: Needs) -> ViewSource:
-        """Set the view up for a loader."""
-        return ViewSource(self.view, self.window, self.origin, needs)
-
-    def columns(self) -> dict[str, Output]:
-        """Describe the features, or the members and targets of windows."""
-        if self.window is None:
-            return {name: Output(feature) for name, feature in self.schema.items()}
-        found = {}
-        for key, (name, steps) in self.window.outputs(self.schema).items():
-            feature = self.schema[name]
-            if name in self.window.along:  # a step, or an item of the list
-                shape = feature.shape if feature.sequence else (feature.shape or ())[1:]
-                feature = dataclasses.replace(
-                    feature, shape=shape, sequence=False, nullable=False, default=None
-                )
-            found[key] = Output(feature, None if steps is None else len(steps))
-        return found
-
     # Saved states
 
     def before_appends(self, marks: Container[object]) -> ViewSource:
@@ -195,8 +142,7 @@ class ViewSource(Source):
             return self
         reader = self.reader.of_files(files)
         reader.all_files = files
-        view = self.view.over(reader)
-        return ViewSource(view, self.window, self.origin, self._needs)
+        return ViewSource(self.view.over(reader), self.window, self.origin, self._needs)
 
     def at(self, epoch: int) -> ViewSource:
         """Return the view as an epoch of the pass reads it."""
@@ -254,10 +200,6 @@ class ViewSource(Source):
 
     # Orders
 
-    def _filters_late(self, plan: Plan) -> bool:
-        """Tell whether the filters can run as a stage. Otherwise they cost a pass beforehand."""
-        return bool(self.view.filters) and self.window is None and not plan.evens
-
     def _lanes_for(self, plan: Plan, layout: Layout, filters_late: bool) -> Lanes:
         parts = plan.parts if plan.shuffle else None
         key = parts, plan.parts > 1 and layout.reads_steps, layout, filters_late
@@ -284,23 +226,24 @@ class ViewSource(Source):
 
     def order(self, plan: Plan, is_exact: bool = False) -> Stream:
         """Stream one consumer's items. If `is_exact`, they are counted and dealt by counts."""
-        late = self._filters_late(plan) and not is_exact
-        stream: Stream
         if plan.shuffle == "global":
-            return self.global_order(plan)
+            return global_order(self.sequence(plan), [self], plan)
+        # Filters that cannot run late, as a stage, cost a pass beforehand.
+        late = bool(self.view.filters) and self.window is None and not (plan.evens or is_exact)
+        stream: Stream
         if plan.is_frozen:
             numbered = self._numbered_for(late)
             numbered = numbered.holding() if isinstance(numbered, NumberedSteps) else numbered
             stream = FrozenOrder(self.reader, self.kind, numbered, plan)
         else:
-            layout = self.layout(plan)
+            layout = self._layout_for(plan)
             plan = self.kind.with_buffer(plan, layout) if isinstance(self.kind, StepKind) else plan
             kind = Shuffled if plan.shuffle else InOrder
             stream = kind(self._lanes_for(plan, layout, late), layout, plan, is_exact)
             stream.earlier = [(n, view._lanes_for(plan, layout, late)) for n, view in self.earlier]
         return Filtering(stream, self.view, plan) if late else stream
 
-    def layout(self, plan: Plan) -> Layout:
+    def _layout_for(self, plan: Plan) -> Layout:
         """Choose the layout, once, if the plan's order depends on one."""
         if self._layout is None and (plan.shuffle is True or plan.parts > 1):
             kind = self.kind if self.reader.is_stored else ItemKind(self.kind.decoder)
@@ -313,16 +256,10 @@ class ViewSource(Source):
         """Stream one consumer's items, or their documents."""
         return self.order(plan) if packer is None else Decoding(self.order(plan), packer, plan)
 
-    def sequence(
-        self, plan: Plan, packer: Packer | None = None, quota: int | None = None
-    ) -> ItemSequence:
-        """Number the items or packed rows of each epoch, or a mixture's quota of them."""
-        eras = [
-            (
-                last,
-                scattered(view.numbered) if plan.shuffle else view.numbered,
-                view.lengths(packer),
-            )
-            for last, view in [*self.earlier, (ENDLESS, self)]
-        ]
-        return sequence_of(eras, plan, packer, self.reader.record_bytes, quota)
+    def sequence(self, plan: Plan, packer: Packer | None = None) -> ItemSequence:
+        """Number the whole job's items, or its packed rows if there is a `packer`."""
+        eras = []
+        for last, view in [*self.earlier, (ENDLESS, self)]:
+            items = scattered(view.numbered) if plan.shuffle else view.numbered
+            eras.append(Era(last, items, view.lengths(packer)))
+        return sequence_of(eras, plan, packer, self.reader.record_bytes)

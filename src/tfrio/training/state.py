@@ -13,7 +13,6 @@ from typing import Any
 
 from tfrio.training import frozen
 from tfrio.training.content import checksum, latest_marks
-from tfrio.training.mixtures import MixedSource
 from tfrio.training.orders.shares import Shares
 from tfrio.training.passes import Cursor, Pass, plan_at
 from tfrio.training.recipe import Recipe
@@ -40,7 +39,7 @@ def _identity(recipe: Recipe, plan: Plan, for_worker: bool) -> dict[str, object]
         # Two filter functions may look alike, and a global order is of one number of items.
         count = each.numbered.count if choice and is_job_wide else 0
         choices.append([choice, count] if count else choice or None)
-    if isinstance(source, MixedSource):
+    if recipe.mixes:
         views = [[len(each.files), choice] for each, choice in zip(source.views, choices)]
         found["mixture"] = views if plan.is_frozen else checksum(views)
         found["weights"] = list(source.weights or [1.0] * len(views) * plan.is_frozen)
@@ -50,9 +49,8 @@ def _identity(recipe: Recipe, plan: Plan, for_worker: bool) -> dict[str, object]
         found |= frozen.window_identity(source.window, source.schema)
         return found | frozen.consumer_identity(plan, is_job_wide, for_worker)
     if shape := source.window:
-        found["windows"] = checksum(
-            dataclasses.astuple(dataclasses.replace(shape, targets=(), constants=()))
-        )
+        shape = dataclasses.replace(shape, targets=(), constants=())
+        found["windows"] = checksum(dataclasses.astuple(shape))
     if plan.shuffle_buffer is not None:
         found["shuffle_buffer"] = plan.shuffle_buffer
     if found.get("weights") or (recipe.keeps_whole and recipe.is_numbered(plan)):
@@ -81,7 +79,7 @@ def dump(current: Pass, steps: int) -> State:
         "skip": cursor.skip,
         "sources": [view.saved() for view in recipe.source.views],
     }
-    if plan.evens and not recipe.is_job_wide(plan) and cursor.steps:
+    if plan.evens and not current.is_job_wide and cursor.steps:
         length = current.stream.length(may_read=True)
         if length and cursor.steps >= length.steps - 1:
             state["epochs"] = plan.epochs  # a smaller last batch leaves a longer pass out of step
@@ -111,24 +109,24 @@ def _check_identity(state: Mapping[str, Any], recipe: Recipe, plan: Plan) -> Non
     changed += ["epochs"] * (state.get("epochs", plan.epochs) != plan.epochs)
     if "files" not in changed and recipe.content.differs(state.get("content", {})):
         changed.insert(0, "files")
-    if changed:
-        hint = ""
-        if {"rank", "world_size", "batch_size", "workers", "even"}.issuperset(changed):
-            hint = (
-                "; only a rank's state of shuffle='global', with no bucket_by, loads into another "
-                "world size, batch size or number of workers"
-            )
-        raise ValueError(f"the state is from a loader with other {', '.join(changed)}{hint}")
+    if not changed:
+        return
+    hint = ""
+    if {"rank", "world_size", "batch_size", "workers", "even"}.issuperset(changed):
+        hint = (
+            "; only a rank's state of shuffle='global', with no bucket_by, loads into another "
+            "world size, batch size or number of workers"
+        )
+    raise ValueError(f"the state is from a loader with other {', '.join(changed)}{hint}")
 
 
 def load(
-    state: Mapping[str, Any], recipe: Recipe, plan: Plan, states_even: bool, draws_seed: bool
+    state: Mapping[str, Any], recipe: Recipe, plan: Plan, states_even: bool
 ) -> tuple[Cursor, int]:
     """Return the cursor and the seed for going on from a state of a loader like this one.
 
     Args:
         states_even: Whether the user passed `even=True`, which 0.1 and 0.2 did not assume.
-        draws_seed: Whether the user passed `seed=None`.
     """
     options, cursor = _saved_options(state), Cursor(0)
     if state["version"] < VERSION:
@@ -149,20 +147,19 @@ def load(
         )
     is_foreign = rank != plan.rank and not recipe.is_job_wide(plan)
     if is_foreign and plan.shuffle != "global":  # where ranks may each have a seed of their own
-        if draws_seed and cursor.steps and recipe.order_uses_seed(plan):
+        if plan.draws_seed and cursor.steps and (plan.shuffle or recipe.mixes):
             raise ValueError(
                 f"the state is rank {rank}'s, and with seed=None it does not tell this rank's "
                 "order; pass a seed, or have each rank load its own state"
             )
         seed = plan.seed
-    elif recipe.uses_seed(plan) and not draws_seed and seed != plan.seed:
+    elif recipe.uses_seed(plan) and not plan.draws_seed and seed != plan.seed:
         raise ValueError(f"the state is from a loader with the seed {seed}, not {plan.seed}")
     if not cursor.steps and cursor.frozen_even is None:
         return Cursor(cursor.first_epoch), seed
-    plan = dataclasses.replace(plan, seed=seed)
     is_appended = len(before.source.files) < len(recipe.source.files)
     if is_appended and plan.epochs is None and cursor.frozen_even is None:
-        epochs = _begun_epochs(recipe, dataclasses.replace(plan, rank=rank), cursor)
+        epochs = _begun_epochs(recipe, dataclasses.replace(plan, rank=rank, seed=seed), cursor)
         cursor = cursor._replace(recipe=_with_appends(state, recipe, before, epochs))
     # Another rank has taken as many steps, so this one finds its place from the start of the pass.
     return cursor._replace(position=None, skip=cursor.steps) if is_foreign else cursor, seed

@@ -5,14 +5,12 @@ from __future__ import annotations
 import abc
 import bisect
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tfrio.errors import whole_number
 from tfrio.parallel import Workers
-from tfrio.schema.ragged import Array
 from tfrio.training.items import Items, join
 
 # A point in a stream, as JSON. It always has an "epoch".
@@ -39,6 +37,8 @@ class Plan:
     worker_count: int = 1
     first_epoch: int = 0
     is_frozen: bool = False  # whether the pass goes on from a state of 0.1 or 0.2, by their rules
+    is_sample: bool = False  # whether only the first few items are wanted, so nothing is counted
+    draws_seed: bool = False  # whether the user passed `seed=None`
 
     @property
     def part(self) -> int:
@@ -76,6 +76,7 @@ class Length(NamedTuple):
     splits_last: bool = False
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Run:
     """Consecutive items of a stream, and the position after each.
 
@@ -84,25 +85,21 @@ class Run:
         skipped: The items that have been sliced off the front.
     """
 
-    __slots__ = ("items", "position", "skipped")
-
-    def __init__(self, items: Items, position: Callable[[int], Position], skipped: int = 0) -> None:
-        self.items, self.position, self.skipped = items, position, skipped
+    items: Items
+    position: Callable[[int], Position]
+    skipped: int = 0
 
     def __len__(self) -> int:
         return len(self.items)
 
     @property
     def nbytes(self) -> int:
-        """The approximate size of the items."""
         return self.items.nbytes
 
     def slice(self, start: int, stop: int) -> Run:
-        """Return consecutive items."""
         return Run(self.items.slice(start, stop), self.position, self.skipped + start)
 
     def copied(self) -> Run:
-        """Give the items memory of their own."""
         return Run(self.items.copied(), self.position, self.skipped)
 
     def after(self, count: int) -> Run:
@@ -128,15 +125,6 @@ class Positions:
 def joined(runs: Sequence[Run]) -> Run:
     """Put runs end to end."""
     return runs[0] if len(runs) == 1 else Run(join([run.items for run in runs]), Positions(runs))
-
-
-def subset(run: Run, rows: Array, items: Items) -> Run:
-    """Make a run of `items`, which stand for these ascending rows of another."""
-    return Run(items, functools.partial(_after_kept, Positions([run]), rows))
-
-
-def _after_kept(position: Positions, rows: Array, count: int) -> Position:
-    return position(int(rows[count - 1]) + 1 if count else 0)
 
 
 def number_in(position: Position, key: str) -> int:

@@ -7,7 +7,6 @@ others are *late*: they get the same values as the batch holds them, and what th
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Container, Sequence
 
@@ -18,6 +17,7 @@ from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError
 from tfrio.schema.feature import Schema, unknown_names
+from tfrio.schema.ragged import Array
 from tfrio.storage.documents import StorageOptions
 from tfrio.system import Portable
 from tfrio.training.items import Columns, Items
@@ -85,12 +85,6 @@ class Transforms:
         """What gets the finished batch: the first function of a batch, and all that follows it."""
         return self._parts.value[2]
 
-    def early_only(self) -> Transforms:
-        """Leave out all but the early steps."""
-        early = copy.copy(self)
-        early._parts = Portable((self.early, {}, []))
-        return early
-
     def typed(self, key: object, column: Column) -> Column:
         """Give a function's result the dtype that its first one had. Raises RowError."""
         if column.dtype is None or not column.values.size:
@@ -135,12 +129,6 @@ class Transforms:
             for name, column in records.decode(names).items()
         }
 
-    def refuse_random(self, option: str, names: Sequence[str]) -> None:
-        """Raise if the lengths that a stage works on would differ in a resumed run."""
-        for name in names:
-            if any(map(takes_rng, self.early.get(name, ()))):
-                raise ValueError(
-                    f"{option} needs the lengths of {name!r} before there are batches to seed its "
-                    "random transform, so a state could not resume exactly; give a function of the "
-                    "whole batch as transform= instead"
-                )
+    def lengths(self, records: Items, name: str) -> Array:
+        """Count each record's values of one feature, after its early steps."""
+        return np.diff(self.decode(records, (name,))[name].as_lists().splits[0])

@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tfrio.reading.permutation import MOST_SORTED, Permutation, hashes, small_permutations
-from tfrio.schema.ragged import Array, splits_from
+from tfrio.schema.ragged import Array
 from tfrio.training.items import Items, Numbered, interleave
 from tfrio.training.streams import Position
 
@@ -106,7 +106,6 @@ class Epochs(ItemSequence):
         return numbers
 
     def select(self, offsets: Array) -> Selection:
-        """Compute the items' numbers."""
         eras, numbers = self.locate(offsets)
         if len(self.eras) == 1:
             return lambda rows: self.eras[0].read(numbers[rows])
@@ -122,21 +121,6 @@ class Epochs(ItemSequence):
         return [{"epoch": self._epochs[era] + done}]
 
 
-class Chain:
-    """Several datasets' numbered items, numbered on from one to the next."""
-
-    def __init__(self, parts: Sequence[Numbered]) -> None:
-        self._parts, self._firsts = parts, splits_from([part.count for part in parts])
-        self.count = int(self._firsts[-1])
-        self.records_per_item = 1.0
-
-    def read(self, numbers: Array) -> Items:
-        """Read each item from its own dataset."""
-        owners = self._firsts.searchsorted(numbers, "right") - 1
-        numbers = numbers - self._firsts[owners]
-        return interleave(owners, lambda owner, rows: self._parts[owner].read(numbers[rows]))
-
-
 class Blend(ItemSequence):
     """Several sequences merged in proportion to `shares`, which are their counts if they end.
 
@@ -150,9 +134,8 @@ class Blend(ItemSequence):
         ascending = [shares[n] for n in self._order]
         self._fractions = [share / sum(ascending[n:]) for n, share in enumerate(ascending)]
         self.count = min(sum(source.count for source in sources), ENDLESS)
-        self.item_bytes = sum(s.item_bytes * w for s, w in zip(sources, shares)) / (
-            sum(shares) or 1
-        )
+        total = sum(source.item_bytes * share for source, share in zip(sources, shares))
+        self.item_bytes = total / (sum(shares) or 1)
         self.span = min(source.span for source in sources)
 
     def _locate(self, offsets: Array) -> tuple[Array, Array]:
@@ -173,12 +156,10 @@ class Blend(ItemSequence):
         return owners, found
 
     def select(self, offsets: Array) -> Selection:
-        """Look up each source's items."""
         owners, found = self._locate(offsets)
         mine = {n: np.flatnonzero(owners == n) for n in np.unique(owners).tolist()}
-        selections: dict[int, Selection] = {
-            n: self._sources[n].select(found[rows]) for n, rows in mine.items()
-        }
+        selections: dict[int, Selection]
+        selections = {n: self._sources[n].select(found[rows]) for n, rows in mine.items()}
 
         def read(rows: slice) -> Items:
             def own(source: int, some: Array) -> Items:
@@ -203,6 +184,5 @@ class Blend(ItemSequence):
         return [before | {"epoch": after["epoch"]} for before, after in pairs]
 
     def restore(self, marks: Sequence[Position]) -> None:
-        """Hand each source its own mark."""
         for source, mark in zip(self._sources, marks):
             source.restore([mark])

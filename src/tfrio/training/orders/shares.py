@@ -82,7 +82,6 @@ class Shares(Stream):
         """Yield the rest of an epoch."""
 
     def start(self) -> Position:
-        """Return the start of the first epoch."""
         return self._at(self._plan.first_epoch)
 
     def lanes(self, epoch: int) -> Lanes:
@@ -104,9 +103,8 @@ class Shares(Stream):
                 affordable = _MOST_SHARED_BYTES * parts // max(int(lanes.sizes.sum()), 1)
                 if self._layout.is_local and lanes.sizes.max() < cell_table.SMALLEST_SHARD:
                     affordable = parts  # such files are never cut, and enough of them cost little
-                copies = max(
-                    min(-(-lane_rules.FEWEST_LANES * parts // count), affordable, parts), 1
-                )
+                wanted = -(-lane_rules.FEWEST_LANES * parts // count)
+                copies = max(min(wanted, affordable, parts), 1)
             ids = hands(count * copies, parts, self._deal_number(epoch)).reshape(-1)
             ids = ids[ids < count * copies]
         lane, copy = np.divmod(ids, copies)
@@ -127,9 +125,8 @@ class Shares(Stream):
         whole, rest = np.divmod(self.lanes(epoch).counts()[lane], parts)
         counts, first = whole * (high - low), self._tickets(lane, whole * parts, epoch)
         for turn in (0, parts):  # the last tickets may wrap round
-            counts += (np.minimum(first + rest, high + turn) - np.maximum(first, low + turn)).clip(
-                0
-            )
+            overlap = np.minimum(first + rest, high + turn) - np.maximum(first, low + turn)
+            counts += overlap.clip(0)
         return np.asarray((np.minimum(counts, stop) - start).clip(0))
 
     def share(self, epoch: int) -> Array:

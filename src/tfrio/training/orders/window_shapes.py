@@ -39,13 +39,18 @@ class WindowShape:
         """The rows from a window's first to its last target, inclusive."""
         return (self.length + self.horizon - 1) * self.stride + 1
 
+    @property
+    def members(self) -> Array:
+        """The rows of a window and of its targets, counted from its first."""
+        return np.arange(0, self.span, self.stride)
+
     def counts(self, rows: Array) -> Array:
         """Count the windows in series of these lengths."""
         return np.asarray((rows - self.span) // self.shift + 1).clip(0)
 
     def outputs(self, names: Iterable[str]) -> dict[str, tuple[str, Array | None]]:
         """Map each key of a batch to its feature, and its rows in a window (None for just one)."""
-        rows = np.arange(self.length + self.horizon) * self.stride
+        rows = self.members
         found: dict[str, tuple[str, Array | None]] = {}
         for name in names:
             slides = name in self.along if self.along else name not in self.constants

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from tfrio.errors import SchemaError
 from tfrio.reading import random_access
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.payloads import UNKNOWN, Payloads
-from tfrio.reading.reader import Reader
 from tfrio.reading.steps.gather import own_copy
 from tfrio.reading.views import View
 from tfrio.schema.ragged import Array, splits_from
@@ -57,9 +57,10 @@ class WindowItems(Items):
 
     def __init__(self, kind: Windows, parts: Sequence[_Part], held_bytes: int = 0) -> None:
         self._kind, self._parts, self._held_bytes = kind, parts, held_bytes
+        self._count = sum([len(part.starts) for part in parts])
 
     def __len__(self) -> int:
-        return sum(len(part.starts) for part in self._parts)
+        return self._count
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +73,6 @@ class WindowItems(Items):
         return self._held_bytes
 
     def slice(self, start: int, stop: int) -> WindowItems:
-        """Return consecutive windows."""
         parts = []
         for part in self._parts:
             parts.append(part._replace(starts=part.starts[max(start, 0) : max(stop, 0)]))
@@ -104,10 +104,10 @@ class WindowItems(Items):
 
     def place(self, name: str, row: int) -> str:
         """Name the record behind one member of one window."""
-        steps = self._kind.outputs(False)[name][1]
+        steps = self._kind.outputs[False][name][1]
         window, step = divmod(row, 1 if steps is None else len(steps))
         (part,) = self.slice(window, window + 1)._parts
-        steps = self._kind.outputs(part.is_compact)[name][1]
+        steps = self._kind.outputs[part.is_compact][name][1]
         stored = part.starts[0] + (0 if steps is None else steps[step])
         file, number, offset = part.rows[_ORIGIN].values[stored].tolist()
         return record_name(file, None if number == UNKNOWN else number, offset)
@@ -129,15 +129,12 @@ class Windows(ItemKind):
         super().__init__(decoder)
         self.shape, self._tracks_origins, self._as_bytes = shape, tracks_origins, as_bytes
         names = decoder.schema
-        self._outputs = shape.outputs(names), dataclasses.replace(shape, stride=1).outputs(names)
+        # By `is_compact`: each key's feature, and its rows from a window's start.
+        self.outputs = shape.outputs(names), dataclasses.replace(shape, stride=1).outputs(names)
         self.overlap, self.shift = shape.span - 1, shape.shift
         # Windows are counted from the last change of key, which may lie anywhere before.
         self.can_cut = shape.shift == 1 or not shape.by
         self.counts_by_records = not shape.by
-
-    def outputs(self, is_compact: bool) -> dict[str, tuple[str, Array | None]]:
-        """Map each key of a batch to its feature, and to its rows from a window's start."""
-        return self._outputs[is_compact]
 
     def rows(self, payloads: Payloads) -> Columns:
         """Decode records, into columns that do not hold on to them."""
@@ -156,13 +153,12 @@ class Windows(ItemKind):
         """Give windows rows of their own, if they use little of those that they lie in."""
         if part.is_compact or 4 * len(part.starts) * part.item_bytes > _nbytes(part.rows):
             return part
-        steps = np.arange(self.shape.length + self.shape.horizon) * self.shape.stride
+        steps = self.shape.members
         members = (part.starts[:, None] + steps).reshape(-1)
         rows = {name: own_copy(column.take(members)) for name, column in part.rows.items()}
         return _Part(np.arange(len(part.starts)) * len(steps), rows, part.item_bytes, True)
 
     def explain_nothing(self) -> str:
-        """Say how many consecutive records a window takes."""
         shape = self.shape
         limits = [f"one value of {', '.join(shape.by)}"] * bool(shape.by)
         limits += ["one file"] * (not shape.across_files)
@@ -194,14 +190,13 @@ class Windows(ItemKind):
         return WindowItems(self, [_Part(starts, columns, item_bytes, is_compact)], held_bytes)
 
     def numbered(self, view: View) -> Numbered:
-        """Count the windows in each series of a view."""
-        return _NumberedWindows(self, view.reader, *series_of(view, self.shape))
+        return _NumberedWindows(self, view)
 
     def gathered(self, part: _Part) -> Columns:
         """Take each window's rows."""
         rows: dict[int, Array] = {}  # by the first step, since many features share the same rows
         columns = {}
-        for key, (name, steps) in self.outputs(part.is_compact).items():
+        for key, (name, steps) in self.outputs[part.is_compact].items():
             if steps is not None and steps[0] not in rows:
                 rows[steps[0]] = (part.starts[:, None] + steps).reshape(-1)
             columns[key] = part.rows[name].take(part.starts if steps is None else rows[steps[0]])
@@ -249,52 +244,40 @@ class _Series:
 
 
 class _NumberedWindows:
-    """Numbers the windows of some series, which lie between `edges` among these records."""
+    """Numbers the windows in each series of a view."""
 
-    def __init__(self, kind: Windows, reader: Reader, records: Array | range, edges: Array) -> None:
+    def __init__(self, kind: Windows, view: View) -> None:
+        self._records, edges = series_of(view, kind.shape)
         counts = kind.shape.counts(np.diff(edges))
-        self.kind, self.shape, self._reader, self._records = kind, kind.shape, reader, records
+        self.kind, self._reader = kind, view.reader
         self._firsts, self._before = edges[:-1][counts > 0], splits_from(counts[counts > 0])
         self.count, self.records_per_item = int(self._before[-1]), float(kind.shape.span)
+        self.reads_members = False  # and not the records that the stride passes over
 
-    def find(self, numbers: Array) -> tuple[Array, Array]:
-        """Find the first place of each window's series, and how far into that it starts."""
+    def read(self, numbers: Array) -> WindowItems:
+        kind, shape = self.kind, self.kind.shape
         series = np.searchsorted(self._before, numbers, "right") - 1
-        return self._firsts[series], (numbers - self._before[series]) * self.shape.shift
-
-    def fetch(self, places: Array) -> Payloads:
-        """Read the records at these places."""
-        return self._reader.numbering.fetch(random_access.take(self._records, places))
-
-    def read(self, numbers: Array) -> WindowItems:
-        starts, which = np.unique(np.add(*self.find(numbers)), return_inverse=True)
-        # Windows that overlap share their records.
-        lengths = np.minimum(np.diff(starts, append=2**62), self.shape.span)
-        rows = splits_from(lengths)
-        places = np.repeat(starts - rows[:-1], lengths) + np.arange(rows[-1])
-        return self.kind.items(rows[which], self.kind.rows(self.fetch(places)))
-
-
-class _NumberedMembers:
-    """Reads only the members of windows, and not the records that their stride passes over."""
-
-    def __init__(self, windows: _NumberedWindows) -> None:
-        shape = windows.shape
-        self._windows, self.count = windows, windows.count
-        self._steps = np.arange(shape.length + shape.horizon) * shape.stride
-        self.records_per_item = float(len(self._steps))
-
-    def read(self, numbers: Array) -> WindowItems:
-        windows, kind = self._windows, self._windows.kind
-        places = (np.add(*windows.find(numbers))[:, None] + self._steps).reshape(-1)
-        starts = np.arange(len(numbers)) * len(self._steps)
-        return kind.items(starts, kind.rows(windows.fetch(places)), is_compact=True)
+        starts = self._firsts[series] + (numbers - self._before[series]) * shape.shift
+        if self.reads_members:
+            places = (starts[:, None] + shape.members).reshape(-1)
+            rows = np.arange(len(numbers)) * len(shape.members)
+        else:
+            # Windows that overlap share their records.
+            starts, which = np.unique(starts, return_inverse=True)
+            lengths = np.minimum(np.diff(starts, append=2**62), shape.span)
+            edges = splits_from(lengths)
+            places = np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1])
+            rows = edges[which]
+        records = self._reader.numbering.fetch(random_access.take(self._records, places))
+        return kind.items(rows, kind.rows(records), is_compact=self.reads_members)
 
 
 def scattered(items: Numbered) -> Numbered:
     """Adapt numbered items to an order in which neighbours seldom come together."""
-    if not isinstance(items, _NumberedWindows):
-        return items
-    # A constant is checked in every record of a window's span.
-    is_sparse = items.shape.stride >= _SPARSE_STRIDE and not items.shape.constants
-    return _NumberedMembers(items) if is_sparse else items
+    if isinstance(items, _NumberedWindows):
+        shape = items.kind.shape
+        # A constant is checked in every record of a window's span.
+        if shape.stride >= _SPARSE_STRIDE and not shape.constants:
+            items = copy.copy(items)
+            items.reads_members, items.records_per_item = True, float(len(shape.members))
+    return items

@@ -1,1 +1,0 @@
-"""Stages: steps between an order and the batches, each with a part in the saved state."""
