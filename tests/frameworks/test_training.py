@@ -161,6 +161,26 @@ def test_workers_resume_a_state_from_before_an_append(ds, path):
     assert sorted(itertools.chain(*ids(plain_loader(resumed, 2)))) == list(range(19))
 
 
+@stateful
+@pytest.mark.filterwarnings("ignore:an append adds files")
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_worker_that_had_given_no_batch_keeps_the_shards_of_its_pass(ds, path, kind):
+    def make():
+        dataset = tfrio.read(path).batches(2, shuffle=True).to_torch()
+        return kind(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
+
+    first = make()
+    batches = iter(first)
+    next(batches)
+    state = first.dataset.state_dict(steps=1) if kind is DataLoader else first.state_dict()
+    state, rest = copy.deepcopy(state), [batch["id"].tolist() for batch in batches]
+    tfrio.write({"id": range(17, 30)}, path, mode="append")
+    resumed = make()
+    (resumed.dataset if kind is DataLoader else resumed).load_state_dict(state)
+    assert ids(resumed) == rest
+    assert sorted(itertools.chain(*ids(resumed))) == list(range(30))
+
+
 def test_a_plain_data_loader_with_workers_has_no_position(ds):
     loader = ds.batches(1)
     dataset = loader.to_torch()

@@ -121,9 +121,118 @@ def test_endless_ranks_that_are_epochs_apart_take_in_an_append_together(path, sa
     assert max(itertools.chain(*found[0], *found[1])) == 59
 
 
+STAGED = {
+    "filter": lambda ds: (ds.filter(pc.field("day") > 0), {}),
+    "pack": lambda ds: (ds, {"pack": {"ids": 2}}),
+    "bucket": lambda ds: (ds, {"bucket_by": "ids"}),
+    "mix": lambda ds: (tfrio.mix([ds]), {}),
+}
+
+
+@pytest.mark.parametrize("name", STAGED)
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_endless_ranks_that_cannot_tell_each_other_s_epochs_refuse_an_append(path, name, shuffle):
+    def resumed(world_size, state=None):
+        source, options = STAGED[name](tfrio.read(path))
+        ranks = {"rank": 0, "world_size": world_size}
+        loader = source.batches(2, shuffle=shuffle, epochs=None, **ranks, **options)
+        loader.load_state_dict(state or loader.state_dict(steps=3))
+        return loader
+
+    write(path, 0, 40, shards=2)
+    alone, together = saved(resumed(1)), saved(resumed(2))
+    write(path, 40, 50, mode="append")
+    batches = itertools.islice(resumed(1, alone), 200)
+    assert max(max(map(max, batch["ids"])) for batch in batches) == 49
+    with pytest.raises(ValueError, match="appended.*filters, packs, buckets or mixes.*set_epoch"):
+        resumed(2, together)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_endless_workers_take_in_an_append_together_or_refuse(path, shuffle):
+    def worker(number):
+        return tfrio.read(path).batches(2, shuffle=shuffle, epochs=None)._for_worker(number, 2)
+
+    for start, stop, size in (0, 40, 1), (40, 44, 400):  # so equal bytes are unequal counts
+        data = {"id": range(start, stop), "text": ["x" * size] * (stop - start)}
+        tfrio.write(data, path, mode="append")
+    states = [[worker(n).state_dict(steps=(s + 1 - n) // 2) for n in (0, 1)] for s in range(2, 30)]
+    tfrio.write({"id": range(44, 60), "text": ["x"] * 16}, path, mode="append")
+    accepted = 0
+    for pair in states:
+        workers = worker(0), worker(1)
+        try:
+            for each, state in zip(workers, pair):
+                each.load_state_dict(state)
+        except ValueError as error:
+            assert "within a step of the end of an epoch" in str(error)
+            continue
+        first, second = (saved(each)["sources"] for each in workers)
+        assert first == second
+        accepted += 1
+    assert accepted >= 8
+
+
+def test_endless_ranks_count_their_windows_to_agree_on_an_append(path):
+    def loader(rank):
+        return tfrio.read(path).windows(2, by="text", epochs=None, rank=rank, world_size=2)
+
+    for start, stop, size in (0, 40, 1), (40, 44, 400):
+        data = {"id": range(start, stop), "text": ["x" * size] * (stop - start)}
+        tfrio.write(data, path, mode="append")
+    loaders = [loader(rank) for rank in range(2)]
+    states = [ids(each, 30) and saved(each) for each in loaders]
+    assert states[0]["epoch"] != states[1]["epoch"]
+    tfrio.write({"id": range(44, 60), "text": ["x"] * 16}, path, mode="append")
+    for rank, state in enumerate(states):
+        resumed = loader(rank)
+        resumed.load_state_dict(state)
+        assert saved(resumed)["sources"][0]["earlier"][0][0] == max(s["epoch"] for s in states)
+
+
 def test_a_rank_with_no_records_says_so_when_it_is_resumed(path):
     write(path, 0, 1)
     first, second = (tfrio.read(path).batches(1, epochs=None, rank=n, world_size=2) for n in (0, 1))
     second.load_state_dict(first.state_dict(steps=3))
     with pytest.raises(ValueError, match="no records to repeat"):
         next(iter(second))
+
+
+CHANGES = {
+    "replaced": lambda path: write(path, 43, 53, mode="replace", append_id="monday"),
+    "deleted": lambda path: tfrio.delete(path, where=pc.field("id") == 25),
+    "rolled back": lambda path: tfrio.delete(path, append_id="monday"),
+    "compacted": tfrio.compact,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("then_appends", [False, True])
+def test_a_state_whose_shards_were_changed_is_refused(path, change, then_appends):
+    def loaders():
+        ds = tfrio.read(path)
+        kinds = itertools.product([ds, tfrio.mix([ds])], [False, True, "global"], [1, None])
+        return [source.batches(4, shuffle=s, epochs=epochs) for source, s, epochs in kinds]
+
+    write(path, 0, 40, shards=2)
+    write(path, 40, 50, mode="append", append_id="monday")
+    states = [loader.state_dict(steps=2) for loader in loaders()]
+    CHANGES[change](path)
+    if then_appends:
+        write(path, 50, 60, mode="append")
+    for loader, state in zip(loaders(), states):
+        with pytest.raises(ValueError, match="replaced, deleted or compacted"):
+            loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+def test_a_change_to_later_shards_leaves_a_state_its_own(path, epochs):
+    write(path, 0, 40, shards=2)
+    first = tfrio.read(path).batches(4, shuffle=True, epochs=epochs)
+    state, rest = first.state_dict(steps=2), ids(first, 10)[2:]
+    write(path, 40, 50, mode="append", append_id="monday")
+    write(path, 60, 70, mode="replace", append_id="monday")
+    resumed = tfrio.read(path).batches(4, shuffle=True, epochs=epochs)
+    resumed.load_state_dict(state)
+    assert ids(resumed, 8) == rest
+    assert sorted([*itertools.chain(*ids(resumed, 13))][:50]) == [*range(40), *range(60, 70)]

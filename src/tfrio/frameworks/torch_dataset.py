@@ -293,7 +293,8 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             worker, workers, state = 0, len(state["workers"]), state["workers"][0]
         loader = self._for_worker(worker, workers, 0)
         loader.load_state_dict(state)
-        self._start_at(loader, copy.deepcopy(state_dict) if state_dict["steps"] else None, columns)
+        has_begun = state_dict["steps"] or state_dict.get("has_begun")
+        self._start_at(loader, copy.deepcopy(state_dict) if has_begun else None, columns)
 
 
 class _Pass(Iterator[object]):

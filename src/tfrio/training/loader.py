@@ -233,8 +233,8 @@ class Loader:
         current = self._latest
         if current is None or (steps is None and current.has_ended):
             current = Pass(self._recipe, self._plan, self._next)
-        steps = current.taken if steps is None else whole_number("steps", steps, 0)
-        return state.dump(current, steps)
+        taken = current.taken if steps is None else whole_number("steps", steps, 0)
+        return state.dump(current, taken, has_begun=current is self._latest or steps is not None)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with the batches that would have come.

@@ -7,6 +7,7 @@ state that is saved during such a pass is of version 2 again.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -61,8 +62,8 @@ def _identity(recipe: Recipe, plan: Plan, for_worker: bool) -> dict[str, object]
     return found
 
 
-def dump(current: Pass, steps: int) -> State:
-    """Describe the position after so many batches of a pass."""
+def dump(current: Pass, steps: int, has_begun: bool) -> State:
+    """Describe the position after so many batches of a pass, which may not have begun."""
     recipe, plan, cursor = current.recipe, current.plan, current.cursor_after(steps)
     position = cursor.position or current.stream.start()
     state = {
@@ -83,6 +84,8 @@ def dump(current: Pass, steps: int) -> State:
         length = current.stream.length(may_read=True)
         if length and cursor.steps >= length.steps - 1:
             state["epochs"] = plan.epochs  # a smaller last batch leaves a longer pass out of step
+    if has_begun and plan.worker_count > 1 and not cursor.steps:
+        state["has_begun"] = True  # other workers may have given batches, so the files must stay
     marks = recipe.content.latest_appends
     return state | {"appends": list(marks)} if marks else state
 
@@ -112,7 +115,12 @@ def _check_identity(state: Mapping[str, Any], recipe: Recipe, plan: Plan) -> Non
     if not changed:
         return
     hint = ""
-    if {"rank", "world_size", "batch_size", "workers", "even"}.issuperset(changed):
+    if "files" in changed:
+        hint = (
+            "; records were replaced, deleted or compacted since it was saved, or this is other "
+            "data. Its position means nothing here, so start a new pass, with set_epoch()"
+        )
+    elif {"rank", "world_size", "batch_size", "workers", "even"}.issuperset(changed):
         hint = (
             "; only a rank's state of shuffle='global', with no bucket_by, loads into another "
             "world size, batch size or number of workers"
@@ -155,11 +163,15 @@ def load(
         seed = plan.seed
     elif recipe.uses_seed(plan) and not plan.draws_seed and seed != plan.seed:
         raise ValueError(f"the state is from a loader with the seed {seed}, not {plan.seed}")
-    if not cursor.steps and cursor.frozen_even is None:
+    if not (cursor.steps or state.get("has_begun")) and cursor.frozen_even is None:
         return Cursor(cursor.first_epoch), seed
     is_appended = len(before.source.files) < len(recipe.source.files)
     if is_appended and plan.epochs is None and cursor.frozen_even is None:
-        epochs = _begun_epochs(recipe, dataclasses.replace(plan, rank=rank, seed=seed), cursor)
+        saved = Pass(before, dataclasses.replace(plan, seed=seed), cursor)
+        epochs = _begun_epochs(saved, 0)
+        # The first worker may have given one batch more than this one.
+        if plan.worker and "workers" in options and _begun_epochs(saved, 1) != epochs:
+            raise _cannot_take_appends("it was saved within a step of the end of an epoch")
         cursor = cursor._replace(recipe=_with_appends(state, recipe, before, epochs))
     # Another rank has taken as many steps, so this one finds its place from the start of the pass.
     return cursor._replace(position=None, skip=cursor.steps) if is_foreign else cursor, seed
@@ -183,16 +195,33 @@ def _parse(
     return cursor, seed, rank
 
 
-def _begun_epochs(recipe: Recipe, plan: Plan, cursor: Cursor) -> list[int]:
-    """List the latest epoch that each source has begun, on any rank whose place can be counted."""
-    saved = Pass(recipe, plan, cursor)
-    positions = [saved.settled_position()]
-    if plan.world_size > 1 and isinstance(saved.stream, Shares):
-        # Endless shares are dealt by bytes, so after equal steps the ranks may be epochs apart.
-        for rank in range(plan.world_size):
-            other = Pass(recipe, dataclasses.replace(plan, rank=rank), cursor).stream
-            positions.append(other.seek(cursor.steps * plan.batch_size)[0])
-    return [max(epochs) for epochs in zip(*map(reached_epochs, positions))]
+def _begun_epochs(saved: Pass, more_steps: int) -> list[int]:
+    """List the latest epoch that each source has begun on any rank or worker, so many steps on.
+
+    All of them must take in appended files from the same epoch, whichever state they load.
+    """
+    plan, cursor = saved.plan, saved.cursor
+    if saved.is_job_wide:
+        return reached_epochs(saved.cursor_after(more_steps).position or {})
+    if plan.parts == 1:
+        return reached_epochs(saved.settled_position())
+    # Endless shares are dealt by bytes, so after equal steps they may be epochs apart.
+    epochs = []
+    for rank, worker in itertools.product(range(plan.world_size), range(plan.worker_count)):
+        share = saved.recipe.stream(dataclasses.replace(plan, rank=rank, worker=worker))
+        if not isinstance(share, Shares):
+            raise _cannot_take_appends("the loader filters, packs, buckets or mixes")
+        epochs.append(share.epoch_after((cursor.steps + more_steps) * plan.batch_size))
+    return [max(epochs)]
+
+
+def _cannot_take_appends(reason: str) -> ValueError:
+    return ValueError(
+        "shards were appended since the state was saved, and all ranks and workers must take them "
+        f"in at the same epoch, but the state does not tell how far each has read, as {reason}. "
+        "Start a new pass with the same set_epoch() on every rank, or go on over the old shards "
+        "with tfrio.read(path, version=...)"
+    )
 
 
 def _with_appends(

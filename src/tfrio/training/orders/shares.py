@@ -229,6 +229,11 @@ class Shares(Stream):
             epoch, count = epoch + 1, count - items
         return self._at(epoch, self.share(epoch), count), 0
 
+    def epoch_after(self, count: int) -> int:
+        """Return the epoch that so many items reach, even if that takes counting the lanes."""
+        self._lanes.counts()
+        return int(self.seek(count)[0]["epoch"])
+
     # Reading
 
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
