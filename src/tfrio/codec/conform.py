@@ -10,21 +10,12 @@ import numpy as np
 from tfrio.codec import tensors
 from tfrio.codec.encode import ListColumn, as_kind
 from tfrio.columns.cast import cast, first_valid_row, is_all_null, refuse_where
-from tfrio.columns.column import (
-    Column,
-    Part,
-    concat,
-    errors_in,
-    first_misfit,
-    folded,
-    merge,
-    row_in,
-)
+from tfrio.columns.column import Column, Part, concat, errors_in, first_misfit, folded, merge
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.dtypes import ABSENT, BYTES_LIST, INT64_LIST
 from tfrio.schema.feature import Feature, Shape
-from tfrio.schema.ragged import splits_from
+from tfrio.schema.ragged import row_in, splits_from
 
 _SPARSE = 16  # a feature that under one row in so many has is not spread over all the rows
 NO_STEPS: Shape = (-1,)  # stands for the shape of a step where no sequence has one
@@ -55,12 +46,12 @@ def conform(
         by_step: Store a raw value as a string for each item of its first axis, as TFDS does.
     """
     types: list[ValueType] = []
-    lowered = []
+    stored = []
     for part in parts:
         with errors_in(row=part.row):
-            column, found = _lower(part.column, stated, by_step)
+            column, found = _stored_part(part.column, stated, by_step)
         types += [each._replace(row=part.row(each.row)) if each.present else each for each in found]
-        lowered.append(Part(part.rows, column))
+        stored.append(Part(part.rows, column))
     types.sort(key=lambda value_type: value_type.row)
     if not any(value_type.present for value_type in types):
         return None, types
@@ -68,37 +59,33 @@ def conform(
     kind = BYTES_LIST if stated.encoding else _common_kind(types, stated.dtype or known)
     typed_from = 0 if kind else rows
     kind = kind or INT64_LIST
-    for index, part in enumerate(lowered):
+    for index, part in enumerate(stored):
         with errors_in(row=part.row):
             column = as_kind(part.column, kind)
-        if len(lowered) > 1 or part.rows is not None:
+        if len(stored) > 1 or part.rows is not None:
             column = _flattened(column, 1 + stated.sequence)
-        lowered[index] = Part(part.rows, column)
-    if not (dense or stated.sequence) and 0 < _SPARSE * sum(len(p.column) for p in lowered) < rows:
-        places = [np.asarray(part.rows) for part in lowered]
+        stored[index] = Part(part.rows, column)
+    if not (dense or stated.sequence) and 0 < _SPARSE * sum(len(p.column) for p in stored) < rows:
+        places = [np.asarray(part.rows) for part in stored]
         filled = np.sort(np.concatenate(places))
-        lowered = [Part(filled.searchsorted(at), part.column) for at, part in zip(places, lowered)]
-        return ListColumn(kind, merge(lowered, len(filled)), False, typed_from, filled), types
-    return ListColumn(kind, merge(lowered, rows), stated.sequence, typed_from), types
+        stored = [Part(filled.searchsorted(at), part.column) for at, part in zip(places, stored)]
+        return ListColumn(kind, merge(stored, len(filled)), False, typed_from, filled), types
+    return ListColumn(kind, merge(stored, rows), stated.sequence, typed_from), types
 
 
 def conflict(had: str, got: str | None, row: int) -> RowError:
     """Make the error for values whose dtype cannot join that of the values before them."""
-    return RowError(
-        f"expected {had}, like the values before it, but got {got}; "
-        "state the type that all of them should have in schema=",
-        row,
-    )
+    problem = f"expected {had}, like the values before it, but got {got}"
+    return RowError(f"{problem}; state the type that all of them should have in schema=", row)
 
 
 def _common_kind(types: Sequence[ValueType], dtype: str | None) -> int:
+    """Choose the list for all these types: of floats if any is, and ABSENT if none has a dtype."""
     for row, found, _, present in types:
-        if found is None or not present:
-            continue
-        if dtype is None or (found in dtypes.FLOATS and dtype not in dtypes.TEXT):
-            dtype = found
-        elif (dtype in dtypes.TEXT) != (found in dtypes.TEXT):
-            raise conflict(dtype, found, row)
+        if found and present:
+            if dtype and (dtype in dtypes.TEXT) != (found in dtypes.TEXT):
+                raise conflict(dtype, found, row)
+            dtype = found if dtype is None or found in dtypes.FLOATS else dtype
     return ABSENT if dtype is None else dtypes.kind_of(dtype)
 
 
@@ -111,7 +98,7 @@ def _flattened(column: Column, depth: int) -> Column:
     return column.replace(values=column.values.reshape(-1), splits=splits)
 
 
-def _lower(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list[ValueType]]:
+def _stored_part(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list[ValueType]]:
     """Convert one part to its stated dtype, shape and encoding, and list its types."""
     present, first = not is_all_null(column), first_valid_row(column)
     column = _with_stated_dtype(column, stated)
@@ -122,9 +109,9 @@ def _lower(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list
         problem = "is too large for an Int64List; state the encoding 'tensor' in schema="
         refuse_where(column, column.values >= 2**63, problem)
     if not stated.sequence:
-        lowered, shapes = _lower_cells(column, stated, present, by_step)
+        stored, shapes = _stored_cells(column, stated, present, by_step)
         # The one shape of a whole column is first seen at its first value.
-        return lowered, [ValueType(max(shapes[s], first), dtype, s, present) for s in shapes]
+        return stored, [ValueType(max(shapes[s], first), dtype, s, present) for s in shapes]
 
     if not column.shape:
         if present:
@@ -134,10 +121,10 @@ def _lower(column: Column, stated: Feature, by_step: bool) -> tuple[Column, list
     steps = column.splits[0]
     cells = column.replace(splits=column.splits[1:], valid=None)
     with errors_in(row=lambda step: row_in(steps, step)):
-        lowered, shapes = _lower_cells(cells, stated, len(cells) > 0)
+        stored, shapes = _stored_cells(cells, stated, len(cells) > 0)
     seen = list(shapes) if len(cells) else [NO_STEPS]
-    lowered = lowered.replace(splits=(steps, *lowered.splits), valid=column.valid)
-    return lowered, [ValueType(first, dtype, shape, present) for shape in seen]
+    stored = stored.replace(splits=(steps, *stored.splits), valid=column.valid)
+    return stored, [ValueType(first, dtype, shape, present) for shape in seen]
 
 
 def _with_stated_dtype(column: Column, stated: Feature) -> Column:
@@ -146,23 +133,21 @@ def _with_stated_dtype(column: Column, stated: Feature) -> Column:
         # Bytes from `array.tobytes()` are taken apart, so that they are checked like any array.
         values, counts = tensors.from_raw(np.ascontiguousarray(column.values), dtype)
         return Column(dtype, values, (splits_from(counts),), column.valid)
-    if dtype is None and column.dtype is None and stated.encoding == "tensor":
+    if stated.encoding == "tensor" and column.splits and not (dtype or column.dtype):
         # A tensor holds its dtype. Null rows, and sequences with no steps, hold no tensor.
-        lengths = np.diff(column.splits[0]) if column.splits else None
-        if lengths is not None and (lengths.any() or not (stated.sequence or is_all_null(column))):
+        lengths = np.diff(column.splits[0])
+        if lengths.any() or not (stated.sequence or is_all_null(column)):
             problem = "an empty list has no type; state the tensor's dtype in schema="
             raise RowError(problem, int(lengths.argmax()) or first_valid_row(column))
-    if dtype == "float64" and stated.encoding is None and column.dtype in dtypes.INTEGERS:
-        dtype = "float32"  # as it is stored
+    if column.dtype in dtypes.INTEGERS:
+        dtype = dtypes.as_stored(dtype, stated.encoding)
     if dtype == "float32" and stated.encoding is None and column.dtype == "float64":
         return column  # the encoder rounds, with no copy
     if dtype is not None:
         return cast(column, dtype)
     if column.dtype == dtypes.DECIMAL:
-        raise RowError(
-            "a decimal has no exact stored form; state 'string' or 'float32' in schema=",
-            first_valid_row(column),
-        )
+        problem = "a decimal has no exact stored form; state 'string' or 'float32' in schema="
+        raise RowError(problem, first_valid_row(column))
     if stated.encoding == "raw" and column.dtype in dtypes.TEXT and not is_all_null(column):
         raise RowError(
             f"encoding='raw' is for numbers, not {column.dtype}; leave it out, "
@@ -172,7 +157,7 @@ def _with_stated_dtype(column: Column, stated: Feature) -> Column:
     return column
 
 
-def _lower_cells(
+def _stored_cells(
     cells: Column, stated: Feature, any_present: bool, by_step: bool = False
 ) -> tuple[Column, dict[Shape | None, int]]:
     """Turn each cell, which is a row or a step, into a flat list or one bytes value.

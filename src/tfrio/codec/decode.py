@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,25 +14,14 @@ from tfrio._core import decode as native
 from tfrio._core import spans
 from tfrio.codec import tensors
 from tfrio.columns.cast import cast
-from tfrio.columns.column import (
-    Column,
-    Part,
-    concat,
-    errors_in,
-    first_misfit,
-    folded,
-    merge,
-    row_in,
-    span_sizes,
-    text_column,
-)
+from tfrio.columns.column import Column, Part, concat, errors_in, first_misfit, folded, merge
 from tfrio.columns.from_python import objects_column
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.dtypes import ABSENT, BYTES_LIST, NO_KIND, WIRE_DTYPES
 from tfrio.schema.feature import Feature, Shape, is_loose
-from tfrio.schema.ragged import Array, splits_from
+from tfrio.schema.ragged import Array, row_in, splits_from
 
 NOT_EXAMPLES = (
     "this is not a tf.train.Example or SequenceExample; read(..., serialized='proto') makes any "
@@ -83,7 +73,7 @@ class Cells(NamedTuple):
 def parse(payloads: Array, wanted: Sequence[str] | None = None) -> dict[str, Track]:
     """Sort the records' values by key. Bytes values point into the payloads."""
     keys = None if wanted is None else [name.encode(errors="surrogatepass") for name in wanted]
-    status, row, strangers, found = native.decode(payloads, keys)
+    status, row, unknown_fields, found = native.decode(payloads, keys)
     if status != native.Status.OK:
         raise RowError(_FAILURES[status], row)
     tracks: dict[str, Track] = {}
@@ -96,7 +86,7 @@ def parse(payloads: Array, wanted: Sequence[str] | None = None) -> dict[str, Tra
         if name in tracks:
             raise RowError("the name is both a context feature and a feature list", 0, name)
         tracks[name] = track
-    if strangers:
+    if unknown_fields:
         _refuse_other_messages(payloads, _rows_without_lists(tracks.values(), len(payloads)))
     return tracks
 
@@ -122,9 +112,9 @@ def _refuse_other_messages(payloads: Array, rows: Array) -> None:
     """
     if not len(rows):
         return
-    status, _, strangers, found = native.decode(payloads[rows])
+    status, _, unknown_fields, found = native.decode(payloads[rows])
     if status == native.Status.OK:
-        if not strangers:
+        if not unknown_fields:
             return
         rows = rows[_rows_without_lists((Track(*fields) for _, *fields in found), len(rows))]
     if len(rows) > 1:
@@ -145,9 +135,9 @@ def _is_empty_example(record: Array) -> bool:
         return False
     body = next(at for at in range(1, len(data)) if data[at] < 128) + 1
     size = sum((byte & 127) << 7 * place for place, byte in enumerate(data[1:body]))
-    first_field = text_column("bytes", [data[: body + size]])
+    first_field = data[: body + size]
     # Writers end it with an empty message: the features themselves, or the last of them.
-    return data[body + size - 1] == 0 and not native.decode(first_field.values)[2]
+    return first_field[-1] == 0 and not native.decode(spans.span_of(first_field))[2]
 
 
 def count_features(payloads: Array) -> int:
@@ -186,22 +176,21 @@ def unpack(track: Track, stored: Feature, owners: object, convert_to: str | None
         flat = _listed_values(track, stored.dtype, owners, convert_to)
         return Cells(track, flat, track.counts, track.uniform if valid is None else None, valid)
 
-    strings = _listed_values(track, "bytes", owners, None)
+    encoded = cast(_listed_values(track, "bytes", owners, None), "bytes").values
     cells = np.arange(len(track.counts)) if valid is None else np.flatnonzero(valid)
     bad = track.counts[cells] != 1
     if bad.any() and stored.encoding == "raw" and stored.dtype and stored.shape:
         # For TFDS, the steps of an episode are a string each.
         size = math.prod(d or 0 for d in stored.shape[1:])
-        is_even = span_sizes(strings.values) == size * dtypes.storage(stored.dtype).itemsize
-        if is_even.all():
-            values, _ = tensors.from_raw(cast(strings, "bytes").values, stored.dtype)
-            return Cells(track, Column(stored.dtype, values), track.counts * size, None, valid)
+        with contextlib.suppress(RowError):
+            values, counts = tensors.from_raw(encoded, stored.dtype)
+            if (counts == size).all():
+                return Cells(track, Column(stored.dtype, values), track.counts * size, None, valid)
     if bad.any():
         cell = cells[bad.argmax()]
         problem = f"a {stored.encoding} value is one byte string, not {track.counts[cell]}"
         raise RowError(problem, track.row_of(cell))
-    counts = np.zeros(len(track.counts), np.int64)
-    encoded, dtype, shapes = cast(strings, "bytes").values, stored.dtype, None
+    counts, dtype, shapes = np.zeros(len(track.counts), np.int64), stored.dtype, None
     with errors_in(row=lambda index: track.row_of(cells[index]) if len(cells) else 0):
         if stored.encoding == "tensor":
             dtype, values, counts[cells], shapes = tensors.from_tensors(encoded, stored.dtype)
@@ -271,8 +260,8 @@ def is_filler(default: Column) -> bool:
     """Tell whether a default is the zeros, or the empty strings, that a null already holds."""
     # A default is often one value broadcast over a shape.
     values = default.values[tuple(slice(None if step else 1) for step in default.values.strides)]
-    values = span_sizes(values) if default.is_spans else values
-    return not (default.splits or values.dtype == object or any(values.tobytes()))
+    content = spans.to_objects(values.ravel(), False) if default.is_spans else values.tobytes()
+    return not (default.splits or values.dtype == object or any(content))
 
 
 def with_default(column: Column, feature: Feature) -> Column:

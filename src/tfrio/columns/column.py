@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from tfrio._core import spans
 from tfrio.errors import RowError
 from tfrio.schema.feature import Shape
-from tfrio.schema.ragged import Array, splits_from, take_rows
+from tfrio.schema.ragged import Array, row_in, splits_from, take_rows
 
 WIDEST = 5120  # the most columns that a batch grows for
 
@@ -182,18 +181,19 @@ class Part(NamedTuple):
 Parts: TypeAlias = dict[str, list[Part]]
 
 
-@contextlib.contextmanager
-def errors_in(feature: str | None = None, *, row: Callable[[int], Any] = int) -> Iterator[None]:
-    """Give a RowError this feature's name if it has none, and translate its row."""
-    try:
-        yield
-    except RowError as error:
-        raise RowError(error.problem, row(error.row), error.feature or feature) from None
+class errors_in:  # not a generator, which would cost three times as much for each column
+    """A context that names a RowError's feature if it has none, and translates its row."""
 
+    def __init__(self, feature: str | None = None, *, row: Callable[[int], Any] = int) -> None:
+        self._feature, self._row = feature, row
 
-def row_in(splits: Array, item: int) -> int:
-    """Return the row that holds an item."""
-    return int(np.searchsorted(splits, item, "right")) - 1
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, RowError):
+            feature = error.feature or self._feature
+            raise RowError(error.problem, self._row(error.row), feature) from None
 
 
 def concat(columns: Sequence[Column]) -> Column:

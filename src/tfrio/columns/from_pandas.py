@@ -84,17 +84,14 @@ def extension_values(array: Any) -> Any:
     import pyarrow as pa
 
     if isinstance(array, pd.Categorical):
-        present = array.codes >= 0
-        used, codes = np.unique(array.codes[present], return_inverse=True)
-        indices = np.zeros(len(array), np.int32)
-        indices[present] = codes
+        array = array.remove_unused_categories()  # so as not to convert them all for each slice
         try:
-            entries = pa.array(array.categories.take(used))
+            entries = pa.array(array.categories)
         except (pa.ArrowInvalid, pa.ArrowTypeError):  # categories of mixed types
             return ObjectColumn(np.asarray(array, object))[:]
         if isinstance(entries, pa.ChunkedArray):
             entries = entries.combine_chunks()
-        return pa.DictionaryArray.from_arrays(pa.array(indices, mask=~present), entries)
+        return pa.DictionaryArray.from_arrays(pa.array(array.codes, mask=array.codes < 0), entries)
     if isinstance(array, pd.arrays.NumpyExtensionArray) and not hasattr(array, "__arrow_array__"):
         return backing_array(array.to_numpy())[:]
     try:

@@ -17,10 +17,10 @@ import numpy as np
 from tfrio._core import collect, spans
 from tfrio.columns import from_pil
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, Part, Parts, concat, errors_in, merge, row_in, text_column
+from tfrio.columns.column import Column, Part, Parts, concat, errors_in, merge, text_column
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
-from tfrio.schema.ragged import Array, Ragged, splits_from
+from tfrio.schema.ragged import Array, Ragged, row_in, splits_from
 from tfrio.system import is_instance
 
 COLLECTION_ERRORS = (RowError, ValueError, TypeError, OverflowError, RecursionError)

@@ -26,6 +26,8 @@ ENCODINGS = ("raw", "tensor", *FORMATS)
 FILE_FORMAT, FILE_VERSION = "tfrio.schema", 1
 # Where exports keep their features: in an Arrow field's metadata, and in a DataFrame's attrs.
 ARROW_KEY, PANDAS_KEY = b"tfrio.feature", "tfrio.features"
+# The options that JSON holds as they are, with no leading underscore, and only if they are set.
+_PLAIN_OPTIONS = ("encoding", "sequence", "nullable", "_unset_is_empty", "vocabulary", "_tfds")
 _NOT_DTYPES = {
     "sequence": "tfrio.Feature(sequence=True)",
     "nullable": "tfrio.Feature(nullable=True)",
@@ -131,19 +133,14 @@ class Feature:
         )
 
     def __repr__(self) -> str:
-        options = "".join(
-            f", {name}={value!r}"
-            for name in ("encoding", "sequence", "default", "nullable")
-            if (value := getattr(self, name)) is not None
-            and (value is not False or name == "default")
-        )
-        if self.class_names is not None:
-            options += f", class_names={reprlib.repr(self.class_names)}"
-        if self.vocabulary is not None:
-            options += f", vocabulary={self.vocabulary!r}"
+        shown = [repr(self.dtype), repr(self.shape)]
+        for name in "encoding", "sequence", "default", "nullable", "class_names", "vocabulary":
+            value = getattr(self, name)
+            if value is not None and (value is not False or name == "default"):
+                shown.append(f"{name}={(reprlib.repr if name == 'class_names' else repr)(value)}")
         if self.image is not None:
-            options += f", image={tuple(self.image)}"
-        return f"Feature({self.dtype!r}, {self.shape!r}{options})"
+            shown.append(f"image={tuple(self.image)}")
+        return f"Feature({', '.join(shown)})"
 
 
 def _stated_image(
@@ -332,7 +329,7 @@ def _parse_feature(spec: Any) -> Feature:
             f"a {kind.__name__} is part of a TensorFlow parser's spec; convert the whole spec, as "
             "in schema=tfrio.Schema.from_tf(spec)"
         )
-    if isinstance(spec, tuple | list) and all(d is None or isinstance(d, int) for d in spec):
+    if isinstance(spec, tuple | list) and all(isinstance(d, int | None) for d in spec):
         return Feature(shape=spec)
     return Feature(spec)
 
@@ -341,7 +338,7 @@ def feature_to_json(feature: Feature) -> dict[str, Any]:
     """Return a feature as plain JSON values. Options at their default are left out."""
     shape = None if feature.shape is None else list(feature.shape)
     entry: dict[str, Any] = {"dtype": feature.dtype, "shape": shape}
-    for option in ("encoding", "sequence", "nullable", "_unset_is_empty", "vocabulary", "_tfds"):
+    for option in _PLAIN_OPTIONS:
         if getattr(feature, option):
             entry[option.lstrip("_")] = getattr(feature, option)
     if feature.default is not None:
@@ -359,15 +356,10 @@ def feature_from_json(entry: Any) -> Feature:
         return Feature(
             None if entry["dtype"] is None else str(entry["dtype"]),
             entry["shape"],
-            encoding=entry.get("encoding"),
-            sequence=entry.get("sequence", False),
             default=_default_from_json(entry.get("default")),
-            nullable=entry.get("nullable", False),
             class_names=entry.get("class_names"),
-            vocabulary=entry.get("vocabulary"),
             image=ImageType(**entry["image"]) if "image" in entry else None,
-            _tfds=entry.get("tfds"),
-            _unset_is_empty=entry.get("unset_is_empty", False),
+            **{option: entry.get(option.lstrip("_")) for option in _PLAIN_OPTIONS},
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as e:
         raise SchemaError(f"the stored schema is malformed ({e})") from None
@@ -423,13 +415,11 @@ def is_loose(feature: Feature) -> bool:
 
 def with_full_default(feature: Feature) -> Feature:
     """Spell out a default over the fixed shape, so that nulls read the same if the shape widens."""
-    shape = feature.shape
-    if feature.default is None or not feature.nullable or feature.sequence:
+    shape: Any = feature.shape
+    is_fixed = shape and None not in shape and not feature.sequence
+    if feature.default is None or not feature.nullable or not is_fixed:
         return feature
-    if not shape or None in shape:
-        return feature
-    fixed = tuple(length or 0 for length in shape)
-    default = np.broadcast_to(np.array(feature.default, object), fixed).tolist()
+    default = np.broadcast_to(np.array(feature.default, object), shape).tolist()
     return dataclasses.replace(feature, default=default)
 
 

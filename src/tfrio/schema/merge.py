@@ -93,9 +93,8 @@ def merge_meanings(name: str, first: Feature, second: Feature, wording: str = CO
         for each in first, second:
             image = image.merged(each.image or (unknown if each.dtype else image))
     tfds = first._tfds or second._tfds
-    return with_meaning(
-        first, Feature(class_names=names, vocabulary=vocabulary, image=image, _tfds=tfds)
-    )
+    both = Feature(class_names=names, vocabulary=vocabulary, image=image, _tfds=tfds)
+    return with_meaning(first, both)
 
 
 def common_dtype(first: str, second: str) -> str | None:
@@ -147,15 +146,11 @@ def merge_decoded(name: str, first: Feature, second: Feature) -> Feature:
 
     Encodings no longer matter, and defaults have been filled in.
     """
-    if first.shape != second.shape and (first.sequence or is_loose(first) or is_loose(second)):
-        raise _refusal(MIXING, name, first, second)
     dtype = common_dtype(str(first.dtype), str(second.dtype))
     shape = merge_shapes(first.shape, second.shape, freely=False)
-    if (
-        dtype is None
-        or first.sequence != second.sequence
-        or (shape is None and not is_loose(first))
-    ):
+    may_widen = shape is not None and not (first.sequence or is_loose(first) or is_loose(second))
+    has_shape = may_widen or first.shape == second.shape
+    if not (dtype and has_shape and first.sequence == second.sequence):
         raise _refusal(MIXING, name, first, second)
     return dataclasses.replace(
         merge_meanings(name, first, second, MIXING),
@@ -168,11 +163,8 @@ def merge_decoded(name: str, first: Feature, second: Feature) -> Feature:
 
 def merge_stored(name: str, old: Feature, new: Feature) -> Feature:
     """Merge features whose records will share one manifest, which must read both unchanged."""
-    if (
-        old == new
-        and old.nullable == new.nullable
-        and not (has_meaning(new) or new._unset_is_empty)
-    ):
+    adds_something = has_meaning(new) or new._unset_is_empty or old.nullable != new.nullable
+    if old == new and not adds_something:
         return old  # as for most features of most appends
     merged = merge_features(name, old, new, APPENDING)
     if old.dtype and new.dtype and dtypes.kind_of(old.dtype) != dtypes.kind_of(new.dtype):

@@ -20,6 +20,11 @@ def splits_from(lengths: Any) -> Array:
     return splits
 
 
+def row_in(splits: Array, item: int) -> int:
+    """Return the row that holds an item."""
+    return int(np.searchsorted(splits, item, "right")) - 1
+
+
 def take_rows(splits: Array, rows: Array) -> tuple[Array, Array]:
     """Return the splits of the chosen rows, and the positions of their values."""
     starts = splits[:-1][rows]
@@ -48,13 +53,8 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
         self.row_splits: Array = np.asarray(row_splits, np.int64)
         self.mask: Array | None = None if mask is None else np.asarray(mask, bool)
         splits = self.row_splits
-        if (
-            splits.ndim != 1
-            or not len(splits)
-            or splits[0] != 0
-            or splits[-1] != len(self.values)
-            or (splits[1:] < splits[:-1]).any()
-        ):
+        rises = splits.ndim == 1 and len(splits) and not (splits[1:] < splits[:-1]).any()
+        if not rises or splits[0] != 0 or splits[-1] != len(self.values):
             raise ValueError(
                 f"row_splits must rise from 0 to the number of values ({len(self.values)}), "
                 f"but is {splits}"
@@ -87,25 +87,23 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
         Further indices apply inside each row: `rows[:, -5:]` keeps the last five values of each.
         """
         if not isinstance(index, tuple):
-            return self._pick(index)
+            return self._pick_rows(index)
         if (dots := next((n for n, part in enumerate(index) if part is ...), None)) is not None:
             whole = (slice(None),) * (len(self.shape) - len(index) + 1)
             index = (*index[:dots], *whole, *index[dots + 1 :])
         if len(index) < 2:
-            return self._pick(index[0] if index else slice(None))
+            return self._pick_rows(index[0] if index else slice(None))
         if not isinstance(index[0], slice) and not np.ndim(index[0]):
-            row = self._pick(index[0])
+            row = self._pick_rows(index[0])
             return None if row is None else row[index[1:]]
-        picked, inner = self._pick(index[:2]), (slice(None), *index[2:])
+        picked = self._pick_rows(index[0])._pick_in_rows(index[1])
+        inner = slice(None), *index[2:]
         if not isinstance(index[1], slice):
             return picked[inner]
         picked.values = picked.values[inner]
         return picked
 
-    def _pick(self, index: Any) -> Any:
-        """Index the rows or, for a pair, the rows and the values in each."""
-        if isinstance(index, tuple):
-            return self._pick(index[0])._pick_in_rows(index[1])
+    def _pick_rows(self, index: Any) -> Any:
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
@@ -124,9 +122,8 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
                 return None
             return self.values[self.row_splits[row] : self.row_splits[row + 1]]
         splits, positions = take_rows(self.row_splits, rows)
-        return Ragged(
-            self.values[positions], splits, None if self.mask is None else self.mask[rows]
-        )
+        mask = None if self.mask is None else self.mask[rows]
+        return Ragged(self.values[positions], splits, mask)
 
     def _pick_in_rows(self, index: Any) -> Any:
         starts, lengths = self.row_splits[:-1], self.lengths
@@ -160,10 +157,8 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
                 if not np.array_equal(operand.row_splits, self.row_splits):
                     raise ValueError("the rows of the two Ragged values differ in length")
                 masks += [] if operand.mask is None else [operand.mask]
-            elif np.ndim(operand) > self.shape[::-1].index(
-                None
-            ):  # an entry for each row, or each value?
-                return NotImplemented
+            elif np.ndim(operand) > self.shape[::-1].index(None):
+                return NotImplemented  # it could have an entry for each row, or for each value
             operands.append(operand.values if isinstance(operand, Ragged) else operand)
         mask = np.logical_or.reduce(masks) if masks else None
         return Ragged(ufunc(*operands, **options), self.row_splits, mask)

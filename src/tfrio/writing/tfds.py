@@ -32,6 +32,16 @@ def _split_of(file_name: str, dataset: str) -> str:
     return "train" if stem.lower() in _GENERIC_STEMS else stem
 
 
+def _template(prefix: str, names: Sequence[str]) -> str:
+    template = metadata.template_of([prefix + name for name in names])
+    if template is None:
+        raise ValueError(
+            f"TFDS cannot find shards with names like {names[-1]!r}: it numbers them from "
+            "00000, as a path with no {shard} in it does"
+        )
+    return template
+
+
 class TfdsFolder:
     """Checks the options when it is made. Call `prepare` before the commit, and `publish` after.
 
@@ -44,22 +54,17 @@ class TfdsFolder:
             raise ValueError(
                 f"tfds must be a dataset's name, of letters, digits and underscores, not {name!r}"
             )
-        for is_refused, what in (
-            (to.file is not None, "an open file: it needs a folder"),
-            (to.compression is not None, "compression: TFDS reads only plain files"),
-            (bool(options.partition_by), "partition_by: TFDS has no partitions"),
-            (
-                options.mode == "append",
-                "mode='append': TFDS numbers a split's shards in one series",
-            ),
-        ):
-            if is_refused:
-                raise ValueError(f"tfds= cannot be used with {what}")
+        refused = {
+            "an open file: it needs a folder": to.file is not None,
+            "compression: TFDS reads only plain files": to.compression is not None,
+            "partition_by: TFDS has no partitions": bool(options.partition_by),
+            "mode='append': TFDS numbers a split's shards in one series": options.mode == "append",
+        }
+        for what in filter(refused.get, refused):
+            raise ValueError(f"tfds= cannot be used with {what}")
         self._name, self._options = name, options
-        if options.split:
-            self._splits = list(options.split.fractions)
-        else:
-            self._splits = [_split_of(to.targets[0].name, name)]
+        names = options.split and options.split.fractions
+        self._splits = list(names or [_split_of(to.targets[0].name, name)])
         for split in self._splits:
             if split == "all" or not re.fullmatch(r"[\w-]*[^\W_][\w-]*", split):
                 raise ValueError(
@@ -76,21 +81,11 @@ class TfdsFolder:
                 self._folder, prefix = self._folder.parent, f"{self._folder.name}/{prefix}"
             self._prefixes.append(prefix)
         count = options.shards or (2 if to.sharded else 1)
-        self._template("", to.shard_names(0, count))
+        _template("", to.shard_names(0, count))
         describe(Schema({n: f for n, f in options.schema.items() if f.sequence}))
         self._earlier_info(refuses_same_split=options.mode == "error")
         self._entries: list[Document] = []
         self._files: dict[str, str] = {}
-
-    @staticmethod
-    def _template(prefix: str, names: Sequence[str]) -> str:
-        template = metadata.template_of([prefix + name for name in names])
-        if template is None:
-            raise ValueError(
-                f"TFDS cannot find shards with names like {names[-1]!r}: it numbers them from "
-                "00000, as a path with no {shard} in it does"
-            )
-        return template
 
     def _earlier_info(self, refuses_same_split: bool = False) -> Document:
         """Read the folder's present metadata, without the splits that are being written."""
@@ -136,14 +131,13 @@ class TfdsFolder:
         for split, prefix, manifest in zip(self._splits, self._prefixes, manifests):
             shards = manifest.shards
             size = sum(shard.size - metadata.FRAMING_BYTES * shard.records for shard in shards)
-            self._entries.append(
-                {
-                    "filepathTemplate": self._template(prefix, [shard.name for shard in shards]),
-                    "name": split,
-                    "numBytes": str(size),
-                    "shardLengths": [str(shard.records) for shard in shards],
-                }
-            )
+            entry = {
+                "filepathTemplate": _template(prefix, [shard.name for shard in shards]),
+                "name": split,
+                "numBytes": str(size),
+                "shardLengths": [str(shard.records) for shard in shards],
+            }
+            self._entries.append(entry)
 
     def publish(self) -> None:
         """Write the metadata. The file that TFDS looks for first comes last."""

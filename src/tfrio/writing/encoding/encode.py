@@ -83,11 +83,7 @@ class Piece:
 
 
 def encode(
-    plan: Plan,
-    known: Known,
-    chunk: Chunk,
-    place: Sequence[int],
-    allocate: Allocate | None = None,
+    plan: Plan, known: Known, chunk: Chunk, place: Sequence[int], allocate: Allocate | None = None
 ) -> Piece:
     """Transform, choose, conform and encode a chunk. Raises RowError for a bad value.
 
