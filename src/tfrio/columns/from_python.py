@@ -1,4 +1,4 @@
-"""Convert NumPy arrays and Python values to columns.
+"""Convert NumPy arrays, Python values and PIL images to columns.
 
 Arrays of numbers are not copied. The native collector takes common Python types, and calls
 `_simplify` for the rest.
@@ -8,26 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import io
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfrio._core import collect, spans
-from tfrio.columns import from_pil
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, Part, Parts, concat, errors_in, merge, text_column
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.ragged import Array, Ragged, row_in, splits_from
-from tfrio.system import is_instance
+from tfrio.system import ProcessLock, is_instance
 
 COLLECTION_ERRORS = (RowError, ValueError, TypeError, OverflowError, RecursionError)
 NULL_IN_LIST = "a list holds a null; only a whole value can be null, so fill it or leave it out"
 OBJECT_KINDS = "OUT"  # of arrays whose values are looked at one by one, as Python objects
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MICROSECOND = datetime.timedelta(microseconds=1)
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+# One image may stand in many rows, and threads must not move its file's position at once.
+_image_lock = ProcessLock()
 
 
 def unsupported(what: object, row: int = 0) -> RowError:
@@ -96,7 +99,7 @@ def new_collector(pixels: Collection[str] = ()) -> collect.Collector:
     """
 
     def simplify(value: Any) -> Any:
-        return _simplify(from_pil.as_pixels(value) if collector.key in pixels else value)
+        return _simplify(as_pixels(value) if collector.key in pixels else value)
 
     collector = collect.Collector(simplify if pixels else _simplify, _Deferred)
     return collector
@@ -254,7 +257,8 @@ def _simplify(value: Any) -> Any:
     if is_instance(value, "pyarrow", "Scalar"):
         return _simplify_plain(value.as_py())
     if is_instance(value, "PIL.Image", "Image"):
-        return _Deferred(from_pil.image_column(value))
+        data = _file_of(value)
+        return _Deferred(Column("bytes", spans.span_of(data), owners=_MadeFile(data)))
     if hasattr(value, "__array__"):
         return _simplify_array(np.asarray(value))
     raise unsupported(f"a value of type {type(value).__name__}")
@@ -317,3 +321,60 @@ def _time_column(value: Any) -> Column:
         seconds = (value.hour * 60 + value.minute) * 60 + value.second
         dtype, count = "time[us]", seconds * 10**6 + value.microsecond
     return Column(dtype, np.array([count], np.int64).view(dtypes.storage(dtype)))
+
+
+class _MadeFile(NamedTuple):
+    """The owner of bytes whose format the user did not choose, so an encoding may change it."""
+
+    data: bytes
+
+
+def as_pixels(value: Any) -> Any:
+    """Replace a PIL image, or a list of them, by arrays, if those say all that it does."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(is_instance(each, "PIL.Image", "Image") for each in items):
+        return value
+    # An image that still has tiles to load may be written as its own file.
+    are_plain = not any(
+        getattr(each, "tile", None) or "transparency" in each.info for each in items
+    )
+    if not are_plain or {each.mode for each in items} not in ({"L"}, {"RGB"}, {"RGBA"}):
+        return value
+    arrays = [np.atleast_3d(each) for each in items]
+    return arrays if items is value else arrays[0]
+
+
+def made_files(owners: object) -> Iterator[bytes]:
+    """Yield the files among a column's owners that came as PIL images."""
+    if isinstance(owners, _MadeFile):
+        yield owners.data
+    elif isinstance(owners, list):
+        for each in owners:
+            yield from made_files(each)
+
+
+def _file_of(image: Any) -> bytes:
+    """Return an image's own file, if it has not been loaded and so cannot have been changed.
+
+    Otherwise encode it without loss: as PNG, or as TIFF for a mode such as CMYK or float.
+    """
+    try:
+        with _image_lock:
+            file = getattr(image, "fp", None)
+            if file is not None and _is_untouched(image):
+                file.seek(0)
+                return bytes(file.read())
+            copy = image.copy()
+        encoded = io.BytesIO()
+        copy.save(encoded, "PNG" if copy.mode in _PNG_MODES else "TIFF")
+    # Pillow finds that a lazily opened file has been closed by an assertion.
+    except (OSError, ValueError, SyntaxError, AssertionError, AttributeError) as error:
+        raise RowError(f"cannot read the PIL image; is it damaged or closed? {error}") from None
+    return encoded.getvalue()
+
+
+def _is_untouched(image: Any) -> bool:
+    # Loading empties `tile`, and `draft` sets `decoderconfig`.
+    is_lazy = getattr(image, "tile", None) and not getattr(image, "decoderconfig", None)
+    is_still = not getattr(image, "is_animated", False)
+    return bool(is_lazy) and is_still and image.format in ("JPEG", "PNG")

@@ -11,8 +11,7 @@ import numpy as np
 
 from tfrio._core import framing
 from tfrio._core.buffers import Buffers
-from tfrio.codec.conform import ValueType, conform
-from tfrio.codec.encode import Allocate, Framed, ListColumn, Rounding
+from tfrio.codec.encode import Allocate, Framed, ListColumn, Rounding, ValueType, conform
 from tfrio.columns.chunks import Chunk, Serialized
 from tfrio.columns.column import Part, Parts, errors_in, span_sizes
 from tfrio.columns.tables import TableChunk

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfrio.codec.conform import ValueType
-from tfrio.codec.encode import RecordEncoder
+from tfrio.codec.encode import RecordEncoder, ValueType
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema, Shape, lineage
 from tfrio.writing.plan import UNSTATED, Plan

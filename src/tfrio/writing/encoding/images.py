@@ -11,7 +11,7 @@ import numpy as np
 from tfrio.codec import images
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, Part, Parts, errors_in, text_column
-from tfrio.columns.from_pil import made_files
+from tfrio.columns.from_python import made_files
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError
 from tfrio.formats.tfds.metadata import STEPS

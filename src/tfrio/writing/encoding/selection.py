@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfrio.columns import from_any, from_pil
+from tfrio.columns import from_any, from_python
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.column import Column, Parts
 from tfrio.columns.tables import Table, is_in_memory
@@ -59,7 +59,7 @@ def select(
     }
     for name in plan.pixel_inputs:
         if isinstance(values := wanted.get(name), list):
-            wanted[name] = list(map(from_pil.as_pixels, values))
+            wanted[name] = list(map(from_python.as_pixels, values))
     leaves = from_any.joined(wanted)
     selected: Parts = {}
     origins = {}

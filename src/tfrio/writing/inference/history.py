@@ -1,4 +1,4 @@
-"""Track what features have had so far in a write: types, shapes, encodings and meanings."""
+"""Track the types, shapes, encodings and meanings of a write, and correct pieces to agree."""
 
 from __future__ import annotations
 
@@ -7,11 +7,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tfrio.codec.conform import NO_STEPS, conflict
+import numpy as np
+
+from tfrio.codec import decode
+from tfrio.codec.encode import NO_STEPS, Framed, ListColumn, as_kind, conflict
+from tfrio.columns.column import Column
 from tfrio.errors import RowError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Shape, merge_shapes, schema_from_json, schema_to_json
 from tfrio.schema.merge import has_meaning, meaning_conflict, merge_meanings
+from tfrio.schema.ragged import splits_from
 from tfrio.writing.encoding.encode import Piece
 from tfrio.writing.plan import UNSTATED, Plan
 
@@ -182,3 +187,44 @@ class Layouts:
         self.plan = self.stated.with_features(self._adopted)
         if state.get("defaults") is not None:
             self.defaults = dict(schema_from_json(state["defaults"]))
+
+
+def recode(
+    framed: Framed, corrections: Mapping[str, Correction]
+) -> tuple[dict[str, ListColumn], set[str]]:
+    """Return some records' corrected features, and those that took over a struct's empty list.
+
+    The records themselves are decoded for this, since their input may be in another process.
+    """
+    rows, took_over = len(framed.crcs), set()
+    parsed = decode.parse(framed.payloads())
+    lists = {name: _as_lists(found, rows, framed.data) for name, found in parsed.items()}
+    was_valid: Any = {name: stored.column.valid for name, stored in lists.items()}
+    for name, (kind, typed_from, parents) in corrections.items():
+        if kind == dtypes.ABSENT:
+            continue
+        stored = lists.get(name) or _as_lists(decode.absent(rows, False), rows, None)
+        column: Any = as_kind(stored.column, kind)
+        for parent in parents:
+            taken = was_valid[parent] & (np.arange(rows) >= typed_from)
+            took_over |= {name} if taken.any() else set()
+            column = column.replace(valid=column.valid | taken)
+            left: Any = lists[parent].column
+            lists[parent] = lists[parent]._replace(column=left.replace(valid=left.valid & ~taken))
+        lists[name] = ListColumn(kind, column, stored.sequence, typed_from)
+    dropped = {name for name, change in corrections.items() if change.kind == dtypes.ABSENT}
+    return {name: stored for name, stored in lists.items() if name not in dropped}, took_over
+
+
+def _as_lists(parsed: decode.Track, rows: int, owners: object) -> ListColumn:
+    """Rebuild the encoder's input from one parsed feature, which has at most one kind."""
+    kinds = [kind for kind in dtypes.WIRE_DTYPES if parsed.seen >> kind & 1]
+    kind = kinds[0] if kinds else dtypes.INT64_LIST
+    name = dtypes.WIRE_DTYPES[kind]
+    values = parsed.values.get(kind, np.zeros(0, dtypes.storage(name)))
+    splits: Any = (splits_from(parsed.counts),)
+    valid = parsed.kinds != dtypes.ABSENT
+    if parsed.steps is not None:
+        splits, valid = (splits_from(parsed.steps.clip(0)), *splits), parsed.steps >= 0
+    column = Column(name, values, splits, valid, owners)
+    return ListColumn(kind, column, parsed.steps is not None, 0 if kinds else rows)

@@ -17,9 +17,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tfrio.codec.conform import NO_STEPS, ValueType, conflict
 from tfrio.codec.decode import check_defaults
-from tfrio.codec.encode import RecordEncoder
+from tfrio.codec.encode import NO_STEPS, RecordEncoder, ValueType, conflict
 from tfrio.columns.column import errors_in
 from tfrio.columns.from_python import values_parts
 from tfrio.errors import RowError
@@ -30,8 +29,7 @@ from tfrio.writing.encoding.contract import takes_empty_lists_early
 from tfrio.writing.encoding.encode import PREFIX_RECORDS, Known, Piece
 from tfrio.writing.encoding.encode_plan import FeatureTypes
 from tfrio.writing.encoding.rounding import RoundingCheck
-from tfrio.writing.inference.history import NEVER, Correction, FeatureHistory, Layouts
-from tfrio.writing.inference.recode import corrected_lists
+from tfrio.writing.inference.history import NEVER, Correction, FeatureHistory, Layouts, recode
 from tfrio.writing.plan import UNSTATED, Plan
 
 # JSON for a resume, or for the driver of a cluster. Its keys are a stored format.
@@ -309,7 +307,7 @@ class Inference:
         self, piece: Piece, wrong: Mapping[str, Correction]
     ) -> tuple[Piece, list[str], set[str]]:
         """Return the corrected piece, the features that it has, and those that every row has."""
-        lists, given_empty_lists = corrected_lists(piece.framed, wrong)
+        lists, given_empty_lists = recode(piece.framed, wrong)
         for name in given_empty_lists:
             self.seen[name].empty = True
         is_sequence = self._layouts.stated.with_features(piece.inherited).sequence_examples
