@@ -20,6 +20,28 @@ from tfrio.schema.feature import ARROW_KEY, PANDAS_KEY, Feature, Schema, feature
 from tfrio.system import is_instance
 
 
+class IdsHint(str):
+    """A feature's JSON in a DataFrame's `attrs`, and the ids that its class names describe.
+
+    `attrs` outlive renumbering. Copies of a frame share the ids, and pickles leave them out.
+    """
+
+    ids: Any  # a Series
+
+    def __deepcopy__(self, memo: object) -> IdsHint:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def describes(self, column: Any) -> bool:
+        """Tell whether each row of a Series still has its id: by position, or else by index."""
+        if self.ids.equals(column.reset_index(drop=True)):
+            return True
+        index = column.index
+        return index.dtype.kind == "i" and bool(self.ids.reindex(index).equals(column))
+
+
 def exported_features(frame: Any, columns: dict[str, Any]) -> Schema | None:
     """Return the features that still hold. Columns that Arrow had to disguise are put back."""
     entries: Any = {}
@@ -32,6 +54,8 @@ def exported_features(frame: Any, columns: dict[str, Any]) -> Schema | None:
     for name in (name for name in entries if entries[name] and name in columns):
         with contextlib.suppress(ValueError, TypeError, KeyError, RowError):
             feature = feature_from_json(json.loads(entries[name]))
+            if isinstance(hint := entries[name], IdsHint) and not hint.describes(frame[name]):
+                feature = dataclasses.replace(feature, class_names=None, vocabulary=None)
             column = _undisguised(columns[name], feature)
             if fitting := _fitted(feature, column):
                 features[name], columns[name] = fitting, column
