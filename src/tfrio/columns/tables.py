@@ -17,7 +17,7 @@ from tfrio.columns.exported import exported_features
 from tfrio.columns.from_any import arrow_error
 from tfrio.errors import SchemaError
 from tfrio.schema.feature import Schema
-from tfrio.system import is_instance
+from tfrio.system import is_instance, require
 
 CHUNK_BYTES = 4 << 20
 
@@ -52,7 +52,9 @@ def is_table(data: object) -> bool:
     """Return whether this holds a record per row. A mapping may not, so it does not count."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None and data.ndim == 1
-    return isinstance(data, Batch) or hasattr(data, "__arrow_c_stream__") or is_loader(data)
+    if isinstance(data, Batch) or hasattr(data, "__arrow_c_stream__"):
+        return True
+    return is_loader(data) or is_instance(data, "pyspark.sql", "DataFrame")
 
 
 def is_loader(data: object) -> bool:
@@ -91,9 +93,8 @@ class TableChunk(Chunk):
         return slice_rows(self.table.original(name), self.start, self.stop)
 
     def native(self) -> Any:
-        if self.table.frame is None:
-            return super().native()
-        return slice_rows(self.table.frame, self.start, self.stop)
+        frame = self.table.frame
+        return super().native() if frame is None else slice_rows(frame, self.start, self.stop)
 
 
 def slice_rows(data: Any, start: int, stop: int) -> Any:
@@ -162,9 +163,9 @@ class Table:
     def types(self) -> list[Any]:
         """List the columns' names and types, as far as they declare any."""
         spelled = functools.cache(str)  # which is slow for a dtype
-        dtypes = (getattr(c, "dtype", getattr(c, "type", "")) for c in self.columns.values())
+        kinds = (getattr(c, "dtype", getattr(c, "type", "")) for c in self.columns.values())
         shapes = (str(getattr(c, "shape", "")[1:]) for c in self.columns.values())
-        return [list(each) for each in zip(self.names, map(spelled, dtypes), shapes)]
+        return [list(each) for each in zip(self.names, map(spelled, kinds), shapes)]
 
     @functools.cached_property
     def _flat(self) -> dict[str, Any]:
@@ -291,21 +292,37 @@ def _column_length(name: str, column: Any) -> int:
     )
 
 
+def spark_arrow_schema(schema: Any) -> Any:
+    """Convert a Spark schema to Arrow, with timestamps in UTC."""
+    convert = require("pyspark.sql.pandas.types", "spark").to_arrow_schema
+    # Older releases have no such option, and always take UTC.
+    has_option = "timezone" in (convert.__kwdefaults__ or ())
+    return convert(schema, timezone="UTC") if has_option else convert(schema)
+
+
+def _spark_stream(frame: Any) -> Any:
+    """Stream a Spark DataFrame. Its own stream is missing in 4.0, and fails on zoned timestamps."""
+    import pyarrow as pa
+
+    schema = spark_arrow_schema(frame.schema)
+
+    def serialize(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            columns = [c if c.type == t else c.cast(t) for c, t in zip(batch.columns, schema.types)]
+            content = pa.record_batch(columns, schema=schema).serialize().to_pybytes()
+            yield pa.record_batch({"content": [content]})
+
+    rows = frame.mapInArrow(serialize, "content binary").toLocalIterator()
+    batches = (pa.ipc.read_record_batch(pa.py_buffer(row.content), schema) for row in rows)
+    return pa.RecordBatchReader.from_batches(schema, batches)
+
+
 def stream_tables(data: Any) -> Iterator[Table]:
     """Gather the batches of an Arrow stream into tables of a few megabytes."""
     import pyarrow as pa
 
-    if is_instance(data, "pyspark.sql", "DataFrame"):  # its own stream fails on zoned timestamps
-        from pyspark.sql.interchange import _get_arrow_array_partition_stream as spark_batches
-        from pyspark.sql.pandas.types import to_arrow_schema
-
-        zoned = to_arrow_schema(data.schema, timezone="UTC")
-
-        def in_utc(batch: pa.RecordBatch) -> pa.RecordBatch:
-            arrays = [c if c.type == t else c.cast(t) for c, t in zip(batch.columns, zoned.types)]
-            return pa.record_batch(arrays, schema=zoned)
-
-        data = pa.RecordBatchReader.from_batches(zoned, map(in_utc, spark_batches(data)))
+    if is_instance(data, "pyspark.sql", "DataFrame"):
+        data = _spark_stream(data)
     try:
         is_reader = isinstance(data, pa.RecordBatchReader)
         batches = data if is_reader else pa.RecordBatchReader.from_stream(data)
