@@ -1,6 +1,7 @@
 """A stated shape folds flat values, and never flattens an array."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -28,3 +29,17 @@ def test_only_the_row_that_is_a_matrix_is_refused():
     assert len(tfrio.encode({"x": column[:3]}, schema=schema)) == 3
     with pytest.raises(SchemaError, match="row 3"):
         tfrio.encode({"x": column}, schema=schema)
+
+
+def test_empty_lists_take_the_rank_of_a_shape_that_varies():
+    schema = {"x": Feature("int64", (None, None), encoding="tensor", default=[])}
+    empty = tfrio.encode({"x": np.zeros((2, 0, 0), np.int64)}, schema=schema)
+    assert tfrio.encode({"x": np.zeros((2, 0), np.int64)}, schema=schema) == empty
+    records = tfrio.encode({"x": [[[1, 2]], None]}, schema=schema)
+    assert tfrio.decode(records, schema=schema)["x"].to_pylist() == [[[1, 2]], []]
+
+
+def test_categories_that_arrow_lacks_are_stored_as_their_values():
+    values, schema = [1j, 2j, 1j], {"x": "raw"}
+    expected = tfrio.encode({"x": values}, schema=schema)
+    assert tfrio.encode({"x": pd.Series(values, dtype="category")}, schema=schema) == expected

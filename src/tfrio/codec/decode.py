@@ -349,7 +349,8 @@ def default_column(feature: Feature) -> Column:
             if feature.sequence or flat.is_spans:
                 raise ValueError
             arrays = np.empty(1, object)
-            arrays[0] = values
+            is_empty = feature.shape and not values.size
+            arrays[0] = values.reshape([dim or 0 for dim in shape]) if is_empty else values
             return Column(feature.dtype, arrays)
         levels = shape.count(None)
         if math.prod(dim or 1 for dim in shape) * flat.values.itemsize > 2**31:

@@ -368,7 +368,8 @@ def _reshaped(cells: Column, shape: Shape) -> Column:
         if not agree(given, shape) and cells.values.size:
             raise mismatch(first_valid_row(cells))
         if len(given) < len(shape):  # empty lists
-            return cells.replace(values=cells.values.reshape(0, *(d or 0 for d in shape[1:])))
+            values = cells.values.reshape(0, *(dim or 0 for dim in shape[1:]))
+            return cells.replace(values=values, splits=(np.zeros(len(cells) + 1, np.int64),))
         if not cells.splits or shape[0] is None:
             return cells
         shape = (shape[0], *given[1:])

@@ -87,7 +87,7 @@ def extension_values(array: Any) -> Any:
         array = array.remove_unused_categories()  # so as not to convert them all for each slice
         try:
             entries = pa.array(array.categories)
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # categories of mixed types
+        except (pa.ArrowException, OverflowError):  # categories that Arrow has no one type for
             return ObjectColumn(np.asarray(array, object))[:]
         if isinstance(entries, pa.ChunkedArray):
             entries = entries.combine_chunks()
