@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import hashlib
 import json
 import os
@@ -11,19 +12,23 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from tfrio.columns.column import Column
+from tfrio._core.tokenize import Tokenizer
+from tfrio.columns.column import Column, concat
+from tfrio.columns.from_python import NULL_IN_LIST, is_null
 from tfrio.errors import RowError, warn, whole_number
+from tfrio.schema.ragged import Array
 from tfrio.storage import documents
 from tfrio.storage.documents import Document, PathLike, StorageOptions, display_path
 from tfrio.transforms import values
-from tfrio.transforms.counting import Counter
 from tfrio.transforms.protocol import ColumnTransform, row_error
 from tfrio.transforms.tables import Table, shared_table
 from tfrio.transforms.values import Packed, Token, readable, shown, shown_token
 
 Words: TypeAlias = "Iterable[str | bytes | int] | PathLike"
+_Counts: TypeAlias = tuple[Packed, Array]  # distinct tokens, and how often each occurred
 
 FORMAT, VERSION = "tfrio.vocabulary", 1
+_FAN_IN = 8
 
 
 def refuse_unsupported(
@@ -78,7 +83,7 @@ class VocabularyTransform(ColumnTransform):
                 f"max_tokens={limit} leaves no room for words, since it includes the "
                 f"{len(self._specials())} mask and OOV slots"
             )
-        found, times = Counter(self._integers, self._tokenizer_options()).count(data)
+        found, times = _Counter(self._integers, self._tokenizer_options()).count(data)
         # Only tokens that can make the cut become Python objects. Two may be special.
         tokens = found.column()
         if room is not None and len(times) > room + 2:
@@ -314,3 +319,98 @@ def _from_json(value: object) -> object:
 
 def _options_in(document: Document) -> Document:
     return {name: _from_json(value) for name, value in document["options"].items()}
+
+
+def _counts(tokenizer: Tokenizer, strings: Array, weights: Array | None = None) -> _Counts:
+    data, offsets, times = tokenizer.count(strings, None, weights)
+    return Packed(data, offsets), times
+
+
+def _merge(*parts: _Counts) -> _Counts:
+    if len(parts) == 1:
+        return parts[0]
+    strings = concat([tokens.column() for tokens, _ in parts])
+    return _counts(Tokenizer(), strings.values, np.concatenate([times for _, times in parts]))
+
+
+@dataclasses.dataclass
+class _Counter:
+    """Counts one transform's tokens. It is small and picklable, so Dask tasks can carry it."""
+
+    integers: bool
+    tokenizer_options: Document
+
+    def count(self, data: object) -> _Counts:
+        """Count a column, an iterable of columns, or a Dask Series or array."""
+        kind = type(data)
+        # A Dask Series has columns too.
+        is_table = hasattr(kind, "columns") and getattr(data, "ndim", 2) != 1
+        if not (is_table or isinstance(data, str | bytes | Mapping)):
+            if hasattr(kind, "__dask_graph__") and hasattr(kind, "to_delayed"):
+                return self._dask(data)
+            if values.is_column(data) and not _is_list_of_chunks(data):
+                return self._column(data)
+            if isinstance(data, Iterable):
+                return self._chunks(data)
+        raise TypeError(
+            f"adapt takes a column, an iterable of columns or a Dask Series, not {kind.__name__}"
+        )
+
+    def _column(self, data: object, within: str = "") -> _Counts:
+        try:
+            column = self._tokens(data)
+        except RowError as error:
+            raise row_error(error, within) from None
+        if column.valid is not None:
+            column = column.take(np.flatnonzero(column.valid))
+        strings, tokenizer = values.as_byte_strings(column), Tokenizer(**self.tokenizer_options)
+        spans = strings.values
+        return _merge(*values.in_ranges(lambda at: _counts(tokenizer, spans[at]), spans))
+
+    def _tokens(self, data: object) -> Column:
+        try:
+            return values.token_column(data, self.integers)
+        except RowError as error:
+            # A column cannot hold a null inside a list, but counting can pass over it.
+            if error.problem is not NULL_IN_LIST:
+                raise
+            return values.token_column(_without_nulls(data, keep=True), self.integers)
+
+    def _chunks(self, chunks: Iterable[object]) -> _Counts:
+        total, parts, waiting = self._column([]), [], 0
+        for number, chunk in enumerate(chunks):
+            parts.append(self._column(chunk, f"chunk {number}, "))
+            waiting += len(parts[-1][1]) + 64
+            # Merging only when the new counts outweigh the old keeps the total work linear.
+            if waiting > max(len(total[1]), 1 << 16):
+                total, parts, waiting = _merge(total, *parts), [], 0
+        return _merge(total, *parts)
+
+    def _dask(self, data: Any) -> _Counts:
+        from dask import delayed
+
+        partitions = data.to_delayed()
+        partitions = partitions.ravel() if isinstance(partitions, np.ndarray) else partitions
+        count, merge = delayed(self._column), delayed(_merge)
+        tasks = [count(part, f"partition {number}, ") for number, part in enumerate(partitions)]
+        while len(tasks) > 1:
+            tasks = [merge(*tasks[i : i + _FAN_IN]) for i in range(0, len(tasks), _FAN_IN)]
+        tokens, times = tasks[0].compute()
+        return tokens, times
+
+
+def _without_nulls(value: object, keep: bool = False) -> object:
+    """Convert to nested Python lists without nulls or NaN. With `keep`, null rows stay."""
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(value, method):
+            value = getattr(value, method)()
+    if not isinstance(value, list | tuple):
+        return value
+    items = map(_without_nulls, value)
+    return [item for item in items if keep or not (is_null(item) or item != item)]
+
+
+def _is_list_of_chunks(data: object) -> bool:
+    # Nested lists and arrays count the same as rows, which is quicker when there are many.
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    return values.is_column(first) and not isinstance(first, list | tuple | np.ndarray)
