@@ -22,7 +22,7 @@ from tfrio.formats.text.column_types import ColumnTypes, Evidence, KeyPath, Text
 from tfrio.formats.text.footers import is_lone_total
 from tfrio.formats.text.kinds import NESTED, SCALARS, Kind, conflict, family, joined
 from tfrio.formats.text.options import CsvOptions, Settings, allow_dropping
-from tfrio.formats.text.streams import read_blocks
+from tfrio.formats.text.streams import count_lines, read_blocks
 
 # Numbers are `_Number`, a kind of str.
 _Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | bool | None"
@@ -53,17 +53,17 @@ def read_jsonl(file: IO[bytes], name: str, settings: Settings, audit: Audit) -> 
 
 
 def _without_total(data: bytes, end: int, line: int, name: str, options: CsvOptions) -> bytes:
-    """Blank the first or the last line if it holds totals. Raises unless told to."""
-    lines = data.splitlines()
-    index = [number for number, text in enumerate(lines) if text.strip()][end]
+    """Blank the first line (`end` 0) or the last (-1) if it holds totals, and the options agree."""
+    rest = data.strip()
+    text = (rest.rpartition if end else rest.partition)(b"\n")[end].splitlines()[end]
     row: list[str] = []
     with suppress(SchemaError):  # which is raised in its turn
-        values = _parse_line(lines[index], name, line).values()
-        row = [value for value in values if isinstance(value, str)]
+        row = [each for each in _parse_line(text, name, line).values() if isinstance(each, str)]
     if not is_lone_total(row, data):
         return data
-    allow_dropping(options, "totals", f"{name}, line {line + index} looks like a row of totals")
-    return b"\n".join([*lines[:index], b"", *lines[index + 1 :]])
+    line += count_lines(data[: data.index(text)])
+    allow_dropping(options, "totals", f"{name}, line {line} looks like a row of totals")
+    return data.replace(text, b" ")
 
 
 class _Number(str):
