@@ -70,11 +70,10 @@ class StoredFile(NamedTuple):
 
     def open(self, read_ahead: bool = True) -> IO[bytes]:
         """Open the stored bytes as a file that can seek."""
-        place = self.location
-        if isinstance(place, Location):
-            source = place.store.open(place.path, self.stat, read_ahead)
-            return io.BufferedReader(_Reader(source, self.stat.size, self.name))
-        return io.BufferedReader(_Reader(place, self.stat.size, self.name))
+        source: Location | ByteReader = self.location
+        if isinstance(source, Location):
+            source = source.store.open(source.path, self.stat, read_ahead)
+        return io.BufferedReader(_Reader(source, self.stat.size, self.name))
 
 
 class Passed(NamedTuple):

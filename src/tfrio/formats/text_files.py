@@ -38,8 +38,7 @@ class TextInput(Input):
     ) -> None:
         super().__init__(files)
         self._is_json, self._partitions = is_json, partitions
-        self._read = read_jsonl if is_json else read_csv
-        self._settings = Settings(options or CsvOptions(), None, stated)
+        self._read, self._options = read_jsonl if is_json else read_csv, options or CsvOptions()
         in_folders = [name for name in partitions.names if columns is None or name in columns]
         if columns is not None and in_folders:
             own = self._names_in(files[0])
@@ -47,9 +46,8 @@ class TextInput(Input):
         keys = columns
         if is_json and columns is not None:
             keys = list(dict.fromkeys(parent for name in columns for parent in lineage(name)))
-        self._settings = self._settings._replace(columns=keys)
-        self._types = ColumnTypes()
-        self._counts: list[int] = []
+        self._settings = Settings(self._options, keys, stated)
+        self._types, self._counts = ColumnTypes(), list[int]()
         self._scan(show_progress)
         names = self._types.schema.names
         if absent := [n for n in columns or () if is_json and set(names).isdisjoint(lineage(n))]:
@@ -60,17 +58,17 @@ class TextInput(Input):
         self.names = self._schema.names
         if not self.names:
             raise SchemaError(f"{files[0].name} is empty: it has no columns")
-        self.settings = [identity(self._settings.options), str(self._schema)]
+        self.settings = [identity(self._options), str(self._schema)]
 
     def _names_in(self, file: StoredFile) -> list[str]:
-        types, audit = ColumnTypes(), Audit(options := self._settings.options)
+        types, audit = ColumnTypes(), Audit(self._options)
         with file.open() as opened:
-            for block in self._read(opened, file.name, Settings(options), audit):
+            for block in self._read(opened, file.name, Settings(self._options), audit):
                 types = block.observe(types, audit)
         return list(types.schema.names)
 
     def _scan(self, show_progress: bool | None) -> None:
-        total, audit = sum(file.stat.size for file in self.files), Audit(self._settings.options)
+        total, audit = sum(file.stat.size for file in self.files), Audit(self._options)
         with contextlib.closing(Progress(show_progress, "Finding types", total)) as progress:
             for file in self.files:
                 count = position = 0
@@ -100,7 +98,7 @@ class TextInput(Input):
 
     def _tables_of(self, file: StoredFile, opened: IO[bytes]) -> Iterator[Table]:
         own_names, fill = functools.cache(lambda: self._names_in(file)), self._partitions.fill
-        blocks = self._read(opened, file.name, self._settings, Audit(self._settings.options))
+        blocks = self._read(opened, file.name, self._settings, Audit(self._options))
         for batch in (block.batch(self._types) for block in blocks if block.count):
             have = dict(zip(batch.schema.names, batch.columns))
             # JSON Lines gives nulls for a key that only other files have.

@@ -1,4 +1,4 @@
-"""What `transform=` accepts for one column, and how it is run. The writer and the loader share it.
+"""Define and run the transform of one column, for writers and loaders alike.
 
 A column's transform is a sequence of steps. A step is either a `ColumnTransform`, which works on
 the internal column layout, or a user's function of an array.

@@ -1,4 +1,4 @@
-"""Finds out whether a user's function treats each row by itself.
+"""Find out whether a user's function treats each row by itself.
 
 A function is called on chunks, so one such as `lambda s: s - s.mean()` would give values that
 depend on where the chunks end. It is found out by calling it on a few slices of a chunk too.
@@ -27,8 +27,10 @@ _REPEATS = 12
 _FEWEST_ROWS = 16  # below which the slices cost too large a share to try them on every chunk
 
 _Function: TypeAlias = Callable[[Any], Any]
-# For each feature, which rows are not null, and their values end to end.
-_Values: TypeAlias = dict[str, tuple[Any, Any]]
+_Span: TypeAlias = tuple[int, int]
+# For each feature, which rows are not null and their values end to end, or None if that is unknown.
+_Values: TypeAlias = dict[str, tuple[Any, Any] | None]
+_ABSENT = np.False_, np.zeros(0)  # which equals a feature of nulls
 
 
 class RowCheck:
@@ -71,7 +73,7 @@ class RowCheck:
                 break
         return result
 
-    def _spans(self, data: Any, rows: int) -> Iterator[tuple[int, int]]:
+    def _spans(self, data: Any, rows: int) -> Iterator[_Span]:
         yield rows - 1, rows
         yield (rows - 1) // 2, (rows - 1) // 2 + min(2, rows - 1)
         for row in sorted(set(_null_rows(data)))[:4]:  # for functions that fill gaps
@@ -126,32 +128,28 @@ def _copied(data: Any, start: int, stop: int) -> Any:
     return rows if type(rows).__module__.startswith("pyarrow") else copy.deepcopy(rows)
 
 
-def _try(function: _Function, data: Any, span: tuple[int, int]) -> _Values | None:
+def _try(function: _Function, data: Any, span: _Span) -> _Values | None:
     """Call the function on a copy of some rows. Return None if it cannot cope with them."""
-    try:
-        with np.errstate(all="ignore"):
-            result = function(_copied(data, *span))
-        return _values(result, span[1] - span[0], (0, span[1] - span[0]))
-    except Exception:
-        return None
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        rows = span[1] - span[0]
+        return _values(function(_copied(data, *span)), rows, (0, rows))
+    return None
 
 
-def _values(result: Any, rows: int, span: tuple[int, int]) -> _Values | None:
+def _values(result: Any, rows: int, span: _Span) -> _Values | None:
     """Copy some rows of a result. Return None if it is malformed, which the caller will report."""
     try:
         table = _table(result)
     except SchemaError:
         return None
-    if table.length != rows:
-        return None
-    found = {}
+    found: _Values = {}
     for name, column in table.columns.items():
         try:
             for leaf, parts in from_any.to_parts(name, column[span[0] : span[1]]).items():
                 found[leaf] = _flattened(unified(parts, span[1] - span[0]))
         except Exception:  # objects that a later step converts, or that are left out
-            found[name] = None, None
-    return found
+            found[name] = None
+    return found if table.length == rows else None
 
 
 def _flattened(column: Column) -> tuple[Any, Any]:
@@ -162,21 +160,15 @@ def _flattened(column: Column) -> tuple[Any, Any]:
 
 
 def _culprit(
-    function: _Function,
-    data: Any,
-    rows: int,
-    result: Any,
-    span: tuple[int, int],
-    alone: _Values,
+    function: _Function, data: Any, rows: int, result: Any, span: _Span, alone: _Values
 ) -> str | None:
     """Name a feature whose values in a slice differ from those in the whole, time after time."""
     among = _values(result, rows, span)
-    if among is None:
+    if among is None or not _differing(alone, among, {}):
         return None
-    names = _differing(alone, among, {})
     # Matrix products round differently for each number of rows.
-    sample = _values(result, rows, (0, min(rows, 1000))) if names else None
-    noise = {name: _noise(values) for name, (_, values) in (sample or {}).items()}
+    sample = _values(result, rows, (0, min(rows, 1000))) or {}
+    noise = {name: _noise(pair[1]) for name, pair in sample.items() if pair}
     names = _differing(alone, among, noise)
     for _ in range(_REPEATS):
         if names:
@@ -188,28 +180,23 @@ def _culprit(
 
 
 def _noise(values: Any) -> float:
-    if values is None or values.dtype.kind not in "fc":
-        return 0.0
-    finite = np.abs(values[np.isfinite(values)]).astype(np.float64)
+    finite = values[np.isfinite(values)] if values.dtype.kind in "fc" else ()
     with np.errstate(all="ignore"):
-        return 1e-3 * float(finite.std()) if len(finite) else 0.0
+        return 1e-3 * float(np.abs(finite).std(dtype=np.float64)) if len(finite) else 0.0
 
 
 def _differing(first: _Values, second: _Values, noise: Mapping[str, float]) -> set[str]:
     return {
         name
         for name in first.keys() | second.keys()
-        if not _same(first.get(name), second.get(name), noise.get(name, 0.0))
+        if not _same(first.get(name, _ABSENT), second.get(name, _ABSENT), noise.get(name, 0.0))
     }
 
 
 def _same(first: Any, second: Any, noise: float) -> bool:
-    if first is None or second is None:  # an absent feature is null
-        valid = (first or second)[0]
-        return valid is None or not valid.any()
-    (valid, values), (other_valid, others) = first, second
-    if valid is None or other_valid is None:
+    if first is None or second is None:
         return True
+    (valid, values), (other_valid, others) = first, second
     if (valid != other_valid).any() or len(values) != len(others):
         return False
     inexact = [np.finfo(array.dtype).eps for array in (values, others) if array.dtype.kind in "fc"]
@@ -217,4 +204,4 @@ def _same(first: Any, second: Any, noise: float) -> bool:
         relative = max(1e-6, 16 * float(max(inexact)))
         with np.errstate(all="ignore"):
             return bool(np.allclose(values, others, relative, noise, equal_nan=True))
-    return bool(np.array_equal(values, others))
+    return not len(values) or bool(np.array_equal(values, others))

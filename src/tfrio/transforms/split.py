@@ -1,4 +1,4 @@
-"""Splits: which of several outputs each record goes to.
+"""Decide which of several outputs each record goes to.
 
 The hash is frozen. Changing it would move people between the training and test sets of
 everyone who rewrites their data.
@@ -6,6 +6,7 @@ everyone who rewrites their data.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import decimal
 import math
@@ -77,21 +78,14 @@ class GivenSplit(Split):
         super().__init__(dict.fromkeys(names, 1 / len(names)))
 
 
-class _FileSplit(Split):
-    """A split whose key includes a `file_column`. Only each path below its folder is hashed."""
-
-    folders: tuple[tuple[str, str], ...]
-
-
 def split_for(split: Split, provenance: Provenance) -> Split:
     """Return the split as it applies to these records. Raises if they cannot be split by it."""
     provenance.check_split(split.by or (), split.seed)
-    folders = tuple(pair for pair in provenance.file_columns if pair[0] in (split.by or ()))
-    if not folders:
-        return split
-    result = _FileSplit(split.fractions, by=split.by, seed=split.seed)
-    vars(result).update(folders=folders)
-    return result
+    if folders := [pair for pair in provenance.file_columns if pair[0] in (split.by or ())]:
+        # Of a `file_column`, only the path below its folder is hashed.
+        split = copy.copy(split)
+        vars(split).update(folders=folders)
+    return split
 
 
 def part_of(split: Split, name: str) -> SplitPart:
@@ -120,15 +114,13 @@ def _tagged(column: Column) -> tuple[np.uint64 | Array, Array]:
     values, dtype = column.values, str(column.dtype)
     if dtype == dtypes.DECIMAL:  # 1.50 and 1.5 are one key
         texts = spans.to_objects(np.ascontiguousarray(values), True)
-        column = text_column(
-            "string", [str(decimal.Decimal(t or 0).normalize()).encode() for t in texts]
-        )
+        texts = [str(decimal.Decimal(text or 0).normalize()).encode() for text in texts]
+        column = text_column("string", texts)
     if column.is_spans:
         return _TEXT, spans.fnv1a(np.ascontiguousarray(column.values))
     if dtypes.is_time(dtype):
-        return _INTEGER, values.view(np.uint64) * np.uint64(
-            _NANOSECONDS[dtypes.time_parts(dtype)[1]]
-        )
+        unit = np.uint64(_NANOSECONDS[dtypes.time_parts(dtype)[1]])
+        return _INTEGER, values.view(np.uint64) * unit
     if dtype not in dtypes.FLOATS:
         return _INTEGER, values.astype(np.uint64)
     # Integers turn into floats, and their nulls into NaN, wherever pandas meets a gap.

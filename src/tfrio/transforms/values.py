@@ -12,7 +12,7 @@ import numpy as np
 from tfrio._core import spans
 from tfrio.columns import from_any, from_python
 from tfrio.columns.cast import cast, first_valid_position
-from tfrio.columns.column import Column, Part, span_sizes
+from tfrio.columns.column import Column, Part, errors_in, span_sizes
 from tfrio.columns.to_numpy import plain_values
 from tfrio.errors import RowError, whole_number
 from tfrio.parallel import thread_map
@@ -23,6 +23,7 @@ from tfrio.system import worker_count
 INT64 = range(-(2**63), 2**63)
 Token: TypeAlias = bytes | int
 T = TypeVar("T")
+_ARRAY_METHODS = ("__array__", "__arrow_c_array__", "__arrow_c_stream__")
 
 # Less than this is done in the calling thread: starting another would cost more than it saves,
 # and a writer that calls with small chunks has threads of its own.
@@ -105,9 +106,7 @@ def is_column(data: object) -> bool:
     kind = type(data)
     if hasattr(kind, "columns") or hasattr(kind, "__dask_graph__"):
         return False
-    return any(
-        hasattr(kind, name) for name in ("__array__", "__arrow_c_array__", "__arrow_c_stream__")
-    )
+    return any(hasattr(kind, name) for name in _ARRAY_METHODS)
 
 
 def require_column(data: object) -> None:
@@ -142,17 +141,15 @@ def token_column(data: object, integers: bool | None) -> Column:
     are_lists = first is not None and bool(first.shape)
     checked = []
     for part in found:
-        try:
-            if len(found) > 1 and (are_lists or not integers) and _is_all_nan(part.column):
-                continue
+        if len(found) > 1 and (are_lists or not integers) and _is_all_nan(part.column):
+            continue
+        with errors_in(row=part.row):
             if are_lists and part.column.dtype and not part.column.shape:
                 value = shown(value_at(part.column, 0))
                 raise RowError(f"expected a list, as in the rows before, but got {value}")
             if first is not None and part.column.shape and not are_lists:
                 raise RowError(f"expected {wanted}, but got a list")
             checked.append(Part(part.rows, as_tokens(part.column, integers)))
-        except RowError as error:
-            raise RowError(error.problem, part.row(error.row)) from None
     column = as_tokens(from_python.unified(checked, len(data)), integers)
     return from_any.with_declared_shape(column, data)
 

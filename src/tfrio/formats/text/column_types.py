@@ -169,9 +169,8 @@ class ColumnTypes:
         column = self.columns[cells.path]
         if not (cell_format(*column).doubt or cell_format(*column, Kind.COMMA).doubt):
             return self
-        row = cells.first(
-            lambda some: bool(kinds_of(some, cells.options, cells.stated) & AMBIGUOUS)
-        )
+        options, stated = cells.options, cells.stated
+        row = cells.first(lambda some: bool(kinds_of(some, options, stated) & AMBIGUOUS))
         if row == len(cells.text):
             return self
         return ColumnTypes(self.columns, {**self._examples, cells.path: cells.describe(row)})

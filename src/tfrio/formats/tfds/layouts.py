@@ -18,7 +18,7 @@ import numpy as np
 from tfrio._core import spans
 from tfrio.codec import decode, tensors
 from tfrio.codec.decode import Cells, Track
-from tfrio.columns.column import Column, text_column
+from tfrio.columns.column import Column, errors_in, row_in, text_column
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, Shape
@@ -153,7 +153,7 @@ class Layout:
             if self.dtype == "uint64":  # stored as the int64 with the same bits
                 flat = Column("uint64", flat.values.view(np.uint64))
             return flat, None
-        try:
+        with errors_in(row=lambda item: row_in(splits_from(values.counts), item)):
             if self.encoding == "zlib":
                 strings = spans.to_objects(flat.values, False)
                 flat = text_column("bytes", [_inflated(*pair) for pair in enumerate(strings)])
@@ -161,9 +161,6 @@ class Layout:
             if None not in self.inner:
                 wrong = sizes != math.prod(dim or 0 for dim in self.inner)
                 _refuse(wrong, f"an encoded tensor does not have the shape {self.inner}")
-        except RowError as error:
-            row = np.searchsorted(splits_from(values.counts), error.row, "right") - 1
-            raise RowError(error.problem, int(row)) from None
         return Column(self.dtype, data), sizes
 
     def _shapes(
