@@ -1,3 +1,0 @@
-from tfrio.transforms.stages import steps_of
-
-__all__ = ["steps_of"]
