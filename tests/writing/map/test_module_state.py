@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
-from support import column
+from support import column, run_python
 
 import tfrio
 
@@ -212,3 +212,37 @@ def test_what_a_cached_function_holds_is_copied_and_no_draw_repeats(job, tmp_pat
         assert len(draws) == 8
     finally:
         del sys.modules["job_caching"]
+
+
+CACHED_METHOD = """
+import functools
+
+class Models:
+    @functools.cache
+    def named(self, name):
+        return {"weight": 0}
+
+    @property
+    @functools.cache
+    def first(self):
+        return self.named("a")
+
+models = Models()
+
+def make(item):
+    return {"weights": [models.first["weight"], *(models.named(n)["weight"] for n in "abc")]}
+"""
+
+
+@pytest.mark.parametrize("code", ["from defined import *", CACHED_METHOD], ids=["module", "script"])
+def test_what_a_cached_method_holds_is_copied(tmp_path, code):
+    (tmp_path / "defined.py").write_text(CACHED_METHOD)
+    code += """
+import tfrio
+for weight in 1, 2:
+    models.first["weight"], models.named("b")["weight"] = weight, -weight
+    tfrio.write_map(make, range(4), str(weight), workers=2)
+"""
+    run_python(tmp_path, code)
+    for weight in 1, 2:
+        assert column(tmp_path / str(weight), "weights") == [[weight, weight, -weight, 0]] * 4

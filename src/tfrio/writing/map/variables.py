@@ -37,10 +37,10 @@ from tfrio.errors import TfrioError
 from tfrio.system import is_instance
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_METHODS = (FunctionType, staticmethod, classmethod, property)
 # These hold nothing that another process needs, so a worker gets new ones.
 _PER_PROCESS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.local)}
 _CACHED: Any = type(functools.cache(abs))
+_METHODS = (FunctionType, staticmethod, classmethod, property, _CACHED)
 
 
 # A label, an owner (a module's name, a class, a function or a closure's cell), a name and a value.
@@ -216,16 +216,16 @@ class _Search:
                 is_sent = is_named and (type(value) in _METHODS or not hasattr(value, "__get__"))
                 if is_named and isinstance(value, functools.cached_property):
                     self.visit(value.func)
-                elif is_named and type(value) is _CACHED:
-                    self.visit(value)
             if is_sent:
                 self._add(f"{prefix}.{name}", prefix if is_module else owner, name, value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, search: _Search) -> None:
-        super().__init__(file, protocol=5)
-        self._search = search
+    """Shows the search what it meets. With no file, it only tries whether a value pickles."""
+
+    def __init__(self, search: _Search, file: io.BytesIO | None = None) -> None:
+        super().__init__(file or io.BytesIO(), protocol=5)
+        self._search, self._is_trial = search, file is None
         self.generators: set[int] = set()  # the `id` of each random one that it has met
         self.per_process: dict[type, Any] = {}
 
@@ -258,33 +258,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_cached(self, cached: Any) -> Any:
         """Reduce a user's cached function to a new one, with those results that can be copied."""
-        module, name = cached.__module__, cached.__qualname__
-        function = cached.__wrapped__
+        module, name, function = cached.__module__, cached.__qualname__, cached.__wrapped__
         if _is_importable(module) and "<" not in name:
-            if not self._search.is_users(module) or "." in name:
+            if not self._search.is_users(module):
                 return None
-            function = _Call(getattr, _Call(getattr, sys.modules[module], name), "__wrapped__")
-        results = []
+            find = operator.attrgetter(f"{name}.__wrapped__")
+            with contextlib.suppress(AttributeError):  # under a property, so its code is copied
+                find(sys.modules[module])
+                function = _Call(find, sys.modules[module])
+        results, parameters = [], cached.cache_parameters()
         # Python offers no other way to a cache's keys: each is one argument, or a tuple of them.
-        tables = (each for each in gc.get_referents(cached) if type(each) is dict)
-        for key in list(next((each for each in tables if each is not vars(cached)), ())):
-            arguments, file = key if type(key) is tuple else (key,), io.BytesIO()
-            if not (cached.cache_parameters()["typed"] or object in map(type, arguments)):
+        tables = (t for t in gc.get_referents(cached) if type(t) is dict and t is not vars(cached))
+        for key in () if self._is_trial or parameters["typed"] else list(next(tables, ())):
+            arguments = key if type(key) is tuple else (key,)
+            if object not in map(type, arguments):  # which marks keywords
                 with contextlib.suppress(Exception):  # a connection, which each worker opens anew
-                    _Pickler(file, self._search).dump((arguments, cached(*arguments)))
-                    results.append(file.getvalue())
-        return _cached, (function, cached.cache_parameters(), results)
+                    _Pickler(self._search).dump(pair := (arguments, cached(*arguments)))
+                    results.append(pair)
+        return _cached, (function, parameters, results)
 
 
-def _cached(function: Any, parameters: dict[str, Any], pickled: list[bytes]) -> object:
-    results = dict(map(pickle.loads, pickled))
+def _cached(function: Any, parameters: dict[str, Any], pairs: list[Any]) -> object:
+    results = dict(pairs)
 
     def first_call(*arguments: Any, **keywords: Any) -> object:
         if not keywords and arguments in results:
             return results[arguments]
         result = function(*arguments, **keywords)
         if is_generator(result):  # whose copy is seeded afresh
-            _Pickler(file := io.BytesIO(), _Search(None)).dump(result)
+            _Pickler(_Search(None), file := io.BytesIO()).dump(result)
             return pickle.loads(file.getvalue())
         return result
 
@@ -328,7 +330,7 @@ def dumps(value: object, function: Any, items: Iterable[object]) -> bytes:
     search = _Search(str(getattr(function, "__module__", "")).partition(".")[0])
     generators: set[int] = set()
     for item in items:
-        scout = _Pickler(io.BytesIO(), search)
+        scout = _Pickler(search)
         with contextlib.suppress(Exception):  # sending the items will say what is wrong
             scout.dump(item)
         if generators & scout.generators:
@@ -338,7 +340,7 @@ def dumps(value: object, function: Any, items: Iterable[object]) -> bytes:
             )
         generators |= scout.generators
     file = io.BytesIO()
-    pickler = _Pickler(file, search)  # one memo, so that two names for one object remain so
+    pickler = _Pickler(search, file)  # one memo, so that two names for one object remain so
 
     def dump(what: object, label: str) -> None:
         try:
