@@ -1,5 +1,7 @@
 """An export brings its features when it is written again."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -59,6 +61,36 @@ def test_changed_columns_lose_what_no_longer_holds(stored, path):
     assert (schema["time"], schema["label"].class_names) == (Feature("string", ()), None)
     assert plain(tfrio.read(path)[0]["image"]) == [[6, 7, 8]]
     assert (column(path, "filled"), schema["any"].encoding) == ([None, 3, 4], "tensor")
+
+
+EDITS = {
+    "chosen": (True, lambda f: f[f["filled"] > 1].sort_values("label")),
+    "indexed": (True, lambda f: f.set_index("filled")),
+    "another column": (True, lambda f: f.assign(filled=0)),
+    "pickled": (True, lambda f: pickle.loads(pickle.dumps(f))),
+    "swapped": (False, lambda f: f.assign(label=1 - f["label"])),
+    "chosen and renumbered": (False, lambda f: f[f["label"] == 1].replace({"label": {1: 0}})),
+    "in place": (False, lambda f: f.update(pd.DataFrame({"label": [1]})) or f),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_labels_keep_their_names_unless_they_are_renumbered(stored, path, edit):
+    is_kept, function = EDITS[edit]
+    frame = tfrio.read(stored.files, columns=["label", "filled", "time"]).to_pandas()
+    schema = tfrio.write(function(frame), path).schema
+    assert schema["label"].class_names == (("cat", "dog") if is_kept else None)
+    assert schema["time"].encoding == "raw"
+
+
+def test_lists_of_labels_and_arrow_columns_lose_their_names_too(path, tmp_path):
+    tags = Feature(class_names=["a", "b"])
+    tfrio.write({"tags": [[0, 1], [1], []]}, path, schema={"tags": tags})
+    frame, table = tfrio.read(path).to_pandas(), tfrio.read(path).to_arrow()
+    swapped = [1 - tags for tags in frame["tags"]]
+    edits = frame[::-1], frame.assign(tags=swapped), table.set_column(0, "tags", [swapped])
+    results = [tfrio.write(edit, tmp_path / str(n)) for n, edit in enumerate(edits)]
+    assert [each.schema["tags"].class_names for each in results] == [("a", "b"), None, None]
 
 
 def test_a_stated_schema_wins_and_damaged_metadata_is_ignored(stored, path):

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfrio.columns.column import Column, concat
+from tfrio.columns.exported import IdsHint
 from tfrio.columns.to_arrow import export_hint, record_batch, to_arrow
 from tfrio.columns.to_numpy import may_be_null, object_array, to_rows
 from tfrio.errors import warn
@@ -149,9 +150,14 @@ def data_frame(parts: Sequence[tuple[Mapping[str, Column], int]], schema: Schema
     pd = require("pandas", "pandas")
     series = {name: _series([part[name] for part, _ in parts], f) for name, f in schema.items()}
     frame = pd.DataFrame(series, pd.RangeIndex(sum(rows for _, rows in parts)), copy=False)
-    hints = {name: export_hint(f, len(f.shape or ()) > 1) for name, f in schema.items()}
-    if any(hints.values()):
-        frame.attrs[PANDAS_KEY] = {name: hint for name, hint in hints.items() if hint}
+    hints: dict[str, str] = {}
+    for name, feature in schema.items():
+        if hint := export_hint(feature, len(feature.shape or ()) > 1):
+            if feature.class_names or feature.vocabulary:
+                hint = IdsHint(hint)
+                hint.ids = frame[name].copy()
+            hints[name] = hint
+    frame.attrs = {PANDAS_KEY: hints} if hints else {}
     return frame
 
 
