@@ -1,7 +1,9 @@
 """delete, compact, convert --replace, and what info says of a set that has changed."""
 
 import json
+import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,19 @@ def test_replace_keeps_the_partitions_and_sidecars_unasked(source, flags, left):
 def test_a_mistake_changes_nothing(line, code, message):
     before = snapshot("lake")
     assert message in run(line, code) and snapshot("lake") == before
+
+
+def test_a_set_whose_partition_is_gone_is_mended_as_the_error_says():
+    shutil.rmtree("lake/day=1")
+    assert "`tfrio delete`" in run("delete lake --where 'user == 7'", 1)
+    assert run("delete lake --where 'day == 1'").startswith("Deleted 3 records")
+    assert rows() == [(2, 7)]
+
+
+def test_files_with_no_manifest_are_given_one_as_the_error_says():
+    run(f"convert {table((1, 7), (1, 8))} bare.tfrecord --no-manifest")
+    run(re.search("`tfrio (.*)`", run("delete bare.tfrecord --where 'user == 7'", 1))[1])
+    assert run("delete NEW --where 'user == 7'").startswith("Deleted 1 record, leaving 1 record")
 
 
 def test_info_shows_the_version_and_the_appends():

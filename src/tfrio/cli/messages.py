@@ -43,7 +43,7 @@ _GLOSSARY = {
     "Feature(dtype, encoding='raw')": "--feature NAME=DTYPE:raw",
     "in schema=, or call infer_schema() first, which looks at them all": "with --feature",
     "tfrio.repair, or read(..., on_corrupt='skip'),": "`tfrio repair`",
-    "tfrio.verify": "`tfrio verify`",
+    **{f"tfrio.{name}": f"`tfrio {name}`" for name in ("verify", "delete", "compact")},
     "call tfrio.read again": "run the command again",
     "open it, and pass the open file instead": "give - to use standard input or output",
 }
@@ -59,13 +59,14 @@ _PATTERNS = {
     r"|a default or nullable=True": "--feature NAME=nullable or NAME=default=VALUE",
     r"Feature\(shape=\(None,\)\)(?: for it)? in schema=": "--feature NAME=N",
     r"the values with transform=, or": "the values first, or",
+    r"tfrio\.convert\((.*?), new_path\)": r"`tfrio convert \1 NEW`",
     r"with tfrio\.convert\b": "with `tfrio convert`",
 }
 _SPLIT = re.compile(
     r"(?:split=tfrio\.)?Split\((?:fractions=)?(\{.*?\})(?:, by=(.+?))?, seed=(\d+)\)"
 )
 _WITH_VALUE = re.compile(
-    rf"(?<![^\s(])({'|'.join(_FLAGS)})=(\{{[^{{}}]*\}}|\[[^\[\]]*\]|\d+\b|'[^']*')"
+    rf"""(?<![^\s(])({"|".join(_FLAGS)})=(\{{[^{{}}]*\}}|\[[^\[\]]*\]|\d+\b|'[^']*'|"[^"]*")"""
 )
 
 
