@@ -9,6 +9,7 @@ import importlib
 import math
 import mmap
 import os
+import re
 import stat
 import sys
 import threading
@@ -22,14 +23,38 @@ from tfrio.errors import whole_number
 Value = TypeVar("Value")
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+# pip does not hold an installed library to the bounds of an extra that was not asked for. These
+# libraries' older releases would fail late, and with no word of the cause.
+LOWEST_VERSIONS = {
+    "s3fs": "2024.12",
+    "aiobotocore": "2.16",
+    "gcsfs": "2024.12",
+    "adlfs": "2024.12",
+    "datasets": "4.0",
+    "pyspark": "4.0",
+    "keras": "3.7",
+}
+_NETWORK_MOUNTS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "weka", "fuse", "9p")
+MOUNTS = "/proc/self/mountinfo"
 
 
 def require(module: str, extra: str) -> Any:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or say how to install it if it is missing or too old."""
+    package, cure = module.partition(".")[0], f"pip install 'tfrio[{extra}]'"
     try:
+        if lowest := LOWEST_VERSIONS.get(package):
+            found = getattr(importlib.import_module(package), "__version__", "")
+            if () < _release(found) < _release(lowest):
+                raise ImportError(f"this needs {package} {lowest} or later, not {found}: {cure}")
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(f"this needs {error.name}: pip install 'tfrio[{extra}]'") from error
+        raise ImportError(f"this needs {error.name}: {cure}") from error
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Parse the numbers that start a version. A build from a checkout may have none."""
+    match = re.match(r"\d+(\.\d+)+", version)
+    return tuple(map(int, match[0].split("."))) if match else ()
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
@@ -180,8 +205,34 @@ def map_for_writing(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0)
 
 
+@functools.cache
+def _is_on_network(device: int) -> bool:
+    with contextlib.suppress(OSError), open(MOUNTS, errors="replace") as mounts:
+        for line in mounts:
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].startswith(_NETWORK_MOUNTS)
+    return False
+
+
 def map_for_reading(descriptor: int, size: int) -> memoryview:
-    """Map the start of a file, for as long as the view lives. The file must not shrink."""
+    """Map the start of a file, for as long as the view lives. The file must not shrink.
+
+    A file on a network mount is copied first: if another machine removed or replaced it, touching
+    its mapping would end this process with SIGBUS.
+    """
+    if not _is_on_network(os.fstat(descriptor).st_dev):
+        return _map(descriptor, size)
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        while (done := copy.tell()) < size:
+            if not copy.write(os.pread(descriptor, min(size - done, 1 << 20), done)):
+                raise OSError(errno.ESTALE, "the file has shrunk")
+        copy.flush()
+        return _map(copy.fileno(), size)
+
+
+def _map(descriptor: int, size: int) -> memoryview:
     if sys.platform == "win32":
         return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ))
     import ctypes

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import stat
+import sys
 
 import pytest
 from support import column, snapshot
@@ -89,3 +90,20 @@ def test_text_indexes_of_compressed_files(tmp_path):
     with pytest.raises(ValueError, match="zlib"):
         tfrio.read(tmp_path / "zlib.tfrecord").write_index()
     assert [file.name for file in tmp_path.glob("*.tfindex")] == ["gzip.tfindex"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mounts there")
+@pytest.mark.parametrize(("kind", "seen"), [("nfs4", b"old"), ("ext4", b"new")])
+def test_a_file_on_a_network_mount_is_not_mapped_where_others_can_reach_it(
+    tmp_path, monkeypatch, kind, seen
+):
+    device = tmp_path.stat().st_dev
+    mounts = f"1 1 999:999 / /x rw - nfs a:/x rw\n2 1 {os.major(device)}:{os.minor(device)} / / rw"
+    (tmp_path / "mountinfo").write_text(f"{mounts} shared:1 - {kind} server:/home rw\n")
+    monkeypatch.setattr(system, "MOUNTS", tmp_path / "mountinfo")
+    monkeypatch.setattr(system, "_is_on_network", system._is_on_network.__wrapped__)
+    with open(tmp_path / "index", "w+b", buffering=0) as file:
+        file.write(b"old" * 500_000)
+        view = system.map_for_reading(file.fileno(), 1_500_000)
+        os.pwrite(file.fileno(), b"new" * 500_000, 0)
+    assert bytes(view) == seen * 500_000
