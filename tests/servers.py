@@ -15,6 +15,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl, quote, urlsplit
 
 HOST = "127.0.0.1"
 KEY, SECRET = "test-access-key", "test-secret-0123456789"
@@ -180,10 +181,11 @@ class Proxy(_Threaded):
 
     `fault(method, path)` may return a status, "drop" (before forwarding), "lose" (after it) or
     "cut" (half way through the reply). `range_fault(range)` is asked only about ranged requests.
+    With `checks_generations`, it enforces the conditions that the emulator of GCS ignores.
     """
 
     def __init__(self, upstream):
-        self.upstream = upstream
+        self.upstream, self.conditional_write = upstream, threading.Lock()
         self.reset()
         super().__init__(_Forward)
 
@@ -192,16 +194,26 @@ class Proxy(_Threaded):
         self.range_fault = lambda span: None
         self.requests, self.downloads, self.adds_generation = [], [], True
         self.extra_headers = {}  # for the replies to GET
+        self.checks_generations = False
 
 
 class _Forward(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def forward(self):
+    def answer(self):
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        if not (self.server.checks_generations and "ifGenerationMatch" in query):
+            return self.forward()
+        with self.server.conditional_write:
+            found = self.generation_of(f"{url.path}/{quote(query['name'], safe='')}")
+            return self.forward(None if found == query["ifGenerationMatch"] else 412)
+
+    def forward(self, refusal=None):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, self.headers))
-        fault = self.server.fault(self.command, self.path)
+        fault = self.server.fault(self.command, self.path) or refusal
         if span := self.headers["Range"] or self.headers["x-ms-range"]:
             fault = fault or self.server.range_fault(span)
         if self.command == "DELETE" and "upload_id=" in self.path:
@@ -238,9 +250,13 @@ class _Forward(BaseHTTPRequestHandler):
         """The header that GCS sends with a download, and its emulator does not."""
         if not (self.path.startswith("/download/storage/") and self.server.adds_generation):
             return []
+        return [("x-goog-generation", self.generation_of(urlsplit(self.path).path))]
+
+    def generation_of(self, path):
         with contextlib.closing(http.client.HTTPConnection(HOST, self.server.upstream)) as server:
-            server.request("GET", self.path.removeprefix("/download").partition("?")[0])
-            return [("x-goog-generation", json.load(server.getresponse())["generation"])]
+            server.request("GET", path[path.index("/storage/") :])
+            reply = server.getresponse()
+            return "0" if reply.status == 404 else str(json.load(reply)["generation"])
 
     def reply(self, status, headers, content):
         self.send_response_only(status)
@@ -253,7 +269,7 @@ class _Forward(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(content)
 
-    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = answer
 
     def log_message(self, *arguments):
         """Quietly."""

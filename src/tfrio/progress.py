@@ -36,6 +36,8 @@ def readable_size(size: float) -> str:
 class Progress:
     """Counts steps out of a total, if there is one, with the records and bytes so far."""
 
+    is_transient = False  # whether the bar is erased at the end
+
     def __init__(self, show: bool | None, verb: str, total: int | None = None) -> None:
         self._show = _is_interactive() if show is None else show
         self._verb, self._total = verb, total
@@ -75,6 +77,7 @@ class Progress:
                 progress.TimeRemainingColumn(),
                 console=console.Console(stderr=True),
                 auto_refresh=False,
+                transient=self.is_transient,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
@@ -106,5 +109,6 @@ def long_work(what: str, total_bytes: int | None = None) -> Iterator[Callable[[i
     is_first = multiprocessing.parent_process() is None and os.environ.get("LOCAL_RANK", "0") == "0"
     log.info("%s", what)
     with contextlib.closing(Progress(None if is_first else False, what, total_bytes)) as bar:
+        bar.is_transient = True
         yield lambda records, nbytes: bar.advance(nbytes, records, nbytes)
     log.info("%s: done, %s", what, str(bar))

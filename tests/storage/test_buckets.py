@@ -1,14 +1,17 @@
 """What is particular to S3, GCS and Azure, with each one's real client."""
 
+import collections
+import json
+import re
 import uuid
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
-from support import column, example, frame, gzipped, ints
+from support import column, example, frame, gzipped, ints, snapshot
 
 import tfrio
-from tfrio.storage.stores import buckets, uploads
+from tfrio.storage.stores import buckets, retries, uploads
 from tfrio.storage.stores.paths import Locator
 
 pytestmark = pytest.mark.framework
@@ -133,28 +136,43 @@ def test_an_azure_url_keeps_its_account(place):
 
 @only_s3
 def test_a_directory_bucket_is_listed_by_whole_folders(place):
-    bucket = f"{uuid.uuid4().hex}--use1-az4--x-s3"
-    store = Locator(place.options | {"skip_instance_cache": True})(place.url).store
-    asked = []
+    """The proxy refuses other prefixes, as S3 Express does. No local server has its sessions."""
 
-    async def listed(folder, refresh, prefix):
-        asked.append(prefix)
-        return [{"name": f"{folder}/{name}", "size": 1} for name in ("data-0", "other")]
+    def fault(method, path):
+        (prefix,) = parse_qs(urlsplit(path).query).get("prefix", ["/"])
+        return None if prefix.endswith("/") else 400
 
-    store.fs._lsdir = listed  # no local server has such buckets
-    assert list(store.list(f"{bucket}/a", "data")) == list(store.list("b/a", "data")) == ["data-0"]
-    assert asked == ["", "data"]
+    # Nor can one check its signatures, so the bucket is made public.
+    bucket, plain = f"{uuid.uuid4().hex}--use1-az4--x-s3", {"signature_version": "s3v4"}
+    allowed = {"Effect": "Allow", "Principal": "*", "Action": "s3:*"}
+    allowed["Resource"] = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    owner = Locator(place.options | {"config_kwargs": plain})(place.url).store.fs
+    owner.call_s3("create_bucket", Bucket=bucket)
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [allowed]})
+    owner.call_s3("put_bucket_policy", Bucket=bucket, Policy=policy)
+    options = {"storage_options": place.options | {"anon": True, "key": None, "secret": None}}
+    place.proxy.fault = fault
+    tfrio.write({"id": [1, 2]}, f"s3://{bucket}/a/data.tfrecord", shards=2, **options)
+    tfrio.write({"id": [3]}, f"s3://{bucket}/a/data.tfrecord", mode="append", **options)
+    for spelling in "a", "a/data.tfrecord", "a/data-*.tfrecord", "a*/d*.tfrecord", "**/d*.tfrecord":
+        assert sorted(column(f"s3://{bucket}/{spelling}", **options)) == [1, 2, 3]
+    with pytest.raises(OSError, match="injected"):
+        tfrio.write({"id": [1]}, f"{place.url}/data.tfrecord", storage_options=place.options)
 
 
-@only_s3
-def test_a_requester_pays_for_every_request(place, monkeypatch):
+@pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
+def test_a_requester_pays_for_every_request(place):
     url, options = f"{place.url}/a.tfrecord", place.options | {"requester_pays": True}
-    # Before 2026.9, s3fs left this out of direct calls.
-    monkeypatch.setattr(Locator(options)(url).store.fs, "req_kw", {})
-    tfrio.write({"id": [1, 2]}, url, shards=2, storage_options=options)
-    assert column(url, storage_options=options) == [1, 2]
-    objects = [headers for _, path, headers in place.proxy.requests if "?" not in path]
-    assert {headers["x-amz-request-payer"] for headers in objects} == {"requester"}
+    place.proxy.checks_generations = True
+    tfrio.write(LARGE, url, shards=1, storage_options=options)
+    tfrio.write(LARGE, url, mode="append", storage_options=options)
+    assert column(url, storage_options=options) == list(range(12_000)) * 2
+    unpaid = [
+        (method, path)
+        for method, path, headers in place.proxy.requests
+        if headers["x-amz-request-payer"] != "requester" and "userProject=test" not in path
+    ]
+    assert unpaid == []
 
 
 @only_s3
@@ -173,32 +191,86 @@ def test_a_server_that_refuses_a_condition_takes_no_append(place, header):
     assert place.files() == before
 
 
+@pytest.mark.parametrize("place", ["s3", "gs", "az"], indirect=True)
+def test_appends(place):
+    url, options = f"{place.url}/a.tfrecord", {"shards": 1, "storage_options": place.options}
+    place.proxy.checks_generations = True
+    tfrio.write({"id": [1]}, url, **options)
+    for number in 2, 3, 3:
+        tfrio.write({"id": [number]}, url, mode="append", append_id=str(number), **options)
+    assert column(url, storage_options=place.options) == [1, 2, 3]
+    assert column(f"{place.url}/a-*", storage_options=place.options) == [1, 2, 3]
+
+
 @only_gcs
-def test_an_append_states_the_generation_itself(place, monkeypatch):
-    """The proxy enforces the conditions that the emulator ignores."""
-    import gcsfs
-
-    def fault(method, path):
-        query = parse_qs(urlsplit(path).query)
-        if method == "POST" and "ifGenerationMatch" in query:
-            place.fs.invalidate_cache()
-            found = place.fs.find(place.url, detail=True)
-            wanted = query["ifGenerationMatch"][0]
-            if wanted == "0":  # whose name is in the body
-                return 412 if any(name.endswith("/probe") for name in found) else None
-            return None if found[f"bucket/{query['name'][0]}"]["generation"] == wanted else 412
-        return None
-
-    def older_pipe_file(self, path, data, mode="overwrite"):
-        return gcsfs.core.asyn.sync(self.loop, self._pipe_file, path, data, mode=mode)
-
+def test_a_server_that_refuses_a_correct_generation_takes_no_append(place):
     url, options = f"{place.url}/a.tfrecord", {"shards": 1, "storage_options": place.options}
     tfrio.write({"id": [1]}, url, **options)
-    client = Locator(place.options)(url).store.fs
-    monkeypatch.setattr(client, "pipe_file", older_pipe_file.__get__(client))
+    before, place.proxy.checks_generations = place.files(), True
+    place.proxy.fault = lambda _, path: 412 if re.search("ifGenerationMatch=[1-9]", path) else None
+    with pytest.raises(tfrio.TfrioError, match="no conditional writes"):
+        tfrio.write({"id": [2]}, url, mode="append", **options)
+    assert place.files() == before
+
+
+@pytest.mark.parametrize("place", ["s3", "gs", "az"], indirect=True)
+@pytest.mark.parametrize("shards", [None, 1])
+def test_every_request_of_an_upload_is_retried(place, shards, tmp_path, monkeypatch):
+    def fault(method, path):
+        """Fail each request once, with a status that the clients do not retry by themselves."""
+        if method == "GET" or (place.url.startswith("az") and "comp=block" not in path):
+            return None
+        sent = next(
+            headers for *request, headers in place.proxy.requests[::-1] if request[1] == path
+        )
+        attempts[request := (method, path, sent["Content-Range"])] += 1
+        return 507 if attempts[request] == 1 else None
+
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
+    url, options, attempts = f"{place.url}/a.tfrecord", dict(place.options), collections.Counter()
+    if url.startswith("s3"):
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
     place.proxy.fault = fault
-    tfrio.write({"id": [2]}, url, mode="append", **options)
-    assert column(url, storage_options=place.options) == [1, 2]
+    with pytest.warns(UserWarning, match="retrying for up to 500 seconds"):
+        tfrio.write(LARGE, url, shards=shards, retry_for=500, storage_options=options)
+    tfrio.write(LARGE, tmp_path / "a.tfrecord", shards=shards)
+    assert place.files() == snapshot(tmp_path)
+    assert len(attempts) >= 3 and min(attempts.values()) >= 2
+
+
+@pytest.mark.parametrize("place", ["memory", "s3", "gs", "az"], indirect=True)
+@pytest.mark.parametrize("size", [0, 5, 5 << 20, (5 << 20) + 1])
+def test_a_file_appears_whole_wherever_its_last_part_ends(place, size, monkeypatch):
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 << 20)
+    file, content = Locator(place.options)(place.url) / "a", np.random.default_rng(0).bytes(size)
+    upload = file.store.create(file.path)
+    upload.write(content)
+    upload.close()
+    assert not (file.store.hides_uploads and place.files())
+    upload.publish()
+    assert place.files() == {"a": content}
+    if place.url.startswith("gs") and size > 5:
+        stated = [headers["X-Goog-Hash"] for _, _, headers in place.proxy.requests]
+        assert stated[-1] == f"crc32c={place.fs.info(file.path)['crc32c']}"
+
+
+@only_gcs
+def test_the_rest_of_a_part_that_gcs_kept_only_half_of_is_sent_again(place, monkeypatch):
+    def call(method, url, *arguments, headers=None, data=None, **options):
+        if headers and headers.get("Content-Range") == "bytes 0-524287/*":
+            headers, data = headers | {"Content-Range": "bytes 0-262143/*"}, data[: 1 << 18]
+        return real(method, url, *arguments, headers=headers, data=data, **options)
+
+    monkeypatch.setattr(uploads, "PART_BYTES", 1 << 19)
+    file, content = Locator(place.options)(place.url) / "a", np.random.default_rng(0).bytes(600_000)
+    real = file.store.fs.call
+    monkeypatch.setattr(file.store.fs, "call", call)
+    upload = file.store.create(file.path)
+    upload.write(content)
+    upload.close()
+    upload.publish()
+    assert place.files() == {"a": content}
+    assert "bytes 262144-524287/*" in [h["Content-Range"] for _, _, h in place.proxy.requests]
 
 
 @only_s3
@@ -210,3 +282,14 @@ def test_an_upload_outlasts_an_outage(place):
     with pytest.warns(UserWarning, match="retrying for up to 50 seconds"):
         tfrio.write({"id": [1]}, url, shards=1, retry_for=50, **options)
     assert column(url, **options) == [1]
+
+
+@only_s3
+def test_look_ups_outlast_an_outage_once_the_store_has_answered(place):
+    config = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    for answered, seconds in (False, 2), (True, 120):
+        folder, outage = Locator(place.options | config)(place.url), [503]
+        assert not answered or folder.list() == {}
+        place.proxy.fault = lambda method, path, left=outage: left.pop() if left else None
+        with pytest.warns(UserWarning, match=f"retrying for up to {seconds} seconds"):
+            assert folder.list() == {}

@@ -69,6 +69,15 @@ def test_the_second_epoch_is_local(place, tmp_path, name, shuffle):
     assert not any(".blocks" in path for _, path, _ in place.proxy.requests)
 
 
+def test_a_download_before_a_global_shuffle_is_logged_once(site, caplog):
+    caplog.set_level("INFO", "tfrio")
+    for _ in range(2):
+        epoch(site.read("a.tfrecord?token=hunter22"), shuffle="global")
+    start, end = (message for message in caplog.messages if message.startswith("Caching"))
+    assert start == f"Caching {site.url}/a.tfrecord"
+    assert end.startswith(f"{start}: done, 3.1 MB")
+
+
 def test_a_rank_downloads_and_stores_only_its_share(site):
     dataset = site.read()
     assert len(epoch(dataset, rank=1, world_size=4, even=True)) == COUNT // 4

@@ -18,8 +18,10 @@ def check_conditions(file):
     assert file.read() == b"second"
 
 
-@pytest.mark.parametrize("place", ["local", "memory", "s3", "az"], indirect=True)
+@pytest.mark.parametrize("place", ["local", "memory", "s3", "gs", "az"], indirect=True)
 def test_a_stale_writer_is_refused(place):
+    if place.proxy:
+        place.proxy.checks_generations = True
     folder = Locator(place.options)(place.url)
     check_conditions(folder / "file")
     assert folder.store.has_atomic_write_if((folder / "scratch").path) == folder.store.is_remote

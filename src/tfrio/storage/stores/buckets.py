@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fsspec.asyn import sync
+from fsspec.utils import glob_translate
 
 from tfrio.storage.stores import retries, uploads, web
 from tfrio.storage.stores.base import Stat, Upload
@@ -21,6 +23,7 @@ from tfrio.storage.stores.remote import Info, RemoteStore, Reply, stat_of
 LARGEST_SINGLE_COPY = 150 << 20  # on S3
 _COPY_STALL_SECONDS = 600  # on Azure
 _CONDITION_REFUSED = (400, 501)
+_DIRECTORY_BUCKET = re.compile("[^/]*--x-s3(/|$)")  # of S3 Express, which lists whole folders only
 
 
 class BucketStore(RemoteStore):
@@ -34,8 +37,8 @@ class BucketStore(RemoteStore):
         return str(self.extra)
 
     @abc.abstractmethod
-    def _replace_version(self, path: str, data: bytes, version: str) -> object:
-        """Write an object, on condition that it has this version."""
+    def _put_if(self, path: str, data: bytes, version: str | None) -> object:
+        """Write an object, on condition that it has this version, or for None that it is absent."""
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
         written = self._write_on_condition(path, data, expected)
@@ -43,19 +46,14 @@ class BucketStore(RemoteStore):
 
     def _write_on_condition(self, path: str, data: bytes, expected: Stat | None) -> bool | None:
         """Return whether the object was written, or None if the server refuses conditions."""
-
-        def request() -> object:
-            if expected is None:
-                return self.fs.pipe_file(path, data, mode="create")
-            return self._replace_version(path, data, expected.version)
-
+        version = None if expected is None else expected.version
         try:
-            self._sent(path, request)
+            self.retried(path, lambda: self._put_if(path, data, version))
         except OSError as error:
             # Each client reports a failed condition in its own way, so in doubt ask the store.
             if not (isinstance(error, FileExistsError) or retries.http_status(error) in (409, 412)):
                 now = self.stat(path)
-                if (now and now.version) == (expected and expected.version):
+                if (now and now.version) == version:
                     if retries.http_status(error) in _CONDITION_REFUSED:
                         return None
                     raise
@@ -72,7 +70,7 @@ class BucketStore(RemoteStore):
         return not any(self._write_on_condition(scratch, b"333", old) for old in (None, first))
 
     def move(self, source: str, target: str) -> None:
-        self._sent(target, lambda: self.fs.cp_file(source, target))
+        self.retried(target, lambda: self.fs.cp_file(source, target))
 
     def make_folder(self, path: str) -> None:
         """Do nothing: the client would make the bucket."""
@@ -84,7 +82,7 @@ class BucketStore(RemoteStore):
 class S3Store(BucketStore):
     """Amazon S3, and the servers that speak its protocol."""
 
-    extra, hides_uploads = "s3", True
+    packages, extra, hides_uploads = ("s3fs", "aiobotocore"), "s3", True
 
     def _client_options(self) -> dict[str, Any]:
         config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
@@ -94,20 +92,33 @@ class S3Store(BucketStore):
             options["s3_additional_kwargs"] = {"RequestPayer": "requester", **added}
         return options
 
+    def _object(self, path: str) -> dict[str, str]:
+        bucket, key, version = self.fs.split_path(path)
+        return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+
+    def call(self, method: str, path: str, **arguments: object) -> Any:
+        """Make one of S3's requests about an object, once."""
+        return self.fs.call_s3(method, **self._object(path), **arguments)
+
     def _look_up(self, path: str) -> Stat:
         if "/_tfrio/" not in path:
             return super()._look_up(path)
         # These are files. For one that is missing, s3fs would also ask whether it is a folder.
-        bucket, key, _ = self.fs.split_path(path)
-        reply = self.fs.call_s3("head_object", Bucket=bucket, Key=key)
+        reply = self.call("head_object", path)
         return stat_of({**reply, "size": reply["ContentLength"]})
 
     def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
-        # A directory bucket lists whole folders only.
-        if folder.partition("/")[0].endswith("--x-s3"):
-            prefix = ""
+        prefix = "" if _DIRECTORY_BUCKET.match(folder) else prefix
         # `ls` takes no prefix, and lists the parent of a folder that is missing.
         return list(sync(self.fs.loop, self.fs._lsdir, folder, refresh=True, prefix=prefix))
+
+    def _matches(self, pattern: str) -> Mapping[str, Info]:
+        if not _DIRECTORY_BUCKET.match(pattern):
+            return super()._matches(pattern)
+        root, wanted = self.split(re.split(r"[*?[]", pattern)[0])[0], glob_translate(pattern)
+        levels = "**" if "**" in pattern else "*" + "/*" * pattern[len(root) + 1 :].count("/")
+        found = super()._matches(f"{root}/{levels}")
+        return {path: info for path, info in found.items() if re.match(wanted, path)}
 
     def names(self, folder: str, most: int | None = None) -> Collection[str]:
         if most is None:
@@ -116,48 +127,48 @@ class S3Store(BucketStore):
         prefix = key.rstrip("/") + "/" if key else ""
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": most + 1}
         with contextlib.suppress(FileNotFoundError):
-            page = self._retried(folder, lambda: self.fs.call_s3("list_objects_v2", **query))
+            page = self.retried(folder, lambda: self.fs.call_s3("list_objects_v2", **query))
             keys = [entry["Key"] for entry in page.get("Contents", ())]
             keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
             names = [name for key in keys if (name := key[len(prefix) :].rstrip("/"))]
             return self.list(folder) if page.get("IsTruncated") and len(names) < most else names
         return ()
 
-    def _download(self, path: str) -> bytes:
-        # In one request: a concurrent download would first ask for the size.
-        return bytes(self.fs.cat_file(path, max_concurrency=1))
-
-    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
-        fs = self.fs
-        bucket, key, version = fs.split_path(path)
-        pinned = {"VersionId": version} if version else {}
+    def _get(self, path: str, **arguments: str) -> Reply:
+        fs, wanted = self.fs, self._object(path)
 
         async def request() -> Reply:
-            wanted = f"bytes={start}-{end - 1}"
-            reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=wanted, **pinned)
+            reply = await fs._call_s3("get_object", **wanted, **arguments)
             with contextlib.closing(reply["Body"]) as body:
                 return Reply(await body.read(), reply.get("ETag"))
 
         return Reply(*sync(fs.loop, request))
 
-    def _replace_version(self, path: str, data: bytes, version: str) -> object:
-        bucket, key, _ = self.fs.split_path(path)
-        return self.fs.call_s3(
-            "put_object", Bucket=bucket, Key=key, Body=data, IfMatch=f'"{version}"'
-        )
+    def _download(self, path: str) -> bytes:
+        return self._get(path).data  # in one request: s3fs would first ask for the size
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        return self._get(path, Range=f"bytes={start}-{end - 1}")
+
+    def _put_if(self, path: str, data: bytes, version: str | None) -> object:
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": f'"{version}"'}
+        return self.call("put_object", path, Body=data, **condition)
 
     def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.MultipartUpload(self.fs, path, self._sent, self.errors)
+        return uploads.S3Upload(self, path)
 
     def move(self, source: str, target: str) -> None:
-        size = self._sent(source, lambda: self._look_up(source)).size
+        size, copied = (
+            self.retried(source, lambda: self._look_up(source)).size,
+            self._object(source),
+        )
         if size <= LARGEST_SINGLE_COPY:
-            self._sent(target, lambda: sync(self.fs.loop, self.fs._copy_basic, source, target))
+            self.retried(target, lambda: self.call("copy_object", target, CopySource=copied))
             return
         # s3fs would leave a failed copy's parts behind, and they are charged for.
-        upload = uploads.MultipartUpload(self.fs, target, self._sent, self.errors)
+        upload = uploads.S3Upload(self, target)
         try:
-            upload.copy(source, size)
+            upload.copy(copied, size)
             upload.close()
             upload.publish()
         except BaseException:
@@ -165,22 +176,19 @@ class S3Store(BucketStore):
             raise
 
     def purge(self, path: str) -> None:
-        bucket, key, _ = self.fs.split_path(path)
-        with self.errors(path):
-            reply = self.fs.call_s3("delete_object", Bucket=bucket, Key=key)
-        if reply.get("DeleteMarker"):
+        if self.retried(path, lambda: self.call("delete_object", path)).get("DeleteMarker"):
+            bucket, key, _ = self.fs.split_path(path)
             with contextlib.suppress(OSError), self.errors(path):  # it takes further permissions
                 found = self.fs.call_s3("list_object_versions", Bucket=bucket, Prefix=key)
                 for old in [*found.get("Versions", ()), *found.get("DeleteMarkers", ())]:
                     if old["Key"] == key:
-                        version = old["VersionId"]
-                        self.fs.call_s3("delete_object", Bucket=bucket, Key=key, VersionId=version)
+                        self.call("delete_object", path, VersionId=old["VersionId"])
 
 
 class GcsStore(BucketStore):
     """Google Cloud Storage."""
 
-    extra, hides_uploads = "gcs", True
+    packages, extra, hides_uploads = ("gcsfs",), "gcs", True
 
     def _client_options(self) -> dict[str, Any]:
         # Some versions of gcsfs would wait for ever on a silent connection.
@@ -218,13 +226,20 @@ class GcsStore(BucketStore):
 
         return Reply(*sync(fs.loop, request))
 
-    def _replace_version(self, path: str, data: bytes, version: str) -> object:
-        # Before 2026.12, gcsfs's own uploads cannot state a generation.
+    def upload(self, path: str, **arguments: object) -> Any:
+        """Make one request of the upload API, and return the headers of its reply."""
         bucket, key, _ = self.fs.split_path(path)
         url = f"{self.fs._location}/upload/storage/v1/b/{{}}/o"
-        query = {"uploadType": "media", "name": key, "ifGenerationMatch": version}
+        return self.fs.call("POST", url, bucket, name=key, **arguments)[0]
+
+    def _put_if(self, path: str, data: bytes, version: str | None) -> object:
+        # Before 2026.12, gcsfs's own uploads cannot state a generation.
+        query = {"uploadType": "media", "ifGenerationMatch": version or "0"}
         headers = {"Content-Type": "application/octet-stream"}
-        return self.fs.call("POST", url, bucket, data=data, headers=headers, **query)
+        return self.upload(path, data=data, headers=headers, **query)
+
+    def create(self, path: str, fsync: bool = False) -> Upload:
+        return uploads.GcsUpload(self, path)
 
     def check_writable(self, path: str) -> None:
         with self.errors(path):
@@ -239,15 +254,15 @@ class GcsStore(BucketStore):
     def purge(self, path: str) -> None:
         # Deleting a generation by its number leaves no noncurrent version.
         if (stat := self.stat(path)) is not None:
-            with contextlib.suppress(FileNotFoundError), self.errors(path):
-                bucket, key, _ = self.fs.split_path(path)
-                self.fs.call("DELETE", "b/{}/o/{}", bucket, key, generation=stat.version)
+            request = ("DELETE", "b/{}/o/{}", *self.fs.split_path(path)[:2])
+            with contextlib.suppress(FileNotFoundError):
+                self.retried(path, lambda: self.fs.call(*request, generation=stat.version))
 
 
 class AzureStore(BucketStore):
     """Azure Blob Storage."""
 
-    extra = "azure"
+    packages, extra = ("adlfs",), "azure"
 
     def url(self, path: str) -> str:
         # adlfs's paths leave out the account of `abfs://container@account.dfs.core.windows.net`.
@@ -256,11 +271,12 @@ class AzureStore(BucketStore):
             return f"{url[0]}/{name}"
         return super().url(path)
 
-    def _blob(self, path: str) -> Any:
+    def blob(self, path: str) -> Any:
+        """Return Azure's own client for one blob."""
         return self.fs.service_client.get_blob_client(*self.fs.split_path(path)[:2])
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
-        blob, version = self._blob(path), self.fs.split_path(path)[2]
+        blob, version = self.blob(path), self.fs.split_path(path)[2]
 
         async def request() -> Reply:
             # The client's own retries start with a pause of 15 seconds.
@@ -271,30 +287,35 @@ class AzureStore(BucketStore):
 
         return Reply(*sync(self.fs.loop, request))
 
-    def _replace_version(self, path: str, data: bytes, version: str) -> object:
+    def _put_if(self, path: str, data: bytes, version: str | None) -> object:
         from azure.core import MatchConditions
 
+        if version is None:
+            return self.fs.pipe_file(path, data, overwrite=False)
         condition = MatchConditions.IfNotModified
         return self.fs.pipe_file(path, data, etag=f'"{version}"', match_condition=condition)
 
+    def create(self, path: str, fsync: bool = False) -> Upload:
+        return uploads.AzureUpload(self, path)
+
     def move(self, source: str, target: str) -> None:
         super().move(source, target)
-        with self.errors(target):
-            self._wait_for_copy(self._blob(target))
-
-    def _wait_for_copy(self, blob: Any) -> None:
-        """Wait for the copy that adlfs has started. Until it succeeds, the target is empty."""
-        loop, pause, progress, advanced = self.fs.loop, 0.05, None, time.monotonic()
-        while (copy := sync(loop, blob.get_blob_properties).copy).status == "pending":
+        # adlfs has only started the copy. Until it succeeds, the target is empty.
+        blob, name = self.blob(target), self.display(target)
+        look_up = functools.partial(sync, self.fs.loop, blob.get_blob_properties)
+        pause, progress, advanced = 0.05, None, time.monotonic()
+        while (copy := self.retried(target, look_up).copy).status == "pending":
             if copy.progress != progress:
                 progress, advanced = copy.progress, time.monotonic()
             elif time.monotonic() - advanced > _COPY_STALL_SECONDS:
-                sync(loop, blob.abort_copy, copy.id)  # or it would block the next attempt
-                raise TimeoutError(f"Azure's copy has not advanced for {_COPY_STALL_SECONDS} s")
+                with self.errors(target):
+                    sync(self.fs.loop, blob.abort_copy, copy.id)  # or it would block the next one
+                raise TimeoutError(f"{name}: Azure's copy has stalled for {_COPY_STALL_SECONDS} s")
             time.sleep(pause)
             pause = min(2 * pause, 2)
         if copy.status not in ("success", None):
-            raise OSError(f"Azure's copy ended as {copy.status!r}: {copy.status_description}")
+            problem = f"{copy.status!r}: {copy.status_description}"
+            raise OSError(f"{name}: Azure's copy ended as {problem}")
 
 
 BY_SCHEME: dict[str, type[RemoteStore]] = {

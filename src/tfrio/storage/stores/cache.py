@@ -36,6 +36,7 @@ from tfrio._core import framing
 from tfrio._core.memory import allocate
 from tfrio.errors import warn
 from tfrio.parallel import thread_map
+from tfrio.progress import long_work
 from tfrio.schema.ragged import Array
 
 # Takes a start and an end, and returns exactly those bytes of one version of one file.
@@ -92,7 +93,7 @@ class Cache:
                 self.folder += f"-{os.getuid()}"  # each user of a shared cache_dir has their own
             os.chmod(self.folder, 0o700)  # release 0.2.0 made it with the umask
         self._limit = limit
-        self._own: set[str] = set()
+        self.own: set[str] = set()  # the keys of this dataset
         self._lock = system.ProcessLock()
         self._resting_until = 0.0
         self._has_warned = False
@@ -100,12 +101,6 @@ class Cache:
     def make_folder(self) -> None:
         """Make the folder, which the user may delete at any time. Only its owner may enter it."""
         os.makedirs(self.folder, 0o700, exist_ok=True)
-
-    def entry(self, identity: str, size: int, fetch: Fetch) -> Entry:
-        """Return a file's entry. `identity` must change whenever its content does."""
-        key = hashlib.sha256(f"{identity}\0{size}".encode(errors="surrogatepass")).hexdigest()[:40]
-        self._own.add(key)
-        return Entry(self, key, size, fetch)
 
     @property
     def limit(self) -> int:
@@ -171,8 +166,8 @@ class Cache:
         used = _DISK_BLOCK + sum(size for _, size in entries.values())
         # Some is spare, so that the folder is not listed for every write.
         goal = self.limit - nbytes - self.limit // 64
-        for key in sorted(entries, key=lambda key: (key in self._own, entries[key])):
-            if used <= (self.limit if key in self._own else goal):  # the limit may have been cut
+        for key in sorted(entries, key=lambda key: (key in self.own, entries[key])):
+            if used <= (self.limit if key in self.own else goal):  # the limit may have been cut
                 break
             for suffix in (".pages", ".data"):
                 with contextlib.suppress(FileNotFoundError):
@@ -182,23 +177,17 @@ class Cache:
 
 
 class Entry:
-    """One version of one remote file."""
+    """One version of one remote file. `identity` must change whenever its content does."""
 
-    def __init__(self, cache: Cache, key: str, size: int, fetch: Fetch) -> None:
-        self.cache, self.size, self._fetch = cache, size, fetch
+    def __init__(self, cache: Cache, identity: str, name: str, size: int, fetch: Fetch) -> None:
+        key = hashlib.sha256(f"{identity}\0{size}".encode(errors="surrogatepass")).hexdigest()[:40]
+        cache.own.add(key)
+        self.cache, self.size, self._name, self._fetch = cache, size, name, fetch
         self._stem = os.path.join(cache.folder, key)
+        self.data_path = self._stem + ".data"  # the local copy, which may have holes
+        self.whole_bytes = size + size // PAGE_BYTES * 4 + 4 * _DISK_BLOCK  # the room for all of it
         self._seed = framing.crc32c(key.encode())
         self._touched = 0.0
-
-    @property
-    def data_path(self) -> str:
-        """The local copy, which may have holes."""
-        return self._stem + ".data"
-
-    @property
-    def whole_bytes(self) -> int:
-        """The room that all of it takes."""
-        return self.size + self.size // PAGE_BYTES * 4 + 4 * _DISK_BLOCK
 
     def _checksums(self, first: int, data: Array) -> Array:
         pages = range(0, len(data), PAGE_BYTES)
@@ -208,11 +197,8 @@ class Entry:
         ]
         return np.array(crcs, "<u4")
 
-    def read(self, start: int, end: int) -> memoryview:
+    def read(self, start: int, end: int, only_stored: bool = False) -> memoryview:
         """Read a range of the file. Pages that are missing or damaged are fetched, and stored."""
-        return self._read(self._fetch, start, end)
-
-    def _read(self, fetch: Fetch, start: int, end: int) -> memoryview:
         first, stop = start // PAGE_BYTES, -(-end // PAGE_BYTES)
         low = first * PAGE_BYTES
         data = allocate(min(stop * PAGE_BYTES, self.size) - low)
@@ -226,8 +212,10 @@ class Entry:
         edges = [0, *(np.flatnonzero(good[1:] != good[:-1]) + 1).tolist(), len(good)]
         for a, b in itertools.pairwise(edges):
             if not good[a]:
+                if only_stored:
+                    raise FileNotFoundError(f"bytes {start} to {end} are not all in the cache")
                 pages, offset = data[a * PAGE_BYTES : b * PAGE_BYTES], low + a * PAGE_BYTES
-                pages[:] = np.frombuffer(fetch(offset, offset + len(pages)), np.uint8)
+                pages[:] = np.frombuffer(self._fetch(offset, offset + len(pages)), np.uint8)
                 self._store(first + a, pages)
         return data[start - low : end - low].data
 
@@ -267,22 +255,20 @@ class Entry:
                 self.cache.make_folder()
                 lock.acquire(_DOWNLOAD_PATIENCE)
             if self._sealed_time() is None:
-                self._read_all(self._fetch)
+                with long_work(f"Caching {self._name}", self.size) as advance:
+                    for nbytes in self._read_all(only_stored=False):
+                        advance(0, nbytes)
                 with contextlib.suppress(OSError):
                     modified = os.stat(self.data_path).st_mtime_ns
-                    self._read_all(_not_stored)
+                    sum(self._read_all(only_stored=True))
                     with io.FileIO(self._stem + ".pages", "r+") as file:
                         _write_at(file, 0, _SEAL.pack(modified))
             return self._sealed_time()
         finally:
             lock.release()
 
-    def _read_all(self, fetch: Fetch) -> None:
-        def read(start: int) -> None:
-            self._read(fetch, start, min(start + _DOWNLOAD_BYTES, self.size))
+    def _read_all(self, only_stored: bool) -> Iterator[int]:
+        def read(start: int) -> int:
+            return len(self.read(start, min(start + _DOWNLOAD_BYTES, self.size), only_stored))
 
-        list(thread_map(read, range(0, self.size, _DOWNLOAD_BYTES), _DOWNLOADS_AT_ONCE))
-
-
-def _not_stored(start: int, end: int) -> bytes:
-    raise FileNotFoundError(f"bytes {start} to {end} are not in the cache")
+        return thread_map(read, range(0, self.size, _DOWNLOAD_BYTES), _DOWNLOADS_AT_ONCE)

@@ -23,7 +23,7 @@ from tfrio.storage.stores import retries, uploads
 from tfrio.storage.stores.base import ByteReader, Location, Stat, Store, Upload, changed, redacted
 from tfrio.storage.stores.cache import Cache, Entry, Fetch
 from tfrio.storage.stores.secrets import Private, secret_texts, without_secrets
-from tfrio.system import ProcessLock
+from tfrio.system import ProcessLock, require
 
 Result = TypeVar("Result")
 Info: TypeAlias = Mapping[str, Any]  # what fsspec says of a file
@@ -68,13 +68,18 @@ class RemoteStore(Store):
     """A store behind fsspec. Each process makes its own client, since none survives a fork."""
 
     is_remote = True
-    extra: str | None = None  # that installs the client
+    packages: tuple[str, ...] = ()  # of the client
+    extra = ""  # that installs them
 
-    def __init__(
-        self, url: str, options: Mapping[str, Any], retry_for: float | None = None
-    ) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retry_for: float | None) -> None:
+        for package in self.packages:
+            require(package, self.extra)
         self._url, self._options = url, dict(options)
         self._scheme = re.split("://|::", url)[0].lower()
+        schemes = {part.partition("://")[0].lower() for part in url.split("::")}
+        self._has_one_connection = bool(
+            _UNSAFE_IN_THREADS & {*schemes, options.get("target_protocol")}
+        )
         self._retries = retries.Retries(retry_for)
         self._cached: dict[tuple[Location, Stat], Entry] = {}
         self._has_lost_secrets = False
@@ -84,12 +89,6 @@ class RemoteStore(Store):
         before, found, after = url.rpartition(path)
         self._around = (before, after.lstrip("/")) if found else (f"{self._scheme}://", "")
         self._chained_path = path if "::" in url else None
-
-    @functools.cached_property
-    def _has_one_connection(self) -> bool:
-        schemes = {re.split("://", part)[0].lower() for part in self._url.split("::")}
-        schemes.add(self._options.get("target_protocol", ""))
-        return bool(schemes & _UNSAFE_IN_THREADS)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_connections": {}}
@@ -106,14 +105,8 @@ class RemoteStore(Store):
         return dict(self._options)
 
     def _connect(self) -> str:
-        try:
-            with self.errors():
-                client, path = fsspec.url_to_fs(self._url, **self._client_options())
-        except ImportError as error:
-            if self.extra is None:
-                raise
-            command = f"pip install 'tfrio[{self.extra}]'"
-            raise ImportError(f"{self._scheme}:// paths need a package: {command}") from error
+        with self.errors():
+            client, path = fsspec.url_to_fs(self._url, **self._client_options())
         self._connections[os.getpid()] = client
         return str(path)
 
@@ -161,10 +154,8 @@ class RemoteStore(Store):
             finally:
                 plain.__context__ = None
 
-    def _retried(
-        self, path: str, request: Callable[[], Result], seconds: float = retries.LOOKUP_SECONDS
-    ) -> Result:
-        """Make a request that is safe to repeat. `seconds` applies without `retry_for`."""
+    def retried(self, path: str, request: Callable[[], Result]) -> Result:
+        """Make a request that is safe to repeat, and repeat it through an outage."""
 
         def attempt() -> Result:
             with self.errors(path):
@@ -176,11 +167,7 @@ class RemoteStore(Store):
                         self._connections.pop(os.getpid(), None)
                     raise
 
-        return self._retries.run(attempt, seconds)
-
-    def _sent(self, path: str, request: Callable[[], Result]) -> Result:
-        """Make a request that stores data, and is safe to repeat."""
-        return self._retried(path, request, retries.DATA_SECONDS)
+        return self._retries.run(attempt)
 
     def path_of(self, url: str) -> str:
         """Return the path of a URL in this store."""
@@ -202,7 +189,7 @@ class RemoteStore(Store):
 
     def stat(self, path: str) -> Stat | None:
         try:
-            return self._retried(path, lambda: self._look_up(path))
+            return self.retried(path, lambda: self._look_up(path))
         except FileNotFoundError:
             return None
 
@@ -213,7 +200,7 @@ class RemoteStore(Store):
 
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
         try:
-            infos = self._retried(folder, lambda: self._listing(folder, prefix))
+            infos = self.retried(folder, lambda: self._listing(folder, prefix))
         except (FileNotFoundError, NotADirectoryError):
             return {}
         return {
@@ -223,25 +210,24 @@ class RemoteStore(Store):
             and (name := self.split(path)[1]).startswith(prefix)
         }
 
-    def glob(self, pattern: str) -> dict[str, Stat]:
-        def search() -> dict[str, Stat]:
-            self.fs.invalidate_cache()
-            return {
-                path: stat_of(info) for path, info in self.fs.glob(pattern, detail=True).items()
-            }
+    def _matches(self, pattern: str) -> Mapping[str, Info]:
+        self.fs.invalidate_cache()
+        return dict(self.fs.glob(pattern, detail=True))
 
+    def glob(self, pattern: str) -> dict[str, Stat]:
         folder, name = self.split(pattern)
         if "[" in folder and self.stat(folder) is not None:
             matches = self.list(folder).items()
             return {self.join(folder, n): s for n, s in matches if fnmatch.fnmatchcase(n, name)}
-        return self._retried(pattern, search)
+        found = self.retried(pattern, lambda: self._matches(pattern))
+        return {path: stat_of(info) for path, info in found.items()}
 
     def _download(self, path: str) -> bytes:
         self.fs.invalidate_cache(path)  # a cached listing would give an old size
         return bytes(self.fs.cat_file(path))
 
     def read(self, path: str) -> bytes:
-        return self._retried(path, lambda: self._download(path))
+        return self.retried(path, lambda: self._download(path))
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
         if type(self.fs).cat_file is not fsspec.AbstractFileSystem.cat_file or self.fs.async_impl:
@@ -280,8 +266,7 @@ class RemoteStore(Store):
 
     def _fetch(self, file: Location, stat: Stat, start: int, end: int) -> bytes:
         path = file.path  # a cache entry pickles these arguments, and a bare path may hold secrets
-        request = functools.partial(self._checked_range, path, stat, start, end)
-        data = self._retried(path, request, retries.DATA_SECONDS)
+        data = self.retried(path, lambda: self._checked_range(path, stat, start, end))
         if data is None:
             raise changed(self.display(path), start)
         return data
@@ -306,11 +291,12 @@ class RemoteStore(Store):
             return None
         identity = "\0".join([self._server(), path, stat.version, fingerprint])
         file = Location(self, path)
-        entry = cache.entry(identity, stat.size, functools.partial(self._fetch, file, stat))
+        fetch = functools.partial(self._fetch, file, stat)
+        entry = Entry(cache, identity, str(file), stat.size, fetch)
         return self._cached.setdefault((file, stat), entry)
 
     def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
-        self._sent(path, lambda: self.fs.pipe_file(path, data))
+        self.retried(path, lambda: self.fs.pipe_file(path, data))
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
         with _ONE_AT_A_TIME:  # which is enough for a store in this process's memory
@@ -320,7 +306,7 @@ class RemoteStore(Store):
         return self._scheme == "memory"
 
     def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.FileUpload(self.fs, path, self.errors, self.hides_uploads)
+        return uploads.FileUpload(self, path)
 
     def move(self, source: str, target: str) -> None:
         with self.errors(target):
@@ -331,11 +317,10 @@ class RemoteStore(Store):
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._retried(path, lambda: self.fs.rm_file(path))
+            self.retried(path, lambda: self.fs.rm_file(path))
 
     def make_folder(self, path: str) -> None:
-        with self.errors(path):
-            self.fs.makedirs(path, exist_ok=True)
+        self.retried(path, lambda: self.fs.makedirs(path, exist_ok=True))
 
     def prune(self, folder: str) -> None:
         if not self.list(folder):

@@ -15,8 +15,8 @@ from tfrio.parallel import is_abandoned
 
 Result = TypeVar("Result")
 
-# Without `retry_for`. Look-ups give up soon, so that a mistyped address fails promptly.
-DATA_SECONDS, LOOKUP_SECONDS = 120.0, 2.0
+# Without `retry_for`. Until a store has answered, its address may be mistyped, so give up soon.
+OUTAGE_SECONDS, FIRST_CONTACT_SECONDS = 120.0, 2.0
 STALL_SECONDS = 60.0  # of silence, after which a request has timed out
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 20.0
 _SECONDS_BETWEEN_WARNINGS = 60.0
@@ -86,21 +86,26 @@ class Retries:
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
+        self._default = FIRST_CONTACT_SECONDS
         self._warned = -math.inf
 
-    def run(self, request: Callable[[], Result], default_seconds: float) -> Result:
+    def run(self, request: Callable[[], Result]) -> Result:
         """Make a request, and repeat it while it raises an error marked `is_temporary`."""
-        seconds = default_seconds if self._seconds is None else self._seconds
+        seconds = self._default if self._seconds is None else self._seconds
         pause, deadline = FIRST_PAUSE, None
         while True:
             try:
-                return request()
+                result = request()
+                self._default = OUTAGE_SECONDS
+                return result
             except OSError as error:
                 if not (seconds and getattr(error, "is_temporary", False)):
+                    self._default = OUTAGE_SECONDS
                     raise
                 now = time.monotonic()
                 deadline = now + seconds if deadline is None else deadline
                 if now >= deadline:
+                    self._default = FIRST_CONTACT_SECONDS  # or cleaning up would wait again
                     error.add_note(f"Retried for {seconds:g} seconds; retry_for= sets how long")
                     raise
                 problem = str(error).partition("\n")[0]

@@ -1,11 +1,22 @@
-"""Upload files while they are being encoded, and never publish part of one."""
+"""Upload files while they are being encoded, and never publish part of one.
+
+The clients' own file objects send one part at a time, cannot repeat one that has failed for good,
+and publish what they have if they are dropped. So each bucket's upload makes its own requests.
+"""
 
 from __future__ import annotations
 
+import abc
+import base64
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fsspec.asyn import sync
+
+from tfrio._core import framing
 from tfrio.parallel import Backlog, Threads
 
 PART_BYTES = 8 << 20
@@ -27,166 +38,208 @@ def finished_part(number: int, reply: Mapping[str, object]) -> dict[str, object]
     return {"PartNumber": number} | {name: reply[name] for name in wanted}
 
 
-class _Parts:
-    """Gathers bytes into parts, and sends them from other threads."""
+class PartUpload(abc.ABC):
+    """Sends parts from other threads. A file smaller than one is sent whole, when it is published.
 
-    def __init__(self, threads: int, depth: int) -> None:
-        self._threads = Threads(threads)
-        self._backlog: Backlog[Any] = Backlog(self._threads, depth)
+    Args:
+        store: A `RemoteStore`.
+    """
+
+    is_ordered = False  # the parts go one at a time, and the last one publishes the file
+
+    def __init__(self, store: Any, path: str) -> None:
+        self._store, self._path = store, path
+        self._threads = Threads(1 if self.is_ordered else PARTS_IN_FLIGHT)
+        self._backlog: Backlog[Any] = Backlog(self._threads, 2 if self.is_ordered else 4)
         self._pieces: list[memoryview] = []
-        self._gathered = 0
-        self._count = 0
+        self._gathered = self._count = 0
         self._replies: list[Any] = []
+        self._upload: Any = None  # what `_begin` returned
+
+    @abc.abstractmethod
+    def _begin(self) -> object:
+        """Start the upload, and return what identifies it."""
+
+    @abc.abstractmethod
+    def _send(self, number: int, data: bytes) -> object:
+        """Send one part, and return what `_complete` needs to know of it."""
+
+    @abc.abstractmethod
+    def _complete(self, rest: bytes) -> None:
+        """Make the file appear, after sending the rest of an ordered upload."""
+
+    @abc.abstractmethod
+    def _abort(self) -> None:
+        """Drop the parts, which the store might otherwise keep, and charge for."""
+
+    def _run(self, request: Callable[..., object], *arguments: object) -> object:
+        return self._store.retried(self._path, functools.partial(request, *arguments))
 
     def _size(self, number: int) -> int:
-        return PART_BYTES
-
-    def _send(self, number: int, data: bytes) -> Any:
-        """Send one part. It runs in another thread."""
+        return PART_BYTES if self.is_ordered else part_size(number)
 
     def _take(self) -> bytes:
         data, self._pieces, self._gathered = b"".join(self._pieces), [], 0
         return data
 
-    def _submit(self) -> None:
+    def _submit(self, send: Callable[[int, Any], object], part: object) -> None:
+        if self._upload is None:
+            self._upload = self._run(self._begin)
         self._count += 1
-        self._replies += self._backlog.submit(self._send, self._count, self._take())
+        self._replies += self._backlog.submit(self._run, send, self._count, part)
 
     def write(self, data: Any) -> None:
+        """Append bytes."""
         view = memoryview(data)
         while len(view):
             room = self._size(self._count + 1) - self._gathered
             self._pieces.append(view[:room])
             self._gathered += len(self._pieces[-1])
             if len(view) >= room:
-                self._submit()
+                self._submit(self._send, self._take())
             view = view[room:]
 
+    def close(self) -> None:
+        """Send all that can be sent without publishing the file."""
+        if self._count and self._gathered and not self.is_ordered:
+            self._submit(self._send, self._take())
+        self._replies += self._backlog.drain()
+        self._threads.close()
 
-class MultipartUpload(_Parts):
-    """Uploads by S3's own calls, since s3fs sends one part at a time and ignores their limit."""
+    def publish(self) -> None:
+        """Make the file appear."""
+        if self._count:
+            self._run(self._complete, self._take())
+        else:
+            self._store.write(self._path, self._take())
+        self._upload = None
 
-    def __init__(
-        self, fs: Any, path: str, retried: Callable[..., Any], errors: Callable[[str], Any]
-    ) -> None:
-        super().__init__(PARTS_IN_FLIGHT, PARTS_IN_FLIGHT)
-        self._fs, self._path, self._retried, self._errors = fs, path, retried, errors
-        self._upload_id: str | None = None
+    def discard(self) -> None:
+        """Cancel the upload, and remove what it has left under a staged name."""
+        self._threads.close()
+        # With no retries: the outage that ended the upload may not be over.
+        with contextlib.suppress(OSError), self._store.errors(self._path):
+            if self._upload is not None:
+                self._abort()
+        with contextlib.suppress(OSError), self._store.errors(self._path):
+            if not self._store.hides_uploads:
+                self._store.fs.rm_file(self._path)
 
-    def _call_once(self, method: str, **arguments: Any) -> Any:
-        bucket, key, _ = self._fs.split_path(self._path)
-        return self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
 
-    def _call(self, method: str, **arguments: Any) -> Any:
-        return self._retried(self._path, lambda: self._call_once(method, **arguments))
+class S3Upload(PartUpload):
+    """A multipart upload."""
+
+    def _call(self, method: str, **arguments: object) -> Any:
+        return self._store.call(method, self._path, UploadId=self._upload, **arguments)
 
     def _size(self, number: int) -> int:
-        fixed = getattr(self._fs, "fixed_upload_size", False)  # for stores that insist on it
+        fixed = getattr(self._store.fs, "fixed_upload_size", False)  # for stores that insist on it
         return _FIXED_PART_BYTES if fixed else part_size(number)
 
-    def _submit(self) -> None:
-        if self._upload_id is None:
-            self._upload_id = self._call("create_multipart_upload")["UploadId"]
-        super()._submit()
+    def _begin(self) -> object:
+        return self._store.call("create_multipart_upload", self._path)["UploadId"]
 
-    def _send(self, number: int, data: bytes) -> Any:
-        reply = self._call("upload_part", UploadId=self._upload_id, PartNumber=number, Body=data)
-        return finished_part(number, reply)
+    def _send(self, number: int, data: bytes) -> object:
+        return finished_part(number, self._call("upload_part", PartNumber=number, Body=data))
 
-    def copy(self, source: str, size: int) -> None:
+    def copy(self, source: Mapping[str, str], size: int) -> None:
         """Take all the parts from another object, in place of `write`."""
-        bucket, key, _ = self._fs.split_path(source)
-        length = max(_COPIED_PART_BYTES, -(-size // _MOST_PARTS))
-        self._upload_id = self._call("create_multipart_upload")["UploadId"]
 
-        def copy_part(number: int, start: int) -> object:
+        def copy_part(number: int, span: str) -> object:
             reply = self._call(
-                "upload_part_copy",
-                UploadId=self._upload_id,
-                PartNumber=number,
-                CopySource={"Bucket": bucket, "Key": key},
-                CopySourceRange=f"bytes={start}-{min(start + length, size) - 1}",
+                "upload_part_copy", PartNumber=number, CopySource=source, CopySourceRange=span
             )
             return finished_part(number, reply["CopyPartResult"])
 
-        for number, start in enumerate(range(0, size, length), 1):
-            self._replies += self._backlog.submit(copy_part, number, start)
+        length = max(_COPIED_PART_BYTES, -(-size // _MOST_PARTS))
+        for start in range(0, size, length):
+            self._submit(copy_part, f"bytes={start}-{min(start + length, size) - 1}")
 
-    def close(self) -> None:
-        """Send the last part. A file that needs only one is sent whole, when it is published."""
-        if self._upload_id is not None and self._gathered:
-            self._submit()
-        self._replies += self._backlog.drain()
-        self._threads.close()
+    def _complete(self, rest: bytes) -> None:
+        self._call("complete_multipart_upload", MultipartUpload={"Parts": self._replies})
 
-    def publish(self) -> None:
-        """Make the object appear."""
-        if self._upload_id is None:
-            self._call("put_object", Body=self._take())
-            return
-        parts = {"Parts": self._replies}
-        self._call("complete_multipart_upload", UploadId=self._upload_id, MultipartUpload=parts)
-        self._upload_id = None
-
-    def discard(self) -> None:
-        """Drop the parts, which the store would otherwise keep, and charge for."""
-        self._threads.close()
-        if self._upload_id is not None:
-            with contextlib.suppress(OSError), self._errors(self._path):
-                self._call_once("abort_multipart_upload", UploadId=self._upload_id)
+    def _abort(self) -> None:
+        self._call("abort_multipart_upload")
 
 
-class FileUpload(_Parts):
-    """Uploads through fsspec's file object, which would publish a part if it were just dropped."""
+class GcsUpload(PartUpload):
+    """A resumable upload. GCS ignores bytes that it already has, so a part can be sent again."""
 
-    def __init__(self, fs: Any, path: str, errors: Callable[[str], Any], hidden: bool) -> None:
-        super().__init__(1, 2)
-        self._fs, self._path, self._errors, self._hidden = fs, path, errors, hidden
-        self._failed = False
-        self._file: Any = None
+    is_ordered = True
+    _crc = 0
 
-    def _opened(self) -> Any:
-        if self._file is None and self._hidden:
-            self._file = self._fs.open(self._path, "wb", block_size=PART_BYTES, autocommit=False)
-            # Left in the shared queue, it would be committed by someone else's transaction.
-            with contextlib.suppress(ValueError):
-                self._fs.transaction.files.remove(self._file)
-        elif self._file is None:
-            self._file = self._fs.open(self._path, "wb", block_size=_BLOCK_BYTES)
-        return self._file
+    def write(self, data: Any) -> None:
+        self._crc = framing.crc32c(data, self._crc)  # GCS publishes nothing unless it agrees
+        super().write(data)
+
+    def _begin(self) -> object:
+        return self._store.upload(self._path, uploadType="resumable", json={})["Location"]
+
+    def _post(self, start: int, data: bytes, total: object, **headers: str) -> None:
+        span = f"{start}-{start + len(data) - 1}" if data else "*"
+        headers["Content-Range"] = f"bytes {span}/{total}"
+        headers["Content-Type"] = "application/octet-stream"
+        reply, content = self._store.fs.call("POST", self._upload, headers=headers, data=data)
+        if "Range" not in reply and content:
+            return  # the description of the finished object
+        kept = int(reply["Range"].partition("-")[2]) + 1 if "Range" in reply else 0
+        if start < kept < start + len(data):  # it may keep only a part of what it was sent
+            self._post(kept, data[kept - start :], total, **headers)
+        elif kept < start + len(data) or total != "*":
+            raise ConnectionError(f"the server has left the upload at {kept} bytes")
 
     def _send(self, number: int, data: bytes) -> None:
-        if not self._failed:
-            self._failed = True
-            with self._errors(self._path):
-                self._opened().write(data)
-            self._failed = False
+        self._post((number - 1) * PART_BYTES, data, "*")
 
-    def close(self) -> None:
-        """Send the last bytes."""
-        self._replies += self._backlog.drain()
-        self._threads.close()
-        with self._errors(self._path):
-            self._opened().write(self._take())
-            self._file.close()
+    def _complete(self, rest: bytes) -> None:
+        start, crc = self._count * PART_BYTES, base64.b64encode(self._crc.to_bytes(4)).decode()
+        self._post(start, rest, start + len(rest), **{"X-Goog-Hash": f"crc32c={crc}"})
 
-    def publish(self) -> None:
-        """Make the object appear."""
-        if self._hidden:
-            with self._errors(self._path):
-                self._file.commit()
+    def _abort(self) -> None:
+        self._store.fs.call("DELETE", self._upload)
 
-    def discard(self) -> None:
-        """Cancel a hidden upload. Remove any other, which is under a staged name."""
-        self._threads.close()
-        if self._file is None:
-            return
-        if self._hidden:
-            with contextlib.suppress(Exception):
-                self._file.discard()
-            self._file.closed = True
-            return
-        with contextlib.suppress(OSError), self._errors(self._path):
-            self._file.close()
-        with contextlib.suppress(OSError), self._errors(self._path):
-            self._fs.rm_file(self._path)
+
+class AzureUpload(PartUpload):
+    """A block blob's upload."""
+
+    def _call(self, method: str, *arguments: object) -> None:
+        # The client's own retries start with a pause of 15 seconds.
+        request = getattr(self._store.blob(self._path), method)
+        sync(self._store.fs.loop, request, *arguments, retry_total=0)
+
+    def _begin(self) -> object:
+        return os.urandom(8).hex()
+
+    def _send(self, number: int, data: bytes) -> object:
+        block = f"{self._upload}{number:08}"
+        self._call("stage_block", block, data)
+        return block
+
+    def _complete(self, rest: bytes) -> None:
+        self._call("commit_block_list", self._replies)
+
+    def _abort(self) -> None:
+        """Do nothing: Azure has no such request, and drops the blocks after a week."""
+
+
+class FileUpload(PartUpload):
+    """Writes to fsspec's file object, under a staged name."""
+
+    is_ordered = True
+
+    def _run(self, request: Callable[..., object], *arguments: object) -> object:
+        with self._store.errors(self._path):  # a write to a stream is not safe to repeat
+            return request(*arguments)
+
+    def _begin(self) -> object:
+        return self._store.fs.open(self._path, "wb", block_size=_BLOCK_BYTES)
+
+    def _send(self, number: int, data: bytes) -> None:
+        self._upload.write(data)
+
+    def _complete(self, rest: bytes) -> None:
+        self._upload.write(rest)
+        self._upload.close()
+
+    def _abort(self) -> None:
+        self._upload.close()

@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from fsspec.asyn import sync
 
@@ -45,13 +45,6 @@ def _version_of_reply(headers: Mapping[str, str], stat: Stat) -> str | None:
     return _tag(headers) or None
 
 
-class _Copied(NamedTuple):
-    """A whole file that came in answer to a ranged request."""
-
-    path: str
-    version: str | None
-
-
 def _remove_folder(folder: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child
         shutil.rmtree(folder, ignore_errors=True)
@@ -61,30 +54,27 @@ class _Copies:
     """Temporary copies of the files of a server that ignores ranges. They end with the store."""
 
     def __init__(self) -> None:
-        self.paths: dict[tuple[int, str, Stat], str] = {}
+        self.files: dict[tuple[int, str, Stat], tuple[str, str | None]] = {}  # path and version
         self.locks: dict[str, ProcessLock] = {}
-        self.are_needed = False
-        self._folders: dict[int, str] = {}
+        self.folders: dict[int, str] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Copies, ()
 
     def create(self) -> tuple[int, str]:
         """Make a file, and return its descriptor and path."""
-        if (pid := os.getpid()) not in self._folders:
-            self._folders[pid] = folder = tempfile.mkdtemp(prefix="tfrio-")
+        if (pid := os.getpid()) not in self.folders:
+            self.folders[pid] = folder = tempfile.mkdtemp(prefix="tfrio-")
             weakref.finalize(self, _remove_folder, folder, pid)
-        return tempfile.mkstemp(dir=self._folders[pid])
+        return tempfile.mkstemp(dir=self.folders[pid])
 
 
 class WebStore(RemoteStore):
     """A web server. Its paths are whole URLs, with their password and query."""
 
-    extra = "http"
+    packages, extra = ("aiohttp",), "http"
 
-    def __init__(
-        self, url: str, options: Mapping[str, Any], retry_for: float | None = None
-    ) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retry_for: float | None) -> None:
         super().__init__(url, options, retry_for)
         self._copies = _Copies()
 
@@ -150,25 +140,21 @@ class WebStore(RemoteStore):
         return Stat(*sync(fs.loop, ask, "GET"))
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
-        copies, key = self._copies, (os.getpid(), path, stat)
+        fs, copies, key = self.fs, self._copies, (os.getpid(), path, stat)
         # Once the server is known to send whole files, one thread asks for each.
-        lock = copies.locks.setdefault(path, ProcessLock()) if copies.are_needed else None
+        lock = copies.locks.setdefault(path, ProcessLock()) if copies.folders else None
         with lock or contextlib.nullcontext():
-            if key not in copies.paths:
-                fs = self.fs
-                reply = sync(fs.loop, self._get_range, fs, path, stat, start, end)
-                if isinstance(reply, Reply):
+            if key not in copies.files:
+                reply: Reply | None = sync(fs.loop, self._get, fs, path, stat, start, end)
+                if reply is not None:
                     return reply
-                if reply.version is None and not self._is_unchanged(path, stat):
-                    return Reply(b"", "changed")
-                copies.paths[key] = reply.path
-        with open(copies.paths[key], "rb") as file:
+        copy, version = copies.files[key]
+        with open(copy, "rb") as file:
             file.seek(start)
-            return Reply(file.read(end - start), stat.version)
+            return Reply(file.read(end - start), version)
 
-    async def _get_range(
-        self, fs: Any, path: str, stat: Stat, start: int, end: int
-    ) -> Reply | _Copied:
+    async def _get(self, fs: Any, path: str, stat: Stat, start: int, end: int) -> Reply | None:
+        """Ask for a range. If the whole file comes instead, keep a copy of it and return None."""
         async with self._request(fs, "GET", path, Range=f"bytes={start}-{end - 1}") as reply:
             version = _version_of_reply(reply.headers, stat)
             part = _CONTENT_RANGE.match(reply.headers.get("Content-Range", ""))
@@ -181,7 +167,6 @@ class WebStore(RemoteStore):
                 raise OSError(f"the server sent bytes from {part[1]} on, and not from {start}")
             if part or reply.status == 206:
                 return Reply(await reply.read(), version)
-            self._copies.are_needed = True
             descriptor, copy = self._copies.create()
             try:
                 with open(descriptor, "wb") as file:
@@ -192,17 +177,16 @@ class WebStore(RemoteStore):
             except BaseException:
                 os.unlink(copy)
                 raise
-            return _Copied(copy, version)
+            self._copies.files[os.getpid(), path, stat] = copy, version
+            return None
 
 
 class HubStore(RemoteStore):
     """Reads ranges from a commit, which cannot change, to save calls to the Hub's limited API."""
 
-    extra = "huggingface"
+    packages, extra = ("huggingface_hub",), "huggingface"
 
-    def __init__(
-        self, url: str, options: Mapping[str, Any], retry_for: float | None = None
-    ) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retry_for: float | None) -> None:
         super().__init__(url, options, retry_for)
         self._commits: dict[tuple[str, ...], str] = {}  # of each branch
 
