@@ -132,16 +132,14 @@ def sync_folder(path: str) -> None:
         opened: list[int] = []
         try:
             opened.append(os.open(path, os.O_RDONLY))
-            try:
-                sync_file(opened[0])
-            except OSError as error:
-                if error.errno not in (*_UNSUPPORTED, errno.EINVAL):  # as some CIFS mounts say
-                    raise
+            sync_file(opened[0])
             os.close(opened.pop())
-        except BaseException:
+        except BaseException as error:
             if opened:
                 os.close(opened.pop())
-            raise
+            # Some CIFS mounts say EINVAL.
+            if getattr(error, "errno", None) not in (*_UNSUPPORTED, errno.EINVAL):
+                raise
 
 
 def copy_access(model: str, path: str) -> None:

@@ -142,6 +142,16 @@ def test_a_file_that_is_replaced_while_it_is_read(place):
         list(records)
 
 
+@pytest.mark.parametrize("place", ["memory", "s3", "gs", "az"], indirect=True)
+def test_a_file_that_is_deleted_while_it_is_read(place):
+    write(place, SMALL, manifest=False)
+    dataset = read(place)
+    place.fs.rm_file(f"{place.url}/a.tfrecord")
+    with pytest.raises(tfrio.CorruptRecordError, match="a.tfrecord was deleted") as caught:
+        dataset.to_numpy()
+    assert isinstance(caught.value, FileNotFoundError)
+
+
 def test_write_groups(place):
     uris = [place.put(f"in/{number}[x].csv", b"v\n%d\n" % number) for number in range(3)]
     listing = {"uri": [*uris, f"{place.url}/in/none.csv"], "g": [1, 1, 2, 2]}

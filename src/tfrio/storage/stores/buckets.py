@@ -10,7 +10,7 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from fsspec.asyn import sync
@@ -112,13 +112,13 @@ class S3Store(BucketStore):
         # `ls` takes no prefix, and lists the parent of a folder that is missing.
         return list(sync(self.fs.loop, self.fs._lsdir, folder, refresh=True, prefix=prefix))
 
-    def _matches(self, pattern: str) -> Mapping[str, Info]:
-        if not _DIRECTORY_BUCKET.match(pattern):
-            return super()._matches(pattern)
-        root, wanted = self.split(re.split(r"[*?[]", pattern)[0])[0], glob_translate(pattern)
-        levels = "**" if "**" in pattern else "*" + "/*" * pattern[len(root) + 1 :].count("/")
-        found = super()._matches(f"{root}/{levels}")
-        return {path: info for path, info in found.items() if re.match(wanted, path)}
+    def glob(self, pattern: str) -> dict[str, Stat]:
+        root = self.split(re.split(r"[*?[]", pattern)[0])[0]
+        if not _DIRECTORY_BUCKET.match(root):
+            return super().glob(pattern)
+        levels = "/**" if "**" in pattern else "/*" * pattern[len(root) :].count("/")
+        wanted = re.compile(glob_translate(pattern))
+        return {path: s for path, s in super().glob(root + levels).items() if wanted.match(path)}
 
     def names(self, folder: str, most: int | None = None) -> Collection[str]:
         if most is None:
@@ -144,8 +144,8 @@ class S3Store(BucketStore):
 
         return Reply(*sync(fs.loop, request))
 
-    def _download(self, path: str) -> bytes:
-        return self._get(path).data  # in one request: s3fs would first ask for the size
+    def read(self, path: str) -> bytes:
+        return self.retried(path, lambda: self._get(path)).data  # s3fs would first ask for the size
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
         return self._get(path, Range=f"bytes={start}-{end - 1}")
@@ -297,6 +297,10 @@ class AzureStore(BucketStore):
 
     def create(self, path: str, fsync: bool = False) -> Upload:
         return uploads.AzureUpload(self, path)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # adlfs has `rm_file` only from 2026.2
+            self.retried(path, lambda: sync(self.fs.loop, self.blob(path).delete_blob))
 
     def move(self, source: str, target: str) -> None:
         super().move(source, target)

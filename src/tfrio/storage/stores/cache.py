@@ -47,6 +47,7 @@ PAGE_BYTES = 16 << 10
 _SEAL, _USAGE = struct.Struct("<q"), struct.Struct("<qq")
 _ENTRY = re.compile(r"([0-9a-f]{40})\.(data|pages)")
 _DISK_BLOCK = 4096
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _SHARE_OF_DISK = 0.8  # of the space that is free, if no limit is given
 _LOCK_SECONDS = 10  # after which a writer takes the holder for stopped, and stores nothing
 _REST_SECONDS = 30  # before another attempt to store, when there was no room
@@ -111,32 +112,31 @@ class Cache:
             self._limit = int(_SHARE_OF_DISK * (shutil.disk_usage(self.folder).free + used))
         return self._limit
 
-    @contextlib.contextmanager
-    def room_for(self, nbytes: int) -> Iterator[bool]:
-        """Reserve room, and yield whether there is any. A failure in the block only warns."""
-        lock, granted = system.FileLock(os.path.join(self.folder, "lock")), False
+    def add(self, *pieces: tuple[str, int, bytes | memoryview]) -> None:
+        """Write each (path, offset, data) in order, if there is room. A failure only warns."""
+        # Each file may grow by a block more than is written, and so may a list of extents.
+        nbytes = sum(len(data) + _DISK_BLOCK for _, _, data in pieces) + _DISK_BLOCK
+        lock = system.FileLock(os.path.join(self.folder, "lock"))
         with self._lock:
+            if time.time() < self._resting_until:
+                return
             try:
-                if time.time() >= self._resting_until:
-                    with self._tolerating():
-                        self.make_folder()
-                        granted = lock.acquire(_LOCK_SECONDS) and self._reserve(nbytes)
-                    self._resting_until = 0 if granted else time.time() + _REST_SECONDS
-                with self._tolerating():
-                    yield granted
+                self.make_folder()
+                if lock.acquire(_LOCK_SECONDS) and self._reserve(nbytes):
+                    for path, offset, data in pieces:
+                        with _opened(path) as file:
+                            _write_at(file, offset, data)
+                    return
+            except OSError as error:
+                if not self._has_warned:
+                    self._has_warned = True
+                    cure = "; set a lower cache_limit" * (error.errno in _DISK_FULL)
+                    warn(
+                        f"cannot add to the cache, so more will be downloaded again: {error}{cure}"
+                    )
             finally:
                 lock.release()
-
-    @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
             self._resting_until = time.time() + _REST_SECONDS
-            if not self._has_warned:
-                self._has_warned = True
-                full = "; set a lower cache_limit" * (error.errno in (errno.ENOSPC, errno.EDQUOT))
-                warn(f"cannot add to the cache, so more will be downloaded again: {error}{full}")
 
     def _reserve(self, nbytes: int) -> bool:
         """Count bytes before they are written, so that a crash never leaves the count too low."""
@@ -185,6 +185,7 @@ class Entry:
         self.cache, self.size, self._name, self._fetch = cache, size, name, fetch
         self._stem = os.path.join(cache.folder, key)
         self.data_path = self._stem + ".data"  # the local copy, which may have holes
+        self._pages_path = self._stem + ".pages"
         self.whole_bytes = size + size // PAGE_BYTES * 4 + 4 * _DISK_BLOCK  # the room for all of it
         self._seed = framing.crc32c(key.encode())
         self._touched = 0.0
@@ -203,7 +204,7 @@ class Entry:
         low = first * PAGE_BYTES
         data = allocate(min(stop * PAGE_BYTES, self.size) - low)
         stored = np.empty(stop - first, "<u4")
-        _read_at(self._stem + ".pages", _SEAL.size + 4 * first, stored.view(np.uint8))
+        _read_at(self._pages_path, _SEAL.size + 4 * first, stored.view(np.uint8))
         good = stored != 0
         if good.any():
             _read_at(self.data_path, low, data)
@@ -216,28 +217,19 @@ class Entry:
                     raise FileNotFoundError(f"bytes {start} to {end} are not all in the cache")
                 pages, offset = data[a * PAGE_BYTES : b * PAGE_BYTES], low + a * PAGE_BYTES
                 pages[:] = np.frombuffer(self._fetch(offset, offset + len(pages)), np.uint8)
-                self._store(first + a, pages)
+                crcs, at = self._checksums(first + a, pages).tobytes(), _SEAL.size + 4 * (first + a)
+                self.cache.add((self.data_path, offset, pages.data), (self._pages_path, at, crcs))
         return data[start - low : end - low].data
 
     def _touch(self) -> None:
         if abs(time.time() - self._touched) > 60:
             self._touched = time.time()
             with contextlib.suppress(OSError):
-                os.utime(self._stem + ".pages")
-
-    def _store(self, first: int, pages: Array) -> None:
-        crcs = self._checksums(first, pages).tobytes()
-        # Either file may grow by a block more than is written, and so may its list of extents.
-        with self.cache.room_for(len(pages) + len(crcs) + 3 * _DISK_BLOCK) as has_room:
-            if has_room:
-                with _opened(self.data_path) as file:
-                    _write_at(file, first * PAGE_BYTES, pages.data)
-                with _opened(self._stem + ".pages") as file:
-                    _write_at(file, _SEAL.size + 4 * first, crcs)
+                os.utime(self._pages_path)
 
     def _sealed_time(self) -> int | None:
         seal = np.empty(_SEAL.size, np.uint8)
-        _read_at(self._stem + ".pages", 0, seal)
+        _read_at(self._pages_path, 0, seal)
         with contextlib.suppress(OSError):
             found = os.stat(self.data_path)
             if (found.st_size, found.st_mtime_ns) == (self.size, _SEAL.unpack(seal.data)[0]):
@@ -261,7 +253,7 @@ class Entry:
                 with contextlib.suppress(OSError):
                     modified = os.stat(self.data_path).st_mtime_ns
                     sum(self._read_all(only_stored=True))
-                    with io.FileIO(self._stem + ".pages", "r+") as file:
+                    with io.FileIO(self._pages_path, "r+") as file:
                         _write_at(file, 0, _SEAL.pack(modified))
             return self._sealed_time()
         finally:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import fsspec
 import numpy as np
 
-from tfrio.errors import warn
+from tfrio.errors import FileGoneError, warn
 from tfrio.parallel import Threads, Work
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores import retries, uploads
@@ -83,9 +83,8 @@ class RemoteStore(Store):
         self._retries = retries.Retries(retry_for)
         self._cached: dict[tuple[Location, Stat], Entry] = {}
         self._has_lost_secrets = False
-        self._connections: dict[int, Any] = {}
-        self._around = ("", "")
-        path = self._connect()
+        self._connections: dict[int, tuple[Any, str]] = {}
+        path = self._connection()[1]
         before, found, after = url.rpartition(path)
         self._around = (before, after.lstrip("/")) if found else (f"{self._scheme}://", "")
         self._chained_path = path if "::" in url else None
@@ -98,24 +97,21 @@ class RemoteStore(Store):
                 state["_has_lost_secrets"] = Private(self._has_lost_secrets, True)
         return state
 
-    def __repr__(self) -> str:
-        return f"RemoteStore({self._scheme!r})"
-
     def _client_options(self) -> dict[str, Any]:
         return dict(self._options)
 
-    def _connect(self) -> str:
-        with self.errors():
-            client, path = fsspec.url_to_fs(self._url, **self._client_options())
-        self._connections[os.getpid()] = client
-        return str(path)
+    def _connection(self) -> tuple[Any, str]:
+        """Return this process's client, and its spelling of the store's URL."""
+        if (found := self._connections.get(os.getpid())) is None:
+            with self.errors():
+                found = fsspec.url_to_fs(self._url, **self._client_options())
+            self._connections[os.getpid()] = found
+        return found
 
     @property
     def fs(self) -> Any:
         """This process's client."""
-        if os.getpid() not in self._connections:
-            self._connect()
-        return self._connections[os.getpid()]
+        return self._connection()[0]
 
     @contextlib.contextmanager
     def errors(self, path: str | None = None) -> Iterator[None]:
@@ -134,7 +130,8 @@ class RemoteStore(Store):
             for secret in secret_texts(self._options):
                 text = text.replace(secret, "***")
             status, is_temporary = retries.http_status(error), retries.is_temporary(error)
-            kind = next(k for k in (*type(error).__mro__, OSError) if _is_builtin_os_error(k))
+            builtin = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            kind = next((kind for kind in builtin if issubclass(kind, OSError)), OSError)
             if status in (401, 403, 404, 410):
                 kind = PermissionError if status < 404 else FileNotFoundError
             elif is_temporary and kind is FileNotFoundError:  # as some clients call every failure
@@ -183,9 +180,13 @@ class RemoteStore(Store):
     def join(self, folder: str, name: str) -> str:
         return f"{folder.rstrip('/')}/{name}"
 
-    def _look_up(self, path: str) -> Stat:
+    def _fresh(self) -> Any:
+        """Return the client, without the listings that it would otherwise answer from."""
         self.fs.invalidate_cache()
-        return stat_of(self.fs.info(path))
+        return self.fs
+
+    def _look_up(self, path: str) -> Stat:
+        return stat_of(self._fresh().info(path))
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -195,8 +196,7 @@ class RemoteStore(Store):
 
     def _listing(self, folder: str, prefix: str) -> Sequence[Info]:
         """List at least the entries whose names start with `prefix`."""
-        self.fs.invalidate_cache()
-        return list(self.fs.ls(folder, detail=True))
+        return list(self._fresh().ls(folder, detail=True))
 
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
         try:
@@ -210,24 +210,16 @@ class RemoteStore(Store):
             and (name := self.split(path)[1]).startswith(prefix)
         }
 
-    def _matches(self, pattern: str) -> Mapping[str, Info]:
-        self.fs.invalidate_cache()
-        return dict(self.fs.glob(pattern, detail=True))
-
     def glob(self, pattern: str) -> dict[str, Stat]:
         folder, name = self.split(pattern)
         if "[" in folder and self.stat(folder) is not None:
             matches = self.list(folder).items()
             return {self.join(folder, n): s for n, s in matches if fnmatch.fnmatchcase(n, name)}
-        found = self.retried(pattern, lambda: self._matches(pattern))
+        found = self.retried(pattern, lambda: self._fresh().glob(pattern, detail=True))
         return {path: stat_of(info) for path, info in found.items()}
 
-    def _download(self, path: str) -> bytes:
-        self.fs.invalidate_cache(path)  # a cached listing would give an old size
-        return bytes(self.fs.cat_file(path))
-
     def read(self, path: str) -> bytes:
-        return self.retried(path, lambda: self._download(path))
+        return bytes(self.retried(path, lambda: self._fresh().cat_file(path)))
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
         if type(self.fs).cat_file is not fsspec.AbstractFileSystem.cat_file or self.fs.async_impl:
@@ -266,7 +258,12 @@ class RemoteStore(Store):
 
     def _fetch(self, file: Location, stat: Stat, start: int, end: int) -> bytes:
         path = file.path  # a cache entry pickles these arguments, and a bare path may hold secrets
-        data = self.retried(path, lambda: self._checked_range(path, stat, start, end))
+        try:
+            data = self.retried(path, lambda: self._checked_range(path, stat, start, end))
+        except FileNotFoundError as error:
+            gone = FileGoneError.of(self.display(path))
+            vars(gone).update(vars(error))  # its status
+            raise gone from None
         if data is None:
             raise changed(self.display(path), start)
         return data
@@ -326,10 +323,6 @@ class RemoteStore(Store):
         if not self.list(folder):
             with contextlib.suppress(OSError), self.errors(folder):
                 self.fs.rmdir(folder)
-
-
-def _is_builtin_os_error(kind: type) -> bool:
-    return kind.__module__ == "builtins" and issubclass(kind, OSError)
 
 
 class _RangedReader:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import abc
 import base64
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,26 +38,22 @@ def finished_part(number: int, reply: Mapping[str, object]) -> dict[str, object]
 
 
 class PartUpload(abc.ABC):
-    """Sends parts from other threads. A file smaller than one is sent whole, when it is published.
-
-    Args:
-        store: A `RemoteStore`.
-    """
+    """Sends parts to a `RemoteStore` from other threads. A small file goes whole, at the end."""
 
     is_ordered = False  # the parts go one at a time, and the last one publishes the file
 
     def __init__(self, store: Any, path: str) -> None:
         self._store, self._path = store, path
         self._threads = Threads(1 if self.is_ordered else PARTS_IN_FLIGHT)
-        self._backlog: Backlog[Any] = Backlog(self._threads, 2 if self.is_ordered else 4)
+        self._backlog: Backlog[Any] = Backlog(self._threads, max(self._threads.count, 2))
         self._pieces: list[memoryview] = []
         self._gathered = self._count = 0
         self._replies: list[Any] = []
         self._upload: Any = None  # what `_begin` returned
 
-    @abc.abstractmethod
     def _begin(self) -> object:
         """Start the upload, and return what identifies it."""
+        return os.urandom(8).hex()
 
     @abc.abstractmethod
     def _send(self, number: int, data: bytes) -> object:
@@ -68,12 +63,11 @@ class PartUpload(abc.ABC):
     def _complete(self, rest: bytes) -> None:
         """Make the file appear, after sending the rest of an ordered upload."""
 
-    @abc.abstractmethod
-    def _abort(self) -> None:
+    def _abort(self) -> None:  # noqa: B027
         """Drop the parts, which the store might otherwise keep, and charge for."""
 
     def _run(self, request: Callable[..., object], *arguments: object) -> object:
-        return self._store.retried(self._path, functools.partial(request, *arguments))
+        return self._store.retried(self._path, lambda: request(*arguments))
 
     def _size(self, number: int) -> int:
         return PART_BYTES if self.is_ordered else part_size(number)
@@ -117,13 +111,12 @@ class PartUpload(abc.ABC):
     def discard(self) -> None:
         """Cancel the upload, and remove what it has left under a staged name."""
         self._threads.close()
-        # With no retries: the outage that ended the upload may not be over.
-        with contextlib.suppress(OSError), self._store.errors(self._path):
-            if self._upload is not None:
+        if self._upload is not None:  # with no retries: an outage may not be over
+            with contextlib.suppress(OSError), self._store.errors(self._path):
                 self._abort()
-        with contextlib.suppress(OSError), self._store.errors(self._path):
-            if not self._store.hides_uploads:
-                self._store.fs.rm_file(self._path)
+        if not self._store.hides_uploads:
+            with contextlib.suppress(Exception):
+                self._store.remove(self._path)
 
 
 class S3Upload(PartUpload):
@@ -134,7 +127,7 @@ class S3Upload(PartUpload):
 
     def _size(self, number: int) -> int:
         fixed = getattr(self._store.fs, "fixed_upload_size", False)  # for stores that insist on it
-        return _FIXED_PART_BYTES if fixed else part_size(number)
+        return _FIXED_PART_BYTES if fixed else super()._size(number)
 
     def _begin(self) -> object:
         return self._store.call("create_multipart_upload", self._path)["UploadId"]
@@ -200,15 +193,12 @@ class GcsUpload(PartUpload):
 
 
 class AzureUpload(PartUpload):
-    """A block blob's upload."""
+    """A block blob's upload. It cannot be cancelled, but Azure drops the blocks after a week."""
 
     def _call(self, method: str, *arguments: object) -> None:
         # The client's own retries start with a pause of 15 seconds.
         request = getattr(self._store.blob(self._path), method)
         sync(self._store.fs.loop, request, *arguments, retry_total=0)
-
-    def _begin(self) -> object:
-        return os.urandom(8).hex()
 
     def _send(self, number: int, data: bytes) -> object:
         block = f"{self._upload}{number:08}"
@@ -217,9 +207,6 @@ class AzureUpload(PartUpload):
 
     def _complete(self, rest: bytes) -> None:
         self._call("commit_block_list", self._replies)
-
-    def _abort(self) -> None:
-        """Do nothing: Azure has no such request, and drops the blocks after a week."""
 
 
 class FileUpload(PartUpload):
