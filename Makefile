@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 CORE := $(wildcard src/tfrio/_core/*.pyx src/tfrio/_core/*.pxd src/tfrio/_core/*.h)
 export PATH := $(BIN):$(abspath $(VENV))/jdk/lib/jvm/bin:$(PATH)
 
-.PHONY: demo test lint docs bench bench-smoke crash fuzz sanitize checksums vectors package lowest java clean
+.PHONY: demo test lint docs bench bench-smoke crash fuzz sanitize checksums vectors package lowest cross java clean
 
 demo: $(VENV)/built
 	mkdir -p build/demo && cd build/demo && $(BIN)/python ../../examples/arrays.py
@@ -33,12 +33,17 @@ bench: $(VENV)/built $(VENV)/tools java .venv-tfx/tools
 bench-smoke: $(VENV)/built $(VENV)/tools java
 	$(BIN)/python benchmarks/run.py --scale 0.002 --rounds 1 > /dev/null
 
+lowest: .venv-azurite/tools java
 crash sanitize lowest: $(VENV)/built $(VENV)/tools
 	$(BIN)/python campaigns/$@.py $(ARGS)
 
 # These need nothing from .venv, so they can run while it is being installed.
 checksums vectors package: .venv-build/tools
 	.venv-build/bin/python campaigns/$@.py $(ARGS)
+
+cross: .venv-build/tools
+	.venv-build/bin/python -m pip install --quiet Cython numpy setuptools uv ziglang
+	.venv-build/bin/python campaigns/cross.py $(ARGS)
 
 fuzz: $(VENV)/built $(VENV)/tools
 	$(PIP) atheris

@@ -20,6 +20,11 @@ def require(program: str, package: str) -> str:
     return found
 
 
+def uv(*arguments, text=None) -> str:
+    command = [sys.executable, "-m", "uv", "--quiet", *map(str, arguments)]
+    return subprocess.run(command, input=text, text=True, check=True, stdout=subprocess.PIPE).stdout
+
+
 def compiler_with(compiler: str, flags: list[str], folder: Path) -> dict[str, str]:
     """An environment in which `flags` come last, and so override those of setup.py."""
     script = folder / "cc"

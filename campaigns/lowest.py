@@ -1,23 +1,27 @@
 """Runs tests on the lowest versions that pyproject.toml declares, in environments of their own.
 
 They import the checkout, whose core was compiled against NumPy 2, as a wheel's is. The extras are
-in groups, because one's floor can lift another's: s3fs, for one, pins a recent fsspec.
+in groups, because one's floor can lift another's, and so that a run can be short.
 """
 
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
 from typing import NamedTuple
 
-from building import ROOT
+from building import ROOT, uv
 
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "psutil"]
 
 # These take much of the suite's time, and try tfrio's own logic rather than its dependencies.
 SLOW = ["hardening", "training/test_exactly_once.py", "reading/test_explode_law.py"]
+
+STORES = ["s3", "gcs", "azure"]
+SERVERS = ("gcp-storage-emulator", *([] if shutil.which("minio") else ["moto[server]"]))
 
 
 class Group(NamedTuple):
@@ -32,25 +36,32 @@ GROUPS = {
         ["-m", "not framework", *(f"--ignore=tests/{path}" for path in SLOW)],
         ("ml_dtypes",),
     ),
+    # With datasets, which caps fsspec, so that these extras are shown to install beside it.
+    "appends": Group(
+        [*STORES, "huggingface"],
+        [f"tests/storage/test_{name}.py" for name in ("buckets", "conditional_writes")],
+        SERVERS,
+    ),
     "stores": Group(
-        ["s3", "gcs", "azure", "pandas"],
-        [f"tests/storage/test_{name}.py" for name in ("stores", "remote_reading", "buckets")],
-        ("gcp-storage-emulator", "moto[server]"),
+        [*STORES, "pandas"],
+        [f"tests/storage/test_{name}.py" for name in ("stores", "remote_reading")],
+        SERVERS,
+    ),
+    "huggingface": Group(
+        ["huggingface", "images"],
+        [f"tests/writing/test_huggingface{name}.py" for name in ("", "_conversions")],
     ),
     "dask": Group(
         ["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")
     ),
-    "spark": Group(["spark", "pandas", "s3"], ["tests/spark"], ("tensorflow",)),
+    "spark": Group(["spark", "pandas", "s3"], ["tests/spark"], ("tensorflow", "pyspark[connect]")),
+    "keras": Group(["keras"], ["tests/frameworks/test_recipes.py", "-k", "keras_on_jax"], ("jax",)),
+    "torch": Group(["torch"], ["tests/frameworks/test_torch.py"], ("grain", "tfrecord")),
     "tensorflow": Group(
         ["tensorflow", "pandas", "polars"],
         [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")],
     ),
 }
-
-
-def uv(*arguments, text=None) -> str:
-    command = [sys.executable, "-m", "uv", "--quiet", *map(str, arguments)]
-    return subprocess.run(command, input=text, text=True, check=True, stdout=subprocess.PIPE).stdout
 
 
 def name_of(requirement: str) -> str:
@@ -73,7 +84,9 @@ def run(name: str, project: dict, arguments: list[str]) -> int:
     print(f"{name}: {' '.join(pins)}", flush=True)
     hypothesis = re.search(r"^hypothesis\S*", (ROOT / "requirements-dev.txt").read_text(), re.M)[0]
     tools = [*TOOLS, hypothesis, *group.tools]
-    uv("pip", "install", "--compile-bytecode", "--python", python, *wanted, *pins, *tools)
+    # Only the core's tests start enough processes to repay compiling every module first.
+    compiling = ["--compile-bytecode"] * (name == "core")
+    uv("pip", "install", *compiling, "--python", python, *wanted, *pins, *tools)
     command = [python, "-m", "pytest", "-q", "--timeout", "300", *group.tests, *arguments]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
     return subprocess.run(command, cwd=ROOT, env=environment).returncode
@@ -81,13 +94,17 @@ def run(name: str, project: dict, arguments: list[str]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to pytest.")
-    parser.add_argument("--group", action="append", choices=GROUPS, help="by default, core")
+    parser.add_argument("--group", action="append", choices=GROUPS, help="by default, all")
     options, for_pytest = parser.parse_known_args()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = [project["dependencies"], *project["optional-dependencies"].values()]
     if unbounded := [line for lines in declared for line in lines if ">=" not in line]:
         sys.exit(f"pyproject.toml gives no lower bound for {', '.join(unbounded)}")
-    sys.exit(max(run(name, project, for_pytest) for name in options.group or ["core"]))
+    grouped = {extra for group in GROUPS.values() for extra in group.extras}
+    if untested := project["optional-dependencies"].keys() - grouped:
+        sys.exit(f"no group tests the extra {', '.join(sorted(untested))}")
+    if failed := [name for name in options.group or GROUPS if run(name, project, for_pytest)]:
+        sys.exit(f"FAILED: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
