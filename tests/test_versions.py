@@ -28,9 +28,7 @@ def test_the_bounds_are_those_of_the_extras():
 )
 def test_an_old_client_is_refused_before_it_connects(monkeypatch, url, package, extra):
     install(monkeypatch, package, "2024.9.0post1")
-    message = (
-        rf"needs {package} [\d.]+ or later, not 2024.9.0post1: pip install 'tfrio\[{extra}\]'"
-    )
+    message = rf"needs {package} [\d.]+ or later, not 2024.9.0post1: pip install 'tfrio\[{extra}\]'"
     with pytest.raises(ImportError, match=message):
         tfrio.write({"id": [1]}, url)
 

@@ -146,7 +146,7 @@ def test_a_file_that_is_replaced_while_it_is_read(place):
 def test_a_file_that_is_deleted_while_it_is_read(place):
     write(place, SMALL, manifest=False)
     dataset = read(place)
-    place.fs.rm_file(f"{place.url}/a.tfrecord")
+    place.fs.rm(f"{place.url}/a.tfrecord")
     with pytest.raises(tfrio.CorruptRecordError, match="a.tfrecord was deleted") as caught:
         dataset.to_numpy()
     assert isinstance(caught.value, FileNotFoundError)

@@ -19,7 +19,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
-import io
 import itertools
 import os
 import re
@@ -27,7 +26,7 @@ import shutil
 import struct
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 
@@ -54,29 +53,22 @@ _REST_SECONDS = 30  # before another attempt to store, when there was no room
 _DOWNLOAD_BYTES, _DOWNLOADS_AT_ONCE, _DOWNLOAD_PATIENCE = 4 << 20, 4, 1800
 
 
-def _on_disk(found: os.stat_result) -> int:
-    return found.st_blocks * 512 if hasattr(found, "st_blocks") else found.st_size
-
-
-def _opened(path: str) -> io.FileIO:
+def _opened(path: str) -> IO[bytes]:
     """Open a file for writing at any offset, without losing what is there."""
-    return io.FileIO(path, "r+", opener=lambda p, flags: os.open(p, flags | os.O_CREAT, 0o600))
+    return open(path, "r+b", opener=lambda p, flags: os.open(p, flags | os.O_CREAT, 0o600))
 
 
-def _write_at(file: io.FileIO, offset: int, data: bytes | memoryview) -> None:
+def _write_at(file: IO[bytes], offset: int, data: bytes | memoryview) -> None:
     file.seek(offset)
-    view = memoryview(data)
-    while len(view):
-        view = view[file.write(view) :]
+    file.write(data)
 
 
 def _read_at(path: str, offset: int, buffer: Array) -> None:
     """Fill a buffer from a file. Unreadable bytes become zeros, which the checksums reject."""
     filled = 0
-    with contextlib.suppress(OSError), io.FileIO(path) as file:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
         file.seek(offset)
-        while filled < len(buffer) and (count := file.readinto(buffer[filled:].data)):
-            filled += count
+        filled = file.readinto(buffer.data)
     buffer[filled:] = 0
 
 
@@ -94,7 +86,7 @@ class Cache:
                 self.folder += f"-{os.getuid()}"  # each user of a shared cache_dir has their own
             os.chmod(self.folder, 0o700)  # release 0.2.0 made it with the umask
         self._limit = limit
-        self.own: set[str] = set()  # the keys of this dataset
+        self._own: set[str] = set()  # the keys of this dataset
         self._lock = system.ProcessLock()
         self._resting_until = 0.0
         self._has_warned = False
@@ -102,6 +94,12 @@ class Cache:
     def make_folder(self) -> None:
         """Make the folder, which the user may delete at any time. Only its owner may enter it."""
         os.makedirs(self.folder, 0o700, exist_ok=True)
+
+    def entry(self, identity: str, size: int, fetch: Fetch, name: str = "") -> Entry:
+        """Return a file's entry. `identity` must change whenever its content does."""
+        key = hashlib.sha256(f"{identity}\0{size}".encode(errors="surrogatepass")).hexdigest()[:40]
+        self._own.add(key)
+        return Entry(self, key, size, fetch, name)
 
     @property
     def limit(self) -> int:
@@ -157,7 +155,8 @@ class Cache:
                 with contextlib.suppress(FileNotFoundError):
                     found = os.stat(os.path.join(self.folder, name))
                     used, size = entries.get(match[1], (0, 0))
-                    entries[match[1]] = max(used, found.st_mtime), size + _on_disk(found)
+                    size += found.st_blocks * 512 if hasattr(found, "st_blocks") else found.st_size
+                    entries[match[1]] = max(used, found.st_mtime), size
         return entries
 
     def _evict(self, nbytes: int) -> int:
@@ -166,8 +165,8 @@ class Cache:
         used = _DISK_BLOCK + sum(size for _, size in entries.values())
         # Some is spare, so that the folder is not listed for every write.
         goal = self.limit - nbytes - self.limit // 64
-        for key in sorted(entries, key=lambda key: (key in self.own, entries[key])):
-            if used <= (self.limit if key in self.own else goal):  # the limit may have been cut
+        for key in sorted(entries, key=lambda key: (key in self._own, entries[key])):
+            if used <= (self.limit if key in self._own else goal):  # the limit may have been cut
                 break
             for suffix in (".pages", ".data"):
                 with contextlib.suppress(FileNotFoundError):
@@ -177,11 +176,9 @@ class Cache:
 
 
 class Entry:
-    """One version of one remote file. `identity` must change whenever its content does."""
+    """One version of one remote file."""
 
-    def __init__(self, cache: Cache, identity: str, name: str, size: int, fetch: Fetch) -> None:
-        key = hashlib.sha256(f"{identity}\0{size}".encode(errors="surrogatepass")).hexdigest()[:40]
-        cache.own.add(key)
+    def __init__(self, cache: Cache, key: str, size: int, fetch: Fetch, name: str) -> None:
         self.cache, self.size, self._name, self._fetch = cache, size, name, fetch
         self._stem = os.path.join(cache.folder, key)
         self.data_path = self._stem + ".data"  # the local copy, which may have holes
@@ -253,7 +250,7 @@ class Entry:
                 with contextlib.suppress(OSError):
                     modified = os.stat(self.data_path).st_mtime_ns
                     sum(self._read_all(only_stored=True))
-                    with io.FileIO(self._pages_path, "r+") as file:
+                    with open(self._pages_path, "r+b") as file:
                         _write_at(file, 0, _SEAL.pack(modified))
             return self._sealed_time()
         finally:

@@ -6,11 +6,10 @@ import collections
 import contextlib
 import datetime
 import fnmatch
-import functools
 import json
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import fsspec
@@ -75,11 +74,9 @@ class RemoteStore(Store):
         for package in self.packages:
             require(package, self.extra)
         self._url, self._options = url, dict(options)
-        self._scheme = re.split("://|::", url)[0].lower()
-        schemes = {part.partition("://")[0].lower() for part in url.split("::")}
-        self._has_one_connection = bool(
-            _UNSAFE_IN_THREADS & {*schemes, options.get("target_protocol")}
-        )
+        schemes = [part.partition("://")[0].lower() for part in url.split("::")]
+        self._scheme, inner = schemes[0], options.get("target_protocol")
+        self._has_one_connection = bool(_UNSAFE_IN_THREADS & {*schemes, inner})
         self._retries = retries.Retries(retry_for)
         self._cached: dict[tuple[Location, Stat], Entry] = {}
         self._has_lost_secrets = False
@@ -180,9 +177,9 @@ class RemoteStore(Store):
     def join(self, folder: str, name: str) -> str:
         return f"{folder.rstrip('/')}/{name}"
 
-    def _fresh(self) -> Any:
+    def _fresh(self, path: str | None = None) -> Any:
         """Return the client, without the listings that it would otherwise answer from."""
-        self.fs.invalidate_cache()
+        self.fs.invalidate_cache(path)
         return self.fs
 
     def _look_up(self, path: str) -> Stat:
@@ -219,7 +216,7 @@ class RemoteStore(Store):
         return {path: stat_of(info) for path, info in found.items()}
 
     def read(self, path: str) -> bytes:
-        return bytes(self.retried(path, lambda: self._fresh().cat_file(path)))
+        return bytes(self.retried(path, lambda: self._fresh(path).cat_file(path)))
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
         if type(self.fs).cat_file is not fsspec.AbstractFileSystem.cat_file or self.fs.async_impl:
@@ -231,18 +228,12 @@ class RemoteStore(Store):
             file.seek(start)
             return Reply(bytes(file.read(end - start)))
 
-    def _is_unchanged(self, path: str, stat: Stat) -> bool:
-        try:
-            return self._look_up(path)[:2] == stat[:2]
-        except FileNotFoundError:
-            return False
-
     def _checked_range(self, path: str, stat: Stat, start: int, end: int) -> bytes | None:
         """Download a range. Return None if the file is no longer the one in `stat`."""
         try:
             data, version = self._request_range(path, stat, start, end)
         except Exception as error:
-            if retries.http_status(error) in (412, 416) and not self._is_unchanged(path, stat):
+            if retries.http_status(error) in (412, 416) and self._look_up(path)[:2] != stat[:2]:
                 return None
             raise
         if version is not None and version.strip('"') != stat.version:
@@ -250,7 +241,7 @@ class RemoteStore(Store):
         if len(data) == stat.size:  # all of it, perhaps from a server that ignores ranges
             data = data[start:end]
         is_complete = len(data) == end - start
-        if (version is None or not is_complete) and not self._is_unchanged(path, stat):
+        if (version is None or not is_complete) and self._look_up(path)[:2] != stat[:2]:
             return None
         if not is_complete:
             raise ConnectionError(f"the reply has {len(data)} bytes, and not {end - start}")
@@ -271,7 +262,7 @@ class RemoteStore(Store):
     def open(self, path: str, stat: Stat, read_ahead: bool = False) -> ByteReader:
         file = Location(self, path)
         entry = self._cached.get((file, stat))
-        fetch = functools.partial(self._fetch, file, stat) if entry is None else entry.read
+        fetch = partial(self._fetch, file, stat) if entry is None else entry.read
         return _RangedReader(fetch, stat.size, read_ahead)
 
     def _server(self) -> str:
@@ -288,8 +279,7 @@ class RemoteStore(Store):
             return None
         identity = "\0".join([self._server(), path, stat.version, fingerprint])
         file = Location(self, path)
-        fetch = functools.partial(self._fetch, file, stat)
-        entry = Entry(cache, identity, str(file), stat.size, fetch)
+        entry = cache.entry(identity, stat.size, partial(self._fetch, file, stat), str(file))
         return self._cached.setdefault((file, stat), entry)
 
     def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
