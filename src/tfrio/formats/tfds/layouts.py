@@ -18,12 +18,12 @@ import numpy as np
 from tfrio._core import spans
 from tfrio.codec import decode, tensors
 from tfrio.codec.decode import Cells, Track
-from tfrio.columns.column import Column, errors_in, row_in, text_column
+from tfrio.columns.column import Column, errors_in, text_column
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, Shape
 from tfrio.schema.images import ImageType
-from tfrio.schema.ragged import Array, splits_from
+from tfrio.schema.ragged import Array, row_in, splits_from
 
 _MOST_BYTES = 2**31  # of one tensor
 
