@@ -18,10 +18,10 @@ from pyspark import SparkContext, TaskContext
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import SparkSession, types
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_schema
 from support import column, example, frame, ints, run_python, snapshot, strings
 
 import tfrio
+from tfrio.columns.tables import spark_arrow_schema
 from tfrio.spark import from_spark, options, to_spark
 from tfrio.spark.writer import Writer
 
@@ -265,7 +265,7 @@ def test_long_sparse_vectors_are_made_dense_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr(from_spark, "VECTOR_VALUES", 2000)
     schema = types.StructType().add("v", VectorUDT())
     values = [{"v": {"type": 0, "size": 1000, "indices": [n], "values": [1.0]}} for n in range(5)]
-    batch = pa.RecordBatch.from_pylist(values, to_arrow_schema(schema, timezone="UTC"))
+    batch = pa.RecordBatch.from_pylist(values, spark_arrow_schema(schema))
     tables = list(from_spark.tables(iter([batch]), schema, dense=True))
     assert list(map(len, tables)) == [2, 2, 1]
     assert pa.concat_tables(tables)["v"].to_pylist() == np.eye(5, 1000).tolist()
@@ -437,7 +437,7 @@ def test_a_null_is_refused_where_the_schema_allows_none():
     inner = types.StructType().add("a", "long", False).add("b", "long")
     schema = types.StructType().add("s", inner).add("n", "long", False)
     arrays = {"s/a": pa.array([None, 1]), "s/b": pa.array([1, 1]), "n": pa.array([1, None])}
-    for field, layout in zip(schema, to_arrow_schema(schema, timezone="UTC").types):
+    for field, layout in zip(schema, spark_arrow_schema(schema).types):
         with pytest.raises(tfrio.SchemaError, match="has nulls, and is not nullable"):
             to_spark.as_field(arrays, field, layout)
 
@@ -468,20 +468,20 @@ def test_the_library_is_not_needed_until_it_is_used(tmp_path):
 
 def test_a_dynamic_overwrite_deletes_no_other_partition(spark, out):
     days = spark.range(3).withColumn("day", F.col("id")).coalesce(1)
-    one_day = writer(days.limit(1)).mode("overwrite").partitionBy("day")
+    one_day = (
+        writer(days.limit(1).withColumn("id", F.col("id") + 9)).mode("overwrite").partitionBy("day")
+    )
     spark.conf.set("spark.sql.sources.partitionOverwriteMode", "DYNAMIC")
     try:
         writer(days).mode("overwrite").partitionBy("day").save(out)
-        with pytest.raises(Exception, match="'partitionOverwriteMode', 'static'"):
-            one_day.save(out)
-        assert column(out, "day") == [0, 1, 2]
+        one_day.save(out)
+        assert column(out, "id") == [9, 1, 2]
         one_day.option("partitionOverwriteMode", "static").save(out)
     finally:
         spark.conf.unset("spark.sql.sources.partitionOverwriteMode")
     assert column(out, "day") == [0]
-    given = {"path": out, "partition_by": "day", "partitionOverwriteMode": "dynamic"}
-    with pytest.raises(ValueError, match="is dynamic"):
-        Writer(days.schema, given, overwrite=True)
+    writer(days).mode("overwrite").option("replaceWhere", "day >= 0").save(out)
+    assert column(out, "id") == [0, 1, 2]
 
 
 def test_doubles_that_float32_would_damage_are_refused(spark, out):

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import ArrayType, DataType, StructType
 
-from tfrio.columns.tables import stream_tables
+from tfrio.columns.tables import spark_arrow_schema, stream_tables
 from tfrio.schema.ragged import Array, splits_from
 
 # The most values of vectors that are made at once. A sparse one may be very long.
@@ -33,7 +32,7 @@ def tables(
     batches: Iterator[pa.RecordBatch], schema: StructType, dense: bool
 ) -> Iterator[pa.Table]:
     """Yield at least one table, so that a partition with no rows shows its types too."""
-    declared = to_arrow_schema(schema, timezone="UTC")
+    declared = spark_arrow_schema(schema)
     first = next(batches, None)
     stream = pa.RecordBatchReader.from_batches(
         declared if first is None else first.schema,

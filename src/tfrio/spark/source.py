@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
-from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructType
 
+from tfrio.columns.tables import spark_arrow_schema
 from tfrio.dataset.dataset import Dataset
 from tfrio.dataset.read import read
 from tfrio.reading.exports import parts
@@ -86,7 +86,7 @@ class Reader(DataSourceReader):  # type: ignore[misc]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         part: parts.Part = partition.value.value
-        layout = to_arrow_schema(self._schema, timezone="UTC")
+        layout = spark_arrow_schema(self._schema)
         for payloads in part.payloads():
             arrays = to_spark.arrow_arrays(part.fields.decode(payloads), part.fields.schema)
             pairs = zip(self._schema, layout.types)
