@@ -176,7 +176,7 @@ def test_a_version_1_manifest_opens(path):
     place = path.parent / "_tfrio" / "data-a2ae19a423410522.json"
     place.write_text(json.dumps(MANIFEST_1))
     assert [record["id"].dtype for record in tfrio.read(path)] == ["int8"]
-    place.write_text(json.dumps({**MANIFEST_1, "version": 3}))
+    place.write_text(json.dumps({**MANIFEST_1, "version": 4}))
     with pytest.raises(tfrio.TfrioError, match="newer tfrio.*manifest=False"):
         tfrio.read(path)
 

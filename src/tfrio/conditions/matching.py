@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -45,6 +49,30 @@ def needed_names(expression: pc.Expression, empty: pa.RecordBatch) -> tuple[str,
     if "FieldPath(" in text or not works(names):
         return None
     return tuple(name for name in names if not works([n for n in names if n != name]))
+
+
+def possible_rows(
+    expression: pc.Expression, facts: Sequence[Mapping[str, pa.Scalar]], schema: pa.Schema
+) -> list[int]:
+    """Return the rows in which a filter may be true, given only some of each one's values."""
+    import pyarrow.dataset
+    import pyarrow.fs
+
+    def guarantee(known: Mapping[str, pa.Scalar]) -> pc.Expression:
+        tests = (
+            pc.field(n) == v if v.is_valid else pc.field(n).is_null() for n, v in known.items()
+        )
+        return functools.reduce(operator.and_, tests, pc.scalar(True))
+
+    # Arrow simplifies the filter for each file. Nothing is read: the paths are only row numbers.
+    stand_in = pyarrow.dataset.FileSystemDataset.from_paths(
+        list(map(str, range(len(facts)))),
+        schema,
+        pyarrow.dataset.IpcFileFormat(),
+        pyarrow.fs.LocalFileSystem(),
+        list(map(guarantee, facts)),
+    )
+    return [int(fragment.path) for fragment in stand_in.get_fragments(expression)]
 
 
 def matches(expression: pc.Expression, batch: pa.RecordBatch) -> Array:

@@ -26,6 +26,7 @@ from tfrio.reading.views import View
 from tfrio.schema.feature import Schema, column_names
 from tfrio.schema.ragged import Record
 from tfrio.storage.documents import PathLike
+from tfrio.storage.sets.ownership import note_exported
 from tfrio.storage.stores.base import Location
 from tfrio.system import require
 from tfrio.training.loader import Loader, LoaderOptions
@@ -287,9 +288,14 @@ class Dataset:
 
         return collect(self._view, by_dimension)
 
+    def _exported(self) -> View:
+        """Return the view, and note that a table, which has no sidecars, is being made of it."""
+        note_exported(file.file for file in self._reader.files)
+        return self._view
+
     def to_numpy(self) -> Record:
         """Every feature as an array, a masked array or a `Ragged`."""
-        parts = self._view.read_all(_detached)
+        parts = self._exported().read_all(_detached)
         columns = {name: concat([part.pop(name) for part in parts]) for name in self.schema}
         return to_arrays(columns, self.schema)
 
@@ -297,14 +303,14 @@ class Dataset:
         """Everything, as a `pyarrow.Table`."""
         from tfrio.reading.exports.dataframes import arrow_table
 
-        return arrow_table(self._view)
+        return arrow_table(self._exported())
 
     def to_pandas(self) -> pd.DataFrame:
         """Everything, as a pandas DataFrame. Features with nulls get nullable dtypes."""
         from tfrio.reading.exports.dataframes import data_frame
 
         require("pandas", "pandas")
-        parts = self._view.read_all(lambda columns, _, rows: (columns, rows))
+        parts = self._exported().read_all(lambda columns, _, rows: (columns, rows))
         return data_frame(parts, self.schema)
 
     def to_polars(self) -> pl.DataFrame:
@@ -326,7 +332,7 @@ class Dataset:
         """A reusable polars LazyFrame. A query's columns, filters and limit reduce what is read."""
         from tfrio.reading.exports.dataframes import polars_scan
 
-        return polars_scan(self._view)
+        return polars_scan(self._exported())
 
     def sidecar(self, columns: str | Sequence[str] | None = None) -> pa.Table:
         """The columns that `write(sidecar=)` kept beside the records: a row for each, in order."""
@@ -340,7 +346,7 @@ class Dataset:
         """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
         from tfrio.reading.exports.dataframes import dask_frame
 
-        return dask_frame(self._view)
+        return dask_frame(self._exported())
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """The records as a stream of Arrow batches, for any library that takes one."""
@@ -350,7 +356,7 @@ class Dataset:
         from tfrio.reading.exports.dataframes import record_batches
 
         schema = arrow_schema(self.schema)
-        reader = pa.RecordBatchReader.from_batches(schema, record_batches(self._view))
+        reader = pa.RecordBatchReader.from_batches(schema, record_batches(self._exported()))
         return reader.__arrow_c_stream__(requested_schema)
 
     # Loaders
@@ -429,7 +435,7 @@ class Dataset:
                 "not apply"
             )
         if along is None and self._reader.is_stored:  # the files' own gaps cannot be seen
-            self._origin.stored.check_consecutive(() if by is None else column_names("by", by))
+            self._origin.check_windows(() if by is None else column_names("by", by), across_files)
         return Loader(ViewSource(self._view, shape, self._origin), batch_size, **options)
 
     def write_index(self, path: PathLike | None = None) -> list[str]:

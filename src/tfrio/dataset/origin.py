@@ -36,9 +36,28 @@ class Origin(NamedTuple):
     def provenance(self) -> Provenance:
         """How the dataset's own records were chosen and ordered."""
         provenance = self.stored
+        if any(hole.is_inside for _, manifest in self.sets for hole in manifest.holes):
+            provenance = provenance.with_gaps("thinned")
         for part in self.splits:
             provenance = provenance.with_split(part)
         return provenance
+
+    def check_windows(self, by: Collection[str], across_files: bool) -> None:
+        """Raise if a window that ends where `by` changes could join records that lay apart."""
+        self.stored.check_consecutive(by)
+        for _, manifest in self.sets:
+            if manifest.is_joined and not across_files:
+                raise ValueError(
+                    f"the set {manifest.name!r} was compacted, so windows cannot end where its "
+                    "files did; pass across_files=True, with by= if it holds several series"
+                )
+            for hole in manifest.holes:
+                if (hole.is_inside or across_files) and not (hole.by and set(hole.by) <= set(by)):
+                    cure = f"; if whole series went, pass by={list(hole.by)}" if hole.by else ""
+                    raise ValueError(
+                        f"records were deleted from the middle of the set {manifest.name!r}, so a "
+                        f"window would join records that were not consecutive{cure}"
+                    )
 
     def thinned(self) -> Origin:
         """Note that a view chooses among the records."""

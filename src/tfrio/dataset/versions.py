@@ -22,7 +22,7 @@ _MOST_COUNTS = 8  # more sets than this have one count, so that a version stays 
 
 
 class Appended(NamedTuple):
-    """An `append_id`, and how many of its records the set has: None after a rewrite in place."""
+    """An `append_id`, and how many of its records the set has: None if that is no longer known."""
 
     id: str
     num_records: int | None
@@ -54,7 +54,7 @@ def as_of(found: Found, version: object) -> Found:
     sets = shards_by_set(found)
     if not sets:
         raise TfrioError("only files that a manifest lists have a version")
-    then, kept, first = [], [], 0
+    then, kept, first = [], list[int](), 0
     for shards, count in zip(sets, version.split("-")[:-1]):
         ends = list(itertools.accumulate(shard.records for shard in shards))
         then.append(shards[: max(bisect.bisect_right(ends, int(count)), 1)])
@@ -68,6 +68,8 @@ def as_of(found: Found, version: object) -> Found:
             "records were replaced, deleted or compacted since, or it is that of other data. Old "
             "files are not kept"
         )
+    if len(kept) == len(found.files):
+        return found
     last = {id(found.manifests[number]): number for number in kept}
     manifests = {
         key: _up_to(found.manifests[n], found.files[n].expected) for key, n in last.items()
@@ -84,8 +86,6 @@ def _up_to(manifest: Manifest | None, last: Shard | None) -> Manifest:
     """Return a manifest as it was when this was its last shard."""
     assert manifest is not None and last is not None
     then = manifest._replace(shards=manifest.shards[: manifest.shards.index(last) + 1])
-    if then.shards == manifest.shards:
-        return manifest
     for earlier in reversed(manifest.earlier):
         if earlier.records >= then.records:
             then = then._replace(schema=earlier.schema, complete=earlier.complete)

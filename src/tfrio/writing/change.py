@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -203,6 +204,12 @@ def _set_at(place: Location) -> Location:
         return place
     sets = _sets_at(place)
     if not sets:
+        inner = (place / name for name, each in place.list().items() if each.is_folder)
+        for found in itertools.chain.from_iterable(map(manifests_in, inner)):
+            raise TfrioError(
+                f"{place} holds sets in its folders; name one, or every split with "
+                f"{str(place / '{split}' / found.name)!r}"
+            )
         raise _not_a_set(place)
     if len(sets) > 1:
         names = ", ".join(sorted(manifest.name for _, manifest in sets)[:5])

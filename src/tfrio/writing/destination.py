@@ -18,7 +18,7 @@ from tfrio.schema.merge import merge_stored_schemas
 from tfrio.storage.sets import hive, listings, naming
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.ownership import is_being_read
+from tfrio.storage.sets.ownership import is_being_read, was_exported
 from tfrio.storage.sets.staging import Receipt, record_crcs
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import OpenFile
@@ -188,17 +188,29 @@ class Destination:
             f"it, include {name!r} in split=, or write to another folder"
         )
 
-    def refuse_losing_sidecars(self) -> None:
-        """Raise if a stream may come from the set that it replaces, but lacks its sidecars."""
+    def refuse_losing_sidecars(self, is_stream: bool, schema: Schema | None = None) -> None:
+        """Raise if the input may come from the set that it replaces, but lacks its sidecars.
+
+        That is a stream while the set is being read, or any input once the set has been exported.
+
+        Args:
+            schema: The new features, once they are known.
+        """
         if self._options.sidecar or self._options.drops_sidecars or self._options.joins_set:
             return
         for output in self.outputs:
             stats = listings.look_up(output.folder, output.old if output.old_sidecars() else ())
-            if is_being_read(stats.values(), self._started):
+            job = output.manifest and output.manifest.job
+            columns = job.get("sidecar", ()) if isinstance(job, dict) else ()
+            loses = schema is not None and not all(name in schema for name in columns)
+            if (loses and was_exported(stats.values())) or (
+                is_stream and is_being_read(stats.values(), self._started)
+            ):
                 raise SchemaError(
                     f"{output.target} is being read, and overwriting it this way would delete its "
                     "sidecars, the only copy of their columns. Write the dataset itself, read with "
-                    "its manifest, or pass sidecar=[] to write the records without them"
+                    "its manifest; or add the columns of its sidecar(), and name them in sidecar=; "
+                    "or pass sidecar=[] to write the records without them"
                 )
 
     def refuse_erasing(self) -> None:
@@ -340,13 +352,16 @@ def with_stored_layout(path: OutputPath, options: Options) -> Options:
     for old in stored_manifests(path, options)[:1]:
         layout["partition_by"] = options.partition_by or old.partition_by
         if old.shards[0].sidecar and not options.drops_sidecars and isinstance(old.job, dict):
-            layout["sidecar"] = options.sidecar or tuple(old.job.get("sidecar", ()))
+            if not options.sidecar:
+                layout["sidecar"] = tuple(old.job.get("sidecar", ()))
+                layout["also_features"] = tuple(schema_from_json(old.schema))
             layout["sidecar_name"] = options.sidecar_name or old.job.get("sidecar_name")
     options = dataclasses.replace(options, **layout)
     if not (options.partition_by or options.append_id or options.where is not None):
         raise ValueError(
-            "mode='replace' replaces the partitions that it has rows for, and the set has none. "
-            "Choose the records with where= or append_id=, or pass mode='overwrite' for them all"
+            "mode='replace' replaces the partitions that it has rows for, and the set has none, or "
+            "the path is not its name. Choose the records with where= or append_id=, or pass "
+            "mode='overwrite' for them all"
         )
     return options
 

@@ -5,10 +5,12 @@ A shard that is rewritten keeps its name and its place, and its records are copi
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,16 +26,22 @@ from tfrio.storage.sets.commit.change import Edit
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.commit.transaction import Staged
-from tfrio.storage.sets.manifest import Manifest, Run
-from tfrio.storage.sets.staging import REQUESTS_AT_ONCE, Receipt
+from tfrio.storage.sets.manifest import Hole, Manifest, Run
+from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.storage.tfrecord.shard import Shard
-from tfrio.writing.destination import warn_of_glob
+from tfrio.writing.destination import split_names, warn_of_glob
 from tfrio.writing.options import Options
 from tfrio.writing.sinks.base import Rows
-from tfrio.writing.sinks.shards import ShardRules, ShardSink, no_rows, stored_rows, stored_sidecar
+from tfrio.writing.sinks.shards import (
+    UPLOADS_AT_ONCE,
+    ShardRules,
+    ShardSink,
+    no_rows,
+    stored_rows,
+    stored_sidecar,
+)
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 # The shards that may lose records: True if all go, and False if they must be looked at.
 Chosen: TypeAlias = dict[Shard, bool]
@@ -49,6 +57,13 @@ class _New(NamedTuple):
 
 def _folder(shard: Shard) -> str:
     return naming.split_partition(shard.name)[0]
+
+
+def _counts(runs: Iterable[Run]) -> collections.Counter[str | None]:
+    counts = collections.Counter[str | None]()
+    for run in runs:
+        counts[run.id] += run.records
+    return counts
 
 
 def _named_as(model: Shard, new: _New) -> _New:
@@ -67,10 +82,12 @@ class Editor:
     ) -> None:
         self._output, self._manifest, self._options = output, manifest, options
         self._dry_run = dry_run
-        _refuse_tfds(output, manifest.shards)
+        _refuse_tfds(output, manifest)
         self._shards, self._runs = manifest.shards, manifest.runs_by_shard()
         self._swaps: dict[str, list[_New]] = {}  # what takes the place of each shard that goes
-        self._deleted, self._has_holes = 0, False
+        self._deleted = 0
+        self.lost: dict[str, set[str | None]] = {}  # by folder, the appends that lose records
+        self._stretches: dict[str, str] = {}  # of each shard that loses records, such as "kxk"
         self._added: list[_New] = []
         self._last: list[_New] = []  # those that take no shard's place
 
@@ -79,8 +96,8 @@ class Editor:
         where, append_id = self._options.where, self._options.append_id
         if any(append.id == append_id and append.is_mixed for append in self._manifest.appends):
             raise TfrioError(
-                f"{self._output.target} was rewritten after the append {append_id!r}, so which "
-                "records that added is no longer known; choose them with where="
+                f"{self._output.target} has had the append {append_id!r} rewritten together with "
+                "others, so which records are its own is no longer known; choose them with where="
             )
         answers: Sequence[bool | None] = [True] * len(self._shards)
         if where is not None:
@@ -129,19 +146,22 @@ class Editor:
     def remove(self, chosen: Chosen) -> None:
         """Take out the chosen records."""
 
-        def without(shard: Shard) -> tuple[Shard, list[_New], bool] | None:
-            if chosen[shard]:
-                return shard, [], False
-            kept = ~self._mask(shard)
-            if kept.all():
+        def without(group: list[Shard]) -> list[_New] | None:
+            kept = np.zeros(0, bool) if chosen[group[0]] else ~self._mask(group[0])
+            if kept.all() and not chosen[group[0]]:
                 return None
-            has_holes = np.count_nonzero(np.diff(kept, prepend=False, append=False)) > 2
-            return shard, [self._copy([shard], kept)] if kept.any() else [], bool(has_holes)
+            edges = kept[np.flatnonzero(np.diff(kept, prepend=~kept[:1]))[:4]]
+            stretches = "".join("k" if is_kept else "x" for is_kept in edges)
+            self._stretches[group[0].name] = stretches or "x"
+            return [self._copy(group, kept)] if kept.any() else []
 
-        for shard, left, has_holes in filter(None, self._each(without, list(chosen), "Deleting")):
-            self._swaps[shard.name] = left
-            self._deleted += shard.records - sum(new.shard.records for new in left)
-            self._has_holes |= has_holes
+        for shard, left in zip(chosen, self._each(without, [[s] for s in chosen], "Deleting")):
+            if left is not None:
+                self._swaps[shard.name] = left
+                before = _counts(self._runs[shard.name])
+                after = _counts(run for new in left for run in new.runs)
+                self.lost.setdefault(self._scope(shard), set()).update(before - after)
+                self._deleted += shard.records - sum(new.shard.records for new in left)
         if self._options.append_id and self._options.where is None:
             appends = self._manifest.appends
             gone = tuple(append for append in appends if append.id == self._options.append_id)
@@ -161,19 +181,39 @@ class Editor:
                 groups.append(group)
             group.append(shard)
             latest[_folder(shard)] = group, size + shard.size
-        groups = [group for group in groups if len(group) > 1]
+        if self._manifest.records:
+            self._swaps = {shard.name: [] for shard in self._shards if not shard.records}
+        groups = [[shard for shard in group if shard.records] for group in groups]
+        if groups := [group for group in groups if len(group) > 1]:
+            # Between partitions the order changes, so counts no longer tell an earlier state.
+            earlier = () if self._manifest.partition_by else self._manifest.earlier
+            self._manifest = self._manifest._replace(is_joined=True, earlier=earlier)
         for group, new in zip(groups, self._each(self._copy, groups, "Compacting")):
             self._swaps |= {shard.name: [] for shard in group} | {group[0].name: [new]}
 
-    def add(self, added: Manifest, receipts: Sequence[Receipt]) -> None:
-        """Put a replace's new shards where the records were that it removed from their folder."""
+    def _scope(self, shard: Shard) -> str:
+        """Name the records that stand in for one another in a replace: a partition's, or all."""
+        return _folder(shard) if self._options.where is None else ""
+
+    def add(
+        self, added: Manifest, receipts: Sequence[Receipt], lost: Mapping[str, set[str | None]]
+    ) -> None:
+        """Put a replace's new shards where the records were that it removed from their folder.
+
+        They inherit the append id of those, or replacing that append would later double them.
+
+        Args:
+            lost: That of the editors of all the splits.
+        """
         self._check_match(added.shards, receipts)
         places: dict[str, list[Shard]] = {}
         for shard in self._shards:
             if shard.name in self._swaps:
                 places.setdefault(_folder(shard), []).append(shard)
         for shard, receipt in zip(added.shards, receipts):
-            new = _New(shard, (Run(self._options.append_id, shard.records),), receipt)
+            ids = lost.get(self._scope(shard), set())
+            heir = self._options.append_id or (next(iter(ids)) if len(ids) == 1 else None)
+            new = _New(shard, (Run(heir, shard.records),), receipt)
             free = places.get(_folder(shard), [])
             while free[1:] and self._swaps[free[0].name] and not self._swaps[free[1].name]:
                 del free[0]
@@ -181,7 +221,9 @@ class Editor:
                 new = _named_as(free[0], new)
             (self._swaps[free[0].name] if free else self._last).append(new)
             self._added.append(new)
-        self._manifest = self._manifest._replace(appends=self._manifest.appends + added.appends)
+        mixed = {name for ids in lost.values() if len(ids) > 1 for name in ids if name}
+        appends = [a._replace(is_mixed=a.is_mixed or a.id in mixed) for a in self._manifest.appends]
+        self._manifest = self._manifest._replace(appends=(*appends, *added.appends))
         if any(new.shard.name not in self._swaps for new in self._added) and self._shards:
             warn_of_glob(self._output, self._manifest)
 
@@ -192,8 +234,10 @@ class Editor:
             if answer is None:
                 answer = bool(self._where.mask(self._output.staging.folder, receipt.shard).all())
             if not answer:
+                where = self._options.where
+                shown = repr(where) if isinstance(where, str) else where
                 raise SchemaError(
-                    f"every new row must match where={self._options.where!s}, or a second run "
+                    f"every new row must match where={shown}, or a second run "
                     "would add it again, and some do not. Nothing was changed"
                 )
 
@@ -213,23 +257,43 @@ class Editor:
             shards=shards + [new.shard for new in self._last],
             runs=runs | {name: new.runs for name, new in written.items()} or None,
         )
-        if self._deleted:  # no earlier version can be read now
-            manifest = manifest._replace(earlier=())
-        if self._has_holes:
-            manifest = manifest._replace(provenance=manifest.provenance.with_gaps("thinned"))
+        if self._deleted:
+            manifest = self._after_removal(manifest)
         staged = {name: new.receipt for name, new in written.items()}
         return Edit(manifest, staged, self._deleted, [new.shard for new in self._added])
 
+    def _after_removal(self, manifest: Manifest) -> Manifest:
+        """Note any hole that is left, or go back to the features from before the last appends."""
+        parts = []  # with "k" for records that are kept, and "x" for those that went
+        for shard in self._shards:
+            part = self._stretches.get(shard.name, "k" * bool(shard.records))
+            is_refilled = any(new in self._added for new in self._swaps.get(shard.name, ()))
+            parts.append(part.rstrip("x") + "k" if is_refilled else part)
+        if re.search("kx+k", whole := "".join(parts)):
+            by = tuple(self._where.kinds) if self._options.where is not None else ()
+            by = by if self._options.append_id is None else ()
+            hole = Hole(by, any("kxk" in part for part in self._stretches.values()))
+            manifest = manifest._replace(holes=tuple(dict.fromkeys((*manifest.holes, hole))))
+        if self._options.where is not None or self._added or "xk" in whole:
+            return manifest._replace(earlier=())
+        for earlier in reversed(manifest.earlier):  # only the latest appends were rolled back
+            if earlier.records >= manifest.records:
+                manifest = manifest._replace(
+                    schema=earlier.schema, complete=earlier.complete, earlier=manifest.earlier[:-1]
+                )
+        return manifest
+
     def _each(
-        self, function: Callable[[Item], Result], items: Sequence[Item], verb: str
+        self, function: Callable[[list[Shard]], Result], groups: list[list[Shard]], verb: str
     ) -> list[Result]:
         is_remote = self._output.folder.store.is_remote
-        workers = REQUESTS_AT_ONCE // 2 if is_remote else self._options.workers
+        workers = UPLOADS_AT_ONCE if is_remote else self._options.workers
+        progress = Progress(self._options.progress, verb, len(groups))
         results = []
-        with contextlib.closing(Progress(self._options.progress, verb, len(items))) as progress:
-            for result in thread_map(function, items, workers):
+        with contextlib.closing(progress):
+            for result, group in zip(thread_map(function, groups, workers), groups):
+                progress.advance(1, sum(s.records for s in group), sum(s.size for s in group))
                 results.append(result)
-                progress.advance(1, 0, 0)
         return results
 
     def _copy(self, shards: Sequence[Shard], kept: Array | None = None) -> _New:
@@ -259,11 +323,13 @@ class Editor:
         """Stage the one shard of a set with no records, which lies in the folder of nulls."""
         first = self._shards[0]
         nulls = "".join(hive.folder_name(n, None) + "/" for n in self._manifest.partition_by)
-        names = (n and nulls + n.removeprefix(_folder(first)) for n in (first.name, first.sidecar))
+        name, beside = (
+            nulls + n.removeprefix(_folder(first)) for n in (first.name, first.sidecar or "")
+        )
         table = None
         with contextlib.suppress(TfrioError):  # its files may be gone
             table = stored_sidecar(self._output.folder, first)
-        model = first._replace(name=next(names), sidecar=next(names))
+        model = first._replace(name=name, sidecar=first.sidecar and beside)
         return self._stage(model, (), iter([no_rows(table)]))
 
     def _stage(self, model: Shard, runs: tuple[Run, ...], batches: Iterator[Rows]) -> _New:
@@ -281,7 +347,7 @@ class Editor:
 def replace(outputs: Sequence[Output], sets: Staged, options: Options) -> list[Edit]:
     """Swap the records that the options select for the staged ones, in every split."""
     folders = {_folder(shard) for added, _ in sets for shard in added.shards if shard.records}
-    edits = []
+    editors, lost = [], collections.defaultdict[str, set[str | None]](set)
     for output, (added, receipts) in zip(outputs, sets):
         old = output.manifest
         if old is not None and not added.records:
@@ -292,20 +358,24 @@ def replace(outputs: Sequence[Output], sets: Staged, options: Options) -> list[E
         if options.append_id is None and options.where is None:
             chosen = {shard: True for shard in chosen if _folder(shard) in folders}
         editor.remove(editor.as_opened(chosen, folders))
-        editor.add(added, receipts)
-        edits.append(editor.finish())
-    return edits
+        editors.append((editor, added, receipts))
+        for scope, ids in editor.lost.items() if folders else ():
+            lost[scope] |= ids
+    for editor, added, receipts in editors:
+        editor.add(added, receipts, lost)
+    return [editor.finish() for editor, *_ in editors]
 
 
-def _refuse_tfds(output: Output, shards: Sequence[Shard]) -> None:
-    """Raise if TFDS metadata, in the set's folder or the one above, describes these shards."""
-    for place in output.folder / INFO, output.folder.parent / INFO:
-        with contextlib.suppress(OSError, LookupError, TypeError, ValueError):
-            splits = json.loads(place.read())["splits"]
-            if [shard.records for shard in shards] in (
-                [*map(int, s["shardLengths"])] for s in splits
-            ):
-                raise TfrioError(
-                    f"{output.target} is part of a TFDS folder, and {INFO} would miscount it. "
-                    "Write the records that stay with tfds= and mode='overwrite'"
-                )
+def _refuse_tfds(output: Output, manifest: Manifest) -> None:
+    """Raise if TFDS metadata describes a set: in its folder, or above its split's."""
+    counts = [str(shard.records) for shard in manifest.shards]
+    if not counts or manifest.has_grown_or_changed or manifest.partition_by:
+        return
+    is_in_own_folder = output.folder.name in split_names(manifest)
+    place = (output.folder.parent if is_in_own_folder else output.folder) / INFO
+    with contextlib.suppress(OSError, LookupError, TypeError, ValueError):
+        if counts in (split["shardLengths"] for split in json.loads(place.read())["splits"]):
+            raise TfrioError(
+                f"{output.target} is part of a TFDS folder, and {INFO} would miscount it. "
+                "Write the records that stay with tfds= and mode='overwrite'"
+            )

@@ -108,6 +108,7 @@ class Job:
         reorders = options.shuffle or options.partition_by
         self.resumable = destination.sharded and not (reorders or appends or options.originals)
         self._identity = resume.identity_of(options, destination.compression, source)
+        self._functions = None if appends else resume.functions_of(options, source)
         self.transaction: Transaction
         if options.mode == "replace":
             from tfrio.storage.sets.commit.change import ChangeTransaction
@@ -160,6 +161,8 @@ class Job:
         if self.transaction.finished and self.transaction.tags:
             return self._appended([])
         if self.transaction.finished:
+            if resume.has_other_functions(outputs[0], self._functions):
+                raise self.refusal(InputChanged("its function has been edited since"))
             # If the set can tell whether this is its input, a pass with no sinks finds that out.
             can_tell = outputs[0].manifest is None or resume.recorded_end(outputs[0])
             return None if can_tell else self.already_done()
@@ -169,7 +172,7 @@ class Job:
             self._destination.refuse_taken_sidecars()
             self._destination.refuse_stale_splits()
         if not self.source.replayable:
-            self._destination.refuse_losing_sidecars()
+            self._destination.refuse_losing_sidecars(is_stream=True)
         return None
 
     def already_done(self) -> WriteResult:
@@ -305,14 +308,14 @@ class Job:
             self._file.publish()
             shard = receipts[0][0].shard
             return WriteResult([], shard.records, shard.size, schema, skipped)
-        if not self.source.replayable:
-            self._destination.refuse_losing_sidecars()
+        self._destination.refuse_losing_sidecars(not self.source.replayable, schema)
         if not self.transaction.tags:
             self._destination.refuse_shared_records(receipts)
         if not self.options.shards:
             self._destination.warn_of_order(max(map(len, receipts)))
         complete = self.source.described or not inference.serialized
-        job = self._identity | {resume.CHECKSUM: checksum} if checksum else self._identity
+        ends = {resume.CHECKSUM: checksum, resume.FUNCTIONS: self._functions}
+        job = self._identity | {key: value for key, value in ends.items() if value}
         described = (self.rules.compression, schema_to_json(schema), complete, job)
         tags, sets = self.transaction.tags, []
         provenances = carried.provenances(self.options)

@@ -97,6 +97,7 @@ class Options:
     storage_options: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     progress: bool | None = None
     drops_sidecars: bool = False  # `sidecar=[]` was stated
+    also_features: tuple[str, ...] = ()  # the names in `sidecar` that stay in the records too
     has_stored_layout: bool = False  # `with_stored_layout` has been applied
     # The names in `sidecar` whose rows come from the sidecars of a dataset that is the input.
     input_sidecar: tuple[str, ...] = ()

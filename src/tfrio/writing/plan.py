@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     sidecar: tuple[str, ...]
     partition_by: tuple[str, ...]
     tfds: str | None
+    also_features: tuple[str, ...]
     user_schema: Schema
     stored: Schema = Schema()
     unlisted: Schema = Schema()
@@ -99,7 +100,8 @@ class Plan(NamedTuple):
 
     def is_for_sidecar(self, name: str) -> bool:
         """Return whether a column goes only to the sidecar, `columns` and `rename` aside."""
-        is_needed = name in self.partition_by or (self.strict and name in self.schema)
+        is_needed = name in self.partition_by or name in self.also_features
+        is_needed = is_needed or (self.strict and name in self.schema)
         return not is_needed and any(covers(side, name) for side in self.sidecar)
 
     def named_inputs(self) -> dict[str, tuple[str, ...]]:

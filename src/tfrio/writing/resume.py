@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import sys
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +27,7 @@ from tfrio.writing.sources.checksums import InputChecksum
 
 # In a manifest's `job`: the numbers of items and rows, and the `InputChecksum` at their end.
 CHECKSUM = "checksum"
+FUNCTIONS = "functions"  # there too: the Python that ran the user's functions, and their digest
 
 
 def identity_of(options: Options, compression: str | None, source: Source) -> dict[str, object]:
@@ -65,6 +69,38 @@ def function_identity(function: object) -> object:
     return function._digest() if hasattr(function, "_digest") else "a function"
 
 
+def _steps(options: Options) -> list[object]:
+    transform = options.transform or {}
+    return [transform] if callable(transform) else [s for each in transform.values() for s in each]
+
+
+def functions_of(options: Options, source: Source) -> list[str] | None:
+    """Hash the code and the defaults of a write's functions, but not what they call or read."""
+    codes = []
+    for function in [
+        *_steps(options),
+        source.function if isinstance(source, ComputedSource) else None,
+    ]:
+        while isinstance(function, functools.partial):
+            function = function.func
+        if code := getattr(function, "__code__", None):
+            defaults = getattr(function, "__defaults__", None) or ()
+            codes.append([_code(code), [d for d in defaults if isinstance(d, int | float | str)]])
+    return [sys.implementation.cache_tag, digest(codes)] if codes else None
+
+
+def _code(value: object) -> object:
+    if isinstance(value, types.CodeType):
+        return [value.co_code.hex(), value.co_names, list(map(_code, value.co_consts))]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+
+def has_other_functions(output: Output, functions: list[str] | None) -> bool:
+    """Return whether a finished set is known to have been made by other code."""
+    recorded = output.manifest and (output.manifest.job or {}).get(FUNCTIONS)
+    return bool(recorded and functions and recorded[0] == functions[0] and recorded != functions)
+
+
 def new_checksum(
     options: Options, source: Source, transaction: Transaction
 ) -> InputChecksum | None:
@@ -77,11 +113,9 @@ def new_checksum(
         return checksum
     if source.identified or options.joins_set:
         return None
-    transform = options.transform or {}
-    steps = [transform] if callable(transform) else [s for each in transform.values() for s in each]
     # Vocabularies and hashes always give the same, and a sidecar has values that the records lack.
-    of_values = any(getattr(step, "_is_random", True) for step in steps) or bool(options.sidecar)
-    return InputChecksum(isinstance(source, ComputedSource), of_values)
+    of_values = any(getattr(step, "_is_random", True) for step in _steps(options))
+    return InputChecksum(isinstance(source, ComputedSource), of_values or bool(options.sidecar))
 
 
 def recorded_end(output: Output) -> Any:

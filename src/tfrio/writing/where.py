@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,7 +13,7 @@ from tfrio.codec import decode
 from tfrio.columns.column import Column, text_column
 from tfrio.columns.to_arrow import arrow_type, to_arrow
 from tfrio.conditions.expressions import to_expression
-from tfrio.conditions.matching import matches, needed_names
+from tfrio.conditions.matching import matches, needed_names, possible_rows
 from tfrio.conditions.parser import parse
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
@@ -36,6 +34,9 @@ from tfrio.writing.sinks.shards import stored_file, stored_sidecar
 
 class Where:
     """A condition on one set's features and sidecar columns. A feature hides a column of its name.
+
+    Attributes:
+        kinds: The type of each name that it uses.
 
     Raises:
         SchemaError: If the condition does not fit them.
@@ -62,7 +63,7 @@ class Where:
         self._expression = to_expression(parse(where), kinds, self._features) if is_text else where
         empty = pa.record_batch([pa.nulls(0, kind) for kind in kinds.values()], list(kinds))
         names = needed_names(self._expression, empty)
-        self._kinds = {name: kinds[name] for name in (kinds if names is None else names)}
+        self.kinds = {name: kinds[name] for name in (kinds if names is None else names)}
 
     def by_folder(self, shards: Sequence[Shard]) -> list[bool | None]:
         """Tell for each shard whether all its records match, or none. None if it must be read."""
@@ -72,41 +73,22 @@ class Where:
         columns = {
             name: _typed([each[name] for each in values], self._features[name])
             for name in self._partition_by
-            if name in self._kinds
+            if name in self.kinds
         }
         answers: Sequence[bool | None] = [None] * len(distinct)
-        if len(columns) == len(self._kinds):
+        if len(columns) == len(self.kinds):
             answers = self._matches(columns, len(distinct), "a partition").tolist()
         elif columns:
-            possible = self._possible(columns, len(distinct))
+            facts = [dict(zip(columns, row)) for row in zip(*columns.values())]
+            possible = set(possible_rows(self._expression, facts, pa.schema(self.kinds)))
             answers = [None if row in possible else False for row in range(len(distinct))]
         answer_of = dict(zip(distinct, answers))
         return [answer_of[name] for name in folders]
 
-    def _possible(self, columns: Mapping[str, pa.Array], rows: int) -> set[int]:
-        """Have Arrow simplify the condition for each folder, and return those it may be true in."""
-        import pyarrow.dataset
-        import pyarrow.fs
-
-        def known(row: int) -> pc.Expression:
-            cells = [(pc.field(name), column[row]) for name, column in columns.items()]
-            facts = (field == cell if cell.is_valid else field.is_null() for field, cell in cells)
-            return functools.reduce(operator.and_, facts)
-
-        # Nothing is read: the paths are only the numbers of the rows.
-        stand_in = pyarrow.dataset.FileSystemDataset.from_paths(
-            list(map(str, range(rows))),
-            pa.schema(self._kinds),
-            pyarrow.dataset.IpcFileFormat(),
-            pyarrow.fs.LocalFileSystem(),
-            list(map(known, range(rows))),
-        )
-        return {int(fragment.path) for fragment in stand_in.get_fragments(self._expression)}
-
     def mask(self, folder: Location, shard: Shard) -> Array:
         """Read a shard, and return True for each record that matches."""
-        own = [name for name in self._kinds if name in self._features]
-        others = {name: kind for name, kind in self._kinds.items() if name not in own}
+        own = [name for name in self.kinds if name in self._features]
+        others = {name: kind for name, kind in self.kinds.items() if name not in own}
         table = stored_sidecar(folder, shard) if others else None
         beside = {name: _column_of(table, name, kind) for name, kind in others.items()}
         masks = [np.zeros(0, bool)]
@@ -136,9 +118,9 @@ class Where:
 
     def _matches(self, columns: Mapping[str, pa.Array], rows: int, place: str) -> Array:
         # In their first order, and with one more, since a batch needs a column to have rows.
-        arrays = [*(columns[name] for name in self._kinds), pa.nulls(rows)]
+        arrays = [*(columns[name] for name in self.kinds), pa.nulls(rows)]
         try:
-            return matches(self._expression, pa.record_batch(arrays, [*self._kinds, ""])) != 0
+            return matches(self._expression, pa.record_batch(arrays, [*self.kinds, ""]))
         except RowError as error:
             raise error.at(place) from None
 

@@ -101,9 +101,12 @@ def test_any_series_of_changes_gives_what_a_list_would(path, layout):
             result = tfrio.delete(path, append_id=str(number))
         else:
             continue
+        owners = {rows[n] for n in gone}
         rows = {n: name for n, name in rows.items() if n not in gone}
         if kind in ("where", "id"):
-            rows |= dict.fromkeys(new["id"], str(number) if kind == "id" else None)
+            rows |= dict.fromkeys(
+                new["id"], str(number) if kind == "id" or owners == {str(number)} else None
+            )
         assert result.num_deleted == len(gone)
         assert sorted(held(path)) == sorted(rows)
         dataset = tfrio.read(path)
@@ -264,7 +267,7 @@ def test_records_stay_as_bytes_and_the_set_remembers_all(path):
     assert len(list(tfrio.read(path).windows(2))) == 2
     tfrio.delete(path, where=pc.list_element(pc.field("x"), 0) == 8)
     assert column(path) == [3, 5]
-    with pytest.raises(ValueError, match="were thinned"):
+    with pytest.raises(ValueError, match="not consecutive"):
         tfrio.read(path).windows(2)
 
 
@@ -272,6 +275,9 @@ def test_serialized_records_are_searched_too(path):
     tfrio.write([example(id=ints(n)) for n in range(4)], path)
     tfrio.delete(path, where="id >= 2")
     assert column(path) == [0, 1]
+    tfrio.write({"id": [7, 8]}, path, mode="overwrite")
+    tfrio.write([example(id=ints(8))], path, mode="append")
+    assert tfrio.delete(path, where="id == 8").num_deleted == 2
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
@@ -361,6 +367,17 @@ def test_append_ids_after_each_change(path):
     assert tfrio.read(path).appends[0] == ("3", None)
     with pytest.raises(TfrioError, match="no longer known"):
         tfrio.delete(path, append_id="3")
+
+
+def test_a_backfill_inherits_the_one_append_that_it_replaces(path):
+    append_days(path, 1, 2, 3, partition_by="day")
+    tfrio.write(day(3, 50), path, mode="append", append_id="late", partition_by="day")
+    tfrio.write({"id": [250, 360, 400], "day": [2, 3, 4]}, path, mode="replace")
+    assert tfrio.read(path).appends == [("1", 4), ("2", 1), ("3", None), ("late", None)]
+    assert tfrio.write(day(2), path, mode="replace", append_id="2").num_deleted == 1
+    with pytest.raises(TfrioError, match="no longer known"):
+        tfrio.write(day(3), path, mode="replace", append_id="3")
+    assert held(path) == [*ids(1, 2), 360, 400]
 
 
 def test_compaction_joins_neighbours_that_fit(path):
@@ -463,7 +480,7 @@ def test_readers_and_states_say_that_their_shards_were_replaced(path, change, co
     for use, dataset in datasets.items():
         with pytest.raises(tfrio.CorruptRecordError, match="replaced"):
             USES[use](dataset)
-    with pytest.raises(ValueError, match="files"):
+    with pytest.raises(ValueError, match="replaced, deleted or compacted"):
         tfrio.read(path).batches(2, shuffle=True).load_state_dict(state)
 
 
@@ -532,6 +549,66 @@ def test_a_counted_glob_matches_every_shard_after_each_change(path):
     tfrio.delete(path, where="day == 1")
     tfrio.write(day(3), path, mode="replace", where="day == 3")
     assert sorted(map(str, path.parent.glob("data-*-of-*"))) == sorted(tfrio.read(path).files)
+
+
+def test_a_sidecar_column_that_is_also_a_feature_stays_one(path):
+    tfrio.write(day(1), path, partition_by="day", sidecar="user", columns=list(day(1)))
+    tfrio.write(day(1, 1, 2), path, mode="replace")
+    assert column(path, "user") == tfrio.read(path).sidecar()["user"].to_pylist() == [1, 2]
+
+
+def test_windows_never_join_records_that_lay_apart(path, tmp_path):
+    def windows(source=path, **options):
+        return [batch["id"][0].tolist() for batch in tfrio.read(source).windows(2, **options)]
+
+    for number in range(1, 6):
+        tfrio.write(day(number, rows=2), path, mode="append", append_id=str(number))
+    tfrio.delete(path, where="id < 200")
+    tfrio.delete(path, append_id="5")
+    tfrio.write(day(3, 50, 2), path, mode="replace", append_id="3")
+    assert windows(across_files=True) == [
+        [200, 201],
+        [201, 350],
+        [350, 351],
+        [351, 400],
+        [400, 401],
+    ]
+    tfrio.compact(path)
+    with pytest.raises(ValueError, match="across_files=True"):
+        windows()
+    tfrio.delete(path, where="day == 3")
+    with pytest.raises(ValueError, match=r"by=\['day'\]"):
+        windows(across_files=True)
+    assert windows(across_files=True, by="day") == [[200, 201], [400, 401]]
+    tfrio.write(tfrio.read(path), copy := tmp_path / "copy.tfrecord")
+    with pytest.raises(ValueError, match="were thinned"):
+        windows(copy)
+
+
+def test_only_windows_across_files_mind_a_shard_that_went(path):
+    append_days(path, 1, 2, 3)
+    tfrio.delete(path, append_id="2")
+    assert len(list(tfrio.read(path).windows(4))) == 2
+    with pytest.raises(ValueError, match="not consecutive"):
+        tfrio.read(path).windows(4, across_files=True)
+
+
+def test_rolling_back_the_latest_append_restores_the_features(path):
+    tfrio.write({"id": [1], "v": [[1.0, 2.0]]}, path, mode="append")
+    good = tfrio.read(path).schema
+    tfrio.write({"v": [[1.0]], "typo": [1]}, path, mode="append", append_id="bad")
+    tfrio.compact(path)
+    tfrio.delete(path, append_id="bad")
+    assert tfrio.read(path).schema == good
+
+
+def test_the_text_index_of_a_shard_goes_with_its_records(path):
+    tfrio.write(day(1), path, shards=2)
+    indexes = list(map(Path, tfrio.read(path).write_index()))
+    tfrio.delete(path, where="id == 100")
+    assert [index.exists() for index in indexes] == [False, True]
+    tfrio.write(day(2), path, shards=2, mode="overwrite")
+    assert not indexes[1].exists()
 
 
 # Commits that land in between
@@ -624,3 +701,29 @@ def test_any_write_finishes_an_interrupted_delete(path, monkeypatch):
             call()
     append_days(path, 3, notes=True)
     assert held(path) == [201, 202, 203, *ids(3)]
+
+
+@pytest.mark.parametrize("export", ["to_pandas", "to_arrow", "to_numpy"])
+def test_overwriting_a_set_from_its_own_table_keeps_its_sidecars_or_refuses(path, export):
+    tfrio.write(noted(day(1)), path, sidecar="note")
+    table = getattr(tfrio.read(path), export)()
+    with pytest.raises(SchemaError, match=r"sidecar=\[\]"):
+        tfrio.write(table, path, mode="overwrite")
+    assert held(path) == ids(1)
+    tfrio.write(noted(day(2)), path, mode="overwrite")  # the column is in the records now
+    tfrio.write(noted(day(3)), path, mode="overwrite", sidecar="note")
+    tfrio.write(day(4), path, mode="overwrite")  # and this set was never read
+    assert held(path) == ids(4)
+
+
+@pytest.mark.parametrize("call", ["write", "write_map"])
+def test_resuming_a_finished_set_notices_an_edited_function(path, call):
+    def run(function):
+        if call == "write":
+            return tfrio.write(day(1), path, transform={"id": function}, mode="resume")
+        return tfrio.write_map(function, [{"id": 1}], path, executor="thread", mode="resume")
+
+    run(lambda value: value)
+    assert run(lambda value: value).already_done
+    with pytest.raises(SchemaError, match="function has been edited"):
+        run(lambda value: value if value is not None else 0)

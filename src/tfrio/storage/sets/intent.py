@@ -84,6 +84,7 @@ def read_intent(location: Location, stat: Stat) -> Intent:
 
 def parse_intent(content: dict[str, Any]) -> Intent:
     """Parse an intent from untrusted JSON. Raise ValueError if it cannot be used."""
+    base = content.get("base") or None
     try:
         intent = Intent(
             str(content["commit"]),
@@ -93,7 +94,7 @@ def parse_intent(content: dict[str, Any]) -> Intent:
             bool(content["keep_manifest"]),
             # Up to release 0.2.0, only the intent of an append listed appends.
             bool(content.get("is_append", content["manifest"].get("appends"))),
-            Base(*map(int, base[:3]), base[3]) if (base := content.get("base")) else None,
+            base and Base(int(base[0]), int(base[1]), int(base[2]), base[3]),
         )
         staged = [move.staged for move in intent.moves if move.staged is not None]
         inside = all(map(manifest.is_set_file, intent.names))

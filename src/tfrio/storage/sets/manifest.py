@@ -4,7 +4,7 @@ Version 2 added `partition_by` and `appends`. The keys `provenance` and `earlier
 `records` and `checksum`, are optional: a reader that ignores them still reads every record right.
 
 Version 3 is written only once the shards' names no longer tell their order and their appends. It
-adds `commit`, `deleted`, `runs` and an append's `is_mixed`.
+adds `commit`, `deleted`, `runs`, `holes`, `is_joined` and an append's `is_mixed`.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Append(NamedTuple):
     id: str | None  # the user's
     records: int | None = None  # None in manifests from before this was recorded
     checksum: str | None = None  # of those records, whatever their order
-    is_mixed: bool = False  # the set was rewritten, so which records it added is not known
+    is_mixed: bool = False  # it was rewritten with others, so which records are its is not known
 
 
 class Run(NamedTuple):
@@ -44,6 +44,13 @@ class Run(NamedTuple):
 
     id: str | None
     records: int
+
+
+class Hole(NamedTuple):
+    """A place where records were deleted from between others, which so were not neighbours."""
+
+    by: tuple[str, ...]  # the features that chose them
+    is_inside: bool  # a shard, and not only between two
 
 
 class Earlier(NamedTuple):
@@ -70,6 +77,8 @@ class Manifest(NamedTuple):
     commit: str | None = None  # of the latest replace, delete or compact
     deleted: tuple[Append, ...] = ()  # the appends that were rolled back or replaced
     runs: Mapping[str, tuple[Run, ...]] | None = None  # of the shards that those commits wrote
+    holes: tuple[Hole, ...] = ()
+    is_joined: bool = False  # whether shards were compacted
 
     @property
     def records(self) -> int:
@@ -124,7 +133,7 @@ class Manifest(NamedTuple):
             "deleted": list(map(_append_to_json, self.deleted)),
             "provenance": self.provenance.to_json(),
         }
-        for key in "earlier", "commit", "deleted", "runs":
+        for key in "earlier", "commit", "deleted", "runs", "holes", "is_joined":
             if not content[key]:
                 del content[key]
         return document("manifest", self.format_version, **content)
@@ -268,6 +277,8 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
         content.get("commit"),
         _parse_appends(content.get("deleted", ())),
         _parse_runs(content["runs"], shards) if "runs" in content else None,
+        tuple(Hole(tuple(map(str, by)), bool(inside)) for by, inside in content.get("holes", ())),
+        bool(content.get("is_joined")),
     )
 
 

@@ -25,6 +25,17 @@ from tfrio.storage.tfrecord.shard import META, Shard, set_key, slug_of
 _OPENED: collections.deque[tuple[float, object, weakref.ref[RecordFile]]] = collections.deque(
     maxlen=256
 )
+_EXPORTED: collections.deque[object] = collections.deque(maxlen=256)  # such files' versions
+
+
+def note_exported(files: Iterable[RecordFile]) -> None:
+    """Remember that the records of these files were handed over as a table."""
+    _EXPORTED.extend(file.stat[:2] for file in files if file.expected and file.expected.sidecar)
+
+
+def was_exported(stats: Iterable[Stat]) -> bool:
+    """Return whether this process has made a table of one of these files."""
+    return not {stat[:2] for stat in stats}.isdisjoint(_EXPORTED.copy())
 
 
 def note_opened(files: Iterable[RecordFile]) -> None:

@@ -55,7 +55,7 @@ class ChangeTransaction(AppendTransaction):
         adds: Whether there are new records, so that a set whose files are all gone starts afresh.
     """
 
-    _IN_DOUBT = "and the set cannot be read until it is finished: repeat the call."
+    _IN_DOUBT = "and readers may be refused until it is finished: repeat the call."
 
     def __init__(
         self,
@@ -184,7 +184,9 @@ def _intent(output: Output, edit: Edit, commit: str, base: Base) -> Intent:
     receipts = list(filter(None, (edit.staged[shard.name] for shard in written)))
     moves = moves_of(new._replace(shards=written), receipts, staged=True)
     before = old.shards if old else []
-    removals = sorted(files_of(before) - files_of(new.shards))
+    gone = set(before).difference(new.shards)
+    indexes = output.stale_indexes(shard.name for shard in gone)
+    removals = sorted(files_of(gone) - files_of(written)) + indexes
     intent = Intent(commit, moves, removals, new, keep_manifest=True, base=base)
     new.check_size()
     output.refuse_folded_names(files_of(written), old)

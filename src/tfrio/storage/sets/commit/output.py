@@ -280,6 +280,15 @@ class Output:
                     "would be one folder; partition by values in one case"
                 )
 
+    def stale_indexes(self, shards: Iterable[str]) -> list[str]:
+        """Find the text indexes that `write_index` has put beside shards which are to change."""
+        places = map(naming.split_partition, shards)
+        choices = [
+            [at + n for n in naming.companion_names(name, ".tfindex")[1::-1]] for at, name in places
+        ]
+        present = listings.look_up(self.folder, itertools.chain(*choices))
+        return [found[0] for names in choices if (found := [n for n in names if n in present])]
+
     def old_sidecars(self) -> list[str]:
         """List the old set's sidecars, which must not stay beside the new records."""
         if self.manifest is not None:
@@ -412,7 +421,8 @@ def plan_commit(
         if keep_manifest:
             described.check_size()
         moves, old_sidecars = moves_of(described, receipts, staged), output.old_sidecars()
-        removals = {*output.old, *old_sidecars} - {move.final for move in moves} - busy.keys()
+        removals = {*output.old, *old_sidecars, *output.stale_indexes(output.old)}
+        removals -= {*(move.final for move in moves), *busy}
         planned[output] = Intent(commit, moves, sorted(removals), described, keep_manifest)
         output.refuse_folded_names(planned[output].names, None)
         output.pass_on_access(planned[output], output.old, old_sidecars)

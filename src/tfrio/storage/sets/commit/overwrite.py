@@ -26,6 +26,7 @@ from tfrio.storage.sets.staging import JOB, PLAN, STATE, TICKET
 from tfrio.storage.stores.base import Upload
 
 _SIDECAR_LOCK_SECONDS = 10
+_ONLY_WHEN_FINISHED = {"checksum", "functions"}  # keys of a job, which the writer compares
 
 
 class OverwriteTransaction(Transaction):
@@ -133,7 +134,7 @@ class OverwriteTransaction(Transaction):
         earlier = earlier if isinstance(earlier, dict) else {}
         changes = [
             f"{name} was {earlier.get(name)!r} and is now {self._job.get(name)!r}"
-            for name in sorted({*earlier, *self._job} - {"checksum"})  # known only at the end
+            for name in sorted({*earlier, *self._job} - _ONLY_WHEN_FINISHED)
             if earlier.get(name) != self._job.get(name)
         ]
         if changes:

@@ -208,6 +208,8 @@ class _Search:
         path, problem = str(folder / shard), f"is missing from the set {set_name!r}"
         way_out = "list the files" if self._tables else "pass manifest=False"
         message = f"{path} {problem}; {way_out} to read the shards that are there"
+        if "=" in path.removeprefix(str(folder)) or hive.is_partition(folder.location.name):
+            message += ", or drop its partition with tfrio.delete(path, where=...)"
         self.found.missing.append(CorruptRecordError(message, path, 0, 0).stating(f"it {problem}"))
 
     def _check(
@@ -421,6 +423,7 @@ class _Search:
         if any(tag in catalog.pending_tags for catalog in catalogs):
             return False
         if any(catalog.has_set_of(name) for catalog in catalogs):
+            self._catalogs.refuse_during_commit(folder, (), [name])  # a change may be moving it
             note = "its append was never committed, so it is left out"
             self.found.notes.append((str(folder / name), note))
             return False
