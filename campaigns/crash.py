@@ -77,6 +77,7 @@ def _killed(trial, delay, resume_delay=None):
         return False
     if resume_delay is not None and (
         trial.scenario.appends
+        or trial.scenario.changes
         or trial.inspect() != "old"
         or any(trial.folder.rglob("*.staged/job"))
     ):

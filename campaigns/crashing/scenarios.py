@@ -45,6 +45,14 @@ def by_writer(data, path, **options):
             writer.write_batch(piece)
 
 
+def by_delete(_, path, where=None, append_id=None, **options):
+    tfrio.delete(path, where=where, append_id=append_id, workers=options.get("workers"))
+
+
+def by_compact(_, path, **options):
+    tfrio.compact(path, workers=options.get("workers"))
+
+
 class Scenario(NamedTuple):
     name: str
     writer: Any
@@ -54,16 +62,21 @@ class Scenario(NamedTuple):
 
     @property
     def sets(self):
-        return [self.path.format(split=name) for name in self.new.get("split", [""])]
+        return [self.path.format(split=name) for name in (PARTS if "split" in self.new else [""])]
 
     @property
     def appends(self):
         return self.new.get("mode") == "append"
 
     @property
+    def changes(self):
+        """Whether it swaps some of a set's shards. Its manifests then differ from run to run."""
+        return self.new.get("mode") == "replace" or self.writer in (by_delete, by_compact)
+
+    @property
     def again(self):
         """The options that finish an interrupted job."""
-        return {"mode": "append" if self.appends else "resume"}
+        return {} if self.changes else {"mode": "append" if self.appends else "resume"}
 
     @property
     def glob(self):
@@ -78,15 +91,22 @@ class Scenario(NamedTuple):
         writer = self.writer if version == NEW else by_columns
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "an append adds files")
+            if self.changes and version == OLD and "append_id" in self.new:
+                writer(columns(0, rows), f"{folder}/{self.path}", **options)
+                options |= APPEND
             writer(columns(version, rows), f"{folder}/{self.path}", progress=False, **options)
 
 
 PLAIN, GZIP, SPLIT = "data.tfrecord", "data.tfrecord.gz", "{split}/data.tfrecord"
 COUNTED = {"shards": 3}
 ROLLING = {"max_shard_records": 0.4}  # of the rows
-SPLITS = {"split": {"train": 0.7, "test": 0.3}, "sidecar": ["id"]}
+PARTS = {"train": 0.7, "test": 0.3}
+SPLITS = {"split": PARTS, "sidecar": ["id"]}
+KEYED = SPLITS | {"split": tfrio.Split(PARTS, by="id")}  # so that a repeat deals the rows alike
 APPEND = {"mode": "append", "append_id": "today"}
 DAYS = {"partition_by": "day"}
+REPLACE = {"mode": "replace"}
+SOME = {"where": "id > 1000020 and day == 2"}
 SHUFFLE = {"shuffle": True}
 NAMED = {"sidecar": ["id"], "sidecar_name": "ids.parquet"}
 
@@ -113,4 +133,14 @@ SCENARIOS = [
     Scenario("partitions over file", by_writer, PLAIN, DAYS | ROLLING, {}),
     Scenario("shuffle over shards", by_stream, PLAIN, SHUFFLE | {"shards": 2}, COUNTED),
     Scenario("shuffled append", by_columns, PLAIN, SHUFFLE | APPEND, ROLLING),
+    Scenario("replace partitions", by_columns, GZIP, REPLACE | DAYS | ROLLING, DAYS | NAMED),
+    Scenario("replace where", by_writer, PLAIN, REPLACE | {"where": "day >= 2"}, COUNTED),
+    Scenario("replace an append", by_map, SPLIT, APPEND | REPLACE | KEYED, KEYED),
+    Scenario("delete records", by_delete, GZIP, SOME, COUNTED | NAMED),
+    Scenario("delete a partition", by_delete, PLAIN, {"where": "day == 1"}, DAYS | NAMED),
+    Scenario("delete from splits", by_delete, SPLIT, SOME | SPLITS, SPLITS | ROLLING),
+    Scenario("delete an append", by_delete, PLAIN, {"append_id": "today"}, {}),
+    Scenario("delete everything", by_delete, PLAIN, {"where": "day > 0"} | DAYS, DAYS),
+    Scenario("compact", by_compact, GZIP, DAYS, DAYS | {"max_shard_records": 0.2}),
+    Scenario("compact splits", by_compact, SPLIT, SPLITS, SPLITS | {"shards": 3}),
 ]

@@ -1,8 +1,10 @@
 """One scenario in one folder, and what must hold there after any interruption."""
 
 import os
+import re
 import shutil
 import warnings
+import zlib
 from pathlib import Path
 
 from crashing.scenarios import NEW, OLD
@@ -27,14 +29,25 @@ def snapshot(folder):
     }
 
 
+def _comparable(tree):
+    """Leave out what a change draws at random: the tag of its new shards, and its commit's id."""
+    found = {}
+    for name, content in tree.items():
+        if name.endswith(".blocks"):  # named after its shard
+            name = f"{os.path.dirname(name)}/{zlib.crc32(content)}.blocks"
+        found[re.sub("-a[0-9a-f]{16,}-", "-a-", name)] = b"" if name.endswith(".json") else content
+    return found
+
+
 class Trial:
     def __init__(self, scenario, folder: Path, rows):
         self.scenario, self.folder, self.rows = scenario, folder, rows
-        self.trees, self.records = {OLD: {}}, {}
+        self.trees, self.records, self._before = {OLD: {}}, {}, {}
         self.reset()
         for version in [NEW] if scenario.old is None else [OLD, NEW]:
             scenario.write(folder, version, rows)
-            self.trees[version] = snapshot(folder)
+            self.trees[version] = self._tree()
+            self._before = snapshot(folder) if version == OLD else self._before
             self.records[version] = {name: self._records(name) for name in scenario.sets}
 
     def reset(self):
@@ -42,9 +55,13 @@ class Trial:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         self.stuck = set()  # empty folders that the system refused to remove
-        for name, content in self.trees[OLD].items():
+        for name, content in self._before.items():
             path = self.folder / name
             path.mkdir() if content is None else path.write_bytes(content)
+
+    def _tree(self):
+        tree = snapshot(self.folder)
+        return _comparable(tree) if self.scenario.changes else tree
 
     def run(self, **options):
         self.scenario.write(self.folder, NEW, self.rows, **options)
@@ -62,16 +79,20 @@ class Trial:
         except tfrio.TfrioError as error:
             # Only an append to several outputs may keep readers out.
             remedy = "append_id" if self.scenario.appends else "mode='resume'"
+            remedy = "delete or compact" if self.scenario.changes else remedy
             may_refuse = len(self.scenario.sets) > 1 or not self.scenario.appends
             expect(may_refuse and remedy in str(error), f"reading {spelling} says: {error}")
             return "refused"
         versions = [version for version, sets in self.records.items() if sets[name] == records]
         expect(versions, f"{spelling} reads as {len(records)} records, neither the old nor the new")
+        if len(versions) > 1 and self.scenario.changes:  # compaction, which only the files show
+            files = _published(self._tree(), "")
+            versions = [OLD if files == _published(self.trees[OLD], "") else NEW]
         return {OLD: "old", NEW: "new"}[versions[0]]
 
     def inspect(self):
         """Check the folder as it was left. Returns what a reader finds."""
-        tree = snapshot(self.folder)
+        tree = self._tree()
         for name, content in tree.items():
             if "_tfrio" in name:
                 expect(".tfrecord" not in name, f"{name} matches a glob for data")
@@ -103,10 +124,12 @@ class Trial:
             excused = found == "old" and not has_trace and "mode='overwrite'" in str(error)
             expect(excused, f"resume says: {error}")
             self.run()
-        tree, wanted = snapshot(self.folder), self.trees[NEW]
+        tree, wanted = self._tree(), self.trees[NEW]
         names = {*tree, *wanted} - self.stuck
         different = sorted(name for name in names if tree.get(name, 0) != wanted.get(name, 0))
         expect(not different, f"after resume, these are stray, missing or wrong: {different}")
+        is_right = all(self._records(n) == found for n, found in self.records[NEW].items())
+        expect(is_right, "after resume, the records are not the new ones")
 
 
 def _published(tree, folder):

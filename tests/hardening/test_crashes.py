@@ -16,10 +16,10 @@ CAMPAIGN = Path(__file__).parents[2] / "campaigns/crash.py"
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the campaign forks its victims")
 def test_a_sample_of_the_campaign():
-    command = [sys.executable, CAMPAIGN, "--kills", "22", "--share", "0.025"]
+    command = [sys.executable, CAMPAIGN, "--kills", "32", "--share", "0.02"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for kind in "I/O error", "full disk", "kill at a step", "kill at random: 22":
+    for kind in "I/O error", "full disk", "kill at a step", "kill at random: 32":
         assert kind in done.stdout
 
 
