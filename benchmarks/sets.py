@@ -1,7 +1,8 @@
-"""Datasets that change: appending, shuffling, and filling a folder with files."""
+"""Datasets that change: appending, replacing, shuffling, and filling a folder with files."""
 
 import itertools
 import time
+import warnings
 
 import data
 import numpy as np
@@ -29,6 +30,53 @@ def append(bench):
         Side("opening the set", lambda _: tfrio.read(path)), Side("tfrio", ours), check=check
     )
     bench.within("append to 5,000 shards", times, "opening the set", 3)
+
+
+@row
+def change_partition(bench):
+    days, rows = bench.size(1000, 20), 1000
+    path, old = bench.folder / "lake" / "clicks.tfrecord", data.array(rows * days)[:, :8]
+    tfrio.write({"x": old, "day": np.arange(len(old)) // rows}, path, partition_by="day")
+    # Each call takes a day of its own, and appends go to the last.
+    replaced, deleted = itertools.count(0, 2), itertools.count(1, 2)
+
+    def write(day, **options):
+        today = {"x": old[:rows], "day": np.full(rows, day)}
+        return tfrio.write(today, path, partition_by="day", **options)
+
+    def check(name, _, result):
+        assert result.num_deleted == (0 if name == "an append" else rows)
+
+    append = Side("an append", lambda _: write(days - 1, mode="append"))
+    for verb, call in (
+        ("replace", lambda _: write(next(replaced), mode="replace")),
+        ("delete", lambda _: tfrio.delete(path, where=f"day == {next(deleted)}")),
+    ):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "an append adds files")
+            times = bench.time(append, Side("tfrio", call), check=check)
+        bench.within(f"{verb} one partition of 1,000", times, "an append", 3)
+
+
+@row
+def write_permuted(bench):
+    columns = data.sliced(data.array(bench.size(200_000, 100)))
+    order = np.random.default_rng(0).permutation(len(columns["Z"]))
+    plain, packed = (bench.folder / name for name in ("a/data.tfrecord", "b/data.tfrecord.gz"))
+    for path in plain, packed:
+        tfrio.write(columns, path, shards=4)
+
+    def permuted(path):
+        return lambda folder: tfrio.write(tfrio.read(path).select(order), bench.output(folder))
+
+    def check(name, _, result):
+        found = tfrio.read(result.files).to_numpy()["Z"]
+        assert np.array_equal(found, columns["Z"][order].astype(np.float32))
+
+    times = bench.time(
+        Side("a plain set", permuted(plain)), Side("tfrio", permuted(packed)), check=check
+    )
+    bench.within("write a permutation of a gzip set", times, "a plain set", 3)
 
 
 @row
