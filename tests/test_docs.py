@@ -41,7 +41,7 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
 def test_the_jobs_in_the_readme_run_on_data_like_a_users(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("0.csv").write_text("B2,B3\n1,2\n")
-    config = {"output_sequence_length": 2, "vocabulary": None, "vocabulary_size": 3}
+    config = {"standardize": "lower", "output_sequence_length": 2, "vocabulary_size": 3}
     Path("notes.json").write_text(json.dumps(config))
     tfrio.write({"value": range(50)}, "series/0.tfrecord.gz")
     steps = {"observation/image": np.zeros((3, 8, 8, 3), "uint8"), "action": np.ones((3, 7))}
