@@ -283,6 +283,27 @@ def test_each_column_of_an_array_is_judged_by_its_own_range(path, form):
         tfrio.encode(FORMS[form](with_days(days)))
 
 
+def test_the_verdict_on_columns_is_the_rules_however_the_input_is_cut():
+    rng, verdicts = np.random.default_rng(1), set()
+    for _ in range(100):
+        centres, ranges = rng.choice([0, 1e-60, 0.1, -300], 3), 10 ** rng.uniform(-6.5, -2, 3)
+        values = centres * (1 + ranges * rng.integers(-3, 4, (6, 4, 3)))
+        values[..., 0] = rng.normal(size=(6, 4))
+        values = values[:, :2]  # the rows lie apart
+        errors, spreads = abs(values - values.astype("f4")).max((0, 1)), np.ptp(values, (0, 1))
+        expected = ((errors > 0.01 * spreads) & (spreads > 1e-30)).any()
+        pieces = np.split(values, np.unique(rng.integers(1, 6, rng.integers(0, 6))))
+        for data in {"x": values}, [tfrio.Batch({"x": piece}) for piece in pieces]:
+            try:
+                tfrio.encode(data)
+            except SchemaError:
+                assert expected, values
+            else:
+                assert not expected, values
+        verdicts.add(bool(expected))
+    assert verdicts == {False, True}
+
+
 def test_lists_that_differ_in_length_and_long_signals_have_no_columns():
     rows = with_days(DAMAGED["julian days"]).tolist()
     assert len(tfrio.encode([tfrio.Batch({"x": [row]}) for row in [*rows, [0.5]]])) == 3

@@ -7,6 +7,8 @@ strings. Any other column gets no type, and is left to Python.
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.float cimport DBL_MAX
+from libc.math cimport fabs
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
@@ -29,6 +31,12 @@ cdef dict ARROW_FORMATS = {
     b"C": np.dtype("u1"), b"S": np.dtype("u2"), b"I": np.dtype("u4"),
     b"f": np.dtype("f4"), b"g": np.dtype("f8"), b"b": np.dtype("?"),
 }
+
+# A longer last axis is a signal, in which two records would be close somewhere by chance.
+cdef enum:
+    MAX_COLUMNS = 1024
+
+cdef double WIDE = 2.0 ** -17  # rounding cannot reach 1% of a range over this share of the values
 
 # The leading members of the two structs of Arrow's C data interface.
 cdef struct ArrowSchema:
@@ -176,6 +184,35 @@ cdef int64_t first_bit_of(const Values* column, int64_t rows, bint value) noexce
     return rows
 
 
+cdef bint measure_columns(
+    const Values* column, int64_t rows, int width, double* spreads
+) noexcept nogil:
+    """Fill in `Buffers.spreads`. Nearly every column is wide after two rows, and is then left."""
+    cdef int narrow[MAX_COLUMNS]
+    cdef int i, count = width
+    cdef int64_t row = 0, start = 0
+    cdef double value
+    cdef double* own
+    for i in range(width):
+        narrow[i], spreads[3 * i], spreads[3 * i + 1], spreads[3 * i + 2] = i, -DBL_MAX, -DBL_MAX, 0
+    while count and row < rows:
+        for i in reversed(range(count)):
+            memcpy(&value, column.data + row * column.stride + 8 * (start + narrow[i]), 8)
+            own = spreads + 3 * narrow[i]
+            if value == own[1] or not fabs(value) <= DBL_MAX:
+                continue
+            own[0], own[1] = max(own[0], -value), max(own[1], value)
+            own[2] = max(own[2], fabs(<float>value - value))
+            if own[0] + own[1] >= WIDE * max(own[0], own[1]):
+                own[0], own[1], own[2] = DBL_MAX, DBL_MAX, 0
+                count -= 1
+                narrow[i] = narrow[count]
+        start += width
+        if start == column.width:
+            row, start = row + 1, 0
+    return count > 0
+
+
 @cython.final
 cdef class Buffers:
     """The columns of `rows` rows, as far as the encoder can take them where they lie.
@@ -269,18 +306,22 @@ cdef class Buffers:
             raise ValueError("the encoder cannot take this column as it is")
         return &self.columns[index]
 
-    def matrix(self, Py_ssize_t index):
-        """Return a column of float64 arrays in two dimensions; the second is their last."""
+    def spreads(self, Py_ssize_t index):
+        """Measure what float32 does to each position on the last axis of some float64 arrays.
+
+        Return for each minus its lowest value, its highest, and its largest error; or None if no
+        position can be damaged, whatever values follow.
+        """
         cdef const Values* column = self.column(index)
-        if column.kind != FLOAT_LIST or column.itemsize != 8:
-            raise ValueError("the column is not of float64")
-        cdef cnp.npy_intp[2] shape = [self.rows, column.width], strides = [column.stride, 8]
-        rows = cnp.PyArray_New(
-            NDARRAY, 2, shape, cnp.NPY_DOUBLE, strides, <void*>column.data, 8, 0, None
-        )
-        cnp.set_array_base(rows, self)
-        dims = self.types[index][1]
-        return rows if len(dims) < 2 else rows.reshape(-1, dims[len(dims) - 1])
+        name, shape = self.types[index]
+        if name != "float64" or not shape or shape[len(shape) - 1] > MAX_COLUMNS:
+            return None
+        cdef int width = shape[len(shape) - 1]
+        result = np.empty((width, 3))
+        cdef double* spreads = <double*>data_of(result, 8, 3 * width)
+        with nogil:
+            is_narrow = measure_columns(column, self.rows, width, spreads)
+        return result if is_narrow else None
 
     def strings_nbytes(self):
         """Return the size of the Arrow strings and of their offsets."""

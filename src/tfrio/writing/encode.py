@@ -15,7 +15,7 @@ from tfrio.codec.encode import Framed
 from tfrio.columns import from_python
 from tfrio.writing.encoding import contract
 from tfrio.writing.encoding.encode_plan import ColumnType, EncodePlan
-from tfrio.writing.encoding.rounding import check_rounding, measure_columns
+from tfrio.writing.encoding.rounding import check_rounding
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.job import pull
@@ -76,15 +76,16 @@ def _encode_few(data: object, options: RecordOptions) -> Framed | None:
     else:
         return None
     schema = options.get("schema")
+    types: Any = tuple(buffers.types)
     stated = None if schema is None else tuple(schema.items())
-    found = _cached_plan(tuple(names), tuple(buffers.types), stated, options.get("strict"))
+    found = _cached_plan(tuple(names), types, stated, options.get("strict"))
     if found is None:
         return None
     framed, rounding = found.encoder.encode(buffers, {}, rows)
     spreads = {}
     for name, index in found.matrices.items():
-        if len(matrix := buffers.matrix(index)) > 1:
-            spreads[name] = measure_columns(matrix)
+        if rows > 1 or len(types[index][1]) > 1:  # or else each column has one value
+            spreads[name] = buffers.spreads(index)
     check_rounding(found.others_plan, rounding, spreads)
     return framed
 

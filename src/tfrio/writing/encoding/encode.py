@@ -23,7 +23,7 @@ from tfrio.system import is_instance
 from tfrio.writing.encoding import appending, carried, contract, images
 from tfrio.writing.encoding.encode_plan import EncodePlan, FeatureTypes
 from tfrio.writing.encoding.partition_keys import Keys, keys_of
-from tfrio.writing.encoding.rounding import Spreads, measure_columns, measure_encoded, measure_parts
+from tfrio.writing.encoding.rounding import Spreads, measure_encoded, measure_parts
 from tfrio.writing.encoding.selection import select, split_keys
 from tfrio.writing.plan import UNSTATED, Plan
 
@@ -142,7 +142,7 @@ def _encode(
             nulls[name] = 0
     is_sequence = plan.sequence_examples
     framed, rounding = compiled.encoder.encode(buffers, lists, rows, is_sequence, allocate)
-    spreads = [(name, measure_columns(buffers.matrix(i))) for name, i in compiled.matrices.items()]
+    spreads = [(name, buffers.spreads(index)) for name, index in compiled.matrices.items()]
     for name, found in parts.items():
         if name in rounding and plan.user_schema.get(name, UNSTATED).dtype != "float32":
             spreads += measure_parts(name, found)

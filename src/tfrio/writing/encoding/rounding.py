@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfrio._core.buffers import Buffers
 from tfrio.codec.encode import Rounding
 from tfrio.columns.column import Part
 from tfrio.errors import SchemaError
@@ -22,26 +23,17 @@ from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
 from tfrio.writing.plan import UNSTATED, Plan
 
-# For each column: minus its lowest value, its highest, and its largest error. None if no column
-# can be damaged, whatever follows.
-Spreads: TypeAlias = "Array | None"
+Spreads: TypeAlias = "Array | None"  # as from `Buffers.spreads`
 
-# A longer last axis is a signal, in which two records would be close somewhere by chance.
-MAX_COLUMNS = 1024
 _TOLERANCE = 0.01
 # A range under this share of the values' size is float64's own noise round a constant.
 _NOISE = 2.0**-38
-_WIDE = 2.0**-16  # rounding cannot reach 1% of a range over this share
+_SMALLEST = 2.0**-126  # a column under this may underflow, as improbable classes do
 _MOST = sys.float_info.max
 # The integers up to these are exact in each float dtype.
 _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
 _MOVED = "lie between {!r} and {!r}, and would move by up to {:.2g}"
 _SHOWN = 5
-
-
-def _errors(values: Array, dtype: str) -> Array:
-    with np.errstate(all="ignore"):  # a value that becomes infinite is refused elsewhere
-        return np.asarray(abs(values.astype(dtypes.storage(dtype)).astype(np.float64) - values))
 
 
 def measure_encoded(parts: Sequence[Part], stored: Feature) -> Rounding | None:
@@ -52,7 +44,8 @@ def measure_encoded(parts: Sequence[Part], stored: Feature) -> Rounding | None:
         return None
     given = np.concatenate([c.without_nulls().values.astype(np.float64).ravel() for c in columns])
     finite = given[np.isfinite(given)]
-    errors = _errors(finite, dtype)
+    with np.errstate(all="ignore"):  # a value that becomes infinite is refused when it is cast
+        errors = abs(finite.astype(dtypes.storage(dtype)).astype(np.float64) - finite)
     large = finite[(errors > 0) & (abs(finite) >= _EXACT_UP_TO[dtype])]
     return (
         float(finite.min(initial=_MOST)),
@@ -64,25 +57,6 @@ def measure_encoded(parts: Sequence[Part], stored: Feature) -> Rounding | None:
     )
 
 
-def measure_columns(values: Array) -> Spreads:
-    """Measure each position on the last axis of some float64 arrays."""
-    if values.ndim < 2 or values.shape[-1] > MAX_COLUMNS:
-        return None
-    # The first and the last row show that nearly every ordinary column is safe.
-    first, last = values[(0,) * (values.ndim - 1)], values[(-1,) * (values.ndim - 1)]
-    with np.errstate(all="ignore"):
-        distance = abs(first - last)
-    is_open = ~(np.isfinite(distance) & (distance >= _WIDE * abs(first)))
-    if not is_open.any():
-        return None
-    given = values[..., is_open].reshape(-1, is_open.sum())
-    finite = np.isfinite(given)
-    spreads = np.tile([[_MOST], [_MOST], [0]], len(is_open))
-    for row, each in zip(spreads, (-given, given, _errors(given, "float32"))):
-        row[is_open] = each.max(0, where=finite, initial=-_MOST)
-    return spreads
-
-
 def measure_parts(name: str, parts: Sequence[Part]) -> Iterator[tuple[str, Spreads]]:
     """Measure the columns of a feature's float64 arrays."""
     for _, column in parts:
@@ -90,7 +64,7 @@ def measure_parts(name: str, parts: Sequence[Part]) -> Iterator[tuple[str, Sprea
             # Only rows of a fixed shape hold filler where they are null.
             values = column.values if column.splits else column.without_nulls().values
             if len(values):
-                yield name, measure_columns(values)
+                yield name, Buffers([name], len(values), [np.ascontiguousarray(values)]).spreads(0)
 
 
 class RoundingCheck:
@@ -159,8 +133,8 @@ def check_rounding(
         elif high > low and error and _collapses(low, high, error):
             damaged[name] = f"its values {_MOVED.format(low, high, error)}"
         elif (spreads := columns.get(name)) is not None:
-            for index, (below, high, error) in enumerate(spreads.T.tolist()):
-                if below + high < _WIDE / 2 * max(below, high) and _collapses(-below, high, error):
+            for index, (below, high, error) in enumerate(spreads.tolist()):
+                if max(below, high) >= _SMALLEST and _collapses(-below, high, error):
                     damaged[name] = f"those in column {index} {_MOVED.format(-below, high, error)}"
                     break
     if damaged := damaged and {n: why for n, why in damaged.items() if not _is_accepted(plan, n)}:
