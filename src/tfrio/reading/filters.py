@@ -88,13 +88,6 @@ class FunctionFilter:
         return [function_name(self._function.value), self.names]
 
 
-def evaluate(expression: pc.Expression, batch: pa.RecordBatch) -> pa.ChunkedArray:
-    """Compute an expression for each row, in this thread."""
-    from tfrio.conditions import matching
-
-    return matching.evaluate(expression, batch)
-
-
 class ExpressionFilter:
     """A pyarrow expression."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import operator
 import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -93,9 +92,7 @@ class Pruner:
 
     def __init__(self, found: Found) -> None:
         files = list(zip(found.files, found.manifests, found.partitions, _schemas(found)))
-        types = {
-            (n, schema[n].dtype) for *_, values, schema in files for n in values if n in schema
-        }
+        types = {(n, own[n].dtype) for *_, values, own in files for n in values if n in own}
         counts = collections.Counter(name for name, _ in types)
         # By file, the values that all its records are known to have. `wait=5` may count seconds
         # here and minutes there; and a feature that merely shares a folder's name may differ.
@@ -113,9 +110,9 @@ class Pruner:
         fields = reader.given
         return all(n in self._names and (n in fields.folders or n in fields.fields) for n in names)
 
-    def _table(self, names: Iterable[str], reader: _Dataset) -> _Table:
+    def _table(self, names: Sequence[str], reader: _Dataset) -> _Table:
         """Parse the folders' values. Leave out a column that does not fit its feature's type."""
-        fields, names = reader.resolved or reader.given, list(names)
+        plan = reader.resolved or reader.given.draft
         rows: dict[tuple[tuple[str, str | None], ...], int] = {}
         values = (self._values[file.name] for file in reader.files)
         keys = (tuple((name, each[name]) for name in names if name in each) for each in values)
@@ -124,7 +121,7 @@ class Pruner:
         columns, features, known = {}, {}, {}
         for name in names:
             try:
-                stored, wanted = _types(name, fields)
+                stored, wanted = _types(name, plan)
                 column = parsed(name, [each.get(name) for each in distinct], stored.dtype)
                 columns[name] = with_default(cast(column, str(wanted.dtype)), wanted)
             except (RowError, SchemaError):
@@ -152,11 +149,9 @@ class Pruner:
     def by_expression(self, expression: pc.Expression, reader: _Dataset) -> KeptFiles | None:
         """Have Arrow simplify an expression for each folder. It may use other features too."""
         import pyarrow as pa
-        import pyarrow.compute as pc
-        import pyarrow.dataset as arrow_dataset
-        import pyarrow.fs
 
         from tfrio.columns.to_arrow import arrow_schema, to_arrow
+        from tfrio.conditions.matching import possible_rows
 
         text = str(expression)
         names = [name for name in self._names if name in text and self.knows([name], reader)]
@@ -164,29 +159,16 @@ class Pruner:
         if not table.columns or "FieldPath(" in text:
             return None
         arrays = {name: to_arrow(column) for name, column in table.columns.items()}
-
-        def guarantee(row: int) -> pc.Expression:
-            cells = [(pc.field(n), arrays[n][row]) for n in arrays if table.known[n][row]]
-            facts = (field == cell if cell.is_valid else field.is_null() for field, cell in cells)
-            return functools.reduce(operator.and_, facts, pc.scalar(True))
-
         rows = range(int(table.row_of_file.max()) + 1)
+        facts = [{n: arrays[n][row] for n in arrays if table.known[n][row]} for row in rows]
         # The other features' types may not be known yet. The null type fits most operations.
         types = dict.fromkeys(re.findall(r"[^\s(),]+", text), pa.null())
-        fields = reader.resolved or reader.given
-        settled = {name: field.wanted for name, field in fields.fields.items() if not field.is_open}
+        fields = (reader.resolved or reader.given.draft).fields
+        settled = {name: field.wanted for name, field in fields.items() if not field.is_open}
         for field in arrow_schema(Schema({**settled, **table.schema})):
             types[field.name] = field.type
         try:
-            # Nothing is read: the paths are only the numbers of the rows.
-            stand_in = arrow_dataset.FileSystemDataset.from_paths(
-                [str(row) for row in rows],
-                pa.schema(types),
-                arrow_dataset.IpcFileFormat(),
-                pyarrow.fs.LocalFileSystem(),
-                [guarantee(row) for row in rows],
-            )
-            kept = [int(fragment.path) for fragment in stand_in.get_fragments(expression)]
+            kept = possible_rows(expression, facts, pa.schema(types))
         except pa.ArrowException:
             return None
         return self._confirmed(np.isin(table.row_of_file, kept), tuple(table.columns), reader)
@@ -224,10 +206,10 @@ def _held(file: DataFile, names: Sequence[str]) -> set[str]:
     return set()
 
 
-def _types(name: str, fields: Resolver | DecodePlan) -> tuple[Feature, Feature]:
+def _types(name: str, plan: DecodePlan) -> tuple[Feature, Feature]:
     """Return the type that a folder's name spells, and the one that its feature is read as."""
-    stored, wanted, *_ = fields.fields.get(name, Field())
-    if folder := fields.folders.get(name):
+    stored, wanted, *_ = plan.fields.get(name, Field())
+    if folder := plan.folders.get(name):
         stored = wanted = folder.feature if folder.feature.dtype else folder.typed(wanted).feature
     elif wanted.dtype is None or wanted.shape != ():
         raise SchemaError(f"{name!r} is not one value")
