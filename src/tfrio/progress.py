@@ -19,9 +19,7 @@ _DRAWN: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary
 
 
 def _is_interactive() -> bool:
-    if "ipykernel" in sys.modules:
-        return True
-    return sys.stderr is not None and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    return "ipykernel" in sys.modules or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
 
 
 def readable_size(size: float) -> str:

@@ -9,13 +9,13 @@ import importlib
 import math
 import mmap
 import os
+import pickle
 import re
 import stat
 import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tfrio.errors import whole_number
@@ -32,10 +32,10 @@ LOWEST_VERSIONS = {
     "adlfs": "2024.12",
     "datasets": "4.0",
     "pyspark": "4.0",
-    "keras": "3.7",
 }
 _NETWORK_MOUNTS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "weka", "fuse", "9p")
 MOUNTS = "/proc/self/mountinfo"
+_CPU_GROUP = re.compile(r"^\d+:(?:[^:]*\bcpu\b[^:]*)?:(.*)", re.MULTILINE)
 
 
 def require(module: str, extra: str) -> Any:
@@ -67,31 +67,25 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
 
 
-def _cgroup_folders(root: str) -> Iterator[str]:
-    """Yield this process's control groups and their ancestors. A container sees only the top."""
-    lines = ["0::/", "1:cpu:/"]
-    with contextlib.suppress(OSError), open(f"{root}/proc/self/cgroup") as file:
-        lines += file.read().splitlines()
-    for line in lines:
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers or "cpu" in controllers.split(","):
-            parts = [f"{root}/sys/fs/cgroup{'/cpu' * bool(controllers)}", *group.split("/")[1:]]
-            yield from ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+def _text(path: str) -> str:
+    """Read one of the files in which Linux describes itself. Elsewhere there is nothing."""
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        return file.read()
+    return ""
 
 
 @functools.cache
 def _cpu_quota(root: str = "") -> float:
-    """Read the smallest CPU quota of those groups. Affinity shows none, and loky only the top's."""
-    quota = math.inf
-    for folder in set(_cgroup_folders(root)):
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):
-                words = []
-                for name in files:
-                    with open(f"{folder}/{name}") as file:
-                        words += file.read().split()
-                if int(words[0]) > 0:
-                    quota = min(quota, math.ceil(int(words[0]) / int(words[1])))
+    """Read the smallest CPU quota of this process's control groups and of their ancestors."""
+    # Affinity shows no quota, and loky only that of the top group, which is all a container sees.
+    groups, quota = _CPU_GROUP.findall(_text(f"{root}/proc/self/cgroup")), math.inf
+    for parts in (group.split("/") for group in ["", *groups]):
+        for group in ("/".join(parts[: depth + 1]) for depth in range(len(parts))):
+            cfs = f"{root}/sys/fs/cgroup/cpu{group}/cpu.cfs"
+            words = _text(f"{root}/sys/fs/cgroup{group}/cpu.max").split()
+            words += _text(f"{cfs}_quota_us").split() + _text(f"{cfs}_period_us").split()
+            if len(words) == 2 and words[0].isdecimal():
+                quota = min(quota, math.ceil(int(words[0]) / int(words[1])))
     return quota
 
 
@@ -177,23 +171,17 @@ def after_fork(function: Any) -> None:
 
 def shared_memory_file() -> tuple[int, str] | None:
     """Make a file in memory. Return its descriptor, and a path for the user's other processes."""
-    if sys.platform != "linux":
-        return None
-    try:
-        descriptor = os.memfd_create("tfrio")
-    except (AttributeError, OSError):
-        return None
-    return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            descriptor = os.memfd_create("tfrio")
+            return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+    return None
 
 
 def descriptor_limit() -> int:
     """Return how many files this process may have open."""
-    if sys.platform == "win32":
-        return 8192
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+    limit = 8192 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+    return limit if limit > 0 else sys.maxsize
 
 
 def map_for_writing(descriptor: int) -> mmap.mmap:
@@ -205,11 +193,9 @@ def map_for_writing(descriptor: int) -> mmap.mmap:
 
 @functools.cache
 def _is_on_network(device: int) -> bool:
-    with contextlib.suppress(OSError), open(MOUNTS, errors="replace") as mounts:
-        for line in mounts:
-            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].startswith(_NETWORK_MOUNTS)
-    return False
+    mounts = re.findall(r"^\d+ \d+ (\d+):(\d+) .* - (\S+)", _text(MOUNTS), re.MULTILINE)
+    kinds = (kind for major, minor, kind in mounts if os.makedev(int(major), int(minor)) == device)
+    return next(kinds, "").startswith(_NETWORK_MOUNTS)
 
 
 def map_for_reading(descriptor: int, size: int) -> memoryview:
@@ -301,8 +287,7 @@ def this_process() -> Process:
 def is_running(process: Process, has_its_lock: bool) -> bool | None:
     """Return whether another process is still running, or None if there is no way to tell.
 
-    Args:
-        has_its_lock: The system has granted us a lock that the process would still hold.
+    `has_its_lock` says that the system has granted us a lock that the process would still hold.
     """
     ours = this_process()
     if ours.namespace and process[1:3] == ours[1:3]:
@@ -356,11 +341,7 @@ class FileLock:
         self._locked = self.is_enforced = False
 
     def acquire(self, patience: float = 0) -> bool:
-        """Take the lock, making its folder if need be. False if someone else has it.
-
-        Args:
-            patience: The seconds to wait for them.
-        """
+        """Take the lock, and make its folder. False if it is not free within `patience` seconds."""
         deadline = time.monotonic() + patience
         while not (self._held.setdefault(self._key, self) is self and self._lock_file()):
             self.release()
@@ -402,14 +383,11 @@ class FileLock:
             with contextlib.suppress(OSError):
                 locked = locked or (_try_lock(self._opened[0]) is not False and self._is_in_place())
             # POSIX must remove the file while it is locked; Windows can only once it is closed.
-            steps = [self._remove, self._close] if locked else [self._close]
+            steps = [lambda: os.unlink(self._path), self._close] if locked else [self._close]
             for step in reversed(steps) if sys.platform == "win32" else steps:
                 with contextlib.suppress(OSError):
                     step()
         del self._held[self._key]
-
-    def _remove(self) -> None:
-        os.unlink(self._path)
 
     def _close(self) -> None:
         os.close(self._opened.pop())
@@ -445,8 +423,6 @@ class Portable(Generic[Value]):
 
 
 def _unpickled(kind: type[Portable[object]], data: bytes) -> Portable[object]:
-    import pickle
-
     return kind(pickle.loads(data))
 
 

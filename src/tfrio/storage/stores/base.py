@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import io
 import re
 from collections.abc import Collection
@@ -66,7 +67,6 @@ class UploadFile(io.RawIOBase):
         self._size = 0
 
     def writable(self) -> bool:
-        """Return True."""
         return True
 
     def write(self, data: Any) -> int:
@@ -122,11 +122,7 @@ class Store(abc.ABC):
         """List the entries of a folder whose names start with `prefix`. It is never cached."""
 
     def names(self, folder: str, most: int | None = None) -> Collection[str]:
-        """List only the names in a folder, which can cost much less than `list`.
-
-        Args:
-            most: The store may stop once it has this many, in any order.
-        """
+        """List only the names, which can cost much less. It may stop at `most`, in any order."""
         return self.list(folder)
 
     @abc.abstractmethod
@@ -184,11 +180,7 @@ class Store(abc.ABC):
         """Remove a folder if it is empty."""
 
     def use_cache(self, cache: Cache, path: str, stat: Stat, fingerprint: str) -> Entry | None:
-        """Have `open` read this file through a cache, if it is remote.
-
-        Args:
-            fingerprint: Of the content, if a manifest gives one.
-        """
+        """Have `open` read a remote file through a cache. A manifest may give `fingerprint`."""
         return None
 
     def purge(self, path: str) -> None:
@@ -221,10 +213,7 @@ class Location(NamedTuple):
         return Location, (self.store, self.store.path_to_pickle(self.path))
 
     def __truediv__(self, name: str) -> Location:
-        path = self.path
-        for part in name.split("/"):
-            path = self.store.join(path, part)
-        return Location(self.store, path)
+        return Location(self.store, functools.reduce(self.store.join, name.split("/"), self.path))
 
     @property
     def url(self) -> str:

@@ -242,9 +242,8 @@ class GcsStore(BucketStore):
         return uploads.GcsUpload(self, path)
 
     def check_writable(self, path: str) -> None:
-        with self.errors(path):
-            in_place = self._is_zonal(path, "_should_use_grpc_write_path", "_is_zonal_bucket")
-        if in_place:
+        tests = "_should_use_grpc_write_path", "_is_zonal_bucket"
+        if self.retried(path, lambda: self._is_zonal(path, *tests)):
             raise OSError(
                 f"cannot write {self.display(path)}: in a zonal bucket, or with rcu_rapid_write, "
                 "an upload replaces the object at once, so a failed write would destroy it; "

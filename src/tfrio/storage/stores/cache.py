@@ -129,9 +129,7 @@ class Cache:
                 if not self._has_warned:
                     self._has_warned = True
                     cure = "; set a lower cache_limit" * (error.errno in _DISK_FULL)
-                    warn(
-                        f"cannot add to the cache, so more will be downloaded again: {error}{cure}"
-                    )
+                    warn(f"cannot add to the cache, so more is downloaded again: {error}{cure}")
             finally:
                 lock.release()
             self._resting_until = time.time() + _REST_SECONDS

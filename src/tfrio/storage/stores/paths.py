@@ -43,7 +43,7 @@ def is_open_file(value: object, method: str) -> bool:
 
 def path_text(path: object) -> str:
     """Turn a path or URL into a string. A remote path object gives a `Url`, with its options."""
-    if not isinstance(path, str) and (url := remote_text(path)):
+    if not isinstance(path, str) and (url := _remote_text(path)):
         return url
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"expected a path or a URL, got {type(path).__name__}")
@@ -54,10 +54,8 @@ def path_text(path: object) -> str:
         import fsspec
 
         if (scheme := match[1].lower()) == "dbfs":
-            raise ValueError(
-                f"{text!r} is Spark's spelling of a path on Databricks; pass "
-                f"{'/' + text[6:] if text.startswith('dbfs:/Volumes/') else '/dbfs' + text[5:]!r}"
-            )
+            mounted = text[5:] if text.startswith("dbfs:/Volumes/") else f"/dbfs{text[5:]}"
+            raise ValueError(f"{text!r} is Spark's spelling of a Databricks path; pass {mounted!r}")
         if scheme in fsspec.available_protocols():
             raise ValueError(
                 f"the path starts with {match[0]!r}, which is what pathlib.Path makes of a URL; "
@@ -80,8 +78,7 @@ class RetryingOptions(dict[str, Any]):
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
     from tfrio.storage.stores import buckets, remote, web
 
-    kinds: dict[str, type[RemoteStore]] = {**buckets.BY_SCHEME, "hf": web.HubStore}
-    kinds["http"] = kinds["https"] = web.WebStore
+    kinds = {**buckets.BY_SCHEME, "http": web.WebStore, "https": web.WebStore, "hf": web.HubStore}
     scheme = re.split("://|::", url)[0].lower()
     return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
 
@@ -145,7 +142,7 @@ def has_pattern(path: str) -> bool:
     return any(character in path for character in "*?[")
 
 
-def remote_text(path: Any) -> str | None:
+def _remote_text(path: Any) -> str | None:
     """Return the URL of a path object for remote files, or None for any other value."""
     # Never through `os.fspath`, which for cloudpathlib is a copy in a local cache.
     if is_instance(path, "cloudpathlib.local", "LocalPath"):  # its stand-in for tests

@@ -95,7 +95,7 @@ class RemoteStore(Store):
         return state
 
     def _client_options(self) -> dict[str, Any]:
-        return dict(self._options)
+        return self._options
 
     def _connection(self) -> tuple[Any, str]:
         """Return this process's client, and its spelling of the store's URL."""
@@ -127,6 +127,9 @@ class RemoteStore(Store):
             for secret in secret_texts(self._options):
                 text = text.replace(secret, "***")
             status, is_temporary = retries.http_status(error), retries.is_temporary(error)
+            if is_temporary and self._has_one_connection:
+                self._options["skip_instance_cache"] = True  # or we get the dead one again
+                self._connections.pop(os.getpid(), None)
             builtin = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             kind = next((kind for kind in builtin if issubclass(kind, OSError)), OSError)
             if status in (401, 403, 404, 410):
@@ -150,18 +153,7 @@ class RemoteStore(Store):
 
     def retried(self, path: str, request: Callable[[], Result]) -> Result:
         """Make a request that is safe to repeat, and repeat it through an outage."""
-
-        def attempt() -> Result:
-            with self.errors(path):
-                try:
-                    return request()
-                except Exception as error:
-                    if self._has_one_connection and retries.is_temporary(error):
-                        self._options["skip_instance_cache"] = True  # or we get the dead one again
-                        self._connections.pop(os.getpid(), None)
-                    raise
-
-        return self._retries.run(attempt)
+        return self._retries.run(self.errors(path)(request))
 
     def path_of(self, url: str) -> str:
         """Return the path of a URL in this store."""
@@ -345,7 +337,6 @@ class _RangedReader:
         self._ahead.popleft()
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """Fill the buffer with the bytes from `offset` on."""
         if offset + len(buffer) > self._size:
             raise ValueError(f"bytes up to {offset + len(buffer)} of {self._size} were asked for")
         while len(buffer):

@@ -15,7 +15,7 @@ from tfrio.parallel import is_abandoned
 
 Result = TypeVar("Result")
 
-# Without `retry_for`. Until a store has answered, its address may be mistyped, so give up soon.
+# Without `retry_for`. Until a request succeeds, the address may be mistyped, so give up soon.
 OUTAGE_SECONDS, FIRST_CONTACT_SECONDS = 120.0, 2.0
 STALL_SECONDS = 60.0  # of silence, after which a request has timed out
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 20.0
@@ -100,7 +100,6 @@ class Retries:
                 return result
             except OSError as error:
                 if not (seconds and getattr(error, "is_temporary", False)):
-                    self._default = OUTAGE_SECONDS
                     raise
                 now = time.monotonic()
                 deadline = now + seconds if deadline is None else deadline

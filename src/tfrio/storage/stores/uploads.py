@@ -83,7 +83,6 @@ class PartUpload(abc.ABC):
         self._replies += self._backlog.submit(self._run, send, self._count, part)
 
     def write(self, data: Any) -> None:
-        """Append bytes."""
         view = memoryview(data)
         while len(view):
             room = self._size(self._count + 1) - self._gathered
@@ -101,7 +100,6 @@ class PartUpload(abc.ABC):
         self._threads.close()
 
     def publish(self) -> None:
-        """Make the file appear."""
         if self._count:
             self._run(self._complete, self._take())
         else:
@@ -137,16 +135,14 @@ class S3Upload(PartUpload):
 
     def copy(self, source: Mapping[str, str], size: int) -> None:
         """Take all the parts from another object, in place of `write`."""
-
-        def copy_part(number: int, span: str) -> object:
-            reply = self._call(
-                "upload_part_copy", PartNumber=number, CopySource=source, CopySourceRange=span
-            )
-            return finished_part(number, reply["CopyPartResult"])
-
         length = max(_COPIED_PART_BYTES, -(-size // _MOST_PARTS))
         for start in range(0, size, length):
-            self._submit(copy_part, f"bytes={start}-{min(start + length, size) - 1}")
+            span = f"bytes={start}-{min(start + length, size) - 1}"
+            self._submit(self._copy_part, {"CopySource": source, "CopySourceRange": span})
+
+    def _copy_part(self, number: int, source: Mapping[str, object]) -> object:
+        reply = self._call("upload_part_copy", PartNumber=number, **source)
+        return finished_part(number, reply["CopyPartResult"])
 
     def _complete(self, rest: bytes) -> None:
         self._call("complete_multipart_upload", MultipartUpload={"Parts": self._replies})

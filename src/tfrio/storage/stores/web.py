@@ -7,11 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import re
-import shutil
 import tempfile
-import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -21,7 +18,7 @@ from tfrio.storage.stores import retries
 from tfrio.storage.stores.base import Stat, redacted
 from tfrio.storage.stores.remote import RemoteStore, Reply, stat_of
 from tfrio.storage.stores.secrets import Private
-from tfrio.system import ProcessLock
+from tfrio.system import ProcessLock, map_for_reading
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
@@ -45,30 +42,6 @@ def _version_of_reply(headers: Mapping[str, str], stat: Stat) -> str | None:
     return _tag(headers) or None
 
 
-def _remove_folder(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-class _Copies:
-    """Temporary copies of the files of a server that ignores ranges. They end with the store."""
-
-    def __init__(self) -> None:
-        self.files: dict[tuple[int, str, Stat], tuple[str, str | None]] = {}  # path and version
-        self.locks: dict[str, ProcessLock] = {}
-        self.folders: dict[int, str] = {}
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _Copies, ()
-
-    def create(self) -> tuple[int, str]:
-        """Make a file, and return its descriptor and path."""
-        if (pid := os.getpid()) not in self.folders:
-            self.folders[pid] = folder = tempfile.mkdtemp(prefix="tfrio-")
-            weakref.finalize(self, _remove_folder, folder, pid)
-        return tempfile.mkstemp(dir=self.folders[pid])
-
-
 class WebStore(RemoteStore):
     """A web server. Its paths are whole URLs, with their password and query."""
 
@@ -76,7 +49,12 @@ class WebStore(RemoteStore):
 
     def __init__(self, url: str, options: Mapping[str, Any], retry_for: float | None) -> None:
         super().__init__(url, options, retry_for)
-        self._copies = _Copies()
+        # If the server ignores ranges: each file's copy and its version, and a lock to download it.
+        self._copies: dict[tuple[str, Stat], tuple[memoryview, str | None]] = {}
+        self._locks: dict[str, ProcessLock] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_copies": {}, "_locks": {}}
 
     def _client_options(self) -> dict[str, Any]:
         client = {"timeout": stall_timeout(), **(self._options.get("client_kwargs") or {})}
@@ -107,11 +85,8 @@ class WebStore(RemoteStore):
     async def _request(self, fs: Any, method: str, path: str, **headers: str) -> AsyncIterator[Any]:
         # Not through fsspec, which drops the reply's headers, and calls any failure a missing file.
         options = {"allow_redirects": True, **fs.kwargs, "auto_decompress": False}
-        options["headers"] = {
-            **options.get("headers", {}),
-            "Accept-Encoding": "identity",
-            **headers,
-        }
+        headers["Accept-Encoding"] = "identity"
+        options["headers"] = {**options.get("headers", {}), **headers}
         session = await fs.set_session()
         async with session.request(method, fs.encode_url(path), **options) as reply:
             reply.raise_for_status()
@@ -140,18 +115,15 @@ class WebStore(RemoteStore):
         return Stat(*sync(fs.loop, ask, "GET"))
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
-        fs, copies, key = self.fs, self._copies, (os.getpid(), path, stat)
         # Once the server is known to send whole files, one thread asks for each.
-        lock = copies.locks.setdefault(path, ProcessLock()) if copies.folders else None
+        lock = self._locks.setdefault(path, ProcessLock()) if self._locks else None
         with lock or contextlib.nullcontext():
-            if key not in copies.files:
-                reply: Reply | None = sync(fs.loop, self._get, fs, path, stat, start, end)
+            if (path, stat) not in self._copies:
+                reply: Reply | None = sync(self.fs.loop, self._get, self.fs, path, stat, start, end)
                 if reply is not None:
                     return reply
-        copy, version = copies.files[key]
-        with open(copy, "rb") as file:
-            file.seek(start)
-            return Reply(file.read(end - start), version)
+        content, version = self._copies[path, stat]
+        return Reply(bytes(content[start:end]), version)
 
     async def _get(self, fs: Any, path: str, stat: Stat, start: int, end: int) -> Reply | None:
         """Ask for a range. If the whole file comes instead, keep a copy of it and return None."""
@@ -167,17 +139,14 @@ class WebStore(RemoteStore):
                 raise OSError(f"the server sent bytes from {part[1]} on, and not from {start}")
             if part or reply.status == 206:
                 return Reply(await reply.read(), version)
-            descriptor, copy = self._copies.create()
-            try:
-                with open(descriptor, "wb") as file:
-                    async for chunk in reply.content.iter_chunked(1 << 20):
-                        file.write(chunk)
-                    if file.tell() != stat.size:
-                        raise ConnectionError(f"the reply has {file.tell()} of {stat.size} bytes")
-            except BaseException:
-                os.unlink(copy)
-                raise
-            self._copies.files[os.getpid(), path, stat] = copy, version
+            self._locks.setdefault(path, ProcessLock())
+            with tempfile.TemporaryFile() as file:  # which lasts as long as its mapping
+                async for chunk in reply.content.iter_chunked(1 << 20):
+                    file.write(chunk)
+                if file.tell() != stat.size:
+                    raise ConnectionError(f"the reply has {file.tell()} of {stat.size} bytes")
+                file.flush()
+                self._copies[path, stat] = map_for_reading(file.fileno(), stat.size), version
             return None
 
 
