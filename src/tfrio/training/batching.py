@@ -124,8 +124,7 @@ class Batcher:
                 batch[name] = self._value(name, part, form)
         if form == "unfinished" or (self._transforms.is_empty and form != "arrow"):
             return batches
-        sizes = [stop - start for start, stop in bounds]
-        return [self.finished(*each, form) for each in zip(batches, sizes, rngs)]
+        return [self.finished(batch, rng, form) for batch, rng in zip(batches, rngs)]
 
     def _value(self, name: str, column: Column, form: Format) -> Batch:
         feature, length = self.outputs[name][:2]
@@ -137,8 +136,8 @@ class Batcher:
             is_loose = feature.encoding == "tensor" and None in (feature.shape or (0, None))[1:]
             array = to_arrow(column if is_loose else attached(column), feature)
             return array if length is None else pa.FixedSizeListArray.from_arrays(array, length)
-        is_single = not column.shape and length is None and column.valid is None
-        if form == "buffers" and column.is_spans and is_single:
+        is_text = form == "buffers" and column.is_spans and column.valid is None
+        if is_text and not column.shape and length is None:
             data, offsets = joined_text(column)
             return TextBuffer(data.tobytes(), offsets.astype(np.int64))
         return _windowed(to_numpy(column, may_be_null(feature)), length)
@@ -151,17 +150,14 @@ class Batcher:
         changed = {*self._reshaped, *self._transforms.early, *self._transforms.late}
         return {f.name: f.metadata for f in arrow_schema(self._schema) if f.name not in changed}
 
-    def finished(
-        self, batch: dict[str, Batch], rows: int, rng: np.random.Generator | None, form: Format
-    ) -> Batch:
+    def finished(self, batch: dict[str, Batch], rng: BatchRng | None, form: Format) -> Batch:
         """Run the late steps, and then the functions of the whole batch."""
-        result: Batch = self._keyed(batch, self._transforms.late, rows, rng, form, -1)
+        result: Batch = self._keyed(batch, self._transforms.late, rng, form, -1)
         if form == "arrow":
             import pyarrow as pa
 
-            fields = [
-                pa.field(n, a.type, metadata=self._metadata.get(n)) for n, a in result.items()
-            ]
+            metadata = self._metadata
+            fields = [pa.field(n, a.type, metadata=metadata.get(n)) for n, a in result.items()]
             result = pa.RecordBatch.from_pydict(result, pa.schema(fields))
         for number, stage in enumerate(self._transforms.function):
             if not isinstance(stage, dict):
@@ -176,20 +172,12 @@ class Batcher:
                 )
             if missing := [name for name in stage if name not in values]:
                 raise unknown_names("transform", missing, values)
-            made = self._keyed(
-                dict(values), stage, None, rng, "arrow" if is_arrow else "numpy", number
-            )
+            made = self._keyed(dict(values), stage, rng, "arrow" if is_arrow else "numpy", number)
             result = type(result).from_pydict(made) if is_arrow else made
         return result
 
     def _keyed(
-        self,
-        batch: dict[str, Batch],
-        keyed: Keyed,
-        rows: int | None,
-        rng: np.random.Generator | None,
-        form: Format,
-        stage: int,
+        self, batch: dict[str, Batch], keyed: Keyed, rng: BatchRng | None, form: Format, stage: int
     ) -> dict[str, Batch]:
         """Replace some values of a batch by what their steps make of them."""
         for name, steps in keyed.items():
@@ -197,7 +185,7 @@ class Batcher:
             try:
                 result = run_steps(steps, value, rng)
                 batch[name] = self._typed((stage, name), result, np.ma.isMA(value), form)
-                check_rows(len(batch[name]), len(value) if rows is None else rows)
+                check_rows(len(batch[name]), len(value))
             except RowError as error:
                 raise RowError(error.problem, 0, name).at(f"row {error.row} of a batch") from None
         return batch
@@ -206,9 +194,7 @@ class Batcher:
         """Bring what a feature's steps returned to the batch's format, and to one type."""
         if form != "arrow" and isinstance(result, np.ndarray | Ragged) and result.shape:
             kind = result.dtype.kind
-            if kind == "O" or (
-                kind not in "US" and self._transforms.has_dtype(key, dtypes.name_of(result.dtype))
-            ):
+            if kind == "O" or (kind not in "US" and self._transforms.has_dtype(key, result.dtype)):
                 return result
             nullable = np.ma.isMA(result)
         column = self._transforms.typed(key, as_column(result))

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfrio._core import packing, spans
 from tfrio.columns.cast import cast
-from tfrio.columns.column import Column, span_sizes
+from tfrio.columns.column import Column, errors_in, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError, SchemaError
 from tfrio.schema.feature import Feature
@@ -111,10 +111,8 @@ class Packer:
         lists, shape = column.as_lists(), (None, *self._fillers[name].shape[1:])
         if lists.values.size and lists.shape != shape:
             raise RowError(f"expected a list of shape {shape}", 0, name)
-        try:
+        with errors_in(name):
             return cast(lists, str(self.schema[name].dtype))
-        except RowError as error:
-            raise RowError(error.problem, error.row, name) from None
 
     def _fitting(self, lists: Columns) -> Array:
         """Return the documents' lengths, once cut. Raises RowError for one that cannot be used."""

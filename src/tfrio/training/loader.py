@@ -197,7 +197,7 @@ class Loader:
         current = self._latest = Pass(self._recipe, self._plan, self._next)
         self._adapter = None
 
-        def move_on(_: Pass) -> None:
+        def move_on() -> None:
             """Count the pass, unless it is only a look at one batch, which ranks may not share."""
             following = current.cursor.first_epoch + (self._plan.epochs or 1)
             is_counted = current.has_ended or current.taken > 1 or looks_again

@@ -94,7 +94,7 @@ class Padding:
 def _filled(lists: Column, lengths: Array, width: int, value: object) -> Array:
     """Make lists of numbers dense, by packing each into a row of its own."""
     values, rows = np.ascontiguousarray(lists.values), np.arange(len(lists))
-    padding = np.full(values.shape[1:], value, values.dtype).tobytes()
+    padding = np.array(value, values.dtype).tobytes() * lists.width
     whole = spans.spans_of_rows(values.reshape(1, -1))
     pieces = np.zeros((len(rows), 4), np.int64)
     pieces[:, 1], pieces[:, 2], pieces[:, 3] = lists.splits[0][:-1], lengths, rows

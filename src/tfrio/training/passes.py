@@ -103,12 +103,12 @@ class Pass:
             return next((run.position(run.skipped) for run in runs), position)
 
     def batches(
-        self, form: Format, threads: int, prefetch: int, told: Callable[[Pass], None] | None = None
+        self, form: Format, threads: int, prefetch: int, notify: Callable[[], None] = lambda: None
     ) -> Generator[Batch, None, None]:
         """Yield the batches. With `prefetch`, a thread keeps so many tasks' worth ready.
 
         Args:
-            told: Called before each of the first two batches is given, and at the end.
+            notify: Called before each of the first two batches is given, and at the end.
         """
         made = self._made(form, threads)
         with contextlib.closing(prefetched(made, prefetch) if prefetch else made) as ready:
@@ -117,12 +117,11 @@ class Pass:
                 batches.reverse()
                 while batches:
                     self.taken += 1
-                    if self.taken <= 2 and told:
-                        told(self)
+                    if self.taken <= 2:
+                        notify()
                     yield batches.pop()
         self.has_ended = True
-        if told:
-            told(self)
+        notify()
 
     def steps_left(self, may_read: bool = True) -> Length | None:
         """Count the batches after the cursor."""

@@ -20,7 +20,7 @@ from tfrio.training.padding import varies
 from tfrio.training.passes import Cursor, Pass
 from tfrio.training.recipe import Recipe
 from tfrio.training.streams import Plan
-from tfrio.transforms.protocol import ColumnTransform, Step, vocabulary_of
+from tfrio.transforms.protocol import BatchRng, ColumnTransform, Step, vocabulary_of
 
 _SAMPLE_BATCHES = 8  # that a user's function is run on, to see which of its sizes vary
 
@@ -71,7 +71,7 @@ def signature_of(recipe: Recipe, batch_size: int) -> Signature:
             feature = dataclasses.replace(outputs[name].feature, vocabulary=vocabulary)
             outputs[name] = outputs[name]._replace(feature=feature)
     if transforms.function and recipe.format == "numpy":
-        kept = _untouched(recipe, before, rows)
+        kept = _untouched(recipe, before)
         outputs |= {name: known[key] for name, key in kept.items() if name in outputs}
     return Signature(outputs, map_leaves(lambda name, _: name, batches[0]))
 
@@ -139,10 +139,10 @@ def _observed(name: str, samples: Sequence[Array | Ragged], rows: int, varying: 
     return Output(feature, None, is_dense, width, not levels and len(samples[0]) != rows)
 
 
-def _untouched(recipe: Recipe, batch: dict[str, Batch], rows: int) -> dict[str, str]:
+def _untouched(recipe: Recipe, batch: dict[str, Batch]) -> dict[str, str]:
     """Find the values that the functions pass on unchanged, and the keys that those came from."""
-    copies = copy.deepcopy(batch)
-    result = leaves(recipe.batcher.finished(dict(batch), rows, np.random.default_rng(0), "numpy"))
+    copies, rng = copy.deepcopy(batch), BatchRng(np.random.default_rng(0))
+    result = leaves(recipe.batcher.finished(dict(batch), rng, "numpy"))
     keys = {id(value): key for key, value in batch.items() if _is_same(value, copies[key])}
     return {name: keys[id(value)] for name, value in result.items() if id(value) in keys}
 

@@ -16,6 +16,7 @@ from tfrio.columns.cast import cast
 from tfrio.columns.column import Column
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import RowError
+from tfrio.schema import dtypes
 from tfrio.schema.feature import Schema, unknown_names
 from tfrio.schema.ragged import Array
 from tfrio.storage.documents import StorageOptions
@@ -60,7 +61,8 @@ class Transforms:
             count = len(steps) if name in as_lists else count
             early |= {name: steps[:count]} if count else {}
             late |= {name: steps[count:]} if steps[count:] else {}
-        self._parts = Portable((early, late, stages))
+        # `function` gets the finished batch: the first function of one, and all that follows it.
+        self.early, self.late, self.function = early, late, stages
         every: list[Step] = [*itertools.chain(*keyed.values())]
         for stage in stages:
             every += itertools.chain(*stage.values()) if isinstance(stage, dict) else [stage]
@@ -70,20 +72,11 @@ class Transforms:
         self.is_light = all(map(_is_elementwise, every))
         self._dtypes: dict[object, str] = {}  # of the first result that each function gave
 
-    @property
-    def early(self) -> Keyed:
-        """The early steps, by feature."""
-        return self._parts.value[0]
+    def __getstate__(self) -> Portable[dict[str, object]]:
+        return Portable(vars(self))  # since a step may be a lambda
 
-    @property
-    def late(self) -> Keyed:
-        """The late steps, by feature."""
-        return self._parts.value[1]
-
-    @property
-    def function(self) -> list[Keyed | Step]:
-        """What gets the finished batch: the first function of a batch, and all that follows it."""
-        return self._parts.value[2]
+    def __setstate__(self, state: Portable[dict[str, object]]) -> None:
+        vars(self).update(state.value)
 
     def typed(self, key: object, column: Column) -> Column:
         """Give a function's result the dtype that its first one had. Raises RowError."""
@@ -99,9 +92,10 @@ class Transforms:
                 error.row,
             ) from None
 
-    def has_dtype(self, key: object, dtype: str | None) -> bool:
+    def has_dtype(self, key: object, dtype: np.dtype[np.generic]) -> bool:
         """Tell whether a result of this dtype needs no conversion. The first one never does."""
-        return dtype is None or self._dtypes.setdefault(key, dtype) == dtype
+        name = dtypes.name_of(dtype)
+        return name is None or self._dtypes.setdefault(key, name) == name
 
     def apply_early(
         self,
