@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from tfrio.columns.tables import is_loader
@@ -142,12 +142,15 @@ def _check_meanings(inputs: Sequence[DatasetInput], plan: Plan, stored: Schema) 
 
 def _widen_integers(inputs: Sequence[DatasetInput]) -> None:
     """Write integers as floats where another input has floats, as they would be read together."""
-    plain = [(i, name, f) for i in inputs for name, f in i.features.items() if not f.encoding]
-    floats = {name for _, name, feature in plain if feature.dtype in dtypes.FLOATS}
-    for each, name, feature in plain:
-        if name in floats and feature.dtype in dtypes.INTEGERS:
-            widened = dataclasses.replace(feature, dtype="float32")
-            each.features = Schema({**each.features, name: widened})
+
+    def names(source: DatasetInput, types: Container[str]) -> set[str]:
+        return {name for name, f in source.features.items() if f.dtype in types and not f.encoding}
+
+    floats = {name for each in inputs for name in names(each, dtypes.FLOATS)}
+    for each in inputs:
+        if mixed := floats & names(each, dtypes.INTEGERS):
+            widened = {n: dataclasses.replace(each.features[n], dtype="float32") for n in mixed}
+            each.features = Schema({**each.features, **widened})
 
 
 def _read_sidecars(items: Sequence[object]) -> tuple[str, ...]:
