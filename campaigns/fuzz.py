@@ -32,6 +32,7 @@ TARGETS = {
     "tfds": 2,
     "steps": 3,
     "disk": 2,
+    "plans": 4,
 }
 FOLDER = building.ROOT / "build/fuzz"
 

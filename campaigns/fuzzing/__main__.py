@@ -14,6 +14,7 @@ FOLLOWED = {
         "tfrio.reading.decoding.in_memory",
         "tfrio.reading.exports.dataframes",
     ],
+    "plans": ["tfrio.writing.write", "tfrio.dataset.read"],
     "blocks": ["tfrio.storage.tfrecord.block_table"],
     "tfds": ["tfrio.dataset.read"],
     "where": ["tfrio.conditions.expressions"],
