@@ -149,14 +149,12 @@ def test_a_function_that_depends_on_the_other_rows_is_refused(ds, transform):
         ds.map(transform)[0]
 
 
-def test_few_batches_are_checked_but_the_first_gap_is(path):
+def test_a_dependence_on_other_rows_is_found_in_a_late_batch(path):
     tfrio.write({"x": [None if n == 2500 else float(n) for n in range(COUNT)]}, path)
-    sizes = []
-    view = tfrio.read(path).map({"x": lambda x: sizes.append(len(x)) or x.filled(len(x))})
+    view = tfrio.read(path).map({"x": lambda x: x.filled(len(x))})
     assert view[0]["x"] == 0
     for start in range(0, 2400, 40):
         view[start : start + 40]
-    assert sizes.count(40) == 60 and sizes.count(2) == 1 + 6  # the sample, and 1, 2, 4 ... 32
     with pytest.raises(tfrio.SchemaError, match="when other rows come with it"):
         view[2480:2520]
 

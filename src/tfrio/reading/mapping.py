@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -110,7 +109,6 @@ class Mapped:
     stage: Portable[Keyed | Step]
     schema: Schema
     made: frozenset[str]  # the features that the stage returns, of which `schema` may have some
-    batches: collections.Counter[object] = dataclasses.field(default_factory=collections.Counter)
 
     def only(self, names: tuple[str, ...] | None) -> Mapped:
         """Keep some features. A function of a batch still gets all of its own."""
@@ -127,9 +125,8 @@ class Mapped:
         if not (rows := len(payloads)):
             return self.no_rows()
         given, columns = self.source.decode(payloads), {}
-        check = RowCheck(False) if self._is_due(given, rows) else None
         with located(payloads):
-            applied = _apply(self.stage.value, given, self.source.schema, rows, check)
+            applied = _apply(self.stage.value, given, self.source.schema, rows, RowCheck(False))
             results = {name: value for name, value, _ in applied}
             for name in sorted(results.keys() ^ self.made):
                 raise RowError("the map gives it for some records, but not all", 0, name)
@@ -139,34 +136,19 @@ class Mapped:
                     check_rows(len(columns[name]), rows)
         return columns
 
-    def _is_due(self, columns: Mapping[str, Column], rows: int) -> bool:
-        """Choose the batches for the row check, which costs several times what a light map does.
-
-        Those are the 1st, 2nd, 4th and so on of each size, and of those with gaps in each feature.
-        """
-        gaps = [name for name, column in columns.items() if _has_gaps(column)]
-        keys = [(rows.bit_length(), name) for name in (None, *gaps)]
-        self.batches.update(keys)
-        return any(self.batches[key].bit_count() == 1 for key in keys)
-
     def no_rows(self) -> dict[str, Column]:
         """Return empty columns of the right types, without calling the user's code."""
         return {name: _nulls(feature, 0) for name, feature in self.schema.items()}
 
 
-def _has_gaps(column: Column) -> bool:
-    is_float = column.values.dtype.kind == "f" and not column.shape
-    return column.valid is not None or bool(is_float and np.isnan(column.values).any())
-
-
 def _apply(
-    stage: Any, columns: Mapping[str, Column], schema: Schema, rows: int, check: RowCheck | None
+    stage: Any, columns: Mapping[str, Column], schema: Schema, rows: int, check: RowCheck
 ) -> Iterator[tuple[str, object, str | None]]:
     """Yield each result's name and value, and the input feature that was returned as it, if any."""
 
     def call(function: Callable[[Any], Any], data: object) -> Any:
-        result = check.call(function, data, rows, "the map", function) if check else function(data)
-        if check and check.error:
+        result = check.call(function, data, rows, "the map", function)
+        if check.error:
             raise check.error
         return result
 
