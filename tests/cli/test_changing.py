@@ -112,6 +112,7 @@ def test_a_mistake_changes_nothing(line, code, message):
 
 def test_a_set_whose_partition_is_gone_is_mended_as_the_error_says():
     shutil.rmtree("lake/day=1")
+    assert "`tfrio delete SET --where CONDITION`" in run("count lake", 1)
     assert "`tfrio delete`" in run("delete lake --where 'user == 7'", 1)
     assert run("delete lake --where 'day == 1'").startswith("Deleted 3 records")
     assert rows() == [(2, 7)]

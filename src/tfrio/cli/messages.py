@@ -44,6 +44,7 @@ _GLOSSARY = {
     "in schema=, or call infer_schema() first, which looks at them all": "with --feature",
     "tfrio.repair, or read(..., on_corrupt='skip'),": "`tfrio repair`",
     **{f"tfrio.{name}": f"`tfrio {name}`" for name in ("verify", "delete", "compact")},
+    "tfrio.delete(path, where=...)": "`tfrio delete SET --where CONDITION`",
     "call tfrio.read again": "run the command again",
     "open it, and pass the open file instead": "give - to use standard input or output",
 }
