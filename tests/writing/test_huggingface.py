@@ -108,6 +108,8 @@ SCALARS = {
     "timestamp[us, tz=+01:00]": [NOON],
     "null": [None],
 }
+if isinstance(pa.scalar(np.float16(1)).as_py(), np.float16):  # in older Arrow, so the rows differ
+    del SCALARS["float16"]
 
 
 def random_feature(rng, depth=0):

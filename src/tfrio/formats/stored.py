@@ -73,7 +73,7 @@ class StoredFile(NamedTuple):
         source: Location | ByteReader = self.location
         if isinstance(source, Location):
             source = source.store.open(source.path, self.stat, read_ahead)
-        return io.BufferedReader(_Reader(source, self.stat.size, self.name))
+        return io.BufferedReader(_Reader(source, self.stat.size, self.name), 8192)
 
 
 class Passed(NamedTuple):

@@ -75,7 +75,7 @@ class _Storage(io.RawIOBase):
 
 def _decompressed(file: IO[bytes], name: str) -> Iterator[bytes]:
     storage = _Storage(file)
-    stream: Any = io.BufferedReader(storage)
+    stream: Any = io.BufferedReader(storage, 8192)
     magic = _MAGIC.match(stream.peek(10))
     codec = magic and magic.lastgroup
     try:
