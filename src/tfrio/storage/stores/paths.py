@@ -78,7 +78,8 @@ class RetryingOptions(dict[str, Any]):
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
     from tfrio.storage.stores import buckets, remote, web
 
-    kinds = {**buckets.BY_SCHEME, "http": web.WebStore, "https": web.WebStore, "hf": web.HubStore}
+    kinds: dict[str, type[RemoteStore]] = {**buckets.BY_SCHEME, "hf": web.HubStore}
+    kinds["http"] = kinds["https"] = web.WebStore
     scheme = re.split("://|::", url)[0].lower()
     return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
 
