@@ -27,7 +27,7 @@ SERVERS = ("gcp-storage-emulator", *([] if shutil.which("minio") else ["moto[ser
 class Group(NamedTuple):
     extras: list[str]
     tests: list[str]
-    tools: tuple[str, ...] = ()  # that only the tests need, at their newest versions
+    tools: tuple[str, ...] = ()  # that only the tests need, and that are not lowered
 
 
 GROUPS = {
@@ -55,7 +55,10 @@ GROUPS = {
         ["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")
     ),
     "spark": Group(["spark", "pandas", "s3"], ["tests/spark"], ("tensorflow", "pyspark[connect]")),
-    "keras": Group(["keras"], ["tests/frameworks/test_recipes.py", "-k", "keras_on_jax"], ("jax",)),
+    # With the JAX of its time, since later ones lack what this Keras calls.
+    "keras": Group(
+        ["keras"], ["tests/frameworks/test_recipes.py", "-k", "keras_on_jax"], ("jax==0.4.38",)
+    ),
     "torch": Group(["torch"], ["tests/frameworks/test_torch.py"], ("grain", "tfrecord")),
     "tensorflow": Group(
         ["tensorflow", "pandas", "polars"],
