@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, NoReturn, TypedDict, Unpack
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import naming
@@ -22,7 +21,7 @@ from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.writing.destination import split_names
 from tfrio.writing.editing import Editor
 from tfrio.writing.options import Options, parse_options
-from tfrio.writing.result import ChangeResult
+from tfrio.writing.result import ChangeResult, combined
 
 if TYPE_CHECKING:
     import pyarrow.compute as pc
@@ -104,7 +103,7 @@ def _change(
     results: list[ChangeResult] = []
 
     def edit(_: object = None) -> Sequence[Edit]:
-        olds = [_changeable(output) for output in outputs]
+        olds = [output.manifest or _refuse(output.target) for output in outputs]
         _check_id(options.append_id, olds, outputs[0].target)
         edits = []
         for output, old in zip(outputs, olds):
@@ -121,15 +120,7 @@ def _change(
         edit()
     else:
         ChangeTransaction(outputs, None, edit, adds=False).run()
-    return ChangeResult(
-        sum(result.num_deleted for result in results),
-        sum(result.num_records for result in results),
-        [file for result in results for file in result.files],
-        [file for result in results for file in result.rewritten],
-        [file for result in results for file in result.removed],
-        {} if "" in targets else dict(zip(targets, results)),
-        dry_run,
-    )
+    return combined(results, filter(None, targets))
 
 
 def _result(output: Output, old: Manifest, edit: Edit, dry_run: bool) -> ChangeResult:
@@ -140,12 +131,6 @@ def _result(output: Output, old: Manifest, edit: Edit, dry_run: bool) -> ChangeR
     return ChangeResult(*counts, list(urls.values()), rewritten, removed, dry_run=dry_run)
 
 
-def _changeable(output: Output) -> Manifest:
-    if output.manifest is None:
-        raise _not_a_set(output.target)
-    return output.manifest
-
-
 def _check_id(append_id: str | None, manifests: Sequence[Manifest], target: Location) -> None:
     """Raise for an id that no set has had. One that was rolled back may be asked for again."""
     known = [append.id for each in manifests for append in (*each.deleted, *each.appends)]
@@ -154,12 +139,11 @@ def _check_id(append_id: str | None, manifests: Sequence[Manifest], target: Loca
         raise ValueError(f"{target} has no append named {append_id!r}; the latest are {latest}")
 
 
-def _not_a_set(place: Location) -> TfrioError:
-    """Make the error for a path with no manifest, or raise that of `read` if nothing is there."""
-    listed = next(filter(None, discover(place, True, None, as_one=False).manifests), None)
-    if listed is None:
-        return no_manifest(place)
-    return TfrioError(f"{place} is only a part of the set {listed.name!r}; give that set's name")
+def _refuse(place: Location) -> NoReturn:
+    """Raise for a path with no manifest: the error of `read`, if nothing is there."""
+    for listed in filter(None, discover(place, True, None, as_one=False).manifests):
+        raise TfrioError(f"{place} is only a part of the set {listed.name!r}; give that set's name")
+    raise no_manifest(place)
 
 
 def _find_sets(path: str, locate: Locator) -> dict[str, Location]:
@@ -176,8 +160,9 @@ def _find_sets(path: str, locate: Locator) -> dict[str, Location]:
     pattern = "([^/]+)".join(map(re.escape, inner.name.split(_SPLIT)))
     found, recorded = {}, set()
     for split in sorted(match[1] for name in names if (match := re.fullmatch(pattern, name))):
-        filled = place._replace(path=place.path.replace(_SPLIT, split))
-        for _, manifest in _sets_at(filled):
+        if manifest := _manifest_at(
+            filled := place._replace(path=place.path.replace(_SPLIT, split))
+        ):
             found[split] = _set_at(filled)
             recorded.update({split}.intersection(split_names(manifest)))
     if not found:
@@ -186,32 +171,25 @@ def _find_sets(path: str, locate: Locator) -> dict[str, Location]:
     return {split: target for split, target in found.items() if split in (recorded or found)}
 
 
-def _sets_at(place: Location) -> list[tuple[Location, Manifest]]:
-    """Return the sets in a folder, or the one with this name."""
+def _manifest_at(place: Location) -> Manifest | None:
+    """Return the manifest of the set with this name, or of one in this folder."""
     stat = place.stat()
     if stat and stat.is_folder:
-        return [(place / manifest.name, manifest) for manifest in manifests_in(place)]
-    manifest = Output(place, False).load_manifest()
-    return [(place, manifest)] if manifest else []
+        return next(manifests_in(place), None)
+    return Output(place, False).load_manifest()
 
 
 def _set_at(place: Location) -> Location:
-    stat = place.stat()
+    """Return the name of the set with this name, or of the one in this folder."""
+    stat, output = place.stat(), Output(place, False)
     if not (stat and stat.is_folder):
-        output = Output(place, False)
-        if not (output.manifest_file.stat() or output.intent_file.stat()):
-            raise _not_a_set(place)
-        return place
-    sets = _sets_at(place)
-    if not sets:
-        inner = (place / name for name, each in place.list().items() if each.is_folder)
-        for found in itertools.chain.from_iterable(map(manifests_in, inner)):
-            raise TfrioError(
-                f"{place} holds sets in its folders; name one, or every split with "
-                f"{str(place / '{split}' / found.name)!r}"
-            )
-        raise _not_a_set(place)
-    if len(sets) > 1:
-        names = ", ".join(sorted(manifest.name for _, manifest in sets)[:5])
-        raise TfrioError(f"{place} holds different sets ({names}); name one, or use {{split}}")
-    return sets[0][0]
+        return place if output.manifest_file.stat() or output.intent_file.stat() else _refuse(place)
+    names = sorted(manifest.name for manifest in manifests_in(place))
+    if len(names) == 1:
+        return place / names[0]
+    inner = (place / name for name, each in place.list().items() if each.is_folder)
+    names += [f"{folder.name}/{each.name}" for folder in inner for each in manifests_in(folder)]
+    if not names:
+        _refuse(place)
+    listed = ", ".join(names[:5])
+    raise TfrioError(f"name one of the sets in {place} ({listed}), or every split with {{split}}")

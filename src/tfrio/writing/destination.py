@@ -200,8 +200,7 @@ class Destination:
             return
         for output in self.outputs:
             stats = listings.look_up(output.folder, output.old if output.old_sidecars() else ())
-            job = output.manifest and output.manifest.job
-            columns = job.get("sidecar", ()) if isinstance(job, dict) else ()
+            columns = output.manifest.job.get("sidecar", ()) if output.manifest else ()
             loses = schema is not None and not all(name in schema for name in columns)
             if (loses and was_exported(stats.values())) or (
                 is_stream and is_being_read(stats.values(), self._started)
@@ -271,13 +270,6 @@ class Destination:
                 )
                 return
 
-    def warn_of_glob(self, tags: Sequence[str]) -> None:
-        """Warn at the first append to a set whose new shards other programs would not find."""
-        for output, tag in zip(self.outputs, tags):
-            old = output.manifest
-            if old and not old.append_like(tag) and warn_of_glob(output, old):
-                return
-
 
 def warn_of_glob(output: Output, old: Manifest) -> bool:
     """Warn if a set is to get its first shard that its usual name or pattern does not match."""
@@ -293,7 +285,7 @@ def warn_of_glob(output: Output, old: Manifest) -> bool:
 
 
 def _holds_records(output: Output) -> bool:
-    return output.manifest is None or any(shard.records for shard in output.manifest.shards)
+    return output.manifest is None or output.manifest.records > 0
 
 
 def split_names(manifest: Manifest | None) -> list[str]:
@@ -351,7 +343,7 @@ def with_stored_layout(path: OutputPath, options: Options) -> Options:
     layout: dict[str, Any] = {"has_stored_layout": True}
     for old in stored_manifests(path, options)[:1]:
         layout["partition_by"] = options.partition_by or old.partition_by
-        if old.shards[0].sidecar and not options.drops_sidecars and isinstance(old.job, dict):
+        if old.shards[0].sidecar and not options.drops_sidecars:
             if not options.sidecar:
                 layout["sidecar"] = tuple(old.job.get("sidecar", ()))
                 layout["also_features"] = tuple(schema_from_json(old.schema))

@@ -237,8 +237,8 @@ class Editor:
                 where = self._options.where
                 shown = repr(where) if isinstance(where, str) else where
                 raise SchemaError(
-                    f"every new row must match where={shown}, or a second run "
-                    "would add it again, and some do not. Nothing was changed"
+                    f"every new row must match where={shown}, or a second run would add it again, "
+                    "and some do not. Nothing was changed"
                 )
 
     def finish(self) -> Edit:
@@ -264,10 +264,11 @@ class Editor:
 
     def _after_removal(self, manifest: Manifest) -> Manifest:
         """Note any hole that is left, or go back to the features from before the last appends."""
+        added = {new.shard for new in self._added}
         parts = []  # with "k" for records that are kept, and "x" for those that went
         for shard in self._shards:
             part = self._stretches.get(shard.name, "k" * bool(shard.records))
-            is_refilled = any(new in self._added for new in self._swaps.get(shard.name, ()))
+            is_refilled = any(new.shard in added for new in self._swaps.get(shard.name, ()))
             parts.append(part.rstrip("x") + "k" if is_refilled else part)
         if re.search("kx+k", whole := "".join(parts)):
             by = tuple(self._where.kinds) if self._options.where is not None else ()
@@ -335,7 +336,7 @@ class Editor:
     def _stage(self, model: Shard, runs: tuple[Run, ...], batches: Iterator[Rows]) -> _New:
         if self._dry_run:
             return _New(model._replace(records=sum(run.records for run in runs)), runs, None)
-        job = self._manifest.job if isinstance(self._manifest.job, dict) else {}
+        job = self._manifest.job
         level = job.get("compression_level", DEFAULT_LEVEL)
         columns = tuple(job.get("sidecar", ["none"])) if model.sidecar else ()
         rules = ShardRules(self._manifest.compression, level, sidecar=columns)

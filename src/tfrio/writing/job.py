@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -19,14 +20,20 @@ from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Upload
 from tfrio.writing import resume
-from tfrio.writing.destination import Destination, OutputPath, schema_of, with_stored_layout
+from tfrio.writing.destination import (
+    Destination,
+    OutputPath,
+    schema_of,
+    warn_of_glob,
+    with_stored_layout,
+)
 from tfrio.writing.encoding import appending, carried, contract
 from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options, check_together
 from tfrio.writing.pipeline import Pipeline
 from tfrio.writing.plan import Plan
-from tfrio.writing.result import Skip, WriteResult
+from tfrio.writing.result import Skip, WriteResult, combined
 from tfrio.writing.sinks.base import Sink, range_end
 from tfrio.writing.sinks.shards import ShardRules, open_sink
 from tfrio.writing.sources.base import StartOver
@@ -317,19 +324,19 @@ class Job:
         ends = {resume.CHECKSUM: checksum, resume.FUNCTIONS: self._functions}
         job = self._identity | {key: value for key, value in ends.items() if value}
         described = (self.rules.compression, schema_to_json(schema), complete, job)
-        tags, sets = self.transaction.tags, []
-        provenances = carried.provenances(self.options)
-        for index, (output, staged) in enumerate(zip(self.transaction.outputs, receipts)):
-            shards, staged = self._destination.named(
-                index, staged, schema, (tags and tags[index]) or None
-            )
-            added = Manifest(output.target.name, shards, *described, self.plan.partition_by)
-            sets.append((added._replace(provenance=provenances[index]), staged))
+        tags, outputs, sets = self.transaction.tags, self.transaction.outputs, []
+        for index, provenance in enumerate(carried.provenances(self.options)):
+            tag = tags[index] if tags else None
+            shards, staged = self._destination.named(index, receipts[index], schema, tag)
+            added = Manifest(outputs[index].target.name, shards, *described, self.plan.partition_by)
+            sets.append((added._replace(provenance=provenance), staged))
         manifests = [added for added, _ in sets]
         if tags and self.plan.strict and self.plan.stored:
             check_unchanged(self.plan.stored, schema)
-        if self.options.mode == "append" and has_rows:
-            self._destination.warn_of_glob(tags)
+        for output, tag in zip(outputs, tags if self.options.mode == "append" and has_rows else ()):
+            old = output.manifest
+            if old and not old.append_like(tag) and warn_of_glob(output, old):
+                break
         if self._tfds:
             self._tfds.prepare(manifests)
         self.transaction.commit(sets, self.options.manifest, self._upload)
@@ -343,8 +350,7 @@ class Job:
         """Return the result of this append, or of the earlier one with its id."""
         wholes = [output.manifest for output in self.transaction.outputs if output.manifest]
         parts = [whole.part_of(tag) for whole, tag in zip(wholes, self.transaction.tags)]
-        if self._edits:
-            parts = [edit.manifest._replace(shards=edit.added) for edit in self._edits]
+        parts = [edit.manifest._replace(shards=edit.added) for edit in self._edits] or parts
         return self._result(parts, schema_of(wholes), skipped)
 
     def _result(
@@ -354,7 +360,7 @@ class Job:
         results = [
             WriteResult(
                 [(output.folder / shard.name).url for shard in manifest.shards],
-                sum(shard.records for shard in manifest.shards),
+                manifest.records,
                 sum(shard.size for shard in manifest.shards),
                 schema,
                 already_done=self.transaction.finished,
@@ -362,16 +368,8 @@ class Job:
             )
             for output, manifest, count in zip(self.transaction.outputs, manifests, deleted)
         ]
-        return WriteResult(
-            [file for result in results for file in result.files],
-            sum(result.num_records for result in results),
-            sum(result.num_bytes for result in results),
-            schema,
-            skipped,
-            dict(zip(self.options.split.fractions, results)) if self.options.split else {},
-            already_done=self.transaction.finished,
-            num_deleted=sum(deleted),
-        )
+        whole = combined(results, self.options.split.fractions if self.options.split else ())
+        return dataclasses.replace(whole, skipped=skipped)
 
     def _abort_sinks(self) -> None:
         for sink in self._sinks:

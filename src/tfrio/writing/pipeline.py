@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -53,10 +54,11 @@ class _Placed(NamedTuple):
         )
 
 
+@dataclasses.dataclass(eq=False)
 class Pipeline:
     """One pass: applies inference to pieces in order, splits them, and writes them.
 
-    Args:
+    Attributes:
         sinks: One for each split.
         start: Where the input begins.
         skipped: The items before that which an earlier attempt left out.
@@ -71,48 +73,37 @@ class Pipeline:
         checksum: Takes the input's checksums, which receipts keep.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        inference: Inference,
-        sinks: Sequence[Sink],
-        *,
-        start: Position = Position(),  # noqa: B008
-        skipped: Collection[int] = (),
-        stops: Sequence[int] = (),
-        done: int = 0,
-        segment: int | None = None,
-        eager: bool = False,
-        may_start_over: bool = False,
-        fixed_columns: bool = False,
-        progress: Progress | None = None,
-        checkpoint: Callable[[], None] = lambda: None,
-        checksum: InputChecksum | None = None,
-    ) -> None:
-        self.plan, self.inference = plan, inference
-        self.row, self.position = start.row, start
+    plan: Plan
+    inference: Inference
+    sinks: Sequence[Sink]
+    start: Position = Position()  # noqa: RUF009
+    skipped: Collection[int] = ()
+    stops: Sequence[int] = ()
+    done: int = 0
+    segment: int | None = None
+    eager: bool = False
+    may_start_over: bool = False
+    fixed_columns: bool = False
+    progress: Progress | None = None
+    checkpoint: Callable[[], None] | None = None
+    checksum: InputChecksum | None = None
+
+    def __post_init__(self) -> None:
+        self.row, self.position = self.start.row, self.start
         self.skips: list[tuple[int, Skip]] = []
-        self._sinks, self._segment, self._eager = sinks, segment, eager
-        self._skipped, self._stops, self._done = skipped, stops, done
-        self._may_start_over, self._fixed_columns = may_start_over, fixed_columns
-        self._progress, self._checkpoint = progress, checkpoint
-        self.checksum = checksum
         self._not_rowwise: SchemaError | None = None
-        self._chunks = 0 if segment is None and not start.row else 1  # that had rows, so far
+        self._chunks = int(self.segment is not None or self.row > 0)  # that had rows, so far
         self._prefix: list[_Placed] = []
         self._prefix_kinds: Mapping[str, str] | None = None
         self._prefix_corrections: list[list[dict[str, Correction]]] = []
-        self._skips_saved = [0] * len(sinks)
-        self._look_ahead = _LOOK_AHEAD_BYTES if may_start_over else 0
+        self._skips_saved = [0] * len(self.sinks)
+        self._look_ahead = _LOOK_AHEAD_BYTES if self.may_start_over else 0
 
     def request(self, workers: int) -> Request:
         """Describe what a source is to give next."""
-        stops, inference = self._stops[self._done :], self.inference
-        start, skipped, segment = self.position.item, self._skipped, self._segment
         checksum = self.checksum if self.checksum and self.checksum.of_values else None
-        return Request(
-            self.plan, lambda: inference.known, workers, start, stops, skipped, segment, checksum
-        )
+        place = self.position.item, self.stops[self.done :], self.skipped, self.segment
+        return Request(self.plan, lambda: self.inference.known, workers, *place, checksum)
 
     def push(self, outcome: Outcome) -> None:
         """Take the next outcome."""
@@ -121,40 +112,40 @@ class Pipeline:
         self._chunks += sum(piece.rows > 0 for piece in outcome.pieces)
         self._not_rowwise = self._not_rowwise or outcome.not_rowwise
         if self._not_rowwise and self._chunks > 1:
-            for sink in self._sinks:  # so that a resume, with a mended function, keeps none
+            for sink in self.sinks:  # so that a resume, with a mended function, keeps none
                 sink.abort(rewind=True)
             raise self._not_rowwise
         for piece in outcome.pieces:
             try:
                 self.inference.observe(piece, self.row)
             except RowError as error:
-                if isinstance(error, KnownTooLate) and self._may_start_over:
+                if isinstance(error, KnownTooLate) and self.may_start_over:
                     raise StartOver(error.seeds) from None
                 raise self._located(error, placed, self.row + error.row) from None
             self.row += piece.rows
         if outcome.failure is not None:
             raise self._located(outcome.failure, placed, placed.row + outcome.failure.row)
-        if self._fixed_columns and outcome.pieces:
+        if self.fixed_columns and outcome.pieces:
             check_names(self.plan, self.inference)
-            self._fixed_columns = False
+            self.fixed_columns = False
         if self.inference.rounding.is_certain and not self.inference.in_prefix:
             self._look_ahead -= sum(int(piece.framed.offsets[-1]) for piece in outcome.pieces)
             if self._look_ahead < 0:
                 self.inference.rounding.check()
         self.skips += [(placed.before.item + item, skip) for item, skip in outcome.skips]
         self.position = placed.boundary(self.row)
-        if self._stops:
-            ended = bisect.bisect_right(self._stops, self.position.item)
-            placed, self._done = placed._replace(shards=range(self._done, ended)), ended
+        if self.stops:
+            ended = bisect.bisect_right(self.stops, self.position.item)
+            placed, self.done = placed._replace(shards=range(self.done, ended)), ended
         if was_in_prefix:
             self._prefix.append(placed)
             self._write_prefix()
         else:
             self._write(placed)
-        if self._progress is not None:
+        if self.progress is not None:
             nbytes = sum(len(piece.framed.data) for piece in outcome.pieces)
             steps = self.position.item - placed.before.item
-            self._progress.advance(steps, self.row - placed.row, nbytes)
+            self.progress.advance(steps, self.row - placed.row, nbytes)
 
     def _located(self, error: RowError, placed: _Placed, row: int) -> SchemaError:
         describe = placed.outcome.describe
@@ -169,18 +160,18 @@ class Pipeline:
 
     def _write_prefix(self) -> None:
         """Write the first records, and start again if a later one has changed their kinds."""
-        if self.inference.in_prefix and not self._eager:
+        if self.inference.in_prefix and not self.eager:
             return
         written = self._prefix_corrections
         if self._prefix_kinds != self.inference.known.dtypes:
             self._prefix_kinds = self.inference.known.dtypes
             if written != [self._corrections(placed) for placed in self._prefix[: len(written)]]:
-                for sink in self._sinks:
+                for sink in self.sinks:
                     sink.abort(rewind=True)
                 self.inference.unsettle()
                 if self.checksum:
                     self.checksum.rewind()
-                self._skips_saved = [0] * len(self._sinks)
+                self._skips_saved = [0] * len(self.sinks)
                 written.clear()
         for placed in self._prefix[len(written) :]:
             written.append(self._corrections(placed) if self.inference.in_prefix else [])
@@ -204,23 +195,22 @@ class Pipeline:
                 from tfrio.transforms.split import labels_by_position
 
                 first = self.plan.first_position + row
-                labels = labels_by_position(self.plan.split, self._segment or 0, first, piece.rows)
+                labels = labels_by_position(self.plan.split, self.segment or 0, first, piece.rows)
             numbers = range(row, row + piece.rows)
-            for index, sink in enumerate(self._sinks):
-                bookmark_at = functools.partial(self._bookmark_at, index, placed)
+            for index, sink in enumerate(self.sinks):
+                bookmark_at = functools.partial(self._bookmark, index, placed)
                 rows = Rows(piece.framed, numbers, piece.sidecar, piece.partitions, bookmark_at)
                 sink.write(rows if labels is None else rows.take(np.flatnonzero(labels == index)))
             row += piece.rows
         for shard in placed.shards:
-            for index, sink in enumerate(self._sinks):
-                sink.end_shard(shard, functools.partial(self._bookmark_at, index, placed, row))
+            for index, sink in enumerate(self.sinks):
+                sink.end_shard(shard, functools.partial(self._bookmark, index, placed, row))
 
-    def _bookmark_at(self, output: int, placed: _Placed, row: int) -> Bookmark:
-        return self._bookmark(output, placed.boundary(row), row)
-
-    def _bookmark(self, output: int, position: Position, row: int) -> Bookmark:
+    def _bookmark(self, output: int, placed: _Placed | None, row: int) -> Bookmark:
         """Describe the input's position for the receipt of a shard that ends before `row`."""
-        self._checkpoint()
+        position = placed.boundary(row) if placed else self.position
+        if self.checkpoint:
+            self.checkpoint()
         first = self._skips_saved[output]
         last = bisect.bisect_left(self.skips, position.item, key=lambda pair: pair[0])
         self._skips_saved[output] = last
@@ -233,7 +223,7 @@ class Pipeline:
 
     def flush(self, more_elsewhere: bool = False) -> None:
         """End the input, and write what was held back. `more_elsewhere` is for a partition."""
-        if self._done < len(self._stops):  # empty shards, of an input that gave nothing
+        if self.done < len(self.stops):  # empty shards, of an input that gave nothing
             self.push(Outcome([], ()))
         if self.inference.in_prefix:
             self.inference.end_prefix(self.row, of_input=not more_elsewhere)
@@ -244,6 +234,6 @@ class Pipeline:
     def finish(self) -> list[list[Receipt]]:
         """After `flush`, end each sink, and return its shards."""
         return [
-            sink.finish(functools.partial(self._bookmark, index, self.position, self.row))
-            for index, sink in enumerate(self._sinks)
+            sink.finish(functools.partial(self._bookmark, index, None, self.row))
+            for index, sink in enumerate(self.sinks)
         ]

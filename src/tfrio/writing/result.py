@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tfrio.schema.feature import Schema
 
@@ -72,3 +73,15 @@ class ChangeResult:
     removed: list[str] = dataclasses.field(repr=False)
     splits: dict[str, ChangeResult] = dataclasses.field(default_factory=dict)
     dry_run: bool = False
+
+
+Result = TypeVar("Result", WriteResult, ChangeResult)
+
+
+def combined(results: Sequence[Result], splits: Iterable[str]) -> Result:
+    """Add up the counts and join the lists of files, in the results of these splits or one set."""
+    totals: dict[str, Any] = {"splits": dict(zip(splits, results))}
+    for name, value in vars(results[0]).items():
+        if type(value) in (int, list):
+            totals[name] = sum((getattr(result, name) for result in results[1:]), value)
+    return dataclasses.replace(results[0], **totals)

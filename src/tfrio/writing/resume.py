@@ -97,7 +97,7 @@ def _code(value: object) -> object:
 
 def has_other_functions(output: Output, functions: list[str] | None) -> bool:
     """Return whether a finished set is known to have been made by other code."""
-    recorded = output.manifest and (output.manifest.job or {}).get(FUNCTIONS)
+    recorded = output.manifest and output.manifest.job.get(FUNCTIONS)
     return bool(recorded and functions and recorded[0] == functions[0] and recorded != functions)
 
 
@@ -120,7 +120,7 @@ def new_checksum(
 
 def recorded_end(output: Output) -> Any:
     """Return the checksum that a finished set keeps of its input. Older releases kept none."""
-    return output.manifest and (output.manifest.job or {}).get(CHECKSUM)
+    return output.manifest and output.manifest.job.get(CHECKSUM)
 
 
 def take_over(
@@ -199,4 +199,4 @@ def finished_set(output: Output) -> Manifest:
     for name in sorted(output.old, key=natural_key):
         stat = (output.folder / name).stat()
         shards.append(Shard(name, stat.size if stat else 0, _summed(output, name)[0], "", ""))
-    return Manifest(output.target.name, shards, None, [], False, None)
+    return Manifest(output.target.name, shards, None, [], False, {})

@@ -69,7 +69,7 @@ class Manifest(NamedTuple):
     compression: str | None
     schema: Any
     complete: bool  # False if some records came already serialized, and may hold anything
-    job: Any  # what resume compares
+    job: dict[str, Any]  # what resume compares
     partition_by: tuple[str, ...] = ()  # the features that name its shards' folders
     appends: tuple[Append, ...] = ()
     provenance: Provenance = Provenance()
@@ -269,7 +269,7 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
         compression,
         content["schema"],
         bool(content["complete"]),
-        content.get("job"),
+        job if isinstance(job := content.get("job"), dict) else {},
         partition_by,
         appends,
         Provenance.from_json(content.get("provenance", {})),

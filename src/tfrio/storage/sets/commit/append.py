@@ -224,7 +224,7 @@ class AppendTransaction(Transaction):
         old = output.manifest
         if self._was_deleted(attempt):
             raise attempts.conflict(output)
-        if old is not None and not any(shard.records for shard in added.shards):
+        if old is not None and not added.records:
             added, receipts = added._replace(shards=[]), []  # only its id is recorded
         added = added._replace(appends=(entry._replace(tag=attempt.tag),))
         merged_manifest(old, added)  # raises before any file has moved

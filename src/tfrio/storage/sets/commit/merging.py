@@ -19,7 +19,7 @@ def merged_manifest(old: Manifest | None, added: Manifest) -> Manifest:
         return added
     has_sidecars = bool((added.shards or old.shards)[0].sidecar)
     check_layout(old, added.compression, added.partition_by, has_sidecars)
-    filled = any(s.records for s in old.shards), any(s.records for s in added.shards)
+    filled = old.records > 0, added.records > 0
     before = schema_from_json(old.schema)
     empty = [position for position, has_records in enumerate(filled) if not has_records]
     schema = merge_stored_schemas([before, schema_from_json(added.schema)], empty)
