@@ -288,14 +288,14 @@ class Dataset:
 
         return collect(self._view, by_dimension)
 
-    def _exported(self) -> View:
+    def _exported(self, as_arrays: bool = False) -> View:
         """Return the view, and note that a table, which has no sidecars, is being made of it."""
-        note_exported(file.file for file in self._reader.files)
+        note_exported((file.file for file in self._reader.files), as_arrays)
         return self._view
 
     def to_numpy(self) -> Record:
         """Every feature as an array, a masked array or a `Ragged`."""
-        parts = self._exported().read_all(_detached)
+        parts = self._exported(as_arrays=True).read_all(_detached)
         columns = {name: concat([part.pop(name) for part in parts]) for name in self.schema}
         return to_arrays(columns, self.schema)
 

@@ -188,21 +188,26 @@ class Destination:
             f"it, include {name!r} in split=, or write to another folder"
         )
 
-    def refuse_losing_sidecars(self, is_stream: bool, schema: Schema | None = None) -> None:
+    def refuse_losing_sidecars(
+        self, is_stream: bool, schema: Schema | None = None, records: int = 0
+    ) -> None:
         """Raise if the input may come from the set that it replaces, but lacks its sidecars.
 
-        That is a stream while the set is being read, or any input once the set has been exported.
+        That is a stream while the set is being read, or any input once the set has been made into
+        a table. Arrays are how a set is usually looked at, so they count only for as many records.
 
         Args:
             schema: The new features, once they are known.
+            records: And the number of new records.
         """
+        is_as_long = records == sum(o.manifest.records for o in self.outputs if o.manifest)
         if self._options.sidecar or self._options.drops_sidecars or self._options.joins_set:
             return
         for output in self.outputs:
             stats = listings.look_up(output.folder, output.old if output.old_sidecars() else ())
             columns = output.manifest.job.get("sidecar", ()) if output.manifest else ()
             loses = schema is not None and not all(name in schema for name in columns)
-            if (loses and was_exported(stats.values())) or (
+            if (loses and was_exported(stats.values(), is_as_long)) or (
                 is_stream and is_being_read(stats.values(), self._started)
             ):
                 raise SchemaError(

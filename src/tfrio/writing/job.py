@@ -305,8 +305,8 @@ class Job:
         # Before the commit, so that a warning which is turned into an error publishes nothing.
         check_names(self.plan, inference)
         self.source.finish(skipped)
-        has_rows = any(receipt.shard.records for staged in receipts for receipt in staged)
-        if not (has_rows or inference.inputs or inference.seen or self.source.copied_schema()):
+        rows = sum(receipt.shard.records for staged in receipts for receipt in staged)
+        if not (rows or inference.inputs or inference.seen or self.source.copied_schema()):
             self.resumable = False  # there is nothing to keep
             self._destination.refuse_erasing()
         schema = carried.with_meanings(self.plan, inference.schema())
@@ -315,7 +315,8 @@ class Job:
             self._file.publish()
             shard = receipts[0][0].shard
             return WriteResult([], shard.records, shard.size, schema, skipped)
-        self._destination.refuse_losing_sidecars(not self.source.replayable, schema)
+        if not (self.source.identified and self.source.replayable):  # as files are
+            self._destination.refuse_losing_sidecars(not self.source.replayable, schema, rows)
         if not self.transaction.tags:
             self._destination.refuse_shared_records(receipts)
         if not self.options.shards:
@@ -333,7 +334,7 @@ class Job:
         manifests = [added for added, _ in sets]
         if tags and self.plan.strict and self.plan.stored:
             check_unchanged(self.plan.stored, schema)
-        for output, tag in zip(outputs, tags if self.options.mode == "append" and has_rows else ()):
+        for output, tag in zip(outputs, tags if self.options.mode == "append" and rows else ()):
             old = output.manifest
             if old and not old.append_like(tag) and warn_of_glob(output, old):
                 break

@@ -25,17 +25,19 @@ from tfrio.storage.tfrecord.shard import META, Shard, set_key, slug_of
 _OPENED: collections.deque[tuple[float, object, weakref.ref[RecordFile]]] = collections.deque(
     maxlen=256
 )
-_EXPORTED: collections.deque[object] = collections.deque(maxlen=256)  # such files' versions
+# The version of each file with a sidecar that it has exported lately, and whether as plain arrays.
+_EXPORTED: collections.deque[tuple[object, bool]] = collections.deque(maxlen=256)
 
 
-def note_exported(files: Iterable[RecordFile]) -> None:
-    """Remember that the records of these files were handed over as a table."""
-    _EXPORTED.extend(file.stat[:2] for file in files if file.expected and file.expected.sidecar)
+def note_exported(files: Iterable[RecordFile], as_arrays: bool) -> None:
+    """Remember that the records of these files were handed over as a table, or as arrays."""
+    _EXPORTED.extend((f.stat[:2], as_arrays) for f in files if f.expected and f.expected.sidecar)
 
 
-def was_exported(stats: Iterable[Stat]) -> bool:
+def was_exported(stats: Iterable[Stat], or_as_arrays: bool) -> bool:
     """Return whether this process has made a table of one of these files."""
-    return not {stat[:2] for stat in stats}.isdisjoint(_EXPORTED.copy())
+    wanted = {(stat[:2], as_arrays) for stat in stats for as_arrays in (False, or_as_arrays)}
+    return not wanted.isdisjoint(_EXPORTED.copy())
 
 
 def note_opened(files: Iterable[RecordFile]) -> None:
