@@ -54,7 +54,9 @@ GROUPS = {
     "dask": Group(
         ["dask"], ["tests/writing/distributed/test_dask.py"], ("h5py", "zarr", "tensorflow")
     ),
-    "spark": Group(["spark", "pandas", "s3"], ["tests/spark"], ("tensorflow", "pyspark[connect]")),
+    "spark": Group(
+        ["spark", "pandas", "s3"], ["tests/spark"], ("tensorflow", "pyspark[connect]", "zstandard")
+    ),
     # With the JAX of its time, since later ones lack what this Keras calls.
     "keras": Group(
         ["keras"], ["tests/frameworks/test_recipes.py", "-k", "keras_on_jax"], ("jax==0.4.38",)
@@ -62,7 +64,9 @@ GROUPS = {
     "torch": Group(["torch"], ["tests/frameworks/test_torch.py"], ("grain", "tfrecord")),
     "tensorflow": Group(
         ["tensorflow", "pandas", "polars"],
-        [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")],
+        [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")]
+        # Its old protobuf accepts these malformed lengths, which later ones refuse, as we do.
+        + ["-k", "not 6-byte"],
     ),
 }
 
