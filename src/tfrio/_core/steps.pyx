@@ -307,8 +307,9 @@ cdef class Excerpts(Disk):
         cdef int64_t values = field_size(size) if key.packed else size
         cdef int64_t value = field_size(values) if key.kind else values
         cdef int64_t entry = field_size(name.size) + field_size(value)
-        cdef uint8_t* at = self.data.data + self.data.size
+        cdef uint8_t* at
         if writes:
+            at = self.data.data + self.data.size
             at = put_field(put_field(at, 0x0a, entry), 0x0a, name.size)
             memcpy(at, name.start, name.size)
             at = put_field(at + name.size, 0x12, value)
