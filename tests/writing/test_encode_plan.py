@@ -158,3 +158,8 @@ def test_records_of_python_values_need_no_pipeline(monkeypatch, rows):
     encoded = tfrio.encode([record] * rows)
     encoded.validate(full=True)
     assert encoded.to_pylist() == [example(**expected)] * rows
+
+
+def test_a_rename_to_the_name_of_a_group_keeps_the_columns_in_order(path):
+    columns = {"first": np.ones(1), "plain": np.ones(1), "b": [{"x": 1}]}
+    assert list(tfrio.write(columns, path, rename={"first": "b"}).schema) == ["b", "plain", "b/x"]
