@@ -34,7 +34,7 @@ def append(bench):
 
 @row
 def change_partition(bench):
-    days, rows = bench.size(1000, 20), 1000
+    days, rows = bench.size(1000, 50), 200
     path, old = bench.folder / "lake" / "clicks.tfrecord", data.array(rows * days)[:, :8]
     tfrio.write({"x": old, "day": np.arange(len(old)) // rows}, path, partition_by="day")
     # Each call takes a day of its own, and appends go to the last.

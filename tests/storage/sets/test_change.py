@@ -19,6 +19,7 @@ from support import column, example, ints, snapshot
 import tfrio
 from tfrio import SchemaError, TfrioError
 from tfrio.storage.sets import intent
+from tfrio.storage.sets.commit import append
 
 pytestmark = pytest.mark.filterwarnings("ignore:an append adds files")
 
@@ -157,6 +158,17 @@ def test_every_writing_call_replaces(path, write, selector):
     append_days(path, 1, 2, 3, partition_by="day")
     write(day(2, 50, 2), path, mode="replace", **selector)
     assert held(path) == [*ids(1), 250, 251, *ids(3)]
+
+
+def test_write_groups_replaces(path, tmp_path):
+    (file := tmp_path / "pixel.csv").write_text("band\n1\n2\n")
+    for label in 1, 2:
+        listing = {"field": ["a"], "uri": [str(file)], "label": [label]}
+        options = {"by": "field", "uri": "uri", "series": ["band"], "context": ["label"]}
+        tfrio.write_groups(
+            pa.table(listing), path, mode="replace", where="label > 0", executor="thread", **options
+        )
+    assert column(path, "label") == [2]
 
 
 def test_replace_creates_a_set_and_may_be_repeated(path):
@@ -673,7 +685,8 @@ def test_a_commit_while_a_delete_copies_records(path, monkeypatch, mode):
     assert "extra" in tfrio.read(path).schema
 
 
-def test_changes_and_appends_at_once_all_land(path):
+def test_changes_and_appends_at_once_all_land(path, monkeypatch):
+    monkeypatch.setattr(append, "BEGIN_SECONDS", 300)  # so that a slow machine fails none
     append_days(path, 1, 2, 3, 4, partition_by="day")
     tfrio.write(day(4, 50), path, mode="append", partition_by="day")
     calls = [

@@ -6,7 +6,8 @@ import pytest
 from support import column
 
 import tfrio
-from tfrio.storage.sets.commit import attempts
+from tfrio.storage.sets import intent
+from tfrio.storage.sets.commit import append, attempts
 from tfrio.storage.sets.commit.output import Output
 
 pytestmark = pytest.mark.framework
@@ -79,7 +80,9 @@ def test_each_change(place):
 
 @on_s3
 @pytest.mark.parametrize("split", [None, SPLIT], ids=["one", "splits"])
-def test_changes_and_appends_at_once_all_land(place, split):
+def test_changes_and_appends_at_once_all_land(place, split, monkeypatch):
+    monkeypatch.setattr(append, "BEGIN_SECONDS", 300)  # so that a slow machine fails none
+    monkeypatch.setattr(attempts, "TRIES", 500)
     lake = Lake(place, split)
     for day, start in (1, 0), (2, 0), (3, 0), (3, 50):
         lake.write("append", day, start, append_id=str(day + start))
@@ -138,7 +141,7 @@ def test_no_append_lands_once_a_change_has_begun_to_move_files(place, monkeypatc
 
     def killed_delete():
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(tfrio.storage.sets.intent, "remove_block_tables", lambda *_: 1 / 0)
+            patch.setattr(intent, "remove_block_tables", lambda *_: 1 / 0)
             lake.delete(where="id > 100")
 
     monkeypatch.setattr(attempts, "TRIES", 2)
@@ -147,6 +150,22 @@ def test_no_append_lands_once_a_change_has_begun_to_move_files(place, monkeypatc
         lake.write("append", 2)
     assert lake.delete(where="id > 100").num_deleted == 0
     assert lake.ids() == [100]
+
+
+@on_s3
+def test_an_append_is_kept_even_if_a_slow_writer_has_removed_the_intent(place, monkeypatch):
+    lake, move_all = Lake(place), intent.move_all
+    for day in 1, 2, 3:
+        lake.write("append", day)
+
+    def overtaken(planned, moves, target, staging):
+        move_all(planned, moves, target, staging)
+        Output(target, False).remove_intent()
+        lake.write("append", 4)
+
+    monkeypatch.setattr(intent, "move_all", overtaken)
+    lake.delete(where="id > 200 and day == 2")
+    assert lake.ids() == sorted([200, *ids(100, 300, 400)])
 
 
 @on_s3

@@ -16,9 +16,7 @@ from tfrio.storage.sets.staging import Staging, for_each, is_intact, staged_tabl
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord import block_table, cell_table
 from tfrio.storage.tfrecord.scan import RecordFile
-from tfrio.storage.tfrecord.shard import META, Shard, set_key
-
-_TRIES = 10
+from tfrio.storage.tfrecord.shard import META, Shard
 
 
 class Move(NamedTuple):
@@ -36,6 +34,13 @@ class Base(NamedTuple):
     appends: int
     digest: int
     attempt: str  # the tag of the folder in which the change is staged
+
+    @classmethod
+    def of(cls, old: Manifest | None, attempt: str) -> Base:
+        """Describe a manifest, or that there is none."""
+        if old is None:
+            return cls(0, 0, 0, attempt)
+        return cls(len(old.shards), len(old.appends), old.digest(len(old.shards)), attempt)
 
 
 class Intent(NamedTuple):
@@ -177,50 +182,10 @@ def remove_files(folder: Location, names: Collection[str], fsync: bool) -> None:
         folder.store.prune((folder / name).path)
 
 
-def apply(
-    intent: Intent, moves: list[Move], target: Location, staging: Staging, seen: Stat | None
-) -> None:
-    """Move the new files in, then the manifest, and then remove the old files.
-
-    Args:
-        seen: The old manifest as it was when the intent was made, if that is known.
-    """
-    meta = target.parent / META
+def move_all(intent: Intent, moves: list[Move], target: Location, staging: Staging) -> None:
+    """Move the new files in, and remove the tables that they and the removals leave stale."""
     move_in(intent, moves, target, staging)
-    remove_block_tables(meta, intent.names - _with_block_tables(intent))
-    place = meta / (set_key(target.name) + manifest.MANIFEST)
-    if intent.keep_manifest and not meta.store.is_remote:
-        place.write(intent.manifest.dumps(), staging.fsync)
-    elif intent.keep_manifest:
-        data = intent.manifest.dumps()
-        for _ in range(_TRIES):
-            if meta.store.write_if(place.path, data, seen):
-                break
-            seen = _remove_late_appends(intent, place)
-        else:  # the server's conditions never hold, so it takes no appends
-            place.write(data)
-    else:
-        if meta.store.is_remote:
-            _remove_late_appends(intent, place)
-        place.remove()
-        if staging.fsync:
-            meta.store.sync(meta.path)
-    remove_files(target.parent, intent.removals, staging.fsync)
-
-
-def _remove_late_appends(intent: Intent, place: Location) -> Stat | None:
-    """Remove the shards that a manifest has gained since the intent was made. Return its stat.
-
-    In a bucket an append takes no lock, so one that has not seen the intent may still land.
-    """
-    stat = place.stat()
-    with contextlib.suppress(TfrioError, FileNotFoundError):  # a damaged one takes no appends
-        shards = manifest.read_manifest(place, stat).shards if stat else []
-        appended = (s for s in shards if naming.append_tag(s.name))
-        late = files_of(appended) - files_of(intent.manifest.shards) - intent.names
-        remove_files(place.parent.parent, late, fsync=False)
-        remove_block_tables(place.parent, late)
-    return stat
+    remove_block_tables(target.parent / META, intent.names - _with_block_tables(intent))
 
 
 def _with_block_tables(intent: Intent) -> set[str]:

@@ -59,7 +59,7 @@ class AppendTransaction(Transaction):
         try:
             if not self._is_remote:  # there, the conditional write of the manifest does that
                 self._lock(patience)
-            self._recover()
+            self._recover(patience)
             yield
         finally:
             self._unlock()
@@ -248,7 +248,7 @@ class AppendTransaction(Transaction):
                 attempts.land_together(parts)
                 return
             attempts.pause(tries)
-            self._recover()
+            self._recover(COMMIT_SECONDS)
         raise attempts.too_busy(first)
 
     def end(self, keep_shards: bool) -> str | None:

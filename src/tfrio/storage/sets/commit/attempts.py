@@ -17,7 +17,7 @@ from tfrio.storage.sets import naming
 from tfrio.storage.sets.commit.locks import WriterLock
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
-from tfrio.storage.sets.intent import Intent
+from tfrio.storage.sets.intent import Base, Intent
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import TICKET, Staging
 
@@ -173,6 +173,7 @@ def rebased(output: Output, intent: Intent) -> Intent:
     Raises:
         TfrioError: If anything else has landed, or an append that does not fit the change.
     """
+    assert intent.base is not None
     store, probe = output.meta.store, output.staging_of(intent).folder / "probe"
     takes_no_lock = store.is_remote and store.has_atomic_write_if(probe.path)
     for tries in range(TRIES):
@@ -182,7 +183,7 @@ def rebased(output: Output, intent: Intent) -> Intent:
             raise conflict(output)
         if not takes_no_lock or output.fence(intent, now or new):
             output.manifest_stat, output.listed = output.manifest_file.stat(), None
-            return intent._replace(manifest=new)
+            return intent._replace(manifest=new, base=Base.of(now, intent.base.attempt))
         pause(tries)
     raise too_busy(output)
 

@@ -149,9 +149,7 @@ class ChangeTransaction(AppendTransaction):
                 other.discard()
         output.meta.store.touch((output.staging.folder / _COPYING).path)
         # In a bucket, the manifest of a set whose files are all gone is still there.
-        if (old := output.listed) is None:
-            return Base(0, 0, 0, attempt.tag)
-        return Base(len(old.shards), len(old.appends), old.digest(len(old.shards)), attempt.tag)
+        return Base.of(output.listed, attempt.tag)
 
     def _swap(self, planned: Mapping[Output, Intent]) -> None:
         for output, intent in planned.items():

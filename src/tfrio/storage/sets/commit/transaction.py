@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
+from tfrio.storage.sets import naming
 from tfrio.storage.sets.commit import attempts
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.intent import Intent, Move
@@ -19,6 +20,7 @@ from tfrio.storage.stores.base import Location, Upload
 
 # How long to wait for another writer's lock, at the start of a write and at its commit.
 BEGIN_SECONDS, COMMIT_SECONDS = 10.0, 120.0
+_TRIES = 10
 
 # For each output: the manifest of the new shards, and their receipts in the same order.
 Staged: TypeAlias = Sequence[tuple[Manifest, Sequence[Receipt]]]
@@ -143,8 +145,8 @@ class Transaction(abc.ABC):
                     "has changed nothing; run one job at a time, or use mode='append'"
                 )
 
-    def _recover(self) -> None:
-        """Finish any commit that has left its intent."""
+    def _recover(self, patience: float = 0) -> None:
+        """Finish any commit that has left its intent, or wait so long for its writer to."""
         needs_lock = not all(output.lock.is_held for output in self.outputs)
         for output in self.outputs:
             with self._recovering():
@@ -154,7 +156,7 @@ class Transaction(abc.ABC):
                 elif intent and not needs_lock:
                     self._replay(self._parts_of(intent))
             if intent and needs_lock and not intent.is_append:
-                self._lock(BEGIN_SECONDS)  # its writer may be alive
+                self._lock(patience)
                 self._recover()
                 self._unlock()
                 return
@@ -232,12 +234,47 @@ class Transaction(abc.ABC):
     def _carry_out(planned: Mapping[Output, Intent], moves: Mapping[Output, list[Move]]) -> None:
         """Do what the written intents say, and remove them."""
         for output, intent in planned.items():
-            staging = output.staging_of(intent)
-            intents.apply(intent, moves[output], output.target, staging, output.manifest_stat)
+            intents.move_all(intent, moves[output], output.target, output.staging_of(intent))
+            _set_manifest(output, intent)
+            intents.remove_files(output.folder, intent.removals, output.fsync)
         for output, intent in planned.items():  # or a later writer would take it for unfinished
             (output.staging_of(intent).folder / (attempts.PLAN if intent.base else JOB)).remove()
         for output in planned:
             output.remove_intent()
+
+
+def _set_manifest(output: Output, intent: Intent) -> None:
+    """Write the intent's manifest, or remove the old one if there is to be none.
+
+    In a bucket an append takes no lock, so one that has not seen the intent may still land.
+    A change then keeps it, and an overwrite removes it.
+    """
+    place, is_remote = output.manifest_file, output.meta.store.is_remote
+    if not intent.keep_manifest:
+        if is_remote:
+            _remove_late_appends(output, intent)
+        place.remove()
+        if output.fsync:
+            place.store.sync(output.meta.path)
+        return
+    for _ in range(_TRIES if is_remote else 0):
+        if place.store.write_if(place.path, intent.manifest.dumps(), output.manifest_stat):
+            return
+        if intent.base is None:
+            _remove_late_appends(output, intent)
+        else:
+            intent = attempts.rebased(output, intent)
+    # Here the lock is enough, or the server's conditions never hold, so it takes no appends.
+    place.write(intent.manifest.dumps(), output.fsync and not is_remote)
+
+
+def _remove_late_appends(output: Output, intent: Intent) -> None:
+    with contextlib.suppress(TfrioError, FileNotFoundError):  # a damaged one takes no appends
+        listed = output.load_manifest()
+        appended = (s for s in listed.shards if naming.append_tag(s.name)) if listed else ()
+        late = intents.files_of(appended) - intent.names
+        intents.remove_files(output.folder, late, fsync=False)
+        intents.remove_block_tables(output.meta, late)
 
 
 def resume_refused(target: object, which: str, why: str) -> SchemaError:
