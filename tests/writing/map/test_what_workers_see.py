@@ -3,7 +3,6 @@
 import collections
 import functools
 import importlib
-import itertools
 import multiprocessing
 import pickle
 import random
@@ -181,8 +180,8 @@ class Numberer:
 
 
 def changing_functions(job):
-    vocabulary, counter, totals, seen = {}, itertools.count(), np.zeros(3, int), set()
-    ids = collections.defaultdict(itertools.count().__next__)
+    vocabulary, counter, totals, seen = {}, iter(range(99)), np.zeros(3, int), set()
+    ids = collections.defaultdict(iter(range(99)).__next__)
 
     def add(_):
         totals[1] += 1
