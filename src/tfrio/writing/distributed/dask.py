@@ -213,7 +213,7 @@ def _computed(tasks: list[Delayed], on_done: Callable[[Result], None]) -> list[R
                 on_done(result)
 
         with Callback(posttask=after_task):
-            computed = list(dask.compute(*tasks, optimize_graph=False))
+            computed = list(dask.compute(*tasks))  # this culls the graph, as old schedulers do not
         for task, result in zip(tasks, computed):  # not every scheduler makes the calls
             after_task(task.key, result)
         return computed
