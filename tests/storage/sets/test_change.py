@@ -569,6 +569,15 @@ def test_a_sidecar_column_that_is_also_a_feature_stays_one(path):
     assert column(path, "user") == tfrio.read(path).sidecar()["user"].to_pylist() == [1, 2]
 
 
+def test_a_sidecar_column_that_an_append_added_stays_out_of_the_records(path):
+    append_days(path, 1, notes=True, partition_by="day")
+    mailed = noted(day(2)) | {"mail": list("abcd")}
+    tfrio.write(mailed, path, mode="append", partition_by="day", sidecar=["note", "mail"])
+    tfrio.write(mailed | {"mail": list("wxyz")}, path, mode="replace")
+    assert list(tfrio.read(path).schema) == ["id", "day", "user"]
+    assert tfrio.read(path).sidecar()["mail"].to_pylist() == [None] * 4 + list("wxyz")
+
+
 def test_windows_never_join_records_that_lay_apart(path, tmp_path):
     def windows(source=path, **options):
         return [batch["id"][0].tolist() for batch in tfrio.read(source).windows(2, **options)]

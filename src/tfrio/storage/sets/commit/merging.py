@@ -42,8 +42,11 @@ def merged_manifest(old: Manifest | None, added: Manifest) -> Manifest:
     complete = old.complete and (added.complete or not filled[1])
     is_same = (schema, complete) == (before, old.complete)
     earlier = () if is_same else (Earlier(old.records, old.schema, old.complete),)
+    # A replace takes its sidecar from these names, and would put any other column in the records.
+    columns = list(dict.fromkeys([*old.job.get("sidecar", ()), *added.job.get("sidecar", ())]))
     return old._replace(
         shards=old.shards + added.shards,
+        job=old.job | {"sidecar": columns} if columns else old.job,
         schema=schema_to_json(schema),
         complete=complete,
         earlier=old.earlier + earlier,
