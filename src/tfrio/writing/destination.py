@@ -217,6 +217,19 @@ class Destination:
                     "or pass sidecar=[] to write the records without them"
                 )
 
+    def refuse_clashing_sidecars(self, receipts: Sequence[Sequence[Receipt]]) -> None:
+        """Raise if the new sidecars' types could not be read together with the set's latest."""
+        from tfrio.writing import sidecar
+
+        for output, staged in zip(self.outputs, receipts):
+            old = (
+                [s.sidecar for s in output.manifest.shards if s.records] if output.manifest else []
+            )
+            new = [receipt.shard.sidecar for receipt in staged if receipt.shard.records]
+            if old and new:
+                stored = output.folder / str(old[-1])
+                sidecar.check_joinable(stored, output.staging.folder / str(new[-1]))
+
     def refuse_erasing(self) -> None:
         """Raise if an input with neither rows nor columns would replace records."""
         for output in self.outputs if self._options.mode != "append" else ():

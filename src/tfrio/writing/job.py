@@ -319,6 +319,8 @@ class Job:
             self._destination.refuse_losing_sidecars(not self.source.replayable, schema, rows)
         if not self.transaction.tags:
             self._destination.refuse_shared_records(receipts)
+        elif self.options.sidecar:
+            self._destination.refuse_clashing_sidecars(receipts)
         if not self.options.shards:
             self._destination.warn_of_order(max(map(len, receipts)))
         complete = self.source.described or not inference.serialized

@@ -14,10 +14,11 @@ from tfrio.columns import from_any
 from tfrio.columns.chunks import Chunk
 from tfrio.columns.from_python import unified
 from tfrio.columns.to_arrow import to_arrow
-from tfrio.errors import RowError, SchemaError
+from tfrio.errors import CorruptRecordError, RowError, SchemaError
 from tfrio.schema.feature import covers
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import Upload, UploadFile
+from tfrio.storage.sets.staging import for_each
+from tfrio.storage.stores.base import Location, Upload, UploadFile
 from tfrio.system import is_instance
 
 ROW_GROUP = 1 << 16
@@ -97,6 +98,34 @@ def read(data: bytes) -> pa.Table:
     file = pq.ParquetFile(pa.BufferReader(data))
     # Older releases of pyarrow cannot read a file with no row groups.
     return file.read() if file.num_row_groups else file.schema_arrow.empty_table()
+
+
+def joined_types(places: Sequence[Location]) -> dict[str, pa.DataType]:
+    """Find the types that hold the columns of those of these sidecars that are there."""
+    found = [table for table in for_each(places[0], _columns, places) if table is not None]
+    return {field.name: field.type for field in joined(found).schema} if found else {}
+
+
+def check_joinable(stored: Location, staged: Location) -> None:
+    """Raise if two sidecars' types could not be read together."""
+    # The stored one may be damaged, or a change may be replacing it, and neither stops an append.
+    with contextlib.suppress(OSError, CorruptRecordError, pa.ArrowException):
+        joined_types([stored, staged])
+
+
+def _columns(place: Location) -> pa.Table | None:
+    """Read only a sidecar's footer, and return a table with no rows."""
+    if (stat := place.stat()) is None:
+        return None
+    with contextlib.closing(place.store.open(place.path, stat)) as file:
+
+        def tail(size: int) -> bytes:
+            buffer = np.empty(min(size, stat.size), np.uint8)
+            file.read_into(buffer, stat.size - len(buffer))
+            return buffer.tobytes()
+
+        footer = tail(int.from_bytes(tail(8)[:4], "little") + 12)  # with room for the magic bytes
+    return pq.read_schema(pa.BufferReader(footer)).empty_table()
 
 
 def hash_rows(table: pa.Table, crcs: Array) -> Array:

@@ -21,7 +21,6 @@ from tfrio.schema.feature import Feature
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import for_each
 from tfrio.storage.stores.base import Location
 from tfrio.storage.tfrecord.scan import Block, record_name
 from tfrio.storage.tfrecord.shard import Shard
@@ -56,7 +55,8 @@ class Where:
         except SchemaError:
             if not manifest.shards[0].sidecar:
                 raise
-            self._compile(where, _sidecar_types(folder, manifest.shards) | kinds)
+            places = [folder / str(shard.sidecar) for shard in manifest.shards]
+            self._compile(where, sidecar.joined_types(places) | kinds)
 
     def _compile(self, where: pc.Expression | str, kinds: Mapping[str, pa.DataType]) -> None:
         is_text = isinstance(where, str)
@@ -136,18 +136,6 @@ def _typed(texts: Sequence[str | None], feature: Feature) -> pa.Array:
         numbers = np.array([hive.stored_value(t, dtype) if t else 0 for t in texts], np.int64)
         column = Column(dtype, numbers.astype(dtypes.storage(dtype)))
     return to_arrow(column.replace(valid=np.array([text is not None for text in texts])), feature)
-
-
-def _sidecar_types(folder: Location, shards: Sequence[Shard]) -> dict[str, pa.DataType]:
-    """Find the types that hold the columns of all the sidecars, which appends may have widened."""
-
-    def types(shard: Shard) -> pa.Table | None:
-        is_there = (folder / str(shard.sidecar)).stat()
-        table = stored_sidecar(folder, shard) if is_there else None
-        return None if table is None else table.schema.empty_table()
-
-    found = [table for table in for_each(folder, types, shards) if table is not None]
-    return {field.name: field.type for field in sidecar.joined(found).schema} if found else {}
 
 
 def _column_of(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array:

@@ -578,6 +578,15 @@ def test_a_sidecar_column_that_an_append_added_stays_out_of_the_records(path):
     assert tfrio.read(path).sidecar()["mail"].to_pylist() == [None] * 4 + list("wxyz")
 
 
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_sidecar_column_keeps_its_type(path, mode):
+    append_days(path, 1, 2, notes=True, partition_by="day")
+    numbered = day(1) | {"note": [1, 2, 3, 4]}
+    with pytest.raises(SchemaError, match="keep one type"):
+        tfrio.write(numbered, path, mode=mode, partition_by="day", sidecar="note")
+    assert held(path) == ids(1, 2)
+
+
 def test_windows_never_join_records_that_lay_apart(path, tmp_path):
     def windows(source=path, **options):
         return [batch["id"][0].tolist() for batch in tfrio.read(source).windows(2, **options)]
