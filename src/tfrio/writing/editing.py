@@ -219,7 +219,10 @@ class Editor:
                 del free[0]
             if free and not self._swaps[free[0].name]:  # its name, so that globs go on matching
                 new = _named_as(free[0], new)
-            (self._swaps[free[0].name] if free else self._last).append(new)
+            if free and self._stretches[free[0].name] == "xk":  # ahead of the records that stay
+                self._swaps[free[0].name].insert(-1, new)
+            else:
+                (self._swaps[free[0].name] if free else self._last).append(new)
             self._added.append(new)
         mixed = {name for ids in lost.values() if len(ids) > 1 for name in ids if name}
         appends = [a._replace(is_mixed=a.is_mixed or a.id in mixed) for a in self._manifest.appends]
@@ -268,8 +271,9 @@ class Editor:
         parts = []  # with "k" for records that are kept, and "x" for those that went
         for shard in self._shards:
             part = self._stretches.get(shard.name, "k" * bool(shard.records))
-            is_refilled = any(new.shard in added for new in self._swaps.get(shard.name, ()))
-            parts.append(part.rstrip("x") + "k" if is_refilled else part)
+            if any(new.shard in added for new in self._swaps.get(shard.name, ())):
+                part = "k" if part == "xk" else part.rstrip("x") + "k"
+            parts.append(part)
         if re.search("kx+k", whole := "".join(parts)):
             by = tuple(self._where.kinds) if self._options.where is not None else ()
             by = by if self._options.append_id is None else ()

@@ -587,6 +587,13 @@ def test_a_sidecar_column_keeps_its_type(path, mode):
     assert held(path) == ids(1, 2)
 
 
+def test_a_backfill_of_the_start_of_a_shard_stays_ahead_of_its_other_records(path):
+    append_days(path, 1, 2)
+    tfrio.compact(path)
+    tfrio.write(day(1, 50), path, mode="replace", append_id="1", max_shard_records=2)
+    assert held(path) == day(1, 50)["id"] + ids(2)
+
+
 def test_windows_never_join_records_that_lay_apart(path, tmp_path):
     def windows(source=path, **options):
         return [batch["id"][0].tolist() for batch in tfrio.read(source).windows(2, **options)]
