@@ -587,6 +587,28 @@ def test_a_sidecar_column_keeps_its_type(path, mode):
     assert held(path) == ids(1, 2)
 
 
+def test_a_delete_removes_the_shards_that_an_interrupted_overwrite_kept(path):
+    rows = [{"user": "erased"}, {"user": "stays"}]
+
+    def write(mode, fails=False):
+        with tfrio.Writer(path, mode=mode, max_shard_records=1) as writer:
+            writer.write_batch({"user": ["erased", "stays", "new"]})
+            if fails:
+                raise KeyError
+
+    def holders():
+        return [name for name, data in snapshot(path.parent).items() if b"erased" in data]
+
+    tfrio.write(rows, path)
+    with pytest.raises(KeyError):
+        write("overwrite", fails=True)
+    assert len(holders()) == 2
+    tfrio.delete(path, where="user == 'erased'")
+    assert holders() == []
+    write("resume")
+    assert column(path, "user") == ["erased", "stays", "new"]
+
+
 def test_a_backfill_of_the_start_of_a_shard_stays_ahead_of_its_other_records(path):
     append_days(path, 1, 2)
     tfrio.compact(path)

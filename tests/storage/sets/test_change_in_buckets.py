@@ -1,5 +1,6 @@
 """Replacing, deleting and compacting where appends take no lock."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -90,10 +91,18 @@ def test_changes_and_appends_at_once_all_land(place, split, monkeypatch):
         lambda: lake.write("replace", 1, 50),
         lambda: lake.delete(append_id="2"),
         lake.compact,
-        lambda: [lake.write("append", day) for day in (4, 5)],
+        lambda: [lake.write("append", day, append_id=str(day)) for day in (4, 5)],
     ]
+
+    def repeated(call):
+        # A call that loses a race may be refused. Each of these is safe to repeat.
+        for _ in range(3):
+            with contextlib.suppress(tfrio.TfrioError):
+                return call()
+        return call()
+
     with ThreadPoolExecutor(len(calls)) as pool:
-        list(pool.map(lambda call: call(), calls))
+        list(pool.map(repeated, calls))
     assert lake.ids() == ids(150, 300, 350, 400, 500)
 
 
@@ -177,6 +186,19 @@ def test_the_next_change_removes_the_copies_that_a_killed_one_left(place, monkey
         lake.compact()
     assert any(name.endswith(".part") for name in place.files())
     lake.delete(where="id == 100")
+    assert lake.ids() == ids(100)[1:]
+
+
+@on_s3
+def test_a_delete_removes_the_shards_of_an_unfinished_overwrite_which_then_fails(place):
+    lake = Lake(place)
+    lake.write("error", 1)
+    options = {"mode": "overwrite", "max_shard_records": 1, "storage_options": place.options}
+    writer = tfrio.Writer(lake.url, **options)
+    writer.write_batch({"id": ids(100)})
+    lake.delete(where="id == 100")
+    with pytest.raises(tfrio.TfrioError, match="changed nothing"):
+        writer.close()
     assert lake.ids() == ids(100)[1:]
 
 

@@ -27,7 +27,7 @@ from tfrio.storage.sets.commit.transaction import (
 )
 from tfrio.storage.sets.intent import Base, Intent, files_of
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import Receipt
+from tfrio.storage.sets.staging import JOB, Receipt
 from tfrio.storage.stores.base import Upload
 from tfrio.storage.tfrecord.shard import Shard
 
@@ -115,13 +115,13 @@ class ChangeTransaction(AppendTransaction):
             (added._replace(appends=(entry._replace(tag=tag),) if self._id else ()), receipts)
             for (added, receipts), tag in zip(sets, self.tags)
         ]
-        commit, planned = os.urandom(8).hex(), {}
-        for output, edit, base in zip(self.outputs, self._edit(sets), bases):
+        commit, planned, edits = os.urandom(8).hex(), {}, self._edit(sets)
+        for output, edit, base in zip(self.outputs, edits, bases):
             if edit.staged or edit.manifest != output.manifest:
                 planned[output] = _intent(output, edit, commit, base)
         for tries in range(attempts.TRIES if planned else 0):
             try:
-                self._swap(planned)
+                self._swap(planned, any(edit.deleted for edit in edits))
                 return
             except Withdrawn as error:
                 self._in_doubt = False
@@ -151,7 +151,7 @@ class ChangeTransaction(AppendTransaction):
         # In a bucket, the manifest of a set whose files are all gone is still there.
         return Base.of(output.listed, attempt.tag)
 
-    def _swap(self, planned: Mapping[Output, Intent]) -> None:
+    def _swap(self, planned: Mapping[Output, Intent], deletes: bool) -> None:
         for output, intent in planned.items():
             output.sync_staged(intent.moves)
             if len(planned) > 1:
@@ -162,6 +162,10 @@ class ChangeTransaction(AppendTransaction):
         self._recover()
         if not all(turn.acquire() for turn in self._turns):  # this process had stalled
             raise attempts.conflict(self.outputs[0])
+        # An unfinished overwrite may have staged the deleted records. A resume writes its shards
+        # again, and one that is still running loses its ticket, and so fails.
+        for output in self.outputs if deletes else ():
+            output.set_staging.clear(frozenset([JOB]))
         moves = self._moves_left(planned, started=False)
         self._in_doubt = True
         planned = self._claim(planned)
