@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -32,7 +33,7 @@ from tfrio.writing.sinks.shards import stored_file, stored_sidecar
 
 
 class Where:
-    """A condition on one set's features and sidecar columns. A feature hides a column of its name.
+    """A condition on one set's features and sidecar columns. A feature's value comes first.
 
     Attributes:
         kinds: The type of each name that it uses.
@@ -42,7 +43,7 @@ class Where:
     """
 
     def __init__(self, where: pc.Expression | str, folder: Location, manifest: Manifest) -> None:
-        self._partition_by = manifest.partition_by
+        self._partition_by, self._beside = manifest.partition_by, manifest.job.get("sidecar", ())
         plan = appending.plan_for(Plan.of(Options()), [(folder, manifest)])
         # Serialized records do not say their shapes, so a condition takes single values.
         self._features = {
@@ -89,13 +90,20 @@ class Where:
         """Read a shard, and return True for each record that matches."""
         own = [name for name in self.kinds if name in self._features]
         others = {name: kind for name, kind in self.kinds.items() if name not in own}
+        # A name may be a feature in some appends, and a sidecar column in others.
+        others |= {name: self.kinds[name] for name in own if name in self._beside}
         table = stored_sidecar(folder, shard) if others else None
-        beside = {name: _column_of(table, name, kind) for name, kind in others.items()}
+        beside = functools.cache(lambda name: _column_of(table, name, others[name]))
         masks = [np.zeros(0, bool)]
         for block in stored_file(folder, shard).blocks():
             rows, first = len(block.ends), block.first or 0
-            columns = {name: column.slice(first, rows) for name, column in beside.items()}
-            masks.append(self._matches(columns | self._decoded(block, own), rows, block.file))
+            columns = self._decoded(block, own)
+            for name in others:
+                if name not in columns:
+                    columns[name] = beside(name).slice(first, rows)
+                elif columns[name].null_count:
+                    columns[name] = pc.coalesce(columns[name], beside(name).slice(first, rows))
+            masks.append(self._matches(columns, rows, block.file))
         return np.concatenate(masks)
 
     def _decoded(self, block: Block, names: Sequence[str]) -> dict[str, pa.Array]:

@@ -787,3 +787,11 @@ def test_resuming_a_finished_set_notices_an_edited_function(path, call):
     assert run(lambda value: value).already_done
     with pytest.raises(SchemaError, match="function has been edited"):
         run(lambda value: value if value is not None else 0)
+
+
+def test_a_name_that_moved_from_the_sidecar_into_the_records_is_found_in_both(path):
+    rows = {"x": [1, 2], "user": [7, 8], "note": ["a", "b"]}
+    tfrio.write(rows, path, sidecar=["user", "note"])
+    tfrio.write(rows | {"x": [3, 4]}, path, sidecar=["note"], mode="append")
+    assert tfrio.delete(path, where="user == 7").num_deleted == 2
+    assert column(path, "x") == [2, 4]
