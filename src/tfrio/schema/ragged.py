@@ -87,23 +87,26 @@ class Ragged(np.lib.mixins.NDArrayOperatorsMixin):
         Further indices apply inside each row: `rows[:, -5:]` keeps the last five values of each.
         """
         if not isinstance(index, tuple):
-            return self._pick_rows(index)
+            return self._pick(index)
         if (dots := next((n for n, part in enumerate(index) if part is ...), None)) is not None:
             whole = (slice(None),) * (len(self.shape) - len(index) + 1)
             index = (*index[:dots], *whole, *index[dots + 1 :])
         if len(index) < 2:
-            return self._pick_rows(index[0] if index else slice(None))
+            return self._pick(index[0] if index else slice(None))
         if not isinstance(index[0], slice) and not np.ndim(index[0]):
-            row = self._pick_rows(index[0])
+            row = self._pick(index[0])
             return None if row is None else row[index[1:]]
-        picked = self._pick_rows(index[0])._pick_in_rows(index[1])
+        picked = self._pick(index[:2])
         inner = slice(None), *index[2:]
         if not isinstance(index[1], slice):
             return picked[inner]
         picked.values = picked.values[inner]
         return picked
 
-    def _pick_rows(self, index: Any) -> Any:
+    def _pick(self, index: Any) -> Any:
+        """Index the rows or, for a pair, the rows and the values in each."""
+        if isinstance(index, tuple):
+            return self._pick(index[0])._pick_in_rows(index[1])
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
