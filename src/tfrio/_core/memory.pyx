@@ -15,7 +15,7 @@ from cpython.pythread cimport (
 )
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint8_t
-from libc.stdlib cimport free, malloc, realloc
+from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memmove
 
 from .wire cimport REUSE_MEMORY
@@ -29,6 +29,27 @@ cdef extern from "numpy/arrayobject.h":
         type cls, cnp.dtype descr, int ndim, cnp.npy_intp* dims, cnp.npy_intp* strides,
         void* data, int flags, void* parent,
     )
+
+cdef extern from *:
+    """
+    #include <stdlib.h>
+    #ifdef __linux__
+    #include <sys/mman.h>
+    #endif
+
+    /* Records are picked at random from large blocks, and small pages would overflow the TLB. */
+    static void *allocate_block(size_t size) {
+    #ifdef MADV_HUGEPAGE
+        void *block;
+        if (size >= 4 << 20 && posix_memalign(&block, 2 << 20, size) == 0) {
+            madvise(block, size >> 21 << 21, MADV_HUGEPAGE);
+            return block;
+        }
+    #endif
+        return malloc(size);
+    }
+    """
+    void* allocate_block(size_t size) noexcept nogil
 
 cdef enum:
     SMALLEST_KEPT = 1 << 15
@@ -66,7 +87,7 @@ cdef Growable new_block(int64_t capacity) noexcept nogil:
                     break
             PyThread_release_lock(lock)
     if block.data == NULL:
-        block.data = <uint8_t*>malloc(block.capacity)
+        block.data = <uint8_t*>allocate_block(block.capacity)
     return block
 
 
