@@ -151,7 +151,12 @@ def test_the_core_frees_its_buffers():
 
     for _ in range(10):
         work()
-    before = heap_in_use()
-    for _ in range(100):
-        work()
-    assert heap_in_use() - before < 100 * 300
+
+    def growth():
+        before = heap_in_use()
+        for _ in range(100):
+            work()
+        return heap_in_use() - before
+
+    # A leak shows in every round, unlike what another library's thread allocates meanwhile.
+    assert any(growth() < 100 * 300 for _ in range(3))

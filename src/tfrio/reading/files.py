@@ -152,8 +152,8 @@ class DataFile:
 
     def __getstate__(self) -> dict[str, object]:
         fresh = {"_bounds": None, "_looked": False, "_seeker": None}
-        tables = ("saved_cells", "_known_cells")
-        return {key: value for key, value in vars(self).items() if key not in tables} | fresh
+        derived = ("native", "saved_cells", "_known_cells")
+        return {key: value for key, value in vars(self).items() if key not in derived} | fresh
 
     @functools.cached_property
     def native(self) -> Source | None:
