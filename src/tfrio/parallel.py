@@ -358,7 +358,7 @@ def ordered_map(
             asked = time.monotonic()
             try:
                 task = next(source)
-                slow = time.monotonic() - asked > 0.02
+                slow = time.monotonic() - asked > 0.002
             except StopIteration:
                 break
             except Exception as error:

@@ -171,8 +171,12 @@ class GlobalOrder(Stream):
             before = 0
             for offsets in self._offsets(rounds):
                 selection, count = sequence.select(offsets), len(offsets)
-                for low in range(max(used - before, 0), count, per_run):
-                    yield selection, before + low, slice(low, min(low + per_run, count))
+                low = max(used - before, 0)
+                while low < count:
+                    # Runs start small, so that the first batches do not wait behind later reads.
+                    high = min(low + min(per_run, size * (1 + (before + low) // (4 * size))), count)
+                    yield selection, before + low, slice(low, high)
+                    low = high
                 before += count
 
         def read(part: tuple[Selection, int, slice]) -> Run:
@@ -180,4 +184,4 @@ class GlobalOrder(Stream):
             return Run(selection(rows).compacted(), after, before)
 
         nbytes = int(per_run * sequence.item_bytes)
-        yield from workers.map(read, parts(), lambda _: nbytes)
+        yield from workers.map(read, parts(), lambda _: nbytes, depth=workers.count + 2)
