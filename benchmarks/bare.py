@@ -91,6 +91,24 @@ def scattered(paths, count, size):
     return side(lambda task, _, buffer, out: read(*task, buffer, False, out, 100), tasks)
 
 
+def random_cells(path):
+    """Read the cells of a file in a random order, having told the system of the next 16."""
+    places = np.random.default_rng(0).permutation(np.concatenate(cells(path, TASK_BYTES)))
+
+    def work(low, _, buffer, out):
+        with open(path, "rb", buffering=0) as file:
+            for start, size in places[low : low + 16].tolist():
+                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+        read(path, places[low : low + 16], buffer, True, 0, 0)
+
+    return side(work, range(0, len(places), 16))
+
+
+def fill(size):
+    """Set so many bytes."""
+    return side(lambda _, __, buffer, out: out[:TASK_BYTES].fill(1), range(size // TASK_BYTES))
+
+
 def write(values, size):
     """Read the values, narrow and checksum them, and write as many bytes as the records have."""
     source, count = values.reshape(-1).view(np.uint8), -(-size // (1 << 20))

@@ -1,16 +1,18 @@
 """Reading from a cold disk, and random batches beside the formats that were made for them."""
 
 import contextlib
+import functools
 import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import bare
 import data
 import numpy as np
 from episodes import our_batches, write_episodes
-from harness import Side, row
+from harness import BARE, Side, row
 from reading import BATCH, drain, read_bytes, written
 
 import tfrio
@@ -27,14 +29,14 @@ def cold(bench, name, work):
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+        own = work()
+        return own if type(own) is float else time.perf_counter() - start
 
     return Side(name, run)
 
 
 def warm(_, name, work):
-    return Side(name, lambda _: [work()])
+    return Side(name, lambda _: work())
 
 
 def without_hints(work):
@@ -43,7 +45,7 @@ def without_hints(work):
 
         usual, _ = set_patience(2**60)
         try:
-            work()
+            return work()
         finally:
             set_patience(usual)
 
@@ -67,9 +69,13 @@ def cold_streams(bench):
             cold(bench, "a plain read", lambda path=path: read_bytes(path)),
             cold(bench, "tfrio", epoch(False)),
             cold(bench, "tfrio shuffled", epoch(True)),
+            cold(bench, "cells", functools.partial(bare.random_cells(path).run, None)),
+            warm(bench, "cached", epoch(False)),
         )
         bench.within(f"cold {title}", times, "a plain read", 1.2)
-        times = {"tfrio": times["tfrio shuffled"], "the same in order": times["tfrio"]}
+        bench.within(f"cold {title}", times, "cached", None)
+        renamed = {"tfrio shuffled": "tfrio", "tfrio": "the same in order", "cells": BARE}
+        times = {renamed[name]: times[name] for name in renamed if name in times}
         bench.within(f"cold {title}, shuffled", times, "the same in order", 1.5)
 
 
@@ -117,23 +123,25 @@ def random_batches(bench):
         def fetch(ds=ds, indices=indices):
             return ds[indices]
 
-        def shuffle(ds=ds, size=size, count=count):
-            batches = ds.batches(size, shuffle="global", seed=0)
-            return drain(itertools.islice(batches, count // size))
+        def shuffle(skipped=0, ds=ds, size=size, count=count):
+            """Time so many records. The loader is then reading further, which is not counted."""
+            start, batches = time.perf_counter(), iter(ds.batches(size, shuffle="global", seed=0))
+            if drain(itertools.islice(batches, skipped // size)):
+                start = time.perf_counter()
+            drain(itertools.islice(batches, count // size))
+            return time.perf_counter() - start
 
-        ours, title, target = (
-            (fetch, "array, ds[indices]", 1.2)
-            if title == "array"
-            else (shuffle, "tokens, global", 1.5)
-        )
+        jobs = [("array, ds[indices]", fetch, 1.2)]
+        if title == "tokens":
+            later = functools.partial(shuffle, count)
+            jobs = [("tokens, global", shuffle, 1.5), ("tokens, global, under way", later, 1.5)]
         with peers(bench, ds, indices) as theirs:
-            sides = theirs | {NO_HINTS: without_hints(ours), "tfrio": ours}
-            for state in (cold, warm):
+            for (job, ours, target), state in itertools.product(jobs, (cold, warm)):
+                sides = theirs | {NO_HINTS: without_hints(ours), "tfrio": ours}
                 times = bench.time(*(state(bench, *side) for side in sides.items()))
-                name, is_cold = f"{state.__name__} {title}", state is cold
-                best = min(list(theirs)[:2], key=times.get, default=None)
-                bench.faster(name, times, best, target if is_cold else None)
-                bench.faster(name, times, "Lance", None)
+                name, is_cold = f"{state.__name__} {job}", state is cold
+                for peer in theirs:
+                    bench.faster(name, times, peer, target if is_cold and "Array" in peer else None)
                 bench.within(name, times, NO_HINTS, None if is_cold else 1.1)
 
 

@@ -6,7 +6,7 @@ import shutil
 import bare
 import data
 import numpy as np
-from harness import Side, row
+from harness import BARE, Side, row
 from limits import peak
 from reading import BATCH, drain, written
 from shapes import (
@@ -101,8 +101,11 @@ def pack(bench):
     rows = [b["ids"][b["ids_segments"] > 0] for b in tfrio.read(path).batches(32, pack=width)]
     assert np.array_equal(np.concatenate(rows), ids.values)
     del rows
+    plain = Side("plain batches", lambda _: drain(tfrio.read(path).batches(32)))
+    labels = bare.fill(8 * len(ids.values))
     times = bench.time(
-        Side("plain batches", lambda _: drain(tfrio.read(path).batches(32))),
+        plain,
+        Side(BARE, lambda folder: [plain.run(folder), labels.run(folder)]),
         Side("tfrio", lambda _: drain(tfrio.read(path).batches(32, pack=width))),
     )
     bench.within("pack documents", times, "plain batches", 1.5)
