@@ -19,4 +19,4 @@ def check(recipe):
         return
     files = [[SIZES[byte % 8] for byte in recipe[at : at + 16]] for at in (1, 17)]
     extents = [(byte >> 7, byte & 15, 1 + (byte >> 4 & 3)) for byte in recipe[33:]]
-    disk.check(Path(FOLDER.name), files, extents, recipe[0] & 1, recipe[0] & 2)
+    disk.check(Path(FOLDER.name), files, extents, recipe[0] & 1)

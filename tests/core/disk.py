@@ -21,7 +21,7 @@ def reads(is_slow):
         hinted.append(set_patience(usual)[1])
 
 
-def check(folder, files, extents, is_slow, goes_on):
+def check(folder, files, extents, is_slow):
     """Read (file, first, count) from files of records of these sizes. Return the bytes hinted."""
     sources, records = [], []
     for number, sizes in enumerate(files):
@@ -37,7 +37,7 @@ def check(folder, files, extents, is_slow, goes_on):
         first %= len(files[file])
         rows.append((file, first, min(first + count, len(files[file]))))
     with reads(is_slow) as hinted:
-        found = read_records(sources, np.array(rows), None, goes_on)
+        found = read_records(sources, np.array(rows))
     expected = [record for file, first, stop in rows for record in records[file][first:stop]]
     assert spans.to_objects(found[1], False) == expected
     return hinted[0]

@@ -1,6 +1,7 @@
 """Every order tells the disk of its next reads, and scattered reads of slow files are spooled."""
 
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from core.disk import reads
 
 import tfrio
 from tfrio.reading import files
+from tfrio.storage.stores import read_ahead
 from tfrio.storage.tfrecord import block_table, ranges
 
 ROWS = 3000
@@ -42,6 +44,22 @@ def test_a_slow_disk_gets_hints_and_gives_the_same_batches(folder, order):
             found[is_slow] = values(ORDERS[order](tfrio.read(folder / "plain")))
         assert bool(hinted[0]) == is_slow
     assert np.array_equal(found[False], found[True])
+
+
+@pytest.mark.parametrize("options", [{}, {"manifest": False}, {"rank": 1, "world_size": 3}])
+def test_a_file_on_disk_is_fetched_in_order_ahead_of_its_readers(folder, options, monkeypatch):
+    fetched, real = [], read_ahead._fetch
+    monkeypatch.setattr(read_ahead, "_fetch", lambda *a: fetched.append(a[1:]) or real(*a))
+    manifest, found = options.get("manifest", True), {}
+    ranks = {key: value for key, value in options.items() if key != "manifest"}
+    for is_slow in (False, True):
+        with reads(is_slow):
+            ds = tfrio.read(folder / "plain", manifest=manifest)
+            found[is_slow] = values(ds.batches(64, **ranks))
+        assert bool(fetched) == is_slow
+    assert np.array_equal(found[False], found[True])
+    share = sum(end - start for start, end in fetched) / sum(map(os.path.getsize, ds.files))
+    assert 1 / 3 <= share < 0.8 if ranks else share == 1
 
 
 @pytest.mark.parametrize("order", ["shuffled", "global", "indices"])

@@ -28,7 +28,7 @@ cdef extern from "disk.h" nogil:
 READS_FILES = HAS_PREAD
 
 cdef enum:
-    FIRST_WINDOW = 16
+    FIRST_WINDOW = 32
     HINT_BYTES = 1 << 18    # Linux cuts a hint short at the device's largest request
     HINT_GAP = 1 << 14      # a disk reads this much in the time of one more request
     JOINED_GAP = 1 << 11    # copying this much costs less than one more system call
@@ -44,6 +44,17 @@ def set_patience(int64_t value):
     result = patience, hinted_bytes
     patience, hinted_bytes = value, 0
     return result
+
+
+def is_on_disk(int file, int64_t offset):
+    """Tell whether the byte at this offset of an open file had to be waited for."""
+    cdef uint8_t byte
+    cdef int64_t waited
+    with nogil:
+        waited = -nanoseconds()
+        file_read(file, &byte, 1, offset)
+        waited += nanoseconds()
+    return waited > patience
 
 
 cdef class Disk:

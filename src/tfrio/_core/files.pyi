@@ -16,10 +16,7 @@ def read_range(
     """
 
 def read_records(
-    files: list[tuple[Source, Array, bool]],
-    extents: Array,
-    consumer: Consumer | None = None,
-    goes_on: bool = False,
+    files: list[tuple[Source, Array, bool]], extents: Array, consumer: Consumer | None = None
 ) -> tuple[Array, Array, Array] | None:
     """Read records by number. Return None if any is damaged, or the consumer rejects one.
 
@@ -27,7 +24,6 @@ def read_records(
         files: For each, its source, its cell table or its index, and whether that is an index.
         extents: Rows of (file, first record, record after the last).
         consumer: Takes the records while they are in the cache. No payloads are then returned.
-        goes_on: Whether the records after the last extent will be wanted next.
 
     Returns:
         A buffer, each record's payload, and a row for each extent: the place of its first record

@@ -24,7 +24,6 @@ cdef enum:
     SEARCH_BYTES = 1 << 13
     GROUP = 24              # records whose checksums are computed together
     FEWEST_HANDED = 32      # records for a consumer, which works on that many at a time
-    AHEAD = 3               # times its own size that a reader in order has the disk fetch next
 
 # The records that start in [low, high) of a file. Only those from `skip` to `stop` are wanted.
 cdef struct Range:
@@ -109,11 +108,6 @@ cdef class Reader(Disk):
             return False
         self.data.size += size
         return self.read(self.data.data + self.data.size - size, size, offset)
-
-    cdef void plan_next(self, int64_t source, int64_t end, int64_t size) noexcept nogil:
-        """Plan the bytes that the next calls will read, after this one's `size` up to `end`."""
-        cdef int64_t left = (<Source*>self.sources.data)[source].size - end
-        self.plan(source, end, min(AHEAD * size, left))
 
     cdef bint check_waiting(self) noexcept nogil:
         """Check the payloads of the records that were last noted, and keep them."""
@@ -212,9 +206,7 @@ cdef class Reader(Disk):
             at, seen = end, seen + 1
         return self.check_waiting() and (wanted.count < 0 or seen == wanted.count)
 
-    cdef bint read_all(
-        self, const Extent* extents, Result* results, int64_t count, bint goes_on
-    ) noexcept nogil:
+    cdef bint read_all(self, const Extent* extents, Result* results, int64_t count) noexcept nogil:
         cdef const Source* sources = <Source*>self.sources.data
         cdef int64_t i, first = 0, records = 0, nbytes = 0
         if not reserve(&self.ranges, count * sizeof(Range)):
@@ -231,8 +223,6 @@ cdef class Reader(Disk):
                 return False
             if not self.plan(extents[i].source, ranges[i].low, ranges[i].high - ranges[i].low):
                 return False
-        if goes_on and count:
-            self.plan_next(extents[count - 1].source, ranges[count - 1].high, nbytes)
         # All at once, so that the buffer never moves. Pages that stay untouched cost nothing.
         if not reserve(&self.data, nbytes):
             return False
@@ -248,7 +238,7 @@ cdef class Reader(Disk):
         return self.hand_over()
 
 
-def read_records(list files not None, extents, Consumer consumer=None, bint goes_on=False):
+def read_records(list files not None, extents, Consumer consumer=None):
     """Read records by number, as files.pyi describes."""
     cdef int64_t count = len(extents)
     cdef const Extent* rows = <Extent*>data_of(extents, 8, 3 * count)
@@ -260,7 +250,7 @@ def read_records(list files not None, extents, Consumer consumer=None, bint goes
     results = empty(3 * count, INT64)
     cdef Result* found = <Result*>data_of(results, 8, 3 * count)
     with nogil:
-        good = reader.read_all(rows, found, count, goes_on)
+        good = reader.read_all(rows, found, count)
         good &= reader.turn_to(-1)
     reader.raise_error()
     if not good:
@@ -278,7 +268,6 @@ def read_range(tuple source not None, int64_t low, int64_t high, bint searches):
     if not reader.plan(0, low, high - low):
         raise MemoryError
     with nogil:
-        reader.plan_next(0, high, high - low)
         reader.turn_to(0)
         reserve(&reader.data, high - low + (high - low) // 8)
         if searches:

@@ -18,6 +18,7 @@ from tfrio.parallel import Workers
 from tfrio.reading.files import DataFile, map_reads
 from tfrio.reading.payloads import HEADER_BYTES, Buffer, Origins, Payloads, addresses
 from tfrio.schema.ragged import Array
+from tfrio.storage.stores.read_ahead import fetched
 from tfrio.storage.tfrecord import cell_table, ranges
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.system import ProcessLock
@@ -43,10 +44,13 @@ def file_parts(
     step = max(4 * ranges.RANGE_BYTES // cell_table.CELL_BYTES, 1)
     edges = [*cells[:-1:step].tolist(), cells[-1].tolist()]
     file.keep_count(edges[-1][0])
-    for (low, start), (high, end) in itertools.pairwise(edges):
-        if high > max(low, first):
-            part = Unread([Extent(file, low, high, check)], high - low, end - start)
-            yield part if low >= first else part.slice(first - low, high - low)
+    parts = (
+        (start, end, Unread([Extent(file, low, high, check)], high - low, end - start), low)
+        for (low, start), (high, end) in itertools.pairwise(edges)
+        if high > max(low, first)
+    )
+    for _, _, part, low in fetched(file.native, parts):
+        yield part if low >= first else part.slice(first - low, len(part))
 
 
 def records_of(file: DataFile, first: int, stop: int) -> Payloads:
@@ -63,29 +67,23 @@ def records_of(file: DataFile, first: int, stop: int) -> Payloads:
     return Unread([Extent(file, first, stop)], stop - first, int(nbytes))
 
 
-def read_extents(extents: Sequence[Extent], goes_on: bool = False) -> Payloads:
-    """Read runs of consecutive records from any store.
-
-    Args:
-        goes_on: Whether the records after the last run will be wanted next.
-    """
-    found = _read_checked(extents, None, goes_on)
+def read_extents(extents: Sequence[Extent]) -> Payloads:
+    """Read runs of consecutive records from any store."""
+    found = _read_checked(extents)
     if found is None:
         is_remote = any(extent.file.file.is_remote for extent in extents)
         return Payloads.join(list(map_reads(_read_slowly, extents, is_remote)))
     return found
 
 
-def _read_checked(
-    extents: Sequence[Extent], consumer: Consumer | None, goes_on: bool
-) -> Payloads | None:
+def _read_checked(extents: Sequence[Extent], consumer: Consumer | None = None) -> Payloads | None:
     """Read in one native call, and pass on the digests that a fingerprint is made of."""
     files: dict[DataFile, int] = {}
     rows = [(files.setdefault(file, len(files)), first, stop) for file, first, stop, _ in extents]
     if (sources := _native_sources(list(files))) is None:
         return None
     table = np.array(rows, np.int64)
-    if (found := read_records(sources, table, consumer, goes_on)) is None:
+    if (found := read_records(sources, table, consumer)) is None:
         return None
     for (_, first, stop, check), (_, _, digest) in zip(extents, found[2].tolist()):
         if check is not None:
@@ -228,13 +226,13 @@ class Unread(Payloads):
         # Tasks of a mixture share these. A second read would free the buffer of the first's spans.
         with self._lock:
             if self._loaded is None:
-                self._loaded = read_extents(self._extents, goes_on=True)
+                self._loaded = read_extents(self._extents)
             return self._loaded
 
     def feed(self, batch: Batch) -> object | None:
         """Read, check and decode in one native call, while the records are in the cache."""
         if self._loaded is None and all(extent.file.native for extent in self._extents):
-            return _read_checked(self._extents, batch, goes_on=True)
+            return _read_checked(self._extents, batch)
         return super().feed(batch)
 
     def _before_damage(self) -> Iterator[Payloads]:

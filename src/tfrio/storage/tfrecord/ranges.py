@@ -18,6 +18,7 @@ from tfrio.parallel import Workers
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
+from tfrio.storage.stores.read_ahead import fetched
 from tfrio.storage.tfrecord.block_table import BlockTable, TableMismatch
 from tfrio.storage.tfrecord.scan import Block, RecordFile
 from tfrio.storage.tfrecord.shard import TAIL_BYTES
@@ -90,7 +91,10 @@ def parallel_blocks(
     file.check()
     offset = count = digest = 0
     lows = range(0, size, RANGE_BYTES)
-    for low, result in zip(lows, workers.map(read, lows, depth=workers.count + 3)):
+    parts = ((low, min(low + RANGE_BYTES, size)) for low in lows)
+    ready = parts if isinstance(origin, BlockTable) else fetched(origin, parts)
+    results = workers.map(lambda part: read(part[0]), ready, depth=workers.count + 3)
+    for low, result in zip(lows, results):
         if offset >= min(low + RANGE_BYTES, size):  # the range lies inside one record
             continue
         if result is None or result[0].offset != offset:

@@ -23,6 +23,7 @@ from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.reader import Reader
 from tfrio.schema.ragged import Array, splits_from
+from tfrio.storage.stores.read_ahead import fetched
 from tfrio.storage.tfrecord import cell_table
 from tfrio.training.items import ItemKind, Items, Numbered
 
@@ -320,8 +321,14 @@ def _in_parts(
 ) -> Generator[Payloads, None, None]:
     """Yield a range of records. Local ones are read by whoever decodes them."""
     step = max(in_order.TASK_BYTES // cell_table.CELL_BYTES, 1)
-    edges = np.unique(np.append(file.cell_starts()[::step, 0].clip(first, stop), stop)).tolist()
-    parts = (records_of(file, low, high) for low, high in itertools.pairwise(edges))
+    cells = file.cell_starts()
+    edges = itertools.pairwise([*cells[:-1:step].tolist(), cells[-1].tolist()])
+    wanted = (
+        (start, end, max(low, first), min(high, stop))
+        for (low, start), (high, end) in edges
+        if max(low, first) < min(high, stop)
+    )
+    parts = (records_of(file, low, high) for _, _, low, high in fetched(file.native, wanted))
     if file.file.is_remote:
         return thread_map(lambda part: part.load(), parts, 4)
     return parts
