@@ -75,6 +75,7 @@ class Bench:
             for side in sides:
                 gc.collect()
                 folder = self.fresh(written[side.name])
+                time.sleep(0.05 * min(self.scale, 1))  # for the last side's threads to wind down
                 start = time.perf_counter()
                 result = side.run(folder)
                 elapsed = result if type(result) is float else time.perf_counter() - start
