@@ -27,6 +27,6 @@ def read_records(
 
     Returns:
         A buffer, each record's payload, and a row for each extent: the place of its first record
-        among the payloads, what to add to an offset in the buffer to get the one in the file,
+        among the payloads, what to add to a payload's address to get its offset in the file,
         and the checksum of its payloads' checksums.
     """

@@ -234,6 +234,7 @@ cdef class Reader(Disk):
             if not (self.turn_to(i) and self.read_range(ranges[i])):
                 return False
             results[i] = Result(first, self.shift, self.digest)
+            results[i].shift -= <int64_t>self.data.data  # so that it applies to an address
             first += ranges[i].stop - ranges[i].skip
         return self.hand_over()
 

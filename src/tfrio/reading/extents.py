@@ -85,9 +85,9 @@ def _read_checked(extents: Sequence[Extent], consumer: Consumer | None = None) -
     table = np.array(rows, np.int64)
     if (found := read_records(sources, table, consumer)) is None:
         return None
-    for (_, first, stop, check), (_, _, digest) in zip(extents, found[2].tolist()):
+    for number, (_, first, stop, check) in enumerate(extents):
         if check is not None:
-            check.add(first, stop, digest)
+            check.add(first, stop, found[2].item(number, 2))
     return _as_payloads(list(files), table, found)
 
 
@@ -126,7 +126,7 @@ def _as_payloads(files: Sequence[DataFile], extents: Array, found: tuple[Array, 
 
     def origins(rows: Array) -> Origins:
         runs = places[:, 0].searchsorted(rows, "right") - 1
-        offsets = addresses(payloads)[rows] + places[runs, 1] - (data.ctypes.data + HEADER_BYTES)
+        offsets = addresses(payloads)[rows] + places[runs, 1] - HEADER_BYTES
         numbers = extents[runs, 1] + rows - places[runs, 0]
         return Origins([file.name for file in files], extents[runs, 0], offsets, numbers)
 

@@ -235,7 +235,8 @@ class DataFile:
         return self._counted(self._scanned(block_bytes, read_ahead and block_bytes >= BLOCK_BYTES))
 
     def _whole_block(self) -> Block | None:
-        block = None if self._is_compressed else ranges.whole_file(self.file)
+        may_be_plain = not (self._is_compressed or compression_suffix(self.name))
+        block = ranges.whole_file(self.file) if may_be_plain else None
         if block is not None:
             self._is_compressed = False
         return block

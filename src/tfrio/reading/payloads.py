@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -48,7 +47,7 @@ class Buffer(NamedTuple):
 
     data: object
     spans: Array  # of the payloads, in the order of their addresses
-    origins: Callable[[Array], Origins]  # of the records in these rows of `spans`
+    origins: Callable[[Array], Origins]  # of some rows of `spans`. It should not hold `data`
 
 
 def addresses(payloads: Array) -> Array:
@@ -62,9 +61,14 @@ def grouped(keys: Array) -> list[Array]:
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
 
 
-def _block_origins(block: Block, rows: Array) -> Origins:
-    numbers = np.full(len(rows), UNKNOWN) if block.first is None else block.first + rows
-    return Origins([block.file], np.zeros_like(rows), block.starts[rows] + block.offset, numbers)
+def _buffer_of(block: Block) -> Buffer:
+    _, starts, _, file, offset, first, _ = block
+
+    def origins(rows: Array) -> Origins:
+        numbers = np.full(len(rows), UNKNOWN) if first is None else first + rows
+        return Origins([file], np.zeros_like(rows), starts[rows] + offset, numbers)
+
+    return Buffer(block.data, block.payloads(), origins)
 
 
 class Payloads:
@@ -84,7 +88,7 @@ class Payloads:
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> Payloads:
         """Take all the records of these blocks."""
-        owners = [Buffer(b, b.payloads(), functools.partial(_block_origins, b)) for b in blocks]
+        owners = list(map(_buffer_of, blocks))
         parts = [owner.spans for owner in owners] or [np.zeros(0, spans.SPAN)]
         return cls(parts[0] if len(parts) == 1 else np.concatenate(parts), owners)
 
@@ -156,10 +160,18 @@ class Payloads:
         found = Origins.concat([within(wanted[rows], holders.item(rows[0])) for rows in groups])
         return found.take(np.argsort(np.concatenate(groups)))
 
-    def copied(self) -> Payloads:
-        """Copy the records, so that a few do not keep many others in memory."""
+    def copied(self, is_brief: bool = False) -> Payloads:
+        """Copy the records, so that a few do not keep many others in memory.
+
+        Args:
+            is_brief: Whether the copy will soon be dropped. It then keeps the others' spans, which
+                costs less than finding its origins now.
+        """
         # With their headers, so that even empty records have distinct addresses.
         headed = self.spans.view(np.int64).reshape(-1, 2) + np.array([-HEADER_BYTES, HEADER_BYTES])
         data, edges = spans.join(headed.reshape(-1).view(spans.SPAN))
         copies = spans.spans_in(data, edges[:-1], edges[1:], HEADER_BYTES)
-        return Payloads.inside(data, copies, self.origins().take)
+        if not is_brief:
+            return Payloads.inside(data, copies, self.origins().take)
+        places = Payloads(self.spans, [Buffer(None, *owner[1:]) for owner in self.owners])
+        return Payloads.inside(data, copies, lambda rows: places.take(rows).origins())

@@ -114,7 +114,7 @@ class Records(Items):
         return self.payloads.place(row)
 
     def copied(self) -> Self:
-        return type(self)(self.payloads.copied(), self.decoder)
+        return type(self)(self.payloads.copied(is_brief=True), self.decoder)
 
     def sizes(self) -> Array:
         return self.payloads.sizes()

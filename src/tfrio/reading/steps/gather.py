@@ -303,7 +303,7 @@ class Steps(Payloads):
         """Choose some consecutive steps."""
         return Steps(self.parts, self.table[start:stop])
 
-    def copied(self) -> Steps:
+    def copied(self, is_brief: bool = False) -> Steps:
         """Gather the steps now, if they would otherwise keep whole records in memory."""
         if not any(isinstance(part, Held) for part in self.parts):
             return self

@@ -158,6 +158,7 @@ class FileLanes(Lanes):
         self.files, self.kind, self._layout = reader.files, kind, layout
         self._workers = reader.workers
         self._counts: Array | None = None
+        self._listed: dict[int, tuple[DataFile, Sequence[int], int]] = {}
         self.piece_bytes = _piece_bytes(self.files, kind) if parts else cell_table.CELL_BYTES
         sizes = np.array([file.size for file in self.files], np.int64)
         self._is_plain = np.zeros(len(sizes), bool)  # known only for files that are cut
@@ -208,15 +209,20 @@ class FileLanes(Lanes):
         number = self._file.item(lane)
         file, index = self.files[number], lane - self._firsts.item(number)
         starts = file.cell_starts()
-        if self._cuts.item(number) == len(starts) - 1 and self._is_plain.item(number):
-            return file, starts, index, index + 1
-        low, high = (self._first_cell(number, n, len(starts) - 1) for n in (index, index + 1))
+        low, high = self._first_cell(number, np.arange(index, index + 2), len(starts) - 1).tolist()
         return file, starts, low, high
 
-    def _first_cell(self, number: int, index: int, cells: int) -> int:
+    def _first_cell(self, number: int, index: Array, cells: int) -> Array:
         """Find the cell at which a lane of a cut file starts: at a block, if it is compressed."""
         unit = 1 if self._is_plain[number] else _CELLS_IN_A_BLOCK
-        return min(-(-cells // unit) * index // int(self._cuts[number]) * unit, cells)
+        return np.minimum(-(-cells // unit) * index // self._cuts[number] * unit, cells)
+
+    def _list(self, number: int) -> tuple[DataFile, Sequence[int], int]:
+        """Note a cut file, the record numbers at its lanes' edges, and its first lane."""
+        file = self.files[number]
+        numbers, lanes = file.cell_starts()[:, 0], np.arange(self._cuts[number] + 1)
+        edges = numbers[self._first_cell(number, lanes, len(numbers) - 1)]
+        return self._listed.setdefault(number, (file, edges.tolist(), self._firsts.item(number)))
 
     @property
     def is_counted(self) -> bool:
@@ -246,9 +252,8 @@ class FileLanes(Lanes):
             if file.listed_count is None and file.size >= cell_table.SMALLEST_SHARD:
                 file.index()  # which keeps the count for the next run
             return np.array([kind.items_in(file.count())])
-        numbers = file.cell_starts()[:, 0]
-        edges = numbers[[self._first_cell(number, n, len(numbers) - 1) for n in range(cuts + 1)]]
-        starts = edges.clip(max=max(numbers[-1] - kind.overlap, 0))
+        edges = np.array(self._list(number)[1])
+        starts = edges.clip(max=max(edges[-1] - kind.overlap, 0))
         return np.asarray(np.diff(-(-starts // kind.shift)))
 
     def seekable_count(self, lane: int) -> int | None:
@@ -280,12 +285,16 @@ class FileLanes(Lanes):
     def read(self, lanes: Array, turn: int, turns: int) -> Items:
         """Read a piece of each lane in one call."""
         extents = []
-        for lane in lanes.tolist():
-            file, starts, low, high = self._extent(lane)
-            # Lanes of fewer cells than turns give them in different turns.
-            done = (high - low) * turn + lane % turns
-            first = starts.item(low + done // turns, 0)
-            if first < (stop := starts.item(low + (done + high - low) // turns, 0)):
+        for lane, number in zip(lanes.tolist(), self._file[lanes].tolist()):
+            if turns == 1:  # as it usually is, and then each lane's records are listed
+                file, edges, base = self._listed.get(number) or self._list(number)
+                first, stop = edges[lane - base], edges[lane - base + 1]
+            else:
+                file, starts, low, high = self._extent(lane)
+                # Lanes of fewer cells than turns give them in different turns.
+                done = (high - low) * turn + lane % turns
+                first, stop = (starts.item(low + n // turns, 0) for n in (done, done + high - low))
+            if first < stop:
                 extents.append(Extent(file, first, stop))
         return self.kind.series()(read_extents(extents))
 
