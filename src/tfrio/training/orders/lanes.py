@@ -215,7 +215,7 @@ class FileLanes(Lanes):
     def _first_cell(self, number: int, index: Array, cells: int) -> Array:
         """Find the cell at which a lane of a cut file starts: at a block, if it is compressed."""
         unit = 1 if self._is_plain[number] else _CELLS_IN_A_BLOCK
-        return np.minimum(-(-cells // unit) * index // self._cuts[number] * unit, cells)
+        return np.asarray(-(-cells // unit) * index // self._cuts[number] * unit).clip(max=cells)
 
     def _list(self, number: int) -> tuple[DataFile, Sequence[int], int]:
         """Note a cut file, the record numbers at its lanes' edges, and its first lane."""
