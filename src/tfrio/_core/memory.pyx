@@ -79,7 +79,8 @@ cdef Growable new_block(int64_t capacity) noexcept nogil:
     cdef Growable block = Growable(NULL, 0, capacity)
     cdef int i
     if REUSE_MEMORY and SMALLEST_KEPT <= capacity <= LARGEST_KEPT:
-        block.capacity += capacity // 8  # so that it fits the next request, of about this size
+        # A little more, so that it fits the next request of about this size, and can be kept.
+        block.capacity = min(capacity + capacity // 8, <int64_t>LARGEST_KEPT)
         if PyThread_acquire_lock(lock, NOWAIT_LOCK):
             for i in range(kept_count - 1, -1, -1):
                 if capacity <= kept[i].capacity <= capacity + capacity // 2:
