@@ -7,17 +7,16 @@
 void prepare(void) { crc_prepare(); }
 
 /* Reads and checksums (offset, size) pairs, end to end if `keeps`, else each over the last. With
- * `out`, it also copies `percent` of each, as decoding must. */
+ * `out`, it also copies each, as decoding must. */
 uint32_t read_places(
-    int64_t file, const int64_t *places, int64_t count, uint8_t *buffer, int64_t keeps,
-    uint8_t *out, int64_t percent
+    int64_t file, const int64_t *places, int64_t count, uint8_t *buffer, int64_t keeps, uint8_t *out
 ) {
     uint32_t crc = 0;
     for (int64_t i = 0; i < count; i++) {
         int64_t size = pread(file, buffer, places[2 * i + 1], places[2 * i]);
         if (size < 0) abort();
         crc ^= crc_extend(0, buffer, size);
-        if (out) out = (uint8_t *)memcpy(out, buffer, size * percent / 100) + size * percent / 100;
+        if (out) out = (uint8_t *)memcpy(out, buffer, size) + size;
         buffer += keeps ? size : 0;
     }
     return crc;

@@ -1,4 +1,4 @@
-"""Bare trials: the unavoidable part of a job, in C on two threads. No library can be faster.
+"""Bare trials: the unavoidable part of a job, in C on two threads.
 
 They parse nothing, make no Python objects and reuse their buffers.
 """
@@ -48,9 +48,9 @@ def side(work, tasks, name=BARE):
     return Side(name, run)
 
 
-def read(path, places, buffer, keeps, out, percent):
+def read(path, places, buffer, keeps, out):
     with open(path, "rb", buffering=0) as file:
-        call("read_places", file.fileno(), places, len(places), buffer, keeps, out, percent)
+        call("read_places", file.fileno(), places, len(places), buffer, keeps, out)
 
 
 def cells(path, task_bytes):
@@ -59,20 +59,12 @@ def cells(path, task_bytes):
     return [places[low : low + step] for low in range(0, len(places), step)]
 
 
-def in_order(path, percent):
-    """Read, checksum, and copy the share of the bytes that are values."""
-    return side(
-        lambda places, _, buffer, out: read(path, places, buffer, False, out, percent),
-        cells(path, TASK_BYTES),
-    )
-
-
 def shuffled(path, record_bytes, value_bytes):
     """Read and checksum half a group on each thread, and copy its rows in a random order."""
     rows = np.random.default_rng(0).permutation(GROUP_BYTES // 2 // record_bytes)
 
     def work(places, _, buffer, out):
-        read(path, places, buffer, True, 0, 0)
+        read(path, places, buffer, True, 0)
         for some in np.array_split(rows[: len(places) * READ_BYTES // record_bytes], 8):
             call("copy_rows", out, buffer, some, len(some), record_bytes, value_bytes)
 
@@ -88,7 +80,7 @@ def scattered(paths, count, size):
         return path, np.stack([starts, np.full_like(starts, size)], 1)
 
     tasks = [task(paths[number % len(paths)]) for number in range(-(-count // step))]
-    return side(lambda task, _, buffer, out: read(*task, buffer, False, out, 100), tasks)
+    return side(lambda task, _, buffer, out: read(*task, buffer, False, out), tasks)
 
 
 def random_cells(path):
@@ -99,7 +91,7 @@ def random_cells(path):
         with open(path, "rb", buffering=0) as file:
             for start, size in places[low : low + 16].tolist():
                 os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
-        read(path, places[low : low + 16], buffer, True, 0, 0)
+        read(path, places[low : low + 16], buffer, True, 0)
 
     return side(work, range(0, len(places), 16))
 

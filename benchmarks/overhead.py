@@ -103,7 +103,7 @@ measured()
 def samples_per_second(folder, code, flag):
     """How often py-spy, with this flag, finds the job's thread running."""
     spy = shutil.which("py-spy", path=Path(sys.executable).parent)
-    command = [spy, "record", flag, "--nonblocking", "--rate", "500", "--format", "raw"]
+    command = [spy, "record", flag, "--nonblocking", "--rate", "1000", "--format", "raw"]
     command += ["--output", folder / "stacks", "--", sys.executable, "-c", code]
     # Its exit status is not checked: it often loses a race to wait for the child.
     printed = subprocess.run(command, cwd=folder, text=True, capture_output=True).stdout
@@ -116,9 +116,9 @@ def samples_per_second(folder, code, flag):
 def gil(bench):
     """The share of one thread's time with the GIL held, which bounds the cores that can help."""
     workloads = {
-        "array": (f"data.sliced(data.array({bench.size(500_000)}))", f"{BATCH}"),
-        "tokens": (f"{{'ids': data.tokens({bench.size(25_000)})}}", "32"),
-        "clicks": (f"data.clicks({bench.size(300_000)})", f"{BATCH}, format='arrow'"),
+        "array": (f"data.sliced(data.array({bench.size(1_000_000)}))", f"{BATCH}"),
+        "tokens": (f"{{'ids': data.tokens({bench.size(50_000)})}}", "32"),
+        "clicks": (f"data.clicks({bench.size(1_000_000)})", f"{BATCH}, format='arrow'"),
     }
     for workload, (columns, batching) in workloads.items():
         folder = bench.fresh()
@@ -131,7 +131,7 @@ def gil(bench):
         jobs["write"] = write, f"columns = {columns}"
         # A short run only shows that the row works, and one job is enough for that.
         for verb, (job, setup) in list(jobs.items())[: None if bench.scale >= 0.1 else 1]:
-            code = PROFILED.format(path=sys.path[:1], job=job, setup=setup, seconds=2 * bench.scale)
+            code = PROFILED.format(path=sys.path[:1], job=job, setup=setup, seconds=3 * bench.scale)
             held, total = (samples_per_second(folder, code, flag) for flag in ("--gil", "--idle"))
             share = 100 * held / max(total, 1)
             bench.report(f"GIL: {verb} {workload}", f"{share:.1f}% of the time", share, most=6)
