@@ -31,13 +31,16 @@ def fetched(source: Source | None, parts: Iterator[Part]) -> Generator[Part, Non
 
     No thread is started while the file proves to be cached. Errors are left for its readers.
     """
-    with contextlib.ExitStack() as stack:
-        file = None
-        if source is not None and isinstance(source[0], bytes):
-            with contextlib.suppress(OSError):
-                file = stack.enter_context(io.FileIO(source[0]))
+    file = None
+    if source is not None and isinstance(source[0], bytes):
+        with contextlib.suppress(OSError):
+            file = io.FileIO(source[0])
+    if file is None:
+        yield from parts
+        return
+    with file:  # not an ExitStack, which fails if this is closed as the program ends
         for part in parts:
-            if file is not None and is_on_disk(file.fileno(), part[1] - 1):
+            if is_on_disk(file.fileno(), part[1] - 1):
                 yield from _behind_a_thread(file, itertools.chain([part], parts))
             else:
                 yield part
