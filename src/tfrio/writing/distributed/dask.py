@@ -217,7 +217,7 @@ def _computed(tasks: list[Delayed], on_done: Callable[[Result], None]) -> list[R
         for task, result in zip(tasks, computed):  # not every scheduler makes the calls
             after_task(task.key, result)
         return computed
-    from distributed import as_completed
+    from distributed import as_completed, wait
 
     futures = client.compute(tasks, optimize_graph=False)
     results = {}
@@ -225,6 +225,7 @@ def _computed(tasks: list[Delayed], on_done: Callable[[Result], None]) -> list[R
         for future in as_completed(futures):
             results[future.key] = future.result()
             on_done(results[future.key])
+        wait(futures)  # a dead worker's finished tasks run again, and must not outlast the commit
     finally:
         with contextlib.suppress(Exception):
             client.cancel(futures)
