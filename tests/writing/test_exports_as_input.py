@@ -63,6 +63,11 @@ def test_changed_columns_lose_what_no_longer_holds(stored, path):
     assert (column(path, "filled"), schema["any"].encoding) == ([None, 3, 4], "tensor")
 
 
+def relabelled_in_place(frame):
+    frame.loc[0, "label"] = 1
+    return frame
+
+
 EDITS = {
     "chosen": (True, lambda f: f[f["filled"] > 1].sort_values("label")),
     "indexed": (True, lambda f: f.set_index("filled")),
@@ -70,7 +75,7 @@ EDITS = {
     "pickled": (True, lambda f: pickle.loads(pickle.dumps(f))),
     "swapped": (False, lambda f: f.assign(label=1 - f["label"])),
     "chosen and renumbered": (False, lambda f: f[f["label"] == 1].replace({"label": {1: 0}})),
-    "in place": (False, lambda f: f.update(pd.DataFrame({"label": [1]})) or f),
+    "in place": (False, relabelled_in_place),
 }
 
 
