@@ -12,7 +12,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from support import plain
 
+import tfrio
 from tfrio.errors import SchemaError
 from tfrio.transforms import IntegerLookup, StringLookup, TextVectorization, tables
 
@@ -258,3 +260,27 @@ def test_adapt_errors_name_the_chunk():
         IntegerLookup(vocabulary=[1])(series)
     with pytest.raises(TypeError, match="not DataFrame"):
         IntegerLookup().adapt(series.to_frame())
+
+
+@pytest.mark.parametrize("spell", [json.dumps, lambda words: "\r\n".join(map(str, words))])
+@pytest.mark.parametrize(
+    ("config", "words", "column", "ids"),
+    [
+        ({"standardize": "lower"}, ["", "[UNK]", "a", "b"], ["b a c"], [[3, 2, 1]]),
+        ({"num_oov_indices": 1}, ["[UNK]", "a", "b"], ["b", "a", "c"], [2, 1, 0]),
+        ({"num_oov_indices": 1, "oov_token": -1, "mask_token": 0}, [0, -1, 7], [7, 8], [2, 1]),
+    ],
+)
+def test_from_keras_takes_a_saved_get_vocabulary(tmp_path, spell, config, words, column, ids):
+    path = tmp_path / "words"
+    for saved in words, [word for word in words if word not in ("", "[UNK]", 0, -1)]:
+        path.write_bytes(spell(saved).encode())
+        for size in {}, {"vocabulary_size": len(words)}:
+            transform = tfrio.from_keras(config | size, vocabulary=path)
+            assert transform.get_vocabulary() == words
+            assert plain(transform(column)) == ids
+
+
+def test_a_list_in_json_is_not_one_long_word(tmp_path):
+    (tmp_path / "words.json").write_text('["[UNK]", "a", "b"]')
+    assert StringLookup(vocabulary=tmp_path / "words.json")(["b"]).tolist() == [2]

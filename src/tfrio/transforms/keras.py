@@ -51,8 +51,8 @@ def from_keras(
         source: A Keras 2 or 3 `TextVectorization`, `StringLookup`, `IntegerLookup` or `Hashing`;
             or, with no need for TensorFlow, its `get_config()` as a dict or as the path or URL of
             a JSON file. Unknown keys are refused in a dict, and ignored with a warning in a file.
-        vocabulary: The layer's `get_vocabulary()`, or a file with one word a line. A config needs
-            this unless the words were passed to the layer's constructor as a list.
+        vocabulary: The layer's `get_vocabulary()`, or a file that holds it, as JSON or with one
+            word a line. A config needs this unless its layer was constructed with a list of words.
         storage_options: For fsspec, when a file is a URL.
 
     Raises:
@@ -79,9 +79,11 @@ def from_keras(
     if layer is not None and vocabulary is None:
         transform._set_words(_layer_words(layer))
         return transform
+    # Keras takes each line of the layer's own file as a word, even the OOV token.
+    is_own = vocabulary is None
     if vocabulary is None:
         vocabulary = _config_vocabulary(config)
-    transform._set_words(transform._words_of(vocabulary, storage_options))
+    transform._set_words(transform._words_of(vocabulary, storage_options, has_specials=not is_own))
     # A config taken before the layer had any words counts only the special slots.
     size = config.get("vocabulary_size")
     if size not in (None, len(transform._specials()), transform.vocabulary_size()):

@@ -101,7 +101,8 @@ class VocabularyTransform(ColumnTransform):
 
         Args:
             vocabulary: The tokens in order, with or without the leading mask and OOV tokens;
-                or the path of a text file with one token a line, without them.
+                the path of such a list in JSON; or that of a text file with one token a line,
+                without them.
         """
         words = self._words_of(vocabulary)
         size, limit = len(self._specials()) + len(words), self._options["max_tokens"]
@@ -255,16 +256,26 @@ class VocabularyTransform(ColumnTransform):
         return [token if is_valid else None for token, is_valid in zip(tokens, valid)]
 
     def _words_of(
-        self, vocabulary: Words, storage_options: StorageOptions = None
+        self, vocabulary: Words, storage_options: StorageOptions = None, has_specials: bool = False
     ) -> list[Token | None]:
-        """List the words in a `vocabulary` argument, by Keras's rules."""
+        """List the words in a `vocabulary` argument, by Keras's rules.
+
+        Args:
+            has_specials: A text file may begin with the mask and OOV tokens, as a list always may.
+        """
         specials = self._specials()
         if isinstance(vocabulary, str | os.PathLike):
-            words = self._tokens(_read_lines(vocabulary, self._integers, storage_options))
+            content = documents.read_bytes(vocabulary, storage_options)
+            if (listed := _json_list(content)) is not None:
+                return self._words_of(listed)
+            lines = _lines(
+                content, display_path(vocabulary), self._integers, specials * has_specials
+            )
+            words = self._tokens(lines)
         else:
-            words = self._tokens(vocabulary)
-            if words[: len(specials)] == specials:
-                del words[: len(specials)]
+            words, has_specials = self._tokens(vocabulary), True
+        if has_specials and words[: len(specials)] == specials:
+            del words[: len(specials)]
         if self._buckets and isinstance(self._oov, bytes) and self._oov in words:
             warn(
                 f"the OOV token {readable(self._oov)!r} counts as an ordinary word here, as it "
@@ -293,19 +304,27 @@ class VocabularyTransform(ColumnTransform):
         self._pickled = None
 
 
-def _read_lines(path: PathLike, integers: bool, options: StorageOptions) -> list[Token]:
-    """Read the tokens of a text file, cut as TensorFlow cuts them."""
-    lines = documents.read_bytes(path, options).removesuffix(b"\n").split(b"\n")
-    lines = [line.removesuffix(b"\r") for line in lines]
-    if b"" in lines:
+def _json_list(content: bytes) -> list[Any] | None:
+    try:
+        listed = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    return listed if isinstance(listed, list) else None
+
+
+def _lines(content: bytes, name: str, integers: bool, leading: list[Token | None]) -> list[Token]:
+    """Cut a text file as TensorFlow does. Only the `leading` tokens may be blank."""
+    lines = [line.removesuffix(b"\r") for line in content.removesuffix(b"\n").split(b"\n")]
+    start = len(leading) if lines[: len(leading)] == leading else 0
+    if b"" in lines[start:]:
         raise ValueError(
-            f"line {lines.index(b'') + 1} of {display_path(path)} is blank; "
+            f"line {lines.index(b'', start) + 1} of {name} is blank; "
             "a vocabulary file has one word a line, without the mask and OOV tokens"
         )
     try:
         return [int(line) if integers else line for line in lines]
     except ValueError as error:
-        raise ValueError(f"{display_path(path)} must hold an integer a line: {error}") from None
+        raise ValueError(f"{name} must hold an integer a line: {error}") from None
 
 
 def _to_json(value: object) -> object:
