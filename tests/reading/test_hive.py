@@ -264,3 +264,14 @@ def test_only_folders_below_the_path_or_under_a_wildcard_count(tmp_path):
     assert list(tfrio.read(day).schema) == ["id", "country"]
     assert list(tfrio.read(day / "country=FR").schema) == ["id"]
     assert list(tfrio.read(tmp_path / "*" / "country=FR" / "*").schema) == ["id", "day"]
+
+
+@pytest.mark.parametrize("own", [{"k": ints(1)}, {}])
+def test_the_last_record_of_a_large_file_may_differ_from_its_folder(tmp_path, own):
+    filler = example(id=ints(1), pad=strings(bytes(1 << 20)))
+    put(tmp_path / "k=1", example(id=ints(0)))
+    put(tmp_path / "k=2", *[filler] * 10, example(id=ints(2), **own))
+    for predicate in (pc.field("k") == 1, lambda batch: batch["k"] == 1):
+        view = tfrio.read(tmp_path, columns=["id", "k"]).filter(predicate, columns="k")
+        assert [row["id"] for row in rows(view)] == [0, 2][: len(view.files)]
+        assert len(view.files) == 1 + len(own)

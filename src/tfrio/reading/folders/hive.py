@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -30,8 +31,6 @@ from tfrio.storage.stores.base import Location
 
 if TYPE_CHECKING:
     import pyarrow.compute as pc
-
-_PEEK_BYTES = 256 << 10
 
 
 def _schemas(found: Found) -> list[Schema]:
@@ -174,7 +173,7 @@ class Pruner:
         return self._confirmed(np.isin(table.row_of_file, kept), tuple(table.columns), reader)
 
     def _confirmed(self, kept: Array, names: tuple[str, ...], reader: _Dataset) -> KeptFiles | None:
-        """Return None if a file that would be skipped starts with records that have these features.
+        """Return None if a file that would be skipped has a record with one of these features.
 
         A record's own value comes before its folder's, so such a file has to be filtered.
         """
@@ -182,13 +181,13 @@ class Pruner:
         # Spark and Hive leave this marker, and take the folders' columns out of the records.
         is_by_job = functools.cache(lambda root: root and root.look_up(["_SUCCESS"]))
         doubtful = [file for file, is_kept in files if not (is_kept or is_by_job(_root(file)))]
-        if not (reader.given.needs_records or kept.all()):  # no sample will show it to `holds_for`
-            doubtful += [file for file, is_kept in files if is_kept][:1]
         if new := [file for file in doubtful if file.name not in self._held]:
             found = each_file(lambda file: _held(file, self._names), new, reader.workers)
             self._held.update(zip((file.name for file in new), found))
-        is_held = any(self._held[file.name].intersection(names) for file in doubtful)
-        return None if is_held else KeptFiles(kept, names)
+        held = [self._held[file.name] for file in doubtful]
+        if not (reader.given.needs_records or kept.all()):  # no sample will show it to `holds_for`
+            held += [_held(file, names, 1) for file in [f for f, is_kept in files if is_kept][:1]]
+        return None if any(each.intersection(names) for each in held) else KeptFiles(kept, names)
 
 
 def _root(file: DataFile) -> Folder | None:
@@ -197,13 +196,16 @@ def _root(file: DataFile) -> Folder | None:
     return list(split(place)[0].roots())[-1][0] if isinstance(place, Location) else None
 
 
-def _held(file: DataFile, names: Sequence[str]) -> set[str]:
-    """Return those of these features that a file's first records have."""
-    blocks = file.file.blocks(_PEEK_BYTES, read_ahead=False)
+def _held(file: DataFile, names: Sequence[str], most_blocks: int | None = None) -> set[str]:
+    """Return those of these features that any record of a file has."""
+    held: set[str] = set()
+    blocks = file.blocks(read_ahead=most_blocks is None)
     with contextlib.suppress(CorruptRecordError, RowError), contextlib.closing(blocks):
-        for block in blocks:
-            return parse(block.payloads()).keys() & names
-    return set()
+        for block in itertools.islice(blocks, most_blocks):
+            held.update(parse(block.payloads(), names))
+            if len(held) == len(names):
+                break
+    return held
 
 
 def _types(name: str, plan: DecodePlan) -> tuple[Feature, Feature]:
