@@ -142,3 +142,44 @@ def test_a_failure_leaves_the_old_file(name):
     with pytest.warns(UserWarning, match="skipped"):
         result = tfrio.convert("big.tfrecord", name, mode="overwrite", on_corrupt="skip")
     assert result.num_records == 2999
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({}, ["n", "both", "id"]),
+        ({"shuffle": True, "where": "n > 4", "limit": 9}, ["n", "both", "id"]),
+        ({"columns": ["id", "n"]}, ["id", "n"]),
+        ({"columns": "key", "rename": {"id": "key"}}, ["key"]),
+        ({"columns": "n"}, ["n"]),
+        ({"drop": "both"}, ["n", "id"]),
+        ({"drop": "id"}, ["n", "both"]),
+        ({"sidecar": [], "shuffle": True}, ["n", "both"]),
+    ],
+    ids=str,
+)
+def test_sidecar_columns_come_along(options, names):
+    data = {"n": range(20), "both": range(20), "id": [f"#{n}" for n in range(20)]}
+    tfrio.write(data, "s.tfrecord", sidecar=["id", "both"], columns=["n", "both"], shards=3)
+    for name in "s.parquet", "s.jsonl":
+        tfrio.convert("s.tfrecord", name, **options)
+    rows = pq.read_table("s.parquet").to_pylist()
+    assert rows == list(map(json.loads, Path("s.jsonl").read_text().splitlines()))
+    numbers = [row.get("n", place) for place, row in enumerate(rows)]
+    assert sorted(numbers) == list(range(5, 14) if "where" in options else range(20))
+    assert (numbers != sorted(numbers)) == ("shuffle" in options)
+    expected = [[(name, (data | {"key": data["id"]})[name][n]) for name in names] for n in numbers]
+    assert [list(row.items()) for row in rows] == expected
+
+
+def test_sidecars_of_bytes_and_of_exploded_records_and_lost_ones():
+    tfrio.write({"x": [[1, 2], [3]], "id": [b"\xff", b"a"]}, "s.tfrecord", sidecar="id")
+    with pytest.warns(UserWarning, match="'id' is not text"):
+        tfrio.convert("s.tfrecord", "s.csv", explode="x")
+    assert Path("s.csv").read_text() == 'x,id\n1,"/w=="\n2,"/w=="\n3,"YQ=="\n'
+    with pytest.raises(tfrio.SchemaError, match="names 'y'"):
+        tfrio.convert("s.tfrecord", "t.csv", columns=["id", "y"])
+    Path("sidecar/s.parquet").unlink()
+    with pytest.raises(tfrio.SchemaError, match=r"pass sidecar=\[\]"):
+        tfrio.convert("s.tfrecord", "t.csv")
+    assert tfrio.convert("s.tfrecord", "t.csv", columns="x").num_records == 2

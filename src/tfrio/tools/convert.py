@@ -160,18 +160,18 @@ def convert(
 
     seed = whole_number("seed", seed, 0)
     if origin == "tfrecord" and dropped:
-        checked = _without(checked, dropped, read_input().infer_schema())
+        names = list((whole := read_input()).infer_schema())
+        if target != "tfrecord":
+            from tfrio.tools.export import sidecar_of
+
+            names += sidecar_of(whole, checked).column_names
+        checked = _without(checked, dropped, names)
     if origin != "folder" and (shuffle or checked.transform):  # folders are read shuffled instead
         checked = dataclasses.replace(checked, shuffle=bool(shuffle), seed=seed)
     if target != "tfrecord":
         from tfrio.tools.export import export
 
-        old_name = Plan.of(checked).before_rename
-        columns = checked.columns and list(map(old_name, checked.columns))
-        schema = {old_name(name): feature for name, feature in checked.schema.items()}
-        dataset = read_input(choice.to_read(columns), schema=schema)
-        dataset.infer_schema()
-        return export(choice.apply(dataset, columns), output, target, checked, exact)
+        return export(read_input, output, target, checked, choice, exact)
     if origin == "tfrecord":
         records = RecordsInput(read_input, checked, choice)
         check_output(records.files, output, checked)

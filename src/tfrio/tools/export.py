@@ -6,7 +6,7 @@ import contextlib
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,16 @@ from tfrio.parallel import Threads
 from tfrio.progress import Progress
 from tfrio.reading.exports.dataframes import record_batches
 from tfrio.reading.filters import known_names
-from tfrio.reading.views import View
-from tfrio.schema.feature import Schema
+from tfrio.schema.feature import Feature, Schema, covers
 from tfrio.storage.stores.base import Location, UploadFile
 from tfrio.storage.tfrecord.deflate import Deflater
+from tfrio.tools.choice import Choice
 from tfrio.tools.lines import write_lines
 from tfrio.tools.outputs import files_of, published, single_target
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import WriteResult
+from tfrio.writing.sources.inheriting import read_sidecars
 from tfrio.writing.write import write
 
 _ROW_GROUP_BYTES = 32 << 20
@@ -49,27 +50,79 @@ def _compression(options: Options, name: str, kind: str) -> str:
     return word
 
 
-def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool) -> WriteResult:
-    """Write every record as "parquet", "jsonl", "csv" or "tsv", by the dataset's present schema."""
+def sidecar_of(dataset: Dataset, options: Options) -> pa.Table:
+    """Read the sidecar columns that the user has not declined, and that are not features too."""
+    has_sidecars = any(manifest.shards[0].sidecar for _, manifest in dataset._origin.sets)
+    if options.drops_sidecars or not has_sidecars:
+        return pa.table({})
+    table = read_sidecars(dataset)
+    return table.select([name for name in table.column_names if name not in dataset.schema])
+
+
+def _chosen(
+    read_input: Callable[..., Dataset], options: Options, choice: Choice
+) -> tuple[Dataset, pa.Table, Sequence[str]]:
+    """Return the chosen records, their sidecar rows, and the names of the columns to write."""
+    old_name = Plan.of(options).before_rename
+    columns = features = options.columns and list(map(old_name, options.columns))
+    schema = {old_name(name): feature for name, feature in options.schema.items()}
+    try:
+        dataset = read_input(choice.to_read(features), schema=schema)
+    except SchemaError:  # `columns` may name some that are in the sidecars
+        if not columns:
+            raise
+        aside = sidecar_of(read_input(schema=schema), options).column_names
+        features = [name for name in columns if not any(covers(name, n) for n in aside)] or None
+        dataset = read_input(choice.to_read(features), schema=schema)
+    dataset.infer_schema()
+    dataset = choice.apply(dataset, features)
+    sidecar = pa.table({}) if columns and features == columns else sidecar_of(dataset, options)
+    names = [*dataset.schema, *sidecar.column_names]
+    if columns and features != columns:
+        names = list(dict.fromkeys(n for name in columns for n in names if covers(name, n)))
+    return dataset, sidecar, names
+
+
+def export(
+    read_input: Callable[..., Dataset],
+    path: Any,
+    kind: str,
+    options: Options,
+    choice: Choice,
+    exact: bool,
+) -> WriteResult:
+    """Write the chosen records, with their sidecar rows, as "parquet", "jsonl", "csv" or "tsv"."""
+    dataset, sidecar, old_names = _chosen(read_input, options, choice)
     replace, stored, workers = options.mode == "overwrite", dataset.schema, options.workers
     target = single_target([dataset], path, replace, options.storage_options)
     wraps = hasattr(path, "fileobj")  # as gzip.open's file does, whose name says so too
     compression = _compression(options, "" if wraps else target.name, kind)
-    if not stored:
+    if not old_names:
         raise SchemaError(f"{files_of(dataset)[0].name} has no features, so there is no table")
-    known_names("rename", list(options.rename), stored)
-    names = list(map(Plan.of(options).renamed, stored))
+    known_names("rename", list(options.rename), Schema(dict.fromkeys(old_names, Feature())))
+    names = list(map(Plan.of(options).renamed, old_names))
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise SchemaError(
             f"rename gives two columns the name {twice[0]!r}; rename or leave out one"
         )
-    schema, count = Schema(dict(zip(names, stored.values()))), 0
+    features = Schema({new: stored[old] for old, new in zip(old_names, names) if old in stored})
+    fields = {field.name: field for field in (*_parquet_fields(stored), *sidecar.schema)}
+    schema = pa.schema(fields[old].with_name(new) for old, new in zip(old_names, names))
+    count = 0
 
-    def batches() -> Iterator[pa.RecordBatch]:
+    def batches() -> Generator[pa.RecordBatch, None, None]:
+        first = 0
+        for batch in filter(len, record_batches(view)):
+            for name, column in zip(sidecar.column_names, sidecar.slice(first, len(batch)).columns):
+                batch = batch.append_column(name, column.combine_chunks())
+            yield batch.select(old_names).rename_columns(names)
+            first += len(batch)
+
+    def counted() -> Iterator[pa.RecordBatch]:
         nonlocal count
         written = 0
-        for batch in filter(len, record_batches(view)):
-            yield batch.rename_columns(names)
+        for batch in batches():
+            yield batch
             progress.advance(len(batch), len(batch), sink.tell() - written)
             count, written = count + len(batch), sink.tell()
         progress.close()
@@ -77,25 +130,26 @@ def export(dataset: Dataset, path: Any, kind: str, options: Options, exact: bool
     with contextlib.ExitStack() as stack:
         if options.shuffle:  # through a copy, since seeking to each record is slow in most files
             copy = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='tfrio-'))}/a.tfrecord"
-            shown = options.progress
-            write(dataset, copy, shuffle=True, seed=options.seed, workers=workers, progress=shown)
+            given: Any = {"seed": options.seed, "workers": workers, "progress": options.progress}
+            write(dataset, copy, shuffle=True, sidecar=None if sidecar.columns else [], **given)
             dataset = read(copy, columns=list(stored), workers=workers)
+            sidecar = sidecar_of(dataset, options)
         view = view_of(dataset)
         progress = Progress(options.progress, "Writing", view.count() if view.is_counted else None)
         stack.callback(progress.close)
         sink: Any = stack.enter_context(published(target, replace, options.fsync))
         if kind == "parquet":
-            _write_parquet(schema, batches(), sink, compression, options.compression_level)
+            _write_parquet(schema, counted(), sink, compression, options.compression_level)
         else:
-            binary, out = list(map(Plan.of(options).renamed, _not_text(view))), sink
+            binary, out = _not_text(schema, batches()), sink
             if compression == "gzip":
                 threads = stack.enter_context(Threads(workers))
                 out = Deflater(sink.write, "gzip", options.compression_level, threads)
-            write_lines(out.write, names, batches(), kind, binary, exact, workers)
+            write_lines(out.write, names, counted(), kind, binary, exact, workers)
             if out is not sink:
                 out.finish()
     files = [target.url] if isinstance(target, Location) else []
-    return WriteResult(files, count, sink.tell(), schema)
+    return WriteResult(files, count, sink.tell(), features)
 
 
 def _leaves(array: pa.Array) -> pa.Array:
@@ -104,11 +158,11 @@ def _leaves(array: pa.Array) -> pa.Array:
     return array
 
 
-def _not_text(view: View) -> list[str]:
-    """List the bytes features that are not all UTF-8, since a column is written in one way."""
-    open_names = [name for name, feature in view.schema.items() if feature.dtype == "bytes"]
+def _not_text(schema: pa.Schema, batches: Generator[pa.RecordBatch, None, None]) -> list[str]:
+    """List the bytes columns that are not all UTF-8, since a column is written in one way."""
+    open_names = [f.name for f in schema if _leaves(pa.nulls(0, f.type)).type == pa.binary()]
     binary = []
-    with contextlib.closing(record_batches(view)) as batches:
+    with contextlib.closing(batches):
         while open_names and (batch := next(batches, None)) is not None:
             for name in list(open_names):
                 try:
@@ -124,18 +178,18 @@ def _open_lists(kind: pa.DataType) -> pa.DataType:
     return pa.list_(_open_lists(kind.value_type)) if is_list else kind
 
 
+def _parquet_fields(features: Schema) -> Iterator[pa.Field]:
+    # Many Arrow releases cannot read back a fixed-size list that is null or has no items.
+    for field, feature in zip(arrow_schema(features), features.values()):
+        is_odd = feature.nullable or 0 in (feature.shape or ())
+        yield field.with_type(_open_lists(field.type)) if is_odd else field
+
+
 def _write_parquet(
-    features: Schema, batches: Iterator[pa.RecordBatch], sink: UploadFile, codec: str, level: int
+    schema: pa.Schema, batches: Iterator[pa.RecordBatch], sink: UploadFile, codec: str, level: int
 ) -> None:
     import pyarrow.parquet as pq
 
-    # Many Arrow releases cannot read back a fixed-size list that is null or has no items.
-    schema = pa.schema(
-        field.with_type(_open_lists(field.type))
-        if features[field.name].nullable or 0 in (features[field.name].shape or ())
-        else field
-        for field in arrow_schema(features)
-    )
     stated = max(level, 1) if codec in ("gzip", "zstd") else None
     writer = pq.ParquetWriter(sink, schema, compression=codec, compression_level=stated)
     try:

@@ -57,7 +57,7 @@ def inherit(
     is_declined = given.get("sidecar") is not None and not options.sidecar
     has_room = all(old.shards[0].sidecar for old in appended) and not is_open_file(path, "write")
     if has_room and not is_declined and any(manifest.shards[0].sidecar for _, manifest in sets):
-        names = _read_sidecars(items)
+        names = _bring_sidecars(items)
         own = tuple(name for name in options.sidecar if not any(covers(name, n) for n in names))
         options = dataclasses.replace(options, sidecar=names + own, input_sidecar=names)
     if isinstance(data, DatasetInput):
@@ -153,16 +153,21 @@ def _widen_integers(inputs: Sequence[DatasetInput]) -> None:
             each.features = Schema({**each.features, **widened})
 
 
-def _read_sidecars(items: Sequence[object]) -> tuple[str, ...]:
+def read_sidecars(dataset: Any) -> Any:
+    """Read a dataset's sidecar rows, to copy them."""
+    try:
+        return dataset.sidecar()
+    except TfrioError as error:
+        raise SchemaError(f"the sidecars cannot be copied: {error}; {_DECLINE}") from None
+
+
+def _bring_sidecars(items: Sequence[object]) -> tuple[str, ...]:
     """Give each input its sidecar rows, and return their column names."""
     names: dict[frozenset[str], list[str]] = {}
     for item in items:
         if not isinstance(item, DatasetInput):
             raise SchemaError(f"only some items of the input have sidecars; {_DECLINE}")
-        try:
-            table = item.dataset.sidecar()
-        except TfrioError as error:
-            raise SchemaError(f"the sidecars cannot be copied: {error}; {_DECLINE}") from None
+        table = read_sidecars(item.dataset)
         order = names.setdefault(frozenset(table.column_names), table.column_names)
         item.sidecar = table.select(order)
     if len(names) > 1:
