@@ -1,12 +1,17 @@
 """A state that was saved before an append goes on over the shards that it had."""
 
+import functools
 import itertools
 import json
+from collections import Counter
 
 import pyarrow.compute as pc
 import pytest
+from support import shrink
 
 import tfrio
+from tfrio.training import mixtures, stages
+from tfrio.training.streams import reached_epochs
 
 pytestmark = pytest.mark.filterwarnings("ignore:an append adds files")
 
@@ -121,31 +126,129 @@ def test_endless_ranks_that_are_epochs_apart_take_in_an_append_together(path, sa
     assert max(itertools.chain(*found[0], *found[1])) == 59
 
 
+def write_documents(path, start, stop, **options):
+    """Shares of equal bytes get unequal numbers of records, of tokens, and of kept records."""
+    rows = range(start, stop)
+    tokens = [[10 * n + t for t in range(n * 7 % 5)] if n % 20 < 12 else [10 * n] for n in rows]
+    text = ["x" * (200 if n % 40 < 5 else 1) for n in rows]
+    tfrio.write({"id": rows, "ids": tokens, "text": text}, path, **options)
+
+
+def documents(path, filters):
+    ds = tfrio.read(path, workers=1)
+    return ds.filter(lambda b: (b["id"] % 40 < 12) | (b["id"] % 3 == 0)) if filters else ds
+
+
+def tokens(batches, steps=None):
+    """List the tokens that are not padding, and not of the other dataset."""
+    found = []
+    for batch in itertools.islice(batches, steps):
+        is_packed = "ids_segments" in batch
+        values = batch["ids"][batch["ids_segments"] > 0] if is_packed else batch["ids"].values
+        found += values[values < 10_000].tolist()
+    return found
+
+
 STAGED = {
-    "filter": lambda ds: (ds.filter(pc.field("day") > 0), {}),
-    "pack": lambda ds: (ds, {"pack": {"ids": 2}}),
-    "bucket": lambda ds: (ds, {"bucket_by": "ids"}),
-    "mix": lambda ds: (tfrio.mix([ds]), {}),
+    "filter": {},
+    "pack": {"pack": {"ids": 3}},
+    "filter, best fit": {"pack": {"ids": 4}, "packing": "best_fit"},
+    "bucket": {"bucket_by": "ids"},
+    "mix, filter": {},
+    "mix, pack": {"pack": {"ids": 3}},
+    "weighted mix, bucket": {"bucket_by": "ids"},
+    "weighted mix, pack": {"pack": {"ids": 3}},
 }
 
 
-@pytest.mark.parametrize("name", STAGED)
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_endless_ranks_that_cannot_tell_each_other_s_epochs_refuse_an_append(path, name, shuffle):
-    def resumed(world_size, state=None):
-        source, options = STAGED[name](tfrio.read(path))
-        ranks = {"rank": 0, "world_size": world_size}
-        loader = source.batches(2, shuffle=shuffle, epochs=None, **ranks, **options)
-        loader.load_state_dict(state or loader.state_dict(steps=3))
-        return loader
+@pytest.mark.parametrize(
+    ("name", "shuffle"),
+    [
+        *itertools.product(STAGED, [False, True]),
+        ("small mix, pack", True),
+        ("small weighted mix, pack", True),
+        ("bucket", "global"),
+    ],
+)
+def test_endless_ranks_with_stages_take_in_an_append_together(tmp_path, monkeypatch, name, shuffle):
+    shrink(monkeypatch)
+    monkeypatch.setattr(stages, "POOL_BATCHES", 2)
+    monkeypatch.setattr(mixtures, "_SMALL_BYTES", 1e9 * ("small" in name))
+    path, other = tmp_path / "a/data.tfrecord", tmp_path / "b/data.tfrecord"
+    options = STAGED[name.removeprefix("small ")] | {"epochs": None, "prefetch": 0}
+    ranks = [{"rank": n, "world_size": 2, "seed": n * (shuffle is True)} for n in (0, 1)]
+
+    def loader(ds, rank):
+        if "mix" in name:
+            ds = tfrio.mix([ds, documents(other, False)], [3, 1] if "weighted" in name else None)
+        return ds.batches(2, shuffle=shuffle, **options, **ranks[rank])
+
+    @functools.cache
+    def shares(is_new, epoch):
+        """List each rank's tokens in one epoch of a plain loader."""
+        ds, found = new if is_new else old, []
+        for own in ranks:
+            size, how = (1, {"shuffle": "global", "seed": 0}) if "small" in name else (2, {})
+            plain = ds.batches(size, even=False, **{"shuffle": shuffle} | own | how)
+            plain.set_epoch(epoch)
+            found.append(tokens(plain))
+        assert sorted(found[0] + found[1]) == tokens(ds.batches(100))
+        return found
+
+    write_documents(other, 1000, 1020)
+    write_documents(path, 0, 40, shards=2)
+    old = documents(path, "filter" in name)
+    write_documents(path, 40, 52, mode="append")
+    new = documents(path, "filter" in name)
+    for steps, savers in (1, (0, 0)), (7, (0, 1)), (12, (1, 1)), (23, (0, 1)):
+        before = [loader(old, rank) for rank in (0, 1)]
+        found, states = [tokens(each, steps) for each in before], list(map(saved, before))
+        lasts = set()
+        for rank, saver in enumerate(savers):
+            resumed = loader(new, rank)
+            resumed.load_state_dict(states[saver])
+            found[rank] += tokens(resumed, 40)
+            lasts.add(saved(resumed)["sources"][0]["earlier"][0][0])
+        (last,) = lasts
+        begun = max(reached_epochs(state["position"])[0] for state in states)
+        assert begun <= last <= begun + (name not in ("filter", "pack")) * (1 + ("fit" in name))
+        for rank, own in enumerate(found):
+            pool = 20 * ("bucket" in name or "fit" in name)
+            epochs = (shares(n > last, n)[rank] for n in itertools.count())
+            wanted = list(itertools.islice(itertools.chain.from_iterable(epochs), len(own) + pool))
+            assert pool or own == wanted[: len(own)]
+            assert Counter(wanted[: len(own) - pool]) <= Counter(own)
+            assert Counter(own) <= Counter(wanted)
+        assert max(found[0] + found[1]) >= 400
+
+
+def test_a_document_that_is_partly_packed_keeps_its_epoch(path):
+    def loader():
+        return tfrio.read(path).batches(1, pack={"ids": 3}, shuffle=True, epochs=None)
+
+    tfrio.write({"ids": [[10 * n + t for t in range(4)] for n in range(5)]}, path)
+    first = loader()
+    found = tokens(first, 7)  # one token of the second epoch
+    tfrio.write(
+        {"ids": [[10 * n + t for t in range(4)] for n in range(5, 12)]}, path, mode="append"
+    )
+    resumed = loader()
+    resumed.load_state_dict(saved(first))
+    found += tokens(resumed, 23)
+    assert sorted(found[20:40]) == sorted(found[:20])
+    assert sorted(found[40:88]) == [10 * n + t for n in range(12) for t in range(4)]
+
+
+def test_a_worker_that_has_stopped_cannot_take_in_an_append(path):
+    def worker():
+        ds = tfrio.read(path).filter(lambda batch: batch["id"] < 10)
+        return ds.batches(2, epochs=None)._for_worker(0, 2)
 
     write(path, 0, 40, shards=2)
-    alone, together = saved(resumed(1)), saved(resumed(2))
+    state = worker().state_dict(steps=3)
     write(path, 40, 50, mode="append")
-    batches = itertools.islice(resumed(1, alone), 200)
-    assert max(max(map(max, batch["ids"])) for batch in batches) == 49
-    with pytest.raises(ValueError, match="appended.*filters, packs, buckets or mixes.*set_epoch"):
-        resumed(2, together)
+    with pytest.raises(ValueError, match="worker 1 of rank 0 gets no records.*set_epoch"):
+        worker().load_state_dict(state)
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "global"])

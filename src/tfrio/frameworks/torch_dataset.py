@@ -176,7 +176,8 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
                     "only a state of shuffle='global' loads into another number"
                 )
             share = (share + state["next"]) % readers  # as a DataLoader asks its first one first
-            state = state["workers"][share]
+            most_steps = max(own["steps"] for own in state["workers"])
+            state = state["workers"][share] | {"most_steps": most_steps}
         loader = self._loader._for_worker(share, readers)
         if not self._division and (rank := _distributed_rank() or self._rank):
             loader._take_rank(*rank)

@@ -101,19 +101,40 @@ class MixedSource:
             for weight, total, unit in zip(self.weights, totals, totals if in_tokens else counts)
         ]
 
+    def shares(self) -> Sequence[float]:
+        """Return the weights, or else those that give every record once."""
+        return self.weights or [max(view.at(0).view.count(), 1) for view in self.views]
+
+    @staticmethod
+    def is_small(view: ViewSource) -> bool:
+        """Tell whether an endless pass numbers a view's records, to read many epochs at once."""
+        first = view.at(0)
+        if first.view.selection is None:
+            return sum(file.size for file in first.files) <= _SMALL_BYTES
+        return first.view.unfiltered().count() * first.reader.record_bytes <= _SMALL_BYTES
+
+    def streaming_plans(self, plan: Plan) -> list[Plan]:
+        """Make the plan by which each view is streamed, an item at a time."""
+        plans = self._plans(dataclasses.replace(plan, batch_size=1, drop_remainder=False))
+        if plan.epochs is not None or plan.world_size == 1:
+            return plans
+        # Ranks share out one permutation of a small view, so their own seeds must not change it.
+        return [
+            dataclasses.replace(own, seed=own.seed - plan.seed) if self.is_small(view) else own
+            for view, own in zip(self.views, plans)
+        ]
+
     def stream(self, plan: Plan, packer: Packer | None = None) -> Stream:
         """Merge a stream of each view's records, or of their documents."""
-        plans, weights = self._plans(plan), self.weights
         if plan.is_frozen or plan.is_sample:
-            orders = list(map(ViewSource.order, self.views, plans))
-            weights = weights or [1.0] * len(orders)
+            orders = list(map(ViewSource.order, self.views, self._plans(plan)))
+            weights = self.weights or [1.0] * len(orders)
         else:
-            plans = [dataclasses.replace(p, batch_size=1, drop_remainder=False) for p in plans]
-            if weights and plan.epochs is not None:
+            plans, weights = self.streaming_plans(plan), self.shares()
+            if self.weights and plan.epochs is not None:
                 orders = list(map(_Quota, self.views, plans, self._quotas(packer, False)))
             else:
                 orders = list(map(_all_of, self.views, plans))
-            weights = weights or [max(view.at(0).view.count(), 1) for view in self.views]
         if packer is None:
             return _Mixing(orders, weights, plan, self.labelled, by_size=False)
         documents = [Decoding(order, packer, plan) for order in orders]
@@ -243,16 +264,9 @@ class _NumberedMixture:
 
 
 def _all_of(view: ViewSource, plan: Plan) -> Stream:
-    """Stream all of a view. A small one that repeats for ever is numbered, many epochs at once."""
-    if plan.epochs is not None:
-        return view.order(plan)
-    first = view.at(0)
-    nbytes: float = sum(file.size for file in first.files)
-    if first.view.selection is not None:
-        nbytes = first.view.unfiltered().count() * first.reader.record_bytes
-    if nbytes > _SMALL_BYTES:
-        return view.order(plan)
-    return global_order(view.sequence(plan), [view], plan)
+    if plan.epochs is None and MixedSource.is_small(view):
+        return global_order(view.sequence(plan), [view], plan)
+    return view.order(plan)
 
 
 class _Quota(Stage):

@@ -59,7 +59,7 @@ class Recipe:
         one_of("format", format, "numpy", "arrow")
         one_of("packing", packing, "concatenate", "best_fit")
         _refuse_clashes(source, pad, bucket_by, pack, packing, truncate)
-        self.format, self._bucket_by, self._packing = format, bucket_by, packing
+        self.format, self.bucket_by, self._packing = format, bucket_by, packing
         self.keeps_whole, self.mixes = packing == "best_fit", isinstance(source, MixedSource)
         self._packs_or_mixes = self.mixes or bool(pack)
         # Whether records that were neighbours come apart, even without a shuffle.
@@ -95,11 +95,11 @@ class Recipe:
         outputs |= found
         for name in staged:
             _check_is_list(option, name, outputs[name].feature)
-        self._packer = None
+        self.packer = None
         if pack:
             features, width = {name: outputs[name].feature for name in pack}, _pack_width(pack)
             packer = Packer(features, width, pad_value, self.keeps_whole, truncate, transforms)
-            self._packer, outputs = packer, {n: Output(f) for n, f in packer.schema.items()}
+            self.packer, outputs = packer, {n: Output(f) for n, f in packer.schema.items()}
             if missing := [n for n in (*transforms.early, *transforms.late) if n not in outputs]:
                 raise SchemaError(f"transform names {missing[0]!r}, which pack leaves out")
         self.schema = _schema(outputs)
@@ -145,9 +145,9 @@ class Recipe:
 
     def stages(self) -> dict[str, object]:
         """Describe the stages, for a saved state."""
-        if self._packer is not None:
-            return {"pack": [list(self._packer.names), self._packer.width, self._packing]}
-        return {} if self._bucket_by is None else {"bucket_by": self._bucket_by}
+        if self.packer is not None:
+            return {"pack": [list(self.packer.names), self.packer.width, self._packing]}
+        return {} if self.bucket_by is None else {"bucket_by": self.bucket_by}
 
     def is_numbered(self, plan: Plan) -> bool:
         """Tell whether the whole job's items form one sequence, which is dealt out in rounds."""
@@ -157,12 +157,12 @@ class Recipe:
 
     def is_job_wide(self, plan: Plan) -> bool:
         """Tell whether a position is an offset that fits any rank, world size and batch size."""
-        return plan.shuffle == "global" and self.is_numbered(plan) and self._bucket_by is None
+        return plan.shuffle == "global" and self.is_numbered(plan) and self.bucket_by is None
 
     def has_uneven_passes(self, plan: Plan) -> bool:
         """Tell whether the number of batches in a pass may depend on its epoch."""
         is_weighted = bool(self.source.weights)
-        streams_tokens = self._packer is not None and not self.is_numbered(plan)
+        streams_tokens = self.packer is not None and not self.is_numbered(plan)
         has_own_share = plan.world_size > 1 and not plan.even and plan.shuffle != "global"
         has_own_share &= plan.shuffle is True or is_weighted
         return self.keeps_whole or (is_weighted and streams_tokens) or has_own_share
@@ -189,7 +189,7 @@ class Recipe:
             for view in source.views:
                 check_seeks(view.reader)
         elif plan.evens or (self.mixes and not (is_weighted and plan.epochs is None)):
-            packs = self._packer is not None and (plan.evens or is_weighted)
+            packs = self.packer is not None and (plan.evens or is_weighted)
             nbytes = sum(view.bytes_to_count(packs) for view in source.views)
             if nbytes > lanes.LARGEST_DOWNLOAD:
                 cure = "pass weights= to mix, and epochs=None" if self.mixes else _UNCOUNTED
@@ -206,29 +206,31 @@ class Recipe:
                     f"{nbytes:,}; give it room for many batches, as in shuffle_buffer='1GB'"
                 )
 
-    def stream(self, plan: Plan) -> Stream:
-        """Put one consumer's order and stages together."""
-        source, latest, packer = self.source, self._latest, self._packer
-        if latest is not None and latest[0] == plan:  # it may have worked out where its rows lie
-            return latest[1]
-        stream: Stream
+    def order(self, plan: Plan) -> Stream:
+        """Stream one consumer's items or packed rows, before any bucketing."""
+        source, packer = self.source, self.packer
         if self.is_numbered(plan):
             what = "tokens" if packer else "records"
-            stream = global_order(source.sequence(plan, packer), source.views, plan, what)
-        elif packer is None:
-            stream = source.stream(plan)
-        else:
-            stream = packed(source.stream(plan, packer), packer)
-        if self._bucket_by is not None:
-            stream = bucketed(stream, self._bucket_by, self.transforms, plan)
+            return global_order(source.sequence(plan, packer), source.views, plan, what)
+        stream = source.stream(plan, packer)
+        return stream if packer is None else packed(stream, packer)
+
+    def stream(self, plan: Plan) -> Stream:
+        """Put one consumer's order and stages together."""
+        latest = self._latest
+        if latest is not None and latest[0] == plan:  # it may have worked out where its rows lie
+            return latest[1]
+        stream = self.order(plan)
+        if self.bucket_by is not None:
+            stream = bucketed(stream, self.bucket_by, self.transforms, plan)
         self._latest = plan, stream
         return stream
 
     def step_count(self, plan: Plan, may_read: bool) -> int | None:
         """Count one consumer's batches in a pass. None if that is not known until it is made."""
-        if plan.epochs is None or (self._packer is not None and not self.is_numbered(plan)):
+        if plan.epochs is None or (self.packer is not None and not self.is_numbered(plan)):
             return None
-        if not (may_read or all(view.is_counted(self._packer) for view in self.source.views)):
+        if not (may_read or all(view.is_counted(self.packer) for view in self.source.views)):
             return None
         length = self.stream(plan).length(may_read)
         return length and length.steps

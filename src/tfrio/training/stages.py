@@ -34,7 +34,7 @@ from tfrio.training.transforming import Transforms
 # Saved states rely on these two. A pool of records to bucket is full at either.
 POOL_BATCHES = 64
 POOL_BYTES = 32 << 20
-_PATIENCE = 16  # epochs for each consumer, after which a share that is dealt anew counts as empty
+PATIENCE = 16  # epochs for each consumer, after which a share that is dealt anew counts as empty
 
 
 class _Thinning(Stream):
@@ -43,21 +43,21 @@ class _Thinning(Stream):
     _what: str  # names the items that are left
 
     def __init__(self, source: Stream, plan: Plan) -> None:
-        self._source, self._plan = source, plan
+        self.source, self._plan = source, plan
 
     @abc.abstractmethod
     def _thinned(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
         """Yield what is left of the source's runs, even where that is nothing."""
 
     def start(self) -> Position:
-        return self._source.start()
+        return self.source.start()
 
     def check(self, position: Position) -> None:
-        self._source.check(position)
+        self.source.check(position)
 
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
         plan, empty_since = self._plan, math.inf
-        patience = _PATIENCE * plan.parts if plan.shuffle and plan.parts > 1 else 1
+        patience = PATIENCE * plan.parts if plan.shuffle and plan.parts > 1 else 1
         with contextlib.closing(self._thinned(position, workers)) as runs:
             for run in runs:
                 if len(run):
@@ -96,7 +96,7 @@ class Filtering(_Thinning):
         return _subset(run, rows, Records(in_order.kept(records.payloads, rows), records.decoder))
 
     def _thinned(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        tasks = in_order.tasks(self._source.runs(position, workers), in_order.FILTER_FEATURES)
+        tasks = in_order.tasks(self.source.runs(position, workers), in_order.FILTER_FEATURES)
         return workers.map(self._passing, tasks, lambda task: task.nbytes)
 
     def length(self, may_read: bool) -> Length | None:
@@ -126,7 +126,7 @@ class Decoding(_Thinning):
         return _subset(records, rows, documents.take(rows))
 
     def _thinned(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        tasks = in_order.tasks(self._source.runs(position, workers), len(self._packer.names))
+        tasks = in_order.tasks(self.source.runs(position, workers), len(self._packer.names))
         # Little is decoded ahead, so that it is still in the processor's cache when it is packed.
         return workers.map(self._documents, tasks, lambda task: task.nbytes, workers.count + 2)
 
@@ -165,7 +165,10 @@ class Concatenating(Stage):
         def after(rows: int) -> Position:
             token = min(skip + rows * width, int(edges[-1]))
             used = int(edges.searchsorted(token, "right")) - 1  # documents that are wholly used
-            return _within(after_documents(used), tokens=token - int(edges[used]))
+            position = _within(after_documents(used), tokens=token - int(edges[used]))
+            # A document that is partly used may be the first of an epoch.
+            reached = reached_epochs(after_documents(used + bool(position["tokens"])))
+            return position | ({} if reached == reached_epochs(position) else {"reached": reached})
 
         inside = edges[(edges > skip) & (edges < stop)]
         cuts = np.concatenate([np.arange(skip, stop, width), inside[(inside - skip) % width > 0]])

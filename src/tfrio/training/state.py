@@ -7,17 +7,16 @@ state that is saved during such a pass is of version 2 again.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from tfrio.training import frozen
+from tfrio.training.appends import begun_epochs, cannot_take_appends
 from tfrio.training.content import checksum, latest_marks
-from tfrio.training.orders.shares import Shares
 from tfrio.training.passes import Cursor, Pass, plan_at
 from tfrio.training.recipe import Recipe
-from tfrio.training.streams import Plan, number_in, reached_epochs
+from tfrio.training.streams import Plan, number_in
 
 VERSION = 3
 _FORMAT = "tfrio-loader"
@@ -168,11 +167,7 @@ def load(
     is_appended = len(before.source.files) < len(recipe.source.files)
     if is_appended and plan.epochs is None and cursor.frozen_even is None:
         saved = Pass(before, dataclasses.replace(plan, seed=seed), cursor)
-        epochs = _begun_epochs(saved, 0)
-        # The first worker may have given one batch more than this one.
-        if plan.worker and "workers" in options and _begun_epochs(saved, 1) != epochs:
-            raise _cannot_take_appends("it was saved within a step of the end of an epoch")
-        cursor = cursor._replace(recipe=_with_appends(state, recipe, before, epochs))
+        cursor = cursor._replace(recipe=_with_appends(state, recipe, saved))
     # Another rank has taken as many steps, so this one finds its place from the start of the pass.
     return cursor._replace(position=None, skip=cursor.steps) if is_foreign else cursor, seed
 
@@ -195,42 +190,17 @@ def _parse(
     return cursor, seed, rank
 
 
-def _begun_epochs(saved: Pass, more_steps: int) -> list[int]:
-    """List the latest epoch that each source has begun on any rank or worker, so many steps on.
-
-    All of them must take in appended files from the same epoch, whichever state they load.
-    """
-    plan, cursor = saved.plan, saved.cursor
-    if saved.is_job_wide:
-        return reached_epochs(saved.cursor_after(more_steps).position or {})
-    if plan.parts == 1:
-        return reached_epochs(saved.settled_position())
-    # Endless shares are dealt by bytes, so after equal steps they may be epochs apart.
-    epochs = []
-    for rank, worker in itertools.product(range(plan.world_size), range(plan.worker_count)):
-        share = saved.recipe.stream(dataclasses.replace(plan, rank=rank, worker=worker))
-        if not isinstance(share, Shares):
-            raise _cannot_take_appends("the loader filters, packs, buckets or mixes")
-        epochs.append(share.epoch_after((cursor.steps + more_steps) * plan.batch_size))
-    return [max(epochs)]
-
-
-def _cannot_take_appends(reason: str) -> ValueError:
-    return ValueError(
-        "shards were appended since the state was saved, and all ranks and workers must take them "
-        f"in at the same epoch, but the state does not tell how far each has read, as {reason}. "
-        "Start a new pass with the same set_epoch() on every rank, or go on over the old shards "
-        "with tfrio.read(path, version=...)"
-    )
-
-
-def _with_appends(
-    state: Mapping[str, Any], recipe: Recipe, before: Recipe, epochs: list[int]
-) -> Recipe:
+def _with_appends(state: Mapping[str, Any], recipe: Recipe, saved: Pass) -> Recipe:
     """Let an endless pass take in the appended files, from the first epoch it has not begun."""
-    views, restored = recipe.source.views, []
-    epochs = epochs * (len(views) // len(epochs))
-    for view, old, saved, epoch in zip(views, before.source.views, state["sources"], epochs):
-        added = [[epoch, latest_marks(old.files)]] * (len(old.files) < len(view.files))
-        restored.append(view.restored({**saved, "earlier": [*saved["earlier"], *added]}))
-    return recipe.with_views(restored)
+    views, old = recipe.source.views, saved.recipe.source.views
+    appended = [n for n, view in enumerate(views) if len(old[n].files) < len(view.files)]
+    most_steps = state.get("most_steps")  # of any worker, if their states were saved together
+    epochs = begun_epochs(saved, most_steps - saved.cursor.steps if most_steps else 0, appended)
+    # The first worker may have given one batch more than this one.
+    may_be_behind = saved.plan.worker and "workers" in state["loader"] and most_steps is None
+    if may_be_behind and begun_epochs(saved, 1, appended) != epochs:
+        raise cannot_take_appends("it was saved within a step of the end of an epoch")
+    sources = [dict(own) for own in state["sources"]]
+    for n, epoch in zip(appended, epochs):
+        sources[n]["earlier"] = [*sources[n]["earlier"], [epoch, latest_marks(old[n].files)]]
+    return recipe.with_views([view.restored(own) for view, own in zip(views, sources)])

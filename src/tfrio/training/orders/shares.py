@@ -202,7 +202,17 @@ class Shares(Stream):
         decisive = ranks.min() if plan.drop_remainder else ranks.max()
         return int(ranks[plan.rank]), plan.steps_for(int(decisive))
 
-    def _epoch_count(self, epoch: int) -> int:
+    def item_numbers(self, epoch: int) -> Array:
+        """List this consumer's items in an epoch of an endless pass, numbered over all lanes."""
+        share, counts = self.share(epoch), self.lanes(epoch).counts()
+        lengths = np.minimum(counts[share[:, 0]], share[:, 4]) - share[:, 3]
+        lane, low, high = (share[:, column].repeat(lengths) for column in range(3))
+        numbers = np.arange(len(lane)) + (share[:, 3] - splits_from(lengths)[:-1]).repeat(lengths)
+        tickets = self._tickets(lane, numbers, epoch)
+        return np.asarray(splits_from(counts)[lane] + numbers)[(tickets >= low) & (tickets < high)]
+
+    def epoch_count(self, epoch: int) -> int:
+        """Count this consumer's items in an epoch."""
         if self._plan.parts == 1:
             return int(self.lanes(epoch).counts().sum())
         return int(self.slot_counts(self.share(epoch), epoch).sum())
@@ -214,7 +224,7 @@ class Shares(Stream):
             return None
         if not plan.evens:
             epochs = range(plan.first_epoch, plan.first_epoch + plan.epochs)
-            return Length(plan.steps_for(sum(map(self._epoch_count, epochs))))
+            return Length(plan.steps_for(sum(map(self.epoch_count, epochs))))
         items, steps = self._totals(int(self._lanes.counts().sum()))
         return Length(steps, steps <= items and plan.steps_for(items) < steps)
 
@@ -223,16 +233,11 @@ class Shares(Stream):
         plan, epoch = self._plan, self._plan.first_epoch
         if not (self._is_exact or self._lanes.is_counted) or not self._lanes.counts().any():
             return self.start(), count
-        while plan.has_epoch(epoch + 1) and count > (items := self._epoch_count(epoch)):
+        while plan.has_epoch(epoch + 1) and count > (items := self.epoch_count(epoch)):
             if not (items or self._is_exact or self._deal_number(1)):
                 break  # every epoch has the same empty share
             epoch, count = epoch + 1, count - items
         return self._at(epoch, self.share(epoch), count), 0
-
-    def epoch_after(self, count: int) -> int:
-        """Return the epoch that so many items reach, even if that takes counting the lanes."""
-        self._lanes.counts()
-        return int(self.seek(count)[0]["epoch"])
 
     # Reading
 
