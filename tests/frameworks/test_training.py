@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -179,6 +180,57 @@ def test_a_worker_that_had_given_no_batch_keeps_the_shards_of_its_pass(ds, path,
     (resumed.dataset if kind is DataLoader else resumed).load_state_dict(state)
     assert ids(resumed) == rest
     assert sorted(itertools.chain(*ids(resumed))) == list(range(30))
+
+
+@pytest.mark.filterwarnings("ignore:an append adds files")
+def test_endless_workers_that_filter_take_in_an_append_at_an_epoch_s_end(path):
+    def make():
+        return (
+            tfrio.read(path).filter(lambda b: b["id"] % 2 == 0).batches(2, epochs=None).to_torch()
+        )
+
+    tfrio.write({"id": range(16)}, path, shards=2)
+    first = make()
+    assert ids(plain_loader(first, 2), 4) == [[0, 2], [8, 10], [4, 6], [12, 14]]
+    tfrio.write({"id": range(16, 32)}, path, mode="append")
+    resumed = make()
+    resumed.load_state_dict(first.state_dict(steps=4))
+    assert sorted(itertools.chain(*ids(plain_loader(resumed, 2), 8))) == list(range(0, 32, 2))
+
+
+@pytest.mark.parametrize(
+    ("size", "workers", "persistent"), [(3, 1, False), (2, 1, True), (2, 2, False), (6, 2, True)]
+)
+def test_a_look_at_a_few_batches_of_workers_is_no_pass(path, size, workers, persistent):
+    tfrio.write({"id": range(12 * workers)}, path)
+    ds, how = (
+        tfrio.read(path),
+        {"multiprocessing_context": "fork", "persistent_workers": persistent},
+    )
+
+    def make(rank):
+        dataset = ds.batches(size, shuffle=True, rank=rank, world_size=2).to_torch()
+        return DataLoader(dataset, batch_size=None, num_workers=workers, **how)
+
+    first, second = make(0), make(1)
+    look = iter(first)
+    batch = next(look)["id"].tolist()
+    deadline = time.monotonic() + 60
+    while not first.dataset._table.rows.reached[0] and time.monotonic() < deadline:
+        time.sleep(0.01)  # until the first worker has read to its end
+    del look
+    later = make(0)  # which does not go on from the look either
+    # Lightning stops at the length.
+    epochs = [(ids(first, len(first)), ids(second)) for _ in range(2)]
+    assert epochs[0][0][0] == batch and epochs[0] != epochs[1]
+    for ours, theirs in epochs:
+        assert sorted(itertools.chain(*ours, *theirs)) == list(range(len(ds)))
+    assert [ids(later, len(later)), ids(make(0))] == [ours for ours, _ in epochs]
+
+
+def test_taking_the_only_batch_of_workers_is_a_pass(ds):
+    loader = plain_loader(ds.batches(9, shuffle=True, rank=0, world_size=2).to_torch(), 1)
+    assert ids(loader, 1) != ids(loader, 1)
 
 
 def test_a_plain_data_loader_with_workers_has_no_position(ds):

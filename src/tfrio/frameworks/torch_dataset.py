@@ -135,15 +135,18 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __len__(self) -> int:
         """Count this rank's batches in a whole pass. Raises TypeError if that would read data."""
         self._division = accelerate.division(self._loader._has_ranks)
-        workers = self._readers(max((_caller() or _Caller()).workers, 1))
-        epoch = int(self._table.rows.epoch[0])
-        each = [self._for_worker(n, workers, epoch)._length(False) for n in range(workers)]
-        if None in each:
+        length = self._length(max((_caller() or _Caller()).workers, 1))
+        if length is None:
             raise TypeError(
                 "the number of batches is not known without reading the data; len() of the loader "
                 "counts them, if it has a length"
             )
-        return sum(filter(None, each))
+        return length
+
+    def _length(self, workers: int) -> int | None:
+        workers, epoch = self._readers(workers), int(self._table.rows.epoch[0])
+        each = [self._for_worker(n, workers, epoch)._length(False) for n in range(workers)]
+        return None if None in each else sum(filter(None, each))
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at this epoch. Passes count themselves, so this is optional."""
@@ -325,7 +328,7 @@ class _Pass(Iterator[object]):
         if looks_again and loader._plan.world_size == 1 and dataset._division is None:
             self._look = 0  # or code that takes one batch at a time would always get the same
         rows.epoch[columns], rows.state[columns] = self._epoch, pending
-        rows.has_begun[columns], rows.has_ended[columns] = 1, 0
+        rows.has_begun[columns], rows.has_ended[columns], rows.reached[columns] = 1, 0, 0
         rows.workers[:] = 0 if torch.utils.data.get_worker_info() is None else self._workers
         batches = loader._iterate("numpy")
         if self._worker >= dataset._readers(self._workers):
@@ -345,15 +348,27 @@ class _Pass(Iterator[object]):
         # Lightning stops at the length. The first worker has the most batches, unless it had
         # ended when a state was saved.
         is_last = self._ended or self._asked == self._steps
-        if is_last and (self._worker == 0 or rows.state[self._worker]):
+        is_end = is_last and (self._worker == 0 or rows.state[self._worker])
+        following = self._epoch + (dataset._loader._plan.epochs or 1)
+        if is_end:
+            rows.reached[:] = following
+        if self._asked == self._look + 1 or (is_end and not self._may_be_look()):
             rows.counted[:] = self._epoch
-            rows.finished[:] = self._epoch + (dataset._loader._plan.epochs or 1)
-        elif self._asked == self._look + 1:
-            rows.counted[:] = self._epoch
+            if is_end:
+                rows.finished[:] = following
         if batch is None:
             rows.has_ended[self._columns] = 1
             raise StopIteration
         return with_label(map_leaves(_tensor, batch), dataset._label)
+
+    def _may_be_look(self) -> bool:
+        """Tell whether this worker may have read to its end for just one batch of several."""
+        dataset, one = self._dataset, self._dataset._caller.collated
+        if self._asked > self._look or not (self._rows.workers[0] and dataset._table.is_watched):
+            return False
+        if self._steps is None or self._steps > one:
+            return True
+        return not self._rows.state[self._worker] and (dataset._length(self._workers) or 0) > one
 
     def close(self) -> None:
         """Stop reading ahead."""

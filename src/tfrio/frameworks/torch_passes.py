@@ -8,8 +8,10 @@ so the number of workers may change from one pass to the next.
 from __future__ import annotations
 
 import os
+import sys
+import traceback
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +32,7 @@ class Rows(NamedTuple):
     state: Array  # the checksum of the loaded state that the pass at `epoch` resumes, or 0
     workers: Array  # of the latest pass; 0 if the main process made it
     has_ended: Array
+    reached: Array  # the epoch after the latest pass, once the first worker has read all of it
     finished: Array  # the epoch after the latest pass that ran to its end, or 0
 
 
@@ -37,12 +40,17 @@ _TABLES: weakref.WeakSet[PassTable] = weakref.WeakSet()
 
 
 class PassTable:
-    """Shared with workers, but not with ranks, even those that start after it was made."""
+    """Shared with workers, but not with ranks, even those that start after it was made.
+
+    Attributes:
+        is_watched: In a worker: whether the main process counts the pass as it takes the batches.
+    """
 
     def __init__(self) -> None:
         self._snapshot = np.zeros([len(Rows._fields), _MOST_WORKERS], np.int64)
         self._shared: torch.Tensor = None
         self._owner: int | None = None
+        self.is_watched = False
         _TABLES.add(self)
 
     @property
@@ -55,7 +63,32 @@ class PassTable:
 
     def take_snapshot(self) -> None:
         """Keep the present contents for a new process, since this one may go on changing them."""
-        self._snapshot = np.array(self.rows)
+        self._snapshot, self.is_watched = np.array(self.rows), False
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            caller: Any = frame.f_code.co_name == "__init__" and frame.f_locals.get("self")
+            is_iterator = isinstance(caller, torch.utils.data.dataloader._BaseDataLoaderIter)
+            if is_iterator and getattr(caller._dataset, "_table", None) is self:
+                self._watch(caller)
+
+    def _watch(self, iterator: Any) -> None:
+        """Count a pass when a second batch is asked of the iterator that is starting the workers.
+
+        They cannot tell a short pass from a look at one batch, since they read to its end for both.
+        """
+        # A strong reference would keep the workers of an abandoned iterator alive.
+        reference, next_data = weakref.ref(iterator), type(iterator)._next_data
+
+        def counting() -> object:
+            watched: Any = reference()
+            try:
+                return next_data(watched)
+            finally:
+                rows = self.rows
+                if watched._num_yielded and rows.has_begun.any():
+                    rows.counted[:] = rows.epoch.max()
+                    rows.finished[:] = rows.reached[0] or rows.finished[0]
+
+        iterator._next_data, self.is_watched = counting, True
 
     def __getstate__(self) -> dict[str, object]:
         self.take_snapshot()
