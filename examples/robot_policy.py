@@ -1,24 +1,14 @@
 """A PyTorch policy on two RLDS datasets. It stops on two processes, and resumes on three."""
 
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import distributed, nn
+from torch import distributed, multiprocessing, nn
 
 import tfrio
 
-ROBOTS = {"arm": ("steps/image", "steps/action"), "cart": ("steps/camera", "steps/velocity")}
-
-
-def episode(rng, camera, action, scale):
-    """A dot moves in a straight line. Two frames show its velocity, which is the action."""
-    times, velocity = np.arange(rng.integers(6, 12)), rng.integers(-1, 2, 2)
-    frames = np.zeros((len(times), 3, 3, 3), np.uint8)
-    frames[times, *((rng.integers(3, size=2) + np.outer(times, velocity)) % 3).T] = 255
-    return {camera: frames, action: np.tile(np.float32(scale * velocity), (len(times), 1))}
+ROBOTS = [("arm", "steps/image", "steps/action"), ("cart", "steps/camera", "steps/velocity")]
 
 
 def samples(name, camera, action):
@@ -31,20 +21,17 @@ def samples(name, camera, action):
     return steps.map(lambda b: {"x": b[camera], "y": (b[action] - mean) / std, "mask": b[mask]})
 
 
-def train(rank, processes, steps, rendezvous):
-    distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=processes)
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
+def train(rank, processes, steps):
+    store = distributed.FileStore(f"rendezvous-{os.getppid()}-{processes}", processes)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=processes)
     layers = nn.Flatten(), nn.Linear(54, 256), nn.ReLU(), nn.Linear(256, 8), nn.Unflatten(1, (4, 2))
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    mixture = tfrio.mix([samples(name, *keys) for name, keys in ROBOTS.items()], weights=[3, 1])
+    mixture = tfrio.mix([samples(*robot) for robot in ROBOTS], weights=[3, 1])
     options = {"shuffle": "global", "epochs": None, "transform": {"x": tfrio.Image(3)}}
     batches = mixture.batches(96 // processes, **options).to_torch()  # which finds its own rank
-
-    parts = model, optimizer, batches
     if steps.start:
-        for part, state in zip(parts, torch.load("checkpoint.pt")):
+        for part, state in zip((model, optimizer, batches), torch.load("checkpoint.pt")):
             part.load_state_dict(state)
     for step, batch in zip(steps, batches):
         loss = ((model(batch["x"] / 255) - batch["y"]).square() * batch["mask"][..., None]).mean()
@@ -55,19 +42,19 @@ def train(rank, processes, steps, rendezvous):
             print(f"step {step}, on {processes} processes: loss {loss:.4f}", flush=True)
     distributed.barrier()
     if rank == 0:  # its state serves every rank, of any number
-        torch.save([part.state_dict() for part in parts], "checkpoint.pt")
+        torch.save([part.state_dict() for part in (model, optimizer, batches)], "checkpoint.pt")
     distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    for (name, (camera, action)), scale in zip(ROBOTS.items(), (1, 50)):
-        rng = np.random.default_rng(scale)
-        rows = [episode(rng, camera, action, scale) for _ in range(100)]
+    # A dot moves in a straight line. Two frames show its velocity, which is the action.
+    rng = np.random.default_rng(0)
+    dot_at = np.eye(9, dtype=np.uint8).repeat(3).reshape(9, 3, 3, 3) * 255  # a frame for each pixel
+    for (name, camera, action), scale in zip(ROBOTS, (1, 50)):
+        velocities = rng.integers(-1, 2, (100, 1, 2)).repeat(8, axis=1)  # 100 episodes of 8 steps
+        places = (rng.integers(3, size=(100, 1, 2)) + velocities.cumsum(axis=1)) % 3
+        data = {camera: dot_at[places @ [3, 1]], action: np.float32(scale * velocities)}
         path = f"{name}/1.0.0/train.tfrecord"
-        tfrio.write(rows, path, schema={camera: "png"}, tfds=name, mode="overwrite")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    method = "fork" if sys.platform == "linux" else "spawn"
+        tfrio.write(data, path, schema={camera: "png"}, tfds=name, mode="overwrite")
     for processes, steps in (2, range(30)), (3, range(30, 61)):
-        rendezvous = Path(f"rendezvous-{os.getpid()}-{processes}").absolute().as_uri()
-        arguments = processes, steps, rendezvous
-        torch.multiprocessing.start_processes(train, arguments, processes, start_method=method)
+        multiprocessing.start_processes(train, (processes, steps), processes, start_method=None)

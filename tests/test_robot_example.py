@@ -8,9 +8,12 @@ from support import run_python
 pytestmark = pytest.mark.framework
 
 
-def test_robot_policy(tmp_path, request):
+def test_robot_policy(tmp_path, request, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     script = request.config.rootpath / "examples/robot_policy.py"
-    code = f"import sys; sys.modules['tensorflow'] = None\n{script.read_text(encoding='utf-8')}"
+    setup = "import sys; sys.modules['tensorflow'] = None; import torch; torch.manual_seed(0)"
+    code = f"{setup}\n{script.read_text(encoding='utf-8')}"
     found = re.findall(
         r"step (\d+), on (\d) processes: loss (\S+)", run_python(tmp_path, code).stdout
     )
