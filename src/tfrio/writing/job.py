@@ -242,32 +242,27 @@ class Job:
             may_start_over=self.source.replayable and self._file is None,
             fixed_columns=self.source.fixed_columns,
             progress=self.progress,
-            checkpoint=functools.partial(self._save_state, inference),
+            checkpoint=functools.partial(self._save_state, inference) if self.resumable else None,
             checksum=checksum,
         )
 
     def _open_sinks(self) -> None:
-        outputs, rules, threads = self.transaction.outputs, self.rules, self._threads
-        if self._file is not None:
-            self._sinks = [open_sink(rules, None, threads, upload=self._file)]
-            return
+        outputs, rules = self.transaction.outputs, self.rules
         is_one_file = len(outputs) == 1 and not (self._destination.sharded or rules.sidecar)
         is_named = not (rules.partitioned or self.transaction.tags)
         if is_one_file and is_named and outputs[0].target.store.hides_uploads:
             place = outputs[0].folder / self._destination.shard_names(0, 1)[0]
             self._upload = place.store.create(place.path)
-        shared = {"upload": self._upload, "leave_receipts": self.resumable}
-        for output in outputs:
-            self._sinks.append(
-                open_sink(rules, output.staging, threads, kept=output.kept, **shared)
-            )
+        new = functools.partial(open_sink, rules, upload=self._file or self._upload)
+        self._sinks = [new(o.staging, self._threads, kept=o.kept) for o in outputs]
+        if self._file:
+            self._sinks = [new(None, self._threads)]
 
     def _save_state(self, inference: Inference) -> None:
-        if self.resumable:
-            state = {"inference": inference.state(), "source": self.source.state()}
-            if state != self._saved_state:
-                self.transaction.save_state(state)
-                self._saved_state = state
+        state = {"inference": inference.state(), "source": self.source.state()}
+        if state != self._saved_state:
+            self.transaction.save_state(state)
+            self._saved_state = state
 
     def _start_over(self) -> None:
         if self._file is not None:

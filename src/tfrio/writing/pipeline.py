@@ -19,7 +19,7 @@ from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference, KnownTooLate
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
-from tfrio.writing.sinks.base import Bookmark, Rows, Sink
+from tfrio.writing.sinks.base import Rows, Sink
 from tfrio.writing.sources.base import Outcome, Request, StartOver
 from tfrio.writing.sources.checksums import InputChecksum
 
@@ -69,7 +69,7 @@ class Pipeline:
             so that early shards survive a failure. Otherwise they are held back.
         may_start_over: A type that shows too late raises StartOver, instead of SchemaError.
         fixed_columns: The first piece shows every column that the input has.
-        checkpoint: Called before a shard ends.
+        checkpoint: Called before a shard ends. Only with one do shards get bookmarks.
         checksum: Takes the input's checksums, which receipts keep.
     """
 
@@ -204,18 +204,20 @@ class Pipeline:
             row += piece.rows
         for shard in placed.shards:
             for index, sink in enumerate(self.sinks):
-                sink.end_shard(shard, functools.partial(self._bookmark, index, placed, row))
+                sink.end_shard(shard, self._bookmark(index, placed, row))
 
-    def _bookmark(self, output: int, placed: _Placed | None, row: int) -> Bookmark:
-        """Describe the input's position for the receipt of a shard that ends before `row`."""
+    def _bookmark(self, output: int, placed: _Placed | None, row: int) -> object:
+        """Say where the input goes on after a shard that ends before `row`, for its receipt."""
+        if self.checkpoint is None:
+            return None
+        self.checkpoint()
         position = placed.boundary(row) if placed else self.position
-        if self.checkpoint:
-            self.checkpoint()
         first = self._skips_saved[output]
         last = bisect.bisect_left(self.skips, position.item, key=lambda pair: pair[0])
         self._skips_saved[output] = last
         skips = [(item, skip.reason) for item, skip in self.skips[first:last]]
-        bookmark = Bookmark(row=row, item=position.item, item_row=position.row, skips=skips)
+        # The item that the row belongs to, its first row, and the skips since the last shard.
+        bookmark = {"row": row, "item": position.item, "item_row": position.row, "skips": skips}
         if self.checksum:
             count = position.item + (row > position.row) if self.checksum.of_items else row
             bookmark["checksum"] = count, self.checksum.at(count)
@@ -233,7 +235,4 @@ class Pipeline:
 
     def finish(self) -> list[list[Receipt]]:
         """After `flush`, end each sink, and return its shards."""
-        return [
-            sink.finish(functools.partial(self._bookmark, index, None, self.row))
-            for index, sink in enumerate(self.sinks)
-        ]
+        return [sink.finish(self._bookmark(n, None, self.row)) for n, sink in enumerate(self.sinks)]

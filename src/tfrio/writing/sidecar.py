@@ -17,8 +17,8 @@ from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import CorruptRecordError, RowError, SchemaError
 from tfrio.schema.feature import covers
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets.staging import for_each
-from tfrio.storage.stores.base import Location, Upload, UploadFile
+from tfrio.storage.sets.staging import Staging, for_each
+from tfrio.storage.stores.base import Location, UploadFile
 from tfrio.system import is_instance
 
 ROW_GROUP = 1 << 16
@@ -148,12 +148,12 @@ def _as_bytes(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 class SidecarFile:
-    """Row groups end at fixed rows, so the bytes do not depend on how work was chunked."""
+    """Stages a sidecar. Row groups end at fixed rows, so the bytes do not depend on the chunks."""
 
-    def __init__(self, upload: Upload, names: Sequence[str], schema: pa.Schema | None) -> None:
-        self.upload, self.schema = upload, schema
-        self._names = names
-        self._file = UploadFile(upload)
+    def __init__(self, staging: Staging, columns: Sequence[str], schema: pa.Schema | None) -> None:
+        self.name, self.upload = staging.create()
+        self._columns, self.schema = columns, schema
+        self._file = UploadFile(self.upload)
         self._writer: pq.ParquetWriter = None
         self._tables: list[pa.Table] = []
         self._rows = self._nbytes = 0
@@ -185,13 +185,15 @@ class SidecarFile:
     def finish(self, if_empty: pa.Schema | None) -> int:
         """Write the footer, and return the file's size. The upload is still to be closed."""
         if not self._tables and self.schema is None:
-            self.schema = if_empty or pa.schema([(name, pa.null()) for name in self._names])
+            self.schema = if_empty or pa.schema([(name, pa.null()) for name in self._columns])
         self._flush(last=True)
         self._writer.close()
         return self._file.tell()
 
-    def abandon(self) -> None:
-        """Stop, with nothing more written."""
-        self._file.abandon()
-        if self._writer is not None:
-            self._writer.close()
+    def discard(self) -> None:
+        """Stop, with nothing more written, and drop the file."""
+        with contextlib.suppress(Exception):
+            self._file.abandon()
+            if self._writer is not None:
+                self._writer.close()
+        self.upload.discard()

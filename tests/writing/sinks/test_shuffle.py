@@ -17,7 +17,7 @@ from support import column, contents
 
 import tfrio
 from tfrio.columns import tables
-from tfrio.writing.sinks import shuffle, spill
+from tfrio.writing.sinks import spill
 
 ROWS = 3000
 DATA = {"id": np.arange(ROWS), "text": ["x" * (row % 50) for row in range(ROWS)]}
@@ -27,7 +27,7 @@ DATA = {"id": np.arange(ROWS), "text": ["x" * (row % 50) for row in range(ROWS)]
 def little_memory(monkeypatch):
     monkeypatch.setattr(tables, "CHUNK_BYTES", 8000)
     monkeypatch.setattr(spill, "RUN_BYTES", 40_000)
-    monkeypatch.setattr(shuffle, "SORT_BYTES", 2500)
+    monkeypatch.setattr(spill, "SORT_BYTES", 2500)
 
 
 def test_the_order_depends_only_on_the_seed(tmp_path, request):

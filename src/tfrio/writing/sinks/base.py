@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,33 +18,20 @@ if TYPE_CHECKING:
     from tfrio.writing.encoding.partition_keys import Keys
 
 
-class Bookmark(TypedDict):
-    """Where the input goes on after a shard. It is stored in the shard's receipt."""
-
-    row: int  # the first that is not in the shard
-    item: int  # the item which that row belongs to
-    item_row: int  # that item's first row
-    skips: list[tuple[int, str]]  # the items left out since the last shard, and why
-    checksum: NotRequired[tuple[int, int]]  # a count of rows or items, and their `InputChecksum`
-
-
-def no_bookmark(*_: int) -> None:
-    """Return None, as the bookmark of a shard that cannot be resumed from."""
-
-
 class Rows(NamedTuple):
     """Records on their way to one output.
 
     Attributes:
         numbers: Each record's row in the whole input.
-        bookmark_at: Gives the bookmark of a shard that ends before a row of the input.
+        bookmark_at: Gives the bookmark of a shard that ends before a row of the input. That is
+            JSON which says where a resume goes on, or None if the write cannot be resumed.
     """
 
     framed: Framed
     numbers: Array | range
     sidecar: pa.Table | None = None
     keys: Keys | None = None
-    bookmark_at: Callable[[int], Bookmark | None] = no_bookmark
+    bookmark_at: Callable[[int], object] = lambda _: None
 
     def number_array(self) -> Array:
         """Return `numbers` as an array."""
@@ -85,10 +72,10 @@ class Sink:
         """Add records."""
         self.rows.append(rows)
 
-    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> None:
+    def end_shard(self, number: int, bookmark: object = None) -> None:
         """End the shard with this number. Input that is reordered is never cut into shards."""
 
-    def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
+    def finish(self, bookmark: object = None) -> list[Receipt]:
         """End the last shard, and return the staged shards in order."""
         return []
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import bisect
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from tfrio._core import framing
 from tfrio.codec.encode import Framed
 from tfrio.errors import CorruptRecordError
 from tfrio.parallel import Backlog, Threads
-from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import Receipt, Staging, staged_table, stored_crcs
 from tfrio.storage.stores.base import Location, Upload
 from tfrio.storage.tfrecord import block_table
@@ -20,7 +19,7 @@ from tfrio.storage.tfrecord.cell_table import CellTableBuilder
 from tfrio.storage.tfrecord.deflate import Deflater
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import TAIL_BYTES, Shard, fingerprint_text
-from tfrio.writing.sinks.base import Bookmark, Rows, Sink, no_bookmark
+from tfrio.writing.sinks.base import Rows, Sink
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -64,74 +63,66 @@ def _checksum(rows: Rows) -> int:
     return int((mixed ^ mixed >> np.uint64(32)).sum())
 
 
-class ShardFile:
-    """Compresses and writes framed records, and works out the file's entry in the manifest."""
+class _ShardFile:
+    """Compresses and writes one shard, and works out its entry in the manifest."""
 
-    def __init__(
-        self, upload: Upload, compression: str | None, level: int, threads: Threads
-    ) -> None:
-        self.upload = upload
-        self.records = 0
+    def __init__(self, name: str, upload: Upload, rules: ShardRules, threads: Threads) -> None:
+        self.upload, self._name, self._rules = upload, name, rules
+        self.sidecar: SidecarFile | None = None
+        self.records = self.checksum = 0
         self.nbytes = 0  # before compression
         self._size, self._digest, self._tail = 0, 0, b""
-        self._small = bytearray()
+        self._small = bytearray()  # small writes, gathered
         self._cells = CellTableBuilder()
-        self._is_gzip = compression == "gzip"
-        self._deflater = compression and Deflater(self._emit, compression, level, threads)
+        compression = rules.compression
+        self._deflater = compression and Deflater(self._emit, compression, rules.level, threads)
 
     def _emit(self, data: Any) -> None:
         self._size += len(data)
         self._tail = (self._tail + bytes(data[-TAIL_BYTES:]))[-TAIL_BYTES:]
         self.upload.write(data)
 
-    def _pass_on(self, data: Any) -> None:
-        self._deflater.write(data) if self._deflater else self._emit(data)
+    def _flush(self, large: Any = b"") -> None:
+        small, self._small = self._small, bytearray()
+        for data in filter(len, (small, large)):
+            self._deflater.write(data) if self._deflater else self._emit(data)
 
-    def write(self, data: Array, offsets: Array, crcs: Array) -> None:
-        """Append the records between these offsets, given with their payloads' checksums."""
+    def write(self, rows: Rows) -> None:
+        data, offsets, crcs = rows.framed
         data = data[offsets[0] : offsets[-1]]
         self._cells.add(offsets)
         self.records += len(crcs)
         self.nbytes += len(data)
         self._digest = framing.crc32c(crcs.view("u1"), self._digest)
-        if len(data) < _SMALL_WRITE:
+        if len(self._small) + len(data) < _SMALL_WRITE:
             self._small += data.data
-            if len(self._small) >= _SMALL_WRITE:
-                self._flush_small()
         else:
-            self._flush_small()
-            self._pass_on(data)
+            self._flush(data)
+        if self._rules.has_checksum:
+            self.checksum += _checksum(rows)
+        if self.sidecar is not None and rows.sidecar is not None:
+            self.sidecar.write(rows.sidecar)
 
-    def _flush_small(self) -> None:
-        if self._small:
-            small, self._small = self._small, bytearray()
-            self._pass_on(small)
-
-    def finish(self, name: str) -> Shard:
-        """End the stream. The upload is still to be closed."""
-        self._flush_small()
+    def finish(self) -> tuple[Shard, bytes | None]:
+        """End the stream. Return the entry, and the table of gzip's blocks or of plain cells."""
+        self._flush()
         if self._deflater:
             self._deflater.finish()
         fingerprint = fingerprint_text(self._digest)
-        return Shard(name, self._size, self.records, fingerprint, self._tail.hex())
-
-    def block_table(self, shard: Shard) -> bytes | None:
-        """Build the finished shard's table: of blocks if it is gzip, of cells if it is plain."""
+        shard = Shard(self._name, self._size, self.records, fingerprint, self._tail.hex())
         if not self._deflater:
-            return self._cells.dumps(shard)
-        if not self._is_gzip:
-            return None
-        return block_table.dumps(shard, self.nbytes, self._deflater.blocks, self._cells.rows())
+            return shard, self._cells.dumps(shard)
+        table = shard, self.nbytes, self._deflater.blocks, self._cells.rows()
+        return shard, block_table.dumps(*table) if self._rules.compression == "gzip" else None
 
 
 class ShardSink(Sink):
-    """Writes one set's shards, or one segment of them.
+    """Writes one set's shards, or one segment of them. A shard with a bookmark survives a failure.
 
     Args:
         staging: None if the only file is `upload`.
         upload: A single file that needs no staging.
         kept: Shards that an earlier attempt finished. Their rows are dropped if they come again.
-        leave_receipts: Record each finished shard, so that it survives a failure.
     """
 
     def __init__(
@@ -139,105 +130,84 @@ class ShardSink(Sink):
         rules: ShardRules,
         staging: Staging | None,
         threads: Threads,
-        *,
         upload: Upload | None = None,
-        kept: list[Receipt] | None = None,
-        leave_receipts: bool = False,
+        kept: Sequence[Receipt] = (),
         segment: int = 0,
     ) -> None:
-        self._rules, self._staging, self._threads = rules, staging, threads
-        self._upload, self._leave_receipts, self._segment = upload, leave_receipts, segment
-        self.receipts = list(kept or ())
-        self._kept = len(self.receipts)
-        self._first_row = self.receipts[-1].progress["row"] if self.receipts else 0
-        self._file: ShardFile | None = None
-        self._sidecar: SidecarFile | None = None
-        self._sidecar_schema: pa.Schema | None = None
-        self._empty_schema: pa.Schema | None = None
-        self._names: tuple[str, str | None] = ("", None)
-        self._checksum = 0
+        self._rules, self._threads, self._upload, self._segment = rules, threads, upload, segment
+        self._staging: Any = staging
+        self._receipts, self._kept = list(kept), len(kept)
+        self._first_row = kept[-1].progress["row"] if kept else 0
+        self._file: _ShardFile | None = None
+        self._sidecar_schema: pa.Schema | None = None  # that of the shard before
+        self._empty_schema: pa.Schema | None = None  # for a sidecar that gets no rows
         # Finishing an upload waits on the network, so the next shard starts meanwhile.
         self._closers = Threads(CLOSING_AT_ONCE)
         self._closing: Backlog[None] = Backlog(self._closers, CLOSING_AT_ONCE)
 
-    def _open(self) -> ShardFile:
+    def _open(self) -> _ShardFile:
         if self._file is None:
-            name, upload = ("", self._upload) if self._upload else self._staged.create()
-            self._names, self._checksum = (name, None), 0
-            self._file = ShardFile(upload, *self._rules[:2], self._threads)
+            name, upload = ("", self._upload) if self._upload else self._staging.create()
+            self._file = _ShardFile(name, upload, self._rules, self._threads)
             if self._rules.sidecar:
                 from tfrio.writing.sidecar import SidecarFile
 
-                sidecar_name, upload = self._staged.create()
-                self._names = (name, sidecar_name)
-                self._sidecar = SidecarFile(upload, self._rules.sidecar, self._sidecar_schema)
+                columns = self._rules.sidecar
+                self._file.sidecar = SidecarFile(self._staging, columns, self._sidecar_schema)
         return self._file
-
-    @property
-    def _staged(self) -> Staging:
-        assert self._staging is not None
-        return self._staging
 
     def write(self, rows: Rows) -> None:
         """Append records, ending a shard before the record that would not fit in it."""
-        data, offsets, crcs = rows.framed
+        offsets, count = rows.framed.offsets, len(rows.numbers)
         max_bytes, max_records = self._rules.max_bytes, self._rules.max_records
-        if rows.sidecar is not None and not len(crcs):
-            self._empty_schema = rows.sidecar.schema  # for a sidecar that gets no rows
-        start = 0
-        if len(crcs) and rows.numbers[0] < self._first_row:
-            start = int(np.searchsorted(rows.numbers, self._first_row))
-        while start < len(crcs):
-            file = self._open()
-            stop = len(crcs)
+        if rows.sidecar is not None and not count:
+            self._empty_schema = rows.sidecar.schema
+        start = bisect.bisect_left(rows.numbers, self._first_row)
+        while start < count:
+            file, stop = self._open(), count
             if max_records:
                 stop = min(stop, start + max_records - file.records)
             if max_bytes:
                 room = min(max_bytes - file.nbytes, int(offsets[-1]))
                 fitting = int(np.searchsorted(offsets, offsets[start] + room, "right")) - 1
                 stop = min(stop, max(fitting, start + (not file.records)))
-            file.write(data, offsets[start : stop + 1], crcs[start:stop])
-            if self._rules.has_checksum:
-                self._checksum += _checksum(rows.slice(start, stop))
-            if self._sidecar is not None and rows.sidecar is not None:
-                self._sidecar.write(rows.sidecar.slice(start, stop - start))
+            file.write(rows.slice(start, stop))
             if file.records == max_records:
                 self._close(rows.bookmark_at(int(rows.numbers[stop - 1]) + 1))
-            elif stop < len(crcs):
+            elif stop < count:
                 self._close(rows.bookmark_at(int(rows.numbers[stop])))
             start = stop
 
-    def end_shard(self, number: int, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> None:
+    def end_shard(self, number: int, bookmark: object = None) -> None:
         """End this shard, even if it is empty, unless an earlier attempt already did."""
-        if number == len(self.receipts):
-            self._close(bookmark())
+        if number == len(self._receipts):
+            self._close(bookmark)
 
-    def finish(self, bookmark: Callable[[], Bookmark | None] = no_bookmark) -> list[Receipt]:
+    def finish(self, bookmark: object = None) -> list[Receipt]:
         """End the last shard. With no records at all, there is one empty shard."""
-        if self._file is not None or not self.receipts:
-            self._close(bookmark())
+        if self._file is not None or not self._receipts:
+            self._close(bookmark)
         self._closing.drain()
         self._closers.close()
-        return self.receipts
+        return self._receipts
 
-    def _close(self, bookmark: Bookmark | None) -> None:
+    def _close(self, bookmark: object) -> None:
         file = self._open()
-        shard = file.finish(self._names[0])._replace(sidecar=self._names[1])
-        table = file.block_table(shard)
+        shard, table = file.finish()
         uploads, sidecar_size = [file.upload], 0
-        if self._sidecar is not None:
-            sidecar_size = self._sidecar.finish(self._empty_schema)
-            self._sidecar_schema = self._sidecar.schema
-            uploads.append(self._sidecar.upload)
-        receipt = Receipt(
-            self._segment, len(self.receipts), shard, sidecar_size, bookmark, self._checksum
-        )
-        if not self._upload and self._staged.folder.store.is_remote:
+        if sidecar := file.sidecar:
+            shard = shard._replace(sidecar=sidecar.name)
+            sidecar_size = sidecar.finish(self._empty_schema)
+            self._sidecar_schema = sidecar.schema
+            uploads.append(sidecar.upload)
+        number = len(self._receipts)
+        receipt = Receipt(self._segment, number, shard, sidecar_size, bookmark, file.checksum)
+        if not self._upload and self._staging.folder.store.is_remote:
             self._closing.submit(self._complete, uploads, receipt, table)
         else:
             self._complete(uploads, receipt, table)
-        self._file = self._sidecar = None
-        self.receipts.append(receipt)
+        self._file = None
+        self._receipts.append(receipt)
 
     def _complete(self, uploads: list[Upload], receipt: Receipt, table: bytes | None) -> None:
         try:
@@ -251,24 +221,22 @@ class ShardSink(Sink):
             for upload in uploads:
                 upload.discard()
             raise
-        if self._leave_receipts:
-            self._staged.leave(receipt)
+        if receipt.progress is not None:
+            self._staging.leave(receipt)
 
     def abort(self, rewind: bool = False) -> None:
         """Drop the shard that is open. Those that are being closed are allowed to finish."""
         self._closing.settle()
         self._closers.close()
-        if self._sidecar is not None:
-            with contextlib.suppress(Exception):
-                self._sidecar.abandon()
-            self._sidecar.upload.discard()
-        if self._file is not None and self._file.upload is not self._upload:
+        if self._file and self._file.sidecar:
+            self._file.sidecar.discard()
+        if self._file and not self._upload:
             self._file.upload.discard()
-        self._file = self._sidecar = None
+        self._file = None
         if rewind:  # shards that were kept from an earlier attempt stay
-            for receipt in self.receipts[self._kept :] if self._staging else ():
-                self._staged.withdraw(receipt)
-            self.receipts, self._sidecar_schema = self.receipts[: self._kept], None
+            for receipt in self._receipts[self._kept :] if self._staging else ():
+                self._staging.withdraw(receipt)
+            self._receipts, self._sidecar_schema = self._receipts[: self._kept], None
 
 
 def stored_file(folder: Location, shard: Shard) -> RecordFile:
@@ -324,8 +292,7 @@ def open_sink(rules: ShardRules, staging: Staging | None, threads: Threads, **op
     """Chain partitions, then a shuffle, then shards. `options` are those of `ShardSink`."""
     if not rules.partitioned and rules.seed is None:
         return ShardSink(rules, staging, threads, **options)
-    from tfrio.writing.sinks.shuffle import PartitionSink, ShuffleSink
-    from tfrio.writing.sinks.spill import Workspace
+    from tfrio.writing.sinks.spill import PartitionSink, ShuffleSink, Workspace
 
     # Beside the output there is room for the data, while the system's folder may be in memory.
     folder = None if staging is None or staging.folder.store.is_remote else staging.folder.path
@@ -333,9 +300,9 @@ def open_sink(rules: ShardRules, staging: Staging | None, threads: Threads, **op
 
     def new_sink() -> Sink:
         sink = ShardSink(rules, staging, threads, **options)
-        return (
-            sink if rules.seed is None else ShuffleSink(sink, rules.seed, rules.shards, workspace)
-        )
+        if rules.seed is None:
+            return sink
+        return ShuffleSink(sink, rules.seed, rules.shards or 0, workspace)
 
     at_once = threads.count if folder else UPLOADS_AT_ONCE
     return PartitionSink(new_sink, at_once, workspace) if rules.partitioned else new_sink()

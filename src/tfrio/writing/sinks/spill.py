@@ -1,19 +1,16 @@
-"""Sort records by a small label in bounded memory, for shuffling and partitioning.
-
-Records gather in memory until they fill a run. Each run is sorted by label and appended to one
-temporary file, and an index says where each label starts in it. So a label's records can be read
-back, in the order in which they came, with one descriptor however many labels there are.
-"""
+"""Reorder any number of records through a temporary file: shuffle them, or partition them."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import io
+import itertools
 import math
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from typing import IO, TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +19,15 @@ from tfrio.codec.encode import Framed
 from tfrio.errors import TfrioError
 from tfrio.parallel import thread_map
 from tfrio.schema.ragged import Array, splits_from
-from tfrio.writing.sinks.base import Rows
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from tfrio.storage.sets.staging import Receipt
+from tfrio.transforms.split import mix
+from tfrio.writing.encoding.partition_keys import Key
+from tfrio.writing.sinks.base import Rows, Sink, range_end
 
 RUN_BYTES = 32 << 20
+SORT_BYTES = 16 << 20  # the most that a shuffle sorts in memory at once
+_BATCH_BYTES = 2 << 20  # and the least, where there is a choice
+_NOT_A_SPLIT = 0x73687566666C65  # keeps the keys unrelated to those of a split with the same seed
 _COPY_BYTES = 1 << 20  # small enough to be written while it is still in the processor's cache
 # What holding a record, and a batch of them, costs beyond their bytes.
 _RECORD_OVERHEAD, _BATCH_OVERHEAD = 64, 2048
@@ -35,16 +35,11 @@ _ENTRY = np.dtype([("number", np.int64), ("size", np.uint32), ("crc", np.uint32)
 
 
 class Workspace(NamedTuple):
-    """The resources that a spill may use.
+    """The resources that a spill may use."""
 
-    Attributes:
-        folder: For the temporary file, or None for the system's.
-        share: The number of spills that fill at the same time, and so divide the memory.
-    """
-
-    folder: str | None
+    folder: str | None  # for the temporary file, or None for the system's
     workers: int
-    share: int
+    share: int  # the number of spills that fill at the same time, and so divide the memory
 
 
 class _Run(NamedTuple):
@@ -56,11 +51,11 @@ class _Run(NamedTuple):
 
 
 class Spill:
-    """An external sort. Call `add`, `seal`, then `read` from any thread, and always `close`.
+    """Sorts records by a small label. Call `add`, `seal`, `read` from any thread, and `close`.
 
-    Attributes:
-        counts: Once sealed, the number of records with each label.
-        sizes: And the memory that they take.
+    Records gather in memory until they fill a run. Each run is sorted by label and appended to one
+    temporary file, and an index says where each label starts in it. So a label's records can be
+    read back, in the order in which they came, with one descriptor however many labels there are.
     """
 
     def __init__(self, workspace: Workspace) -> None:
@@ -68,8 +63,9 @@ class Spill:
         self._held: list[tuple[Rows, Array]] = []
         self._held_bytes = 0
         self._runs: list[_Run] = []
-        self._file: IO[bytes] | None = None
+        self._file: Any = None
         self._lock = threading.Lock()
+        # Once sealed: the number of records with each label, and the memory that they take.
         self.counts = self.sizes = np.zeros(0, np.int64)
 
     def add(self, rows: Rows, labels: Array) -> None:
@@ -80,13 +76,13 @@ class Spill:
         if self._held_bytes * self._workspace.share >= RUN_BYTES:
             # The file has no name, so it goes away even if the process is killed.
             self._file = self._file or tempfile.TemporaryFile(dir=self._workspace.folder)  # noqa: SIM115
-            self._write_run(self._file)
+            self._write_run()
 
     def seal(self) -> None:
         """End the input. Records that never filled a run stay in memory."""
         self._file = self._file or io.BytesIO()
         if self._held:
-            self._write_run(self._file)
+            self._write_run()
         labels = max((int(run.labels[-1]) + 1 for run in self._runs), default=0)
         totals = np.zeros((labels, 3), np.int64)
         for run in self._runs:
@@ -94,8 +90,8 @@ class Spill:
         self.counts = totals[:, 1] // _ENTRY.itemsize
         self.sizes = totals[:, 0] + totals[:, 2] + _RECORD_OVERHEAD * self.counts
 
-    def _write_run(self, file: IO[bytes]) -> None:
-        batches = [rows for rows, _ in self._held]
+    def _write_run(self) -> None:
+        file, batches = self._file, [rows for rows, _ in self._held]
         labels = np.concatenate([labels for _, labels in self._held])
         self._held, self._held_bytes = [], 0
         labels = labels.astype(np.min_scalar_type(labels.max()))  # NumPy sorts these by radix
@@ -153,25 +149,22 @@ class Spill:
         )
         entries = stored.view(_ENTRY)
         framed = Framed(data, splits_from(entries["size"]), entries["crc"].copy())
-        return Rows(framed, entries["number"].copy(), self._sidecar(found))
+        table = None
+        if found[0][0, 2] < found[0][-1, 2]:
+            from tfrio.writing import sidecar
 
-    def _sidecar(self, found: Sequence[Array]) -> pa.Table | None:
-        if found[0][0, 2] == found[0][-1, 2]:
-            return None
-        from tfrio.writing import sidecar
-
-        ranges = [pair for starts in found for pair in zip(starts[:-1, 2], starts[1:, 2])]
-        return sidecar.joined([sidecar.loads(self._bytes([pair])) for pair in ranges])
+            ranges = [pair for starts in found for pair in itertools.pairwise(starts[:, 2])]
+            table = sidecar.joined([sidecar.loads(self._bytes([pair])) for pair in ranges])
+        return Rows(framed, entries["number"].copy(), table)
 
     def _bytes(self, ranges: Sequence[tuple[int, int]]) -> Array:
         """Read these ranges of the file into one array."""
-        assert self._file is not None
         places = splits_from([stop - start for start, stop in ranges]).tolist()
         data = memory.allocate(places[-1])
         for (start, stop), place in zip(ranges, places):
             with self._lock:
                 self._file.seek(start)
-                got = self._file.readinto(data[place : place + stop - start])  # type: ignore[attr-defined]
+                got = self._file.readinto(data[place : place + stop - start])
             if got != stop - start:
                 raise TfrioError("a temporary file is shorter than what was written to it")
         return data
@@ -183,3 +176,128 @@ class Spill:
         if file is not None:
             with contextlib.suppress(OSError):  # on a full disk, the last bytes cannot be flushed
                 file.close()
+
+
+class ShuffleSink(Sink):
+    """Holds every record back, and at the end passes them on in a random order.
+
+    That is the order of a key, which hashes the seed and the row number, so it does not depend on
+    workers, chunks or memory. Records are spilled by the key's first byte, and each range of it is
+    sorted in memory, or if it is too large for that, spilled again by the next. If `shards` is not
+    0, the result is cut into that many equal ranges.
+    """
+
+    def __init__(self, inner: Sink, seed: int, shards: int, workspace: Workspace) -> None:
+        self._inner, self._shards, self._workspace = inner, shards, workspace
+        self._salt = mix(np.array([(seed ^ _NOT_A_SPLIT) % 2**64], np.uint64))
+        self._spill = Spill(workspace)
+
+    def _keys(self, rows: Rows) -> Array:
+        """Hash each row's number. The hash is reversible, so no two rows have one key."""
+        return mix(mix(rows.number_array().view(np.uint64)) ^ self._salt)
+
+    def _byte(self, rows: Rows, depth: int) -> Array:
+        return (self._keys(rows) >> np.uint64(56 - 8 * depth)).astype(np.uint8)
+
+    def write(self, rows: Rows) -> None:
+        if len(rows.numbers):
+            self._spill.add(rows, self._byte(rows, 0))
+        else:
+            self._inner.write(rows)  # it shows the sidecar's types
+
+    def finish(self, bookmark: object = None) -> list[Receipt]:
+        self._spill.seal()
+        count, total = self._shards, int(self._spill.counts.sum())
+        stops = [range_end(number, count, total) for number in range(count)]
+        done = 0
+        with contextlib.closing(self._sorted(self._spill, 0)) as batches:
+            for rows in batches:
+                start, size = 0, len(rows.numbers)
+                for shard in range(*(bisect.bisect_right(stops, n) for n in (done, done + size))):
+                    self._inner.write(rows.slice(start, start := stops[shard] - done))
+                    self._inner.end_shard(shard)
+                self._inner.write(rows.slice(start, size))
+                done += size
+        for shard in range(count):  # those that are left are empty
+            self._inner.end_shard(shard)
+        self._spill.close()
+        return self._inner.finish()
+
+    def _sorted(self, spill: Spill, depth: int) -> Generator[Rows, None, None]:
+        """Yield a spill's records sorted by key. Its labels are byte `depth` of the keys."""
+
+        def weigh(labels: range) -> int:
+            return int(spill.sizes[labels.start : labels.stop].sum())
+
+        def is_too_large(labels: range) -> bool:
+            return len(labels) == 1 and weigh(labels) > SORT_BYTES and spill.counts[labels[0]] > 1
+
+        def in_memory(labels: range) -> Rows:
+            (rows,) = spill.read(labels.start, labels.stop)
+            return rows.take(np.argsort(self._keys(rows)))
+
+        for too_large, ranges in itertools.groupby(_ranges(spill.sizes), is_too_large):
+            if not too_large:
+                yield from thread_map(in_memory, ranges, self._workspace.workers, weigh)
+                continue
+            for labels in ranges:
+                with contextlib.closing(Spill(self._workspace)) as finer:
+                    for rows in spill.read(labels.start, labels.stop, _BATCH_BYTES):
+                        finer.add(rows, self._byte(rows, depth + 1))
+                    finer.seal()
+                    yield from self._sorted(finer, depth + 1)
+
+    def abort(self, rewind: bool = False) -> None:
+        self._spill.close()
+        self._inner.abort(rewind)
+
+
+class PartitionSink(Sink):
+    """Holds every record back, and at the end writes each key's records through a new sink.
+
+    So only a few files are open at once, however many keys there are. A receipt's `progress` is
+    its key.
+    """
+
+    def __init__(self, new_sink: Callable[[], Sink], at_once: int, workspace: Workspace) -> None:
+        self._new_sink, self._at_once = new_sink, at_once
+        self._spill = Spill(workspace)
+        self._labels: dict[Key, int] = {}
+        self._no_rows: Rows | None = None  # shows the sidecar's types
+
+    def write(self, rows: Rows) -> None:
+        if rows.keys is None or not len(rows.numbers):
+            self._no_rows = rows
+            return
+        known = self._labels
+        labels = np.array([known.setdefault(key, len(known)) for key in rows.keys.distinct])
+        self._spill.add(rows, labels[rows.keys.codes])
+
+    def finish(self, bookmark: object = None) -> list[Receipt]:
+        spill, keys = self._spill, list(self._labels)
+        spill.seal()
+
+        def write_one(label: int) -> list[Receipt]:
+            receipts = self._new_sink().write_all(spill.read(label, label + 1, 2 * _BATCH_BYTES))
+            return [receipt._replace(progress=keys[label]) for receipt in receipts]
+
+        labels = np.flatnonzero(spill.counts).tolist()
+        written = thread_map(write_one, labels, self._at_once, lambda n: 4 * int(spill.sizes[n]))
+        receipts = [receipt for some in written for receipt in some]
+        spill.close()
+        return receipts or self._new_sink().write_all(filter(None, [self._no_rows]))
+
+    def abort(self, rewind: bool = False) -> None:
+        self._spill.close()
+
+
+def _ranges(sizes: Array) -> list[range]:
+    """Group consecutive labels into batches. A large one stands alone."""
+    ranges, start = [], 0
+    ends, limit = splits_from(sizes), min(_BATCH_BYTES, SORT_BYTES)
+    while start < len(sizes):
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] + limit, "right")) - 1)
+        if ends[stop] > ends[start]:
+            ranges.append(range(start, stop))
+        start = stop
+    return ranges
