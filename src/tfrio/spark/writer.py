@@ -57,7 +57,7 @@ class Writer(DataSourceArrowWriter):  # type: ignore[misc]
                 self._options = _dynamic(self._path, self._options)
             with self._coordinator() as coordinator:
                 # Spark's columns have types, so every partition finds the same ones by itself.
-                setup = coordinator.prepare(lambda _: {})
+                setup = coordinator.prepare()
                 if coordinator.result is None:
                     coordinator.detach(setup)
                     self._setup = setup
@@ -66,9 +66,7 @@ class Writer(DataSourceArrowWriter):  # type: ignore[misc]
                 raise
 
     def _coordinator(self) -> steps.Coordinator:
-        return steps.Coordinator(
-            self._path, self._options, None, {}, resumable=False, empty_shards=False
-        )
+        return steps.Coordinator(self._path, self._options, None, {}, empty_shards=False)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> _Written:
         """Stage one partition. If it runs twice, Spark passes on only one of the two results."""

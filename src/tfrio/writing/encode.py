@@ -16,11 +16,9 @@ from tfrio.columns import from_python
 from tfrio.writing.encoding import contract
 from tfrio.writing.encoding.encode_plan import ColumnType, EncodePlan
 from tfrio.writing.encoding.rounding import check_rounding
-from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
-from tfrio.writing.job import pull
 from tfrio.writing.options import RecordOptions, parse_options
-from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.pipeline import Pipeline, pull
 from tfrio.writing.plan import Plan
 from tfrio.writing.sinks.base import Sink
 from tfrio.writing.sources.inputs import source_for
@@ -116,18 +114,12 @@ def _encode_all(data: object, options: RecordOptions) -> list[Framed]:
 
     def new_pass(seeds: dict[str, str]) -> Pipeline:
         sink.abort()
-        return Pipeline(
-            plan,
-            Inference(plan, seeds),
-            [sink],
-            may_start_over=source.replayable,
-            fixed_columns=source.fixed_columns,
-        )
+        return Pipeline(Inference(plan, seeds), [sink], source)
 
     try:
-        pipeline = pull(source, new_pass, checked.workers)
+        pipeline = pull(new_pass, checked.workers)
         pipeline.flush()
-        check_names(plan, pipeline.inference)
+        pipeline.inference.check_names()
         pipeline.inference.schema()
         return [rows.framed for rows in sink.rows]
     finally:

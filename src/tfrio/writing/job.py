@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tfrio.formats.source import Source
@@ -28,40 +27,17 @@ from tfrio.writing.destination import (
     with_stored_layout,
 )
 from tfrio.writing.encoding import appending, carried, contract
-from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference
 from tfrio.writing.options import Options, check_together
-from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.pipeline import Pipeline, pull
 from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip, WriteResult, combined
 from tfrio.writing.sinks.base import Sink, range_end
 from tfrio.writing.sinks.shards import ShardRules, open_sink
-from tfrio.writing.sources.base import StartOver
 from tfrio.writing.sources.checksums import InputChanged
-from tfrio.writing.sources.threads import outcomes
 
 if TYPE_CHECKING:
     from tfrio.storage.sets.commit.change import Edit
-
-
-def pull(source: Source, new_pass: Callable[[dict[str, str]], Pipeline], workers: int) -> Pipeline:
-    """Push a whole source through a pipeline, and through a new one whenever a type widens late.
-
-    `new_pass` makes a pipeline, given the dtypes that features have turned out to have.
-    """
-    seeds: dict[str, str] = {}
-    while True:
-        pipeline = new_pass(seeds)
-        if (schema := source.copied_schema()) is not None:
-            pipeline.inference.copy_from(schema)
-        try:
-            with contextlib.closing(outcomes(source, pipeline.request(workers))) as encoded:
-                for outcome in encoded:
-                    pipeline.push(outcome)
-                    del outcome
-            return pipeline
-        except StartOver as reason:
-            seeds |= reason.seeds
 
 
 class Job:
@@ -93,7 +69,7 @@ class Job:
         if options.strict and not appends:
             contract.check_plan(self.plan)
         self._destination = destination = Destination(path, options, in_parts)
-        self._file = destination.file
+        self._file, outputs = destination.file, destination.outputs
         self._tfds = None
         if options.tfds is not None:
             from tfrio.writing.tfds import TfdsFolder
@@ -120,15 +96,13 @@ class Job:
         if options.mode == "replace":
             from tfrio.storage.sets.commit.change import ChangeTransaction
 
-            self.transaction = ChangeTransaction(destination.outputs, options.append_id, self._edit)
+            self.transaction = ChangeTransaction(outputs, options.append_id, self._edit)
         elif appends:
             from tfrio.storage.sets.commit.append import AppendTransaction
 
-            self.transaction = AppendTransaction(destination.outputs, options.append_id)
+            self.transaction = AppendTransaction(outputs, options.append_id)
         else:
-            self.transaction = OverwriteTransaction(
-                destination.outputs, options.mode, self._identity
-            )
+            self.transaction = OverwriteTransaction(outputs, options.mode, self._identity)
         self.progress = Progress(options.progress, "Writing", source.length)
         self._threads = Threads(options.workers)
         self._upload: Upload | None = None  # of a single remote file, which needs no staging
@@ -141,9 +115,7 @@ class Job:
     def run(self) -> WriteResult:
         """Write the whole source."""
         try:
-            return self.begin() or self.finish(
-                pull(self.source, self.new_pass, self.options.workers)
-            )
+            return self.begin() or self.finish(pull(self.new_pass, self.options.workers))
         except InputChanged as change:
             refusal = self.refusal(change)
             self.fail(refusal)
@@ -218,7 +190,13 @@ class Job:
     def new_pass(self, seeds: Mapping[str, str] | None = None) -> Pipeline:
         """Make a pipeline that starts after any kept shards, and drop any earlier pass's work."""
         if self._sinks:
-            self._start_over()
+            if self._file is not None:
+                raise ValueError("an open file cannot be written again; state the types in schema=")
+            self._abort_sinks()
+            self.transaction.restart()
+            self.transaction.state = self._saved_state = None
+            self.progress.close()
+            self.progress = Progress(self.options.progress, "Writing again", self.source.length)
         inference, outputs = Inference(self.plan, seeds), self.transaction.outputs
         checksum = (
             resume.new_checksum(self.options, self.source, self.transaction) if outputs else None
@@ -231,16 +209,15 @@ class Job:
         self.progress.advance(start.item, start.row, 0)
         count = 0 if self.options.shuffle else self.options.shards or 0
         return Pipeline(
-            self.plan,
             inference,
             self._sinks,
+            self.source,
             start=start,
             skipped={item for item, _ in self._saved_skips},
             stops=[range_end(number, count, self.source.length or 0) for number in range(count)],
             done=min((len(output.kept) for output in outputs), default=0),
             eager=self.resumable and not self.transaction.finished,
-            may_start_over=self.source.replayable and self._file is None,
-            fixed_columns=self.source.fixed_columns,
+            can_rewrite=self._file is None,
             progress=self.progress,
             checkpoint=functools.partial(self._save_state, inference) if self.resumable else None,
             checksum=checksum,
@@ -263,15 +240,6 @@ class Job:
         if state != self._saved_state:
             self.transaction.save_state(state)
             self._saved_state = state
-
-    def _start_over(self) -> None:
-        if self._file is not None:
-            raise ValueError("an open file cannot be written again; state the types in schema=")
-        self._abort_sinks()
-        self.transaction.restart()
-        self.transaction.state = self._saved_state = None
-        self.progress.close()
-        self.progress = Progress(self.options.progress, "Writing again", self.source.length)
 
     def finish(self, pipeline: Pipeline) -> WriteResult:
         """End the pass, and commit."""
@@ -298,7 +266,7 @@ class Job:
         self._threads.close()
         self.progress.close()
         # Before the commit, so that a warning which is turned into an error publishes nothing.
-        check_names(self.plan, inference)
+        inference.check_names()
         self.source.finish(skipped)
         rows = sum(receipt.shard.records for staged in receipts for receipt in staged)
         if not (rows or inference.inputs or inference.seen or self.source.copied_schema()):
@@ -354,18 +322,12 @@ class Job:
     def _result(
         self, manifests: Sequence[Manifest], schema: Schema, skipped: list[Skip]
     ) -> WriteResult:
+        results, done = [], self.transaction.finished
         deleted = [edit.deleted for edit in self._edits] or [0] * len(manifests)
-        results = [
-            WriteResult(
-                [(output.folder / shard.name).url for shard in manifest.shards],
-                manifest.records,
-                sum(shard.size for shard in manifest.shards),
-                schema,
-                already_done=self.transaction.finished,
-                num_deleted=count,
-            )
-            for output, manifest, count in zip(self.transaction.outputs, manifests, deleted)
-        ]
+        for output, manifest, count in zip(self.transaction.outputs, manifests, deleted):
+            files = [(output.folder / shard.name).url for shard in manifest.shards]
+            sizes = manifest.records, sum(shard.size for shard in manifest.shards)
+            results.append(WriteResult(files, *sizes, schema, already_done=done, num_deleted=count))
         whole = combined(results, self.options.split.fractions if self.options.split else ())
         return dataclasses.replace(whole, skipped=skipped)
 

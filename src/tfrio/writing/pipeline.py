@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,16 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrio.errors import RowError, SchemaError
+from tfrio.formats.source import Source
 from tfrio.progress import Progress
 from tfrio.storage.sets.staging import Receipt
 from tfrio.writing.inference.history import Correction
-from tfrio.writing.inference.names import check_names
 from tfrio.writing.inference.types import Inference, KnownTooLate
-from tfrio.writing.plan import Plan
 from tfrio.writing.result import Skip
 from tfrio.writing.sinks.base import Rows, Sink
 from tfrio.writing.sources.base import Outcome, Request, StartOver
 from tfrio.writing.sources.checksums import InputChecksum
+from tfrio.writing.sources.threads import outcomes
 
 # Once rounding is sure to be refused, so much more of an input that can be read again is encoded,
 # so that the one error can name the other damaged features too.
@@ -49,9 +50,15 @@ class _Placed(NamedTuple):
         if ends is None:
             return Position(self.before.item + row - self.row, row)
         items = bisect.bisect_right(ends, row - self.row)
-        return (
-            Position(self.before.item + items, self.row + ends[items - 1]) if items else self.before
-        )
+        if not items:
+            return self.before
+        return Position(self.before.item + items, self.row + ends[items - 1])
+
+    def located(self, error: RowError, first: int) -> SchemaError:
+        """Name the row and item of an error, whose row counts from `first`."""
+        row, describe = first + error.row, self.outcome.describe
+        item = f" ({describe(self.boundary(row).item - self.before.item)})" if describe else ""
+        return error.at(f"row {row}{item}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,29 +74,27 @@ class Pipeline:
         segment: The number of this part of the input, if parts are written independently.
         eager: Write the first records at once, and again in the rare case that their kinds change,
             so that early shards survive a failure. Otherwise they are held back.
-        may_start_over: A type that shows too late raises StartOver, instead of SchemaError.
-        fixed_columns: The first piece shows every column that the input has.
+        can_rewrite: Whether the sinks can start over when a type shows too late.
         checkpoint: Called before a shard ends. Only with one do shards get bookmarks.
         checksum: Takes the input's checksums, which receipts keep.
     """
 
-    plan: Plan
     inference: Inference
     sinks: Sequence[Sink]
+    source: Source
     start: Position = Position()  # noqa: RUF009
     skipped: Collection[int] = ()
     stops: Sequence[int] = ()
     done: int = 0
     segment: int | None = None
     eager: bool = False
-    may_start_over: bool = False
-    fixed_columns: bool = False
+    can_rewrite: bool = True
     progress: Progress | None = None
     checkpoint: Callable[[], None] | None = None
     checksum: InputChecksum | None = None
 
     def __post_init__(self) -> None:
-        self.row, self.position = self.start.row, self.start
+        self.plan, self.row, self.position = self.inference.plan, self.start.row, self.start
         self.skips: list[tuple[int, Skip]] = []
         self._not_rowwise: SchemaError | None = None
         self._chunks = int(self.segment is not None or self.row > 0)  # that had rows, so far
@@ -97,7 +102,9 @@ class Pipeline:
         self._prefix_kinds: Mapping[str, str] | None = None
         self._prefix_corrections: list[list[dict[str, Correction]]] = []
         self._skips_saved = [0] * len(self.sinks)
-        self._look_ahead = _LOOK_AHEAD_BYTES if self.may_start_over else 0
+        self._may_start_over = self.can_rewrite and self.source.replayable
+        self._checks_names = self.source.fixed_columns  # as soon as a piece shows them all
+        self._look_ahead = _LOOK_AHEAD_BYTES if self._may_start_over else 0
 
     def request(self, workers: int) -> Request:
         """Describe what a source is to give next."""
@@ -119,17 +126,18 @@ class Pipeline:
             try:
                 self.inference.observe(piece, self.row)
             except RowError as error:
-                if isinstance(error, KnownTooLate) and self.may_start_over:
+                if isinstance(error, KnownTooLate) and self._may_start_over:
                     raise StartOver(error.seeds) from None
-                raise self._located(error, placed, self.row + error.row) from None
+                raise placed.located(error, self.row) from None
             self.row += piece.rows
         if outcome.failure is not None:
-            raise self._located(outcome.failure, placed, placed.row + outcome.failure.row)
-        if self.fixed_columns and outcome.pieces:
-            check_names(self.plan, self.inference)
-            self.fixed_columns = False
+            raise placed.located(outcome.failure, placed.row)
+        nbytes = sum(int(piece.framed.offsets[-1]) for piece in outcome.pieces)
+        if self._checks_names and outcome.pieces:
+            self.inference.check_names()
+            self._checks_names = False
         if self.inference.rounding.is_certain and not self.inference.in_prefix:
-            self._look_ahead -= sum(int(piece.framed.offsets[-1]) for piece in outcome.pieces)
+            self._look_ahead -= nbytes
             if self._look_ahead < 0:
                 self.inference.rounding.check()
         self.skips += [(placed.before.item + item, skip) for item, skip in outcome.skips]
@@ -143,15 +151,8 @@ class Pipeline:
         else:
             self._write(placed)
         if self.progress is not None:
-            nbytes = sum(len(piece.framed.data) for piece in outcome.pieces)
             steps = self.position.item - placed.before.item
             self.progress.advance(steps, self.row - placed.row, nbytes)
-
-    def _located(self, error: RowError, placed: _Placed, row: int) -> SchemaError:
-        describe = placed.outcome.describe
-        if describe is None:
-            return error.at(f"row {row}")
-        return error.at(f"row {row} ({describe(placed.boundary(row).item - placed.before.item)})")
 
     def _corrections(self, placed: _Placed) -> list[dict[str, Correction]]:
         pieces = placed.outcome.pieces
@@ -187,7 +188,7 @@ class Pipeline:
             try:
                 piece = self.inference.settle(piece, row)
             except RowError as error:
-                raise self._located(error, placed, row + error.row) from None
+                raise placed.located(error, row) from None
             if self.checksum and not self.checksum.of_values:
                 self.checksum.add(piece.framed.crcs)
             labels = piece.labels
@@ -236,3 +237,24 @@ class Pipeline:
     def finish(self) -> list[list[Receipt]]:
         """After `flush`, end each sink, and return its shards."""
         return [sink.finish(self._bookmark(n, None, self.row)) for n, sink in enumerate(self.sinks)]
+
+
+def pull(new_pass: Callable[[dict[str, str]], Pipeline], workers: int) -> Pipeline:
+    """Push a whole source through a pipeline, and through a new one whenever a type widens late.
+
+    `new_pass` makes a pipeline, given the dtypes that features have turned out to have.
+    """
+    seeds: dict[str, str] = {}
+    while True:
+        pipeline = new_pass(seeds)
+        if (schema := pipeline.source.copied_schema()) is not None:
+            pipeline.inference.copy_from(schema)
+        encoded = outcomes(pipeline.source, pipeline.request(workers))
+        try:
+            with contextlib.closing(encoded):
+                for outcome in encoded:
+                    pipeline.push(outcome)
+                    del outcome
+            return pipeline
+        except StartOver as reason:
+            seeds |= reason.seeds

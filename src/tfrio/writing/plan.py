@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from tfrio.errors import SchemaError
 from tfrio.formats.tfds.metadata import STEPS
-from tfrio.schema.feature import Feature, Schema, covers, lineage
+from tfrio.schema.feature import Feature, Schema, covers, lineage, unknown_names
 from tfrio.writing.options import Options, Transform
 
 if TYPE_CHECKING:
@@ -111,3 +112,36 @@ class Plan(NamedTuple):
             "sidecar": self.sidecar,
             "split": (self.split and self.split.by) or (),
         }
+
+    def check_names(self, columns: set[str], renamed: set[str], features: Collection[str]) -> None:
+        """Raise for a name that is not among the input's columns, or the features that they gave.
+
+        `renamed` are the names in `rename` that were found.
+        """
+        inputs = {parent for name in columns for parent in lineage(name)}
+        for option, names in self.named_inputs().items():
+            if missing := [n for n in names if n not in inputs and columns.isdisjoint(lineage(n))]:
+                raise unknown_names(option, missing, sorted(columns))
+        # A function is not called on no rows, so then the names that it would give are not known.
+        if (missing := sorted(self.rename.keys() - renamed)) and features:
+            raise unknown_names("rename", missing, sorted(columns))
+        written = {parent for name in features for parent in lineage(name)}
+        for option, names in (("columns", self.columns or ()), ("partition_by", self.partition_by)):
+            if missing := [name for name in names if name not in written]:
+                raise unknown_names(option, missing, sorted(map(self.renamed, columns)))
+        for name, stated in self.schema.items():
+            # Under `strict`, a feature that may not be missing was an error with its row.
+            if name in features or name in self.stored or (self.strict and name not in written):
+                continue
+            origins = lineage(self.before_rename(name))
+            if not self.keeps(name) and (callable(self.transform) or inputs.intersection(origins)):
+                continue  # a column, or the field of one, that is left out
+            if name in written:
+                raise SchemaError(
+                    f"schema names the struct {name!r}; name its fields, as parent/child"
+                )
+            if not stated.nullable and stated.default is None:
+                raise SchemaError(
+                    f"{unknown_names('schema', [name], features)}. If the feature may be absent, "
+                    "state it with nullable=True or a default"
+                )

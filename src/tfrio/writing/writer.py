@@ -7,8 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from types import TracebackType
-from typing import NoReturn, TypeVar, Unpack
+from typing import NoReturn, Unpack
 
 from tfrio.columns.tables import Batch, is_table
 from tfrio.errors import RowError, TfrioError, warn
@@ -21,8 +20,6 @@ from tfrio.writing.result import WriteResult
 from tfrio.writing.sources.checksums import InputChanged
 from tfrio.writing.sources.items import GATHER_BYTES, Gatherer
 from tfrio.writing.sources.threads import pushed
-
-Argument = TypeVar("Argument")
 
 _ONE_WRITER = "a file has one writer. To make records in several processes, use tfrio.write_map"
 
@@ -68,12 +65,12 @@ class Writer:
         self._job = Job(path, parse_options(options), source, is_pushed=True)
         # A signal handler runs in the thread that it interrupts, which may hold the lock.
         self._lock = threading.RLock()
-        self._in_call = False
+        self._in_call: str | None = None
         self._pid = _pid
         self._gatherer = Gatherer(prompt=True, pixels=self._job.plan.pixel_inputs)
         self._collector = self._gatherer.collector  # has room only between calls, while active
         self._failure: BaseException | None = None
-        self._closed = self._closing = False
+        self._closed = False
         # Alive for as long as the job may hold something, such as its lock.
         self._finalizer = weakref.finalize(self, _abandon, self._job, self._pid)
         try:
@@ -101,7 +98,7 @@ class Writer:
         Arrays are copied, so the caller may reuse them.
         """
         if _pid != self._pid or not self._collector.offer(record):
-            self._call("write", self._write, record)
+            self._call("write", lambda: self._write(record))
 
     def _write(self, record: Mapping[str, object] | bytes) -> None:
         if is_table(record):
@@ -111,9 +108,9 @@ class Writer:
 
     def write_batch(self, data: object) -> None:
         """Write many records: a mapping of columns, a table or a `Batch`. They stay together."""
-        self._call("write_batch", lambda d: self._push(self._gatherer.add(Batch(d)) or ()), data)
+        self._call("write_batch", lambda: self._push(self._gatherer.add(Batch(data)) or ()))
 
-    def _call(self, name: str, action: Callable[[Argument], None], argument: Argument) -> None:
+    def _call(self, name: str, action: Callable[[], None]) -> None:
         """Run one public call, alone. Any error in it ends the writer."""
         if _pid != self._pid:
             raise TfrioError(f"this Writer belongs to process {self._pid}: {_ONE_WRITER}")
@@ -121,9 +118,9 @@ class Writer:
             if self._in_call:
                 raise _interrupting(name)
             try:
-                self._collector.room, self._in_call = 0, True
+                self._collector.room, self._in_call = 0, name
                 if self._active:
-                    action(argument)
+                    action()
                 elif name != "close" or self._result is None:
                     self._check_open()
             except BaseException as error:
@@ -131,7 +128,7 @@ class Writer:
                     self._fail(error)
                 raise
             finally:
-                self._in_call = False
+                self._in_call = None
                 if self._closed and self._active:  # `abort` was called meanwhile
                     self._abort(None)
                 elif self._active and not self._gatherer.serialized:
@@ -168,15 +165,12 @@ class Writer:
 
     def close(self) -> WriteResult:
         """Publish the output. Closing again does nothing."""
-        self._call("close", self._publish, None)
+        self._call("close", self._publish)
         self._closed = True
         assert self._result is not None
         return self._result
 
-    def _publish(self, _: None) -> None:
-        self._closing = True
-        if self._closed:  # `abort` was called just now
-            raise ValueError("the Writer is closed")
+    def _publish(self) -> None:
         self._push(self._gatherer.flush())
         self._result = self._job.finish(self._pipeline)
         self._finalizer.detach()
@@ -188,7 +182,7 @@ class Writer:
             with self._lock:
                 if not self._in_call:
                     self._abort(None)
-                elif self._closing and self._active:
+                elif self._in_call == "close" and self._active:
                     raise _interrupting("abort")
                 self._closed = True  # an interrupted call cleans up when it ends
 
@@ -202,12 +196,7 @@ class Writer:
     def __enter__(self) -> Writer:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if kind is not None:
             self._abort(error)
         elif _pid == self._pid and not self._closed:

@@ -62,12 +62,12 @@ def test_partitions_with_empty_ones_among_them(path):
 
 def coordinator(path, **options):
     checked = parse_options(options)
-    return steps.Coordinator(path, checked, None, {}, resumable=False, empty_shards=False)
+    return steps.Coordinator(path, checked, None, {}, empty_shards=False)
 
 
 def detached(path, **options):
     with coordinator(path, **options) as first:
-        setup = first.prepare(lambda _: {})
+        setup = first.prepare()
         first.detach(setup)
     setup = pickle.loads(pickle.dumps(setup))
     parts = [{"id": np.arange(0)}, {"id": np.arange(2, 4)}]

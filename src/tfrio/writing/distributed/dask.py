@@ -6,14 +6,14 @@ import contextlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
 from dask.base import tokenize
 
-from tfrio.columns.tables import Table
+from tfrio.columns.tables import Table, slice_rows
 from tfrio.errors import SchemaError
 from tfrio.formats.source import digest
 from tfrio.schema import dtypes
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from dask.delayed import Delayed
 
-Result = TypeVar("Result")
-
 _TEXT = ("string", "empty")
 # How Python and NumPy print a list, an array, a tuple of numbers or a dict.
 _PRINTED = re.compile(
@@ -44,34 +42,33 @@ def write_dask(
     data: dd.DataFrame | Mapping[str, da.Array], path: OutputPath, options: Options
 ) -> WriteResult:
     """Write a Dask DataFrame or a mapping of Dask arrays."""
-    names, meta = None, None
+    meta = None
     if isinstance(data, Mapping):
-        names, blocks = list(data), _array_blocks(data)
+        partitions, token = _array_blocks(data), tokenize(data)
         typed = {name: column for name, column in data.items() if hasattr(column, "dtype")}
         types = [[name, str(column.dtype), str(column.shape)] for name, column in typed.items()]
-        token = tokenize(data)
     else:
-        meta = Table(data._meta)
-        blocks, types = [(partition,) for partition in data.to_delayed()], meta.types()
-        token = _data_token(data)
+        partitions, token, meta = data.to_delayed(), _data_token(data), Table(data._meta)
+        types = meta.types()
         _refuse_converted_objects(data, Plan.of(options))
 
     def find_seeds(setup: Setup) -> dict[str, str]:
-        (seeds,) = _run(_look, setup, [(names, *blocks[0])])
+        (seeds,) = _run(setup, [(_look, partitions[0])])
         floats = _declared_floats(meta, setup.plan) if meta else []
         return seeds | {n: "float32" for n in floats if seeds.get(n, "int64") in dtypes.INTEGERS}
 
     def recompute(setup: Setup, indices: Iterable[int]) -> list[object]:
-        return _run(_checksum, setup, [(i, names, *blocks[i]) for i in indices])
+        return _run(setup, [(steps.checksum_of, index, partitions[index]) for index in indices])
 
     identity = {"the schema of the input": digest(types)}
-    with steps.Coordinator(path, options, len(blocks), identity, token=token) as coordinator:
+    with steps.Coordinator(path, options, len(partitions), identity, token=token) as coordinator:
         setup = coordinator.prepare(find_seeds, recompute)
         if coordinator.result is not None:
             return coordinator.result
-        todo = [(i, names, *each) for i, each in enumerate(blocks) if i not in coordinator.staged]
-        _run(_write_partition, setup, todo, lambda done: coordinator.add(*done))
-        return coordinator.commit(setup, _run)
+        todo = [pair for pair in enumerate(partitions) if pair[0] not in coordinator.staged]
+        tasks = [(_write_partition, *pair) for pair in todo]
+        _run(setup, tasks, lambda done: coordinator.add(*done))
+        return coordinator.commit(setup, lambda merges: _run(setup, [(each,) for each in merges]))
 
 
 def _data_token(frame: dd.DataFrame) -> str:
@@ -84,26 +81,20 @@ def _data_token(frame: dd.DataFrame) -> str:
     return str(tokenize(nodes))
 
 
-def _table(names: list[str] | None, blocks: Sequence[object]) -> object:
-    return blocks[0] if names is None else dict(zip(names, blocks))
-
-
-def _look(setup: Setup, names: list[str] | None, *blocks: pd.DataFrame) -> dict[str, str]:
+def _look(setup: Setup, partition: Any) -> dict[str, str]:
     """Find the dtypes in the first rows of the first partition."""
-    head = [getattr(block, "iloc", block)[:PREFIX_RECORDS] for block in blocks]
-    return steps.dtypes_in(setup, _table(names, head))
+    if isinstance(partition, dict):
+        return steps.dtypes_in(setup, {n: block[:PREFIX_RECORDS] for n, block in partition.items()})
+    return steps.dtypes_in(setup, slice_rows(partition, 0, PREFIX_RECORDS))
 
 
-def _write_partition(
-    setup: Setup, index: int, names: list[str] | None, *blocks: pd.DataFrame
-) -> tuple[int, Staged]:
-    if names is None and hasattr(blocks[0], "iloc"):
-        _refuse_printed_lists(blocks[0], setup.plan)
-    return index, steps.write_partition(setup, index, _table(names, blocks))
-
-
-def _checksum(setup: Setup, index: int, names: list[str] | None, *blocks: pd.DataFrame) -> object:
-    return steps.checksum_of(setup, index, _table(names, blocks))
+def _write_partition(setup: Setup, index: int, partition: Any) -> tuple[int, Staged]:
+    # Refuse text that looks like printed lists, since not all objects can be inspected earlier.
+    for name in _unstated_text(partition, setup.plan) if hasattr(partition, "iloc") else ():
+        texts = partition[name].iloc[:1000].dropna()
+        if len(texts) and all(map(_PRINTED.match, texts)):
+            raise _turned_into_text(name)
+    return index, steps.write_partition(setup, index, partition)
 
 
 def _declared_floats(meta: Table, plan: Plan) -> list[str]:
@@ -146,14 +137,6 @@ def _refuse_converted_objects(frame: dd.DataFrame, plan: Plan) -> None:
                     raise _turned_into_text(name)
 
 
-def _refuse_printed_lists(partition: pd.DataFrame, plan: Plan) -> None:
-    """Raise for text that looks like printed lists, where the objects cannot be inspected."""
-    for name in _unstated_text(partition, plan):
-        texts = partition[name].iloc[:1000].dropna()
-        if len(texts) and _PRINTED.match(texts.iloc[0]) and all(map(_PRINTED.match, texts)):
-            raise _turned_into_text(name)
-
-
 def _turned_into_text(name: str) -> SchemaError:
     return SchemaError(
         f"the column {name!r} holds lists or other objects as text, as Dask makes of every object "
@@ -163,7 +146,7 @@ def _turned_into_text(name: str) -> SchemaError:
     )
 
 
-def _array_blocks(columns: Mapping[str, object]) -> list[tuple[Delayed, ...]]:
+def _array_blocks(columns: Mapping[str, object]) -> list[dict[str, Delayed]]:
     import dask.array as da
 
     arrays = {name: da.asarray(column) for name, column in columns.items()}
@@ -184,22 +167,20 @@ def _array_blocks(columns: Mapping[str, object]) -> list[tuple[Delayed, ...]]:
         array = array.rechunk({0: rows, **whole_rows} if known else whole_rows)
         # Optimizing each array alone would repeat the work that they share.
         blocks.append(array.to_delayed(optimize_graph=False).ravel())
-    return list(zip(*blocks))
+    return [dict(zip(columns, each)) for each in zip(*blocks)]
 
 
 def _run(
-    function: Callable[..., Result],
-    setup: Setup,
-    arguments: Sequence[tuple[object, ...]],
-    on_done: Callable[[Result], None] = lambda _: None,
-) -> list[Result]:
-    """Run a task for each tuple of arguments. The setup is one node of the graph, sent once."""
+    setup: Setup, calls: list[Any], on_done: Callable[[Any], None] = lambda _: None
+) -> list[Any]:
+    """Run a task for each tuple of a function and its arguments, which follow the setup."""
+    # The setup is one node of the graph, so it is sent once.
     shared = dask.delayed(setup, name=f"tfrio-setup-{os.urandom(8).hex()}", traverse=False)
-    tasks = [dask.delayed(function, pure=False)(shared, *each) for each in arguments]
+    tasks = [dask.delayed(function, pure=False)(shared, *rest) for function, *rest in calls]
     return _computed(tasks, on_done) if tasks else []
 
 
-def _computed(tasks: list[Delayed], on_done: Callable[[Result], None]) -> list[Result]:
+def _computed(tasks: list[Delayed], on_done: Callable[[Any], None]) -> list[Any]:
     """Compute on whichever scheduler is active, and show each result once, as it arrives."""
     client = getattr(dask.base.get_scheduler(collections=tasks), "__self__", None)
     if client is None or not hasattr(client, "scheduler_info"):
@@ -207,7 +188,7 @@ def _computed(tasks: list[Delayed], on_done: Callable[[Result], None]) -> list[R
 
         unseen = {task.key for task in tasks}
 
-        def after_task(key: object, result: Result, *_: object) -> None:
+        def after_task(key: object, result: object, *_: object) -> None:
             if key in unseen:
                 unseen.remove(key)
                 on_done(result)

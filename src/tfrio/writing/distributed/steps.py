@@ -9,9 +9,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,9 +24,9 @@ from tfrio.storage.sets.staging import Receipt, Staging
 from tfrio.storage.tfrecord.shard import Shard
 from tfrio.writing.destination import OutputPath
 from tfrio.writing.inference.types import Inference, State
-from tfrio.writing.job import Job, pull
+from tfrio.writing.job import Job
 from tfrio.writing.options import Options
-from tfrio.writing.pipeline import Pipeline
+from tfrio.writing.pipeline import Pipeline, pull
 from tfrio.writing.result import WriteResult
 from tfrio.writing.resume import recorded_end
 from tfrio.writing.sinks.base import Rows, Sink, range_end
@@ -58,8 +59,7 @@ class Staged(NamedTuple):
     checksum: object = None  # of its records, to tell them from others on a resume
 
 
-# Calls a function with the setup and each tuple of arguments, anywhere. Results come in order.
-Runner: TypeAlias = Callable[[Callable[..., Any], Setup, Sequence[tuple[Any, ...]]], list[Any]]
+Merge: TypeAlias = Callable[[Setup], Receipt]  # a task that stages one of the `shards=`
 
 
 class Coordinator:
@@ -68,9 +68,9 @@ class Coordinator:
     Args:
         partitions: Their number, if it is known.
         identity: JSON about the input that must be unchanged for the write to be resumed.
-        resumable: False if the engine never resumes, so that a failure is to leave nothing.
         empty_shards: False if a partition with no records is to have no shard.
         token: Changes whenever the input may have. A resume then checks the partitions' records.
+            None if the engine never resumes, so that a failure is to leave nothing.
 
     Attributes:
         result: Set by `prepare` if there turns out to be nothing to do.
@@ -83,8 +83,6 @@ class Coordinator:
         options: Options,
         partitions: int | None,
         identity: Mapping[str, object],
-        *,
-        resumable: bool = True,
         empty_shards: bool = True,
         token: str | None = None,
     ) -> None:
@@ -95,7 +93,7 @@ class Coordinator:
             )
         source = BlockSource(tuple, partitions, describe=lambda: {**identity, "partitioned": True})
         self._job = Job(path, options, source, in_parts=True)
-        self._job.resumable &= resumable
+        self._job.resumable &= token is not None
         self._empty_shards, self._token, self._count = empty_shards, token, partitions or 0
         self.result: WriteResult | None = None
         self.staged: dict[int, Staged] = {}
@@ -109,14 +107,13 @@ class Coordinator:
 
     def prepare(
         self,
-        find_seeds: Callable[[Setup], dict[str, str]],
-        recompute: Callable[[Setup, Iterable[int]], list[object]] | None = None,
+        find_seeds: Callable[[Setup], dict[str, str]] = lambda _: {},
+        recompute: Callable[[Setup, Iterable[int]], list[object]] = lambda *_: [],
     ) -> Setup:
         """Take the outputs.
 
-        Args:
-            find_seeds: Gives the dtypes that every partition is to start from.
-            recompute: Gives the `checksum_of` some partitions. It goes with `token`.
+        `find_seeds` gives the dtypes that every partition is to start from. `recompute` gives the
+        `checksum_of` some partitions, for a resume.
         """
         job, transaction = self._job, self._job.transaction
         self.result = job.begin()
@@ -128,7 +125,7 @@ class Coordinator:
                 reason = "it has no manifest, which would tell whether its input was the same"
                 raise job.refusal(InputChanged(reason))
             token, expected = recorded
-            if recompute and token != self._token:
+            if token != self._token:
                 setup.seeds = find_seeds(setup)
                 self._require_same(digest(recompute(setup, range(self._count))), expected)
             self.result = job.already_done()
@@ -136,7 +133,7 @@ class Coordinator:
             setup.run, setup.seeds = state["run"], state["seeds"]
             finished = _finished([output.kept for output in transaction.outputs], setup.run)
             known = {index: each.checksum for index, each in finished.items() if each.checksum}
-            if recompute and state.get("token") != self._token:
+            if state.get("token") != self._token:
                 self._require_same(recompute(setup, known), list(known.values()))
             transaction.keep(_by_output(finished.values(), setup))
             for index, staged in finished.items():
@@ -166,7 +163,9 @@ class Coordinator:
         shards = [receipt.shard for receipts in staged.receipts for receipt in receipts]
         self._job.progress.advance(1, sum(s.records for s in shards), sum(s.size for s in shards))
 
-    def commit(self, setup: Setup, run: Runner | None = None) -> WriteResult:
+    def commit(
+        self, setup: Setup, run: Callable[[list[Merge]], list[Receipt]] | None = None
+    ) -> WriteResult:
         """Publish every partition that was added. With `shards=`, `run` does the cutting."""
         inference = Inference(setup.plan)
         partitions = dict(sorted(self.staged.items()))
@@ -179,8 +178,8 @@ class Coordinator:
         if not self._empty_shards:
             receipts = [[r for r in some if r.shard.records] or some[:1] for some in receipts]
         if count := self._job.options.shards:
-            ranges = [(r,) for pair in enumerate(receipts) for r in _even_ranges(*pair, count)]
-            merged = run(_merge, setup, ranges) if run else [_merge(setup, *r) for r in ranges]
+            merges = [merge for pair in enumerate(receipts) for merge in _even_ranges(*pair, count)]
+            merged = run(merges) if run else [merge(setup) for merge in merges]
             receipts = [merged[start : start + count] for start in range(0, len(merged), count)]
         checksums = [staged.checksum for staged in partitions.values()]
         is_known = self._token and all(checksums)  # not of partitions that an old release kept
@@ -189,48 +188,45 @@ class Coordinator:
         return self.result
 
 
-def _through(setup: Setup, index: int, data: object, sinks: Sequence[Sink]) -> Pipeline:
-    source = source_for(data, Options())
+def _through(
+    setup: Setup, index: int, data: object, sinks: Sequence[Sink]
+) -> tuple[Inference, object]:
+    """Push a partition into the sinks, and return its types and its checksum."""
     inference = Inference(setup.plan, setup.seeds)
-    fixed, checksum = source.fixed_columns, InputChecksum(of_items=False, of_values=False)
-    segment = None if setup.is_whole else index
+    checksum = InputChecksum(of_items=False, of_values=False)
+    source, segment = source_for(data, Options()), None if setup.is_whole else index
     pipeline = Pipeline(
-        setup.plan, inference, sinks, segment=segment, fixed_columns=fixed, checksum=checksum
+        inference, sinks, source, segment=segment, can_rewrite=False, checksum=checksum
     )
     try:
-        pull(source, lambda _: pipeline, workers=1)
-        pipeline.flush(more_elsewhere=True)
+        pull(lambda _: pipeline, workers=1).flush(more_elsewhere=True)
     except SchemaError as error:
         raise SchemaError(f"partition {index}: {error}") from None
-    return pipeline
+    return inference, checksum.end(*pipeline.position)
 
 
 def dtypes_in(setup: Setup, sample: object) -> dict[str, str]:
     """Return the dtypes of the features that some rows give, for `find_seeds`."""
-    return dict(_through(setup, 0, sample, []).inference.known.dtypes)
-
-
-def _checksum(pipeline: Pipeline) -> object:
-    return pipeline.checksum and pipeline.checksum.end(*pipeline.position)
+    return dict(_through(setup, 0, sample, [])[0].known.dtypes)
 
 
 def checksum_of(setup: Setup, index: int, data: object) -> object:
     """Return the checksum that `write_partition` would give, and write nothing."""
-    return _checksum(_through(setup, index, data, []))
+    return _through(setup, index, data, [])[1]
 
 
 def write_partition(setup: Setup, index: int, data: object) -> Staged:
     """Stage one partition: a table, an Arrow stream, or an iterable of tables or records."""
     sinks = [open_sink(setup.rules, each, Threads(1), segment=index) for each in setup.stagings]
     try:
-        pipeline = _through(setup, index, data, sinks)
+        inference, checksum = _through(setup, index, data, sinks)
         # Receipts are left below, once all of the partition's shards are finished.
         receipts = [sink.finish() for sink in sinks]
     except BaseException:
         for sink in sinks:
             sink.abort(rewind=True)
         raise
-    staged = Staged(receipts, pipeline.inference.state(), _checksum(pipeline))
+    staged = Staged(receipts, inference.state(), checksum)
     # Two attempts at one partition may overlap, so each receipt says which attempt it is from.
     progress = {"run": setup.run, "attempt": os.urandom(8).hex(), "of": list(map(len, receipts))}
     first = {"inference": staged.inference, "checksum": staged.checksum}
@@ -261,18 +257,8 @@ def _by_output(partitions: Collection[Staged], setup: Setup) -> list[list[Receip
     return [[r for staged in partitions for r in staged.receipts[index]] for index in outputs]
 
 
-class _Range:
-    """The records of one final shard: from `start` to `stop` of some staged ones, end to end.
-
-    A plain class, because Dask looks inside tuples.
-    """
-
-    def __init__(self, output: int, shards: list[Shard], start: int, stop: int) -> None:
-        self.output, self.shards, self.start, self.stop = output, shards, start, stop
-
-
-def _even_ranges(output: int, receipts: Sequence[Receipt], count: int) -> Iterator[_Range]:
-    """Cut one output's staged records into `count` ranges of equal length."""
+def _even_ranges(output: int, receipts: list[Receipt], count: int) -> Iterator[Merge]:
+    """Cut one output's staged records into `count` equal ranges, and yield a task for each."""
     shards = [receipt.shard for receipt in receipts]
     firsts = splits_from([shard.records for shard in shards]).tolist()
     for number in range(count):
@@ -280,20 +266,21 @@ def _even_ranges(output: int, receipts: Sequence[Receipt], count: int) -> Iterat
         # An empty range still takes one shard, for the types of its sidecar.
         first = min(bisect.bisect_right(firsts, start), len(shards)) - 1
         last = max(bisect.bisect_left(firsts, stop), first + 1)
-        yield _Range(output, shards[first:last], start - firsts[first], stop - firsts[first])
+        start, stop = start - firsts[first], stop - firsts[first]
+        yield functools.partial(_merge, output, shards[first:last], start, stop)
 
 
-def _merge(setup: Setup, wanted: _Range) -> Receipt:
-    """Stage one shard that holds a range."""
-    staging = setup.stagings[wanted.output]
+def _merge(output: int, shards: list[Shard], start: int, stop: int, setup: Setup) -> Receipt:
+    """Stage one shard with the records from `start` to `stop` of these, end to end."""
+    staging = setup.stagings[output]
 
     def in_range() -> Iterator[Rows]:
         row = 0
-        for shard in wanted.shards:
+        for shard in shards:
             for rows in stored_rows(staging.folder, shard, stored_sidecar(staging.folder, shard)):
                 count = len(rows.numbers)
-                yield rows.slice(*np.clip([wanted.start - row, wanted.stop - row], 0, count))
-                if (row := row + count) >= wanted.stop:
+                yield rows.slice(*np.clip([start - row, stop - row], 0, count))
+                if (row := row + count) >= stop:
                     return
 
     return ShardSink(setup.final_rules, staging, Threads(1)).write_all(in_range())[0]

@@ -21,7 +21,7 @@ from tfrio.codec.decode import check_defaults
 from tfrio.codec.encode import NO_STEPS, RecordEncoder, ValueType, conflict
 from tfrio.columns.column import errors_in
 from tfrio.columns.from_python import values_parts
-from tfrio.errors import RowError
+from tfrio.errors import RowError, SchemaError
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, covers, lineage, with_open_length
 from tfrio.schema.merge import with_meaning
@@ -57,19 +57,18 @@ class Inference:
 
     Attributes:
         inputs: The names of the input's columns.
-        renamed: The names in `rename` that the input has.
         serialized: Whether any record came as bytes.
         known: What the workers should assume from now on.
     """
 
     def __init__(self, plan: Plan, seeds: Mapping[str, str] | None = None) -> None:
-        self._layouts = Layouts(plan)
+        self.plan, self._layouts = plan, Layouts(plan)
         self._copied: Schema | None = None
         self._seeds = {n: f.dtype for n, f in plan.stored.items() if f.dtype} | dict(seeds or {})
         self.seen: dict[str, FeatureHistory] = {}
         self.inputs: set[str] = set()
         self.rounding = RoundingCheck(plan)
-        self.renamed: set[str] = set()
+        self._renamed: set[str] = set()  # the names in `rename` that the input has
         self.serialized = False
         self._always: set[str] | None = None  # the features that have had no null
         self._prefix_end: int | None = None
@@ -97,13 +96,13 @@ class Inference:
 
     def observe(self, piece: Piece, first: int) -> None:
         """Take in the types of a piece that starts at row `first`. Raises RowError."""
-        if self._prefix_end is None and piece.rows:
+        if self.in_prefix and piece.rows:
             self._extend_prefix(piece, first)
         self._layouts.observe(piece, self._was_written)
         self.serialized |= piece.features is None
         self.inputs.update(piece.inputs)
         self.rounding.add(piece.rounding, piece.spreads)
-        self.renamed.update(piece.renamed)
+        self._renamed.update(piece.renamed)
         failures, features = [], _unlike(piece.features, self._observed)
         for name, found in features.items():
             seen = self._feature(name)
@@ -132,10 +131,6 @@ class Inference:
             if (end := min(full, PREFIX_RECORDS)) <= self._prefix_rows:
                 self._prefix_end = end
 
-    @property
-    def _plan(self) -> Plan:
-        return self._layouts.plan
-
     def _stated(self, name: str) -> Feature:
         return self._layouts.plan.schema.get(name) or UNSTATED
 
@@ -158,7 +153,7 @@ class Inference:
                 continue
             leaves = self._leaves(parent)
             row = min((self._first_value.get(leaf, NEVER) for leaf in leaves), default=NEVER)
-            late = {n: str(self.seen[n].dtype) for n in leaves if self.seen[n].typed_from == row}
+            late = self._dtypes_of([leaf for leaf in leaves if self.seen[leaf].typed_from == row])
             if late and row > empty_at and row >= first:
                 problem = (
                     "it is a list of structs, which the empty lists before it could not show; "
@@ -167,13 +162,8 @@ class Inference:
                 errors.append(KnownTooLate(problem, row - first, parent, late))
         return errors
 
-    def stray_lists(self) -> dict[str, dict[str, str]]:
-        """Map each struct that was written as empty lists to its fields and their dtypes."""
-        return {
-            name: {leaf: str(self.seen[leaf].dtype) for leaf in leaves}
-            for name, seen in self.seen.items()
-            if seen.written and seen.dtype is None and (leaves := self._leaves(name))
-        }
+    def _dtypes_of(self, names: list[str]) -> dict[str, str]:
+        return {name: str(self.seen[name].dtype) for name in names}
 
     def _publish(self) -> None:
         """Update `known`. Its compiled plan stays unless integers have become floats."""
@@ -194,9 +184,9 @@ class Inference:
             self._first_value.setdefault(name, first + row)
         elif name not in self._first_empty:
             self._first_empty[name] = first + row
-            typed = (leaf for leaf, feature in self._plan.schema.items() if feature.dtype)
+            typed = (leaf for leaf, feature in self._layouts.plan.schema.items() if feature.dtype)
             for leaf in (*typed, *self._seeds):
-                if leaf != name and covers(name, leaf) and self._plan.keeps(leaf):
+                if leaf != name and covers(name, leaf) and self.plan.keeps(leaf):
                     self._feature(leaf)
         in_prefix = self._prefix_end is None or first + row < self._prefix_end
         if seen.dtype is None and dtype is not None:
@@ -225,7 +215,7 @@ class Inference:
         if self._prefix_end is None:
             self._prefix_end = row
             for name, seen in self.seen.items():
-                is_bare = of_input and seen.dtype is None and seen.empty and not self._plan.appends
+                is_bare = of_input and seen.dtype is None and seen.empty and not self.plan.appends
                 if is_bare and not (self._leaves(name) or self._has_early_leaves(name)):
                     seen.dtype, seen.typed_from = "int64", 0
             self._publish()
@@ -241,10 +231,10 @@ class Inference:
         ]
 
     def _has_early_leaves(self, parent: str) -> bool:
-        return parent not in self._layouts.stated.schema and any(
+        return parent not in self.plan.schema and any(
             name != parent and covers(parent, name) and takes_empty_lists_early(stated)
-            for name, stated in self._layouts.stated.schema.items()
-            if self._plan.keeps(name)
+            for name, stated in self.plan.schema.items()
+            if self.plan.keeps(name)
         )
 
     def corrections(self, piece: Piece, first: int) -> dict[str, Correction]:
@@ -310,7 +300,7 @@ class Inference:
         lists, given_empty_lists = recode(piece.framed, wrong)
         for name in given_empty_lists:
             self.seen[name].empty = True
-        is_sequence = self._layouts.stated.with_features(piece.inherited).sequence_examples
+        is_sequence = self.plan.with_features(piece.inherited).sequence_examples
         framed, rounding = RecordEncoder({}).encode(None, lists, piece.rows, is_sequence)
         self.rounding.add(rounding, ())
         counts = {name: np.asarray(stored.column.valid).sum() for name, stored in lists.items()}
@@ -324,7 +314,7 @@ class Inference:
             "seen": [[name, dict(vars(seen))] for name, seen in self.seen.items()],
             "seeds": self._seeds,
             "inputs": sorted(self.inputs),
-            "renamed": sorted(self.renamed),
+            "renamed": sorted(self._renamed),
             "serialized": self.serialized,
             "always": None if self._always is None else sorted(self._always),
             "prefix": [self._prefix_rows, self._prefix_bytes] if self.in_prefix else None,
@@ -357,7 +347,7 @@ class Inference:
         self._layouts.absorb(state)
         self.inputs.update(state["inputs"])
         self.rounding.absorb(state)
-        self.renamed.update(state.get("renamed", ()))
+        self._renamed.update(state.get("renamed", ()))
         self.serialized |= state["serialized"]
         if state["always"] is not None:
             always = set(state["always"])
@@ -367,25 +357,35 @@ class Inference:
                 self._feature(name).absorb(FeatureHistory(**fields), self._stated(name))
         self._publish()
 
+    def check_names(self) -> None:
+        """Raise for a misspelt name in the options, which would otherwise do nothing in silence."""
+        for name, seen in self.seen.items():
+            if seen.written and seen.dtype is None and (leaves := self._leaves(name)):
+                raise SchemaError(
+                    f"feature {name!r} is a list of structs, which its first, empty lists could "
+                    f"not show; state its fields, as in schema={self._dtypes_of(leaves)}"
+                )
+        if not self.serialized and (self.inputs or self.seen):
+            self.plan.check_names(self.inputs, self._renamed, self.seen)
+
     def schema(self) -> Schema:
         """Return the features as they will be read back. Raises if they would not be right."""
         self.rounding.check()
         if self._copied is not None:
             return self._copied
-        features = {}
-        stored = self._plan.stored
+        features, stored = {}, self.plan.stored
         parents = {parent for name in (*self.seen, *stored) for parent in lineage(name)[:-1]}
-        stated_names = [name for name in self._plan.schema if self._plan.keeps(name)]
-        for name in [*self.seen, *(name for name in stated_names if name not in self.seen)]:
-            stated = self._stated(name)
-            seen = self.seen.get(name)
+        for name in dict.fromkeys(
+            [*self.seen, *filter(self.plan.keeps, self._layouts.plan.schema)]
+        ):
+            stated, seen = self._stated(name), self.seen.get(name)
             if seen is None:
                 features[name] = stated = stored.get(name) or _typed_by_default(name, stated)
                 if self._always is not None:
                     features[name] = dataclasses.replace(stated, nullable=True)
             elif seen.written or seen.dtype or seen.declared or name not in parents:
                 features[name] = self._final(name, stated, seen)
-        if order := {name: index for index, name in enumerate(self._plan.columns or ())}:
+        if order := {name: index for index, name in enumerate(self.plan.columns or ())}:
             ranks = {n: min(order.get(each, len(order)) for each in lineage(n)) for n in features}
             features = {name: features[name] for name in sorted(features, key=ranks.__getitem__)}
         check_defaults(features)
@@ -393,7 +393,7 @@ class Inference:
 
     def _final(self, name: str, stated: Feature, seen: FeatureHistory) -> Feature:
         nullable = self._always is not None and name not in self._always
-        feature = seen.complete(stated, self._plan.stored.get(name), nullable)
+        feature = seen.complete(stated, self.plan.stored.get(name), nullable)
         if meaning := self._layouts.meanings.get(name):
             feature = with_meaning(feature, meaning)
         if (inherited := (self._layouts.defaults or {}).get(name)) and stated.default is None:
