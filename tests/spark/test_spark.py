@@ -22,7 +22,9 @@ from support import column, example, frame, ints, run_python, snapshot, strings
 
 import tfrio
 from tfrio.columns.tables import spark_arrow_schema
-from tfrio.spark import from_spark, options, to_spark
+from tfrio.spark import options
+from tfrio.spark import source as spark_source
+from tfrio.spark import writer as spark_writer
 from tfrio.spark.writer import Writer
 
 pytestmark = pytest.mark.framework
@@ -262,11 +264,11 @@ def test_ml_vectors(spark, out):
 
 
 def test_long_sparse_vectors_are_made_dense_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr(from_spark, "VECTOR_VALUES", 2000)
+    monkeypatch.setattr(spark_writer, "VECTOR_VALUES", 2000)
     schema = types.StructType().add("v", VectorUDT())
     values = [{"v": {"type": 0, "size": 1000, "indices": [n], "values": [1.0]}} for n in range(5)]
     batch = pa.RecordBatch.from_pylist(values, spark_arrow_schema(schema))
-    tables = list(from_spark.tables(iter([batch]), schema, dense=True))
+    tables = list(spark_writer.tables_of(iter([batch]), schema, dense=True))
     assert list(map(len, tables)) == [2, 2, 1]
     assert pa.concat_tables(tables)["v"].to_pylist() == np.eye(5, 1000).tolist()
 
@@ -439,7 +441,7 @@ def test_a_null_is_refused_where_the_schema_allows_none():
     arrays = {"s/a": pa.array([None, 1]), "s/b": pa.array([1, 1]), "n": pa.array([1, None])}
     for field, layout in zip(schema, spark_arrow_schema(schema).types):
         with pytest.raises(tfrio.SchemaError, match="has nulls, and is not nullable"):
-            to_spark.as_field(arrays, field, layout)
+            spark_source.as_field(arrays, field, layout)
 
 
 def test_a_bucket(spark, tmp_path):

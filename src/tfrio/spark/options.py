@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -16,12 +15,10 @@ Parser: TypeAlias = Callable[[str], object]
 
 def _literal(text: str) -> object:
     """Parse JSON, or the `repr` that pyspark makes of a Python list or dict."""
-    with contextlib.suppress(ValueError):
-        return json.loads(text)
     try:
+        return json.loads(text)
+    except ValueError:
         return ast.literal_eval(text)
-    except (SyntaxError, ValueError):
-        raise ValueError from None
 
 
 def _mapping(text: str) -> object:
@@ -119,7 +116,7 @@ def parse(given: Mapping[str, str], parsers: Mapping[str, Parser]) -> dict[str, 
             raise ValueError(f"the format tfrio has no option {key!r} here; it has {known}")
         try:
             parsed[name] = parsers[name](text)
-        except ValueError:
+        except (SyntaxError, ValueError):
             shown = "" if name == "storage_options" else f", not {text!r}"  # it may hold secrets
             expected = _EXPECTED.get(parsers[name], "a JSON list")
             raise ValueError(f"the option {key} must be {expected}{shown}") from None
