@@ -1,4 +1,4 @@
-"""The exceptions, and the one way that warnings are given."""
+"""Define the exceptions, give warnings, and check simple arguments."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class TfrioError(Exception):
         return str(self) if self._problem is None else self._problem
 
     def stating(self, problem: str) -> Self:
-        """This error, with its `problem` set."""
+        """Set `problem`, and return this error."""
         self._problem = problem
         return self
 
@@ -78,7 +78,7 @@ class RowError(Exception):
         self.feature = feature
 
     def at(self, place: str) -> SchemaError:
-        """The error that the user sees; `place` names the row."""
+        """Make the error that the user sees. `place` names the row."""
         subject = place if self.feature is None else f"feature {self.feature!r}, {place}"
         return SchemaError(f"{subject}: {self.problem}")
 

@@ -64,8 +64,7 @@ class Dataset:
     """
 
     def __init__(self, view: View, origin: Origin) -> None:
-        self._view, self._reader = view, view.reader
-        self._origin = origin
+        self._view, self._reader, self._origin = view, view.reader, origin
 
     def _chosen(self, view: View) -> Dataset:
         """Wrap a view of some of these records."""
@@ -124,7 +123,7 @@ class Dataset:
         return versions.appends_of(manifest for _, manifest in self._origin.sets)
 
     def __len__(self) -> int:
-        """The number of records. With no manifest, or under a filter, they are counted, once."""
+        """Return the number of records. With no manifest, or under a filter, they are counted, once."""
         return self._view.count()
 
     # Views
@@ -135,7 +134,7 @@ class Dataset:
         *,
         columns: str | Sequence[str] | None = None,
     ) -> Dataset:
-        """A view of the records for which the predicate is true. A null counts as false.
+        """Return a view of the records for which the predicate is true. A null counts as false.
 
         The files of Hive folders whose values rule them out are not opened.
 
@@ -150,7 +149,7 @@ class Dataset:
         return self._chosen(self._view.filter(predicate, names))
 
     def select(self, indices: Index) -> Dataset:
-        """A view of the records at these positions, in this order.
+        """Return a view of the records at these positions, in this order.
 
         Args:
             indices: A range, a slice, a list or array of integers, or a mask for every record.
@@ -161,14 +160,14 @@ class Dataset:
         return self._chosen(view)
 
     def sample(self, fraction: float, *, seed: int = 0) -> Dataset:
-        """A view of this share of the records, chosen at random and kept in their order."""
+        """Return a view of this share of the records, chosen at random and kept in their order."""
         if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be a number from 0 to 1, not {fraction!r}")
         sample = views.Sample(float(fraction), whole_number("seed", seed, 0))
         return self._chosen(self._view.select(sample))
 
     def split(self, split: Split) -> dict[str, Dataset]:
-        """A view for each part of a split, with the records that `write(split=)` would give it."""
+        """Return a view for each part of a split, with the records that `write` would give it."""
         if not isinstance(split, Split):
             raise TypeError(f"split takes a tfrio.Split, not {split!r}")
         split = split_for(split, self._origin.provenance)
@@ -183,7 +182,7 @@ class Dataset:
         }
 
     def map(self, transform: Transform, *, columns: str | Sequence[str] | None = None) -> Dataset:
-        """A view of the same records, with the features that a transform makes of theirs.
+        """Return a view of the same records, with the features that a transform makes of theirs.
 
         Its schema comes from the first records. A function runs in several threads, and must
         treat each row by itself.
@@ -206,7 +205,7 @@ class Dataset:
         offsets: Mapping[str, Iterable[int]] | None = None,
         index_column: str | None = None,
     ) -> Dataset:
-        """A view with a record for each item of some lists, such as each step of an episode.
+        """Return a view with a record for each item of some lists, such as an episode's steps.
 
         The other features repeat. In plain files that are local or cached, an item is read and
         checked without the rest of its record.
@@ -224,7 +223,7 @@ class Dataset:
     # Records
 
     def serialized(self) -> Iterator[bytes]:
-        """Each record's bytes, whatever message they hold."""
+        """Yield each record's bytes, whatever message they hold."""
         if not self._view.is_stored:
             raise ValueError(
                 "the records of this view are not stored anywhere; tfrio.encode(view) makes them"
@@ -243,13 +242,13 @@ class Dataset:
         return to_records(self._view.decoder.decode(payloads), len(payloads))
 
     def __getitem__(self, index: Any) -> Record:
-        """One record; or, for a slice or a list of indices, a batch."""
+        """Read one record; or, for a slice or a list of indices, a batch."""
         if type(index) is int or (hasattr(index, "__index__") and not np.ndim(index)):
             return self._records(self._view.fetch_one(operator.index(index)))[0]
         return to_arrays(self._view.decoder.decode(self._view.fetch(index)), self.schema)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Record]:
-        """Several records at once, which PyTorch's DataLoader asks for."""
+        """Read several records at once, which PyTorch's DataLoader asks for."""
         return self._records(self._view.fetch(indices))
 
     # For writing, which cannot import this module: see `writing.sources.datasets`
@@ -294,19 +293,19 @@ class Dataset:
         return self._view
 
     def to_numpy(self) -> Record:
-        """Every feature as an array, a masked array or a `Ragged`."""
+        """Read every feature as an array, a masked array or a `Ragged`."""
         parts = self._exported(as_arrays=True).read_all(_detached)
         columns = {name: concat([part.pop(name) for part in parts]) for name in self.schema}
         return to_arrays(columns, self.schema)
 
     def to_arrow(self) -> pa.Table:
-        """Everything, as a `pyarrow.Table`."""
+        """Read everything as a `pyarrow.Table`."""
         from tfrio.reading.exports.dataframes import arrow_table
 
         return arrow_table(self._exported())
 
     def to_pandas(self) -> pd.DataFrame:
-        """Everything, as a pandas DataFrame. Features with nulls get nullable dtypes."""
+        """Read everything as a pandas DataFrame. Features with nulls get nullable dtypes."""
         from tfrio.reading.exports.dataframes import data_frame
 
         require("pandas", "pandas")
@@ -314,14 +313,14 @@ class Dataset:
         return data_frame(parts, self.schema)
 
     def to_polars(self) -> pl.DataFrame:
-        """Everything, as a polars DataFrame."""
+        """Read everything as a polars DataFrame."""
         from tfrio.reading.exports.dataframes import polars_frame
 
         require("polars", "polars")
         return polars_frame(self.to_arrow())
 
     def to_huggingface(self) -> datasets.Dataset:
-        """Everything, as a Hugging Face dataset. A feature with class names is a `ClassLabel`."""
+        """Read everything as a Hugging Face dataset. Class names make a `ClassLabel`."""
         from tfrio.reading.exports.dataframes import huggingface_dataset
 
         require("datasets", "huggingface")
@@ -329,27 +328,26 @@ class Dataset:
         return huggingface_dataset(table, self.schema)
 
     def scan_polars(self) -> pl.LazyFrame:
-        """A reusable polars LazyFrame. A query's columns, filters and limit reduce what is read."""
+        """Make a reusable LazyFrame. A query's columns, filters and limit reduce what is read."""
         from tfrio.reading.exports.dataframes import polars_scan
 
         return polars_scan(self._exported())
 
     def sidecar(self, columns: str | Sequence[str] | None = None) -> pa.Table:
-        """The columns that `write(sidecar=)` kept beside the records: a row for each, in order."""
+        """Read the columns that `write(sidecar=)` kept aside: a row for each record, in order."""
         from tfrio.reading.exports.sidecars import read_sidecars
 
-        return read_sidecars(
-            self._view, None if columns is None else column_names("columns", columns)
-        )
+        names = None if columns is None else column_names("columns", columns)
+        return read_sidecars(self._view, names)
 
     def to_dask(self) -> dd.DataFrame:
-        """A lazy Dask DataFrame, with a partition for each file, or range of a large one."""
+        """Make a lazy Dask DataFrame, with a partition for each file, or range of a large one."""
         from tfrio.reading.exports.dataframes import dask_frame
 
         return dask_frame(self._exported())
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        """The records as a stream of Arrow batches, for any library that takes one."""
+        """Stream the records as Arrow batches, for any library that takes one."""
         import pyarrow as pa
 
         from tfrio.columns.to_arrow import arrow_schema
@@ -362,7 +360,7 @@ class Dataset:
     # Loaders
 
     def batches(self, batch_size: int, **options: Unpack[LoaderOptions]) -> Loader:
-        """Batches of records, each a dict of arrays that shares no value with another.
+        """Make a loader of batches, each a dict of arrays that shares no value with another.
 
         Args:
             batch_size: Records in a batch. Epochs are joined before batching.
@@ -409,7 +407,7 @@ class Dataset:
         across_files: bool = False,
         **options: Unpack[LoaderOptions],
     ) -> Loader:
-        """Batches of sliding windows, as (batch, length, ...) arrays.
+        """Make a loader of sliding windows, as (batch, length, ...) arrays.
 
         A window never spans a gap that a view leaves, nor by default two files.
 

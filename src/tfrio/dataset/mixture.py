@@ -62,9 +62,7 @@ def mix(
     shares = [1] * len(listed) if weights is None else list(weights)
     if len(shares) != len(listed):
         raise ValueError(f"there are {len(listed)} datasets, but {len(shares)} weights")
-    if not all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in shares) or not any(
-        shares
-    ):
+    if not (all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in shares) and any(shares)):
         raise ValueError(f"weights must be finite, not negative and not all zero, but are {shares}")
     labels = [number for number, share in enumerate(shares) if share]
     origins = [listed[number]._origin for number in labels]

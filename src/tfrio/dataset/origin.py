@@ -14,23 +14,14 @@ from tfrio.storage.tfrecord.shard import Shard
 
 
 class Origin(NamedTuple):
-    """Where a dataset's records come from. A view passes it on, and a write reads it.
+    """Where a dataset's records come from. A view passes it on, and a write reads it."""
 
-    Attributes:
-        stored: How the records in the files were chosen and ordered.
-        sets: Each set's folder, and its manifest as it was when it was opened.
-        shards: The shards that were opened, set by set. Empty if a file has no manifest.
-        stated: The features in `read(schema=)`, on which the merge rule does not insist.
-        splits: The splits that were made of the dataset since then.
-        is_thinned: Whether records may be left out or reordered, other than by a split's key.
-    """
-
-    stored: Provenance
-    sets: tuple[tuple[Location, Manifest], ...]
-    stated: frozenset[str] = frozenset()
-    shards: tuple[list[Shard], ...] = ()
-    splits: tuple[SplitPart, ...] = ()
-    is_thinned: bool = False
+    stored: Provenance  # how the records in the files were chosen and ordered
+    sets: tuple[tuple[Location, Manifest], ...]  # each set's folder, and its manifest when opened
+    stated: frozenset[str] = frozenset()  # in `read(schema=)`, so the merge rule does not insist
+    shards: tuple[list[Shard], ...] = ()  # those opened, by set; none if a file has no manifest
+    splits: tuple[SplitPart, ...] = ()  # those that were made of the dataset since then
+    is_thinned: bool = False  # records may be left out or reordered, other than by a split's key
 
     @property
     def provenance(self) -> Provenance:
@@ -81,6 +72,5 @@ def origin_of(found: Found, stated: Collection[str], file_column: str | None) ->
     provenance = merge_provenance((manifest.provenance for manifest in filled), stated)
     if file_column is not None:
         provenance = provenance.with_file_column(file_column, [file.name for file in found.files])
-    return Origin(
-        provenance, tuple(sets.values()), frozenset(stated), versions.shards_by_set(found)
-    )
+    shards = versions.shards_by_set(found)
+    return Origin(provenance, tuple(sets.values()), frozenset(stated), shards)

@@ -124,23 +124,18 @@ def _transform(transform: object, storage_options: Mapping[str, object] | None) 
         return transform
     from tfrio.transforms.stages import steps_of
 
-    for name in transform:
-        if not isinstance(name, str):
-            raise TypeError(
-                f"transform must map column names to functions, but has the key {name!r}"
-            )
+    for key in (name for name in transform if not isinstance(name, str)):
+        raise TypeError(f"transform must map column names to functions, but has the key {key!r}")
     return {name: steps_of(value, storage_options) for name, value in transform.items()}
 
 
-def _rename(names: object) -> dict[str, str]:
-    if not isinstance(names, Mapping) or not all(
-        isinstance(name, str) for name in (*names, *names.values())
-    ):
-        raise TypeError(f"rename must map old names to new ones, not be {names!r}")
-    return dict(names)
+def _rename(option: str, names: object) -> dict[str, str]:
+    if isinstance(names, Mapping) and all(isinstance(n, str) for n in (*names, *names.values())):
+        return dict(names)
+    raise TypeError(f"{option} must map old names to new ones, not be {names!r}")
 
 
-def _split(split: Split | Mapping[str, float]) -> Split:
+def _split(_: str, split: Split | Mapping[str, float]) -> Split:
     from tfrio.transforms.split import Split
 
     return split if isinstance(split, Split) else Split(split)
@@ -165,43 +160,38 @@ def _text(option: str, value: object) -> str:
     return str.__str__(value)
 
 
-def _level(given: object) -> int:
-    level = whole_number("compression_level", given, -1)
-    if level > 9:
-        raise ValueError(f"compression_level must be from 0 to 9, not {level}")
+def _level(option: str, given: object) -> int:
+    if (level := whole_number(option, given, -1)) > 9:
+        raise ValueError(f"{option} must be from 0 to 9, not {level}")
     return DEFAULT_LEVEL if level == -1 else level
 
 
-def _where(where: object) -> object:
+def _where(option: str, where: object) -> object:
     if isinstance(where, str):
         from tfrio.conditions.parser import parse
 
         parse(where)
     elif not is_instance(where, "pyarrow.compute", "Expression"):
         raise TypeError(
-            "where must be a pyarrow expression, such as pc.field('day') == 3, or text, such as "
-            f"'day == 3', not a {type(where).__name__}"
+            f"{option} must be a pyarrow expression, such as pc.field('day') == 3, or text, such "
+            f"as 'day == 3', not a {type(where).__name__}"
         )
     return where
 
 
-_PARSERS: dict[str, Callable[[Any], object]] = {
+# Each takes the option's name and its value.
+_PARSERS: dict[str, Callable[[str, Any], object]] = {
+    **dict.fromkeys(("strict", "shuffle", "fsync"), _flag),
+    **dict.fromkeys(("shards", "max_shard_records"), whole_number),
+    **dict.fromkeys(("partition_by", "sidecar"), _names_or_none),
+    **dict.fromkeys(("sidecar_name", "append_id"), _text),
     "rename": _rename,
-    "columns": lambda names: column_names("columns", names),
-    "schema": Schema,
-    "strict": lambda value: _flag("strict", value),
+    "columns": column_names,
+    "schema": lambda _, features: Schema(features),
     "compression_level": _level,
-    "shards": lambda count: whole_number("shards", count),
-    "max_shard_bytes": lambda size: parse_size("max_shard_bytes", size),
-    "max_shard_records": lambda count: whole_number("max_shard_records", count),
-    "shuffle": lambda value: _flag("shuffle", value),
-    "fsync": lambda value: _flag("fsync", value),
-    "seed": lambda seed: whole_number("seed", seed, 0),
+    "max_shard_bytes": parse_size,
+    "seed": lambda option, seed: whole_number(option, seed, 0),
     "split": _split,
-    "partition_by": lambda names: _names_or_none("partition_by", names),
-    "sidecar": lambda names: _names_or_none("sidecar", names),
-    "sidecar_name": lambda name: _text("sidecar_name", name),
-    "append_id": lambda name: _text("append_id", name),
     "where": _where,
 }
 
@@ -215,13 +205,12 @@ def parse_options(given: Mapping[str, object], allowed: type = WriteOptions) -> 
             listed = ", ".join(sorted(known))
             raise TypeError(f"unexpected keyword argument {name!r}; the options are {listed}")
         if value is not None or name == "compression":
-            parsed[name] = _PARSERS[name](value) if name in _PARSERS else value
+            parsed[name] = _PARSERS[name](name, value) if name in _PARSERS else value
+    storage = parsed.get("storage_options")
     if "retry_for" in parsed:
-        parsed["storage_options"] = RetryingOptions(
-            parsed.get("storage_options"), parsed.pop("retry_for")
-        )
+        storage = parsed["storage_options"] = RetryingOptions(storage, parsed.pop("retry_for"))
     if "transform" in parsed:
-        parsed["transform"] = _transform(parsed["transform"], parsed.get("storage_options"))
+        parsed["transform"] = _transform(parsed["transform"], storage)
     parsed["drops_sidecars"] = parsed.get("sidecar") == ()
     parsed["workers"] = worker_count(parsed.get("workers"))
     options = Options(**parsed)

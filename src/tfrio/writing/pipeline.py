@@ -63,35 +63,24 @@ class _Placed(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Pipeline:
-    """One pass: applies inference to pieces in order, splits them, and writes them.
-
-    Attributes:
-        sinks: One for each split.
-        start: Where the input begins.
-        skipped: The items before that which an earlier attempt left out.
-        stops: With `shards=`, the item at which each shard ends, from the first shard on.
-        done: The number of those that an earlier attempt finished.
-        segment: The number of this part of the input, if parts are written independently.
-        eager: Write the first records at once, and again in the rare case that their kinds change,
-            so that early shards survive a failure. Otherwise they are held back.
-        can_rewrite: Whether the sinks can start over when a type shows too late.
-        checkpoint: Called before a shard ends. Only with one do shards get bookmarks.
-        checksum: Takes the input's checksums, which receipts keep.
-    """
+    """One pass over a source: applies inference to pieces in order, splits them, and writes."""
 
     inference: Inference
-    sinks: Sequence[Sink]
+    sinks: Sequence[Sink]  # one for each split
     source: Source
     start: Position = Position()  # noqa: RUF009
-    skipped: Collection[int] = ()
-    stops: Sequence[int] = ()
-    done: int = 0
-    segment: int | None = None
+    skipped: Collection[int] = ()  # the items before `start` that an earlier attempt left out
+    stops: Sequence[int] = ()  # with `shards=`, the item at which each shard ends
+    done: int = 0  # the number of those shards that are finished
+    segment: int | None = None  # the number of this part of the input, if parts are written apart
+    # Write the first records at once, and again in the rare case that their kinds change, so that
+    # early shards survive a failure. Otherwise they are held back.
     eager: bool = False
-    can_rewrite: bool = True
+    can_rewrite: bool = True  # whether the sinks can start over when a type shows too late
     progress: Progress | None = None
+    # Called before a shard ends. Only with one do shards get bookmarks.
     checkpoint: Callable[[], None] | None = None
-    checksum: InputChecksum | None = None
+    checksum: InputChecksum | None = None  # takes the input's checksums, which bookmarks keep
 
     def __post_init__(self) -> None:
         self.plan, self.row, self.position = self.inference.plan, self.start.row, self.start

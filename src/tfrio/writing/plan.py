@@ -17,21 +17,12 @@ UNSTATED = Feature()
 
 
 class Plan(NamedTuple):
-    """The options of `Options` that decide what is in each record.
-
-    Attributes:
-        schema: The user's, completed from the input's features and from `stored`.
-        user_schema: Exactly what the user stated.
-        stored: The features of the set that is being appended to.
-        unlisted: Those that only its serialized records hold, from a sample.
-        appends: Whether this is an append, even the first.
-        first_position: The records that the set has, from which a split by position goes on.
-    """
+    """The options of `Options` that decide what is in each record."""
 
     transform: Transform | None
     rename: Mapping[str, str]
     columns: tuple[str, ...] | None
-    schema: Schema
+    schema: Schema  # the user's, completed from the input's features and from `stored`
     strict: bool
     seed: int
     split: Split | None
@@ -39,11 +30,11 @@ class Plan(NamedTuple):
     partition_by: tuple[str, ...]
     tfds: str | None
     also_features: tuple[str, ...]
-    user_schema: Schema
-    stored: Schema = Schema()
-    unlisted: Schema = Schema()
-    appends: bool = False
-    first_position: int = 0
+    user_schema: Schema  # exactly what the user stated
+    stored: Schema = Schema()  # the features of the set that is being appended to
+    unlisted: Schema = Schema()  # those that only its serialized records hold, from a sample
+    appends: bool = False  # whether this is an append, even the first
+    first_position: int = 0  # the records that the set has, from which a split by position goes on
 
     @classmethod
     def of(cls, options: Options) -> Plan:

@@ -53,7 +53,7 @@ def write_dask(
         _refuse_converted_objects(data, Plan.of(options))
 
     def find_seeds(setup: Setup) -> dict[str, str]:
-        (seeds,) = _run(setup, [(_look, partitions[0])])
+        seeds: dict[str, str] = _run(setup, [(_look, partitions[0])])[0]
         floats = _declared_floats(meta, setup.plan) if meta else []
         return seeds | {n: "float32" for n in floats if seeds.get(n, "int64") in dtypes.INTEGERS}
 

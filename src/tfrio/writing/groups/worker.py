@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -75,26 +75,19 @@ def gap_error(series: str, place: str) -> SchemaError:
     )
 
 
-@dataclasses.dataclass
+@dataclass
 class Findings:
-    """What some tasks found in their files, beside their records.
+    """What some tasks found in their files, beside their records."""
 
-    Attributes:
-        cells: Each set of CSV column types that files were read with.
-        floats: The series that were stored as floats.
-        integers: The series that were stored as integers.
-        blanks: For each series of no stated type, how many cells had no value.
-        gaps: For each series of integers, the first cell that had no value and no `pad_value`.
-    """
-
-    cells: set[ColumnTypes] = dataclasses.field(default_factory=set)
-    floats: set[str] = dataclasses.field(default_factory=set)
-    integers: set[str] = dataclasses.field(default_factory=set)
-    blanks: Counter[str] = dataclasses.field(default_factory=Counter)
-    gaps: dict[str, str] = dataclasses.field(default_factory=dict)
+    cells: set[ColumnTypes] = field(default_factory=set)  # the types that CSV files were read with
+    floats: set[str] = field(default_factory=set)  # the series that were stored as floats
+    integers: set[str] = field(default_factory=set)  # and as integers
+    blanks: Counter[str] = field(default_factory=Counter)  # empty cells, by series of unstated type
+    # For each series of integers, the first cell that had no value and no `pad_value`.
+    gaps: dict[str, str] = field(default_factory=dict)
 
 
-@dataclasses.dataclass
+@dataclass
 class GroupReader:
     """The work of `write_groups`, with the options that workers need."""
 
@@ -178,7 +171,17 @@ class _RecordBuilder:
 
     def build(self, group: Group) -> Record | None:
         self._index += 1
-        job, files = self._job, list(self._existing(group))
+        job, files = self._job, []
+        for uri, file in zip(group.uris, self._files):
+            if not isinstance(file, Exception):
+                files.append(file)
+            elif not isinstance(file, FileNotFoundError):
+                raise file
+            elif job.skip_missing:
+                self._skips.append((self._index, missing_file(uri)))
+            else:
+                cure = "pass on_missing='skip' to leave out such files"
+                raise FileNotFoundError(f"{job.locate(uri)} does not exist; {cure}")
         if not files:
             self._skips.append((self._index, Skip(shown_key(group.key), EMPTY_GROUP)))
             return None
@@ -205,19 +208,6 @@ class _RecordBuilder:
             parsed = self._reader.read_all([(n, d) for n, d in batch if isinstance(d, bytes)])
             for _, data in batch:
                 yield next(parsed) if isinstance(data, bytes) else data
-
-    def _existing(self, group: Group) -> Iterator[FileRows]:
-        for uri in group.uris:
-            file = next(self._files)
-            if not isinstance(file, Exception):
-                yield file
-            elif not isinstance(file, FileNotFoundError):
-                raise file
-            elif self._job.skip_missing:
-                self._skips.append((self._index, missing_file(uri)))
-            else:
-                cure = "pass on_missing='skip' to leave out such files"
-                raise FileNotFoundError(f"{self._job.locate(uri)} does not exist; {cure}")
 
     def _prepared(self, files: list[FileRows], prepare: Prepare) -> list[_JoinedFiles]:
         frames = [self._prepare(file, prepare) for file in files]

@@ -32,7 +32,14 @@ from tfrio.schema.ragged import check_pad_value
 from tfrio.storage.stores.paths import Locator, path_text, redacted
 from tfrio.system import require
 from tfrio.writing.groups import worker
-from tfrio.writing.groups.worker import EMPTY_GROUP, Findings, Group, Prepare, shown_key
+from tfrio.writing.groups.worker import (
+    EMPTY_GROUP,
+    Findings,
+    Group,
+    Prepare,
+    missing_file,
+    shown_key,
+)
 from tfrio.writing.job import Job
 from tfrio.writing.map.worker import describe_item
 from tfrio.writing.map.write_map import MapSource
@@ -99,10 +106,7 @@ class _GroupSource(MapSource):
         skips = []
         for index, reason in saved:
             group = self._groups[index]
-            possible = [
-                Skip(shown_key(group.key), EMPTY_GROUP),
-                *map(worker.missing_file, group.uris),
-            ]
+            possible = [Skip(shown_key(group.key), EMPTY_GROUP), *map(missing_file, group.uris)]
             skips.append(next(skip for skip in possible if skip.reason == reason))
         return skips
 

@@ -19,18 +19,13 @@ if TYPE_CHECKING:
 
 
 class Rows(NamedTuple):
-    """Records on their way to one output.
-
-    Attributes:
-        numbers: Each record's row in the whole input.
-        bookmark_at: Gives the bookmark of a shard that ends before a row of the input. That is
-            JSON which says where a resume goes on, or None if the write cannot be resumed.
-    """
+    """Records on their way to one output."""
 
     framed: Framed
-    numbers: Array | range
+    numbers: Array | range  # each record's row in the whole input
     sidecar: pa.Table | None = None
     keys: Keys | None = None
+    # Gives the bookmark of a shard that ends before a row: JSON that says where a resume goes on.
     bookmark_at: Callable[[int], object] = lambda _: None
 
     def number_array(self) -> Array:
@@ -90,11 +85,7 @@ class Sink:
             raise
 
     def abort(self, rewind: bool = False) -> None:
-        """Let go of every file and thread. Finished shards stay.
-
-        Args:
-            rewind: Remove those too, and be ready for the same records again.
-        """
+        """Let go of every file and thread. With `rewind`, also remove the finished shards."""
         self.rows.clear()
 
 

@@ -31,25 +31,18 @@ _SMALL_WRITE = 1 << 16
 
 
 class ShardRules(NamedTuple):
-    """How records are arranged, cut into shards and stored.
-
-    Attributes:
-        has_checksum: Whether receipts get one, to compare a repeated append by.
-        seed: That of the shuffle, or None for no shuffle.
-        shards: The number of shards to cut shuffled records into.
-        outputs: The number of splits, which share the memory.
-    """
+    """How records are arranged, cut into shards and stored."""
 
     compression: str | None
     level: int
     max_bytes: int | None = None
     max_records: int | None = None
     sidecar: tuple[str, ...] = ()
-    has_checksum: bool = False
+    has_checksum: bool = False  # whether receipts get one, to compare a repeated append by
     partitioned: bool = False
-    seed: int | None = None
-    shards: int | None = None
-    outputs: int = 1
+    seed: int | None = None  # that of the shuffle, or None for no shuffle
+    shards: int | None = None  # the number to cut shuffled records into
+    outputs: int = 1  # the number of splits, which share the memory
 
 
 def _checksum(rows: Rows) -> int:
