@@ -16,15 +16,7 @@ from rich.cells import cell_len
 
 import tfrio
 from tfrio.cli import flags
-from tfrio.cli.output import (
-    first_to_last,
-    line,
-    print_features,
-    print_json,
-    print_table,
-    say,
-    shown,
-)
+from tfrio.cli.output import first_to_last, line, print_features, print_table, say, shown
 from tfrio.dataset.dataset import view_of
 from tfrio.display import html
 from tfrio.display import values as words
@@ -34,6 +26,10 @@ from tfrio.reading.exports.preview import preview
 from tfrio.tools.choice import Choice, read_exploded
 
 _MOST_APPENDS = 31  # --json has them all
+
+
+def _print_json(content: object) -> None:
+    click.echo(json.dumps(content, indent=2, allow_nan=False))
 
 
 def _open(paths: Sequence[str], args: Namespace, columns: Sequence[str] | None) -> tfrio.Dataset:
@@ -101,7 +97,7 @@ def info(args: Namespace) -> None:
     if args.tensorflow:
         _print_tensorflow(dataset)
     elif args.json:
-        print_json(_described(dataset, schema, args.sample))
+        _print_json(_described(dataset, schema, args.sample))
     else:
         _print_facts(_described(dataset, schema, args.sample))
         print_features(schema or tfrio.Schema())
@@ -236,7 +232,7 @@ def stats(args: Namespace) -> None:
     least = {} if args.threshold is None else {"threshold": args.threshold}
     result = now.compare(before[0], **least) if before else now
     if args.json:
-        print_json(result.to_dict())
+        _print_json(result.to_dict())
     elif args.html is None or (before and args.html != "-"):
         click.echo(repr(result))
     if write_page is not None:
@@ -251,7 +247,7 @@ def diff(args: Namespace) -> None:
     result = tfrio.diff(a, b, ordered=not args.unordered, max_records=args.most)
     if args.json:
         differences = [words.as_json(vars(each)) for each in result.differences]
-        print_json(vars(result) | {"differences": differences})
+        _print_json(vars(result) | {"differences": differences})
     else:
         click.echo(repr(result))
     described = {view_of(each).reader.files[0].file.expected is None for each in (a, b)}
@@ -277,7 +273,7 @@ def verify(args: Namespace) -> None:
     given = {name: getattr(args, name) for name in ("workers", "storage_options", "progress")}
     report = tfrio.verify(flags.sources(args.paths), manifest=args.input_manifest, **given)
     if args.json:
-        print_json({"ok": report.ok, **dataclasses.asdict(report)})
+        _print_json({"ok": report.ok, **dataclasses.asdict(report)})
         sys.exit(0 if report.ok else 1)
     for warning in report.warnings:
         say("warning", str(warning))
