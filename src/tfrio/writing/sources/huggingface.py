@@ -18,7 +18,7 @@ from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.images import ANY_IMAGE
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.writing.options import Options
-from tfrio.writing.sources import huggingface_files as files
+from tfrio.writing.sources import huggingface_values as values
 from tfrio.writing.sources.huggingface_values import ArrowRecords, Description
 from tfrio.writing.sources.items import ItemSource
 
@@ -49,7 +49,7 @@ def _labels(features: Mapping[str, object]) -> Schema:
     """Return what the values cannot show: class names, and which bytes are images."""
     found = {}
     for name, feature in features.items():
-        for leaf, inner in files.leaves(name, feature):
+        for leaf, inner in values.leaves(name, feature):
             if isinstance(inner, datasets.ClassLabel):
                 found[leaf] = Feature(class_names=list(map(str, inner.names)))
             elif isinstance(inner, datasets.Image) and inner.decode:
@@ -116,7 +116,7 @@ def _stream_source(dataset: Any, description: Description) -> Source:
         return ItemSource(dataset, None, description.labels)
     if is_arrow:
         return BlockSource(lambda: _streamed(dataset, description), fixed_columns=False)
-    rows = _with_files_as_bytes(dataset) if files.holds_files(description.types) else dataset
+    rows = _with_files_as_bytes(dataset) if values.holds_files(description.types) else dataset
     return ItemSource(rows, None, description.labels)
 
 
@@ -138,15 +138,15 @@ def _streamed(dataset: Any, description: Description) -> Iterator[Block]:
 
 def _with_files_as_bytes(dataset: datasets.IterableDataset) -> Iterator[object]:
     features, undecoded = dataset.features, copy.deepcopy(dataset.features)
-    for _, leaf in files.leaves("", undecoded):
-        if files.is_file(leaf):
+    for _, leaf in values.leaves("", undecoded):
+        if values.is_file(leaf):
             leaf.decode = False
     rows = _at_same_place(dataset.cast(datasets.Features(undecoded)), dataset)
     for number, row in enumerate(rows):
         record = {}
         for name, value in row.items():
             try:
-                record[name] = files.plain_value(features.get(name), value, parse_json=False)
+                record[name] = values.plain_value(features.get(name), value, parse_json=False)
             except RowError as error:
                 raise RowError(error.problem, number, name).at(f"row {number}") from None
         yield record
