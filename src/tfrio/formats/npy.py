@@ -136,8 +136,7 @@ def _check_numbering(
         )
 
 
-def check_slices(slices: Any) -> dict[str, slice | int]:
-    """Check the `slices` argument."""
+def _checked(slices: Any) -> dict[str, slice | int]:
     if not isinstance(slices, Mapping):
         raise TypeError(f"slices must map names to slices or integers, not be {slices!r}")
     for name, cut in slices.items():
@@ -172,13 +171,9 @@ def _cut(columns: dict[str, Array], slices: Mapping[str, slice | int]) -> dict[s
 class NumpyInput(Input):
     """Read each array as a feature, a record to a row. A structured array is a table."""
 
-    def __init__(
-        self,
-        files: Sequence[StoredFile],
-        columns: Sequence[str] | None,
-        slices: Mapping[str, slice | int] | None,
-    ) -> None:
+    def __init__(self, files: Sequence[StoredFile], columns: list[str] | None, slices: Any) -> None:
         super().__init__(files)
+        slices = None if slices is None else _checked(slices)
         self._slices, self._groups = slices, _row_groups(files, columns or (), bool(slices))
         self._wanted = columns and not slices and {p for name in columns for p in lineage(name)}
         self._counts = []

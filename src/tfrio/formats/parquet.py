@@ -108,13 +108,9 @@ class ParquetInput(Input):
     """Read Parquet files. A column that some lack is null there, and types are widened."""
 
     def __init__(
-        self,
-        files: Sequence[StoredFile],
-        columns: Sequence[str] | None,
-        workers: int,
-        partitions: PartitionColumns,
+        self, partitions: PartitionColumns, columns: list[str] | None, workers: int
     ) -> None:
-        super().__init__(files)
+        super().__init__(files := partitions.files)
         self._workers, self._partitions = workers, partitions
         at_once = 1 if files[0].local_path else REQUESTS_AT_ONCE
         footers = list(thread_map(_footer, files, at_once))
@@ -138,7 +134,7 @@ class ParquetInput(Input):
         if added := [name for name in in_folders if name in chosen]:
             self._fields |= {name: pa.field(name, partitions.type_of(name)) for name in added}
             self.settings = added
-        self.names, self._schema = list(self._fields), pa.schema(self._fields.values())
+        self._schema = pa.schema(self._fields.values())
         self.length = sum(group.rows for group in self._groups)
 
     def parts(self, start: int) -> Generator[Any, None, None]:
@@ -175,17 +171,4 @@ class ParquetInput(Input):
             # Arrow's own threads must not call back into a Python file.
             threads = threads and group.file.local_path is not None
             for batch in parquet.iter_batches(rows, [group.number], chosen, use_threads=threads):
-                yield self._conformed(batch, group.file)
-
-    def _conformed(self, batch: Any, file: StoredFile) -> Table:
-        have, arrays, fill = dict(zip(batch.schema.names, batch.columns)), [], self._partitions.fill
-        for name, kind in zip(self.names, self._schema.types):
-            array = have[name] if name in have else fill(file, name, kind, len(batch))
-            try:
-                arrays.append(array if array.type == kind else array.cast(kind))
-            except pa.ArrowException as error:
-                raise SchemaError(
-                    f"{file.name}, column {name!r}: other files make it {kind}, which cannot hold "
-                    f"this file's values ({error}); convert the files apart"
-                ) from None
-        return Table(pa.RecordBatch.from_arrays(arrays, schema=self._schema))
+                yield self._partitions.table(group.file, batch, self._schema)

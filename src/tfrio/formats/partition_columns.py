@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
+from tfrio.columns.tables import Table
 from tfrio.errors import SchemaError
 from tfrio.formats.stored import StoredFile
 from tfrio.formats.text.cells import strings
@@ -41,15 +42,16 @@ def _cell(text: str | None) -> str | None:
 
 
 class PartitionColumns:
-    """The columns that the folders of Parquet, CSV or JSON Lines files give them."""
+    """Parquet, CSV or JSON Lines files, and the columns that their folders give them.
+
+    Attributes:
+        stated: The dtypes of the columns whose types are not to be inferred from their text.
+    """
 
     def __init__(
-        self,
-        files: Sequence[StoredFile],
-        partitions: Sequence[Partition],
-        stated: Mapping[str, str],
+        self, files: Sequence[StoredFile], partitions: Sequence[Partition], stated: dict[str, str]
     ) -> None:
-        self._files, self._stated = files, stated
+        self.files, self.stated = files, stated
         self._partitions = [{n: _cell(text) for n, text in each.items()} for each in partitions]
         self._rows = {file.name: row for row, file in enumerate(files)}
         self.names = list(dict.fromkeys(name for partition in partitions for name in partition))
@@ -58,22 +60,29 @@ class PartitionColumns:
     def type_of(self, name: str) -> pa.DataType:
         """Return the type of a column that no file holds itself."""
         if name not in self._typed:
-            texts, stated = [each.get(name) for each in self._partitions], self._stated.get(name)
-            self._typed[name] = typed_values(name, texts, stated, lambda n: self._files[n].name)
+            texts, stated = [each.get(name) for each in self._partitions], self.stated.get(name)
+            self._typed[name] = typed_values(name, texts, stated, lambda n: self.files[n].name)
         return self._typed[name].type
 
-    def fill(self, file: StoredFile, name: str, kind: pa.DataType, length: int) -> pa.Array:
+    def table(self, file: StoredFile, batch: pa.RecordBatch, schema: pa.Schema) -> Table:
+        """Give some rows of a file the columns and types of all the files."""
+        have, arrays = dict(zip(batch.schema.names, batch.columns)), []
+        for name, kind in zip(schema.names, schema.types):
+            array = have[name] if name in have else self._fill(file, name, kind, len(batch))
+            try:
+                arrays.append(array if array.type == kind else array.cast(kind))
+            except pa.ArrowException as error:
+                held = f"file's values ({error})" if name in have else f"folder's '{array[0]}'"
+                raise SchemaError(
+                    f"{file.name}, column {name!r}: other files make it {kind}, which cannot hold "
+                    f"this {held}; convert the files apart"
+                ) from None
+        return Table(pa.RecordBatch.from_arrays(arrays, schema=schema))
+
+    def _fill(self, file: StoredFile, name: str, kind: pa.DataType, length: int) -> pa.Array:
         """Make a column that a file lacks, from its folder's value or else from nulls."""
         row = self._rows[file.name]
-        text = self._partitions[row].get(name)
-        if text is None:
+        if (text := self._partitions[row].get(name)) is None:
             return pa.nulls(length, kind)
-        if name in self._typed:
-            return pa.repeat(self._typed[name][row], length)
-        try:
-            return pa.repeat(strings([text])[0], length).cast(kind)
-        except pa.ArrowException:
-            raise SchemaError(
-                f"{file.name}, column {name!r}: other files make it {kind}, which cannot hold "
-                f"this folder's {text!r}; convert the files apart"
-            ) from None
+        value = self._typed[name][row] if name in self._typed else strings([text])[0]
+        return pa.repeat(value, length)

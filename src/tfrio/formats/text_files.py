@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -28,15 +28,13 @@ class TextInput(Input):
 
     def __init__(
         self,
-        files: Sequence[StoredFile],
+        partitions: PartitionColumns,
         is_json: bool,
         options: CsvOptions | None,
         columns: Sequence[str] | None,
-        stated: Mapping[str, str],
         show_progress: bool | None,
-        partitions: PartitionColumns,
     ) -> None:
-        super().__init__(files)
+        super().__init__(files := partitions.files)
         self._is_json, self._partitions = is_json, partitions
         self._read, self._options = read_jsonl if is_json else read_csv, options or CsvOptions()
         in_folders = [name for name in partitions.names if columns is None or name in columns]
@@ -46,7 +44,7 @@ class TextInput(Input):
         keys = columns
         if is_json and columns is not None:
             keys = list(dict.fromkeys(parent for name in columns for parent in lineage(name)))
-        self._settings = Settings(self._options, keys, stated)
+        self._settings = Settings(self._options, keys, partitions.stated)
         self._types, self._counts = ColumnTypes(), list[int]()
         self._scan(show_progress)
         names = self._types.schema.names
@@ -55,8 +53,7 @@ class TextInput(Input):
         self.length = sum(self._counts)
         added = [(name, partitions.type_of(name)) for name in in_folders if name not in names]
         self._schema = pa.schema([*self._types.schema, *added])
-        self.names = self._schema.names
-        if not self.names:
+        if not self._schema.names:
             raise SchemaError(f"{files[0].name} is empty: it has no columns")
         self.settings = [identity(self._options), str(self._schema)]
 
@@ -92,21 +89,17 @@ class TextInput(Input):
             if 0 < count <= start:
                 yield Passed(count)
             elif count:
-                with file.open() as opened:
-                    yield from self._tables_of(file, opened)
+                yield from self._tables_of(file)
             start -= count
 
-    def _tables_of(self, file: StoredFile, opened: IO[bytes]) -> Iterator[Table]:
-        own_names, fill = functools.cache(lambda: self._names_in(file)), self._partitions.fill
-        blocks = self._read(opened, file.name, self._settings, Audit(self._options))
-        for batch in (block.batch(self._types) for block in blocks if block.count):
-            have = dict(zip(batch.schema.names, batch.columns))
-            # JSON Lines gives nulls for a key that only other files have.
-            for name in have.keys() & self._partitions.names if self._is_json else ():
-                if have[name].null_count == len(batch) and name not in own_names():
-                    del have[name]
-            arrays = [
-                have[f.name] if f.name in have else fill(file, f.name, f.type, len(batch))
-                for f in self._schema
-            ]
-            yield Table(pa.RecordBatch.from_arrays(arrays, self.names))
+    def _tables_of(self, file: StoredFile) -> Iterator[Table]:
+        own_names = functools.cache(lambda: self._names_in(file))
+        in_folders = set(self._partitions.names if self._is_json else ())
+        with file.open() as opened:
+            blocks = self._read(opened, file.name, self._settings, Audit(self._options))
+            for batch in (block.batch(self._types) for block in blocks if block.count):
+                # JSON Lines gives nulls for a key that only other files have.
+                for name in in_folders.intersection(batch.schema.names):
+                    if batch[name].null_count == len(batch) and name not in own_names():
+                        batch = batch.drop_columns(name)
+                yield self._partitions.table(file, batch, self._schema)

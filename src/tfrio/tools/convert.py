@@ -340,9 +340,9 @@ def _open_tables(
     check_output(files, output, options)
     columns = choice.to_read(needed_columns(options))
     if origin == "numpy":
-        from tfrio.formats.npy import NumpyInput, check_slices
+        from tfrio.formats.npy import NumpyInput
 
-        arrays = NumpyInput(files, columns, None if slices is None else check_slices(slices))
+        arrays = NumpyInput(files, columns, slices)
         pairs = {pair for each in found.partitions for pair in each.items()}
         values = Counter(name for name, _ in pairs)
         lost = [name for name in values if values[name] > 1 and name not in arrays.names]
@@ -360,7 +360,7 @@ def _open_tables(
     if origin == "parquet":
         from tfrio.formats.parquet import ParquetInput
 
-        return ParquetInput(files, columns, options.workers, partitions)
+        return ParquetInput(partitions, columns, options.workers)
     from tfrio.formats.text_files import TextInput
 
-    return TextInput(files, origin == "jsonl", csv, columns, stated, options.progress, partitions)
+    return TextInput(partitions, origin == "jsonl", csv, columns, options.progress)

@@ -219,11 +219,6 @@ def _without(cells: pa.Array, keys: pa.Array, words: tuple[str, ...]) -> pa.Arra
     return pc.if_else(found, _NULL, cells) if found.true_count else cells
 
 
-@lru_cache(maxsize=64)
-def _value_set(words: tuple[str, ...]) -> pa.Array:
-    return strings(words)
-
-
 def _shapes(cells: pa.Array) -> pa.Array:
     """Return the distinct cells, with every digit but a leading zero replaced by 9.
 
@@ -451,3 +446,6 @@ def strings(values: Sequence[str | None]) -> pa.Array:
     parts = [value.encode() if value else b"" for value in values]
     buffers = [validity(values), offsets(list(map(len, parts))), pa.py_buffer(b"".join(parts))]
     return pa.Array.from_buffers(pa.string(), len(values), buffers)
+
+
+_value_set = lru_cache(maxsize=64)(strings)  # of a tuple of words

@@ -286,10 +286,8 @@ class JsonBlock:
     def _joined_kinds(self, node: _Node, known: Kind) -> Kind:
         found, each = Kind.NONE, [_kinds(value, self.words) for value in node.values]
         for kinds in filter(None, dict.fromkeys(each)):
-            found, place = (
-                joined(found, kinds),
-                f"{self.name}, line {node.lines[each.index(kinds)]}",
-            )
+            found = joined(found, kinds)
+            place = f"{self.name}, line {node.lines[each.index(kinds)]}"
             if kinds & NESTED and len(node.path) >= _DEEPEST:
                 raise SchemaError(f"{place}: {_TOO_DEEP}")
             if _is_mixed(found | known):
