@@ -99,11 +99,18 @@ def _sliced(part: Part, start: int, stop: int) -> Part:
 
 
 class Serialized(Chunk):
-    """Records that are already bytes: spans, and the objects that they point into."""
+    """Records that are already bytes: spans, and the objects that they point into.
 
-    def __init__(self, payloads: Array, owners: object) -> None:
+    Having `features` says that a manifest vouches for them.
+    """
+
+    def __init__(
+        self, payloads: Array, owners: object, features: Schema | None = None, sidecar: Any = None
+    ) -> None:
         self.payloads, self.owners, self.names = payloads, owners, []
         self.rows, self.nbytes = len(payloads), int(span_sizes(payloads).sum())
+        self.features, self.sidecar = features, sidecar
 
     def slice(self, start: int, stop: int) -> Serialized:
-        return Serialized(self.payloads[start:stop], self.owners)
+        sidecar = self.sidecar and self.sidecar[start:stop]
+        return Serialized(self.payloads[start:stop], self.owners, self.features, sidecar)

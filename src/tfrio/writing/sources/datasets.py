@@ -15,7 +15,7 @@ from tfrio.columns.chunks import Chunk, Serialized
 from tfrio.columns.column import Column, Part, span_sizes
 from tfrio.columns.from_any import Collected
 from tfrio.columns.from_python import values_parts
-from tfrio.columns.tables import Table
+from tfrio.columns.tables import Batch, Table, is_in_memory, is_loader, stream_tables
 from tfrio.columns.to_numpy import to_rows
 from tfrio.errors import SchemaError
 from tfrio.formats.source import Block, Source, digest
@@ -23,7 +23,6 @@ from tfrio.frameworks.outputs import Output
 from tfrio.schema import merge
 from tfrio.schema.feature import Feature, Schema, is_loose
 from tfrio.schema.provenance import Provenance
-from tfrio.schema.ragged import Array
 from tfrio.system import is_instance
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
@@ -34,6 +33,17 @@ _FRAMING_BYTES = 16
 def is_dataset(data: object) -> bool:
     """Return whether this is a `Dataset`, which writing cannot import."""
     return hasattr(type(data), "_is_verbatim")
+
+
+def tables_of(data: object) -> Iterator[Block]:
+    """Yield the rows of any table, dataset or loader in blocks."""
+    data = data.data if isinstance(data, Batch) else data
+    if is_in_memory(data):
+        return iter([Table(data)])
+    data = DatasetInput(data) if is_dataset(data) else data
+    if isinstance(data, DatasetInput):
+        return data.parts(0)
+    return _loader_tables(data) if is_loader(data) else stream_tables(data)
 
 
 class DatasetInput(Source):
@@ -89,9 +99,10 @@ class DatasetInput(Source):
             for columns, payloads in batches:
                 if dataset._origin.is_thinned and len(payloads) and not self._has_gap:
                     end = self._look_for_gap(payloads, end)
-                sidecar = _rows(self.sidecar, row, row := row + len(payloads))
+                sidecar = self.sidecar and self.sidecar[row : row + len(payloads)]
+                row += len(payloads)
                 if columns is None:
-                    yield _Copied(payloads.spans, payloads, self.features, sidecar)
+                    yield Serialized(payloads.spans, payloads, self.features, sidecar)
                 else:
                     yield _Decoded(self, columns, len(payloads), sidecar)
 
@@ -131,22 +142,6 @@ def _can_copy(dataset: Any, options: Options, stored: Schema) -> bool:
     return all(feature == schema.get(name) for name, feature in options.schema.items())
 
 
-class _Copied(Serialized):
-    """Records that stay bytes. Having `features` says that a manifest vouches for them."""
-
-    def __init__(self, payloads: Array, owners: object, features: Schema, sidecar: Any) -> None:
-        super().__init__(payloads, owners)
-        self.features, self.sidecar = features, sidecar
-
-    def slice(self, start: int, stop: int) -> _Copied:
-        sidecar = _rows(self.sidecar, start, stop)
-        return _Copied(self.payloads[start:stop], self.owners, self.features or Schema(), sidecar)
-
-
-def _rows(sidecar: Any, start: int, stop: int) -> Any:
-    return None if sidecar is None else sidecar.slice(start, stop - start)
-
-
 def _nbytes(column: Column) -> int:
     if column.values.dtype == object:
         return sum(array.nbytes for array in column.values if array is not None)
@@ -166,7 +161,8 @@ class _Decoded(Chunk):
 
     def slice(self, start: int, stop: int) -> _Decoded:
         columns = {name: column.slice(start, stop) for name, column in self._columns.items()}
-        return _Decoded(self._source, columns, stop - start, _rows(self.sidecar, start, stop))
+        sidecar = self.sidecar and self.sidecar[start:stop]
+        return _Decoded(self._source, columns, stop - start, sidecar)
 
     def column(self, name: str) -> Collected:
         column = self._columns[name]
@@ -219,21 +215,21 @@ class LoaderInput(Source):
         self._loader, self._start = loader, copy.copy(loader).state_dict()
         self._was_read = False
         if needs_length:
-            self.length = sum(table.length for table in loader_tables(copy.copy(loader)))
+            self.length = sum(table.length for table in _loader_tables(copy.copy(loader)))
 
     def identity(self) -> Mapping[str, object]:
         return {"the fingerprint of the loader's state": digest(self._start)}
 
     def parts(self, start: int) -> Generator[Block, None, None]:
         self._was_read = True
-        yield from loader_tables(self._loader)
+        yield from _loader_tables(self._loader)
 
     def put_back(self) -> None:
         if self._was_read:
             self._loader.load_state_dict(self._start)  # a resume needs this epoch, not the next
 
 
-def loader_tables(loader: Any) -> Iterator[Table]:
+def _loader_tables(loader: Any) -> Iterator[Table]:
     """Yield one pass, with a row for each record or window."""
     if loader._plan.epochs is None:
         raise ValueError("a loader with epochs=None never ends, so it cannot be written")

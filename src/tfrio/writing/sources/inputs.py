@@ -11,7 +11,8 @@ from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 from tfrio.writing.options import Options
 from tfrio.writing.plan import Plan
-from tfrio.writing.sources.items import ItemSource, tables_of
+from tfrio.writing.sources.datasets import DatasetInput, LoaderInput, is_dataset, tables_of
+from tfrio.writing.sources.items import ItemSource
 from tfrio.writing.sources.splits import SplitsSource, with_splits
 
 
@@ -49,7 +50,6 @@ def source_for(data: Any, options: Options) -> Source:
             replayable=True,
             describe=lambda: {key: digest(table.types())},
         )
-    from tfrio.writing.sources.datasets import DatasetInput, LoaderInput, is_dataset
 
     if is_dataset(data):
         data = DatasetInput(data)

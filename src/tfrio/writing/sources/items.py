@@ -10,37 +10,16 @@ import numpy as np
 
 from tfrio.columns import from_python
 from tfrio.columns.chunks import Chunk, Records, Serialized
-from tfrio.columns.tables import (
-    Batch,
-    Table,
-    chunk_bytes,
-    is_in_memory,
-    is_loader,
-    is_table,
-    stream_tables,
-)
+from tfrio.columns.tables import chunk_bytes, is_table
 from tfrio.errors import RowError
 from tfrio.formats.source import Block, Source
 from tfrio.schema.feature import Schema
 from tfrio.system import is_instance
 from tfrio.writing.sinks.base import range_end
+from tfrio.writing.sources.datasets import tables_of
 
 GATHER_BYTES = 1 << 20
 ENOUGH_ROWS = 256  # to outweigh the fixed cost of each column of a chunk
-
-
-def tables_of(data: object) -> Iterator[Block]:
-    """Yield the rows of any table, dataset or loader in blocks."""
-    data = data.data if isinstance(data, Batch) else data
-    if is_in_memory(data):
-        return iter([Table(data)])
-    from tfrio.writing.sources.datasets import DatasetInput, is_dataset, loader_tables
-
-    if is_dataset(data):
-        data = DatasetInput(data)
-    if isinstance(data, DatasetInput):
-        return data.parts(0)
-    return loader_tables(data) if is_loader(data) else stream_tables(data)
 
 
 class TableItem:
