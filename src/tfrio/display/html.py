@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import base64
 import html
-import struct
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from tfrio.codec.images import encode_png
 from tfrio.display import values as words
 from tfrio.display.values import Preview
 from tfrio.progress import readable_size
@@ -69,20 +68,9 @@ def escaped(text: str) -> str:
     return html.escape(words.printable(text)).replace("$", "<span>$</span>")
 
 
-def _png(pixels: Array) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
+def _thumbnail(pixels: Array) -> bytes:
     step = -(-max(pixels.shape[:2]) // (2 * _THUMBNAIL))
-    pixels = pixels[::step, ::step]
-    height, width = pixels.shape[:2]
-    colours = {1: 0, 3: 2, 4: 6}[pixels.size // (height * width)]
-    rows = np.pad(pixels.reshape(height, -1), [(0, 0), (1, 0)])  # each starts with filter 0
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, colours, 0, 0, 0))
-    body = chunk(b"IDAT", zlib.compress(rows.tobytes()))
-    return b"\x89PNG\r\n\x1a\n" + header + body + chunk(b"IEND", b"")
+    return encode_png(np.atleast_3d(pixels[::step, ::step]))
 
 
 def _is_picture(array: Array) -> bool:
@@ -139,7 +127,7 @@ class _Cells:
             return f"{image}<small>{kind}, {readable_size(len(value))}</small>"
         if not isinstance(value, np.ndarray):
             return None
-        if _is_picture(value) and (image := self._image(_png(value), ' class="pixels"')):
+        if _is_picture(value) and (image := self._image(_thumbnail(value), ' class="pixels"')):
             return f"{image}<small>{' × '.join(map(str, value.shape))}</small>"
         if value.dtype == object:
             images = [self._image(item) for item in value.reshape(-1)[:_IMAGES_IN_A_CELL]]
