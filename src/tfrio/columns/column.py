@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
 from tfrio._core import spans
+from tfrio._core.hashing import Hasher
 from tfrio.errors import RowError
 from tfrio.schema.feature import Shape
 from tfrio.schema.ragged import Array, row_in, splits_from, take_rows
 
+T = TypeVar("T")
 WIDEST = 5120  # the most columns that a batch grows for
 
 
@@ -258,6 +260,25 @@ def batch_bytes(columns: int, usual: int, narrow: int) -> int:
     with the square of the width. Past `WIDEST` it does, since memory has to stay bounded.
     """
     return usual * min(max(columns, narrow), WIDEST) // narrow
+
+
+def gathered(items: Iterable[T], weigh: Callable[[T], int], goal: int) -> Iterator[list[T]]:
+    """Group consecutive items, and end each group as soon as it weighs `goal`."""
+    group, weight = [], 0
+    for item in items:
+        group.append(item)
+        if (weight := weight + weigh(item)) >= goal:
+            yield group
+            group, weight = [], 0
+    if group:
+        yield group
+
+
+def hash_spans(hasher: Hasher, strings: Array) -> Array:
+    """Return the hash of each span in a flat array."""
+    hashes = np.empty(len(strings), np.int64)
+    hasher.strings(strings, hashes)
+    return hashes
 
 
 def span_sizes(values: Array) -> Array:

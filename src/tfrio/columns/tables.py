@@ -12,7 +12,7 @@ import numpy as np
 from tfrio._core.buffers import Buffers
 from tfrio.columns import from_any
 from tfrio.columns.chunks import Chunk
-from tfrio.columns.column import batch_bytes
+from tfrio.columns.column import batch_bytes, gathered
 from tfrio.columns.exported import exported_features
 from tfrio.columns.from_any import arrow_error
 from tfrio.errors import SchemaError
@@ -334,13 +334,9 @@ def stream_tables(data: Any) -> Iterator[Table]:
         raise TypeError(
             f"{_kind(data)} is one column, not a table; give it a name: {{'name': column}}"
         ) from None
-    schema = batches.schema
-    gathered, nbytes, any_yet = [], 0, False
-    for batch in batches:
-        gathered.append(batch)
-        nbytes += batch.get_total_buffer_size() + 1024
-        if nbytes >= batch_bytes(len(schema), CHUNK_BYTES, narrow=1024):
-            yield Table(pa.Table.from_batches(gathered))
-            gathered, nbytes, any_yet = [], 0, True
-    if gathered or not any_yet:
-        yield Table(pa.Table.from_batches(gathered, None if gathered else schema))
+    goal = batch_bytes(len(batches.schema), CHUNK_BYTES, narrow=1024)
+    group = None
+    for group in gathered(batches, lambda batch: batch.get_total_buffer_size() + 1024, goal):
+        yield Table(pa.Table.from_batches(group))
+    if group is None:
+        yield Table(pa.Table.from_batches([], batches.schema))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrio._core.framing import MAX_RECORD_BYTES
+from tfrio.columns.column import gathered
 from tfrio.columns.tables import CHUNK_BYTES, Table
 from tfrio.errors import SchemaError, warn
 from tfrio.formats.stored import Input, Passed, StoredFile
@@ -46,9 +47,9 @@ class _Member(NamedTuple):
         suffix = os.path.splitext(self.path)[1].lower()
         return _KINDS.get(suffix, suffix if suffix[1:2].isalpha() else "")
 
-    def read(self) -> tuple[_Member, bytes]:
+    def read(self) -> tuple[bytes, str, str]:
         with self.file.open(read_ahead=False) as file:
-            return self, file.read(self.file.stat.size)
+            return file.read(self.file.stat.size), self.class_name, self.path
 
 
 def _entries(folder: Location) -> list[tuple[str, Stat]]:
@@ -155,19 +156,13 @@ class FolderInput(Input):
         """Read the files from number `start` on, and yield them as tables."""
         if start:
             yield Passed(start)
-        members, held, nbytes = self._members[start:], [], 0
+        members = self._members[start:]
         reads = thread_map(_Member.read, members, self._readers, lambda m: m.file.stat.size)
         with contextlib.closing(reads):
-            for member, data in reads:
-                held.append((data, member.class_name, member.path))
-                nbytes += len(data) + 256
-                if nbytes >= CHUNK_BYTES or member is members[-1]:
-                    contents, names, paths = map(list, zip(*held))
-                    labels = np.array([self._labels[name] for name in names], np.int64)
-                    yield Table(
-                        {"data": contents, "label": labels, "class_name": names, "path": paths}
-                    )
-                    held, nbytes = [], 0
+            for group in gathered(reads, lambda read: len(read[0]) + 256, CHUNK_BYTES):
+                contents, names, paths = map(list, zip(*group))
+                labels = np.array([self._labels[name] for name in names], np.int64)
+                yield Table({"data": contents, "label": labels, "class_name": names, "path": paths})
 
 
 def _check(member: _Member, classes: Collection[str]) -> None:

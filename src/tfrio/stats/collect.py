@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial, reduce
 from typing import TypeAlias
@@ -17,7 +17,7 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio._core.hashing import Hasher
-from tfrio.columns.column import Column, span_sizes
+from tfrio.columns.column import Column, gathered, hash_spans, span_sizes
 from tfrio.columns.to_numpy import attached
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
@@ -46,12 +46,6 @@ def _is_varied(ordered: Array) -> bool:
     """Return whether a sample already has more distinct values than can be kept."""
     glance = ordered[:: len(ordered) // (2 * sketches.CAPACITY)]
     return len(run_edges(glance)) - 1 > sketches.CAPACITY
-
-
-def _hashed(strings: Array) -> Array:
-    hashes = np.empty(len(strings), np.int64)
-    _HASHER.strings(strings, hashes)
-    return hashes
 
 
 class _Numbers:
@@ -98,7 +92,8 @@ class _Numbers:
             values, counts = ordered[edges[:-1]].astype(wide, copy=False), edges[1:] - edges[:-1]
             moments, points = Moments.of(values, counts), Points(values, counts).thinned()
             if self._distinct is not None:
-                yield partial(self._distinct.add, _hashed(spans.spans_of_rows(values[:, None])))
+                hashes = hash_spans(_HASHER, spans.spans_of_rows(values[:, None]))
+                yield partial(self._distinct.add, hashes)
         yield partial(self._add, moments, points)
 
     def _add(self, moments: Moments, points: Points) -> None:
@@ -187,7 +182,7 @@ class _Totals:
             yield from self._lengths.updates(lengths)
         if len(values) and feature.dtype in dtypes.TEXT:
             text = attached(Column(feature.dtype, values, owners=column.owners))
-            order, hashes = _hash_order(_hashed(text.values))
+            order, hashes = _hash_order(hash_spans(_HASHER, text.values))
             edges = run_edges(hashes)
             strings, counts = text.take(order[edges[:-1]]), edges[1:] - edges[:-1]
             sizes = span_sizes(strings.values)
@@ -228,21 +223,6 @@ class _Totals:
         )
 
 
-def _joined(parts: Iterable[Payloads], features: int) -> Iterator[Payloads]:
-    """Join records into larger parts. A feature takes some memory in every row, null or not."""
-    goal = min(features * _FEATURE_BYTES, _BATCH_BYTES)
-    held: list[Payloads] = []
-    nbytes = 0
-    for part in parts:
-        held.append(part)
-        nbytes += part.nbytes + len(part) * features
-        if nbytes >= goal:
-            yield Payloads.join(held)
-            held, nbytes = [], 0
-    if held:
-        yield Payloads.join(held)
-
-
 def _one_pass(view: View, by_dimension: Sequence[str]) -> Stats:
     decoder, schema, rows = view.decoder, view.schema, 0
     covered = known_names("by_dimension", by_dimension, schema)
@@ -255,7 +235,10 @@ def _one_pass(view: View, by_dimension: Sequence[str]) -> Stats:
         return len(payloads), [each for n in schema for each in totals[n].updates(columns.pop(n))]
 
     with Workers(view.reader.workers) as workers, closing(view.payloads(workers)) as parts:
-        joined, ahead = _joined(parts, len(schema)), workers.count + 2
+        # A feature takes some memory in every row, null or not.
+        goal = min(len(schema) * _FEATURE_BYTES, _BATCH_BYTES)
+        groups = gathered(parts, lambda some: some.nbytes + len(some) * len(schema), goal)
+        joined, ahead = map(Payloads.join, groups), workers.count + 2
         with closing(workers.map(updates_of, joined, lambda some: some.nbytes, ahead)) as batches:
             for count, updates in batches:
                 rows += count

@@ -17,7 +17,7 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio._core.hashing import Hasher
-from tfrio.columns.column import Column
+from tfrio.columns.column import Column, hash_spans
 from tfrio.columns.to_numpy import attached, to_rows
 from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.dataset.read import read
@@ -144,20 +144,15 @@ class _Hashes:
         self.rules = rules
         self._hasher = Hasher(2**63 - 1, None, [secrets.randbits(63), secrets.randbits(63)])
 
-    def _of_spans(self, strings: Array) -> Array:
-        hashes = np.empty(len(strings), np.int64)
-        self._hasher.strings(strings, hashes)
-        return hashes
-
     def _of_lists(self, items: Array, splits: Array) -> Array:
         edges = splits.astype(np.int64) * items.itemsize
-        return self._of_spans(spans.spans_in(items.view(np.uint8), edges[:-1], edges[1:]))
+        return hash_spans(self._hasher, spans.spans_in(items.view(np.uint8), edges[:-1], edges[1:]))
 
     def _of_values(self, column: Column, dtype: str) -> Array:
         column = attached(column)
         shape, items = column.values.shape, np.ascontiguousarray(column.values).reshape(-1)
         if column.is_spans:
-            items = self._of_spans(items)
+            items = hash_spans(self._hasher, items)
         else:
             items = items.astype(np.float32 if dtype == "bfloat16" else dtypes.storage(dtype))
         if items.dtype.kind in "fc":

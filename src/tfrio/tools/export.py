@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from tfrio.columns.column import gathered
 from tfrio.columns.to_arrow import arrow_schema
 from tfrio.dataset.dataset import Dataset, view_of
 from tfrio.dataset.read import read
@@ -201,7 +202,8 @@ def _write_parquet(
     stated = max(level, 1) if codec in ("gzip", "zstd") else None
     writer = pq.ParquetWriter(sink, schema, compression=codec, compression_level=stated)
     try:
-        for table in map(pa.Table.from_batches, _row_groups(batches)):
+        for group in gathered(batches, lambda batch: batch.nbytes, _ROW_GROUP_BYTES):
+            table = pa.Table.from_batches(group)
             columns = table.cast(schema).columns
             for number, column in enumerate(columns):
                 if column.null_count and column.type != table.schema[number].type:
@@ -214,15 +216,6 @@ def _write_parquet(
             writer.close()
         raise
     writer.close()
-
-
-def _row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
-    for first in batches:
-        group, nbytes = [first], first.nbytes
-        while nbytes < _ROW_GROUP_BYTES and (batch := next(batches, None)) is not None:
-            group.append(batch)
-            nbytes += batch.nbytes
-        yield group
 
 
 def _text(value: str) -> pa.Scalar:

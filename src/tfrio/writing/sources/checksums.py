@@ -19,7 +19,7 @@ import numpy as np
 from tfrio._core import framing, hashing, spans
 from tfrio.columns import from_any
 from tfrio.columns.chunks import Chunk
-from tfrio.columns.column import Column
+from tfrio.columns.column import Column, hash_spans
 from tfrio.errors import RowError
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.paths import redacted
@@ -28,6 +28,7 @@ from tfrio.writing.plan import Plan
 
 _PLAIN = (str, bytes, int, float, os.PathLike, np.number)
 _SMALL = (str, bytes, int, float, bool, type(None), tuple, list, dict)
+_HASHER = hashing.Hasher(1 << 32, None, None)
 _MEMBERS = 64  # a container with more is large
 
 
@@ -116,7 +117,7 @@ def row_checksums(chunk: Chunk, plan: Plan) -> Array:
 def _hash_rows(column: Column) -> Array:
     values = column.values
     if column.is_spans:
-        values = _hash_spans(np.ascontiguousarray(values).reshape(-1)).reshape(values.shape)
+        values = hash_spans(_HASHER, np.ascontiguousarray(values).reshape(-1)).reshape(values.shape)
     if column.splits or not values[:1].flags.c_contiguous:
         values = np.ascontiguousarray(values)
     if column.splits:
@@ -125,14 +126,8 @@ def _hash_rows(column: Column) -> Array:
         rows = spans.spans_in(values.reshape(-1).view(np.uint8), edges[:-1], edges[1:])
     else:
         rows = spans.spans_of_rows(values)
-    hashes = _hash_spans(rows)
+    hashes = hash_spans(_HASHER, rows)
     return (hashes if column.valid is None else hashes * column.valid).astype(np.uint32)
-
-
-def _hash_spans(strings: Array) -> Array:
-    hashes = np.empty(len(strings), np.int64)
-    hashing.Hasher(1 << 32, None, None).strings(strings, hashes)
-    return hashes
 
 
 class _Crc:
