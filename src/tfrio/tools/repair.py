@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Unpack
@@ -242,15 +243,10 @@ def repair(
     salvage, origin = _Salvage(found), origin_of(found, checked.schema, None)
     check_output(salvage.files, output, checked)
 
-    def read_intact(**choices: Any) -> Dataset:
-        return read(
-            paths,
-            manifest=any(found.manifests),
-            on_corrupt="skip",
-            workers=checked.workers,
-            storage_options=checked.storage_options,
-            **choices,
-        )
+    access: Any = {"workers": checked.workers, "storage_options": checked.storage_options}
+    read_intact = functools.partial(
+        read, paths, manifest=any(found.manifests), on_corrupt="skip", **access
+    )
 
     has_sidecars = any(file.expected and file.expected.sidecar for file in found.files)
     has_room = all(old.shards[0].sidecar for old in stored_manifests(output, checked))

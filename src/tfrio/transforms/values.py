@@ -178,8 +178,7 @@ def as_tokens(column: Column, integers: bool) -> Column:
 def _is_all_nan(column: Column) -> bool:
     if column.shape or column.values.dtype.kind != "f":
         return False
-    values = column.values if column.valid is None else column.values[column.valid]
-    return bool(np.isnan(values).all())
+    return bool(np.isnan(column.without_nulls().values).all())
 
 
 def _exact_integers(column: Column) -> Column:

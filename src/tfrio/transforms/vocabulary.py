@@ -380,10 +380,8 @@ class _Counter:
             column = self._tokens(data)
         except RowError as error:
             raise row_error(error, within) from None
-        if column.valid is not None:
-            column = column.take(np.flatnonzero(column.valid))
-        strings, tokenizer = values.as_byte_strings(column), Tokenizer(**self.tokenizer_options)
-        spans = strings.values
+        strings = values.as_byte_strings(column.without_nulls())
+        spans, tokenizer = strings.values, Tokenizer(**self.tokenizer_options)
         return _merge(*values.in_ranges(lambda at: _counts(tokenizer, spans[at]), spans))
 
     def _tokens(self, data: object) -> Column:

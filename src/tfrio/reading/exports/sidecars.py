@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tfrio.columns.column import Column
+from tfrio.columns.to_arrow import to_arrow
 from tfrio.errors import CorruptRecordError, SchemaError, TfrioError
 from tfrio.reading import random_access
 from tfrio.reading.files import DataFile, each_file
@@ -35,7 +37,7 @@ def read_sidecars(view: View, columns: Sequence[str] | None) -> pa.Table:
 
     def read(file: DataFile) -> pa.Table:
         table, wanted = _sidecar_of(file, columns, seen), rows[file]
-        return table if wanted is None else _take(table, wanted)
+        return table if wanted is None else table.take(to_arrow(Column("int64", wanted)))
 
     tables = each_file(read, list(rows), reader.workers)
     try:
@@ -48,13 +50,7 @@ def read_sidecars(view: View, columns: Sequence[str] | None) -> pa.Table:
         if unknown := [name for name, leaves in found.items() if not leaves]:
             raise unknown_names("columns", unknown, sorted(seen))
         table = table.select(list(dict.fromkeys(n for leaves in found.values() for n in leaves)))
-    return table if order is None else _take(table, order)
-
-
-def _take(table: pa.Table, rows: Array) -> pa.Table:
-    # From a buffer, since `pa.array` would import pandas.
-    indices = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
-    return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, indices]))
+    return table if order is None else table.take(to_arrow(Column("int64", order)))
 
 
 def _sidecar_of(file: DataFile, columns: Sequence[str] | None, seen: set[str]) -> pa.Table:
