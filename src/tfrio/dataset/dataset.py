@@ -123,7 +123,7 @@ class Dataset:
         return versions.appends_of(manifest for _, manifest in self._origin.sets)
 
     def __len__(self) -> int:
-        """Return the number of records. With no manifest, or under a filter, they are counted, once."""
+        """Count the records. With no manifest, or under a filter, that takes one pass, once."""
         return self._view.count()
 
     # Views
