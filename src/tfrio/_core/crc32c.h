@@ -1,41 +1,27 @@
 /* CRC32C (Castagnoli): SSE4.2 or ARMv8 where the CPU has it, tables everywhere else.
  *
  * The functions work on the bare shift register. Callers invert it before and after. */
-#ifndef TFRIO_CRC32C_H
-#define TFRIO_CRC32C_H
+#pragma once
 
-#include "machine.h"
+#include "processor.h"
 
-#if defined(__x86_64__) || defined(_M_X64)
+#ifdef X86_64
 #include <nmmintrin.h>
 #define CRC_HARDWARE "sse4.2"
+#define CRC_TARGET TARGET("sse4.2")
 #define CRC_WORD(crc, word) _mm_crc32_u64(crc, word)
 #define CRC_BYTE(crc, byte) _mm_crc32_u8((uint32_t)(crc), byte)
-#if defined(__GNUC__) || defined(__clang__)
-#define CRC_TARGET __attribute__((target("sse4.2")))
-#else
-#define CRC_TARGET
-#endif
-/* Not __builtin_cpu_supports, which needs a run-time library that not every linker adds. */
-#ifdef _MSC_VER
-static int crc_cpu_has_it(void) { int info[4]; __cpuid(info, 1); return info[2] >> 20 & 1; }
-#else
-#include <cpuid.h>
-static int crc_cpu_has_it(void) {
-    unsigned a, b, c, d;
-    return __get_cpuid(1, &a, &b, &c, &d) && c >> 20 & 1;
-}
-#endif
+static int crc_cpu_has_it(void) { return this_processor().sse42; }
 
 #elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
 #define CRC_HARDWARE "armv8"
 #ifdef __clang__
-#define CRC_TARGET __attribute__((target("crc")))
+#define CRC_TARGET TARGET("crc")
 #define CRC_WORD(crc, word) __builtin_arm_crc32cd((uint32_t)(crc), word)
 #define CRC_BYTE(crc, byte) __builtin_arm_crc32cb((uint32_t)(crc), byte)
 #else
 #include <arm_acle.h>
-#define CRC_TARGET __attribute__((target("+crc")))
+#define CRC_TARGET TARGET("+crc")
 #define CRC_WORD(crc, word) __crc32cd((uint32_t)(crc), word)
 #define CRC_BYTE(crc, byte) __crc32cb((uint32_t)(crc), byte)
 #endif
@@ -164,5 +150,3 @@ static const char *crc_prepare(void) {
 #endif
     return "portable";
 }
-
-#endif

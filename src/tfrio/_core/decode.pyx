@@ -11,7 +11,7 @@ from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t, uint64
 from libc.string cimport memcmp, memset
 
 from .memory cimport Growable, append, data_of, release, reserve, to_array
-from .vectors cimport VECTOR_SLACK, decode_varints, vectors_prepare
+from .vectors cimport VECTOR_SLACK, decode_varints, is_utf8_text, vectors_prepare
 from .wire cimport (
     ABSENT,
     BYTES_LIST,
@@ -21,7 +21,6 @@ from .wire cimport (
     NO_KIND,
     Cursor,
     Span,
-    is_utf8,
     prefetch,
     read_field,
 )
@@ -273,8 +272,9 @@ cdef class Decoder:
     cdef Status look_up(self, Span key, bint is_list, Track** found) noexcept nogil:
         cdef int32_t number = self.slot_for(key, is_list)[0]
         cdef Status status
+        cdef int is_ascii
         if number < 0:
-            if is_list and not is_utf8(key):
+            if is_list and not is_utf8_text(key.start, key.size, &is_ascii):
                 return MALFORMED
             number = self.count
             if number >= FEATURE_LIMIT:

@@ -4,6 +4,8 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
+from .wire cimport load32, load64
+
 
 cdef extern from *:
     """
@@ -14,15 +16,6 @@ cdef extern from *:
     const uint64_t K0 "FARM_K0"
     const uint64_t K1 "FARM_K1"
     const uint64_t K2 "FARM_K2"
-
-
-# Little-endian on any machine; compilers make one load of each.
-cdef inline uint64_t load32(const uint8_t* s) noexcept nogil:
-    return <uint64_t>s[0] | <uint64_t>s[1] << 8 | <uint64_t>s[2] << 16 | <uint64_t>s[3] << 24
-
-
-cdef inline uint64_t load64(const uint8_t* s) noexcept nogil:
-    return load32(s) | load32(s + 4) << 32
 
 
 cdef inline uint64_t _right(uint64_t x, int bits) noexcept nogil:
@@ -82,7 +75,7 @@ cdef inline uint64_t fingerprint64(const uint8_t* s, size_t n) noexcept nogil:
         b = n + (<uint64_t>s[n - 1] << 2)
         return _fold((a * K2) ^ (b * K0)) * K2
     if n < 8:
-        return _mix(n + (load32(s) << 3), load32(s + n - 4), m)
+        return _mix(n + (<uint64_t>load32(s) << 3), load32(s + n - 4), m)
     if n <= 16:
         a = load64(s) + K2
         b = load64(s + n - 8)

@@ -1,6 +1,5 @@
 /* Floats and doubles to the floats that a record holds. vectors.h has the contracts. */
-#ifndef TFRIO_FLOATS_H
-#define TFRIO_FLOATS_H
+#pragma once
 
 #include "lanes.h"
 
@@ -63,6 +62,4 @@ LANES_TARGET static int round_doubles_lanes(uint8_t *out, const uint8_t *at, int
     most = max32(most, round_eight_doubles(out + 4 * (count - 8), at + 8 * (count - 8)));
     return any_bits(greater32(most, all32(FLOAT_BELOW_2_TO_24)), all8(255));
 }
-#endif
-
 #endif

@@ -2,8 +2,7 @@
  *
  * LANES names the instructions, and is undefined where there are none. A number in a function's
  * name is the bits in a lane. A comparison fills a lane with ones where it holds. */
-#ifndef TFRIO_LANES_H
-#define TFRIO_LANES_H
+#pragma once
 
 #include "processor.h"
 
@@ -14,6 +13,4 @@
 #define AVX512_INLINE AVX512_TARGET ALWAYS_INLINE
 #elif defined(__aarch64__)
 #include "lanes_neon.h"
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* The few things that compilers spell differently: unaligned access, bit counts, prefetch. */
-#ifndef TFRIO_MACHINE_H
-#define TFRIO_MACHINE_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -50,6 +49,4 @@ static inline unsigned low_bit(uint64_t v) { return __builtin_ctzll(v); }
 #define REUSE_MEMORY (!__has_feature(address_sanitizer))
 #else
 #define REUSE_MEMORY 1
-#endif
-
 #endif

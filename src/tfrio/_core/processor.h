@@ -1,6 +1,5 @@
 /* Which instructions an x86-64 processor has, and its operating system supports. */
-#ifndef TFRIO_PROCESSOR_H
-#define TFRIO_PROCESSOR_H
+#pragma once
 
 #include "machine.h"
 
@@ -50,6 +49,4 @@ static inline Processor this_processor(void) {
                  has_all(extended[EBX], AVX512F | AVX512BW) && has_all(extended[ECX], VBMI | VBMI2);
     return has;
 }
-#endif
-
 #endif

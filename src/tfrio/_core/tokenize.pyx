@@ -12,9 +12,9 @@ cimport cython
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
-from .fingerprint cimport decimal_text, fingerprint64, load32, load64, siphash
+from .fingerprint cimport decimal_text, fingerprint64, siphash
 from .memory cimport Growable, data_of, grow, release, to_array
-from .wire cimport Span, prefetch
+from .wire cimport Span, load32, load64, prefetch
 
 import string
 

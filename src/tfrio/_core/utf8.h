@@ -3,8 +3,7 @@
  * The vector loops judge each byte by the three before it. It must be a continuation exactly when
  * one of those calls for it; C0, C1 and F5 to FF never occur; and the byte after E0, ED, F0 or F4
  * has a narrower range, which rules out overlong forms, surrogates and values past U+10FFFF. */
-#ifndef TFRIO_UTF8_H
-#define TFRIO_UTF8_H
+#pragma once
 
 #include "lanes.h"
 
@@ -99,6 +98,4 @@ AVX512_TARGET static int utf8_blocks_avx512(const uint8_t *at, int64_t size) {
 AVX512_TARGET static int is_utf8_avx512(const uint8_t *data, int64_t size, int *is_ascii) {
     return is_utf8_in_blocks(data, size, is_ascii, utf8_blocks_avx512);
 }
-#endif
-
 #endif

@@ -4,8 +4,7 @@
  * where the values start. Each value's bytes are gathered into a lane, those after its last are
  * cleared, and the rest are joined. A block whose values all take at most four bytes is "short",
  * and uses 32-bit lanes. */
-#ifndef TFRIO_VARINTS_DECODE_H
-#define TFRIO_VARINTS_DECODE_H
+#pragma once
 
 #include "lanes.h"
 
@@ -283,6 +282,4 @@ AVX512_TARGET static int64_t decode_varints_avx512(DECODE_PARAMETERS) {
     if (at == end) return 0;
     return end[-1] > 127 ? -1 : DECODE_BY_WIDTH(decode_in_avx512);
 }
-#endif
-
 #endif

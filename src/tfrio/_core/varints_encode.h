@@ -3,8 +3,7 @@
  * The vector loops spread each value's bits seven to a byte, mark the bytes that continue, and
  * drop the unused ones. A group whose values are all from 0 to 2 ^ 28 - 1 is "short", and uses
  * 32-bit lanes. */
-#ifndef TFRIO_VARINTS_ENCODE_H
-#define TFRIO_VARINTS_ENCODE_H
+#pragma once
 
 #include "lanes.h"
 
@@ -323,6 +322,4 @@ AVX512_TARGET static int64_t varints_size_avx512(INTEGERS) { return BY_TYPE(size
 AVX512_TARGET static int encode_varints_avx512(uint8_t *out, const uint8_t *end, INTEGERS) {
     return BY_TYPE(encode_in_avx512, out, end, at, count);
 }
-#endif
-
 #endif

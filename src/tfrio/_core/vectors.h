@@ -2,8 +2,7 @@
  * portable code everywhere else. Each pointer here is set to the best form of its loop.
  *
  * No loop reads outside its input, and none needs anything aligned. */
-#ifndef TFRIO_VECTORS_H
-#define TFRIO_VECTORS_H
+#pragma once
 
 #include <stdlib.h>
 
@@ -72,5 +71,3 @@ static inline const char *vectors_prepare(void) {
     return "portable";
 #endif
 }
-
-#endif

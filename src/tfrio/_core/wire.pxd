@@ -53,31 +53,6 @@ cdef inline uint8_t* put_varint(uint8_t* at, uint64_t value) noexcept nogil:
     return at + 1
 
 
-cdef inline bint is_utf8(Span span) noexcept nogil:
-    cdef int64_t i = 0, j, extra
-    cdef unsigned first, second
-    while i < span.size:
-        first = span.start[i]
-        i += 1
-        if first < 0x80:
-            continue
-        extra = 1 + (first >= 0xe0) + (first >= 0xf0)
-        if not 0xc2 <= first <= 0xf4 or extra > span.size - i:
-            return False
-        second = span.start[i]
-        # Overlong forms, surrogates, and code points above U+10FFFF.
-        if (
-            (first == 0xe0 and second < 0xa0) or (first == 0xed and second > 0x9f)
-            or (first == 0xf0 and second < 0x90) or (first == 0xf4 and second > 0x8f)
-        ):
-            return False
-        for j in range(i, i + extra):
-            if span.start[j] >> 6 != 2:
-                return False
-        i += extra
-    return True
-
-
 # The readers return False, and leave the cursor anywhere, if the bytes are malformed.
 
 cdef inline bint read_varint(Cursor* cursor, uint64_t* value, int most) noexcept nogil:

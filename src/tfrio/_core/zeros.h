@@ -1,6 +1,5 @@
 /* The search for four zero bytes. vectors.h has the contract. */
-#ifndef TFRIO_ZEROS_H
-#define TFRIO_ZEROS_H
+#pragma once
 
 #include "lanes.h"
 
@@ -29,6 +28,4 @@ LANES_TARGET static int64_t find_zeros_lanes(const uint8_t *data, int64_t size) 
     }
     return find_zeros_from(data, i, size);
 }
-#endif
-
 #endif
