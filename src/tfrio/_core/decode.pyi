@@ -10,7 +10,6 @@ class Status(enum.IntEnum):
     MALFORMED = 1
     TOO_MANY_FEATURES = 2
     TOO_SPARSE = 3
-    NO_MEMORY = 4
 
 def decode(
     payloads: Array, wanted: list[bytes] | None = None

@@ -6,14 +6,14 @@ wins, and unknown fields are skipped. `encode.pyx` draws the layout.
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memset
 
-from .memory cimport Growable, append, data_of, release, reserve, to_array
+from .memory cimport BYTE, INT32, Growable, data_of, push, release, reserve, room, to_array
 from .vectors cimport VECTOR_SLACK, decode_varints, is_utf8_text, vectors_prepare
 from .wire cimport (
     ABSENT,
+    BAD_WIRE_FORMAT,
     BYTES_LIST,
     FLOAT_LIST,
     INT64_LIST,
@@ -21,8 +21,9 @@ from .wire cimport (
     NO_KIND,
     Cursor,
     Span,
+    next_field,
     prefetch,
-    read_field,
+    refuse,
 )
 
 import os
@@ -31,9 +32,7 @@ import numpy as np
 
 vectors_prepare()
 
-cdef tuple DTYPES = (None, np.dtype("V16"), np.dtype(np.float32), np.dtype(np.int64))
-cdef object UINT8 = np.dtype(np.uint8)
-cdef object INT32 = np.dtype(np.int32)
+cdef tuple DTYPES = (None, np.dtype("V16"), np.dtype(np.float32), np.dtype(np.int64))  # by kind
 # A file cannot be made to collide in a table whose hash it does not know.
 cdef uint64_t HASH_SEED = int.from_bytes(os.urandom(8), "little")
 
@@ -47,10 +46,9 @@ MAX_FEATURES = FEATURE_LIMIT
 
 cpdef enum Status:
     OK
-    MALFORMED
+    MALFORMED = BAD_WIRE_FORMAT
     TOO_MANY_FEATURES
     TOO_SPARSE
-    NO_MEMORY
 
 # Everything seen under one key. A cell is one Feature: a row's, or one step's.
 cdef struct Track:
@@ -64,8 +62,9 @@ cdef struct Track:
     Growable values[4]  # by kind
 
 
-cdef inline int64_t width_of(int kind) noexcept nogil:
-    return 16 if kind == BYTES_LIST else 4 if kind == FLOAT_LIST else 8
+cdef inline int width_bits(int kind) noexcept nogil:
+    """Return the base-2 logarithm of the size of a value."""
+    return 4 if kind == BYTES_LIST else 2 if kind == FLOAT_LIST else 3
 
 
 cdef inline bint has_key(const Track* track, Span key, bint is_list) noexcept nogil:
@@ -89,12 +88,10 @@ cdef inline uint64_t hash_of(Span key) noexcept nogil:
     return state
 
 
-cdef inline bint filled(Growable* buffer, int64_t size, int byte) noexcept nogil:
-    if not reserve(buffer, size + 1):
-        return False
-    memset(buffer.data, byte, size)
+cdef int fill(Growable* buffer, int64_t size, int byte) except -1 nogil:
+    buffer.size = 0
+    memset(room(buffer, size + 1), byte, size)
     buffer.size = size
-    return True
 
 
 cdef inline bint all_equal(const uint8_t* items, int64_t count, int width) noexcept nogil:
@@ -107,36 +104,27 @@ cdef inline void set_kind(Track* track, int64_t cell, int kind) noexcept nogil:
     cdef int32_t* count = <int32_t*>track.counts.data + cell
     cdef int old = track.kinds.data[cell]
     if count[0]:
-        track.values[old].size -= count[0] * width_of(old)
+        track.values[old].size -= <int64_t>count[0] << width_bits(old)
         count[0] = 0
     track.kinds.data[cell] = kind
 
 
-cdef inline Status read_varints(
-    const uint8_t* at, const uint8_t* end, Growable* values
-) noexcept nogil:
-    if at == end:
-        return OK
-    if not reserve(values, 8 * (end - at) + VECTOR_SLACK):
-        return NO_MEMORY
-    cdef int64_t count = decode_varints(at, end, values.data + values.size, 8, INT64_MIN, INT64_MAX)
+cdef inline int read_varints(Cursor packed, Growable* values) except -1 nogil:
+    cdef uint8_t* out = room(values, 8 * (packed.end - packed.at) + VECTOR_SLACK)
+    cdef int64_t count = decode_varints(packed.at, packed.end, out, 8, INT64_MIN, INT64_MAX)
     if count < 0:
-        return MALFORMED
+        return refuse(MALFORMED)
     values.size += 8 * count
-    return OK
 
 
-cdef inline Status read_feature(Cursor feature, Track* track, int64_t cell) noexcept nogil:
+cdef inline int read_feature(Cursor feature, Track* track, int64_t cell) except -1 nogil:
     cdef uint64_t tag
     cdef Cursor items, body
     cdef Growable* values
     cdef Span span
     cdef int kind
     cdef int64_t before
-    cdef Status status
-    while feature.at != feature.end:
-        if not read_field(&feature, &tag, &items):
-            return MALFORMED
+    while next_field(&feature, &tag, &items):
         if tag != 0x0a and tag != 0x12 and tag != 0x1a:
             continue
         kind = tag >> 3
@@ -144,46 +132,30 @@ cdef inline Status read_feature(Cursor feature, Track* track, int64_t cell) noex
             set_kind(track, cell, kind)
         values = &track.values[kind]
         before = values.size
-        while items.at != items.end:
-            if not read_field(&items, &tag, &body):
-                return MALFORMED
+        while next_field(&items, &tag, &body):
             span = Span(body.at, body.end - body.at)
-            if kind == INT64_LIST:
-                if tag == 0x0a or tag == 0x08:
-                    status = read_varints(body.at, body.end, values)
-                    if status != OK:
-                        return status
-            elif kind == FLOAT_LIST:
-                if tag == 0x0a or tag == 0x0d:
-                    if span.size & 3:
-                        return MALFORMED
-                    if not append(values, span.start, span.size):
-                        return NO_MEMORY
-            elif tag == 0x0a and not append(values, &span, sizeof(Span)):
-                return NO_MEMORY
-        (<int32_t*>track.counts.data)[cell] += (values.size - before) >> (
-            4 if kind == BYTES_LIST else kind
-        )
-    return OK
+            if kind == INT64_LIST and (tag == 0x0a or tag == 0x08) and span.size:
+                read_varints(body, values)
+            elif kind == FLOAT_LIST and (tag == 0x0a or tag == 0x0d):
+                if span.size & 3:
+                    return refuse(MALFORMED)
+                push(values, span.start, span.size)
+            elif kind == BYTES_LIST and tag == 0x0a:
+                push(values, &span, sizeof(Span))
+        (<int32_t*>track.counts.data)[cell] += (values.size - before) >> width_bits(kind)
 
 
-cdef Status read_steps(Cursor steps, Track* track, int64_t row) noexcept nogil:
+cdef int read_steps(Cursor steps, Track* track, int64_t row) except -1 nogil:
     cdef uint64_t tag
     cdef Cursor feature
     cdef uint8_t kind = NO_KIND
     cdef int32_t count = 0
-    cdef Status status
-    while steps.at != steps.end:
-        if not read_field(&steps, &tag, &feature):
-            return MALFORMED
+    while next_field(&steps, &tag, &feature):
         if tag == 0x0a:
-            if not (append(&track.counts, &count, 4) and append(&track.kinds, &kind, 1)):
-                return NO_MEMORY
+            push(&track.counts, &count, 4)
+            push(&track.kinds, &kind, 1)
             (<int32_t*>track.steps.data)[row] += 1
-            status = read_feature(feature, track, track.kinds.size - 1)
-            if status != OK:
-                return status
-    return OK
+            read_feature(feature, track, track.kinds.size - 1)
 
 
 cdef void forget_steps(Track* track, int64_t row) noexcept nogil:
@@ -198,10 +170,12 @@ cdef void forget_steps(Track* track, int64_t row) noexcept nogil:
 
 @cython.final
 cdef class Decoder:
+    """The tracks of one call. Track 0 has no key: it starts each record, and is never wanted."""
+
     cdef Growable memory  # of Track
-    cdef Growable slots   # an open hash table of int32 track numbers, -1 where free
-    cdef int32_t count, previous, first
-    cdef int64_t rows, failed_row, spare_cells, strangers
+    cdef Growable slots   # an open hash table of int32 track numbers, 0 where free
+    cdef int32_t count, previous
+    cdef int64_t rows, row, spare_cells, unknown_fields
     cdef Status status
     cdef bint keep_new
     cdef bint in_lists    # the part being read is field 2
@@ -223,40 +197,43 @@ cdef class Decoder:
     cdef inline int32_t* slot_for(self, Span key, bint is_list) noexcept nogil:
         cdef int32_t* slots = <int32_t*>self.slots.data
         cdef uint64_t mask = self.slots.size // 4 - 1, i = hash_of(key) & mask
-        while slots[i] >= 0 and not has_key(self.track(slots[i]), key, is_list):
+        while slots[i] and not has_key(self.track(slots[i]), key, is_list):
             i = (i + 1) & mask
         return slots + i
 
-    cdef Status add_track(self, Span key, bint is_list) noexcept nogil:
+    cdef int32_t add_track(self, Span key, bint is_list) except -1 nogil:
         cdef Track track
-        cdef Track* added
         cdef int32_t i
         memset(&track, 0, sizeof(Track))
         track.key, track.is_list, track.wanted = key, is_list, self.keep_new
-        if not append(&self.memory, &track, sizeof(Track)):
-            return NO_MEMORY
+        push(&self.memory, &track, sizeof(Track))
         self.slot_for(key, is_list)[0] = self.count
         self.count += 1
         if 16 * self.count > self.slots.size:
-            i = 4 * self.slots.size
-            self.slots.size = 0
-            if not filled(&self.slots, i, 255):
-                return NO_MEMORY
-            for i in range(self.count):
-                added = self.track(i)
-                self.slot_for(added.key, added.is_list)[0] = i
-        return OK
+            fill(&self.slots, 4 * self.slots.size, 0)
+            for i in range(1, self.count):
+                self.slot_for(self.track(i).key, self.track(i).is_list)[0] = i
+        return self.count - 1
 
-    cdef inline Status find(self, Span key, bint is_list, Track** found) noexcept nogil:
+    cdef int32_t look_up(self, Span key, bint is_list) except -1 nogil:
+        cdef int32_t number = self.slot_for(key, is_list)[0]
+        cdef int is_ascii
+        if number:
+            return number
+        if is_list and not is_utf8_text(key.start, key.size, &is_ascii):
+            return refuse(MALFORMED)
+        if self.count <= FEATURE_LIMIT:
+            return self.add_track(key, is_list)
+        return refuse(TOO_MANY_FEATURES) if self.keep_new else 0
+
+    cdef inline Track* find(self, Span key, bint is_list) except NULL nogil:
         # Most writers repeat one order of keys, so try the key that came next last time.
-        cdef int32_t number = (
-            self.first if self.previous < 0 else self.track(self.previous).successor
-        )
-        if number >= self.count or not has_key(self.track(number), key, is_list):
-            return self.look_up(key, is_list, found)
+        cdef int32_t number = self.track(self.previous).successor
+        if not has_key(self.track(number), key, is_list):
+            number = self.look_up(key, is_list)
+            self.track(self.previous).successor = number
         self.previous = number
-        found[0] = self.track(number)
-        return OK
+        return self.track(number)
 
     cdef inline void look_ahead(self, int kind, int64_t row) noexcept nogil:
         """Prefetch a track that is about to be needed, since thousands do not fit the cache."""
@@ -269,49 +246,22 @@ cdef class Decoder:
             prefetch(<void*>(<size_t>track.counts.data + 4 * row))
             prefetch(<void*>(<size_t>track.values[kind].data + track.values[kind].size))
 
-    cdef Status look_up(self, Span key, bint is_list, Track** found) noexcept nogil:
-        cdef int32_t number = self.slot_for(key, is_list)[0]
-        cdef Status status
-        cdef int is_ascii
-        if number < 0:
-            if is_list and not is_utf8_text(key.start, key.size, &is_ascii):
-                return MALFORMED
-            number = self.count
-            if number >= FEATURE_LIMIT:
-                found[0] = NULL
-                return TOO_MANY_FEATURES if self.keep_new else OK
-            status = self.add_track(key, is_list)
-            if status != OK:
-                return status
-        if self.previous < 0:
-            self.first = number
-        else:
-            self.track(self.previous).successor = number
-        self.previous = number
-        found[0] = self.track(number)
-        return OK
-
-    cdef Status open_track(self, Track* track) noexcept nogil:
+    cdef int open_track(self, Track* track) except -1 nogil:
         self.spare_cells -= self.rows
         if self.spare_cells < 0:
-            return TOO_SPARSE
+            return refuse(TOO_SPARSE)
         if track.is_list:
-            return OK if filled(&track.steps, 4 * self.rows, 255) else NO_MEMORY
-        if filled(&track.counts, 4 * self.rows, 0) and filled(&track.kinds, self.rows, ABSENT):
-            return OK
-        return NO_MEMORY
+            return fill(&track.steps, 4 * self.rows, 255)
+        fill(&track.counts, 4 * self.rows, 0)
+        fill(&track.kinds, self.rows, ABSENT)
 
-    cdef inline Status read_entry(self, Cursor entry, bint is_list, int64_t row) noexcept nogil:
+    cdef inline int read_entry(self, Cursor entry, bint is_list, int64_t row) except -1 nogil:
         cdef Cursor body, value = Cursor(NULL, NULL), rest = entry
         cdef Span key = Span(entry.at, 0)
         cdef uint64_t tag
         cdef int values = 0
         cdef bint dropped = False
-        cdef Track* track
-        cdef Status status
-        while rest.at != rest.end:
-            if not read_field(&rest, &tag, &body):
-                return MALFORMED
+        while next_field(&rest, &tag, &body):
             if tag == 0x0a:
                 key = Span(body.at, body.end - body.at)
             elif tag == 0x12:
@@ -320,16 +270,14 @@ cdef class Decoder:
             else:
                 dropped = True  # protobuf keeps such an entry out of the map
         if dropped or (values == 0 and key.size > 0 and key.start[0] < 32):
-            self.strangers += 1
+            self.unknown_fields += 1
         if dropped:
-            return OK
-        status = self.find(key, is_list, &track)
-        if status != OK or track == NULL or not track.wanted:
-            return status
+            return 0
+        cdef Track* track = self.find(key, is_list)
+        if not track.wanted:
+            return 0
         if track.kinds.data == NULL and track.steps.data == NULL:
-            status = self.open_track(track)
-            if status != OK:
-                return status
+            self.open_track(track)
         if is_list:
             forget_steps(track, row)
         else:
@@ -337,41 +285,32 @@ cdef class Decoder:
             set_kind(track, row, NO_KIND)
             if values == 1:
                 return read_feature(value, track, row)
-        while status == OK and entry.at != entry.end:
-            read_field(&entry, &tag, &body)
-            if tag == 0x12:
-                status = read_steps(body, track, row) if is_list else read_feature(body, track, row)
-        return status
+        while next_field(&entry, &tag, &body):
+            if tag == 0x12 and is_list:
+                read_steps(body, track, row)
+            elif tag == 0x12:
+                read_feature(body, track, row)
 
-    cdef Status read_record(self, Span span, int64_t row, bint has_lists) noexcept nogil:
+    cdef int read_record(self, Span span, int64_t row, bint has_lists) except -1 nogil:
         cdef Cursor entries, entry, record = Cursor(span.start, span.start + span.size)
         cdef uint64_t part, tag
-        cdef Status status
-        self.previous = -1
+        self.row, self.previous = row, 0
         if span.size > MAX_RECORD:
-            return MALFORMED
-        while record.at != record.end:
-            if not read_field(&record, &part, &entries):
-                self.in_lists = False
-                return MALFORMED
+            return refuse(MALFORMED)
+        while next_field(&record, &part, &entries):
             self.in_lists = part == 0x12 and has_lists
             if part != 0x0a and not self.in_lists:
-                self.strangers += 1
+                self.unknown_fields += 1
                 continue
-            while entries.at != entries.end:
-                if not read_field(&entries, &tag, &entry):
-                    return MALFORMED
-                if tag != 0x0a:
-                    self.strangers += 1
-                    continue
-                status = self.read_entry(entry, part == 0x12, row)
-                if status != OK:
-                    return status
-        return OK
+            while next_field(&entries, &tag, &entry):
+                if tag == 0x0a:
+                    self.read_entry(entry, part == 0x12, row)
+                else:
+                    self.unknown_fields += 1
+            self.in_lists = False
 
-    cdef Status read_rows(self, const Span* spans, const uint8_t* listless) noexcept nogil:
+    cdef int read_rows(self, const Span* spans, const uint8_t* listless) except -1 nogil:
         cdef int64_t row, line, total = 0, rows = self.rows
-        cdef Status status
         for row in range(rows):
             total += spans[row].size
         self.spare_cells = FREE_CELLS + total
@@ -380,13 +319,9 @@ cdef class Decoder:
             if row + 4 < rows:
                 for line in range(0, min(spans[row + 4].size, 512), 64):
                     prefetch(spans[row + 4].start + line)
-            status = self.read_record(spans[row], row, listless == NULL or not listless[row])
-            if status != OK:
-                self.failed_row = row
-                return status
+            self.read_record(spans[row], row, listless == NULL or not listless[row])
             if row == 0:
                 self.expect_more(min(rows, 1.05 * total / (spans[0].size + 1)) - 1)
-        return OK
 
     cdef void expect_more(self, double times) noexcept nogil:
         """Size the buffers from the first record. Failing here only means growing later."""
@@ -406,14 +341,14 @@ cdef class Decoder:
             seen |= 1 << track.kinds.data[cell]
         shared = counts[0] if all_equal(track.counts.data, cells, 4) else None
         return (
-            PyBytes_FromStringAndSize(<char*>track.key.start, track.key.size),
+            track.key.start[:track.key.size],
             seen,
             {
                 kind: to_array(&track.values[kind], DTYPES[kind])
                 for kind in range(BYTES_LIST, NO_KIND)
                 if track.values[kind].size
             },
-            to_array(&track.kinds, UINT8),
+            to_array(&track.kinds, BYTE),
             to_array(&track.counts, INT32),
             shared,
             to_array(&track.steps, INT32) if track.is_list else None,
@@ -424,20 +359,21 @@ cdef Decoder decoded(const Span* spans, int64_t rows, list wanted, const uint8_t
     cdef Decoder decoder = Decoder.__new__(Decoder)
     cdef Span key
     cdef bytes name
-    cdef int i
+    cdef int is_list
+    fill(&decoder.slots, 1024, 0)
+    decoder.add_track(Span(NULL, -1), False)
     decoder.rows, decoder.keep_new = rows, True
-    if not filled(&decoder.slots, 1024, 255):
-        raise MemoryError
     for name in wanted or ():
         key = Span(<const uint8_t*>name, len(name))
-        for i in range(2):
-            if decoder.slot_for(key, i)[0] < 0 and decoder.add_track(key, i) != OK:
-                raise MemoryError
+        for is_list in range(2):
+            if not decoder.slot_for(key, is_list)[0]:
+                decoder.add_track(key, is_list)
     decoder.keep_new = wanted is None
-    with nogil:
-        decoder.status = decoder.read_rows(spans, listless)
-    if decoder.status == NO_MEMORY:
-        raise MemoryError
+    try:
+        with nogil:
+            decoder.read_rows(spans, listless)
+    except ValueError as refusal:
+        decoder.status = refusal.args[0]
     return decoder
 
 
@@ -448,7 +384,7 @@ cdef bint lists_failed(Decoder decoder) noexcept:
 def decode(payloads, list wanted=None):
     """Decode an array of spans, keeping the keys in `wanted`, or all.
 
-    Returns a status, the row at which it arose, the number of fields that have no place in an
+    Returns a status, the last row that was read, the number of fields that have no place in an
     Example, and for each key: the key, a bit for each kind seen, the values by kind, each cell's
     kind and count, the count that all cells share (or None), and each row's steps (or None).
     Bytes values point into the payloads.
@@ -468,4 +404,4 @@ def decode(payloads, list wanted=None):
         track = decoder.track(<int32_t>i)
         if track.kinds.data or track.steps.data:
             tracks.append(decoder.result(track))
-    return decoder.status, decoder.failed_row, decoder.strangers, tracks
+    return decoder.status, decoder.row, decoder.unknown_fields, tracks

@@ -4,8 +4,6 @@ from typing import Any
 
 from tfrio._core import Array
 
-CRC_IMPLEMENTATION: str
-VECTOR_IMPLEMENTATION: str
 MAX_RECORD_BYTES: int
 
 class Stop(enum.IntEnum):

@@ -6,11 +6,9 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from .memory cimport Growable, append, data_of, empty, output, release, to_array
+from .memory cimport INT64, UINT32, Buffer, data_of, empty, output, push, to_array
 from .vectors cimport find_zeros, vectors_prepare
 from .wire cimport MAX_RECORD, Span, load32, load64, store32, store64
-
-import numpy as np
 
 
 cdef extern from "crc32c.h" nogil:
@@ -22,12 +20,10 @@ cdef extern from "crc32c.h" nogil:
     uint32_t crc_skip(uint32_t crc, uint64_t size)
 
 
-VECTOR_IMPLEMENTATION = vectors_prepare().decode()
-CRC_IMPLEMENTATION = crc_prepare().decode()
+vectors_prepare()
+crc_prepare()
 MAX_RECORD_BYTES = MAX_RECORD
 
-cdef object UINT32 = np.dtype(np.uint32)
-cdef object INT64 = np.dtype(np.int64)
 cdef uint32_t MASK_DELTA = 0xa282ead8u
 
 cdef enum:
@@ -42,11 +38,6 @@ cpdef enum Stop:
 
 cdef uint32_t masked(uint32_t crc) noexcept nogil:
     return (crc >> 15 | crc << 17) + MASK_DELTA
-
-
-cdef inline uint32_t unmask(uint32_t masked) noexcept nogil:
-    masked -= MASK_DELTA
-    return masked << 15 | masked >> 17
 
 
 cdef inline uint32_t masked_crc(const uint8_t* data, int64_t size) noexcept nogil:
@@ -163,7 +154,7 @@ def scan(const uint8_t[::1] data, uint32_t digest):
     Returns their offsets and the offset after them, `digest` continued over their payload
     checksums, why the scan stopped, and the size of the record there (16 if that is unknown).
     """
-    cdef Growable offsets = Growable(NULL, 0, 0)
+    cdef Buffer offsets = Buffer.__new__(Buffer)
     cdef int64_t at[GROUP + 1]
     cdef uint32_t crcs[GROUP]
     cdef int64_t count, good = GROUP, total = data.shape[0]
@@ -172,10 +163,10 @@ def scan(const uint8_t[::1] data, uint32_t digest):
     cdef const uint8_t* record
     cdef Stop stop = NEEDS_MORE
     at[GROUP] = 0
-    cdef bint allocated = append(&offsets, &at[GROUP], 8)
+    push(&offsets.memory, &at[GROUP], 8)
     digest = ~digest
     with nogil:
-        while allocated and good == GROUP:
+        while good == GROUP:
             at[0], count, good = at[GROUP], 0, 0
             while count < GROUP:
                 size = 0
@@ -201,11 +192,8 @@ def scan(const uint8_t[::1] data, uint32_t digest):
             if good < count:
                 stop, size = BAD_PAYLOAD, at[good + 1] - at[good] - OVERHEAD
             digest = crc_extend(digest, <uint8_t*>crcs, 4 * good)
-            allocated = append(&offsets, &at[1], 8 * good)
-    if not allocated:
-        release(&offsets)
-        raise MemoryError
-    return to_array(&offsets, INT64), <uint32_t>~digest, stop, <object>size + 16
+            push(&offsets.memory, &at[1], 8 * good)
+    return to_array(&offsets.memory, INT64), <uint32_t>~digest, stop, <object>size + 16
 
 
 def first_damaged(const uint8_t[::1] data, const int64_t[:] starts, const int64_t[:] ends):
@@ -263,13 +251,13 @@ cdef uint32_t mismatch(
 ) noexcept nogil:
     """Return the payload's checksum xor the stored one, which is zero for a good record."""
     cdef int64_t start = record + HEADER
-    cdef uint32_t crc
+    cdef uint32_t crc, stored = load32(data + start + size) - MASK_DELTA
     if size < 8 * MARK:
         crc = crc_extend(0xffffffffu, data + start, size)
     else:
         crc = crc_skip(~register_at(data, marks, start), size)
         crc ^= register_at(data, marks, start + size)
-    return ~crc ^ unmask(load32(data + start + size))
+    return ~crc ^ (stored << 15 | stored >> 17)
 
 
 cdef bint one_byte_explains(uint32_t difference, int64_t size) noexcept nogil:
@@ -310,15 +298,14 @@ def salvage(const uint8_t[::1] buffer, int64_t remaining, bint aligned):
     cdef int64_t found[2]
     cdef uint32_t difference
     cdef const uint8_t* data = &buffer[0]
-    cdef Growable records = Growable(NULL, 0, 0)
-    cdef bint allocated = True
+    cdef Buffer records = Buffer.__new__(Buffer)
     noted = empty(total // MARK + 1, UINT32)
     cdef uint32_t* marks = <uint32_t*>data_of(noted, 4, total // MARK + 1)
     with nogil:
         marks[0] = 0
         for i in range(total // MARK):
             marks[i + 1] = crc_extend(marks[i], data + i * MARK, MARK)
-        while allocated and total - at >= OVERHEAD:
+        while total - at >= OVERHEAD:
             if not is_header(data + at):
                 size = size_despite_header(data, marks, at, total) if at == expected else -1
             else:
@@ -332,7 +319,7 @@ def salvage(const uint8_t[::1] buffer, int64_t remaining, bint aligned):
                 difference = mismatch(data, marks, at, size)
                 if difference == 0:
                     found[0], found[1] = at, at + size + OVERHEAD
-                    allocated = append(&records, found, sizeof(found))
+                    push(&records.memory, found, sizeof(found))
                 elif at < examined:
                     size = -1
                 else:
@@ -349,7 +336,4 @@ def salvage(const uint8_t[::1] buffer, int64_t remaining, bint aligned):
                 at += 1
             else:
                 at = expected = at + size + OVERHEAD
-    if not allocated:
-        release(&records)
-        raise MemoryError
-    return to_array(&records, INT64).reshape(-1, 2), at, needed
+    return to_array(&records.memory, INT64).reshape(-1, 2), at, needed

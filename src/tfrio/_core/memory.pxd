@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
@@ -9,6 +10,14 @@ cdef struct Growable:
     int64_t capacity
 
 
+@cython.final
+cdef class Buffer:
+    cdef Growable memory
+
+
+cdef object BOOL, BYTE, UINT16, INT32, UINT32, INT64  # NumPy's dtypes
+
+cdef int no_memory() except -1 nogil
 cdef bint grow(Growable* buffer, int64_t extra) noexcept nogil
 cdef void release(Growable* buffer) noexcept nogil
 cdef object to_array(Growable* buffer, object dtype)
@@ -31,3 +40,15 @@ cdef inline bint append(Growable* buffer, const void* data, int64_t size) noexce
     memcpy(buffer.data + buffer.size, data, size)
     buffer.size += size
     return True
+
+
+cdef inline uint8_t* room(Growable* buffer, int64_t extra) except NULL nogil:
+    """Make room for `extra` more bytes, at least one, and return where. Raise MemoryError."""
+    if not reserve(buffer, extra):
+        no_memory()
+    return buffer.data + buffer.size
+
+
+cdef inline int push(Growable* buffer, const void* data, int64_t size) except -1 nogil:
+    """Append, or raise MemoryError."""
+    return 0 if append(buffer, data, size) else no_memory()

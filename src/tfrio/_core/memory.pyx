@@ -6,13 +6,7 @@ block is freed when the last array that views it dies, which makes reuse safe fo
 
 cimport cython
 cimport numpy as cnp
-from cpython.pythread cimport (
-    NOWAIT_LOCK,
-    PyThread_acquire_lock,
-    PyThread_allocate_lock,
-    PyThread_release_lock,
-    PyThread_type_lock,
-)
+from cpython cimport pythread
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport free, realloc
@@ -61,9 +55,13 @@ cdef Growable kept[KEPT_BLOCKS]  # oldest first
 cdef int kept_count = 0
 cdef int64_t kept_bytes = 0
 # Never waited for, so a fork while another thread holds it costs only the reuse.
-cdef PyThread_type_lock lock = PyThread_allocate_lock()
+cdef pythread.PyThread_type_lock lock = pythread.PyThread_allocate_lock()
 
-BYTE = np.dtype(np.uint8)
+BOOL, BYTE, UINT16, INT32, UINT32, INT64 = map(np.dtype, ["?", "u1", "u2", "i4", "u4", "i8"])
+
+
+cdef int no_memory() except -1 nogil:
+    raise MemoryError
 
 
 cdef Growable take_kept(int index) noexcept nogil:
@@ -81,12 +79,12 @@ cdef Growable new_block(int64_t capacity) noexcept nogil:
     if REUSE_MEMORY and SMALLEST_KEPT <= capacity <= LARGEST_KEPT:
         # A little more, so that it fits the next request of about this size, and can be kept.
         block.capacity = min(capacity + capacity // 8, <int64_t>LARGEST_KEPT)
-        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+        if pythread.PyThread_acquire_lock(lock, pythread.NOWAIT_LOCK):
             for i in range(kept_count - 1, -1, -1):
                 if capacity <= kept[i].capacity <= capacity + capacity // 2:
                     block = take_kept(i)
                     break
-            PyThread_release_lock(lock)
+            pythread.PyThread_release_lock(lock)
     if block.data == NULL:
         block.data = <uint8_t*>allocate_block(block.capacity)
     return block
@@ -97,14 +95,14 @@ cdef void release(Growable* buffer) noexcept nogil:
     if (
         REUSE_MEMORY
         and SMALLEST_KEPT <= buffer.capacity <= LARGEST_KEPT
-        and PyThread_acquire_lock(lock, NOWAIT_LOCK)
+        and pythread.PyThread_acquire_lock(lock, pythread.NOWAIT_LOCK)
     ):
         while kept_count == KEPT_BLOCKS or kept_bytes + buffer.capacity > KEPT_BYTES:
             free(take_kept(0).data)
         kept[kept_count] = buffer[0]
         kept_count += 1
         kept_bytes += buffer.capacity
-        PyThread_release_lock(lock)
+        pythread.PyThread_release_lock(lock)
     else:
         free(buffer.data)
     buffer[0] = Growable(NULL, 0, 0)
@@ -131,13 +129,11 @@ cdef bint grow(Growable* buffer, int64_t extra) noexcept nogil:
 
 
 @cython.final
-cdef class Block:
-    """The base of an array whose memory came from here."""
-
-    cdef Growable buffer
+cdef class Buffer:
+    """Frees its memory when it dies. It is also the base of each array that is made here."""
 
     def __dealloc__(self):
-        release(&self.buffer)
+        release(&self.memory)
 
 
 cdef object to_array(Growable* buffer, object dtype):
@@ -145,14 +141,14 @@ cdef object to_array(Growable* buffer, object dtype):
     cdef cnp.npy_intp count = buffer.size // (<cnp.dtype?>dtype).itemsize
     if buffer.data == NULL:
         return np.empty(0, dtype)
-    cdef Block block = Block.__new__(Block)
-    block.buffer = buffer[0]
+    cdef Buffer base = Buffer.__new__(Buffer)
+    base.memory = buffer[0]
     buffer[0] = Growable(NULL, 0, 0)
     Py_INCREF(dtype)  # the call takes this reference
     array = PyArray_NewFromDescr(
-        cnp.ndarray, dtype, 1, &count, NULL, block.buffer.data, cnp.NPY_ARRAY_CARRAY, NULL
+        cnp.ndarray, dtype, 1, &count, NULL, base.memory.data, cnp.NPY_ARRAY_CARRAY, NULL
     )
-    cnp.set_array_base(array, block)
+    cnp.set_array_base(array, base)
     return array
 
 

@@ -14,7 +14,7 @@ from libc.string cimport memcpy
 from tfrio._core.typed cimport Batch
 from tfrio._core.values cimport STRINGS, VARYING, Field
 
-from .memory cimport Growable, new_array, release, reserve, to_array
+from .memory cimport BOOL, BYTE, INT32, INT64, Growable, new_array, release, reserve, to_array
 from .spans cimport to_object
 from .wire cimport Span, load64
 
@@ -25,10 +25,6 @@ cdef extern from "numpy/arrayobject.h":
 
 cnp.import_array()
 
-cdef object BOOL = np.dtype(bool)
-cdef object BYTE = np.dtype(np.uint8)
-cdef object INT32 = np.dtype(np.int32)
-cdef object INT64 = np.dtype(np.int64)
 cdef object OBJECT = np.dtype(object)
 
 

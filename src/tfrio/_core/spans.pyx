@@ -11,7 +11,7 @@ from cpython.unicode cimport PyUnicode_DATA, PyUnicode_DecodeUTF8, PyUnicode_New
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from .memory cimport data_of, empty, new_array
+from .memory cimport BYTE, INT64, UINT16, data_of, empty, new_array
 from .vectors cimport is_utf8_text, vectors_prepare
 from .wire cimport Span, load32, load64
 
@@ -25,16 +25,11 @@ cdef extern from "Python.h":
 
 cdef enum:
     LARGE_BYTES = 4096  # from which a value is copied without the GIL
+    WINDOW = 1 << 16    # strings among which repeats are looked for
+    RECENT_BITS = 13
 
 SPAN = np.dtype("V16")
-cdef object BYTE = np.dtype(np.uint8)
-cdef object UINT16 = np.dtype(np.uint16)
-cdef object INT64 = np.dtype(np.int64)
 cdef object OBJECT = np.dtype(object)
-
-cdef enum:
-    RECENT_BITS = 13
-    WINDOW = 1 << 16  # strings among which repeats are looked for
 
 
 def spans_in(

@@ -8,7 +8,6 @@ class Problem(enum.IntEnum):
     OTHER_DTYPE = 2
     WRONG_SIZE = 3
     TOO_LARGE = 4
-    NO_MEMORY = 5
 
 def parse_tensors(
     protos: Array, dtype: int, itemsize: int, field: int, fixed: int, spare: int = ...

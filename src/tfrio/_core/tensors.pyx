@@ -5,13 +5,22 @@
 Without field 4, the values come from a field that depends on the dtype, and the last one repeats.
 """
 
+cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from .memory cimport Growable, append, data_of, release, reserve, to_array
-from .wire cimport MAX_RECORD, Cursor, Span, read_field, read_fixed, read_varint
+from .memory cimport BYTE, INT64, Growable, data_of, push, release, room, to_array
+from .wire cimport (
+    BAD_WIRE_FORMAT,
+    MAX_RECORD,
+    Cursor,
+    Span,
+    next_field,
+    read_fixed,
+    read_varint,
+    refuse,
+)
 
-import numpy as np
 
 cdef enum:
     STRING = 7
@@ -21,164 +30,134 @@ cdef enum:
 
 cpdef enum Problem:
     NONE
-    MALFORMED
+    MALFORMED = BAD_WIRE_FORMAT
     OTHER_DTYPE
     WRONG_SIZE
     TOO_LARGE
-    NO_MEMORY
-
-cdef struct Layout:
-    uint64_t dtype
-    int64_t itemsize
-    uint64_t field  # of typed values
-    int64_t fixed   # bytes of each number in that field; 0 for varints
-
-cdef struct Output:
-    Growable values
-    Growable ranks
-    Growable dims
-    int64_t spare
 
 
-cdef Problem read_shape(Cursor shape, Output* out, int64_t* rank, int64_t* count) noexcept nogil:
-    cdef uint64_t tag, length
-    cdef Cursor dim, body
-    while shape.at != shape.end:
-        if not read_field(&shape, &tag, &dim):
-            return MALFORMED
-        if tag != 0x12:
-            continue
-        length = 0
-        while dim.at != dim.end:
-            if not read_field(&dim, &tag, &body):
-                return MALFORMED
+@cython.final
+cdef class Parser:
+    """Appends tensors of one dtype to its buffers."""
+
+    cdef uint64_t dtype, found_dtype
+    cdef uint64_t field  # of typed values
+    cdef int64_t fixed   # bytes of each number in that field; 0 for varints
+    cdef int64_t itemsize, spare
+    cdef Growable values, ranks, dims
+    # Of the tensor being read. `extent` passes over zeros: an empty tensor must be sane too.
+    cdef int64_t rank, count, extent
+
+    def __dealloc__(self):
+        release(&self.values)
+        release(&self.ranks)
+        release(&self.dims)
+
+    cdef int read_dimension(self, Cursor dim) except -1 nogil:
+        cdef uint64_t tag, length = 0
+        cdef Cursor body
+        while next_field(&dim, &tag, &body):
             if tag == 0x08:
                 read_varint(&body, &length, 10)
         if length >> 63:
-            return MALFORMED
-        rank[0] += 1
-        # count[1] passes over zeros: an empty tensor's other lengths must be sane too.
-        if rank[0] > MAX_RANK or length > MAX_RECORD or count[1] * length > MAX_RECORD:
-            return TOO_LARGE
-        count[0] *= length
-        count[1] *= max(<int64_t>length, 1)
-        if not append(&out.dims, &length, 8):
-            return NO_MEMORY
-    return NONE
+            return refuse(MALFORMED)
+        self.rank += 1
+        if self.rank > MAX_RANK or length > MAX_RECORD or self.extent * length > MAX_RECORD:
+            return refuse(TOO_LARGE)
+        self.count *= length
+        self.extent *= max(<int64_t>length, 1)
+        push(&self.dims, &length, 8)
 
+    cdef int read_typed(self, Cursor message) except -1 nogil:
+        cdef uint64_t tag, value, unpacked = 0 if self.fixed == 0 else 5 if self.fixed == 4 else 1
+        cdef Cursor body
+        cdef Span span
+        while next_field(&message, &tag, &body):
+            if tag >> 3 != self.field:
+                continue
+            if tag & 7 != 2 and (tag & 7 != unpacked or self.dtype == STRING):
+                continue
+            span = Span(body.at, body.end - body.at)
+            if self.dtype == STRING:
+                push(&self.values, &span, sizeof(Span))
+            elif self.fixed:
+                if span.size % self.fixed:
+                    return refuse(MALFORMED)
+                push(&self.values, span.start, span.size)
+            else:
+                while body.at != body.end:
+                    if not read_varint(&body, &value, 10):
+                        return refuse(MALFORMED)
+                    if self.dtype == BOOL:
+                        value = value != 0
+                    push(&self.values, &value, self.itemsize)
 
-cdef Problem read_typed(Cursor message, Layout layout, Growable* values) noexcept nogil:
-    cdef uint64_t tag, value
-    cdef Cursor body
-    cdef Span span
-    cdef bint stored
-    cdef uint64_t unpacked = 0 if layout.fixed == 0 else 5 if layout.fixed == 4 else 1
-    while message.at != message.end:
-        if not read_field(&message, &tag, &body):
-            return MALFORMED
-        if tag >> 3 != layout.field:
-            continue
-        if tag & 7 != 2 and (tag & 7 != unpacked or layout.dtype == STRING):
-            continue
-        span = Span(body.at, body.end - body.at)
-        stored = True
-        if layout.dtype == STRING:
-            stored = append(values, &span, sizeof(Span))
-        elif layout.fixed:
-            if span.size % layout.fixed:
-                return MALFORMED
-            stored = append(values, span.start, span.size)
-        else:
-            while stored and body.at != body.end:
-                if not read_varint(&body, &value, 10):
-                    return MALFORMED
-                if layout.dtype == BOOL:
-                    value = value != 0
-                stored = append(values, &value, layout.itemsize)
-        if not stored:
-            return NO_MEMORY
-    return NONE
+    cdef int read_packed_strings(self, Cursor content) except -1 nogil:
+        """Read all the lengths, and then all the bytes."""
+        cdef Cursor body, lengths = content
+        cdef uint64_t length
+        cdef Span span
+        for _ in range(self.count):
+            if not read_varint(&content, &length, 5):
+                return refuse(WRONG_SIZE)
+        for _ in range(self.count):
+            read_varint(&lengths, &length, 5)
+            if not read_fixed(&content, length, &body):
+                return refuse(WRONG_SIZE)
+            span = Span(body.at, length)
+            push(&self.values, &span, sizeof(Span))
+        return 0 if content.at == content.end else refuse(WRONG_SIZE)
 
+    cdef int repeat_last(self, int64_t start) except -1 nogil:
+        """Cut the values from `start` on to the tensor's size, or repeat the last up to it."""
+        cdef int64_t i, itemsize = self.itemsize
+        cdef int64_t have = min(self.count, (self.values.size - start) // itemsize)
+        cdef int64_t missing = self.count - have
+        self.values.size = start + have * itemsize
+        self.spare -= missing * itemsize
+        if self.dtype == STRING and have:  # whoever takes the strings will copy each repeat
+            self.spare -= missing * (<Span*>(self.values.data + self.values.size) - 1).size
+        if self.spare < 0:
+            return refuse(TOO_LARGE)
+        cdef uint8_t* out = room(&self.values, missing * itemsize + 1)
+        if have == 0:
+            memset(out, 0, missing * itemsize)
+        for i in range(missing if have else 0):
+            memcpy(out + i * itemsize, out - itemsize, itemsize)
+        self.values.size += missing * itemsize
 
-cdef Problem read_packed_strings(Cursor content, int64_t count, Growable* values) noexcept nogil:
-    """Read all the lengths, and then all the bytes."""
-    cdef Cursor body, lengths = content
-    cdef uint64_t length
-    cdef Span span
-    for _ in range(count):
-        if not read_varint(&content, &length, 5):
-            return WRONG_SIZE
-    for _ in range(count):
-        read_varint(&lengths, &length, 5)
-        if not read_fixed(&content, length, &body):
-            return WRONG_SIZE
-        span = Span(body.at, length)
-        if not append(values, &span, sizeof(Span)):
-            return NO_MEMORY
-    return NONE if content.at == content.end else WRONG_SIZE
-
-
-cdef Problem read_tensor(Span span, Layout layout, Output* out, uint64_t* dtype) noexcept nogil:
-    cdef Cursor body, content = Cursor(NULL, NULL)
-    cdef Cursor message = Cursor(span.start, span.start + span.size), rest = message
-    cdef uint64_t tag
-    cdef int64_t i, size, have, rank = 0, start = out.values.size
-    cdef int64_t count[2]
-    cdef Problem problem
-    count[0] = count[1] = 1
-    dtype[0] = 0
-    while rest.at != rest.end:
-        if not read_field(&rest, &tag, &body):
-            return MALFORMED
-        if tag == 0x08:
-            read_varint(&body, dtype, 10)
-            dtype[0] = <uint32_t>dtype[0]  # an enum
-        elif tag == 0x12:
-            problem = read_shape(body, out, &rank, count)
-            if problem != NONE:
-                return problem
-        elif tag == 0x22:
-            content = body
-    if dtype[0] == 0:
-        return MALFORMED
-    if dtype[0] != layout.dtype:
-        return OTHER_DTYPE
-    if not append(&out.ranks, &rank, 8):
-        return NO_MEMORY
-    size = count[0] * layout.itemsize
-    if size == 0:
-        return NONE
-    if content.at != content.end:
-        if layout.dtype == STRING:
-            return read_packed_strings(content, count[0], &out.values)
-        if content.end - content.at != size:
-            return WRONG_SIZE
-        for i in range(size if layout.dtype == BOOL else 0):
+    cdef int read_tensor(self, Span span) except -1 nogil:
+        cdef Cursor body, dim, content = Cursor(NULL, NULL)
+        cdef Cursor message = Cursor(span.start, span.start + span.size), rest = message
+        cdef uint64_t tag, dtype = 0
+        cdef int64_t i, start = self.values.size
+        self.rank, self.count, self.extent = 0, 1, 1
+        while next_field(&rest, &tag, &body):
+            if tag == 0x08:
+                read_varint(&body, &dtype, 10)
+            elif tag == 0x22:
+                content = body
+            elif tag == 0x12:
+                while next_field(&body, &tag, &dim):
+                    if tag == 0x12:
+                        self.read_dimension(dim)
+        self.found_dtype = <uint32_t>dtype  # an enum
+        if self.found_dtype == 0 or self.found_dtype != self.dtype:
+            return refuse(OTHER_DTYPE if self.found_dtype else MALFORMED)
+        push(&self.ranks, &self.rank, 8)
+        if self.count == 0:
+            return 0
+        if content.at == content.end:
+            self.read_typed(message)
+            return self.repeat_last(start)
+        if self.dtype == STRING:
+            return self.read_packed_strings(content)
+        if content.end - content.at != self.count * self.itemsize:
+            return refuse(WRONG_SIZE)
+        for i in range(content.end - content.at if self.dtype == BOOL else 0):
             if content.at[i] > 1:
-                return MALFORMED
-        return NONE if append(&out.values, content.at, size) else NO_MEMORY
-
-    problem = read_typed(message, layout, &out.values)
-    if problem != NONE:
-        return problem
-    have = min(size, (out.values.size - start) // layout.itemsize * layout.itemsize)
-    out.values.size = start + have
-    out.spare -= size - have
-    if layout.dtype == STRING and have:  # whoever takes the strings will copy each repeat
-        i = (<Span*>(out.values.data + out.values.size) - 1).size
-        out.spare -= (size - have) // layout.itemsize * i
-    if out.spare < 0:
-        return TOO_LARGE
-    if not reserve(&out.values, size - have):
-        return NO_MEMORY
-    cdef uint8_t* values = out.values.data + start
-    if have == 0:
-        memset(values, 0, size)
-    else:
-        for i in range(have // layout.itemsize, count[0]):
-            memcpy(values + i * layout.itemsize, values + have - layout.itemsize, layout.itemsize)
-    out.values.size = start + size
-    return NONE
+                return refuse(MALFORMED)
+        push(&self.values, content.at, content.end - content.at)
 
 
 def parse_tensors(
@@ -194,31 +173,17 @@ def parse_tensors(
     """
     cdef int64_t i = 0, count = protos.size
     cdef const Span* spans = <Span*>data_of(protos, sizeof(Span), count)
-    cdef Layout layout = Layout(dtype, itemsize, field, fixed)
     cdef Problem problem = NONE
-    cdef uint64_t found = 0
-    cdef Output out
+    cdef Parser parser = Parser.__new__(Parser)
     if not 0 < itemsize <= (16 if fixed or dtype == STRING else 8):
         raise ValueError("no such item size")
-    memset(&out, 0, sizeof(Output))
-    out.spare = spare
+    parser.dtype, parser.itemsize, parser.field, parser.fixed = dtype, itemsize, field, fixed
+    parser.spare = spare
     try:
         with nogil:
             for i in range(count):
-                problem = read_tensor(spans[i], layout, &out, &found)
-                if problem != NONE:
-                    break
-        if problem == NO_MEMORY:
-            raise MemoryError
-        return (
-            problem,
-            i,
-            found,
-            to_array(&out.values, np.dtype(np.uint8)),
-            to_array(&out.ranks, np.dtype(np.int64)),
-            to_array(&out.dims, np.dtype(np.int64)),
-        )
-    finally:
-        release(&out.values)
-        release(&out.ranks)
-        release(&out.dims)
+                parser.read_tensor(spans[i])
+    except ValueError as refusal:
+        problem = refusal.args[0]
+    ranks, dims = to_array(&parser.ranks, INT64), to_array(&parser.dims, INT64)
+    return problem, i, parser.found_dtype, to_array(&parser.values, BYTE), ranks, dims

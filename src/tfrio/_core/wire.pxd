@@ -16,6 +16,7 @@ cdef extern from "machine.h" nogil:
 cdef enum:
     MAX_RECORD = 0x7fffffff
     MAX_NESTING = 100
+    BAD_WIRE_FORMAT = 1
 
 # What a record holds for one feature. The lists have their field numbers in Feature.
 cdef enum:
@@ -138,3 +139,18 @@ cdef inline bint skip_value(Cursor* cursor, uint64_t tag, int depth) noexcept no
         if not skip_value(cursor, inner, depth + 1):
             return False
     return False
+
+
+cdef inline int refuse(int problem) except -1 with gil:
+    """Abandon a parse. Whoever began it catches the error, and reports the problem."""
+    raise ValueError(problem)
+
+
+cdef inline int next_field(Cursor* cursor, uint64_t* tag, Cursor* body) except -1 nogil:
+    """Read a field as `read_field` does, but return 0 at the end, and refuse a malformed one."""
+    if cursor.at == cursor.end:
+        return 0
+    if not read_field(cursor, tag, body):
+        refuse(BAD_WIRE_FORMAT)
+        return -1  # so that the C compiler sees that the caller's loop ends
+    return 1
