@@ -1,27 +1,14 @@
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, final
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
+from tfrio._core import Array
 
-_Spans: TypeAlias = NDArray[np.void]
-_Ints: TypeAlias = NDArray[np.int64]
-_Nulls: TypeAlias = NDArray[np.uint8] | NDArray[np.bool_] | None
-
-@final
 class Vocabulary:
-    @property
-    def nbytes(self) -> int: ...
     def __init__(
-        self,
-        spans: _Spans,
-        masked: bool,
-        buckets: int,
-        salt: Sequence[int] | None = None,
+        self, spans: Array, masked: bool, buckets: int, salt: Sequence[int] | None = None
     ) -> None: ...
-    def integers(self, values: _Ints, out: _Ints, hashed: bool) -> None: ...
+    def integers(self, values: Array, out: Array, hashed: bool) -> None: ...
 
-@final
 class Tokenizer:
     def __init__(
         self,
@@ -30,14 +17,12 @@ class Tokenizer:
         split: Literal["whitespace", "character"] | None = None,
         widths: Sequence[int] = (1,),
     ) -> None: ...
-    def padded(self, vocabulary: Vocabulary, spans: _Spans, nulls: _Nulls, out: _Ints) -> None: ...
+    def padded(
+        self, vocabulary: Vocabulary, spans: Array, nulls: Array | None, out: Array
+    ) -> None: ...
     def ragged(
-        self,
-        vocabulary: Vocabulary,
-        spans: _Spans,
-        nulls: _Nulls,
-        limit: int | None = None,
-    ) -> tuple[_Ints, _Ints]: ...
+        self, vocabulary: Vocabulary, spans: Array, nulls: Array | None, limit: int | None = None
+    ) -> tuple[Array, Array]: ...
     def count(
-        self, spans: _Spans, nulls: _Nulls, weights: _Ints | None = None
-    ) -> tuple[NDArray[np.uint8], _Ints, _Ints]: ...
+        self, spans: Array, nulls: Array | None, weights: Array | None = None
+    ) -> tuple[Array, Array, Array]: ...

@@ -10,11 +10,13 @@ Strings come as spans, so they are read where they lie, and their bytes may be a
 
 cimport cython
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcpy, memset
 
+from . cimport token_table
 from .fingerprint cimport decimal_text, fingerprint64, siphash
-from .memory cimport Growable, data_of, grow, release, to_array
-from .wire cimport Span, load32, load64, prefetch
+from .memory cimport BYTE, INT64, Buffer, Growable, data_of, push, release, room, to_array
+from .token_table cimport SLACK, Slot, Table
+from .wire cimport Span, prefetch
 
 import string
 
@@ -22,15 +24,8 @@ import numpy as np
 
 
 cdef enum:
-    # Every Buffer has this many spare bytes, so that a short token loads as whole words.
-    SLACK = 16
-    # See Slot.
-    SHORT = 11
-    LONG = 12 << 24
-    # How many tokens have their slots on the way from memory at once.
-    AHEAD = 32
-    # How many bytes are split between checks for having enough words.
-    STRIDE = 256
+    AHEAD = 32    # tokens whose slots are on the way from memory at once
+    STRIDE = 256  # bytes that are split between checks for having enough words
 
 cdef enum Split:
     WHOLE
@@ -38,47 +33,25 @@ cdef enum Split:
     CHARACTER
 
 
-cdef int _no_memory() except -1 with gil:
-    raise MemoryError
-
-
-@cython.final
-cdef class Buffer:
-    """Memory that grows, and is freed with its owner."""
-
-    cdef Growable memory
-
-    def __dealloc__(self):
-        release(&self.memory)
-
-    cdef inline uint8_t* reserve(self, size_t count, size_t width) except NULL nogil:
-        """Make room at the end for `count` items of `width` bytes, and return where that is."""
-        cdef int64_t needed = count * width + SLACK
-        if count >> 48 or (
-            needed > self.memory.capacity - self.memory.size and not grow(&self.memory, needed)
-        ):
-            _no_memory()
-        return self.memory.data + self.memory.size
-
-    cdef inline int append(self, const void* source, size_t size) except -1 nogil:
-        cdef uint8_t* end = self.reserve(size, 1)
-        if size:
-            memcpy(end, source, size)
-        self.memory.size += size
-        return 0
-
-    cdef object take(self, dtype):
-        """Hand the contents over to an array."""
-        return to_array(&self.memory, np.dtype(dtype))
+cdef inline uint8_t* room_for(Growable* buffer, size_t count, size_t width) except NULL nogil:
+    """Make room for `count` items, and for loading whole words at the last of them."""
+    return room(buffer, INT64_MAX if count >> 48 else <int64_t>(count * width + SLACK))
 
 
 @cython.final
 cdef class Rows:
-    """The caller's strings, and which of them are null."""
+    """The caller's strings, and the tokens of the row that was split last.
+
+    Each token is followed by a space, so that every n-gram is a slice:
+
+        text    t h e _ o l d _ c a t _
+        starts  0       4       8       12
+    """
 
     cdef const Span* spans
     cdef const uint8_t* nulls
-    cdef Py_ssize_t count
+    cdef int64_t count, tokens
+    cdef Growable text, starts, standardized
 
     def __cinit__(self, spans, nulls):
         self.count = len(spans)
@@ -88,123 +61,10 @@ cdef class Rows:
                 raise ValueError(f"{len(nulls)} null flags for {self.count} rows")
             self.nulls = <const uint8_t*>data_of(nulls, 1, self.count)
 
-    cdef inline bint is_null(self, Py_ssize_t row) noexcept nogil:
-        return self.nulls != NULL and self.nulls[row]
-
-    cdef inline size_t get(self, Py_ssize_t row, const uint8_t** text) noexcept nogil:
-        """Point `text` at a row and return its size."""
-        text[0] = self.spans[row].start if self.spans[row].size else <const uint8_t*>b""
-        return self.spans[row].size
-
-
-# Most tokens are short enough to lie in their slot, where one comparison settles a match:
-#
-#     up to 11 bytes    head: bytes 0-7     tail: bytes 8-10, then the length
-#     longer            head: their hash    tail: LONG
-cdef struct Slot:
-    uint64_t head
-    uint32_t tail
-    uint32_t entry  # the token's position plus one; 0 in a free slot
-
-
-cdef uint64_t HEAD_MASKS[SHORT + 1]
-cdef uint32_t TAIL_MASKS[SHORT + 1]
-HEAD_MASKS[:] = [int.from_bytes((b"\xff" * size)[:8], "little") for size in range(SHORT + 1)]
-TAIL_MASKS[:] = [int.from_bytes((b"\xff" * size)[8:], "little") for size in range(SHORT + 1)]
-
-
-cdef inline Slot _key(const uint8_t* token, size_t size) noexcept nogil:
-    """SLACK bytes must be readable at `token`, however short it is."""
-    if size > SHORT:
-        return Slot(fingerprint64(token, size), LONG, 0)
-    return Slot(
-        load64(token) & HEAD_MASKS[size],
-        <uint32_t>(load32(token + 8) & TAIL_MASKS[size] | size << 24),
-        0,
-    )
-
-
-@cython.final
-cdef class Table:
-    """Distinct tokens in order of arrival, under an open-addressed index.
-
-    SLACK bytes must be readable at any token given to it.
-    """
-
-    cdef Growable index
-    cdef Slot* slots
-    cdef int bits
-    cdef size_t count
-    cdef Buffer text, offsets
-
-    def __cinit__(self):
-        cdef int64_t zero = 0
-        self.text = Buffer()
-        self.offsets = Buffer()
-        self.offsets.append(&zero, 8)
-        self.resize(6)
-
     def __dealloc__(self):
-        release(&self.index)
-
-    cdef inline size_t home(self, Slot key) noexcept nogil:
-        cdef uint64_t mixed = key.head * 0x9e3779b97f4a7c15ULL
-        return ((mixed ^ mixed >> 32 ^ key.tail) * 0x9e3779b97f4a7c15ULL) >> (64 - self.bits)
-
-    cdef int resize(self, int bits) except -1 nogil:
-        cdef Slot* old = self.slots
-        cdef size_t i, at, before = 0 if old == NULL else <size_t>1 << self.bits
-        cdef Growable index = Growable(NULL, 0, 0)
-        if not grow(&index, sizeof(Slot) << bits):
-            _no_memory()
-        cdef Slot* slots = <Slot*>memset(index.data, 0, sizeof(Slot) << bits)
-        self.slots = slots
-        self.bits = bits
-        for i in range(before):
-            if old[i].entry:
-                at = self.home(old[i])
-                while slots[at].entry:
-                    at = (at + 1) & ((<size_t>1 << bits) - 1)
-                slots[at] = old[i]
-        release(&self.index)
-        self.index = index
-        return 0
-
-    cdef inline Slot* probe(self, Slot key, const uint8_t* token, size_t size) noexcept nogil:
-        """Find the token's slot, or the free one where it belongs."""
-        cdef size_t at = self.home(key)
-        cdef const int64_t* span
-        cdef Slot* slot
-        while True:
-            slot = self.slots + at
-            if slot.head == key.head and slot.tail == key.tail:
-                if size <= SHORT:
-                    return slot
-                span = <const int64_t*>self.offsets.memory.data + slot.entry - 1
-                if (<size_t>(span[1] - span[0]) == size
-                        and memcmp(self.text.memory.data + span[0], token, size) == 0):
-                    return slot
-            elif slot.entry == 0:
-                return slot
-            at = (at + 1) & ((<size_t>1 << self.bits) - 1)
-
-    cdef inline int64_t add(self, const uint8_t* token, size_t size) except -1 nogil:
-        """Return the position of a token, and append it if it is new."""
-        cdef Slot key = _key(token, size)
-        cdef Slot* slot = self.probe(key, token, size)
-        cdef int64_t end
-        if slot.entry:
-            return slot.entry - 1
-        if self.count == UINT32_MAX:
-            _no_memory()
-        self.text.append(token, size)
-        end = self.text.memory.size
-        self.offsets.append(&end, 8)
-        self.count += 1
-        slot[0] = Slot(key.head, key.tail, <uint32_t>self.count)
-        if self.count > <size_t>1 << (self.bits - 1):
-            self.resize(self.bits + 1)
-        return self.count - 1
+        release(&self.text)
+        release(&self.starts)
+        release(&self.standardized)
 
 
 @cython.final
@@ -219,33 +79,29 @@ cdef class Vocabulary:
     cdef int64_t masked, buckets
     cdef bint salted
     cdef uint64_t k0, k1
-    cdef readonly size_t nbytes
 
     def __cinit__(self, spans, bint masked, uint32_t buckets, salt=None):
         cdef Rows rows = Rows(spans, None)
-        cdef Buffer padded = Buffer()
-        cdef const uint8_t* token = NULL
-        cdef Py_ssize_t row, size
-        self.table = Table()
-        self.masked = masked
-        self.buckets = buckets
-        self.salted = salt is not None
+        cdef int64_t row
+        self.masked, self.buckets, self.salted = masked, buckets, salt is not None
         if self.salted:
             self.k0, self.k1 = salt
         with nogil:
+            token_table.open_table(&self.table)
             for row in range(rows.count):
-                size = rows.get(row, &token)
-                padded.memory.size = 0
-                padded.append(token, size)
-                if self.table.add(padded.memory.data, size) != row:
+                rows.text.size = 0
+                room_for(&rows.text, rows.spans[row].size, 1)
+                push(&rows.text, rows.spans[row].start, rows.spans[row].size)
+                if token_table.add_token(&self.table, rows.text.data, rows.text.size) != row:
                     with gil:
                         raise ValueError(f"token {row} repeats an earlier one")
-        self.nbytes = sizeof(Slot) << self.table.bits
-        self.nbytes += self.table.text.memory.size + self.table.offsets.memory.size
+
+    def __dealloc__(self):
+        token_table.release_table(&self.table)
 
     cdef inline int64_t known(self, Slot key, const uint8_t* token, size_t size) noexcept nogil:
         """Return the id of a token, or -1."""
-        cdef int64_t entry = self.table.probe(key, token, size).entry
+        cdef int64_t entry = token_table.probe(&self.table, key, token, size).entry
         return entry - 1 + (self.buckets if entry > self.masked else 0)
 
     cdef inline int64_t bucket(self, const uint8_t* token, size_t size) noexcept nogil:
@@ -275,7 +131,7 @@ cdef class Vocabulary:
             for i in range(values.shape[0]):
                 value = values[i]
                 memcpy(token, &value, 8)
-                found = self.known(_key(token, 8), token, 8)
+                found = self.known(token_table.key_of(token, 8), token, 8)
                 if found < 0 and self.buckets:
                     if self.buckets == 1:
                         found = self.masked
@@ -287,39 +143,16 @@ cdef class Vocabulary:
                 out[i] = found
 
 
-@cython.final
-cdef class Tokens:
-    """One row's tokens, each followed by a space, so that every n-gram is a slice:
-
-        text    t h e _ o l d _ c a t _
-        starts  0       4       8       12
-    """
-
-    cdef Buffer text, starts, standardized
-    cdef int64_t count
-
-    def __cinit__(self):
-        self.text = Buffer()
-        self.starts = Buffer()
-        self.standardized = Buffer()
-
-
-cdef inline size_t _character(const uint8_t* s, size_t size, bint* valid) noexcept nogil:
+cdef inline size_t character_size(const uint8_t* s, size_t size, bint* valid) noexcept nogil:
     """Measure the UTF-8 character at `s`, or the longest start of one that is there."""
-    cdef uint8_t lead = s[0], low = 0x80, high = 0xbf
+    cdef uint8_t lead = s[0]
     cdef size_t at = 1, length = 2 if lead < 0xe0 else 3 if lead < 0xf0 else 4
     if not 0xc2 <= lead <= 0xf4:
         valid[0] = lead < 0x80
         return 1
     # These limits rule out overlong forms, surrogates and anything above U+10FFFF.
-    if lead == 0xe0:
-        low = 0xa0
-    elif lead == 0xf0:
-        low = 0x90
-    elif lead == 0xed:
-        high = 0x9f
-    elif lead == 0xf4:
-        high = 0x8f
+    cdef uint8_t low = 0xa0 if lead == 0xe0 else 0x90 if lead == 0xf0 else 0x80
+    cdef uint8_t high = 0x9f if lead == 0xed else 0x8f if lead == 0xf4 else 0xbf
     while at < length and at < size and low <= s[at] <= high:
         low, high = 0x80, 0xbf
         at += 1
@@ -370,12 +203,10 @@ cdef class Tokenizer:
             end += self.kept[byte]
         return end
 
-    cdef int words(self, const uint8_t* s, size_t size, size_t most, Tokens tokens) except -1 nogil:
-        tokens.text.reserve(size + 1, 1)
-        tokens.starts.reserve(min(size // 2, most + STRIDE) + 2, sizeof(size_t))
-        cdef uint8_t* text = tokens.text.memory.data
+    cdef int64_t words(self, const uint8_t* s, size_t size, size_t most, Rows rows) except -1 nogil:
+        cdef uint8_t* text = room_for(&rows.text, size + 1, 1)
         cdef uint8_t* end = text
-        cdef size_t* starts = <size_t*>tokens.starts.memory.data
+        cdef size_t* starts = <size_t*>room_for(&rows.starts, min(size // 2, most + STRIDE) + 2, 8)
         cdef size_t i, keep, closes, done = 0, inside = 0, count = 0
         cdef uint8_t byte
         starts[0] = 0
@@ -394,25 +225,20 @@ cdef class Tokenizer:
         if inside:
             count += 1
             starts[count] = end - text + 1
-        tokens.count = count
-        return 0
+        return count
 
-    cdef int characters(self, const uint8_t* s, size_t size, size_t most,
-                        Tokens tokens) except -1 nogil:
+    cdef int64_t characters(self, const uint8_t* s, size_t size, size_t most,
+                            Rows rows) except -1 nogil:
         # Stripping comes first: it can bring the bytes of a character together.
-        tokens.standardized.reserve(size, 1)
-        size = self.standardize(s, size, tokens.standardized.memory.data)
-        s = tokens.standardized.memory.data
-        most = min(size, most)
-        tokens.text.reserve(most, 5)
-        tokens.starts.reserve(most + 1, sizeof(size_t))
-        cdef uint8_t* text = tokens.text.memory.data
-        cdef size_t* starts = <size_t*>tokens.starts.memory.data
+        size = self.standardize(s, size, room_for(&rows.standardized, size, 1))
+        s, most = rows.standardized.data, min(size, most)
+        cdef uint8_t* text = room_for(&rows.text, most, 5)
+        cdef size_t* starts = <size_t*>room_for(&rows.starts, most + 1, 8)
         cdef size_t length, at = 0, end = 0, count = 0
         cdef bint valid = False
         starts[0] = 0
         while at < size and count < most:
-            length = _character(s + at, size - at, &valid)
+            length = character_size(s + at, size - at, &valid)
             if valid:
                 memcpy(text + end, s + at, 4)
                 end += length
@@ -424,50 +250,44 @@ cdef class Tokenizer:
             end += 1
             count += 1
             starts[count] = end
-        tokens.count = count
-        return 0
+        return count
 
-    cdef int read(self, Rows rows, Py_ssize_t row, int64_t limit, Tokens tokens) except -1 nogil:
+    cdef int read(self, Rows rows, Py_ssize_t row, int64_t limit) except -1 nogil:
         """Split a row, stopping once its first `limit` n-grams are settled."""
-        cdef const uint8_t* s = NULL
+        cdef size_t size = rows.spans[row].size
+        cdef const uint8_t* s = rows.spans[row].start if size else <const uint8_t*>b""
+        cdef size_t most = min(<size_t>limit + <size_t>self.widths[0], size + 1)
         cdef size_t* starts
-        cdef size_t size, most
-        tokens.count = 0
-        if rows.is_null(row):
-            return 0
-        size = rows.get(row, &s)
-        most = <size_t>min(<uint64_t>limit + <uint64_t>self.widths[0], <uint64_t>size + 1)
-        if self.split == WHITESPACE:
-            return self.words(s, size, most, tokens)
-        if self.split == CHARACTER:
-            return self.characters(s, size, most, tokens)
-        tokens.text.reserve(size, 1)
-        tokens.starts.reserve(2, sizeof(size_t))
-        starts = <size_t*>tokens.starts.memory.data
-        starts[0] = 0
-        starts[1] = self.standardize(s, size, tokens.text.memory.data) + 1
-        tokens.count = 1
-        return 0
+        if rows.nulls != NULL and rows.nulls[row]:
+            rows.tokens = 0
+        elif self.split == WHITESPACE:
+            rows.tokens = self.words(s, size, most, rows)
+        elif self.split == CHARACTER:
+            rows.tokens = self.characters(s, size, most, rows)
+        else:
+            starts = <size_t*>room_for(&rows.starts, 2, 8)
+            starts[0], starts[1] = 0, self.standardize(s, size, room_for(&rows.text, size, 1)) + 1
+            rows.tokens = 1
 
-    cdef int64_t emit(self, Tokens tokens, Vocabulary vocabulary, int64_t* out,
+    cdef int64_t emit(self, Rows rows, Vocabulary vocabulary, int64_t* out,
                       int64_t limit) noexcept nogil:
         """Write the ids of a row's first `limit` n-grams, and return how many there were."""
-        cdef const size_t* starts = <const size_t*>tokens.starts.memory.data
-        cdef const uint8_t* text = tokens.text.memory.data
+        cdef const uint8_t* text = rows.text.data
         cdef const size_t* at
+        cdef const Table* table = &vocabulary.table
         cdef Slot keys[AHEAD]
         cdef int64_t i, width, left, batch, found, done = 0
         cdef Py_ssize_t which
         cdef size_t size
         for which in range(self.widths.shape[0]):
             width = self.widths[which]
-            left = min(tokens.count - width + 1, limit - done)
-            at = starts
+            left = min(rows.tokens - width + 1, limit - done)
+            at = <const size_t*>rows.starts.data
             while left > 0:
                 batch = min(left, <int64_t>AHEAD)
                 for i in range(batch):
-                    keys[i] = _key(text + at[i], at[i + width] - at[i] - 1)
-                    prefetch(vocabulary.table.slots + vocabulary.table.home(keys[i]))
+                    keys[i] = token_table.key_of(text + at[i], at[i + width] - at[i] - 1)
+                    prefetch(<Slot*>table.slots.data + token_table.home(table, keys[i]))
                 for i in range(batch):
                     size = at[i + width] - at[i] - 1
                     found = vocabulary.known(keys[i], text + at[i], size)
@@ -481,7 +301,6 @@ cdef class Tokenizer:
                int64_t[:, ::1] out not None):
         """Fill each row of `out` with a row's ids, cut or padded with 0. A null row is all 0."""
         cdef Rows rows = Rows(spans, nulls)
-        cdef Tokens tokens = Tokens()
         cdef int64_t done, length = out.shape[1]
         cdef Py_ssize_t row
         if out.shape[0] != rows.count:
@@ -490,17 +309,17 @@ cdef class Tokenizer:
             return
         with nogil:
             for row in range(rows.count):
-                self.read(rows, row, length, tokens)
-                done = self.emit(tokens, vocabulary, &out[row, 0], length)
+                self.read(rows, row, length)
+                done = self.emit(rows, vocabulary, &out[row, 0], length)
                 if done < length:
                     memset(&out[row, done], 0, 8 * (length - done))
 
     def ragged(self, Vocabulary vocabulary not None, spans, nulls, limit=None):
         """Return all rows' ids end to end, at most `limit` of each, and each row's count."""
         cdef Rows rows = Rows(spans, nulls)
-        cdef Tokens tokens = Tokens()
         cdef Buffer ids = Buffer()
-        cdef int64_t room, most = INT64_MAX if limit is None else limit
+        cdef int64_t grams, most = INT64_MAX if limit is None else limit
+        cdef int64_t* out
         cdef Py_ssize_t row, which
         if most < 0:
             raise ValueError(f"limit must not be negative, but is {limit}")
@@ -508,13 +327,14 @@ cdef class Tokenizer:
         cdef int64_t[::1] lengths = result
         with nogil:
             for row in range(rows.count):
-                self.read(rows, row, most, tokens)
-                room = 0
+                self.read(rows, row, most)
+                grams = 0
                 for which in range(self.widths.shape[0]):
-                    room += min(max(tokens.count - self.widths[which] + 1, 0), most - room)
-                lengths[row] = self.emit(tokens, vocabulary, <int64_t*>ids.reserve(room, 8), room)
-                ids.memory.size += 8 * room
-        return ids.take(np.int64), result
+                    grams += min(max(rows.tokens - self.widths[which] + 1, 0), most - grams)
+                out = <int64_t*>room_for(&ids.memory, grams, 8)
+                lengths[row] = self.emit(rows, vocabulary, out, grams)
+                ids.memory.size += 8 * grams
+        return to_array(&ids.memory, INT64), result
 
     def count(self, spans, nulls, const int64_t[::1] weights=None):
         """Return the distinct n-grams, as data and offsets, and how often each occurs.
@@ -522,29 +342,30 @@ cdef class Tokenizer:
         A row counts `weights[row]` times, which is how earlier counts are merged.
         """
         cdef Rows rows = Rows(spans, nulls)
-        cdef Tokens tokens = Tokens()
-        cdef Table table = Table()
+        cdef Vocabulary seen = Vocabulary(spans[:0], False, 0)
+        cdef Table* table = &seen.table
         cdef Buffer counts = Buffer()
         cdef bint weighted = weights is not None
         cdef const size_t* starts
+        cdef const uint8_t* text
         cdef Py_ssize_t row, which
-        cdef int64_t i, width, entry
+        cdef int64_t i, width, size, entry
         cdef uint64_t weight
         if weighted and weights.shape[0] != rows.count:
             raise ValueError(f"{weights.shape[0]} weights for {rows.count} rows")
         with nogil:
             for row in range(rows.count):
-                self.read(rows, row, INT64_MAX, tokens)
-                starts = <const size_t*>tokens.starts.memory.data
+                self.read(rows, row, INT64_MAX)
+                text, starts = rows.text.data, <const size_t*>rows.starts.data
                 weight = weights[row] if weighted else 1
                 for which in range(self.widths.shape[0]):
                     width = self.widths[which]
-                    for i in range(tokens.count - width + 1):
-                        entry = table.add(
-                            tokens.text.memory.data + starts[i], starts[i + width] - starts[i] - 1
-                        )
+                    for i in range(rows.tokens - width + 1):
+                        size = starts[i + width] - starts[i] - 1
+                        entry = token_table.add_token(table, text + starts[i], size)
                         if entry == counts.memory.size // 8:
-                            counts.append(&weight, 8)
+                            push(&counts.memory, &weight, 8)
                         else:
                             (<uint64_t*>counts.memory.data)[entry] += weight
-        return table.text.take(np.uint8), table.offsets.take(np.int64), counts.take(np.int64)
+        data, offsets = to_array(&table.text, BYTE), to_array(&table.offsets, INT64)
+        return data, offsets, to_array(&counts.memory, INT64)
