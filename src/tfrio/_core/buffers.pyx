@@ -7,19 +7,17 @@ strings. Any other column gets no type, and is left to Python.
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.float cimport DBL_MAX
-from libc.math cimport fabs
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from .memory cimport data_of, empty
+from .memory cimport BYTE, data_of, empty
+from .rounding cimport MAX_COLUMNS, measure_columns
 from .wire cimport ABSENT, BYTES_LIST, FLOAT_LIST, INT64_LIST, Span, load32, load64, store64
 
 import numpy as np
 
 cnp.import_array()
 
-cdef object BYTE = np.dtype(np.uint8)
 cdef object NDARRAY = np.ndarray, MEMMAP = np.memmap
 # uint64 is left out, since its values have to be checked.
 cdef dict NUMBERS = {
@@ -31,12 +29,6 @@ cdef dict ARROW_FORMATS = {
     b"C": np.dtype("u1"), b"S": np.dtype("u2"), b"I": np.dtype("u4"),
     b"f": np.dtype("f4"), b"g": np.dtype("f8"), b"b": np.dtype("?"),
 }
-
-# A longer last axis is a signal, in which two records would be close somewhere by chance.
-cdef enum:
-    MAX_COLUMNS = 1024
-
-cdef double WIDE = 2.0 ** -17  # rounding cannot reach 1% of a range over this share of the values
 
 # The leading members of the two structs of Arrow's C data interface.
 cdef struct ArrowSchema:
@@ -184,35 +176,6 @@ cdef int64_t first_bit_of(const Values* column, int64_t rows, bint value) noexce
     return rows
 
 
-cdef bint measure_columns(
-    const Values* column, int64_t rows, int width, double* spreads
-) noexcept nogil:
-    """Fill in `Buffers.spreads`. Nearly every column is wide after two rows, and is then left."""
-    cdef int narrow[MAX_COLUMNS]
-    cdef int i, count = width
-    cdef int64_t row = 0, start = 0
-    cdef double value
-    cdef double* own
-    for i in range(width):
-        narrow[i], spreads[3 * i], spreads[3 * i + 1], spreads[3 * i + 2] = i, -DBL_MAX, -DBL_MAX, 0
-    while count and row < rows:
-        for i in reversed(range(count)):
-            memcpy(&value, column.data + row * column.stride + 8 * (start + narrow[i]), 8)
-            own = spreads + 3 * narrow[i]
-            if value == own[1] or not fabs(value) <= DBL_MAX:
-                continue
-            own[0], own[1] = max(own[0], -value), max(own[1], value)
-            own[2] = max(own[2], fabs(<float>value - value))
-            if own[0] + own[1] >= WIDE * max(own[0], own[1]):
-                own[0], own[1], own[2] = DBL_MAX, DBL_MAX, 0
-                count -= 1
-                narrow[i] = narrow[count]
-        start += width
-        if start == column.width:
-            row, start = row + 1, 0
-    return count > 0
-
-
 @cython.final
 cdef class Buffers:
     """The columns of `rows` rows, as far as the encoder can take them where they lie.
@@ -265,7 +228,6 @@ cdef class Buffers:
         memory = empty(len(names) * sizeof(Values), BYTE)
         self.columns = <Values*>data_of(memory, 1, len(names) * sizeof(Values))
         self.names, self.rows, self.nulls, self.owners = names, rows, {}, [memory, owners]
-        return 0
 
     cdef int find_nulls(self) except -1:
         cdef Values* column
@@ -281,7 +243,6 @@ cdef class Buffers:
             elif column.bitmap:  # a column of nulls has no type to show
                 self.types = shared.copy() if self.types is shared else self.types
                 self.types[i], column.kind, column.bitmap = None, ABSENT, NULL
-        return 0
 
     cdef int add_batch(self, batch) except -1:
         capsules = batch.__arrow_c_array__()
@@ -299,7 +260,6 @@ cdef class Buffers:
                 self.types[i] = take_arrow(
                     &self.columns[i], schema.children[child], array.children[child]
                 )
-        return 0
 
     cdef const Values* column(self, Py_ssize_t index) except NULL:
         if not 0 <= index < len(self.types) or self.columns[index].kind == ABSENT:
