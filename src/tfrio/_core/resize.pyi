@@ -1,12 +1,5 @@
-import numpy as np
-from numpy.typing import NDArray
+from tfrio._core import Array
 
 def resize(
-    image: NDArray[np.uint8],
-    out: NDArray[np.uint8],
-    top: float,
-    left: float,
-    height: float,
-    width: float,
-    flip: bool,
+    image: Array, out: Array, top: float, left: float, height: float, width: float, flip: bool
 ) -> None: ...
