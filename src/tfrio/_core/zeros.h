@@ -3,17 +3,13 @@
 
 #include "lanes.h"
 
-static int64_t find_zeros_from(const uint8_t *data, int64_t i, int64_t size) {
-    while (i + 4 <= size) {
+static int64_t find_zeros_portable(const uint8_t *data, int64_t size) {
+    for (int64_t i = 0; i + 4 <= size;) {
         if (data[i + 3]) i += 4; /* which rules out four places */
         else if (load32(data + i)) i++;
         else return i;
     }
     return -1;
-}
-
-static int64_t find_zeros_portable(const uint8_t *data, int64_t size) {
-    return find_zeros_from(data, 0, size);
 }
 
 #ifdef LANES
@@ -26,6 +22,7 @@ LANES_TARGET static int64_t find_zeros_lanes(const uint8_t *data, int64_t size) 
         uint32_t found = signs(equal8(or_bits(first, second), all8(0)));
         if (found) return i + low_bit(found);
     }
-    return find_zeros_from(data, i, size);
+    int64_t later = find_zeros_portable(data + i, size - i);
+    return later < 0 ? -1 : i + later;
 }
 #endif

@@ -366,11 +366,6 @@ def default_column(feature: Feature) -> Column:
         raise RowError(f"the default {feature.default!r} does not fit {feature!r}") from None
 
 
-def named(name: str, error: RowError) -> RowError:
-    """Add the feature's name to an error."""
-    return RowError(error.problem, error.row, error.feature or name)
-
-
 def check_defaults(features: Mapping[str, Feature]) -> None:
     """Raise for a default that could not fill a null of its feature, as far as that is stated."""
     for name, feature in features.items():
@@ -383,4 +378,4 @@ def check_defaults(features: Mapping[str, Feature]) -> None:
         try:
             default_column(feature)
         except RowError as error:
-            raise named(name, error).at("in schema=") from None
+            raise RowError(error.problem, 0, name).at("in schema=") from None
