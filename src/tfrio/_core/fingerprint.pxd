@@ -7,15 +7,10 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from .wire cimport load32, load64
 
 
-cdef extern from *:
-    """
-    #define FARM_K0 0xc3a5c85c97cb3127ULL
-    #define FARM_K1 0xb492b66fbe98f273ULL
-    #define FARM_K2 0x9ae16a3b2f90404fULL
-    """
-    const uint64_t K0 "FARM_K0"
-    const uint64_t K1 "FARM_K1"
-    const uint64_t K2 "FARM_K2"
+cdef extern from *:  # an enum cannot hold 64 bits
+    const uint64_t K0 "0xc3a5c85c97cb3127ULL"
+    const uint64_t K1 "0xb492b66fbe98f273ULL"
+    const uint64_t K2 "0x9ae16a3b2f90404fULL"
 
 
 cdef inline uint64_t _right(uint64_t x, int bits) noexcept nogil:
