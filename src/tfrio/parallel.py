@@ -17,14 +17,14 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from tfrio.errors import TfrioError
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
+    from concurrent.futures import Executor
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -38,8 +38,7 @@ BARRIER: Any = object()
 _END: Any = object()
 
 
-def forked(owner: int) -> TfrioError:
-    """Make the error for an iterator that is used in a child of the process that started it."""
+def _forked(owner: int) -> TfrioError:
     return TfrioError(
         f"this iterator was started in process {owner}, and its threads did not survive the "
         "fork; start a new iterator in this process"
@@ -52,8 +51,8 @@ class Work(Generic[Result]):
     _result: Result
 
     def __init__(self, function: Callable[..., Result], *args: object) -> None:
-        self._unclaimed = [(function, args)]  # whoever pops it makes the call
-        self._call: tuple[Any, ...] = (function, *args)  # until it is over, for `again`
+        self._call: Any = function, args  # until it is over
+        self._unclaimed = [self._call]  # whoever pops it makes the call
         self._error: BaseException | None = None
         self._done, self._pid = False, os.getpid()
         self._gate = threading.Lock()
@@ -70,13 +69,14 @@ class Work(Generic[Result]):
         except catch as error:
             self._error = error
         del function, args
-        self._done = True
-        self._call = ()
+        self._done, self._call = True, None
         self._gate.release()
 
-    def again(self) -> Work[Result]:
-        """Make the same call anew, in a forked child, unless it has ended."""
-        return self if self._done else Work(*self._call)
+    def recover(self) -> None:
+        """In a forked child, make the call that one of the parent's threads had started."""
+        if not self._done and self._pid != os.getpid():
+            self._unclaimed = [self._call]
+            self.run(catch=Exception)
 
     def cancel(self) -> bool:
         """Drop the call. False if it is too late."""
@@ -84,7 +84,7 @@ class Work(Generic[Result]):
             self._unclaimed.pop()
         except IndexError:
             return False
-        self._error, self._done, self._call = TfrioError("the work was cancelled"), True, ()
+        self._error, self._done, self._call = TfrioError("the work was cancelled"), True, None
         self._gate.release()
         return True
 
@@ -96,7 +96,7 @@ class Work(Generic[Result]):
         """Wait for the call to end, for at most this long."""
         if not self._done:
             if self._pid != os.getpid():
-                raise forked(self._pid)
+                raise _forked(self._pid)
             self._gate.acquire(timeout=seconds)
 
     def exception(self) -> BaseException | None:
@@ -286,48 +286,14 @@ class Backlog(Generic[Result]):
             self._works.popleft().exception()
 
 
-class _Pending:
-    """Tasks that have been submitted, in order."""
-
-    is_finalizing = staticmethod(sys.is_finalizing)
-
-    def __init__(self, helps: bool) -> None:
-        self._helps, self._pid = helps, os.getpid()
-        self.entries: collections.deque[list[Any]] = collections.deque()  # future, weight
-        self.weight = 0
-
-    def add(self, future: Future[Any] | Work[Any], weight: int) -> None:
-        self.entries.append([future, weight])
-        self.weight += weight
-
-    def wait(self) -> None:
-        """Wait for the first task, and meanwhile do those that no thread has started."""
-        if self._pid != os.getpid():
-            self._take_over()
-        for work, _ in self.entries if self._helps else ():
-            if self.entries[0][0].done():
-                break
-            work.run(catch=Exception)
-        self.entries[0][0].exception()
-
-    def _take_over(self) -> None:
-        """Redo, in a forked child, the tasks that the parent's threads had."""
-        if not self._helps:
-            raise forked(self._pid)
-        for entry in self.entries:
-            entry[0] = entry[0].again()
-        self._pid = os.getpid()
-
-    def pop(self) -> Any:
-        self.wait()
-        future, weight = self.entries.popleft()
-        self.weight -= weight
-        return future.result()
-
-    def cancel(self) -> None:
-        if not self.is_finalizing() and self._pid == os.getpid():
-            for future, _ in self.entries:
-                future.cancel()
+def _help(pending: Sequence[tuple[Work[Any], int]]) -> None:
+    """Do the tasks that no thread has started, until the first one has ended."""
+    first = pending[0][0]
+    first.recover()
+    for work, _ in pending:
+        if first.done():
+            break
+        work.run(catch=Exception)
 
 
 def ordered_map(
@@ -336,23 +302,34 @@ def ordered_map(
     executor: Executor | Threads | None,
     depth: int,
     weigh: Callable[[Task], int] | None = None,
-    helps: bool = False,
     is_light: Callable[[Task], bool] | None = None,
     enough: float = math.inf,
 ) -> Generator[Result, None, None]:
-    """Map with up to `depth` tasks ahead of the consumer, or fewer if they weigh much.
+    """Map in order. If `tasks` raises, the results of the tasks before that come first.
 
-    More than `enough` are started only while they weigh little.
-
-    With no executor, each task runs in the consumer's thread; if it `helps`, which needs `Threads`,
-    some do, and so does one that `is_light` and has none before it. If `tasks` raises, the results
-    of the tasks before that come first.
+    Args:
+        executor: With None, each task runs in the consumer's thread. With `Workers`, some do.
+        depth: The most tasks ahead of the consumer. There are fewer if they `weigh` much.
+        is_light: Tells whether the consumer should do a task itself, if none is before it.
+        enough: More tasks than this are started only while they weigh little.
     """
     if executor is None:
         yield from (function(task) for task in tasks if task is not BARRIER)
         return
-    pending = _Pending(helps)
-    entries, failure, source = pending.entries, None, iter(tasks)
+    pending: collections.deque[tuple[Any, int]] = collections.deque()  # futures and their weights
+    owner, weight, failure, source = os.getpid(), 0, None, iter(tasks)
+    is_finalizing = Threads.is_finalizing
+
+    def pop() -> Any:
+        nonlocal weight
+        if isinstance(executor, Workers):
+            _help(pending)
+        elif os.getpid() != owner:
+            raise _forked(owner)
+        pending[0][0].exception()  # which waits, while an interrupt can still cancel it
+        weight -= pending[0][1]
+        return pending.popleft()[0].result()
+
     try:
         while True:
             asked = time.monotonic()
@@ -365,31 +342,36 @@ def ordered_map(
                 failure = error
                 break
             if task is BARRIER:
-                while entries:
-                    yield pending.pop()
-                continue
-            if not entries and is_light is not None and is_light(task):
+                while pending:
+                    yield pop()
+            elif not pending and is_light is not None and is_light(task):
                 yield function(task)
             else:
-                pending.add(executor.submit(function, task), weigh(task) if weigh else 0)
+                pending.append((executor.submit(function, task), weigh(task) if weigh else 0))
+                weight += pending[-1][1]
             del task
-            while len(entries) >= depth or pending.weight > (
-                MAX_BYTES_IN_FLIGHT if len(entries) < enough else _SPARE_BYTES
+            while len(pending) >= depth or weight > (
+                MAX_BYTES_IN_FLIGHT if len(pending) < enough else _SPARE_BYTES
             ):
-                yield pending.pop()
+                yield pop()
             # Filling up comes first, unless the source is so slow that results would go stale.
-            while slow and entries and entries[0][0].done():
-                yield pending.pop()
-        while entries:
-            yield pending.pop()
+            while slow and pending and pending[0][0].done():
+                yield pop()
+        while pending:
+            yield pop()
         if failure is not None:
             raise failure
     finally:
-        pending.cancel()
+        if not is_finalizing() and os.getpid() == owner:
+            for future, _ in pending:
+                future.cancel()
 
 
 class Workers(Threads):
-    """The threads of one pass, shared by all its steps. The caller counts as one of them."""
+    """The threads of one pass, shared by all its steps.
+
+    The caller counts as one of them: with more threads than cores, they wait on each other.
+    """
 
     def __init__(self, count: int) -> None:
         super().__init__(count - 1)
@@ -404,9 +386,7 @@ class Workers(Threads):
         """Map in order on these threads. One map may draw its tasks from another."""
         executor, depth = self if self.count else None, depth or 2 * self.count + 4
         try:
-            yield from ordered_map(
-                function, tasks, executor, depth, weigh, helps=True, enough=self.count + 2
-            )
+            yield from ordered_map(function, tasks, executor, depth, weigh, enough=self.count + 2)
         finally:
             if not self.is_finalizing():
                 _close(tasks)
@@ -425,16 +405,10 @@ def thread_map(
     weigh: Callable[[Task], int] | None = None,
     is_light: Callable[[Task], bool] | None = None,
 ) -> Generator[Result, None, None]:
-    """Map in order, on threads that end with the map.
-
-    The consumer is one of the workers: with more threads than cores, they wait on each other.
-    """
-    with Threads(workers - 1) as threads:
+    """Map in order, on `Workers` that end with the map."""
+    with Workers(workers) as threads:
         executor = threads if workers > 1 else None
-        depth = 2 * workers + 2
-        yield from ordered_map(
-            function, tasks, executor, depth, weigh, helps=True, is_light=is_light
-        )
+        yield from ordered_map(function, tasks, executor, 2 * workers + 2, weigh, is_light)
 
 
 def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, None]:
@@ -456,7 +430,7 @@ def prefetched(items: Iterator[Result], depth: int) -> Generator[Result, None, N
                 ahead.append(threads.submit(advance))
             yield item
             if os.getpid() != owner and not ended:  # `items` may have been in mid-step
-                raise forked(owner)
+                raise _forked(owner)
     finally:
         threads.close()
         if not threads.is_finalizing() and os.getpid() == owner:
