@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tfrio.errors import whole_number
@@ -69,8 +70,8 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
 
 def _text(path: str) -> str:
     """Read one of the files in which Linux describes itself. Elsewhere there is nothing."""
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.read())
     return ""
 
 
@@ -198,6 +199,13 @@ def _is_on_network(device: int) -> bool:
     return next(kinds, "").startswith(_NETWORK_MOUNTS)
 
 
+def is_on_mountpoint(path: str) -> bool:
+    """Return whether the path is in a bucket that Mountpoint for S3 has mounted."""
+    mounts = re.findall(r"^(?:\S+ ){4}(\S+) .* - \S+ mountpoint-s3 ", _text(MOUNTS), re.MULTILINE)
+    folders = tuple(mount.replace(r"\040", " ") + os.sep for mount in mounts)
+    return bool(folders) and os.path.realpath(path).startswith(folders)
+
+
 def map_for_reading(descriptor: int, size: int) -> memoryview:
     """Map the start of a file, for as long as the view lives. The file must not shrink.
 
@@ -261,9 +269,8 @@ class Process(NamedTuple):
 
 
 def _start_time(pid: int) -> str | None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
-        state, *fields = file.read().rpartition(")")[2].split()
-        return "ended" if state == "Z" else fields[18]
+    if fields := _text(f"/proc/{pid}/stat").rpartition(")")[2].split():
+        return "ended" if fields[0] == "Z" else fields[19]
     return None
 
 
@@ -273,10 +280,8 @@ def _process(pid: int) -> Process:
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         boot, namespace = file.read().strip(), os.readlink("/proc/self/ns/pid")
     host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")
-    host, boot, namespace = (
-        text and f"{zlib.crc32(os.fsencode(text)):08x}" for text in (host, boot, namespace)
-    )
-    return Process(host, boot, namespace, pid, _start_time(pid) or "")
+    hashes = [text and f"{zlib.crc32(os.fsencode(text)):08x}" for text in (host, boot, namespace)]
+    return Process(hashes[0], hashes[1], hashes[2], pid, _start_time(pid) or "")
 
 
 def this_process() -> Process:
@@ -391,6 +396,18 @@ class FileLock:
 
     def _close(self) -> None:
         os.close(self._opened.pop())
+
+
+@contextlib.contextmanager
+def taking_turns(path: str, patience: float) -> Iterator[None]:
+    """Hold a `FileLock` that only avoids repeated work. If it cannot be had, go on without it."""
+    lock = FileLock(path)
+    try:
+        with contextlib.suppress(OSError):
+            lock.acquire(patience)
+        yield
+    finally:
+        lock.release()
 
 
 class ProcessLock:

@@ -11,7 +11,6 @@ from support import column, snapshot
 
 import tfrio
 from tfrio import system
-from tfrio.storage.stores import local
 
 
 @pytest.fixture
@@ -24,8 +23,9 @@ def no_rename(monkeypatch):
 
 @pytest.fixture
 def mounted(tmp_path, monkeypatch):
-    (tmp_path / "mounts").write_text(f"mountpoint-s3 {tmp_path}/my\\040bucket fuse rw 0 0\n")
-    monkeypatch.setattr(local, "MOUNTS", tmp_path / "mounts")
+    mount = f"41 29 0:52 / {tmp_path}/my\\040bucket rw,nosuid shared:7 - fuse mountpoint-s3 rw\n"
+    (tmp_path / "mounts").write_text(mount)
+    monkeypatch.setattr(system, "MOUNTS", tmp_path / "mounts")
     return tmp_path / "my bucket"
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import abc
 import functools
 import io
+import os
 import re
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tfrio.errors import CorruptRecordError, whole_number
 from tfrio.schema.ragged import Array
@@ -33,21 +34,23 @@ class Stat(NamedTuple):
     identity: str = ""  # changes even if the time is forged, but may differ between machines
 
 
-class ByteReader(Protocol):
+class ByteReader:
     """A file open for reading. Raises if the file is no longer what its `Stat` said."""
 
     def read_into(self, buffer: Array, offset: int) -> None:
         """Fill the buffer with the bytes from `offset` on, which must exist."""
+        raise NotImplementedError
 
     def close(self) -> None:
-        """Let go of the file."""
+        """Stop any reading ahead."""
 
 
-class Upload(Protocol):
+class Upload:
     """A file being written."""
 
     def write(self, data: Any) -> None:
         """Append bytes, which the caller will not change afterwards."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Hand over the last bytes."""
@@ -56,7 +59,7 @@ class Upload(Protocol):
         """After `close`, make the file appear, if it has not yet."""
 
     def discard(self) -> None:
-        """Leave nothing behind. Never raises."""
+        """Take back all that can be. Never raises."""
 
 
 class UploadFile(io.RawIOBase):
@@ -140,6 +143,25 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
         """Make or replace a small file, all at once. `fsync=None` syncs only a replacement."""
+
+    def write_pieces(self, path: str, pieces: Iterable[bytes], fsync: bool = False) -> None:
+        """Make or replace a file of any size, all at once. It keeps the old one's permissions."""
+        staged = path if self.hides_uploads else f"{path}.{os.urandom(6).hex()}.tmp"
+        upload = self.create(staged, fsync)
+        try:
+            upload.write(b"")  # which makes the file
+            self.copy_access(path, staged)
+            for piece in pieces:
+                upload.write(piece)
+            upload.close()
+            upload.publish()
+            if staged != path:
+                self.move(staged, path)
+                if self.is_remote:
+                    self.remove(staged)
+        except BaseException:
+            upload.discard()
+            raise
 
     def write_if(self, path: str, data: bytes, expected: Stat | None, fsync: bool = False) -> bool:
         """Write a file if it is still as `expected` (None: absent). Return whether it was.

@@ -17,7 +17,7 @@ from fsspec.asyn import sync
 from fsspec.utils import glob_translate
 
 from tfrio.storage.stores import retries, uploads, web
-from tfrio.storage.stores.base import Stat, Upload
+from tfrio.storage.stores.base import Stat
 from tfrio.storage.stores.remote import Info, RemoteStore, Reply, stat_of
 
 LARGEST_SINGLE_COPY = 150 << 20  # on S3
@@ -35,6 +35,13 @@ class BucketStore(RemoteStore):
     def _server(self) -> str:
         # Versions are hashes or exact times, so the credentials, which rotate, can be left out.
         return str(self.extra)
+
+    @abc.abstractmethod
+    async def _get(self, path: str, start: int, end: int) -> Reply:
+        """Download a range, on the client's loop."""
+
+    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
+        return Reply(*sync(self.fs.loop, self._get, path, start, end))
 
     @abc.abstractmethod
     def _put_if(self, path: str, data: bytes, version: str | None) -> object:
@@ -83,6 +90,7 @@ class S3Store(BucketStore):
     """Amazon S3, and the servers that speak its protocol."""
 
     packages, extra, hides_uploads = ("s3fs", "aiobotocore"), "s3", True
+    upload_type = uploads.S3Upload
 
     def _client_options(self) -> dict[str, Any]:
         config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
@@ -134,34 +142,23 @@ class S3Store(BucketStore):
             return self.list(folder) if page.get("IsTruncated") and len(names) < most else names
         return ()
 
-    def _get(self, path: str, **arguments: str) -> Reply:
-        fs, wanted = self.fs, self._object(path)
-
-        async def request() -> Reply:
-            reply = await fs._call_s3("get_object", **wanted, **arguments)
-            with contextlib.closing(reply["Body"]) as body:
-                return Reply(await body.read(), reply.get("ETag"))
-
-        return Reply(*sync(fs.loop, request))
+    async def _get(self, path: str, start: int = 0, end: int | None = None) -> Reply:
+        span = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
+        reply = await self.fs._call_s3("get_object", **self._object(path), **span)
+        with contextlib.closing(reply["Body"]) as body:
+            return Reply(await body.read(), reply.get("ETag"))
 
     def read(self, path: str) -> bytes:
-        return self.retried(path, lambda: self._get(path)).data  # s3fs would first ask for the size
-
-    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
-        return self._get(path, Range=f"bytes={start}-{end - 1}")
+        # s3fs would first ask for the size.
+        return bytes(self.retried(path, lambda: sync(self.fs.loop, self._get, path)).data)
 
     def _put_if(self, path: str, data: bytes, version: str | None) -> object:
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": f'"{version}"'}
         return self.call("put_object", path, Body=data, **condition)
 
-    def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.S3Upload(self, path)
-
     def move(self, source: str, target: str) -> None:
-        size, copied = (
-            self.retried(source, lambda: self._look_up(source)).size,
-            self._object(source),
-        )
+        size = self.retried(source, lambda: self._look_up(source)).size
+        copied = self._object(source)
         if size <= LARGEST_SINGLE_COPY:
             self.retried(target, lambda: self.call("copy_object", target, CopySource=copied))
             return
@@ -189,6 +186,7 @@ class GcsStore(BucketStore):
     """Google Cloud Storage."""
 
     packages, extra, hides_uploads = ("gcsfs",), "gcs", True
+    upload_type = uploads.GcsUpload
 
     def _client_options(self) -> dict[str, Any]:
         # Some versions of gcsfs would wait for ever on a silent connection.
@@ -205,26 +203,24 @@ class GcsStore(BucketStore):
 
     def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
         if self._is_zonal(path, "_is_zonal_bucket"):  # which is read over gRPC
-            return super()._request_range(path, stat, start, end)
-        fs = self.fs
+            return RemoteStore._request_range(self, path, stat, start, end)
+        return super()._request_range(path, stat, start, end)
 
-        async def request() -> Reply:
-            # An object with `Content-Encoding: gzip` is otherwise sent whole, and decompressed.
-            headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
-            await fs._set_session()
-            async with fs.session.get(
-                fs.url(path),
-                params=fs._get_params({}),
-                headers=fs._get_headers(headers),
-                timeout=fs.requests_timeout,
-                auto_decompress=False,
-            ) as reply:
-                if reply.status == 401:  # gcsfs knows when a new token would help
-                    return Reply(await fs._cat_file(path, start=start, end=end))
-                reply.raise_for_status()
-                return Reply(await reply.read(), reply.headers.get("x-goog-generation"))
-
-        return Reply(*sync(fs.loop, request))
+    async def _get(self, path: str, start: int, end: int) -> Reply:
+        # An object with `Content-Encoding: gzip` is otherwise sent whole, and decompressed.
+        fs, headers = self.fs, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
+        await fs._set_session()
+        async with fs.session.get(
+            fs.url(path),
+            params=fs._get_params({}),
+            headers=fs._get_headers(headers),
+            timeout=fs.requests_timeout,
+            auto_decompress=False,
+        ) as reply:
+            if reply.status == 401:  # gcsfs knows when a new token would help
+                return Reply(await fs._cat_file(path, start=start, end=end))
+            reply.raise_for_status()
+            return Reply(await reply.read(), reply.headers.get("x-goog-generation"))
 
     def upload(self, path: str, **arguments: object) -> Any:
         """Make one request of the upload API, and return the headers of its reply."""
@@ -237,9 +233,6 @@ class GcsStore(BucketStore):
         query = {"uploadType": "media", "ifGenerationMatch": version or "0"}
         headers = {"Content-Type": "application/octet-stream"}
         return self.upload(path, data=data, headers=headers, **query)
-
-    def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.GcsUpload(self, path)
 
     def check_writable(self, path: str) -> None:
         tests = "_should_use_grpc_write_path", "_is_zonal_bucket"
@@ -262,6 +255,7 @@ class AzureStore(BucketStore):
     """Azure Blob Storage."""
 
     packages, extra = ("adlfs",), "azure"
+    upload_type = uploads.AzureUpload
 
     def url(self, path: str) -> str:
         # adlfs's paths leave out the account of `abfs://container@account.dfs.core.windows.net`.
@@ -274,17 +268,11 @@ class AzureStore(BucketStore):
         """Return Azure's own client for one blob."""
         return self.fs.service_client.get_blob_client(*self.fs.split_path(path)[:2])
 
-    def _request_range(self, path: str, stat: Stat, start: int, end: int) -> Reply:
-        blob, version = self.blob(path), self.fs.split_path(path)[2]
-
-        async def request() -> Reply:
-            # The client's own retries start with a pause of 15 seconds.
-            reply = await blob.download_blob(
-                start, end - start, version_id=version, decompress=False, retry_total=0
-            )
-            return Reply(await reply.readall(), reply.properties.etag)
-
-        return Reply(*sync(self.fs.loop, request))
+    async def _get(self, path: str, start: int, end: int) -> Reply:
+        # The client's own retries start with a pause of 15 seconds.
+        options = {"version_id": self.fs.split_path(path)[2], "decompress": False, "retry_total": 0}
+        reply = await self.blob(path).download_blob(start, end - start, **options)
+        return Reply(await reply.readall(), reply.properties.etag)
 
     def _put_if(self, path: str, data: bytes, version: str | None) -> object:
         from azure.core import MatchConditions
@@ -293,9 +281,6 @@ class AzureStore(BucketStore):
             return self.fs.pipe_file(path, data, overwrite=False)
         condition = MatchConditions.IfNotModified
         return self.fs.pipe_file(path, data, etag=f'"{version}"', match_condition=condition)
-
-    def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.AzureUpload(self, path)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # adlfs has `rm_file` only from 2026.2
@@ -319,10 +304,3 @@ class AzureStore(BucketStore):
         if copy.status not in ("success", None):
             problem = f"{copy.status!r}: {copy.status_description}"
             raise OSError(f"{name}: Azure's copy ended as {problem}")
-
-
-BY_SCHEME: dict[str, type[RemoteStore]] = {
-    **dict.fromkeys(("s3", "s3a"), S3Store),
-    **dict.fromkeys(("gs", "gcs"), GcsStore),
-    **dict.fromkeys(("az", "abfs", "abfss"), AzureStore),
-}

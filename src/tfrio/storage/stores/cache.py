@@ -236,11 +236,9 @@ class Entry:
         """Complete the copy. Return its time of modification, or None if it cannot be whole."""
         if (modified := self._sealed_time()) is not None:
             return modified
-        lock = system.FileLock(self._stem + ".lock")  # only so that one process does the work
-        try:
-            with contextlib.suppress(OSError):
-                self.cache.make_folder()
-                lock.acquire(_DOWNLOAD_PATIENCE)
+        with contextlib.suppress(OSError):
+            self.cache.make_folder()
+        with system.taking_turns(self._stem + ".lock", _DOWNLOAD_PATIENCE):
             if self._sealed_time() is None:
                 with long_work(f"Caching {self._name}", self.size) as advance:
                     for nbytes in self._read_all(only_stored=False):
@@ -251,8 +249,6 @@ class Entry:
                     with open(self._pages_path, "r+b") as file:
                         _write_at(file, 0, _SEAL.pack(modified))
             return self._sealed_time()
-        finally:
-            lock.release()
 
     def _read_all(self, only_stored: bool) -> Iterator[int]:
         def read(start: int) -> int:

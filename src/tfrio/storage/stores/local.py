@@ -16,23 +16,20 @@ from tfrio.errors import FileGoneError
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import ByteReader, Stat, Store, Upload, changed
 
-MOUNTS = "/proc/self/mounts"
-
 
 def _stat(found: os.stat_result) -> Stat:
     identity = f"{found.st_ino}-{found.st_ctime_ns}"
     return Stat(found.st_size, str(found.st_mtime_ns), modes.S_ISDIR(found.st_mode), identity)
 
 
-def _is_on_mountpoint(path: str) -> bool:
-    """Return whether the path is in a bucket that Mountpoint for S3 has mounted."""
-    try:
-        with open(MOUNTS, "rb") as file:
-            mounts = [line.split()[1] for line in file if line.startswith(b"mountpoint-s3 ")]
-    except OSError:
-        return False
-    folders = [os.fsdecode(mount.replace(rb"\040", b" ")) + os.sep for mount in mounts]
-    return bool(folders) and os.path.realpath(path).startswith(tuple(folders))
+def _listed(path: str) -> Stat | None:
+    # A broken link stays in the listing, so that reading it fails and is not passed over.
+    for look in (os.stat, os.lstat):
+        try:
+            return _stat(look(path))
+        except FileNotFoundError:
+            continue
+    return None
 
 
 def _fill(file: Any, buffer: Array) -> bool:
@@ -59,7 +56,7 @@ def _write_all(file: Any, data: Any) -> None:
         view = view[count:]
 
 
-class _LocalReader:
+class _LocalReader(ByteReader):
     # Not a memory map: a file that shrinks must give an error, not a signal. And opened for each
     # read, so that a shuffle over thousands of files holds no descriptors.
     def __init__(self, path: str, stat: Stat) -> None:
@@ -71,15 +68,14 @@ class _LocalReader:
         except FileNotFoundError:
             raise FileGoneError.of(self._path) from None
         with file:
-            file.seek(offset)
-            if not _fill(file, buffer) or _stat(os.fstat(file.fileno()))[:2] != self._stat[:2]:
-                raise changed(self._path, offset)
+            if offset:
+                file.seek(offset)
+            is_full, found = _fill(file, buffer), os.fstat(file.fileno())
+        if not is_full or (found.st_size, str(found.st_mtime_ns)) != self._stat[:2]:
+            raise changed(self._path, offset)
 
-    def close(self) -> None:
-        """Do nothing: no file stays open."""
 
-
-class _LocalUpload:
+class _LocalUpload(Upload):
     # Unbuffered, so that a forked child has nothing to flush into the file when it ends.
     def __init__(self, path: str, fsync: bool) -> None:
         self._path, self._fsync = path, fsync
@@ -97,9 +93,6 @@ class _LocalUpload:
         with self._opened() as file:
             if self._fsync:
                 system.sync_file(file.fileno())
-
-    def publish(self) -> None:
-        """Do nothing: the file has been visible all along, under its staged name."""
 
     def discard(self) -> None:
         if self._file is None:
@@ -132,11 +125,8 @@ class LocalStore(Store):
         return _stat(found)
 
     def list(self, folder: str, prefix: str = "") -> dict[str, Stat]:
-        try:
-            names = [name for name in os.listdir(folder) if name.startswith(prefix)]
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        return {name: stat for name in names if (stat := self._listed(self.join(folder, name)))}
+        names = (name for name in self.names(folder) if name.startswith(prefix))
+        return {name: stat for name in names if (stat := _listed(self.join(folder, name)))}
 
     def names(self, folder: str, most: int | None = None) -> Collection[str]:
         try:
@@ -147,15 +137,6 @@ class LocalStore(Store):
         except (FileNotFoundError, NotADirectoryError):
             return ()
 
-    def _listed(self, path: str) -> Stat | None:
-        # A broken link stays in the listing, so that reading it fails and is not passed over.
-        for look in (os.stat, os.lstat):
-            try:
-                return _stat(look(path))
-            except FileNotFoundError:
-                continue
-        return None
-
     def glob(self, pattern: str) -> dict[str, Stat]:
         import glob
 
@@ -164,7 +145,7 @@ class LocalStore(Store):
         while not os.path.isdir(literal) and literal != os.path.dirname(literal):
             literal = os.path.dirname(literal)
         paths = glob.glob(glob.escape(literal) + pattern[len(literal) :], recursive=True)
-        return {path: stat for path in paths if (stat := self._listed(path))}
+        return {path: stat for path in paths if (stat := _listed(path))}
 
     def read(self, path: str) -> bytes:
         with io.FileIO(path) as file:
@@ -175,17 +156,7 @@ class LocalStore(Store):
 
     def write(self, path: str, data: bytes, fsync: bool | None = False) -> None:
         fsync = os.path.exists(path) if fsync is None else fsync
-        temporary = f"{path}.{os.urandom(6).hex()}.tmp"
-        upload = _LocalUpload(temporary, fsync)
-        try:
-            upload.write(b"")
-            self.copy_access(path, temporary)
-            upload.write(data)
-            upload.close()
-            self.move(temporary, path)
-        except BaseException:
-            upload.discard()
-            raise
+        self.write_pieces(path, [data], fsync)
         if fsync:
             self.sync(os.path.dirname(path))
 
@@ -209,7 +180,7 @@ class LocalStore(Store):
 
     def check_writable(self, path: str) -> None:
         # Mountpoint for S3 can rename in some kinds of bucket only, so there it is tried.
-        if _is_on_mountpoint(path):
+        if system.is_on_mountpoint(path):
             self.make_folder(os.path.dirname(path))
             probe = self.join(os.path.dirname(path), f".tfrio-{os.urandom(6).hex()}")
             self.write(probe, b"")
@@ -241,7 +212,7 @@ class LocalStore(Store):
 LOCAL = LocalStore()
 
 
-class OpenFile:
+class OpenFile(ByteReader, Upload):
     """A binary file that the user opened, from its current position on. It is never closed."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -270,26 +241,17 @@ class OpenFile:
         return Stat(self._file.tell() - self._start, "")
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """Fill the buffer with the bytes from `offset` on."""
         with self._lock:
             self._file.seek(self._start + offset)
             if not _fill(self._file, buffer):
                 raise changed(self.name, offset)
 
     def write(self, data: Any) -> None:
-        """Append bytes."""
         if isinstance(self._file, io.RawIOBase):
             _write_all(self._file, data)
         else:
             self._file.write(bytes(data))  # many file-like objects take nothing else
 
-    def close(self) -> None:
-        """Leave the file open for its owner."""
-
     def publish(self) -> None:
-        """Flush what was written."""
         if hasattr(self._file, "flush"):
             self._file.flush()
-
-    def discard(self) -> None:
-        """Do nothing: what was written cannot be taken back."""

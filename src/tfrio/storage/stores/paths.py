@@ -78,8 +78,13 @@ class RetryingOptions(dict[str, Any]):
 def _remote_store(url: str, options: Mapping[str, Any], retry_for: float | None) -> RemoteStore:
     from tfrio.storage.stores import buckets, remote, web
 
-    kinds: dict[str, type[RemoteStore]] = {**buckets.BY_SCHEME, "hf": web.HubStore}
-    kinds["http"] = kinds["https"] = web.WebStore
+    kinds: dict[str, type[RemoteStore]] = {
+        **dict.fromkeys(("s3", "s3a"), buckets.S3Store),
+        **dict.fromkeys(("gs", "gcs"), buckets.GcsStore),
+        **dict.fromkeys(("az", "abfs", "abfss"), buckets.AzureStore),
+        **dict.fromkeys(("http", "https"), web.WebStore),
+        "hf": web.HubStore,
+    }
     scheme = re.split("://|::", url)[0].lower()
     return kinds.get(scheme, remote.RemoteStore)(url, options, retry_for)
 

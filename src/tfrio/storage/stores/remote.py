@@ -69,6 +69,7 @@ class RemoteStore(Store):
     is_remote = True
     packages: tuple[str, ...] = ()  # of the client
     extra = ""  # that installs them
+    upload_type: type[uploads.PartUpload] = uploads.FileUpload
 
     def __init__(self, url: str, options: Mapping[str, Any], retry_for: float | None) -> None:
         for package in self.packages:
@@ -80,14 +81,14 @@ class RemoteStore(Store):
         self._retries = retries.Retries(retry_for)
         self._cached: dict[tuple[Location, Stat], Entry] = {}
         self._has_lost_secrets = False
-        self._connections: dict[int, tuple[Any, str]] = {}
-        path = self._connection()[1]
+        self._clients: dict[int, Any] = {}  # by process
+        path = self._connect()
         before, found, after = url.rpartition(path)
         self._around = (before, after.lstrip("/")) if found else (f"{self._scheme}://", "")
         self._chained_path = path if "::" in url else None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_connections": {}}
+        state = {**vars(self), "_clients": {}}
         for name in "_url", "_options", "_around", "_chained_path":
             if (public := without_secrets(state[name])) != state[name]:
                 state[name] = Private(state[name], public)
@@ -97,18 +98,18 @@ class RemoteStore(Store):
     def _client_options(self) -> dict[str, Any]:
         return self._options
 
-    def _connection(self) -> tuple[Any, str]:
-        """Return this process's client, and its spelling of the store's URL."""
-        if (found := self._connections.get(os.getpid())) is None:
-            with self.errors():
-                found = fsspec.url_to_fs(self._url, **self._client_options())
-            self._connections[os.getpid()] = found
-        return found
+    def _connect(self) -> str:
+        """Make this process's client, and return its spelling of the store's URL."""
+        with self.errors():
+            self._clients[os.getpid()], path = fsspec.url_to_fs(self._url, **self._client_options())
+        return str(path)
 
     @property
     def fs(self) -> Any:
         """This process's client."""
-        return self._connection()[0]
+        while (client := self._clients.get(os.getpid())) is None:
+            self._connect()
+        return client
 
     @contextlib.contextmanager
     def errors(self, path: str | None = None) -> Iterator[None]:
@@ -129,7 +130,7 @@ class RemoteStore(Store):
             status, is_temporary = retries.http_status(error), retries.is_temporary(error)
             if is_temporary and self._has_one_connection:
                 self._options["skip_instance_cache"] = True  # or we get the dead one again
-                self._connections.pop(os.getpid(), None)
+                self._clients.pop(os.getpid(), None)
             builtin = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             kind = next((kind for kind in builtin if issubclass(kind, OSError)), OSError)
             if status in (401, 403, 404, 410):
@@ -285,7 +286,7 @@ class RemoteStore(Store):
         return self._scheme == "memory"
 
     def create(self, path: str, fsync: bool = False) -> Upload:
-        return uploads.FileUpload(self, path)
+        return self.upload_type(self, path)
 
     def move(self, source: str, target: str) -> None:
         with self.errors(target):
@@ -307,7 +308,7 @@ class RemoteStore(Store):
                 self.fs.rmdir(folder)
 
 
-class _RangedReader:
+class _RangedReader(ByteReader):
     """Reads a file by ranged requests. When reading it in order, it keeps several in flight."""
 
     def __init__(self, fetch: Fetch, size: int, read_ahead: bool) -> None:
@@ -347,5 +348,4 @@ class _RangedReader:
             buffer, offset = buffer[len(part) :], offset + len(part)
 
     def close(self) -> None:
-        """Stop the requests in flight."""
         self._threads.close()

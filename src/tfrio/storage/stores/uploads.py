@@ -17,6 +17,7 @@ from fsspec.asyn import sync
 
 from tfrio._core import framing
 from tfrio.parallel import Backlog, Threads
+from tfrio.storage.stores.base import Upload
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
@@ -37,7 +38,7 @@ def finished_part(number: int, reply: Mapping[str, object]) -> dict[str, object]
     return {"PartNumber": number} | {name: reply[name] for name in wanted}
 
 
-class PartUpload(abc.ABC):
+class PartUpload(Upload, abc.ABC):
     """Sends parts to a `RemoteStore` from other threads. A small file goes whole, at the end."""
 
     is_ordered = False  # the parts go one at a time, and the last one publishes the file
@@ -63,7 +64,7 @@ class PartUpload(abc.ABC):
     def _complete(self, rest: bytes) -> None:
         """Make the file appear, after sending the rest of an ordered upload."""
 
-    def _abort(self) -> None:  # noqa: B027
+    def _abort(self) -> None:
         """Drop the parts, which the store might otherwise keep, and charge for."""
 
     def _run(self, request: Callable[..., object], *arguments: object) -> object:
