@@ -14,6 +14,7 @@ cover every stored byte. The table only saves time: without it, the shard is rea
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import struct
@@ -24,19 +25,18 @@ import numpy as np
 from tfrio._core import framing
 from tfrio._core.memory import allocate
 from tfrio.schema.ragged import Array
-from tfrio.storage.stores.base import ByteReader, Location
-from tfrio.storage.tfrecord.deflate import BLOCK_BYTES, GZIP_HEADER, StoredBlock
-from tfrio.storage.tfrecord.inflate import NOTHING, InflatingStream, read_at
+from tfrio.storage.stores.base import Location
+from tfrio.storage.tfrecord.deflate import BLOCK_BYTES, GZIP_HEADER
+from tfrio.storage.tfrecord.inflate import LARGEST_RATIO, NOTHING, InflatingStream, read_at
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.storage.tfrecord.shard import META, Shard, set_key
 
 SUFFIX = ".blocks"
 _MAGIC = b"tfrioblk"
-_SEAL = struct.Struct("<8sII")
-_HEADER = struct.Struct("<32sQI")
+SEAL_BYTES = 48  # from the magic to the SHA-256
+_SIZES = struct.Struct("<QI")
 _ENTRY_BYTES = 8
 _CELL_ROW_BYTES = 64  # for each block
-_SMALLEST_BLOCK = BLOCK_BYTES // 1032  # deflate shrinks data 1,032 times at most
 
 
 class TableMismatch(Exception):
@@ -75,8 +75,7 @@ class BlockTable:
         # The trailer may lie in an empty block of its own, which is checked too.
         stop = len(self._crcs) if end == self.size else last + 1
         edges = self._offsets[first : stop + 1].tolist()
-        with self._file.open() as source:
-            stored = read_at(source, edges[0], edges[-1] - edges[0])
+        stored = read_at(self._file, edges[0], edges[-1] - edges[0])
         pieces = (
             self._inflate(number, stored[low - edges[0] : high - edges[0]], end)
             for number, low, high in zip(range(first, stop), edges, edges[1:])
@@ -91,9 +90,9 @@ class BlockTable:
             filled += len(piece)
         return data
 
-    def stream_at(self, source: ByteReader, number: int) -> InflatingStream:
+    def stream_at(self, number: int) -> InflatingStream:
         """Inflate from the start of a block on. Only the records' own checksums vouch for this."""
-        stream = InflatingStream(source, self._file.stat.size, "deflate")
+        stream = InflatingStream(self._file, self._file.stat.size, "deflate")
         stream.position = int(self._offsets[number]) or len(GZIP_HEADER)
         return stream
 
@@ -105,15 +104,10 @@ class BlockTable:
         wanted = min(whole, end - number * BLOCK_BYTES)
         if framing.crc32c(stored) == self._crcs[number]:
             deflated = stored[0 if number else len(GZIP_HEADER) :].data
-            try:
+            with contextlib.suppress(igzip_lib.IsalError):  # type: ignore[arg-type]
                 # Asking for one byte more shows a block that is longer than it should be.
-                data = igzip_lib.IgzipDecompressor().decompress(
-                    deflated, wanted + (wanted == whole)
-                )
-            except igzip_lib.IsalError:  # type: ignore[misc]
-                pass
-            else:
-                if len(data) == wanted:
+                most = wanted + (wanted == whole)
+                if len(data := igzip_lib.IgzipDecompressor().decompress(deflated, most)) == wanted:
                     return np.frombuffer(data, np.uint8)
         raise TableMismatch(f"block {number} of {self._file.name} does not match its block table")
 
@@ -129,30 +123,36 @@ def identity(shard: Shard) -> bytes:
     return hashlib.sha256(entry.encode(errors="replace")).digest()
 
 
-def dumps(shard: Shard, size: int, blocks: Sequence[StoredBlock], cell_rows: bytes = b"") -> bytes:
+def sealed(magic: bytes, version: int, shard: Shard, body: bytes) -> bytes:
+    """Add the start that both kinds of table have. A table is intact if this makes it again."""
+    rest = identity(shard) + body
+    return struct.pack("<8sII", magic, version, framing.crc32c(rest)) + rest
+
+
+def dumps(
+    shard: Shard, size: int, blocks: Sequence[tuple[int, int]], cell_rows: bytes = b""
+) -> bytes:
     """Serialize the table of a shard that inflates to `size` bytes."""
-    entries = np.array(blocks, "<u4").tobytes()
-    body = _HEADER.pack(identity(shard), size, BLOCK_BYTES) + entries + cell_rows
-    return _SEAL.pack(_MAGIC, 2 if cell_rows else 1, framing.crc32c(body)) + body
+    body = _SIZES.pack(size, BLOCK_BYTES) + np.array(blocks, "<u4").tobytes() + cell_rows
+    return sealed(_MAGIC, 2 if cell_rows else 1, shard, body)
 
 
 def loads(file: RecordFile, content: bytes) -> BlockTable | None:
     """Parse a table. Return None if it is damaged or another file's."""
-    body = content[_SEAL.size :]
-    if file.expected is None or len(body) < _HEADER.size:
+    body, shard = content[SEAL_BYTES:], file.expected
+    if shard is None or len(body) < _SIZES.size:
         return None
-    owner, size, block_bytes = _HEADER.unpack_from(body)
-    end = _HEADER.size + _ENTRY_BYTES * (size // BLOCK_BYTES + 1)
-    if end > len(body):
+    size, block_bytes = _SIZES.unpack_from(body)
+    end = _SIZES.size + _ENTRY_BYTES * (size // BLOCK_BYTES + 1)
+    if end > len(body) or block_bytes != BLOCK_BYTES:
         return None
-    entries, cell_rows = np.frombuffer(body[_HEADER.size : end], "<u4").reshape(-1, 2), body[end:]
+    entries, cell_rows = np.frombuffer(body[_SIZES.size : end], "<u4").reshape(-1, 2), body[end:]
     fits = (
-        _SEAL.unpack_from(content) == (_MAGIC, 2 if cell_rows else 1, framing.crc32c(body))
-        and (owner, block_bytes) == (identity(file.expected), BLOCK_BYTES)
-        and entries[:, 0].sum(dtype=np.int64) == file.stat.size == file.expected.size
+        content == sealed(_MAGIC, 2 if cell_rows else 1, shard, body)
+        and entries[:, 0].sum(dtype=np.int64) == file.stat.size == shard.size
         and entries[:, 0].max() <= 2 * BLOCK_BYTES
         # A gzip file ends with its inflated size, modulo 2**32.
-        and str(file.expected.tail).endswith(struct.pack("<I", size & 0xFFFFFFFF).hex())
+        and str(shard.tail).endswith(struct.pack("<I", size & 0xFFFFFFFF).hex())
     )
     return BlockTable(file, size, entries, cell_rows) if fits else None
 
@@ -165,16 +165,14 @@ def load(file: RecordFile) -> BlockTable | None:
     places = [location]
     if not file.is_remote and os.path.islink(location.path):
         places.append(location._replace(path=os.path.realpath(location.path)))
-    most_blocks = file.stat.size // _SMALLEST_BLOCK + 1
-    largest = _SEAL.size + _HEADER.size + (_ENTRY_BYTES + _CELL_ROW_BYTES) * most_blocks
+    most_blocks = file.stat.size // (BLOCK_BYTES // LARGEST_RATIO) + 1
+    largest = SEAL_BYTES + _SIZES.size + (_ENTRY_BYTES + _CELL_ROW_BYTES) * most_blocks
     for place in places:
         for _ in file.expected.name.split("/"):  # the manifest is above any Hive folders
             place = place.parent
         saved = place / META / name_for(file.expected.name)
-        try:
+        with contextlib.suppress(OSError):
             stat = saved.stat()
             if stat and stat.size <= largest and (table := loads(file, saved.read())):
                 return table
-        except OSError:
-            continue
     return None

@@ -13,7 +13,6 @@ The table only saves time: without it, the same rows come from the index, at the
 from __future__ import annotations
 
 import contextlib
-import struct
 
 import numpy as np
 
@@ -21,14 +20,13 @@ from tfrio._core import framing
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.cache import Cache
-from tfrio.storage.tfrecord import block_table
+from tfrio.storage.tfrecord.block_table import SEAL_BYTES, identity, sealed
 from tfrio.storage.tfrecord.shard import Shard
 
 VERSION = 1
 CELL_BYTES = 256 << 10
 SMALLEST_SHARD = 2 << 20  # a smaller one is always read whole
 _MAGIC = b"tfriocel"
-_SEAL = struct.Struct("<8sII")
 
 
 class CellTableBuilder:
@@ -52,10 +50,7 @@ class CellTableBuilder:
 
     def dumps(self, shard: Shard) -> bytes | None:
         """Serialize the table of a finished plain shard, if it needs one."""
-        if not (rows := self.rows()):
-            return None
-        body = block_table.identity(shard) + rows
-        return _SEAL.pack(_MAGIC, VERSION, framing.crc32c(body)) + body
+        return sealed(_MAGIC, VERSION, shard, rows) if (rows := self.rows()) else None
 
 
 def parse_rows(rows: bytes, count: int, size: int) -> Array | None:
@@ -74,32 +69,20 @@ def parse_rows(rows: bytes, count: int, size: int) -> Array | None:
     return table if is_possible else None
 
 
-def _loads(shard: Shard, content: bytes) -> Array | None:
-    head = _SEAL.pack(
-        _MAGIC, VERSION, framing.crc32c(content[_SEAL.size :])
-    ) + block_table.identity(shard)
-    is_ours = content.startswith(head)
-    return parse_rows(content[len(head) :], shard.records, shard.size) if is_ours else None
-
-
-def _stored_bytes(shard: Shard) -> int:
-    return _SEAL.size + 32 + 16 * -(-shard.size // CELL_BYTES)
-
-
 def load(shard: Shard, saved: Location, cache: Cache | None) -> Array | None:
     """Load a row of (number, offset) for each cell, and one for the end. None with no table."""
-    size = _stored_bytes(shard)
-
-    def download(start: int, end: int) -> bytes:
-        stat = saved.stat()
-        if stat and stat.size == size and _loads(shard, content := saved.read()) is not None:
-            return content[start:end]
-        raise FileNotFoundError(f"{saved} is not this shard's table")
-
     if shard.size < SMALLEST_SHARD:
         return None
-    name = f"cell table {VERSION} {block_table.identity(shard).hex()}"
+    size = SEAL_BYTES + 16 * -(-shard.size // CELL_BYTES)
+
+    def download(start: int, end: int) -> bytes:
+        content = saved.read() if (stat := saved.stat()) and stat.size == size else b""
+        if len(content) != size or content != sealed(_MAGIC, VERSION, shard, content[SEAL_BYTES:]):
+            raise FileNotFoundError(f"{saved} is not this shard's table")
+        return content[start:end]
+
+    name = f"cell table {VERSION} {identity(shard).hex()}"
     read = download if cache is None else cache.entry(name, size, download).read
     with contextlib.suppress(OSError):
-        return _loads(shard, bytes(read(0, size)))
+        return parse_rows(bytes(read(SEAL_BYTES, size)), shard.records, shard.size)
     return None

@@ -9,7 +9,6 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tfrio._core import framing
 from tfrio.parallel import Backlog, Threads
@@ -21,13 +20,6 @@ GZIP_HEADER = bytes.fromhex("1f8b0800000000000003")
 _ZLIB_HEADER = b"\x78\x9c"
 _SUFFIXES = {".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib", ".z": "zlib"}
 _UNSUPPORTED = (".bz2", ".xz", ".zst", ".zstd", ".snappy", ".lz4", ".zip")
-
-
-class StoredBlock(NamedTuple):
-    """A block as it lies in the file, with the stream's header or trailer if it has one."""
-
-    size: int
-    crc: int
 
 
 def compression_suffix(name: str) -> str:
@@ -64,7 +56,7 @@ class Deflater:
     """Compresses what it is given, and passes the result to `emit` in order.
 
     Attributes:
-        blocks: The blocks that have been emitted, for the block table.
+        blocks: The size and CRC32C of each emitted block, with any header or trailer in it.
     """
 
     def __init__(
@@ -79,9 +71,7 @@ class Deflater:
         self._size = 0
         self._pieces: list[memoryview] = []
         self._backlog: Backlog[bytes] = Backlog(threads, 2 * threads.count + 1)
-        self._header = GZIP_HEADER if self._is_gzip else _ZLIB_HEADER
-        self.blocks: list[StoredBlock] = []
-        emit(self._header)
+        self.blocks: list[tuple[int, int]] = []
 
     def write(self, data: bytes | bytearray | Array) -> None:
         """Add bytes, which the caller will not change afterwards."""
@@ -96,9 +86,9 @@ class Deflater:
             view = view[room:]
 
     def _emit_block(self, data: bytes) -> None:
-        header = b"" if self.blocks else self._header
-        crc = framing.crc32c(data, framing.crc32c(header))
-        self.blocks.append(StoredBlock(len(header) + len(data), crc))
+        if not self.blocks:
+            data = (GZIP_HEADER if self._is_gzip else _ZLIB_HEADER) + data
+        self.blocks.append((len(data), framing.crc32c(data)))
         self._emit(data)
 
     def _submit(self) -> None:

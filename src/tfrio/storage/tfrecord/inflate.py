@@ -16,6 +16,7 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import ByteReader
 
 NOTHING: Array = np.zeros(0, np.uint8)
+LARGEST_RATIO = 1032  # by which deflate can shrink data
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
 _INPUT_BYTES = 1 << 18
 _CAREFUL_INPUT_BYTES = 1 << 12
@@ -34,18 +35,14 @@ def read_at(source: ByteReader, offset: int, size: int) -> Array:
     return buffer
 
 
-class InMemory:
+class InMemory(ByteReader):
     """A `ByteReader` for bytes that have already been read."""
 
     def __init__(self, data: Array) -> None:
         self._data = data
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """Copy bytes from the array."""
         buffer[:] = self._data[offset : offset + len(buffer)]
-
-    def close(self) -> None:
-        """Do nothing, since no file is open."""
 
 
 def sniff(head: bytes) -> str | None:
@@ -109,11 +106,13 @@ class InflatingStream:
         self._input_bytes = _INPUT_BYTES
         self._member_is_empty = True
         self._ended = False
+        self._surplus = NOTHING
 
     @property
     def remaining(self) -> int:
-        """At most this many bytes are still to come: deflate expands 1,032 times at most."""
-        return 0 if self._ended else (self.size - self.position + len(self._input) + 1024) * 1032
+        """At most this many bytes are still to come."""
+        stored = self.size - self.position + len(self._input) + 1024
+        return 0 if self._ended else stored * LARGEST_RATIO
 
     def read(self, prefix: Array, size: int) -> Array:
         """Return `prefix` and then `size` more bytes, or fewer at the end."""
@@ -128,6 +127,12 @@ class InflatingStream:
             size -= len(piece)
         return np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), np.uint8)
 
+    def read_exactly(self, size: int) -> Array:
+        """Read `size` bytes, or fewer at the end. What salvaging gives beyond them is held back."""
+        data = self.read(self._surplus, size - len(self._surplus))
+        self._surplus = data[size:].copy()
+        return data[:size]
+
     def _inflate(self, most: int) -> bytes:
         starved = not len(self._input)
         try:
@@ -138,17 +143,13 @@ class InflatingStream:
         self._member_is_empty &= not piece
         if self._inflater.eof:
             self._input = self._inflater.unused_data
-            self._end_member()
+            end = self.position - len(self._input)
+            self.members.append((end, self._member_is_empty))
+            self._member_is_empty, self._ended = True, end == self.size
+            self._inflater = self._engine.decompressobj(_WINDOW_BITS[self._compression])
         elif starved and not piece:
             self._end(f"the {self._compression} stream is cut short")
         return piece
-
-    def _end_member(self) -> None:
-        end = self.position - len(self._input)
-        self.members.append((end, self._member_is_empty))
-        self._inflater = self._engine.decompressobj(_WINDOW_BITS[self._compression])
-        self._member_is_empty = True
-        self._ended = end == self.size
 
     def _end(self, problem: str) -> None:
         self._ended = True

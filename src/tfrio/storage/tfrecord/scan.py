@@ -78,8 +78,11 @@ class Damage(NamedTuple):
 
 
 @dataclasses.dataclass
-class RecordFile:
-    """A TFRecord file as it was when it was found, and what its manifest says of it."""
+class RecordFile(ByteReader):
+    """A TFRecord file as it was when it was found, and what its manifest says of it.
+
+    Any thread may read its stored bytes. Each such read opens it anew, unlike those of `open`.
+    """
 
     location: Location | OpenFile
     stat: Stat
@@ -107,20 +110,19 @@ class RecordFile:
         store, path = self.location
         return contextlib.closing(store.open(path, self.stat, read_ahead))
 
+    def read_into(self, buffer: Array, offset: int) -> None:
+        with self.open() as source:
+            source.read_into(buffer, offset)
+
     def compression(self, source: ByteReader | None = None) -> str | None:
         """Detect the compression, by the content alone."""
-        if source is None:
-            with self.open() as opened:
-                return self.compression(opened)
-        return self._sniff(inflate.read_at(source, 0, min(self.stat.size, _SNIFFED)).tobytes())
-
-    def _sniff(self, head: bytes) -> str | None:
+        head = inflate.read_at(source or self, 0, min(self.stat.size, _SNIFFED)).tobytes()
+        if framing.find_header(head[:12]) == 0:
+            return None
         # Refused at once: other codecs leave some records as they are, for a search to find.
         compression = inflate.sniff(head)
-        if compression is None and framing.find_header(head[:12]) != 0:
-            codec = impostors.foreign_codec(self.name, head, self.stat.size)
-            if codec is not None:
-                raise self.impostor(head, codec)
+        if not compression and (codec := impostors.foreign_codec(self.name, head, self.stat.size)):
+            raise self.impostor(head, codec)
         return compression
 
     def stream(self, source: ByteReader, salvaging: bool = False) -> PlainStream | InflatingStream:
@@ -129,8 +131,7 @@ class RecordFile:
         head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
         if len(head) == size:
             source = inflate.InMemory(head)
-        compression = self._sniff(head[:_SNIFFED].tobytes())
-        if compression is None:
+        if (compression := self.compression(inflate.InMemory(head))) is None:
             return PlainStream(source, size)
         return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
 
@@ -138,36 +139,31 @@ class RecordFile:
         """Compare the size and the last bytes with the manifest."""
         if self.expected is None or self.expected.size != self.stat.size:
             return self.expected is None
-        if source is None:
-            with self.open() as opened:
-                return self.looks_as_expected(opened)
         count = min(TAIL_BYTES, self.stat.size)
-        tail = inflate.read_at(source, self.stat.size - count, count)
+        tail = inflate.read_at(source or self, self.stat.size - count, count)
         return tail.tobytes().hex() == self.expected.tail
 
-    def check(self, source: ByteReader | None = None) -> None:
+    def check(self) -> None:
         """Raise if the file is plainly not the manifest's, saying where it goes wrong."""
-        if not self.looks_as_expected(source):
-            for _ in self._blocks(BLOCK_BYTES, True, check_first=False):
-                pass
+        if not self.looks_as_expected():
+            with self.open(read_ahead=True) as source:
+                scanner = Scanner(self, self.stream(source))
+                for _ in scanner:
+                    pass
+            raise self.mismatch(scanner.count, scanner.offset)
 
     def blocks(
         self, block_bytes: int = BLOCK_BYTES, read_ahead: bool = True
     ) -> Generator[Block, None, None]:
         """Yield all the records. Raise at any damage, after the records before it."""
-        return self._blocks(block_bytes, read_ahead, check_first=True)
-
-    def _blocks(
-        self, block_bytes: int, read_ahead: bool, check_first: bool
-    ) -> Generator[Block, None, None]:
+        # Looking at the end of a remote file costs a request, and the fingerprint follows.
+        if not (self.has_expected_size and self.is_remote):
+            self.check()
         with self.open(read_ahead) as source:
-            # Looking at the end of a remote file costs a request, and the fingerprint follows.
-            if check_first and not (self.has_expected_size and self.is_remote):
-                self.check(source)
             scanner = Scanner(self, self.stream(source))
             scanner.block_bytes = block_bytes
             yield from scanner
-        if not check_first or not self.matches(scanner.count, scanner.digest):
+        if not self.matches(scanner.count, scanner.digest):
             raise self.mismatch(scanner.count, scanner.offset)
 
     def matches(self, count: int, digest: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import zlib
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -23,8 +23,6 @@ _STREAMED_BYTES = 1 << 16  # a read of this size is likely to be continued, and 
 _PAUSED_STREAMS = 160  # more than the places that a shuffle reads in turn
 
 Value = TypeVar("Value")
-# A stream, and the bytes that it has given beyond the offset that it stands for.
-_Paused: TypeAlias = tuple[InflatingStream, Array]
 
 
 class _Cache(Generic[Value]):
@@ -56,10 +54,10 @@ class _Cache(Generic[Value]):
 
 
 _PAGES: _Cache[Array] = _Cache(CACHED_BYTES)
-_PAUSED: _Cache[_Paused] = _Cache(_PAUSED_STREAMS)
+_PAUSED: _Cache[InflatingStream] = _Cache(_PAUSED_STREAMS)
 
 
-class Seeker:
+class Seeker(ByteReader):
     """Reads a compressed file at any offset, from any thread.
 
     With a block table, it inflates only the blocks that it needs. Without one, it inflates from
@@ -73,13 +71,18 @@ class Seeker:
         self._page_bytes = PAGE_BYTES if self._table is None else BLOCK_BYTES
         self._key = object()
         self._lock = ProcessLock()
-        self._checkpoints: list[_Paused] = []  # at the start of each page
+        self._checkpoints: list[InflatingStream] = []  # at the start of each page
 
     def read(self, offset: int, size: int) -> Array:
         """Return uncompressed bytes; fewer than `size` if the stream ends first."""
-        if _STREAMED_BYTES <= size < 2 * self._page_bytes:
-            return self._read_on(offset, size)
         first, start = divmod(offset, self._page_bytes)
+        if _STREAMED_BYTES <= size < 2 * self._page_bytes:
+            if (stream := _PAUSED.get((self._key, offset), remove=True)) is None:
+                stream = self._stream_at(first)
+                stream.read_exactly(start)
+            data = stream.read_exactly(size)
+            _PAUSED.put((self._key, offset + size), stream, 1)
+            return data
         pieces = [NOTHING]
         for number in range(first, (offset + size - 1) // self._page_bytes + 1):
             page = _PAGES.get((self._key, number))
@@ -93,24 +96,10 @@ class Seeker:
         return np.concatenate(pieces)
 
     def read_into(self, buffer: Array, offset: int) -> None:
-        """Fill a buffer with uncompressed bytes, as a `ByteReader` does."""
         data = self.read(offset, len(buffer))
         if len(data) < len(buffer):
             raise self._file.corrupt("the file ends inside a record", None, offset)
         buffer[:] = data
-
-    def close(self) -> None:
-        """Do nothing, since no file stays open."""
-
-    def _read_on(self, offset: int, size: int) -> Array:
-        with self._file.open() as source:
-            paused = _PAUSED.get((self._key, offset), remove=True)
-            if paused is None:
-                number, skip = divmod(offset, self._page_bytes)
-                paused = _advance(self._stream_at(source, number), source, skip)[1]
-            data, paused = _advance(paused, source, size)
-        _PAUSED.put((self._key, offset + size), paused, 1)
-        return data
 
     def _page(self, number: int) -> Array:
         if (table := self._table) is not None:
@@ -118,38 +107,26 @@ class Seeker:
                 return table.read(number * self._page_bytes, self._page_bytes)
             except block_table.TableMismatch:
                 self._table = None
-        with self._file.open() as source:
-            data, (stream, ahead) = _advance(
-                self._stream_at(source, number), source, self._page_bytes
-            )
+        stream = self._stream_at(number)
+        data = stream.read_exactly(self._page_bytes)
         with self._lock:
             if number + 1 == len(self._checkpoints):
-                self._checkpoints.append((stream.fork(), ahead))
+                self._checkpoints.append(stream.fork())
         return data
 
-    def _stream_at(self, source: ByteReader, number: int) -> _Paused:
+    def _stream_at(self, number: int) -> InflatingStream:
         """Make a new stream that starts at a page."""
         if (table := self._table) is not None:
-            return table.stream_at(source, number), NOTHING
+            return table.stream_at(number)
         with self._lock:
             checkpoints = self._checkpoints
             if not checkpoints:
-                stored = (source, self._file.stat.size, str(self._file.compression(source)))
-                stream = (
+                stored = self._file, self._file.stat.size, str(self._file.compression())
+                checkpoints.append(
                     SalvagingStream(*stored) if self._salvaging else InflatingStream(*stored, zlib)
                 )
-                checkpoints.append((stream, NOTHING))
             while len(checkpoints) <= number:
-                stream, ahead = checkpoints[-1]
-                stream, ahead = _advance((stream.fork(), ahead), source, self._page_bytes)[1]
-                checkpoints.append((stream.fork(), ahead))
-            stream, ahead = checkpoints[number]
-            return stream.fork(), ahead
-
-
-def _advance(paused: _Paused, source: ByteReader, size: int) -> tuple[Array, _Paused]:
-    """Read the next bytes of a paused stream, and pause it after them."""
-    stream, ahead = paused
-    stream.source = source
-    data = stream.read(ahead, max(size - len(ahead), 0))
-    return data[:size], (stream, data[size:].copy())
+                stream = checkpoints[-1].fork()
+                stream.read_exactly(self._page_bytes)
+                checkpoints.append(stream.fork())  # which drops the input that it has read ahead
+            return checkpoints[number].fork()
