@@ -16,7 +16,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from tfrio.errors import warn
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
-from tfrio.storage.tfrecord.inflate import read_at
+from tfrio.storage.tfrecord.inflate import LARGEST_RATIO, read_at
 from tfrio.storage.tfrecord.scan import Block, RecordFile
 
 VERSION = 1
@@ -40,19 +40,6 @@ _SMALLEST_CHARGE = 1 << 16  # for each file in the cache, which bounds their num
 _PATIENCE_SECONDS = 1800  # for another process that is building the same index
 
 
-class _Place(NamedTuple):
-    """Where one file's index, or another array about the file, is kept."""
-
-    file: RecordFile
-    salvaged: bool
-    label: str  # empty for the index
-    path: str  # on the local disk
-    key: bytes
-    is_cached: bool  # in the cache folder, which is ours to prune
-    shared: Location | None  # the copy in a remote folder
-    old_path: str | None = None  # where releases up to 0.2.0 kept it
-
-
 def load(file: RecordFile, folder: Location | None, salvaged: bool) -> Array | None:
     """Open the saved index. Return None if it is missing, stale, damaged or another file's.
 
@@ -63,13 +50,7 @@ def load(file: RecordFile, folder: Location | None, salvaged: bool) -> Array | N
     Returns:
         A read-only int64 array, with a row of (start, end) for each record.
     """
-    place = _place(file, folder, salvaged)
-    if place is None:
-        return None
-    edges = _open(place)
-    if edges is None and place.shared is not None:
-        with _one_at_a_time(place):
-            edges = _open_or_download(place)
+    edges = _SavedArray(file, folder, salvaged).load()
     return None if edges is None else edges.reshape(-1, 2)
 
 
@@ -77,37 +58,14 @@ def obtain(
     file: RecordFile, folder: Location | None, salvaged: bool, blocks: Callable[[], Iterable[Block]]
 ) -> Array:
     """Open the index as `load` does, or else build it from `blocks()` and try to save it."""
-    return _obtain(_place(file, folder, salvaged), lambda: build(blocks())).reshape(-1, 2)
+    return _SavedArray(file, folder, salvaged).obtain(lambda: build(blocks())).reshape(-1, 2)
 
 
 def derived(
     file: RecordFile, folder: Location | None, salvaged: bool, label: str, make: Callable[[], Array]
 ) -> Array:
     """Open the flat int64 array that is saved under this label, or else make it and save it."""
-    return _obtain(_place(file, folder, salvaged, label), lambda: [make().astype(np.int64)])
-
-
-def _obtain(place: _Place | None, parts: Callable[[], Iterable[Array]]) -> Array:
-    """Let one of the processes that share a local folder build the array, while the others wait.
-
-    Machines that share a remote folder may each build it, and then they save the same bytes.
-    """
-    if place is not None and (found := _open(place)) is not None:
-        return found
-    with _one_at_a_time(place):
-        if place is not None and (found := _open_or_download(place)) is not None:
-            return found
-        with _scratch_file(place) as scratch:
-            _write(scratch, parts(), place.key if place else b"")
-            if place is not None:
-                # On NFS, replacing a copy that another machine has just mapped would crash it.
-                if (found := _open(place)) is None:
-                    _keep(scratch, place)
-                    _share(scratch, place)
-                    found = _open(place)
-                if found is not None:
-                    return found
-            return _mapped(scratch)
+    return _SavedArray(file, folder, salvaged, label).obtain(lambda: [make().astype(np.int64)])
 
 
 def build(blocks: Iterable[Block]) -> Iterator[Array]:
@@ -116,28 +74,163 @@ def build(blocks: Iterable[Block]) -> Iterator[Array]:
         yield np.stack([block.starts, block.ends], axis=1) + block.offset
 
 
-def _place(
-    file: RecordFile, folder: Location | None, salvaged: bool, label: str = ""
-) -> _Place | None:
-    remote = folder if folder is not None and folder.store.is_remote else None
-    name, version = f"{file.name}\0{salvaged}", repr(tuple(file.stat))
-    if remote and (shard := file.expected) and shard.size == file.stat.size and not salvaged:
-        # Machines that each have a copy of the file agree on its content, but not on its inode.
-        name, version = f"{shard.name}\0{shard.size}\0{shard.fingerprint}\0{shard.tail}", ""
-    elif not file.stat.version:  # nothing would show that the file has changed
+class _SavedArray:
+    """One file's index, or with a label another array about the file, and where it is kept."""
+
+    def __init__(
+        self, file: RecordFile, folder: Location | None, salvaged: bool, label: str = ""
+    ) -> None:
+        self._file, self._salvaged, self._label = file, salvaged, label
+        remote = folder if folder is not None and folder.store.is_remote else None
+        name, version = f"{file.name}\0{salvaged}", repr(tuple(file.stat))
+        if remote and (shard := file.expected) and shard.size == file.stat.size and not salvaged:
+            # Machines that each have a copy of the file agree on its content, but not on its inode.
+            name, version = f"{shard.name}\0{shard.size}\0{shard.fingerprint}\0{shard.tail}", ""
+        # With neither a version nor a manifest, nothing would show that the file has changed.
+        self._can_be_saved = bool(file.stat.version or not version)
+        name += label and f"\0{label}"
+        self._key = _hash(name + version)
+        # Machines that share the folder may each have their own file at one path, so the name says
+        # which. A remote file is the same for all, and its new index replaces a stale one.
+        own_name = _file_name(name if file.is_remote else name + version)
+        self._shared = None if remote is None else remote / own_name
+        self._is_cached = folder is None or remote is not None  # and so ours to prune
+        cache = os.path.join(system.cache_folder(), "index")
+        self._folder = cache if folder is None or remote else folder.path
+        # The second name is the one that releases up to 0.2.0 used.
+        names = [_file_name(str(self._shared))] if remote else [own_name, _file_name(name)]
+        self._paths = [os.path.join(self._folder, each) for each in names]
+
+    def load(self) -> Array | None:
+        """Open the array, if it has been saved here or in the remote folder."""
+        if not self._can_be_saved:
+            return None
+        if (found := self._open()) is not None or self._shared is None:
+            return found
+        with system.taking_turns(self._paths[0] + ".lock", _PATIENCE_SECONDS):
+            return self._open_or_download()
+
+    def obtain(self, parts: Callable[[], Iterable[Array]]) -> Array:
+        """Let one of the processes that share a local folder build the array, while others wait.
+
+        Machines that share a remote folder may each build it, and then they save the same bytes.
+        """
+        if not self._can_be_saved:
+            with self._built(parts()) as scratch:
+                return _mapped(scratch)
+        if (found := self._open()) is not None:
+            return found
+        with system.taking_turns(self._paths[0] + ".lock", _PATIENCE_SECONDS):
+            if (found := self._open_or_download()) is not None:
+                return found
+            with self._built(parts()) as scratch:
+                # On NFS, replacing a copy that another machine has just mapped would crash it.
+                if (found := self._open()) is not None:
+                    return found
+                self._share(scratch)
+                return self._keep(scratch)
+
+    def _open(self) -> Array | None:
+        for path in self._paths:
+            # The errors include that for a file which another machine has replaced on NFS.
+            with contextlib.suppress(OSError), open(path, "rb") as opened:
+                if self._is_valid(opened):
+                    if self._is_cached:
+                        with contextlib.suppress(OSError):
+                            os.utime(path)  # pruning goes by the time of last use
+                    return _mapped(opened)
         return None
-    name += label and f"\0{label}"
-    key, cache = _hash(name + version), os.path.join(system.cache_folder(), "index")
-    # Machines that share the folder may each have their own file at one path, so the name says
-    # which. A remote file is the same for all, and its new index takes the place of a stale one.
-    own_name = _file_name(name if file.is_remote else name + version)
-    if remote is not None:
-        shared = remote / own_name
-        path = os.path.join(cache, _file_name(str(shared)))
-        return _Place(file, salvaged, label, path, key, True, shared)
-    base = cache if folder is None else folder.path
-    path, old_path = os.path.join(base, own_name), os.path.join(base, _file_name(name))
-    return _Place(file, salvaged, label, path, key, folder is None, None, old_path)
+
+    def _open_or_download(self) -> Array | None:
+        found, shared = self._open(), self._shared
+        if found is not None or shared is None:
+            return found
+        with contextlib.suppress(OSError):
+            stat = shared.stat()
+            if stat is None or stat.size > _HEADER.size + self._largest_size():
+                return None
+            with RecordFile(shared, stat).open(read_ahead=True) as source, self._scratch() as copy:
+                for start in range(0, stat.size, _CHUNK_BYTES):
+                    copy.write(read_at(source, start, min(_CHUNK_BYTES, stat.size - start)).data)
+                if self._is_valid(copy):
+                    return self._keep(copy)
+        return None
+
+    def _largest_size(self) -> int:
+        """Bound the uncompressed size, and so the index's: no record is shorter than its entry."""
+        return self._file.stat.size * (1 if self._file.compression() is None else LARGEST_RATIO)
+
+    def _is_valid(self, opened: IO[bytes]) -> bool:
+        """Check the whole array. It is read in chunks, since touching its mapping would load it."""
+        size = opened.seek(0, os.SEEK_END) - _HEADER.size
+        if size < 0 or size % (8 if self._label else _ENTRY_BYTES):
+            return False
+        opened.seek(0)
+        magic, version, wanted_crc, key = _HEADER.unpack(opened.read(_HEADER.size))
+        if (magic, version, key) != (_MAGIC, VERSION, self._key):
+            return False
+        if size > (limit := self._largest_size()):
+            return False
+        crc = end = 0
+        for chunk in _chunks(opened, _HEADER.size):
+            crc = framing.crc32c(chunk, crc)
+            if self._label:
+                continue
+            edges = np.frombuffer(chunk, np.int64)
+            steps = np.diff(edges, prepend=end)
+            gaps, sizes, end = steps[0::2], steps[1::2], int(edges[-1])
+            has_bad_gap = gaps.min() < 0 if self._salvaged else gaps.any()
+            if edges.min() < 0 or edges.max() > limit or has_bad_gap:
+                return False
+            if sizes.min() < 16 or sizes.max() > framing.MAX_RECORD_BYTES + 16:
+                return False
+        if crc != wanted_crc or self._salvaged or self._label:
+            return bool(crc == wanted_crc)
+        is_whole, shard = limit != self._file.stat.size or end == limit, self._file.expected
+        return is_whole and (shard is None or shard.records == size // _ENTRY_BYTES)
+
+    def _scratch(self) -> IO[bytes]:
+        """Open a nameless file, so that a build that is killed leaves nothing behind."""
+        import tempfile
+
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryFile(dir=self._folder)
+        return tempfile.TemporaryFile()
+
+    @contextlib.contextmanager
+    def _built(self, parts: Iterable[Array]) -> Iterator[IO[bytes]]:
+        """Write the array and its header to a scratch file."""
+        with self._scratch() as scratch:
+            crc = 0
+            scratch.seek(_HEADER.size)
+            for part in parts:
+                content = part.tobytes()
+                crc = framing.crc32c(content, crc)
+                scratch.write(content)
+            scratch.seek(0)
+            scratch.write(_HEADER.pack(_MAGIC, VERSION, crc, self._key))
+            scratch.flush()
+            yield scratch
+
+    def _keep(self, scratch: IO[bytes]) -> Array:
+        """Save the array on the local disk and map it there, or else map the scratch file."""
+        with contextlib.suppress(OSError):
+            _copy(scratch, Location(LOCAL, self._paths[0]))
+            # Listing the cache for each of thousands of small indexes would take quadratic time.
+            # So the key draws lots, and the cache is pruned about once for each 1/64 of its limit.
+            charge = max(scratch.seek(0, os.SEEK_END), _SMALLEST_CHARGE)
+            lot = int.from_bytes(self._key[:4]) / 2**32
+            if self._is_cached and lot < 64 * charge / CACHE_LIMIT_BYTES:
+                _prune(Location(LOCAL, self._paths[0]))
+        found = self._open()
+        return _mapped(scratch) if found is None else found
+
+    def _share(self, scratch: IO[bytes]) -> None:
+        try:
+            if self._shared is not None:
+                _copy(scratch, self._shared)
+        except OSError as error:
+            warn(f"the index could not be saved in index_dir, so others will build it too: {error}")
 
 
 def _hash(text: str) -> bytes:
@@ -148,95 +241,9 @@ def _file_name(text: str) -> str:
     return _hash(text).hex()[:32] + ".index"
 
 
-@contextlib.contextmanager
-def _one_at_a_time(place: _Place | None) -> Iterator[None]:
-    """Take the lock if possible. It only avoids repeated work, so go on without it otherwise."""
-    if place is None:
-        yield
-        return
-    lock = system.FileLock(place.path + ".lock")
-    try:
-        with contextlib.suppress(OSError):
-            lock.acquire(_PATIENCE_SECONDS)
-        yield
-    finally:
-        lock.release()
-
-
-def _open(place: _Place) -> Array | None:
-    for path in filter(None, (place.path, place.old_path)):
-        try:
-            with open(path, "rb") as opened:
-                if not _is_valid(opened, place):
-                    continue
-                found = _mapped(opened)
-        except OSError:  # among them, a file that another machine has replaced on NFS
-            continue
-        if place.is_cached:
-            with contextlib.suppress(OSError):
-                os.utime(path)  # pruning goes by the time of last use
-        return found
-    return None
-
-
-def _open_or_download(place: _Place) -> Array | None:
-    found = _open(place)
-    if found is not None or place.shared is None:
-        return found
-    with contextlib.suppress(OSError):
-        stat = place.shared.stat()
-        if stat is None or stat.size > _HEADER.size + _largest_size(place.file):
-            return None
-        source = place.shared.store.open(place.shared.path, stat, read_ahead=True)
-        with contextlib.closing(source), _scratch_file(place) as scratch:
-            for offset in range(0, stat.size, _CHUNK_BYTES):
-                scratch.write(read_at(source, offset, min(_CHUNK_BYTES, stat.size - offset)).data)
-            if _is_valid(scratch, place):
-                _keep(scratch, place)
-                found = _open(place)
-                return _mapped(scratch) if found is None else found
-    return None
-
-
-def _largest_size(file: RecordFile) -> int:
-    """Bound the uncompressed size, and so the index's: no record is shorter than its entry."""
-    return file.stat.size * (1 if file.compression() is None else 1032)
-
-
 def _chunks(opened: IO[bytes], start: int) -> Iterator[bytes]:
     opened.seek(start)
     return iter(lambda: opened.read(_CHUNK_BYTES), b"")
-
-
-def _is_valid(opened: IO[bytes], place: _Place) -> bool:
-    """Check the whole index. It is read in chunks, since touching its mapping would load it."""
-    file, salvaged, size = place.file, place.salvaged, opened.seek(0, os.SEEK_END) - _HEADER.size
-    if size < 0 or size % (8 if place.label else _ENTRY_BYTES):
-        return False
-    opened.seek(0)
-    magic, version, wanted_crc, found_key = _HEADER.unpack(opened.read(_HEADER.size))
-    if (magic, version, found_key) != (_MAGIC, VERSION, place.key):
-        return False
-    limit = _largest_size(file)
-    if size > limit:
-        return False
-    crc = end = 0
-    for chunk in _chunks(opened, _HEADER.size):
-        crc = framing.crc32c(chunk, crc)
-        if place.label:
-            continue
-        edges = np.frombuffer(chunk, np.int64)
-        steps = np.diff(edges, prepend=end)
-        gaps, sizes = steps[0::2], steps[1::2]
-        if edges.min() < 0 or edges.max() > limit or (gaps.min() < 0 if salvaged else gaps.any()):
-            return False
-        if sizes.min() < 16 or sizes.max() > framing.MAX_RECORD_BYTES + 16:
-            return False
-        end = int(edges[-1])
-    if crc != wanted_crc or salvaged or place.label:
-        return bool(crc == wanted_crc)
-    is_whole = limit != file.stat.size or end == limit
-    return is_whole and (file.expected is None or file.expected.records == size // _ENTRY_BYTES)
 
 
 def _mapped(opened: IO[bytes]) -> Array:
@@ -249,64 +256,10 @@ def _mapped(opened: IO[bytes]) -> Array:
     return np.frombuffer(content, np.int64, offset=_HEADER.size)
 
 
-def _scratch_file(place: _Place | None) -> IO[bytes]:
-    """Open a nameless file, so that a build that is killed leaves nothing behind."""
-    import tempfile
-
-    if place is not None:
-        with contextlib.suppress(OSError):
-            return tempfile.TemporaryFile(dir=os.path.dirname(place.path))
-    return tempfile.TemporaryFile()
-
-
-def _write(scratch: IO[bytes], rows: Iterable[Array], key: bytes) -> None:
-    crc = 0
-    scratch.seek(_HEADER.size)
-    for part in rows:
-        content = part.tobytes()
-        crc = framing.crc32c(content, crc)
-        scratch.write(content)
-    scratch.seek(0)
-    scratch.write(_HEADER.pack(_MAGIC, VERSION, crc, key))
-    scratch.flush()
-
-
 def _copy(scratch: IO[bytes], target: Location) -> None:
     """Replace `target` all at once: others may have mapped it, or be downloading it."""
-    store = target.store
-    store.make_folder(target.parent.path)
-    staged = target.path if store.hides_uploads else f"{target.path}.{os.urandom(6).hex()}.tmp"
-    upload = store.create(staged)
-    try:
-        for chunk in _chunks(scratch, 0):
-            upload.write(chunk)
-        upload.close()
-        upload.publish()
-        if staged != target.path:
-            store.move(staged, target.path)
-            store.remove(staged)
-    except BaseException:
-        upload.discard()
-        raise
-
-
-def _keep(scratch: IO[bytes], place: _Place) -> None:
-    with contextlib.suppress(OSError):
-        _copy(scratch, Location(LOCAL, place.path))
-        # Listing the cache for each of thousands of small indexes would take quadratic time. So
-        # the key draws lots, and the cache is pruned about once for each 1/64 of its limit.
-        charge = max(scratch.seek(0, os.SEEK_END), _SMALLEST_CHARGE)
-        lot = int.from_bytes(place.key[:4]) / 2**32
-        if place.is_cached and lot < 64 * charge / CACHE_LIMIT_BYTES:
-            _prune(Location(LOCAL, place.path))
-
-
-def _share(scratch: IO[bytes], place: _Place) -> None:
-    if place.shared is not None:
-        try:
-            _copy(scratch, place.shared)
-        except OSError as error:
-            warn(f"the index could not be saved in index_dir, so others will build it too: {error}")
+    target.store.make_folder(target.parent.path)
+    target.store.write_pieces(target.path, _chunks(scratch, 0))
 
 
 def _prune(newest: Location) -> None:
