@@ -16,12 +16,13 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import ByteReader
 
 NOTHING: Array = np.zeros(0, np.uint8)
+GZIP_MAGIC = b"\x1f\x8b\x08"
 LARGEST_RATIO = 1032  # by which deflate can shrink data
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
 _INPUT_BYTES = 1 << 18
 _CAREFUL_INPUT_BYTES = 1 << 12
 # Where inflating can start again after damage: after a flush marker, or at another gzip member.
-_MEMBER = re.compile(b"\x1f\x8b\x08[\x00-\x1f].{4}[\x00\x02\x04]", re.DOTALL)
+_MEMBER = re.compile(GZIP_MAGIC + b"[\x00-\x1f].{4}[\x00\x02\x04]", re.DOTALL)
 _RESTART = re.compile(b"\x00\x00\xff\xff|" + _MEMBER.pattern, re.DOTALL)
 _LONGEST_RESTART = 9
 _LOOK_BACK_BYTES = 1 << 17
@@ -35,22 +36,12 @@ def read_at(source: ByteReader, offset: int, size: int) -> Array:
     return buffer
 
 
-class InMemory(ByteReader):
-    """A `ByteReader` for bytes that have already been read."""
-
-    def __init__(self, data: Array) -> None:
-        self._data = data
-
-    def read_into(self, buffer: Array, offset: int) -> None:
-        buffer[:] = self._data[offset : offset + len(buffer)]
-
-
 def sniff(head: bytes) -> str | None:
     """Detect the compression of a file that starts with these bytes."""
     # The checksum comes first, since a record's length can look like either magic number.
     if framing.find_header(head[:12]) == 0:
         return None
-    if head.startswith(b"\x1f\x8b\x08"):
+    if head.startswith(GZIP_MAGIC):
         return "gzip"
     if len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
         try:
@@ -58,6 +49,19 @@ def sniff(head: bytes) -> str | None:
         except zlib.error:
             return None
         return "zlib"
+    return None
+
+
+def gunzip(stored: Array, most: int) -> Array | None:
+    """Inflate one whole gzip member of at most this size. Return None for anything else."""
+    from isal import isal_zlib
+
+    if int.from_bytes(stored[-4:].data, "little") <= most:  # the size that it states
+        inflater = isal_zlib.decompressobj(_WINDOW_BITS["gzip"])
+        with contextlib.suppress(isal_zlib.error):  # type: ignore[arg-type]
+            data = inflater.decompress(stored.data, most)
+            if inflater.eof and not inflater.unused_data:
+                return np.frombuffer(data, np.uint8)
     return None
 
 

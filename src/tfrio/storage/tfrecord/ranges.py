@@ -21,7 +21,6 @@ from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.stores.read_ahead import fetched
 from tfrio.storage.tfrecord.block_table import BlockTable, TableMismatch
 from tfrio.storage.tfrecord.scan import Block, RecordFile
-from tfrio.storage.tfrecord.shard import TAIL_BYTES
 
 if TYPE_CHECKING:
     from tfrio._core.disk import Source
@@ -45,10 +44,8 @@ def whole_file(file: RecordFile) -> Block | None:
     if not found or not len(found[1]):
         return None
     data, payloads, edges, _, digest = found
-    if file.expected is not None:
-        has_tail = data[-TAIL_BYTES:].tobytes().hex() == file.expected.tail
-        if not (has_tail and file.matches(len(payloads), digest)):
-            return None
+    if not file.matches(len(payloads), digest, data):
+        return None
     return Block(data, edges[:-1], edges[1:], file.name, 0, 0, payloads)
 
 

@@ -127,11 +127,8 @@ class RecordFile(ByteReader):
 
     def stream(self, source: ByteReader, salvaging: bool = False) -> PlainStream | InflatingStream:
         """Open the uncompressed bytes."""
-        size = self.stat.size
-        head = inflate.read_at(source, 0, size if size <= _SMALL_FILE else _SNIFFED)
-        if len(head) == size:
-            source = inflate.InMemory(head)
-        if (compression := self.compression(inflate.InMemory(head))) is None:
+        size, compression = self.stat.size, self.compression(source)
+        if compression is None:
             return PlainStream(source, size)
         return (SalvagingStream if salvaging else InflatingStream)(source, size, compression)
 
@@ -156,21 +153,37 @@ class RecordFile(ByteReader):
         self, block_bytes: int = BLOCK_BYTES, read_ahead: bool = True
     ) -> Generator[Block, None, None]:
         """Yield all the records. Raise at any damage, after the records before it."""
-        # Looking at the end of a remote file costs a request, and the fingerprint follows.
-        if not (self.has_expected_size and self.is_remote):
-            self.check()
         with self.open(read_ahead) as source:
+            if 0 < self.stat.size <= _SMALL_FILE and (block := self._whole(source, block_bytes)):
+                yield block
+                return
+            # Looking at the end of a remote file costs a request, and the fingerprint follows.
+            if not (self.has_expected_size and self.is_remote):
+                self.check()
             scanner = Scanner(self, self.stream(source))
             scanner.block_bytes = block_bytes
             yield from scanner
         if not self.matches(scanner.count, scanner.digest):
             raise self.mismatch(scanner.count, scanner.offset)
 
-    def matches(self, count: int, digest: int) -> bool:
-        """Tell whether records of this count and digest are the ones in the manifest."""
-        expected = self.expected
-        found = (self.stat.size, count, fingerprint_text(digest))
-        return expected is None or (expected.size, expected.records, expected.fingerprint) == found
+    def _whole(self, source: ByteReader, most: int) -> Block | None:
+        """Read a plain or gzip file of at most this size in one go. None if anything is unusual."""
+        stored = inflate.read_at(source, 0, self.stat.size)
+        data = inflate.gunzip(stored, most) if stored.data[:3] == inflate.GZIP_MAGIC else stored
+        if data is None or not 0 < len(data) <= most:
+            return None
+        edges, digest, _, _ = framing.scan(data, 0)
+        if edges[-1] != len(data) or not self.matches(len(edges) - 1, digest, stored):
+            return None
+        return Block(data, edges[:-1], edges[1:], self.name, 0, 0)
+
+    def matches(self, count: int, digest: int, stored: Array | None = None) -> bool:
+        """Compare the records' count and digest, and the stored bytes if given, with a manifest."""
+        if (shard := self.expected) is None:
+            return True
+        tail = shard.tail if stored is None else stored[-TAIL_BYTES:].data.hex()
+        found = self.stat.size, count, fingerprint_text(digest), tail
+        return (shard.size, shard.records, shard.fingerprint, shard.tail) == found
 
     def mismatch(self, count: int, offset: int) -> CorruptRecordError:
         """Make the error for good records that are not the ones in the manifest."""

@@ -6,7 +6,9 @@ import re
 import zlib
 from typing import NamedTuple
 
+META = "_tfrio"
 TAIL_BYTES = 8
+_END_OF_SLUG = re.compile(r"[^A-Za-z0-9_]|(?i:tfrecord)")
 
 
 class Shard(NamedTuple):
@@ -25,12 +27,9 @@ def fingerprint_text(digest: int) -> str:
     return f"crc32c:{digest:08x}"
 
 
-META = "_tfrio"
-
-
 def slug_of(name: str) -> str:
     """Return a prefix that a set's name shares with its shards', and that no data glob matches."""
-    return re.split(r"[^A-Za-z0-9_]|(?i:tfrecord)", name)[0][:40]
+    return _END_OF_SLUG.split(name, 1)[0][:40]
 
 
 def set_key(name: str) -> str:
