@@ -1,8 +1,10 @@
 """Stores that differ from S3: pending copies, visible uploads, shared connections, no ETag."""
 
 import contextlib
+import ftplib
 import functools
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,12 +17,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from fsspec.implementations.ftp import FTPFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from servers import HOST
 from storage.azure_mock import Azure
-from support import column, example, frame, gzipped, ints, python_command
+from support import column, example, frame, gzipped, ints, python_command, snapshot
 
 import tfrio
+from tfrio.storage.stores import retries, uploads
 
 pytestmark = pytest.mark.framework
 
@@ -136,11 +140,24 @@ def ftp_server(folder):
         print(server.address[1], flush=True)
         server.serve_forever()
     """
-    with subprocess.Popen(python_command(folder, code), cwd=folder, stdout=subprocess.PIPE) as run:
+    clients = []  # closed here, since a garbage collection would warn of their sockets
+
+    def connect(self, *arguments, call=ftplib.FTP.connect):
+        clients.append(self)
+        return call(self, *arguments)
+
+    with (
+        subprocess.Popen(python_command(folder, code), cwd=folder, stdout=subprocess.PIPE) as run,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(ftplib.FTP, "connect", connect)
         try:
             yield f"ftp://user:password@{HOST}:{int(run.stdout.readline())}"
         finally:
             run.kill()
+            for client in clients:
+                client.close()
+            FTPFileSystem.clear_instance_cache()  # a later server may get the same port
 
 
 def test_ftp(tmp_path):
@@ -148,7 +165,8 @@ def test_ftp(tmp_path):
     with ftp_server(tmp_path) as url:
         assert column(f"{url}/set/t.tfrecord", workers=4) == ids
         tfrio.write({"id": ids}, f"{url}/new/t.tfrecord", shards=4)
-    assert column(tmp_path / "new/t.tfrecord") == ids
+        tfrio.write({"id": ids}, f"{url}/one/t.tfrecord")
+    assert column(tmp_path / "new/t.tfrecord") == column(tmp_path / "one/t.tfrecord") == ids
 
 
 def test_a_lost_ftp_connection_is_made_again(tmp_path):
@@ -158,6 +176,63 @@ def test_a_lost_ftp_connection_is_made_again(tmp_path):
         dataset._view.reader.files[0].file.location.store.fs.ftp.sock.shutdown(socket.SHUT_RDWR)
         with pytest.warns(UserWarning, match="retrying"):
             assert dataset.to_numpy()["id"].tolist() == ids
+
+
+@pytest.fixture
+def cut_ftp(tmp_path, monkeypatch):
+    """An FTP server for the folder "served". Its connection is lost after the commands in `at`."""
+    monkeypatch.setattr(uploads, "PART_BYTES", 1 << 14)
+    monkeypatch.setattr(uploads, "_BLOCK_BYTES", 1 << 15)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
+    site = SimpleNamespace(folder=tmp_path / "served", at=set(), blocks=0)
+    site.folder.mkdir()
+
+    def cut(client, command):
+        if command in site.at:
+            site.at.remove(command)
+            client.sock.shutdown(socket.SHUT_RDWR)
+            raise ConnectionResetError
+
+    def store(self, command, *arguments, call=ftplib.FTP.storbinary, **options):
+        call(self, command, *arguments, **options)
+        if command.endswith(".part"):
+            site.blocks += 1
+            cut(self, site.blocks)
+
+    def rename(self, *names, call=ftplib.FTP.rename):
+        cut(self, "before the rename")
+        call(self, *names)
+        cut(self, "after the rename")
+
+    monkeypatch.setattr(ftplib.FTP, "storbinary", store)
+    monkeypatch.setattr(ftplib.FTP, "rename", rename)
+    with ftp_server(tmp_path) as url:
+        site.url = f"{url}/served/t.tfrecord"
+        yield site
+
+
+FOUR_BLOCKS = {"x": [np.random.default_rng(seed).bytes(1000) for seed in range(110)]}
+
+
+@pytest.mark.parametrize("at", [{1}, {3, 5}, {4, "before the rename"}, {"after the rename"}])
+def test_a_large_upload_outlasts_a_lost_connection(cut_ftp, tmp_path, at):
+    cut_ftp.at |= at
+    with pytest.warns(UserWarning, match="retrying"):
+        tfrio.write(FOUR_BLOCKS, cut_ftp.url, retry_for=600)
+    tfrio.write(FOUR_BLOCKS, tmp_path / "expected/t.tfrecord")
+    assert not cut_ftp.at
+    assert snapshot(cut_ftp.folder) == snapshot(tmp_path / "expected")
+
+
+def test_an_upload_with_no_room_for_its_copy_works_but_cannot_be_repeated(cut_ftp, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=40_000))
+    tfrio.write(FOUR_BLOCKS, cut_ftp.url)
+    before, cut_ftp.at = snapshot(cut_ftp.folder), {cut_ftp.blocks + 3}
+    other = {"x": FOUR_BLOCKS["x"][::-1]}
+    with pytest.warns(UserWarning, match="retrying"), pytest.raises(OSError, match="set TMPDIR"):
+        tfrio.write(other, cut_ftp.url, mode="overwrite", retry_for=600)
+    assert snapshot(cut_ftp.folder) == before
+    assert column(cut_ftp.folder, "x") == FOUR_BLOCKS["x"]
 
 
 @pytest.mark.parametrize("content", [b"", frame(example(id=ints(7)))])

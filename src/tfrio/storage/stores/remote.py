@@ -6,6 +6,7 @@ import collections
 import contextlib
 import datetime
 import fnmatch
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -289,15 +290,26 @@ class RemoteStore(Store):
         return self.upload_type(self, path)
 
     def move(self, source: str, target: str) -> None:
-        with self.errors(target):
-            if type(self.fs).mv is fsspec.AbstractFileSystem.mv:
-                self.fs.cp_file(source, target)  # the general `mv` takes names for patterns
-            else:
+        if type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # which takes names for patterns
+            self.retried(target, lambda: self.fs.cp_file(source, target))
+            return
+        attempts = itertools.count()
+
+        def rename() -> None:
+            if not next(attempts) or self.stat(source):  # or else only the reply was lost
                 self.fs.mv(source, target)
 
+        self.retried(target, rename)
+
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             self.retried(path, lambda: self.fs.rm_file(path))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            # FTP has one error for a missing file and for a denial.
+            if retries.http_status(error) or vars(error).get("is_temporary") or self.stat(path):
+                raise
 
     def make_folder(self, path: str) -> None:
         self.retried(path, lambda: self.fs.makedirs(path, exist_ok=True))

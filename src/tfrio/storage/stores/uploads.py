@@ -10,8 +10,10 @@ import abc
 import base64
 import contextlib
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import IO, Any
 
 from fsspec.asyn import sync
 
@@ -207,23 +209,68 @@ class AzureUpload(PartUpload):
 
 
 class FileUpload(PartUpload):
-    """Writes to fsspec's file object, under a staged name."""
+    """Writes to fsspec's file object, under a staged name.
+
+    A write to such a stream is not safe to repeat. So the parts are also kept in a temporary file,
+    and after a failure a new stream is sent them all.
+    """
 
     is_ordered = True
+    _stream: Any = None
+    _copy: IO[bytes] | None = None  # None once it has proved not to fit
 
-    def _run(self, request: Callable[..., object], *arguments: object) -> object:
-        with self._store.errors(self._path):  # a write to a stream is not safe to repeat
-            return request(*arguments)
+    def _keep(self, start: int, data: bytes) -> None:
+        """Add a part to the copy, or give the copy up if it takes more room than it leaves."""
+        with contextlib.suppress(OSError):
+            if not start and self._copy is None:
+                self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            if self._copy and start + len(data) < shutil.disk_usage(tempfile.gettempdir()).free:
+                self._copy.seek(start)
+                self._copy.write(data)
+                self._copy.flush()
+                return
+        _close_quietly(self._copy)
+        self._copy = None
 
-    def _begin(self) -> object:
-        return self._store.fs.open(self._path, "wb", block_size=_BLOCK_BYTES)
+    def _send(self, number: int, data: bytes, is_last: bool = False) -> None:
+        start = (number - 1) * PART_BYTES
+        try:
+            if self._stream is None:
+                self._start_stream(start)
+            self._stream.write(data)
+            if is_last:
+                self._stream.close()
+        except BaseException:
+            _close_quietly(self._stream)  # now, or its finalizer could replace a later attempt
+            self._stream = None
+            raise
+        finally:
+            if not is_last:
+                self._keep(start, data)
 
-    def _send(self, number: int, data: bytes) -> None:
-        self._upload.write(data)
+    def _start_stream(self, sent: int) -> None:
+        """Open the file, and send again what an earlier stream was sent."""
+        if sent and self._copy is None:
+            raise OSError(
+                "the upload broke off, and the temporary folder had no room for a copy to send "
+                "again; set TMPDIR to a larger one, or write smaller shards"
+            )
+        self._stream = self._store.fs.open(self._path, "wb", block_size=_BLOCK_BYTES)
+        if self._copy is not None:
+            self._copy.seek(0)
+            for _ in range(sent // PART_BYTES):
+                self._stream.write(self._copy.read(PART_BYTES))
 
     def _complete(self, rest: bytes) -> None:
-        self._upload.write(rest)
-        self._upload.close()
+        self._send(self._count + 1, rest, is_last=True)
+        _close_quietly(self._copy)
 
     def _abort(self) -> None:
-        self._upload.close()
+        _close_quietly(self._stream)
+        _close_quietly(self._copy)
+
+
+def _close_quietly(file: IO[bytes] | None) -> None:
+    if file is not None:
+        with contextlib.suppress(Exception):
+            file.close()
