@@ -160,9 +160,8 @@ def _find_sets(path: str, locate: Locator) -> dict[str, Location]:
     pattern = "([^/]+)".join(map(re.escape, inner.name.split(_SPLIT)))
     found, recorded = {}, set()
     for split in sorted(match[1] for name in names if (match := re.fullmatch(pattern, name))):
-        if manifest := _manifest_at(
-            filled := place._replace(path=place.path.replace(_SPLIT, split))
-        ):
+        filled = place._replace(path=place.path.replace(_SPLIT, split))
+        if manifest := _manifest_at(filled):
             found[split] = _set_at(filled)
             recorded.update({split}.intersection(split_names(manifest)))
     if not found:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
@@ -153,14 +153,12 @@ class Destination:
     def refuse_stale_splits(self) -> None:
         """Raise if an overwrite would leave one split of the old data beside the new splits."""
         old = {name for output in self.outputs for name in split_names(output.manifest)}
-        for name, sibling in self._other_splits(old):
-            raise self._stale_split(name, sibling)
+        self._check_splits(old, lambda sibling: True)
 
     def refuse_shared_records(self, receipts: Sequence[Sequence[Receipt]]) -> None:
         """Do the same where no manifest names the old splits, by comparing the records."""
-        if not any(output.old and output.manifest is None for output in self.outputs):
-            return
-        for name, sibling in self._other_splits(_USUAL_SPLITS):
+
+        def shares_records(sibling: Output) -> bool:
             with contextlib.closing(record_crcs(sibling.folder / sibling.old[0])) as blocks:
                 sample = next(blocks, np.zeros(0))
             is_shared = np.zeros(len(sample), bool)
@@ -168,25 +166,24 @@ class Destination:
                 for receipt in staged:
                     for crcs in record_crcs(output.staging.folder / receipt.shard.name):
                         is_shared |= np.isin(sample, crcs)
-            if 2 * is_shared.sum() > len(sample):
-                raise self._stale_split(name, sibling)
+            return bool(2 * is_shared.sum() > len(sample))
 
-    def _other_splits(self, names: Iterable[str]) -> Iterator[tuple[str, Output]]:
-        """Yield the sets with records that have these names as `{split}`, and are not written."""
+        if any(output.old and output.manifest is None for output in self.outputs):
+            self._check_splits(_USUAL_SPLITS, shares_records)
+
+    def _check_splits(self, names: Iterable[str], is_stale: Callable[[Output], bool]) -> None:
+        """Check the sets with records that have these names as `{split}`, and are not written."""
         split, locate = self._options.split, Locator(self._options.storage_options)
         for name in sorted(set(names).difference(split.fractions)) if split else ():
             sibling = Output(locate(naming.fill_path(path_text(self._path), name)), False)
             with contextlib.suppress(IsADirectoryError):
-                sibling.survey()
-            if sibling.old and _holds_records(sibling):
-                yield name, sibling
-
-    def _stale_split(self, name: str, sibling: Output) -> FileExistsError:
-        return FileExistsError(
-            f"{sibling.target} is the {name!r} split of the data that this call replaces. It would "
-            f"stay, and share records with the new {' and '.join(_splits(self._options))}; delete "
-            f"it, include {name!r} in split=, or write to another folder"
-        )
+                if _holds_records(sibling) and is_stale(sibling):
+                    raise FileExistsError(
+                        f"{sibling.target} is the {name!r} split of the data that this call "
+                        "replaces. It would stay, and share records with the new "
+                        f"{' and '.join(_splits(self._options))}; delete it, include {name!r} in "
+                        "split=, or write to another folder"
+                    )
 
     def refuse_losing_sidecars(
         self, is_stream: bool, schema: Schema | None = None, records: int = 0
@@ -222,9 +219,8 @@ class Destination:
         from tfrio.writing import sidecar
 
         for output, staged in zip(self.outputs, receipts):
-            old = (
-                [s.sidecar for s in output.manifest.shards if s.records] if output.manifest else []
-            )
+            shards = output.manifest.shards if output.manifest else []
+            old = [shard.sidecar for shard in shards if shard.records]
             new = [receipt.shard.sidecar for receipt in staged if receipt.shard.records]
             if old and new:
                 stored = output.folder / str(old[-1])
@@ -233,8 +229,7 @@ class Destination:
     def refuse_erasing(self) -> None:
         """Raise if an input with neither rows nor columns would replace records."""
         for output in self.outputs if self._options.mode != "append" else ():
-            output.survey()
-            if output.old and _holds_records(output):
+            if _holds_records(output):
                 raise TfrioError(
                     "the input has neither rows nor columns, as when a glob matches nothing, so "
                     f"{output.target} is left as it was. To empty it on purpose, write a table "
@@ -253,24 +248,21 @@ class Destination:
         for folders, found in self._by_folder(staged, schema).items():
             names = self.shard_names(output, len(found), tag)
             sidecars = self._sidecar_names(output, len(found), tag) if self._options.sidecar else []
-            for (_, _, shard, *_), name, sidecar in itertools.zip_longest(found, names, sidecars):
-                shards.append(
-                    shard._replace(name=folders + name, sidecar=sidecar and folders + sidecar)
-                )
+            for receipt, name, sidecar in itertools.zip_longest(found, names, sidecars):
+                sidecar = sidecar and folders + sidecar
+                shards.append(receipt.shard._replace(name=folders + name, sidecar=sidecar))
             receipts += found
         return shards, receipts
 
     def _by_folder(self, staged: Sequence[Receipt], schema: Schema) -> dict[str, list[Receipt]]:
         """Group shards by Hive folder. A set with no records lies in the folder of nulls."""
-        columns = [
-            (n, schema[n].dtype if n in schema else None) for n in self._options.partition_by
-        ]
-        if not columns:
+        if not (names := self._options.partition_by):
             return {"": list(staged)}
+        dtypes = [schema[name].dtype if name in schema else None for name in names]
         found: dict[str, list[Receipt]] = {}
         for receipt in [receipt for receipt in staged if receipt.shard.records] or staged[:1]:
-            pairs = zip(columns, receipt.progress or itertools.repeat(None))
-            folders = "".join(hive.folder_name(n, v, dtype) + "/" for (n, dtype), v in pairs)
+            values = receipt.progress or itertools.repeat(None)
+            folders = "/".join(map(hive.folder_name, names, values, dtypes)) + "/"
             found.setdefault(folders, []).append(receipt)
         return {folders: found[folders] for folders in sorted(found, key=natural_key)}
 
@@ -303,7 +295,8 @@ def warn_of_glob(output: Output, old: Manifest) -> bool:
 
 
 def _holds_records(output: Output) -> bool:
-    return output.manifest is None or output.manifest.records > 0
+    output.survey()
+    return bool(output.old) and (output.manifest is None or output.manifest.records > 0)
 
 
 def split_names(manifest: Manifest | None) -> list[str]:

@@ -20,13 +20,14 @@ from tfrio.formats.tfds.metadata import INFO
 from tfrio.parallel import Threads, thread_map
 from tfrio.progress import Progress
 from tfrio.schema.ragged import Array
-from tfrio.storage.sets import hive, naming
+from tfrio.storage.sets import hive
 from tfrio.storage.sets.commit.attempts import conflict
 from tfrio.storage.sets.commit.change import Edit
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.commit.transaction import Staged
 from tfrio.storage.sets.manifest import Hole, Manifest, Run
+from tfrio.storage.sets.naming import partition_of
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.tfrecord.deflate import DEFAULT_LEVEL
 from tfrio.storage.tfrecord.shard import Shard
@@ -53,10 +54,6 @@ class _New(NamedTuple):
     shard: Shard
     runs: tuple[Run, ...]
     receipt: Receipt | None
-
-
-def _folder(shard: Shard) -> str:
-    return naming.split_partition(shard.name)[0]
 
 
 def _counts(runs: Iterable[Run]) -> collections.Counter[str | None]:
@@ -136,7 +133,7 @@ class Editor:
         known = set(opened.shards)
         only_grew = opened.digest(len(known)) == now.digest(len(known))
         # Rows that were read from the set itself may be those that were deleted since.
-        if output.original and not folders.isdisjoint(map(_folder, known.difference(now.shards))):
+        if output.original and folders & {partition_of(s.name) for s in known - set(now.shards)}:
             raise conflict(output)
         for shard in chosen.keys() - known if self._options.append_id or not only_grew else ():
             if chosen[shard] or self._mask(shard).any():
@@ -175,12 +172,12 @@ class Editor:
         groups: list[list[Shard]] = []
         latest: dict[str, tuple[list[Shard], int]] = {}
         for shard in self._shards:
-            group, size = latest.get(_folder(shard), ([], max_bytes + 1))
+            group, size = latest.get(partition_of(shard.name), ([], max_bytes + 1))
             if size + shard.size > max_bytes:
                 group, size = [], 0
                 groups.append(group)
             group.append(shard)
-            latest[_folder(shard)] = group, size + shard.size
+            latest[partition_of(shard.name)] = group, size + shard.size
         if self._manifest.records:
             self._swaps = {shard.name: [] for shard in self._shards if not shard.records}
         groups = [[shard for shard in group if shard.records] for group in groups]
@@ -193,7 +190,7 @@ class Editor:
 
     def _scope(self, shard: Shard) -> str:
         """Name the records that stand in for one another in a replace: a partition's, or all."""
-        return _folder(shard) if self._options.where is None else ""
+        return partition_of(shard.name) if self._options.where is None else ""
 
     def add(
         self, added: Manifest, receipts: Sequence[Receipt], lost: Mapping[str, set[str | None]]
@@ -209,12 +206,12 @@ class Editor:
         places: dict[str, list[Shard]] = {}
         for shard in self._shards:
             if shard.name in self._swaps:
-                places.setdefault(_folder(shard), []).append(shard)
+                places.setdefault(partition_of(shard.name), []).append(shard)
         for shard, receipt in zip(added.shards, receipts):
             ids = lost.get(self._scope(shard), set())
             heir = self._options.append_id or (next(iter(ids)) if len(ids) == 1 else None)
             new = _New(shard, (Run(heir, shard.records),), receipt)
-            free = places.get(_folder(shard), [])
+            free = places.get(partition_of(shard.name), [])
             while free[1:] and self._swaps[free[0].name] and not self._swaps[free[1].name]:
                 del free[0]
             if free and not self._swaps[free[0].name]:  # its name, so that globs go on matching
@@ -252,9 +249,8 @@ class Editor:
             shards += [shard] if swapped is None else [new.shard for new in swapped]
         if not (shards or self._last):
             self._last = [self._empty_shard()]
-        written = {
-            new.shard.name: new for new in itertools.chain(*self._swaps.values(), self._last)
-        }
+        staged = itertools.chain(*self._swaps.values(), self._last)
+        written = {new.shard.name: new for new in staged}
         runs = {n: r for n, r in (self._manifest.runs or {}).items() if n not in self._swaps}
         manifest = self._manifest._replace(
             shards=shards + [new.shard for new in self._last],
@@ -262,8 +258,8 @@ class Editor:
         )
         if self._deleted:
             manifest = self._after_removal(manifest)
-        staged = {name: new.receipt for name, new in written.items()}
-        return Edit(manifest, staged, self._deleted, [new.shard for new in self._added])
+        receipts = {name: new.receipt for name, new in written.items()}
+        return Edit(manifest, receipts, self._deleted, [new.shard for new in self._added])
 
     def _after_removal(self, manifest: Manifest) -> Manifest:
         """Note any hole that is left, or go back to the features from before the last appends."""
@@ -328,9 +324,8 @@ class Editor:
         """Stage the one shard of a set with no records, which lies in the folder of nulls."""
         first = self._shards[0]
         nulls = "".join(hive.folder_name(n, None) + "/" for n in self._manifest.partition_by)
-        name, beside = (
-            nulls + n.removeprefix(_folder(first)) for n in (first.name, first.sidecar or "")
-        )
+        folders = partition_of(first.name)
+        name, beside = (nulls + n.removeprefix(folders) for n in (first.name, first.sidecar or ""))
         table = None
         with contextlib.suppress(TfrioError):  # its files may be gone
             table = stored_sidecar(self._output.folder, first)
@@ -351,7 +346,7 @@ class Editor:
 
 def replace(outputs: Sequence[Output], sets: Staged, options: Options) -> list[Edit]:
     """Swap the records that the options select for the staged ones, in every split."""
-    folders = {_folder(shard) for added, _ in sets for shard in added.shards if shard.records}
+    folders = {partition_of(s.name) for added, _ in sets for s in added.shards if s.records}
     editors, lost = [], collections.defaultdict[str, set[str | None]](set)
     for output, (added, receipts) in zip(outputs, sets):
         old = output.manifest
@@ -361,7 +356,7 @@ def replace(outputs: Sequence[Output], sets: Staged, options: Options) -> list[E
         editor = Editor(output, merged._replace(shards=old.shards if old else []), options)
         chosen = editor.choose(receipts)
         if options.append_id is None and options.where is None:
-            chosen = {shard: True for shard in chosen if _folder(shard) in folders}
+            chosen = {shard: True for shard in chosen if partition_of(shard.name) in folders}
         editor.remove(editor.as_opened(chosen, folders))
         editors.append((editor, added, receipts))
         for scope, ids in editor.lost.items() if folders else ():

@@ -77,10 +77,8 @@ def _steps(options: Options) -> list[object]:
 def functions_of(options: Options, source: Source) -> list[str] | None:
     """Hash the code and the defaults of a write's functions, but not what they call or read."""
     codes = []
-    for function in [
-        *_steps(options),
-        source.function if isinstance(source, ComputedSource) else None,
-    ]:
+    computed = [source.function] if isinstance(source, ComputedSource) else []
+    for function in [*_steps(options), *computed]:
         while isinstance(function, functools.partial):
             function = function.func
         if code := getattr(function, "__code__", None):

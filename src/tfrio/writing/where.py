@@ -68,7 +68,7 @@ class Where:
 
     def by_folder(self, shards: Sequence[Shard]) -> list[bool | None]:
         """Tell for each shard whether all its records match, or none. None if it must be read."""
-        folders = [naming.split_partition(shard.name)[0] for shard in shards]
+        folders = [naming.partition_of(shard.name) for shard in shards]
         distinct = list(dict.fromkeys(folders))
         values = list(map(hive.values_of, distinct))
         columns = {

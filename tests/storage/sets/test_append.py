@@ -16,7 +16,7 @@ from support import column, example, ints, python_command, run_python, snapshot
 
 import tfrio
 from tfrio import Feature, SchemaError, TfrioError
-from tfrio.storage.sets.commit import append as transaction
+from tfrio.storage.sets.commit import transaction
 
 SPLIT = {"a": 0.5, "b": 0.5}
 

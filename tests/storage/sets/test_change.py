@@ -19,7 +19,7 @@ from support import column, example, ints, snapshot
 import tfrio
 from tfrio import SchemaError, TfrioError
 from tfrio.storage.sets import intent
-from tfrio.storage.sets.commit import append
+from tfrio.storage.sets.commit import transaction
 
 pytestmark = pytest.mark.filterwarnings("ignore:an append adds files")
 
@@ -733,7 +733,7 @@ def test_a_commit_while_a_delete_copies_records(path, monkeypatch, mode):
 
 
 def test_changes_and_appends_at_once_all_land(path, monkeypatch):
-    monkeypatch.setattr(append, "BEGIN_SECONDS", 300)  # so that a slow machine fails none
+    monkeypatch.setattr(transaction, "BEGIN_SECONDS", 300)  # so that a slow machine fails none
     append_days(path, 1, 2, 3, 4, partition_by="day")
     tfrio.write(day(4, 50), path, mode="append", partition_by="day")
     calls = [

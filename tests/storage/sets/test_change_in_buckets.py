@@ -8,7 +8,7 @@ from support import column
 
 import tfrio
 from tfrio.storage.sets import intent
-from tfrio.storage.sets.commit import append, attempts
+from tfrio.storage.sets.commit import attempts, transaction
 from tfrio.storage.sets.commit.output import Output
 
 pytestmark = pytest.mark.framework
@@ -82,7 +82,7 @@ def test_each_change(place):
 @on_s3
 @pytest.mark.parametrize("split", [None, SPLIT], ids=["one", "splits"])
 def test_changes_and_appends_at_once_all_land(place, split, monkeypatch):
-    monkeypatch.setattr(append, "BEGIN_SECONDS", 300)  # so that a slow machine fails none
+    monkeypatch.setattr(transaction, "BEGIN_SECONDS", 300)  # so that a slow machine fails none
     monkeypatch.setattr(attempts, "TRIES", 500)
     lake = Lake(place, split)
     for day, start in (1, 0), (2, 0), (3, 0), (3, 50):

@@ -6,13 +6,13 @@ Every step can be repeated, so whoever finds an intent can finish the commit.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import manifest, naming
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import Staging, for_each, is_intact, staged_table
+from tfrio.storage.sets.staging import Receipt, Staging, for_each, is_intact, staged_table
 from tfrio.storage.stores.base import Location, Stat
 from tfrio.storage.tfrecord import block_table, cell_table
 from tfrio.storage.tfrecord.scan import RecordFile
@@ -58,13 +58,16 @@ class Intent(NamedTuple):
     base: Base | None = None  # for a replace, a delete or a compaction
 
     def to_json(self) -> dict[str, Any]:
-        """Return the document's content."""
         return {**self._asdict(), "manifest": self.manifest.to_json()}
 
     def dumps(self) -> bytes:
-        """Serialize the document."""
         version = self.manifest.format_version
         return manifest.dumps(manifest.document("intent", version, **self.to_json()))
+
+    @property
+    def attempt(self) -> str | None:
+        """The tag of the folder in which a change is staged. An overwrite has none."""
+        return self.base.attempt if self.base else None
 
     @property
     def is_direct(self) -> bool:
@@ -80,6 +83,16 @@ class Intent(NamedTuple):
 def files_of(shards: Iterable[Shard]) -> set[str]:
     """Return the names of these shards, and of their sidecars."""
     return {name for shard in shards for name in (shard.name, shard.sidecar) if name}
+
+
+def moves_of(shards: Sequence[Shard], receipts: Sequence[Receipt]) -> list[Move]:
+    """List the moves that give staged shards and sidecars these shards' names."""
+    moves = []
+    for shard, receipt in zip(shards, receipts, strict=True):
+        moves.append(Move(receipt.shard.name, shard.name, shard.size))
+        if shard.sidecar:
+            moves.append(Move(receipt.shard.sidecar, shard.sidecar, receipt.sidecar_size))
+    return moves
 
 
 def read_intent(location: Location, stat: Stat) -> Intent:
@@ -116,23 +129,22 @@ def parse_intent(content: dict[str, Any]) -> Intent:
 def is_published(intent: Intent, folder: Location) -> bool:
     """Return whether the file of a direct upload has appeared, whole."""
     shard = intent.manifest.shards[0]
-    stat = (folder / shard.name).stat()
-    if stat is None or stat.size != shard.size:
-        return False
-    return is_intact(RecordFile(folder / shard.name, stat, shard))
+    stat = (place := folder / shard.name).stat()
+    return bool(stat and stat.size == shard.size and is_intact(RecordFile(place, stat, shard)))
 
 
 def check_ready(intent: Intent, target: Location, staging: Staging, started: bool) -> list[Move]:
     """Return the moves that are left to do. Raise if a file is neither staged nor in place."""
     if intent.is_direct:
         return []
-    staged, left = staging.folder.list(), []
+    sizes = {name: stat.size for name, stat in staging.folder.list().items()}
+    left = []
     for move in intent.moves:
-        if move.staged in staged and staged[move.staged].size == move.size:
+        if sizes.get(str(move.staged)) == move.size:
             left.append(move)
-        elif not (started and (stat := (target.parent / move.final).stat())) or (
-            stat.size != move.size
-        ):
+            continue
+        stat = (target.parent / move.final).stat() if started else None
+        if stat is None or stat.size != move.size:
             raise TfrioError(
                 f"cannot commit {target}: the staged copy of {move.final} is gone or changed. "
                 "Was another job writing to the same name? Write again, with mode='overwrite'"
@@ -162,12 +174,14 @@ def move_in(intent: Intent, moves: list[Move], target: Location, staging: Stagin
     for name in inner:
         store.make_folder((folder / name).path)
 
-    def move(step: Move) -> None:
-        store.move((staging.folder / str(step.staged)).path, (folder / step.final).path)
+    def move(staged: str | None, final: str) -> None:
+        store.move((staging.folder / str(staged)).path, (folder / final).path)
 
-    for_each(folder, move, moves)
+    for_each(folder, lambda step: move(step.staged, step.final), moves)
     if _with_block_tables(intent):
-        _move_block_tables(intent, folder / META, staging)
+        tables = {staged_table(m.staged): block_table.name_for(m.final) for m in intent.moves}
+        found = sorted(tables.keys() & store.names(staging.folder.path))
+        for_each(folder, lambda table: move(table, f"{META}/{tables[table]}"), found)
     if staging.fsync:
         _sync(folder, inner)
 
@@ -194,16 +208,6 @@ def _with_block_tables(intent: Intent) -> set[str]:
     if not intent.keep_manifest or compression == "zlib":
         return set()
     return {s.name for s in shards if compression or s.size >= cell_table.SMALLEST_SHARD}
-
-
-def _move_block_tables(intent: Intent, meta: Location, staging: Staging) -> None:
-    staged = set(meta.store.names(staging.folder.path))
-
-    def move(step: Move) -> None:
-        table = staging.folder / staged_table(step.staged)
-        meta.store.move(table.path, (meta / block_table.name_for(step.final)).path)
-
-    for_each(meta, move, [step for step in intent.moves if staged_table(step.staged) in staged])
 
 
 def remove_block_tables(meta: Location, names: Iterable[str]) -> None:

@@ -101,7 +101,7 @@ def inside(root: Location, folders: str) -> Location:
     return root / folders.rstrip("/") if folders else root
 
 
-def walk_partitions(root: Location) -> Iterator[tuple[str, dict[str, Stat]]]:
+def walk(root: Location) -> Iterator[tuple[str, dict[str, Stat]]]:
     """Yield the listing of a folder (as "") and of each Hive folder below it (as "y=1/m=2/")."""
     level = [""]
     while level:
@@ -113,11 +113,6 @@ def walk_partitions(root: Location) -> Iterator[tuple[str, dict[str, Stat]]]:
             for name, stat in listing.items()
             if stat.is_folder and hive.is_partition(name)
         ]
-
-
-def walk(root: Location) -> dict[str, dict[str, Stat]]:
-    """Return the files of a folder and of each Hive folder below it, by relative path."""
-    return {path: files_only(listing) for path, listing in walk_partitions(root)}
 
 
 def look_up(root: Location, paths: Iterable[str]) -> dict[str, Stat]:

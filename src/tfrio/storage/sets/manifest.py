@@ -82,7 +82,6 @@ class Manifest(NamedTuple):
 
     @property
     def records(self) -> int:
-        """The number of records."""
         return sum(shard.records for shard in self.shards)
 
     @property
@@ -126,7 +125,6 @@ class Manifest(NamedTuple):
         return self._replace(shards=list(filter(holds_it, self.shards)))
 
     def to_json(self) -> dict[str, Any]:
-        """Return the manifest as JSON values."""
         content = self._asdict() | {
             "shards": list(map(_shard_to_json, self.shards)),
             "appends": list(map(_append_to_json, self.appends)),
@@ -154,12 +152,17 @@ class Manifest(NamedTuple):
         return data
 
 
+def fields_of(kind: Any, entry: Any) -> dict[str, Any]:
+    """Pick a named tuple's fields from a JSON object, to which a later release may have added."""
+    return {name: entry[name] for name in kind._fields if name in entry}
+
+
 def _append_to_json(append: Append) -> dict[str, object]:
     return {key: value for key, value in append._asdict().items() if value is not False}
 
 
 def _parse_appends(entries: Any) -> tuple[Append, ...]:
-    appends = tuple(Append(**{n: each[n] for n in Append._fields if n in each}) for each in entries)
+    appends = tuple(Append(**fields_of(Append, entry)) for entry in entries)
     if not all(naming.is_append_tag(append.tag) for append in appends):
         raise ValueError("the tag of an append is malformed")
     return appends
@@ -175,15 +178,11 @@ def _parse_runs(content: Any, shards: list[Shard]) -> dict[str, tuple[Run, ...]]
     return runs
 
 
-def _has_usual_sidecar(shard: Shard) -> bool:
-    return shard.sidecar == naming.sidecar_name(shard.name)
-
-
 def _shard_to_json(shard: Shard) -> dict[str, object]:
     entry: dict[str, object] = dict(zip(Shard._fields[:-1], shard))
     if shard.sidecar is None:
         return entry
-    if _has_usual_sidecar(shard):
+    if shard.sidecar == naming.sidecar_name(shard.name):
         return entry | {"sidecar": shard.sidecar}
     is_ours = shard.sidecar in naming.sidecar_names(shard.name)
     return entry | {_RENAMED_SIDECAR if is_ours else _NAMED_SIDECAR: shard.sidecar}
@@ -228,7 +227,7 @@ def _is_shard_path(path: object) -> bool:
 
 def parse_shard(entry: Any) -> Shard:
     """Parse and check a shard's entry."""
-    shard = Shard(**{name: entry[name] for name in Shard._fields if name in entry})
+    shard = Shard(**fields_of(Shard, entry))
     if _NAMED_SIDECAR in entry or _RENAMED_SIDECAR in entry:
         shard = shard._replace(sidecar=entry.get(_NAMED_SIDECAR, entry.get(_RENAMED_SIDECAR)))
     is_inside = naming.is_parquet_path if _NAMED_SIDECAR in entry else is_set_file
@@ -254,11 +253,11 @@ def parse_manifest(content: Any, is_addition: bool = False) -> Manifest:
     for shard, entry in zip(shards, content["shards"]):
         if shard.name.count("/") != len(partition_by):
             raise ValueError(f"the shard {shard.name!r} is not inside the set's folder")
-        partition = naming.split_partition(shard.name)[0]
         if shard.sidecar is not None and not (
-            shard.sidecar.startswith(partition)
+            shard.sidecar.startswith(naming.partition_of(shard.name))
             if _NAMED_SIDECAR in entry
-            else _has_usual_sidecar(shard) or shard.sidecar in naming.sidecar_names(shard.name)
+            else shard.sidecar == naming.sidecar_name(shard.name)
+            or shard.sidecar in naming.sidecar_names(shard.name)
         ):
             raise ValueError(f"{shard.sidecar!r} is not the sidecar of {shard.name!r}")
         if shard.records * 16 > shard.size * (1032 if compression else 1):

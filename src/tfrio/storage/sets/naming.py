@@ -41,6 +41,11 @@ def split_partition(shard_name: str) -> tuple[str, str]:
     return shard_name[:cut], shard_name[cut:]
 
 
+def partition_of(shard_name: str) -> str:
+    """Return the Hive folders in a shard's path."""
+    return split_partition(shard_name)[0]
+
+
 def companion_name(shard_name: str, extension: str) -> str:
     """Give a shard's name another extension, which globs for data do not match."""
     stem, suffix = split_suffix(shard_name)

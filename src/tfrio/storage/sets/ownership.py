@@ -54,6 +54,12 @@ def is_being_read(stats: Iterable[Stat], since: float) -> bool:
     return any(at >= since or hold() for at, hold in found)
 
 
+def _readable(place: Location) -> Manifest | None:
+    with contextlib.suppress(TfrioError, FileNotFoundError, PermissionError):
+        return (stat := place.stat()) and read_manifest(place, stat)
+    return None
+
+
 class _Manifests:
     """The manifests in one folder, but for one. Each is read when a question needs it."""
 
@@ -80,20 +86,11 @@ class _Manifests:
                 self._load(self._by_slug.pop(slug[:length], []))
         return self._listed.get(path)
 
-    def sidecars(self) -> set[str | None]:
-        """Read all the manifests, and return every sidecar that they list."""
-        while self._by_slug:
-            self._load(self._by_slug.popitem()[1])
-        return {shard.sidecar for _, shard in self._listed.values()}
-
     def _load(self, entries: list[str]) -> None:
         for entry in entries:
-            if entry not in self._loaded:
-                self._loaded.add(entry)
-                with contextlib.suppress(TfrioError, FileNotFoundError, PermissionError):
-                    if stat := (self._meta / entry).stat():
-                        found = read_manifest(self._meta / entry, stat)
-                        self._listed.update({s.name: (found.name, s) for s in found.shards})
+            if entry not in self._loaded and (found := _readable(self._meta / entry)):
+                self._listed.update({s.name: (found.name, s) for s in found.shards})
+            self._loaded.add(entry)
 
 
 class Neighbours:
@@ -178,17 +175,18 @@ class Neighbours:
                 elif _holds_records(self._folder / path):
                     theirs.update(self.sidecars_by_name([path]))
         if unlisted - theirs:
-            theirs |= self._manifests[self._folder].sidecars()  # users may have named them
+            # Users may have named them.
+            others = (m for m in manifests_in(self._folder) if set_key(m.name) != self._key)
+            theirs.update(shard.sidecar for other in others for shard in other.shards)
         return present & theirs
 
 
 def manifests_in(folder: Location) -> Iterator[Manifest]:
     """Yield the manifests of the sets in a folder, but for those that cannot be read."""
     with contextlib.suppress(PermissionError):
-        for name, stat in (folder / META).list().items():
-            if name.endswith(MANIFEST):
-                with contextlib.suppress(TfrioError, FileNotFoundError):
-                    yield read_manifest(folder / META / name, stat)
+        for name in folder.store.names((folder / META).path):
+            if name.endswith(MANIFEST) and (found := _readable(folder / META / name)):
+                yield found
 
 
 def _is_as_listed(file: RecordFile) -> bool:

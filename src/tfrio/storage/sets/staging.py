@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pathlib
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ REQUESTS_AT_ONCE = 16
 # The documents in a staging folder.
 JOB = "job"  # what a resume compares
 STATE = "state"  # what the writer needs in order to resume
-PLAN = "commit"  # a copy of the intent, saved before any split's intent is written
+PLAN = "plan"  # a copy of an append's or a change's intent, saved before any file moves
+SET_PLAN = "commit"  # the same for an overwrite
 TICKET = "ticket"  # names the write that the folder belongs to, while that holds no lock
 _RECEIPT = ".receipt"
 
@@ -38,6 +40,12 @@ class Receipt(NamedTuple):
     sidecar_size: int
     progress: Any  # JSON for the writer: how far the input had come
     checksum: int = 0  # of an append with an id: the sum of a hash of each record
+
+    @property
+    def files(self) -> list[str]:
+        """The names of all that is staged for the shard, the receipt first."""
+        name, sidecar = self.shard.name, self.shard.sidecar
+        return list(filter(None, (name + _RECEIPT, name, sidecar, staged_table(name))))
 
 
 def _crc(document: Any) -> int:
@@ -85,6 +93,13 @@ class Staging(NamedTuple):
             if folder.name != META and os.path.islink(folder.path):
                 raise TfrioError(f"{folder} is a link, which tfrio never makes; remove it")
 
+    def sync_upwards(self) -> None:
+        """Sync the folder and all above it. Any may be new, and so only an entry in its parent."""
+        store, path = self.folder
+        for folder in (path, *pathlib.Path(path).parents) if self.fsync else ():
+            with contextlib.suppress(PermissionError):  # then it is not one that was made here
+                store.sync(str(folder))
+
     def leave(self, receipt: Receipt) -> None:
         """Record that a shard is finished."""
         content = {**receipt._asdict(), "shard": receipt.shard._asdict()}
@@ -92,9 +107,7 @@ class Staging(NamedTuple):
 
     def withdraw(self, receipt: Receipt) -> None:
         """Remove a finished shard, its receipt first."""
-        shard = receipt.shard
-        names = (shard.name + _RECEIPT, shard.name, shard.sidecar, staged_table(shard.name))
-        for name in filter(None, names):
+        for name in receipt.files:
             (self.folder / name).remove()
 
     def has_receipts(self) -> bool:
@@ -109,9 +122,7 @@ class Staging(NamedTuple):
             content = self.load(name, "receipt", listing[name]) or {}
             try:
                 content["shard"] = manifest.parse_shard(content["shard"])
-                receipt = Receipt(
-                    **{name: content[name] for name in Receipt._fields if name in content}
-                )
+                receipt = Receipt(**manifest.fields_of(Receipt, content))
                 shard = receipt.shard
                 if shard.sidecar and listing[shard.sidecar].size != receipt.sidecar_size:
                     return None
@@ -125,13 +136,9 @@ class Staging(NamedTuple):
         found = for_each(self.folder, checked, [n for n in listing if n.endswith(_RECEIPT)])
         return sorted(filter(None, found), key=lambda receipt: receipt[:3])
 
-    def clear(self, keep: frozenset[str] = frozenset(), receipts: Any = ()) -> None:
-        """Remove everything but the files in `keep`, and these receipts with their shards."""
-        kept = set(keep)
-        for receipt in receipts:
-            kept |= {receipt.shard.name, receipt.shard.name + _RECEIPT, receipt.shard.sidecar}
-            kept.add(staged_table(receipt.shard.name))
-        doomed = [name for name in self.folder.list() if name not in kept]
+    def clear(self, *kept: str) -> None:
+        """Remove all the files but these."""
+        doomed = sorted(self.folder.list().keys() - kept)
         for_each(self.folder, self.folder.store.purge, [(self.folder / n).path for n in doomed])
         if not kept:
             self.folder.store.prune(self.folder.path)

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets import intent as intents
-from tfrio.storage.sets.commit import attempts
+from tfrio.storage.sets.commit import attempts, transaction
 from tfrio.storage.sets.commit.attempts import Attempt
 from tfrio.storage.sets.commit.merging import merged_manifest
-from tfrio.storage.sets.commit.output import Output, moves_of
-from tfrio.storage.sets.commit.transaction import (
-    BEGIN_SECONDS,
-    COMMIT_SECONDS,
-    Staged,
-    Transaction,
-    sync_upwards,
-)
-from tfrio.storage.sets.intent import Intent
+from tfrio.storage.sets.commit.output import Output
+from tfrio.storage.sets.commit.transaction import COMMIT_SECONDS, Parts, Staged, Transaction
+from tfrio.storage.sets.intent import Intent, moves_of
 from tfrio.storage.sets.manifest import Append, Manifest
 from tfrio.storage.sets.staging import Receipt
 from tfrio.storage.stores.base import Upload
@@ -38,14 +32,13 @@ class AppendTransaction(Transaction):
         super().__init__(outputs)
         self._id = id
         self._use_tags([naming.new_tag(o.target.name, id, self._is_remote) for o in outputs])
-        self._started: list[Attempt] = []
         self._in_doubt = False  # whether a request that failed may still change a manifest
 
     def _use_tags(self, tags: Sequence[str]) -> None:
         self.tags = list(tags)
         self._attempts = list(map(self._attempt, self.outputs, tags))
         for attempt in self._attempts:
-            attempt.output.staging = attempt.staging
+            attempt.output.attempt = attempt.tag
 
     def _attempt(self, output: Output, tag: str) -> Attempt:
         return Attempt(output, tag)
@@ -65,58 +58,51 @@ class AppendTransaction(Transaction):
             self._unlock()
 
     def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]]) -> None:
-        try:
-            self._check_writable()
-            for output in self.outputs:  # a target that exists gets its error from `_lacking`
-                if hive.is_partition(output.folder.name) and output.target.stat() is None:
-                    output.refuse_inside_partitions()
-            with self._taking_turns(BEGIN_SECONDS):
-                for output in self.outputs:
-                    attempts.sweep(output, len(self.outputs))
-                self.finished = self._is_finished()
-                if any(output.manifest for output in self.outputs):
-                    self._sync_by_default()
-                for attempt in () if self.finished else self._attempts:
-                    self._start(attempt)
-            if self.finished:
-                self.end(keep_shards=False)
-            else:
-                self.restart()
-                self._check_conditions()
-        except BaseException:
+        for output in self.outputs:
+            output.target.store.check_writable(output.target.path)
+            # A target that exists gets its error from `_lacking`.
+            if hive.is_partition(output.folder.name) and output.target.stat() is None:
+                output.refuse_inside_partitions()
+        with self._taking_turns(transaction.BEGIN_SECONDS):
+            for output in self.outputs:
+                attempts.sweep(output, len(self.outputs))
+            self.finished = self._is_finished()
+            if not self.finished:
+                self._start()
+        if self.finished:
             self.end(keep_shards=False)
-            raise
+        else:
+            self.restart()
+            self._check_conditions()
+
+    def _start(self) -> None:
+        self._lock_attempts()
+        self._owns_staging = True
+        for attempt in self._attempts:
+            if attempt.output.manifest is None and not self._is_remote:
+                attempt.output.manifest_file.remove()  # of deleted files, whose names may recur
+            attempt.discard()  # what an earlier process with the same id has left
 
     def _is_finished(self) -> bool:
         lacking = self._lacking()
-        if any(self._was_deleted(attempt) for attempt in lacking):
+        if any(map(_was_deleted, lacking)):
             # Other records may have been compacted into a shard that has its first name.
             self._use_tags([naming.new_tag(o.target.name, self._id, True) for o in self.outputs])
         # Release 0.2.0 recorded no checksum, so its appends cannot be compared.
         return not (lacking or any(append.checksum for append in self._earlier()))
 
-    @staticmethod
-    def _was_deleted(attempt: Attempt) -> bool:
-        listed = attempt.output.manifest
-        return listed is not None and any(append.tag == attempt.tag for append in listed.deleted)
-
-    def _start(self, attempt: Attempt) -> None:
-        if attempt.output.manifest is None and not self._is_remote:
-            attempt.output.manifest_file.remove()  # of deleted files, whose names may recur
-        self._lock_attempt(attempt)
-        self._started.append(attempt)
-        attempt.discard()  # what an earlier process with the same id has left
-
-    def _lock_attempt(self, attempt: Attempt) -> None:
-        if not attempt.lock():
-            raise TfrioError(
-                f"the append {self._id!r} to {attempt.output.target} is already being written by "
-                "another process or Writer"
-            )
+    def _lock_attempts(self) -> None:
+        """Take each attempt's lock, or confirm that it is still held."""
+        for attempt in self._attempts:
+            if not attempt.lock():
+                raise TfrioError(
+                    f"the append {self._id!r} to {attempt.output.target} is already being written "
+                    "by another process or Writer"
+                )
 
     def detach(self) -> str:
         ticket = self._leave_ticket()
-        self._started = []
+        self._owns_staging = False
         self.end(keep_shards=False)
         return ticket
 
@@ -124,16 +110,15 @@ class AppendTransaction(Transaction):
         self._use_tags(tags)
         self._ticket = ticket
         with self._taking_turns(COMMIT_SECONDS):  # so that no sweep holds an attempt's lock
-            for attempt in self._attempts:
-                self._lock_attempt(attempt)
+            self._lock_attempts()
         self._check_ticket()
-        self._started = list(self._attempts)
+        self._owns_staging = True
         self._lacking()
 
-    def _lacking(self) -> list[Attempt]:
-        """Read the manifests, and return the attempts whose sets do not have this append yet."""
-        found = [(attempt, self._stored(attempt.output)) for attempt in self._attempts]
-        for output in (attempt.output for attempt, listed in found if listed is None):
+    def _lacking(self) -> list[Output]:
+        """Read the manifests, and return the outputs that do not have this append yet."""
+        found = [(output, self._stored(output)) for output in self.outputs]
+        for output in (output for output, listed in found if listed is None):
             listing = output.survey()
             if self._stored(output) is not None:  # another append has just made it
                 continue
@@ -142,7 +127,9 @@ class AppendTransaction(Transaction):
                 raise TfrioError(f"{output.target} is a shard of the set {owner!r}; append to that")
             if output.old:
                 raise no_manifest(output.target)
-        return [a for a, listed in found if not (listed and listed.append_like(a.tag))]
+        if any(output.manifest for output in self.outputs):
+            self._sync_by_default()
+        return [o for o, listed in found if not (listed and listed.append_like(str(o.attempt)))]
 
     def _earlier(self) -> list[Append]:
         """Return the entries for this append's id in the manifests that were last read."""
@@ -166,38 +153,33 @@ class AppendTransaction(Transaction):
 
     def commit(self, sets: Staged, keep_manifest: bool, upload: Upload | None = None) -> None:
         """Add each output's shards. Afterwards each output's `manifest` is its whole set's."""
-        commit, given = os.urandom(8).hex(), dict(zip(self._attempts, sets, strict=True))
-        entry = self._entry([receipt for _, receipts in sets for receipt in receipts])
+        commit, entry, planned = os.urandom(8).hex(), self._entry(sets), dict[Output, Intent]()
         with self._taking_turns(COMMIT_SECONDS):
-            for attempt in self._attempts:
-                self._lock_attempt(attempt)  # a writer on another machine may have taken it
+            self._lock_attempts()  # a writer on another machine may have taken them
             lacking = self._lacking()
             self._refuse_other_records(entry)
-            if any(output.manifest for output in self.outputs):
-                self._sync_by_default()
-            planned = {a: self._intent(a, commit, entry, *given[a]) for a in lacking}
-            for attempt, intent in planned.items():
-                attempt.output.sync_staged(intent.moves)
-                attempt.save_plan(intent, len(planned))
-                if attempt.output.fsync:
-                    sync_upwards(attempt.staging.folder)
-            for attempt, intent in planned.items():
-                intents.move_in(intent, intent.moves, attempt.output.target, attempt.staging)
+            for output, tag, (added, receipts) in zip(self.outputs, self.tags, sets, strict=True):
+                if output in lacking:
+                    added = added._replace(appends=(entry._replace(tag=tag),))
+                    planned[output] = _intent(output, commit, added, receipts)
+            for output, intent in planned.items():
+                output.prepare(intent, len(planned))
+            for output, intent in planned.items():
+                intents.move_in(intent, intent.moves, output.target, output.staging)
             self._in_doubt = self._is_remote or len(planned) > 1
             try:
-                self._land({attempt.output: intent for attempt, intent in planned.items()})
+                self._land(planned)
             except TfrioError:
-                self._in_doubt = any(
-                    o.has_intent(i) for o in self.outputs for i in planned.values()
-                )
+                self._in_doubt = any(o.has_intent(intent) for o, intent in planned.items())
                 raise
             self._in_doubt = False
         self._refuse_other_records(entry)  # in a bucket, another run may have just landed
         landed = {append.tag for append in self._earlier()}
-        self.finished = not any(attempt.tag in landed for attempt in planned)
+        self.finished = not any(output.attempt in landed for output in planned)
 
-    def _entry(self, receipts: Sequence[Receipt]) -> Append:
+    def _entry(self, sets: Staged) -> Append:
         """Describe the append as a whole, since a retry may deal its rows to other splits."""
+        receipts = [receipt for _, staged in sets for receipt in staged]
         checksum = sum(receipt.checksum for receipt in receipts) % 2**64
         records = sum(receipt.shard.records for receipt in receipts)
         return Append("", self._id, records, f"{checksum:016x}" if self._id else None)
@@ -212,32 +194,7 @@ class AppendTransaction(Transaction):
                     "to add these as well, pass another append_id"
                 )
 
-    def _intent(
-        self,
-        attempt: Attempt,
-        commit: str,
-        entry: Append,
-        added: Manifest,
-        receipts: Sequence[Receipt],
-    ) -> Intent:
-        output = attempt.output
-        old = output.manifest
-        if self._was_deleted(attempt):
-            raise attempts.conflict(output)
-        if old is not None and not added.records:
-            added, receipts = added._replace(shards=[]), []  # only its id is recorded
-        added = added._replace(appends=(entry._replace(tag=attempt.tag),))
-        merged_manifest(old, added)  # raises before any file has moved
-        moves = moves_of(added, receipts, staged=True)
-        intent = Intent(commit, moves, [], added, keep_manifest=True, is_append=True)
-        output.refuse_folded_names(intent.names, old)
-        intents.check_ready(intent, output.target, attempt.staging, started=False)
-        if old is not None:
-            first = old.shards[0]
-            output.pass_on_access(intent, [first.name], [first.sidecar] if first.sidecar else [])
-        return intent
-
-    def _land(self, parts: Mapping[Output, Intent]) -> None:
+    def _land(self, parts: Parts) -> None:
         if len(parts) < 2:
             for output, intent in parts.items():
                 attempts.land(output, intent.manifest)
@@ -255,7 +212,7 @@ class AppendTransaction(Transaction):
         try:
             if self._in_doubt:
                 return f"The commit to {self.outputs[0].target} was interrupted, {self._IN_DOUBT}"
-            for attempt in self._started:
+            for attempt in self._attempts if self._owns_staging else ():
                 with contextlib.suppress(OSError, TfrioError):
                     if attempt.lock():
                         attempt.discard()
@@ -263,10 +220,31 @@ class AppendTransaction(Transaction):
                         attempts.sweep(attempt.output, len(self.outputs))
             return None
         finally:
-            self._started = []
+            self._owns_staging = False
             for attempt in self._attempts:
                 attempt.unlock()
             self._close()
+
+
+def _was_deleted(output: Output) -> bool:
+    """Return whether the tag of an output's attempt is that of an append that was rolled back."""
+    return bool(output.manifest and any(a.tag == output.attempt for a in output.manifest.deleted))
+
+
+def _intent(output: Output, commit: str, added: Manifest, receipts: Sequence[Receipt]) -> Intent:
+    old = output.manifest
+    if _was_deleted(output):
+        raise attempts.conflict(output)
+    if old is not None and not added.records:
+        added, receipts = added._replace(shards=[]), []  # only its id is recorded
+    merged_manifest(old, added)  # raises before any file has moved
+    moves = moves_of(added.shards, receipts)
+    intent = Intent(commit, moves, [], added, keep_manifest=True, is_append=True)
+    output.refuse_folded_names(intent.names, old)
+    intents.check_ready(intent, output.target, output.staging, started=False)
+    if first := old and old.shards[0]:
+        output.pass_on_access(intent, [first.name], [first.sidecar] if first.sidecar else [])
+    return intent
 
 
 def no_manifest(target: object) -> TfrioError:

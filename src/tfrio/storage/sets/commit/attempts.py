@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tfrio.errors import SchemaError, TfrioError
 from tfrio.storage.sets import intent as intents
@@ -19,10 +19,9 @@ from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.intent import Base, Intent
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import TICKET, Staging
+from tfrio.storage.sets.staging import PLAN, TICKET
 
 TRIES = 50
-PLAN = "plan"
 
 
 def pause(tries: int) -> None:
@@ -35,12 +34,8 @@ class Attempt:
 
     def __init__(self, output: Output, tag: str) -> None:
         self.output, self.tag = output, tag
+        self.staging = output.staging_at(tag)
         self._lock = WriterLock(output.appends_folder, tag)
-
-    @property
-    def staging(self) -> Staging:
-        """The folder of its own in which it is staged."""
-        return Staging(self.output.appends_folder / self.tag, self.output.fsync)
 
     def lock(self, may_expire: bool = True) -> bool:
         """Take or confirm its lock. In a bucket each attempt has its own tag, and needs none."""
@@ -48,17 +43,12 @@ class Attempt:
         return self.output.target.store.is_remote or self._lock.acquire(may_expire=may_expire)
 
     def unlock(self) -> None:
-        """Give up its lock."""
         self._lock.release()
         with contextlib.suppress(OSError):
             self.output.meta.store.prune(self.output.appends_folder.path)
 
-    def save_plan(self, intent: Intent, outputs: int) -> None:
-        """Record what is about to be moved, for an append to so many outputs."""
-        self.staging.save(PLAN, "intent", **intent.to_json(), outputs=outputs)
-
     def plan(self) -> tuple[Intent | None, int]:
-        """Return what `save_plan` recorded, if it got so far."""
+        """Return what it was about to move, if it got so far, and its number of outputs."""
         saved = self.staging.load(PLAN, "intent")
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if saved is not None:
@@ -138,12 +128,6 @@ def too_busy(output: Output) -> TfrioError:
 
 def land_together(parts: Mapping[Output, Intent]) -> None:
     """Finish an append to several outputs, once one has its intent. Many may at once."""
-
-    def remove_intents() -> None:
-        for output, intent in reversed(list(parts.items())):
-            if output.has_intent(intent):
-                output.remove_intent()
-
     for output, intent in parts.items():
         output.put_intent(intent)
     olds = [(output.live_manifest(), intent.manifest) for output, intent in parts.items()]
@@ -152,16 +136,18 @@ def land_together(parts: Mapping[Output, Intent]) -> None:
             for old, added in olds:
                 merged_manifest(old, added)
     except SchemaError:  # another append has just changed a set, and none has had this one yet
-        remove_intents()
+        remove_intents(parts)
         raise
     for output, intent in parts.items():
         land(output, intent.manifest)
-    remove_intents()
+    remove_intents(parts)
 
 
-def plans_of(output: Output) -> Iterator[Intent]:
-    """Yield the plans of the attempts that have saved one."""
-    return filter(None, (attempt.plan()[0] for attempt in attempts_of(output)))
+def remove_intents(parts: Mapping[Output, Intent]) -> None:
+    """Remove those intents of a commit that were written, the first one last."""
+    for output, intent in reversed(list(parts.items())):
+        if output.has_intent(intent):
+            output.remove_intent()
 
 
 def rebased(output: Output, intent: Intent) -> Intent:
@@ -174,12 +160,11 @@ def rebased(output: Output, intent: Intent) -> Intent:
         TfrioError: If anything else has landed, or an append that does not fit the change.
     """
     assert intent.base is not None
-    store, probe = output.meta.store, output.staging_of(intent).folder / "probe"
+    store, probe = output.meta.store, output.staging_at(intent.attempt).folder / "probe"
     takes_no_lock = store.is_remote and store.has_atomic_write_if(probe.path)
     for tries in range(TRIES):
         now = output.load_manifest()
-        new = _with_appends(intent, now)
-        if new is None:
+        if (new := _with_appends(intent, intent.base, now)) is None:
             raise conflict(output)
         if not takes_no_lock or output.fence(intent, now or new):
             output.manifest_stat, output.listed = output.manifest_file.stat(), None
@@ -188,9 +173,8 @@ def rebased(output: Output, intent: Intent) -> Intent:
     raise too_busy(output)
 
 
-def _with_appends(intent: Intent, now: Manifest | None) -> Manifest | None:
-    assert intent.base is not None
-    shards, appends, digest, _ = intent.base
+def _with_appends(intent: Intent, base: Base, now: Manifest | None) -> Manifest | None:
+    shards, appends, digest, _ = base
     if now is None:
         return None if shards else intent.manifest
     if now.commit == intent.commit:  # an earlier try has got this far

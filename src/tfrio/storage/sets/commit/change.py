@@ -13,26 +13,19 @@ from typing import NamedTuple
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import manifest, naming
-from tfrio.storage.sets.commit import attempts
+from tfrio.storage.sets.commit import attempts, transaction
 from tfrio.storage.sets.commit.append import AppendTransaction
 from tfrio.storage.sets.commit.attempts import Attempt
 from tfrio.storage.sets.commit.locks import WriterLock
-from tfrio.storage.sets.commit.output import Output, moves_of
-from tfrio.storage.sets.commit.transaction import (
-    COMMIT_SECONDS,
-    Busy,
-    Staged,
-    Withdrawn,
-    sync_upwards,
-)
-from tfrio.storage.sets.intent import Base, Intent, files_of
+from tfrio.storage.sets.commit.output import Output
+from tfrio.storage.sets.commit.transaction import COMMIT_SECONDS, Busy, Staged, Withdrawn
+from tfrio.storage.sets.intent import Base, Intent, files_of, moves_of
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import JOB, Receipt
+from tfrio.storage.sets.staging import JOB, TICKET, Receipt
 from tfrio.storage.stores.base import Upload
 from tfrio.storage.tfrecord.shard import Shard
 
 TURN_SECONDS = 3600.0  # to wait for another change, which may be copying the whole set
-_OPENED = "opened"  # in a staging folder: `Output.opened`, for the process that commits
 _COPYING = "copying"  # in a staging folder: it may hold copies of the set's records
 
 
@@ -89,28 +82,21 @@ class ChangeTransaction(AppendTransaction):
     def _check_conditions(self) -> None:
         """Accept any store. With no conditional writes it takes no appends, so a lock will do."""
 
-    def detach(self) -> str:
-        for output in self.outputs:
-            if output.opened:
-                output.staging.save(_OPENED, _OPENED, manifest=output.opened.to_json())
-        return super().detach()
-
     def attach(self, ticket: str, tags: Sequence[str]) -> None:
         super().attach(ticket, tags)
         for output in self.outputs:
-            saved = output.staging.load(_OPENED)
-            output.opened = manifest.parse_manifest(saved["manifest"]) if saved else None
+            saved = (output.staging.load(TICKET) or {}).get("opened")
+            output.opened = manifest.parse_manifest(saved) if saved else None
 
-    def commit(
-        self, sets: Staged, keep_manifest: bool = True, upload: Upload | None = None
-    ) -> None:
+    def commit(self, sets: Staged, keep_manifest: bool, upload: Upload | None = None) -> None:
         """Edit each output. Afterwards its `manifest` is the new one."""
         if not all(turn.acquire(TURN_SECONDS) for turn in self._turns):
             raise TfrioError(f"{self.outputs[0].target} is being changed by another process")
         with self._taking_turns(COMMIT_SECONDS):
             self._lacking()
-            bases = list(map(self._take_over, self._attempts))
-        entry = self._entry([receipt for _, receipts in sets for receipt in receipts])
+            self._lock_attempts()
+            bases = list(map(_take_over, self.outputs))
+        entry = self._entry(sets)
         sets = [
             (added._replace(appends=(entry._replace(tag=tag),) if self._id else ()), receipts)
             for (added, receipts), tag in zip(sets, self.tags)
@@ -133,31 +119,16 @@ class ChangeTransaction(AppendTransaction):
         """Make a change that has no new records."""
         try:
             self.begin(True, [])
-            self.commit([])
+            self.commit([], keep_manifest=True)
         except BaseException as error:
             if note := self.end(keep_shards=False):
                 error.add_note(note)
             raise
         self.end(keep_shards=False)
 
-    def _take_over(self, attempt: Attempt) -> Base:
-        """Remove the copies that killed changes have left, and note what this one starts from."""
-        output = attempt.output
-        self._lock_attempt(attempt)
-        for other in attempts.attempts_of(output):
-            if (other.staging.folder / _COPYING).stat():
-                other.discard()
-        output.meta.store.touch((output.staging.folder / _COPYING).path)
-        # In a bucket, the manifest of a set whose files are all gone is still there.
-        return Base.of(output.listed, attempt.tag)
-
     def _swap(self, planned: Mapping[Output, Intent], deletes: bool) -> None:
         for output, intent in planned.items():
-            output.sync_staged(intent.moves)
-            if len(planned) > 1:
-                self._attempts[self.outputs.index(output)].save_plan(intent, len(planned))
-            if output.fsync:
-                sync_upwards(output.staging.folder)
+            output.prepare(intent, len(planned))
         self._lock(COMMIT_SECONDS)
         self._recover()
         if not all(turn.acquire() for turn in self._turns):  # this process had stalled
@@ -165,11 +136,11 @@ class ChangeTransaction(AppendTransaction):
         # An unfinished overwrite may have staged the deleted records. A resume writes its shards
         # again, and one that is still running loses its ticket, and so fails.
         for output in self.outputs if deletes else ():
-            output.set_staging.clear(frozenset([JOB]))
-        moves = self._moves_left(planned, started=False)
+            output.staging_at(None).clear(JOB)
+        moves = transaction.moves_left(planned, started=False)
         self._in_doubt = True
-        planned = self._claim(planned)
-        self._carry_out(planned, moves)
+        planned = transaction.claim(planned)
+        transaction.carry_out(planned, moves)
         self._in_doubt = False
         for output, intent in planned.items():
             output.manifest = intent.manifest
@@ -180,11 +151,21 @@ class ChangeTransaction(AppendTransaction):
         super()._close()
 
 
+def _take_over(output: Output) -> Base:
+    """Remove the copies that killed changes have left, and note what this one starts from."""
+    for other in attempts.attempts_of(output):
+        if (other.staging.folder / _COPYING).stat():
+            other.discard()
+    output.meta.store.touch((output.staging.folder / _COPYING).path)
+    # In a bucket, the manifest of a set whose files are all gone is still there.
+    return Base.of(output.listed, str(output.attempt))
+
+
 def _intent(output: Output, edit: Edit, commit: str, base: Base) -> Intent:
     new, old = edit.manifest._replace(commit=commit), output.manifest
     written = [shard for shard in new.shards if shard.name in edit.staged]
     receipts = list(filter(None, (edit.staged[shard.name] for shard in written)))
-    moves = moves_of(new._replace(shards=written), receipts, staged=True)
+    moves = moves_of(written, receipts)
     before = old.shards if old else []
     gone = set(before).difference(new.shards)
     indexes = output.stale_indexes(shard.name for shard in gone)

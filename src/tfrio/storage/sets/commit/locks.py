@@ -51,9 +51,8 @@ class WriterLock:
 
     def __init__(self, folder: Location, name: str) -> None:
         self._store, self._folder = folder.store, folder / f"{name}.owners"
-        self._system = (
-            None if folder.store.is_remote else system.FileLock((folder / f"{name}.lock").path)
-        )
+        path = (folder / f"{name}.lock").path
+        self._system = None if folder.store.is_remote else system.FileLock(path)
         self._token = ""
         self._files: list[Location] = []  # two while it is being renewed
         self._made_at = 0.0

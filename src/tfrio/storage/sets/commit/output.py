@@ -6,15 +6,15 @@ import collections
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 
 from tfrio.errors import TfrioError, warn
 from tfrio.storage.sets import hive, listings, manifest, naming
 from tfrio.storage.sets.commit.locks import WriterLock
-from tfrio.storage.sets.intent import Intent, Move, read_intent
+from tfrio.storage.sets.intent import Intent, read_intent
 from tfrio.storage.sets.manifest import INTENT, MANIFEST, Manifest
-from tfrio.storage.sets.ownership import Neighbours, manifests_in, not_ours
-from tfrio.storage.sets.staging import Receipt, Staging
+from tfrio.storage.sets.ownership import Neighbours, manifests_in
+from tfrio.storage.sets.staging import PLAN, SET_PLAN, Receipt, Staging
 from tfrio.storage.stores.base import Location, Stat, exists
 from tfrio.storage.tfrecord.shard import META, Shard, set_key
 from tfrio.system import FileLock
@@ -29,9 +29,8 @@ class Output:
     Attributes:
         target: The name that the set is written under.
         sidecar_names: How the user wants the sidecars named, if not in the usual way.
-        fsync: Whether files are synced. The option's default, None, starts as False.
-        set_staging: Where the set as a whole is staged.
-        staging: Where this write is staged, which for an append is a folder of its own.
+        fsync: Whether files are synced. By default that starts once there is data to lose.
+        attempt: The tag of the folder in which an append or a change is staged.
         old: The files of the set that is there now.
         manifest: That set's manifest, if it has one that can be read.
         listed: The manifest that was last read, even if all its files are gone.
@@ -49,18 +48,18 @@ class Output:
         is_partitioned: bool = False,
     ) -> None:
         self.target, self.folder = target, target.parent
-        self.fsync, self._fsync_option = bool(fsync), fsync
+        self.fsync, self.may_sync = bool(fsync), fsync is not False
         self.meta = self.folder / META
         self.key = set_key(target.name)
         self.names = naming.ShardNames(target.name)
         self.sidecar_names = None if sidecar_name is None else naming.SidecarNames(sidecar_name)
         self._is_partitioned = is_partitioned
-        self.staging = self.set_staging = Staging(self.meta / f"{self.key}.staged", self.fsync)
         self.lock = WriterLock(self.meta, self.key)
         self.sidecar_lock = FileLock((self.meta / _SIDECAR_LOCK).path)  # shared by the folder
         self.manifest_file = self.meta / (self.key + MANIFEST)
         self.intent_file = self.meta / (self.key + INTENT)
         self.appends_folder = self.meta / (self.key + naming.APPENDS)
+        self.attempt: str | None = None
         self.old: list[str] = []
         self.manifest: Manifest | None = None
         self.manifest_stat: Stat | None = None
@@ -72,12 +71,15 @@ class Output:
         self.unfinished: set[str] | None = None
         self._is_staging_synced = self.fsync
 
-    def sync_by_default(self) -> None:
-        """Sync from now on, unless the user has passed `fsync=False`."""
-        if self._fsync_option is None:
-            self.fsync = True
-            self.staging = self.staging._replace(fsync=True)
-            self.set_staging = self.set_staging._replace(fsync=True)
+    @property
+    def staging(self) -> Staging:
+        """The folder in which this write is staged."""
+        return self.staging_at(self.attempt)
+
+    def staging_at(self, attempt: str | None) -> Staging:
+        """Return an attempt's staging folder, or for None that of the set as a whole."""
+        folder = self.appends_folder / attempt if attempt else self.meta / f"{self.key}.staged"
+        return Staging(folder, self.fsync)
 
     def open_staging(self, model: str | None) -> None:
         """Make the staging folder, as private as the set's file `model`."""
@@ -87,10 +89,15 @@ class Output:
             store.copy_access((self.folder / model).path, folder)
         self._is_staging_synced = self.fsync
 
-    def sync_staged(self, moves: Iterable[Move]) -> None:
-        """Sync the staged files, if syncing began after they did."""
-        for move in moves if self.fsync and not self._is_staging_synced else ():
-            self.folder.store.sync((self.staging.folder / str(move.staged)).path)
+    def prepare(self, intent: Intent, outputs: int) -> None:
+        """Make what is staged durable, with a plan of the commit if others may need one."""
+        staging = self.staging
+        for move in intent.moves if self.fsync and not self._is_staging_synced else ():
+            self.folder.store.sync((staging.folder / str(move.staged)).path)
+        if intent.is_append or outputs > 1:
+            name = PLAN if self.attempt else SET_PLAN
+            staging.save(name, "intent", **intent.to_json(), outputs=outputs)
+        staging.sync_upwards()
 
     def load_intent(self) -> Intent | None:
         """Read the intent, and note its files as `unfinished`. Raise ValueError if damaged."""
@@ -102,26 +109,24 @@ class Output:
                 return intent
         return None
 
-    def is_being_changed(self) -> bool:
-        """Look for the intent of an overwrite or a change. Do so after reading the manifest."""
+    def _peek_intent(self) -> Intent | None:
         with contextlib.suppress(FileNotFoundError, ValueError):
             if stat := self.intent_file.stat():
-                return not read_intent(self.intent_file, stat).is_append
-        return False
+                return read_intent(self.intent_file, stat)
+        return None
+
+    def is_being_changed(self) -> bool:
+        """Look for the intent of an overwrite or a change. Do so after reading the manifest."""
+        return (stored := self._peek_intent()) is not None and not stored.is_append
 
     def has_intent(self, intent: Intent) -> bool:
         """Return whether the stored intent is part of the same commit as this one."""
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            if stat := self.intent_file.stat():
-                return read_intent(self.intent_file, stat).commit == intent.commit
-        return False
+        return (stored := self._peek_intent()) is not None and stored.commit == intent.commit
 
     def put_intent(self, intent: Intent) -> bool:
         """Write the intent, unless there is one. Return whether the set now has this one."""
-        is_written = self.meta.store.write_if(
-            self.intent_file.path, intent.dumps(), None, self.fsync
-        )
-        return is_written or self.has_intent(intent)
+        store, path = self.intent_file
+        return store.write_if(path, intent.dumps(), None, self.fsync) or self.has_intent(intent)
 
     def remove_intent(self) -> None:
         """Remove the intent, which ends the commit."""
@@ -140,9 +145,10 @@ class Output:
     def live_manifest(self, may_lack_shards: bool = False) -> Manifest | None:
         """Set and return `manifest` for adding to the set: None if all its files are gone."""
         listed = self.manifest = self.load_manifest()
-        for shard in {listed.shards[0], listed.shards[-1]} if listed else ():
-            stat = (self.folder / shard.name).stat()
-            if not listed or (stat and stat.size == shard.size):
+        if listed is None:
+            return None
+        for shard in {listed.shards[0], listed.shards[-1]}:
+            if (stat := (self.folder / shard.name).stat()) and stat.size == shard.size:
                 continue
             has_files = listings.look_up(self.folder, (each.name for each in listed.shards))
             if self.is_being_changed() or self.manifest_file.stat() != self.manifest_stat:
@@ -157,12 +163,6 @@ class Output:
             break
         return self.manifest
 
-    def staging_of(self, intent: Intent) -> Staging:
-        """Return the folder from which an overwrite or a change moves its files."""
-        if intent.base is None:
-            return self.set_staging
-        return Staging(self.appends_folder / intent.base.attempt, self.fsync)
-
     def survey(self, wanted: Collection[str] = ()) -> dict[str, Stat]:
         """Find the old set. Return the files that could be its shards, or have a `wanted` name."""
         if not self.target.store.is_remote and (stat := self.target.stat()) and stat.is_folder:
@@ -174,9 +174,8 @@ class Output:
         listing = self._listing({*old, *wanted, self.target.name, *(self.unfinished or ())})
         if self.manifest is None:
             old = self.names.recognise(listing)
-            for folders, files in (
-                listings.walk(self.folder).items() if self._is_partitioned else ()
-            ):
+            for folders, found in listings.walk(self.folder) if self._is_partitioned else ():
+                files = listings.files_only(found)
                 for name in files.keys() & {self.target.name, *self.names.recognise(files)}:
                     listing[folders + name] = files[name]
                     old.append(folders + name)
@@ -191,7 +190,7 @@ class Output:
         if is_one_file and not self.target.store.is_remote and not self._may_have_shards():
             return listings.look_up(self.folder, names)
         prefix = self.names.prefix
-        listing = {n: s for n, s in self.folder.list(prefix).items() if not s.is_folder}
+        listing = listings.files_only(self.folder.list(prefix))
         elsewhere = (name for name in names if "/" in name or not name.startswith(prefix))
         return listing | listings.look_up(self.folder, elsewhere)
 
@@ -199,9 +198,8 @@ class Output:
         """Return False for a folder too large to list, if a sample and some guesses find none."""
         stem, suffix = naming.split_suffix(self.target.name)
         sample = self.folder.store.names(self.folder.path, listings.CROWDED)
-        if len(sample) < listings.CROWDED or self.names.recognise(
-            name for name in sample if name.startswith(stem + "-")
-        ):
+        alike = (name for name in sample if name.startswith(stem + "-"))
+        if len(sample) < listings.CROWDED or self.names.recognise(alike):
             return True
         totals = ["", *(f"-of-{count:05}" for count in _USUAL_COUNTS)]
         start = (self.folder / f"{stem}-00000").path
@@ -213,7 +211,7 @@ class Output:
         if self.manifest is not None:
             size = f"{_counted(self.manifest.records, 'record')} in {size}"
             append = " To add to it, pass mode='append'."
-        if folders := {naming.split_partition(name)[0] for name in self.old} - {""}:
+        if folders := set(map(naming.partition_of, self.old)) - {""}:
             return FileExistsError(
                 f"{self.target} already exists, with {_counted(len(folders), 'partition')} and "
                 f"{size}.{append} With mode='overwrite', every partition is deleted, even those "
@@ -221,31 +219,10 @@ class Output:
             )
         return FileExistsError(f"{exists(self.target)}, which deletes its {size}.{append}")
 
-    def refuse_if_changed(self) -> None:
-        """Raise if a rewrite in place has surveyed another set than the one its input opened."""
-        old, now = self.original, self.manifest
-        if old and not (now and (now.shards, now.appends) == (old.shards, old.appends)):
-            raise self._changed()
-
-    def shut_out_appends(self, intent: Intent) -> None:
-        """Keep an append from landing unseen while a set in a bucket is rewritten in place.
-
-        Such an append takes no lock. Changing the manifest's version fails its conditional write,
-        and it then finds the intent. If it has landed already, it is this write that fails.
-        """
-        if self.original and self.target.store.is_remote and not self.fence(intent, self.original):
-            raise self._changed()
-
     def fence(self, intent: Intent, seen: Manifest) -> bool:
         """Change the version of the manifest that was last read. Return False if it has changed."""
         data = manifest.dumps({**seen.to_json(), "replaced_by": intent.commit})
         return self.meta.store.write_if(self.manifest_file.path, data, self.manifest_stat)
-
-    def _changed(self) -> TfrioError:
-        return TfrioError(
-            f"{self.target} has changed since the input was opened, so rewriting it would erase "
-            "that change; call tfrio.read again"
-        )
 
     def refuse_inside_partitions(self) -> None:
         """Raise if the target's folder is one of the partitions of a set further up."""
@@ -260,19 +237,13 @@ class Output:
                         f"with partition_by={list(other.partition_by)} and mode='append'"
                     )
 
-    def refuse_taking(self, names: Iterable[str], listing: Mapping[str, Stat]) -> None:
-        """Raise if one of these names is that of another set's shard."""
-        for name in sorted(listing.keys() & set(names) - set(self.old)):
-            if owner := self.neighbours.owner(name, listing[name]):
-                raise not_ours(self.folder / name, owner)
-
     def refuse_folded_names(self, names: Collection[str], old: Manifest | None) -> None:
         """Raise if two folders differ only in case, on a disk that would take them for one."""
+        if not self._is_partitioned:
+            return
         paths = itertools.chain(names, (shard.name for shard in old.shards) if old else ())
         seen: dict[str, str] = {}
-        for folders in (
-            {naming.split_partition(p)[0] for p in paths} if self._is_partitioned else ()
-        ):
+        for folders in set(map(naming.partition_of, paths)):
             other = seen.setdefault(folders.lower(), folders)
             if other != folders and (self.folder / META.upper()).stat():
                 raise TfrioError(
@@ -302,7 +273,7 @@ class Output:
         """Find the files that `sidecar_name` would have given old shards that have no manifest."""
         if self.sidecar_names is None:
             return ()
-        counts = collections.Counter(naming.split_partition(name)[0] for name in self.old)
+        counts = collections.Counter(map(naming.partition_of, self.old))
         old, names = set(self.old), []
         for folders, count in counts.items():
             for sharded, counted in (False, False), (True, False), (True, True):
@@ -364,66 +335,3 @@ class Output:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def moves_of(described: Manifest, receipts: Sequence[Receipt], staged: bool) -> list[Move]:
-    """List the moves that give staged shards and sidecars the names in a manifest."""
-    moves = []
-    for shard, receipt in zip(described.shards, receipts, strict=True):
-        moves.append(Move(receipt.shard.name if staged else None, shard.name, shard.size))
-        if shard.sidecar:
-            moves.append(Move(receipt.shard.sidecar, shard.sidecar, receipt.sidecar_size))
-    return moves
-
-
-def plan_commit(
-    listings: Mapping[Output, Mapping[str, Stat]],
-    sets: Sequence[tuple[Manifest, Sequence[Receipt]]],
-    replaces: bool,
-    keep_manifest: bool,
-    staged: bool,
-) -> dict[Output, Intent]:
-    """Make each output's intent. Raise if a file is in the way.
-
-    Args:
-        listings: Each output, with what its `survey` has just returned.
-        staged: False for a single file that is published by completing its upload.
-    """
-    commit = os.urandom(8).hex()
-    planned: dict[Output, Intent] = {}
-    for (output, listing), (described, receipts) in zip(listings.items(), sets, strict=True):
-        names = [shard.name for shard in described.shards]
-        busy = output.neighbours.being_committed(names)
-        for other in listings:  # what this commit supersedes stands in no one's way
-            if other.folder == output.folder:
-                busy = {name: owner for name, owner in busy.items() if owner != other.target.name}
-        for other, intent in planned.items():
-            if other.folder == output.folder:
-                busy.update({move.final: other.target.name for move in intent.moves})
-        output.refuse_taking(names, listing)
-        output.refuse_if_changed()
-        if output.original:
-            ids = (each._replace(is_mixed=bool(each.id)) for each in output.original.appends)
-            described = described._replace(appends=tuple(ids))
-        for name in busy.keys() & names:
-            raise FileExistsError(
-                f"{output.folder / name} is also being written as part of the set {busy[name]!r}; "
-                "choose names that tell the sets apart"
-            )
-        if not replaces and output.old:
-            raise output.exists_error()
-        if not replaces and (taken := sorted(listing.keys() & names)):
-            raise exists(output.folder / taken[0])
-        if described.shards[0].sidecar and output.sidecar_names:
-            output.refuse_taking_sidecars([str(shard.sidecar) for shard in described.shards], busy)
-        elif described.shards[0].sidecar:
-            described = described._replace(shards=output.name_sidecars(described.shards, busy))
-        if keep_manifest:
-            described.check_size()
-        moves, old_sidecars = moves_of(described, receipts, staged), output.old_sidecars()
-        removals = {*output.old, *old_sidecars, *output.stale_indexes(output.old)}
-        removals -= {*(move.final for move in moves), *busy}
-        planned[output] = Intent(commit, moves, sorted(removals), described, keep_manifest)
-        output.refuse_folded_names(planned[output].names, None)
-        output.pass_on_access(planned[output], output.old, old_sidecars)
-    return planned

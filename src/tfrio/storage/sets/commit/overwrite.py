@@ -7,23 +7,20 @@ is held only to begin and to commit. A second writer then takes the staging, and
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import intent as intents
 from tfrio.storage.sets.commit import attempts, transaction
-from tfrio.storage.sets.commit.output import Output, plan_commit
-from tfrio.storage.sets.commit.transaction import (
-    Staged,
-    Transaction,
-    UnfinishedCommitError,
-    resume_refused,
-    sync_upwards,
-)
-from tfrio.storage.sets.intent import Intent
-from tfrio.storage.sets.staging import JOB, PLAN, STATE, TICKET
-from tfrio.storage.stores.base import Upload
+from tfrio.storage.sets.commit.output import Output
+from tfrio.storage.sets.commit.transaction import Parts, Staged, Transaction, resume_refused
+from tfrio.storage.sets.intent import Intent, moves_of
+from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.ownership import not_ours
+from tfrio.storage.sets.staging import JOB, STATE, TICKET
+from tfrio.storage.stores.base import Stat, Upload, exists
 
 _SIDECAR_LOCK_SECONDS = 10
 _ONLY_WHEN_FINISHED = {"checksum", "functions"}  # keys of a job, which the writer compares
@@ -40,42 +37,34 @@ class OverwriteTransaction(Transaction):
         super().__init__(outputs)
         self._mode, self._job = mode, dict(job)
         self._replaces = mode == "overwrite"
-        self._committing = self._committed = False
-        self._owns_staging = self._follows_failure = False
+        self._committing = self._committed = self._follows_failure = False
 
     def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]]) -> None:
-        try:
-            self._check_writable()
-            for output in self.outputs:
-                output.refuse_inside_partitions()
-            self._lock(transaction.BEGIN_SECONDS if self._is_remote else 0)
-            self._clear_up()
-            resumed = self._mode == "resume" and self._resume()
-            surveys = [output.survey(wanted) for output, wanted in zip(self.outputs, names)]
-            existing = next((output for output in self.outputs if output.old), None)
-            if existing and self._mode == "resume" and not resumed:
-                self._check_finished(expects_manifest, existing)
-            elif existing and not self._replaces:
-                raise existing.exists_error()
-            elif existing:
-                self._sync_by_default()
-            for output, listing, wanted in (
-                () if self.finished else zip(self.outputs, surveys, names)
-            ):
-                output.refuse_taking(wanted, listing)
-                output.refuse_if_changed()
-            self._owns_staging = True
-            if self.finished:
-                self.end(keep_shards=False)
-                return
-            if not resumed:
-                self.restart()
-            if self._is_remote:
-                self._leave_ticket()
-                self._unlock()
-        except BaseException:
-            self.end(keep_shards=not self.finished and self._mode == "resume")
-            raise
+        for output in self.outputs:
+            output.target.store.check_writable(output.target.path)
+            output.refuse_inside_partitions()
+        self._lock(transaction.BEGIN_SECONDS if self._is_remote else 0)
+        self._clear_up()
+        resumed = self._mode == "resume" and self._resume()
+        surveys = [output.survey(wanted) for output, wanted in zip(self.outputs, names)]
+        existing = next((output for output in self.outputs if output.old), None)
+        if existing and self._mode == "resume" and not resumed:
+            self._check_finished(expects_manifest, existing)
+            self.finished = self._owns_staging = True
+            self.end(keep_shards=False)
+            return
+        if existing and not self._replaces:
+            raise existing.exists_error()
+        if existing:
+            self._sync_by_default()
+        for output, listing, wanted in zip(self.outputs, surveys, names):
+            _check_survey(output, listing, wanted)
+        self._owns_staging = True
+        if not resumed:
+            self.restart()
+        if self._is_remote:
+            self._leave_ticket()
+            self._unlock()
 
     def _clear_up(self) -> None:
         """Finish an interrupted commit, and remove what dead appends have left."""
@@ -83,7 +72,7 @@ class OverwriteTransaction(Transaction):
         self._follows_failure = any(output.staging.folder.stat() for output in local)
         try:
             self._recover()
-        except UnfinishedCommitError:
+        except transaction.UnfinishedCommitError:
             if self._mode != "overwrite":
                 raise
         for output in local:
@@ -94,7 +83,7 @@ class OverwriteTransaction(Transaction):
         self._check_ticket()
         for output in self.outputs:
             output.kept = []
-            output.staging.clear(frozenset([JOB, TICKET] if self._ticket else [JOB]))
+            output.staging.clear(JOB, *([TICKET] if self._ticket else []))
             output.open_staging(output.old[0] if output.old else None)
             output.staging.save(JOB, JOB, job=self._job, replaces=self._replaces)
 
@@ -114,9 +103,8 @@ class OverwriteTransaction(Transaction):
     def _resume(self) -> bool:
         """Take up an interrupted write. Return False if there is none."""
         jobs = [output.staging.load(JOB) for output in self.outputs]
-        if not any(jobs):
+        if not (started := list(filter(None, jobs))):
             return False
-        started = [job for job in jobs if job is not None]
         self._replaces = any(job.get("replaces") is True for job in started)
         if any(output.staging.has_receipts() for output in self.outputs):
             for job in started:
@@ -150,27 +138,39 @@ class OverwriteTransaction(Transaction):
                     raise resume_refused(output.target, "finished", why)
             elif expects_manifest or not output.old:
                 raise existing.exists_error()
-        self.finished = True
 
     def commit(self, sets: Staged, keep_manifest: bool, upload: Upload | None = None) -> None:
         self._lock(transaction.COMMIT_SECONDS)
         self._check_ticket()
-        if any(described.shards[0].sidecar for described, _ in sets):
-            self._lock_sidecars()
+        if not self._is_remote and any(described.shards[0].sidecar for described, _ in sets):
+            # Keep two sets that commit at once from choosing one name. Later, the intent does that.
+            for _, output in sorted({o.meta.path: o for o in self.outputs}.items()):
+                output.sidecar_lock.acquire(_SIDECAR_LOCK_SECONDS)
         names = {o: [s.name for s in new.shards] for o, (new, _) in zip(self.outputs, sets)}
         before = {output: output.survey(names[output]) for output in self.outputs}
         if any(output.old for output in self.outputs):
             self._sync_by_default()
-        planned = plan_commit(before, sets, self._replaces, keep_manifest, staged=upload is None)
-        moves, has_started = self._moves_left(planned, started=False), False
+        commit, planned = os.urandom(8).hex(), dict[Output, Intent]()
+        for output, (described, receipts) in zip(self.outputs, sets, strict=True):
+            busy = self._names_in_use(output, names[output], planned)
+            described = self._checked(output, described, before[output], busy)
+            moves, old_sidecars = moves_of(described.shards, receipts), output.old_sidecars()
+            if upload is not None:
+                moves = [move._replace(staged=None) for move in moves]
+            removals = {*output.old, *old_sidecars, *output.stale_indexes(output.old)}
+            removals -= {*(move.final for move in moves), *busy}
+            planned[output] = Intent(commit, moves, sorted(removals), described, keep_manifest)
+            if keep_manifest:
+                described.check_size()
+            output.refuse_folded_names(planned[output].names, None)
+            output.pass_on_access(planned[output], output.old, old_sidecars)
+        left, has_started = transaction.moves_left(planned, started=False), False
         try:
             self._write_intents(planned)
-            for output, intent in planned.items():
-                output.shut_out_appends(intent)
             has_started = True
             if upload is not None:
                 _publish(upload, *next(iter(planned.items())))
-            self._carry_out(planned, moves)
+            transaction.carry_out(planned, left)
         except BaseException:
             # Withdraw the commit if no file has changed yet, so that the older data can be read.
             with contextlib.suppress(OSError):
@@ -179,32 +179,57 @@ class OverwriteTransaction(Transaction):
                     and (not has_started or output.survey(names[output]) == before[output])
                     for output in self.outputs
                 ):
-                    for output, intent in planned.items():
-                        if output.has_intent(intent):
-                            output.intent_file.remove()
+                    attempts.remove_intents(planned)
                     self._committing = False
             raise
         self._committed, self._committing = True, False
 
-    def _lock_sidecars(self) -> None:
-        """Keep two sets that commit at once from choosing one name. Later, the intent does that."""
-        local = {o.meta.path: o for o in self.outputs if not self._is_remote}
-        for _, output in sorted(local.items()):
-            output.sidecar_lock.acquire(_SIDECAR_LOCK_SECONDS)
+    def _names_in_use(self, output: Output, names: Sequence[str], planned: Parts) -> dict[str, str]:
+        """Map each file that another commit or another split is about to write to its set."""
+        # What this commit supersedes stands in no one's way.
+        ours = {other.target.name for other in self.outputs if other.folder == output.folder}
+        busy = {n: s for n, s in output.neighbours.being_committed(names).items() if s not in ours}
+        for other, intent in planned.items():
+            if other.folder == output.folder:
+                busy.update({move.final: other.target.name for move in intent.moves})
+        return busy
 
-    def _write_intents(self, planned: Mapping[Output, Intent]) -> None:
+    def _checked(
+        self, output: Output, new: Manifest, listing: Mapping[str, Stat], busy: Mapping[str, str]
+    ) -> Manifest:
+        """Raise if a file is in the way. Return the manifest, with its sidecars' final names."""
+        names = [shard.name for shard in new.shards]
+        _check_survey(output, listing, names)
+        for name in busy.keys() & names:
+            raise FileExistsError(
+                f"{output.folder / name} is also being written as part of the set {busy[name]!r}; "
+                "choose names that tell the sets apart"
+            )
+        if not self._replaces and output.old:
+            raise output.exists_error()
+        if not self._replaces and (taken := sorted(listing.keys() & names)):
+            raise exists(output.folder / taken[0])
+        if new.shards[0].sidecar and output.sidecar_names:
+            output.refuse_taking_sidecars([str(shard.sidecar) for shard in new.shards], busy)
+        elif new.shards[0].sidecar:
+            new = new._replace(shards=output.name_sidecars(new.shards, busy))
+        appends = output.original.appends if output.original else ()
+        return new._replace(appends=tuple(a._replace(is_mixed=bool(a.id)) for a in appends))
+
+    def _write_intents(self, planned: Parts) -> None:
         for output, intent in planned.items():
-            output.sync_staged(intent.moves)
-            if len(planned) > 1:
-                output.staging.save(PLAN, "intent", **intent.to_json())
-            if output.fsync:
-                sync_upwards(output.staging.folder)
+            output.prepare(intent, len(planned))
         self._committing = True
         for output, intent in planned.items():
             if output.unfinished is not None:
                 output.intent_file.write(intent.dumps(), output.fsync)
             elif not output.put_intent(intent):
                 raise TfrioError(f"another write of {output.target} is being committed; try again")
+        # In a bucket an append takes no lock. A rewrite in place fails its conditional write, and
+        # it then finds the intent. If it has landed already, it is the rewrite that fails.
+        for output, intent in planned.items():
+            if output.original and self._is_remote and not output.fence(intent, output.original):
+                raise _changed(output)
 
     def end(self, keep_shards: bool) -> str | None:
         try:
@@ -224,7 +249,7 @@ class OverwriteTransaction(Transaction):
     def _clear_staging(self, keep_shards: bool) -> str | None:
         if not self._committed:
             self._lock(transaction.BEGIN_SECONDS)
-            tickets = self._tickets() if self._ticket else []
+            tickets = self._tickets()
             if any(ticket not in (None, self._ticket) for ticket in tickets):
                 return None  # the staging is a later write's
             keep_shards = keep_shards and all(tickets)
@@ -241,6 +266,23 @@ class OverwriteTransaction(Transaction):
                     output.remove_temporaries()
                 output.clear_sidecar_lock()
         return None
+
+
+def _check_survey(output: Output, listing: Mapping[str, Stat], names: Sequence[str]) -> None:
+    """Raise if a name is another set's shard, or if a set that is rewritten has changed."""
+    for name in sorted(listing.keys() & set(names) - set(output.old)):
+        if owner := output.neighbours.owner(name, listing[name]):
+            raise not_ours(output.folder / name, owner)
+    old, now = output.original, output.manifest
+    if old and not (now and (now.shards, now.appends) == (old.shards, old.appends)):
+        raise _changed(output)
+
+
+def _changed(output: Output) -> TfrioError:
+    return TfrioError(
+        f"{output.target} has changed since the input was opened, so rewriting it would erase "
+        "that change; call tfrio.read again"
+    )
 
 
 def _publish(upload: Upload, output: Output, intent: Intent) -> None:

@@ -15,8 +15,8 @@ from tfrio.storage.sets.commit import attempts
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.intent import Intent, Move
 from tfrio.storage.sets.manifest import Manifest
-from tfrio.storage.sets.staging import JOB, PLAN, STATE, TICKET, Receipt
-from tfrio.storage.stores.base import Location, Upload
+from tfrio.storage.sets.staging import JOB, PLAN, SET_PLAN, STATE, TICKET, Receipt
+from tfrio.storage.stores.base import Upload
 
 # How long to wait for another writer's lock, at the start of a write and at its commit.
 BEGIN_SECONDS, COMMIT_SECONDS = 10.0, 120.0
@@ -24,6 +24,7 @@ _TRIES = 10
 
 # For each output: the manifest of the new shards, and their receipts in the same order.
 Staged: TypeAlias = Sequence[tuple[Manifest, Sequence[Receipt]]]
+Parts: TypeAlias = Mapping[Output, Intent]  # each output's part of one commit
 
 
 class UnfinishedCommitError(TfrioError):
@@ -49,14 +50,18 @@ class Transaction(abc.ABC):
 
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.outputs = list(outputs)
+        self._is_remote = any(output.target.store.is_remote for output in outputs)
         self.finished = False
         self.tags: list[str] = []
         self.state: Any = None
+        self._owns_staging = False  # so `end` may clear it
         self._ticket = ""  # shows that the staging is still this write's, while it has no lock
 
     @abc.abstractmethod
     def begin(self, expects_manifest: bool, names: Sequence[Sequence[str]]) -> None:
         """Finish or clear what a dead writer left, and check that the write may go ahead.
+
+        If this or any later step raises, call `end`.
 
         Args:
             names: For each output, those names of its shards that are known already.
@@ -89,28 +94,20 @@ class Transaction(abc.ABC):
         """Go on with these of each output's staged shards, and drop the rest."""
         for output, kept in zip(self.outputs, receipts, strict=True):
             output.kept = list(kept)
-            output.staging.clear(frozenset([JOB, STATE, TICKET]), kept)
+            output.staging.clear(JOB, STATE, TICKET, *(n for each in kept for n in each.files))
 
     def save_state(self, state: Any) -> None:
         """Store what the writer needs in order to resume after the receipts that follow."""
         self.outputs[0].staging.save(STATE, STATE, state=state)
 
-    @property
-    def _is_remote(self) -> bool:
-        return self.outputs[0].target.store.is_remote
-
-    def _check_writable(self) -> None:
-        for output in self.outputs:
-            output.target.store.check_writable(output.target.path)
-
     def _sync_by_default(self) -> None:
         """Sync every output from now on, since the commit will replace data that exists."""
         for output in self.outputs:
-            output.sync_by_default()
+            output.fsync = output.may_sync
 
     def _lock(self, patience: float) -> None:
         for output in sorted(self.outputs, key=lambda output: output.target.path):
-            output.set_staging.refuse_link()
+            output.staging_at(None).refuse_link()
             if not output.lock.acquire(patience):
                 raise TfrioError(
                     f"{output.target} is already being written by another process or Writer. A "
@@ -131,14 +128,16 @@ class Transaction(abc.ABC):
     def _leave_ticket(self) -> str:
         self._ticket = os.urandom(8).hex()
         for output in self.outputs:
-            output.staging.save(TICKET, TICKET, ticket=self._ticket)
+            opened = output.opened and output.opened.to_json()  # for the process that commits
+            output.staging.save(TICKET, TICKET, ticket=self._ticket, opened=opened)
         return self._ticket
 
     def _tickets(self) -> list[object]:
-        return [(output.staging.load(TICKET) or {}).get(TICKET) for output in self.outputs]
+        outputs = self.outputs if self._ticket else ()
+        return [(output.staging.load(TICKET) or {}).get(TICKET) for output in outputs]
 
     def _check_ticket(self) -> None:
-        for output, ticket in zip(self.outputs, self._tickets() if self._ticket else ()):
+        for output, ticket in zip(self.outputs, self._tickets()):
             if ticket != self._ticket:
                 raise TfrioError(
                     f"another write of {output.target} has begun since this one did, so this one "
@@ -175,72 +174,72 @@ class Transaction(abc.ABC):
                 f"cannot be finished: {error}; write it again with mode='overwrite'"
             ) from None
 
-    def _parts_of(self, found: Intent) -> dict[Output, Intent]:
+    def _parts_of(self, found: Intent) -> Parts:
         """Find each output's part of a commit. One whose intent is not written has staged it."""
         parts = {}
         for output in self.outputs:
             intent = output.load_intent()
             if intent is None or intent.commit != found.commit:
-                plans = list(attempts.plans_of(output))
-                if stat := (plan := output.set_staging.folder / PLAN).stat():
+                plans = [attempt.plan()[0] for attempt in attempts.attempts_of(output)]
+                if stat := (plan := output.staging_at(None).folder / SET_PLAN).stat():
                     plans += [] if found.is_append else [intents.read_intent(plan, stat)]
-                intent = next((plan for plan in plans if plan.commit == found.commit), None)
+                intent = next(
+                    (plan for plan in plans if plan and plan.commit == found.commit), None
+                )
             if intent is not None:
                 parts[output] = intent
         return parts
 
-    def _replay(self, found: dict[Output, Intent]) -> None:
+    def _replay(self, found: Parts) -> None:
         self._sync_by_default()
         (first, intent), *_ = found.items()
         if intent.is_direct and not intents.is_published(intent, first.folder):
             first.intent_file.remove()  # the upload died with its process: nothing happened
             return
-        moves = self._moves_left(found, started=True)
+        moves = moves_left(found, started=True)
         for output, intent in found.items():
-            if output.fsync:
-                sync_upwards(output.staging_of(intent).folder)
+            output.staging_at(intent.attempt).sync_upwards()
             if intent.base is None:
                 output.intent_file.write(intent.dumps(), output.fsync)
         with contextlib.suppress(Withdrawn):
-            self._carry_out(found if intent.base is None else self._claim(found), moves)
+            carry_out(found if intent.base is None else claim(found), moves)
         for output, intent in found.items():
-            output.staging_of(intent).clear()
+            output.staging_at(intent.attempt).clear()
 
-    @staticmethod
-    def _claim(planned: Mapping[Output, Intent]) -> dict[Output, Intent]:
-        """Write a change's intents, and take in the latest appends. No file has moved before."""
-        for output in planned:
-            output.load_manifest()  # one that is damaged is no reason to withdraw
-        try:
-            if not all(output.put_intent(intent) for output, intent in planned.items()):
-                raise Busy(f"cannot commit to {next(iter(planned)).target}: it keeps changing")
-            return {output: attempts.rebased(output, intent) for output, intent in planned.items()}
-        except TfrioError as error:
-            for output, intent in planned.items():
-                (output.staging_of(intent).folder / attempts.PLAN).remove()
-            for output, intent in planned.items():
-                if output.has_intent(intent):
-                    output.remove_intent()
-            raise error if isinstance(error, Busy) else Withdrawn(str(error)) from None
 
-    @staticmethod
-    def _moves_left(planned: Mapping[Output, Intent], started: bool) -> dict[Output, list[Move]]:
-        return {
-            output: intents.check_ready(intent, output.target, output.staging_of(intent), started)
-            for output, intent in planned.items()
-        }
-
-    @staticmethod
-    def _carry_out(planned: Mapping[Output, Intent], moves: Mapping[Output, list[Move]]) -> None:
-        """Do what the written intents say, and remove them."""
+def claim(planned: Parts) -> dict[Output, Intent]:
+    """Write a change's intents, and take in the latest appends. No file has moved before."""
+    for output in planned:
+        output.load_manifest()  # one that is damaged is no reason to withdraw
+    try:
+        if not all(output.put_intent(intent) for output, intent in planned.items()):
+            raise Busy(f"cannot commit to {next(iter(planned)).target}: it keeps changing")
+        return {output: attempts.rebased(output, intent) for output, intent in planned.items()}
+    except TfrioError as error:
         for output, intent in planned.items():
-            intents.move_all(intent, moves[output], output.target, output.staging_of(intent))
-            _set_manifest(output, intent)
-            intents.remove_files(output.folder, intent.removals, output.fsync)
-        for output, intent in planned.items():  # or a later writer would take it for unfinished
-            (output.staging_of(intent).folder / (attempts.PLAN if intent.base else JOB)).remove()
-        for output in planned:
-            output.remove_intent()
+            (output.staging_at(intent.attempt).folder / PLAN).remove()
+        attempts.remove_intents(planned)
+        raise error if isinstance(error, Busy) else Withdrawn(str(error)) from None
+
+
+def moves_left(planned: Parts, started: bool) -> dict[Output, list[Move]]:
+    """Return each output's moves that are still to do. Raise if a staged file is lost."""
+    return {
+        o: intents.check_ready(intent, o.target, o.staging_at(intent.attempt), started)
+        for o, intent in planned.items()
+    }
+
+
+def carry_out(planned: Parts, moves: Mapping[Output, list[Move]]) -> None:
+    """Do what the written intents say, and remove them."""
+    for output, intent in planned.items():
+        intents.move_all(intent, moves[output], output.target, output.staging_at(intent.attempt))
+        _set_manifest(output, intent)
+        intents.remove_files(output.folder, intent.removals, output.fsync)
+    for output, intent in planned.items():  # or a later writer would take it for unfinished
+        (output.staging_at(intent.attempt).folder / (PLAN if intent.base else JOB)).remove()
+    for output in planned:
+        output.remove_intent()
 
 
 def _set_manifest(output: Output, intent: Intent) -> None:
@@ -283,13 +282,3 @@ def resume_refused(target: object, which: str, why: str) -> SchemaError:
         f"cannot resume the {which} write of {target}: {why}. Repeat the original call, "
         "or start afresh with mode='overwrite'"
     )
-
-
-def sync_upwards(folder: Location) -> None:
-    """Sync a folder and all above it. Any may be new, and so be only an entry in its parent."""
-    while not folder.store.is_remote:
-        with contextlib.suppress(PermissionError):  # then it is not one that was made here
-            folder.store.sync(folder.path)
-        if folder.parent == folder:
-            return
-        folder = folder.parent

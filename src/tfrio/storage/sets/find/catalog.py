@@ -253,7 +253,7 @@ def find_sidecar(file: RecordFile) -> Location | None:
     for home, name in map(split, (file.location, *link_targets(file.location))):
         names = naming.sidecar_names(name)[::-1]
         if file.expected:
-            folders = naming.split_partition(file.expected.name)[0]
+            folders = naming.partition_of(file.expected.name)
             names = [str(file.expected.sidecar).removeprefix(folders)]
         for found in home.look_up(names):
             return home / found

@@ -55,7 +55,7 @@ def _set_names(names: Iterable[str]) -> set[str]:
 def folder(root: Location) -> Listing:
     """List a folder and the Hive folders below it."""
     files, subfolders = {}, []
-    for path, listing in listings.walk_partitions(root):
+    for path, listing in listings.walk(root):
         place = listings.inside(root, path)
         files[Folder(place)] = listings.files_only(listing)
         subfolders += [place / n for n, s in listing.items() if s.is_folder and _is_ordinary(n)]
