@@ -14,6 +14,7 @@ from tfrio.storage.sets.commit.output import Output
 pytestmark = pytest.mark.framework
 
 on_s3 = pytest.mark.parametrize("place", ["s3"], indirect=True)
+in_memory = pytest.mark.parametrize("place", ["memory"], indirect=True)
 SPLIT = tfrio.Split({"a": 0.5, "b": 0.5}, by="id")
 
 
@@ -175,6 +176,29 @@ def test_an_append_is_kept_even_if_a_slow_writer_has_removed_the_intent(place, m
     monkeypatch.setattr(intent, "move_all", overtaken)
     lake.delete(where="id > 200 and day == 2")
     assert lake.ids() == sorted([200, *ids(100, 300, 400)])
+
+
+@in_memory
+def test_a_slow_append_to_several_splits_removes_only_its_own_intents(place, monkeypatch):
+    lake, remove_intent, outcomes = Lake(place, SPLIT), Output.remove_intent, []
+    lake.write("append", 1)
+
+    def slow(output):
+        """Let a delete begin, and stop half way, while the removal is on its way."""
+        if not outcomes:
+            outcomes.append(None)
+            with monkeypatch.context() as patch, pytest.raises(tfrio.TfrioError) as caught:
+                patch.setattr(transaction, "COMMIT_SECONDS", 0)
+                patch.setattr(intent, "remove_block_tables", lambda *_: 1 / 0)
+                lake.delete(where="id > 101 and id < 200")
+            outcomes[0] = caught.value
+        remove_intent(output)
+
+    monkeypatch.setattr(Output, "remove_intent", slow)
+    lake.write("append", 2)
+    assert "already being written" in str(outcomes[0])
+    assert lake.delete(where="id > 101 and id < 200").num_deleted == 4
+    assert lake.ids() == [100, 101, *ids(200)]
 
 
 @on_s3

@@ -13,7 +13,7 @@ from tfrio.storage.sets.commit import attempts, transaction
 from tfrio.storage.sets.commit.attempts import Attempt
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
-from tfrio.storage.sets.commit.transaction import COMMIT_SECONDS, Parts, Staged, Transaction
+from tfrio.storage.sets.commit.transaction import Parts, Staged, Transaction
 from tfrio.storage.sets.intent import Intent, moves_of
 from tfrio.storage.sets.manifest import Append, Manifest
 from tfrio.storage.sets.staging import Receipt
@@ -50,9 +50,11 @@ class AppendTransaction(Transaction):
     def _taking_turns(self, patience: float) -> Iterator[None]:
         """Finish any interrupted commit, and keep other local writers out of the block."""
         try:
-            if not self._is_remote:  # there, the conditional write of the manifest does that
-                self._lock(patience)
-            self._recover(patience)
+            if not self._is_remote:
+                self._recover(patience)
+            elif any(output.intent_file.stat() for output in self.outputs):
+                self._recover(transaction.COMMIT_SECONDS)  # its writer may be alive
+                self._unlock()  # in a bucket, the manifest's conditional write keeps others out
             yield
         finally:
             self._unlock()
@@ -109,7 +111,9 @@ class AppendTransaction(Transaction):
     def attach(self, ticket: str, tags: Sequence[str]) -> None:
         self._use_tags(tags)
         self._ticket = ticket
-        with self._taking_turns(COMMIT_SECONDS):  # so that no sweep holds an attempt's lock
+        with self._taking_turns(
+            transaction.COMMIT_SECONDS
+        ):  # so that no sweep holds an attempt's lock
             self._lock_attempts()
         self._check_ticket()
         self._owns_staging = True
@@ -154,7 +158,7 @@ class AppendTransaction(Transaction):
     def commit(self, sets: Staged, keep_manifest: bool, upload: Upload | None = None) -> None:
         """Add each output's shards. Afterwards each output's `manifest` is its whole set's."""
         commit, entry, planned = os.urandom(8).hex(), self._entry(sets), dict[Output, Intent]()
-        with self._taking_turns(COMMIT_SECONDS):
+        with self._taking_turns(transaction.COMMIT_SECONDS):
             self._lock_attempts()  # a writer on another machine may have taken them
             lacking = self._lacking()
             self._refuse_other_records(entry)
@@ -199,14 +203,13 @@ class AppendTransaction(Transaction):
             for output, intent in parts.items():
                 attempts.land(output, intent.manifest)
             return
-        first, intent = next(iter(parts.items()))
-        for tries in range(attempts.TRIES):
-            if first.put_intent(intent):
-                attempts.land_together(parts)
-                return
-            attempts.pause(tries)
-            self._recover(COMMIT_SECONDS)
-        raise attempts.too_busy(first)
+        # Removals are unconditional, so only the lock keeps a slow writer from removing a later
+        # commit's intent in place of its own.
+        self._recover(transaction.COMMIT_SECONDS)
+        first = next(iter(parts))
+        if not first.put_intent(parts[first]):
+            raise attempts.too_busy(first)
+        attempts.land_together(parts)
 
     def end(self, keep_shards: bool) -> str | None:
         try:

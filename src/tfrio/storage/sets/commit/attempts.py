@@ -24,11 +24,6 @@ from tfrio.storage.sets.staging import PLAN, TICKET
 TRIES = 50
 
 
-def pause(tries: int) -> None:
-    """Let the writers that collided fall out of step."""
-    time.sleep(random.SystemRandom().uniform(0, min(0.02 * tries, 1)))
-
-
 class Attempt:
     """An append to one output, under one tag. On a local disk, its lock shows that it is alive."""
 
@@ -112,8 +107,13 @@ def land(output: Output, added: Manifest) -> None:
         ):
             output.manifest = new
             return
-        pause(tries)
+        _pause(tries)
     raise too_busy(output)
+
+
+def _pause(tries: int) -> None:
+    """Let the writers that collided fall out of step."""
+    time.sleep(random.SystemRandom().uniform(0, min(0.02 * tries, 1)))
 
 
 def _has_had(listed: Manifest, tag: str) -> bool:
@@ -127,7 +127,7 @@ def too_busy(output: Output) -> TfrioError:
 
 
 def land_together(parts: Mapping[Output, Intent]) -> None:
-    """Finish an append to several outputs, once one has its intent. Many may at once."""
+    """Finish an append to several outputs, once one has its intent. It needs their locks."""
     for output, intent in parts.items():
         output.put_intent(intent)
     olds = [(output.live_manifest(), intent.manifest) for output, intent in parts.items()]
@@ -169,7 +169,7 @@ def rebased(output: Output, intent: Intent) -> Intent:
         if not takes_no_lock or output.fence(intent, now or new):
             output.manifest_stat, output.listed = output.manifest_file.stat(), None
             return intent._replace(manifest=new, base=Base.of(now, intent.base.attempt))
-        pause(tries)
+        _pause(tries)
     raise too_busy(output)
 
 

@@ -18,7 +18,7 @@ from tfrio.storage.sets.commit.append import AppendTransaction
 from tfrio.storage.sets.commit.attempts import Attempt
 from tfrio.storage.sets.commit.locks import WriterLock
 from tfrio.storage.sets.commit.output import Output
-from tfrio.storage.sets.commit.transaction import COMMIT_SECONDS, Busy, Staged, Withdrawn
+from tfrio.storage.sets.commit.transaction import Parts, Staged, Withdrawn
 from tfrio.storage.sets.intent import Base, Intent, files_of, moves_of
 from tfrio.storage.sets.manifest import Manifest
 from tfrio.storage.sets.staging import JOB, TICKET, Receipt
@@ -92,7 +92,7 @@ class ChangeTransaction(AppendTransaction):
         """Edit each output. Afterwards its `manifest` is the new one."""
         if not all(turn.acquire(TURN_SECONDS) for turn in self._turns):
             raise TfrioError(f"{self.outputs[0].target} is being changed by another process")
-        with self._taking_turns(COMMIT_SECONDS):
+        with self._taking_turns(transaction.COMMIT_SECONDS):
             self._lacking()
             self._lock_attempts()
             bases = list(map(_take_over, self.outputs))
@@ -105,15 +105,8 @@ class ChangeTransaction(AppendTransaction):
         for output, edit, base in zip(self.outputs, edits, bases):
             if edit.staged or edit.manifest != output.manifest:
                 planned[output] = _intent(output, edit, commit, base)
-        for tries in range(attempts.TRIES if planned else 0):
-            try:
-                self._swap(planned, any(edit.deleted for edit in edits))
-                return
-            except Withdrawn as error:
-                self._in_doubt = False
-                if not isinstance(error, Busy) or tries + 1 == attempts.TRIES:
-                    raise
-            attempts.pause(tries)
+        if planned:
+            self._swap(planned, any(edit.deleted for edit in edits))
 
     def run(self) -> None:
         """Make a change that has no new records."""
@@ -126,11 +119,10 @@ class ChangeTransaction(AppendTransaction):
             raise
         self.end(keep_shards=False)
 
-    def _swap(self, planned: Mapping[Output, Intent], deletes: bool) -> None:
+    def _swap(self, planned: Parts, deletes: bool) -> None:
         for output, intent in planned.items():
             output.prepare(intent, len(planned))
-        self._lock(COMMIT_SECONDS)
-        self._recover()
+        self._recover(transaction.COMMIT_SECONDS)
         if not all(turn.acquire() for turn in self._turns):  # this process had stalled
             raise attempts.conflict(self.outputs[0])
         # An unfinished overwrite may have staged the deleted records. A resume writes its shards
@@ -139,7 +131,11 @@ class ChangeTransaction(AppendTransaction):
             output.staging_at(None).clear(JOB)
         moves = transaction.moves_left(planned, started=False)
         self._in_doubt = True
-        planned = transaction.claim(planned)
+        try:
+            planned = transaction.claim(planned)
+        except Withdrawn:
+            self._in_doubt = False
+            raise
         transaction.carry_out(planned, moves)
         self._in_doubt = False
         for output, intent in planned.items():

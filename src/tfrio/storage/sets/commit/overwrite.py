@@ -43,7 +43,6 @@ class OverwriteTransaction(Transaction):
         for output in self.outputs:
             output.target.store.check_writable(output.target.path)
             output.refuse_inside_partitions()
-        self._lock(transaction.BEGIN_SECONDS if self._is_remote else 0)
         self._clear_up()
         resumed = self._mode == "resume" and self._resume()
         surveys = [output.survey(wanted) for output, wanted in zip(self.outputs, names)]
@@ -71,7 +70,7 @@ class OverwriteTransaction(Transaction):
         local = () if self._is_remote else self.outputs
         self._follows_failure = any(output.staging.folder.stat() for output in local)
         try:
-            self._recover()
+            self._recover(transaction.BEGIN_SECONDS if self._is_remote else 0)
         except transaction.UnfinishedCommitError:
             if self._mode != "overwrite":
                 raise

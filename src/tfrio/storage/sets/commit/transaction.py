@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tfrio.errors import SchemaError, TfrioError
@@ -33,10 +33,6 @@ class UnfinishedCommitError(TfrioError):
 
 class Withdrawn(TfrioError):
     """Another commit stood in the way of a change, which has left every file as it was."""
-
-
-class Busy(Withdrawn):
-    """That commit was an append to several splits in a bucket, so the change may try again."""
 
 
 class Transaction(abc.ABC):
@@ -144,27 +140,15 @@ class Transaction(abc.ABC):
                     "has changed nothing; run one job at a time, or use mode='append'"
                 )
 
-    def _recover(self, patience: float = 0) -> None:
-        """Finish any commit that has left its intent, or wait so long for its writer to."""
-        needs_lock = not all(output.lock.is_held for output in self.outputs)
-        for output in self.outputs:
-            with self._recovering():
-                intent = output.load_intent()
-                if intent and intent.is_append:
-                    attempts.land_together(self._parts_of(intent))
-                elif intent and not needs_lock:
-                    self._replay(self._parts_of(intent))
-            if intent and needs_lock and not intent.is_append:
-                self._lock(patience)
-                self._recover()
-                self._unlock()
-                return
-            output.unfinished = None
-
-    @contextlib.contextmanager
-    def _recovering(self) -> Iterator[None]:
+    def _recover(self, patience: float) -> None:
+        """Take the lock, and finish any commit that has left its intent."""
+        self._lock(patience)
         try:
-            yield
+            for output in self.outputs:
+                if intent := output.load_intent():
+                    finish = attempts.land_together if intent.is_append else self._replay
+                    finish(self._parts_of(intent))
+                output.unfinished = None
         except (TfrioError, ValueError) as error:
             for output in self.outputs:  # so that an overwrite knows all their files
                 with contextlib.suppress(ValueError):
@@ -183,9 +167,7 @@ class Transaction(abc.ABC):
                 plans = [attempt.plan()[0] for attempt in attempts.attempts_of(output)]
                 if stat := (plan := output.staging_at(None).folder / SET_PLAN).stat():
                     plans += [] if found.is_append else [intents.read_intent(plan, stat)]
-                intent = next(
-                    (plan for plan in plans if plan and plan.commit == found.commit), None
-                )
+                intent = next((p for p in plans if p and p.commit == found.commit), None)
             if intent is not None:
                 parts[output] = intent
         return parts
@@ -213,13 +195,13 @@ def claim(planned: Parts) -> dict[Output, Intent]:
         output.load_manifest()  # one that is damaged is no reason to withdraw
     try:
         if not all(output.put_intent(intent) for output, intent in planned.items()):
-            raise Busy(f"cannot commit to {next(iter(planned)).target}: it keeps changing")
+            raise attempts.too_busy(next(iter(planned)))
         return {output: attempts.rebased(output, intent) for output, intent in planned.items()}
     except TfrioError as error:
         for output, intent in planned.items():
             (output.staging_at(intent.attempt).folder / PLAN).remove()
         attempts.remove_intents(planned)
-        raise error if isinstance(error, Busy) else Withdrawn(str(error)) from None
+        raise Withdrawn(str(error)) from None
 
 
 def moves_left(planned: Parts, started: bool) -> dict[Output, list[Move]]:
@@ -245,8 +227,8 @@ def carry_out(planned: Parts, moves: Mapping[Output, list[Move]]) -> None:
 def _set_manifest(output: Output, intent: Intent) -> None:
     """Write the intent's manifest, or remove the old one if there is to be none.
 
-    In a bucket an append takes no lock, so one that has not seen the intent may still land.
-    A change then keeps it, and an overwrite removes it.
+    In a bucket an append to one set takes no lock, so one that has not seen the intent may still
+    land. A change then keeps it, and an overwrite removes it.
     """
     place, is_remote = output.manifest_file, output.meta.store.is_remote
     if not intent.keep_manifest:
