@@ -1,6 +1,7 @@
 """Replacing, deleting and compacting where appends take no lock."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ from support import column
 
 import tfrio
 from tfrio.storage.sets import intent
-from tfrio.storage.sets.commit import attempts, transaction
+from tfrio.storage.sets.commit import attempts, locks, transaction
 from tfrio.storage.sets.commit.output import Output
 
 pytestmark = pytest.mark.framework
@@ -211,6 +212,53 @@ def test_the_next_change_removes_the_copies_that_a_killed_one_left(place, monkey
     assert any(name.endswith(".part") for name in place.files())
     lake.delete(where="id == 100")
     assert lake.ids() == ids(100)[1:]
+
+
+@in_memory
+@pytest.mark.parametrize("split", [None, SPLIT], ids=["one", "splits"])
+@pytest.mark.parametrize("step", [(Output, "prepare"), (intent, "move_in"), (Output, "put_intent")])
+@pytest.mark.parametrize("where", ["id == 100 or day == 2", "day == 2"])
+def test_a_delete_removes_what_a_killed_append_left(place, monkeypatch, split, step, where):
+    lake, left = Lake(place, split), {}
+    lake.write("append", 1)
+
+    def kill(*_):
+        left.update(place.files())
+        raise ZeroDivisionError
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(*step, kill)
+        patch.setattr(attempts, "land", kill)
+        lake.write("append", 2)
+    for name, content in left.items():  # as from another machine, long ago
+        place.put(re.sub("/v1_.*", "/v1_theirs_0_host_boot_namespace_1_1", name), content)
+    assert any(name.endswith(".part") for name in place.files())
+    lake.delete(where=where)
+    assert lake.ids() == ids(100)["id ==" in where :]
+
+
+@in_memory
+@pytest.mark.parametrize("split", [None, SPLIT], ids=["one", "splits"])
+@pytest.mark.parametrize("step", [(Output, "prepare"), (attempts, "land")])
+@pytest.mark.parametrize("has_stalled", [False, True])
+def test_an_append_outlives_a_delete_or_else_fails(place, monkeypatch, split, step, has_stalled):
+    if split and step[1] == "land":
+        step = (transaction.Transaction, "_recover")  # after which it holds the sets' locks
+    lake, real = Lake(place, split), getattr(*step)
+    lake.write("append", 1)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(*step, real)
+        with monkeypatch.context() as patch:
+            patch.setattr(locks, "EXPIRY_SECONDS", 0 if has_stalled else 3600)
+            lake.delete(where="id == 100")
+        return real(*arguments)
+
+    monkeypatch.setattr(*step, overtaken)
+    refusal = pytest.raises((tfrio.TfrioError, FileNotFoundError))
+    with refusal if has_stalled else contextlib.nullcontext():
+        lake.write("append", 2)
+    assert lake.ids() == (ids(100) if has_stalled else ids(100, 200))[1:]
 
 
 @on_s3

@@ -75,7 +75,7 @@ class Manifest(NamedTuple):
     provenance: Provenance = Provenance()
     earlier: tuple[Earlier, ...] = ()
     commit: str | None = None  # of the latest replace, delete or compact
-    deleted: tuple[Append, ...] = ()  # the appends that were rolled back or replaced
+    deleted: tuple[Append, ...] = ()  # the appends that were rolled back, replaced or found dead
     runs: Mapping[str, tuple[Run, ...]] | None = None  # of the shards that those commits wrote
     holes: tuple[Hole, ...] = ()
     is_joined: bool = False  # whether shards were compacted

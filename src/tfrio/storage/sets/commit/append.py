@@ -96,7 +96,9 @@ class AppendTransaction(Transaction):
     def _lock_attempts(self) -> None:
         """Take each attempt's lock, or confirm that it is still held."""
         for attempt in self._attempts:
-            if not attempt.lock():
+            if self._is_remote and not attempt.lock(transaction.BEGIN_SECONDS):
+                raise attempts.conflict(attempt.output)  # a change has taken it for dead
+            if not self._is_remote and not attempt.lock():
                 raise TfrioError(
                     f"the append {self._id!r} to {attempt.output.target} is already being written "
                     "by another process or Writer"
@@ -179,6 +181,8 @@ class AppendTransaction(Transaction):
             self._in_doubt = False
         self._refuse_other_records(entry)  # in a bucket, another run may have just landed
         landed = {append.tag for append in self._earlier()}
+        if not landed:  # a change has rolled it back, or taken it for dead
+            raise attempts.conflict(self.outputs[0])
         self.finished = not any(output.attempt in landed for output in planned)
 
     def _entry(self, sets: Staged) -> Append:
@@ -199,13 +203,16 @@ class AppendTransaction(Transaction):
                 )
 
     def _land(self, parts: Parts) -> None:
+        # Removals are unconditional, so only the lock keeps a slow writer from removing a later
+        # commit's intent in place of its own.
+        if len(parts) > 1:
+            self._recover(transaction.COMMIT_SECONDS)
+        if self._is_remote:  # a sweep that came before the plans has removed the staging
+            self._lock_attempts()
         if len(parts) < 2:
             for output, intent in parts.items():
                 attempts.land(output, intent.manifest)
             return
-        # Removals are unconditional, so only the lock keeps a slow writer from removing a later
-        # commit's intent in place of its own.
-        self._recover(transaction.COMMIT_SECONDS)
         first = next(iter(parts))
         if not first.put_intent(parts[first]):
             raise attempts.too_busy(first)
@@ -217,8 +224,9 @@ class AppendTransaction(Transaction):
                 return f"The commit to {self.outputs[0].target} was interrupted, {self._IN_DOUBT}"
             for attempt in self._attempts if self._owns_staging else ():
                 with contextlib.suppress(OSError, TfrioError):
-                    if attempt.lock():
+                    if self._is_remote or attempt.lock():
                         attempt.discard()
+                    attempt.unlock()
                     if self._is_remote:  # earlier attempts with this id
                         attempts.sweep(attempt.output, len(self.outputs))
             return None

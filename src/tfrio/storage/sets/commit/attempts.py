@@ -18,24 +18,24 @@ from tfrio.storage.sets.commit.locks import WriterLock
 from tfrio.storage.sets.commit.merging import merged_manifest
 from tfrio.storage.sets.commit.output import Output
 from tfrio.storage.sets.intent import Base, Intent
-from tfrio.storage.sets.manifest import Manifest
+from tfrio.storage.sets.manifest import Append, Manifest
 from tfrio.storage.sets.staging import PLAN, TICKET
 
 TRIES = 50
 
 
 class Attempt:
-    """An append to one output, under one tag. On a local disk, its lock shows that it is alive."""
+    """An append to one output, under one tag. Its lock shows that it is alive."""
 
     def __init__(self, output: Output, tag: str) -> None:
         self.output, self.tag = output, tag
         self.staging = output.staging_at(tag)
         self._lock = WriterLock(output.appends_folder, tag)
 
-    def lock(self, may_expire: bool = True) -> bool:
-        """Take or confirm its lock. In a bucket each attempt has its own tag, and needs none."""
+    def lock(self, patience: float = 0, may_expire: bool = True) -> bool:
+        """Take or confirm its lock."""
         self.staging.refuse_link()
-        return self.output.target.store.is_remote or self._lock.acquire(may_expire=may_expire)
+        return self._lock.acquire(patience, may_expire)
 
     def unlock(self) -> None:
         self._lock.release()
@@ -69,29 +69,43 @@ def attempts_of(output: Output) -> list[Attempt]:
     return [Attempt(output, tag) for tag in sorted(tags) if naming.is_append_tag(tag)]
 
 
-def sweep(output: Output, outputs: int) -> None:
+def sweep(output: Output, outputs: int, waits: bool = False) -> tuple[Append, ...]:
     """Remove what attempts have left that can no longer be committed.
 
-    In a bucket or from another machine, a dead attempt looks like a live one, so it stays until its
-    id is in the manifest.
+    On a disk, a dead attempt from another machine looks like a live one, so it stays.
 
     Args:
         outputs: The number of outputs whose interrupted commits have just been finished.
+        waits: In a bucket, wait for each lock to be renewed or to expire. Otherwise an attempt
+            stays there until its id is in the manifest.
+
+    Returns:
+        The dead appends in a bucket that may have moved files in. One could yet wake and land, so
+        a later sweep removes it, once the manifest lists it as deleted.
     """
+    is_remote, dead = output.target.store.is_remote, []
     for attempt in attempts_of(output):
         listed = output.live_manifest(may_lack_shards=True)
-        is_done = listed is not None and listed.append_like(attempt.tag) is not None
+        is_done = listed is not None and _has_had(listed, attempt.tag)
+        if is_remote and not (is_done or (waits and attempt.tag != output.attempt)):
+            continue
         try:
-            if (is_done or not output.target.store.is_remote) and attempt.lock(may_expire=False):
+            # In a bucket no two attempts share a tag, so one that is done needs no lock.
+            if attempt.lock(may_expire=waits and not is_done) or (is_remote and is_done):
                 # The intent of an append to more outputs may lie with one that was not looked at.
                 plan, parts = attempt.plan()
                 is_waiting = plan is None and (attempt.staging.folder / TICKET).stat()
-                if is_done or (parts <= outputs and not is_waiting):
-                    if not output.target.store.is_remote:
-                        output.remove_temporaries()
+                if not is_done and (parts > outputs or is_waiting):
+                    continue
+                if not is_remote:
+                    output.remove_temporaries()
+                if is_remote and not is_done and plan and plan.is_append:
+                    dead.append(Append(attempt.tag, None))
+                else:
                     attempt.discard()
         finally:
             attempt.unlock()
+    return tuple(dead)
 
 
 def land(output: Output, added: Manifest) -> None:
@@ -117,7 +131,7 @@ def _pause(tries: int) -> None:
 
 
 def _has_had(listed: Manifest, tag: str) -> bool:
-    """Return whether an append has landed, even if it was rolled back since."""
+    """Return whether an append has landed, or was rolled back or found dead."""
     return bool(listed.append_like(tag)) or any(append.tag == tag for append in listed.deleted)
 
 

@@ -92,7 +92,10 @@ class ChangeTransaction(AppendTransaction):
         """Edit each output. Afterwards its `manifest` is the new one."""
         if not all(turn.acquire(TURN_SECONDS) for turn in self._turns):
             raise TfrioError(f"{self.outputs[0].target} is being changed by another process")
+        remote = self.outputs if self._is_remote else []  # on a disk, `begin` has swept
         with self._taking_turns(transaction.COMMIT_SECONDS):
+            # The files of a killed append may hold records that are to go.
+            dead = {o: attempts.sweep(o, len(self.outputs), waits=True) for o in remote}
             self._lacking()
             self._lock_attempts()
             bases = list(map(_take_over, self.outputs))
@@ -103,10 +106,13 @@ class ChangeTransaction(AppendTransaction):
         ]
         commit, planned, edits = os.urandom(8).hex(), {}, self._edit(sets)
         for output, edit, base in zip(self.outputs, edits, bases):
-            if edit.staged or edit.manifest != output.manifest:
-                planned[output] = _intent(output, edit, commit, base)
+            new = edit.manifest._replace(deleted=edit.manifest.deleted + dead.get(output, ()))
+            if edit.staged or new != output.manifest:
+                planned[output] = _intent(output, edit._replace(manifest=new), commit, base)
         if planned:
             self._swap(planned, any(edit.deleted for edit in edits))
+        for output in filter(dead.get, remote):
+            attempts.sweep(output, len(self.outputs))
 
     def run(self) -> None:
         """Make a change that has no new records."""

@@ -133,6 +133,7 @@ class WriterLock:
     def _is_abandoned(self, owner: _Owner, may_expire: bool) -> bool:
         is_alive = self._is_alive(owner)
         if is_alive is None or (is_alive and self._store.is_remote):
+            may_expire |= self._store.is_remote  # where a live writer renews its file
             return may_expire and not abs(time.time() - owner.time) < EXPIRY_SECONDS
         return not is_alive
 
