@@ -563,6 +563,32 @@ def test_a_counted_glob_matches_every_shard_after_each_change(path):
     assert sorted(map(str, path.parent.glob("data-*-of-*"))) == sorted(tfrio.read(path).files)
 
 
+@pytest.mark.parametrize("name", ["data.tfrecord", "data-{shard:05d}-of-00004.tfrecord"])
+def test_a_name_with_a_count_stands_for_the_set_after_each_change(path, name):
+    def counted():
+        found = column(path.with_name("data@4.tfrecord"))
+        assert found == column(path.with_name("data.tfrecord@*"))
+        return found
+
+    tfrio.write(day(1), path := path.with_name(name), shards=4)
+    append_days(path, 2)
+    assert counted() == ids(1, 2)
+    tfrio.delete(path, where="id == 101")
+    assert counted() == [100, 102, 103, *ids(2)]
+    with pytest.raises(FileNotFoundError, match="00000-of-00005"):
+        tfrio.read(path.with_name("data@5.tfrecord"))
+    path.with_name("data-00002-of-00004.tfrecord").unlink()
+    with pytest.raises(tfrio.CorruptRecordError, match="00002-of-00004.tfrecord is missing"):
+        counted()
+
+
+def test_a_name_with_a_count_outlives_the_shards_that_had_it(path):
+    tfrio.write(day(1), path, shards=2)
+    append_days(path, 2)
+    tfrio.delete(path, where="day == 1")
+    assert column(path.with_name("data@2.tfrecord")) == ids(2)
+
+
 def test_a_sidecar_column_that_is_also_a_feature_stays_one(path):
     tfrio.write(day(1), path, partition_by="day", sidecar="user", columns=list(day(1)))
     tfrio.write(day(1, 1, 2), path, mode="replace")

@@ -318,18 +318,25 @@ class _Search:
         if self._tables:
             return False
         if manifest := self._catalogs[folder].manifest_of_set(name):
-            entries = self._listed_shards(folder, manifest, manifest.shards, listed)
-            self._add(entries, folder.location.path)
-            return True
+            return self._add_listed(folder, manifest, listed)
         names = sorted(listed.files.get(folder, ()), key=natural_key)
         shards = sorted(numbering.shards_of(name, names), key=natural_key)
         shards += self._appended_to(folder, name, names)
         return self._add_shards(folder, name, shards, listed)
 
+    def _add_listed(self, folder: Folder, manifest: Manifest, listed: Snapshot) -> bool:
+        entries = self._listed_shards(folder, manifest, manifest.shards, listed)
+        self._add(entries, folder.location.path)
+        return True
+
     def _add_counted(self, folder: Folder, spec: numbering.ShardSpec, listed: Snapshot) -> bool:
+        named = None if self._tables else self._catalogs[folder].manifest_of_set(spec.set_name)
+        known = spec.among(shard.name for shard in named.shards) if named else []
+        # The count in the names of such a set's shards no longer says which there are.
+        has_changed = named is not None and named.has_grown_or_changed
+        if named and has_changed and (known or spec.total in (None, named.job.get("shards"))):
+            return self._add_listed(folder, named, listed)
         if folder not in listed.files:  # it cannot be listed
-            manifest = self._catalogs[folder].manifest_of_set(spec.set_name)
-            known = spec.among(shard.name for shard in manifest.shards) if manifest else []
             spelled = (names for names in spec.spellings() if folder.look_up(names[:2]))
             wanted = known or next(spelled, [])
             listed = self._snapshot(lambda: Listing({folder: folder.look_up(wanted)}))
@@ -338,6 +345,9 @@ class _Search:
 
     def _add_shards(self, folder: Folder, name: str, shards: list[str], listed: Snapshot) -> bool:
         data = self._attach(folder, {shard: listed.files[folder][shard] for shard in shards})
+        for _, manifest, home, is_link in data.values():  # its set has a template for a name
+            if manifest and manifest.has_grown_or_changed and home == folder and not is_link:
+                return self._add_listed(folder, manifest, listed)
         self._accept(folder, data, [name], listed)
         by_name = {shard: Entry(entry.file) for shard, entry in data.items()}
         self._check(folder, by_name, "*", ())
