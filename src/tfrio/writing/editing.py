@@ -84,7 +84,7 @@ class Editor:
         self._swaps: dict[str, list[_New]] = {}  # what takes the place of each shard that goes
         self._deleted = 0
         self.lost: dict[str, set[str | None]] = {}  # by folder, the appends that lose records
-        self._stretches: dict[str, str] = {}  # of each shard that loses records, such as "kxk"
+        self._stretches: dict[str, str] = {}  # by shard: "kxk" is kept, deleted and kept records
         self._added: list[_New] = []
         self._last: list[_New] = []  # those that take no shard's place
 

@@ -95,14 +95,16 @@ class AppendTransaction(Transaction):
 
     def _lock_attempts(self) -> None:
         """Take each attempt's lock, or confirm that it is still held."""
+        patience = transaction.BEGIN_SECONDS if self._is_remote else 0  # for a sweep to pass
         for attempt in self._attempts:
-            if self._is_remote and not attempt.lock(transaction.BEGIN_SECONDS):
-                raise attempts.conflict(attempt.output)  # a change has taken it for dead
-            if not self._is_remote and not attempt.lock():
-                raise TfrioError(
-                    f"the append {self._id!r} to {attempt.output.target} is already being written "
-                    "by another process or Writer"
-                )
+            if attempt.lock(patience):
+                continue
+            if self._is_remote:  # a change has taken it for dead
+                raise attempts.conflict(attempt.output)
+            raise TfrioError(
+                f"the append {self._id!r} to {attempt.output.target} is already being written by "
+                "another process or Writer"
+            )
 
     def detach(self) -> str:
         ticket = self._leave_ticket()
@@ -207,7 +209,7 @@ class AppendTransaction(Transaction):
         # commit's intent in place of its own.
         if len(parts) > 1:
             self._recover(transaction.COMMIT_SECONDS)
-        if self._is_remote:  # a sweep that came before the plans has removed the staging
+        if self._is_remote:  # a sweep that saw no plan yet has cleared the staging
             self._lock_attempts()
         if len(parts) < 2:
             for output, intent in parts.items():

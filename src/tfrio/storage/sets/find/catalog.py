@@ -111,18 +111,14 @@ class Catalog:
         if not self._is_listed:
             self._load_sets(s for name in stats for s in naming.likely_sets(name)[:1])
             self._load_sets(own[name] for name in stats if not exact(name))
-            self._load_sets(
-                s for name in stats if not exact(name) for s in naming.likely_sets(name)
-            )
+            self._load_sets(s for n in stats if not exact(n) for s in naming.likely_sets(n))
         elif self._documents or any(map(naming.append_tag, stats)):  # a first commit may be near
             self._load_sets(own[name] for name in stats if name not in self._shards)
             starts = _slug_starts(name for name in stats if name not in self._shards)
             self._slugs |= starts
-            self._load(
-                name
-                for name in (self._documents if starts else ())
-                if name.endswith(MANIFEST) and name.rpartition("-")[0] in starts
-            )
+            manifests = (name for name in self._documents if name.endswith(MANIFEST))
+            if starts:
+                self._load(name for name in manifests if name.rpartition("-")[0] in starts)
         return {n: exact(n) or self._shards[n][0] for n in stats if n in self._shards}
 
     @functools.cached_property

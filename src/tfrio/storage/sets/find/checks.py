@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from tfrio.errors import TfrioError
 from tfrio.storage.sets import hive, naming
 from tfrio.storage.sets.find import classify
 from tfrio.storage.sets.find.catalog import Entry
 from tfrio.storage.sets.find.numbering import Series, series_in
+from tfrio.storage.sets.listings import link_targets
 from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.paths import natural_key
 from tfrio.storage.tfrecord.scan import RecordFile
@@ -74,7 +75,7 @@ def check_sets(
                 "among them with a glob or a list"
             )
     if sharded and len(writes) > 1 and not may_merge:
-        raise different_sets(folder, [*sorted(sharded), *sorted(writes.keys() - sharded)])
+        raise _different_sets(folder, [*sorted(sharded), *sorted(writes.keys() - sharded)])
 
 
 def check_twins(folder: Location, names: Collection[str]) -> None:
@@ -95,17 +96,30 @@ def check_twins(folder: Location, names: Collection[str]) -> None:
             )
 
 
-def check_splits(folder: Location, files: Iterable[tuple[str, Entry]]) -> None:
-    """Raise if a folder's files are from different splits, by their manifests or their names."""
+def check_folder(folder: Location, files: Sequence[tuple[str, Entry]]) -> None:
+    """Raise if a folder has data beside Hive folders, two partitioned sets, or two splits."""
+    (first_name, first), (last_name, last) = files[0], files[-1]  # its own files come first
+    if first.file.location == folder / first_name and last.file.location != folder / last_name:
+        raise _stray_file(first.file, last.file.name)
+    partitioned: dict[object, set[str]] = {}
+    for _, entry in files:
+        if entry.manifest and entry.manifest.partition_by:
+            partitioned.setdefault(entry.home, set()).add(entry.manifest.name)
+    for names in partitioned.values():
+        if len(names) > 1:
+            raise _different_sets(folder, sorted(names))
+    _check_splits(folder, files)
+
+
+def _check_splits(folder: Location, files: Iterable[tuple[str, Entry]]) -> None:
+    """Raise if the files are from different splits, by their manifests or their names."""
     parts: dict[object, dict[object, str]] = {}  # for each split, a file of each of its parts
     forms: dict[str, str] = {}
     for name, entry in files:
         forms.setdefault(classify.masked(name), name)
         for split in entry.manifest.provenance.splits if entry.manifest else ():
             parts.setdefault(split.rule, {}).setdefault(split.parts, name)
-    words: dict[object, str] = {
-        classify.split_words(name): name for name in reversed(forms.values())
-    }
+    words: dict[object, str] = {classify.split_words(n): n for n in reversed(forms.values())}
     others = [name for name in forms if not classify.split_words(name)]
     if len(others) > 1:  # among many other names, "train" may be a class and "dev" a site
         words.pop(())
@@ -117,6 +131,22 @@ def check_splits(folder: Location, files: Iterable[tuple[str, Entry]]) -> None:
                 f"of a dataset; name the files of one split, as in {str(folder / found[0])!r}, "
                 "or merge them with a glob or a list"
             )
+
+
+def check_subfolders(files: list[RecordFile], folders: Sequence[Location], records: bool) -> None:
+    """Raise if a subfolder that is not read holds more data like these files, or any `records`."""
+    if not (files and folders):
+        return
+    extensions = {classify.extension(file.location.name) for file in files} - {""}
+    read = {file.location for file in files}
+
+    def is_data(file: Location) -> bool:
+        is_records = records and classify.is_named_like_records(file.name)
+        is_like = is_records or classify.extension(file.name) in extensions
+        return is_like and read.isdisjoint(link_targets(file))
+
+    if below := data_below(folders, is_data):
+        raise _stray_file(files[0], below)
 
 
 def data_below(
@@ -135,7 +165,7 @@ def data_below(
     return None
 
 
-def stray_file(file: RecordFile, below: object) -> TfrioError:
+def _stray_file(file: RecordFile, below: object) -> TfrioError:
     """Make the error for a data file that lies beside folders with more."""
     assert isinstance(file.location, Location)
     folder, suffix = file.location.parent, classify.extension(file.location.name)
@@ -149,19 +179,7 @@ def stray_file(file: RecordFile, below: object) -> TfrioError:
     )
 
 
-def check_partitioned_sets(folder: Location, entries: Iterable[Entry]) -> None:
-    """Raise if two partitioned sets have their manifests in one folder."""
-    names: dict[object, set[str]] = {}
-    for entry in entries:
-        if entry.manifest and entry.manifest.partition_by:
-            names.setdefault(entry.home, set()).add(entry.manifest.name)
-    for found in names.values():
-        if len(found) > 1:
-            raise different_sets(folder, sorted(found))
-
-
-def different_sets(folder: Location, names: list[str]) -> TfrioError:
-    """Make the error for a folder that holds more than one dataset."""
+def _different_sets(folder: Location, names: list[str]) -> TfrioError:
     return TfrioError(
         f"{folder} holds different sets ({', '.join(names[:5])}); read one by its name, as "
         f"in {str(folder / names[0])!r}, or merge them with a glob or a list"

@@ -10,7 +10,7 @@ import collections
 import fnmatch
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -262,11 +262,7 @@ class _Search:
             self._add(self._attach(folder, stats).values())
 
     def _listed_shards(
-        self,
-        home: Folder,
-        manifest: Manifest,
-        shards: Sequence[Shard],
-        seen: Snapshot | None = None,
+        self, home: Folder, manifest: Manifest, shards: list[Shard], seen: Snapshot | None = None
     ) -> list[Entry]:
         """Look up shards that a manifest lists, unless they were seen. Report any missing ones."""
         names = [shard.name for shard in shards]
@@ -370,28 +366,9 @@ class _Search:
             hint = f"; read one of its folders ({', '.join(inner[:5])}), or several with a glob"
             raise FileNotFoundError(f"{place} holds no data files{hint if inner else ''}")
         if self._as_one and entries:
-            first, last = entries[0].file, entries[-1].file  # the folder's own files come first
-            if first.location == place / data[0][0] and last.location != place / data[-1][0]:
-                raise checks.stray_file(first, last.name)
-            checks.check_partitioned_sets(place, entries)
-            checks.check_splits(place, data)
+            checks.check_folder(place, data)
         start = (place / "").path
         self._add(self._completed(entries, lambda path: path.startswith(start)), start)
-
-    def _check_subfolders(self, entries: list[Entry], listed: Snapshot) -> None:
-        """Raise if a subfolder that is not read holds more data like this."""
-        if not (entries and listed.subfolders):
-            return
-        extensions = {classify.extension(entry.file.location.name) for entry in entries} - {""}
-        read = {entry.file.location for entry in entries}
-
-        def is_data(file: Location) -> bool:
-            is_records = not self._tables and classify.is_named_like_records(file.name)
-            is_like = is_records or classify.extension(file.name) in extensions
-            return is_like and read.isdisjoint(link_targets(file))
-
-        if below := checks.data_below(listed.subfolders, is_data):
-            raise checks.stray_file(entries[0].file, below)
 
     def _data_in(self, listed: Snapshot, pattern: str | None) -> list[tuple[str, Entry]]:
         """Choose and check the data files of each folder. Return them by name, in natural order."""
@@ -411,7 +388,7 @@ class _Search:
             self._accept(folder, data, None if pattern is None else [pattern], listed)
             self._check(folder, data, pattern, stats)
             found += data.items()
-        self._check_subfolders([entry for _, entry in found], listed)
+        checks.check_subfolders([e.file for _, e in found], listed.subfolders, not self._tables)
         return found
 
     def _records_in(
