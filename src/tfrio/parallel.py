@@ -79,7 +79,7 @@ class Work(Generic[Result]):
             self.run(catch=Exception)
 
     def cancel(self) -> bool:
-        """Drop the call. False if it is too late."""
+        """Drop the call. Return False if it is too late."""
         try:
             self._unclaimed.pop()
         except IndexError:
@@ -264,14 +264,14 @@ class Threads:
 
 
 class Backlog(Generic[Result]):
-    """The ordered map for a caller that pushes: at most `depth` calls are unfinished at once."""
+    """Runs the calls that it is given, with results in order and at most `depth` unfinished."""
 
     def __init__(self, threads: Threads, depth: int) -> None:
         self._threads, self._depth = threads, depth
         self._works: collections.deque[Work[Result]] = collections.deque()
 
     def submit(self, function: Callable[..., Result], /, *args: object) -> list[Result]:
-        """Start a call. Returns the results of the oldest ones, if room had to be made for it."""
+        """Start a call. Return the results of the oldest ones, if room had to be made for it."""
         results = self.drain(self._depth - 1)
         self._works.append(self._threads.submit(function, *args))
         return results

@@ -18,12 +18,8 @@ _INTERVAL = 0.1
 _DRAWN: weakref.WeakValueDictionary[str, Progress] = weakref.WeakValueDictionary()
 
 
-def _is_interactive() -> bool:
-    return "ipykernel" in sys.modules or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
-
-
 def readable_size(size: float) -> str:
-    """A number of bytes in decimal units."""
+    """Format a number of bytes in decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.95:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -37,7 +33,8 @@ class Progress:
     is_transient = False  # whether the bar is erased at the end
 
     def __init__(self, show: bool | None, verb: str, total: int | None = None) -> None:
-        self._show = _is_interactive() if show is None else show
+        is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+        self._show = (is_terminal or "ipykernel" in sys.modules) if show is None else show
         self._verb, self._total = verb, total
         self._steps = self._records = self._bytes = 0
         self._start = time.monotonic()

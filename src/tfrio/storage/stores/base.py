@@ -108,13 +108,14 @@ class Store(abc.ABC):
         """Return the path in a form that pickles without its credentials."""
         return path
 
-    @abc.abstractmethod
     def split(self, path: str) -> tuple[str, str]:
         """Split a path into its folder and its name."""
+        folder, _, name = path.rpartition("/")
+        return folder, name
 
-    @abc.abstractmethod
     def join(self, folder: str, name: str) -> str:
         """Join a folder and a name."""
+        return f"{folder.rstrip('/')}/{name}"
 
     @abc.abstractmethod
     def stat(self, path: str) -> Stat | None:
@@ -174,7 +175,7 @@ class Store(abc.ABC):
         return True
 
     def touch(self, path: str) -> None:
-        """Make a file whose name is all that matters."""
+        """Make a marker file, whose content is never read."""
         self.write(path, b"\n")
 
     def has_atomic_write_if(self, scratch: str) -> bool:

@@ -174,7 +174,7 @@ class Cache:
 
 
 class Entry:
-    """One version of one remote file."""
+    """The cached pages of one version of one remote file."""
 
     def __init__(self, cache: Cache, key: str, size: int, fetch: Fetch, name: str) -> None:
         self.cache, self.size, self._name, self._fetch = cache, size, name, fetch
@@ -223,6 +223,7 @@ class Entry:
                 os.utime(self._pages_path)
 
     def _sealed_time(self) -> int | None:
+        """Return the copy's time of modification, if the seal says that the copy is whole."""
         seal = np.empty(_SEAL.size, np.uint8)
         _read_at(self._pages_path, 0, seal)
         with contextlib.suppress(OSError):

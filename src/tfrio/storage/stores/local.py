@@ -33,6 +33,7 @@ def _listed(path: str) -> Stat | None:
 
 
 def _fill(file: Any, buffer: Array) -> bool:
+    """Read until the buffer is full. Return False if the file ends first."""
     view = memoryview(buffer)  # type: ignore[arg-type]
     while len(view):
         if hasattr(file, "readinto"):

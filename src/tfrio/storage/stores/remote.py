@@ -164,13 +164,6 @@ class RemoteStore(Store):
     def url(self, path: str) -> str:
         return redacted(self._around[0] + path + self._around[1])
 
-    def split(self, path: str) -> tuple[str, str]:
-        folder, _, name = path.rpartition("/")
-        return folder, name
-
-    def join(self, folder: str, name: str) -> str:
-        return f"{folder.rstrip('/')}/{name}"
-
     def _fresh(self, path: str | None = None) -> Any:
         """Return the client, without the listings that it would otherwise answer from."""
         self.fs.invalidate_cache(path)
@@ -331,8 +324,9 @@ class _RangedReader(ByteReader):
         self._data: bytes | memoryview = b""
 
     def _advance(self, offset: int, end: int) -> None:
+        """Get the reply that starts at `offset`. A new request reaches at least to `end`."""
         size = self._size
-        if not self._read_ahead or offset != self._start + len(self._data) or not self._data:
+        if not (self._read_ahead and self._data and offset == self._start + len(self._data)):
             while self._ahead:
                 self._ahead.pop().cancel()
             # The first request is small, so that a look at the start of a file stays cheap.
@@ -344,7 +338,7 @@ class _RangedReader(ByteReader):
             start = self._requested
             self._requested = min(size, max(start + min(start, _READ_AHEAD_BYTES), end))
             self._ahead.append(self._threads.submit(self._fetch, start, self._requested))
-            if start < 1 << 20:
+            if start < 1 << 20:  # one at a time, until the reader proves to want much
                 break
         self._start, self._data = offset, self._ahead[0].result()
         self._ahead.popleft()

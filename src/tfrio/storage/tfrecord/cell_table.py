@@ -1,4 +1,4 @@
-"""The cell table of a large plain shard: where its records stand at every 256 KiB.
+"""The cell table of a large plain shard: the first record of each 256 KiB, or cell.
 
 With the table, a reader can enter the file at any cell, count a cell's records without reading
 them, and ask for exactly their bytes. It takes the place that a gzip shard's block table has in
@@ -37,7 +37,7 @@ class CellTableBuilder:
         self._records = self._size = 0
 
     def add(self, offsets: Array) -> None:
-        """More records: where each starts in some buffer, and then where the last one ends."""
+        """Note more records, given where each starts in a buffer and where the last one ends."""
         shift, low = self._size - offsets.item(0), len(self._rows) // 16 * CELL_BYTES
         self._size = offsets.item(-1) + shift
         if low < self._size:

@@ -75,7 +75,7 @@ class PlainStream:
 
     @property
     def remaining(self) -> int:
-        """At most this many bytes are still to come."""
+        """An upper bound on the bytes that are still to come."""
         return self.size - self.position
 
     def read(self, prefix: Array, size: int) -> Array:
@@ -114,7 +114,7 @@ class InflatingStream:
 
     @property
     def remaining(self) -> int:
-        """At most this many bytes are still to come."""
+        """An upper bound on the bytes that are still to come."""
         stored = self.size - self.position + len(self._input) + 1024
         return 0 if self._ended else stored * LARGEST_RATIO
 
@@ -174,7 +174,7 @@ class InflatingStream:
 
 
 class SalvagingStream(InflatingStream):
-    """Gives all that can be inflated, before damage and after it. Checksums judge the result."""
+    """Inflates all that it can, before damage and after it. The caller checks each record."""
 
     def __init__(self, source: ByteReader, size: int, compression: str) -> None:
         super().__init__(source, size, compression, zlib)

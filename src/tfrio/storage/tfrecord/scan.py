@@ -90,7 +90,7 @@ class RecordFile(ByteReader):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The path without credentials, for messages."""
         return self.location.name if isinstance(self.location, OpenFile) else str(self.location)
 
     @property
@@ -100,7 +100,7 @@ class RecordFile(ByteReader):
 
     @property
     def has_expected_size(self) -> bool:
-        """False only if a manifest gives another size."""
+        """Whether the size is the manifest's, or there is no manifest."""
         return self.expected is None or self.expected.size == self.stat.size
 
     def open(self, read_ahead: bool = False) -> contextlib.closing[ByteReader]:
@@ -211,15 +211,15 @@ class RecordFile(ByteReader):
         """Make the error for a file that does not start with a record."""
         known = known or impostors.known_format(head) or impostors.text_format(self.name, head)
         why = f"it does not start with a record, but with {head[:16]!r}"
-        why, cure = (
-            (f"it is {known}", "") if known else (why, f"; if only its start is damaged, {_CURE}")
-        )
+        cure = f"; if only its start is damaged, {_CURE}"
+        if known:
+            why, cure = f"it is {known}", ""
         message = f"Not a TFRecord file: {self.name}: {why}{cure}"
         return NotRecordsError(message, self.name, 0, 0).stating(why)
 
 
 class Scanner:
-    """Cuts a stream into blocks: those that end in each further `block_bytes` of it."""
+    """Cuts a stream into blocks. Each has the records that end in the next `block_bytes`."""
 
     def __init__(
         self, file: RecordFile, stream: PlainStream | InflatingStream, offset: int = 0

@@ -1,4 +1,4 @@
-"""What a manifest says of one file, and where in `_tfrio/` the things that belong to it lie."""
+"""A file's entry in a manifest, and the names that a set's metadata has in `_tfrio/`."""
 
 from __future__ import annotations
 
