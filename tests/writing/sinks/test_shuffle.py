@@ -28,6 +28,7 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(tables, "CHUNK_BYTES", 8000)
     monkeypatch.setattr(spill, "RUN_BYTES", 40_000)
     monkeypatch.setattr(spill, "SORT_BYTES", 2500)
+    monkeypatch.setattr(spill, "_BATCH_BYTES", 700)
 
 
 def test_the_order_depends_only_on_the_seed(tmp_path, request):

@@ -232,13 +232,18 @@ class ShuffleSink(Sink):
         def is_too_large(labels: range) -> bool:
             return len(labels) == 1 and weigh(labels) > SORT_BYTES and spill.counts[labels[0]] > 1
 
-        def in_memory(labels: range) -> Rows:
+        def in_memory(labels: range) -> Iterator[Rows]:
             (rows,) = spill.read(labels.start, labels.stop)
-            return rows.take(np.argsort(self._keys(rows)))
+            order, count = np.argsort(self._keys(rows)), len(rows.framed.data) // _BATCH_BYTES
+            if not count:
+                return iter([rows.take(order)])
+            # A large range is copied as it is written, in parts that stay in the cache.
+            return map(rows.take, np.array_split(order, 2 * count))
 
         for too_large, ranges in itertools.groupby(_ranges(spill.sizes), is_too_large):
             if not too_large:
-                yield from thread_map(in_memory, ranges, self._workspace.workers, weigh)
+                for batches in thread_map(in_memory, ranges, self._workspace.workers, weigh):
+                    yield from batches
                 continue
             for labels in ranges:
                 with contextlib.closing(Spill(self._workspace)) as finer:
