@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 
 from tfrio.columns.to_numpy import may_be_null
-from tfrio.errors import SchemaError, TfrioError
+from tfrio.errors import SchemaError
 from tfrio.frameworks.outputs import Output
 from tfrio.schema.feature import column_names, is_loose, null_in_tensor, unknown_names
 from tfrio.schema.ragged import Ragged, Record
@@ -39,21 +39,6 @@ class Loader(Protocol):
     def set_epoch(self, epoch: int) -> None: ...
     def state_dict(self, steps: int | None = None) -> Record: ...
     def load_state_dict(self, state_dict: Record) -> None: ...
-
-
-def check_equal_epochs(loader: Loader) -> None:
-    """Raise unless every pass has one length that is known, as Keras needs. This counts them."""
-    problem = None
-    try:
-        len(loader)
-    except TypeError as error:
-        problem = str(error)
-    if loader._recipe.has_uneven_passes(loader._plan):
-        problem = "the passes of this loader differ in length"
-    elif loader._next.steps:
-        problem = "the rest of a resumed pass is shorter than the others"
-    if problem:
-        raise TfrioError(f"Keras gives every epoch one length, but {problem}; {ENDLESS}")
 
 
 def check_label(batch: object, label: Label) -> None:

@@ -114,7 +114,7 @@ class _Passes:
 
 
 def to_tensorflow(
-    loader: Loader, outputs: Mapping[str, Output], nesting: object, label: Label
+    loader: Loader, label: Label, outputs: Mapping[str, Output], nesting: object
 ) -> tf.data.Dataset:
     """Make the dataset of a loader's batches.
 
@@ -183,15 +183,14 @@ def to_tensorflow(
     dataset = tf.data.Dataset.from_generator(generate, output_signature=tuple(signature))
     assembler = tf.autograph.experimental.do_not_convert(assemble)
     dataset = dataset.map(assembler, num_parallel_calls=2 if joined else None)
-    if plan.epochs is None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(-1))
-    elif passes.length is not None and passes.resumes:
+    length = -1 if plan.epochs is None else passes.length  # -1 is TensorFlow's infinity
+    if length is not None and passes.resumes:
         # This has the cardinality of a whole pass, and yet may end early: an empty dataset that
         # repeats counts as infinite.
         empty = tf.data.Dataset.from_generator(tuple, output_signature=dataset.element_spec)
-        dataset = dataset.concatenate(empty.repeat()).take(passes.length)
-    elif passes.length is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(passes.length))
+        dataset = dataset.concatenate(empty.repeat()).take(length)
+    elif length is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
     if plan.world_size == 1:
         return dataset
     options = tf.data.Options()

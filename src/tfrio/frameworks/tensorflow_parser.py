@@ -72,9 +72,11 @@ def specs(schema: Mapping[str, Feature], *, sequence: bool) -> dict[str, Any]:
     return {name: _spec(tf, name, f) for name, f in schema.items() if f.sequence == sequence}
 
 
-def _check_parsable(schema: Mapping[str, Feature]) -> None:
-    """Raise if a null would reach TensorFlow as something else."""
-    for name, feature in schema.items():
+def parser(schema: Mapping[str, Feature]) -> Callable[[Any], dict[str, Any]]:
+    """The function behind `Schema.tf_parser`."""
+    tf = require("tensorflow", "tensorflow")
+    context, lists = specs(schema, sequence=False), specs(schema, sequence=True)
+    for name, feature in schema.items():  # no null may reach TensorFlow as something else
         ragged = feature.sequence or wire_shape(feature) is None
         if feature.nullable and feature.default is None:
             raise null_in_tensor(name)
@@ -83,13 +85,6 @@ def _check_parsable(schema: Mapping[str, Feature]) -> None:
                 f"feature {name!r}: TensorFlow cannot tell a missing list from an empty one, "
                 "so the only default that it can give is []"
             )
-
-
-def parser(schema: Mapping[str, Feature]) -> Callable[[Any], dict[str, Any]]:
-    """The function behind `Schema.tf_parser`."""
-    tf = require("tensorflow", "tensorflow")
-    context, lists = specs(schema, sequence=False), specs(schema, sequence=True)
-    _check_parsable(schema)
 
     def parse(serialized: Any) -> dict[str, Any]:
         serialized = tf.convert_to_tensor(serialized, tf.string)
@@ -133,10 +128,9 @@ def _restore_cells(tf: Any, cells: Any, feature: Feature) -> Any:
         values = tf.io.decode_raw(tf.strings.reduce_join(cells) if varies else cells, signed)
         values = values if signed == dtype else tf.bitcast(values, dtype)
     elif isinstance(cells, tf.RaggedTensor):
-        values, lengths = cells.values, cells.row_lengths()
-        values = values if values.dtype == dtype else tf.cast(values, dtype)
+        values, lengths = tf.cast(cells.values, dtype), cells.row_lengths()
     else:
-        return cells if cells.dtype == dtype else tf.cast(cells, dtype)
+        return tf.cast(cells, dtype)
     size = math.prod(inner)
     if varies:
         values = tf.reshape(values, [-1 if size else 0, *inner])
@@ -155,19 +149,16 @@ def _parse_tensors(tf: Any, cells: Any, dtype: Any, feature: Feature) -> Any:
             "tensors of different ranks cannot share a batch; parse the records one by one"
         )
     varying = [axis for axis, dim in enumerate(shape) if dim is None]
-    ragged_rank = max(varying, default=0)
+    rank = max(varying, default=0)
 
     def parse_one(proto: Any) -> Any:
         tensor = tf.ensure_shape(tf.io.parse_tensor(proto, dtype), shape)
-        if not ragged_rank:
-            return tensor
-        return tf.RaggedTensor.from_tensor(tensor, ragged_rank=ragged_rank)
+        return tf.RaggedTensor.from_tensor(tensor, ragged_rank=rank) if rank else tensor
 
     one = tf.autograph.experimental.do_not_convert(parse_one)
     if not varying:
         return tf.map_fn(one, cells, fn_output_signature=tf.TensorSpec(shape, dtype))
-    ragged_shape = [None] * (ragged_rank + 1) + list(shape[ragged_rank + 1 :])
-    signature = tf.RaggedTensorSpec(ragged_shape, dtype, ragged_rank)
+    signature = tf.RaggedTensorSpec([None] * (rank + 1) + list(shape[rank + 1 :]), dtype, rank)
     # Over no cells, map_fn would lose the inner dimensions, so it gets an empty tensor first.
     filler = tf.io.serialize_tensor(tf.zeros([dim or 0 for dim in shape], dtype))
     return tf.map_fn(one, tf.concat([[filler], cells], 0), fn_output_signature=signature)[1:]

@@ -72,16 +72,6 @@ def _is_of_workers(state: object) -> bool:
     return isinstance(state, Mapping) and state.get("format") == WORKERS_STATE
 
 
-def _steps_left(loader: Loader) -> float:
-    left = math.inf if loader._plan.epochs is None else loader._steps_left(may_read=True)
-    if left is None:
-        raise TfrioError(
-            "the workers' positions cannot be worked out, since the loader has no length; use "
-            "torchdata's StatefulDataLoader and its state_dict(), or num_workers=0"
-        )
-    return left
-
-
 def _steps_of_workers(steps: int, lengths: list[float]) -> tuple[list[int], int]:
     """Deal steps to workers in turn, as a DataLoader does. Also return whose turn is next."""
     count = len(lengths)
@@ -275,7 +265,14 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if workers == 1 or self._loader._is_job_wide:
             return self._for_worker(0, 1, epoch, resumes).state_dict(steps)
         loaders = [self._for_worker(n, workers, epoch, resumes) for n in range(workers)]
-        taken, turn = _steps_of_workers(steps, list(map(_steps_left, loaders)))
+        is_endless = self._loader._plan.epochs is None
+        left = [math.inf if is_endless else each._steps_left(may_read=True) for each in loaders]
+        if None in left:
+            raise TfrioError(
+                "the workers' positions cannot be worked out, since the loader has no length; use "
+                "torchdata's StatefulDataLoader and its state_dict(), or num_workers=0"
+            )
+        taken, turn = _steps_of_workers(steps, [count or 0 for count in left])
         states = {each._plan.worker: each.state_dict(n) for each, n in zip(loaders, taken)}
         return {
             "format": WORKERS_STATE,

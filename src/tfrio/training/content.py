@@ -13,7 +13,7 @@ import itertools
 import json
 import posixpath
 import zlib
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from tfrio.parallel import thread_map
 from tfrio.reading.files import DataFile
@@ -120,7 +120,3 @@ class Content:
     def latest_appends(self) -> list[str]:
         """The mark of the last shard that was appended to each set."""
         return latest_marks(self._files)
-
-    def differs(self, saved: Mapping[str, str]) -> bool:
-        """Tell whether a digest that both sides have shows these to be other files."""
-        return any(self.digests.get(name, digest) != digest for name, digest in saved.items())

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from tfrio.errors import whole_number
+from tfrio.errors import TfrioError, whole_number
 from tfrio.frameworks import adapting
 from tfrio.frameworks.outputs import Output
 from tfrio.reading.files import DataFile
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tfrio.frameworks.torch_dataset import TorchBatches
 
 _UNSTATED: Any = object()
+_PACKS = "a loader that packs has no length, except under shuffle='global'"
 # For each dataset, by its first file: the epoch after the last finished pass with each set of
 # options. The dataset's next loader with those options starts there.
 _FINISHED: weakref.WeakKeyDictionary[DataFile, dict[str, Callable[[], int]]]
@@ -120,17 +121,14 @@ class Loader:
         self._threads, self._prefetch = source.reader.workers, whole_number("prefetch", prefetch, 0)
         self._recipe = Recipe(source, **options)
         self._recipe.check(plan)
-        self._options = self._describe_options()
+        # All that decides the order, so that a later loader can find this one's last pass.
+        source = self._recipe.source
+        views = [(id(own.files[0]), len(own.files), own.view.describe()) for own in source.views]
+        self._options = repr([plan, source.window, views, source.weights, self._recipe.stages()])
         self._finished = _FINISHED.setdefault(source.files[0], {}) if seed is _UNSTATED else {}
         self._next = Cursor(self._finished.get(self._options, int)())  # where the next pass starts
         self._latest: Pass | None = None
         self._adapter: TorchBatches | None = None  # which holds the position, once there is one
-
-    def _describe_options(self) -> str:
-        """Word all that decides the order, so that a later loader can find this one's last pass."""
-        source = self._recipe.source
-        views = [(id(own.files[0]), len(own.files), own.view.describe()) for own in source.views]
-        return repr([self._plan, source.window, views, source.weights, self._recipe.stages()])
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None, "_adapter": None, "_finished": {}}
@@ -149,9 +147,10 @@ class Loader:
 
     def _outputs(self) -> dict[str, Output]:
         """Describe each key of a batch."""
-        if not self._signature.is_flat:
+        outputs, nesting = self._signature
+        if nesting not in (None, {name: name for name in outputs}):
             raise TypeError("the transform must return one dict of arrays here")
-        return self._signature.outputs
+        return outputs
 
     @functools.cached_property
     def _signature(self) -> Signature:
@@ -169,7 +168,7 @@ class Loader:
         if self._plan.epochs is None:
             raise TypeError("a loader with epochs=None has no length")
         if (steps := self._length(may_read=True)) is None:
-            raise TypeError("a loader that packs has no length, except under shuffle='global'")
+            raise TypeError(_PACKS)
         return steps
 
     def _steps_left(self, may_read: bool) -> int | None:
@@ -185,7 +184,13 @@ class Loader:
         # A pass that is under way has already moved `_next` on.
         latest = self._latest
         cursor = self._next if latest is None or latest.has_ended else latest.cursor
-        return self._recipe.step_count(plan_at(self._plan, Cursor(cursor.first_epoch)), may_read)
+        recipe, plan = self._recipe, plan_at(self._plan, Cursor(cursor.first_epoch))
+        if plan.epochs is None or (recipe.packer is not None and not recipe.is_numbered(plan)):
+            return None
+        if not (may_read or all(view.is_counted(recipe.packer) for view in recipe.source.views)):
+            return None
+        length = recipe.stream(plan).length(may_read)
+        return length and length.steps
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._recipe.format)
@@ -296,8 +301,7 @@ class Loader:
         """
         from tfrio.frameworks.tensorflow_dataset import to_tensorflow
 
-        names = self._label(label)
-        return to_tensorflow(self, *self._signature, names)
+        return to_tensorflow(self, self._label(label), *self._signature)
 
     def to_keras(self, label: str | Sequence[str] | None = None) -> Any:
         """Give the batches to Keras 3's `fit`, `evaluate` or `predict`, on any backend.
@@ -307,12 +311,24 @@ class Loader:
         """
         keras = require("keras", "keras")
         if self._plan.epochs is not None:
-            adapting.check_equal_epochs(self)
+            self._check_equal_epochs()
         if keras.backend.backend() == "tensorflow":
             return self.to_tensorflow(label)
         from tfrio.frameworks.keras_dataset import KerasBatches
 
         return KerasBatches(self, self._label(label))
+
+    def _check_equal_epochs(self) -> None:
+        """Raise unless every pass has one length that is known, as Keras needs."""
+        if self._recipe.has_uneven_passes(self._plan):
+            problem = "the passes of this loader differ in length"
+        elif self._next.steps:
+            problem = "the rest of a resumed pass is shorter than the others"
+        elif self._length(may_read=True) is None:
+            problem = _PACKS
+        else:
+            return
+        raise TfrioError(f"Keras gives every epoch one length, but {problem}; {adapting.ENDLESS}")
 
     def to_torch(self, label: str | Sequence[str] | None = None) -> TorchBatches:
         """Give the batches as an `IterableDataset`, for `DataLoader(dataset, batch_size=None)`.

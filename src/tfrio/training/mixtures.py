@@ -124,6 +124,10 @@ class MixedSource:
             for view, own in zip(self.views, plans)
         ]
 
+    def _all_of(self, view: ViewSource, plan: Plan) -> Stream:
+        is_numbered = plan.epochs is None and self.is_small(view)
+        return global_order(view.sequence(plan), [view], plan) if is_numbered else view.order(plan)
+
     def stream(self, plan: Plan, packer: Packer | None = None) -> Stream:
         """Merge a stream of each view's records, or of their documents."""
         if plan.is_frozen or plan.is_sample:
@@ -134,7 +138,7 @@ class MixedSource:
             if self.weights and plan.epochs is not None:
                 orders = list(map(_Quota, self.views, plans, self._quotas(packer, False)))
             else:
-                orders = list(map(_all_of, self.views, plans))
+                orders = list(map(self._all_of, self.views, plans))
         if packer is None:
             return _Mixing(orders, weights, plan, self.labelled, by_size=False)
         documents = [Decoding(order, packer, plan) for order in orders]
@@ -263,12 +267,6 @@ class _NumberedMixture:
         return interleave(self._firsts.searchsorted(numbers, "right") - 1, own)
 
 
-def _all_of(view: ViewSource, plan: Plan) -> Stream:
-    if plan.epochs is None and MixedSource.is_small(view):
-        return global_order(view.sequence(plan), [view], plan)
-    return view.order(plan)
-
-
 class _Quota(Stage):
     """A view's quota for each epoch of the pass, from where the earlier epochs stopped."""
 
@@ -280,21 +278,21 @@ class _Quota(Stage):
         first, stop = (int(exact_counts(plan, total, end).flat[plan.part]) for end in ends)
         self._first, self._count, self._first_epoch = first, stop - first, plan.first_epoch
         endless = dataclasses.replace(plan, first_epoch=0, epochs=None)
-        self._source = view.order(endless, is_exact=True)
+        self.source = view.order(endless, is_exact=True)
 
     def _position(self, after: Positions, taken: int, count: int) -> Position:
         epoch = self._first_epoch + (taken + count) * self._epochs // (self._count + 1)
         return {"epoch": epoch, "from": after(count), "taken": taken + count}
 
     def start(self) -> Position:
-        return {"epoch": self._first_epoch, "from": self._source.seek(self._first)[0], "taken": 0}
+        return {"epoch": self._first_epoch, "from": self.source.seek(self._first)[0], "taken": 0}
 
     def length(self, may_read: bool) -> Length:
         return Length(self._count)
 
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
         taken = position["taken"]
-        with contextlib.closing(self._source.runs(position["from"], workers)) as runs:
+        with contextlib.closing(self.source.runs(position["from"], workers)) as runs:
             while taken < self._count:
                 run = next(runs).slice(0, self._count - taken)
                 yield Run(run.items, functools.partial(self._position, Positions([run]), taken))

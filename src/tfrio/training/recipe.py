@@ -77,7 +77,13 @@ class Recipe:
         targets = source.window.targets if source.window else ()
         options = source.reader.locate.storage_options
         self.transforms = transforms = Transforms(transform, known, reshaped, targets, options)
-        _refuse_random(option, staged, transforms)
+        for name in staged:
+            if any(map(takes_rng, transforms.early.get(name, ()))):
+                raise ValueError(
+                    f"{option} needs the lengths of {name!r} before there are batches to seed its "
+                    "random transform, so a state could not resume exactly; give a function of the "
+                    "whole batch as transform= instead"
+                )
 
         # A transform may need the single value that it is given to stay one.
         singles = [name for name in transforms.early if not _is_list(known[name])]
@@ -226,15 +232,6 @@ class Recipe:
         self._latest = plan, stream
         return stream
 
-    def step_count(self, plan: Plan, may_read: bool) -> int | None:
-        """Count one consumer's batches in a pass. None if that is not known until it is made."""
-        if plan.epochs is None or (self.packer is not None and not self.is_numbered(plan)):
-            return None
-        if not (may_read or all(view.is_counted(self.packer) for view in self.source.views)):
-            return None
-        length = self.stream(plan).length(may_read)
-        return length and length.steps
-
 
 def _outputs(source: Source) -> dict[str, Output]:
     """Describe each decoded column: the features, or the members and targets of windows."""
@@ -274,16 +271,6 @@ def _refuse_clashes(
         raise ValueError(f"packing={packing!r} needs pack=, which says what to pack")
     if pack and (pad or bucket_by is not None):
         raise ValueError("pack makes rows of one length, so pad and bucket_by do not go with it")
-
-
-def _refuse_random(option: str, names: Sequence[str], transforms: Transforms) -> None:
-    for name in names:
-        if any(map(takes_rng, transforms.early.get(name, ()))):
-            raise ValueError(
-                f"{option} needs the lengths of {name!r} before there are batches to seed its "
-                "random transform, so a state could not resume exactly; give a function of the "
-                "whole batch as transform= instead"
-            )
 
 
 def _is_list(feature: Feature) -> bool:

@@ -35,11 +35,6 @@ class Signature(NamedTuple):
     outputs: dict[str, Output]
     nesting: object = None
 
-    @property
-    def is_flat(self) -> bool:
-        """Whether a batch is one dict of values."""
-        return self.nesting in (None, {name: name for name in self.outputs})
-
 
 def first_batches(recipe: Recipe, batch_size: int, count: int, form: Format) -> list[Batch]:
     """Make the first batches, in the order of the files and with no threads."""

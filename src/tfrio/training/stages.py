@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -37,17 +37,23 @@ POOL_BYTES = 32 << 20
 PATIENCE = 16  # epochs for each consumer, after which a share that is dealt anew counts as empty
 
 
+@dataclasses.dataclass
 class _Thinning(Stream):
-    """Drops some items, and has its source's position. Raises if an endless one has none left."""
+    """Drops some items, and has its source's position. Raises if an endless one has none left.
 
-    _what: str  # names the items that are left
+    Attributes:
+        keep: Gives the rows of some records that are kept, and the items that those become.
+        features: The number that `keep` decodes.
+        what: Names the items that are left.
+        reads_far: Whether to work as far ahead as a map usually does.
+    """
 
-    def __init__(self, source: Stream, plan: Plan) -> None:
-        self.source, self._plan = source, plan
-
-    @abc.abstractmethod
-    def _thinned(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        """Yield what is left of the source's runs, even where that is nothing."""
+    source: Stream
+    plan: Plan
+    keep: Callable[[Items], tuple[Array, Items]]
+    features: int
+    what: str
+    reads_far: bool = True
 
     def start(self) -> Position:
         return self.source.start()
@@ -55,11 +61,18 @@ class _Thinning(Stream):
     def check(self, position: Position) -> None:
         self.source.check(position)
 
+    def _thinned(self, task: in_order.Task[Run]) -> Run:
+        (rows, items), after = self.keep(joined(task.parts).items), Positions(task.parts)
+        return Run(items, lambda count: after(int(rows[count - 1]) + 1 if count else 0))
+
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        plan, empty_since = self._plan, math.inf
+        plan, empty_since = self.plan, math.inf
         patience = PATIENCE * plan.parts if plan.shuffle and plan.parts > 1 else 1
-        with contextlib.closing(self._thinned(position, workers)) as runs:
-            for run in runs:
+        tasks = in_order.tasks(self.source.runs(position, workers), self.features)
+        depth = None if self.reads_far else workers.count + 2
+        thinned = workers.map(self._thinned, tasks, lambda task: task.nbytes, depth)
+        with contextlib.closing(thinned):
+            for run in thinned:
                 if len(run):
                     empty_since = math.inf
                     yield run
@@ -69,39 +82,26 @@ class _Thinning(Stream):
                     if epoch > empty_since + patience:
                         if plan.worker_count > 1:  # the rank's other workers may have some
                             return
-                        raise nothing_to_repeat(plan, self._what, plan.parts > 1)
+                        raise nothing_to_repeat(plan, self.what, plan.parts > 1)
                 del run
-
-
-def _subset(run: Run, rows: Array, items: Items) -> Run:
-    """Make a run of `items`, which stand for these ascending rows of another."""
-    after = Positions([run])
-    return Run(items, lambda count: after(int(rows[count - 1]) + 1 if count else 0))
 
 
 class Filtering(_Thinning):
     """Keeps the records that pass a view's filters."""
 
-    _what = "records that pass the filter"
-
     def __init__(self, source: Stream, view: View, plan: Plan) -> None:
-        super().__init__(source, plan)
+        def keep(records: Items) -> tuple[Array, Items]:
+            assert isinstance(records, Records)
+            rows = view.passing(records.payloads)
+            return rows, Records(in_order.kept(records.payloads, rows), records.decoder)
+
+        what = "records that pass the filter"
+        super().__init__(source, plan, keep, in_order.FILTER_FEATURES, what)
         self._view = view
-
-    def _passing(self, task: in_order.Task[Run]) -> Run:
-        run = joined(task.parts)
-        records = run.items
-        assert isinstance(records, Records)
-        rows = self._view.passing(records.payloads)
-        return _subset(run, rows, Records(in_order.kept(records.payloads, rows), records.decoder))
-
-    def _thinned(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        tasks = in_order.tasks(self.source.runs(position, workers), in_order.FILTER_FEATURES)
-        return workers.map(self._passing, tasks, lambda task: task.nbytes)
 
     def length(self, may_read: bool) -> Length | None:
         """Count the view, or else the records of this consumer's share that pass."""
-        plan, view = self._plan, self._view
+        plan, view = self.plan, self._view
         if plan.epochs is None or not (may_read or (view.is_counted and plan.parts == 1)):
             return None
         if plan.parts == 1:
@@ -113,54 +113,46 @@ class Filtering(_Thinning):
 class Decoding(_Thinning):
     """Turns records into documents, and drops the empty ones."""
 
-    _what = "tokens"
-
     def __init__(self, source: Stream, packer: Packer, plan: Plan) -> None:
-        super().__init__(source, plan)
-        self._packer = packer
+        def keep(records: Items) -> tuple[Array, Items]:
+            documents = packer.documents(records)
+            (rows,) = documents.sizes().nonzero()
+            return rows, documents.take(rows)
 
-    def _documents(self, task: in_order.Task[Run]) -> Run:
-        records = joined(task.parts)
-        documents = self._packer.documents(records.items)
-        (rows,) = documents.sizes().nonzero()
-        return _subset(records, rows, documents.take(rows))
-
-    def _thinned(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
-        tasks = in_order.tasks(self.source.runs(position, workers), len(self._packer.names))
         # Little is decoded ahead, so that it is still in the processor's cache when it is packed.
-        return workers.map(self._documents, tasks, lambda task: task.nbytes, workers.count + 2)
+        super().__init__(source, plan, keep, len(packer.names), "tokens", reads_far=False)
 
 
 class Stage(Stream):
     """A stream whose position is its source's, under "from", and some counts of its own."""
 
-    _source: Stream
+    source: Stream
     _counts: tuple[str, ...]
 
     def start(self) -> Position:
-        return _within(self._source.start(), **dict.fromkeys(self._counts, 0))
+        return _within(self.source.start(), **dict.fromkeys(self._counts, 0))
 
     def check(self, position: Position) -> None:
         for key in self._counts:
             number_in(position, key)
-        self._source.check(position["from"])
+        self.source.check(position["from"])
 
 
 def _within(source: Position, **counts: object) -> Position:
     return {"epoch": source["epoch"], "from": source, **counts}
 
 
+@dataclasses.dataclass
 class Concatenating(Stage):
     """Joins documents, and cuts wherever a row ends. A position is a document and a token in it."""
 
+    source: Stream
+    width: int
     _counts = ("tokens",)
-
-    def __init__(self, source: Stream, width: int) -> None:
-        self._source, self._width = source, width
 
     def _rows(self, held: Run, edges: Array, skip: int, stop: int) -> Run:
         """Make rows of the tokens from `skip` to `stop` of these documents."""
-        width, after_documents = self._width, Positions([held])
+        width, after_documents = self.width, Positions([held])
 
         def after(rows: int) -> Position:
             token = min(skip + rows * width, int(edges[-1]))
@@ -181,8 +173,8 @@ class Concatenating(Stage):
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
         """Yield the full rows that each run of documents completes, and then a padded one."""
         held: list[Run] = []
-        lengths, skip, width = np.zeros(0, np.int64), position["tokens"], self._width
-        with contextlib.closing(self._source.runs(position["from"], workers)) as runs:
+        lengths, skip, width = np.zeros(0, np.int64), position["tokens"], self.width
+        with contextlib.closing(self.source.runs(position["from"], workers)) as runs:
             for run in runs:
                 held.append(run)
                 lengths = np.concatenate([lengths, run.items.sizes()])
@@ -197,45 +189,40 @@ class Concatenating(Stage):
             yield self._rows(joined(held), splits_from(lengths), skip, int(lengths.sum()))
 
 
+@dataclasses.dataclass
 class Pooling(Stage):
     """Rearranges a pool of items at a time: the next ones, up to a fixed total of their sizes.
 
     A pool depends only on where it starts. The position is that start, and how many of the pool's
     results have been used.
 
-    Args:
+    Attributes:
         arrange: Makes the results of a pool, given it and its number. Any thread may call it.
         least_size: What a smaller item counts for.
         multiple: A pool's items are rounded up to a multiple of this.
     """
 
+    source: Stream
+    arrange: Callable[[Items, int], Items]
+    capacity: int
+    least_size: int = 0
+    multiple: int = 1
     _counts = ("pool", "used")
-
-    def __init__(
-        self,
-        source: Stream,
-        arrange: Callable[[Items, int], Items],
-        capacity: int,
-        least_size: int = 0,
-        multiple: int = 1,
-    ) -> None:
-        self._source, self._arrange = source, arrange
-        self._capacity, self._least_size, self._multiple = capacity, least_size, multiple
 
     def length(self, may_read: bool) -> Length | None:
         """Count the source's batches: records only change their order, and documents have none."""
-        return self._source.length(may_read)
+        return self.source.length(may_read)
 
     def _pools(self, runs: Iterator[Run]) -> Iterator[Run]:
         held: list[Run] = []
         totals = np.zeros(1, np.int64)  # the sizes before each held item, and after the last
         for run in runs:
             held.append(run)
-            sizes = np.maximum(run.items.sizes(), self._least_size)
+            sizes = np.maximum(run.items.sizes(), self.least_size)
             totals = np.append(totals, totals[-1] + sizes.cumsum())
             while True:
-                count = int(totals.searchsorted(totals[0] + self._capacity))
-                count += -count % self._multiple
+                count = int(totals.searchsorted(totals[0] + self.capacity))
+                count += -count % self.multiple
                 if count >= len(totals):
                     break
                 pool, held = in_order.divided(held, count)
@@ -250,10 +237,10 @@ class Pooling(Stage):
         def arrange(numbered: tuple[int, Run]) -> Run:
             number, pool = numbered
             after = functools.partial(_pool_position, Positions([pool]), len(pool), number)
-            run = Run(self._arrange(pool.items, number), after)
+            run = Run(self.arrange(pool.items, number), after)
             return run.after(position["used"] if number == position["pool"] else 0)
 
-        source = self._source.runs(position["from"], workers)
+        source = self.source.runs(position["from"], workers)
         pools = enumerate(self._pools(source), position["pool"])
         arranged = workers.map(arrange, pools, depth=min(workers.count + 1, 3))
         with contextlib.closing(source), contextlib.closing(arranged):

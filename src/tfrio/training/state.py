@@ -109,7 +109,9 @@ def _check_identity(state: Mapping[str, Any], recipe: Recipe, plan: Plan) -> Non
     identity = _identity(recipe, plan, for_worker="workers" in options)
     changed = [name for name in {**identity, **options} if options.get(name) != identity.get(name)]
     changed += ["epochs"] * (state.get("epochs", plan.epochs) != plan.epochs)
-    if "files" not in changed and recipe.content.differs(state.get("content", {})):
+    digests = state.get("content", {}).items() if "files" not in changed else ()
+    # Only those that both sides have count, since one side may lack the manifests.
+    if any(recipe.content.digests.get(name, digest) != digest for name, digest in digests):
         changed.insert(0, "files")
     if not changed:
         return

@@ -154,9 +154,10 @@ class Stream(abc.ABC):
     def start(self) -> Position:
         """Return the position at which the pass begins."""
 
-    @abc.abstractmethod
     def check(self, position: Position) -> None:
         """Raise KeyError, TypeError or ValueError for a saved position that is malformed."""
+        for key in self.start():
+            number_in(position, key)
 
     @abc.abstractmethod
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import itertools
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
@@ -34,6 +33,9 @@ _MOST_LANES = 1 << 17
 SMALLEST_COMPRESSED_CUT = 32 << 10  # a smaller file inflates to one group at most
 _CELLS_IN_A_BLOCK = 4  # a compressed file is entered at a block, so shorter lanes waste inflating
 _NARROW_FEATURES, _WIDEST_FEATURES = 256, 5120
+
+# A file's cell starts, the rows of those at which its lanes meet, and its first lane.
+_CutFile = tuple[Array, list[int], int]
 
 
 class Layout(NamedTuple):
@@ -158,7 +160,7 @@ class FileLanes(Lanes):
         self.files, self.kind, self._layout = reader.files, kind, layout
         self._workers = reader.workers
         self._counts: Array | None = None
-        self._listed: dict[int, tuple[DataFile, Sequence[int], int]] = {}
+        self._cut_files: dict[int, _CutFile] = {}
         self.piece_bytes = _piece_bytes(self.files, kind) if parts else cell_table.CELL_BYTES
         sizes = np.array([file.size for file in self.files], np.int64)
         self._is_plain = np.zeros(len(sizes), bool)  # known only for files that are cut
@@ -204,25 +206,14 @@ class FileLanes(Lanes):
             sizes[~self._is_plain] = sizes[~self._is_plain] * ratio
             sizes[list(inflated)] = list(inflated.values())
 
-    def _extent(self, lane: int) -> tuple[DataFile, Array, int, int]:
-        """Find a cut lane's file, that file's cell starts, and the lane's range among those."""
-        number = self._file.item(lane)
-        file, index = self.files[number], lane - self._firsts.item(number)
-        starts = file.cell_starts()
-        low, high = self._first_cell(number, np.arange(index, index + 2), len(starts) - 1).tolist()
-        return file, starts, low, high
-
-    def _first_cell(self, number: int, index: Array, cells: int) -> Array:
-        """Find the cell at which a lane of a cut file starts: at a block, if it is compressed."""
-        unit = 1 if self._is_plain[number] else _CELLS_IN_A_BLOCK
-        return np.asarray(-(-cells // unit) * index // self._cuts[number] * unit).clip(max=cells)
-
-    def _list(self, number: int) -> tuple[DataFile, Sequence[int], int]:
-        """Note a cut file, the record numbers at its lanes' edges, and its first lane."""
-        file = self.files[number]
-        numbers, lanes = file.cell_starts()[:, 0], np.arange(self._cuts[number] + 1)
-        edges = numbers[self._first_cell(number, lanes, len(numbers) - 1)]
-        return self._listed.setdefault(number, (file, edges.tolist(), self._firsts.item(number)))
+    def _cut_file(self, number: int) -> _CutFile:
+        if number not in self._cut_files:
+            starts, cuts = self.files[number].cell_starts(), self._cuts[number]
+            # A compressed file is entered at a block.
+            cells, unit = len(starts) - 1, 1 if self._is_plain[number] else _CELLS_IN_A_BLOCK
+            edges = (-(-cells // unit) * np.arange(cuts + 1) // cuts * unit).clip(max=cells)
+            self._cut_files[number] = starts, edges.tolist(), self._firsts.item(number)
+        return self._cut_files[number]
 
     @property
     def is_counted(self) -> bool:
@@ -252,7 +243,8 @@ class FileLanes(Lanes):
             if file.listed_count is None and file.size >= cell_table.SMALLEST_SHARD:
                 file.index()  # which keeps the count for the next run
             return np.array([kind.items_in(file.count())])
-        edges = np.array(self._list(number)[1])
+        cells, rows, _ = self._cut_file(number)
+        edges = cells[rows, 0]
         starts = edges.clip(max=max(edges[-1] - kind.overlap, 0))
         return np.asarray(np.diff(-(-starts // kind.shift)))
 
@@ -272,7 +264,8 @@ class FileLanes(Lanes):
 
         def items() -> Generator[Items, None, None]:
             is_partial = kind.counts_by_records and (start or stop is not None)
-            if is_partial and file.size >= cell_table.SMALLEST_SHARD and _is_seekable(file):
+            is_large = file.size >= cell_table.SMALLEST_SHARD
+            if is_partial and is_large and file.has_cells and not file.is_compressed:
                 last = file.count() if stop is None else (stop - 1) * kind.shift + kind.overlap + 1
                 parts = _in_parts(file, first, last, workers)
             else:
@@ -283,33 +276,30 @@ class FileLanes(Lanes):
         return start, items(), ahead
 
     def read(self, lanes: Array, turn: int, turns: int) -> Items:
-        """Read a piece of each lane in one call."""
         extents = []
         for lane, number in zip(lanes.tolist(), self._file[lanes].tolist()):
-            if turns == 1:  # as it usually is, and then each lane's records are listed
-                file, edges, base = self._listed.get(number) or self._list(number)
-                first, stop = edges[lane - base], edges[lane - base + 1]
-            else:
-                file, starts, low, high = self._extent(lane)
-                # Lanes of fewer cells than turns give them in different turns.
-                done = (high - low) * turn + lane % turns
-                first, stop = (starts.item(low + n // turns, 0) for n in (done, done + high - low))
+            starts, edges, base = self._cut_file(number)
+            low, high = edges[lane - base], edges[lane - base + 1]
+            # Lanes of fewer cells than turns give them in different turns.
+            done = (high - low) * turn + lane % turns
+            first = starts.item(low + done // turns, 0)
+            stop = starts.item(low + (done + high - low) // turns, 0)
             if first < stop:
-                extents.append(Extent(file, first, stop))
+                extents.append(Extent(self.files[number], first, stop))
         return self.kind.series()(read_extents(extents))
 
     def pieces(self, lane: int, turns: float) -> Generator[Items, None, None]:
         """Follow a lane from its start, with one inflater if its file is compressed."""
-        number, kind = self._file[lane], self.kind
+        number, kind = self._file.item(lane), self.kind
+        file = self.files[number]
         if not self._cuts[number]:
-            file = self.files[number]
             step = max(int(self.sizes[lane] / max(turns, 1e-9)) + 1, self.piece_bytes // 16)
             blocks = file.blocks(step, read_ahead=False, salvage_bytes=step)
             with contextlib.closing(blocks):
                 yield from map(kind.series(), (Payloads.of([block]) for block in blocks))
             return
-        file, starts, low, high = self._extent(lane)
-        (first, offset), (stop, end) = starts[low].tolist(), starts[high].tolist()
+        starts, edges, base = self._cut_file(number)
+        (first, offset), (stop, end) = starts[edges[lane - base : lane - base + 2]].tolist()
         if first == stop:
             return
         series, last = kind.series(first), min(stop + kind.overlap, starts.item(-1, 0))
@@ -319,10 +309,6 @@ class FileLanes(Lanes):
                 first += len(block.starts)
                 rest = [records_of(file, stop, last)] if first == stop < last else []
                 yield series(Payloads.join([Payloads.of([block]), *rest]))
-
-
-def _is_seekable(file: DataFile) -> bool:
-    return file.has_cells and not file.is_compressed
 
 
 def _in_parts(
@@ -338,9 +324,7 @@ def _in_parts(
         if max(low, first) < min(high, stop)
     )
     parts = (records_of(file, low, high) for _, _, low, high in fetched(file.native, wanted))
-    if file.file.is_remote:
-        return thread_map(lambda part: part.load(), parts, 4)
-    return parts
+    return thread_map(lambda part: part.load(), parts, 4) if file.file.is_remote else parts
 
 
 class NumberedLanes(Lanes):
@@ -362,11 +346,9 @@ class NumberedLanes(Lanes):
         self.is_direct = np.ones(len(self.sizes), bool)
 
     def counts(self) -> Array:
-        """Give the length of each range."""
         return np.diff(self._edges)
 
     def seekable_count(self, lane: int) -> int:
-        """Count all the items."""
         return self._items.count
 
     def between(
@@ -379,17 +361,11 @@ class NumberedLanes(Lanes):
         return start, workers.map(self._items.read, ranges, depth=workers.count + 2), 0
 
     def read(self, lanes: Array, turn: int, turns: int) -> Items:
-        """Fetch a piece of each range in one call."""
-        return self._items.read(self._numbers(lanes, turn, turns))
-
-    def _numbers(self, lanes: Array, turn: int, turns: int) -> Array:
         low, counts = self._edges[lanes], self._edges[lanes + 1] - self._edges[lanes]
         first, stop = (low + (counts * t + lanes % turns) // turns for t in (turn, turn + 1))
         before = splits_from(stop - first)
-        return np.asarray((first - before[:-1]).repeat(stop - first) + np.arange(before[-1]))
+        return self._items.read((first - before[:-1]).repeat(stop - first) + np.arange(before[-1]))
 
     def pieces(self, lane: int, turns: float) -> Generator[Items, None, None]:
-        """Fetch a range a piece at a time."""
         count = max(int(turns), 1)
-        read = functools.partial(self.read, np.array([lane]))
-        return (read(turn, count) for turn in range(count))
+        return (self.read(np.array([lane]), turn, count) for turn in range(count))

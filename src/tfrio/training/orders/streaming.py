@@ -22,7 +22,7 @@ from tfrio.schema.ragged import Array, splits_from
 from tfrio.training.items import Items, join
 from tfrio.training.orders import lanes as lane_rules
 from tfrio.training.orders.shares import END, Shares, Slot, hands
-from tfrio.training.streams import Position, Run, number_in
+from tfrio.training.streams import Position, Run
 
 _MOST_OPEN = 256  # lanes that are followed through several turns, each with its own buffers
 _MOST_TINY = 512  # lanes in a wave of small files, so that the first batch comes soon
@@ -42,10 +42,6 @@ class InOrder(Shares):
         edges = splits_from(self.slot_counts(share, epoch))
         lane = min(int(edges.searchsorted(count, "right")), len(share)) - 1
         return _lane_position(epoch, lane, min(count, int(edges[-1])) - int(edges[lane]))
-
-    def check(self, position: Position) -> None:
-        """Check that the lane and the count are whole numbers."""
-        number_in(position, "lane"), number_in(position, "used")
 
     def _epoch_runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
         epoch, first = position["epoch"], position["lane"]
@@ -98,10 +94,6 @@ class Shuffled(Shares):
                 break
             wave, count = wave + 1, count - items
         return _group_position(epoch, wave, 0, count)
-
-    def check(self, position: Position) -> None:
-        """Check that the wave, the bundle and the count are whole numbers."""
-        number_in(position, "wave"), number_in(position, "bundle"), number_in(position, "used")
 
     def _budget(self, epoch: int) -> tuple[int, int]:
         """Return the stored bytes in a group, and the number of pieces that make it up."""
