@@ -239,6 +239,49 @@ def test_a_document_that_is_partly_packed_keeps_its_epoch(path):
     assert sorted(found[40:88]) == [10 * n + t for n in range(12) for t in range(4)]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(("world_size", "small_bytes"), [(1, 0), (1, 1e9), (2, 1e9)])
+def test_a_mixture_without_weights_gives_each_record_once_after_appends(
+    tmp_path, monkeypatch, shuffle, small_bytes, world_size
+):
+    monkeypatch.setattr(mixtures, "_SMALL_BYTES", small_bytes)
+    paths = [tmp_path / name / "data.tfrecord" for name in "ab"]
+    write(paths[0], 200, 212)
+    write(paths[1], 300, 308)
+    found, states = [[] for _ in range(world_size)], [None] * world_size
+    # The first append waits for the second epoch, and the second for the fourth.
+    for steps, appended in (8, (212, 232)), (32, None), (28, (232, 252)), (48, None), (128, None):
+        mixture = tfrio.mix(map(tfrio.read, paths))
+        for rank, state in enumerate([states[0]] * world_size):
+            loader = mixture.batches(
+                1, shuffle=shuffle, epochs=None, seed=0, rank=rank, world_size=world_size
+            )
+            loader.load_state_dict(state or loader.state_dict())
+            found[rank] += itertools.chain(*ids(loader, steps // world_size))
+            states[rank] = saved(loader)
+        if appended:
+            write(paths[0], *appended, mode="append")
+    order = itertools.chain(*zip(*found))
+    for stop in 212, 232, 232, 252, 252:
+        epoch = [*range(200, stop), *range(300, 308)]
+        assert sorted(itertools.islice(order, len(epoch))) == epoch
+
+
+def test_an_append_is_refused_if_counting_would_download_too_much(tmp_path, monkeypatch):
+    path = f"memory://{tmp_path.name}/data.tfrecord"
+
+    def loader():
+        return tfrio.read(path).batches(2, pack={"ids": 2}, epochs=None, rank=0, world_size=2)
+
+    write(path, 0, 40, shards=2)
+    state = loader().state_dict(steps=3)
+    write(path, 40, 50, mode="append")
+    loader().load_state_dict(state)
+    monkeypatch.setattr("tfrio.training.orders.lanes.LARGEST_DOWNLOAD", 500)
+    with pytest.raises(ValueError, match="appended.*would download.*set_epoch"):
+        loader().load_state_dict(state)
+
+
 def test_a_worker_that_has_stopped_cannot_take_in_an_append(path):
     def worker():
         ds = tfrio.read(path).filter(lambda batch: batch["id"] < 10)

@@ -12,13 +12,14 @@ import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfrio.reading.random_access import as_array
 from tfrio.schema.ragged import Array
 from tfrio.training import stages
-from tfrio.training.mixtures import MixedSource
+from tfrio.training.mixtures import MixedSource, weight_in
 from tfrio.training.orders import lanes
 from tfrio.training.orders.sequences import Epochs
 from tfrio.training.orders.shares import Shares
@@ -52,6 +53,19 @@ def begun_epochs(saved: Pass, more_steps: int, appended: Sequence[int]) -> list[
     return [epochs[number % len(epochs)] for number in appended]
 
 
+class _EpochEnd(NamedTuple):
+    """What a source of a mixture without weights has given by the end of an epoch, and when."""
+
+    time: float
+    items: int
+    size: int
+    weight: int
+
+
+def _epoch_at(ends: Sequence[_EpochEnd], time: float) -> int:
+    return bisect.bisect_left(ends, time, 1, len(ends) - 1, key=lambda end: end.time) - 1
+
+
 class _Reach:
     """Bounds the epochs that so many steps of a streaming order reach."""
 
@@ -61,7 +75,8 @@ class _Reach:
         self._sizes: dict[tuple[ViewSource, bool], Array] = {}
         self._wanted, self._longest = steps * plan.batch_size, 1  # in tokens, if they are packed
         packer = recipe.packer
-        counted = self._views if packer else [self._views[number] for number in appended]
+        counts_all = packer is not None or not recipe.source.weights
+        counted = self._views if counts_all else [self._views[number] for number in appended]
         nbytes = sum(view.bytes_to_count(packer is not None) for view in counted)
         if nbytes > lanes.LARGEST_DOWNLOAD:
             raise cannot_take_appends(f"finding it would download {nbytes / 2**30:,.1f} GiB")
@@ -82,9 +97,8 @@ class _Reach:
         if not isinstance(source, MixedSource):
             return [_epochs_before(self._wanted, self._totals(source, plan))]
         totals = list(map(self._totals, source.views, source.streaming_plans(plan)))
-        weights = source.shares()
-        if self._packer is not None and not source.weights:
-            return [self._epochs_mixed_by_count(totals, weights)] * len(self._appended)
+        if (weights := source.weights) is None:
+            return self._epochs_without_weights(totals)
         # Each source is within one item of its share, and has looked at its next.
         per_weight = (self._wanted + (len(weights) + 1) * longest) / sum(weights)
         return [
@@ -92,23 +106,27 @@ class _Reach:
             for number in self._appended
         ]
 
-    def _epochs_mixed_by_count(
-        self, totals: Sequence[Iterator[tuple[int, int]]], weights: Sequence[float]
-    ) -> int:
-        """Count the epochs before one that surely has the tokens, before any source leaves it."""
-        history = [((0, 0),) * len(weights)]
-
-        def fewest_tokens(source: int, documents: float) -> float:
-            epoch = bisect.bisect_left(history, documents, 1, key=lambda each: each[source][0])
-            (_, before), (count, tokens) = history[epoch - 1][source], history[epoch][source]
-            return max(before, tokens - (count - documents) * self._longest)
-
-        for ends in zip(*totals):
-            history.append(ends)
-            time = min((count - 1) / weight for (count, _), weight in zip(ends, weights))
-            if sum(fewest_tokens(n, time * w - 1) for n, w in enumerate(weights)) >= self._wanted:
+    def _epochs_without_weights(self, totals: Sequence[Iterator[tuple[int, int]]]) -> list[int]:
+        """Go on by epochs, until the sources surely give enough before any leaves the latest."""
+        ends = [[_EpochEnd(0, 0, 0, 1)] for _ in totals]
+        for epoch, latest in enumerate(zip(*totals), self._plan.first_epoch):
+            for view, own, (count, size) in zip(self._views, ends, latest):
+                weight = weight_in(view, epoch)
+                time = own[-1].time + (count - own[-1].items) / weight
+                own.append(_EpochEnd(time, count, size, weight))
+            # A source looks into the next epoch once it has given its last item.
+            item_time = 1 / min(end.weight for own in ends for end in (own[1], own[-1]))
+            time = min(own[-1].time for own in ends) - item_time
+            if sum(self._least_size(own, time) for own in ends) >= self._wanted:
                 break
-        return len(history) - 2
+        return [_epoch_at(ends[number], time + item_time) for number in self._appended]
+
+    def _least_size(self, ends: Sequence[_EpochEnd], time: float) -> float:
+        """Bound from below what a source has given by this time."""
+        epoch = _epoch_at(ends, time)
+        before, after = ends[epoch], ends[epoch + 1]
+        items_left = (after.time - time) * after.weight + 1
+        return max(before.size, after.size - items_left * self._longest)
 
     def _totals(self, view: ViewSource, plan: Plan) -> Iterator[tuple[int, int]]:
         """Yield a consumer's items so far, and their total size, at the end of each epoch."""

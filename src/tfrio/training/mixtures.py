@@ -6,6 +6,7 @@ read once. Each view's part of it is its *quota*, and the next epoch goes on fro
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -16,7 +17,7 @@ import numpy as np
 
 from tfrio.columns.cast import cast
 from tfrio.columns.column import Column, concat
-from tfrio.errors import RowError, SchemaError
+from tfrio.errors import RowError, SchemaError, whole_number
 from tfrio.parallel import Workers
 from tfrio.reading.permutation import hashes
 from tfrio.schema.feature import Feature, Schema
@@ -28,7 +29,15 @@ from tfrio.training.orders.sequences import ENDLESS, Blend, ItemSequence
 from tfrio.training.orders.shares import exact_counts
 from tfrio.training.sources import Era, ViewSource, global_order, sequence_of
 from tfrio.training.stages import Decoding, Stage
-from tfrio.training.streams import Length, Plan, Position, Positions, Run, Stream, number_in
+from tfrio.training.streams import (
+    Length,
+    Plan,
+    Position,
+    Positions,
+    Run,
+    Stream,
+    reached_epochs,
+)
 
 _SMALL_BYTES = 256 << 10  # an epoch of less would cost more to set up than to read
 
@@ -101,10 +110,6 @@ class MixedSource:
             for weight, total, unit in zip(self.weights, totals, totals if in_tokens else counts)
         ]
 
-    def shares(self) -> Sequence[float]:
-        """Return the weights, or else those that give every record once."""
-        return self.weights or [max(view.at(0).view.count(), 1) for view in self.views]
-
     @staticmethod
     def is_small(view: ViewSource) -> bool:
         """Tell whether an endless pass numbers a view's records, to read many epochs at once."""
@@ -134,16 +139,22 @@ class MixedSource:
             orders = list(map(ViewSource.order, self.views, self._plans(plan)))
             weights = self.weights or [1.0] * len(orders)
         else:
-            plans, weights = self.streaming_plans(plan), self.shares()
+            plans = self.streaming_plans(plan)
+            weights = self.weights or [weight_in(view, 0) for view in self.views]
             if self.weights and plan.epochs is not None:
                 orders = list(map(_Quota, self.views, plans, self._quotas(packer, False)))
             else:
                 orders = list(map(self._all_of, self.views, plans))
+        # Without weights, a view that has grown must come more often.
+        changes = [
+            [] if self.weights else [(last, weight_in(view, last + 1)) for last, _ in view.earlier]
+            for view in self.views
+        ]
         if packer is None:
-            return _Mixing(orders, weights, plan, self.labelled, by_size=False)
+            return _Mixing(orders, weights, changes, plan, self.labelled, by_size=False)
         documents = [Decoding(order, packer, plan) for order in orders]
         by_tokens = bool(self.weights) or plan.is_frozen
-        return _Mixing(documents, weights, plan, lambda _, items: items, by_tokens)
+        return _Mixing(documents, weights, changes, plan, lambda _, items: items, by_tokens)
 
     def _eras(self, numbers: Sequence[int], packer: Packer | None) -> list[Era]:
         """Number the records of some of the views together, before each append and now."""
@@ -167,6 +178,11 @@ class MixedSource:
         ]
         shares = self.weights if plan.epochs is None else [source.count for source in sources]
         return Blend(sources, shares, plan.seed)
+
+
+def weight_in(view: ViewSource, epoch: int) -> int:
+    """Return the weight that gives each of a view's records once in this epoch."""
+    return max(view.at(epoch).view.count(), 1)
 
 
 def _joint_schema(views: Sequence[ViewSource]) -> dict[str, Feature]:
@@ -313,12 +329,14 @@ class _Mixing(Stream):
 
     Attributes:
         sources: Each with a batch size of 1, so that its length is its number of items.
+        changes: For each source, the epochs after which its weight changes, and the new weights.
         label: Marks some items with the number of their source.
         by_size: Whether an item counts for its size, and not for 1.
     """
 
     sources: Sequence[Stream]
     weights: Sequence[float]
+    changes: Sequence[Sequence[tuple[int, int]]]
     plan: Plan
     label: Callable[[int, Items], Items]
     by_size: bool
@@ -329,7 +347,8 @@ class _Mixing(Stream):
 
     def check(self, position: Position) -> None:
         for source, own in zip(self.sources, position["sources"], strict=True):
-            number_in(own, "amount")
+            for amount in (own["amount"], *own.get("changed", ())):
+                whole_number("each amount", amount, 0)
             source.check(own["from"])
 
     def length(self, may_read: bool) -> Length | None:
@@ -342,6 +361,7 @@ class _Mixing(Stream):
         """Yield merged runs, each up to the end of some source's current run."""
         owns, plan = position["sources"], self.plan
         places = [_saved_place(own) for own in owns]
+        changed = [list(own.get("changed", ())) for own in owns]  # the amount at each change
         heads: dict[int, tuple[Run, Array]] = {}  # each source's next items, and their times
         streams = {n: each.runs(owns[n]["from"], workers) for n, each in enumerate(self.sources)}
         try:
@@ -352,7 +372,7 @@ class _Mixing(Stream):
                         amounts = places[number][1][-1] + splits_from(sizes)
                         bits = hashes(amounts[:-1], plan.seed, plan.first_epoch, plan.part, number)
                         due = amounts[:-1] + (bits >> np.uint64(48)) / 2**16 * sizes
-                        heads[number] = run, due / self.weights[number]
+                        heads[number] = run, self._times(number, run, due, changed[number])
                         places[number] = Positions([run]), amounts
                     elif plan.epochs is None:
                         raise ValueError(
@@ -365,12 +385,29 @@ class _Mixing(Stream):
                         del streams[number]
                 if not heads:
                     return
-                yield self._merge(heads, places)
+                yield self._merge(heads, places, changed)
         finally:  # not an `ExitStack`, which fails if it is closed as the program ends
             for stream in streams.values():
                 stream.close()
 
-    def _merge(self, heads: dict[int, tuple[Run, Array]], places: list[_Place]) -> Run:
+    def _times(self, number: int, run: Run, due: Array, changed: list[int]) -> Array:
+        """Turn a run's amounts into times, and note in `changed` where its weight changes."""
+
+        def epoch_of(row: int) -> int:
+            return reached_epochs(run.position(run.skipped + row + 1))[0]
+
+        weight, changes = self.weights[number], self.changes[number]
+        for last, _ in changes[len(changed) :]:
+            if epoch_of(len(run) - 1) > last:
+                changed.append(int(due[bisect.bisect(range(len(run)), last, key=epoch_of)]))
+        times = due / weight
+        for amount, (_, following) in zip(changed, changes):
+            times, weight = times + (due - amount).clip(0) * (1 / following - 1 / weight), following
+        return np.asarray(times)
+
+    def _merge(
+        self, heads: dict[int, tuple[Run, Array]], places: list[_Place], changed: list[list[int]]
+    ) -> Run:
         """Take items from the heads in order of time, until one of them has none left."""
         limit, ending = min((due[-1], number) for number, (_, due) in heads.items())
         parts, times, numbers, before = [], [], [], list(places)
@@ -386,7 +423,7 @@ class _Mixing(Stream):
                 if count == len(due):
                     del heads[number]
         order = np.argsort(np.concatenate(times), kind="stable")
-        after = functools.partial(_mixed_position, before, np.concatenate(numbers)[order])
+        after = functools.partial(_mixed_position, before, changed, np.concatenate(numbers)[order])
         return Run(join(parts).take(order), after)
 
 
@@ -394,9 +431,14 @@ def _saved_place(own: Position) -> _Place:
     return lambda _: own["from"], np.array([own["amount"]])
 
 
-def _mixed_position(places: Sequence[_Place], sources: Array, count: int) -> Position:
+def _mixed_position(
+    places: Sequence[_Place], changed: Sequence[list[int]], sources: Array, count: int
+) -> Position:
     used = np.bincount(sources[:count], minlength=len(places)).tolist()
     each: list[Position] = [
         {"from": after(n), "amount": int(amounts[n])} for (after, amounts), n in zip(places, used)
     ]
+    for own, amounts in zip(each, changed):
+        if passed := [amount for amount in amounts if amount < own["amount"]]:
+            own["changed"] = passed
     return {"epoch": min(own["from"]["epoch"] for own in each), "sources": each}
