@@ -140,7 +140,7 @@ def check_ready(intent: Intent, target: Location, staging: Staging, started: boo
     sizes = {name: stat.size for name, stat in staging.folder.list().items()}
     left = []
     for move in intent.moves:
-        if sizes.get(str(move.staged)) == move.size:
+        if move.staged in sizes and sizes[move.staged] == move.size:
             left.append(move)
             continue
         stat = (target.parent / move.final).stat() if started else None
