@@ -140,3 +140,21 @@ def test_decoding_by_a_complete_schema_is_as_by_any_other():
     narrow = tfrio.Schema(features | {"n": tfrio.Feature("int8", ())})
     with pytest.raises(tfrio.SchemaError, match="'n'.*record 1"):
         tfrio.decode(tfrio.encode(rows), schema=narrow)
+
+
+def test_each_sets_default_takes_the_open_axis(tmp_path):
+    first = [[1, 2], None], Feature(shape=(2,), default=0)
+    second = [[1, 2, 3, 4], None], Feature(shape=(4,), default=[5, 6, 7, 8])
+    ds = tfrio.read(write_sets(tmp_path, first, second), schema={"v": (2, -1)})
+    expected = [[[1], [2]], [[0], [0]], [[1, 2], [3, 4]], [[5, 6], [7, 8]]]
+    assert ds.to_arrow()["v"].to_pylist() == [record["v"].tolist() for record in ds] == expected
+
+
+@pytest.mark.parametrize(("default", "filled"), [(7, [[7]]), ([7, 8], [[7, 8]]), ([[7]], [[7]])])
+def test_the_default_of_a_varying_tensor_gets_its_rank(tmp_path, default, filled):
+    feature = Feature("int64", (None, None), encoding="tensor", default=default)
+    (path,) = write_sets(tmp_path, ([[[1, 2]], None], feature))
+    ds = tfrio.read(path)
+    assert ds.to_arrow()["v"].to_pylist() == [[[1, 2]], filled] and ds[1]["v"].tolist() == filled
+    with pytest.raises(tfrio.SchemaError, match=r"the default .* does not fit"):
+        tfrio.read(path, schema={"v": Feature(default=[[[7]]])}).to_arrow()

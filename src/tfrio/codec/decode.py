@@ -335,6 +335,16 @@ def _array_by_array(cells: Cells, flat: Column, shape: Shape) -> Column:
     return Column(flat.dtype, arrays, (), cells.valid)
 
 
+def _as_tensor(values: Array, shape: Shape) -> Array:
+    """Fit a default to a shape in which some lengths vary. Raises ValueError."""
+    if not values.size:
+        return values.reshape([dim or 0 for dim in shape])
+    if values.ndim and shape.count(None) == 1 and values.size % math.prod(filter(None, shape)) == 0:
+        return values.reshape([-1 if dim is None else dim for dim in shape])  # as a record's values
+    own = (1,) * (len(shape) - values.ndim) + values.shape
+    return np.broadcast_to(values, [n if d is None else d for n, d in zip(own, shape)]).copy()
+
+
 def default_column(feature: Feature) -> Column:
     """Make a column of one row, which holds the feature's default."""
     assert feature.dtype is not None
@@ -349,8 +359,7 @@ def default_column(feature: Feature) -> Column:
             if feature.sequence or flat.is_spans:
                 raise ValueError
             arrays = np.empty(1, object)
-            is_empty = feature.shape and not values.size
-            arrays[0] = values.reshape([dim or 0 for dim in shape]) if is_empty else values
+            arrays[0] = values if feature.shape is None else _as_tensor(values, shape)
             return Column(feature.dtype, arrays)
         levels = shape.count(None)
         if math.prod(dim or 1 for dim in shape) * flat.values.itemsize > 2**31:
