@@ -48,6 +48,9 @@ class KnownTooLate(RowError):
         super().__init__(problem, row, feature)
         self.seeds = seeds
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return KnownTooLate, (self.problem, self.row, self.feature, self.seeds)
+
 
 class Inference:
     """Finds a write's schema. `observe` each piece in order, and `settle` it before it is written.
