@@ -227,6 +227,17 @@ def test_a_folder_or_a_device_is_not_overwritten(tmp_path):
     assert os.listdir(tmp_path) == ["pipe"]
 
 
+def test_a_file_like_object_gets_bytes_in_small_pieces(tmp_path):
+    class Pieces(list):
+        write = list.append
+
+    data = {"x": np.arange(3 << 18, dtype=np.float32).reshape(3, -1)}
+    tfrio.write(data, tmp_path / "a")
+    tfrio.write(data, pieces := Pieces())
+    assert b"".join(pieces) == (tmp_path / "a").read_bytes()
+    assert all(type(piece) is bytes and len(piece) <= 1 << 20 for piece in pieces)
+
+
 def test_open_files(tmp_path):
     buffer = io.BytesIO(b"head")
     buffer.seek(4)

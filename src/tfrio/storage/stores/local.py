@@ -16,6 +16,9 @@ from tfrio.errors import FileGoneError
 from tfrio.schema.ragged import Array
 from tfrio.storage.stores.base import ByteReader, Stat, Store, Upload, changed
 
+_COPY_BYTES = 1 << 20  # small enough to stay in the processor's cache
+_BUFFERED = (io.BufferedWriter, io.BufferedRandom, io.BytesIO)
+
 
 def _stat(found: os.stat_result) -> Stat:
     identity = f"{found.st_ino}-{found.st_ctime_ns}"
@@ -248,10 +251,12 @@ class OpenFile(ByteReader, Upload):
                 raise changed(self.name, offset)
 
     def write(self, data: Any) -> None:
-        if isinstance(self._file, io.RawIOBase):
+        if isinstance(self._file, io.RawIOBase) or type(self._file) in _BUFFERED:
             _write_all(self._file, data)
-        else:
-            self._file.write(bytes(data))  # many file-like objects take nothing else
+            return
+        view = memoryview(data)
+        for start in range(0, len(view), _COPY_BYTES):  # many file-like objects take only bytes
+            self._file.write(bytes(view[start : start + _COPY_BYTES]))
 
     def publish(self) -> None:
         if hasattr(self._file, "flush"):
