@@ -29,11 +29,11 @@ def record(rng):
     return field(1, b"".join(entry(*pair) for pair in features.items())) + field(2, lists)
 
 
-def table_of(payload):
+def table_of(payload, length=0):
     """The step index of a file that has just this record, at its very start."""
     held, keys = native.Strings([payload]), native.Strings(list(UNITS))
     (start,), cells = steps.index(held.spans, keys.spans, np.array(list(UNITS.values())))
-    return np.concatenate([[1, 0, 0, len(payload), start], cells]).astype(np.int64)
+    return np.concatenate([[1, length, 0, len(payload), start], cells]).astype(np.int64)
 
 
 def excerpt(data, table, low, high):
@@ -47,6 +47,23 @@ def excerpt(data, table, low, high):
     buffer, edges, firsts = found
     (payload,) = spans.to_objects(spans.spans_in(buffer, edges[:1], edges[1:], 0, 4), False)
     return payload, dict(zip(UNITS, firsts[0].tolist()))
+
+
+def frames(rng, count):
+    """Values of every size near that at which a field's header grows, and a short last one."""
+    sizes = [rng.choice([1024, 3000, *range(16_379, 16_386)]) for _ in range(count - 1)]
+    return [rng.randbytes(size) for size in [*sizes, rng.choice([0, 1, 126, 127, 128, 2000])]]
+
+
+def values(data, table, low, high, key=b"s"):
+    """These items of a list, read straight into objects; or None if that is refused."""
+    source = lambda at, size: [native.exact(data[at : at + size])], len(data), 0
+    table, runs = native.exact(table.tobytes()).view(np.int64), np.array([[0, 0, low, high]])
+    found = steps.read_values(lambda _: (source, table), list(UNITS).index(key), runs)
+    if found is None:
+        return None
+    assert spans.to_objects(found[0], False) == found[1].tolist()
+    return found[1].tolist()
 
 
 def _items(decoded, key):
@@ -75,4 +92,8 @@ def check(payload, low, high):
         expected = _items(whole[0], key)
         assert first <= low and items == expected[first : first + len(items)]
         assert first + len(items) >= min(high, len(expected))
+    if b"s" in whole[0][0]:
+        expected = whole[0][0][b"s"][1]
+        table, high = table_of(payload, len(expected)), min(high, len(expected))
+        assert values(payload + bytes(4), table, low, high) in (None, expected[low:high])
     return found[0]

@@ -61,6 +61,38 @@ def test_damage_is_refused_and_no_table_is_trusted(seed):
     assert steps.excerpt(data[:20] + bytes(len(data) - 20), table, 0, 2**32) is None
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_large_values_are_read_straight_into_objects_and_checked(seed):
+    rng = random.Random(seed)
+    frames, pad = steps.frames(rng, 8), entry("pad", strings(bytes(4096)))
+    payload = field(1, entry("s", strings(*frames)) + pad)
+    data, table = payload + masked_crc(payload), steps.table_of(payload, len(frames))
+    for low, high in (0, 8), (3, 4), (7, 8), (2, 2):
+        assert steps.values(data, table, low, high) == frames[low:high]
+    assert steps.values(data, table, 7, 9) is None
+    for _ in range(40):
+        changed = bytearray(data)
+        changed[data.index(rng.choice(frames[:-1])) + rng.randrange(1024)] ^= 1 << rng.randrange(8)
+        assert steps.values(bytes(changed), table, 0, 8) is None
+        wrong = table.copy().view(np.uint8)
+        wrong[rng.randrange(len(wrong))] = rng.choice([0, 1, 127, 255])
+        assert steps.values(data, wrong.view(np.int64), 0, 8) in (None, frames)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        strings(bytes(2000), b"small", bytes(2000)),
+        ints(*range(3000)),
+        field(1, b"\x0a\xd0\x8f\x00" + bytes(2000) + field(1, bytes(2000)) * 2),
+    ],
+    ids=["small values", "numbers", "a padded length"],
+)
+def test_other_lists_are_left_to_excerpts(feature):
+    payload = field(1, entry("s", feature) + entry("pad", strings(bytes(4096))))
+    assert steps.values(payload + masked_crc(payload), steps.table_of(payload, 3), 0, 3) is None
+
+
 def test_runs_that_touch_are_joined():
     records, positions, lengths = np.array([[7, 2, 7, 7], [5, 0, 6, 98], [100, 3, 100, 100]])
     runs, places = join_runs(records, positions, lengths, np.array([[-1, 0], [10, 11]]))

@@ -70,9 +70,35 @@ def costs(monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     count(native, "read_excerpts", "bytes", lambda result: len(result[0]) if result else 0)
+    count(native, "read_values", "bytes", lambda result: sum(map(len, result[1])) if result else 0)
     count(gather.Held, "of", "held", lambda held: len(held.lengths))
     count(StepIndex, "_build", "built", lambda _: 1)
     return found
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda steps: [plain(b) for b in steps.batches(16, shuffle="global", seed=0)],
+        lambda steps: [
+            b.to_pylist() for b in steps.batches(9, shuffle=True, seed=0, format="arrow")
+        ],
+        lambda steps: plain(steps.map(lambda b: {"last": b["steps/frame"][:, 1]})[[40, 3, 3, 0]]),
+        lambda steps: tfrio.encode(steps.select([70, 1, 2])).to_pylist(),
+        lambda steps: plain(steps[-1]),
+    ],
+    ids=["global", "arrow", "map", "encode", "one"],
+)
+def test_frames_that_are_read_straight_into_objects_equal_decoded_ones(path, use, monkeypatch):
+    rows = episodes()
+    rows[5]["steps/frame"][2] = b"too small to be a piece by itself"
+    tfrio.write(rows, path, schema={"steps/action": Feature(shape=(None, 3))})
+    results, read = [], native.read_values
+    monkeypatch.setattr(native, "read_values", lambda *a: results.append(read(*a)) or results[-1])
+    found = use(steps_of(path))
+    assert any(results)
+    monkeypatch.setattr(native, "read_values", lambda *_: None)
+    assert use(steps_of(path)) == found
 
 
 def test_offsets_repeat_the_nearest_item_and_mask_it(path):

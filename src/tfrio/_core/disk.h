@@ -4,6 +4,14 @@
 
 #include <stdint.h>
 
+/* Reads consecutive bytes into (address, size) pairs, and returns how many it got. */
+#ifdef __linux__
+#include <sys/uio.h>
+#define file_scatter(file, parts, count, offset) preadv(file, (struct iovec *)parts, count, offset)
+#else
+#define file_scatter(file, parts, count, offset) (-1)
+#endif
+
 #ifdef _WIN32
 #define HAS_PREAD 0
 static inline int file_open(const char *path) { return -1; }

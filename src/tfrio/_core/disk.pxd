@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint8_t
 
 from .memory cimport Growable
+from .wire cimport Span
 
 
 cdef struct Source:
@@ -28,4 +29,5 @@ cdef class Disk:
     cdef bint plan(self, int64_t source, int64_t offset, int64_t size) noexcept nogil
     cdef bint turn_to(self, int64_t place) noexcept nogil
     cdef bint read(self, uint8_t* out, int64_t size, int64_t offset) noexcept nogil
+    cdef bint scatter(self, const Span* parts, int count, int64_t offset) noexcept nogil
     cdef int raise_error(self) except -1

@@ -13,12 +13,14 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from .memory cimport append, data_of, release, reserve
+from .wire cimport Span
 
 
 cdef extern from "disk.h" nogil:
     bint HAS_PREAD
     int file_open(const char* path)
     bint file_read(int file, uint8_t* out, int64_t size, int64_t offset)
+    int64_t file_scatter(int file, const Span* parts, int count, int64_t offset)
     bint file_is(int file, int64_t size, int64_t modified)
     void file_advise(int file, int64_t size, int64_t offset)
     void file_close(int file)
@@ -124,6 +126,20 @@ cdef class Disk:
         memcpy(out, self.joined.data + (offset - self.joined_offset), size)
         return True
 
+    cdef bint scatter(self, const Span* parts, int count, int64_t offset) noexcept nogil:
+        """Read consecutive bytes into several buffers, in one call where the system can."""
+        cdef int64_t i, size = 0, started = nanoseconds()
+        for i in range(count):
+            size += parts[i].size
+        if count > 1 and self.file >= 0 and file_scatter(self.file, parts, count, offset) == size:
+            advise_if_slow(self, started, size)
+            return True
+        for i in range(count):
+            if not self.read(<uint8_t*>parts[i].start, parts[i].size, offset):
+                return False
+            offset += parts[i].size
+        return True
+
     cdef int raise_error(self) except -1:
         """Raise what a source's function raised, if anything."""
         error, self.error = self.error, None
@@ -168,14 +184,15 @@ cdef bint read_and_advise(Disk disk, uint8_t* out, int64_t size, int64_t offset)
     cdef int64_t started = nanoseconds()
     if disk.file < 0 or not file_read(disk.file, out, size, offset):
         return False
-    if nanoseconds() - started - size // 2 > patience:
-        advise(disk)
+    advise_if_slow(disk, started, size)
     return True
 
 
-cdef void advise(Disk disk) noexcept nogil:
-    """Tell the system of the next window of places, and widen the window."""
+cdef void advise_if_slow(Disk disk, int64_t started, int64_t size) noexcept nogil:
+    """After a read that had to wait, tell the system of the next window of places, and widen it."""
     global hinted_bytes
+    if nanoseconds() - started - size // 2 <= patience:
+        return
     cdef const Place* places = <Place*>disk.places.data
     cdef const Source* source
     cdef const Source* opened = NULL

@@ -46,3 +46,11 @@ def read_excerpts(
         A buffer; the edges of the excerpts in it, each of which ends four bytes before the next;
         and for each excerpt and key, the number of the first item that it holds.
     """
+
+def read_values(
+    source_of: Callable[[int], tuple[Source, Array]], number: int, wanted: Array
+) -> tuple[Array, Array] | None:
+    """Read the items of one list of bytes straight into objects. Return their spans, and them.
+
+    Return None unless each item is a piece by itself, or if anything is damaged or has changed.
+    """

@@ -9,6 +9,7 @@ A large record's *directory* has a `Key` for each key, and then the `Piece`s. A 
 whole items of one list, or a whole feature. An *excerpt* is an Example made of some pieces.
 """
 
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcmp, memcpy, memset
@@ -30,11 +31,13 @@ from .wire cimport (
 import numpy as np
 
 cdef object BYTE = np.dtype(np.uint8)
+cdef object SPAN = np.dtype("V16")
 
 cdef enum:
     SHORTEST_PIECE = 1024
     SMALLEST_RECORD = 4096  # a smaller one has no directory, and is read whole
     BYTES_FOR_A_KEY = 128   # so is one with less than this for each key
+    NEIGHBOURS = 8          # large values in one read: few enough to be checked in the cache
     CONTEXT = 0x0a
     LISTS = 0x12
 
@@ -53,6 +56,11 @@ cdef struct Piece:
 cdef struct Record:
     int64_t items, offset, size
     int64_t directory  # in cells, or -1
+
+cdef struct Directory:
+    Record record
+    const Piece* cells
+    int64_t count  # of the cells from there to the table's end; 0 if the record has none
 
 cdef struct Run:
     int64_t file, record, low, high
@@ -272,6 +280,28 @@ cdef int64_t piece_of(const Piece* pieces, int64_t count, int64_t item) noexcept
     return low
 
 
+cdef bint find_directory(Disk disk, const Run* run, Directory* found) noexcept nogil:
+    """Look up a run's record. Return False if the table is bad."""
+    cdef const Source* file = <Source*>disk.sources.data + run.file
+    if file.words < 1 or not 0 <= run.record < file.table[0] <= (file.words - 1) // 4:
+        return False
+    cdef Record record = (<const Record*>(file.table + 1))[run.record]
+    cdef const Piece* cells = <const Piece*>(file.table + 1 + 4 * file.table[0])
+    cdef int64_t count = (file.words - 1 - 4 * file.table[0]) // 2
+    found[0] = Directory(record, cells, 0)
+    if 0 <= record.directory < count:
+        found[0] = Directory(record, cells + record.directory, count - record.directory)
+    return 0 <= record.size <= MAX_RECORD and 0 <= record.offset <= file.size - record.size - 4
+
+
+cdef bint find_pieces(const Directory* directory, int64_t number, Key* key) noexcept nogil:
+    """Look up a key. Return False if it, or any of its pieces, lies outside the table."""
+    if not 0 <= number < directory.count:
+        return False
+    key[0] = (<const Key*>directory.cells)[number]
+    return not key.part or 0 < key.count <= directory.count - key.first
+
+
 cdef inline int64_t field_size(int64_t size) noexcept nogil:
     return 1 + varint_size(size) + size
 
@@ -322,22 +352,19 @@ cdef class Excerpts(Disk):
         return field_size(entry)
 
     cdef int64_t add_entries(
-        self, const Run* run, Record record, const Piece* cells, int64_t cell_count,
-        uint8_t part, int64_t* firsts, bint writes,
+        self, const Run* run, const Directory* directory, uint8_t part, int64_t* firsts, bint writes
     ) noexcept nogil:
         cdef int64_t i, low, high, size, total = 0
+        cdef Record record = directory.record
         cdef const Piece* pieces
         cdef Read read
         cdef Key key
         for i in range(self.count):
-            if not 0 <= self.numbers[i] < cell_count:
+            if not find_pieces(directory, self.numbers[i], &key):
                 return -1
-            key = (<const Key*>cells)[self.numbers[i]]
             if key.part != part:
                 continue
-            if not 0 < key.count <= cell_count - key.first:
-                return -1
-            pieces = cells + key.first
+            pieces = directory.cells + key.first
             low = piece_of(pieces, key.count, run.low)
             high = piece_of(pieces, key.count, run.high - 1)
             if high < low or not pieces[low].start <= pieces[high].end <= record.size:
@@ -353,32 +380,25 @@ cdef class Excerpts(Disk):
 
     cdef int64_t add(self, const Run* run, int64_t* firsts, bint writes) noexcept nogil:
         """Add one excerpt, and four spare bytes, which a whole record's checksum takes."""
-        cdef const Source* file = <Source*>self.sources.data + run.file
-        if file.words < 1 or not 0 <= run.record < file.table[0] <= (file.words - 1) // 4:
-            return -1
-        cdef Record record = (<const Record*>(file.table + 1))[run.record]
-        cdef const Piece* cells = <const Piece*>(file.table + 1 + 4 * file.table[0])
-        cdef int64_t i, size, total = 4, count = (file.words - 1 - 4 * file.table[0]) // 2
+        cdef int64_t i, size, total = 4
+        cdef Directory directory
         cdef uint8_t part
-        if not 0 <= record.size <= MAX_RECORD:
+        if not find_directory(self, run, &directory):
             return -1
-        cdef Place whole = Place(run.file, record.offset, record.size + 4)
-        if not 0 <= whole.offset <= file.size - whole.size:
-            return -1
-        if not 0 <= record.directory < count:
+        cdef Place whole = Place(run.file, directory.record.offset, directory.record.size + 4)
+        if not directory.count:
             if writes and not self.add_read(Read(whole, self.data.size, NULL, 0)):
                 return -1
             return whole.size
-        cells, count = cells + record.directory, count - record.directory
         for i in range(2):
             part = LISTS if i else CONTEXT
-            size = self.add_entries(run, record, cells, count, part, firsts, False)
+            size = self.add_entries(run, &directory, part, firsts, False)
             if not 0 <= size <= MAX_RECORD:
                 return -1
             if size and writes:
                 put_field(self.data.data + self.data.size, part, size)
                 self.data.size += field_size(size) - size
-                if self.add_entries(run, record, cells, count, part, firsts, True) < 0:
+                if self.add_entries(run, &directory, part, firsts, True) < 0:
                     return -1
             total += field_size(size) if size else 0
         return total
@@ -425,19 +445,26 @@ cdef bint is_intact(const Read* read, const uint8_t* data) noexcept nogil:
     return at == total
 
 
-def read_excerpts(source_of, keys, const int64_t[::1] numbers, wanted):
-    """Read an excerpt for each run of items. Return None if anything is damaged or has changed."""
-    wanted = wanted.copy()  # in which each file is numbered by its place among the sources
-    cdef int64_t i, file = -1, rows = len(wanted), count = numbers.shape[0]
+cdef Run* add_sources(Disk disk, object source_of, object wanted) except? NULL:
+    """Give the disk each run's file, and number that file by its place among the sources."""
+    cdef int64_t i, file = -1, rows = len(wanted)
     cdef Run* runs = <Run*>data_of(wanted, 8, 4 * rows)
-    cdef Excerpts excerpts = Excerpts()
-    cdef bint good
     for i in range(rows):
         if not i or runs[i].file != file:
             file = runs[i].file
             source, table = source_of(file)
-            excerpts.add_source(source, table, False)
-        runs[i].file = len(excerpts.given) - 1
+            disk.add_source(source, table, False)
+        runs[i].file = len(disk.given) - 1
+    return runs
+
+
+def read_excerpts(source_of, keys, const int64_t[::1] numbers, wanted):
+    """Read an excerpt for each run of items. Return None if anything is damaged or has changed."""
+    cdef int64_t rows = len(wanted), count = numbers.shape[0]
+    cdef Excerpts excerpts = Excerpts()
+    cdef bint good
+    wanted = wanted.copy()
+    cdef const Run* runs = add_sources(excerpts, source_of, wanted)
     edges, firsts = np.zeros(rows + 1, np.int64), np.zeros((rows, count), np.int64)
     cdef int64_t* edge_data = <int64_t*>data_of(edges, 8, rows + 1)
     excerpts.keys, excerpts.count = <Span*>data_of(keys, sizeof(Span), count), count
@@ -448,3 +475,77 @@ def read_excerpts(source_of, keys, const int64_t[::1] numbers, wanted):
         good &= excerpts.turn_to(-1)
     excerpts.raise_error()
     return (to_array(&excerpts.data, BYTE), edges, firsts) if good else None
+
+
+cdef int64_t value_size(int64_t size) noexcept nogil:
+    """Invert `field_size`. The result is negative if no field has this size."""
+    cdef int64_t value = size - 1 - varint_size(size)
+    value += field_size(value + 1) == size
+    return value if field_size(value) == size else -1
+
+
+cdef bint fill_values(Disk disk, const Span* values, const uint32_t* crcs) noexcept nogil:
+    """Read the planned values, neighbours together. The checksums prove their fields' headers."""
+    cdef const Place* places = <Place*>disk.places.data
+    cdef Span parts[2 * NEIGHBOURS]
+    cdef uint8_t header[16]
+    cdef uint32_t crc
+    cdef int64_t i, gap, stop, first = 0, count = disk.places.size // sizeof(Place)
+    while first < count:
+        parts[0], stop = values[first], first + 1
+        while stop < min(count, first + NEIGHBOURS) and places[stop].source == places[first].source:
+            gap = places[stop].offset - places[stop - 1].offset - places[stop - 1].size
+            if not 0 < gap <= <int64_t>sizeof(header):
+                break
+            i = 2 * (stop - first)
+            parts[i - 1], parts[i], stop = Span(&header[0], gap), values[stop], stop + 1
+        if not disk.turn_to(first):
+            return False
+        if not disk.scatter(parts, 2 * (stop - first) - 1, places[first].offset):
+            return False
+        for i in range(first, stop):
+            crc = extend_crc(0, header, put_field(header, 0x0a, values[i].size) - header)
+            if extend_crc(crc, values[i].start, values[i].size) != crcs[i]:
+                return False
+        first = stop
+    return True
+
+
+def read_values(source_of, int64_t number, wanted):
+    """Read a list of large bytes values straight into objects, as steps.pyi describes."""
+    cdef Disk disk = Disk()
+    cdef Directory found
+    cdef const Piece* pieces
+    cdef Key key
+    cdef int64_t i, item, end, size
+    cdef bint good
+    cdef list objects = [], checksums = []
+    wanted = wanted.copy()
+    cdef const Run* runs = add_sources(disk, source_of, wanted)
+    for i in range(len(wanted)):
+        if not find_directory(disk, runs + i, &found) or not find_pieces(&found, number, &key):
+            return None
+        if key.part != CONTEXT or key.kind != 0x0a or key.packed:
+            return None
+        if not 0 <= runs[i].low <= runs[i].high <= key.count == found.record.items:
+            return None
+        pieces, end = found.cells + key.first, 0
+        for item in range(runs[i].low, runs[i].high):
+            if not end <= pieces[item].start < pieces[item].end <= found.record.size:
+                return None
+            end = pieces[item].end
+            size = value_size(end - pieces[item].start)
+            if size < 0 or not disk.plan(runs[i].file, found.record.offset + end - size, size):
+                return None
+            objects.append(PyBytes_FromStringAndSize(NULL, size))
+            checksums.append(pieces[item].crc)
+    result, expected = np.empty(len(objects), SPAN), np.array(checksums, np.uint32)
+    cdef Span* spans = <Span*>data_of(result, sizeof(Span), len(objects))
+    cdef const uint32_t* crcs = <uint32_t*>data_of(expected, 4, len(objects))
+    for i in range(len(objects)):
+        spans[i] = Span(<uint8_t*>PyBytes_AS_STRING(objects[i]), len(objects[i]))
+    with nogil:
+        good = fill_values(disk, spans, crcs)
+        good &= disk.turn_to(-1)
+    disk.raise_error()
+    return (result, np.fromiter(objects, object, len(objects))) if good else None

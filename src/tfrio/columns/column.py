@@ -198,6 +198,13 @@ class errors_in:  # not a generator, which would cost three times as much for ea
             raise RowError(error.problem, self._row(error.row), feature) from None
 
 
+class BytesObjects(NamedTuple):
+    """Owns values that are bytes objects already, so that none is copied again."""
+
+    spans: Array
+    objects: Array
+
+
 def concat(columns: Sequence[Column]) -> Column:
     """Join columns of one dtype and shape end to end."""
     first = columns[0]

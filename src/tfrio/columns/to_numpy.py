@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.columns.column import Column, text_column
+from tfrio.columns.column import BytesObjects, Column, text_column
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema
 from tfrio.schema.ragged import Array, Ragged, Record, masked_rows
@@ -27,6 +27,9 @@ def plain_values(column: Column) -> Array:
     if not column.is_spans:
         return column.values
     values, is_text = np.ascontiguousarray(column.values), column.dtype != "bytes"
+    made = column.owners
+    if isinstance(made, BytesObjects) and not is_text and made.spans.tobytes() == values.tobytes():
+        return made.objects.reshape(values.shape).copy()
     return spans.to_object_array(values, is_text).reshape(values.shape)
 
 

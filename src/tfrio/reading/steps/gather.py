@@ -12,7 +12,7 @@ from typing import NoReturn, TypeAlias
 import numpy as np
 
 from tfrio._core import spans
-from tfrio.columns.column import Column, concat, span_sizes
+from tfrio.columns.column import BytesObjects, Column, concat, span_sizes
 from tfrio.errors import RowError
 from tfrio.reading.decoder import Decoder
 from tfrio.reading.decoding.plan import located
@@ -80,7 +80,10 @@ def take_items(name: str, lists: Column, places: Array) -> Column:
     if places.shape[1] > 1 and places.size > _FEW_ITEMS:
         sample = items.take(places[:: max(len(places) // 16, 1), 0])
         _check_fits(name, len(places), places.shape[1], mean_bytes(sample))
-    return items.take(places.reshape(-1))
+    taken = items.take(places.reshape(-1))
+    if isinstance(lists.owners, BytesObjects):
+        taken.owners = BytesObjects(taken.values, lists.owners.objects.take(places.reshape(-1)))
+    return taken
 
 
 def own_copy(column: Column) -> Column:

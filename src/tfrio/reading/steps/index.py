@@ -16,7 +16,7 @@ import numpy as np
 
 from tfrio._core import spans
 from tfrio._core import steps as native
-from tfrio.columns.column import Column, span_sizes, text_column
+from tfrio.columns.column import BytesObjects, Column, span_sizes, text_column
 from tfrio.errors import SchemaError
 from tfrio.parallel import Workers
 from tfrio.reading.decoding.plan import DecodePlan, located
@@ -27,7 +27,7 @@ from tfrio.reading.reader import Reader
 from tfrio.reading.steps.gather import list_lengths
 from tfrio.reading.steps.shape import StepShape
 from tfrio.schema import dtypes
-from tfrio.schema.ragged import Array
+from tfrio.schema.ragged import Array, splits_from
 
 if TYPE_CHECKING:
     from tfrio._core.disk import Source
@@ -53,6 +53,14 @@ def _unit(plan: DecodePlan, name: str) -> int:
     if any(own.stored and own.stored.encoding for own in others) or stored.encoding == "tensor":
         return 0
     return -size * dtypes.storage(str(stored.dtype)).itemsize if stored.encoding == "raw" else size
+
+
+def _is_plain_bytes(plan: DecodePlan, name: str) -> bool:
+    """Tell whether each item of a list is one bytes value, which is read just as it is stored."""
+    stored, wanted = plan.fields[name][:2]
+    is_special = name in plan.layouts or name in plan.by_set or stored.encoding or wanted.sequence
+    is_flat = len(wanted.shape or ()) == 1
+    return is_flat and stored.dtype == wanted.dtype == "bytes" and not is_special
 
 
 def _spans(keys: Sequence[str]) -> Column:
@@ -87,6 +95,8 @@ class StepIndex:
         self._units = {
             key: units.get(name, 0) for name in sorted(fields) for key in self._keys(name)
         }
+        self._numbers = {key: number for number, key in enumerate(self._units)}
+        self._plain_bytes = {name for name in units if units[name] and _is_plain_bytes(plan, name)}
         lists = [(name, plan.fields[name][:3], plan.layouts.get(name)) for name in sorted(units)]
         self._label = f"steps {VERSION}: {self._units} {lists}"
         self._tables: dict[int, Array] = {}
@@ -189,15 +199,10 @@ class StepIndex:
         if names not in self._wanted:
             keys = [key for name in names for key in self._keys(name)]
             columns = {name: keys.index(key) for name in names for key in self._keys(name)[:1]}
-            order = {key: number for number, key in enumerate(self._units)}
-            self._wanted[names] = (
-                _spans(keys),
-                np.array([order[k] for k in keys], np.int64),
-                columns,
-            )
+            numbers = np.array([self._numbers[key] for key in keys], np.int64)
+            self._wanted[names] = _spans(keys), numbers, columns
         encoded, key_numbers, columns = self._wanted[names]
-        numbers, wanted = runs[:, 1], runs.copy()
-        wanted[:, 0], wanted[:, 1] = self.reader.numbering.locate(numbers)
+        numbers, wanted = runs[:, 1], self._in_files(runs)
         # A file that has been touched, or evicted from the cache, is left to Python.
         for source_of in (self._native_source, self._python_source):
             if found := native.read_excerpts(source_of, encoded.values, key_numbers, wanted):
@@ -206,6 +211,25 @@ class StepIndex:
                 by_name = {name: firsts[:, column] for name, column in columns.items()}
                 return Payloads.inside(data, records, lambda r: self.origins(numbers[r])), by_name
         return None
+
+    def values(self, name: str, runs: Array) -> Column | None:
+        """Read a list for each run of items, if those are large bytes values such as frames.
+
+        This spares the copy that decoding an excerpt would make of each.
+        """
+        if name not in self._plain_bytes:
+            return None
+        found = native.read_values(self._native_source, self._numbers[name], self._in_files(runs))
+        if found is None:
+            return None
+        splits = splits_from(runs[:, 3] - runs[:, 2])
+        return Column("bytes", found[0], (splits,), None, BytesObjects(*found))
+
+    def _in_files(self, runs: Array) -> Array:
+        """Name each run's record by its file, and its number there."""
+        located = runs.copy()
+        located[:, 0], located[:, 1] = self.reader.numbering.locate(runs[:, 1])
+        return located
 
     def _python_source(self, place: int) -> tuple[Source, Array]:
         self.open([place])

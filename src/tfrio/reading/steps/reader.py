@@ -354,11 +354,14 @@ class StepNumbering(Numbering, RecordLists):
         """Read each run of wanted items once, and take the items from the runs."""
         bounds, clusters = self._clusters(offsets)
         runs, places = join_runs(self.records[rows], at, self.lengths[rows], bounds)
-        columns, firsts = self._decoded(names, runs)
-        places, wanted = (
-            places[:, clusters] if len(bounds) > 1 else places,
-            self.nearest(rows, at, offsets),
-        )
+        assert self.index is not None
+        columns = {n: found for n in names if (found := self.index.values(n, runs)) is not None}
+        firsts = dict.fromkeys(columns, runs[:, 2])
+        if others := tuple(name for name in names if name not in columns):
+            decoded, their_firsts = self._decoded(others, runs)
+            columns, firsts = columns | decoded, firsts | their_firsts
+        places = places[:, clusters] if len(bounds) > 1 else places
+        wanted = self.nearest(rows, at, offsets)
         for name, column in columns.items():
             lists = column.as_lists()
             starts = lists.splits[0][:-1] - firsts[name]
