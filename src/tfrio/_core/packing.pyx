@@ -34,6 +34,40 @@ cdef const Piece* checked(object pieces, int64_t rows, int64_t width) except? NU
     return listed
 
 
+def slice_rows(pieces, int64_t start, int64_t stop):
+    """Copy the pieces of some consecutive rows, and number those rows from 0."""
+    cdef int64_t i, low = 0, high = len(pieces), count = high
+    cdef const Piece* listed = <Piece*>data_of(pieces, 8, 4 * count)
+    while low < high:
+        i = (low + high) // 2
+        low, high = (i + 1, high) if listed[i].row < start else (low, i)
+    while high < count and listed[high].row < stop:
+        high += 1
+    result = empty(4 * (high - low), INT64)
+    cdef Piece* out = <Piece*>data_of(result, 8, 4 * (high - low))
+    for i in range(high - low):
+        out[i] = listed[low + i]
+        out[i].row -= start
+    return result.reshape(-1, 4)
+
+
+def address_of_rows(documents, pieces, int64_t rows, int64_t width, uint64_t token_bytes):
+    """Find where the rows already lie, if they are full and their pieces are end to end; or 0."""
+    cdef int64_t i, tokens = 0, total = documents.size
+    cdef const Piece* piece = checked(pieces, rows, width)
+    cdef const Span* spans = <Span*>data_of(documents, sizeof(Span), total)
+    cdef uint64_t address, first = 0
+    for i in range(len(pieces)):
+        if not 0 <= piece[i].document < total:
+            raise ValueError("a piece lies outside its document")
+        address = <uint64_t>spans[piece[i].document].start + token_bytes * piece[i].start
+        first = first or address
+        if address != first + token_bytes * tokens:
+            return 0
+        tokens += piece[i].length
+    return first if tokens == rows * width else 0
+
+
 def fill_rows(documents, pieces, int64_t rows, int64_t width, bytes padding):
     """Return the bytes of the rows. `padding` is one token, and gives the size of each."""
     cdef int64_t i, row, size = len(padding), count = len(pieces), total = documents.size

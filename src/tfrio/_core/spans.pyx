@@ -99,6 +99,15 @@ def spans_of_rows(cnp.ndarray rows not None):
     return result
 
 
+def total_size(source):
+    """Add up the sizes of the spans."""
+    cdef int64_t i, total = 0, count = source.size
+    cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
+    for i in range(count):
+        total += spans[i].size
+    return total
+
+
 def join(source):
     """Copy the strings end to end. Returns the bytes and their offsets."""
     cdef int64_t i, count = source.size

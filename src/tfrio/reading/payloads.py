@@ -124,7 +124,7 @@ class Payloads:
     @property
     def nbytes(self) -> int:
         """The size of the records."""
-        return int(self.spans.view(np.int64)[1::2].sum())
+        return spans.total_size(self.spans)
 
     def sizes(self) -> Array:
         """Measure each record."""

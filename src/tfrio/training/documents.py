@@ -164,7 +164,7 @@ class Documents(Items):
 
     @property
     def nbytes(self) -> int:
-        return int(span_sizes(self.spans).sum())
+        return spans.total_size(self.spans)
 
     def slice(self, start: int, stop: int) -> Documents:
         return Documents(self.packer, self.spans[start:stop], self.owners)
@@ -191,7 +191,7 @@ class PackedRows(Items):
     """Rows that are known by their pieces, and are filled only when they are decoded."""
 
     def __init__(self, documents: Documents, pieces: Array, count: int) -> None:
-        self._documents, self._pieces, self._count = documents, pieces, count
+        self._documents, self._pieces, self._count = documents, np.ascontiguousarray(pieces), count
 
     def __len__(self) -> int:
         return self._count
@@ -201,8 +201,7 @@ class PackedRows(Items):
         return int(self._count * self._documents.packer.row_bytes)
 
     def slice(self, start: int, stop: int) -> PackedRows:
-        low, high = self._pieces[:, 3].searchsorted([start, stop])
-        pieces = self._pieces[low:high] - (0, 0, 0, start)
+        pieces = packing.slice_rows(self._pieces, start, stop)
         return PackedRows(self._documents, pieces, max(min(stop, self._count) - start, 0))
 
     def take(self, rows: Array) -> PackedRows:
@@ -223,26 +222,22 @@ class PackedRows(Items):
 
     def _in_place(self, documents: Array, size: int) -> Array | None:
         """Return a view of the pieces, if they lie end to end as they were decoded."""
-        pieces = self._pieces
-        starts = documents.view(np.int64)[2 * pieces[:, 0]] + size * pieces[:, 1]
-        ends = starts + size * pieces[:, 2]
-        if (starts[1:] == ends[:-1]).all():
-            for data, address, _ in self._documents.owners:
-                start, end = starts.item(0) - address, ends.item(-1) - address
-                if start >= 0 and end <= len(data) and data.flags.writeable:
-                    return data[start:end]
+        count, width = self._count, self._documents.packer.width
+        first = packing.address_of_rows(documents, self._pieces, count, width, size)
+        for data, address, _ in self._documents.owners if first else ():
+            start, end = first - address, first - address + count * width * size
+            if start >= 0 and end <= len(data) and data.flags.writeable:
+                return data[start:end]
         return None
 
     def decode(self, names: Names = None) -> Columns:
         """Fill the rows, and label each token with its segment and its position."""
         packer, count = self._documents.packer, self._count
-        pieces, width = np.ascontiguousarray(self._pieces), packer.width
-        is_full, columns = pieces[:, 2].sum() == count * width, {}
+        pieces, width, columns = self._pieces, packer.width, {}
         features = np.ascontiguousarray(self._documents.spans.T)
         for documents, name in zip(features, packer.names):
             filler = packer.filler(name)
-            data = self._in_place(documents, filler.values.nbytes) if is_full else None
-            if data is None:
+            if (data := self._in_place(documents, filler.values.nbytes)) is None:
                 data = packing.fill_rows(documents, pieces, count, width, filler.values.tobytes())
             values = data.view(filler.values.dtype).reshape(count, width, *filler.values.shape[1:])
             owners = self._documents.owners, filler.owners
