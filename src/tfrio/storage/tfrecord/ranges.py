@@ -7,6 +7,7 @@ it ended. Whatever goes wrong, the file is read again from its start, which name
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from tfrio.storage.stores.base import Location
 from tfrio.storage.stores.local import LOCAL
 from tfrio.storage.stores.read_ahead import fetched
 from tfrio.storage.tfrecord.block_table import BlockTable, TableMismatch
+from tfrio.storage.tfrecord.deflate import BLOCK_BYTES
 from tfrio.storage.tfrecord.scan import Block, RecordFile
 
 if TYPE_CHECKING:
@@ -49,14 +51,15 @@ def whole_file(file: RecordFile) -> Block | None:
     return Block(data, edges[:-1], edges[1:], file.name, 0, 0, payloads)
 
 
-def _inflated_source(table: BlockTable, low: int, high: int) -> Source:
-    data = table.read(low, min(high + _OVERHANG_BYTES, table.size) - low)
+def _inflated_source(table: BlockTable, high: int) -> Source:
+    """Inflate a block at a time, so that each is copied only once, while it is in the cache."""
+    inflated = functools.lru_cache(1)(table.read)
 
     def read(offset: int, size: int) -> Iterator[Array]:
-        known = data[offset - low : offset - low + size]
-        yield known
-        if len(known) < size:
-            yield table.read(offset + len(known), size - len(known))
+        end = offset + size
+        for start in range(offset - offset % BLOCK_BYTES, end, BLOCK_BYTES):
+            wanted = min(max(end, high + _OVERHANG_BYTES) - start, BLOCK_BYTES)
+            yield inflated(start, wanted)[max(offset - start, 0) : end - start]
 
     return read, table.size, 0
 
@@ -74,9 +77,7 @@ def parallel_blocks(
     def read(low: int, start: int | None = None) -> tuple[Block, int] | None:
         high = min(low + RANGE_BYTES, size)
         try:
-            source = (
-                _inflated_source(origin, low, high) if isinstance(origin, BlockTable) else origin
-            )
+            source = _inflated_source(origin, high) if isinstance(origin, BlockTable) else origin
             found = read_range(source, start or low, high, start is None and low > 0)
         except TableMismatch:
             return None
