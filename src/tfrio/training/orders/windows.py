@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfrio._core import spans
 from tfrio.columns.column import Column, concat
 from tfrio.columns.to_numpy import attached, detached, plain_values, to_rows
 from tfrio.errors import SchemaError
@@ -181,8 +182,8 @@ class Windows(ItemKind):
         """Make the windows that start at these rows."""
         nbytes, rows = _nbytes(columns), _row_count(columns)
         for name in self.shape.constants:
-            seen = splits_from(_changes(columns[name]))
-            if (seen[starts + self.overlap] != seen[starts]).any():
+            changes = np.flatnonzero(_changes(columns[name]))
+            if (changes.searchsorted(starts + self.overlap) != changes.searchsorted(starts)).any():
                 raise SchemaError(
                     f"constants names {name!r}, but its value changes within a window; pass "
                     f"by={name!r} to end windows where it changes"
@@ -197,12 +198,33 @@ class Windows(ItemKind):
     def gathered(self, part: _Part) -> Columns:
         """Take each window's rows."""
         rows: dict[int, Array] = {}  # by the first step, since many features share the same rows
-        columns = {}
+        columns, starts = {}, part.starts
+        is_dense = part.is_compact or self.shape.stride == 1
         for key, (name, steps) in self.outputs[part.is_compact].items():
-            if steps is not None and steps[0] not in rows:
-                rows[steps[0]] = (part.starts[:, None] + steps).reshape(-1)
-            columns[key] = part.rows[name].take(part.starts if steps is None else rows[steps[0]])
+            column = part.rows[name]
+            if steps is None:
+                columns[key] = column.take(starts)
+            elif is_dense and _is_plain(column):
+                columns[key] = _stretches(column, starts + steps[0], len(steps))
+            else:
+                if steps[0] not in rows:
+                    rows[steps[0]] = (starts[:, None] + steps).reshape(-1)
+                columns[key] = column.take(rows[steps[0]])
         return columns
+
+
+def _is_plain(column: Column) -> bool:
+    values = column.values
+    is_flat = values.size and values.flags.c_contiguous and not values.dtype.hasobject
+    return bool(is_flat) and not column.splits and column.valid is None
+
+
+def _stretches(column: Column, starts: Array, length: int) -> Column:
+    """Copy so many consecutive rows from each start, each stretch in one piece."""
+    values = column.values
+    data, size = values.reshape(-1).view(np.uint8), values.nbytes // len(values)
+    joined, _ = spans.join(spans.spans_in(data, starts * size, (starts + length) * size))
+    return column.replace(values=joined.view(values.dtype).reshape(-1, *values.shape[1:]))
 
 
 class _Series:
@@ -289,8 +311,10 @@ def _changes(column: Column) -> Array:
     """Mark each row after the first that differs from the one before. NaN equals NaN."""
     values = plain_values(column).reshape(len(column), column.width)
     before, after = values[:-1], values[1:]
-    changed = ((before != after) & ((before == before) | (after == after))).any(axis=1)
-    valid = column.valid
+    changed = before != after
+    if values.dtype != object:
+        changed &= (before == before) | (after == after)
+    changed, valid = changed.any(axis=1), column.valid
     return np.asarray(changed if valid is None else changed | (valid[:-1] != valid[1:]))
 
 
