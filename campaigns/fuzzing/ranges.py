@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from core import native, plain
+from core import disk, native, plain
 from fuzzing import framing
 
 from tfrio._core import spans
@@ -18,6 +18,8 @@ def seeds():
 def check(recipe):
     if len(recipe) < 3 or not (data := framing.file_from(recipe[3:])):
         return
+    counts = [*(byte % 40 for byte in recipe[:6]), 1]
+    disk.check_extents([byte % sum(counts) for byte in recipe[6:70]], counts)
     low, high = sorted(share * len(data) // 255 for share in recipe[:2])
     source = lambda at, size: [native.exact(data[at : at + size])], len(data), 0
     if recipe[2] & 1:

@@ -8,7 +8,7 @@ from core import native
 
 from tfrio._core import framing, spans
 from tfrio._core.disk import set_patience
-from tfrio._core.files import read_records
+from tfrio._core.files import extents_of, read_records
 
 
 @contextlib.contextmanager
@@ -41,3 +41,15 @@ def check(folder, files, extents, is_slow):
     expected = [record for file, first, stop in rows for record in records[file][first:stop]]
     assert spans.to_objects(found[1], False) == expected
     return hinted[0]
+
+
+def check_extents(numbers, counts):
+    """The runs have each wanted record once and in order, and no two could be one."""
+    firsts = np.cumsum([0, *counts])
+    places, extents, order = extents_of(np.array(numbers, np.int64), firsts)
+    runs = [(places[file], first, stop) for file, first, stop in extents.tolist()]
+    assert all(0 <= first < stop <= counts[file] for file, first, stop in runs)
+    assert all(a[0] < b[0] or a[2] < b[1] for a, b in itertools.pairwise(runs))
+    listed = [firsts[file] + row for file, first, stop in runs for row in range(first, stop)]
+    assert listed == sorted(set(numbers)) and [listed[at] for at in order] == numbers
+    assert places == sorted({file for file, _, _ in runs})

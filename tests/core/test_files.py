@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from core import native, plain
+from core import disk, native, plain
 from core.plain import BYTES, INTS
 from core.typed import spec
 
@@ -109,3 +109,16 @@ def test_records_that_are_decoded_as_they_are_read(source_of, dtype):
     found = [(r["id"], r["text"]) for r in results.records(batch)]
     expected = texts if dtype == "bytes" else [text.decode() for text in texts]
     assert buffer and found == [(row, expected[row]) for row in [*range(7, 450), 1, 2]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_numbers_are_sorted_into_runs_within_files(seed):
+    rng = random.Random(seed)
+    counts = [rng.choice([0, 1, 2, 30]) for _ in range(rng.randrange(8))] + [3]
+    disk.check_extents([rng.randrange(sum(counts)) for _ in range(rng.randrange(60))], counts)
+
+
+@pytest.mark.parametrize("number", [-1, 5])
+def test_a_number_outside_the_files_is_refused(number):
+    with pytest.raises(IndexError):
+        disk.check_extents([0, number], [2, 3])

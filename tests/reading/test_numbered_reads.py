@@ -11,7 +11,8 @@ from support import frame, gzipped
 import tfrio
 from tfrio._core import spans
 from tfrio.parallel import Workers
-from tfrio.reading.extents import Extent, file_parts, loaded, read_extents, records_of
+from tfrio.reading import extents
+from tfrio.reading.extents import Extent, Unread, file_parts, loaded, read_extents, records_of
 from tfrio.reading.payloads import Payloads
 
 KINDS = ["ours", "ours.gz", "foreign", "foreign.gz", "foreign.zz", "damaged", "remote"]
@@ -57,11 +58,11 @@ def test_parts_of_a_file(opened):
         assert contents(part) == records[first:stop]
         assert first == stop or f"record {stop - 1} of" in part.copied().place(len(part) - 1)
     joined = Payloads.join(
-        [records_of(file, 9, 20), records_of(file, 20, 30), records_of(file, 0, 4)]
+        [Unread([Extent(file, a, b)], b - a, 0) for a, b in [(9, 20), (20, 30), (0, 4)]]
     )
     assert contents(joined.slice(15, 23)) == records[24:30] + records[:2]
-    extents = [Extent(file, 800, 803), Extent(file, 0, 2)]
-    assert contents(read_extents(extents)) == records[800:803] + records[:2]
+    scattered = np.array([[0, 800, 803], [0, 0, 2]])
+    assert contents(read_extents([file], scattered)) == records[800:803] + records[:2]
 
     cells = file.cell_starts().tolist()
     for (number, start), (last, stop) in itertools.pairwise(cells):
@@ -92,6 +93,20 @@ def test_parts_that_are_read_in_any_order_still_check_the_fingerprint(path):
         part.load()
     with pytest.raises(tfrio.CorruptRecordError, match="does not match its manifest"):
         first.load()
+
+
+def test_a_filter_reads_each_record_once(path, monkeypatch):
+    tfrio.write({"id": np.arange(200_000)}, path)
+    counts, read = [], extents.read_records
+
+    def counted(files, table, consumer):
+        counts.append((table[:, 2] - table[:, 1]).sum())
+        return read(files, table, consumer)
+
+    monkeypatch.setattr(extents, "read_records", counted)
+    kept = tfrio.read(path).filter(lambda batch: batch["id"] % 1000 == 0)
+    assert sum(len(batch["id"]) for batch in kept.batches(64)) == 200
+    assert sum(counts) == 200_000
 
 
 def test_a_derived_array_is_built_once_for_each_label(path, tmp_path):

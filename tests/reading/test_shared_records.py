@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import tfrio
 from tfrio.dataset.dataset import view_of
 from tfrio.reading import extents
-from tfrio.reading.extents import Unread, records_of
+from tfrio.reading.extents import Extent, Unread
 
 
 def test_threads_that_load_the_same_records_get_one_buffer(path, monkeypatch):
     tfrio.write({"id": range(100)}, path)
-    records = records_of(view_of(tfrio.read(path)).reader.files[0], 10, 90)
+    records = Unread([Extent(view_of(tfrio.read(path)).reader.files[0], 10, 90)], 80, 0)
     both_reading, read = threading.Barrier(2), extents.read_extents
 
     def slow_read(*args, **options):

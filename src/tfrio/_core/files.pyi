@@ -30,3 +30,14 @@ def read_records(
         among the payloads, what to add to a payload's address to get its offset in the file,
         and the checksum of its payloads' checksums.
     """
+
+def extents_of(numbers: Array, firsts: Array) -> tuple[list[int], Array, Array]:
+    """Sort record numbers into runs within files, in which each record comes once.
+
+    Args:
+        firsts: The number of each file's first record, and then their total.
+
+    Returns:
+        The places of the files that are used; rows of (one of those, first record, record after
+        the last); and for each number, its record's place among those of the runs.
+    """

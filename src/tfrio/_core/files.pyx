@@ -48,12 +48,14 @@ cdef class Consumer:
         return False
 
 
-cdef int64_t cell_of(const Source* source, int64_t number) noexcept nogil:
-    """Find the last row of a cell table whose record is not after this one."""
-    cdef int64_t middle, low = 0, high = source.words // 2
+cdef int64_t last_up_to(
+    const int64_t* table, int64_t stride, int64_t low, int64_t high, int64_t number
+) noexcept nogil:
+    """Find the last of these rows of a sorted table whose record is not after this one."""
+    cdef int64_t middle
     while high - low > 1:
         middle = (low + high) // 2
-        if source.table[2 * middle] <= number:
+        if table[stride * middle] <= number:
             low = middle
         else:
             high = middle
@@ -73,7 +75,8 @@ cdef bint locate(const Source* source, Extent extent, Range* found) noexcept nog
             return False
         low, high = table[2 * first], table[2 * stop - 1]
     else:
-        low, high = cell_of(source, first), cell_of(source, stop - 1) + 1
+        low = last_up_to(table, 2, 0, rows, first)
+        high = last_up_to(table, 2, 0, rows, stop - 1) + 1
         if high == rows or not 0 <= table[2 * low] <= first:
             return False
         base, count = table[2 * low], table[2 * high] - table[2 * low]
@@ -288,3 +291,27 @@ def read_range(tuple source not None, int64_t low, int64_t high, bint searches):
             at[i + 1] = at[i] + spans[i].size + OVERHEAD
     data, payloads = to_array(&reader.data, BYTE), to_array(&reader.records, SPAN)
     return data, payloads, offsets, low, reader.digest
+
+
+def extents_of(numbers, const int64_t[::1] firsts):
+    """Sort record numbers into runs within files, as files.pyi describes."""
+    cdef const int64_t[:] wanted = numbers, ranks = numbers.argsort()
+    cdef int64_t i, number, last = -1, place = 0, used = 0, distinct = 0, count = wanted.shape[0]
+    cdef list places = []
+    table, order = empty(3 * count, INT64), empty(count, INT64)
+    cdef Extent* extents = <Extent*>data_of(table, 8, 3 * count)
+    cdef int64_t* rows = <int64_t*>data_of(order, 8, count)
+    for i in range(count):
+        number = wanted[ranks[i]]
+        if not (firsts.shape[0] and firsts[0] <= number < firsts[firsts.shape[0] - 1]):
+            raise IndexError(f"there is no record {number}")
+        if not i or number >= firsts[place + 1]:
+            place, last = last_up_to(&firsts[0], 1, place, firsts.shape[0] - 1, number), -2
+            places.append(place)
+        if number > last + 1:
+            extents[used] = Extent(len(places) - 1, number - firsts[place], 0)
+            used += 1
+        extents[used - 1].stop = number - firsts[place] + 1
+        distinct += number != last
+        rows[ranks[i]], last = distinct - 1, number
+    return places, table[: 3 * used].reshape(used, 3), order

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +22,6 @@ from tfrio.storage.tfrecord import cell_table, ranges
 from tfrio.storage.tfrecord.scan import RecordFile
 from tfrio.system import ProcessLock
 
-if TYPE_CHECKING:
-    from tfrio._core.disk import Source
-
 
 def file_parts(
     file: DataFile, workers: Workers | None = None, first: int = 0
@@ -40,70 +36,64 @@ def file_parts(
             for block in ranges.after(first, blocks):
                 yield Payloads.of([block])
         return
+    file.keep_count(count := cells.item(-1, 0))
     check = None if first else _FingerprintCheck(file.file)
-    step = max(4 * ranges.RANGE_BYTES // cell_table.CELL_BYTES, 1)
-    edges = [*cells[:-1:step].tolist(), cells[-1].tolist()]
-    file.keep_count(edges[-1][0])
-    parts = (
-        (start, end, Unread([Extent(file, low, high, check)], high - low, end - start), low)
-        for (low, start), (high, end) in itertools.pairwise(edges)
-        if high > max(low, first)
+    yield from cell_parts(file, first, count, 4 * ranges.RANGE_BYTES, check)
+
+
+def cell_parts(
+    file: DataFile, first: int, stop: int, part_bytes: int, check: _FingerprintCheck | None = None
+) -> Generator[Payloads, None, None]:
+    """Cut a range of a plain file's records into parts, which are read on first use."""
+    cells, step = file.cell_starts(), max(part_bytes // cell_table.CELL_BYTES, 1)
+    edges = itertools.pairwise([*cells[:-1:step].tolist(), cells[-1].tolist()])
+    wanted = (
+        (start, end, Extent(file, max(low, first), min(high, stop), check), high - low)
+        for (low, start), (high, end) in edges
+        if max(low, first) < min(high, stop)
     )
-    for _, _, part, low in fetched(file.native, parts):
-        yield part if low >= first else part.slice(first - low, len(part))
+    for start, end, extent, whole in fetched(file.native, wanted):
+        count = extent.stop - extent.first
+        yield Unread([extent], count, (end - start) * count // whole)
 
 
 def records_of(file: DataFile, first: int, stop: int) -> Payloads:
-    """Return the records numbered from `first` to `stop`. They are read on first use."""
-    if first >= stop:
-        return Payloads.of(())
-    table, is_index = file.locator()
-    if is_index:
-        nbytes = table[stop - 1, 1] - table[first, 0]
-    else:
-        low, high = bisect.bisect(table[:, 0], first) - 1, bisect.bisect(table[:, 0], stop - 1)
-        count, size = table[high] - table[low]
-        nbytes = size / count * (stop - first)
-    return Unread([Extent(file, first, stop)], stop - first, int(nbytes))
+    """Read the records numbered from `first` to `stop`."""
+    return read_extents([file], np.array([[0, first, stop]])) if first < stop else Payloads.of(())
 
 
-def read_extents(extents: Sequence[Extent]) -> Payloads:
-    """Read runs of consecutive records from any store."""
-    found = _read_checked(extents)
-    if found is None:
-        is_remote = any(extent.file.file.is_remote for extent in extents)
-        return Payloads.join(list(map_reads(_read_slowly, extents, is_remote)))
-    return found
+def read_extents(
+    files: Sequence[DataFile], table: Array, checks: Sequence[_FingerprintCheck | None] = ()
+) -> Payloads:
+    """Read runs of consecutive records from any store. The arguments are `read_natively`'s."""
+    if (found := read_natively(files, table, checks)) is not None:
+        return found
+    extents = [Extent(files[place], first, stop) for place, first, stop in table.tolist()]
+    is_remote = any(file.file.is_remote for file in files)
+    return Payloads.join(list(map_reads(_read_slowly, extents, is_remote)))
 
 
-def _read_checked(extents: Sequence[Extent], consumer: Consumer | None = None) -> Payloads | None:
-    """Read in one native call, and pass on the digests that a fingerprint is made of."""
-    files: dict[DataFile, int] = {}
-    rows = [(files.setdefault(file, len(files)), first, stop) for file, first, stop, _ in extents]
-    if (sources := _native_sources(list(files))) is None:
-        return None
-    table = np.array(rows, np.int64)
-    if (found := read_records(sources, table, consumer)) is None:
-        return None
-    for number, (_, first, stop, check) in enumerate(extents):
-        if check is not None:
-            check.add(first, stop, found[2].item(number, 2))
-    return _as_payloads(list(files), table, found)
-
-
-def read_natively(files: Sequence[DataFile], extents: Array) -> Payloads | None:
+def read_natively(
+    files: Sequence[DataFile],
+    table: Array,
+    checks: Sequence[_FingerprintCheck | None] = (),
+    consumer: Consumer | None = None,
+) -> Payloads | None:
     """Read rows of (place in `files`, first, stop) in one call without the GIL.
 
     Return None if a file is not plain and local, or is damaged.
+
+    Args:
+        checks: For each row, what its digest goes towards.
     """
-    sources = _native_sources(files)
-    found = None if sources is None else read_records(sources, extents)
-    return None if found is None else _as_payloads(files, extents, found)
-
-
-def _native_sources(files: Sequence[DataFile]) -> list[tuple[Source, Array, bool]] | None:
     sources = [(file.native, *file.locator()) for file in files if file.native is not None]
-    return sources if len(sources) == len(files) > 0 else None
+    found = read_records(sources, table, consumer) if len(sources) == len(files) > 0 else None
+    if found is None:
+        return None
+    for row, check in enumerate(checks):
+        if check is not None:
+            check.add(table.item(row, 1), table.item(row, 2), found[2].item(row, 2))
+    return _as_payloads(files, table, found)
 
 
 def _read_slowly(extent: Extent) -> Payloads:
@@ -221,18 +211,23 @@ class Unread(Payloads):
             start, stop = start - (last - first), stop - (last - first)
         return Unread(extents, count, self._nbytes * count // max(self._count, 1))
 
+    def _table(self) -> tuple[list[DataFile], Array, list[_FingerprintCheck | None]]:
+        files: dict[DataFile, int] = {}
+        rows = [(files.setdefault(f, len(files)), low, high) for f, low, high, _ in self._extents]
+        return list(files), np.array(rows, np.int64), [each.check for each in self._extents]
+
     def load(self) -> Payloads:
         """Read the records, once."""
         # Tasks of a mixture share these. A second read would free the buffer of the first's spans.
         with self._lock:
             if self._loaded is None:
-                self._loaded = read_extents(self._extents)
+                self._loaded = read_extents(*self._table())
             return self._loaded
 
     def feed(self, batch: Batch) -> object | None:
         """Read, check and decode in one native call, while the records are in the cache."""
         if self._loaded is None and all(extent.file.native for extent in self._extents):
-            return _read_checked(self._extents, batch)
+            return read_natively(*self._table(), batch)
         return super().feed(batch)
 
     def _before_damage(self) -> Iterator[Payloads]:

@@ -45,7 +45,7 @@ Result = TypeVar("Result")
 Advance: TypeAlias = Callable[[int, int], None]  # takes the records and bytes that were just read
 
 _NEARBY_BYTES = 1 << 14  # records closer than this are fetched in one read
-_TINY_BYTES = 64 << 10
+TINY_BYTES = 64 << 10
 _SAMPLE_BYTES = 256 << 10
 _LONG_SCAN_BYTES = 16 << 20
 _SLOW_SECONDS = 200e-6  # for a small read from memory, in Python
@@ -299,12 +299,9 @@ class DataFile:
     def saved_cells(self) -> Array | None:
         """The rows of `cell_starts`, if this is a plain shard with a cell table."""
         shard, place = self.file.expected, self.file.location
-        if (
-            self.skip_damage
-            or not shard
-            or shard.size != self.size
-            or not isinstance(place, Location)
-        ):
+        if self.skip_damage or shard is None or not isinstance(place, Location):
+            return None
+        if shard.size != self.size or self.size < cell_table.SMALLEST_SHARD:
             return None
         # The table is with the manifest, above any Hive folders.
         *_, (root, _) = itertools.islice(split(place)[0].roots(), shard.name.count("/") + 1)
@@ -409,7 +406,7 @@ class DataFile:
         if self._bounds is None:
             with self.lock:
                 # Reading a tiny file costs less than looking for its index.
-                is_tiny = self.size <= _TINY_BYTES and not self._index_dir
+                is_tiny = self.size <= TINY_BYTES and not self._index_dir
                 if self._bounds is None and is_tiny and (block := self._whole_block()):
                     self._keep_index(next(index.build([block])))
                 elif self._bounds is None:

@@ -47,7 +47,7 @@ class BoundFilter(NamedTuple):
 
 def passing(filters: Sequence[BoundFilter], stored: Decoder, payloads: Payloads) -> Array:
     """Return the rows that pass every filter. Each sees only those that passed the ones before."""
-    rows = np.arange(len(payloads))
+    rows, payloads = np.arange(len(payloads)), payloads.load()  # or they would be read twice
     for each, content in filters:
         if len(rows):
             needed = (stored if content is None else content.decoder).only(each.names)

@@ -9,9 +9,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tfrio._core.files import extents_of
 from tfrio.reading.extents import read_natively
 from tfrio.reading.files import DataFile, index_files
-from tfrio.reading.payloads import Payloads
+from tfrio.reading.payloads import Payloads, grouped
 from tfrio.schema.ragged import Array
 from tfrio.system import ProcessLock
 
@@ -109,18 +110,12 @@ class Numbering:
         """Read the records with these numbers, which have been counted, in this order."""
         if not len(numbers):
             return Payloads.of(())
-        is_sorted = (numbers[1:] > numbers[:-1]).all()
-        distinct, order = (numbers, None) if is_sorted else np.unique(numbers, return_inverse=True)
-        places, rows = self.locate(distinct)
-        starts_file = np.append(True, places[1:] != places[:-1])
-        files = [self._files[place] for place in places[starts_file].tolist()]
+        places, extents, order = extents_of(numbers, self.firsts)
+        files = [self._files[place] for place in places]
         index_files(files, self._workers)  # by a cell table, each record would cost its whole cell
-        # Neighbours are read together.
-        lows = np.flatnonzero(starts_file | np.append(True, rows[1:] != rows[:-1] + 1))
-        stops = rows[np.append(lows[1:], len(rows)) - 1] + 1
-        extents = np.stack([starts_file[lows].cumsum() - 1, rows[lows], stops], axis=1)
         found = read_natively(files, extents)
         if found is None:
-            wanted = zip(files, np.split(rows, np.flatnonzero(starts_file)[1:]))
-            found = Payloads.of([block for file, some in wanted for block in file.fetch(some)])
-        return found if order is None else found.take(order)
+            owners, rows = self.locate(np.unique(numbers))
+            wanted = zip(files, grouped(owners))
+            found = Payloads.of([block for file, own in wanted for block in file.fetch(rows[own])])
+        return found.take(order)

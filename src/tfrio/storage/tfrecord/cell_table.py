@@ -71,8 +71,6 @@ def parse_rows(rows: bytes, count: int, size: int) -> Array | None:
 
 def load(shard: Shard, saved: Location, cache: Cache | None) -> Array | None:
     """Load a row of (number, offset) for each cell, and one for the end. None with no table."""
-    if shard.size < SMALLEST_SHARD:
-        return None
     size = SEAL_BYTES + 16 * -(-shard.size // CELL_BYTES)
 
     def download(start: int, end: int) -> bytes:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import itertools
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
@@ -17,12 +16,11 @@ import numpy as np
 from tfrio.codec.decode import count_features
 from tfrio.parallel import Workers, thread_map
 from tfrio.reading import in_order
-from tfrio.reading.extents import Extent, file_parts, read_extents, records_of
+from tfrio.reading.extents import cell_parts, file_parts, read_extents, records_of
 from tfrio.reading.files import DataFile, each_file
 from tfrio.reading.payloads import Payloads
 from tfrio.reading.reader import Reader
 from tfrio.schema.ragged import Array, splits_from
-from tfrio.storage.stores.read_ahead import fetched
 from tfrio.storage.tfrecord import cell_table
 from tfrio.training.items import ItemKind, Items, Numbered
 
@@ -267,7 +265,9 @@ class FileLanes(Lanes):
             is_large = file.size >= cell_table.SMALLEST_SHARD
             if is_partial and is_large and file.has_cells and not file.is_compressed:
                 last = file.count() if stop is None else (stop - 1) * kind.shift + kind.overlap + 1
-                parts = _in_parts(file, first, last, workers)
+                parts = cell_parts(file, first, last, in_order.TASK_BYTES)
+                if file.file.is_remote:  # local ones are read by whoever decodes them
+                    parts = thread_map(lambda part: part.load(), parts, 4)
             else:
                 parts = file_parts(file, workers, first)
             with contextlib.closing(parts):
@@ -276,17 +276,19 @@ class FileLanes(Lanes):
         return start, items(), ahead
 
     def read(self, lanes: Array, turn: int, turns: int) -> Items:
-        extents = []
-        for lane, number in zip(lanes.tolist(), self._file[lanes].tolist()):
-            starts, edges, base = self._cut_file(number)
+        files: dict[int, int] = {}  # numbered in the order of their first use
+        rows: list[int] = []
+        for lane, number in zip(lanes.tolist(), self._file.take(lanes).tolist()):
+            starts, edges, base = self._cut_files.get(number) or self._cut_file(number)
             low, high = edges[lane - base], edges[lane - base + 1]
-            # Lanes of fewer cells than turns give them in different turns.
-            done = (high - low) * turn + lane % turns
-            first = starts.item(low + done // turns, 0)
-            stop = starts.item(low + (done + high - low) // turns, 0)
+            if turns > 1:  # lanes of fewer cells than turns give them in different turns
+                done = (high - low) * turn + lane % turns
+                low, high = low + done // turns, low + (done + high - low) // turns
+            first, stop = starts.item(low, 0), starts.item(high, 0)
             if first < stop:
-                extents.append(Extent(self.files[number], first, stop))
-        return self.kind.series()(read_extents(extents))
+                rows += files.setdefault(number, len(files)), first, stop
+        table = np.array(rows, np.int64).reshape(-1, 3)
+        return self.kind.series()(read_extents([self.files[n] for n in files], table))
 
     def pieces(self, lane: int, turns: float) -> Generator[Items, None, None]:
         """Follow a lane from its start, with one inflater if its file is compressed."""
@@ -309,22 +311,6 @@ class FileLanes(Lanes):
                 first += len(block.starts)
                 rest = [records_of(file, stop, last)] if first == stop < last else []
                 yield series(Payloads.join([Payloads.of([block]), *rest]))
-
-
-def _in_parts(
-    file: DataFile, first: int, stop: int, workers: Workers
-) -> Generator[Payloads, None, None]:
-    """Yield a range of records. Local ones are read by whoever decodes them."""
-    step = max(in_order.TASK_BYTES // cell_table.CELL_BYTES, 1)
-    cells = file.cell_starts()
-    edges = itertools.pairwise([*cells[:-1:step].tolist(), cells[-1].tolist()])
-    wanted = (
-        (start, end, max(low, first), min(high, stop))
-        for (low, start), (high, end) in edges
-        if max(low, first) < min(high, stop)
-    )
-    parts = (records_of(file, low, high) for _, _, low, high in fetched(file.native, wanted))
-    return thread_map(lambda part: part.load(), parts, 4) if file.file.is_remote else parts
 
 
 class NumberedLanes(Lanes):
