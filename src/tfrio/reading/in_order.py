@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,17 +14,19 @@ from tfrio.codec.decode import count_features
 from tfrio.columns.column import batch_bytes
 from tfrio.parallel import Workers
 from tfrio.reading.extents import file_parts
-from tfrio.reading.files import DataFile
+from tfrio.reading.files import TINY_BYTES, DataFile
 from tfrio.reading.payloads import Payloads
 from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 
 TASK_BYTES = 2 << 20
-FILTER_FEATURES = 40  # sizes a filter's tasks: it has as much set-up as this many columns
+STAGE_FEATURES = 40  # sizes the tasks that filter or pack: their set-up is that of so many columns
 _FEATURE_BYTES = 128 << 10  # each feature has a cost in each task, so tasks grow with them
+_FEWEST_ITEMS = 256  # that a task should have, to be worth its set-up
 _PART_BYTES = 16 << 10  # counted for each part, so that tiny ones do not delay the first batch
 _AHEAD_BYTES = 1 << 20  # read from each of the next files before its turn
 _MOST_BUFFERED = 4 << 20  # what an open remote file may hold
+_QUICK_SECONDS = 1e-3  # a file that takes less is mostly Python, which threads only slow down
 
 
 class Sliceable(Protocol):
@@ -41,6 +44,10 @@ class Sliceable(Protocol):
 
 Part = TypeVar("Part", bound=Sliceable)
 Result = TypeVar("Result")
+# A file's parts, with its stored size, or with 0 if it must not be started before its turn.
+Source: TypeAlias = tuple[Generator[Part, None, None], int]
+# Its first parts, the rest, and any error that came between them.
+Started: TypeAlias = tuple[list[Part], Generator[Part, None, None], Exception | None]
 
 
 class Task(NamedTuple, Generic[Part]):
@@ -70,6 +77,7 @@ def tasks(
     most_batches: Iterator[int] = itertools.repeat(1 << 40),  # noqa: B008
     copied: Callable[[Part], Part] | None = None,
     wanted: int = 0,
+    holds_all: bool = False,
 ) -> Generator[Task[Part], None, None]:
     """Regroup parts into tasks.
 
@@ -77,8 +85,11 @@ def tasks(
         features: Their number, or a function that counts them in the first part.
         most_batches: Gives the limit of each task in turn.
         copied: Copies what is left of a large part, so that it is freed before the next is read.
-        wanted: A number of items for which a task may grow to four times its usual size.
+        wanted: A number of items for which a task may grow to four times its usual size, or to
+            eight if the items are large.
+        holds_all: The caller keeps every result, so wide records may take more memory at once.
     """
+    narrow = 96 if holds_all else 256
     held: list[Part] = []
     length, nbytes, most = 0, 0, next(most_batches)
     errors = Exception  # built-in names are gone if this is closed as the program ends
@@ -87,11 +98,12 @@ def tasks(
             for part in filter(len, parts):
                 features = features(part) if callable(features) else features
                 budget = max(TASK_BYTES, min(features * _FEATURE_BYTES, 3 * TASK_BYTES))
-                budget = max(budget, batch_bytes(features, TASK_BYTES // 2, narrow=256))
+                budget = max(budget, batch_bytes(features, TASK_BYTES // 2, narrow))
                 # Each feature takes some memory for every row, null or not.
                 start, size = 0, len(part)
                 item_bytes = part.nbytes / size + features + 16
-                budget = max(budget, min(int(wanted * item_bytes), 4 * TASK_BYTES))
+                largest = min(max(_FEWEST_ITEMS * item_bytes, 4 * TASK_BYTES), 8 * TASK_BYTES)
+                budget = max(budget, int(min(wanted * item_bytes, largest)))
                 while start < size:
                     room = int(max(budget - nbytes, 0) / item_bytes)
                     batches = min((length + room) // batch_size, most)
@@ -129,18 +141,13 @@ def readers(files: Sequence[DataFile], workers: Workers) -> Iterator[Workers]:
         yield workers
 
 
-def chained(
-    sources: Iterable[tuple[Generator[Part, None, None], int]], workers: Workers
-) -> Generator[Part, None, None]:
+def chained(sources: Iterable[Source[Part]], workers: Workers) -> Generator[Part, None, None]:
     """Yield the parts of each source in turn, while the workers start on the next sources.
 
-    Args:
-        sources: Each with its stored size, or with 0 if it must not be started before its turn.
+    Tiny files are read in this thread, for as long as that is quick.
     """
 
-    def start(
-        source: tuple[Generator[Part, None, None], int],
-    ) -> tuple[list[Part], Generator[Part, None, None], Exception | None]:
+    def start(source: Source[Part]) -> Started[Part]:
         (rest, size), ready, nbytes = source, [], 0
         try:
             while size and nbytes < _AHEAD_BYTES and (part := next(rest, None)) is not None:
@@ -150,8 +157,19 @@ def chained(
             return ready, rest, error
         return ready, rest, None
 
-    started = workers.map(start, sources, lambda source: min(source[1], _MOST_BUFFERED))
-    with contextlib.closing(started):
+    def all_started(sources: Iterator[Source[Part]]) -> Generator[Started[Part], None, None]:
+        spare = 10 * _QUICK_SECONDS
+        for source in sources:
+            if spare < 0 or not 0 < source[1] <= TINY_BYTES:
+                rest = itertools.chain([source], sources)
+                yield from workers.map(start, rest, lambda each: min(each[1], _MOST_BUFFERED))
+                return
+            deadline = time.perf_counter() + spare + _QUICK_SECONDS
+            first = start(source)
+            spare = min(deadline - time.perf_counter(), 10 * _QUICK_SECONDS)
+            yield first
+
+    with contextlib.closing(all_started(iter(sources))) as started:
         for ready, rest, error in started:
             with contextlib.closing(rest):
                 while ready:
@@ -190,6 +208,7 @@ def regrouped(
     passing: Callable[[Payloads], Array] | None,
     features: int | None,
     workers: Workers,
+    holds_all: bool = False,
 ) -> Generator[Payloads, None, None]:
     """Drop the records that are not `passing`, and yield the rest a task's worth at a time.
 
@@ -203,8 +222,9 @@ def regrouped(
         return kept(payloads, passing(payloads))
 
     if passing is not None:
-        parts = workers.map(test, tasks(parts, FILTER_FEATURES), lambda task: task.nbytes)
-    found = tasks(parts, (lambda p: count_features(p.spans)) if features is None else features)
+        parts = workers.map(test, tasks(parts, STAGE_FEATURES), lambda task: task.nbytes)
+    count = (lambda part: count_features(part.spans)) if features is None else features
+    found = tasks(parts, count, holds_all=holds_all)
     with contextlib.closing(found):
         for task in found:
             yield Payloads.join(task.parts)

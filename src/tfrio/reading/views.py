@@ -368,7 +368,9 @@ class View:
 
     # Reading
 
-    def payloads(self, workers: Workers) -> Generator[Payloads, None, None]:
+    def payloads(
+        self, workers: Workers, holds_all: bool = False
+    ) -> Generator[Payloads, None, None]:
         """Yield all the records in order, a task's worth at a time."""
         reader = self.reader
         if self.selection is None:
@@ -382,7 +384,8 @@ class View:
             parts = in_order.of_positions(chosen.fetch, count, size, workers)
         known = reader.resolved or (None if reader.given.needs_records else reader.given)
         features = None if known is None else len(known.fields)
-        return in_order.regrouped(parts, self.passing if self.filters else None, features, workers)
+        passing = self.passing if self.filters else None
+        return in_order.regrouped(parts, passing, features, workers, holds_all)
 
     def map(self, function: Callable[[Payloads], Result]) -> Generator[Result, None, None]:
         """Call a function on all the records, a few megabytes at a time, in parallel."""
@@ -411,9 +414,9 @@ class View:
         """Decode and convert every record, in at least one part."""
         reader = self.reader
         with Workers(reader.workers) as workers:
+            records = self.payloads(workers, holds_all=True)
             if not (self.is_whole and self.is_stored):  # it has its dataset's schema
-                return surveys.convert_all(self.decoder, self.payloads(workers), workers, convert)
-            records = self.payloads(workers)
+                return surveys.convert_all(self.decoder, records, workers, convert)
             reader.resolved, parts = surveys.read_all(reader.given, records, workers, convert)
             return parts
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from tfrio.reading import in_order
 from tfrio.reading.decoding.plan import DecodePlan
 from tfrio.schema import dtypes
 from tfrio.schema.feature import Feature, Schema, unknown_names
-from tfrio.schema.ragged import Ragged
+from tfrio.schema.ragged import Array, Ragged
 from tfrio.system import is_instance
 from tfrio.training.items import Items, Records
 from tfrio.training.padding import Padding, varies
@@ -66,12 +66,14 @@ class Batcher:
 
     def large_task(self, batch_size: int) -> int:
         """Count the items that may share a task's set-up, if their decoded size is known."""
-        features = self._schema.values()
-        if not self._is_plain or self._is_packed or any(map(varies, features)):
+        outputs = self.outputs.values()
+        is_open = any(each.is_padded or varies(each.feature) for each in outputs)
+        if is_open or self._is_packed or not self._transforms.is_empty:
             return 0
         row_bytes = 1 + sum(
-            dtypes.storage(str(each.dtype)).itemsize * math.prod(filter(None, each.shape or ()))
-            for each in features
+            dtypes.storage(str(feature.dtype)).itemsize
+            * math.prod(filter(None, (length, *(feature.shape or ()))))
+            for feature, length, *_ in outputs
         )
         return min(_MOST_VIEWS * batch_size, 4 * in_order.TASK_BYTES // row_bytes)
 
@@ -106,9 +108,8 @@ class Batcher:
             if form == "numpy" and not is_early:
                 column = detached(column)
             if form != "arrow" and not is_early and _is_dense(column, output):
-                values = _windowed(column.values, output.length)
-                for batch, (start, stop) in zip(batches, bounds):
-                    batch[name] = values[start:stop].copy() if copies else values[start:stop]
+                for batch, values in zip(batches, _cut(column.values, output.length, edges)):
+                    batch[name] = values.copy() if copies else values
                 continue
             rows = output.length or 1
             for batch, rng, (start, stop) in zip(batches, rngs, bounds):
@@ -209,6 +210,14 @@ def _is_dense(column: Column, output: Output) -> bool:
     """Tell whether batches are just slices of the values, which takes little Python for each."""
     is_whole = not column.splits and column.valid is None and not column.is_spans
     return is_whole and not (output.is_padded or may_be_null(output.feature))
+
+
+def _cut(values: Array, length: int | None, edges: Sequence[int]) -> Iterable[Array]:
+    """Slice dense values into batches. NumPy does that faster by itself, if all are equal."""
+    values, count = _windowed(values, length), len(edges) - 1
+    if edges[-1] == count * edges[1] == len(values):
+        return iter(values.reshape(count, edges[1], *values.shape[1:]))
+    return [values[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def _windowed(rows: Batch, length: int | None) -> Batch:

@@ -43,7 +43,6 @@ class _Thinning(Stream):
 
     Attributes:
         keep: Gives the rows of some records that are kept, and the items that those become.
-        features: The number that `keep` decodes.
         what: Names the items that are left.
         reads_far: Whether to work as far ahead as a map usually does.
     """
@@ -51,7 +50,6 @@ class _Thinning(Stream):
     source: Stream
     plan: Plan
     keep: Callable[[Items], tuple[Array, Items]]
-    features: int
     what: str
     reads_far: bool = True
 
@@ -68,7 +66,7 @@ class _Thinning(Stream):
     def runs(self, position: Position, workers: Workers) -> Generator[Run, None, None]:
         plan, empty_since = self.plan, math.inf
         patience = PATIENCE * plan.parts if plan.shuffle and plan.parts > 1 else 1
-        tasks = in_order.tasks(self.source.runs(position, workers), self.features)
+        tasks = in_order.tasks(self.source.runs(position, workers), in_order.STAGE_FEATURES)
         depth = None if self.reads_far else workers.count + 2
         thinned = workers.map(self._thinned, tasks, lambda task: task.nbytes, depth)
         with contextlib.closing(thinned):
@@ -96,7 +94,7 @@ class Filtering(_Thinning):
             return rows, Records(in_order.kept(records.payloads, rows), records.decoder)
 
         what = "records that pass the filter"
-        super().__init__(source, plan, keep, in_order.FILTER_FEATURES, what)
+        super().__init__(source, plan, keep, what)
         self._view = view
 
     def length(self, may_read: bool) -> Length | None:
@@ -120,7 +118,7 @@ class Decoding(_Thinning):
             return rows, documents.take(rows)
 
         # Little is decoded ahead, so that it is still in the processor's cache when it is packed.
-        super().__init__(source, plan, keep, len(packer.names), "tokens", reads_far=False)
+        super().__init__(source, plan, keep, "tokens", reads_far=False)
 
 
 class Stage(Stream):
