@@ -1,4 +1,5 @@
 /* Only the work that no reader or writer can avoid: system calls, checksums and one copy. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -20,6 +21,11 @@ uint32_t read_places(
         buffer += keeps ? size : 0;
     }
     return crc;
+}
+
+void advise_places(int64_t file, const int64_t *places, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        posix_fadvise(file, places[2 * i], places[2 * i + 1], POSIX_FADV_WILLNEED);
 }
 
 /* Copies `size` bytes from each of these rows. */

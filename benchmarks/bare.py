@@ -1,6 +1,6 @@
 """Bare trials: the unavoidable part of a job, in C on two threads.
 
-They parse nothing, make no Python objects and reuse their buffers.
+They parse no record. Unless their job is to make objects or to fill memory, they reuse buffers.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import BARE, NAME, Side
+from isal import isal_zlib
 
 HERE = Path(__file__).parent
 READ_BYTES, TASK_BYTES, GROUP_BYTES = 256 << 10, 2 << 20, 32 << 20
@@ -94,6 +95,60 @@ def random_cells(path):
         read(path, places[low : low + 16], buffer, True, 0)
 
     return side(work, range(0, len(places), 16))
+
+
+def random_records(path, count, size):
+    """Read so many random records, having told the system of them all."""
+    starts = np.random.default_rng(0).integers(0, max(os.path.getsize(path) - size, 1), count)
+    places = np.stack([np.sort(starts), np.full_like(starts, size)], 1)
+
+    def work(some, _, buffer, out):
+        with open(path, "rb", buffering=0) as file:
+            call("advise_places", file.fileno(), some, len(some))
+        read(path, some, buffer, False, 0)
+
+    return side(work, np.array_split(places, 2))
+
+
+def inflate(members, wbits):
+    """Inflate some streams that are in memory."""
+    return side(lambda data, *_: isal_zlib.decompress(data, wbits, 1 << 20), members)
+
+
+def load(path, size):
+    """Read and checksum a file, and fill so many bytes of new memory."""
+    tasks = cells(path, TASK_BYTES)
+
+    def run(folder):
+        table = np.empty((len(tasks), size // len(tasks)), np.uint8)
+
+        def work(number, _, buffer, out):
+            read(path, tasks[number], buffer, False, 0)
+            table[number].fill(1)
+
+        return side(work, range(len(tasks))).run(folder)
+
+    return Side(BARE, run)
+
+
+def strings(table, batch_size):
+    """Make and free a str for each distinct value of each batch, which takes the GIL."""
+    import pyarrow as pa
+
+    from tfrio._core import spans
+
+    @functools.cache
+    def distinct():
+        batches = table.to_batches(batch_size)
+        found = [c.drop_null().unique() for b in batches for c in b if c.type == pa.string()]
+        buffers = [(*own.buffers()[1:], len(own) + 1) for own in found]
+        return [(np.frombuffer(b, "u1"), np.frombuffer(a, "i4", n)) for a, b, n in buffers]
+
+    def run(_):
+        for text, offsets in distinct():
+            spans.to_objects(spans.spans_between(text, offsets, None), True)
+
+    return Side(BARE, run)
 
 
 def fill(size):

@@ -113,12 +113,13 @@ def peers(bench, ds, indices):
 def random_batches(bench):
     """A few percent of an epoch, which gives the rate on a set far larger than memory."""
     for title, columns, size in workloads(bench):
-        ds = tfrio.read(written(bench, columns))
+        ds = tfrio.read(path := written(bench, columns))
         count = min(4096, len(ds) // size * size or len(ds))
         indices = np.random.default_rng(0).permutation(len(ds))[:count]
         for name, found in ds[indices].items():
             assert np.array_equal(found, columns[name][indices].astype(found.dtype))
         del columns
+        limit = bare.random_records(path, count, path.stat().st_size // len(ds))
 
         def fetch(ds=ds, indices=indices):
             return ds[indices]
@@ -138,6 +139,7 @@ def random_batches(bench):
         with peers(bench, ds, indices) as theirs:
             for (job, ours, target), state in itertools.product(jobs, (cold, warm)):
                 sides = theirs | {NO_HINTS: without_hints(ours), "tfrio": ours}
+                sides |= {BARE: functools.partial(limit.run, None)} if state is cold else {}
                 times = bench.time(*(state(bench, *side) for side in sides.items()))
                 name, is_cold = f"{state.__name__} {job}", state is cold
                 for peer in theirs:

@@ -33,6 +33,7 @@ class Side:
     name: str
     run: Callable
     fraction: float = 1  # of the rows that a slow peer runs on; its time is scaled up
+    temporary_bytes: int = 0  # that it writes to files which are gone when it ends
 
 
 @dataclasses.dataclass
@@ -47,6 +48,10 @@ class Bench:
 
     def size(self, full, least=1):
         return max(least, int(full * self.scale))
+
+    def width(self, full):
+        """A second dimension, which only shrinks: ten times the size must not be a hundred."""
+        return min(full, self.size(full))
 
     def output(self, folder):
         """Where tfrio writes. At ten times the size the disk would set the pace, so nowhere."""
@@ -74,7 +79,7 @@ class Bench:
         for number in range(self.rounds + 1):
             for side in sides:
                 gc.collect()
-                folder = self.fresh(written[side.name])
+                folder = self.fresh(written[side.name] + side.temporary_bytes)
                 time.sleep(0.05 * min(self.scale, 1))  # for the last side's threads to wind down
                 start = time.perf_counter()
                 result = side.run(folder)

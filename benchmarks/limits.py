@@ -146,6 +146,14 @@ def growth(bench):
         times = bench.time(Side("a tenth as many", make(small)), Side("tfrio", make(10 * small)))
         bench.within(f"{10 * small:,} {title}", times, "a tenth as many", 12)
 
+    def transposing(count):
+        """What no cache can spare a wide table: columns become rows, and rows columns again."""
+        values = np.ones((count, bench.size(5000)), np.int64)
+        return lambda _: values.T.astype(np.int16, "C").T.astype(np.int64, "C")
+
+    sides = Side("a tenth as many", transposing(small)), Side("tfrio", transposing(10 * small))
+    bench.within(f"{10 * small:,} features, bare", bench.time(*sides), "a tenth as many", None)
+
 
 @row
 def over_4_gib(bench):

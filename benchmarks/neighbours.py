@@ -48,11 +48,13 @@ def spark(bench):
     # The address and the master, local[2], come from `servers.stay_offline`.
     settings = {"spark.driver.memory": "2g", "spark.ui.showConsoleProgress": "false"}
     session = SparkSession.builder.config(map=settings).getOrCreate()
+    # Spark looks for a source in the calling thread's session, and --tenfold has two threads.
+    session._jvm.SparkSession.setActiveSession(session._jsparkSession)
     session.sparkContext.setLogLevel("ERROR")
     tfrio.register_spark(session)
     frame = session.read.parquet(str(bench.folder / "clicks"))
     order = [(name, "ascending") for name in table.column_names]
-    expected = table.sort_by(order)
+    expected = None if bench.alone else table.sort_by(order)
 
     def same(name, folder, _):
         found = tfrio.read(folder).to_arrow() if name == "tfrio" else pq.read_table(folder)

@@ -60,7 +60,7 @@ def wide_table(bench):
         values = np.random.default_rng(0).random((features, bench.size(5000)), np.float32)
         return pa.table({f"feature_{n}": column for n, column in enumerate(values)})
 
-    wide, narrow = table(10 * bench.size(500)), table(bench.size(500))
+    wide, narrow = table(10 * bench.width(500)), table(bench.width(500))
     times = bench.time(
         Side("Parquet", lambda folder: pq.write_table(wide, folder / NAME)),
         Side("a tenth as many", lambda folder: tfrio.write(narrow, bench.output(folder))),

@@ -14,7 +14,7 @@ import data
 import loky
 import numpy as np
 import servers
-from harness import NAME, Side, row
+from harness import BARE, NAME, Side, row
 from writing import tf_example
 
 import tfrio
@@ -70,12 +70,12 @@ def write_map(bench):
         write = functools.partial(tfrio.write_map, data.blob, schema={"MFCC": "raw"}, workers=1)
         list(pool.map(write, *zip(*halves)))
 
+    jobs = [("into shards", {"shards": 8}, 1.6), ("into one file", {}, 1.3)]
     with loky.ProcessPoolExecutor(2) as pool:
-        times = bench.time(side("workers=1", workers=1), Side("tfrio", independent))
-    bench.faster("two unrelated processes", times, "workers=1", None)
-    for title, options, target in [("into shards", {"shards": 8}, 1.6), ("into one file", {}, 1.3)]:
-        sides = side("workers=1", workers=1, **options), side("tfrio", workers=2, **options)
-        bench.faster(f"write_map {title}", bench.time(*sides, check=check), "workers=1", target)
+        for title, options, target in jobs:
+            one, two = side("workers=1", workers=1, **options), side("tfrio", workers=2, **options)
+            times = bench.time(one, Side(BARE, independent), two, check=check)
+            bench.faster(f"write_map {title}", times, "workers=1", target)
 
 
 def _pandas_loop(uris, groups, fraction, fetch=lambda uri: uri, prepare=lambda frame: frame):

@@ -1,5 +1,7 @@
 """Reading, windows, and the command's work."""
 
+from pathlib import Path
+
 import bare
 import data
 import numpy as np
@@ -145,7 +147,8 @@ def windows(bench):
         assert np.array_equal(np.concatenate(batches), expected[:rows]), side
 
     sides = [Side("window", windowed, len(few) / len(files)), Side("tf.signal.frame", framed)]
-    times = bench.time(*sides, Side("tfrio", ours), check=check)
+    limit = bare.inflate([Path(file).read_bytes() for file in files], 31)
+    times = bench.time(*sides, limit, Side("tfrio", ours), check=check)
     bench.faster(
         "windows", times, min(("window", "tf.signal.frame"), key=lambda n: times.get(n, 0)), 6
     )

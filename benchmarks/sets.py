@@ -90,9 +90,13 @@ def write_shuffled(bench):
         orders = [np.lexsort((each["X"][:, 0], each["Z"])) for each in (found, wanted)]
         assert all(np.array_equal(found[n][orders[0]], wanted[n][orders[1]]) for n in wanted)
 
+    def write(folder, **options):
+        return tfrio.write(columns, bench.output(folder), **options)
+
+    spilled = 332 * len(columns["Z"])  # each record, and its entry in the spill's index
     times = bench.time(
-        Side("in order", lambda folder: tfrio.write(columns, bench.output(folder))),
-        Side("tfrio", lambda folder: tfrio.write(columns, bench.output(folder), shuffle=True)),
+        Side("in order", write),
+        Side("tfrio", lambda folder: write(folder, shuffle=True), temporary_bytes=spilled),
         check=check,
     )
     bench.within("write array, shuffled", times, "in order", 4)
@@ -108,8 +112,9 @@ def many_files(bench):
             tfrio.write({"id": [number]}, folder / f"{number}.tfrecord")
         return time.perf_counter() - start
 
-    crowded, starts = bench.folder / "crowded", itertools.count(20 * count, count)
-    fill(crowded, 0, 20 * count)
+    crowded, others = bench.folder / "crowded", 20 * bench.width(1000)
+    starts = itertools.count(others, count)
+    fill(crowded, 0, others)
     times = bench.time(
         Side("an empty folder", lambda folder: fill(folder, 0, count)),
         Side("tfrio", lambda _: fill(crowded, first := next(starts), first + count)),

@@ -7,7 +7,8 @@ import sys
 import bare
 import data
 import numpy as np
-from harness import NAME, Side, row
+from harness import BARE, NAME, Side, row
+from isal import igzip, isal_zlib
 from reading import BATCH, drain, written
 from writing import plain_write
 
@@ -78,12 +79,15 @@ def clicks(bench):
     sides = [
         Side(f"tfrio {form}", lambda _, m=make: drain(m())) for form, (make, _) in forms.items()
     ]
-    times = bench.time(Side("tuned tf.data", lambda _: drain(theirs())), *sides)
+    peer = Side("tuned tf.data", lambda _: drain(theirs()))
+    times = bench.time(peer, bare.strings(table, BATCH), *sides)
     for form, (_, target) in forms.items():
-        own = times | {"tfrio": times[f"tfrio {form}"]}
+        own = {name: time for name, time in times.items() if name != BARE or form == "NumPy"}
+        own["tfrio"] = times[f"tfrio {form}"]
         bench.faster(f"read clicks, {form}", own, "tuned tf.data", target)
     times = bench.time(
         Side("Parquet", lambda _: pq.read_table(parquet).num_rows),
+        bare.load(path, table.nbytes),
         Side("tfrio", lambda _: tfrio.read(path).to_arrow().num_rows),
     )
     bench.faster("read clicks, to_arrow", times, "Parquet", 0.8)
@@ -183,10 +187,14 @@ def read_gzip(bench):
     def theirs():
         return tf_batches(str(path), spec, BATCH, "GZIP")
 
+    blocks = []
     if not bench.alone:
         assert_same_batches(theirs(), tfrio.read(path).batches(BATCH), count=1000)
+        with igzip.open(path) as file:
+            blocks = [isal_zlib.compress(b, 2, -15) for b in iter(lambda: file.read(1 << 20), b"")]
     times = bench.time(
         Side("tuned tf.data", lambda _: drain(theirs())),
+        bare.inflate(blocks, -15),
         Side("tfrio", lambda _: drain(tfrio.read(path).batches(BATCH))),
     )
     bench.faster("read array, gzip", times, "tuned tf.data", 4.5)

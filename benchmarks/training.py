@@ -25,9 +25,10 @@ BINS = 2**20
 
 @row
 def decode_images(bench):
+    import simplejpeg
     import tensorflow as tf
 
-    _, files = image_files(bench, 2000)
+    columns, files = image_files(bench, 2000)
 
     def decoded(record):
         example = tf.io.parse_single_example(record, image_spec())
@@ -42,6 +43,9 @@ def decode_images(bench):
         transform = {"image": tfrio.Image(size=(224, 224))}
         return tfrio.read(files).batches(64, shuffle=True, transform=transform)
 
+    def decode_only(image, _, buffer, out):
+        simplejpeg.decode_jpeg(image, fastdct=True, buffer=buffer)
+
     if not bench.alone:
         first, second = (
             {int(n): image for b in batches for n, image in zip(b["label"], b["image"])}
@@ -49,7 +53,9 @@ def decode_images(bench):
         )
         assert all(abs(first[n].astype(int) - second[n]).mean() < 2 for n in first)
     times = bench.time(
-        Side("tuned tf.data", lambda _: drain(theirs())), Side("tfrio", lambda _: drain(ours()))
+        Side("tuned tf.data", lambda _: drain(theirs())),
+        bare.side(decode_only, columns["image"]),
+        Side("tfrio", lambda _: drain(ours())),
     )
     bench.faster("decode images", times, "tuned tf.data", 1.3)
 
