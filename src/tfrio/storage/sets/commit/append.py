@@ -115,9 +115,8 @@ class AppendTransaction(Transaction):
     def attach(self, ticket: str, tags: Sequence[str]) -> None:
         self._use_tags(tags)
         self._ticket = ticket
-        with self._taking_turns(
-            transaction.COMMIT_SECONDS
-        ):  # so that no sweep holds an attempt's lock
+        # In turn, so that no sweep holds an attempt's lock.
+        with self._taking_turns(transaction.COMMIT_SECONDS):
             self._lock_attempts()
         self._check_ticket()
         self._owns_staging = True
