@@ -108,7 +108,8 @@ class Batcher:
             if form == "numpy" and not is_early:
                 column = detached(column)
             if form != "arrow" and not is_early and _is_dense(column, output):
-                for batch, values in zip(batches, _cut(column.values, output.length, edges)):
+                parts = _cut(_windowed(column.values, output.length), edges)
+                for batch, values in zip(batches, parts):
                     batch[name] = values.copy() if copies else values
                 continue
             rows = output.length or 1
@@ -212,11 +213,11 @@ def _is_dense(column: Column, output: Output) -> bool:
     return is_whole and not (output.is_padded or may_be_null(output.feature))
 
 
-def _cut(values: Array, length: int | None, edges: Sequence[int]) -> Iterable[Array]:
+def _cut(values: Array, edges: Sequence[int]) -> Iterable[Array]:
     """Slice dense values into batches. NumPy does that faster by itself, if all are equal."""
-    values, count = _windowed(values, length), len(edges) - 1
+    count = len(edges) - 1
     if edges[-1] == count * edges[1] == len(values):
-        return iter(values.reshape(count, edges[1], *values.shape[1:]))
+        return values.reshape(count, edges[1], *values.shape[1:])
     return [values[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
