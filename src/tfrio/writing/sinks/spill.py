@@ -235,7 +235,7 @@ class ShuffleSink(Sink):
         def in_memory(labels: range) -> Iterator[Rows]:
             (rows,) = spill.read(labels.start, labels.stop)
             order, count = np.argsort(self._keys(rows)), len(rows.framed.data) // _BATCH_BYTES
-            if not count:
+            if count < 3:
                 return iter([rows.take(order)])
             # A large range is copied as it is written, in parts that stay in the cache.
             return map(rows.take, np.array_split(order, 2 * count))
