@@ -20,7 +20,7 @@ from tfrio.schema.ragged import Array
 from tfrio.storage.sets.staging import REQUESTS_AT_ONCE
 
 TASK_BYTES = 2 << 20
-STAGE_FEATURES = 40  # sizes the tasks that filter or pack: their set-up is that of so many columns
+STAGE_FEATURES = 28  # sizes the tasks that filter or pack: their set-up is that of so many columns
 _FEATURE_BYTES = 128 << 10  # each feature has a cost in each task, so tasks grow with them
 _FEWEST_ITEMS = 256  # that a task should have, to be worth its set-up
 _PART_BYTES = 16 << 10  # counted for each part, so that tiny ones do not delay the first batch

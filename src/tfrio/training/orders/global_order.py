@@ -160,7 +160,7 @@ class GlobalOrder(Stream):
         plan, sequence, size = self._plan, self._sequence, self._plan.batch_size
         self._prepare(sequence.count)
         rounds, used = self._rounds(position), position.get("used", 0)
-        per_run = max(int(2 * in_order.TASK_BYTES / sequence.item_bytes), 1)
+        per_run = max(int(in_order.TASK_BYTES / sequence.item_bytes), 1)
         per_run -= per_run % size if per_run > size else 0
 
         def after(taken: int) -> Position:
