@@ -34,9 +34,13 @@ def call(name, *arguments):
     getattr(library(), name)(*map(ctypes.c_int64, words))
 
 
+@functools.cache
+def buffers(thread):
+    return np.ones((2, GROUP_BYTES), np.uint8)
+
+
 def side(work, tasks, name=BARE):
     """Each thread calls `work(task, folder, buffer, out)` for every other task."""
-    buffers = functools.cache(lambda _: np.ones((2, GROUP_BYTES), np.uint8))
 
     def run(folder):
         def half(number):
@@ -58,6 +62,14 @@ def cells(path, task_bytes):
     starts = np.arange(0, os.path.getsize(path), READ_BYTES)
     places, step = np.stack([starts, np.full_like(starts, READ_BYTES)], 1), task_bytes // READ_BYTES
     return [places[low : low + step] for low in range(0, len(places), step)]
+
+
+def in_order(path):
+    """Read, checksum and copy a whole file."""
+    return side(
+        lambda places, _, buffer, out: read(path, places, buffer, False, out),
+        cells(path, TASK_BYTES),
+    )
 
 
 def shuffled(path, record_bytes, value_bytes):
@@ -115,22 +127,6 @@ def inflate(members, wbits):
     return side(lambda data, *_: isal_zlib.decompress(data, wbits, 1 << 20), members)
 
 
-def load(path, size):
-    """Read and checksum a file, and fill so many bytes of new memory."""
-    tasks = cells(path, TASK_BYTES)
-
-    def run(folder):
-        table = np.empty((len(tasks), size // len(tasks)), np.uint8)
-
-        def work(number, _, buffer, out):
-            read(path, tasks[number], buffer, False, 0)
-            table[number].fill(1)
-
-        return side(work, range(len(tasks))).run(folder)
-
-    return Side(BARE, run)
-
-
 def strings(table, batch_size):
     """Make and free a str for each distinct value of each batch, which takes the GIL."""
     import pyarrow as pa
@@ -168,3 +164,24 @@ def write(values, size):
         os.close(file)
 
     return side(work, range(count))
+
+
+def write_shuffled(values, size, record_bytes):
+    """Write to a temporary file, read that back, copy its rows in a random order and write them."""
+    first, rows = (
+        write(values, size),
+        np.random.default_rng(0).permutation(TASK_BYTES // record_bytes),
+    )
+
+    def work(places, folder, buffer, out):
+        read(folder / NAME, places, buffer, True, 0)
+        call("copy_rows", out, buffer, rows, len(rows), record_bytes, record_bytes)
+        file = os.open(folder / "shuffled", os.O_WRONLY | os.O_CREAT)
+        os.pwrite(file, out[:TASK_BYTES], places[0, 0])
+        os.close(file)
+
+    def run(folder):
+        first.run(folder)
+        side(work, cells(folder / NAME, TASK_BYTES)).run(folder)
+
+    return Side(BARE, run)

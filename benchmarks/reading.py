@@ -39,7 +39,7 @@ def flat(value):
     return np.asarray(getattr(value, "values", value))
 
 
-def compare(bench, path, ours, shuffle=False):
+def compare(bench, path, ours, *others, shuffle=False):
     spec = tfrio.read(path).schema.tf_features()
     totals = []
     for batches in () if bench.alone else (tuned(path, spec, shuffle), ours()):
@@ -48,7 +48,7 @@ def compare(bench, path, ours, shuffle=False):
         totals.append(np.sum(sums, axis=0).tolist() if shuffle else sums)
     assert bench.alone or totals[0] == totals[1]
     theirs = Side("tuned tf.data", lambda _: drain(tuned(path, spec, shuffle)))
-    return bench.time(theirs, Side("tfrio", lambda _: drain(ours())))
+    return bench.time(theirs, *others, Side("tfrio", lambda _: drain(ours())))
 
 
 def written(bench, columns):
@@ -60,7 +60,7 @@ def written(bench, columns):
 @row
 def read_array(bench):
     path = written(bench, data.sliced(data.array(bench.size(1_000_000))))
-    times = compare(bench, path, lambda: tfrio.read(path).batches(BATCH))
+    times = compare(bench, path, lambda: tfrio.read(path).batches(BATCH), bare.in_order(path))
     bench.faster("read array", times, "tuned tf.data", 35)
     times = compare(
         bench, path, lambda: tfrio.read(path).batches(BATCH, shuffle=True), shuffle=True

@@ -4,6 +4,7 @@ import itertools
 import time
 import warnings
 
+import bare
 import data
 import numpy as np
 from harness import Side, row
@@ -81,7 +82,8 @@ def write_permuted(bench):
 
 @row
 def write_shuffled(bench):
-    columns = data.sliced(data.array(bench.size(1_000_000, 100)))
+    values = data.array(bench.size(1_000_000, 100))
+    columns = data.sliced(values)
 
     def check(name, _, result):
         found = tfrio.read(result.files).to_numpy()
@@ -96,6 +98,7 @@ def write_shuffled(bench):
     spilled = 332 * len(columns["Z"])  # each record, and its entry in the spill's index
     times = bench.time(
         Side("in order", write),
+        bare.write_shuffled(values, 316 * len(values), 316),
         Side("tfrio", lambda folder: write(folder, shuffle=True), temporary_bytes=spilled),
         check=check,
     )

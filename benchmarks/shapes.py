@@ -87,7 +87,6 @@ def clicks(bench):
         bench.faster(f"read clicks, {form}", own, "tuned tf.data", target)
     times = bench.time(
         Side("Parquet", lambda _: pq.read_table(parquet).num_rows),
-        bare.load(path, table.nbytes),
         Side("tfrio", lambda _: tfrio.read(path).to_arrow().num_rows),
     )
     bench.faster("read clicks, to_arrow", times, "Parquet", 0.8)
