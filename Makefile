@@ -42,7 +42,7 @@ checksums vectors package: .venv-build/tools
 	.venv-build/bin/python campaigns/$@.py $(ARGS)
 
 cross: .venv-build/tools
-	.venv-build/bin/python -m pip install --quiet Cython numpy setuptools uv ziglang
+	.venv-build/bin/python -m pip install --quiet --upgrade Cython numpy setuptools uv ziglang
 	.venv-build/bin/python campaigns/cross.py $(ARGS)
 
 fuzz: $(VENV)/built $(VENV)/tools
