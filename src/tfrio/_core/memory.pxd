@@ -24,6 +24,7 @@ cdef object to_array(Growable* buffer, object dtype)
 cdef object empty(int64_t count, object dtype)
 cdef object new_array(int64_t count, object dtype)
 cdef object output(int64_t size, object allocate)
+cdef bytes large_bytes(int64_t size)
 cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL
 
 

@@ -7,6 +7,7 @@ block is freed when the last array that views it dies, which makes reuse safe fo
 cimport cython
 cimport numpy as cnp
 from cpython cimport pythread
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport free, realloc
@@ -42,8 +43,16 @@ cdef extern from *:
     #endif
         return malloc(size);
     }
+
+    /* glibc gives back its free pages once they pass twice the largest block that it has freed,
+     * counting blocks of under 32 MiB. This one is never touched, so it takes no memory. */
+    static void free_large_block(void) {
+        void *volatile block = malloc(31 << 20);
+        free(block);
+    }
     """
     void* allocate_block(size_t size) noexcept nogil
+    void free_large_block() noexcept nogil
 
 cdef enum:
     SMALLEST_KEPT = 1 << 15
@@ -54,6 +63,7 @@ cdef enum:
 cdef Growable kept[KEPT_BLOCKS]  # oldest first
 cdef int kept_count = 0
 cdef int64_t kept_bytes = 0
+cdef bint keeps_pages = False
 # Never waited for, so a fork while another thread holds it costs only the reuse.
 cdef pythread.PyThread_type_lock lock = pythread.PyThread_allocate_lock()
 
@@ -176,6 +186,15 @@ cdef object output(int64_t size, object allocate):
     if array is None or not cnp.PyArray_ISWRITEABLE(<cnp.ndarray?>array):
         raise ValueError("the output must be a writable array")
     return array
+
+
+cdef bytes large_bytes(int64_t size):
+    """Make bytes to be filled in, such as a frame, whose pages the next batch will use again."""
+    global keeps_pages
+    if not keeps_pages:
+        keeps_pages = True
+        free_large_block()
+    return PyBytes_FromStringAndSize(NULL, size)
 
 
 cdef void* data_of(object array, int64_t itemsize, int64_t count) except? NULL:

@@ -11,9 +11,9 @@ from cpython.unicode cimport PyUnicode_DATA, PyUnicode_DecodeUTF8, PyUnicode_New
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from .memory cimport BYTE, INT64, UINT16, data_of, empty, new_array
+from .memory cimport BYTE, INT64, UINT16, data_of, empty, large_bytes, new_array
 from .vectors cimport is_utf8_text, vectors_prepare
-from .wire cimport Span, load32, load64
+from .wire cimport Span, load32, load64, prefetch
 
 import numpy as np
 
@@ -27,9 +27,12 @@ cdef enum:
     LARGE_BYTES = 4096  # from which a value is copied without the GIL
     WINDOW = 1 << 16    # strings among which repeats are looked for
     RECENT_BITS = 13
+    FEWEST_SEARCHED = 64
+    POOL_BYTES = 1 << 14
 
 SPAN = np.dtype("V16")
 cdef object OBJECT = np.dtype(object)
+cdef uint64_t NO_BYTES = 0
 
 
 def spans_in(
@@ -176,65 +179,89 @@ cdef struct ShortKey:
 cdef inline ShortKey short_key(Span span) noexcept nogil:
     """Load all the bytes of a string of up to 16."""
     cdef const uint8_t* at = span.start
-    if span.size >= 8:
-        return ShortKey(load64(at), load64(at + span.size - 8))
+    cdef size_t is_empty = -<size_t>(span.size == 0)  # as nulls are, which no branch could predict
+    if <size_t>span.size - 1 >= 7:
+        at = <uint8_t*>(<size_t>at & ~is_empty | <size_t>&NO_BYTES & is_empty)
+        return ShortKey(load64(at), load64(at + ((span.size - 8) & ~is_empty)))
     if span.size >= 4:
         return ShortKey(load32(at), load32(at + span.size - 4))
-    if span.size:
-        return ShortKey(at[0] | at[span.size >> 1] << 8, at[span.size - 1])
-    return ShortKey(0, 0)
+    return ShortKey(at[0] | at[span.size >> 1] << 8, at[span.size - 1])
 
 
-cdef void find_repeats(const Span* spans, int64_t count, uint16_t* firsts) noexcept nogil:
-    """Note for each short string the place of an earlier equal one, if any is remembered."""
+cdef struct Repeat:
+    uint16_t place, first
+
+
+cdef int64_t find_repeats(
+    const Span* spans, int64_t count, uint16_t* others, Repeat* repeats
+) noexcept nogil:
+    """List the short strings that equal a remembered one, and the others. Count the repeats.
+
+    With two lists, no loop has to branch on whether a string is new, which is unpredictable.
+    """
     cdef uint16_t recent[1 << RECENT_BITS]
     cdef int64_t i, earlier, hits = 0
     cdef uint64_t slot
     cdef ShortKey key, other
     cdef bint is_same
-    memset(recent, 0, sizeof(recent))
+    if count >= FEWEST_SEARCHED:
+        memset(recent, 0, sizeof(recent))
     for i in range(count):
-        firsts[i] = <uint16_t>i
-        if spans[i].size > 16 or (i > 1024 and 16 * hits < i):
+        others[i - hits] = <uint16_t>i
+        if spans[i].size > 16 or (i > 1024 and 16 * hits < i) or count < FEWEST_SEARCHED:
             continue
         key = short_key(spans[i])
         slot = (key.head * 0x9e3779b97f4a7c15ULL + key.tail) * 0xff51afd7ed558ccdULL
         slot >>= 64 - RECENT_BITS
         earlier = recent[slot]
         other = short_key(spans[earlier])
-        is_same = not (
+        is_same = (earlier < i) & (not (
             key.head ^ other.head | key.tail ^ other.tail | spans[i].size ^ spans[earlier].size
-        )
-        firsts[i] = recent[slot] = <uint16_t>(earlier if is_same else i)
+        ))
+        recent[slot] = <uint16_t>(i ^ (i ^ earlier) & -<int64_t>is_same)
+        repeats[hits] = Repeat(<uint16_t>i, <uint16_t>earlier)
         hits += is_same
+    return hits
+
+
+cdef inline void prefetch_pool(size_t address) noexcept nogil:
+    """Fetch the block that Python takes its next small objects from, in an order of its own."""
+    cdef size_t at
+    for at in range(0, POOL_BYTES, 64):
+        prefetch(<void*>(address - address % POOL_BYTES + at))
 
 
 def to_object_array(source, bint text):
     """Make a flat array of str or of bytes. Short strings that repeat share one object."""
-    cdef int64_t i, size, start, count = source.size
+    cdef int64_t i, at, hits, size, start, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
     cdef bint has_large = False
-    result, places = new_array(count, OBJECT), empty(min(count, WINDOW), UINT16)
+    cdef size_t last = 0
+    result, places = new_array(count, OBJECT), empty(3 * min(count, WINDOW), UINT16)
     cdef PyObject** out = <PyObject**>cnp.PyArray_DATA(result)  # null pointers
-    cdef uint16_t* firsts = <uint16_t*>cnp.PyArray_DATA(places)
+    cdef uint16_t* others = <uint16_t*>cnp.PyArray_DATA(places)
+    cdef Repeat* repeats = <Repeat*>(others + min(count, WINDOW))
     for start in range(0, count, WINDOW):
         size = min(count - start, WINDOW)
         if size >= 2048:
             with nogil:
-                find_repeats(spans + start, size, firsts)
-        elif size >= 64:
-            find_repeats(spans + start, size, firsts)
-        for i in range(size):
-            if size >= 64 and firsts[i] != i:
-                out[start + i] = out[start + firsts[i]]
-                Py_XINCREF(out[start + i])
+                hits = find_repeats(spans + start, size, others, repeats)
+        else:
+            hits = find_repeats(spans + start, size, others, repeats)
+        for i in range(size - hits):
+            at = start + others[i]
+            if text or spans[at].size < LARGE_BYTES:
+                value = to_object(spans[at], text)
             else:
-                if text or spans[start + i].size < LARGE_BYTES:
-                    value = to_object(spans[start + i], text)
-                else:
-                    value, has_large = PyBytes_FromStringAndSize(NULL, spans[start + i].size), True
-                Py_INCREF(value)
-                out[start + i] = <PyObject*>value
+                value, has_large = large_bytes(spans[at].size), True
+            Py_INCREF(value)
+            out[at] = <PyObject*>value
+            if <size_t>out[at] ^ last >= POOL_BYTES and 1 < spans[at].size <= 16 and size >= 2048:
+                last = <size_t>out[at]
+                prefetch_pool(last)
+        for i in range(hits):
+            out[start + repeats[i].place] = out[start + repeats[i].first]
+            Py_XINCREF(out[start + repeats[i].first])
     if has_large:
         with nogil:
             for i in range(count):

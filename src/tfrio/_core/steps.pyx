@@ -9,14 +9,25 @@ A large record's *directory* has a `Key` for each key, and then the `Piece`s. A 
 whole items of one list, or a whole feature. An *excerpt* is an Example made of some pieces.
 """
 
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcmp, memcpy, memset
 
 from .disk cimport Disk, Place, Source
 from .framing cimport extend_crc, masked
-from .memory cimport Growable, append, data_of, release, reserve, to_array
+from .memory cimport (
+    BYTE,
+    UINT32,
+    Growable,
+    append,
+    data_of,
+    empty,
+    large_bytes,
+    release,
+    reserve,
+    to_array,
+)
 from .wire cimport (
     MAX_RECORD,
     Cursor,
@@ -30,7 +41,6 @@ from .wire cimport (
 
 import numpy as np
 
-cdef object BYTE = np.dtype(np.uint8)
 cdef object SPAN = np.dtype("V16")
 
 cdef enum:
@@ -511,41 +521,53 @@ cdef bint fill_values(Disk disk, const Span* values, const uint32_t* crcs) noexc
     return True
 
 
+cdef bint plan_values(Disk disk, const Run* run, int64_t number, Growable* crcs) noexcept nogil:
+    """Plan to read each item of a run. Return False unless each is a piece by itself."""
+    cdef Directory found
+    cdef Key key
+    cdef int64_t item, size, end = 0
+    if not find_directory(disk, run, &found) or not find_pieces(&found, number, &key):
+        return False
+    if key.part != CONTEXT or key.kind != 0x0a or key.packed:
+        return False
+    if not 0 <= run.low <= run.high <= key.count == found.record.items:
+        return False
+    cdef const Piece* pieces = found.cells + key.first
+    for item in range(run.low, run.high):
+        if not end <= pieces[item].start < pieces[item].end <= found.record.size:
+            return False
+        end = pieces[item].end
+        size = value_size(end - pieces[item].start)
+        if size < 0 or not disk.plan(run.file, found.record.offset + end - size, size):
+            return False
+        if not append(crcs, &pieces[item].crc, 4):
+            return False
+    return True
+
+
 def read_values(source_of, int64_t number, wanted):
     """Read a list of large bytes values straight into objects, as steps.pyi describes."""
     cdef Disk disk = Disk()
-    cdef Directory found
-    cdef const Piece* pieces
-    cdef Key key
-    cdef int64_t i, item, end, size
+    cdef Growable listed = Growable(NULL, 0, 0)
+    cdef int64_t i = 0, rows = len(wanted)
     cdef bint good
-    cdef list objects = [], checksums = []
     wanted = wanted.copy()
     cdef const Run* runs = add_sources(disk, source_of, wanted)
-    for i in range(len(wanted)):
-        if not find_directory(disk, runs + i, &found) or not find_pieces(&found, number, &key):
-            return None
-        if key.part != CONTEXT or key.kind != 0x0a or key.packed:
-            return None
-        if not 0 <= runs[i].low <= runs[i].high <= key.count == found.record.items:
-            return None
-        pieces, end = found.cells + key.first, 0
-        for item in range(runs[i].low, runs[i].high):
-            if not end <= pieces[item].start < pieces[item].end <= found.record.size:
-                return None
-            end = pieces[item].end
-            size = value_size(end - pieces[item].start)
-            if size < 0 or not disk.plan(runs[i].file, found.record.offset + end - size, size):
-                return None
-            objects.append(PyBytes_FromStringAndSize(NULL, size))
-            checksums.append(pieces[item].crc)
-    result, expected = np.empty(len(objects), SPAN), np.array(checksums, np.uint32)
-    cdef Span* spans = <Span*>data_of(result, sizeof(Span), len(objects))
-    cdef const uint32_t* crcs = <uint32_t*>data_of(expected, 4, len(objects))
-    for i in range(len(objects)):
-        spans[i] = Span(<uint8_t*>PyBytes_AS_STRING(objects[i]), len(objects[i]))
+    while i < rows and plan_values(disk, runs + i, number, &listed):
+        i += 1
+    checksums = to_array(&listed, UINT32)
+    if i < rows:
+        return None
+    cdef int64_t count = len(checksums)
+    cdef const uint32_t* crcs = <uint32_t*>data_of(checksums, 4, count)
+    result, objects = empty(count, SPAN), np.empty(count, object)
+    cdef Span* spans = <Span*>data_of(result, sizeof(Span), count)
+    cdef object[::1] slots = objects
+    for i in range(count):
+        slots[i] = value = large_bytes((<Place*>disk.places.data)[i].size)
+        spans[i] = Span(<uint8_t*>PyBytes_AS_STRING(value), len(value))
     with nogil:
         good = fill_values(disk, spans, crcs)
         good &= disk.turn_to(-1)
     disk.raise_error()
-    return (result, np.fromiter(objects, object, len(objects))) if good else None
+    return (result, objects) if good else None
