@@ -111,37 +111,49 @@ cdef void prepare_header(Field* field) noexcept nogil:
     field.header_size = out - field.header
 
 
-cdef inline const uint8_t* either(size_t mask, const void* yes, const void* no) noexcept nogil:
-    return <uint8_t*>(<size_t>no ^ (<size_t>no ^ <size_t>yes) & mask)
-
-
 cdef void take_expected(
     const Field* field, Cursor* records, Cursor* found, int64_t rows
 ) noexcept nogil:
     """Take this field's entry from each record in which it comes next."""
-    cdef int64_t i, size, named = 2 + field.key.span.size  # the bytes of 0a size key
-    cdef int64_t last = max(named - 8, 0)
+    cdef int64_t i, named = 2 + field.key.span.size  # the bytes of 0a size key
+    # Each constant makes a loop of its own, and the one without a call keeps all in registers.
+    if named <= 16:
+        take_named(field, named, False, records, found, rows)
+    elif named <= NAMED_BYTES:
+        take_named(field, named, True, records, found, rows)
+    else:
+        for i in range(rows):
+            found[i] = field.blank
+
+
+cdef inline void take_named(
+    const Field* field, int64_t named, bint is_long, Cursor* records, Cursor* found, int64_t rows
+) noexcept nogil:
+    cdef int64_t i, size, room, last = max(named - 8, 0)
     cdef uint64_t differences, mask = ~<uint64_t>0 >> (64 - 8 * min(named, 8))
-    cdef uint64_t head = load64(field.named), tail = load64(field.named + min(last, NAMED_BYTES))
+    cdef uint64_t head = load64(field.named), tail = load64(field.named + last)
     cdef const uint8_t* at
     cdef const uint8_t* start
-    cdef Cursor blank = field.blank
+    cdef const uint8_t* blank = field.blank.at
+    cdef int64_t blank_size = field.blank.end - blank
     cdef size_t fits
     for i in range(rows):
         start = records[i].at
-        if records[i].end - start < last + 11 or named > NAMED_BYTES:
-            found[i] = blank
+        room = records[i].end - start - 2
+        if room < last + 9:
+            found[i] = field.blank
             continue
         size, at = start[1], start + 2
         if size > 127:
-            size, at = size + (start[2] - 1) * 128 if start[2] < 128 else 0, at + 1
+            size, at, room = size + (start[2] - 1) * 128 if start[2] < 128 else 0, at + 1, room - 1
         differences = (load64(at) ^ head | load64(at + last) ^ tail) & mask | start[0] ^ 0x0a
-        if named > 16:
+        differences |= <uint64_t>(size - named | room - size) >> 63
+        if is_long:
             differences |= memcmp(at + 8, field.named + 8, last - 8) != 0
-        fits = -<size_t>((differences == 0) & (size >= named) & (size <= records[i].end - at))
-        found[i].at = either(fits, at + named, blank.at)
-        found[i].end = either(fits, <uint8_t*>(<size_t>at + size), blank.end)
-        records[i].at = either(fits, <uint8_t*>(<size_t>at + size), start)
+        fits = -<size_t>(differences == 0)
+        records[i].at = start + (at - start + size & fits)
+        at = <uint8_t*>(<size_t>blank + (<size_t>at + named - <size_t>blank & fits))
+        found[i] = Cursor(at, at + (blank_size + (size - named - blank_size & fits)))
 
 
 cdef inline void prefetch_record(Span record) noexcept nogil:
