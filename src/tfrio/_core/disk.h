@@ -6,10 +6,18 @@
 
 /* Reads consecutive bytes into (address, size) pairs, and returns how many it got. */
 #ifdef __linux__
+#include <sys/resource.h>
 #include <sys/uio.h>
 #define file_scatter(file, parts, count, offset) preadv(file, (struct iovec *)parts, count, offset)
+
+/* A number that grows whenever this thread sleeps, or asks a disk for data; 0 if it is unknown. */
+static inline int64_t thread_waits(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_nvcsw + usage.ru_inblock;
+}
 #else
 #define file_scatter(file, parts, count, offset) (-1)
+#define thread_waits() 0
 #endif
 
 #ifdef _WIN32

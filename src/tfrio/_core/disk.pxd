@@ -24,6 +24,7 @@ cdef class Disk:
     cdef int file
     cdef int64_t current, joined_offset
     cdef int64_t advised, window  # the places that the system knows of, and how many come next
+    cdef int64_t waits            # the thread's, at the last hints
 
     cdef int add_source(self, tuple source, object table, bint is_index) except -1
     cdef bint plan(self, int64_t source, int64_t offset, int64_t size) noexcept nogil

@@ -25,6 +25,7 @@ cdef extern from "disk.h" nogil:
     void file_advise(int file, int64_t size, int64_t offset)
     void file_close(int file)
     int64_t nanoseconds()
+    int64_t thread_waits()
 
 
 READS_FILES = HAS_PREAD
@@ -193,6 +194,10 @@ cdef void advise_if_slow(Disk disk, int64_t started, int64_t size) noexcept nogi
     global hinted_bytes
     if nanoseconds() - started - size // 2 <= patience:
         return
+    cdef int64_t waits = thread_waits()
+    if waits and waits == disk.waits and patience >= 0:  # only a page fault, or an interrupt
+        return
+    disk.waits = waits
     cdef const Place* places = <Place*>disk.places.data
     cdef const Source* source
     cdef const Source* opened = NULL
