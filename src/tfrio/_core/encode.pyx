@@ -50,7 +50,7 @@ cdef int64_t rows_in_tile(int64_t row_bytes, int64_t fields) noexcept nogil:
     if row_bytes > TILE_BYTES * fields:  # each is checksummed while it is still in the cache
         return 1
     # Each field of each tile costs a call and a cache miss, which more rows then share.
-    cdef int64_t least = 2 * fields if row_bytes < SMALL_CELL * fields else fields // 16
+    cdef int64_t least = fields if row_bytes < SMALL_CELL * fields else fields // 16
     least = min(least, max(WIDE_TILE_BYTES // (row_bytes + 1), 32))
     return min(max(TILE_BYTES // (row_bytes + 1), least, 8), TILE_ROWS)
 
