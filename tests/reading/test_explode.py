@@ -15,6 +15,9 @@ from tfrio import CorruptRecordError, Feature, SchemaError
 from tfrio._core import steps as native
 from tfrio.reading.steps import gather
 from tfrio.reading.steps.index import StepIndex
+from tfrio.storage.tfrecord import cell_table
+from tfrio.training.orders import streaming
+from tfrio.training.orders.lanes import NumberedLanes
 
 OFFSETS = {"steps/frame": [-1, 0], "steps/action": range(4)}
 SHAPES = {"steps/action": (None, 3)}
@@ -264,6 +267,25 @@ def test_a_step_costs_its_own_bytes(tmp_path, costs, shuffle, filtered):
     assert sorted(keys(steps.batches(4, shuffle=shuffle))) == expected
     assert 2000 * len(expected) < costs["bytes"] < 1.3 * 4000 * len(expected)
     assert (costs["held"], costs["built"]) == (0, 3)
+
+
+@pytest.mark.parametrize("buffer", [None, 20_000, 70_000, 300_000, 1_200_000])
+def test_naming_many_steps_at_once_keeps_their_order_and_states(tmp_path, monkeypatch, buffer):
+    monkeypatch.setattr(streaming, "BUNDLE_LANES", 2)
+    monkeypatch.setattr(cell_table, "CELL_BYTES", 1 << 14)
+    tfrio.write(episodes(), tmp_path / "data.tfrecord", shards=3)
+    reads, read = [], NumberedLanes.read
+    monkeypatch.setattr(NumberedLanes, "read", lambda *a: reads.append(len(a[1])) or read(*a))
+
+    def epoch():
+        reads.clear()
+        loader = steps_of(tmp_path).batches(16, shuffle=True, shuffle_buffer=buffer)
+        return [(keys([batch]), loader.state_dict()) for batch in loader], max(reads)
+
+    found, most_lanes = epoch()
+    assert most_lanes > 2 or buffer < 1 << 19
+    monkeypatch.setattr(NumberedLanes, "is_lazy", property(lambda _: False, lambda *_: None))
+    assert epoch()[0] == found and max(reads) <= 2
 
 
 def test_a_window_costs_its_own_bytes(path, costs):

@@ -124,7 +124,7 @@ class Numbered(Protocol):
     """Items that have been counted, so that any of them can be read by its number."""
 
     count: int
-    records_per_item: float  # that have to be read for an item by itself
+    records_per_item: float  # that `read` takes for one item; 0 if it leaves that to `decode`
 
     def read(self, numbers: Array) -> Items:
         """Read these items, in this order. Any thread may call it."""

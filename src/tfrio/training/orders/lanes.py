@@ -110,6 +110,7 @@ class Lanes(abc.ABC):
         is_direct: Marks the lanes that `read` serves. The others have to be followed by `pieces`.
         piece_bytes: The least that is worth reading from one lane at a time.
         is_cut: Whether any file has been cut into several lanes.
+        is_lazy: Whether `read` only names items, which are read when they are decoded.
     """
 
     files: Sequence[DataFile]
@@ -117,7 +118,7 @@ class Lanes(abc.ABC):
     sizes: Array
     is_direct: Array
     piece_bytes: int
-    is_cut = False
+    is_cut = is_lazy = False
 
     @property
     @abc.abstractmethod
@@ -320,6 +321,7 @@ class NumberedLanes(Lanes):
 
     def __init__(self, reader: Reader, kind: ItemKind, items: Numbered, parts: int | None) -> None:
         self.files, self.kind, self._items = reader.files, kind, items
+        self.is_lazy = not items.records_per_item
         self._item_bytes = reader.record_bytes * kind.shift if items.count else 1
         is_compressed = max(self.files, key=lambda file: file.size).is_compressed
         self.piece_bytes, length = cell_table.CELL_BYTES, max(items.count, 1)

@@ -59,7 +59,7 @@ class NumberedDocuments:
 
     def __init__(self, records: Numbered, packer: Packer) -> None:
         self._records, self._packer = records, packer
-        self.count, self.records_per_item = records.count, records.records_per_item
+        self.count, self.records_per_item = records.count, records.records_per_item or 1.0
 
     def read(self, numbers: Array) -> Documents:
         """Read these records, and decode the features that are packed."""

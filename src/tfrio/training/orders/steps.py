@@ -118,11 +118,10 @@ class NumberedSteps:
         holds: Whether to read their whole records, even if the steps could be read by themselves.
     """
 
-    records_per_item = 1.0
-
     def __init__(self, kind: StepKind, view: View) -> None:
         self._kind, self._numbers, self.holds = kind, view.numbers(), False
         self.count = len(self._numbers)
+        self.records_per_item = 0.0 if kind.reader.numbering.reads_parts else 1.0
 
     def holding(self) -> NumberedSteps:
         """Number the same steps, but read them with their whole records."""
@@ -271,7 +270,7 @@ class WindowsAlong(StepKind):
     def numbered(self, view: View) -> NumberedSteps:
         """Count the windows."""
         windows, reader = NumberedSteps(self, self._view), self.reader
-        windows.records_per_item = reader.record_bytes / reader.parent.reader.record_bytes
+        windows.records_per_item *= reader.record_bytes / reader.parent.reader.record_bytes
         return windows
 
     def explain_nothing(self) -> str:

@@ -171,10 +171,18 @@ class Shuffled(Shares):
 
         # A direct read of remote files makes many requests by itself.
         depth = 2 if lanes.files[0].file.is_remote and is_direct.any() else None
+        is_lazy = lanes.is_lazy and is_direct.all()
         group: list[Items] = []
         number, held, full = first, 0, self._group_bytes
         while number < turns * len(bundles) or followed:
-            stop = (number // len(bundles) + 1) * len(bundles)
+            turn, bundle = divmod(number, len(bundles))
+            stop = (turn + 1) * len(bundles)
+            if is_lazy and bundle < len(bundles) - 1:
+                # One call does for all but the last bundle, unless the group ends among them.
+                items = lanes.read(slots[bundles[bundle][0] : bundles[-1][0], 0], turn, turns)
+                if held + items.held_bytes < full + full // 2:
+                    group += [items] if len(items) else []
+                    number, held = stop - 1, held + items.held_bytes
             with contextlib.closing(threads.map(read, range(number, stop), depth=depth)) as results:
                 for pieces, nbytes in results:
                     group += pieces
