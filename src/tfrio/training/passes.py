@@ -144,7 +144,7 @@ class Pass:
     def _made(self, form: Format, threads: int) -> Generator[_Made, None, None]:
         plan, batcher, size = self.plan, self.recipe.batcher, self.plan.batch_size
         most = _MOST_VALUES // max(len(batcher.outputs), 1)
-        if not self.recipe.transforms.is_light:
+        if not (transforms := self.recipe.transforms).is_light:
             most = min(most, _MOST_TRANSFORMED_ITEMS // size)
         left = self.steps_left() if plan.evens else None  # on which the ranks have to agree
 
@@ -176,8 +176,9 @@ class Pass:
             source = tasks(runs, features, size, limits, Run.copied, batcher.large_task(size))
             work = numbered(source)
             with contextlib.closing(source):
-                # The first batch decides the dtype of each function's results, so it is made alone.
-                yield from map(finish, itertools.islice(work, 1))
+                # The first batch is made alone if it is quick, or decides each function's dtype.
+                is_alone = transforms.is_light or transforms.has_functions
+                yield from map(finish, itertools.islice(work, is_alone))
                 yield from workers.map(finish, work, lambda each: each[1].nbytes)
 
     def _generator(self, first: int, number: int) -> np.random.Generator:

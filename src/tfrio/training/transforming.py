@@ -70,6 +70,7 @@ class Transforms:
         # These give the same result for many batches at once, and it takes little memory.
         self.elementwise = {name for name, own in early.items() if all(map(_is_elementwise, own))}
         self.is_light = all(map(_is_elementwise, every))
+        self.has_functions = not all(isinstance(step, ColumnTransform) for step in every)
         self._dtypes: dict[object, str] = {}  # of the first result that each function gave
 
     def __getstate__(self) -> Portable[dict[str, object]]:
