@@ -17,7 +17,7 @@ import numpy as np
 from tfrio._core import memory, spans
 from tfrio.codec.encode import Framed
 from tfrio.errors import TfrioError
-from tfrio.parallel import thread_map
+from tfrio.parallel import Workers, thread_map
 from tfrio.schema.ragged import Array, splits_from
 from tfrio.storage.sets.staging import Receipt
 from tfrio.transforms.split import mix
@@ -242,8 +242,8 @@ class ShuffleSink(Sink):
 
         for too_large, ranges in itertools.groupby(_ranges(spill.sizes), is_too_large):
             if not too_large:
-                for batches in thread_map(in_memory, ranges, self._workspace.workers, weigh):
-                    yield from batches
+                with Workers(self._workspace.workers) as workers:
+                    yield from itertools.chain.from_iterable(workers.map(in_memory, ranges, weigh))
                 continue
             for labels in ranges:
                 with contextlib.closing(Spill(self._workspace)) as finer:
