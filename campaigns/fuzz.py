@@ -27,6 +27,7 @@ TARGETS = {
     "tensors": 1,
     "encoder": 2,
     "tokenizer": 1,
+    "strings": 1,
     "blocks": 2,
     "where": 1,
     "tfds": 2,

@@ -1,6 +1,8 @@
 """The typed decoder takes every usual record, and never disagrees with the general decoder."""
 
+import collections
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -157,10 +159,19 @@ def test_short_strings_come_end_to_end():
     assert (copies.tobytes(), offsets.tolist()) == (b"abcde", [0, 2, 2, 2, 5])
 
 
+def spare_references(strings):
+    places = collections.Counter(map(id, strings))
+    return {sys.getrefcount(each) - places[id(each)] for each in strings if len(each) > 1}
+
+
 @pytest.mark.parametrize("text", [False, True])
-def test_repeated_strings_keep_their_values(text):
-    rng = random.Random(0)
-    words = ["".join(rng.choices("abé", k=rng.randrange(20))) for _ in range(3000)]
+@pytest.mark.parametrize("count", [1, 63, 64, 3000, 66_000])
+def test_repeated_strings_keep_their_values(text, count):
+    rng = random.Random(count)
+    words = ["".join(rng.choices("ab\0é", k=rng.randrange(20))) for _ in range(3000)]
+    words = rng.choices(words, k=count)
     held = native.Strings([word.encode() for word in words])
-    expected = words if text else [word.encode() for word in words]
-    assert spans.to_object_array(held.spans, text).tolist() == expected
+    found = spans.to_object_array(held.spans, text).tolist()
+    assert found == (words if text else [word.encode() for word in words])
+    assert count < 3000 or len(set(map(id, found))) < 0.9 * count
+    assert spare_references(found) == spare_references(spans.to_objects(held.spans, text))
