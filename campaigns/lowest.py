@@ -61,7 +61,11 @@ GROUPS = {
     "keras": Group(
         ["keras"], ["tests/frameworks/test_recipes.py", "-k", "keras_on_jax"], ("jax==0.4.38",)
     ),
-    "torch": Group(["torch"], ["tests/frameworks/test_torch.py"], ("grain", "tfrecord")),
+    "torch": Group(
+        ["torch"],
+        [f"tests/frameworks/test_{name}.py" for name in ("torch", "training")],
+        ("grain", "tfrecord", "torchdata"),
+    ),
     "tensorflow": Group(
         ["tensorflow", "pandas", "polars"],
         [f"tests/frameworks/test_tensorflow_{n}.py" for n in ("bytes", "code", "loaders", "spec")]
