@@ -15,6 +15,8 @@ import numpy as np
 from harness import BARE, NAME, Side
 from isal import isal_zlib
 
+import tfrio
+
 HERE = Path(__file__).parent
 READ_BYTES, TASK_BYTES, GROUP_BYTES = 256 << 10, 2 << 20, 32 << 20
 
@@ -72,6 +74,21 @@ def in_order(path):
     )
 
 
+def whole_table(path, size):
+    """Read and checksum a whole file, and fill so many bytes of new memory."""
+    tasks = cells(path, 4 * TASK_BYTES)
+
+    def run(folder):
+        def work(places, _, buffer, __):
+            read(path, places, buffer, False, 0)
+            kept.append(buffer[: size // len(tasks)].copy())
+
+        kept = []
+        side(work, tasks).run(folder)
+
+    return Side(BARE, run)
+
+
 def shuffled(path, record_bytes, value_bytes):
     """Read and checksum half a group on each thread, and copy its rows in a random order."""
     rows = np.random.default_rng(0).permutation(GROUP_BYTES // 2 // record_bytes)
@@ -82,6 +99,26 @@ def shuffled(path, record_bytes, value_bytes):
             call("copy_rows", out, buffer, some, len(some), record_bytes, value_bytes)
 
     return side(work, cells(path, GROUP_BYTES // 2))
+
+
+def shuffled_tokens(path, batch_size):
+    """A shuffled epoch by the core's own calls, with the least Python that can hand out batches."""
+    from tfrio._core.files import read_records
+    from tfrio._core.packing import shuffled_range
+    from tfrio.reading.payloads import Payloads
+
+    reader = tfrio.read(path)._view.reader
+    (file,), plan = reader.files, reader.fields
+    edges, source = file.cell_starts()[:, 0], [(file.native, *file.locator())]
+    extents = np.stack([0 * edges[1:], edges[:-1], edges[1:]], 1)
+    extents = extents[shuffled_range(len(extents), 0)]
+    for group in np.array_split(extents, len(extents) * READ_BYTES // GROUP_BYTES + 1):
+        parts = [read_records(source, group[low : low + 16]) for low in range(0, len(group), 16)]
+        records = np.concatenate([part[1] for part in parts])
+        records = records.take(shuffled_range(len(records), 0))
+        for low in range(0, len(records), 32 * batch_size):
+            ids = plan.decode(Payloads(records[low : low + 32 * batch_size], ()))["ids"].values
+            yield from ({"ids": ids[at : at + batch_size]} for at in range(0, len(ids), batch_size))
 
 
 def scattered(paths, count, size):

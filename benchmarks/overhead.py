@@ -7,7 +7,7 @@ from pathlib import Path
 
 import data
 import numpy as np
-from harness import NAME, Side, row
+from harness import BARE, NAME, Side, row
 from reading import BATCH
 
 import tfrio
@@ -83,7 +83,7 @@ def wide_table(bench):
 PROFILED = """
 import os, sys, time
 sys.path[:0] = {path!r}
-import data, tfrio
+import bare, data, tfrio
 
 def job():
     {job}
@@ -127,6 +127,8 @@ def gil(bench):
         jobs = {"read": (f"{read}): pass", "")}
         if workload != "clicks":
             jobs["shuffle"] = f"{read}, shuffle=True): pass", ""
+        if workload == "tokens":
+            jobs[f"{BARE} of shuffled"] = f"for _ in bare.shuffled_tokens({NAME!r}, 32): pass", ""
         write = "tfrio.write(columns, 'out/a', workers=1, manifest=False); os.remove('out/a')"
         jobs["write"] = write, f"columns = {columns}"
         # A short run only shows that the row works, and one job is enough for that.
@@ -134,5 +136,6 @@ def gil(bench):
             code = PROFILED.format(path=sys.path[:1], job=job, setup=setup, seconds=3 * bench.scale)
             held, total = (samples_per_second(folder, code, flag) for flag in ("--gil", "--idle"))
             share = 100 * held / max(total, 1)
-            bench.report(f"GIL: {verb} {workload}", f"{share:.1f}% of the time", share, most=6)
+            most = None if verb.startswith(BARE) else 6
+            bench.report(f"GIL: {verb} {workload}", f"{share:.1f}% of the time", share, most=most)
     bench.fresh()

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from harness import ROWS, Bench
 
-NOT_TIMED = "new_process", "gil", "memory_of_episodes"  # by size, so --tenfold leaves them out
+# These are not timed by size, so --tenfold leaves them out.
+NOT_TIMED = "new_process", "gil", "memory_of_episodes", "many_cores"
 
 
 def tenfold(bench, run):
@@ -51,6 +52,7 @@ def main():
         "overhead",
         "training",
         "episodes",
+        "cores",
         "disk",
         "looking",
         "remote",

@@ -87,11 +87,13 @@ def clicks(bench):
         bench.faster(f"read clicks, {form}", own, "tuned tf.data", target)
     times = bench.time(
         Side("Parquet", lambda _: pq.read_table(parquet).num_rows),
+        bare.whole_table(path, table.nbytes),
         Side("tfrio", lambda _: tfrio.read(path).to_arrow().num_rows),
     )
     bench.faster("read clicks, to_arrow", times, "Parquet", 0.8)
     times = bench.time(
         Side("Parquet", lambda folder: pq.write_table(table, folder / NAME)),
+        Side(BARE, plain_write(path.stat().st_size).run),
         Side("tfrio", lambda folder: tfrio.write(table, bench.output(folder))),
     )
     bench.faster("write clicks", times, "Parquet", 3)
