@@ -1,5 +1,6 @@
 """Appends, partitions and names through the distributed steps."""
 
+import contextlib
 import pickle
 
 import dask.dataframe as dd
@@ -91,6 +92,23 @@ def test_another_process_commits_or_aborts(path, mode, commits):
         assert column(path) == ([0, 1, 2, 3] if mode == "append" else [2, 3])
     else:
         assert snapshot(path.parent) == before
+
+
+@pytest.mark.parametrize("store", ["local", "memory"])
+@pytest.mark.parametrize(("where", "erases"), [("id == 2", True), ("id < 3", False)])
+def test_an_erasure_removes_what_a_detached_append_has_staged(path, store, where, erases):
+    url = str(path) if store == "local" else f"memory:/{path}"
+    tfrio.write({"id": [1, 2, 8, 9]}, url, shards=2)
+    setup, staged = detached(url, mode="append")
+    tfrio.delete(url, where=where)
+    assert bool(setup.stagings[0].folder.list()) != erases
+    failure = pytest.raises(tfrio.TfrioError, match="a delete has erased")
+    with failure if erases else contextlib.nullcontext(), coordinator(url, mode="append") as last:
+        last.attach(setup)
+        for pair in enumerate(staged):
+            last.add(*pair)
+        last.commit(setup)
+    assert column(url) == ([1, 8, 9] if erases else [8, 9, 2, 3])
 
 
 @pytest.mark.parametrize("options", [{"mode": "overwrite"}, {"mode": "append", "append_id": "x"}])

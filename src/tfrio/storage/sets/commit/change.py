@@ -109,6 +109,8 @@ class ChangeTransaction(AppendTransaction):
             new = edit.manifest._replace(deleted=edit.manifest.deleted + dead.get(output, ()))
             if edit.staged or new != output.manifest:
                 planned[output] = _intent(output, edit._replace(manifest=new), commit, base)
+        if not self._adds and any(edit.deleted and edit.staged for edit in edits):
+            self._end_detached()
         if planned:
             self._swap(planned, any(edit.deleted for edit in edits))
         for output in filter(dead.get, remote):
@@ -124,6 +126,20 @@ class ChangeTransaction(AppendTransaction):
                 error.add_note(note)
             raise
         self.end(keep_shards=False)
+
+    def _end_detached(self) -> None:
+        """Remove what Spark's unfinished jobs have staged, which may hold the erased records.
+
+        They hold no lock, so a killed one looks like a live one. That loses its ticket, and fails.
+        """
+        with self._taking_turns(transaction.COMMIT_SECONDS):
+            for other in (each for o in self.outputs for each in attempts.attempts_of(o)):
+                if (other.staging.folder / TICKET).stat():
+                    try:
+                        if other.lock() and other.plan()[0] is None:
+                            other.discard()
+                    finally:
+                        other.unlock()
 
     def _swap(self, planned: Parts, deletes: bool) -> None:
         for output, intent in planned.items():

@@ -136,8 +136,9 @@ class Transaction(abc.ABC):
         for output, ticket in zip(self.outputs, self._tickets()):
             if ticket != self._ticket:
                 raise TfrioError(
-                    f"another write of {output.target} has begun since this one did, so this one "
-                    "has changed nothing; run one job at a time, or use mode='append'"
+                    f"another write of {output.target} has begun since this one did, or a delete "
+                    "has erased records, so this one has changed nothing; run it again. Only jobs "
+                    "with mode='append' can write side by side"
                 )
 
     def _recover(self, patience: float) -> None:
