@@ -35,6 +35,18 @@ def plain_loader(dataset, workers):
     )
 
 
+def test_one_worker_gives_no_state_until_its_last_batch_has_been_taken(ds):
+    dataset = ds.batches(4).to_torch()
+    batches = iter(plain_loader(dataset, 1))
+    assert len(ids(batches, 4)) == 4
+    while not dataset._table.rows.has_ended[0]:  # it has read the fifth, and found the end
+        time.sleep(0.01)
+    with pytest.raises(tfrio.TfrioError, match="steps=n"):
+        dataset.state_dict()
+    assert ids(batches, 1) == [[16]]
+    assert dataset.state_dict()["first_epoch"] == 1
+
+
 @stateful
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_a_stateful_data_loader_resumes_exactly(ds, workers, persistent):

@@ -247,7 +247,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             self._current = None
             if steps is not None:
                 return self._state_of_workers(whole_number("steps", steps, 0))
-            if rows.has_begun[0] and not (rows.workers[0] == 1 and rows.has_ended[0]):
+            if rows.has_begun[0] and not self._table.is_taken_whole:
                 raise TfrioError(
                     "the position is in the DataLoader's workers, which a plain DataLoader cannot "
                     "ask; call state_dict(steps=n) with the batches that you have taken, or use "
@@ -354,7 +354,7 @@ class _Pass(Iterator[object]):
             if is_end:
                 rows.finished[:] = following
         if batch is None:
-            rows.has_ended[self._columns] = 1
+            rows.has_ended[self._columns] = self._asked
             raise StopIteration
         return with_label(map_leaves(_tensor, batch), dataset._label)
 

@@ -7,6 +7,7 @@ so the number of workers may change from one pass to the next.
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import traceback
@@ -31,7 +32,7 @@ class Rows(NamedTuple):
     seed: Array  # -1 if it does not fit
     state: Array  # the checksum of the loaded state that the pass at `epoch` resumes, or 0
     workers: Array  # of the latest pass; 0 if the main process made it
-    has_ended: Array
+    has_ended: Array  # 0, or one more than the batches that the worker gave
     reached: Array  # the epoch after the latest pass, once the first worker has read all of it
     finished: Array  # the epoch after the latest pass that ran to its end, or 0
 
@@ -44,6 +45,7 @@ class PassTable:
 
     Attributes:
         is_watched: In a worker: whether the main process counts the pass as it takes the batches.
+        taken: In the main process, if it counts: the batches of the latest pass, by its epoch.
     """
 
     def __init__(self) -> None:
@@ -51,6 +53,7 @@ class PassTable:
         self._shared: torch.Tensor = None
         self._owner: int | None = None
         self.is_watched = False
+        self.taken: dict[int, float] | None = None
         _TABLES.add(self)
 
     @property
@@ -77,18 +80,31 @@ class PassTable:
         """
         # A strong reference would keep the workers of an abandoned iterator alive.
         reference, next_data = weakref.ref(iterator), type(iterator)._next_data
+        collated, self.taken = getattr(iterator._index_sampler, "batch_size", 1), {}
 
         def counting() -> object:
             watched: Any = reference()
+            taken = (watched._num_yielded + 1) * collated
             try:
                 return next_data(watched)
+            except StopIteration:
+                taken = math.inf
+                raise
             finally:
                 rows = self.rows
+                self.taken = {int(rows.epoch[0]): taken}
                 if watched._num_yielded and rows.has_begun.any():
                     rows.counted[:] = rows.epoch.max()
                     rows.finished[:] = rows.reached[0] or rows.finished[0]
 
         iterator._next_data, self.is_watched = counting, True
+
+    @property
+    def is_taken_whole(self) -> bool:
+        """Whether a single worker's pass has ended, and none of its batches is still on its way."""
+        rows = self.rows
+        taken = math.inf if self.taken is None else self.taken.get(int(rows.epoch[0]), 0)
+        return bool(rows.workers[0] == 1 and 0 < rows.has_ended[0] <= taken + 1)
 
     def __getstate__(self) -> dict[str, object]:
         self.take_snapshot()
