@@ -255,12 +255,10 @@ class FrozenOrder(Stream):
             high = min(low + self._step_bytes, segment.high)
             first, stop, bounds = file.record_at(low), file.record_at(high), file.index()
             if first < stop and kind.is_decoded:
-                yield kind.series()(
-                    records_of(file, first, min(stop + kind.overlap, len(bounds))).load()
-                )
+                yield kind.series()(records_of(file, first, min(stop + kind.overlap, len(bounds))))
             elif first < stop:
                 edges = itertools.pairwise(_cell_edges(bounds, first, stop, high))
-                yield from (kind.series()(records_of(file, a, b).load()) for a, b in edges)
+                yield from (kind.series()(records_of(file, a, b)) for a, b in edges)
 
     def _steps(self, segment: _Segment) -> Iterator[tuple[Items | None, int]]:
         """Yield our items in each step of a segment, and what the step counts for in a group."""
