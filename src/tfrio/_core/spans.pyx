@@ -233,7 +233,7 @@ cdef inline void prefetch_pool(size_t address) noexcept nogil:
 
 def to_object_array(source, bint text):
     """Make a flat array of str or of bytes. Short strings that repeat share one object."""
-    cdef int64_t i, at, hits, size, start, count = source.size
+    cdef int64_t i, at, due, hits, size, start, count = source.size
     cdef const Span* spans = <Span*>data_of(source, sizeof(Span), count)
     cdef bint has_large = False
     cdef size_t last = 0
@@ -248,6 +248,7 @@ def to_object_array(source, bint text):
                 hits = find_repeats(spans + start, size, others, repeats)
         else:
             hits = find_repeats(spans + start, size, others, repeats)
+        due = 0 if size >= 2048 else size
         for i in range(size - hits):
             at = start + others[i]
             if text or spans[at].size < LARGE_BYTES:
@@ -256,8 +257,9 @@ def to_object_array(source, bint text):
                 value, has_large = large_bytes(spans[at].size), True
             Py_INCREF(value)
             out[at] = <PyObject*>value
-            if <size_t>out[at] ^ last >= POOL_BYTES and 1 < spans[at].size <= 16 and size >= 2048:
-                last = <size_t>out[at]
+            # Not for every string, where pools are nearly full or strings of two sizes alternate.
+            if i >= due and <size_t>out[at] ^ last >= POOL_BYTES and 1 < spans[at].size <= 16:
+                last, due = <size_t>out[at], i + 128
                 prefetch_pool(last)
         for i in range(hits):
             out[start + repeats[i].place] = out[start + repeats[i].first]
