@@ -163,3 +163,8 @@ def test_records_of_python_values_need_no_pipeline(monkeypatch, rows):
 def test_a_rename_to_the_name_of_a_group_keeps_the_columns_in_order(path):
     columns = {"first": np.ones(1), "plain": np.ones(1), "b": [{"x": 1}]}
     assert list(tfrio.write(columns, path, rename={"first": "b"}).schema) == ["b", "plain", "b/x"]
+
+
+def test_a_rename_to_a_groups_name_keeps_the_order_of_the_features(path):
+    schema = tfrio.write({"c": ["x"], "a": [1.5], "b/x": [1]}, path, rename={"c": "b"}).schema
+    assert list(schema) == ["b", "a", "b/x"]

@@ -105,8 +105,9 @@ class EncodePlan:
 
 def _untouched_columns(plan: Plan, names: list[str], read_as: list[str]) -> set[str]:
     """Return the columns that go into the records as they are, and under their own names."""
-    # After a rename to another column's name, a feature's name no longer tells its place.
-    if callable(plan.transform) or not set(names).isdisjoint(plan.rename.values()):
+    # After a rename to another column's or group's name, a name no longer tells a feature's place.
+    taken = {each for name in names for each in lineage(name)} if plan.rename else set()
+    if callable(plan.transform) or not taken.isdisjoint(plan.rename.values()):
         return set()
     changed = {*(plan.transform or ()), *plan.rename, *plan.rename.values(), *read_as}
     found = set(names)
