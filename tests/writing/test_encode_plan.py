@@ -166,5 +166,6 @@ def test_a_rename_to_the_name_of_a_group_keeps_the_columns_in_order(path):
 
 
 def test_a_rename_to_a_groups_name_keeps_the_order_of_the_features(path):
-    schema = tfrio.write({"c": ["x"], "a": [1.5], "b/x": [1]}, path, rename={"c": "b"}).schema
+    columns = dict.fromkeys(["c", "a", "b/x"], np.arange(2))
+    schema = tfrio.write(columns, path, rename={"c": "b"}).schema
     assert list(schema) == ["b", "a", "b/x"]
