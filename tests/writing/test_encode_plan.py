@@ -160,12 +160,7 @@ def test_records_of_python_values_need_no_pipeline(monkeypatch, rows):
     assert encoded.to_pylist() == [example(**expected)] * rows
 
 
-def test_a_rename_to_the_name_of_a_group_keeps_the_columns_in_order(path):
-    columns = {"first": np.ones(1), "plain": np.ones(1), "b": [{"x": 1}]}
+@pytest.mark.parametrize("group", [{"b": [{"x": 1}]}, {"b/x": np.arange(1)}])
+def test_a_rename_to_the_name_of_a_group_keeps_the_columns_in_order(path, group):
+    columns = {"first": np.ones(1), "plain": np.ones(1), **group}
     assert list(tfrio.write(columns, path, rename={"first": "b"}).schema) == ["b", "plain", "b/x"]
-
-
-def test_a_rename_to_a_groups_name_keeps_the_order_of_the_features(path):
-    columns = dict.fromkeys(["c", "a", "b/x"], np.arange(2))
-    schema = tfrio.write(columns, path, rename={"c": "b"}).schema
-    assert list(schema) == ["b", "a", "b/x"]
