@@ -4,7 +4,7 @@ import functools
 
 import data
 import loky
-from episodes import OFFSETS, write_episodes
+from episodes import our_batches, write_episodes
 from harness import NAME, Side, row
 from reading import BATCH, drain
 from shapes import image_files
@@ -25,10 +25,8 @@ def writing(columns, **options):
     return lambda folder, workers: tfrio.write(columns, folder / NAME, workers=workers, **options)
 
 
-def reading(path, size, view=lambda ds: ds, **options):
-    return lambda _, workers: drain(
-        view(tfrio.read(path, workers=workers)).batches(size, **options)
-    )
+def reading(path, size, **options):
+    return lambda _, workers: drain(tfrio.read(path, workers=workers).batches(size, **options))
 
 
 @row
@@ -56,8 +54,7 @@ def many_cores(bench):
     files, transform = image_files(bench, 1000)[1], {"image": tfrio.Image(size=(224, 224))}
     compare(bench, "decode images", reading(files, 64, shuffle=True, transform=transform))
 
-    def steps(ds):
-        return ds.explode("steps", offsets=OFFSETS, index_column="t")
-
     files = write_episodes(bench, bench.folder / "episodes")
-    compare(bench, "episodes, global", reading(files, 64, steps, shuffle="global"))
+    compare(
+        bench, "episodes, global", lambda _, workers: drain(our_batches(files, "global", workers))
+    )

@@ -34,8 +34,8 @@ def write_episodes(bench, folder):
     return result.files
 
 
-def our_batches(folder, shuffle):
-    steps = tfrio.read(folder).explode("steps", offsets=OFFSETS, index_column="t")
+def our_batches(folder, shuffle, workers=None):
+    steps = tfrio.read(folder, workers=workers).explode("steps", offsets=OFFSETS, index_column="t")
     return steps.batches(BATCH, shuffle=shuffle)
 
 
